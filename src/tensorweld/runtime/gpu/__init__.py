@@ -1,0 +1,1 @@
+"""Runs the GPU lowering's programs through OpenCL, CUDA or HIP."""

@@ -1,0 +1,212 @@
+"""The contract between the GPU lowering and the runtimes.
+
+A program is source text and a list of commands, which one queue runs in order. Commands name
+memory by its number in `DeviceProgram.places`. A kernel takes a pointer to global memory for each
+of its places and then a 32-bit `int` for each of its integers; its local memory is static. In CUDA
+and HIP it is `extern "C"`, and is built with no include path and no contraction of `a * b + c`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from enum import StrEnum, auto
+
+from tensorweld.ir.outside import HostFunction
+from tensorweld.ir.types import Array, TensorType
+from tensorweld.runtime.abi import Stats
+
+Extents = tuple[int, int, int]
+
+
+class Dialect(StrEnum):
+    OPENCL = auto()
+    CUDA = auto()
+    HIP = auto()
+
+
+@dataclass(frozen=True)
+class DeviceProperties:
+    """All that generated code may depend on. The defaults are those of a common GPU."""
+
+    dialect: Dialect
+    name: str = ""
+    architecture: str = ""
+    """Such as "sm_80" or "gfx90a". For OpenCL, the version of OpenCL C."""
+    driver: str = ""
+    """The versions of the driver and of its compiler."""
+    wave_size: int | None = None
+    """How many threads can shuffle values among themselves; None if there are no shuffles."""
+    max_workgroup: int = 1024
+    max_workgroup_extents: Extents = (1024, 1024, 64)
+    max_groups: Extents = (2**31 - 1, 65535, 65535)
+    max_pointers: int = 500
+    """How many places one launch may have. Two integers count as one."""
+    local_bytes: int = 48 << 10
+    compute_units: int = 80
+    is_cpu: bool = False
+    """Its workgroups are loops on a CPU's cores."""
+    has_f64: bool = True
+    has_atomics_64: bool = True
+    """Atomics on 32-bit integers in global and local memory are always there."""
+    rounds_correctly: bool = True
+    """Division and square root of f32 are correctly rounded."""
+    keeps_subnormals: bool = True
+    """It can compute with subnormal f32."""
+    memory_bytes: int = 16 << 30
+    max_allocation: int = 16 << 30
+    alignment: int = 256
+    """Every place starts at a multiple of this, so an offset in the arena must be one too."""
+
+
+class Storage(StrEnum):
+    ARGUMENT = auto()
+    """`position` counts the parameters and then the results."""
+    ARENA = auto()
+    """`position` is a byte offset. What a call finds there at its start is undefined."""
+    CONSTANT = auto()
+    """`position` is a number in `DeviceProgram.constants`."""
+    PREPARED = auto()
+    """Memory of its own, which one `Setup` fills and which is only read from then on."""
+
+
+@dataclass(frozen=True)
+class Place:
+    """Memory for one tensor, row-major. The pointer to an empty one is never followed."""
+
+    storage: Storage
+    position: int
+    nbytes: int
+
+
+@dataclass(frozen=True, eq=False)
+class Constant:
+    array: Array
+    name: str | None = None
+    """Set for a weight, which is never hashed: the array's identity stands for its contents."""
+
+
+@dataclass(frozen=True)
+class Launch:
+    kernel: str
+    groups: Extents
+    """How many workgroups. Each extent is at least 1."""
+    workgroup: Extents
+    places: tuple[int, ...]
+    integers: tuple[int, ...] = ()
+    label: str = field(default="", compare=False)
+    """What the kernel does and where in the user's program it comes from, for reports."""
+
+
+@dataclass(frozen=True)
+class Transfer:
+    """Copies all of `source` to the start of `destination`."""
+
+    source: int
+    destination: int
+
+
+@dataclass(frozen=True)
+class Exchange:
+    """Each of `destinations` takes the memory of its source, all at once. All are in the arena."""
+
+    sources: tuple[int, ...]
+    destinations: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class While:
+    """Runs `test`, and then `body` and `test` again until the byte at `condition` is 0."""
+
+    test: Commands
+    condition: int
+    body: Commands
+
+
+@dataclass(frozen=True)
+class Repeat:
+    """A loop whose trips are known, so that the host never waits for the device."""
+
+    trips: int
+    body: Commands
+
+
+@dataclass(frozen=True)
+class Switch:
+    """Runs one arm: the last, if the unsigned integer that fills `index` is out of range."""
+
+    index: int
+    arms: tuple[Commands, ...]
+
+
+@dataclass(frozen=True)
+class CallHost:
+    """Runs `host_functions[function]`. `places` has its operands and then its results."""
+
+    function: int
+    places: tuple[int, ...]
+
+
+Command = Launch | Transfer | Exchange | While | Repeat | Switch | CallHost
+Commands = tuple[Command, ...]
+
+
+@dataclass(frozen=True)
+class Setup:
+    """Commands that run once, when the program is loaded.
+
+    They read constants and what earlier setups prepared, may use the arena, and fill the prepared
+    places that no earlier setup touches. A constant that only setups read leaves the device after.
+    """
+
+    name: str
+    """Setups with one name compute the same from the same inputs, taken in order of first use, so
+    programs share their results. Empty for one that is not to be shared."""
+    commands: Commands
+
+
+@dataclass(frozen=True, eq=False)
+class DeviceProgram:
+    source: str
+    param_types: tuple[TensorType, ...]
+    result_types: tuple[TensorType, ...]
+    places: tuple[Place, ...]
+    commands: Commands
+    arena_bytes: int = 0
+    constants: tuple[Constant, ...] = ()
+    setups: tuple[Setup, ...] = ()
+    host_functions: tuple[HostFunction, ...] = ()
+    aliases: tuple[tuple[int, int], ...] = ()
+    """Pairs of a result and the donated parameter that holds it. No other parameter is written."""
+    flushes_subnormals: bool = True
+    """The device's compiler is allowed to flush them."""
+    stats: Stats = field(default_factory=Stats)
+
+
+def all_commands(commands: Iterable[Command]) -> Iterator[Command]:
+    """Each command once, with those inside loops and branches."""
+    for command in commands:
+        yield command
+        if isinstance(command, While):
+            yield from all_commands(command.test + command.body)
+        elif isinstance(command, Repeat):
+            yield from all_commands(command.body)
+        elif isinstance(command, Switch):
+            yield from all_commands(step for arm in command.arms for step in arm)
+
+
+def places_of(commands: Iterable[Command]) -> list[int]:
+    """The places that the commands touch, in order of first use."""
+    found: list[int] = []
+    for command in all_commands(commands):
+        if isinstance(command, Launch | CallHost):
+            found += command.places
+        elif isinstance(command, Transfer):
+            found += command.source, command.destination
+        elif isinstance(command, Exchange):
+            found += command.sources + command.destinations
+        elif isinstance(command, While):
+            found.append(command.condition)
+        elif isinstance(command, Switch):
+            found.append(command.index)
+    return list(dict.fromkeys(found))
