@@ -90,7 +90,7 @@ def choose_guards(graph: Graph) -> tuple[int, ...]:
 
 
 def _propagate(node: Node, operands: Sequence[_Known | None]) -> _Known | None:
-    if isinstance(node, ops.Splat | ops.Constant | ops.Iota):
+    if isinstance(node, ops.Splat | ops.Constant | ops.Weight | ops.Iota):
         return _Known(frozenset(), isinstance(node, ops.Splat))
     known = [operand for operand in operands if operand]
     if len(known) < len(operands) or not isinstance(node, ops.Elementwise | ops.View):

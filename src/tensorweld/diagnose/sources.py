@@ -14,7 +14,7 @@ from tensorweld.ir.location import UNKNOWN, Location
 from tensorweld.ir.node import Node, Parameter, Result
 from tensorweld.ir.scalars import Tensor
 
-_LEAVES = Parameter | Result | ops.Splat | ops.Constant
+_LEAVES = Parameter | Result | ops.Splat | ops.Constant | ops.Weight
 _TELLING = ("dot", "convolution", "reduce", "scatter", "gather", "dynamic_update")
 _LONGEST_QUOTE = 160
 

@@ -68,8 +68,9 @@ class _BlockBuilder:
                 continue
             if node in inliner.storage:
                 self._compute(node, inliner.storage[node], inliner.bases.get(node, ()))
-            elif isinstance(node, ops.Constant):
+            elif isinstance(node, ops.Constant | ops.Weight):
                 fresh = Tensor(node.shape, node.dtype, node.location, node.literal.array)
+                fresh.name = node.name if isinstance(node, ops.Weight) else None
                 self._bind(node, self._constants.setdefault(node, fresh))
             elif is_step(node):
                 self._outputs[node] = self._run(node, tuple(map(self._whole, node.inputs)))

@@ -190,6 +190,10 @@ def element(node: Node, at: Coordinates, site: Site) -> Element:
             return from_index(at[axis], node.dtype)
         case ops.Pad(x, fill, low, _, interior):
             return (yield from padded(x, fill, low, interior, at, site))
+        case ops.Prefix(x, axis, count, fill):
+            end = clip(to_index((yield Need(count, (), site.inside()))), 0, x.shape[axis])
+            inside = within(end - 1 - at[axis], 0, x.shape[axis])
+            return (yield from _choose(inside, _one(x, at, site), _one(fill, (), site)))
         case ops.Concat():
             return (yield from _concatenated(node, at, site))
         case ops.DynamicSlice(x, starts, sizes):

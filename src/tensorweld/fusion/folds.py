@@ -8,7 +8,7 @@ from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, replace
 
 from tensorweld.fusion import combiners
-from tensorweld.fusion.elements import Element, Site, each, padded
+from tensorweld.fusion.elements import Element, Need, Site, each, padded
 from tensorweld.ir import index, ops
 from tensorweld.ir.index import Axis, Coordinates, Index
 from tensorweld.ir.kernel import Reduction
@@ -17,7 +17,8 @@ from tensorweld.ir.numerics import Numerics
 from tensorweld.ir.scalars import Variable
 from tensorweld.ir.types import F32, F64, DType, Shape
 
-Folding = ops.Reduce | ops.ReduceWindow | ops.Dot | ops.Convolution
+Product = ops.Dot | ops.Convolution | ops.BlockProduct
+Folding = ops.Reduce | ops.ReduceWindow | Product
 
 _WRITTEN_OUT = 4
 """Up to this many terms are plain arithmetic, which fuses anywhere."""
@@ -37,6 +38,8 @@ def term_shape(op: Folding) -> Shape:
             return tuple(op.xs[0].shape[axis] for axis in op.axes)
         case ops.ReduceWindow():
             return tuple(window.size for window in op.window)
+        case ops.BlockProduct():
+            return op.rows[0].shape[1:2]
         case ops.Dot():
             return tuple(op.lhs.shape[axis] for axis in op.dims.lhs_contracting)
     return (*(window.size for window in op.window), op.rhs.shape[op.dims.rhs[1]])
@@ -75,8 +78,8 @@ def _factor_places(
     ]
 
 
-def _product_dtype(op: ops.Dot | ops.Convolution) -> DType:
-    if not op.dtype.is_float:
+def _product_dtype(op: Product) -> DType:
+    if not op.dtype.is_float or isinstance(op, ops.BlockProduct):
         return op.dtype
     return F64 if F64 in (op.dtype, op.lhs.dtype, op.rhs.dtype) else F32
 
@@ -91,6 +94,12 @@ def _terms(op: Folding, at: Coordinates, k: Coordinates, site: Site) -> Element:
         for x, init in zip(op.xs, op.inits):
             values.append((yield from padded(x, init, low, gaps, place, site)))
         return values
+    if isinstance(op, ops.BlockProduct):
+        for operands, i in zip((op.rows, op.columns), at):
+            for x in operands:
+                for n in range(x.shape[2]):
+                    values.append((yield Need(x, (i, *k, index.const(n)), site)))
+        return [ops.Mul(*op.term.inline(*values))]
     for x, place in zip((op.lhs, op.rhs), _factor_places(op, at, k)):
         values.append(ops.convert((yield from each([x], place, site))[0], _product_dtype(op)))
     return [ops.Mul(*values)]
@@ -105,7 +114,7 @@ def describe(
 ) -> Reduction:
     """How the op combines its terms, which are left for the caller to fill in."""
     monoids: Sequence[type[ops.Binary]] | None
-    if isinstance(op, ops.Dot | ops.Convolution):
+    if isinstance(op, Product):
         monoids, inits, is_product = [ops.Add], [ops.scalar(0, _product_dtype(op))], True
     else:
         monoids = ops.monoids_of(op.body)
@@ -135,12 +144,8 @@ def with_terms(reduction: Reduction, terms: Sequence[Value], over: Sequence[Inde
 def folded_element(
     op: Folding, at: Coordinates, site: Site, numerics: Numerics, used_once: Container[Node]
 ) -> Element:
-    is_contraction = isinstance(op, ops.Dot | ops.Convolution)
-    inits = (
-        ()
-        if isinstance(op, ops.Dot | ops.Convolution)
-        else (yield from each(op.inits, (), site.inside()))
-    )
+    is_contraction = isinstance(op, Product)
+    inits = () if isinstance(op, Product) else (yield from each(op.inits, (), site.inside()))
     reduction, shape = describe(op, inits, numerics, used_once), term_shape(op)
     totals: Sequence[Value] = reduction.inits
     if needs_a_loop(op):

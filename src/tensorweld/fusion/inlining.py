@@ -71,6 +71,12 @@ def _slides(i: Index) -> bool:
     return is_dynamic and any(isinstance(term, Axis) for term in terms)
 
 
+def _beneath_views(x: Value) -> Node:
+    while isinstance(x, ops.View):
+        x = x.x
+    return x.op if isinstance(x, Result) else x
+
+
 def _store_cost(nbytes: int) -> int:
     return 3 if nbytes < 1 << 20 else 5 if nbytes < 1 << 26 else 30
 
@@ -84,11 +90,14 @@ class Inliner:
         self._users = users_of(region.nodes)
         self._whole: set[Node] = set(region.results)
         self._wanted: set[Node] = set()
+        self._in_blocks: set[Node] = set()
         self._demands: dict[Node, dict[Demand, None]] = defaultdict(dict)
         for node in region.nodes:
             if bases := updates.bases_of(node, self._users, writable):
                 self.bases[node] = bases
                 self._wanted.update(updates.stored_before_update(node, bases, self._users))
+            if isinstance(node, ops.BlockProduct):
+                self._in_blocks.update(map(_beneath_views, node.inputs))
         self._costs = costs.recomputation_costs(
             region.nodes, self._users, {*self.bases, *self._whole}
         )
@@ -99,7 +108,7 @@ class Inliner:
         is_whole = node in self._whole
         if is_step(node):
             self._whole.update(node.operands)
-        elif isinstance(node, Parameter | ops.Constant) or not node.types[0].size:
+        elif isinstance(node, Parameter | ops.Constant | ops.Weight) or not node.types[0].size:
             return
         elif is_whole and isinstance(node, ops.Reshape | Result):
             self._whole.add(node.operands[0])
@@ -119,6 +128,8 @@ class Inliner:
             return "it is updated in place"
         if node in self._wanted:
             return "it is read from a buffer that is then updated in place"
+        if node in self._in_blocks:
+            return "a quantized product reads it a block at a time"
         if folds.cumulative_axis(node):
             return "each element builds on the one before"
         size, cost = node.types[0].size, self._costs[node]
@@ -126,7 +137,7 @@ class Inliner:
             sliding = (site for at, site in demands if _slides(at[-1]))
             if 4 * sum(volume(site.axes) for site in sliding) > size:
                 return "its pieces would meet at places that are known only at run time"
-        if isinstance(node, ops.View | ops.DynamicSlice):
+        if isinstance(node, ops.View | ops.DynamicSlice | ops.Prefix):
             return None
         if folds.needs_a_loop(node):
             if sum(volume(site.axes) for _, site in demands) > size:

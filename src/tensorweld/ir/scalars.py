@@ -26,6 +26,8 @@ class Tensor:
     """Set for a constant."""
     base: Tensor | None = None
     """Set if it starts as a copy of another tensor, which its writers then change."""
+    name: str | None = None
+    """Set for a weight, on whose contents the code must not depend."""
 
     @property
     def size(self) -> int:
@@ -63,7 +65,7 @@ def new_variable(dtype: DType, varies: Iterable[Index] = ()) -> Variable:
 
 
 def load(tensor: Tensor, offset: Index) -> Value:
-    if tensor.contents is not None and offset.is_constant:
+    if tensor.contents is not None and tensor.name is None and offset.is_constant:
         return ops.constant(tensor.contents.reshape(-1)[offset.lo, ...])
     return Load(tensor, offset)
 

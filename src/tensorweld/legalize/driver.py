@@ -13,7 +13,14 @@ from tensorweld.ir.region import Region
 from tensorweld.ir.walk import transform
 
 # Importing a module registers its lowerings.
-from tensorweld.legalize import bits, bodies, fourier, select_and_scatter, sorting  # noqa: F401
+from tensorweld.legalize import (  # noqa: F401
+    bits,
+    bodies,
+    fourier,
+    quantized,
+    select_and_scatter,
+    sorting,
+)
 from tensorweld.legalize.calls import lower_custom_call
 from tensorweld.legalize.complex_splitting import split_complex
 from tensorweld.legalize.legality import check_legal, is_complex, problem_with

@@ -10,6 +10,7 @@ import numpy as np
 from tensorweld.ir.node import Value
 from tensorweld.ir.ops import (
     Abs,
+    ByteDot,
     Convert,
     CountLeadingZeros,
     Elementwise,
@@ -27,7 +28,7 @@ from tensorweld.ir.ops import (
     scalar,
     where,
 )
-from tensorweld.ir.types import BF16, DTYPES, F16, F32, F64, I8, U8, U16, U32, DType
+from tensorweld.ir.types import BF16, DTYPES, F16, F32, F64, I8, I32, U8, U16, U32, DType
 from tensorweld.maths.exact import shift_right_rounding
 from tensorweld.maths.floats import bits, format_of, is_negative, like, pattern, sign_of
 
@@ -157,3 +158,12 @@ def _float_code(x: Value, dtype: DType) -> Value:
     if not _has_signed_zero(dtype):
         return where(code.eq(0), code, code | sign)
     return code ^ sign if negative_nan < nan else code | sign
+
+
+def byte_dot(op: ByteDot) -> Value:
+    total = op.start
+    for codes, xs in zip(op.codes, op.xs):
+        for shift in (0, 8, 16, 24):
+            code = bitcast(codes >> shift & 0xFF, I32)
+            total += code * (bitcast(xs << 24 - shift, I32) >> 24)
+    return total

@@ -14,6 +14,10 @@ def conform(region: Region) -> Region:
 
 def _conforming(node: Node) -> Node | None:
     match node:
+        case ops.Abbreviation():
+            return node.spelled_out()
+        case ops.Weight(_, literal):
+            return ops.Constant(literal)
         case ops.Abs(x) if x.dtype.is_integer and not x.dtype.is_signed:
             return x
         case ops.Sign(x) if x.dtype.is_integer and not x.dtype.is_signed:

@@ -60,7 +60,9 @@ def _work(node: Node) -> int:
 def _copied(node: Node) -> int:
     match node:
         case ops.DynamicUpdateSlice(x, update):
-            has_no_buffer = isinstance(x, ops.View | ops.Splat | ops.Constant | ops.Iota)
+            has_no_buffer = isinstance(
+                x, ops.View | ops.Splat | ops.Constant | ops.Weight | ops.Iota
+            )
             return update.size + has_no_buffer * x.size
         case ops.Pad() | ops.Concat():
             return node.size

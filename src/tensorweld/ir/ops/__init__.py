@@ -1,5 +1,7 @@
 """The ops of the graph, one family a file. They mean what they mean in StableHLO."""
 
+from tensorweld.ir.ops.abbreviations import Abbreviation, Prefix, QuantizedDot
+from tensorweld.ir.ops.blocks import BlockProduct, ByteDot
 from tensorweld.ir.ops.build import (
     bitcast,
     broadcast,
@@ -23,10 +25,12 @@ from tensorweld.ir.ops.constants import (
     Literal,
     Splat,
     Undefined,
+    Weight,
     constant,
     full,
     scalar,
     splat,
+    weight,
 )
 from tensorweld.ir.ops.contractions import ConvDims, Convolution, Dot, DotDims
 from tensorweld.ir.ops.control import Barrier, Case, While
@@ -132,6 +136,7 @@ from tensorweld.ir.ops.support import Lookup, Rarely
 from tensorweld.ir.outside import ForeignFunction, HostFunction
 
 __all__ = [
+    "Abbreviation",
     "Abs",
     "Add",
     "AfterAll",
@@ -140,7 +145,9 @@ __all__ = [
     "Barrier",
     "Binary",
     "Bitcast",
+    "BlockProduct",
     "Broadcast",
+    "ByteDot",
     "Case",
     "Cbrt",
     "Ceil",
@@ -200,6 +207,8 @@ __all__ = [
     "Pad",
     "Popcount",
     "Pow",
+    "Prefix",
+    "QuantizedDot",
     "Rarely",
     "Real",
     "Reduce",
@@ -237,6 +246,7 @@ __all__ = [
     "Unary",
     "Undefined",
     "View",
+    "Weight",
     "While",
     "WindowAxis",
     "WithBody",
@@ -256,5 +266,6 @@ __all__ = [
     "slice_box",
     "splat",
     "transpose",
+    "weight",
     "where",
 ]

@@ -64,6 +64,22 @@ class Constant(Value):
         return self.literal.array
 
 
+class Weight(Value):
+    """A constant that no pass looks into, so that compiled code holds for any contents.
+
+    Within a program, weights of one name are views of the same bytes.
+    """
+
+    name: str
+    literal: Literal
+
+    def infer(self) -> TensorType:
+        return TensorType(self.literal.array.shape, dtype_of(self.literal.array.dtype))
+
+    def evaluate(self) -> Array:
+        return self.literal.array
+
+
 class Iota(Value):
     """Each element is its own index along `axis`."""
 
@@ -124,3 +140,10 @@ def constant(data: ArrayLike) -> Splat | Constant:
     ):
         return Splat(first, type_)
     return Constant(Literal(array))
+
+
+def weight(name: str, array: Array) -> Value:
+    """A model's tensor. A small one is a plain constant, which rules may fold."""
+    if array.nbytes <= _COMPARED_BY_CONTENT or array.dtype.kind == "c":
+        return constant(array)
+    return Weight(name, Literal(array))

@@ -9,7 +9,7 @@ from tensorweld.analysis.loops import facts_of, is_movable
 from tensorweld.ir import ops
 from tensorweld.ir.node import Node, Parameter, Result
 
-Literal = ops.Splat | ops.Constant | ops.Iota | ops.Undefined
+Literal = ops.Splat | ops.Constant | ops.Weight | ops.Iota | ops.Undefined
 """The ops that are known at compile time."""
 
 _FUNCTION_WORK = 16

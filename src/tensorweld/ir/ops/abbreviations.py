@@ -1,0 +1,114 @@
+"""Ops that stand for a few others, and keep together what a back end must see whole."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import ClassVar
+
+from tensorweld.ir.node import Value
+from tensorweld.ir.ops.build import broadcast, convert, reshape, slice_axis, where
+from tensorweld.ir.ops.constants import Iota, scalar, splat
+from tensorweld.ir.ops.contractions import Dot, DotDims
+from tensorweld.ir.ops.elementwise import Abs, Max, RoundEven
+from tensorweld.ir.ops.reductions import Reduce, combiner
+from tensorweld.ir.ops.shape import Pad
+from tensorweld.ir.region import Region, parameters
+from tensorweld.ir.types import F32, I64, U32, Array, TensorType
+
+_LEAST_PEAK = 1e-30
+"""A block of zeros still needs a scale that can be inverted."""
+
+
+class Abbreviation(Value):
+    spelled_out: ClassVar[Callable[..., Value]]
+    """The same value in StableHLO's ops."""
+
+    def evaluate(self, *arrays: Array) -> Array:
+        params = parameters(x.type for x in self.inputs)
+        return Region(params, (self.with_operands(params).spelled_out(),)).evaluate(*arrays)[0]
+
+
+class Prefix(Abbreviation):
+    """x where the index along an axis is below `count`, and `fill` elsewhere.
+
+    A reduction to which the fill makes no difference stops at the count.
+    """
+
+    x: Value
+    axis: int
+    count: Value
+    fill: Value
+
+    def infer(self) -> TensorType:
+        self.require(0 <= self.axis < self.x.rank, f"there is no axis {self.axis}")
+        self.require(self.count.dtype.is_signed and not self.count.rank, "the count is no integer")
+        self.require(self.fill.type == self.x.type.with_shape(()), "the fill is not one element")
+        return self.x.type
+
+    def spelled_out(self) -> Value:
+        count = broadcast(convert(self.count, I64), self.shape)
+        return where(Iota(count.type, self.axis) < count, self.x, broadcast(self.fill, self.shape))
+
+
+class QuantizedDot(Abbreviation):
+    """`x[..., K] @ W.T`, where each block of a row of W is `(codes - zero) * scale`.
+
+    `words` is [N, blocks, words in a block], with the first code in a word's lowest bits. Codes
+    past K are ignored. `scales` and `zeros` are [N, blocks]. Sums are taken in f32.
+    """
+
+    x: Value
+    words: Value
+    scales: Value
+    zeros: Value
+    bits: int
+    rounds: bool
+    """Each block of x is first rounded to 8 bits, so that the products are of integers."""
+
+    def infer(self) -> TensorType:
+        x, words = self.x, self.words
+        self.require(self.bits in (2, 4, 8), "codes must have 2, 4 or 8 bits")
+        self.require(words.dtype is U32 and words.rank == 3, "the codes are not blocks of words")
+        self.require(x.rank and x.dtype.is_float and self.scales.dtype.is_float, "expected floats")
+        fits = self.scales.shape == self.zeros.shape == words.shape[:2]
+        self.require(fits, "each block needs one scale and one zero point")
+        fits = self.block and -(-x.shape[-1] // self.block) == words.shape[1]
+        self.require(fits, "the blocks do not fit the operand's last axis")
+        return x.type.with_shape((*x.shape[:-1], words.shape[0]))
+
+    @property
+    def block(self) -> int:
+        return self.words.shape[2] * 32 // self.bits
+
+    def blocks_of_x(self) -> Value:
+        """[rows, blocks, block], padded with zeros."""
+        *rows, length = self.x.shape
+        x, blocks = convert(self.x, F32), self.words.shape[1]
+        if spare := blocks * self.block - length:
+            none = (0,) * x.rank
+            x = Pad(x, scalar(0, F32), none, (*none[1:], spare), none)
+        return reshape(x, (self.x.type.with_shape(rows).size, blocks, self.block))
+
+    def rounded_x(self) -> tuple[Value, Value]:
+        """`blocks_of_x` as whole numbers from -127 to 127, and the scale of each block."""
+        x = self.blocks_of_x()
+        (peaks,) = Reduce(combiner(Max, F32), (Abs(x),), (scalar(_LEAST_PEAK, F32),), (2,)).results
+        return RoundEven(x * broadcast(127 / peaks, x.shape, (0, 1))), peaks / 127
+
+    def spelled_out(self) -> Value:
+        x = self.blocks_of_x()
+        if self.rounds:
+            x, steps = self.rounded_x()
+            x *= broadcast(steps, x.shape, (0, 1))
+        words = broadcast(self.words, (*self.words.shape, 32 // self.bits), range(3))
+        codes = words >> Iota(words.type, 3) * self.bits & splat(2**self.bits - 1, words.type)
+        codes, zeros, scales = (
+            broadcast(convert(part, F32), words.shape, range(part.rank))
+            for part in (codes, self.zeros, self.scales)
+        )
+        padded = x.shape[1] * self.block
+        x, weights = (
+            slice_axis(reshape(y, (y.shape[0], padded)), 1, 0, self.x.shape[-1])
+            for y in (x, (codes - zeros) * scales)
+        )
+        return convert(reshape(Dot(x, weights, DotDims((1,), (1,)), F32), self.shape), self.dtype)
