@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 
 from tensorweld.cli.bench import bench
+from tensorweld.cli.cache import cache
 from tensorweld.cli.explain import explain
 from tensorweld.cli.opt import opt
 from tensorweld.cli.patterns import patterns
@@ -29,6 +30,7 @@ app.command()(patterns)
 app.command()(run)
 app.command()(explain)
 app.command()(bench)
+app.command()(cache)
 
 
 def _print_version(wanted: bool) -> None:

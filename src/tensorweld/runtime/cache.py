@@ -1,93 +1,132 @@
-"""Compiled objects on disk. Whatever goes wrong with the disk costs a compile, nothing more."""
+"""Entries on disk, found by keys of any text.
+
+Whatever goes wrong with the disk costs the time to make an entry again, and nothing more.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import hashlib
-import os
-import stat
-import tempfile
+import json
+import mmap
+import struct
+import zlib
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import BinaryIO
 
-import platformdirs
+import numpy as np
 
-CAPACITY_BYTES = 1 << 30
+from tensorweld.ir.types import Array
+from tensorweld.runtime.abi import ALIGNMENT
+from tensorweld.runtime.cache_folder import Section, reading, writing
+
 _SHARD_DIGITS = 2
 _DIGEST_BYTES = hashlib.sha256().digest_size
+_FOOTER = struct.Struct("<QI")
+"""Where the index of the arrays starts, and the checksum of the key and all before the footer."""
 
 
 @dataclass(frozen=True)
 class ObjectCache:
-    """Files named by a key of hexadecimal digits.
+    """Many small entries, which are read whole.
 
     They are spread over shards that each hold an equal part of the capacity, so that making room
     lists one small folder. The least recently used go first.
     """
 
     folder: Path
-    capacity: int = CAPACITY_BYTES
+    capacity: int
 
     @staticmethod
-    def default() -> ObjectCache:
-        root = os.environ.get("TENSORWELD_CACHE_DIR") or platformdirs.user_cache_dir("tensorweld")
-        return ObjectCache(Path(os.path.expanduser(root), "objects"))
+    def default(section: Section = Section.OBJECTS) -> ObjectCache:
+        return ObjectCache(section.folder, section.capacity)
 
     @property
     def shard_bytes(self) -> int:
         return int(self.capacity // 16**_SHARD_DIGITS)
 
     def get(self, key: str) -> bytes | None:
-        path = self._path(key)
         try:
-            with open(path, "rb", opener=_open_without_waiting) as file:
-                if not _is_private_file(os.fstat(file.fileno())):
-                    return None
+            with reading(self.folder, self._path(key)) as file:
                 checksum, data = file.read(_DIGEST_BYTES), file.read()
         except OSError:
             return None
-        if checksum != _checksum(key, data):
-            return None
-        with contextlib.suppress(OSError):
-            os.utime(path)
-        return data
+        return data if checksum == _checksum(key, data) else None
 
     def put(self, key: str, data: bytes) -> None:
         path = self._path(key)
-        with contextlib.suppress(OSError):
-            for folder in (self.folder, path.parent):
-                folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            self._make_room(path.parent, _DIGEST_BYTES + len(data))
-            descriptor, draft = tempfile.mkstemp(dir=path.parent)
-            try:
-                with open(descriptor, "wb") as file:
-                    file.write(_checksum(key, data) + data)
-                os.replace(draft, path)
-            except BaseException:
-                os.unlink(draft)
-                raise
+        with contextlib.suppress(OSError), writing(self.folder, path, self.shard_bytes) as file:
+            file.write(_checksum(key, data) + data)
 
     def _path(self, key: str) -> Path:
-        return self.folder / key[:_SHARD_DIGITS] / key[_SHARD_DIGITS:]
+        name = _file_name(key)
+        return self.folder / name[:_SHARD_DIGITS] / name[_SHARD_DIGITS:]
 
-    def _make_room(self, shard: Path, needed: int) -> None:
-        room = self.shard_bytes - needed
-        entries = [(path.stat(), path) for path in shard.iterdir()]
-        for status, path in sorted(entries, key=lambda entry: -entry[0].st_mtime_ns):
-            room -= status.st_size
-            if room < 0:
-                path.unlink(missing_ok=True)
+
+def _file_name(key: str) -> str:
+    return hashlib.sha256(_encoded(key)).hexdigest()
+
+
+def _encoded(key: str) -> bytes:
+    return key.encode(errors="surrogatepass")
 
 
 def _checksum(key: str, data: bytes) -> bytes:
-    return hashlib.sha256(key.encode() + data).digest()
+    return hashlib.sha256(_encoded(key) + data).digest()
 
 
-def _open_without_waiting(path: str, flags: int) -> int:
-    return os.open(path, flags | os.O_NONBLOCK)
+@dataclass(frozen=True)
+class ArrayCache:
+    """A few large entries of named arrays, which are mapped. The least recently used go first."""
+
+    folder: Path
+    capacity: int
+
+    @staticmethod
+    def default() -> ArrayCache:
+        return ArrayCache(Section.ARRAYS.folder, Section.ARRAYS.capacity)
+
+    def mapped(self, key: str, make: Callable[[], Iterable[tuple[str, Array]]]) -> dict[str, Array]:
+        """What `make` yields, as read-only arrays that outlive their entry.
+
+        Each is written as it comes, so only one is in memory at a time. If the disk fails, `make`
+        is called again and its arrays are returned as they are.
+        """
+        path = self.folder / _file_name(key)
+        with contextlib.suppress(OSError, ValueError), reading(self.folder, path) as file:
+            return _map_arrays(file, key)
+        with contextlib.suppress(OSError), writing(self.folder, path, self.capacity) as file:
+            _write_arrays(file, key, make())
+            return _map_arrays(file, key)
+        return dict(make())
 
 
-def _is_private_file(status: os.stat_result) -> bool:
-    """Entries are run as code, so one that another user could have written is not trusted."""
-    others_write = status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
-    return stat.S_ISREG(status.st_mode) and status.st_uid == os.geteuid() and not others_write
+def _write_arrays(file: BinaryIO, key: str, arrays: Iterable[tuple[str, Array]]) -> None:
+    checksum, index = zlib.crc32(_encoded(key)), {}
+
+    def write(data: bytes | memoryview) -> None:
+        nonlocal checksum
+        checksum = zlib.crc32(data, checksum)
+        file.write(data)
+
+    for name, array in arrays:
+        write(bytes(-file.tell() % ALIGNMENT))
+        index[name] = array.shape, array.dtype.name, file.tell()
+        native = np.ascontiguousarray(array, array.dtype.newbyteorder("="))
+        write(native.reshape(-1).view(np.uint8).data)
+    start = file.tell()
+    write(json.dumps(index).encode())
+    file.write(_FOOTER.pack(start, checksum))
+    file.flush()
+
+
+def _map_arrays(file: BinaryIO, key: str) -> dict[str, Array]:
+    memory = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+    body, footer = memory[: -_FOOTER.size], bytes(memory[-_FOOTER.size :])
+    start, checksum = _FOOTER.unpack(footer.rjust(_FOOTER.size))
+    if checksum != zlib.crc32(body, zlib.crc32(_encoded(key))):
+        raise ValueError("the entry is damaged")
+    index = json.loads(bytes(body[start:]))
+    return {name: np.ndarray(shape, dtype, body, at) for name, (shape, dtype, at) in index.items()}
