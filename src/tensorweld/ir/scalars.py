@@ -14,6 +14,8 @@ from tensorweld.ir.node import Node, Value
 from tensorweld.ir.types import BOOL, I8, Array, DType, Shape, TensorType, scalar_type
 from tensorweld.ir.walk import topological
 
+_FOLDED_BYTES = 1024
+
 
 @dataclass(eq=False)
 class Tensor:
@@ -36,6 +38,11 @@ class Tensor:
     @property
     def nbytes(self) -> int:
         return self.size * self.dtype.itemsize
+
+    @property
+    def folded(self) -> Array | None:
+        """A constant's contents if they may become part of code, which then serves no other."""
+        return self.contents if self.name is None and self.nbytes <= _FOLDED_BYTES else None
 
 
 class Load(Value):
@@ -65,8 +72,8 @@ def new_variable(dtype: DType, varies: Iterable[Index] = ()) -> Variable:
 
 
 def load(tensor: Tensor, offset: Index) -> Value:
-    if tensor.contents is not None and tensor.name is None and offset.is_constant:
-        return ops.constant(tensor.contents.reshape(-1)[offset.lo, ...])
+    if tensor.folded is not None and offset.is_constant:
+        return ops.constant(tensor.folded.reshape(-1)[offset.lo, ...])
     return Load(tensor, offset)
 
 

@@ -1,0 +1,59 @@
+"""Schedules as data, so that a back end can offer several and the tuner can pick one.
+
+Where a back end has more than one way to run a kernel, it calls `choose` and builds what comes
+back. That is its own default, unless a chooser has been set: one that looks up saved verdicts, the
+tuner while it tries a candidate, or a test that forces an algorithm.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from tensorweld.ir.fingerprints import fingerprint
+from tensorweld.ir.steps import Kernel
+
+Schedule: TypeAlias = Mapping[str, int | str]
+"""A value for each of some knobs. It outlives the process, so it names axes by their position."""
+
+
+@dataclass(frozen=True)
+class Choice:
+    kind: str
+    """Which of its questions the back end is asking, if it has several about one kernel."""
+    kernel: Kernel
+    default: Schedule
+    candidates: Callable[[Schedule], Iterable[Schedule]]
+    """What to try, most promising first, given the best so far. Only the tuner calls it.
+
+    A short list may ignore its argument. Repeats are skipped. Every candidate must keep what the
+    kernel promises (`Stage.reorders`, `Stage.ordered`), and one that cannot be built may raise.
+    """
+
+    @property
+    def key(self) -> str:
+        return f"{self.kind}-{fingerprint(self.kernel).key}"
+
+
+Chooser: TypeAlias = Callable[[Choice], Schedule | None]
+"""None leaves the default."""
+
+_chooser: ContextVar[Chooser | None] = ContextVar("chooser", default=None)
+
+
+def choose(choice: Choice) -> Schedule:
+    chooser = _chooser.get()
+    chosen = chooser(choice) if chooser else None
+    return choice.default if chosen is None else chosen
+
+
+@contextmanager
+def choosing(chooser: Chooser) -> Iterator[None]:
+    token = _chooser.set(chooser)
+    try:
+        yield
+    finally:
+        _chooser.reset(token)
