@@ -1,0 +1,48 @@
+"""Normalization over the last axes. Statistics are taken in single precision at least."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from tensorweld.ir import ops
+from tensorweld.ir.node import Value
+from tensorweld.ir.types import F32
+from tensorweld.legalize.tensors import reduce, stretch
+
+
+class Normalized(NamedTuple):
+    """All in the precision of the statistics, which lack the normalized axes."""
+
+    value: Value
+    mean: Value
+    inverse_deviation: Value
+
+
+def widened(x: Value) -> Value:
+    """A float in single precision, if it has less."""
+    return ops.convert(x, F32) if x.dtype.bits < 32 else x
+
+
+def normalize(x: Value, epsilon: float, *, centres: bool, axis: int = -1) -> Normalized:
+    """Give the axes from `axis` on a mean square of 1, and first a mean of 0 if `centres`."""
+    x, axis = widened(x), axis % x.rank
+
+    def mean_of(terms: Value) -> Value:
+        return reduce(ops.Add, terms, 0, range(axis, x.rank)) / math.prod(x.shape[axis:])
+
+    mean = mean_of(x) if centres else ops.full(x.shape[:axis], 0, x.dtype)
+    if centres:
+        x = x - stretch(mean, x.shape)
+    inverse = ops.Rsqrt(mean_of(x * x) + epsilon)
+    return Normalized(x * stretch(inverse, x.shape), mean, inverse)
+
+
+def scale_and_shift(x: Value, gain: Value, bias: Value | None = None) -> Value:
+    """In the type of x. The gain and the bias are broadcast as in NumPy."""
+    x = x * ops.broadcast(ops.convert(gain, x.dtype), x.shape)
+    return x if bias is None else x + ops.broadcast(ops.convert(bias, x.dtype), x.shape)
+
+
+def rms_norm(x: Value, gain: Value, epsilon: float) -> Value:
+    return ops.convert(scale_and_shift(normalize(x, epsilon, centres=False).value, gain), x.dtype)

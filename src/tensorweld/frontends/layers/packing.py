@@ -1,0 +1,57 @@
+"""Small integers packed into bytes and words, the first in the lowest bits."""
+
+from __future__ import annotations
+
+import math
+
+from tensorweld.ir import ops
+from tensorweld.ir.node import Value
+from tensorweld.ir.types import U32, Shape
+from tensorweld.legalize.tensors import iota, reduce, stretch
+
+
+def unpack(packed: Value, bits: int) -> Value:
+    """Each unsigned element along the last axis becomes as many as it holds."""
+    each = packed.dtype.bits // bits
+    if each == 1:
+        return packed
+    shape = (*packed.shape, each)
+    codes = (stretch(packed, shape) >> iota(shape, -1, packed.dtype) * bits) & (2**bits - 1)
+    return ops.reshape(codes, (*packed.shape[:-1], packed.shape[-1] * each))
+
+
+def pack(codes: Value, bits: int) -> Value:
+    """Codes from 0 to 2**bits - 1 along the last axis, which they must fill whole words of."""
+    each = U32.bits // bits
+    shape = (*codes.shape[:-1], codes.shape[-1] // each, each)
+    placed = ops.reshape(ops.convert(codes, U32), shape) << iota(shape, -1, U32) * bits
+    return reduce(ops.Or, placed, 0, (len(shape) - 1,))
+
+
+def as_words(packed: Value, shape: Shape) -> Value:
+    """Bytes as words in this shape. Those of a weight stay where they are."""
+    source = packed
+    while isinstance(source, ops.Reshape):
+        source = source.x
+    if isinstance(source, ops.Weight | ops.Constant):
+        words = source.literal.array.reshape(-1).view(U32.numpy).reshape(shape)
+        return (
+            ops.weight(source.name, words)
+            if isinstance(source, ops.Weight)
+            else ops.constant(words)
+        )
+    return ops.Repack(ops.reshape(packed, (*shape, packed.size // max(math.prod(shape), 1))), U32)
+
+
+def per_element(blocks: Value, axis: int, block: int, extent: int) -> Value:
+    """Repeat each entry along the axis for the elements of its block, `extent` in all."""
+    before, count, after = blocks.shape[:axis], blocks.shape[axis], blocks.shape[axis + 1 :]
+    kept = ops.other_axes(blocks.rank + 1, (axis + 1,))
+    repeated = ops.broadcast(blocks, (*before, count, block, *after), kept)
+    return ops.slice_axis(ops.reshape(repeated, (*before, count * block, *after)), axis, 0, extent)
+
+
+def dequantize(codes: Value, scales: Value, zeros: Value, axis: int, block: int) -> Value:
+    """`(codes - zeros) * scales`, which have an entry for each block along the axis."""
+    scales, zeros = (per_element(x, axis, block, codes.shape[axis]) for x in (scales, zeros))
+    return (ops.convert(codes, scales.dtype) - ops.convert(zeros, scales.dtype)) * scales
