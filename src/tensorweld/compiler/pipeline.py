@@ -11,6 +11,7 @@ from tensorweld.fusion.blocks import to_steps
 from tensorweld.fusion.ordering import readers_first
 from tensorweld.fusion.sharing import share_axes
 from tensorweld.fusion.siblings import merge_siblings
+from tensorweld.ir.decisions import note_stage
 from tensorweld.ir.module import Graph
 from tensorweld.ir.numerics import Numerics
 from tensorweld.ir.region import Region
@@ -34,13 +35,15 @@ def lower(graph: Graph, options: Options, cpu: Cpu | None = None) -> NativeProgr
     placed = place(graph, options, cpu)
     arena_bytes = place_slots(placed.slots)
     check_memory(placed.slots, arena_bytes)
+    note_stage("placed", placed)
     return generate(ProgramEmitter(placed, arena_bytes, target_of(cpu)), graph, options)
 
 
 def generate(emitter: ProgramEmitter, graph: Graph, options: Options) -> NativeProgram:
     placed, arena_bytes = emitter.program, emitter.arena_bytes
+    note_stage("llvm", llvm := emitter.emit())
     return NativeProgram(
-        emitter.emit(),
+        llvm,
         graph.main.param_types,
         graph.main.result_types,
         arena_bytes,
@@ -72,18 +75,27 @@ def simplify(graph: Graph, options: Options) -> Region:
         return optimize_graph(graph, options.numerics, options.patterns, options.exclude, True)
 
     optimized = optimize(graph)
+    note_stage("rewritten", optimized)
     legal = legalize(optimized, options.numerics)
-    return (legal if legal.main == optimized.main else optimize(legal)).main
+    if legal.main == optimized.main:
+        return legal.main
+    note_stage("legalized", legal)
+    note_stage("rewritten again", optimized := optimize(legal))
+    return optimized.main
 
 
 def to_kernels(
     main: Region, numerics: Numerics, target: Target, writable: Collection[int] = ()
 ) -> Program:
     program = to_steps(main, numerics, writable)
+    note_stage("inlined", program)
     block = pack_operands(program.main.transform(readers_first), target)
+    note_stage("packed", Program(program.params, block))
     block = share_axes(block).transform(merge_siblings)
+    note_stage("fused", Program(program.params, block))
     block = block.transform(lambda x: host_guests(tile_kernels(x, target), target))
-    return Program(program.params, block)
+    note_stage("tiled", program := Program(program.params, block))
+    return program
 
 
 def check_memory(slots: Sequence[Slot], arena_bytes: int) -> None:

@@ -14,6 +14,7 @@ from tensorweld.fusion.layout import choose_strides
 from tensorweld.fusion.roots import Recipes, Storage
 from tensorweld.fusion.splices import Splice
 from tensorweld.ir import ops
+from tensorweld.ir.decisions import Way, allows
 from tensorweld.ir.index import Axis, Coordinates, FloorDiv, Index, Mod, Position, volume
 from tensorweld.ir.node import MultiOp, Node, Parameter, Result, Value
 from tensorweld.ir.region import Region
@@ -77,6 +78,11 @@ def _beneath_views(x: Value) -> Node:
     return x.op if isinstance(x, Result) else x
 
 
+def _declined(node: Node, demands: Collection[Demand]) -> str | None:
+    is_optional = demands and node.operands and not isinstance(node, Result)
+    return "inlining was turned off" if is_optional and not allows(Way.INLINE, node) else None
+
+
 def _store_cost(nbytes: int) -> int:
     return 3 if nbytes < 1 << 20 else 5 if nbytes < 1 << 26 else 30
 
@@ -113,7 +119,11 @@ class Inliner:
         elif is_whole and isinstance(node, ops.Reshape | Result):
             self._whole.add(node.operands[0])
             self._inline(node, demands)
-        elif reason := _WHOLE if is_whole else self._reason_to_store(node, demands):
+        elif (
+            reason := _WHOLE
+            if is_whole
+            else self._reason_to_store(node, demands) or _declined(node, demands)
+        ):
             self._store(node, () if is_whole or node in self.bases else demands)
             note_stored(self.storage[node].tensors, reason)
         else:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Container
 from dataclasses import replace
 
+from tensorweld.ir.decisions import Way, allows
 from tensorweld.ir.index import Axis
 from tensorweld.ir.kernel import ALWAYS, Stage
 from tensorweld.ir.scalars import Tensor
@@ -26,7 +27,7 @@ def jam(kernel: Kernel, private: Container[Tensor]) -> Kernel:
         member = given, tuple(axes[position] for axes in kernel.shared)
         loaded = {load.tensor for load in member[0].loads}
         for at in reversed(range(len(members))):
-            if merged := _merge(members[at], member):
+            if (merged := _merge(members[at], member)) and allows(Way.JAM, members[at][0], given):
                 members[at] = merged, members[at][1]
                 break
             if any(write.tensor in loaded for write in members[at][0].writes):

@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 
 from tensorweld.fusion.elements import Site
 from tensorweld.ir import ops
+from tensorweld.ir.decisions import Way, allows
 from tensorweld.ir.index import Coordinates, FloorDiv, Mod, Position
 from tensorweld.ir.node import Node
 from tensorweld.ir.types import Shape, row_major_strides
@@ -29,6 +30,8 @@ def choose_strides(node: Node, readers: Collection[tuple[Coordinates, Site]]) ->
         terms = (term for at, _ in readers for axis in order[-2:] for term in at[axis].parts[0])
         if not any(isinstance(x, FloorDiv | Mod | Position) for x in topological(terms)):
             order[-2:] = order[-1], order[-2]
+    if order != sorted(order) and not allows(Way.LAY_OUT, node):
+        order.sort()
     strides = dict(zip(order, row_major_strides(tuple(shape[axis] for axis in order))))
     return tuple(strides.get(axis, 0) for axis in range(len(shape)))
 

@@ -8,6 +8,7 @@ from tensorweld.analysis.literals import fit_affine
 from tensorweld.fusion.histograms import in_groups
 from tensorweld.fusion.splices import as_splice
 from tensorweld.ir import ops
+from tensorweld.ir.decisions import Way, allows
 from tensorweld.ir.location import located
 from tensorweld.ir.node import Node, Value
 from tensorweld.ir.numerics import Numerics
@@ -30,7 +31,7 @@ def prepare(region: Region, numerics: Numerics) -> Region:
     new: dict[Node, Node] = {}
     for old in region.nodes:
         with located(old.location):
-            node = rebuild(old, [new[operand] for operand in old.operands])
+            node = plain = rebuild(old, [new[operand] for operand in old.operands])
             if isinstance(node, ops.Add | ops.Sub) and numerics.reorders:
                 node = _contract(node, [uses[operand] == 1 for operand in old.operands])
             elif isinstance(node, ops.Convolution):
@@ -41,7 +42,7 @@ def prepare(region: Region, numerics: Numerics) -> Region:
                 node = in_groups(node, numerics)
             elif isinstance(node, ops.Constant) and node.dtype in (I32, I64):
                 node = _as_positions(node)
-        new[old] = node
+        new[old] = node if node is plain or allows(Way.RESPELL, plain, node) else plain
     results = (new[result] for result in region.results)
     return Region(region.params, tuple(value for value in results if isinstance(value, Value)))
 

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from tensorweld.fusion.jamming import jam
+from tensorweld.ir.decisions import Way, allows
 from tensorweld.ir.index import Axis, Index, axes_in, volume
 from tensorweld.ir.kernel import Stage
 from tensorweld.ir.remarks import note_apart
@@ -248,7 +249,7 @@ def _obstacle(producer: Kernel, reader: Kernel, after: Sequence[Step]) -> str | 
         return "the reader updates in place a buffer that the producer works on"
     if not set(producer.consumes).isdisjoint(reader.uses):
         return "the producer updates in place a buffer whose old contents the reader needs"
-    return None
+    return None if allows(Way.SHARE, producer, reader) else "sharing was turned off"
 
 
 def _absorb(steps: list[Step], at: int, join: Join, in_loop: bool) -> int | None:

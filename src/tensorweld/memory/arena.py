@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import bisect
 import heapq
+import sys
 from collections.abc import Iterable, Sequence
 
+from tensorweld.ir.decisions import Way, allows
 from tensorweld.ir.scalars import Tensor
 from tensorweld.ir.steps import Kernel
 from tensorweld.memory.slots import SMALL, Home, Slot
@@ -49,6 +51,8 @@ def place_slots(slots: Iterable[Slot]) -> int:
             slot.home, stack = Home.STACK, stack + slot.nbytes
         elif slot.home is Home.ARENA and slot.nbytes:
             packed.append(slot)
+    for slot in packed:
+        slot.last = slot.last if allows(Way.RELEASE, slot.tensor) else sys.maxsize
     offsets, total = _pack([(slot.first, slot.last, slot.nbytes) for slot in packed])
     for slot, offset in zip(packed, offsets):
         slot.position = offset

@@ -6,6 +6,7 @@ from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from tensorweld.fusion.ordering import readers_first
+from tensorweld.ir.decisions import Way, allows
 from tensorweld.ir.scalars import Tensor
 from tensorweld.ir.steps import Block, Branch, Kernel, Loop, Program, Step
 from tensorweld.memory import reasons
@@ -210,7 +211,7 @@ class _Bufferizer:
         if not hint or not hint.is_writable:
             return self._new_slot(tensor)
         if frame.is_free(hint):
-            return hint
+            return hint if allows(Way.DELIVER, tensor) else self._new_slot(tensor)
         if tensor.size > 1:
             old = frame.holder[hint]
             obstacle = self._obstacle(frame, old) or reasons.READS_ELSEWHERE
@@ -236,6 +237,8 @@ class _Bufferizer:
             obstacle = reasons.READ_TOO
         elif not obstacle and isinstance(step, Kernel) and not may_update(step, tensor, base):
             obstacle = reasons.READS_ELSEWHERE
+        if not obstacle and not allows(Way.OVERWRITE, tensor, base):
+            obstacle = reasons.TURNED_OFF
         return self._copy_of(frame, tensor, base, obstacle) if obstacle else self._slot(base)
 
     def _taken(self, step: Step) -> int:
@@ -258,7 +261,8 @@ class _Bufferizer:
             for old in sorted(dying, key=lambda t: self._slot(t) is not hint):
                 is_worth_it = tensor.nbytes > SMALL or self._slot(old).home is Home.ARGUMENT
                 is_worth_it = is_worth_it or self._slot(old) is hint
-                if is_worth_it and old not in step.consumes and may_overwrite(step, tensor, old):
+                fits = is_worth_it and old not in step.consumes and may_overwrite(step, tensor, old)
+                if fits and allows(Way.OVERWRITE, tensor, old):
                     return self._slot(old)
         return self._unused_slot(frame, tensor)
 
@@ -300,6 +304,7 @@ class _Bufferizer:
 
     def _branch(self, frame: _Frame, branch: Branch) -> Branch:
         owned = [tensor for tensor in branch.uses if self._dies_here(frame, tensor)]
+        owned = [tensor for tensor in owned if allows(Way.RELEASE, tensor, branch)]
         self._clock += 1
         slots: list[Slot] = []
         arms = []

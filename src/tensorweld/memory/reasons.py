@@ -10,6 +10,7 @@ from tensorweld.ir.steps import Step
 from tensorweld.memory.slots import Home, Slot
 
 READS_ELSEWHERE = "the kernel reads elements of it other than the one that it is writing"
+TURNED_OFF = "that was turned off"
 READ_TOO = "the same loop or call also reads its old value"
 SHARED_START = "another value starts from the same tensor"
 FROM_OUTSIDE = "it is defined outside the loop or branch, and is read again afterwards"

@@ -7,6 +7,7 @@ from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 
+from tensorweld.ir.decisions import Way, allows
 from tensorweld.ir.location import Location
 from tensorweld.ir.scalars import Tensor
 from tensorweld.ir.steps import Step
@@ -77,6 +78,7 @@ def parallel_move(
         for to, source in moves.items()
         if source is not to and source in expendable and readers[source] == 1
         if to.nbytes > SMALL and source.home is to.home is Home.ARENA
+        if allows(Way.SWAP, source.tensor)
     }
     # A destination that keeps its memory cannot give it away.
     while stuck := [to for to, source in swaps.items() if source in moves and source not in swaps]:

@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Container, Iterable, Sequence
 from typing import NamedTuple
 
+from tensorweld.ir.decisions import Way, allows
 from tensorweld.ir.location import current_location
 from tensorweld.ir.node import Forward, Node, Value
 from tensorweld.ir.region import Region
@@ -78,9 +79,10 @@ class Matcher:
                 context.parameter = rule.parameter
                 context.answers = answers = {}
                 if (replacement := _apply(rule, node, context)) is not None:
-                    if self._largest_of(topological([replacement], known)) <= self._budget:
+                    if self._largest_of(topological([replacement], known)) > self._budget:
+                        self._report.over_budget[rule.name] += 1
+                    elif allows(Way.REWRITE, node, rule.name):
                         return Match(rule, replacement, answers)
-                    self._report.over_budget[rule.name] += 1
             if answers:
                 again.append((rule, answers))
                 waiting = rule if is_waiting(answers) else waiting

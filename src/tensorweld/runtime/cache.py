@@ -18,6 +18,7 @@ from typing import BinaryIO
 
 import numpy as np
 
+from tensorweld.ir.decisions import is_steered
 from tensorweld.ir.types import Array
 from tensorweld.runtime.abi import ALIGNMENT
 from tensorweld.runtime.cache_folder import Section, reading, writing
@@ -41,13 +42,15 @@ class ObjectCache:
 
     @staticmethod
     def default(section: Section = Section.OBJECTS) -> ObjectCache:
-        return ObjectCache(section.folder, section.capacity)
+        return ObjectCache(section.folder, 0 if is_steered() else section.capacity)
 
     @property
     def shard_bytes(self) -> int:
         return int(self.capacity // 16**_SHARD_DIGITS)
 
     def get(self, key: str) -> bytes | None:
+        if not self.capacity:
+            return None
         try:
             with reading(self.folder, self._path(key)) as file:
                 checksum, data = file.read(_DIGEST_BYTES), file.read()
@@ -56,6 +59,8 @@ class ObjectCache:
         return data if checksum == _checksum(key, data) else None
 
     def put(self, key: str, data: bytes) -> None:
+        if not self.capacity:
+            return
         path = self._path(key)
         with contextlib.suppress(OSError), writing(self.folder, path, self.shard_bytes) as file:
             file.write(_checksum(key, data) + data)

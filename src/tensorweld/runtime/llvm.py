@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import hashlib
 import itertools
 import threading
@@ -66,15 +67,18 @@ def compile_objects(text: str) -> tuple[bytes, ...]:
     if threads == 1:
         return tuple(map(compile_object, parts))
     with ThreadPoolExecutor(threads) as pool:
-        return tuple(pool.map(compile_object, sorted(parts, key=len, reverse=True)))
+        compile_ = functools.partial(compile_object, objects=ObjectCache.default())
+        return tuple(pool.map(compile_, sorted(parts, key=len, reverse=True)))
 
 
-def compile_object(text: str, level: int = _CODEGEN_LEVEL) -> bytes:
+def compile_object(
+    text: str, level: int = _CODEGEN_LEVEL, objects: ObjectCache | None = None
+) -> bytes:
     cpu = host_cpu()
     compiler = (__version__, llvmlite.__version__, binding.llvm_version_info)
     recipe = (compiler, _PASSES, level, cpu.triple, cpu.name, cpu.feature_flags)
     key = hashlib.sha256(f"{recipe}\n{text}".encode()).hexdigest()
-    objects = ObjectCache.default()
+    objects = objects or ObjectCache.default()
     code = objects.get(key)
     if code is None:
         with _optimized(text, cpu, level) as (machine, module):

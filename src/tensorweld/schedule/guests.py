@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tensorweld.fusion.sharing import common_stride, follows, is_digit, reads_of
+from tensorweld.ir.decisions import Way, allows
 from tensorweld.ir.index import Axis, new_axis, volume
 from tensorweld.ir.kernel import ALWAYS, Stage
 from tensorweld.ir.remarks import note_apart
@@ -46,11 +47,15 @@ def host_guests(block: Block, target: Target) -> Block:
                     hosted = _with_operand(step, guest.stages[0], target)
                     if isinstance(hosted, str):
                         note_apart(guest, step, hosted)
-                    else:
+                    elif allows(Way.HOST, guest, step):
                         touching.subtract(set(guest.uses).intersection(step.uses))
                         step = hosted
                         del steps[at]
-        if steps and (whole := _with_remainder(steps[-1], step)):
+        if (
+            steps
+            and (whole := _with_remainder(steps[-1], step))
+            and allows(Way.HOST, step, steps[-1])
+        ):
             steps[-1] = whole
         else:
             steps.append(step)

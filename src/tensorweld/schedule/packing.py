@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from tensorweld.fusion.normalize import temporary
+from tensorweld.ir.decisions import Way, allows
 from tensorweld.ir.index import Axis, axes_in, is_static, volume
 from tensorweld.ir.kernel import Stage, Write
 from tensorweld.ir.node import Value
@@ -37,7 +38,9 @@ def pack_operands(block: Block, target: Target, varying: set[Tensor] | None = No
     steps: list[Step] = []
     for step in block.steps:
         if isinstance(step, Kernel):
-            steps += [Kernel((stage,)) for stage in _pack(step.stages[0], target, is_invariant)]
+            stages = tuple(_pack(step.stages[0], target, is_invariant))
+            is_packed = len(stages) > 1 and allows(Way.PACK, step.stages[0])
+            steps += [Kernel((stage,)) for stage in stages] if is_packed else [step]
             continue
         if isinstance(step, Loop):
             inside = {*step.carried, *(t for inner in step.body.steps for t in inner.writes)}

@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from tensorweld.ir import index
+from tensorweld.ir.decisions import Way, allows
 from tensorweld.ir.index import Axis, Index
 from tensorweld.ir.kernel import Stage
 from tensorweld.ir.loops import If, Statement, Tasks
@@ -71,7 +72,10 @@ def _each_shape(
         statements: list[Statement] = []
         for position in positions:
             part = collapse(_on_tile(kernel, position, dict(zip(numbers, tile))))
-            statements.append(NestBuilder(part, plan_stage(part, target)).build())
+            plan = plan_stage(part, target)
+            if plan.steps and not allows(Way.VECTORIZE, kernel.stages[position]):
+                plan = replace(plan, order=part.axes, vector=None, steps={}, transposes=False)
+            statements.append(NestBuilder(part, plan).build())
         for number, low, high, _ in choice:
             if (low, high) != (number.lo, number.hi):
                 statements = [If(index.within(number, low, high), statements)]

@@ -12,6 +12,7 @@ from dataclasses import replace
 
 from tensorweld.fusion.sharing import alone
 from tensorweld.ir import index
+from tensorweld.ir.decisions import Way, allows
 from tensorweld.ir.index import Axis, volume
 from tensorweld.ir.kernel import Stage, Write
 from tensorweld.ir.scalars import Load, Tensor
@@ -113,6 +114,7 @@ def _tile(kernel: Kernel, target: Target) -> Iterator[Kernel]:
         return
     cycles = [stage_cycles(stage, target) for stage in kernel.stages]
     tile = _choose_tile(kernel, target, cycles)
+    tile = tile if tile == extents or allows(Way.TILE, kernel) else extents
     stages, finishers = [], []
     for position, stage in enumerate(kernel.stages):
         cut = {axes[position]: n for axes, n in zip(kernel.shared, tile) if n < axes[0].extent}

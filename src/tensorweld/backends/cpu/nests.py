@@ -23,7 +23,7 @@ from tensorweld.backends.cpu.text import (
 )
 from tensorweld.backends.cpu.transposes import find_blocks, load_block, store_block
 from tensorweld.ir import ops
-from tensorweld.ir.index import Affine, Clip, FloorDiv, Index, Mod, Position, Within
+from tensorweld.ir.index import Affine, Axis, Clip, FloorDiv, Index, Mod, Position, Within
 from tensorweld.ir.loops import (
     Element,
     For,
@@ -33,6 +33,7 @@ from tensorweld.ir.loops import (
     Scope,
     Statement,
     Store,
+    Tasks,
     padded,
     width_of,
 )
@@ -68,8 +69,12 @@ class NestEmitter:
         self._values: dict[Any, tuple[Register, int]] = {}
         """With its level, each node, (node, width) spread over lanes, tensor and address."""
 
-    def bind(self, symbol: Node, register: Register) -> None:
-        self._define(symbol, register)
+    def run_tasks(self, tasks: Tasks, begin: Register, end: Register) -> None:
+        if isinstance(tasks.task, Axis):
+            self._define(tasks.first, begin)
+            self.loop(For(tasks.task, tasks.body), begin, end)
+        else:
+            self.run(tasks.body)
 
     def run(self, statements: Sequence[Statement]) -> None:
         out = self._out

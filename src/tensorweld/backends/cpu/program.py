@@ -110,13 +110,20 @@ class ProgramEmitter:
     def _kernel(self, kernel: Kernel) -> None:
         code = to_tasks(kernel, self._target)
         if code.task.is_constant and all(s.points <= _INLINED_POINTS for s in kernel.stages):
-            NestEmitter(self._out, self._pointer).run(code.body)
+            self._nests(kernel)(self._out, self._pointer).run_tasks(
+                code, literal("i64", 0), literal("i64", 1)
+            )
             return
         scratch, nbytes = place_scratch(kernel)
         self.scratch_bytes = max(self.scratch_bytes, nbytes)
         buffers = list(dict.fromkeys(kernel.uses + kernel.writes))
-        function = tasks.kernel_function(self._out.module, code, buffers, scratch)
+        function = tasks.kernel_function(
+            self._out.module, code, buffers, scratch, self._nests(kernel)
+        )
         self._launch(function, [*map(self._pointer, buffers)], kernel.is_threaded)
+
+    def _nests(self, kernel: Kernel) -> tasks.Nests:
+        return NestEmitter
 
     def _pointer_array(self, pointers: Sequence[Register]) -> Register:
         out, count = self._out, len(pointers)

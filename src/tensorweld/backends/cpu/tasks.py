@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
 from tensorweld.backends.cpu.nests import NestEmitter
 from tensorweld.backends.cpu.text import FunctionText, ModuleText, Register, joined
-from tensorweld.ir.index import Axis
-from tensorweld.ir.loops import For, Tasks
+from tensorweld.ir.loops import Tasks
 from tensorweld.ir.scalars import Tensor
 
 _ARGUMENTS = Register("ptr", 1, "%arguments")
@@ -17,6 +16,8 @@ _BEGIN, _END, _THREAD = (Register("i64", 1, name) for name in ("%begin", "%end",
 SCRATCH_BYTES = "@scratch_bytes"
 """A constant: how far apart the threads' scratch areas lie."""
 COPIED_BY_A_TASK = 1 << 16
+
+Nests = Callable[[FunctionText, Callable[[Tensor], Register]], NestEmitter]
 
 
 class TaskFunction(NamedTuple):
@@ -63,19 +64,18 @@ def own_scratch(out: FunctionText) -> Register:
 
 
 def kernel_function(
-    module: ModuleText, tasks: Tasks, buffers: Sequence[Tensor], scratch: dict[Tensor, int]
+    module: ModuleText,
+    tasks: Tasks,
+    buffers: Sequence[Tensor],
+    scratch: dict[Tensor, int],
+    nests: Nests,
 ) -> TaskFunction:
     out = FunctionText(module)
     pointers = {tensor: out.load_pointer(_ARGUMENTS, n + 1) for n, tensor in enumerate(buffers)}
     if scratch:
         own = own_scratch(out)
         pointers.update({tensor: out.address(own, "i8", at) for tensor, at in scratch.items()})
-    emitter = NestEmitter(out, pointers.__getitem__)
-    if isinstance(tasks.task, Axis):
-        emitter.bind(tasks.first, _BEGIN)
-        emitter.loop(For(tasks.task, tasks.body), _BEGIN, _END)
-    else:
-        emitter.run(tasks.body)
+    nests(out, pointers.__getitem__).run_tasks(tasks, _BEGIN, _END)
     return define(out, tasks.task.hi + 1)
 
 

@@ -1,0 +1,80 @@
+"""The choices that a compilation could do without, as one numbered stream.
+
+A pass asks `allows` before each step that only makes a program faster or smaller. The answer is
+yes unless a `Steering` is set, which numbers the questions and declines some. That is how a wrong
+result is traced to one of them, so every pass must give a right program on any answers.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import NamedTuple
+
+
+class Way(StrEnum):
+    """What a decision does, and in the comment its subjects."""
+
+    REWRITE = "rewrite"  # the node, and the rule's name
+    RESPELL = "respell"  # the node, and what it becomes
+    INLINE = "inline"  # the node
+    LAY_OUT = "lay out"  # the node
+    SHARE = "share"  # the producer, and its reader
+    JAM = "jam"  # both stages
+    PACK = "pack"  # the stage
+    TILE = "tile"  # the kernel
+    HOST = "host"  # the guest, and its host
+    VECTORIZE = "vectorize"  # the stage
+    OVERWRITE = "overwrite"  # the new tensor, and the one whose memory it takes
+    DELIVER = "deliver"  # the tensor that is computed where it must end up
+    SWAP = "swap"  # the tensor whose memory is handed on
+    RELEASE = "release"  # the tensor whose memory later ones may have, and in which branch
+
+
+class Decision(NamedTuple):
+    way: Way
+    subjects: tuple[Hashable, ...]
+
+
+@dataclass
+class Steering:
+    accepts: Callable[[int, Decision], bool] = lambda number, decision: True
+    """Numbers start at 1."""
+    answers: dict[Decision, bool] = field(default_factory=dict)
+    """In order. A question that is asked again keeps its number and its answer."""
+    stages: list[tuple[str, object]] = field(default_factory=list)
+    """The program after each stage of the pipeline."""
+
+
+_steering: ContextVar[Steering | None] = ContextVar("steering", default=None)
+
+
+@contextmanager
+def steered(steering: Steering) -> Iterator[Steering]:
+    token = _steering.set(steering)
+    try:
+        yield steering
+    finally:
+        _steering.reset(token)
+
+
+def is_steered() -> bool:
+    """If so, the code is not what the program and options alone would give: no cache holds it."""
+    return _steering.get() is not None
+
+
+def allows(way: Way, *subjects: Hashable) -> bool:
+    if (steering := _steering.get()) is None:
+        return True
+    decision, answers = Decision(way, subjects), steering.answers
+    if decision not in answers:
+        answers[decision] = steering.accepts(len(answers) + 1, decision)
+    return answers[decision]
+
+
+def note_stage(name: str, program: object) -> None:
+    if steering := _steering.get():
+        steering.stages.append((name, program))
