@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from tensorweld.ir import ops
 from tensorweld.ir.index import Axis, Index, axes_in, counter, fresh_name, linear, volume
@@ -61,6 +61,29 @@ class Reduction:
         return self.neutral is not None and isinstance(result, ops.Add) and result.dtype.is_float
 
 
+class Knobs(NamedTuple):
+    """How the tuner wants a stage run on a CPU. A zero leaves the matter to the heuristics.
+
+    None names an axis, so they still hold once the stage is cut into tiles and its axes merged.
+    """
+
+    vector: int = 0
+    """How far down the cost model's ranking the vector axis is."""
+    registers: int = 0
+    """How many registers a vector spans."""
+    rows: int = 0
+    """How many points of another parallel axis are done at once."""
+    unroll: int = 0
+    """How many terms are taken in one trip."""
+    panels: int = 0
+    """1 packs no operand of a product, and 2 + n packs along the nth best axis."""
+    row_panels: int = 0
+    """1 leaves the rows of a packed product where they are, and 2 packs them too."""
+
+
+UNTUNED = Knobs()
+
+
 @dataclass(frozen=True, eq=False)
 class Stage:
     axes: tuple[Axis, ...]
@@ -73,6 +96,7 @@ class Stage:
     """Axes along which writes may land on one element, and so must keep their order."""
     is_packing: bool = False
     """It only lays an operand out for another stage."""
+    knobs: Knobs = UNTUNED
     location: Location = UNKNOWN
     origins: tuple[Node, ...] = ()
     """The graph's ops whose work it does. They are listed only while `remarks` has a listener."""

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from tensorweld.ir.fingerprints import fingerprint
+from tensorweld.ir.scalars import Tensor
 from tensorweld.ir.steps import Kernel
 
 Schedule: TypeAlias = Mapping[str, int | str]
@@ -32,10 +33,13 @@ class Choice:
     A short list may ignore its argument. Repeats are skipped. Every candidate must keep what the
     kernel promises (`Stage.reorders`, `Stage.ordered`), and one that cannot be built may raise.
     """
+    invariant: tuple[Tensor, ...] = ()
+    """Inputs that stay the same over many runs, if work on only those is done just once."""
 
     @property
     def key(self) -> str:
-        return f"{self.kind}-{fingerprint(self.kernel).key}"
+        key, tensors, _ = fingerprint(self.kernel)
+        return "-".join([self.kind, key, *(str(tensors.index(t)) for t in self.invariant)])
 
 
 Chooser: TypeAlias = Callable[[Choice], Schedule | None]

@@ -15,6 +15,7 @@ from tensorweld.ir.steps import Block, Branch, Kernel, Loop, Step
 from tensorweld.ir.walk import topological
 from tensorweld.schedule.estimate import estimate, may_vectorize
 from tensorweld.schedule.plan import best_vector_axis, register_tile, vector_factors
+from tensorweld.schedule.products import shape_product
 from tensorweld.schedule.target import Target
 
 _WORTH_PACKING = 128
@@ -38,9 +39,10 @@ def pack_operands(block: Block, target: Target, varying: set[Tensor] | None = No
     steps: list[Step] = []
     for step in block.steps:
         if isinstance(step, Kernel):
-            stages = tuple(_pack(step.stages[0], target, is_invariant))
-            is_packed = len(stages) > 1 and allows(Way.PACK, step.stages[0])
-            steps += [Kernel((stage,)) for stage in stages] if is_packed else [step]
+            for shaped in shape_product(step, target, is_invariant):
+                stages = tuple(_pack(shaped, target, is_invariant))
+                is_packed = len(stages) > 1 and allows(Way.PACK, shaped)
+                steps += [Kernel((stage,)) for stage in (stages if is_packed else [shaped])]
             continue
         if isinstance(step, Loop):
             inside = {*step.carried, *(t for inner in step.body.steps for t in inner.writes)}
@@ -113,7 +115,7 @@ def _with_dense_operands(stage: Stage, lanes: int) -> Iterator[Stage]:
 
 
 def _pack(stage: Stage, target: Target, is_invariant: IsInvariant) -> Iterator[Stage]:
-    if stage.points < _WORTH_PACKING:
+    if stage.points < _WORTH_PACKING or stage.knobs.panels == 1:
         yield stage
         return
     if not stage.factors:
@@ -129,6 +131,9 @@ def _pack(stage: Stage, target: Target, is_invariant: IsInvariant) -> Iterator[S
     }
     best = min(costs, key=costs.__getitem__, default=None)
     is_faster = best is not None and costs[best] < plain_cycles
+    if stage.knobs.panels and costs:
+        best = sorted(costs, key=costs.__getitem__)[: stage.knobs.panels - 1][-1]
+        is_faster = costs[best] < float("inf")
     axis = best if is_faster else plain_axis if plain_axis in costs else None
     width = register_tile(stage, axis, target)[2] if axis else 0
     if not axis or not (is_faster or _wants_panels(stage, axis, width, is_invariant)):
@@ -149,7 +154,9 @@ def _in_panels(stage: Stage, columns: Axis, width: int, target: Target) -> Itera
     innermost = dict.fromkeys(vector_factors(stage, within_panel), within_panel)
     row_axis, rows, _ = register_tile(stage, within_panel, target)
     is_reused = columns.extent >= _PANELS_FOR_ROWS * width and rows > 1
-    if is_reused and row_axis and row_axis.extent % rows == 0 and _skips_pages(stage, row_axis):
+    pays = is_reused and row_axis and _skips_pages(stage, row_axis)
+    is_wanted = (pays, False, rows > 1)[stage.knobs.row_panels]
+    if is_wanted and row_axis and row_axis.extent % rows == 0:
         stage, _, row = stage.split(row_axis, rows)
         innermost = {
             factor: axis

@@ -47,7 +47,8 @@ class Plan:
 def best_vector_axis(stage: Stage, lanes: int) -> tuple[Axis | None, float]:
     axes = (*stage.over[::-1], *stage.axes[::-1]) if stage.points > _SCALAR_POINTS else ()
     options = [axis for axis in axes if may_vectorize(stage, axis)]
-    return min(((a, estimate(stage, a, lanes)) for a in (*options, None)), key=lambda o: o[1])
+    ranked = sorted(((a, estimate(stage, a, lanes)) for a in (*options, None)), key=lambda o: o[1])
+    return ranked[min(stage.knobs.vector, len(options))]
 
 
 def stage_cycles(stage: Stage, target: Target) -> float:
@@ -117,6 +118,13 @@ def register_tile(stage: Stage, axis: Axis, target: Target) -> tuple[Axis | None
         if (rows * sums + len(wide) * (rows > 1)) * registers <= target.registers - 2
         and not (is_across and registers == 8)
     ]
+    knobs = stage.knobs
+    if knobs.rows or knobs.registers:
+        asked = [
+            (a, min(knobs.rows, a.extent if a else 1) or r, knobs.registers or v)
+            for a, r, v in options
+        ]
+        options = [option for option in asked if option in options] or asked
     row_axis, rows, registers = min(options, key=lambda o: cycles(*o), default=(None, 1, 1))
     return row_axis, rows, min(registers * lanes, axis.extent)
 
@@ -131,6 +139,8 @@ def _is_dense(stage: Stage, axis: Axis) -> bool:
 def _registers_at_once(stage: Stage, axis: Axis, lanes: int) -> int:
     """Several independent registers hide the latency of accumulators and of long chains."""
     cost = total_cost(stage.nodes)
+    if stage.knobs.registers:
+        return stage.knobs.registers
     if not _is_dense(stage, axis):
         return 1
     if stage.ordered:
@@ -167,10 +177,21 @@ def plan_stage(stage: Stage, target: Target) -> Plan:
         steps[across] = min(across.extent, lanes, padded(room + 1) // 2)
     elif vector:
         steps[vector] = min(vector.extent, lanes * _registers_at_once(stage, vector, lanes))
+    _unroll_as_asked(stage, vector, steps)
     _unroll_short_axes(stage, vector, steps, lanes)
     inner_axes = [axis for axis in inner if axis]
     order = *(axis for axis in stage.axes if axis not in inner_axes), *inner_axes
     return Plan(order, vector, lanes, steps, across is not None, cycles)
+
+
+def _unroll_as_asked(stage: Stage, vector: Axis | None, steps: dict[Axis, int]) -> None:
+    """Unrolled copies are interleaved, which writes that must keep their order do not allow."""
+    has_rows = any(axis in steps and axis is not vector for axis in stage.axes)
+    rows = 0 if has_rows or stage.ordered else stage.knobs.rows
+    for axes, count in ((stage.axes, rows), (stage.over, stage.knobs.unroll)):
+        free = [axis for axis in axes if axis is not vector and axis not in steps]
+        if free and count:
+            steps[free[-1]] = min(count, free[-1].extent)
 
 
 def _after(axis: Axis, axes: tuple[Axis, ...]) -> tuple[Axis, ...]:

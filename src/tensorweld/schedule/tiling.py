@@ -7,16 +7,17 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from tensorweld.fusion.sharing import alone
-from tensorweld.ir import index
 from tensorweld.ir.decisions import Way, allows
+from tensorweld.ir.fingerprints import fingerprint
 from tensorweld.ir.index import Axis, volume
-from tensorweld.ir.kernel import Stage, Write
-from tensorweld.ir.scalars import Load, Tensor
+from tensorweld.ir.kernel import Stage
 from tensorweld.ir.steps import Block, Kernel, Step
+from tensorweld.schedule.knobs import Tiling, choose_loops
+from tensorweld.schedule.partials import split_reduction
 from tensorweld.schedule.plan import Plan, axes_outside, plan_stage, stage_cycles, vector_factors
 from tensorweld.schedule.target import Target
 
@@ -30,9 +31,17 @@ _LIVE_TENSORS = 4
 
 
 def tile_kernels(block: Block, target: Target) -> Block:
+    known: dict[str, Tiling] = {}
+
+    def usual(kernel: Kernel) -> Tiling:
+        if (key := fingerprint(kernel).key) not in known:
+            cycles = [stage_cycles(stage, target) for stage in kernel.stages]
+            known[key] = _choose_tile(kernel, target, cycles), sum(cycles) >= 2 * _CYCLES_FOR_A_TASK
+        return known[key]
+
     steps: list[Step] = []
     for step in block.steps:
-        steps += _tile(step, target) if isinstance(step, Kernel) else [step]
+        steps += _tile(step, target, usual) if isinstance(step, Kernel) else [step]
     return Block(tuple(steps), block.results)
 
 
@@ -107,43 +116,23 @@ def _choose_tile(kernel: Kernel, target: Target, cycles: Sequence[float]) -> tup
     return tuple(tile)
 
 
-def _tile(kernel: Kernel, target: Target) -> Iterator[Kernel]:
+def _tile(kernel: Kernel, target: Target, usual: Callable[[Kernel], Tiling]) -> Iterator[Kernel]:
     extents = tuple(axes[0].extent for axes in kernel.shared)
     if sum(stage.points * len(stage.nodes) for stage in kernel.stages) <= 8 * _SMALL_STAGE:
         yield replace(kernel, tile=extents, scratch={})
         return
-    cycles = [stage_cycles(stage, target) for stage in kernel.stages]
-    tile = _choose_tile(kernel, target, cycles)
+    kernel, tile, wants_threads = choose_loops(kernel, target, usual)
     tile = tile if tile == extents or allows(Way.TILE, kernel) else extents
     stages, finishers = [], []
     for position, stage in enumerate(kernel.stages):
         cut = {axes[position]: n for axes, n in zip(kernel.shared, tile) if n < axes[0].extent}
         if partial := [(axis, n) for axis, n in cut.items() if axis in stage.over]:
-            stage, finisher = _split_reduction(stage, partial)
+            stage, finisher = split_reduction(stage, partial)
             finishers.append(finisher)
         stages.append(stage)
     scratch = {t: t.size // math.prod(extents) * math.prod(tile) for t in kernel.scratch}
     is_cut = tile != extents
-    is_threaded = is_cut and sum(cycles) >= 2 * _CYCLES_FOR_A_TASK
+    is_threaded = is_cut and wants_threads
     yield Kernel(tuple(stages), kernel.shared, tile, scratch if is_cut else {}, is_threaded)
     for finisher in finishers:
-        yield from _tile(alone(finisher), target)
-
-
-def _split_reduction(stage: Stage, cuts: Sequence[tuple[Axis, int]]) -> tuple[Stage, Stage]:
-    """A stage that leaves a partial result for each tile, and one that combines those."""
-    tiles = [axis // extent for axis, extent in cuts]
-    shape = *(tile.hi + 1 for tile in tiles), *(axis.extent for axis in stage.axes)
-    offset = index.flatten([*tiles, *stage.axes], shape)
-    each_tile = index.new_axis(math.prod(shape[: len(tiles)]))
-    again = index.flatten([each_tile, *stage.axes], (each_tile.extent, *shape[len(tiles) :]))
-    writes, partial, final = [], [], []
-    for reduction in stage.reductions:
-        assert reduction.neutral is not None
-        tensors = [Tensor(shape, total.dtype, stage.location) for total in reduction.totals]
-        writes += [Write(tensor, offset, total) for tensor, total in zip(tensors, reduction.totals)]
-        partial.append(replace(reduction, inits=reduction.neutral))
-        loads = tuple(Load(tensor, again) for tensor in tensors)
-        final.append(replace(reduction, terms=loads, contracts=False))
-    first = replace(stage, writes=tuple(writes), reductions=tuple(partial))
-    return first, replace(stage, over=(each_tile,), reductions=tuple(final))
+        yield from _tile(alone(finisher), target, usual)

@@ -17,6 +17,7 @@ from tensorweld.backends.cpu.text import (
     memory_type,
 )
 from tensorweld.ir import ops
+from tensorweld.ir.fingerprints import fingerprint
 from tensorweld.ir.scalars import Tensor
 from tensorweld.ir.steps import Block, Branch, Call, Kernel, Loop
 from tensorweld.ir.types import Array
@@ -44,6 +45,7 @@ class ProgramEmitter:
         self._links = out.load_pointer(_CONTEXT, abi.Context.LINKED)
         self._pointers = {slot: self._locate(slot) for slot in program.slots}
         self._argument_lists: dict[int, Register] = {}
+        self._functions: dict[tuple[str, tasks.Nests], tasks.TaskFunction] = {}
 
     def emit(self) -> str:
         out = self._out
@@ -108,18 +110,19 @@ class ProgramEmitter:
                 out.lines += [f"store {memory}, {self._pointers[slot]}" for memory, slot in moved]
 
     def _kernel(self, kernel: Kernel) -> None:
-        code = to_tasks(kernel, self._target)
-        if code.task.is_constant and all(s.points <= _INLINED_POINTS for s in kernel.stages):
-            self._nests(kernel)(self._out, self._pointer).run_tasks(
-                code, literal("i64", 0), literal("i64", 1)
-            )
+        nests = self._nests(kernel)
+        if not kernel.cuts and all(s.points <= _INLINED_POINTS for s in kernel.stages):
+            code = to_tasks(kernel, self._target)
+            nests(self._out, self._pointer).run_tasks(code, literal("i64", 0), literal("i64", 1))
             return
-        scratch, nbytes = place_scratch(kernel)
-        self.scratch_bytes = max(self.scratch_bytes, nbytes)
-        buffers = list(dict.fromkeys(kernel.uses + kernel.writes))
-        function = tasks.kernel_function(
-            self._out.module, code, buffers, scratch, self._nests(kernel)
-        )
+        key, tensors, _ = fingerprint(kernel)
+        buffers = [tensor for tensor in tensors if tensor not in kernel.scratch]
+        if not (function := self._functions.get((key, nests))):
+            scratch, nbytes = place_scratch(kernel)
+            self.scratch_bytes = max(self.scratch_bytes, nbytes)
+            code = to_tasks(kernel, self._target)
+            function = tasks.kernel_function(self._out.module, code, buffers, scratch, nests)
+            self._functions[key, nests] = function
         self._launch(function, [*map(self._pointer, buffers)], kernel.is_threaded)
 
     def _nests(self, kernel: Kernel) -> tasks.Nests:

@@ -1,0 +1,150 @@
+"""The choices about a fused kernel: its tile, its threads, and each stage's loops.
+
+A schedule has `tile0`, `tile1`, ... for the shared axes, `threaded`, and `2.rows` and so on for the
+`Knobs` of the stages. The heuristics fill in what it leaves out, and take the rest into account.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+
+from tensorweld.ir.index import Axis, volume
+from tensorweld.ir.kernel import Stage
+from tensorweld.ir.steps import Kernel
+from tensorweld.schedule.choices import Choice, Schedule, choose
+from tensorweld.schedule.collapse import collapse
+from tensorweld.schedule.estimate import total_cost
+from tensorweld.schedule.plan import best_vector_axis, plan_stage, stage_cycles
+from tensorweld.schedule.target import Target
+
+LOOPS = "loops"
+_MOST_TASKS = 1 << 12
+_TERMS_IN_A_PARTIAL = 16
+_MOST_UNROLLED_COST = 4000
+_HOPELESS = 3
+"""A vector axis that the cost model finds this much slower than its best is not tried."""
+_STAGES_TUNED = 4
+_FACTORS = (2, 1 / 2, 4, 1 / 4), (16, 1 / 16, 1 << 20)
+
+Tiling = tuple[tuple[int, ...], bool]
+"""A tile's extents, and whether threads share the tiles."""
+
+
+def choose_loops(
+    kernel: Kernel, target: Target, usual: Callable[[Kernel], Tiling]
+) -> tuple[Kernel, tuple[int, ...], bool]:
+    """The kernel with the knobs that were chosen for its stages, and its tiling."""
+    schedule = choose(Choice(LOOPS, kernel, {}, partial(_neighbours, kernel, target, usual)))
+    return _applied(kernel, schedule, usual)
+
+
+def _applied(
+    kernel: Kernel, schedule: Schedule, usual: Callable[[Kernel], Tiling]
+) -> tuple[Kernel, tuple[int, ...], bool]:
+    for name, value in schedule.items():
+        position, _, knob = name.partition(".")
+        if knob:
+            stages, stage = list(kernel.stages), kernel.stages[int(position)]
+            stages[int(position)] = replace(stage, knobs=stage.knobs._replace(**{knob: int(value)}))
+            kernel = replace(kernel, stages=tuple(stages))
+    tile, is_threaded = usual(kernel)
+    tile = tuple(int(schedule.get(f"tile{at}", extent)) for at, extent in enumerate(tile))
+    return kernel, tile, bool(schedule.get("threaded", is_threaded))
+
+
+def _neighbours(
+    kernel: Kernel, target: Target, usual: Callable[[Kernel], Tiling], best: Schedule
+) -> Iterator[Schedule]:
+    """Each family of changes takes its turn, so that a short search tries some of every kind."""
+    kernel, tile, is_threaded = _applied(kernel, best, usual)
+    cycles = [stage_cycles(stage, target) for stage in kernel.stages]
+    heaviest = sorted(range(len(cycles)), key=lambda n: -cycles[n])[:_STAGES_TUNED]
+    main = [n for n in heaviest if cycles[n] * 8 >= max(cycles)]
+    families = [
+        _tile_changes(kernel, target, main[0], tile, is_threaded),
+        *(_stage_changes(kernel.stages[n], n, target) for n in main),
+    ]
+    for changes in itertools.zip_longest(*families):
+        yield from ({**best, **change} for change in changes if change)
+
+
+def _stage_changes(stage: Stage, position: int, target: Target) -> Iterator[Schedule]:
+    stage, lanes = collapse(stage), target.lanes(stage)
+    plan, cost = plan_stage(stage, target), total_cost(stage.nodes) + 1
+    registers = math.ceil(plan.steps.get(plan.vector, 1) / lanes) if plan.vector else 1
+    copies = math.prod(n for axis, n in plan.steps.items() if axis is not plan.vector) * registers
+
+    def may_grow(factor: float) -> bool:
+        return factor <= 1 or cost * copies * factor <= _MOST_UNROLLED_COST
+
+    def longest(axes: tuple[Axis, ...]) -> int:
+        return max((axis.extent for axis in axes if axis is not plan.vector), default=0)
+
+    def is_promising(rank: int) -> bool:
+        other = replace(stage, knobs=stage.knobs._replace(vector=rank))
+        return best_vector_axis(other, lanes)[1] <= _HOPELESS * plan.cycles
+
+    rows = max((plan.steps.get(a, 1) for a in stage.axes if a is not plan.vector), default=1)
+    width = plan.vector.extent if plan.vector else 0
+    knobs = {
+        "registers": [
+            n for n in (4, 2, 8, 1) if (n - 1) * lanes < width and may_grow(n / registers)
+        ],
+        "rows": [
+            n
+            for n in ((4, 8, 6, 2, 12, 3) if stage.factors else (2, 4, 8))
+            if n <= longest(stage.axes) and may_grow(n / rows) and not stage.ordered
+        ],
+        "unroll": [n for n in (4, 2, 8) if n <= longest(stage.over) and may_grow(n)],
+        "vector": [n for n in (1, 2) if n <= len(stage.axes + stage.over) and is_promising(n)],
+    }
+    for values in itertools.zip_longest(*knobs.values()):
+        yield from ({f"{position}.{knob}": n} for knob, n in zip(knobs, values) if n)
+
+
+def _tile_changes(
+    kernel: Kernel, target: Target, main: int, tile: tuple[int, ...], is_threaded: bool
+) -> Iterator[Schedule]:
+    extents = tuple(axes[0].extent for axes in kernel.shared)
+    steps = plan_stage(kernel.stages[main], target).steps
+
+    def scaled(factors: dict[int, float]) -> tuple[int, ...]:
+        return tuple(
+            _near(extents[at], n * factors[at], steps.get(kernel.shared[at][main], 1))
+            if at in factors
+            else n
+            for at, n in enumerate(tile)
+        )
+
+    if tile != extents:
+        yield {"threaded": int(not is_threaded)}
+    positions = range(len(tile))
+    trades = ({a: 4.0, b: 0.25} for a, b in itertools.permutations(positions, 2))
+    near, far = (({at: f} for f in factors for at in positions) for factors in _FACTORS)
+    for new in dict.fromkeys(map(scaled, (*near, *trades, *far))):
+        if new != tile and _is_reasonable(kernel, new):
+            change = {f"tile{at}": n for at, n in enumerate(new)}
+            yield change | {"threaded": 1} if tile == extents else change
+
+
+def _near(extent: int, wanted: float, multiple: int) -> int:
+    """A tile's extent made of whole steps, which cuts the axis as evenly as it can."""
+    count = max(round(extent / max(wanted, 1)), 1)
+    size = math.ceil(extent / count)
+    return min(size + -size % multiple, extent)
+
+
+def _is_reasonable(kernel: Kernel, tile: tuple[int, ...]) -> bool:
+    """It has neither too many tasks nor partial results that stand for only a few terms."""
+    counts = [math.ceil(axes[0].extent / n) for axes, n in zip(kernel.shared, tile)]
+    for position, stage in enumerate(kernel.stages):
+        parts = math.prod(
+            n for axes, n in zip(kernel.shared, counts) if axes[position] in stage.over
+        )
+        if parts > 1 and parts * _TERMS_IN_A_PARTIAL > volume(stage.over):
+            return False
+    return math.prod(counts) <= _MOST_TASKS

@@ -1,0 +1,31 @@
+"""A reduction in two steps: partial results, and then their combination."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from tensorweld.ir import index
+from tensorweld.ir.index import Axis
+from tensorweld.ir.kernel import UNTUNED, Stage, Write
+from tensorweld.ir.scalars import Load, Tensor
+
+
+def split_reduction(stage: Stage, cuts: Sequence[tuple[Axis, int]]) -> tuple[Stage, Stage]:
+    """A stage that leaves a partial result for each tile, and one that combines those."""
+    tiles = [axis // extent for axis, extent in cuts]
+    shape = *(tile.hi + 1 for tile in tiles), *(axis.extent for axis in stage.axes)
+    offset = index.flatten([*tiles, *stage.axes], shape)
+    each_tile = index.new_axis(math.prod(shape[: len(tiles)]))
+    again = index.flatten([each_tile, *stage.axes], (each_tile.extent, *shape[len(tiles) :]))
+    writes, partial, final = [], [], []
+    for reduction in stage.reductions:
+        assert reduction.neutral is not None
+        tensors = [Tensor(shape, total.dtype, stage.location) for total in reduction.totals]
+        writes += [Write(tensor, offset, total) for tensor, total in zip(tensors, reduction.totals)]
+        partial.append(replace(reduction, inits=reduction.neutral))
+        loads = tuple(Load(tensor, again) for tensor in tensors)
+        final.append(replace(reduction, terms=loads, contracts=False))
+    first = replace(stage, writes=tuple(writes), reductions=tuple(partial))
+    return first, replace(stage, over=(each_tile,), reductions=tuple(final), knobs=UNTUNED)

@@ -1,0 +1,75 @@
+"""The choices about a product that come before fusion: its panels, and parts for a long sum."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+
+from tensorweld.ir.index import axes_in, volume
+from tensorweld.ir.kernel import Knobs, Stage
+from tensorweld.ir.scalars import Tensor
+from tensorweld.ir.steps import Kernel
+from tensorweld.schedule.choices import Choice, Schedule, choose
+from tensorweld.schedule.partials import split_reduction
+from tensorweld.schedule.target import Target
+
+PRODUCT = "product"
+_WORTH_A_CHOICE = 1 << 13
+_TERMS_IN_A_PART = 1024, 512, 2048, 256, 4096
+_LARGEST_PARTIALS = 1 << 24
+_ROWS = 8, 6, 4, 12, 2, 16, 3, 1
+
+
+def shape_product(
+    kernel: Kernel, target: Target, is_invariant: Callable[[Tensor], bool]
+) -> list[Stage]:
+    """The kernel's one stage with the knobs that were chosen, and perhaps one that finishes it."""
+    (stage,) = kernel.stages
+    if not stage.factors or stage.points < _WORTH_A_CHOICE:
+        return [stage]
+    invariant = tuple(filter(is_invariant, kernel.uses))
+    schedule = choose(Choice(PRODUCT, kernel, {}, partial(_neighbours, stage, target), invariant))
+    if not schedule:
+        return [stage]
+    knobs = {name: int(value) for name, value in schedule.items()}
+    parts = knobs.pop("parts", 1)
+    stage = replace(stage, knobs=Knobs(**knobs))
+    return [stage] if parts == 1 else _in_parts(stage, parts)
+
+
+def _in_parts(stage: Stage, parts: int) -> list[Stage]:
+    """Each part of the sum is a product of its own, whose panels are short enough for the cache."""
+    axis = stage.over[0]
+    stage, outer, _ = stage.split(axis, axis.extent // parts)
+    (part,) = axes_in([outer])
+    first, finisher = split_reduction(stage, [(part, 1)])
+    return [replace(first, axes=(part, *first.axes), over=first.over[1:]), finisher]
+
+
+def _part_counts(stage: Stage) -> Iterator[int]:
+    if not stage.reorders or not stage.over:
+        return
+    extent, terms = stage.over[0].extent, volume(stage.over)
+    most = min(terms // min(_TERMS_IN_A_PART), extent, _LARGEST_PARTIALS // volume(stage.axes))
+    counts = [n for n in range(2, min(most, 1024) + 1) if extent % n == 0 and n < terms]
+    for wanted in _TERMS_IN_A_PART:
+        if counts and terms >= 2 * wanted:
+            yield min(counts, key=lambda n: abs(terms / n - wanted))
+
+
+def _neighbours(stage: Stage, target: Target, best: Schedule) -> Iterator[Schedule]:
+    parts = [{"parts": n} for n in _part_counts(stage)]
+    panels = [{"panels": n} for n in (2, 1, 3)]
+    room = (target.registers - 2) // len(stage.reductions)
+    widths = [{"panels": best.get("panels", 2), "registers": n} for n in (4, 2, 8, 1, 3, 6)]
+    # Rows can be packed only in whole tiles, so the two are chosen together.
+    tiles = [
+        {"panels": best.get("panels", 2), "rows": rows, "registers": n, "row_panels": packed}
+        for rows in _ROWS
+        for n in (8, 4, 3, 2, 1)
+        if room // 2 < rows * n + n <= room + 2 and any(a.extent >= rows for a in stage.axes[:-1])
+        for packed in (2, 1)
+    ]
+    changes = [*parts[:2], *panels, *tiles[:4], *widths, *parts[2:], *tiles[4:]]
+    return ({**best, **change} for change in changes)
