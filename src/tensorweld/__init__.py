@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from tensorweld.errors import (
     ArgumentError,
+    CheckError,
     Error,
     HostCallError,
     LimitError,
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "ArgumentError",
+    "CheckError",
     "Error",
     "Executable",
     "Explanation",

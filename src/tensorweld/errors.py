@@ -25,5 +25,9 @@ class LimitError(Error):
     """The program is past one of the documented limits."""
 
 
+class CheckError(Error):
+    """Checked mode caught generated code misusing memory. The fault is the compiler's."""
+
+
 class HostCallError(Error):
     """A callback or another host call failed while the program ran."""

@@ -41,8 +41,11 @@ def narrower_cpu(*features):
     return replace(cpu, features=cpu.features - set(features))
 
 
-def load(graph, *, rewrites=False, numerics="default", donate=(), cpu=None, threads=None):
-    options = Options(Numerics(numerics), tuple(donate), None if rewrites else ())
+def load(
+    graph, *, rewrites=False, numerics="default", donate=(), cpu=None, threads=None, checked=False
+):
+    patterns = None if rewrites else ()
+    options = Options(Numerics(numerics), tuple(donate), patterns, checks_memory=checked)
     return LoadedProgram(lower(graph, options, cpu), threads)
 
 

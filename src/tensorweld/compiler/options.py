@@ -24,6 +24,8 @@ class Options:
     patterns: str | tuple[str | Rule, ...] | None = None
     """The rewrite rules to run, as a list or a transform script; None means the default set."""
     exclude: tuple[str, ...] = ()
+    checks_memory: bool = False
+    """Checked mode: every load and store is tested before it is made."""
 
     @staticmethod
     def checked(

@@ -36,6 +36,11 @@ def lower(graph: Graph, options: Options, cpu: Cpu | None = None) -> NativeProgr
     arena_bytes = place_slots(placed.slots)
     check_memory(placed.slots, arena_bytes)
     note_stage("placed", placed)
+    if options.checks_memory:
+        from tensorweld.backends.cpu.checked import CheckedEmitter
+
+        params = len(graph.main.params)
+        return generate(CheckedEmitter(placed, arena_bytes, target_of(cpu), params), graph, options)
     return generate(ProgramEmitter(placed, arena_bytes, target_of(cpu)), graph, options)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorweld.errors import HostCallError, LimitError
+from tensorweld.errors import CheckError, HostCallError, LimitError
 from tensorweld.ir.outside import HostFunction
 from tensorweld.ir.types import Array, TensorType
 from tensorweld.runtime.native.entry import INTERRUPTED, OUT_OF_MEMORY
@@ -67,7 +67,7 @@ def call_host_function(functions: Sequence[HostFunction], index: int, buffers: A
         results = function.call(*[x.copy() for x in operands])
         for result, output in zip(results, outputs, strict=True):
             np.copyto(output, np.reshape(result, output.shape), casting="no")
-    except HostCallError:
+    except (HostCallError, CheckError):
         raise
     except Exception as error:
         raise HostCallError(f"{function.name} raised {type(error).__name__}: {error}") from error

@@ -28,7 +28,7 @@ from tensorweld.runtime import abi
 from tensorweld.schedule.target import Target
 from tensorweld.schedule.tasks import to_tasks
 
-_CONTEXT, _BUFFERS, _ARENA = (Register("ptr", 1, f"%{n}") for n in ("context", "buffers", "arena"))
+_CONTEXT, _BUFFERS, ARENA = (Register("ptr", 1, f"%{n}") for n in ("context", "buffers", "arena"))
 _INLINED_POINTS = 512
 _THREADED_FFT = 4096
 _THREADED_SORT = 2048
@@ -41,7 +41,7 @@ class ProgramEmitter:
         self.host_functions: list[ops.HostFunction] = []
         self.program, self.arena_bytes, self._target = program, arena_bytes, target
         self._out = out = FunctionText(ModuleText(target))
-        self._scratch = out.address(_ARENA, "i8", arena_bytes)
+        self._scratch = out.address(ARENA, "i8", arena_bytes)
         self._links = out.load_pointer(_CONTEXT, abi.Context.LINKED)
         self._pointers = {slot: self._locate(slot) for slot in program.slots}
         self._argument_lists: dict[int, Register] = {}
@@ -51,7 +51,7 @@ class ProgramEmitter:
         out = self._out
         self._block(self.program.main)
         out.add("ret i32 0")
-        signature = f'({joined([_CONTEXT, _BUFFERS, _ARENA])}) "min-legal-vector-width"="512" '
+        signature = f'({joined([_CONTEXT, _BUFFERS, ARENA])}) "min-legal-vector-width"="512" '
         out.module.include(f"{tasks.SCRATCH_BYTES} = private constant i64 {self.scratch_bytes}")
         out.module.include(f"define i32 @{abi.ENTRY}{signature}{out.body()}")
         return str(out.module)
@@ -74,7 +74,7 @@ class ProgramEmitter:
             )
         if contents is not None:
             return out.module.table(contents) if slot.nbytes <= SMALL else self._link(contents)
-        memory = out.address(_ARENA, "i8", slot.position)
+        memory = out.address(ARENA, "i8", slot.position)
         if not slot.is_swapped:
             return memory
         out.add(f"store {memory}, {(cell := out.reserve('ptr'))}")
@@ -179,19 +179,22 @@ class ProgramEmitter:
             out.add(f"br label %{done}")
         out.add(f"{done}:")
 
+    def _call_host(self, function: ops.HostFunction, pointers: Sequence[Register]) -> None:
+        out, number = self._out, literal("i64", len(self.host_functions))
+        self.host_functions.append(function)
+        arguments = joined([_CONTEXT, number, self._pointer_array(pointers)])
+        host = out.load_pointer(_CONTEXT, abi.Context.HOST_CALL).name
+        status = out.compute("i32", 1, f"call i32 {host}({arguments})")
+        failed, fine = out.fresh("b"), out.fresh("b")
+        out.branch(out.binary("icmp ne", status, 0), failed, fine, then=failed)
+        out.lines += [f"ret {status}", f"{fine}:"]
+
     def _call(self, call: Call) -> None:
         out, op, pointers = self._out, call.op, [*map(self._pointer, call.arguments)]
         if isinstance(op, ops.ForeignCall):
             out.add(f"call void {self._link(op.function).name}({joined(pointers)})")
         elif isinstance(op, ops.HostCall):
-            number = literal("i64", len(self.host_functions))
-            self.host_functions.append(op.function)
-            arguments = joined([_CONTEXT, number, self._pointer_array(pointers)])
-            host = out.load_pointer(_CONTEXT, abi.Context.HOST_CALL).name
-            status = out.compute("i32", 1, f"call i32 {host}({arguments})")
-            failed, fine = out.fresh("b"), out.fresh("b")
-            out.branch(out.binary("icmp ne", status, 0), failed, fine, then=failed)
-            out.lines += [f"ret {status}", f"{fine}:"]
+            self._call_host(op.function, pointers)
         elif isinstance(op, ops.FftColumns):
             function, nbytes = fft_function(out.module, op.re.type)
             self.scratch_bytes = max(self.scratch_bytes, nbytes + -nbytes % abi.ALIGNMENT)

@@ -58,9 +58,13 @@ def counting(
     out.branch(out.binary("icmp eq", following, end), done, each, then=done)
 
 
+def first_scratch(out: FunctionText) -> Register:
+    return out.load_pointer(_ARGUMENTS)
+
+
 def own_scratch(out: FunctionText) -> Register:
     spacing = out.compute("i64", 1, f"load i64, ptr {SCRATCH_BYTES}")
-    return out.address(out.load_pointer(_ARGUMENTS), "i8", out.binary("mul", spacing, _THREAD))
+    return out.address(first_scratch(out), "i8", out.binary("mul", spacing, _THREAD))
 
 
 def kernel_function(

@@ -1,0 +1,231 @@
+"""Checked mode: the same kernels, in memory that knows what has been written to it.
+
+The arena is followed by the slots that would be on the stack or in results, then by a shadow of all
+that, then by a `checks.Record`. A kernel's scratch is followed by its shadow too.
+"""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NoReturn
+
+import numpy as np
+
+from tensorweld.backends.cpu import tasks
+from tensorweld.backends.cpu.instrumenting import Guarded, Instrumenter, Sites, checkers, field_of
+from tensorweld.backends.cpu.nests import NestEmitter
+from tensorweld.backends.cpu.program import ARENA, ProgramEmitter
+from tensorweld.backends.cpu.text import FunctionText, Register, literal
+from tensorweld.ir import ops
+from tensorweld.ir.location import UNKNOWN, Location
+from tensorweld.ir.loops import Statement, Tasks
+from tensorweld.ir.node import Value
+from tensorweld.ir.scalars import Tensor
+from tensorweld.ir.steps import Allocate, Block, Call, Kernel, Step
+from tensorweld.ir.types import I64, Array, TensorType
+from tensorweld.memory.arena import place_scratch
+from tensorweld.memory.bufferize import Bufferized
+from tensorweld.memory.slots import Copy, Home, Slot
+from tensorweld.runtime.abi import ALIGNMENT
+from tensorweld.runtime.native import checks
+from tensorweld.schedule.target import Target
+
+_POISON = -1
+"""Bytes of all ones, which are NaN in the usual float types."""
+_RECORD_BYTES = ctypes.sizeof(checks.Record)
+_SWAPPED_TAG = 1
+_FAULT = TensorType((3,), I64)
+"""The first fields of the record."""
+
+
+def _tag(number: int) -> int:
+    return _SWAPPED_TAG + 1 + number % (checks.MOST_TAGS - _SWAPPED_TAG)
+
+
+def _named(tensor: Tensor, what: str) -> str:
+    origin = "" if tensor.location == UNKNOWN else f" from {tensor.location}"
+    return f"{what} {TensorType(tensor.shape, tensor.dtype)}{origin}"
+
+
+def _fill(out: FunctionText, start: Register, byte: int, nbytes: int) -> None:
+    arguments = [start, literal("i8", byte), literal("i64", nbytes), literal("i1", "false")]
+    out.call("void", 1, "llvm.memset.p0.i64", arguments)
+
+
+def _mark(out: FunctionText, start: Register, guarded: Guarded, tag: int) -> None:
+    if guarded.shadow:
+        _fill(out, out.address(start, "i8", guarded.shadow), tag, guarded.nbytes)
+
+
+def _poison(out: FunctionText, start: Register, guarded: Guarded) -> None:
+    _fill(out, start, _POISON, guarded.nbytes)
+    _mark(out, start, guarded, checks.UNWRITTEN)
+
+
+class CheckedEmitter(ProgramEmitter):
+    def __init__(self, program: Bufferized, arena_bytes: int, target: Target, params: int) -> None:
+        self._params, self._moved = params, dict[Slot, int]()
+        for slot in program.slots:
+            if slot.nbytes and (slot.home is Home.STACK or self._is_result(slot)):
+                self._moved[slot] = arena_bytes
+                arena_bytes += slot.nbytes + -slot.nbytes % ALIGNMENT
+        self._shadow = arena_bytes
+        super().__init__(program, 2 * arena_bytes + _RECORD_BYTES, target)
+        self._tags = {slot: _tag(n) for n, slot in enumerate(program.slots)}
+        self._sites, self._born = Sites(), set[Tensor]()
+        self._record = self._out.address(ARENA, "i8", 2 * arena_bytes)
+
+    def _is_result(self, slot: Slot) -> bool:
+        return slot.home is Home.ARGUMENT and slot.position >= self._params
+
+    def _locate(self, slot: Slot) -> Register:
+        if slot in self._moved:
+            return self._out.address(ARENA, "i8", self._moved[slot])
+        return super()._locate(slot)
+
+    def _guarded(self, slot: Slot, tensor: Tensor) -> Guarded:
+        if not slot.nbytes or not (slot.home is Home.ARENA or slot in self._moved):
+            what = "the constant" if slot.home is Home.CONSTANT else f"argument {slot.position},"
+            return Guarded(tensor, _named(tensor, what), slot.nbytes)
+        tag = _SWAPPED_TAG if slot.is_swapped else self._tags[slot]
+        return Guarded(tensor, _named(tensor, "the tensor"), slot.nbytes, self._shadow, tag)
+
+    def _block(self, block: Block) -> None:
+        is_main = block is self.program.main
+        if is_main:
+            self._begin()
+        for step in block.steps:
+            self._before(step)
+            super()._block(Block((step,), ()))
+            for slot in self._filled_by(step):
+                guarded = self._guarded(slot, slot.tensor)
+                _mark(self._out, self._memory(slot), guarded, guarded.tag)
+        results = [slot for slot in self._moved if self._is_result(slot)] if is_main else []
+        for slot in results:
+            self._check_whole(slot, slot.tensor.location)
+            size = literal("i64", slot.nbytes)
+            tasks.emit_copy(self._out, super()._locate(slot), self._memory(slot), size)
+        self._stop_if_failed()
+        if is_main:
+            self.linked[self._table_link] = self._sites.table()
+
+    def _begin(self) -> None:
+        out, self._table_link = self._out, len(self.linked)
+        _poison(out, ARENA, Guarded(Tensor((), I64), "", self._shadow, self._shadow))
+        _fill(out, self._record, 0, _FAULT.nbytes)
+        links = {"sites": np.zeros(0), **{function.name: function for function in checkers()}}
+        for name, thing in links.items():
+            out.add(f"store {self._link(thing)}, {field_of(out, self._record, name)}")
+        self._instrumenter = Instrumenter(out, self._record, self._sites)
+
+    def _before(self, step: Step) -> None:
+        slot_of = self.program.slot_of
+        if isinstance(step, Copy):
+            self._check_whole(step.source, step.location)
+        elif isinstance(step, Call):
+            for tensor in step.arguments:
+                if tensor.base or tensor not in step.outputs:
+                    self._check_whole(slot_of[tensor], step.op.location)
+            self._stop_if_failed()
+        if isinstance(step, Kernel | Call | Allocate):
+            for tensor in (tensor for tensor in step.writes if tensor not in self._born):
+                slot = slot_of[tensor]
+                is_in_place = any(slot_of[x] is slot for x in step.uses if x is not tensor)
+                if slot.nbytes and not tensor.base and not is_in_place:
+                    _poison(self._out, self._memory(slot), self._guarded(slot, tensor))
+            self._born.update(step.writes)
+
+    def _filled_by(self, step: Step) -> list[Slot]:
+        """What counts as written without a checked store. An undefined tensor keeps its poison."""
+        if isinstance(step, Call | Allocate):
+            return [self.program.slot_of[tensor] for tensor in step.writes]
+        return [step.destination] if isinstance(step, Copy) else []
+
+    def _check_whole(self, slot: Slot, place: Location) -> None:
+        guarded, start = self._guarded(slot, slot.tensor), self._memory(slot)
+        if guarded.shadow:
+            size, everything = slot.tensor.dtype.itemsize, range(slot.tensor.size)
+            site = self._sites.add(guarded, place, size, everything, None, is_store=False)
+            self._instrumenter.check(site, start, start)
+
+    def _stop_if_failed(self) -> None:
+        out, sites = self._out, self._sites
+
+        def report(fault: Array) -> NoReturn:
+            raise sites.error(*fault.tolist())
+
+        failed, fine = out.fresh("b"), out.fresh("b")
+        problem = out.compute("i64", 1, f"load i64, {self._record}")
+        out.branch(out.binary("icmp ne", problem, 0), failed, fine, then=failed)
+        self._call_host(ops.HostFunction("checked mode", report, (_FAULT,), ()), [self._record])
+        out.begin_block(fine)
+
+    def _nests(self, kernel: Kernel) -> tasks.Nests:
+        shadow, slot_of = place_scratch(kernel)[1], self.program.slot_of
+        self.scratch_bytes = max(self.scratch_bytes, 2 * shadow)
+        guards = {t: self._guarded(slot_of[t], t) for t in kernel.uses + kernel.writes}
+        for n, (tensor, size) in enumerate(kernel.scratch.items()):
+            name, nbytes = _named(tensor, "a tile of the tensor"), size * tensor.dtype.itemsize
+            guards[tensor] = Guarded(tensor, name, nbytes, shadow, _tag(n))
+
+        def nests(out: FunctionText, pointer: Callable[[Tensor], Register]) -> NestEmitter:
+            instrumenter = self._instrumenter
+            if out is not self._out:
+                record = out.address(tasks.first_scratch(out), "i8", -_RECORD_BYTES)
+                instrumenter = Instrumenter(out, record, self._sites)
+            return _CheckedNests(out, pointer, kernel, guards, instrumenter)
+
+        return nests
+
+
+class _CheckedNests(NestEmitter):
+    def __init__(
+        self,
+        out: FunctionText,
+        pointer: Callable[[Tensor], Register],
+        kernel: Kernel,
+        guards: Mapping[Tensor, Guarded],
+        instrumenter: Instrumenter,
+    ) -> None:
+        self._kernel, self._guards, self._instrumenter = kernel, guards, instrumenter
+        self._bases: dict[str, Guarded] = {}
+        # Tensors that share a slot get a register each, by which their accesses are told apart.
+        self._starts = {tensor: out.address(pointer(tensor), "i8", 0) for tensor in guards}
+        super().__init__(out, self._starts.__getitem__)
+
+    def run_tasks(self, tasks: Tasks, begin: Register, end: Register) -> None:
+        out, self._body = self._out, tasks.body
+        for tensor in self._kernel.scratch:
+            _poison(out, self._starts[tensor], self._guards[tensor])
+        first = len(out.lines)
+        super().run_tasks(tasks, begin, end)
+        lines = out.lines[first:]
+        del out.lines[first:]
+        self._instrumenter.emit(lines, self._bases, self._place_of)
+
+    def run(self, statements: Sequence[Statement]) -> None:
+        kernel = self._kernel
+        for tensor in kernel.scratch if statements is self._body else ():
+            if len(kernel.cuts_of(kernel.writer_of[tensor])) == len(kernel.cuts):  # else it is kept
+                _poison(self._out, self._starts[tensor], self._guards[tensor])
+        super().run(statements)
+
+    def _define(self, key: Any, register: Register, depth: int | None = None) -> None:
+        if isinstance(key, Tensor):
+            own = Guarded(key, _named(key, "the accumulators"), key.nbytes)
+            self._bases[register.name] = self._guards.get(key, own)
+        super()._define(key, register, depth)
+
+    def _emit(self, node: Value, needs: Sequence[Any]) -> Register:
+        if isinstance(node, ops.Lookup):
+            table = Tensor(node.table.array.shape, node.dtype)
+            guarded = Guarded(table, _named(table, "the table"), table.nbytes)
+            self._bases[self._out.module.table(node.table.array).name] = guarded
+        return super()._emit(node, needs)
+
+    def _place_of(self, tensor: Tensor, is_store: bool) -> Location:
+        for stage in self._kernel.stages:
+            if any(x.tensor is tensor for x in (stage.writes if is_store else stage.loads)):
+                return stage.location
+        return self._kernel.stages[-1].location

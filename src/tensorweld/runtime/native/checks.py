@@ -1,0 +1,86 @@
+"""What checked code calls before each load and store.
+
+Every byte of a temporary has a shadow byte at a fixed distance, which holds `UNWRITTEN` or the tag
+of the buffer that wrote it last.
+"""
+
+from __future__ import annotations
+
+from ctypes import Structure, c_int8, c_int64
+
+from tensorweld.runtime.native.primitives import Words, compare_exchange, padding, ref, view
+
+UNWRITTEN = 0
+MOST_TAGS = 127
+WHOLE = -1
+LONGEST_ACCESS = 1 << 14
+
+# What can go wrong.
+OUTSIDE = 1
+NEVER_WRITTEN = 2
+OVERWRITTEN = 3
+
+
+class Site(Structure):
+    """One instruction. Sizes are in bytes, and `used` counts elements from its address."""
+
+    _fields_ = (
+        ("tensor_bytes", c_int64),
+        ("element_bytes", c_int64),
+        ("shadow", c_int64),  # how far away it is, or 0 if the tensor has none
+        ("tag", c_int64),
+        ("is_store", c_int64),
+        ("low", c_int64),
+        ("high", c_int64),  # the first byte that it does not touch
+        ("count", c_int64),  # of `used`, or WHOLE for all that it touches
+        ("used", Words),
+    )
+
+
+class Record(Structure):
+    """One run's first fault. It lies just below the threads' scratch."""
+
+    _fields_ = (
+        ("problem", c_int64),
+        ("site", c_int64),
+        ("element", c_int64),
+        ("sites", c_int64),
+        ("check", c_int64),
+        ("check_lanes", c_int64),
+        ("unused", padding(16)),
+        ("harmless", padding(LONGEST_ACCESS)),
+    )
+
+
+def fail(record: Record, problem: int, site: int, element: int) -> None:
+    if compare_exchange(ref(record.problem), 0, problem):
+        record.site = site
+        record.element = element
+
+
+def check(record: Record, number: int, base: int, address: int) -> int:
+    """The address to use. After a stray one the kernel goes on, but touches nothing."""
+    site = view(Site, record.sites + 8 * number)
+    size = site.element_bytes
+    start = address - base
+    if start + site.low < 0 or start + site.high > site.tensor_bytes:
+        stray = start + site.low if start + site.low < 0 else start + site.high - size
+        fail(record, OUTSIDE, number, stray // size)
+        harmless: int = ref(record.harmless)
+        return harmless
+    if site.shadow:
+        shadow = view(c_int8, address + site.shadow)
+        for index in range(site.high // size if site.count == WHOLE else site.count):
+            at = size * (index if site.count == WHOLE else site.used[index])
+            if site.is_store:
+                for byte in range(size):
+                    shadow[at + byte] = site.tag
+            elif shadow[at] != site.tag:
+                problem = NEVER_WRITTEN if shadow[at] == UNWRITTEN else OVERWRITTEN
+                fail(record, problem, number, (start + at) // size)
+    return address
+
+
+def check_lanes(record: Record, number: int, base: int, addresses: Words, count: int) -> None:
+    for lane in range(count):
+        addresses[lane] = check(record, number, base, addresses[lane])
