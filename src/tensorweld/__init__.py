@@ -20,6 +20,7 @@ from tensorweld.ir.collector import collector_paused
 from tensorweld.version import __version__
 
 if TYPE_CHECKING:
+    from tensorweld import onnx as onnx
     from tensorweld.compiler.executable import Executable, compile
     from tensorweld.compiler.module import Module, load, parse
     from tensorweld.compiler.optimize import optimize
@@ -68,7 +69,13 @@ _DEFINED_IN = {
 }
 
 
+_SUBPACKAGES = ("onnx",)
+"""They need an extra, so `import *` leaves them out."""
+
+
 def __getattr__(name: str) -> object:
+    if name in _SUBPACKAGES:
+        return importlib.import_module(f"{__name__}.{name}")
     if name not in _DEFINED_IN:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     with collector_paused():

@@ -5,18 +5,18 @@ from __future__ import annotations
 import functools
 import threading
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
 from tensorweld.compiler.arguments import as_array
-from tensorweld.compiler.module import Module
+from tensorweld.compiler.module import AnyProgram, Module
 from tensorweld.compiler.options import MAX_VARIANTS, Options
 from tensorweld.compiler.specialize import choose_guards, specialize
 from tensorweld.compiler.targets import TARGETS, Runner, Target, build
 from tensorweld.errors import ArgumentError, ShapeError, UnsupportedError
-from tensorweld.frontends.stablehlo import Program
 from tensorweld.frontends.stablehlo.syntax import is_static
 from tensorweld.ir.module import Graph
 from tensorweld.ir.types import Array, Shape
@@ -25,6 +25,7 @@ from tensorweld.runtime.host import thread_count
 
 if TYPE_CHECKING:
     from tensorweld.frontends.linalg.program import Program as LinalgProgram
+    from tensorweld.frontends.stablehlo.program import Program
 
 _KEPT_SHAPES = 64
 _GPU_TARGETS = ("opencl", "cuda", "hip")
@@ -33,7 +34,7 @@ Guards = tuple[int, ...] | Literal["auto"]
 """The arguments whose values choose a variant."""
 
 
-class _Variants:
+class Variants:
     """The code for one set of shapes: a few variants for the values of its guards, and general."""
 
     def __init__(self, graph: Graph, guards: Guards, compile_: Callable[[Graph], Runner]) -> None:
@@ -62,6 +63,8 @@ class Executable:
     A program with open dimensions is compiled for each new set of shapes, when it is called.
     """
 
+    _program: AnyProgram
+
     def __init__(
         self, program: Program | LinalgProgram, guards: Guards, compile_: Callable[[Graph], Runner]
     ):
@@ -70,7 +73,7 @@ class Executable:
         # An open shape is checked once, when the program is imported for it.
         self._exact = [(t.shape if is_static(t) else None, t.dtype.numpy) for t in self._types]
         self._variants_for = functools.lru_cache(_KEPT_SHAPES)(self._import)
-        self._static = _Variants(program.graph(), guards, compile_) if program.is_static else None
+        self._static = Variants(program.graph(), guards, compile_) if program.is_static else None
         self._latest = self._static.runner() if self._static and not self._static.guards else None
 
     def __repr__(self) -> str:
@@ -109,10 +112,10 @@ class Executable:
         known_as = "" if name == f"arg{at}" else f" ({name})"
         return f"argument {at}{known_as} of @{self._program.main.name}"
 
-    def _import(self, shapes: tuple[Shape, ...]) -> _Variants:
+    def _import(self, shapes: tuple[Shape, ...]) -> Variants:
         types = [declared.with_shape(shape) for declared, shape in zip(self._types, shapes)]
         try:
-            return _Variants(self._program.graph(types), self._guards, self._compile)
+            return Variants(self._program.graph(types), self._guards, self._compile)
         except ShapeError as error:
             raise ArgumentError(f"arguments of the types {types} do not fit: {error}") from None
 
@@ -125,7 +128,7 @@ class _BindingExecutable(Executable):
 
         super().__init__(program, guards, compile_)
         self._binder, self._names = Binder(program), list(map(self._name, range(len(self._types))))
-        self._variants = functools.lru_cache(_KEPT_SHAPES)(lambda g: _Variants(g, guards, compile_))
+        self._variants = functools.lru_cache(_KEPT_SHAPES)(lambda g: Variants(g, guards, compile_))
 
     def __call__(self, *arguments: Any) -> tuple[Array, ...]:
         if len(arguments) != len(self._types):
@@ -186,7 +189,12 @@ def compile_for(
     compile_ = functools.partial(
         build, target=target, options=options, threads=thread_count(threads)
     )
-    if isinstance(module.program, Program):
+    if module.program.format == "onnx":
+        from tensorweld.compiler.onnx_calls import ModelExecutable
+
+        ask = functools.partial(compile_, options=replace(options, donate=()))
+        return ModelExecutable(module.program, guards, compile_, ask)
+    if module.program.format == "stablehlo":
         return Executable(module.program, guards, compile_)
     program = module.program.under(options.numerics)
     return (Executable if program.is_static else _BindingExecutable)(program, guards, compile_)

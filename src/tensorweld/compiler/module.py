@@ -4,31 +4,32 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, BinaryIO
+from typing import TYPE_CHECKING, BinaryIO, TypeAlias
 
 from tensorweld.errors import ArgumentError, UnsupportedError
-from tensorweld.frontends import limits, linalg, stablehlo
-from tensorweld.frontends.stablehlo.mlir import BYTECODE_MAGIC
+from tensorweld.frontends import limits, linalg, onnx, stablehlo
 from tensorweld.ir.module import Graph
 from tensorweld.ir.numerics import Numerics
 from tensorweld.ir.types import TensorType
-from tensorweld.printing import Signature, print_function
 
 if TYPE_CHECKING:
     from tensorweld.frontends.linalg.program import Program as LinalgProgram
+    from tensorweld.frontends.onnx.program import Program as OnnxProgram
+
+AnyProgram: TypeAlias = "stablehlo.Program | LinalgProgram | OnnxProgram"
 
 
 class Module:
     """A verified program. `str` gives it as StableHLO text.
 
-    Linalg with sparse tensors or open shapes has no such form, and is given as it was written.
+    Linalg or ONNX with sparse tensors or open shapes has no such form, and is given as it is.
     """
 
-    def __init__(self, program: stablehlo.Program | LinalgProgram) -> None:
+    def __init__(self, program: AnyProgram) -> None:
         self.program = program
 
     def __str__(self) -> str:
-        is_converted = not isinstance(self.program, stablehlo.Program) and self.program.is_static
+        is_converted = self.program.format != "stablehlo" and self.program.is_static
         return str(as_stablehlo(self) if is_converted else self.program)
 
     def __repr__(self) -> str:
@@ -45,15 +46,17 @@ class Module:
 
 
 def as_stablehlo(module: Module, numerics: Numerics = Numerics.DEFAULT) -> stablehlo.Program:
+    from tensorweld.printing import Signature, print_function
+
     program = module.program
-    if isinstance(program, stablehlo.Program):
+    if program.format == "stablehlo":
         return program
     if not program.is_static:
         raise UnsupportedError(
             f"{program.main.location}: @{program.main.name} has sparse tensors or shapes that its "
             "arguments decide, so it can be compiled but has no StableHLO form"
         )
-    graph = program.under(numerics).graph()
+    graph = (program.under(numerics) if program.format == "linalg" else program).graph()
     hinted = {destination.param for destination in graph.destinations}
     marks = [
         "{bufferization.writable = true}" * (at in hinted) for at in range(len(graph.main.params))
@@ -64,6 +67,8 @@ def as_stablehlo(module: Module, numerics: Numerics = Numerics.DEFAULT) -> stabl
 
 def read_section(section: object, file: str, function: str | None) -> Module:
     """One of `stablehlo.sections`. Its format is told by its content."""
+    from tensorweld.frontends.stablehlo.mlir import BYTECODE_MAGIC
+
     if (
         isinstance(section, bytes)
         and not section.startswith(BYTECODE_MAGIC)
@@ -74,19 +79,32 @@ def read_section(section: object, file: str, function: str | None) -> Module:
 
 
 def parse(source: object, *, function: str | None = None) -> Module:
-    """Read StableHLO (text, bytecode, a portable artifact or a jaxlib `ir.Module`) or linalg text.
+    """Read StableHLO (text, bytecode, a portable artifact or a jaxlib `ir.Module`), linalg text
+    or ONNX (bytes or a `ModelProto`).
 
     `function` chooses the entry; by default it is `@main`, or else the only one there can be.
     """
     if isinstance(source, os.PathLike):
         raise ArgumentError(f"parse takes the program itself: use load for the file {source}")
+    if onnx.is_onnx(source):
+        return _model(onnx.parse(source), function)
     return read_section(stablehlo.only_section(source, "<input>"), "<input>", function)
 
 
 def load(path: str | os.PathLike[str], *, function: str | None = None) -> Module:
     """Read a program from a file. Its format is told by its content."""
+    if onnx.is_onnx_file(path):
+        return _model(onnx.load(path), function)
     data, file = read_file(path), os.fspath(path)
+    if onnx.is_onnx(data):
+        return _model(onnx.parse(data, file), function)
     return read_section(stablehlo.only_section(data, file), file, function)
+
+
+def _model(program: OnnxProgram, function: str | None) -> Module:
+    if function not in (None, program.main.name):
+        raise ArgumentError(f"{program.module.file}: an ONNX model has no entry but its graph")
+    return Module(program)
 
 
 def read_file(path: str | os.PathLike[str]) -> bytes:

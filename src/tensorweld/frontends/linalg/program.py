@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from tensorweld.errors import ArgumentError, LimitError, ParseError, UnsupportedError
 from tensorweld.frontends.linalg import control, tensors  # noqa: F401  (they register their ops)
@@ -41,6 +41,8 @@ class Lowered(NamedTuple):
 
 class Program:
     """One function of a module, with all that it calls."""
+
+    format: Literal["linalg"] = "linalg"
 
     def __init__(self, text: str, file: str, function: str | None = None) -> None:
         self._text = text

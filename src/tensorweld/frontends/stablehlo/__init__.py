@@ -1,18 +1,23 @@
-"""StableHLO and CHLO in: `parse(source).graph()`."""
+"""StableHLO and CHLO in: `parse(source).graph()`. jaxlib loads only when a program needs it."""
 
 from __future__ import annotations
 
+from typing import TYPE_CHECKING
+
 from tensorweld.errors import ArgumentError, ParseError
 from tensorweld.frontends import limits
-from tensorweld.frontends.stablehlo.mlir import BYTECODE_MAGIC, is_module
-from tensorweld.frontends.stablehlo.program import Program
 from tensorweld.frontends.text import decode, split_sections
+
+if TYPE_CHECKING:
+    from tensorweld.frontends.stablehlo.program import Program
 
 __all__ = ["Program", "only_section", "parse", "sections"]
 
 
 def parse(source: object, file: str = "<input>", function: str | None = None) -> Program:
     """Read text, bytecode, a portable artifact or a jaxlib `ir.Module`, which is left unchanged."""
+    from tensorweld.frontends.stablehlo.program import Program
+
     return Program(only_section(source, file), file, function)
 
 
@@ -26,6 +31,8 @@ def only_section(source: object, file: str) -> object:
 
 def sections(source: object, file: str) -> list[object]:
     """The programs in a source, which `// -----` lines may split. Text comes back as UTF-8."""
+    from tensorweld.frontends.stablehlo.mlir import BYTECODE_MAGIC, is_module
+
     if is_module(source):
         return [source]
     if not isinstance(source, str | bytes | bytearray | memoryview):
@@ -42,3 +49,11 @@ def sections(source: object, file: str) -> list[object]:
     for text in encoded:
         limits.check_brackets(text, file)
     return list(encoded)
+
+
+def __getattr__(name: str) -> object:
+    if name != "Program":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from tensorweld.frontends.stablehlo.program import Program
+
+    return Program

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from graphlib import CycleError, TopologicalSorter
+from typing import Literal
 
 from tensorweld.errors import ArgumentError, ParseError, UnsupportedError
 from tensorweld.frontends import limits
@@ -37,6 +38,7 @@ _WRITABLE = re.compile(r"[{ ]bufferization\.writable = true[,}]")
 class Program:
     """One function of a module, with all that it calls. Tuples in its signature are flattened."""
 
+    format: Literal["stablehlo"] = "stablehlo"
     sparse_params: tuple[int, ...] = ()
 
     def __init__(self, source: object, file: str, function: str | None = None) -> None:

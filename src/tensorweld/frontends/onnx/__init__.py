@@ -1,0 +1,59 @@
+"""ONNX models in. The `onnx` package, which reads them, loads only when a model needs it."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+from typing import TYPE_CHECKING, Any
+
+from tensorweld.errors import UnsupportedError
+from tensorweld.frontends.onnx.wire import check_not_lfs_pointer, starts_like_model
+
+if TYPE_CHECKING:
+    from tensorweld.frontends.onnx.program import Program
+
+__all__ = ["is_onnx", "is_onnx_file", "load", "parse"]
+
+_START = 256
+
+
+def is_onnx(source: object) -> bool:
+    """Whether this is a `ModelProto`, or the bytes of one."""
+    if isinstance(source, bytes | bytearray | memoryview):
+        return starts_like_model(source)
+    return type(source).__name__ == "ModelProto"
+
+
+def is_onnx_file(path: object) -> bool:
+    """Reads only the start, since weights may make a model larger than any program text."""
+    try:
+        if not isinstance(path, str | os.PathLike) or not os.path.isfile(path):
+            return False  # A pipe can be read only once.
+        with open(path, "rb") as stream:
+            start = stream.read(_START)
+    except OSError:
+        return False
+    check_not_lfs_pointer(start, os.fspath(path))
+    return starts_like_model(start) or os.fspath(path).endswith(".onnx")
+
+
+def parse(source: Any, file: str = "<input>") -> Program:
+    _require_onnx(file)
+    from tensorweld.frontends.onnx.model import Model
+    from tensorweld.frontends.onnx.program import Program
+
+    return Program(Model.parse(source, file))
+
+
+def load(path: str | os.PathLike[str]) -> Program:
+    _require_onnx(os.fspath(path))
+    from tensorweld.frontends.onnx.model import Model
+    from tensorweld.frontends.onnx.program import Program
+
+    return Program(Model.load(path))
+
+
+def _require_onnx(file: str) -> None:
+    if importlib.util.find_spec("onnx") is None:
+        advice = "install the `onnx` extra: pip install '.[onnx]' in a clone"
+        raise UnsupportedError(f"{file}: reading a model needs the onnx package; {advice}")

@@ -1,0 +1,201 @@
+"""Walks a model's graphs and functions, and has each node imported."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from onnx import AttributeProto, FunctionProto, defs, helper
+
+from tensorweld.errors import Error, ParseError, ShapeError, UnsupportedError
+from tensorweld.frontends import limits
+from tensorweld.frontends.onnx import functions, table
+from tensorweld.frontends.onnx.folding import Folder
+from tensorweld.frontends.onnx.items import Item
+from tensorweld.frontends.onnx.model import Model
+from tensorweld.frontends.onnx.op import Op
+from tensorweld.frontends.onnx.support import is_standard, obstacle, refusal
+from tensorweld.frontends.onnx.syntax import Body, Node, opsets_of
+from tensorweld.frontends.onnx.tensors import Stored
+from tensorweld.ir.location import Location, current_location
+from tensorweld.ir.node import Value
+
+
+class Refused(UnsupportedError):
+    """Nodes that cannot be compiled, each with its name."""
+
+    def __init__(self, problems: Sequence[str]) -> None:
+        super().__init__(str(refusal(problems)))
+        self.problems = problems
+
+
+@dataclass(eq=False)
+class Scope:
+    """The names of one graph or function, in one use of it."""
+
+    importer: Importer
+    body: Body
+    opsets: Mapping[str, int]
+    parent: Scope | None = None
+    attributes: Mapping[str, AttributeProto] | None = None
+    """In a function, those of the node that calls it."""
+    caller: str = ""
+    """In a standard op's function, the node whose name everything in it takes."""
+    depth: int = 0
+    items: dict[str, Item] = field(default_factory=dict)
+    producers: dict[str, Op] = field(default_factory=dict)
+
+    def _owner(self, name: str) -> Scope:
+        scope: Scope | None = self
+        while scope:
+            if name in scope.items or name in scope.body.initializers:
+                return scope
+            scope = scope.parent
+        raise ParseError(f"nothing defines {name!r}")
+
+    def lookup(self, name: str) -> Item:
+        if name in self.items:
+            return self.items[name]
+        owner = self._owner(name)
+        if name not in owner.items and (found := owner.stored(name)):
+            owner.items[name] = found[1].value(found[0])
+        return owner.items[name]
+
+    def producer(self, name: str) -> Op | None:
+        return self._owner(name).producers.get(name) if name else None
+
+    def stored(self, name: str) -> tuple[str, Stored] | None:
+        owner = self._owner(name) if name else self
+        return self.importer.initializer(owner.body, name)
+
+
+class Importer:
+    def __init__(self, model: Model, main: Body, folder: Folder) -> None:
+        self.model, self.folder, self._main = model, folder, main
+        self._fed: frozenset[str] = frozenset()
+        self._inner: dict[tuple[Body, str], tuple[str, Stored]] = {}
+        self._functions: dict[tuple[str, str, str], Body] = {}
+        self._serials = itertools.count()
+        self._count = 0
+
+    def run_main(self, inputs: Mapping[str, Item]) -> list[Item]:
+        self._fed = frozenset(inputs)
+        return self._run(Scope(self, self._main, self.model.opsets, items=dict(inputs)))
+
+    def run_graph(self, op: Op, name: str, inputs: Sequence[Item]) -> list[Item]:
+        """The outputs of the graph in one of the op's attributes."""
+        body = self.graph(op, name)
+        op.require(len(inputs) == len(body.inputs), f"{name} must take {len(inputs)} inputs")
+        items = dict(zip(body.inputs, inputs))
+        depth = op.scope.depth + 1
+        scope = replace(
+            op.scope, body=body, parent=op.scope, depth=depth, items=items, producers={}
+        )
+        return self._run(scope)
+
+    def graph(self, op: Op, name: str) -> Body:
+        return op.node.bodies.get(name) or Body(op[name])
+
+    def initializer(self, body: Body, name: str) -> tuple[str, Stored] | None:
+        if name not in body.initializers or (body is self._main and name in self._fed):
+            return None
+        if body is self._main:
+            return name, self.model.weight(name)
+        if (body, name) not in self._inner:
+            stored = self.model.weights.read(body.initializers[name])
+            self._inner[body, name] = self.weight_name(name), stored
+        return self._inner[body, name]
+
+    def weight_name(self, name: str) -> str:
+        """One that no other tensor has. Only in the main graph are a model's names unique."""
+        unique = f"{name}#{next(self._serials)}"
+        return self.weight_name(name) if unique in self._main.initializers else unique
+
+    def apply(
+        self, scope: Scope, op_type: str, inputs: Sequence[Item], attributes: Mapping[str, Any]
+    ) -> Value:
+        node = Node(helper.make_node(op_type, [], ["result"], **attributes))
+        newest = {"": min(table.NEWEST_OPSET, defs.onnx_opset_version())}
+        op = Op(node, inputs, replace(scope, opsets=newest, attributes=None))
+        result: Value = op.sized(self._outputs(op)[0])
+        return result
+
+    def expand(self, op: Op) -> list[Item]:
+        assert op.schema
+        described = table.attributes_of(op.schema)
+        defaults = {name: a.default_value for name, a in described.items() if a.default_value.type}
+        return self._call(op, functions.body_of(op), defaults, current_location.get().name)
+
+    def _call(
+        self, op: Op, body: Body, defaults: Mapping[str, AttributeProto], caller: str
+    ) -> list[Item]:
+        assert isinstance(body.proto, FunctionProto)
+        op.require(len(op.items) <= len(body.inputs), f"it takes {len(body.inputs)} inputs")
+        opsets = {**op.scope.opsets, **opsets_of(body.proto)}
+        items = dict(itertools.zip_longest(body.inputs, op.items))
+        attributes, depth = {**defaults, **op.attributes}, op.scope.depth + 1
+        wanted = [name if op.wants(at) else "" for at, name in enumerate(body.outputs)]
+        return self._run(Scope(self, body, opsets, None, attributes, caller, depth, items), wanted)
+
+    def _run(self, scope: Scope, outputs: Sequence[str] | None = None) -> list[Item]:
+        """Goes on past an unsupported node, to name every one that does not depend on it."""
+        limits.allow_nesting(scope.depth, current_location.get())
+        self._count += len(scope.body.nodes)
+        limits.check_op_count(self._count, current_location.get())
+        problems: list[str] = []
+        lost: set[str] = set()
+        outer = current_location.get()
+        try:
+            for node in scope.body.nodes:
+                if lost and not lost.isdisjoint(node.reads):
+                    lost.update(node.outputs)
+                    continue
+                current_location.set(Location(name=scope.caller or node.name))
+                try:
+                    self._import(node, scope)
+                except UnsupportedError as error:
+                    found = error.problems if isinstance(error, Refused) else [str(error)]
+                    problems += (f"{node}: {problem}" for problem in found)
+                    lost.update(node.outputs)
+                except Error as error:
+                    message = str(error).removeprefix(f"{current_location.get()}: ")
+                    error.args = (f"{node}: {message}",)
+                    raise
+        finally:
+            current_location.set(outer)
+        if problems:
+            raise Refused(problems)
+        names = scope.body.outputs if outputs is None else outputs
+        return [scope.lookup(name) if name else None for name in names]
+
+    def _import(self, node: Node, scope: Scope) -> None:
+        op = Op(node, [scope.lookup(name) if name else None for name in node.inputs], scope)
+        try:
+            outputs = self._outputs(op)
+        except (LookupError, ValueError, TypeError, ArithmeticError) as error:
+            given = ", ".join(str(getattr(item, "type", "-")) for item in op.items)
+            raise ShapeError(f"its attributes and inputs ({given}) do not fit: {error}") from error
+        for at, name in enumerate(node.outputs):
+            if name and at >= len(outputs):
+                if name in scope.body.used:
+                    raise op.unsupported(f"output {at} is not supported")
+            elif name:
+                scope.items[name], scope.producers[name] = outputs[at], op
+
+    def _outputs(self, op: Op) -> list[Item]:
+        node = op.node
+        key = node.domain, node.op_type, node.proto.overload
+        if key in self.model.functions and not is_standard(node, op.scope.opsets):
+            function = self.model.functions[key]
+            if key not in self._functions:
+                self._functions[key] = Body(function)
+            defaults = {attribute.name: attribute for attribute in function.attribute_proto}
+            return self._call(op, self._functions[key], defaults, op.scope.caller)
+        if handler := table.handler_for(node.domain, node.op_type, op.opset):
+            outputs = handler(op)
+            return list(outputs) if isinstance(outputs, Sequence) else [outputs]
+        if problem := obstacle(node, op.scope.opsets):
+            raise op.unsupported(problem)
+        return self.expand(op)

@@ -1,0 +1,183 @@
+"""What an op's importer receives."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from onnx import AttributeProto, helper
+
+from tensorweld.errors import ParseError, ShapeError, UnsupportedError
+from tensorweld.frontends.onnx.items import Bounded, Item, map_leaves
+from tensorweld.frontends.onnx.syntax import Node
+from tensorweld.frontends.onnx.table import attributes_of, schema_for
+from tensorweld.frontends.onnx.tensors import Stored, element_code, element_type, is_packed
+from tensorweld.ir import ops
+from tensorweld.ir.node import Value
+from tensorweld.ir.types import Array, DType
+
+if TYPE_CHECKING:
+    from tensorweld.frontends.onnx.importer import Scope
+
+
+class Op:
+    """A node, with its inputs imported. Errors that its importer raises are given its name."""
+
+    def __init__(self, node: Node, items: Sequence[Item], scope: Scope) -> None:
+        self.node, self.items, self.scope = node, items, scope
+        self.type = node.op_type
+        self.opset = scope.opsets.get(node.domain, 1)
+        """The version of the op's own domain."""
+        self.schema = schema_for(node.domain, node.op_type, self.opset)
+        self.attributes = _bound(node.attributes, scope.attributes)
+        """Those that the node sets."""
+
+    # Inputs and outputs
+
+    @property
+    def inputs(self) -> list[Value]:
+        """All of them, for an op that has no optional one."""
+        return [self.input(at) for at in range(len(self.items))]
+
+    def input(self, at: int) -> Value:
+        if (value := self.optional(at)) is None:
+            raise self.invalid(f"input {at} is missing")
+        return value
+
+    def optional(self, at: int) -> Value | None:
+        item = self.item(at)
+        if isinstance(item, tuple):
+            raise self.invalid(f"input {at} is a sequence, not a tensor")
+        assert not isinstance(item, Bounded)
+        return item
+
+    def item(self, at: int) -> Item:
+        """An input that may be a sequence."""
+        return self.sized(self.items[at]) if at < len(self.items) else None
+
+    def sized(self, item: Item) -> Any:
+        """The item with its bounded tensors cut to the sizes that they have in this call."""
+
+        def cut(leaf: Value | Bounded) -> Value:
+            if isinstance(leaf, Value):
+                return leaf
+            return ops.slice_axis(leaf.padded, leaf.axis, 0, int(self.known(leaf.count)))
+
+        return item if isinstance(item, Value) else map_leaves(item, cut)
+
+    @property
+    def output_count(self) -> int:
+        return len(self.node.outputs)
+
+    def wants(self, at: int) -> bool:
+        """Whether the node names this output."""
+        return at < self.output_count and bool(self.node.outputs[at])
+
+    # Inputs whose values decide shapes
+
+    def known(self, value: Value) -> Array:
+        """Its elements. Unless they are constant, the graph is specialized on them."""
+        return self.scope.importer.folder.known(value)
+
+    def array(self, at: int) -> Array:
+        return self.known(self.input(at))
+
+    def ints(self, at: int, attribute: str = "") -> list[int] | None:
+        """An optional input's elements, or those of the attribute that it is in older opsets."""
+        value = self.optional(at)
+        if value is None:
+            found = self.get(attribute)
+            return None if found is None else list(found) if isinstance(found, tuple) else [found]
+        return [int(number) for number in self.known(value).flat]
+
+    def constant(self, value: Value) -> Array | None:
+        """Its elements, if they are the same in every call. It never specializes."""
+        return self.scope.importer.folder.constant(value)
+
+    # Where inputs came from
+
+    def producer(self, at: int) -> Op | None:
+        """The node whose output this input is, if it is no input or initializer of a graph."""
+        return self.scope.producer(self.node.inputs[at]) if at < len(self.node.inputs) else None
+
+    def stored(self, at: int) -> tuple[str, Stored] | None:
+        """The initializer that this input is, and the name of its weight."""
+        return self.scope.stored(self.node.inputs[at]) if at < len(self.node.inputs) else None
+
+    def packed(self, at: int) -> Value | None:
+        """If the input is an initializer of under 8 bits: the vector of bytes that pack it."""
+        found = self.stored(at)
+        is_wanted = found and is_packed(found[1].type.dtype)
+        return ops.weight(found[0], found[1].data) if found and is_wanted else None
+
+    # Attributes
+
+    def get(self, name: str, default: Any = None) -> Any:
+        """An attribute, or else its schema's default, or else this default.
+
+        A list is a tuple, text is a `str`, and a tensor is an array.
+        """
+        attribute = self.attributes.get(name)
+        if attribute is None and self.schema and name:
+            described = attributes_of(self.schema).get(name)
+            attribute = described.default_value if described else None
+        return self._decoded(attribute) if attribute is not None and attribute.type else default
+
+    def __getitem__(self, name: str) -> Any:
+        if (value := self.get(name)) is None:
+            raise ParseError(f"the attribute {name!r} is missing")
+        return value
+
+    def dtype(self, name: str, default: DType | None = None) -> DType:
+        """An attribute that names an element type."""
+        return default if default and not self.get(name) else element_type(self[name])
+
+    def axis(self, axis: int, rank: int) -> int:
+        """The axis, counted from the front."""
+        if not -rank <= axis < rank:
+            raise self.invalid(f"a tensor of rank {rank} has no axis {axis}")
+        return axis % rank
+
+    def _decoded(self, attribute: AttributeProto) -> Any:
+        def decoded(value: Any) -> Any:
+            if isinstance(value, bytes):
+                return value.decode(errors="replace")
+            is_tensor = hasattr(value, "dims")
+            return self.scope.importer.model.weights.read(value).array() if is_tensor else value
+
+        value = helper.get_attribute_value(attribute)
+        return tuple(map(decoded, value)) if isinstance(value, list) else decoded(value)
+
+    # Other ops
+
+    def apply(self, op_type: str, *inputs: Item, **attributes: Any) -> Value:
+        """The first output of a standard op, as the newest opset defines it."""
+        given = {k: element_code(v) if isinstance(v, DType) else v for k, v in attributes.items()}
+        return self.scope.importer.apply(self.scope, op_type, inputs, given)
+
+    def expand(self) -> list[Item]:
+        """The outputs of the function that ONNX defines this op by."""
+        return self.scope.importer.expand(self)
+
+    # Refusals
+
+    def unsupported(self, problem: str) -> UnsupportedError:
+        """For a valid node that cannot be compiled."""
+        return UnsupportedError(problem)
+
+    def invalid(self, problem: str) -> ShapeError:
+        return ShapeError(problem)
+
+    def require(self, condition: object, problem: str) -> None:
+        if not condition:
+            raise self.invalid(problem)
+
+
+def _bound(
+    own: Mapping[str, AttributeProto], callers: Mapping[str, AttributeProto] | None
+) -> Mapping[str, AttributeProto]:
+    """In a function, an attribute may stand for one of the calling node's."""
+    if callers is None:
+        return own
+    found = {k: callers.get(a.ref_attr_name) if a.ref_attr_name else a for k, a in own.items()}
+    return {name: attribute for name, attribute in found.items() if attribute is not None}

@@ -1,0 +1,115 @@
+"""Ops that give a tensor another shape, or put its elements in another order."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from tensorweld.frontends.onnx.broadcasting import common_shape
+from tensorweld.frontends.onnx.items import Item
+from tensorweld.frontends.onnx.op import Op
+from tensorweld.frontends.onnx.table import imports
+from tensorweld.ir import ops
+from tensorweld.ir.node import Value
+
+
+@imports("Identity")
+def identity(op: Op) -> list[Item]:
+    return [op.items[0]]
+
+
+@imports("Reshape")
+def reshape(op: Op) -> Value:
+    x, written = op.input(0), op.array(1).tolist()
+    misfit = f"{x.type} cannot take the shape {written}"
+    keeps_zero = op.get("allowzero")
+    op.require(keeps_zero or 0 not in written[x.rank :], misfit)
+    shape = [n if n or keeps_zero else x.shape[axis] for axis, n in enumerate(written)]
+    if shape.count(-1) == 1 and (others := -math.prod(shape)):
+        shape[shape.index(-1)] = x.size // others
+    elif shape.count(-1) == 1 and not keeps_zero:
+        # An empty axis is carried over, so the others decide.
+        rest = math.prod(n for n in x.shape if n)
+        shape[shape.index(-1)] = rest // -math.prod(n for n in shape if n)
+    op.require(min(shape, default=0) >= 0 and math.prod(shape) == x.size, misfit)
+    return ops.reshape(x, shape)
+
+
+@imports("Flatten")
+def flatten(op: Op) -> Value:
+    x, axis = op.input(0), op["axis"]
+    op.require(-x.rank <= axis <= x.rank, f"{x.type} cannot be cut at axis {axis}")
+    return ops.reshape(x, (math.prod(x.shape[:axis]), math.prod(x.shape[axis:])))
+
+
+@imports("Squeeze")
+def squeeze(op: Op) -> Value:
+    x, given = op.input(0), op.ints(1, "axes")
+    units = {axis for axis, n in enumerate(x.shape) if n == 1}
+    axes = {op.axis(axis, x.rank) for axis in given} if given else units
+    op.require(axes <= units, f"the axes {given} of {x.type} do not all have extent 1")
+    return ops.reshape(x, (n for axis, n in enumerate(x.shape) if axis not in axes))
+
+
+@imports("Unsqueeze")
+def unsqueeze(op: Op) -> Value:
+    x, given = op.input(0), op.ints(1, "axes") or []
+    rank = x.rank + len(given)
+    axes, extents = {op.axis(axis, rank) for axis in given}, iter(x.shape)
+    op.require(len(axes) == len(given), f"{given} names an axis twice")
+    return ops.reshape(x, [1 if axis in axes else next(extents) for axis in range(rank)])
+
+
+@imports("Transpose")
+def transpose(op: Op) -> Value:
+    x = op.input(0)
+    return ops.transpose(x, op.get("perm", reversed(range(x.rank))))
+
+
+@imports("Expand")
+def expand(op: Op) -> Value:
+    x, shape = op.input(0), op.ints(1) or []
+    op.require(min(shape, default=0) >= 0, f"{shape} is no shape")
+    return ops.broadcast(x, common_shape(x.shape, shape))
+
+
+@imports("Tile")
+def tile(op: Op) -> Value:
+    x, repeats = op.input(0), op.ints(1) or []
+    fits = len(repeats) == x.rank and min(repeats, default=0) >= 0
+    op.require(fits, f"{x.type} cannot be repeated {repeats} times")
+    paired = [n for pair in zip(repeats, x.shape) for n in pair]
+    copies = ops.broadcast(x, paired, range(1, 2 * x.rank, 2))
+    return ops.reshape(copies, (count * n for count, n in zip(repeats, x.shape)))
+
+
+def _shuffled(x: Value, split: Sequence[int], perm: Sequence[int], shape: Sequence[int]) -> Value:
+    return ops.reshape(ops.transpose(ops.reshape(x, split), perm), shape)
+
+
+def _blocks_lead(op: Op) -> bool:
+    """Whether a channel's number is its place in the block and then its depth."""
+    mode = op.get("mode", "DCR")
+    op.require(mode in ("DCR", "CRD"), f"there is no mode {mode!r}")
+    return bool(mode == "DCR")
+
+
+@imports("DepthToSpace")
+def depth_to_space(op: Op) -> Value:
+    x, block = op.input(0), op["blocksize"]
+    batch, channels, height, width = x.shape
+    depth = channels // block**2
+    shape = batch, depth, height * block, width * block
+    if _blocks_lead(op):
+        return _shuffled(x, (batch, block, block, depth, height, width), (0, 3, 4, 1, 5, 2), shape)
+    return _shuffled(x, (batch, depth, block, block, height, width), (0, 1, 4, 2, 5, 3), shape)
+
+
+@imports("SpaceToDepth")
+def space_to_depth(op: Op) -> Value:
+    x, block = op.input(0), op["blocksize"]
+    batch, depth, height, width = x.shape
+    rows, columns = height // block, width // block
+    perm = (0, 3, 5, 1, 2, 4) if _blocks_lead(op) else (0, 1, 3, 5, 2, 4)
+    split = batch, depth, rows, block, columns, block
+    return _shuffled(x, split, perm, (batch, depth * block**2, rows, columns))

@@ -1,0 +1,167 @@
+"""`InferenceSession`, with the calling convention of ONNX Runtime's."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from tensorweld.compiler.executable import compile
+from tensorweld.compiler.module import Module
+from tensorweld.compiler.onnx_calls import ModelExecutable
+from tensorweld.errors import ArgumentError, UnsupportedError
+from tensorweld.frontends import onnx
+
+if TYPE_CHECKING:
+    from tensorweld.frontends.onnx.signature import Port
+    from tensorweld.runtime.abi import Stats
+
+_TARGETS = {
+    "CPUExecutionProvider": "cpu",
+    "CUDAExecutionProvider": "cuda",
+    "ROCMExecutionProvider": "hip",
+}
+
+
+@dataclass(frozen=True)
+class NodeArg:
+    """An input or output. In `shape`, an open dimension is its name, or None if it has none."""
+
+    name: str
+    type: str
+    shape: list[int | str | None]
+
+
+@dataclass(frozen=True)
+class ModelMetadata:
+    producer_name: str
+    graph_name: str
+    domain: str
+    description: str
+    graph_description: str
+    version: int
+    custom_metadata_map: dict[str, str]
+
+
+class InferenceSession:
+    """A compiled model, from a path, bytes or a `ModelProto`. Any number of threads may run it.
+
+    A model with open dimensions is compiled for each new set of shapes, when it is run.
+    Of ONNX Runtime's arguments, `sess_options.intra_op_num_threads` stands for `threads`, and
+    `providers` for `target`: the CPU if it is listed, and else the first GPU.
+    """
+
+    def __init__(
+        self,
+        path_or_bytes: Any,
+        sess_options: Any = None,
+        providers: Sequence[str | tuple[str, Any]] | None = None,
+        provider_options: Any = None,
+        *,
+        target: str | None = None,
+        threads: int | None = None,
+        numerics: str = "default",
+        tune: bool = False,
+    ) -> None:
+        if isinstance(path_or_bytes, str | os.PathLike):
+            self._model = onnx.load(path_or_bytes)
+        elif isinstance(path_or_bytes, bytes | bytearray | memoryview) or onnx.is_onnx(
+            path_or_bytes
+        ):
+            self._model = onnx.parse(path_or_bytes)
+        else:
+            kind = type(path_or_bytes).__name__
+            raise ArgumentError(f"a model is a path, bytes or a ModelProto, not {kind}")
+        self._target = _target_for(providers) if target is None else target
+        if threads is None:
+            threads = getattr(sess_options, "intra_op_num_threads", None) or None
+        module = Module(self._model)
+        executable = compile(module, self._target, threads, tune=tune, numerics=numerics)
+        assert isinstance(executable, ModelExecutable)
+        self._executable = executable
+        self._input_names = frozenset(self._model.param_names)
+        self._positions = {port.name: at for at, port in enumerate(self._model.outputs)}
+
+    def __repr__(self) -> str:
+        return f"<tensorweld.onnx.InferenceSession of {self._model.module.file}>"
+
+    def run(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        run_options: Any = None,
+    ) -> list[Any]:
+        """The named outputs, or all of them. A sequence is a list, and an empty optional None."""
+        positions = self._output_positions(output_names) if output_names else None
+        if not isinstance(input_feed, Mapping):
+            kind = type(input_feed).__name__
+            raise ArgumentError(f"the inputs must be a dict from names to arrays, not {kind}")
+        if input_feed.keys() == self._input_names:
+            results = self._executable(*[input_feed[name] for name in self._model.param_names])
+        else:
+            results = self._executable.run(self._completed(input_feed))
+        return list(results) if positions is None else [results[at] for at in positions]
+
+    def get_inputs(self) -> list[NodeArg]:
+        return list(map(_described, self._model.inputs))
+
+    def get_outputs(self) -> list[NodeArg]:
+        return list(map(_described, self._model.outputs))
+
+    def get_overridable_initializers(self) -> list[NodeArg]:
+        """The inputs that have a default. A run that feeds one has code of its own."""
+        ports = self._model.ports
+        return [_described(ports[name]) for name in ports if name not in self._input_names]
+
+    def get_providers(self) -> list[str]:
+        named = [provider for provider, target in _TARGETS.items() if target == self._target]
+        return named or [self._target]
+
+    def get_modelmeta(self) -> ModelMetadata:
+        model = self._model.module.proto
+        properties = {entry.key: entry.value for entry in model.metadata_props}
+        texts = model.graph.name, model.domain, model.doc_string, model.graph.doc_string
+        return ModelMetadata(model.producer_name, *texts, model.model_version, properties)
+
+    @property
+    def stats(self) -> Stats:
+        """Kernels, allocations, copies and scratch bytes, of the latest run's code."""
+        return self._executable.stats
+
+    def _output_positions(self, names: Sequence[str]) -> list[int]:
+        if isinstance(names, str | Mapping):
+            raise ArgumentError("run takes a list of output names or None, and then the inputs")
+        if unknown := [name for name in names if name not in self._positions]:
+            problem = f"has no output {_listed(unknown)}, only {_listed(self._positions)}"
+            raise ArgumentError(f"{self._model.module.file} {problem}")
+        return [self._positions[name] for name in names]
+
+    def _completed(self, feed: Mapping[str, Any]) -> dict[str, Any]:
+        model = self._model
+        if unknown := [name for name in feed if name not in model.ports]:
+            problem = f"has no input {_listed(unknown)}, only {_listed(model.param_names)}"
+            raise ArgumentError(f"{model.module.file} {problem}")
+        required = (port.name for port in model.inputs if port.wrappers[:1] != ("optional",))
+        if missing := [name for name in required if name not in feed]:
+            raise ArgumentError(f"{model.module.file} also needs the input {_listed(missing)}")
+        inputs = {name: feed.get(name) for name in model.param_names}
+        return inputs | {name: feed[name] for name in model.ports if name in feed}
+
+
+def _target_for(providers: Sequence[str | tuple[str, Any]] | None) -> str:
+    listed = [providers] if isinstance(providers, str) else providers or ()
+    names = [entry[0] if isinstance(entry, tuple | list) else entry for entry in listed]
+    targets = [_TARGETS[name] for name in names if name in _TARGETS]
+    if names and not targets:
+        problem = f"none of the providers {_listed(names)} has a target"
+        raise UnsupportedError(f"{problem}: list one of {_listed(_TARGETS)}, or pass target=")
+    return "cpu" if "cpu" in targets or not targets else targets[0]
+
+
+def _described(port: Port) -> NodeArg:
+    return NodeArg(port.name, port.spelled, list(port.dims or ()))
+
+
+def _listed(names: Iterable[object]) -> str:
+    return ", ".join(map(repr, names)) or "none"
