@@ -21,14 +21,21 @@ from tensorweld.runtime.provenance import cache_key, remember, remembered
 
 if TYPE_CHECKING:
     from tensorweld.ir.module import Graph
+    from tensorweld.ir.types import Array
 
 
 class ProgramCache:
     """What is on disk for one program. `source` is all that its graph depends on."""
 
-    def __init__(self, *source: str | bytes, callbacks: Sequence[Callable[..., Any]] = ()) -> None:
+    def __init__(
+        self,
+        *source: str | bytes,
+        callbacks: Sequence[Callable[..., Any]] = (),
+        weights: Callable[[str], Array] | None = None,
+    ) -> None:
+        """`weights` gives the bytes of each of the graph's weights, by name."""
         self._key = cache_key(*source)
-        self._callbacks = callbacks
+        self._callbacks, self._weights = callbacks, weights
 
     def fact(self, name: str, work_out: Callable[[], Any]) -> Any:
         """Something about the program that JSON can hold."""
@@ -41,7 +48,7 @@ class ProgramCache:
             return _compile(graph(), options)
         disk, key = ObjectCache.default(), cache_key(self._key, repr(options), variant)
         if (data := disk.get(key)) is not None:
-            return stored.from_bytes(data, self._callbacks)
+            return stored.from_bytes(data, self._callbacks, self._weights)
         program = _compile(graph(), options)
         if data := stored.to_bytes(program, disk.shard_bytes):
             remember(key, data)
@@ -51,19 +58,24 @@ class ProgramCache:
 def compile_graph(graph: Graph, options: Options) -> NativeProgram:
     """For a program that has been imported already."""
     from tensorweld.ir.digest import digest
+    from tensorweld.ir.ops import Weight
 
     source = digest(graph, ObjectCache.default().shard_bytes)
     if source is None:
         return _compile(graph, options)
-    return ProgramCache(source).program(lambda: graph, options, "")
+    weights = {x.name: x.literal.array for x in graph.main.all_nodes() if isinstance(x, Weight)}
+    return ProgramCache(source, weights=weights.__getitem__).program(lambda: graph, options, "")
 
 
 @collector_paused()
 def _compile(graph: Graph, options: Options) -> NativeProgram:
     from tensorweld.compiler import pipeline
 
-    program = pipeline.lower(graph, options)
-    return replace(program, objects=compile_objects(program.llvm))
+    def compiled(program: NativeProgram) -> NativeProgram:
+        makers = tuple(map(compiled, program.makers))
+        return replace(program, objects=compile_objects(program.llvm), makers=makers)
+
+    return compiled(pipeline.lower(graph, options))
 
 
 def _runs_users_rules(options: Options) -> bool:

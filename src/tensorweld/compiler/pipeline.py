@@ -8,6 +8,7 @@ from tensorweld.backends.cpu.program import ProgramEmitter
 from tensorweld.compiler.options import Options
 from tensorweld.errors import LimitError
 from tensorweld.fusion.blocks import to_steps
+from tensorweld.fusion.hoisting import FixedTensors, hoist_fixed
 from tensorweld.fusion.ordering import readers_first
 from tensorweld.fusion.sharing import share_axes
 from tensorweld.fusion.siblings import merge_siblings
@@ -15,7 +16,9 @@ from tensorweld.ir.decisions import note_stage
 from tensorweld.ir.module import Graph
 from tensorweld.ir.numerics import Numerics
 from tensorweld.ir.region import Region
-from tensorweld.ir.steps import Program
+from tensorweld.ir.scalars import Tensor
+from tensorweld.ir.steps import Block, Program
+from tensorweld.ir.types import TensorType
 from tensorweld.legalize import legalize
 from tensorweld.memory.arena import place_slots
 from tensorweld.memory.bufferize import Bufferized, bufferize
@@ -23,7 +26,7 @@ from tensorweld.memory.counts import count
 from tensorweld.memory.offers import offers_of
 from tensorweld.memory.slots import Home, Slot
 from tensorweld.rewrites import optimize_graph
-from tensorweld.runtime.abi import NativeProgram
+from tensorweld.runtime.abi import Fixed, NativeProgram, Prepared
 from tensorweld.runtime.host import Cpu, host_cpu, memory_bytes
 from tensorweld.schedule.guests import host_guests
 from tensorweld.schedule.packing import pack_operands
@@ -45,19 +48,44 @@ def lower(graph: Graph, options: Options, cpu: Cpu | None = None) -> NativeProgr
 
 
 def generate(emitter: ProgramEmitter, graph: Graph, options: Options) -> NativeProgram:
-    placed, arena_bytes = emitter.program, emitter.arena_bytes
-    note_stage("llvm", llvm := emitter.emit())
+    main = graph.main
+    program = _generate(emitter, main.param_types, main.result_types, options.numerics)
+    note_stage("llvm", program.llvm)
+    return program
+
+
+def _generate(
+    emitter: ProgramEmitter,
+    params: Sequence[TensorType],
+    results: Sequence[TensorType],
+    numerics: Numerics,
+) -> NativeProgram:
+    placed, llvm = emitter.program, emitter.emit()
+    fixed = FixedTensors(x for x in emitter.linked if isinstance(x, Tensor))
+
+    def generate_maker(maker: Program) -> NativeProgram:
+        block = _tiled(share_axes(maker.main), emitter.target)
+        placed = bufferize(Program(maker.params, block), {})
+        own = ProgramEmitter(placed, place_slots(placed.slots), emitter.target)
+        *params, result = (TensorType(x.shape, x.dtype) for x in maker.params + maker.main.results)
+        return _generate(own, params, [result], numerics)
+
+    def describe(x: Tensor) -> Fixed | Prepared:
+        return Prepared(*fixed.recipes[x]) if x.contents is None else Fixed(x.contents, x.name)
+
     return NativeProgram(
         llvm,
-        graph.main.param_types,
-        graph.main.result_types,
-        arena_bytes,
+        tuple(params),
+        tuple(results),
+        emitter.arena_bytes,
         emitter.scratch_bytes,
-        tuple(emitter.linked),
+        tuple(fixed.positions[x] if isinstance(x, Tensor) else x for x in emitter.linked),
         tuple(emitter.host_functions),
         placed.aliases,
-        flushes_subnormals=options.numerics is not Numerics.STRICT,
-        stats=count(placed, len(graph.main.params), arena_bytes),
+        flushes_subnormals=numerics is not Numerics.STRICT,
+        stats=count(placed, len(params), emitter.arena_bytes),
+        data=tuple(map(describe, fixed.positions)),
+        makers=tuple(map(generate_maker, fixed.makers)),
     )
 
 
@@ -94,13 +122,17 @@ def to_kernels(
 ) -> Program:
     program = to_steps(main, numerics, writable)
     note_stage("inlined", program)
-    block = pack_operands(program.main.transform(readers_first), target)
+    block = hoist_fixed(program.main.transform(readers_first))
+    block = hoist_fixed(pack_operands(block, target))
     note_stage("packed", Program(program.params, block))
     block = share_axes(block).transform(merge_siblings)
     note_stage("fused", Program(program.params, block))
-    block = block.transform(lambda x: host_guests(tile_kernels(x, target), target))
-    note_stage("tiled", program := Program(program.params, block))
+    note_stage("tiled", program := Program(program.params, _tiled(block, target)))
     return program
+
+
+def _tiled(block: Block, target: Target) -> Block:
+    return block.transform(lambda x: host_guests(tile_kernels(x, target), target))
 
 
 def check_memory(slots: Sequence[Slot], arena_bytes: int) -> None:

@@ -25,6 +25,8 @@ class Way(StrEnum):
     SHARE = "share"  # the producer, and its reader
     JAM = "jam"  # both stages
     PACK = "pack"  # the stage
+    PREPARE = "prepare"  # the kernel that runs when the program is loaded
+    STOP_EARLY = "stop early"  # the stage
     TILE = "tile"  # the kernel
     HOST = "host"  # the guest, and its host
     VECTORIZE = "vectorize"  # the stage

@@ -8,7 +8,7 @@ from enum import Enum
 
 from tensorweld.ir.module import Graph
 from tensorweld.ir.node import Node, Parameter
-from tensorweld.ir.ops.constants import Literal
+from tensorweld.ir.ops.constants import Literal, Weight
 from tensorweld.ir.region import Region
 from tensorweld.ir.types import DType
 
@@ -20,7 +20,10 @@ class _NoDigest(Exception):
 
 
 def digest(graph: Graph, constant_bytes: int) -> str | None:
-    """None if its constants are larger than this, or it holds an object of this process."""
+    """Weights count by name and type.
+
+    None if its constants are larger than this, or it holds an object of this process.
+    """
     fields = tuple(getattr(graph, field.name) for field in dataclasses.fields(graph))
     try:
         return _Speller(constant_bytes).spell(fields, {})
@@ -53,7 +56,8 @@ class _Speller:
         for node in region.nodes:
             if not isinstance(node, Parameter):
                 numbers[node] = len(numbers)
-                lines.append(type(node).__name__ + self.spell(node.fields, numbers))
+                fields = (node.name, node.type) if isinstance(node, Weight) else node.fields
+                lines.append(type(node).__name__ + self.spell(fields, numbers))
         return "\n".join([*lines, self.spell(region.results, numbers)]).encode()
 
     def _literal(self, literal: Literal) -> bytes:

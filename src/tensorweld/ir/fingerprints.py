@@ -24,7 +24,7 @@ from tensorweld.ir.walk import topological
 
 _PLAIN = str, int, float, bytes, DType, Enum, type(None)
 _FOR_PEOPLE = "location", "origins"
-_TENSOR_IDENTITY = "name", "contents", "base"
+_TENSOR_IDENTITY = "name", "contents", "base", "makers"
 _NAMED = Axis, Variable, Parameter
 """Their first field only tells them apart, which their numbers do here."""
 

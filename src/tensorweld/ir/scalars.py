@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tensorweld.ir import index, ops
 from tensorweld.ir.index import Affine, Clip, FloorDiv, Index, Mod, Position, Within
@@ -13,6 +13,9 @@ from tensorweld.ir.location import UNKNOWN, Location
 from tensorweld.ir.node import Node, Value
 from tensorweld.ir.types import BOOL, I8, Array, DType, Shape, TensorType, scalar_type
 from tensorweld.ir.walk import topological
+
+if TYPE_CHECKING:
+    from tensorweld.ir.kernel import Stage
 
 _FOLDED_BYTES = 1024
 
@@ -30,6 +33,12 @@ class Tensor:
     """Set if it starts as a copy of another tensor, which its writers then change."""
     name: str | None = None
     """Set for a weight, on whose contents the code must not depend."""
+    makers: tuple[Stage, ...] = ()
+    """Set if it is computed from other fixed tensors once, when the program is loaded."""
+
+    @property
+    def is_fixed(self) -> bool:
+        return self.contents is not None or bool(self.makers)
 
     @property
     def size(self) -> int:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -42,6 +42,9 @@ class Step:
     def blocks(self) -> tuple[Block, ...]:
         return ()
 
+    def with_blocks(self, blocks: Sequence[Block]) -> Step:
+        return self
+
 
 def count_touches(steps: Iterable[Step], results: Tensors) -> Counter[Tensor]:
     """How many steps read or write each tensor. Being returned counts as one more."""
@@ -68,15 +71,7 @@ class Block:
 
     def transform(self, change: Callable[[Block], Block]) -> Block:
         """Apply a change to every block, innermost first."""
-        steps = []
-        for step in self.steps:
-            if isinstance(step, Loop):
-                step = replace(
-                    step, test=step.test.transform(change), body=step.body.transform(change)
-                )
-            elif isinstance(step, Branch):
-                step = replace(step, arms=tuple(arm.transform(change) for arm in step.arms))
-            steps.append(step)
+        steps = (x.with_blocks([y.transform(change) for y in x.blocks]) for x in self.steps)
         return change(Block(tuple(steps), self.results))
 
 
@@ -151,6 +146,9 @@ class Loop(Step):
     def blocks(self) -> tuple[Block, ...]:
         return self.test, self.body
 
+    def with_blocks(self, blocks: Sequence[Block]) -> Step:
+        return replace(self, test=blocks[0], body=blocks[1])
+
 
 @dataclass(frozen=True, eq=False)
 class Branch(Step):
@@ -176,6 +174,9 @@ class Branch(Step):
     @property
     def blocks(self) -> tuple[Block, ...]:
         return self.arms
+
+    def with_blocks(self, blocks: Sequence[Block]) -> Step:
+        return replace(self, arms=tuple(blocks))
 
 
 @dataclass(frozen=True, eq=False)

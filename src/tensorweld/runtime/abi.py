@@ -14,6 +14,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from enum import IntEnum
+from typing import NamedTuple
 
 from tensorweld.ir.outside import ForeignFunction, HostFunction
 from tensorweld.ir.types import Array, TensorType
@@ -45,6 +46,19 @@ class Stats:
     host_calls: int = 0
 
 
+class Fixed(NamedTuple):
+    array: Array
+    name: str | None = None
+    """Set for a weight, which is found again by its name and never stored with the code."""
+
+
+class Prepared(NamedTuple):
+    """The result of one of a program's `makers` on earlier items of its `data`."""
+
+    maker: int
+    arguments: tuple[int, ...]
+
+
 @dataclass(frozen=True, eq=False)
 class NativeProgram:
     """Generated code and all that is needed to call it. It holds for any number of threads."""
@@ -54,7 +68,8 @@ class NativeProgram:
     result_types: tuple[TensorType, ...]
     arena_bytes: int = 0
     scratch_bytes: int = 0
-    linked: tuple[Array | ForeignFunction, ...] = ()
+    linked: tuple[int | ForeignFunction, ...] = ()
+    """A number is a position in `data`."""
     host_functions: tuple[HostFunction, ...] = ()
     aliases: tuple[tuple[int, int], ...] = ()
     """Pairs of a result and the donated parameter whose buffer the caller must pass for it."""
@@ -63,3 +78,6 @@ class NativeProgram:
     """`temp_bytes` here leaves out the threads' scratch."""
     objects: tuple[bytes, ...] = ()
     """`llvm` as machine code, once that is made. A program from the disk cache has only this."""
+    data: tuple[Fixed | Prepared, ...] = ()
+    makers: tuple[NativeProgram, ...] = ()
+    """Programs with one result each, which are run when this one is loaded."""

@@ -16,6 +16,7 @@ from tensorweld.ir.types import Array, TensorType
 from tensorweld.runtime.abi import ALIGNMENT, ENTRY, NativeProgram
 from tensorweld.runtime.host import host_cpu, thread_count
 from tensorweld.runtime.host_calls import call_host_function, take_failure
+from tensorweld.runtime.linking import linked_arrays
 from tensorweld.runtime.llvm import Library
 from tensorweld.runtime.native.entry import Program
 from tensorweld.runtime.native.primitives import float_mode_for
@@ -56,7 +57,8 @@ class LoadedProgram:
         # The record holds only addresses, so what they point to is kept here.
         self._library = Library(program.objects or program.llvm, [ENTRY])
         self._host_functions = program.host_functions
-        self._linked = [_linkable(item) for item in program.linked]
+        arrays = linked_arrays(program, lambda maker: LoadedProgram(maker, self.threads).run_on)
+        self._linked = [arrays[x] if isinstance(x, int) else x for x in program.linked]
         self._addresses = _words([_address(item) for item in self._linked])
         process = runtime()
         self._run = process.run_on_arrays
@@ -98,6 +100,11 @@ class LoadedProgram:
             raise take_failure(status)
         return tuple(results)
 
+    def run_on(self, buffers: Sequence[Array]) -> None:
+        """Run on a buffer for each parameter and then for each result, which are not checked."""
+        if status := self._run(self.address, tuple(buffers)):
+            raise take_failure(status)
+
     def _misfit(self, arguments: Sequence[Array], argument: object, size: int) -> ArgumentError:
         at = next(
             at for at, x in enumerate(arguments) if x is argument and self._param_bytes[at] == size
@@ -128,10 +135,6 @@ def _empty_aligned(shape: tuple[int, ...], dtype: np.dtype[np.generic], size: in
     memory = np.empty(size + ALIGNMENT, np.uint8)
     address = ctypes.addressof(ctypes.c_char.from_buffer(memory.data))
     return np.ndarray(shape, dtype, memory, -address % ALIGNMENT)
-
-
-def _linkable(item: Array | ForeignFunction) -> Array | ForeignFunction:
-    return item if isinstance(item, ForeignFunction) else np.require(item, requirements=("C", "A"))
 
 
 def _address(item: Array | ForeignFunction) -> int:

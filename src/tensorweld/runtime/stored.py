@@ -1,6 +1,7 @@
-"""A compiled program as bytes: a line of JSON, then its objects and constants.
+"""A compiled program as bytes: a line of JSON, then its objects, constants and makers.
 
-Nothing in it is particular to a process. LAPACK's routines go by name and callbacks by number.
+Nothing in it is particular to a process. Weights and LAPACK's routines go by name, and callbacks
+by number.
 """
 
 from __future__ import annotations
@@ -14,8 +15,8 @@ from typing import Any
 import numpy as np
 
 from tensorweld.ir.outside import ForeignFunction, HostFunction, checked_function, lapack_routine
-from tensorweld.ir.types import DTYPES, ORDER, TOKEN, TensorType
-from tensorweld.runtime.abi import ALIGNMENT, NativeProgram, Stats
+from tensorweld.ir.types import DTYPES, ORDER, TOKEN, Array, TensorType
+from tensorweld.runtime.abi import ALIGNMENT, Fixed, NativeProgram, Prepared, Stats
 
 _DTYPES = DTYPES | {token.dtype.name: token.dtype for token in (ORDER, TOKEN)}
 _PLAIN_FIELDS = "arena_bytes", "scratch_bytes", "flushes_subnormals"
@@ -31,7 +32,7 @@ def decode_types(encoded: Iterable[Any]) -> tuple[TensorType, ...]:
 
 def to_bytes(program: NativeProgram, limit: int) -> bytes | None:
     """None if its constants pass the limit, or it calls code that cannot be found again."""
-    arrays = [item for item in program.linked if not isinstance(item, ForeignFunction)]
+    arrays = [x.array for x in program.data if isinstance(x, Fixed) and x.name is None]
     if sum(array.nbytes for array in arrays) > limit:
         return None
     if any(function.callback is None for function in program.host_functions):
@@ -42,29 +43,52 @@ def to_bytes(program: NativeProgram, limit: int) -> bytes | None:
         "aliases": program.aliases,
         "stats": dataclasses.astuple(program.stats),
         "objects": [len(code) for code in program.objects],
-        "linked": [x.name if isinstance(x, ForeignFunction) else x.nbytes for x in program.linked],
+        "linked": [x.name if isinstance(x, ForeignFunction) else x for x in program.linked],
+        "data": list(map(_encode_item, program.data)),
+        "makers": len(program.makers),
         "callbacks": [
             [f.name, f.callback, _encode_signature(f.operand_types, f.result_types)]
             for f in program.host_functions
         ],
     }
     blobs = [*program.objects, *(array.tobytes() for array in arrays)]
+    blobs += [to_bytes(maker, limit) or b"" for maker in program.makers]
     return b"".join([json.dumps(header, default=int).encode(), b"\n", *blobs])
+
+
+def _encode_item(item: Fixed | Prepared) -> Prepared | str | int:
+    if isinstance(item, Prepared):
+        return item
+    return item.array.nbytes if item.name is None else item.name
 
 
 def _encode_signature(*lists: Sequence[TensorType]) -> list[Any]:
     return list(map(encode_types, lists))
 
 
-def from_bytes(data: bytes, callbacks: Sequence[Callable[..., Any]]) -> NativeProgram:
-    stream = io.BytesIO(data)
+def from_bytes(
+    data: bytes, callbacks: Sequence[Callable[..., Any]], weights: Callable[[str], Array] | None
+) -> NativeProgram:
+    return _read(io.BytesIO(data), callbacks, weights)
+
+
+def _read(
+    stream: io.BytesIO,
+    callbacks: Sequence[Callable[..., Any]],
+    weights: Callable[[str], Array] | None,
+) -> NativeProgram:
     header = json.loads(stream.readline())
 
-    def constant(size: int) -> Any:
-        memory = np.empty(size + ALIGNMENT, np.uint8)
-        aligned = memory[-memory.ctypes.data % ALIGNMENT :][:size]
+    def item(encoded: Any) -> Fixed | Prepared:
+        if isinstance(encoded, list):
+            return Prepared(encoded[0], tuple(encoded[1]))
+        if isinstance(encoded, str):
+            assert weights, "the program's source has weights"
+            return Fixed(weights(encoded), encoded)
+        memory = np.empty(encoded + ALIGNMENT, np.uint8)
+        aligned = memory[-memory.ctypes.data % ALIGNMENT :][:encoded]
         stream.readinto(aligned.data)
-        return aligned
+        return Fixed(aligned)
 
     def callback(name: str, number: int, types: Any) -> HostFunction:
         operands, results = map(decode_types, types)
@@ -76,10 +100,9 @@ def from_bytes(data: bytes, callbacks: Sequence[Callable[..., Any]]) -> NativePr
         params,
         results,
         objects=tuple(map(stream.read, header["objects"])),
-        linked=tuple(
-            lapack_routine(item) if isinstance(item, str) else constant(item)
-            for item in header["linked"]
-        ),
+        linked=tuple(lapack_routine(x) if isinstance(x, str) else x for x in header["linked"]),
+        data=tuple(map(item, header["data"])),
+        makers=tuple(_read(stream, (), None) for _ in range(header["makers"])),
         host_functions=tuple(callback(*entry) for entry in header["callbacks"]),
         aliases=tuple(map(tuple, header["aliases"])),
         stats=Stats(*header["stats"]),

@@ -34,7 +34,7 @@ def pack_operands(block: Block, target: Target, varying: set[Tensor] | None = No
     """`varying` is set in a loop's body. Packing that needs none of it moves out of the loop."""
 
     def is_invariant(tensor: Tensor) -> bool:
-        return varying is not None and tensor not in varying
+        return tensor.is_fixed or (varying is not None and tensor not in varying)
 
     steps: list[Step] = []
     for step in block.steps:

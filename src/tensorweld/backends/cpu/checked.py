@@ -10,8 +10,6 @@ import ctypes
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
-import numpy as np
-
 from tensorweld.backends.cpu import tasks
 from tensorweld.backends.cpu.instrumenting import Guarded, Instrumenter, Sites, checkers, field_of
 from tensorweld.backends.cpu.nests import NestEmitter
@@ -108,13 +106,14 @@ class CheckedEmitter(ProgramEmitter):
             tasks.emit_copy(self._out, super()._locate(slot), self._memory(slot), size)
         self._stop_if_failed()
         if is_main:
-            self.linked[self._table_link] = self._sites.table()
+            self._table.contents = self._sites.table()
 
     def _begin(self) -> None:
-        out, self._table_link = self._out, len(self.linked)
+        out, self._table = self._out, Tensor((), I64)  # its contents are known only at the end
         _poison(out, ARENA, Guarded(Tensor((), I64), "", self._shadow, self._shadow))
         _fill(out, self._record, 0, _FAULT.nbytes)
-        links = {"sites": np.zeros(0), **{function.name: function for function in checkers()}}
+        links: dict[str, Tensor | ops.ForeignFunction] = {x.name: x for x in checkers()}
+        links["sites"] = self._table
         for name, thing in links.items():
             out.add(f"store {self._link(thing)}, {field_of(out, self._record, name)}")
         self._instrumenter = Instrumenter(out, self._record, self._sites)

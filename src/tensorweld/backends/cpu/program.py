@@ -20,10 +20,9 @@ from tensorweld.ir import ops
 from tensorweld.ir.fingerprints import fingerprint
 from tensorweld.ir.scalars import Tensor
 from tensorweld.ir.steps import Block, Branch, Call, Kernel, Loop
-from tensorweld.ir.types import Array
 from tensorweld.memory.arena import place_scratch
 from tensorweld.memory.bufferize import Bufferized
-from tensorweld.memory.slots import SMALL, Copy, Home, Slot, Swap
+from tensorweld.memory.slots import Copy, Home, Slot, Swap
 from tensorweld.runtime import abi
 from tensorweld.schedule.target import Target
 from tensorweld.schedule.tasks import to_tasks
@@ -37,9 +36,9 @@ _THREADED_SORT = 2048
 class ProgramEmitter:
     def __init__(self, program: Bufferized, arena_bytes: int, target: Target) -> None:
         self.scratch_bytes = 0
-        self.linked: list[Array | ops.ForeignFunction] = []
+        self.linked: list[Tensor | ops.ForeignFunction] = []
         self.host_functions: list[ops.HostFunction] = []
-        self.program, self.arena_bytes, self._target = program, arena_bytes, target
+        self.program, self.arena_bytes, self.target = program, arena_bytes, target
         self._out = out = FunctionText(ModuleText(target))
         self._scratch = out.address(ARENA, "i8", arena_bytes)
         self._links = out.load_pointer(_CONTEXT, abi.Context.LINKED)
@@ -56,13 +55,13 @@ class ProgramEmitter:
         out.module.include(f"define i32 @{abi.ENTRY}{signature}{out.body()}")
         return str(out.module)
 
-    def _link(self, thing: Array | ops.ForeignFunction) -> Register:
+    def _link(self, thing: Tensor | ops.ForeignFunction) -> Register:
         self.linked.append(thing)
         return self._out.load_pointer(self._links, len(self.linked) - 1)
 
     def _locate(self, slot: Slot) -> Register:
         """The slot's memory or, if that changes, a cell that points to it."""
-        out, contents = self._out, slot.tensor.contents
+        out, contents = self._out, slot.tensor.folded
         if not slot.nbytes:
             return literal("ptr", "null")
         if slot.home is Home.ARGUMENT:
@@ -72,8 +71,8 @@ class ProgramEmitter:
             return out.reserve(
                 f"[{slot.tensor.size} x {memory_type(slot.tensor.dtype)}]", alignment
             )
-        if contents is not None:
-            return out.module.table(contents) if slot.nbytes <= SMALL else self._link(contents)
+        if slot.home is Home.CONSTANT:
+            return self._link(slot.tensor) if contents is None else out.module.table(contents)
         memory = out.address(ARENA, "i8", slot.position)
         if not slot.is_swapped:
             return memory
@@ -112,7 +111,7 @@ class ProgramEmitter:
     def _kernel(self, kernel: Kernel) -> None:
         nests = self._nests(kernel)
         if not kernel.cuts and all(s.points <= _INLINED_POINTS for s in kernel.stages):
-            code = to_tasks(kernel, self._target)
+            code = to_tasks(kernel, self.target)
             nests(self._out, self._pointer).run_tasks(code, literal("i64", 0), literal("i64", 1))
             return
         key, tensors, _ = fingerprint(kernel)
@@ -120,7 +119,7 @@ class ProgramEmitter:
         if not (function := self._functions.get((key, nests))):
             scratch, nbytes = place_scratch(kernel)
             self.scratch_bytes = max(self.scratch_bytes, nbytes)
-            code = to_tasks(kernel, self._target)
+            code = to_tasks(kernel, self.target)
             function = tasks.kernel_function(self._out.module, code, buffers, scratch, nests)
             self._functions[key, nests] = function
         self._launch(function, [*map(self._pointer, buffers)], kernel.is_threaded)
@@ -201,7 +200,7 @@ class ProgramEmitter:
             self._launch(function, pointers, is_threaded=op.re.size >= _THREADED_FFT)
         elif size := op.keys[0].size:
             dtypes, length = tuple(key.dtype for key in op.keys), op.keys[0].shape[-1]
-            routine = sort_routine(dtypes, length, op.keep, self._target.vector_bytes)
+            routine = sort_routine(dtypes, length, op.keep, self.target.vector_bytes)
             out.module.include(routine.llvm)
             aligned = -(-routine.scratch_bytes // abi.ALIGNMENT) * abi.ALIGNMENT
             self.scratch_bytes = max(self.scratch_bytes, aligned)

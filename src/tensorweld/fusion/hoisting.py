@@ -1,0 +1,68 @@
+"""Takes work on weights alone out of a program, to be done once when it is loaded."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from dataclasses import replace
+
+from tensorweld.ir.decisions import Way, allows
+from tensorweld.ir.fingerprints import fingerprint
+from tensorweld.ir.kernel import Stage
+from tensorweld.ir.scalars import Tensor
+from tensorweld.ir.steps import Block, Kernel, Program
+
+_WORTH_HOISTING = 1 << 16
+_MOST_GROWTH = 8
+
+
+def hoist_fixed(block: Block) -> Block:
+    """Each kernel still has one stage. The tensors that were hoisted get `makers`."""
+    writers = Counter(tensor for step in block.steps for tensor in step.writes)
+    found: dict[Tensor, list[Stage]] = defaultdict(list)
+    for step in block.steps:
+        # A tensor in pieces is hoisted only with all its writers, so they must write no other.
+        is_whole = len(step.writes) == 1 or all(writers[tensor] == 1 for tensor in step.writes)
+        if isinstance(step, Kernel) and is_whole and _is_fixed(step) and allows(Way.PREPARE, step):
+            for tensor in step.writes:
+                writes = tuple(w for w in step.stages[0].writes if w.tensor is tensor)
+                found[tensor].append(replace(step.stages[0], writes=writes))
+                if len(found[tensor]) == writers[tensor]:
+                    tensor.makers = tuple(found[tensor])
+    kept = (step for step in block.steps if not any(tensor.makers for tensor in step.writes))
+    steps = (step.with_blocks([*map(hoist_fixed, step.blocks)]) for step in kept)
+    return Block(tuple(steps), block.results)
+
+
+def _is_fixed(kernel: Kernel) -> bool:
+    """Small constants are left to the rules, and nothing may outgrow its sources by much."""
+    if kernel.consumes or not all(tensor.is_fixed for tensor in kernel.uses):
+        return False
+    read, written = (sum(x.nbytes for x in tensors) for tensors in (kernel.uses, kernel.writes))
+    is_large = read >= _WORTH_HOISTING or any(x.name or x.makers for x in kernel.uses)
+    return is_large and written <= _MOST_GROWTH * read
+
+
+class FixedTensors:
+    """Some fixed tensors and all that they are made from, sources first."""
+
+    def __init__(self, tensors: Iterable[Tensor]) -> None:
+        self.positions: dict[Tensor, int] = {}
+        self.makers: list[Program] = []
+        """Tensors that are made alike share one."""
+        self.recipes: dict[Tensor, tuple[int, tuple[int, ...]]] = {}
+        """For each hoisted tensor, the positions of its maker and of that one's arguments."""
+        numbers: dict[str, int] = {}
+        pending = list(tensors)[::-1]
+        while pending:
+            if (tensor := pending.pop()).makers and tensor not in self.positions:
+                key, touched, _ = fingerprint(Kernel(tensor.makers))
+                sources = tuple(x for x in touched if x is not tensor)
+                if waiting := [x for x in sources if x not in self.positions]:
+                    pending += [tensor, *waiting]
+                    continue
+                if numbers.setdefault(key, len(numbers)) == len(self.makers):
+                    kernels = tuple(Kernel((stage,)) for stage in tensor.makers)
+                    self.makers.append(Program(sources, Block(kernels, (tensor,))))
+                self.recipes[tensor] = numbers[key], tuple(self.positions[x] for x in sources)
+            self.positions.setdefault(tensor, len(self.positions))
