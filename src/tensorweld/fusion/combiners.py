@@ -41,7 +41,7 @@ def may_reorder(monoid: type[ops.Binary], dtype: DType, numerics: Numerics) -> b
     return numerics.reorders or not dtype.is_float or monoid in (ops.Max, ops.Min)
 
 
-def _pick_extreme(direction: str, a: Value, i: Value, b: Value, j: Value) -> tuple[Value, Value]:
+def pick_extreme(direction: str, a: Value, i: Value, b: Value, j: Value) -> tuple[Value, Value]:
     """The better of two values, NaN being best, with ties going to the lower position."""
     beats, ties = a > b if direction == "GT" else a < b, a.eq(b)
     if a.dtype.is_float:
@@ -79,7 +79,7 @@ def as_arg_extreme(body: Region) -> Region | None:
         return np.array([x.astype(np.float64) for x in evaluate_each(region, *inputs)])
 
     for direction in ("GT", "LT"):
-        symmetric = Region.of(body.params, functools.partial(_pick_extreme, direction))
+        symmetric = Region.of(body.params, functools.partial(pick_extreme, direction))
         if np.array_equal(table(body), table(symmetric), equal_nan=True):
             return symmetric
     return None

@@ -1,0 +1,113 @@
+"""Times ONNX models on tensorweld and ONNX Runtime, and checks that the two agree.
+
+    python benchmarks/onnx_bench.py [--resnets FOLDER] [--only WORD] [--threads 2] [--rounds 7]
+
+MiniLM comes from the Hugging Face hub, and `export_resnets.py` writes the ResNets. The two engines
+take turns, with a pause in which the other's workers stop spinning. A time is the median over the
+rounds of each round's median. The exit status is 1 if any result disagrees.
+"""
+
+import argparse
+import functools
+import os
+import statistics
+import sys
+import time
+from pathlib import Path
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
+import numpy as np
+import onnxruntime
+from huggingface_hub import hf_hub_download
+
+import tensorweld as tw
+
+MINILM = "Xenova/all-MiniLM-L6-v2"
+TEXT_SHAPES = (1, 16), (1, 128), (1, 512), (8, 32), (8, 128), (32, 64)
+IMAGE_BATCHES = 1, 8
+FLOAT_TOLERANCE = 1e-4
+# A last-bit difference can move a dynamically quantized value to the next integer, and later
+# layers spread that. ONNX Runtime's optimization levels differ from each other in the same way.
+QUANTIZED_TOLERANCE = 0.1
+ROUND_SECONDS = 0.15
+PAUSE_SECONDS = 0.06
+
+
+def tokens(batch, length):
+    """Random words, with each row after the first padded a little more."""
+    ids = np.random.default_rng(0).integers(1000, 30000, (batch, length))
+    mask = np.arange(length) < length - np.arange(batch)[:, None] % (length // 2)
+    return {
+        "input_ids": ids * mask,
+        "attention_mask": mask.astype(np.int64),
+        "token_type_ids": np.zeros_like(ids),
+    }
+
+
+def images(batch):
+    return {"images": np.random.default_rng(0).standard_normal((batch, 3, 224, 224), np.float32)}
+
+
+def cases(resnets):
+    """Each case's name, a function that finds its model, its inputs and its tolerance."""
+    for name, file, tolerance in (
+        ("minilm", "model", FLOAT_TOLERANCE),
+        ("minilm-int8", "model_quantized", QUANTIZED_TOLERANCE),
+    ):
+        find = functools.partial(hf_hub_download, MINILM, f"onnx/{file}.onnx")
+        for batch, length in TEXT_SHAPES:
+            yield f"{name} {batch}x{length}", find, tokens(batch, length), tolerance
+    for path in sorted(resnets.glob("resnet*.onnx")) if resnets else ():
+        for batch in IMAGE_BATCHES:
+            yield f"{path.stem} {batch}", path.__str__, images(batch), FLOAT_TOLERANCE
+
+
+@functools.lru_cache(maxsize=1)
+def sessions(path, threads):
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    peer = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    return tw.onnx.InferenceSession(path, threads=threads), peer
+
+
+def one_round(session, feeds):
+    time.sleep(PAUSE_SECONDS)
+    times, end = [], time.perf_counter() + ROUND_SECONDS
+    while len(times) < 3 or time.perf_counter() < end:
+        start = time.perf_counter()
+        session.run(None, feeds)
+        times.append(time.perf_counter() - start)
+    return statistics.median(times)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("--resnets", type=Path, help="the folder that export_resnets.py filled")
+    parser.add_argument("--only", action="append", help="run the cases whose names start so")
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=7)
+    arguments = parser.parse_args()
+    print("| Model and batch | tensorweld ms | ONNX Runtime ms | Speedup | Error | First call s |")
+    print("|---|---|---|---|---|---|")
+    agree = True
+    for name, find, feeds, tolerance in cases(arguments.resnets):
+        if not name.startswith(tuple(arguments.only or [""])):
+            continue
+        both = sessions(find(), arguments.threads)
+        start = time.perf_counter()
+        found = both[0].run(None, feeds)[0]
+        first_call = time.perf_counter() - start
+        wanted = both[1].run(None, feeds)[0]
+        error = np.linalg.norm(found - wanted) / np.linalg.norm(wanted)
+        agree &= bool(error <= tolerance)
+        rounds = [[one_round(session, feeds) for session in both] for _ in range(arguments.rounds)]
+        ours, theirs = (statistics.median(times) * 1e3 for times in zip(*rounds))
+        verdict = f"{error:.1e}" + ("" if error <= tolerance else " WRONG")
+        figures = f"{ours:.2f} | {theirs:.2f} | {theirs / ours:.2f}x | {verdict} | {first_call:.1f}"
+        print(f"| {name} | {figures} |", flush=True)
+    return 0 if agree else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

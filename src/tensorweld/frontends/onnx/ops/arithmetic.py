@@ -1,0 +1,118 @@
+"""Elementwise arithmetic, logic and comparison."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+
+from tensorweld.frontends.layers.norms import widened
+from tensorweld.frontends.onnx.broadcasting import stretched, together
+from tensorweld.frontends.onnx.op import Op
+from tensorweld.frontends.onnx.table import imports
+from tensorweld.ir import ops
+from tensorweld.ir.node import Value
+from tensorweld.ir.types import BOOL, F64
+
+_SAME: dict[str, Callable[..., Value]] = {
+    "Abs": ops.Abs, "Add": ops.Add, "And": ops.And, "BitwiseAnd": ops.And, "BitwiseNot": ops.Not,
+    "BitwiseOr": ops.Or, "BitwiseXor": ops.Xor, "Cos": ops.Cos, "Div": ops.Div, "Exp": ops.Exp,
+    "Expm1": ops.Expm1, "Log": ops.Log, "Log1p": ops.Log1p, "Mul": ops.Mul, "Neg": ops.Neg,
+    "Not": ops.Not, "Or": ops.Or, "Sigmoid": ops.Logistic, "Sign": ops.Sign, "Sin": ops.Sin,
+    "Sqrt": ops.Sqrt, "Sub": ops.Sub, "Tan": ops.Tan, "Tanh": ops.Tanh, "Where": ops.Select,
+    "Xor": ops.Xor,
+}  # fmt: skip
+_ROUNDING = {"Ceil": ops.Ceil, "Floor": ops.Floor, "Round": ops.RoundEven}
+_VARIADIC = {"Max": ops.Max, "Min": ops.Min, "Sum": ops.Add}
+_DIRECTIONS = {
+    "Equal": "EQ", "Greater": "GT", "GreaterOrEqual": "GE", "Less": "LT", "LessOrEqual": "LE",
+}  # fmt: skip
+
+
+@imports(*_SAME)
+def same_op(op: Op) -> Value:
+    return _SAME[op.type](*together(*op.inputs))
+
+
+@imports(*_ROUNDING)
+def rounding(op: Op) -> Value:
+    x = op.input(0)
+    return x if x.dtype.is_integer else _ROUNDING[op.type](x)
+
+
+@imports(*_VARIADIC)
+def variadic(op: Op) -> Value:
+    return functools.reduce(_VARIADIC[op.type], together(*op.inputs))
+
+
+@imports("Mean")
+def mean(op: Op) -> Value:
+    xs = together(*op.inputs)
+    return ops.convert(functools.reduce(ops.Add, map(widened, xs)) / len(xs), xs[0].dtype)
+
+
+@imports(*_DIRECTIONS)
+def compare(op: Op) -> Value:
+    x, y = together(*op.inputs)
+    return ops.Compare(x, y, _DIRECTIONS[op.type])
+
+
+@imports("Reciprocal")
+def reciprocal(op: Op) -> Value:
+    return 1 / op.input(0)
+
+
+@imports("Pow")
+def power(op: Op) -> Value:
+    x, y = together(*op.inputs)
+    common = F64 if x.dtype.is_integer and y.dtype.is_float else x.dtype
+    if x.dtype is not y.dtype and x.dtype.is_narrow:
+        common = widened(x).dtype
+    return ops.convert(ops.Pow(ops.convert(x, common), ops.convert(y, common)), x.dtype)
+
+
+def with_sign_of(sign: Value, size: Value) -> Value:
+    """`size`, which is not negative, with the sign bit of another float."""
+    return ops.where(ops.bitcast(sign, sign.dtype.signed) < 0, -size, size)
+
+
+@imports("Mod")
+def modulo(op: Op) -> Value:
+    x, y = together(*op.inputs)
+    rest: Value = ops.Rem(x, y)
+    if op["fmod"] or not (x.dtype.is_signed or x.dtype.is_float):
+        return rest
+    rest = ops.where(rest.ne(0) & (rest < 0).ne(y < 0), rest + y, rest)
+    return with_sign_of(y, ops.Abs(rest)) if x.dtype.is_float else rest
+
+
+@imports("BitShift")
+def bit_shift(op: Op) -> Value:
+    x, count = together(*op.inputs)
+    op.require(op["direction"] in ("LEFT", "RIGHT"), "the direction must be LEFT or RIGHT")
+    return x << count if op["direction"] == "LEFT" else x >> count
+
+
+@imports("Clip")
+def clip(op: Op) -> Value:
+    x = op.input(0)
+    for at, name, bound_by in ((1, "min", ops.Max), (2, "max", ops.Min)):
+        if (bound := op.optional(at)) is not None:
+            x = bound_by(x, stretched(bound, x.shape))
+        elif name in op.attributes:
+            x = bound_by(x, ops.splat(op[name], x.type))
+    return x
+
+
+@imports("IsNaN")
+def is_nan(op: Op) -> Value:
+    return op.input(0).ne(op.input(0))
+
+
+@imports("IsInf")
+def is_infinite(op: Op) -> Value:
+    x = widened(op.input(0))
+    found: Value = ops.full(x.shape, False, BOOL)
+    for name, infinity in (("detect_negative", -math.inf), ("detect_positive", math.inf)):
+        found = found | x.eq(infinity) if op[name] else found
+    return found

@@ -1,0 +1,116 @@
+"""Softmax, and normalization by statistics of the data."""
+
+from __future__ import annotations
+
+import math
+
+from tensorweld.frontends.layers.norms import normalize, scale_and_shift, widened
+from tensorweld.frontends.onnx import folds
+from tensorweld.frontends.onnx.broadcasting import stretched
+from tensorweld.frontends.onnx.folds import fold, spread
+from tensorweld.frontends.onnx.op import Op
+from tensorweld.frontends.onnx.table import imports
+from tensorweld.ir import ops
+from tensorweld.ir.node import Value
+from tensorweld.ir.types import F32, F64
+from tensorweld.legalize.tensors import iota
+
+
+def _rows(op: Op) -> tuple[Value, int]:
+    """The input and its axis. Before opset 13, that stands for all the axes from it on."""
+    x = op.input(0)
+    axis = op.axis(op["axis"], x.rank)
+    if op.opset < 13:
+        x = ops.reshape(x, (*x.shape[:axis], math.prod(x.shape[axis:])))
+    return widened(x), axis
+
+
+def _like_input(op: Op, y: Value) -> Value:
+    return ops.reshape(ops.convert(y, op.input(0).dtype), op.input(0).shape)
+
+
+@imports("Softmax", "LogSoftmax")
+def softmax(op: Op) -> Value:
+    x, axis = _rows(op)
+    x -= spread(fold(ops.Max, x, [axis]), [axis], x)
+    total = fold(ops.Add, ops.Exp(x), [axis])
+    if op.type == "LogSoftmax":
+        return _like_input(op, x - spread(ops.Log(total), [axis], x))
+    return _like_input(op, ops.Exp(x) * spread(1 / total, [axis], x))
+
+
+@imports("Hardmax")
+def hardmax(op: Op) -> Value:
+    x, axis = _rows(op)
+    first = folds.place_of_extreme(ops.Max, x, axis)
+    return _like_input(op, iota(x.shape, axis, first.dtype).eq(spread(first, [axis], x)))
+
+
+@imports("LayerNormalization", "RMSNormalization")
+def layer_normalization(op: Op) -> list[Value]:
+    x, gain, bias = op.input(0), op.input(1), op.optional(2)
+    axis, stash = op.axis(op["axis"], x.rank), op.dtype("stash_type", F32)
+    centres = op.type == "LayerNormalization"
+    wide = ops.convert(x, F64) if stash is F64 else x
+    value, *statistics = normalize(wide, op["epsilon"], centres=centres, axis=axis)
+    y = scale_and_shift(value, stretched(gain, x.shape), bias and stretched(bias, x.shape))
+    kept = (folds.with_unit_axes(s, range(axis, x.rank), x) for s in statistics)
+    return [ops.convert(y, gain.dtype), *(ops.convert(s, stash) for s in kept)]
+
+
+def _per_channel(op: Op, values: Value, like: Value) -> Value:
+    """Their axes are the ones after the batch."""
+    fits = values.rank and values.shape == like.shape[1 : values.rank + 1]
+    op.require(fits, f"{values.type} does not fit the channels of {like.type}")
+    return ops.broadcast(ops.convert(values, like.dtype), like.shape, range(1, values.rank + 1))
+
+
+@imports("BatchNormalization")
+def batch_normalization(op: Op) -> list[Value]:
+    x = widened(op.input(0))
+    x = x if x.rank > 1 else ops.reshape(x, (x.size, 1))
+    gain, bias, mean, variance = (ops.convert(op.input(at), x.dtype) for at in range(1, 5))
+    updated = []
+    if op.get("training_mode", any(map(op.wants, range(1, op.output_count)))):
+        axes, momentum = (0, *range(mean.rank + 1, x.rank)), op["momentum"]
+        own_mean = folds.mean(x, axes)
+        x -= spread(own_mean, axes, x)
+        own_variance = folds.mean(x * x, axes)
+        for old, new in ((mean, own_mean), (variance, own_variance)):
+            updated.append(ops.convert(old * momentum + new * (1 - momentum), op.input(3).dtype))
+        mean, variance = ops.splat(0, mean.type), own_variance
+    scale = gain / ops.Sqrt(variance + op["epsilon"])
+    y = x * _per_channel(op, scale, x) + _per_channel(op, bias - mean * scale, x)
+    return [_like_input(op, y), *updated]
+
+
+@imports("InstanceNormalization", "GroupNormalization")
+def group_normalization(op: Op) -> Value:
+    x = op.input(0)
+    batch, channels, *space = x.shape
+    groups = op.get("num_groups", channels)
+    op.require(groups > 0 and channels % groups == 0, f"{channels} channels in {groups} groups")
+    y = ops.reshape(x, (batch, groups, channels // groups, *space))
+    y = normalize(y, op["epsilon"], centres=True, axis=2).value
+    if op.type == "InstanceNormalization" or op.opset >= 21:  # Earlier, a group had one scale.
+        y = ops.reshape(y, x.shape)
+    return _like_input(op, y * _per_channel(op, op.input(1), y) + _per_channel(op, op.input(2), y))
+
+
+@imports("LRN")
+def local_response_normalization(op: Op) -> Value:
+    x, size = widened(op.input(0)), op["size"]
+    window = [ops.WindowAxis(1)] * x.rank
+    window[1] = ops.WindowAxis(size, low=(size - 1) // 2, high=size // 2)
+    base = folds.sliding(ops.Add, x * x, window) * (op["alpha"] / size) + op["bias"]
+    return _like_input(op, x * ops.Pow(base, ops.splat(-op["beta"], x.type)))
+
+
+@imports("LpNormalization")
+def lp_normalization(op: Op) -> Value:
+    x = widened(op.input(0))
+    axes = [op.axis(op["axis"], x.rank)]
+    op.require(op["p"] in (1, 2), "p must be 1 or 2")
+    norm = fold(ops.Add, ops.Abs(x), axes) if op["p"] == 1 else ops.Sqrt(fold(ops.Add, x * x, axes))
+    norm = spread(norm, axes, x)
+    return _like_input(op, ops.where(norm.eq(0), 0, x / norm))

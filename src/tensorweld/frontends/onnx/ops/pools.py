@@ -1,0 +1,94 @@
+"""Pooling over windows of an image."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from tensorweld.frontends.layers.norms import widened
+from tensorweld.frontends.onnx import folds
+from tensorweld.frontends.onnx.op import Op
+from tensorweld.frontends.onnx.table import imports
+from tensorweld.frontends.onnx.windows import Window, stated_window, window_over
+from tensorweld.ir import ops
+from tensorweld.ir.node import Value
+from tensorweld.ir.ops.shape import dilated
+from tensorweld.ir.region import Region, scalar_parameters
+from tensorweld.ir.types import I64
+from tensorweld.legalize.tensors import flat_positions
+
+
+def _windows(op: Op, x: Value) -> tuple[Window, Window]:
+    """On all axes of x: the window as stated, and with the padding that `ceil_mode` adds."""
+    sizes = x.shape[2:] if op.type.startswith("Global") else op["kernel_shape"]
+    stated = (ops.WindowAxis(1),) * 2 + window_over(op, x.shape[2:], sizes)
+    if not op.get("ceil_mode") or op["auto_pad"].startswith("SAME"):
+        return stated, stated
+    whole = []
+    for w, extent in zip(stated, x.shape):
+        span = dilated(w.size, w.dilation)
+        last = -((span - w.low - extent - w.high) // w.stride) * w.stride
+        last -= w.stride * (last >= w.low + extent)  # No window starts in the padding at the end.
+        whole.append(w._replace(high=last + span - w.low - extent))
+    return stated, tuple(whole)
+
+
+def _pooled(op: Op, monoid: type[ops.Binary], x: Value) -> Value:
+    if op.type.startswith("Global"):
+        axes = range(2, x.rank)
+        return folds.with_unit_axes(folds.fold(monoid, x, axes), axes, x)
+    return folds.sliding(monoid, x, _windows(op, x)[1])
+
+
+@imports("MaxPool", "GlobalMaxPool")
+def max_pool(op: Op) -> list[Value]:
+    x = op.input(0)
+    if not op.wants(1):
+        return [_pooled(op, ops.Max, x)]
+    choice = folds.choosing(ops.Max, x, flat_positions(x.shape))
+    best, place = ops.ReduceWindow(*choice, _windows(op, x)[1]).results
+    if op["storage_order"]:  # Within an image, the first axis moves fastest.
+        rest, place = place, ops.splat(0, place.type)
+        for extent in reversed(x.shape[2:]):
+            place, rest = place * extent + ops.Rem(rest, ops.splat(extent, rest.type)), rest / extent
+        place += rest * math.prod(x.shape[2:])
+    return [best, ops.convert(place, I64)]
+
+
+@imports("GlobalAveragePool")
+def global_average_pool(op: Op) -> Value:
+    x = op.input(0)
+    return ops.convert(_pooled(op, ops.Add, widened(x)) / math.prod(x.shape[2:]), x.dtype)
+
+
+@imports("AveragePool")
+def average_pool(op: Op) -> Value:
+    x = op.input(0)
+    total, counts = _pooled(op, ops.Add, widened(x)), np.ones((), np.int64)
+    for w, extent, steps in list(zip(_windows(op, x)[0], x.shape, total.shape))[2:]:
+        low, high = (-w.low, extent + w.high) if op.get("count_include_pad") else (0, extent)
+        places = np.add.outer(np.arange(steps) * w.stride - w.low, np.arange(w.size) * w.dilation)
+        counts = np.multiply.outer(counts, ((places >= low) & (places < high)).sum(1))
+    divisors = ops.constant(counts.astype(total.dtype.numpy))
+    return ops.convert(total / ops.broadcast(divisors, total.shape), x.dtype)
+
+
+@imports("LpPool", "GlobalLpPool")
+def lp_pool(op: Op) -> Value:
+    x, p = widened(op.input(0)), op["p"]
+    total = _pooled(op, ops.Add, ops.Pow(ops.Abs(x), ops.splat(p, x.type)))
+    return ops.convert(ops.Pow(total, ops.splat(1 / p, total.type)), op.input(0).dtype)
+
+
+@imports("MaxUnpool")
+def max_unpool(op: Op) -> Value:
+    x, places = op.input(0), op.input(1)
+    op.require(places.shape == x.shape, f"{places.type} are no indices for {x.type}")
+    window = zip(stated_window(op, op["kernel_shape"]), x.shape[2:], strict=True)
+    extents = ((n - 1) * w.stride + w.size - w.low - w.high for w, n in window)
+    shape = op.ints(2) or (*x.shape[:2], *extents)
+    overwrite = Region.of(scalar_parameters([x.dtype] * 2), lambda old, new: new)
+    flat = (ops.reshape(y, [x.size]) for y in (places, x))
+    zeros = ops.full([math.prod(shape)], 0, x.dtype)
+    return ops.reshape(folds.scattered(overwrite, zeros, *flat), shape)

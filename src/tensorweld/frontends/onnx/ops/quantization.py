@@ -1,0 +1,129 @@
+"""Linear quantization, and products of quantized tensors."""
+
+from __future__ import annotations
+
+from tensorweld.frontends.layers.norms import widened
+from tensorweld.frontends.layers.packing import per_element
+from tensorweld.frontends.onnx.broadcasting import along, stretched
+from tensorweld.frontends.onnx.folds import fold
+from tensorweld.frontends.onnx.op import Op
+from tensorweld.frontends.onnx.ops.casts import to_small_float
+from tensorweld.frontends.onnx.products import matmul
+from tensorweld.frontends.onnx.table import imports
+from tensorweld.frontends.onnx.windows import convolve, window_over
+from tensorweld.ir import ops
+from tensorweld.ir.node import Value
+from tensorweld.ir.types import F32, I32, U8, DType
+
+
+def _for_each_element(op: Op, values: Value, x: Value) -> Value:
+    """Scales or zero points, which are for the whole tensor, for slices of it, or for blocks."""
+    if values.size == 1:
+        return along(values, 0, x.shape)
+    axis, block = op.axis(op.get("axis", 1), x.rank), op.get("block_size")
+    wanted = [x.shape[axis]]
+    if block:
+        wanted = [-(-n // block) if a == axis else n for a, n in enumerate(x.shape)]
+    op.require(list(values.shape) == wanted, f"{values.type} must have the shape {wanted}")
+    return per_element(values, axis, block, x.shape[axis]) if block else along(values, axis, x.shape)
+
+
+def _rounded(x: Value, zero: Value | None, dtype: DType) -> Value:
+    """The nearest integer, moved by the zero point, and kept in the type's range."""
+    x = ops.RoundEven(x) if zero is None else ops.RoundEven(x) + ops.convert(zero, x.dtype)
+    return ops.convert(x, dtype)
+
+
+@imports("QuantizeLinear")
+def quantize(op: Op) -> Value:
+    x, scale, zero = op.input(0), op.input(1), op.optional(2)
+    dtype = op.dtype("output_dtype", U8) if zero is None else zero.dtype
+    precision = op.dtype("precision", scale.dtype if scale.dtype.bits > 8 else F32)
+    precision = precision if precision.is_float else F32
+    ratio = ops.convert(x, precision) / _for_each_element(op, ops.convert(scale, precision), x)
+    ratio, zero = widened(ratio), zero and _for_each_element(op, zero, x)
+    if dtype.is_integer:
+        return _rounded(ratio, zero, dtype)
+    if zero is not None:
+        ratio += ops.convert(zero, ratio.dtype)
+    return to_small_float(ratio, dtype, op["saturate"])
+
+
+@imports("DequantizeLinear")
+def dequantize(op: Op) -> Value:
+    x, scale, zero = op.input(0), op.input(1), op.optional(2)
+    y = ops.convert(x, F32)
+    if zero is not None:
+        y -= _for_each_element(op, ops.convert(zero, F32), x)
+    y *= _for_each_element(op, ops.convert(scale, F32), x)
+    return ops.convert(y, op.dtype("output_dtype", scale.dtype))
+
+
+@imports("DynamicQuantizeLinear")
+def quantize_dynamically(op: Op) -> list[Value]:
+    x = op.input(0)
+    origin = ops.scalar(0, x.dtype)
+    low, high = (end(fold(end, x, range(x.rank)), origin) for end in (ops.Min, ops.Max))
+    scale = ops.where(high.eq(low), 1, (high - low) / 255)
+    zero = _rounded(-low / scale, None, U8)
+    y = _rounded(x / ops.broadcast(scale, x.shape), ops.broadcast(zero, x.shape), U8)
+    return [y, scale, zero]
+
+
+def _as_column(x: Value) -> Value:
+    """A vector of parameters for the left operand of a product has one for each row."""
+    return ops.reshape(x, (x.size, 1)) if x.rank == 1 else x
+
+
+def _centred(x: Value, zero: Value | None) -> Value:
+    x = ops.convert(x, I32)
+    return x if zero is None else x - stretched(ops.convert(zero, I32), x.shape)
+
+
+def _integer_product(a: Value, b: Value, a_zero: Value | None, b_zero: Value | None) -> Value:
+    return matmul(_centred(a, a_zero and _as_column(a_zero)), _centred(b, b_zero))
+
+
+@imports("MatMulInteger")
+def integer_product(op: Op) -> Value:
+    return _integer_product(op.input(0), op.input(1), op.optional(2), op.optional(3))
+
+
+def _requantized(op: Op, total: Value, left_scale: Value, right_scale: Value) -> Value:
+    """For the ops whose inputs 6 and 7 are the result's scale and zero point."""
+    scales = (ops.convert(scale, F32) for scale in (left_scale, right_scale, op.input(6)))
+    left, right, own = (stretched(scale, total.shape) for scale in scales)
+    zero = stretched(op.input(7), total.shape)
+    if not zero.dtype.is_integer:
+        raise op.unsupported(f"results of {zero.dtype} are not supported")
+    return _rounded(ops.convert(total, F32) * (left * right / own), zero, zero.dtype)
+
+
+@imports("QLinearMatMul")
+def quantized_product(op: Op) -> Value:
+    a, a_scale, a_zero, b, b_scale, b_zero, *_ = op.inputs
+    if a.dtype.is_float or b.dtype.is_float:
+        raise op.unsupported("operands of 8-bit floats are not supported")
+    return _requantized(op, _integer_product(a, b, a_zero, b_zero), _as_column(a_scale), b_scale)
+
+
+def _integer_convolution(
+    op: Op, x: Value, kernel: Value, x_zero: Value | None, kernel_zero: Value | None
+) -> Value:
+    kernel = _centred(kernel, kernel_zero and along(kernel_zero, 0, kernel.shape))
+    window = window_over(op, x.shape[2:], kernel.shape[2:])
+    return convolve(_centred(x, x_zero), kernel, window, op["group"], I32)
+
+
+@imports("ConvInteger")
+def integer_convolution(op: Op) -> Value:
+    return _integer_convolution(op, op.input(0), op.input(1), op.optional(2), op.optional(3))
+
+
+@imports("QLinearConv")
+def quantized_convolution(op: Op) -> Value:
+    x, x_scale, x_zero, kernel, kernel_scale, kernel_zero = map(op.input, range(6))
+    total = _integer_convolution(op, x, kernel, x_zero, kernel_zero)
+    if (bias := op.optional(8)) is not None:
+        total += along(bias, 1, total.shape)
+    return _requantized(op, total, x_scale, along(kernel_scale, 1, total.shape))

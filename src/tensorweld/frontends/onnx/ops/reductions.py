@@ -1,0 +1,93 @@
+"""Reductions, cumulative sums, and the places of extremes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from tensorweld.frontends.layers.norms import widened
+from tensorweld.frontends.onnx import folds
+from tensorweld.frontends.onnx.folds import fold
+from tensorweld.frontends.onnx.op import Op
+from tensorweld.frontends.onnx.table import imports
+from tensorweld.ir import ops
+from tensorweld.ir.node import Value
+from tensorweld.ir.types import F64, I64
+from tensorweld.legalize.tensors import shift
+
+
+def _as_float(x: Value) -> Value:
+    return x if x.dtype.is_float else ops.convert(x, F64)
+
+
+def _length(x: Value, axes: Sequence[int]) -> Value:
+    return ops.Sqrt(fold(ops.Add, _as_float(x) * _as_float(x), axes))
+
+
+def _log_sum_exp(x: Value, axes: Sequence[int]) -> Value:
+    x = _as_float(x)
+    top = fold(ops.Max, x, axes)
+    top = ops.where(ops.IsFinite(top), top, 0)
+    return ops.Log(fold(ops.Add, ops.Exp(x - folds.spread(top, axes, x)), axes)) + top
+
+
+_REDUCTIONS: dict[str, Callable[[Value, Sequence[int]], Value]] = {
+    "ReduceL1": lambda x, axes: fold(ops.Add, ops.Abs(x), axes),
+    "ReduceL2": _length,
+    "ReduceLogSum": lambda x, axes: ops.Log(_as_float(fold(ops.Add, x, axes))),
+    "ReduceLogSumExp": _log_sum_exp,
+    "ReduceMax": lambda x, axes: fold(ops.Max, x, axes),
+    "ReduceMean": folds.mean,
+    "ReduceMin": lambda x, axes: fold(ops.Min, x, axes),
+    "ReduceProd": lambda x, axes: fold(ops.Mul, x, axes),
+    "ReduceSum": lambda x, axes: fold(ops.Add, x, axes),
+    "ReduceSumSquare": lambda x, axes: fold(ops.Add, x * x, axes),
+}
+
+
+@imports(*_REDUCTIONS)
+def reduction(op: Op) -> Value:
+    x = op.input(0)
+    axes = sorted({op.axis(axis, x.rank) for axis in op.ints(1, "axes") or ()})
+    if not axes and not op.get("noop_with_empty_axes"):
+        axes = list(range(x.rank))
+    total = ops.convert(_REDUCTIONS[op.type](widened(x) if x.dtype.is_float else x, axes), x.dtype)
+    return folds.with_unit_axes(total, axes, x) if op["keepdims"] else total
+
+
+@imports("ArgMax", "ArgMin")
+def place_of_extreme(op: Op) -> Value:
+    x, monoid = op.input(0), ops.Max if op.type == "ArgMax" else ops.Min
+    axis = op.axis(op["axis"], x.rank)
+    op.require(x.shape[axis], f"axis {axis} is empty")
+    if op.get("select_last_index"):
+        place = (x.shape[axis] - 1) - folds.place_of_extreme(monoid, ops.Reverse(x, (axis,)), axis)
+    else:
+        place = folds.place_of_extreme(monoid, x, axis)
+    return ops.convert(folds.with_unit_axes(place, [axis], x) if op["keepdims"] else place, I64)
+
+
+@imports("CumSum", "CumProd")
+def cumulative(op: Op) -> Value:
+    x, is_sum = op.input(0), op.type == "CumSum"
+    axis = op.axis(op.array(1).item(), x.rank)
+    if op["exclusive"] and x.size:
+        step = -1 if op["reverse"] else 1
+        x = shift(x, axis, step, -step, 0 if is_sum else 1)
+    return folds.running(ops.Add if is_sum else ops.Mul, x, axis, op["reverse"])
+
+
+@imports("TopK")
+def top_k(op: Op) -> list[Value]:
+    x = op.input(0)
+    axis, (count,) = op.axis(op["axis"], x.rank), op.ints(1, "k") or ()
+    op.require(0 <= count <= x.shape[axis], f"an axis of {x.shape[axis]} has no {count} elements")
+
+    def ranked(x: Value) -> Value:
+        """Its own inverse, but for making the two zeros tie."""
+        x = x if op.get("largest", 1) else -x if x.dtype.is_float else ~x
+        return ops.where(x.eq(0), 0, x) if x.dtype.is_float else x
+
+    order = (*ops.other_axes(x.rank, (axis,)), axis)
+    found = ops.TopK(ranked(ops.transpose(x, order)), count).results
+    values, places = (ops.transpose(y, map(order.index, range(x.rank))) for y in found)
+    return [ranked(values), ops.convert(places, I64)]
