@@ -51,7 +51,10 @@ def max_pool(op: Op) -> list[Value]:
     if op["storage_order"]:  # Within an image, the first axis moves fastest.
         rest, place = place, ops.splat(0, place.type)
         for extent in reversed(x.shape[2:]):
-            place, rest = place * extent + ops.Rem(rest, ops.splat(extent, rest.type)), rest / extent
+            place, rest = (
+                place * extent + ops.Rem(rest, ops.splat(extent, rest.type)),
+                rest / extent,
+            )
         place += rest * math.prod(x.shape[2:])
     return [best, ops.convert(place, I64)]
 

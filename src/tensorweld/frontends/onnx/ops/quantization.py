@@ -25,7 +25,9 @@ def _for_each_element(op: Op, values: Value, x: Value) -> Value:
     if block:
         wanted = [-(-n // block) if a == axis else n for a, n in enumerate(x.shape)]
     op.require(list(values.shape) == wanted, f"{values.type} must have the shape {wanted}")
-    return per_element(values, axis, block, x.shape[axis]) if block else along(values, axis, x.shape)
+    return (
+        per_element(values, axis, block, x.shape[axis]) if block else along(values, axis, x.shape)
+    )
 
 
 def _rounded(x: Value, zero: Value | None, dtype: DType) -> Value:
