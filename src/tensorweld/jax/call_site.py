@@ -143,6 +143,7 @@ class _Handler:
         registry.owner = id(failures.recent)
         registry.add_variant = _add_variant
         registry.describe_failure = failures.describe_failure
+        registry.stopped_message = b"tensorweld: a signal, such as Ctrl-C, stopped this computation"
         function = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(library.address("handle"))
         jax.ffi.register_ffi_target(TARGET, jax.ffi.pycapsule(function), platform="cpu")
 

@@ -6,7 +6,7 @@ from ctypes import POINTER, Structure, c_char, c_int32, c_int64, c_void_p, sizeo
 
 from tensorweld.compiler.options import MAX_VARIANTS
 from tensorweld.jax import ffi
-from tensorweld.runtime.native.entry import OUT_OF_MEMORY, Program, call_python
+from tensorweld.runtime.native.entry import OUT_OF_MEMORY, STOPPED, Program, call_python
 from tensorweld.runtime.native.primitives import Words, int32, libc, stack, variable, view
 
 MAX_SITES = 1 << 20
@@ -60,6 +60,7 @@ class Registry(Structure):
         ("owner", c_void_p),
         ("add_variant", c_void_p),
         ("describe_failure", c_void_p),
+        ("stopped_message", c_char * 64),
     )
 
 
@@ -146,7 +147,10 @@ def run_variant(variant: Variant, buffers: Words) -> int:
 def create_error(api: ffi.Api, status: int) -> int:
     message = stack(c_char, MESSAGE_BYTES)
     message[0] = 0
-    call_python(registry.describe_failure, registry.owner, status, message)
+    if status == STOPPED:  # any Python code would get the exception that is meant for the caller
+        message = registry.stopped_message
+    else:
+        call_python(registry.describe_failure, registry.owner, status, message)
     arguments = stack(ffi.ErrorArguments)
     arguments.struct_size = ERROR_ARGUMENT_BYTES
     arguments.extension = 0

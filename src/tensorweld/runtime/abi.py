@@ -1,6 +1,6 @@
 """The contract between generated code and the runtime.
 
-A program is one function, which returns 0 or else the status of the host call that failed:
+A program is one function, which returns 0 or else the status that the runtime gave it:
 
     i32 @tensorweld_main(ptr context, ptr buffers, ptr arena)
 
@@ -21,6 +21,7 @@ from tensorweld.ir.types import Array, TensorType
 
 ENTRY = "tensorweld_main"
 ALIGNMENT = 64
+WATCH_WORDS = 4
 
 
 class Context(IntEnum):
@@ -33,6 +34,12 @@ class Context(IntEnum):
     and results' buffers, and returns 0 unless it failed."""
     LINKED = 2
     """An array with the address of each of `linked`."""
+    POLL = 3
+    """`i32 (ptr context, ptr watch)` returns 0 unless a signal stops the run. `watch` points to
+    `WATCH_WORDS` words of this run's own, which start as zeros."""
+    POLLING_PARALLEL = 4
+    """`i32 (ptr context, ptr watch, ptr task, ptr arguments, i64 count, i64 stride)` is `PARALLEL`
+    with a `POLL` after every `stride` tasks."""
 
 
 @dataclass(frozen=True)

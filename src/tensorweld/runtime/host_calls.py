@@ -12,7 +12,7 @@ import numpy as np
 from tensorweld.errors import CheckError, HostCallError, LimitError
 from tensorweld.ir.outside import HostFunction
 from tensorweld.ir.types import Array, TensorType
-from tensorweld.runtime.native.entry import INTERRUPTED, OUT_OF_MEMORY
+from tensorweld.runtime.native.entry import INTERRUPTED, OUT_OF_MEMORY, STOPPED
 
 _MAX_STATUS = 2**31 - 1
 _failures: dict[int, BaseException] = {}
@@ -29,7 +29,7 @@ def _record_failure(error: BaseException) -> int:
 def take_failure(status: int) -> BaseException:
     if status == OUT_OF_MEMORY:
         return LimitError("out of memory for the program's temporaries")
-    return KeyboardInterrupt() if status == INTERRUPTED else _failures.pop(status)
+    return KeyboardInterrupt() if status in (INTERRUPTED, STOPPED) else _failures.pop(status)
 
 
 def array_at(address: int, type_: TensorType) -> Array:

@@ -4,20 +4,28 @@ from __future__ import annotations
 
 import ctypes
 import os
+import signal
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from tensorweld.runtime.host import host_cpu
+from tensorweld.runtime.host_calls import python_callback
 from tensorweld.runtime.llvm import Library, compile_object
 from tensorweld.runtime.native import entry
 from tensorweld.runtime.native.arenas import unmap_idle_arenas
 from tensorweld.runtime.native.pool import LINE_BYTES, Pool
 from tensorweld.runtime.native.primitives import Variable
+from tensorweld.runtime.native.signals import Signals, count_press, signals
 from tensorweld.runtime.once import once
 from tensorweld.runtime.provenance import cache_key, remembered
 
 _calloc = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_size_t, ctypes.c_size_t)(
     ("calloc", ctypes.CDLL(None))
+)
+_get_handler = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int)(("PyOS_getsig", ctypes.pythonapi))
+_set_handler = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int, ctypes.c_void_p)(
+    ("PyOS_setsig", ctypes.pythonapi)
 )
 
 
@@ -46,21 +54,40 @@ def link(*functions: Callable[..., object], variables: Sequence[Variable] = ()) 
 
 class Runtime:
     def __init__(self) -> None:
-        self.library = link(
-            entry.run, entry.run_on_arrays, entry.parallel, entry.host_call, unmap_idle_arenas
-        )
+        services = entry.run, entry.parallel, entry.host_call, entry.poll, entry.polling_parallel
+        others = entry.run_on_arrays, unmap_idle_arenas, count_press
+        self.library = link(*services, *others, variables=[signals])
+        self.services = {f.__name__: self.library.address(f.__name__) for f in services}
+        """The fields of an `entry.Program` that are the same in all."""
         self.shared = permanent(entry.Shared)
         signature = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.py_object)
         self.run_on_arrays = signature(self.library.address("run_on_arrays"))
-        os.register_at_fork(after_in_child=self._forget_workers)
+        self._signals = Signals.from_address(self.library.address(signals.name))
+        self._signals.main_thread = threading.main_thread().ident
+        self._signals.start_counting, self._signals.owner = _start_counting, id(self)
+        os.register_at_fork(after_in_child=self._forget_threads)
 
     def free_idle_arenas(self) -> None:
         unmap = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self.library.address("unmap_idle_arenas"))
         unmap(ctypes.addressof(self.shared.arenas))
 
-    def _forget_workers(self) -> None:
+    def count_presses(self) -> None:
+        """Put `count_press` before Python's handler of SIGINT. `signal.signal` takes it away."""
+        current, known = _get_handler(signal.SIGINT) or 0, self._signals.pythons_handler
+        is_pythons = current == known if known else current > signal.SIG_IGN
+        if is_pythons and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+            self._signals.pythons_handler = current
+            _set_handler(signal.SIGINT, self.library.address(count_press.__name__))
+
+    def _forget_threads(self) -> None:
         """A child process has none of its parent's threads. It starts its own as needed."""
         ctypes.memset(ctypes.addressof(self.shared.pool), 0, ctypes.sizeof(Pool))
+        self._signals.main_thread = threading.get_ident()
+
+
+@python_callback
+def _start_counting(process: Runtime, *_: object) -> None:
+    process.count_presses()
 
 
 runtime = once(Runtime)

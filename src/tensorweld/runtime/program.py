@@ -63,10 +63,8 @@ class LoadedProgram:
         process = runtime()
         self._run = process.run_on_arrays
         self.record = Program(
-            parallel=process.library.address("parallel"),
-            host_call=process.library.address("host_call"),
+            **process.services,
             linked=ctypes.addressof(self._addresses),
-            run=process.library.address("run"),
             main=self._library.address(ENTRY),
             shared=ctypes.pointer(process.shared),
             threads=self.threads,

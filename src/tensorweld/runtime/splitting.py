@@ -8,16 +8,16 @@ PART_CHARACTERS = 20_000
 """About 20 ms of code generation, beside 5 ms that every part costs."""
 
 _ITEM = re.compile(r"^define [^\n]*\{\n.*?^\}$|^[^\n]+$", re.MULTILINE | re.DOTALL)
-_SYMBOL = re.compile(r"@[\w.$-]+")
+_SYMBOL = re.compile(r"@[\w.$-]+|![0-9]+")
 _LOCAL = re.compile(r"define (internal|private) ")
-_READ_ONLY = re.compile(r"@\S+ = (private|internal) (\w+ )?constant ")
+_READ_ONLY = re.compile(r"@\S+ = (private|internal) (\w+ )?constant |![0-9]+ = ")
 
 
 def split_module(text: str) -> list[str]:
     """The parts depend on the text alone, so each is cached whatever the number of cores.
 
     A function that is never inlined is defined in one part and declared in those that use it.
-    Constants and other functions are copied. A module with anything else stays whole.
+    Constants, metadata and other functions are copied. A module with anything else stays whole.
     """
     if len(text) < 2 * PART_CHARACTERS:
         return [text]

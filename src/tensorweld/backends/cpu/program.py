@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from tensorweld.backends.cpu import tasks
 from tensorweld.backends.cpu.fourier import fft_function
 from tensorweld.backends.cpu.nests import NestEmitter
+from tensorweld.backends.cpu.polling import LONG_KERNEL, Poller, call_or_return, points_of
 from tensorweld.backends.cpu.sorting import sort_routine
 from tensorweld.backends.cpu.text import (
     FunctionText,
@@ -31,6 +32,8 @@ _CONTEXT, _BUFFERS, ARENA = (Register("ptr", 1, f"%{n}") for n in ("context", "b
 _INLINED_POINTS = 512
 _THREADED_FFT = 4096
 _THREADED_SORT = 2048
+# A tight loop that straddles two lines of the instruction cache can take twice as long.
+_ALIGNED_LOOP = '!0 = distinct !{!0, !{!"llvm.loop.align", i32 64}}'
 
 
 class ProgramEmitter:
@@ -45,6 +48,7 @@ class ProgramEmitter:
         self._pointers = {slot: self._locate(slot) for slot in program.slots}
         self._argument_lists: dict[int, Register] = {}
         self._functions: dict[tuple[str, tasks.Nests], tasks.TaskFunction] = {}
+        self._poller = Poller(out, _CONTEXT)
 
     def emit(self) -> str:
         out = self._out
@@ -122,6 +126,7 @@ class ProgramEmitter:
             code = to_tasks(kernel, self.target)
             function = tasks.kernel_function(self._out.module, code, buffers, scratch, nests)
             self._functions[key, nests] = function
+        function = function._replace(points=points_of(kernel))
         self._launch(function, [*map(self._pointer, buffers)], kernel.is_threaded)
 
     def _nests(self, kernel: Kernel) -> tasks.Nests:
@@ -140,7 +145,9 @@ class ProgramEmitter:
         self, function: tasks.TaskFunction, buffers: Sequence[Register], is_threaded: bool
     ) -> None:
         out, arguments = self._out, self._pointer_array([self._scratch, *buffers])
-        if is_threaded and function.tasks > 1:
+        if is_threaded and function.points > LONG_KERNEL:
+            self._poller.launch(function.name, arguments, function.tasks, function.points)
+        elif is_threaded and function.tasks > 1:
             pool = out.load_pointer(_CONTEXT, abi.Context.PARALLEL).name
             task, count = f"ptr {function.name}", f"i64 {function.tasks}"
             out.add(f"call void {pool}({_CONTEXT}, {task}, {arguments}, {count})")
@@ -163,8 +170,10 @@ class ProgramEmitter:
         out.begin_block(test)
         self._block(loop.test)
         out.branch(self._scalar(loop.test.results[0]), body, done, then=body)
+        self._poller.count_trip(loop)
         self._block(loop.body)
-        out.lines += [f"br label %{test}", f"{done}:"]
+        out.module.include(_ALIGNED_LOOP)
+        out.lines += [f"br label %{test}, !llvm.loop !0", f"{done}:"]
 
     def _branch(self, branch: Branch) -> None:
         out = self._out
@@ -181,12 +190,7 @@ class ProgramEmitter:
     def _call_host(self, function: ops.HostFunction, pointers: Sequence[Register]) -> None:
         out, number = self._out, literal("i64", len(self.host_functions))
         self.host_functions.append(function)
-        arguments = joined([_CONTEXT, number, self._pointer_array(pointers)])
-        host = out.load_pointer(_CONTEXT, abi.Context.HOST_CALL).name
-        status = out.compute("i32", 1, f"call i32 {host}({arguments})")
-        failed, fine = out.fresh("b"), out.fresh("b")
-        out.branch(out.binary("icmp ne", status, 0), failed, fine, then=failed)
-        out.lines += [f"ret {status}", f"{fine}:"]
+        call_or_return(out, _CONTEXT, abi.Context.HOST_CALL, number, self._pointer_array(pointers))
 
     def _call(self, call: Call) -> None:
         out, op, pointers = self._out, call.op, [*map(self._pointer, call.arguments)]

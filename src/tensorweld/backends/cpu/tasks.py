@@ -25,6 +25,7 @@ class TaskFunction(NamedTuple):
 
     name: str
     tasks: int
+    points: int = 0
 
 
 def define(out: FunctionText, count: int) -> TaskFunction:

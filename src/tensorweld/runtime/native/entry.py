@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from ctypes import POINTER, Structure, c_int64, c_void_p
+from signal import SIGINT
 from typing import Any
 
 from tensorweld.runtime.abi import Context
@@ -19,13 +20,24 @@ from tensorweld.runtime.native.primitives import (
     enter_float_mode,
     float_mode_for,
     int32,
+    libc,
     stack,
     view,
+)
+from tensorweld.runtime.native.signals import (
+    Watch,
+    a_handler_raised,
+    count_press,
+    grace_is_over,
+    is_due,
+    signals,
 )
 
 # The statuses that stand for no recorded exception.
 OUT_OF_MEMORY = -1
 INTERRUPTED = -2
+STOPPED = -4
+"""By a signal, whose exception Python raises by itself."""
 
 ORDINARY_FLOAT_MODE = float_mode_for(host_cpu(), flush_subnormals=False)
 TUPLE_ITEMS = tuple.__basicsize__
@@ -82,7 +94,7 @@ def run_on_arrays(program: Program, array_tuple: int) -> int:
     return run(program, buffers)
 
 
-def parallel(program: Program, task: int, arguments: int, count: int) -> None:
+def parallel(program: Program, task: Any, arguments: int, count: int) -> None:
     job = stack(Job)
     job.pool = program.shared.pool
     job.threads = program.threads
@@ -92,14 +104,65 @@ def parallel(program: Program, task: int, arguments: int, count: int) -> None:
     run_job(job)
 
 
+def poll(program: Program, watch: Watch) -> int:
+    if not is_due(watch):
+        return 0
+    if libc.PyGILState_GetThisThreadState():
+        return handle_signals()
+    if watch.polls == 1 and libc.PyOS_getsig(SIGINT) != count_press:
+        call_python(signals.start_counting, signals.owner, 0, 0)
+    return STOPPED if grace_is_over(watch) else 0
+
+
+def handle_signals() -> int:
+    mode = enter_float_mode(ORDINARY_FLOAT_MODE)
+    raised = a_handler_raised()
+    enter_float_mode(mode)
+    return STOPPED if raised else 0
+
+
+class PollingJob(Structure):
+    _fields_ = tuple(
+        (name, c_int64) for name in ("program", "watch", "task", "arguments", "stride", "status")
+    )
+
+
+def polling_parallel(
+    program: Program, watch: Watch, task: int, arguments: int, count: int, stride: int
+) -> int:
+    job = stack(PollingJob)
+    job.program = program
+    job.watch = watch
+    job.task = task
+    job.arguments = arguments
+    job.stride = stride
+    job.status = poll(program, watch)
+    parallel(program, polling_task, job, count)
+    status: int = job.status
+    return status
+
+
+def polling_task(job: PollingJob, begin: int, end: int, thread: int) -> None:
+    while begin < end and not job.status:
+        job.task(job.arguments, begin, min(begin + job.stride, end), thread)
+        begin += job.stride
+        if not thread:
+            job.status = poll(job.program, job.watch)
+
+
 def host_call(program: Program, index: int, buffers: int) -> int:
-    return call_python(program.call_host_function, program.host_functions, index, buffers)
+    lock = int32(libc.PyGILState_Ensure())
+    status = handle_signals()  # first, because ctypes swallows what is raised on the way in
+    if not status:
+        status = call_python(program.call_host_function, program.host_functions, index, buffers)
+    libc.PyGILState_Release(lock)
+    return status
 
 
 def call_python(callback: Any, first: int, second: int, third: int) -> int:
     """Run a `host_calls.python_callback` with subnormals as Python expects, and give its status."""
     status: Words = stack(c_int64)
-    status[0] = INTERRUPTED  # a pending Ctrl-C ends a callback before its first statement
+    status[0] = INTERRUPTED  # a signal may end a callback before its first statement
     mode = enter_float_mode(ORDINARY_FLOAT_MODE)
     callback(status, first, second, third)
     enter_float_mode(mode)

@@ -1,0 +1,92 @@
+"""Where generated code gives the runtime a chance to stop it, as Ctrl-C needs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from tensorweld.backends.cpu.text import FunctionText, Register, joined, literal
+from tensorweld.ir.steps import Block, Branch, Call, Kernel, Loop, Step
+from tensorweld.runtime import abi
+
+_POINTS_BETWEEN_POLLS = 1 << 22
+_POINTS_IN_A_TRIP = 64
+_POINTS_IN_A_CALLS_ELEMENT = 64
+_POINTS_BETWEEN_A_KERNELS_POLLS = 1 << 29
+LONG_KERNEL = 1 << 34
+"""The points of a kernel that polls between its tasks."""
+
+# It saves the integer registers, so that a loop need not keep its values out of a call's way.
+# `preserve_allcc` is no use: LLVM clears the vectors' upper halves after restoring them.
+_POLL = f"""define internal preserve_mostcc i32 @checkup(ptr %context, ptr %watch) noinline cold {{
+%slot = getelementptr ptr, ptr %context, i64 {abi.Context.POLL.value}
+%poll = load ptr, ptr %slot
+%status = call i32 %poll(ptr %context, ptr %watch)
+ret i32 %status
+}}"""
+
+
+class Poller:
+    """Loops count their work down in one register, so a trip costs a subtraction and no load."""
+
+    def __init__(self, out: FunctionText, context: Register) -> None:
+        self._out, self._context = out, context
+        self._budget = out.reserve("i64")
+        self._watch = out.reserve(words := f"[{abi.WATCH_WORDS} x i64]")
+        out.add(f"store {words} zeroinitializer, {self._watch}")
+        self._refill()
+
+    def count_trip(self, loop: Loop) -> None:
+        out = self._out
+        steps = (step for block in loop.blocks for step in _own_steps(block))
+        points = min(_POINTS_IN_A_TRIP + sum(map(points_of, steps)), _POINTS_BETWEEN_POLLS)
+        left = out.binary("sub", out.compute("i64", 1, f"load i64, {self._budget}"), points)
+        out.add(f"store {left}, {self._budget}")
+        spent, done = out.fresh("b"), out.fresh("b")
+        seldom = '!prof !{!"branch_weights", i32 1, i32 65536}'
+        out.add(f"br {out.binary('icmp slt', left, 0)}, label %{spent}, label %{done}, {seldom}")
+        out.add(f"{spent}:")
+        self._refill()
+        out.module.include(_POLL)
+        arguments = joined([self._context, self._watch])
+        _return_unless_zero(out, f"call preserve_mostcc i32 @checkup({arguments})")
+        out.begin_block(done)
+
+    def launch(self, task: str, arguments: Register, tasks: int, points: int) -> None:
+        stride = max(1, tasks * _POINTS_BETWEEN_A_KERNELS_POLLS // points)
+        counts = literal("i64", tasks), literal("i64", stride)
+        job = self._watch, literal("ptr", task), arguments, *counts
+        call_or_return(self._out, self._context, abi.Context.POLLING_PARALLEL, *job)
+
+    def _refill(self) -> None:
+        self._out.add(f"store i64 {_POINTS_BETWEEN_POLLS}, {self._budget}")
+
+
+def call_or_return(
+    out: FunctionText, context: Register, slot: abi.Context, *arguments: Register
+) -> None:
+    """Call the runtime, and end the program with its status unless that is 0."""
+    function = out.load_pointer(context, slot).name
+    _return_unless_zero(out, f"call i32 {function}({joined([context, *arguments])})")
+
+
+def _return_unless_zero(out: FunctionText, call: str) -> None:
+    status = out.compute("i32", 1, call)
+    failed, fine = out.fresh("b"), out.fresh("b")
+    out.branch(out.binary("icmp ne", status, 0), failed, fine, then=failed)
+    out.lines += [f"ret {status}", f"{fine}:"]
+
+
+def points_of(step: Step) -> int:
+    if isinstance(step, Kernel):
+        return sum(stage.points for stage in step.stages)
+    if isinstance(step, Call):
+        return _POINTS_IN_A_CALLS_ELEMENT * sum(tensor.size for tensor in step.arguments)
+    return 0
+
+
+def _own_steps(block: Block) -> Iterator[Step]:
+    """An inner loop counts for itself."""
+    for step in block.steps:
+        yield step
+        for arm in step.arms if isinstance(step, Branch) else ():
+            yield from _own_steps(arm)

@@ -1,0 +1,131 @@
+"""Ctrl-C and other signals during native code. Each script runs in a process of its own."""
+
+import os
+import signal
+import subprocess
+import sys
+
+from support.native_programs import run_script
+
+SPIN = """
+func.func @main(%n: tensor<i64>) -> tensor<i64> {
+  %zero = stablehlo.constant dense<0> : tensor<i64>
+  %one = stablehlo.constant dense<1> : tensor<i64>
+  %r:2 = stablehlo.while(%i = %zero, %x = %one) : tensor<i64>, tensor<i64>
+  cond {
+    %go = stablehlo.compare NE, %i, %n : (tensor<i64>, tensor<i64>) -> tensor<i1>
+    stablehlo.return %go : tensor<i1>
+  } do {
+    %next = stablehlo.add %i, %one : tensor<i64>
+    %y = stablehlo.xor %x, %next : tensor<i64>
+    stablehlo.return %next, %y : tensor<i64>, tensor<i64>
+  }
+  return %r#1 : tensor<i64>
+}"""
+"""With n a multiple of 4 it gives n + 1, and with -1 it does not end."""
+
+PRELUDE = f"""
+import os, signal, threading, time
+import numpy as np
+import tensorweld as tw
+spin = lambda: tw.compile(tw.parse({SPIN!r}))
+
+def outcome(call, number=signal.SIGINT):
+    threading.Timer(0.3, os.kill, (os.getpid(), number)).start()
+    try:
+        return call()
+    except BaseException as error:
+        return repr(error)
+"""
+
+
+def lines_of(script):
+    return run_script(PRELUDE + script.replace("\n        ", "\n")).splitlines()
+
+
+def test_signals_during_a_compiled_loop():
+    assert lines_of("""
+        exe = spin()
+        print(outcome(lambda: exe(-1)), exe(8)[0])
+
+        def late(*_):
+            raise TimeoutError("late")
+        signal.signal(signal.SIGALRM, late)
+        print(outcome(lambda: exe(-1), signal.SIGALRM))
+
+        # A handler that returns lets the call go on.
+        seen = []
+        def patient(*_):
+            seen.append(int(exe(4)[0]))
+            signal.setitimer(signal.ITIMER_REAL, 0.3)
+        signal.signal(signal.SIGINT, patient)
+        print(outcome(lambda: exe(-1)), seen)
+
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        other = threading.Thread(target=exe, args=[-1], daemon=True)
+        other.start()
+        print(outcome(lambda: exe(-1)), time.sleep(0.3), other.is_alive())
+        """) == [
+        "KeyboardInterrupt() 9",
+        "TimeoutError('late')",
+        "TimeoutError('late') [5]",
+        "KeyboardInterrupt() None True",
+    ]
+
+
+def test_ctrl_c_under_jit():
+    assert (
+        lines_of("""
+        import jax, jax.numpy as jnp
+        from jax import lax
+
+        def relax(x, n):
+            step = lambda s: (s[0] % 9 + 1, jnp.roll(s[1], 1) * 0.5 + 1)
+            return lax.while_loop(lambda s: s[0] != n, step, (0, x))[1]
+
+        def pairs(x, n):
+            return lax.cond(n < 0, lambda: jnp.sin(x[:, None] * x).sum(1) * 0, lambda: x + 1.75)
+
+        x = jnp.zeros(1 << 18)
+        inner = tw.jit(relax, specialize_argnums=())
+        outer = jax.jit(inner)
+
+        def nested(x, n):
+            try:
+                return outer(x, n).block_until_ready()
+            except (jax.errors.JaxRuntimeError, ValueError):
+                time.sleep(0)  # JAX reports the failure first
+
+        def on_xlas_thread(x, n):
+            return inner(jnp.sort(x), n)  # its operand is not ready, so XLA runs it later
+
+        for f in inner, tw.jit(pairs, specialize_argnums=()), nested, on_xlas_thread:
+            f(x, 3).block_until_ready()
+            print(outcome(lambda: f(x, -1).block_until_ready()), np.unique(f(x, 3)))
+        """)
+        == ["KeyboardInterrupt() [1.75]"] * 4
+    )
+
+
+def test_ctrl_c_ends_the_command_quietly(tmp_path):
+    (tmp_path / "spin.mlir").write_text(SPIN)
+    script = """if True:
+        import os, signal, sys, threading, numpy
+        from tensorweld.cli import main
+        from tensorweld.runtime.program import LoadedProgram
+        numpy.save("n.npy", -1)
+        call = LoadedProgram.__call__
+        def pressed(*arguments):
+            threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
+            return call(*arguments)
+        LoadedProgram.__call__ = pressed
+        main(["run", "spin.mlir", "--input", "n.npy"])"""
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    done = subprocess.run(
+        [sys.executable, "-c", script],
+        cwd=tmp_path,
+        env=environment,
+        capture_output=True,
+        timeout=120,
+    )
+    assert (done.returncode, done.stdout, done.stderr.strip()) == (128 + signal.SIGINT, b"", b"")
