@@ -20,6 +20,7 @@ from tensorweld.ir.collector import collector_paused
 from tensorweld.version import __version__
 
 if TYPE_CHECKING:
+    from tensorweld import llm as llm
     from tensorweld import onnx as onnx
     from tensorweld.compiler.executable import Executable, compile
     from tensorweld.compiler.module import Module, load, parse
@@ -69,7 +70,7 @@ _DEFINED_IN = {
 }
 
 
-_SUBPACKAGES = ("onnx",)
+_SUBPACKAGES = ("llm", "onnx")
 """They need an extra, so `import *` leaves them out."""
 
 

@@ -11,6 +11,7 @@ import typer
 from tensorweld.cli.bench import bench
 from tensorweld.cli.cache import cache
 from tensorweld.cli.explain import explain
+from tensorweld.cli.generate import generate
 from tensorweld.cli.opt import opt
 from tensorweld.cli.patterns import patterns
 from tensorweld.cli.run import run
@@ -30,6 +31,7 @@ app.command()(patterns)
 app.command()(run)
 app.command()(explain)
 app.command()(bench)
+app.command()(generate)
 app.command()(cache)
 
 

@@ -6,8 +6,8 @@ Queries, keys, values and caches are `[batch, heads, tokens, channels]`. Scores 
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -23,6 +23,14 @@ _BY_HEAD = (0, 1)
 def split_heads(x: Value, heads: int) -> Value:
     """From `[batch, tokens, heads * channels]`."""
     return ops.transpose(ops.reshape(x, (*x.shape[:2], heads, x.shape[2] // heads)), (0, 2, 1, 3))
+
+
+def split_packed(x: Value, heads: int, cache_heads: int) -> tuple[Value, Value, Value]:
+    """The queries, keys and values that lie side by side in `[batch, tokens, channels]`."""
+    cuts = (0, heads, heads + cache_heads, heads + 2 * cache_heads)
+    x = split_heads(x, cuts[3])
+    query, keys, values = (ops.slice_axis(x, 1, *span) for span in itertools.pairwise(cuts))
+    return query, keys, values
 
 
 def merge_heads(x: Value) -> Value:
@@ -90,8 +98,8 @@ class Scoring:
     softcap: float = 0.0
     window: int | None = None
     """How many keys a query sees at most, its own among them."""
-    bias: Callable[[Value], Value] | None = None
-    """Adds to the capped scores."""
+    bias: Value | None = None
+    """Added to the capped scores."""
     sinks: Value | None = None
     """A score for each head that takes part in the softmax but has no value."""
 
@@ -112,7 +120,8 @@ def cached_attention(
         return ops.Prefix(x, axis, filled, ops.scalar(fill, x.dtype))
 
     scores = soft_capped(scores_of(query, cache.keys, scoring.scale), scoring.softcap)
-    scores = scoring.bias(scores) if scoring.bias else scores
+    if scoring.bias is not None:
+        scores += ops.broadcast(ops.convert(scoring.bias, scores.dtype), scores.shape)
     shape, values = scores.shape, widened(cache.values)
     key_at = iota(shape, 3, starts.dtype)
     query_at = ops.broadcast(positions_from(starts, count), shape, (0, 2))

@@ -51,7 +51,10 @@ def per_element(blocks: Value, axis: int, block: int, extent: int) -> Value:
     return ops.slice_axis(ops.reshape(repeated, (*before, count * block, *after)), axis, 0, extent)
 
 
-def dequantize(codes: Value, scales: Value, zeros: Value, axis: int, block: int) -> Value:
-    """`(codes - zeros) * scales`, which have an entry for each block along the axis."""
-    scales, zeros = (per_element(x, axis, block, codes.shape[axis]) for x in (scales, zeros))
+def scaled(codes: Value, scales: Value, zeros: Value) -> Value:
     return (ops.convert(codes, scales.dtype) - ops.convert(zeros, scales.dtype)) * scales
+
+
+def dequantize(codes: Value, scales: Value, zeros: Value, axis: int, block: int) -> Value:
+    """With a scale and a zero point for each block along the axis."""
+    return scaled(codes, *(per_element(x, axis, block, codes.shape[axis]) for x in (scales, zeros)))

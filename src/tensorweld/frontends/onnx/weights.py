@@ -25,6 +25,11 @@ class Weights:
         self._folder, self._model_file = folder, model_file
         self._files: dict[str, Array] = {}
 
+    @property
+    def paths(self) -> list[Path]:
+        """The external files that have been read so far."""
+        return [self._folder / location for location in self._files] if self._folder else []
+
     def read(self, tensor: TensorProto | SparseTensorProto) -> Stored:
         if isinstance(tensor, SparseTensorProto):
             values, indices = (self.read(part).array() for part in (tensor.values, tensor.indices))

@@ -1,0 +1,99 @@
+"""Runs a decoder: one native call for a token or a chunk of them, on caches that stay in place."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import threading
+import weakref
+from collections.abc import Iterator
+
+from tensorweld.compiler.cache import ProgramCache
+from tensorweld.compiler.options import Options
+from tensorweld.compiler.targets import TARGETS, Runner, build
+from tensorweld.errors import ArgumentError
+from tensorweld.ir import ops
+from tensorweld.ir.collector import collector_paused
+from tensorweld.ir.module import Destination, Graph
+from tensorweld.ir.region import Region, parameters
+from tensorweld.ir.types import F32, I32, TensorType, scalar_type
+from tensorweld.llm.decoder import Decoder
+from tensorweld.llm.files import Progress
+from tensorweld.llm.stream import CHUNK, Pass, Stream
+from tensorweld.runtime.abi import Stats
+from tensorweld.runtime.program import LoadedProgram
+
+_FIRST_CACHE = 3
+"""The parameters before the caches are the ids, their start and the row whose logits are wanted."""
+
+
+def check_target(target: object) -> None:
+    if not isinstance(target, str) or target not in TARGETS:
+        raise ArgumentError(f"the target must be one of {list(TARGETS)}, not {target!r}")
+
+
+class Engine:
+    def __init__(self, decoder: Decoder, context: int, target: str, threads: int) -> None:
+        self.context, self.dimensions = context, decoder.dimensions
+        self._decoder, self._target, self._threads = decoder, target, threads
+        self._capacity = context + CHUNK  # The padding of a last chunk is written too.
+        self._cache_types = [
+            type_.with_shape((*type_.shape[:2], self._capacity, type_.shape[3]))
+            for type_ in self.dimensions.caches
+        ]
+        self._programs: dict[Pass, LoadedProgram | Runner] = {}
+        self._compiling = threading.Lock()
+        self._idle: list[Stream] = []
+
+    def prepare(self, progress: Progress) -> None:
+        """Compile what generating needs."""
+        for done, kind in enumerate(passes := (Pass.PREFILL, Pass.DECODE)):
+            progress("Compiling", done, len(passes))
+            self.program(kind)
+        progress("Compiling", len(passes), len(passes))
+
+    @property
+    def stats(self) -> Stats:
+        return self.program(Pass.DECODE).stats
+
+    @contextlib.contextmanager
+    def stream(self) -> Iterator[Stream]:
+        """An empty one. Nothing is cleared, since no program reads past a sequence's end."""
+        try:
+            stream = self._idle.pop()
+        except IndexError:
+            # Only a weak reference, so that dropping the model frees its memory at once.
+            programs = functools.partial(Engine.program, weakref.proxy(self))
+            stream = Stream(programs, self._cache_types, self.dimensions)
+        stream.length = 0
+        try:
+            yield stream
+        finally:
+            self._idle[:] = [stream]
+
+    def program(self, kind: Pass) -> LoadedProgram | Runner:
+        with self._compiling:
+            if kind not in self._programs:
+                self._programs[kind] = self._compile(kind)
+            return self._programs[kind]
+
+    def _compile(self, kind: Pass) -> LoadedProgram | Runner:
+        if self._target != "cpu":
+            return build(self.graph(kind), TARGETS[self._target], Options(), self._threads)
+        weights = functools.partial(self._decoder.weight, capacity=self._capacity)
+        cache = ProgramCache(self._decoder.source, weights=weights)
+        native = cache.program(lambda: self.graph(kind), Options(), f"{kind} {self._capacity}")
+        return LoadedProgram(native, self._threads)
+
+    @collector_paused()
+    def graph(self, kind: Pass) -> Graph:
+        """Its results are the logits and the caches, each of which must replace its parameter."""
+        scalars = [scalar_type(I32)] * 2
+        params = parameters([TensorType((kind.tokens,), I32), *scalars, *self._cache_types])
+        ids, start, row, *caches = params
+        logits, *updated = self._decoder.forward(ids, start, caches)
+        if kind is Pass.PREFILL:
+            logits = ops.DynamicSlice(logits, (row, ops.scalar(0, I32)), (1, logits.shape[1]))
+        main = Region(params, (ops.convert(logits, F32), *updated))
+        places = (Destination(1 + at, _FIRST_CACHE + at, True) for at in range(len(caches)))
+        return Graph(main, kind.name.lower(), destinations=tuple(places))

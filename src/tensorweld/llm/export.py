@@ -1,0 +1,174 @@
+"""An ONNX export of a decoder, driven on caches of a fixed capacity.
+
+GroupQueryAttention updates such a cache by itself. Any other attention appends to its past, so it
+is shown the whole cache under a mask, and what it appended is then moved into place.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from tensorweld.compiler.cache import ProgramCache
+from tensorweld.errors import UnsupportedError
+from tensorweld.frontends.onnx.model import Model
+from tensorweld.frontends.onnx.signature import Port
+from tensorweld.ir import ops
+from tensorweld.ir.node import Value
+from tensorweld.ir.region import Region
+from tensorweld.ir.types import I32, Array, TensorType
+from tensorweld.llm.decoder import Dimensions
+from tensorweld.llm.files import identity
+from tensorweld.runtime.stored import decode_types, encode_types
+
+if TYPE_CHECKING:
+    from tensorweld.frontends.onnx.program import Program
+
+_NAMES = {
+    "input_ids": "input_ids",
+    "attention_mask": "attention_mask",
+    "position_ids": "position_ids",
+    "past_key_names": "past_key_values.%d.key",
+    "past_value_names": "past_key_values.%d.value",
+    "logits": "logits",
+    "present_key_names": "present.%d.key",
+    "present_value_names": "present.%d.value",
+}
+"""The usual name of each input and output, under its key in genai_config.json."""
+_COSINES = {"GroupQueryAttention": 7, "RotaryEmbedding": 2}
+"""Which input of these contrib ops is a table with a row for each position."""
+
+
+class Export:
+    def __init__(self, path: Path, settings: Mapping[str, Any]) -> None:
+        """`settings` is what genai_config.json has under model.decoder, if anything."""
+        self._model = model = Model.load(path)
+        given = [part for key in ("inputs", "outputs") if type(part := settings.get(key)) is dict]
+        self._names = _NAMES | {k: str(v) for part in given for k, v in part.items() if k in _NAMES}
+        self.source = identity([path, *model.weights.paths]) + repr(self._names)
+        vocabulary, positions, caches, last_only = ProgramCache(self.source).fact(
+            "dimensions", self._probe
+        )
+        self.dimensions = Dimensions(vocabulary, positions, decode_types(caches), last_only)
+
+    def weight(self, name: str, capacity: int) -> Array:
+        if name in self._model.initializers:
+            return self._model.weight(name).data
+        # Only importing finds one that lies within a node.
+        nodes = Region((), tuple(self._first_tokens)).all_nodes()
+        return next(x.literal.array for x in nodes if isinstance(x, ops.Weight) and x.name == name)
+
+    def forward(self, ids: Value, start: Value, caches: Sequence[Value]) -> Sequence[Value]:
+        from tensorweld.legalize.tensors import iota  # compiled code from the cache needs no graph
+
+        count, capacity = ids.size, caches[0].shape[2]
+        places = iota((1, capacity + count * self._appends), 1)
+        if self._appends:
+            mask = (places < ops.broadcast(start, places.shape)) | (places >= capacity)
+        else:
+            mask = places < ops.broadcast(start + count, places.shape)
+        positions = iota((1, count), 1) + ops.broadcast(start, (1, count))
+        logits, *presents = self._applied(ops.reshape(ids, (1, count)), mask, positions, caches)
+        if self._appends:
+            zero = ops.scalar(0, I32)
+            added = (ops.slice_axis(x, 2, capacity, capacity + count) for x in presents)
+            places_at = (zero, zero, start, zero)
+            presents = [ops.DynamicUpdateSlice(x, new, places_at) for x, new in zip(caches, added)]
+        return ops.reshape(logits, logits.shape[-2:]), *presents
+
+    @cached_property
+    def _program(self) -> Program:
+        from tensorweld.frontends.onnx.program import Program
+
+        return Program(self._model)
+
+    @cached_property
+    def _caches(self) -> dict[str, str]:
+        """The name of the present that goes with each past."""
+        pairs = {}
+        for name in self._program.param_names:
+            for part in ("key", "value"):
+                pattern = re.escape(self._names[f"past_{part}_names"]).replace("%d", r"(\d+)")
+                if match := re.fullmatch(pattern, name):
+                    layer = "".join(match.groups())
+                    pairs[name] = self._names[f"present_{part}_names"].replace("%d", layer)
+        return pairs
+
+    @cached_property
+    def _appends(self) -> bool:
+        nodes = self._model.proto.graph.node
+        grouped = {name for n in nodes if n.op_type == "GroupQueryAttention" for name in n.input}
+        return not grouped.issuperset(self._caches)
+
+    def _applied(
+        self, ids: Value, mask: Value, positions: Value, pasts: Sequence[Value]
+    ) -> list[Value]:
+        """The logits and then the presents."""
+        names, program = self._names, self._program
+        values = dict(zip(self._caches, pasts))
+        for role, value in (
+            ("input_ids", ids),
+            ("attention_mask", mask),
+            ("position_ids", positions),
+        ):
+            if port := program.ports.get(names[role]):
+                values[port.name] = ops.convert(value, port.type.dtype)
+        arguments = [values[name] for name in program.param_names]
+        results = program.graph([x.type for x in arguments]).main.inline(*arguments)
+        outputs = dict(zip((port.name for port in program.outputs), results))
+        return [outputs[name] for name in (names["logits"], *self._caches.values())]
+
+    @cached_property
+    def _first_tokens(self) -> list[Value]:
+        tokens = ops.full((1, 2), 1, I32)
+        pasts = [ops.Undefined(_empty(self._program.ports[name])) for name in self._caches]
+        return self._applied(tokens, tokens, tokens, pasts)
+
+    def _probe(self) -> tuple[Any, ...]:
+        """Exports leave even the head size open, so the shapes are those of two first tokens."""
+        self._check_interface()
+        logits, *presents = self._first_tokens
+        if logits.rank not in (2, 3) or any(x.shape[::2] != (1, 2) for x in presents):
+            raise self._unknown(f"for 2 tokens it gives {logits.type} and {presents[0].type}")
+        caches = encode_types(x.type.with_shape((*x.shape[:2], 1, x.shape[3])) for x in presents)
+        return logits.shape[-1], self._table_rows(), caches, logits.shape[-2] == 1
+
+    def _table_rows(self) -> int | None:
+        tables = (
+            node.input[_COSINES[node.op_type] if node.domain else 1]
+            for node in self._model.proto.graph.node
+            if len(node.input) > _COSINES.get(node.op_type, len(node.input))
+        )
+        known = self._model.initializers
+        return min((known[name].dims[0] for name in tables if name in known), default=None)
+
+    def _check_interface(self) -> None:
+        names, program = self._names, self._program
+        needed = [names["input_ids"], names["attention_mask"]]
+        needed += [names["position_ids"]] * (self._appends and bool(self._caches))
+        if missing := [name for name in needed if name not in program.param_names]:
+            raise self._unknown(f"it has no input {missing[0]!r}")
+        if not self._caches:
+            raise self._unknown(f"it has no cache inputs like {names['past_key_names']!r}")
+        if others := set(program.param_names) - {*needed, names["position_ids"], *self._caches}:
+            raise self._unknown(f"it takes {', '.join(map(repr, sorted(others)))} too")
+        outputs = {port.name for port in program.outputs}
+        if missing := [x for x in (names["logits"], *self._caches.values()) if x not in outputs]:
+            raise self._unknown(f"it has no output {missing[0]!r}")
+        if odd := [name for name in self._caches if program.ports[name].type.rank != 4]:
+            raise self._unknown(f"{odd[0]!r} is not [batch, heads, positions, channels]")
+        if any(node.op_type == "If" for node in self._model.proto.graph.node):
+            raise self._unknown("it has an If, which would see the cache's capacity as its length")
+
+    def _unknown(self, problem: str) -> UnsupportedError:
+        return UnsupportedError(
+            f"{self._model.file}: unknown architecture, not a decoder with a cache: {problem}"
+        )
+
+
+def _empty(past: Port) -> TensorType:
+    _, heads, _, channels = (n if isinstance(n, int) else 1 for n in past.dims or ())
+    return past.type.with_shape((1, heads, 0, channels))

@@ -1,0 +1,98 @@
+"""`load`: from a name to a model that is ready to run."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from tensorweld.errors import ArgumentError
+from tensorweld.llm.architecture import read_architecture
+from tensorweld.llm.decoder import Decoder
+from tensorweld.llm.engine import Engine, check_target
+from tensorweld.llm.files import Progress, checkpoint_files, library, locate, read_settings
+from tensorweld.llm.model import Model
+from tensorweld.llm.sampling import whole_number
+from tensorweld.llm.text import Text
+from tensorweld.runtime.host import thread_count
+
+DEFAULT_CONTEXT = 8192
+
+
+def load(
+    model: str | os.PathLike[str],
+    threads: int | None = None,
+    *,
+    context: int | None = None,
+    target: str = "cpu",
+    progress: Progress | None = None,
+) -> Model:
+    """Load an ONNX export, or a Llama-family checkpoint, which is quantized to 4 bits.
+
+    `model` is a folder, an `.onnx` file or a name on the Hugging Face hub. `context` is the most
+    tokens in a sequence: by default the model's own limit, up to 8,192. `progress` is called with
+    what is being done, the steps finished and the steps in all.
+    """
+    threads, report = thread_count(threads), progress or (lambda *_: None)
+    context = None if context is None else whole_number(context, "context", 1)
+    check_target(target)
+    path = locate(model, report, read_architecture)
+    folder = path if path.is_dir() else path.parent
+    genai = _section(read_settings(folder / "genai_config.json"), "model")
+    config = read_settings(folder / "config.json")
+    decoder = _decoder(path, _section(genai, "decoder"), report)
+    limits = decoder.dimensions.positions, genai.get("context_length")
+    limits += (config.get("max_position_embeddings", config.get("n_positions")),)
+    most = min((n for n in limits if type(n) is int and n > 0), default=None)
+    if context and most and context > most:
+        raise ArgumentError(f"context is {context}, past the {most} positions that {model} has")
+    context = context or min(most or DEFAULT_CONTEXT, DEFAULT_CONTEXT)
+    engine = Engine(decoder, context, target, threads)
+    engine.prepare(report)
+    text = Text(folder)
+    settings = genai, config, read_settings(folder / "generation_config.json")
+    end_ids = frozenset(_end_ids(*settings)) or frozenset(text.end_ids())
+    return Model(os.fspath(model), engine, text, end_ids, most)
+
+
+def _section(settings: dict[str, Any], key: str) -> dict[str, Any]:
+    return found if isinstance(found := settings.get(key), dict) else {}
+
+
+def _decoder(path: Path, settings: dict[str, Any], progress: Progress) -> Decoder:
+    if path.is_dir() and not settings and checkpoint_files(path):
+        from tensorweld.llm.checkpoint import Checkpoint
+
+        return Checkpoint(path, progress)
+    file = _onnx_file(path, settings) if path.is_dir() else path
+    if file.suffix in (".safetensors", ".gguf"):
+        raise ArgumentError(f"{file}: give the folder of a checkpoint, or an ONNX export")
+    library("onnx")
+    from tensorweld.llm.export import Export
+
+    progress("Reading", 0, 1)
+    export = Export(file, settings)
+    progress("Reading", 1, 1)
+    return export
+
+
+def _onnx_file(folder: Path, settings: dict[str, Any]) -> Path:
+    if isinstance(name := settings.get("filename"), str):
+        if Path(name).is_absolute() or ".." in Path(name).parts:
+            raise ArgumentError(f"genai_config.json names {name!r}, which is outside {folder}")
+        return folder / name
+    found = sorted(folder.glob("model.onnx")) or sorted(folder.glob("*.onnx"))
+    if len(found) > 1:
+        raise ArgumentError(f"{folder} has {', '.join(x.name for x in found)}: name one of them")
+    if not found:
+        if (folder / "config.json").exists():
+            read_architecture(folder)  # Fetching the weights of an unknown one would not help.
+        raise ArgumentError(f"{folder} holds no model: neither model.safetensors nor an .onnx file")
+    return found[0]
+
+
+def _end_ids(*settings: dict[str, Any]) -> Iterator[int]:
+    for section in settings:
+        given = section.get("eos_token_id")
+        yield from (x for x in (given if isinstance(given, list) else [given]) if type(x) is int)

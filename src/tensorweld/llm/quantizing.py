@@ -1,0 +1,78 @@
+"""A checkpoint's tensors, read a few rows at a time and rounded to 4 bits."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tensorweld.errors import ParseError, UnsupportedError
+from tensorweld.ir.types import Array, Shape
+from tensorweld.llm.files import library, read_bytes
+
+BITS, BLOCK, ZERO = 4, 32, 8
+_ELEMENTS_AT_ONCE = 1 << 20
+_FLOATS = "BF16", "F16", "F32", "F64"
+
+
+def quantize(rows: Array) -> tuple[Array, Array]:
+    """Words of codes, and a scale for each block, which makes its largest element code 0."""
+    padded = np.pad(rows.astype(np.float32), ((0, 0), (0, -rows.shape[1] % BLOCK)))
+    blocks = padded.reshape(len(rows), -1, BLOCK)
+    peaks = np.take_along_axis(blocks, np.abs(blocks).argmax(2)[..., None], 2)
+    with np.errstate(all="ignore"):  # the caller looks for scales that are not finite
+        scales = peaks / -ZERO
+        blocks *= np.where(scales == 0, 0, 1 / scales)
+        codes = np.clip(np.floor(blocks + (ZERO + 0.5)), 0, 2**BITS - 1).astype(np.uint8)
+    return (codes[..., ::2] | codes[..., 1::2] << BITS).view(np.uint32), scales[..., 0]
+
+
+class TensorFiles:
+    """Files are opened for each read, so that what was read does not stay mapped."""
+
+    def __init__(self, paths: Sequence[Path]) -> None:
+        self._folder = paths[0].parent
+        self._homes: dict[str, Path] = {}
+        for path in paths:
+            read_bytes(path, 64)
+            with _opened(path) as file:
+                self._homes |= dict.fromkeys(file.keys(), path)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._homes
+
+    def read(self, name: str, shape: Shape, rows: slice = slice(None)) -> Array:
+        if name not in self._homes:
+            raise ParseError(f"the checkpoint in {self._folder} lacks the tensor {name}")
+        with _opened(path := self._homes[name]) as file:
+            tensor = file.get_slice(name)
+            if (found := tuple(tensor.get_shape())) != shape:
+                raise ParseError(f"{path}: {name} is {found}, but config.json makes it {shape}")
+            if (kind := tensor.get_dtype()) not in _FLOATS:
+                raise UnsupportedError(f"{path}: {name} is {kind}, not one of {', '.join(_FLOATS)}")
+            return np.asarray(tensor[rows])
+
+    def quantized(self, matrices: dict[str, int], columns: int) -> tuple[Array, Array]:
+        """These matrices, each of so many rows, one below the other."""
+        step, parts = max(_ELEMENTS_AT_ONCE // columns, 1), []
+        for name, count in matrices.items():
+            for first in range(0, count, step):
+                rows = self.read(name, (count, columns), slice(first, min(first + step, count)))
+                parts.append(quantize(rows))
+                if not np.isfinite(parts[-1][1]).all():
+                    raise ParseError(f"{self._homes[name]}: {name} holds an infinity or a NaN")
+        words, scales = map(np.concatenate, zip(*parts))
+        return words, scales
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    safetensors = library("safetensors")
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            yield file
+    except (safetensors.SafetensorError, OSError) as error:
+        raise ParseError(f"{path} is cut short or is no safetensors file: {error}") from None

@@ -1,0 +1,119 @@
+"""One sequence of tokens: its caches, and the calls that extend it."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import mmap
+from collections.abc import Callable, Sequence
+from enum import Enum, auto
+
+import numpy as np
+
+from tensorweld.compiler.targets import Runner
+from tensorweld.errors import LimitError
+from tensorweld.ir.types import Array, TensorType
+from tensorweld.llm.decoder import Dimensions
+from tensorweld.runtime.program import LoadedProgram
+
+CHUNK = 64
+_FEW_TOKENS = 6
+"""No more than these are quicker one by one than padded to a chunk."""
+
+
+class Pass(Enum):
+    """The programs of a model. None depends on how long the sequence is."""
+
+    PREFILL = auto()
+    """A chunk of tokens, with the logits of one."""
+    DECODE = auto()
+    SCORE = auto()
+    """A chunk of tokens, with all their logits."""
+
+    @property
+    def tokens(self) -> int:
+        return 1 if self is Pass.DECODE else CHUNK
+
+
+Programs = Callable[[Pass], LoadedProgram | Runner]
+
+
+class Stream:
+    """The logits that it returns last until its next call. Setting `length` forgets tokens."""
+
+    def __init__(self, programs: Programs, types: Sequence[TensorType], model: Dimensions) -> None:
+        self._programs, self._dimensions, self._caches = programs, model, _untouched(types)
+        self.length = 0
+        self._ids = np.zeros(CHUNK, np.int32)
+        self._start, self._row = np.zeros((), np.int32), np.zeros((), np.int32)
+        self._calls: dict[Pass, Callable[[], Array]] = {}
+
+    def step(self, token: int) -> Array:
+        self._ids[0] = token
+        return self._advance(Pass.DECODE, 1)[0]
+
+    def prefill(self, ids: Sequence[int]) -> Array:
+        """The logits that follow the last of these tokens."""
+        alone = len(ids) % CHUNK
+        if alone > _FEW_TOKENS:  # A model that scores only a chunk's last row would score padding.
+            alone = int(self._dimensions.last_only)
+        chunked = ids[: len(ids) - alone]
+        for first in range(0, len(chunked), CHUNK):
+            logits = self._feed(Pass.PREFILL, chunked[first : first + CHUNK])[0]
+        for token in ids[len(chunked) :]:
+            logits = self.step(token)
+        return logits
+
+    def score(self, ids: Sequence[int]) -> Array:
+        """The logits that follow each of these tokens."""
+        rows = np.empty((len(ids), self._dimensions.vocabulary), np.float32)
+        kind = Pass.DECODE if self._dimensions.last_only else Pass.SCORE
+        for first in range(0, len(ids), kind.tokens):
+            chunk = ids[first : first + kind.tokens]
+            rows[first : first + len(chunk)] = self._feed(kind, chunk)[: len(chunk)]
+        return rows
+
+    def _feed(self, kind: Pass, chunk: Sequence[int]) -> Array:
+        self._ids[: len(chunk)], self._ids[len(chunk) :] = chunk, chunk[-1]
+        self._row[()] = len(chunk) - 1
+        return self._advance(kind, len(chunk))
+
+    def _advance(self, kind: Pass, count: int) -> Array:
+        self._start[()] = self.length
+        self.length += count
+        if kind not in self._calls:
+            self._calls[kind] = self._bound(self._programs(kind), self._ids[: kind.tokens])
+        return self._calls[kind]()
+
+    def _bound(self, program: LoadedProgram | Runner, ids: Array) -> Callable[[], Array]:
+        """A call on buffers that are checked by no one, since they never change."""
+        inputs, caches = (ids, self._start, self._row), self._caches
+        if isinstance(program, Runner):
+
+            def run() -> Array:
+                logits, *caches[:] = program.run(*inputs, *caches)
+                return logits
+
+            return run
+        logits = np.empty(program.result_types[0].shape, np.float32)
+        buffers = (*inputs, *caches, logits, *caches)
+
+        def run_in_place() -> Array:
+            program.run_on(buffers)
+            return logits
+
+        return run_in_place
+
+
+def _untouched(types: Sequence[TensorType]) -> list[Array]:
+    """Zeros that take no memory until they are written, and then only a small page at a time."""
+    sizes = [type_.nbytes + -type_.nbytes % mmap.PAGESIZE for type_ in types]
+    try:
+        region = mmap.mmap(-1, sum(sizes), flags=mmap.MAP_PRIVATE)
+    except (OSError, OverflowError):
+        needed = f"{sum(sizes) / 2**30:.1f} GiB"
+        raise LimitError(f"there is no room for a cache of {needed}: shorten the context") from None
+    with contextlib.suppress(AttributeError, OSError):  # only Linux has huge pages to avoid
+        region.madvise(mmap.MADV_NOHUGEPAGE)
+    starts = itertools.accumulate(sizes, initial=0)
+    return [np.ndarray(t.shape, t.dtype.numpy, region, at) for t, at in zip(types, starts)]
