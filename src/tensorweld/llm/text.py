@@ -31,12 +31,9 @@ class Text:
             raise ArgumentError(f"{self._folder} has no tokenizer.json, so it takes only token ids")
         reader, data = library("tokenizers").Tokenizer, read_bytes(path)
         try:
-            tokenizer = reader.from_buffer(data)
+            return _without_limits(reader.from_str(data.decode()))
         except Exception as error:  # the library raises nothing narrower
             raise ParseError(f"{path} is not a tokenizer: {error}") from None
-        tokenizer.no_truncation()
-        tokenizer.no_padding()
-        return tokenizer
 
     @cached_property
     def _settings(self) -> dict[str, Any]:
@@ -120,6 +117,16 @@ class Text:
                 settled, shown = len(window), self.decode(window)
         if rest := self.decode(window)[len(shown) :].rstrip(_BROKEN):
             yield rest
+
+
+def _without_limits(tokenizer: Any) -> Any:
+    """A prompt is never cut short or padded, whatever the file asks for."""
+    if hasattr(tokenizer, "compile"):  # from version 1.0 on, which transformers may not allow
+        tokenizer.truncation = tokenizer.padding = None
+        return tokenizer.compile()
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return tokenizer
 
 
 def _refuse(message: str) -> NoReturn:

@@ -125,7 +125,7 @@ def quantized_product(op: Op, x: Value, at: int, is_transposed: bool = False) ->
     bits, folder = codes.dtype.bits, op.scope.importer.folder
     if (
         not (codes.dtype.is_integer and bits in _WIDTHS and codes.rank == 2 and codes.size)
-        or not (x.rank and x.shape[-1] == codes.shape[depth_axis] and x.dtype is op.input(at).dtype)
+        or not (x.rank and x.shape[-1] == codes.shape[depth_axis] and x.dtype.is_float)
         or any(map(folder.sources, (codes, scales, zeros)))
     ):
         return None

@@ -10,6 +10,7 @@ from tensorweld.frontends.layers.norms import widened
 from tensorweld.frontends.onnx.broadcasting import stretched
 from tensorweld.frontends.onnx.folds import fold, place_of_extreme, spread
 from tensorweld.frontends.onnx.op import Op
+from tensorweld.frontends.onnx.ops.block_quantized import quantized_product
 from tensorweld.frontends.onnx.products import Factor, contract, matmul
 from tensorweld.frontends.onnx.table import imports
 from tensorweld.ir import ops
@@ -36,14 +37,15 @@ def _scaled(x: Value, factor: float) -> Value:
 def matrix_product(op: Op) -> Value:
     a, b = op.input(0), op.input(1)
     op.require(a.dtype is b.dtype, f"{a.type} and {b.type} differ in element type")
-    return matmul(a, b)
+    return quantized_product(op, a, 1) or matmul(a, b)
 
 
 @imports("Gemm")
 def general_matrix_product(op: Op) -> Value:
     a, b, c = _turned(op.input(0), op["transA"]), _turned(op.input(1), op["transB"]), op.optional(2)
     op.require(b.rank == 2 and a.dtype is b.dtype, f"{b.type} is no matrix of {a.dtype}")
-    y = _scaled(matmul(a, b, F32 if a.dtype.is_narrow else a.dtype), op["alpha"])
+    y = quantized_product(op, widened(a) if a.dtype.is_float else a, 1, bool(op["transB"]))
+    y = _scaled(y or matmul(a, b, F32 if a.dtype.is_narrow else a.dtype), op["alpha"])
     if c is not None and op["beta"]:
         y += stretched(_scaled(ops.convert(c, y.dtype), op["beta"]), y.shape)
     return ops.convert(y, a.dtype)
