@@ -6,7 +6,8 @@ specialized, and holds only for calls that give the same answers.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -16,6 +17,7 @@ from tensorweld.ir.types import Array
 from tensorweld.ir.walk import topological
 
 _SMALL = 64
+_MOST_TRIPS = 1 << 16
 
 Oracle: TypeAlias = Callable[[Value], Array]
 """Gives a function of the graph's parameters as it is in the call that is being compiled for."""
@@ -28,11 +30,36 @@ class Varying(Exception):
         self.params = params
 
 
+class Unasked(Exception):
+    """A branch that may not be taken needs a value of the call, which may then be meaningless."""
+
+
 class Folder:
     def __init__(self, params: Sequence[Parameter], oracle: Oracle) -> None:
         self._params, self._oracle = frozenset(params), oracle
         self._sources: dict[Node, frozenset[Node]] = {}
         self._arrays: dict[Node, Any] = {}
+        self._limits: dict[Node, Value | None] = {}
+        self._speculates = False
+
+    @contextmanager
+    def speculating_on(self, condition: Value) -> Iterator[None]:
+        """While the branches on a condition are imported. If it can be known, it is asked first."""
+        outer = self._speculates
+        self._speculates = outer or self.sources(condition) <= self._params
+        try:
+            yield
+        finally:
+            self._speculates = outer
+
+    @contextmanager
+    def counting(self, counter: Parameter, limit: Value | None) -> Iterator[None]:
+        """While the body of a loop is imported."""
+        self._limits[counter] = limit
+        try:
+            yield
+        finally:
+            del self._limits[counter]
 
     def sources(self, value: Node) -> frozenset[Node]:
         """The parameters that a value depends on."""
@@ -56,19 +83,43 @@ class Folder:
             raise Varying(varying)
         pending = topological([value], self._arrays)
         if any(self.sources(node) and not _is_shape_arithmetic(node) for node in pending):
-            self._arrays[value] = self._oracle(value)
+            self._arrays[value] = self._ask(value)
             pending = []
-        with np.errstate(all="ignore"):
-            for node in pending:
-                self._arrays[node] = self._evaluate(node, self._arrays)
+        for node in pending:
+            self._arrays[node] = self._evaluate(node, self._arrays)
         array: Array = self._arrays[value]
         return array
 
+    def on_each_trip(self, *values: Value) -> list[list[Array]] | None:
+        """The values in every trip of a loop, if all that varies in them is its counter."""
+        varying = frozenset().union(*map(self.sources, values)) - self._params
+        limit = self._limits.get(*varying) if len(varying) == 1 else None
+        if limit is None or not self.sources(limit) <= self._params:
+            return None
+        (counter,), count = varying, int(self.known(limit))
+        moving = [node for node in topological(values) if counter in self.sources(node)]
+        if count > _MOST_TRIPS or not all(map(_is_shape_arithmetic, moving)):
+            return None
+        read = (*(x for node in moving for x in node.inputs), *values)
+        arrays: dict[Node, Any] = {x: self.known(x) for x in read if counter not in self.sources(x)}
+        trips = []
+        for trip in range(count):
+            for node in moving:
+                arrays[node] = np.array(trip) if node is counter else self._evaluate(node, arrays)
+            trips.append([arrays[value] for value in values])
+        return trips
+
+    def _ask(self, value: Value) -> Array:
+        if self._speculates:
+            raise Unasked
+        return self._oracle(value)
+
     def _evaluate(self, node: Node, arrays: Mapping[Node, Any]) -> Any:
         if isinstance(node, Parameter):
-            return self._oracle(node)
+            return self._ask(node)
         assert isinstance(node, Value | MultiOp)
-        result = node.evaluate(*[arrays[operand] for operand in node.operands])
+        with np.errstate(all="ignore"):
+            result = node.evaluate(*[arrays[operand] for operand in node.operands])
         return np.asarray(result) if isinstance(node, Value) else result
 
 

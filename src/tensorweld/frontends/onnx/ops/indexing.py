@@ -1,0 +1,198 @@
+"""Ops whose positions are data. An index that is out of range is clamped, or its update dropped."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tensorweld.frontends.onnx.broadcasting import along
+from tensorweld.frontends.onnx.op import Op
+from tensorweld.frontends.onnx.table import imports
+from tensorweld.ir import ops
+from tensorweld.ir.node import Value
+from tensorweld.ir.region import Region, scalar_parameters
+from tensorweld.ir.types import F64, I64, U64, TensorType
+
+_REDUCTIONS = {"add": ops.Add, "mul": ops.Mul, "max": ops.Max, "min": ops.Min}
+
+
+def positions(op: Op, indices: Value, extents: Sequence[int]) -> Value:
+    """Negative indices count from the end. With several `extents`, the last axis runs over them."""
+    op.require(indices.dtype.is_integer, f"the indices are {indices.type}, not integers")
+    if (known := op.constant(indices)) is not None:
+        outside = (known < [-n for n in extents]) | (known >= extents)
+        if outside.any():
+            wrong = known.reshape(outside.shape)[outside][0]
+            raise op.invalid(f"the index {wrong} is out of range for the extents {list(extents)}")
+        if known.min(initial=0) >= 0:
+            return indices
+    op.require(min(extents, default=1) or not indices.size, "it indexes an empty axis")
+    wide = ops.convert(indices, I64) if max(extents, default=0) >= 2**31 else indices
+    ends = along(ops.convert(ops.constant(extents), wide.dtype), -1, wide.shape)
+    return ops.where(wide < 0, wide + ends, wide)
+
+
+def take(x: Value, indices: Value, axis: int) -> Value:
+    """As NumPy's, for indices that are not negative."""
+    before, after = x.shape[:axis], x.shape[axis + 1 :]
+    if not x.size or not indices.size:
+        return ops.full((*before, *indices.shape, *after), 0, x.dtype)
+    window = *range(axis), *range(axis + indices.rank, x.rank - 1 + indices.rank)
+    dims = ops.IndexingDims(window, (axis,), (axis,), indices.rank)
+    return ops.Gather(x, indices, dims, (*before, 1, *after))
+
+
+def take_along(x: Value, indices: Value, axis: int) -> Value:
+    """The other axes of the indices may be shorter than those of x."""
+    if not indices.size:
+        return ops.full(indices.shape, 0, x.dtype)
+    return ops.Gather(_corner(x, indices, axis), indices, _elementwise(x, axis), (1,) * x.rank)
+
+
+def _corner(x: Value, indices: Value, axis: int) -> Value:
+    limits = *indices.shape[:axis], x.shape[axis], *indices.shape[axis + 1 :]
+    return ops.slice_box(x, [0] * x.rank, limits)
+
+
+def _elementwise(x: Value, axis: int) -> ops.IndexingDims:
+    others = ops.other_axes(x.rank, (axis,))
+    return ops.IndexingDims((), (axis,), (axis,), x.rank, others, others)
+
+
+def _by_tuples(x: Value, indices: Value, batch: int = 0) -> ops.IndexingDims:
+    indexed, lanes = tuple(range(batch, batch + indices.shape[-1])), indices.rank - 1
+    window = tuple(range(lanes, lanes + x.rank - batch - len(indexed)))
+    return ops.IndexingDims(window, indexed, indexed, lanes, *[tuple(range(batch))] * 2)
+
+
+def put(
+    x: Value, indices: Value, updates: Value, dims: ops.IndexingDims, op: type[ops.Binary] | None
+) -> Value:
+    """Without an op, an update takes the element's place."""
+    if not updates.size:
+        return x
+    body = Region.of(scalar_parameters([x.dtype] * 2), op or (lambda old, new: new))
+    return ops.Scatter(body, (x,), indices, (updates,), dims).results[0]
+
+
+@imports("Gather")
+def gather(op: Op) -> Value:
+    x, indices = op.inputs
+    axis = op.axis(op["axis"], x.rank)
+    places = positions(op, indices, [x.shape[axis]])
+    if isinstance(places, ops.Splat) and places.size == 1:
+        part = ops.slice_axis(x, axis, places.value, places.value + 1)
+        return ops.reshape(part, (*x.shape[:axis], *places.shape, *x.shape[axis + 1 :]))
+    return take(x, places, axis)
+
+
+@imports("GatherElements")
+def gather_elements(op: Op) -> Value:
+    x, indices = op.inputs
+    axis = op.axis(op["axis"], x.rank)
+    op.require(indices.rank == x.rank, f"{x.type} and the indices {indices.type} differ in rank")
+    return take_along(x, positions(op, indices, [x.shape[axis]]), axis)
+
+
+@imports("GatherND")
+def gather_nd(op: Op) -> Value:
+    (x, indices), batch = op.inputs, op.get("batch_dims", 0)
+    end = batch + indices.shape[-1]
+    op.require(end <= x.rank, f"{x.type} has too few axes for the indices {indices.type}")
+    places = positions(op, indices, x.shape[batch:end])
+    if not x.size or not indices.size:
+        return ops.full((*indices.shape[:-1], *x.shape[end:]), 0, x.dtype)
+    return ops.Gather(x, places, _by_tuples(x, indices, batch), (*[1] * end, *x.shape[end:]))
+
+
+@imports("ScatterElements", "Scatter")
+def scatter_elements(op: Op) -> Value:
+    x, indices, updates = op.inputs
+    axis = op.axis(op["axis"], x.rank)
+    op.require(indices.shape == updates.shape, "the indices and the updates differ in shape")
+    places, corner = positions(op, indices, [x.shape[axis]]), _corner(x, indices, axis)
+    result = _scattered(op, corner, places, updates, _elementwise(x, axis))
+    origin = (ops.scalar(0, I64),) * x.rank
+    return result if corner is x else ops.DynamicUpdateSlice(x, result, origin)
+
+
+@imports("ScatterND")
+def scatter_nd(op: Op) -> Value:
+    x, indices, updates = op.inputs
+    if indices.shape[-1] == 0:  # Each tuple addresses all of x, which is index 0 of a new axis.
+        whole, zeros = ops.reshape(x, (1, *x.shape)), ops.full((*indices.shape[:-1], 1), 0, I64)
+        return ops.reshape(_scattered(op, whole, zeros, updates, _by_tuples(whole, zeros)), x.shape)
+    wanted = *indices.shape[:-1], *x.shape[indices.shape[-1] :]
+    op.require(updates.shape == wanted, f"the updates must have the shape {list(wanted)}")
+    places = positions(op, indices, x.shape[: indices.shape[-1]])
+    return _scattered(op, x, places, updates, _by_tuples(x, indices))
+
+
+def _scattered(op: Op, x: Value, places: Value, updates: Value, dims: ops.IndexingDims) -> Value:
+    reduction = op.get("reduction", "none")
+    if reduction != "mean":
+        op.require(reduction in ("none", *_REDUCTIONS), f"there is no reduction {reduction!r}")
+        return put(x, places, updates, dims, _REDUCTIONS.get(reduction))
+
+    def total(start: Value, terms: Value) -> Value:
+        return put(start, places, terms, dims, ops.Add)
+
+    wide = F64 if x.dtype.is_float else I64 if x.dtype.is_signed else U64
+    old, new = ops.convert(x, wide), ops.convert(updates, wide)
+    count = total(ops.splat(1, old.type), ops.splat(1, new.type))
+    if x.dtype.is_float:
+        # Where the sum overflows, that of scaled terms does not.
+        plain, scale = total(old, new), 2.0**64
+        scaled = total(old / scale, new / scale) / count * scale if x.dtype is F64 else plain
+        return ops.convert(ops.where(ops.IsFinite(plain), plain / count, scaled), x.dtype)
+    # A long division of the sum in two halves, neither of which can overflow.
+    high, low = total(old >> 32, new >> 32), total(old & 2**32 - 1, new & 2**32 - 1)
+    quotient = high / count
+    quotient = ops.where(quotient * count > high, quotient - 1, quotient)
+    rest = (high - quotient * count << 32) + low
+    return ops.convert((quotient << 32) + rest / count, x.dtype)
+
+
+@imports("OneHot")
+def one_hot(op: Op) -> Value:
+    indices, depth, values = ops.convert(op.input(0), I64), int(op.array(1).item()), op.input(2)
+    op.require(depth > 0 and values.size == 2, "it takes a positive depth and two values")
+    axis = op.axis(op["axis"], indices.rank + 1)
+    shape = *indices.shape[:axis], depth, *indices.shape[axis:]
+    places = ops.where(indices < 0, indices + depth, indices)
+    places = ops.broadcast(places, shape, ops.other_axes(len(shape), (axis,)))
+    off, on = (along(ops.slice_axis(values, 0, at, at + 1), 0, shape) for at in (0, 1))
+    return ops.Select(places.eq(ops.Iota(places.type, axis)), on, off)
+
+
+@imports("ReverseSequence")
+def reverse_sequence(op: Op) -> Value:
+    (x, lengths), time, batch = op.inputs, op["time_axis"], op["batch_axis"]
+    op.require({time, batch} == {0, 1}, "the time and batch axes must be 0 and 1")
+    op.require(lengths.shape == (x.shape[batch],), "it takes one length for each sequence")
+    if not x.size:
+        return x
+    steps = ops.Iota(TensorType(x.shape[:2], lengths.dtype), time)
+    ends = along(lengths, batch, steps.shape)
+    dims = ops.IndexingDims(tuple(range(2, x.rank)), (time,), (time,), 2, (batch,), (batch,))
+    return ops.Gather(
+        x, ops.where(steps < ends, ends - 1 - steps, steps), dims, (1, 1, *x.shape[2:])
+    )
+
+
+@imports("TensorScatter")
+def tensor_scatter(op: Op) -> Value:
+    cache, update, mode = op.input(0), op.input(1), op["mode"]
+    axis = op.axis(op["axis"], cache.rank)
+    op.require(axis and mode in ("linear", "circular"), "the axis is 0, or the mode unknown")
+    shape = (
+        *cache.shape[:axis],
+        min(update.shape[axis], cache.shape[axis]),
+        *cache.shape[axis + 1 :],
+    )
+    op.require(update.shape == shape, f"{update.type} does not fit into {cache.type}")
+    steps = ops.Iota(TensorType((shape[0], shape[axis]), I64), 1)
+    places = steps + along(op.optional(2) or ops.scalar(0, I64), 0, steps.shape)
+    if mode == "circular":
+        places = ops.Rem(places, ops.splat(cache.shape[axis], places.type))
+    dims = ops.IndexingDims(ops.other_axes(cache.rank, (0, axis)), (axis,), (axis,), 2, (0,), (0,))
+    return put(cache, places, update, dims, None)

@@ -1,0 +1,116 @@
+"""Ops whose results have as many elements as the data says."""
+
+from __future__ import annotations
+
+import math
+
+from tensorweld.frontends.onnx.items import Bounded, Item
+from tensorweld.frontends.onnx.op import Op
+from tensorweld.frontends.onnx.ops.indexing import put, take
+from tensorweld.frontends.onnx.table import imports
+from tensorweld.ir import ops
+from tensorweld.ir.node import Value
+from tensorweld.ir.region import Region, scalar_parameters
+from tensorweld.ir.types import BOOL, F32, I64, TensorType
+
+_ELEMENTS = ops.IndexingDims((), (0,), (0,), 1)
+
+
+def _counting(count: int) -> Value:
+    return ops.Iota(TensorType((count,), I64), 0)
+
+
+def _placed(places: Value, values: Value, op: type[ops.Binary] | None = None) -> Value:
+    return put(ops.splat(0, values.type), places, values, _ELEMENTS, op)
+
+
+def _numbered(mask: Value) -> Value:
+    """For each element of a vector, how many up to it are true, less one."""
+    if not mask.size:
+        return _counting(0)
+    window = (ops.WindowAxis(mask.size, low=mask.size - 1),)
+    terms, zero = ops.convert(mask, I64), ops.scalar(0, I64)
+    return ops.ReduceWindow(ops.combiner(ops.Add, I64), (terms,), (zero,), window).results[0] - 1
+
+
+def true_positions(mask: Value) -> tuple[Value, Value]:
+    """Those of a vector, followed by zeros, and how many they are."""
+    terms, zero = ops.convert(mask, I64), ops.scalar(0, I64)
+    (count,) = ops.Reduce(ops.combiner(ops.Add, I64), (terms,), (zero,), (0,)).results
+    return _placed(ops.where(mask, _numbered(mask), -1), _counting(mask.size)), count
+
+
+@imports("NonZero")
+def non_zero(op: Op) -> Bounded:
+    x = op.input(0)
+    found, count = true_positions(ops.reshape(ops.convert(x, BOOL), [x.size]))
+    flat, shape = ops.reshape(found, (1, x.size)), x.shape or (1,)
+    digits = [
+        ops.Rem(flat / math.prod(shape[axis + 1 :]), ops.splat(extent, flat.type))
+        for axis, extent in enumerate(shape)
+    ]
+    return Bounded(ops.slice_axis(ops.concat(digits, 0), 0, 0, x.rank), count, 1)
+
+
+def _along_axis(op: Op) -> tuple[Value, int]:
+    """Without an axis, the input counts as a vector."""
+    x, axis = op.input(0), op.get("axis")
+    return (ops.reshape(x, [x.size]), 0) if axis is None else (x, op.axis(axis, x.rank))
+
+
+@imports("Compress")
+def compress(op: Op) -> Bounded:
+    (x, axis), mask = _along_axis(op), op.input(1)
+    found, count = true_positions(ops.slice_axis(mask, 0, 0, min(mask.size, x.shape[axis])))
+    return Bounded(take(x, found, axis), count, axis)
+
+
+def _ordered_by(key: Value, order: Value) -> Value:
+    """A stable sort of `order` by `key`."""
+    left, right, *carried = scalar_parameters([key.dtype, key.dtype, I64, I64])
+    less = ops.Compare(left, right, "LT", key.dtype.is_float)
+    return ops.Sort(Region((left, right, *carried), (less,)), (key, order), 0).results[1]
+
+
+def _in_lexical_order(rows: Value) -> Value:
+    """Sorts by one column at a time, the last first."""
+    count, width = rows.shape
+    if width == 1:
+        return _ordered_by(ops.reshape(rows, [count]), _counting(count))
+
+    def step(column: Value, order: Value, table: Value) -> tuple[Value, Value]:
+        key = ops.DynamicSlice(table, (ops.scalar(0, I64), column), (count, 1))
+        return column - 1, _ordered_by(take(ops.reshape(key, [count]), order, 0), order)
+
+    inits = ops.scalar(width - 1, I64), _counting(count)
+    if not width:
+        return inits[1]
+    return ops.While.of(inits, [rows], lambda column, *_: column >= 0, step).results[1]
+
+
+@imports("Unique")
+def unique(op: Op) -> list[Item]:
+    x, axis = _along_axis(op)
+    size, others = x.shape[axis], ops.other_axes(x.rank, (axis,))
+    if not size:
+        return [x, *[_counting(0)] * 3]
+    rows = ops.reshape(ops.transpose(x, (axis, *others)), (size, x.size // size))
+    if x.dtype.is_float:  # In total order, zeros and NaNs would each be several values.
+        rows = ops.convert(rows, F32) if x.dtype.is_narrow else rows
+        rows = ops.where(rows.ne(rows), math.nan, ops.where(rows.eq(0), 0, rows))
+    order, steps = _in_lexical_order(rows), _counting(size)
+    ordered = take(rows, order, 0)
+    differs = ops.Compare(ordered, take(ordered, steps - 1, 0), "NE", x.dtype.is_float)
+    (is_new,) = ops.Reduce(
+        ops.combiner(ops.Or, BOOL), (differs,), (ops.scalar(False, BOOL),), (1,)
+    ).results
+    is_first = is_new | steps.eq(0)
+    (starts, count), groups = true_positions(is_first), _numbered(is_first)
+    firsts = take(order, starts, 0)
+    if not op["sorted"]:
+        exists = steps < ops.broadcast(count, [size])
+        by_first = _ordered_by(ops.where(exists, firsts, size), steps)
+        firsts, groups = take(firsts, by_first, 0), take(_placed(by_first, steps), groups, 0)
+    counts = _placed(groups, ops.splat(1, groups.type), ops.Add)
+    values = Bounded(take(x, firsts, axis), count, axis)
+    return [values, Bounded(firsts, count), _placed(order, groups), Bounded(counts, count)]
