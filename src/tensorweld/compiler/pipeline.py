@@ -8,6 +8,7 @@ from tensorweld.backends.cpu.program import ProgramEmitter
 from tensorweld.compiler.options import Options
 from tensorweld.errors import LimitError
 from tensorweld.fusion.blocks import to_steps
+from tensorweld.fusion.extents import stop_early
 from tensorweld.fusion.hoisting import FixedTensors, hoist_fixed
 from tensorweld.fusion.ordering import readers_first
 from tensorweld.fusion.sharing import share_axes
@@ -30,7 +31,7 @@ from tensorweld.runtime.abi import Fixed, NativeProgram, Prepared
 from tensorweld.runtime.host import Cpu, host_cpu, memory_bytes
 from tensorweld.schedule.guests import host_guests
 from tensorweld.schedule.packing import pack_operands
-from tensorweld.schedule.target import Target
+from tensorweld.schedule.target import ByteDots, Target
 from tensorweld.schedule.tiling import tile_kernels
 
 
@@ -98,7 +99,18 @@ def place(graph: Graph, options: Options, cpu: Cpu | None = None) -> Bufferized:
 
 def target_of(cpu: Cpu | None) -> Target:
     cpu = cpu or host_cpu()
-    return Target(cpu.vector_bytes, cpu.vector_registers, cpu.converts_halves, not cpu.is_x86)
+    vectors = cpu.vector_bytes, cpu.vector_registers
+    return Target(*vectors, cpu.converts_halves, not cpu.is_x86, _byte_dots(cpu))
+
+
+def _byte_dots(cpu: Cpu) -> ByteDots | None:
+    """The instruction must exist at every width up to the processor's own."""
+    is_wide = "avx512f" in cpu.features
+    if cpu.features >= ({"avx512vnni", "avx512vl"} if is_wide else {"avxvnni"}):
+        return ByteDots.VNNI
+    if ("avx512bw" if is_wide else "ssse3") in cpu.features:
+        return ByteDots.PAIRS
+    return ByteDots.ARM if "dotprod" in cpu.features else None
 
 
 def simplify(graph: Graph, options: Options) -> Region:
@@ -122,7 +134,7 @@ def to_kernels(
 ) -> Program:
     program = to_steps(main, numerics, writable)
     note_stage("inlined", program)
-    block = hoist_fixed(program.main.transform(readers_first))
+    block = hoist_fixed(program.main.transform(readers_first)).transform(stop_early)
     block = hoist_fixed(pack_operands(block, target))
     note_stage("packed", Program(program.params, block))
     block = share_axes(block).transform(merge_siblings)

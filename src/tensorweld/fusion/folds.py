@@ -46,7 +46,8 @@ def term_shape(op: Folding) -> Shape:
 
 
 def needs_a_loop(op: Node) -> bool:
-    return isinstance(op, Folding) and math.prod(term_shape(op)) > _WRITTEN_OUT
+    most = 1 if isinstance(op, ops.BlockProduct) else _WRITTEN_OUT
+    return isinstance(op, Folding) and math.prod(term_shape(op)) > most
 
 
 def _placed(rank: int, *groups: tuple[Sequence[int], Sequence[Index]]) -> Coordinates:
@@ -84,6 +85,14 @@ def _product_dtype(op: Product) -> DType:
     return F64 if F64 in (op.dtype, op.lhs.dtype, op.rhs.dtype) else F32
 
 
+def _block_of(operands: Sequence[Value], line: Index, k: Coordinates, site: Site) -> Element:
+    values = []
+    for x in operands:
+        for position in range(x.shape[2]):
+            values.append((yield Need(x, (line, *k, index.const(position)), site)))
+    return tuple(values)
+
+
 def _terms(op: Folding, at: Coordinates, k: Coordinates, site: Site) -> Element:
     values = []
     if isinstance(op, ops.Reduce):
@@ -95,11 +104,10 @@ def _terms(op: Folding, at: Coordinates, k: Coordinates, site: Site) -> Element:
             values.append((yield from padded(x, init, low, gaps, place, site)))
         return values
     if isinstance(op, ops.BlockProduct):
-        for operands, i in zip((op.rows, op.columns), at):
-            for x in operands:
-                for n in range(x.shape[2]):
-                    values.append((yield Need(x, (i, *k, index.const(n)), site)))
-        return [ops.Mul(*op.term.inline(*values))]
+        rows = yield from _block_of(op.rows, at[0], k, site)
+        return [
+            ops.Mul(*op.term.inline(*rows, *(yield from _block_of(op.columns, at[1], k, site))))
+        ]
     for x, place in zip((op.lhs, op.rhs), _factor_places(op, at, k)):
         values.append(ops.convert((yield from each([x], place, site))[0], _product_dtype(op)))
     return [ops.Mul(*values)]
@@ -153,7 +161,11 @@ def folded_element(
         longer = [n for n in shape if n > 1]
         counters = (index.counter(("term", position), n) for position, n in enumerate(longer))
         k = tuple(next(counters) if n > 1 else index.ZERO for n in shape)
-        terms = yield from _terms(op, at, k, site.inside(index.axes_in(k)))
+        inner = site.inside(index.axes_in(k))
+        terms = yield from _terms(op, at, k, inner)
+        if isinstance(op, ops.BlockProduct):
+            columns = yield from _block_of(op.columns, at[1], k, inner)
+            reduction = replace(reduction, columns=columns)
         totals = with_terms(reduction, terms, k).reduction.totals
     else:
         for count, position in enumerate(itertools.product(*map(range, shape))):

@@ -66,6 +66,10 @@ def _merge(earlier: _Member, later: _Member) -> Stage | None:
     if len(first.nodes) + len(second.nodes) > _MOST_NODES:
         return None
     second = second if second.axes == first.axes else second.substitute(same)
+    if second.live is not first.live and not set(first.live_axes + second.live_axes) <= {
+        *first.over
+    }:
+        return None
     values = {(write.tensor, write.offset): write.value for write in first.writes}
     written = {write.tensor for write in first.writes}
     passed = {x: values.get((x.tensor, x.offset)) for x in second.loads if x.tensor in written}

@@ -38,13 +38,13 @@ def _adopt_folds(stage: Stage) -> list[Stage]:
         alone = Stage(stage.axes, (), fold.over, (fold.reduction,))
         offsets = [load.offset for load in alone.loads]
         dense = frozenset(a for a in stage.axes + fold.over for o in offsets if o.stride(a) == 1)
-        kind = fold.over, dense, bool(alone.factors), alone.reorders, count // _MOST_REDUCTIONS
+        kind = fold.over, dense, alone.is_product, alone.reorders, count // _MOST_REDUCTIONS
         groups.setdefault(kind, []).append(fold)
     if not groups:
         return [stage]
     earlier = list(groups.values())
     # A reduction that waited for another's result could not join the kernel that feeds both.
-    is_product = bool(Stage(stage.axes, (), reductions=(earlier[-1][0].reduction,)).factors)
+    is_product = Stage(stage.axes, (), reductions=(earlier[-1][0].reduction,)).is_product
     kept = earlier.pop() if is_product or len(earlier) == 1 else []
     stages = []
     loads: dict[Value, Value] = {}

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
 from tensorweld.fusion.jamming import jam
 from tensorweld.ir.decisions import Way, allows
@@ -48,9 +49,13 @@ def is_digit(offset: Index, axis: Axis, stride: int) -> bool:
 
 def _shareable(stage: Stage) -> tuple[Axis, ...]:
     """Sharing an axis of a reduction leaves partial results, which a later stage combines."""
-    axes = [axis for axis in stage.axes if axis not in stage.ordered]
+    axes = [
+        axis for axis in stage.axes if axis not in stage.ordered and axis not in stage.live_axes
+    ]
+    if stage.columns:  # weights are streamed, so each task should have its own
+        return tuple(sorted(axes, key=lambda axis: not _picks_weights(stage, axis)))
     terms = volume(stage.over)
-    if terms < _LONG_REDUCTION or not stage.reorders:
+    if terms < _LONG_REDUCTION or not stage.reorders or stage.live:
         return tuple(axes)
     if stage.factors:
         return (*axes, *stage.over) if volume(stage.axes) * 16 <= terms else tuple(axes)
@@ -60,6 +65,10 @@ def _shareable(stage: Stage) -> tuple[Axis, ...]:
         return abs(largest.offset.stride(axis) or 0) if largest else 0
 
     return tuple(sorted([*axes, *stage.over], key=step, reverse=True))
+
+
+def _picks_weights(stage: Stage, axis: Axis) -> bool:
+    return any(axis in load.symbols for load in stage.columns)
 
 
 def alone(stage: Stage) -> Kernel:
@@ -178,13 +187,18 @@ def _tiles(kernel: Kernel) -> int:
     return tiles
 
 
+def _walks(length: int, stage: Stage) -> bool:
+    """Whether it takes a row's elements, or its blocks, one by one."""
+    return length % stage.points == 0 or length in (volume(stage.axes), volume(stage.over))
+
+
 def _as_one_row(first: Kernel, second: Kernel, in_loop: bool) -> Kernel | str | None:
     """Stages that all walk one row, which some of them reduce, are a single tile."""
     stages = first.stages + second.stages
     length = next((volume(stage.over) for stage in stages if stage.over and not stage.axes), 0)
-    if not length or (in_loop and _is_tiny(second)):
+    if not length or any(stage.columns for stage in stages) or (in_loop and _is_tiny(second)):
         return None
-    if not all(s.points == 1 or length in (volume(s.axes), volume(s.over)) for s in stages):
+    if not all(map(partial(_walks, length), stages)):
         return None
     joined = Kernel(stages)
     return "the row is long enough to share among threads" if _drawback(joined, in_loop) else joined
@@ -208,6 +222,9 @@ def _join(first: Kernel, second: Kernel, in_loop: bool) -> Kernel | str:
     if not shared:
         return "they have no outer axis in common, so each tile would need other tiles' results"
     joined = Kernel(first.stages + second.stages, shared)
+    for position, stage in enumerate(joined.stages):
+        if stage.columns and not any(_picks_weights(stage, axes[position]) for axes in shared):
+            return "every tile would have to read all the weights"
     passed = sum(tensor.nbytes for tensor in between)
     for side in (first, second):
         if len(shared) < len(side.shared) and _passed(side) > _WORTH_AN_AXIS * passed:

@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from tensorweld.ir import ops
-from tensorweld.ir.index import Axis, Index, axes_in, counter, fresh_name, linear, volume
+from tensorweld.ir.index import Axis, Index, Within, axes_in, counter, fresh_name, linear, volume
 from tensorweld.ir.location import UNKNOWN, Location
 from tensorweld.ir.node import Node, Value
 from tensorweld.ir.region import Region
@@ -44,11 +44,14 @@ class Reduction:
     """Set if the terms may be combined in any order: what a partial result starts from."""
     contracts: bool = False
     """The term is a product that may be added without being rounded first."""
+    columns: tuple[Value, ...] = ()
+    """In a product with quantized weights, the elements of those that a term reads."""
 
     def substitute(self, new: Substitution) -> Reduction:
         neutral = self.neutral and tuple(map(new, self.neutral))
         inits, terms = tuple(map(new, self.inits)), tuple(map(new, self.terms))
-        return Reduction(self.body, inits, terms, self.totals, neutral, self.contracts)
+        columns = tuple(map(new, self.columns))
+        return Reduction(self.body, inits, terms, self.totals, neutral, self.contracts, columns)
 
     def combine(self, totals: Sequence[Value], terms: Sequence[Value]) -> tuple[Value, ...]:
         if self.contracts and isinstance(terms[0], ops.Mul):
@@ -96,6 +99,11 @@ class Stage:
     """Axes along which writes may land on one element, and so must keep their order."""
     is_packing: bool = False
     """It only lays an operand out for another stage."""
+    live: Index | None = None
+    """A count, less the position along an axis. Points where it is negative may be skipped.
+
+    Nothing depends on what they would write, and their terms are guarded so as to be neutral.
+    """
     knobs: Knobs = UNTUNED
     location: Location = UNKNOWN
     origins: tuple[Node, ...] = ()
@@ -110,9 +118,8 @@ class Stage:
     def write_nodes(self) -> list[Node]:
         """What is computed for each point that is written."""
         inits = [init for reduction in self.reductions for init in reduction.inits]
-        return topological(
-            [*inits, *(x for w in self.writes for x in (w.value, w.offset, w.guard))]
-        )
+        written = (x for write in self.writes for x in (write.value, write.offset, write.guard))
+        return topological([*inits, *written, *filter(None, [self.live])])
 
     @cached_property
     def nodes(self) -> list[Node]:
@@ -138,6 +145,27 @@ class Stage:
         return not self.running and all(r.neutral is not None for r in self.reductions)
 
     @cached_property
+    def live_axes(self) -> tuple[Axis, ...]:
+        """The axes that end early."""
+        return tuple(x for x in (*self.axes, *self.over) if self.live and x in self.live.symbols)
+
+    @cached_property
+    def unguarded(self) -> Stage:
+        """The stage as it is at points that are live."""
+        tests = (x for x in self.term_nodes if isinstance(x, Within) and x.high == x.x.hi)
+        guards = {test: ALWAYS for test in tests if test.x - test.low is self.live}
+        return self.substitute(guards) if guards else self
+
+    @cached_property
+    def columns(self) -> list[Load]:
+        found = (x for reduction in self.reductions for x in reduction.columns)
+        return list(dict.fromkeys(x for x in found if isinstance(x, Load) and x.symbols))
+
+    @property
+    def is_product(self) -> bool:
+        return bool(self.factors or self.columns)
+
+    @cached_property
     def factors(self) -> list[tuple[Value, Value]]:
         """If this is a contraction, the two factors of each of its sums."""
         found = []
@@ -145,7 +173,7 @@ class Stage:
             term = reduction.terms[0]
             if self.running or not isinstance(term, ops.Mul) or len(reduction.terms) > 1:
                 return []
-            if (term.x.symbols ^ term.y.symbols).isdisjoint(self.axes):
+            if reduction.columns or (term.x.symbols ^ term.y.symbols).isdisjoint(self.axes):
                 return []
             found.append((term.x, term.y))
         return found
@@ -154,7 +182,8 @@ class Stage:
         new = Substitution(replacements)
         writes = tuple(write.substitute(new) for write in self.writes)
         reductions = tuple(reduction.substitute(new) for reduction in self.reductions)
-        return replace(self, writes=writes, reductions=reductions, **changes)
+        live = self.live and new(self.live)
+        return replace(self, writes=writes, reductions=reductions, live=live, **changes)
 
     def reindex(
         self, replacements: Mapping[Any, Value], successors: Mapping[Axis, Sequence[Index]]

@@ -63,6 +63,8 @@ class For:
     axis: Axis
     body: list[Statement]
     carries: tuple[Carry, ...] = ()
+    trips: Index | None = None
+    """Set if it stops early, perhaps before its first trip."""
 
 
 class Element(NamedTuple):
@@ -88,6 +90,14 @@ class Read:
 
 
 @dataclass(frozen=True)
+class Prefetch:
+    """Asks the cache for a line. The offset may lie past the tensor's end."""
+
+    tensor: Tensor
+    offset: Index
+
+
+@dataclass(frozen=True)
 class If:
     condition: Value
     body: list[Statement]
@@ -100,7 +110,7 @@ class Scope:
     """Small tensors that live only here."""
 
 
-Statement: TypeAlias = For | Store | Read | If | Scope
+Statement: TypeAlias = For | Store | Read | Prefetch | If | Scope
 
 
 @dataclass(frozen=True)

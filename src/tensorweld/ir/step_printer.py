@@ -46,7 +46,7 @@ def _indented(lines: Iterable[str]) -> list[str]:
 
 class _StagePrinter:
     def __init__(self, stage: Stage, axes: dict[Axis, str], name: Namer) -> None:
-        self._stage, self._name = stage, name
+        self._stage, self._axes, self._name = stage, axes, name
         self._texts: dict[Node, str] = dict(axes.items())
         self._numbers = itertools.count()
 
@@ -68,7 +68,17 @@ class _StagePrinter:
 
     def _loop(self, axes: Sequence[Axis], body: list[str]) -> list[str]:
         ranges = ", ".join(f"{self._texts[axis]} < {axis.extent}" for axis in axes)
+        if (live := self._stage.live) and not live.symbols.isdisjoint(axes):
+            ranges += f" while {self._spelled(live)} >= 0"
         return [f"for {ranges}:", *_indented(body)] if axes else body
+
+    def _spelled(self, root: Value) -> str:
+        """On one line, whatever has been given a name."""
+        named, self._texts = self._texts, dict(self._axes.items())
+        for node in topological([root], self._texts):
+            self._texts[node] = self._expression(node)
+        text, self._texts = self._listed([root]), named
+        return text
 
     def _assign(self, variables: Sequence[Value], values: Sequence[Value]) -> list[str]:
         return [*self._define(values), f"{self._listed(variables)} = {self._listed(values)}"]

@@ -5,12 +5,14 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 
+import numpy as np
+
 from tensorweld.ir import ops
 from tensorweld.ir.node import Value
 from tensorweld.ir.region import Region, scalar_parameters
 from tensorweld.ir.types import F32, I32, U32, DType
 from tensorweld.legalize.lowering import Context, Lowered, lowers
-from tensorweld.legalize.tensors import iota, reduce, stretch
+from tensorweld.legalize.tensors import reduce, stretch
 
 _INTEGERS_IN_A_TERM = 32
 _FLOATS_IN_A_TERM = 16
@@ -59,8 +61,9 @@ def _as_words(x: Value, bits: int) -> Value:
     rows, terms, length = x.shape
     planes = 8 // bits
     values = ops.reshape(x, (rows, terms, length // (4 * planes), 4, planes))
+    shifts = ops.broadcast(ops.constant(np.arange(0, 32, 8, np.uint32)), values.shape, [3])
     # Adding 1.5 * 2**23 leaves a small whole number in the low bits of a float.
-    placed = (ops.bitcast(values + 1.5 * 2**23, U32) & 0xFF) << iota(values.shape, 3, U32) * 8
+    placed = (ops.bitcast(values + 1.5 * 2**23, U32) & 0xFF) << shifts
     return ops.reshape(reduce(ops.Or, placed, 0, [3]), (rows, terms, length // 4))
 
 

@@ -54,12 +54,12 @@ def host_cpu() -> Cpu:
 
     flags = binding.get_host_cpu_features()
     present = frozenset(feature for feature, enabled in flags.items() if enabled)
-    return Cpu(
-        binding.get_host_cpu_name(),
-        present,
-        binding.get_process_triple(),
-        frozenset(flags) - present,
-    )
+    triple = binding.get_process_triple()
+    if triple.startswith("arm64-apple") or (
+        triple.startswith("aarch64") and "asimddp" in _read(Path("/proc/cpuinfo")).split()
+    ):
+        present |= {"dotprod"}  # LLVM leaves it out of its list
+    return Cpu(binding.get_host_cpu_name(), present, triple, frozenset(flags) - present)
 
 
 def thread_count(requested: object = None) -> int:

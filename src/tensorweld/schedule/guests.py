@@ -124,7 +124,7 @@ def _with_operand(host: Kernel, guest: Stage, target: Target) -> Kernel | str:
 def _with_remainder(host: Step, guest: Step) -> Kernel | None:
     if not isinstance(host, Kernel) or not isinstance(guest, Kernel) or guest.consumes:
         return None
-    if not guest.stages[-1].factors or guest.stages[-1].writes[0].tensor not in host.writes:
+    if not guest.stages[-1].is_product or guest.stages[-1].writes[0].tensor not in host.writes:
         return None
     if follows(guest, host) or host.consumes:
         return None

@@ -96,7 +96,7 @@ def _stage_changes(stage: Stage, position: int, target: Target) -> Iterator[Sche
         ],
         "rows": [
             n
-            for n in ((4, 8, 6, 2, 12, 3) if stage.factors else (2, 4, 8))
+            for n in ((4, 8, 6, 2, 12, 3) if stage.is_product else (2, 4, 8))
             if n <= longest(stage.axes) and may_grow(n / rows) and not stage.ordered
         ],
         "unroll": [n for n in (4, 2, 8) if n <= longest(stage.over) and may_grow(n)],

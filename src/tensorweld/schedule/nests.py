@@ -10,7 +10,19 @@ from typing import Any, NamedTuple
 from tensorweld.ir import index, ops
 from tensorweld.ir.index import Axis, Clip, Index, Within
 from tensorweld.ir.kernel import Reduction, Stage
-from tensorweld.ir.loops import Carry, Element, For, If, Part, Read, Scope, Statement, Store, lanes
+from tensorweld.ir.loops import (
+    Carry,
+    Element,
+    For,
+    If,
+    Part,
+    Prefetch,
+    Read,
+    Scope,
+    Statement,
+    Store,
+    lanes,
+)
 from tensorweld.ir.node import Value
 from tensorweld.ir.scalars import Load, Substitution, Tensor, new_variable
 from tensorweld.ir.types import F32
@@ -63,7 +75,10 @@ def _across(reduction: Reduction, vectors: Sequence[Value], width: int) -> Seque
 
 class NestBuilder:
     def __init__(self, stage: Stage, plan: Plan) -> None:
-        self._stage, self._plan = stage, plan
+        stops_exactly = len(stage.live_axes) == 1 and all(
+            axis is not plan.vector and plan.steps.get(axis, 1) == 1 for axis in stage.live_axes
+        )
+        self._stage, self._plan = stage.unguarded if stops_exactly else stage, plan
         self._seams = seams(stage, plan.vector) if plan.vector else []
         self._is_across = plan.vector in stage.over
         self._over = sorted(stage.over, key=lambda axis: axis is plan.vector)
@@ -81,6 +96,15 @@ class NestBuilder:
             if rest:
                 yield _Stretch(end - rest, 1, rest)
 
+    def _live_trips(self, axis: Axis, stretch: _Stretch) -> Index | None:
+        """How many of the trips reach a point that is live, if that may not be all."""
+        live, axes = self._stage.live, self._stage.live_axes
+        if not live or axis not in axes or not all((live.stride(x) or 0) < 0 for x in axes):
+            return None
+        stride = -(live.stride(axis) or 0)
+        last = Substitution(dict.fromkeys(axes, index.ZERO))(live) - stretch.start * stride
+        return index.clip(last // (stretch.step * stride) + 1, 0, stretch.trips)
+
     def _places(self, axis: Axis, first: Index, step: int) -> list[Index]:
         if axis is self._plan.vector:
             return [first + lanes(step)]
@@ -94,12 +118,13 @@ class NestBuilder:
                 else self._write(points, width)
             )
         axis, statements = axes[0], list[Statement]()
-        for start, trips, step in self._stretches(axis):
-            trip = index.counter(index.fresh_name(), trips)
+        for stretch in self._stretches(axis):
+            (start, trips, step), live = stretch, self._live_trips(axis, stretch)
+            trip = index.new_axis(trips)
             places = self._places(axis, trip * step + start, step)
             copies = [{**point, axis: place} for point in points for place in places]
             body = self._nest(axes[1:], copies, step if axis is self._plan.vector else width)
-            statements += [For(trip, body)] if isinstance(trip, Axis) else body
+            statements += [For(trip, body, (), live)] if trips > 1 or live else body
         return statements
 
     def _write(self, points: Sequence[Point], width: int) -> list[Statement]:
@@ -189,10 +214,11 @@ class NestBuilder:
                     totals[width, p, r] = reduction.combine(totals[width, p, r], terms)
             if self._stage.running:
                 return self._write(self._with_totals(points, width, totals), width), totals
-            return [], totals
+            return [Prefetch(x.tensor, at(x.offset)) for x in self._plan.ahead], totals
         axis, statements = over[0], list[Statement]()
         inner_terms = math.prod(a.extent // self._lanes_along(a) for a in over[1:])
-        for start, trips, step in self._stretches(axis):
+        for stretch in self._stretches(axis):
+            (start, trips, step), live = stretch, self._live_trips(axis, stretch)
 
             def trip(number: Index, totals: Totals, start: int = start, step: int = step) -> Folded:
                 body: list[Statement] = []
@@ -203,7 +229,7 @@ class NestBuilder:
                     body += more
                 return self._as_blocks(body), totals
 
-            more, totals = self._blocked_loop(trips, inner_terms, points[0], trip, totals)
+            more, totals = self._blocked_loop(trips, live, inner_terms, points[0], trip, totals)
             statements += more
         return statements, totals
 
@@ -213,6 +239,7 @@ class NestBuilder:
     def _blocked_loop(
         self,
         trips: int,
+        live: Index | None,
         inner_terms: int,
         point: Point,
         trip: Callable[[Index, Totals], Folded],
@@ -223,25 +250,30 @@ class NestBuilder:
         sums = [r.totals[0].dtype for r in reductions if r.is_float_sum]
         limit = _TERMS_IN_A_BLOCK * (4 if self._stage.factors else 1) * (1 if F32 in sums else 256)
         if not sums or not self._stage.reorders or trips * inner_terms <= 2 * limit or trips < 4:
-            return _loop(trips, trip, totals)
+            return _loop(trips, live, trip, totals)
         most = max(limit // inner_terms, 1, math.isqrt(trips) * (inner_terms < limit))
         size = next((n for n in range(most, most // 2, -1) if trips % n == 0), most)
         at = Substitution(point)
         fresh: Totals = {key: tuple(map(at, reductions[key[2]].neutral or ())) for key in totals}
 
         def block(first: Index, count: int, totals: Totals) -> Folded:
-            body, part = _loop(count, lambda n, inner: trip(first + n, inner), fresh)
+            left = live and index.clip(live - first, 0, count)
+            body, part = _loop(count, left, lambda n, inner: trip(first + n, inner), fresh)
             return body, {k: reductions[k[2]].body.inline(*totals[k], *part[k]) for k in totals}
 
-        statements, totals = _loop(trips // size, lambda n, t: block(n * size, size, t), totals)
+        whole = trips // size
+        begun = live and index.clip((live + size - 1) // size, 0, whole)
+        statements, totals = _loop(whole, begun, lambda n, t: block(n * size, size, t), totals)
         if rest := trips % size:
             more, totals = block(index.const(trips - rest), rest, totals)
             statements += more
         return statements, totals
 
 
-def _loop(trips: int, trip: Callable[[Index, Totals], Folded], totals: Totals) -> Folded:
-    if trips == 1:
+def _loop(
+    trips: int, live: Index | None, trip: Callable[[Index, Totals], Folded], totals: Totals
+) -> Folded:
+    if trips == 1 and not live:
         return trip(index.ZERO, totals)
 
     def variables() -> dict[tuple[int, int, int], Any]:
@@ -252,4 +284,4 @@ def _loop(trips: int, trip: Callable[[Index, Totals], Folded], totals: Totals) -
     carries = (
         Carry(*each) for k in totals for each in zip(inside[k], totals[k], following[k], after[k])
     )
-    return [For(number, body, tuple(carries))], after
+    return [For(number, body, tuple(carries), live)], after

@@ -13,6 +13,7 @@ from tensorweld.ir.node import Value
 from tensorweld.ir.scalars import Load, Tensor, loads_in
 from tensorweld.ir.steps import Block, Branch, Kernel, Loop, Step
 from tensorweld.ir.walk import topological
+from tensorweld.schedule.blockwise import in_panels
 from tensorweld.schedule.estimate import estimate, may_vectorize
 from tensorweld.schedule.plan import best_vector_axis, register_tile, vector_factors
 from tensorweld.schedule.products import shape_product
@@ -118,6 +119,13 @@ def _pack(stage: Stage, target: Target, is_invariant: IsInvariant) -> Iterator[S
     if stage.points < _WORTH_PACKING or stage.knobs.panels == 1:
         yield stage
         return
+    if stage.columns:
+        is_free = all(is_invariant(load.tensor) for load in stage.columns)
+        yield from in_panels(stage, target.vector_bytes // 4, is_free)
+        return
+    if stage.live and not stage.factors:
+        yield stage
+        return
     if not stage.factors:
         yield from _with_dense_operands(stage, target.lanes(stage))
         return
@@ -128,6 +136,7 @@ def _pack(stage: Stage, target: Target, is_invariant: IsInvariant) -> Iterator[S
         for axis in stage.axes[::-1]
         if may_vectorize(stage, axis)
         and all((axis in x.symbols) != (axis in y.symbols) for x, y in stage.factors)
+        and all(x.symbols.isdisjoint(stage.live_axes) for x in vector_factors(stage, axis))
     }
     best = min(costs, key=costs.__getitem__, default=None)
     is_faster = best is not None and costs[best] < plain_cycles
@@ -144,11 +153,13 @@ def _pack(stage: Stage, target: Target, is_invariant: IsInvariant) -> Iterator[S
         if extent:
             part, columns = stage.narrow(axis, start, extent)
             yield from (
-                _in_panels(part, columns, width, target) if isinstance(columns, Axis) else [part]
+                _in_wide_panels(part, columns, width, target)
+                if isinstance(columns, Axis)
+                else [part]
             )
 
 
-def _in_panels(stage: Stage, columns: Axis, width: int, target: Target) -> Iterator[Stage]:
+def _in_wide_panels(stage: Stage, columns: Axis, width: int, target: Target) -> Iterator[Stage]:
     stage, _, inner = stage.split(columns, min(width, columns.extent))
     (within_panel,) = axes_in([inner])
     innermost = dict.fromkeys(vector_factors(stage, within_panel), within_panel)
@@ -156,7 +167,7 @@ def _in_panels(stage: Stage, columns: Axis, width: int, target: Target) -> Itera
     is_reused = columns.extent >= _PANELS_FOR_ROWS * width and rows > 1
     pays = is_reused and row_axis and _skips_pages(stage, row_axis)
     is_wanted = (pays, False, rows > 1)[stage.knobs.row_panels]
-    if is_wanted and row_axis and row_axis.extent % rows == 0:
+    if is_wanted and not stage.live and row_axis and row_axis.extent % rows == 0:
         stage, _, row = stage.split(row_axis, rows)
         innermost = {
             factor: axis

@@ -26,6 +26,6 @@ def split_reduction(stage: Stage, cuts: Sequence[tuple[Axis, int]]) -> tuple[Sta
         writes += [Write(tensor, offset, total) for tensor, total in zip(tensors, reduction.totals)]
         partial.append(replace(reduction, inits=reduction.neutral))
         loads = tuple(Load(tensor, again) for tensor in tensors)
-        final.append(replace(reduction, terms=loads, contracts=False))
+        final.append(replace(reduction, terms=loads, contracts=False, columns=()))
     first = replace(stage, writes=tuple(writes), reductions=tuple(partial))
     return first, replace(stage, over=(each_tile,), reductions=tuple(final), knobs=UNTUNED)

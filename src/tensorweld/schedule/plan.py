@@ -11,6 +11,7 @@ from tensorweld.ir.kernel import Stage
 from tensorweld.ir.loops import padded
 from tensorweld.ir.node import Value
 from tensorweld.ir.scalars import Load
+from tensorweld.schedule.blockwise import column_axes, read_ahead, row_tile
 from tensorweld.schedule.collapse import collapse
 from tensorweld.schedule.estimate import (
     apparent_stride,
@@ -42,9 +43,12 @@ class Plan:
     transposes: bool
     """Unrolled copies load or store side by side, and should do so as a block."""
     cycles: float
+    ahead: tuple[Load, ...] = ()
+    """What each term asks the cache to fetch."""
 
 
 def best_vector_axis(stage: Stage, lanes: int) -> tuple[Axis | None, float]:
+    stage = stage.unguarded
     axes = (*stage.over[::-1], *stage.axes[::-1]) if stage.points > _SCALAR_POINTS else ()
     options = [axis for axis in axes if may_vectorize(stage, axis)]
     ranked = sorted(((a, estimate(stage, a, lanes)) for a in (*options, None)), key=lambda o: o[1])
@@ -156,7 +160,7 @@ def _registers_at_once(stage: Stage, axis: Axis, lanes: int) -> int:
 
 
 def plan_stage(stage: Stage, target: Target) -> Plan:
-    lanes = target.lanes(stage)
+    stage, lanes, ahead = stage.unguarded, target.lanes(stage), tuple[Load, ...]()
     vector, cycles = best_vector_axis(stage, lanes)
     steps: dict[Axis, int] = {}
     offsets = [x for _, x in stage.accesses if vector and x.hi - x.lo >= lanes]
@@ -171,6 +175,11 @@ def plan_stage(stage: Stage, target: Target) -> Plan:
             # All rows pass over one panel of the wide factor while it is in cache.
             inner += axes_outside(stage, vector_factors(stage, vector))
             inner = [*(a for a in inner if a is not row_axis), row_axis]
+    elif vector and vector in column_axes(stage):
+        steps[vector], ahead = min(vector.extent, lanes), read_ahead(stage, vector)
+        row_axes, rows = row_tile(stage, target)
+        steps |= dict.fromkeys(row_axes[-1:], rows)
+        inner += row_axes
     elif vector and across:
         steps[vector] = min(vector.extent, lanes)
         room = max(2 * _UNROLLED_COST // (total_cost(stage.nodes) + 1), 4)
@@ -178,10 +187,11 @@ def plan_stage(stage: Stage, target: Target) -> Plan:
     elif vector:
         steps[vector] = min(vector.extent, lanes * _registers_at_once(stage, vector, lanes))
     _unroll_as_asked(stage, vector, steps)
-    _unroll_short_axes(stage, vector, steps, lanes)
+    if not stage.columns:
+        _unroll_short_axes(stage, vector, steps, lanes)
     inner_axes = [axis for axis in inner if axis]
     order = *(axis for axis in stage.axes if axis not in inner_axes), *inner_axes
-    return Plan(order, vector, lanes, steps, across is not None, cycles)
+    return Plan(order, vector, lanes, steps, across is not None, cycles, ahead)
 
 
 def _unroll_as_asked(stage: Stage, vector: Axis | None, steps: dict[Axis, int]) -> None:

@@ -26,7 +26,7 @@ def shape_product(
 ) -> list[Stage]:
     """The kernel's one stage with the knobs that were chosen, and perhaps one that finishes it."""
     (stage,) = kernel.stages
-    if not stage.factors or stage.points < _WORTH_A_CHOICE:
+    if not stage.factors or stage.live or stage.points < _WORTH_A_CHOICE:
         return [stage]
     invariant = tuple(filter(is_invariant, kernel.uses))
     schedule = choose(Choice(PRODUCT, kernel, {}, partial(_neighbours, stage, target), invariant))

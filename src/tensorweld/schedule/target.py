@@ -2,11 +2,21 @@
 
 from __future__ import annotations
 
+from enum import Enum, auto
 from typing import NamedTuple
 
 from tensorweld.ir.index import Index
 from tensorweld.ir.kernel import Stage
 from tensorweld.ir.node import Value
+
+
+class ByteDots(Enum):
+    """Instructions that multiply bytes and add the products."""
+
+    VNNI = auto()
+    PAIRS = auto()
+    """x86 without VNNI adds two products at a time, in 16 bits."""
+    ARM = auto()
 
 
 class Target(NamedTuple):
@@ -16,6 +26,7 @@ class Target(NamedTuple):
     """Whether it has instructions between f16 and f32."""
     has_exact_extrema: bool = False
     """Whether one instruction gives a maximum that keeps NaN and orders the zeros."""
+    byte_dots: ByteDots | None = None
 
     @property
     def has_masks(self) -> bool:

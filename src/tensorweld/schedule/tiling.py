@@ -16,6 +16,7 @@ from tensorweld.ir.fingerprints import fingerprint
 from tensorweld.ir.index import Axis, volume
 from tensorweld.ir.kernel import Stage
 from tensorweld.ir.steps import Block, Kernel, Step
+from tensorweld.schedule.blockwise import column_axes
 from tensorweld.schedule.knobs import Tiling, choose_loops
 from tensorweld.schedule.partials import split_reduction
 from tensorweld.schedule.plan import Plan, axes_outside, plan_stage, stage_cycles, vector_factors
@@ -57,6 +58,8 @@ def _granule(stage: Stage, plan: Plan, axis: Axis) -> tuple[int, int]:
     step = plan.steps.get(axis, 1)
     if axis in stage.over:
         return step, step * _least_summed(stage, axis)
+    if stage.columns:  # all rows should pass over a panel while it is in cache
+        return step, step * (1 if axis in column_axes(stage) else 8)
     strides = {abs(offset.stride(axis) or 0) for _, offset in stage.accesses} - {0}
     if not stage.factors and min(strides, default=0) > plan.lanes:
         return 1, 1  # a tile's own plan will find a better axis
@@ -101,7 +104,7 @@ def _choose_tile(kernel: Kernel, target: Target, cycles: Sequence[float]) -> tup
     # A stage that takes little of the time has no say in the tile's shape.
     main = [n for n, own in enumerate(cycles) if own * 8 >= max(cycles)]
     plans = {n: plan_stage(kernel.stages[n], target) for n in main}
-    is_heavy = any(kernel.stages[n].factors and volume(kernel.stages[n].over) > 16 for n in main)
+    is_heavy = any(kernel.stages[n].is_product and volume(kernel.stages[n].over) > 16 for n in main)
     tile = list(extents)
     for position, axes in enumerate(kernel.shared):
         made = math.prod(extents) / math.prod(tile)

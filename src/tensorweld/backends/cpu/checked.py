@@ -61,6 +61,12 @@ def _poison(out: FunctionText, start: Register, guarded: Guarded) -> None:
     _mark(out, start, guarded, checks.UNWRITTEN)
 
 
+def _cut_short(step: Step) -> set[Tensor]:
+    """What is written only as far as it is live. A vector may load, and then drop, its poison."""
+    stages = step.stages if isinstance(step, Kernel) else ()
+    return {w.tensor for x in stages if set(x.live_axes) & set(x.axes) for w in x.writes}
+
+
 class CheckedEmitter(ProgramEmitter):
     def __init__(self, program: Bufferized, arena_bytes: int, target: Target, params: int) -> None:
         self._params, self._moved = params, dict[Slot, int]()
@@ -134,6 +140,10 @@ class CheckedEmitter(ProgramEmitter):
                 if slot.nbytes and not tensor.base and not is_in_place:
                     _poison(self._out, self._memory(slot), self._guarded(slot, tensor))
             self._born.update(step.writes)
+        for tensor in _cut_short(step):
+            if tensor in step.writes:
+                guarded = self._guarded(slot_of[tensor], tensor)
+                _mark(self._out, self._memory(slot_of[tensor]), guarded, guarded.tag)
 
     def _filled_by(self, step: Step) -> list[Slot]:
         """What counts as written without a checked store. An undefined tensor keeps its poison."""
@@ -166,7 +176,8 @@ class CheckedEmitter(ProgramEmitter):
         guards = {t: self._guarded(slot_of[t], t) for t in kernel.uses + kernel.writes}
         for n, (tensor, size) in enumerate(kernel.scratch.items()):
             name, nbytes = _named(tensor, "a tile of the tensor"), size * tensor.dtype.itemsize
-            guards[tensor] = Guarded(tensor, name, nbytes, shadow, _tag(n))
+            is_tracked = tensor not in _cut_short(kernel)
+            guards[tensor] = Guarded(tensor, name, nbytes, shadow * is_tracked, _tag(n))
 
         def nests(out: FunctionText, pointer: Callable[[Tensor], Register]) -> NestEmitter:
             instrumenter = self._instrumenter

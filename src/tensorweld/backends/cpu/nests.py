@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeGuard
 
 from tensorweld import maths
 from tensorweld.backends.cpu import access
 from tensorweld.backends.cpu.access import fixed_lanes, split_offset
+from tensorweld.backends.cpu.byte_dots import emit_byte_dot, has_instruction
 from tensorweld.backends.cpu.primitives import emit_primitive, gather
 from tensorweld.backends.cpu.rare import emit_rarely
 from tensorweld.backends.cpu.text import (
@@ -29,6 +30,7 @@ from tensorweld.ir.loops import (
     For,
     If,
     Part,
+    Prefetch,
     Read,
     Scope,
     Statement,
@@ -98,8 +100,34 @@ class NestEmitter:
                         for tensor in tensors:
                             self._define(tensor, out.reserve(f"[{tensor.nbytes} x i8]", 64))
                         self.run(body)
-                case For():
-                    self.loop(statement, literal("i64", 0), literal("i64", statement.axis.extent))
+                case Prefetch(tensor, offset):
+                    self._prefetch(tensor, offset)
+                case For(axis, _, _, None):
+                    self.loop(statement, literal("i64", 0), literal("i64", axis.extent))
+                case For(_, _, _, Index() as trips):
+                    self._loop_unless_empty(statement, self._value(trips))
+
+    def _prefetch(self, tensor: Tensor, offset: Index) -> None:
+        shared, rest = split_offset(offset)
+        first = self._memory(tensor, shared).first
+        address = self._out.address(first, memory_type(tensor.dtype), rest.lo)
+        to_read_data = [literal("i32", n) for n in (0, 3, 1)]
+        self._out.call("void", 1, "llvm.prefetch.p0", [address, *to_read_data])
+
+    def _loop_unless_empty(self, loop: For, trips: Register) -> None:
+        out = self._out
+        inits = [self._operand(carry.init, _width(carry.inside)) for carry in loop.carries]
+        before, inside, ended, after = (out.fresh("b") for _ in range(4))
+        out.begin_block(before)
+        out.branch(out.binary("icmp eq", trips, 0), after, inside, then=inside)
+        with self._level():
+            self.loop(loop, literal("i64", 0), trips)
+            finals = [self._value(carry.after) for carry in loop.carries]
+            out.begin_block(ended)
+            out.begin_block(after)
+        for carry, x, y in zip(loop.carries, inits, finals):
+            phi = f"phi {x.type} [{x.name}, %{before}], [{y.name}, %{ended}]"
+            self._define(carry.after, out.compute(x.element, x.width, phi))
 
     def loop(self, loop: For, begin: Register, end: Register) -> None:
         """It makes at least one trip."""
@@ -181,7 +209,7 @@ class NestEmitter:
         return self._hoisted((node, width), [node], lambda: self._out.spread(x, width))
 
     def _needs(self, node: Node) -> Sequence[Any]:
-        if isinstance(node, ops.Elementwise):
+        if isinstance(node, ops.Elementwise) and not self._is_byte_dot(node):
             expansion = maths.expand(node, self._out.module.target.converts_halves)
             return node.operands if expansion is node else [expansion]
         if isinstance(node, Load):
@@ -194,6 +222,11 @@ class NestEmitter:
             last = max(node.terms, key=lambda term: (width_of(term), self._depth(term)))
             return [node - last * node.parts[0][last], last]
         return node.operands
+
+    def _is_byte_dot(self, node: Node) -> TypeGuard[ops.ByteDot]:
+        """Whether it is one that the processor does itself."""
+        target = self._out.module.target
+        return isinstance(node, ops.ByteDot) and has_instruction(target, node, _width(node))
 
     def _depth(self, node: Node) -> int:
         return max((self._values[s][1] for s in node.symbols if s in self._values), default=0)
@@ -212,6 +245,8 @@ class NestEmitter:
             shifted = out.binary("sub", self._value(node.x), node.low)
             return out.binary("icmp ule", shifted, node.high - node.low)
         assert isinstance(node, ops.Elementwise), f"{node} is not defined here"
+        if self._is_byte_dot(node):
+            return emit_byte_dot(out, node, [self._operand(x, width) for x in node.inputs])
         if not maths.is_primitive(node, out.module.target.converts_halves):
             return self._operand(needs[0], width)
         xs = [self._operand(x, width) for x in node.inputs]

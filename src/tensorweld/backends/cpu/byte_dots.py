@@ -1,0 +1,60 @@
+"""`ByteDot` in the instructions that processors have for it."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+
+from tensorweld.backends.cpu.text import FunctionText, Register, integers, literal, vector_type
+from tensorweld.ir import ops
+from tensorweld.schedule.target import ByteDots, Target
+
+_LEAST_LANES = 4
+_LARGEST_SHORT = 2**15 - 1
+_X86_NAMES = {
+    4: ("ssse3.pmadd.ub.sw.128", "sse2.pmadd.wd"),
+    8: ("avx2.pmadd.ub.sw", "avx2.pmadd.wd"),
+    16: ("avx512.pmaddubs.w.512", "avx512.pmaddw.d.512"),
+}
+
+
+def has_instruction(target: Target, op: ops.ByteDot, width: int) -> bool:
+    """Only VNNI is exact for codes past 127."""
+    is_exact = target.byte_dots is ByteDots.VNNI or op.largest <= 127
+    return target.byte_dots is not None and width >= _LEAST_LANES and is_exact
+
+
+def emit_byte_dot(out: FunctionText, op: ops.ByteDot, operands: Sequence[Register]) -> Register:
+    width, lanes = operands[0].width, out.module.target.vector_bytes // 4
+    if width > lanes:
+        halves = (range(width // 2), range(width // 2, width))
+        low, high = (emit_byte_dot(out, op, [out.pick(x, at) for x in operands]) for at in halves)
+        return out.compute(
+            "i32", width, f"shufflevector {low}, {high}, {integers('i32', range(width))}"
+        )
+    total, *words = operands
+    as_bytes = vector_type("i8", 4 * width)
+    xs = [out.compute("i8", 4 * width, f"bitcast {word} to {as_bytes}") for word in words]
+    pairs = list(zip(xs, xs[len(op.codes) :]))
+    if out.module.target.byte_dots is ByteDots.PAIRS:
+        return _by_pairs(out, total, pairs, op.largest)
+    name = f"llvm.x86.avx512.vpdpbusd.{32 * width}"
+    if out.module.target.byte_dots is ByteDots.ARM:
+        name = "llvm.aarch64.neon.sdot.v4i32.v16i8"
+    for pair in pairs:
+        total = out.call("i32", width, name, [total, *pair])
+    return total
+
+
+def _by_pairs(
+    out: FunctionText, total: Register, pairs: Sequence[Sequence[Register]], largest: int
+) -> Register:
+    """Sums of two products are kept in 16 bits for as long as they cannot overflow."""
+    width, at_once = total.width, _LARGEST_SHORT // (2 * 128 * max(largest, 1))
+    multiply, widen = (f"llvm.x86.{name}" for name in _X86_NAMES[width])
+    for first in range(0, len(pairs), at_once):
+        shorts = (out.call("i16", 2 * width, multiply, x) for x in pairs[first : first + at_once])
+        narrow = functools.reduce(functools.partial(out.binary, "add"), shorts)
+        wide = out.call("i32", width, widen, [narrow, literal("i16", 1, 2 * width)])
+        total = out.binary("add", total, wide)
+    return total

@@ -1,0 +1,86 @@
+"""Panels and register tiles for a product with quantized weights.
+
+A panel is one register wide whatever the number of rows, so that programs for one token and for
+many read the same repacked weights.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from tensorweld.ir import index
+from tensorweld.ir.index import Axis, axes_in, volume
+from tensorweld.ir.kernel import Stage, Write
+from tensorweld.ir.scalars import Load, Tensor
+from tensorweld.schedule.target import Target
+
+_ROWS_FOR_PANELS = 4
+_WORKING_REGISTERS = 12
+"""The unpacked codes of one block, a mask, the scales and a sum in the making."""
+_FEWEST_ROWS, _MOST_ROWS = 4, 8
+_STREAMED_FROM_BYTES = 1 << 16
+_BYTES_AHEAD = 4096
+_CACHE_LINE = 64
+
+
+def column_axes(stage: Stage) -> list[Axis]:
+    return [axis for axis in stage.axes if any(axis in x.symbols for x in stage.columns)]
+
+
+def in_panels(stage: Stage, lanes: int, is_free: bool) -> Iterator[Stage]:
+    """`is_free` says that the packing will be done only once."""
+    columns = column_axes(stage)
+    if not columns or not (is_free or volume(stage.axes) >= _ROWS_FOR_PANELS * volume(columns)):
+        yield stage
+        return
+    axis = columns[-1]
+    rest = axis.extent % lanes
+    for start, extent in ((0, axis.extent - rest), (axis.extent - rest, rest)):
+        if extent:
+            part, new = stage.narrow(axis, start, extent)
+            yield from _packed(part, new, lanes) if isinstance(new, Axis) else [part]
+
+
+def _packed(stage: Stage, axis: Axis, lanes: int) -> Iterator[Stage]:
+    """What one trip reads of one type lies side by side, and is followed by the next trip's."""
+    stage, _, inner = stage.split(axis, min(lanes, axis.extent))
+    (lane,) = axes_in([inner])
+    groups: dict[object, list[Load]] = defaultdict(list)
+    for load in stage.columns:
+        groups[load.dtype, load.symbols].append(load)
+    replacements = {}
+    for loads in groups.values():
+        symbols, dtype = loads[0].symbols, loads[0].dtype
+        outer = [x for x in (*stage.axes, *stage.over) if x in symbols and x is not lane]
+        shape = *(x.extent for x in outer), len(loads), lane.extent
+        tensor, writes = Tensor(shape, dtype, stage.location), []
+        for position, load in enumerate(loads):
+            offset = index.flatten([*outer, index.const(position), lane], shape)
+            writes.append(Write(tensor, offset, load))
+            replacements[load] = Load(tensor, offset)
+        yield Stage((*outer, lane), tuple(writes), is_packing=True, location=stage.location)
+    yield stage.substitute(replacements)
+
+
+def row_tile(stage: Stage, target: Target) -> tuple[list[Axis], int]:
+    """The axes along which unpacked codes serve again, and the step along the last of them."""
+    axes = [axis for axis in stage.axes if axis not in column_axes(stage)]
+    if not axes:
+        return [], 1
+    room = (target.registers - _WORKING_REGISTERS) // len(stage.reductions)
+    most, extent = min(max(room, _FEWEST_ROWS), _MOST_ROWS), axes[-1].extent
+    trips = -(-extent // (stage.knobs.rows or most))
+    return axes, -(-extent // trips)
+
+
+def read_ahead(stage: Stage, vector: Axis) -> tuple[Load, ...]:
+    """Places in a stream of weights that later trips will read: one for each line of the cache."""
+    ahead: dict[object, Load] = {}
+    for load in stage.columns:
+        size = load.dtype.itemsize
+        if load.offset.stride(vector) == 1 and load.tensor.nbytes >= _STREAMED_FROM_BYTES:
+            line = load.offset.parts[1] * size // _CACHE_LINE
+            later = load.offset + _BYTES_AHEAD // size
+            ahead.setdefault((load.tensor, line), Load(load.tensor, later))
+    return tuple(ahead.values())
