@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from tensorweld.errors import (
     ArgumentError,
     CheckError,
+    DeviceError,
     Error,
     HostCallError,
     LimitError,
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
 __all__ = [
     "ArgumentError",
     "CheckError",
+    "DeviceError",
     "Error",
     "Executable",
     "Explanation",

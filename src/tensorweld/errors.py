@@ -31,3 +31,7 @@ class CheckError(Error):
 
 class HostCallError(Error):
     """A callback or another host call failed while the program ran."""
+
+
+class DeviceError(Error):
+    """A GPU's driver or its compiler failed."""

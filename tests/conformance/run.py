@@ -1,7 +1,8 @@
 #!/usr/bin/env python3
 """Run the StableHLO conformance cases; the last line is the score.
 
-usage: run.py [--engine native|reference|opencl] [--match REGEX] [--every N] [CASES.jsonl.xz]
+usage: run.py [--target cpu|reference|opencl|cuda|hip] [--match REGEX] [--every N]
+              [CASES.jsonl.xz]
 """
 
 import argparse
@@ -80,7 +81,7 @@ def main() -> int:
     parser.add_argument(
         "cases", nargs="?", type=Path, default=Path(__file__).with_name("stablehlo.jsonl.xz")
     )
-    parser.add_argument("--engine", default="native")
+    parser.add_argument("--engine", "--target", default="native")
     parser.add_argument("--match", default="")
     parser.add_argument("--every", type=int, default=1)
     options = parser.parse_args()

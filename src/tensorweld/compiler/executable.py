@@ -15,7 +15,7 @@ from tensorweld.compiler.arguments import as_array
 from tensorweld.compiler.module import AnyProgram, Module
 from tensorweld.compiler.options import MAX_VARIANTS, Options
 from tensorweld.compiler.specialize import choose_guards, specialize
-from tensorweld.compiler.targets import TARGETS, Runner, Target, build
+from tensorweld.compiler.targets import Runner, Target, build, target_named
 from tensorweld.errors import ArgumentError, ShapeError, UnsupportedError
 from tensorweld.frontends.stablehlo.syntax import is_static
 from tensorweld.ir.module import Graph
@@ -28,7 +28,6 @@ if TYPE_CHECKING:
     from tensorweld.frontends.stablehlo.program import Program
 
 _KEPT_SHAPES = 64
-_GPU_TARGETS = ("opencl", "cuda", "hip")
 
 Guards = tuple[int, ...] | Literal["auto"]
 """The arguments whose values choose a variant."""
@@ -160,14 +159,11 @@ def compile(
         raise ArgumentError(
             f"compile takes a Module from parse or load, not {type(module).__name__}"
         )
-    if target in _GPU_TARGETS:
-        raise UnsupportedError(f"this version cannot compile for {target!r}, only {list(TARGETS)}")
-    if not isinstance(target, str) or target not in TARGETS:
-        raise ArgumentError(f"the target must be one of {list(TARGETS)}, not {target!r}")
+    chosen = target_named(target)
     if tune:
         raise UnsupportedError("this version cannot tune: its schedules come from heuristics")
     choices = threads, donate, numerics, patterns, exclude, specialize_argnums
-    return compile_for(module, TARGETS[target], *choices)
+    return compile_for(module, chosen, *choices)
 
 
 def compile_for(

@@ -4,18 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from tensorweld.compiler.options import Options
-from tensorweld.errors import LimitError
+from tensorweld.errors import ArgumentError, LimitError
 from tensorweld.ir import ops
 from tensorweld.ir.module import Graph
 from tensorweld.ir.node import Value
 from tensorweld.ir.region import Region
 from tensorweld.ir.types import ORDER, Array, TensorType
 from tensorweld.runtime.abi import Stats
+from tensorweld.runtime.gpu.abi import Dialect
 
 Run = Callable[..., tuple[Array, ...]]
 
@@ -23,6 +25,9 @@ Run = Callable[..., tuple[Array, ...]]
 class Runner(NamedTuple):
     run: Run
     stats: Stats
+    keep: Callable[[Array], Any] = np.asarray
+    """Puts an array where the target's programs read it without a copy. If it is donated, the
+    result that takes its place stays there too. `np.asarray` brings either back."""
 
 
 Target = Callable[[Graph, Options, int | None], Runner]
@@ -62,7 +67,31 @@ def _reference(graph: Graph, options: Options, threads: int | None) -> Runner:
     return Runner(run, Stats(host_calls=calls))
 
 
-TARGETS: dict[str, Target] = {"cpu": _cpu, "reference": _reference}
+def _gpu(dialect: Dialect, graph: Graph, options: Options, threads: int | None) -> Runner:
+    from tensorweld.compiler.gpu_cache import compile_for_device
+    from tensorweld.runtime.gpu.arrays import to_device
+    from tensorweld.runtime.gpu.devices import open_device
+    from tensorweld.runtime.gpu.program import LoadedDeviceProgram
+
+    device = open_device(dialect)
+    program = LoadedDeviceProgram(device, compile_for_device(graph, options, device.properties))
+    return Runner(cast(Run, program), program.stats, partial(to_device, device))
+
+
+TARGETS: dict[str, Target] = {"cpu": _cpu, "reference": _reference} | {
+    dialect.value: partial(_gpu, dialect) for dialect in Dialect
+}
+
+
+def target_named(name: object) -> Target:
+    """Refuses a target that cannot run here at once, and not when something is first compiled."""
+    if not isinstance(name, str) or name not in TARGETS:
+        raise ArgumentError(f"the target must be one of {list(TARGETS)}, not {name!r}")
+    if name in list(Dialect):
+        from tensorweld.runtime.gpu.devices import open_device
+
+        open_device(Dialect(name))
+    return TARGETS[name]
 
 
 def build(graph: Graph, target: Target, options: Options, threads: int | None) -> Runner:
@@ -74,10 +103,10 @@ def build(graph: Graph, target: Target, options: Options, threads: int | None) -
     if not order and not sizes:
         return target(graph, options, threads)
     results = (*(value for value, _ in outputs), *sizes, *order)
-    run, stats = target(replace(graph, main=Region(main.params, results)), options, threads)
+    runner = target(replace(graph, main=Region(main.params, results)), options, threads)
     tokens = [np.zeros(ORDER.shape, ORDER.dtype.numpy) for _ in order]
     bounded_axes = [tuple(by_axis) for _, by_axis in outputs]
-    return Runner(lambda *xs: _cut(run(*xs, *tokens), bounded_axes), stats)
+    return runner._replace(run=lambda *xs: _cut(runner.run(*xs, *tokens), bounded_axes))
 
 
 def _unbounded(result: Value) -> tuple[Value, dict[int, Value]]:

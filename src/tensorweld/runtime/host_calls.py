@@ -62,9 +62,15 @@ def call_host_function(functions: Sequence[HostFunction], index: int, buffers: A
     types = (*function.operand_types, *function.result_types)
     arrays = [array_at(buffers[at], type_) for at, type_ in enumerate(types)]
     operands, outputs = arrays[: len(function.operand_types)], arrays[len(function.operand_types) :]
+    # Copies, because the function may keep its arguments or write to them.
+    call_on_arrays(function, [x.copy() for x in operands], outputs)
+
+
+def call_on_arrays(
+    function: HostFunction, operands: Sequence[Array], outputs: Sequence[Array]
+) -> None:
     try:
-        # Copies, because the function may keep its arguments or write to them.
-        results = function.call(*[x.copy() for x in operands])
+        results = function.call(*operands)
         for result, output in zip(results, outputs, strict=True):
             np.copyto(output, np.reshape(result, output.shape), casting="no")
     except (HostCallError, CheckError):

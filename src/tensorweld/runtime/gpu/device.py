@@ -1,0 +1,193 @@
+"""What the executor needs from a driver, and the memory and code that it holds on a device."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import os
+import threading
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any
+
+from tensorweld.errors import ArgumentError, DeviceError, LimitError
+from tensorweld.ir.types import Array
+from tensorweld.runtime.cache import ObjectCache
+from tensorweld.runtime.gpu.abi import DeviceProperties, Launch
+from tensorweld.runtime.provenance import cache_key, remember
+
+DEVICE_VARIABLE = "TENSORWELD_DEVICE"
+
+Pointer = Any
+"""Device memory as the driver names it; None for none."""
+Handle = Any
+
+
+class Launcher(ABC):
+    """Kernels whose arguments are packed once. They follow each place when its memory changes."""
+
+    @abstractmethod
+    def point(self, place: int, pointer: Pointer) -> None: ...
+
+    @abstractmethod
+    def bind(self, launch: Launch) -> Callable[[], object]:
+        """A function that puts the launch in the queue."""
+
+
+class Device(ABC):
+    """One device with one queue, which runs commands in order. Any thread may use it.
+
+    The abstract methods are called only inside `with device.active()`.
+    """
+
+    def __init__(self, properties: DeviceProperties) -> None:
+        self.properties = properties
+        self.used_bytes = 0
+        self.shared: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
+        """Read-only memory by what it holds, for as long as a program uses it."""
+        self.loading = threading.RLock()
+        """Held while `shared` is filled."""
+        self._accounts = threading.RLock()
+        self._process = os.getpid()
+
+    def __str__(self) -> str:
+        return f"the {self.properties.dialect} device {self.properties.name!r}"
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        """Directs this thread's calls to the device, and turns the driver's errors into ours."""
+        if os.getpid() != self._process:
+            raise DeviceError(f"{self} was opened before a fork: start processes with 'spawn'")
+        with self._entered():
+            yield
+
+    def account(self, nbytes: int) -> None:
+        with self._accounts:
+            self.used_bytes += nbytes
+
+    def release_with(self, owner: object, release: Callable[[], None]) -> None:
+        """Call `release` when the owner is dropped, on whichever thread that is."""
+
+        def finalize() -> None:
+            # A device that has failed, or is another process's, has nothing left to give back.
+            with contextlib.suppress(DeviceError), self.active():
+                release()
+
+        weakref.finalize(owner, finalize).atexit = False
+
+    @abstractmethod
+    def _entered(self) -> contextlib.AbstractContextManager[None]: ...
+
+    @abstractmethod
+    def allocate(self, nbytes: int) -> Pointer:
+        """Raises `LimitError` if there is no room."""
+
+    @abstractmethod
+    def free(self, pointer: Pointer) -> None: ...
+
+    @abstractmethod
+    def part(self, pointer: Pointer, offset: int, nbytes: int) -> Pointer:
+        """A stretch of an allocation, valid for as long as that is."""
+
+    @abstractmethod
+    def upload(self, destination: Pointer, source: Array) -> None:
+        """The array is contiguous bytes, which must not change until the queue has been awaited."""
+
+    @abstractmethod
+    def download(self, destination: Array, source: Pointer) -> None:
+        """Fills the array, which is contiguous bytes, after all that is in the queue."""
+
+    @abstractmethod
+    def copy(self, destination: Pointer, source: Pointer, nbytes: int) -> None: ...
+
+    @abstractmethod
+    def synchronize(self) -> None:
+        """Wait until the queue is empty."""
+
+    @abstractmethod
+    def build(self, source: str, flushes_subnormals: bool) -> tuple[Handle, bytes | None]:
+        """A loaded module, and the binary that `load` makes it from, if that is worth keeping."""
+
+    @abstractmethod
+    def load(self, binary: bytes) -> Handle: ...
+
+    @abstractmethod
+    def unload(self, module: Handle) -> None: ...
+
+    @abstractmethod
+    def launcher(self, module: Handle, places: int) -> Launcher: ...
+
+
+def sized(nbytes: int) -> str:
+    return f"{nbytes / 2**30:.1f} GiB" if nbytes >= 1 << 30 else f"{nbytes / 2**20:.1f} MiB"
+
+
+class Allocation:
+    """Device memory, which is freed when this is dropped."""
+
+    def __init__(self, device: Device, nbytes: int, purpose: str) -> None:
+        self.device, self.nbytes = device, nbytes
+        self.pointer: Pointer = None
+        if not nbytes:
+            return
+        try:
+            self.pointer = pointer = self._allocate(purpose)
+        except LimitError:
+            gc.collect()  # Programs that were dropped may still hold memory through cycles.
+            self.pointer = pointer = self._allocate(purpose)
+        device.account(nbytes)
+
+        def release() -> None:
+            device.account(-nbytes)
+            device.free(pointer)
+
+        device.release_with(self, release)
+
+    def _allocate(self, purpose: str) -> Pointer:
+        device, limits = self.device, self.device.properties
+        cause = f"{sized(device.used_bytes)} of its {sized(limits.memory_bytes)} are ours already"
+        if self.nbytes > limits.max_allocation:
+            cause = f"it allocates at most {sized(limits.max_allocation)} at once"
+        # OpenCL drivers hand out memory that they do not have, and fail when it is first used.
+        elif device.used_bytes + self.nbytes <= limits.memory_bytes:
+            with contextlib.suppress(LimitError):
+                return device.allocate(self.nbytes)
+        raise LimitError(f"{device} is out of memory for {purpose} ({sized(self.nbytes)}): {cause}")
+
+
+class Code:
+    """Source as a loaded module, which is unloaded when this is dropped."""
+
+    def __init__(self, device: Device, source: str, flushes_subnormals: bool) -> None:
+        key = cache_key("device code", repr((device.properties, flushes_subnormals)), source)
+        module = None
+        if binary := ObjectCache.default().get(key):
+            with contextlib.suppress(DeviceError):  # A driver may refuse what it once made.
+                module = device.load(binary)
+        if module is None:
+            module, binary = device.build(source, flushes_subnormals)
+            if binary:
+                remember(key, binary)
+        self.module = module
+        device.release_with(self, lambda: device.unload(module))
+
+
+def choose_device(names: Sequence[str], wanted: str, kind: str) -> int:
+    """`wanted` is a number or a part of a name. If it is empty, the first device is taken."""
+    if wanted.isdecimal():
+        matches = [at for at in range(len(names)) if str(at) == wanted]
+    else:
+        matches = [at for at, name in enumerate(names) if wanted.casefold() in name.casefold()]
+    if not matches:
+        listed = ", ".join(f"{at} ({name})" for at, name in enumerate(names))
+        raise ArgumentError(
+            f"{DEVICE_VARIABLE}={wanted} names none of the {kind} devices: {listed}"
+        )
+    return matches[0]
+
+
+def build_failure(device: object, log: str) -> DeviceError:
+    lines = [line for line in log.splitlines() if line.strip()]
+    errors = [line for line in lines if "error" in line.lower()] or lines
+    return DeviceError("\n".join([f"the kernels do not compile for {device}:", *errors[:10]]))

@@ -1,0 +1,159 @@
+"""A program loaded on a device, ready to be called."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import threading
+from collections.abc import Sequence
+
+import numpy as np
+
+from tensorweld.errors import ArgumentError, Error
+from tensorweld.ir.types import Array
+from tensorweld.runtime.gpu import abi
+from tensorweld.runtime.gpu.arrays import DeviceArray, bytes_of
+from tensorweld.runtime.gpu.constants import load_constants
+from tensorweld.runtime.gpu.device import Allocation, Code, Device
+from tensorweld.runtime.gpu.frames import Action, Frame, Stopwatch
+
+Argument = Array | DeviceArray
+
+
+class _Call:
+    """A frame, with memory for the arguments that come from the host and for the results."""
+
+    def __init__(self, frame: Frame, actions: list[Action]) -> None:
+        self.frame, self.actions = frame, actions
+        self.staged: dict[int, Allocation] = {}
+
+
+class LoadedDeviceProgram:
+    """Takes one array for each parameter and returns one for each result, from any thread.
+
+    A `DeviceArray` is read where it is. If it is donated, the result that takes its place is a
+    `DeviceArray` too; all other results are copied to the host.
+    """
+
+    def __init__(self, device: Device, program: abi.DeviceProgram) -> None:
+        self.device, self.program, self.stats = device, program, program.stats
+        self._donors = dict(program.aliases)
+        self._places_of: dict[int, list[int]] = {}
+        for at in abi.places_of(program.commands):
+            if (place := program.places[at]).storage is abi.Storage.ARGUMENT and place.nbytes:
+                self._places_of.setdefault(place.position, []).append(at)
+        # The queue runs one call at a time, so a second arena would buy nothing. But a callback
+        # may call this program again, or wait for a thread that does.
+        self._turn = contextlib.nullcontext() if program.host_functions else threading.Lock()
+        with device.active():
+            source = program.source
+            self._code = Code(device, source, program.flushes_subnormals) if source else None
+            frame = functools.cache(lambda: Frame(device, program, self._code))
+            self._constants = load_constants(device, program, frame)
+            self._idle = [self._new_call(frame())]
+
+    def __call__(self, *arguments: Argument) -> tuple[Argument, ...]:
+        return self.run(arguments)
+
+    def run(
+        self, arguments: Sequence[Argument], stopwatch: Stopwatch | None = None
+    ) -> tuple[Argument, ...]:
+        self._check(arguments)
+        with self._turn, self.device.active():
+            try:
+                call = self._idle.pop()
+            except IndexError:
+                call = self._new_call(Frame(self.device, self.program, self._code))
+            held: dict[int, Allocation] = {}
+            try:
+                return self._run(call, arguments, held, stopwatch)
+            except BaseException:
+                with contextlib.suppress(Error):  # Nothing may be freed while kernels use it.
+                    self.device.synchronize()
+                raise
+            finally:
+                self._idle.append(call)
+
+    def _new_call(self, frame: Frame) -> _Call:
+        for place, (_, memory) in self._constants.items():
+            frame.point(place, memory.pointer)
+        return _Call(frame, frame.prepare(self.program.commands))
+
+    def _check(self, arguments: Sequence[Argument]) -> None:
+        types = self.program.param_types
+        if len(arguments) != len(types):
+            raise ArgumentError(f"expected {len(types)} arguments, not {len(arguments)}")
+        for at, (x, type_) in enumerate(zip(arguments, types)):
+            if not isinstance(x, np.ndarray | DeviceArray) or x.nbytes != type_.nbytes:
+                raise ArgumentError(f"argument {at} must be an array of {type_}")
+            if isinstance(x, DeviceArray) and x.memory.device is not self.device:
+                raise ArgumentError(f"argument {at} is on {x.memory.device}, not on {self.device}")
+
+    def _run(
+        self,
+        call: _Call,
+        arguments: Sequence[Argument],
+        held: dict[int, Allocation],
+        stopwatch: Stopwatch | None,
+    ) -> tuple[Argument, ...]:
+        """`held` gets the memory of each argument and result, and outlives the queue's work."""
+        count, frame = len(arguments), call.frame
+        sent = self._send(call, arguments, held)
+        for at, type_ in enumerate(self.program.result_types):
+            if at in self._donors:
+                held[count + at] = held[self._donors[at]]
+            else:
+                held[count + at] = self._staged(call, count + at, type_.nbytes, f"result {at}")
+        for position, places in self._places_of.items():
+            for place in places:
+                frame.point(place, held[position].pointer)
+        frame.run(frame.prepare(self.program.commands, stopwatch) if stopwatch else call.actions)
+        self.device.synchronize()
+        sent.clear()
+        results = range(len(self.program.result_types))
+        return tuple(self._receive(at, held[count + at], arguments) for at in results)
+
+    def _send(
+        self, call: _Call, arguments: Sequence[Argument], held: dict[int, Allocation]
+    ) -> list[Array]:
+        """Put the arguments on the device. Returns the bytes that the queue has yet to read."""
+        device, donated, sent = self.device, set(self._donors.values()), []
+        resident = [x.memory for x in arguments if isinstance(x, DeviceArray)]
+        has_repeats = len(set(resident)) < len(resident)
+        for at, x in enumerate(arguments):
+            if not isinstance(x, DeviceArray):
+                if at in self._places_of or at in donated:
+                    held[at] = self._staged(call, at, x.nbytes, f"argument {at}")
+                    if x.nbytes:
+                        sent.append(bytes_of(x))
+                        device.upload(held[at].pointer, sent[-1])
+            elif at in donated and has_repeats and x.nbytes and resident.count(x.memory) > 1:
+                held[at] = Allocation(device, x.nbytes, f"a copy of argument {at}")
+                device.copy(held[at].pointer, x.memory.pointer, x.nbytes)
+            else:
+                held[at] = x.memory
+        return sent
+
+    def _staged(self, call: _Call, position: int, nbytes: int, purpose: str) -> Allocation:
+        if position not in call.staged:
+            call.staged[position] = Allocation(self.device, nbytes, purpose)
+        return call.staged[position]
+
+    def _receive(self, result: int, memory: Allocation, arguments: Sequence[Argument]) -> Argument:
+        type_, donor = self.program.result_types[result], self._donors.get(result)
+        shape, dtype = type_.shape, type_.dtype.numpy
+        if donor is not None and isinstance(arguments[donor], DeviceArray):
+            return DeviceArray(memory, shape, dtype)
+        spare = None if donor is None else _spare_bytes(arguments, donor)
+        array = np.empty(shape, dtype) if spare is None else np.ndarray(shape, dtype, spare)
+        if array.size:
+            self.device.download(bytes_of(array), memory.pointer)
+        return array
+
+
+def _spare_bytes(arguments: Sequence[Argument], donor: int) -> Array | None:
+    """A donated array takes its result, as on the CPU, unless writing to it would do harm."""
+    array = np.asarray(arguments[donor])
+    others = (x for at, x in enumerate(arguments) if at != donor and isinstance(x, np.ndarray))
+    is_free = array.flags.carray and not any(np.may_share_memory(array, x) for x in others)
+    return bytes_of(array) if is_free else None
