@@ -1,4 +1,4 @@
-"""Random tensors. Each node has its own stream, and a model draws the same numbers in every call."""
+"""Random tensors. Each node has its own stream, which starts afresh in every call."""
 
 from __future__ import annotations
 

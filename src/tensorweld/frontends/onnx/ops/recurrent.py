@@ -1,0 +1,156 @@
+"""RNN, GRU and LSTM. The inputs of all steps are projected at once, and a loop does the rest."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from tensorweld.frontends.layers.norms import widened
+from tensorweld.frontends.onnx.op import Op
+from tensorweld.frontends.onnx.ops import functions
+from tensorweld.frontends.onnx.table import imports
+from tensorweld.ir import ops
+from tensorweld.ir.node import Value
+from tensorweld.ir.types import I32
+from tensorweld.legalize.tensors import item, repeat, stretch, with_item
+
+Activation = Callable[[Value], Value]
+
+_ACTIVATIONS: dict[str, tuple[Callable[..., Value], tuple[float, ...]]] = {
+    "affine": (lambda x, alpha, beta: x * alpha + beta, (1, 0)),
+    "elu": (functions.elu, (1,)),
+    "hardsigmoid": (functions.hard_sigmoid, (0.2, 0.5)),
+    "leakyrelu": (lambda x, alpha: ops.where(x < 0, x * alpha, x), (0.01,)),
+    "relu": (functions.relu, ()),
+    "scaledtanh": (lambda x, alpha, beta: ops.Tanh(x * beta) * alpha, (1, 1)),
+    "sigmoid": (ops.Logistic, ()),
+    "softplus": (functions.softplus, ()),
+    "softsign": (lambda x: x / (1 + ops.Abs(x)), ()),
+    "tanh": (ops.Tanh, ()),
+    "thresholdedrelu": (lambda x, alpha: ops.where(x > alpha, x, 0), (1,)),
+}
+"""Each function, with the defaults of its alpha and beta."""
+_DEFAULTS = {"RNN": ("Tanh",), "GRU": ("Sigmoid", "Tanh"), "LSTM": ("Sigmoid", "Tanh", "Tanh")}
+_GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
+_BACKWARDS = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
+
+
+def _activations(op: Op, directions: int) -> Iterator[Activation]:
+    """Only the functions that have an alpha or a beta take one from the lists."""
+    lists = [iter(op.get(name, ())) for name in ("activation_alpha", "activation_beta")]
+
+    def bound(function: Callable[..., Value], defaults: Sequence[float]) -> Activation:
+        numbers = [next(given, default) for given, default in zip(lists, defaults)]
+        return lambda x: function(x, *numbers)
+
+    names = op.get("activations") or _DEFAULTS[op.type] * directions
+    op.require(len(names) >= len(_DEFAULTS[op.type]) * directions, "it has too few activations")
+    for name in names:
+        op.require(name.lower() in _ACTIVATIONS, f"no activation is {name!r}")
+    return iter([bound(*_ACTIVATIONS[name.lower()]) for name in names])
+
+
+def _project(x: Value, weights: Value) -> Value:
+    return ops.Dot(x, weights, ops.DotDims((x.rank - 1,), (1,)), x.dtype)
+
+
+def _split(x: Value, count: int, axis: int = -1) -> list[Value]:
+    size = x.shape[axis] // count
+    return [ops.slice_axis(x, axis % x.rank, n * size, (n + 1) * size) for n in range(count)]
+
+
+class _Cell(NamedTuple):
+    """One step of one direction, from the projected input and the states to the next states."""
+
+    op: Op
+    activations: Sequence[Activation]
+
+    def activate(self, which: int, x: Value) -> Value:
+        if (limit := self.op.get("clip")) is not None:
+            x = ops.Clamp(ops.splat(-limit, x.type), x, ops.splat(limit, x.type))
+        return self.activations[which](x)
+
+    def rnn(self, x: Value, r: Value, bias: Value, _: Value, h: Value) -> Sequence[Value]:
+        return [self.activate(0, x + _project(h, r) + ops.broadcast(bias, x.shape))]
+
+    def gru(self, x: Value, r: Value, bias: Value, _: Value, h: Value) -> Sequence[Value]:
+        xs, rs, biases = _split(x, 3), _split(r, 3, 0), _split(ops.broadcast(bias, x.shape), 3)
+
+        def recurrence(gate: int, h: Value) -> Value:
+            return _project(h, rs[gate]) + biases[gate]
+
+        update, reset = (self.activate(0, xs[gate] + recurrence(gate, h)) for gate in (0, 1))
+        is_late = self.op["linear_before_reset"]
+        past = reset * recurrence(2, h) if is_late else recurrence(2, reset * h)
+        return [(1 - update) * self.activate(1, xs[2] + past) + update * h]
+
+    def lstm(
+        self, x: Value, r: Value, bias: Value, peepholes: Value, h: Value, c: Value
+    ) -> Sequence[Value]:
+        gates = _split(x + _project(h, r) + ops.broadcast(bias, x.shape), 4)
+
+        def gate(which: int, c: Value) -> Value:
+            if self.op.optional(7) is None:
+                return self.activate(0, gates[which])
+            seen = ops.broadcast(_split(peepholes, 3)[which], c.shape) * c
+            return self.activate(0, gates[which] + seen)
+
+        taken = gate(0, c)
+        kept = 1 - taken if self.op["input_forget"] else gate(2, c)
+        c = kept * c + taken * self.activate(1, gates[3])
+        return gate(1, c) * self.activations[2](c), c
+
+
+def _one_direction(op: Op, direction: int, backwards: bool, cell: _Cell) -> Sequence[Value]:
+    """The hidden state after each step, and then the last states."""
+    order = (1, 0, 2) if op.get("layout") else (0, 1, 2)
+    x = ops.transpose(widened(op.input(0)), order)
+    (steps, batch, _), hidden = x.shape, op.input(2).shape[-1]
+    width, lengths = _GATES[op.type] * hidden, op.optional(4)
+
+    def own(at: int, *shape: int) -> Value:
+        """This direction's part of an input, or zeros."""
+        if (given := op.optional(at)) is None:
+            return ops.full(shape, 0, x.dtype)
+        given = ops.transpose(given, order) if at in (5, 6) else given
+        op.require(given.shape[1:] == shape, f"input {at} must end in the extents {shape}")
+        return widened(ops.reshape(ops.slice_axis(given, 0, direction, direction + 1), shape))
+
+    def step(count: Value, carries: Sequence[Value], captures: Sequence[Value]) -> Sequence[Value]:
+        (stack, *states), (xs, limits, *parameters) = carries, captures
+        time = (steps - 1) - count if backwards else count
+        following = getattr(cell, op.type.lower())(item(xs, time), *parameters, *states)
+        output = following[0]
+        if lengths is not None:
+            is_running = stretch(stretch(time, limits.shape) < limits, output.shape)
+            following = [ops.Select(is_running, *pair) for pair in zip(following, states)]
+            output = ops.where(is_running, output, 0)
+        return with_item(stack, time, output), *following
+
+    input_bias, state_bias = _split(own(3, 2 * width), 2)
+    xs = _project(x, own(1, width, x.shape[2]))
+    xs += ops.broadcast(input_bias, xs.shape)
+    limits = ops.convert(lengths or ops.full([batch], steps, I32), I32)
+    states = [own(at, batch, hidden) for at in ((5, 6) if op.type == "LSTM" else (5,))]
+    stack = ops.Undefined(x.type.with_shape((steps, batch, hidden)))
+    captures = xs, limits, own(2, width, hidden), state_bias, own(7, 3 * hidden)
+    outputs, *last = repeat(steps, (stack, *states), captures, step)
+    return outputs, *(ops.where(stretch(limits > 0, state.shape), state, 0) for state in last)
+
+
+@imports(*_GATES)
+def recurrent(op: Op) -> list[Value]:
+    op.require(op["direction"] in _BACKWARDS, f"no direction is {op['direction']!r}")
+    directions = _BACKWARDS[op["direction"]]
+    activations, runs = _activations(op, len(directions)), []
+    for direction, backwards in enumerate(directions):
+        cell = _Cell(op, [next(activations) for _ in _DEFAULTS[op.type]])
+        runs.append(_one_direction(op, direction, backwards, cell))
+    results = []
+    for parts in zip(*runs):
+        axis, shape = parts[0].rank - 2, parts[0].shape
+        y = ops.concat([ops.reshape(x, (*shape[:axis], 1, *shape[axis:])) for x in parts], axis)
+        if op.get("layout"):
+            y = ops.transpose(y, (axis + 1, *range(axis + 1), axis + 2))
+        results.append(ops.convert(y, op.input(0).dtype))
+    return results
