@@ -12,6 +12,7 @@ from tensorweld.ir.module import Graph
 from tensorweld.ir.node import Parameter
 from tensorweld.ir.region import Region
 from tensorweld.ir.types import Array
+from tensorweld.runtime.forks import no_fork
 
 _KEPT = 256
 
@@ -45,7 +46,7 @@ class DecisionTree(Generic[Code]):
     def code(self, signature: Hashable, arrays: Sequence[Array], build: Build[Code]) -> Code:
         if (found := self.find(signature, arrays)) is not None:
             return found
-        with self._lock:
+        with no_fork(), self._lock:
             found = self.find(signature, arrays)  # Another thread may have been building it.
             return self._grow((signature,), arrays, build) if found is None else found
 

@@ -21,6 +21,7 @@ from tensorweld.frontends.stablehlo.syntax import is_static
 from tensorweld.ir.module import Graph
 from tensorweld.ir.types import Array, Shape
 from tensorweld.runtime.abi import Stats
+from tensorweld.runtime.forks import no_fork
 from tensorweld.runtime.host import thread_count
 
 if TYPE_CHECKING:
@@ -48,7 +49,7 @@ class Variants:
         if key not in self._runners and len(self._runners) - (() in self._runners) >= MAX_VARIANTS:
             key = ()
         if key not in self._runners:
-            with self._lock:
+            with no_fork(), self._lock:
                 if key not in self._runners:
                     bound = {at: arrays[at] for at in self.guards} if arrays and key else {}
                     graph = specialize(self._graph, bound, True) if bound else self._graph

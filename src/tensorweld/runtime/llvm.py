@@ -7,6 +7,7 @@ import functools
 import hashlib
 import itertools
 import threading
+import weakref
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -16,6 +17,7 @@ import llvmlite
 from llvmlite import binding
 
 from tensorweld.runtime.cache import ObjectCache
+from tensorweld.runtime.forks import no_fork
 from tensorweld.runtime.host import Cpu, available_cores, host_cpu
 from tensorweld.runtime.once import once
 from tensorweld.runtime.splitting import split_module
@@ -31,6 +33,7 @@ _PASSES = (
     "dead_code_elimination",
 )
 _CODEGEN_LEVEL = 2
+_LIBRARIES_IN_A_LINKER = 32
 _library_numbers = itertools.count()
 
 
@@ -44,14 +47,24 @@ class Library:
             builder.add_object_img(image)
         for name in exports:
             builder.export_symbol(name)
-        self._tracker = builder.link(_linker(), f"tensorweld.{next(_library_numbers)}")
+        number = next(_library_numbers)
+        linker = _linker(number // _LIBRARIES_IN_A_LINKER)
+        self._tracker = builder.link(linker, f"tensorweld.{number}")
+        self._drop = weakref.finalize(self, _unmap, self._tracker, linker)
+        self._drop.atexit = False
 
     def address(self, name: str) -> int:
         return int(self._tracker[name])
 
     def pin(self) -> None:
         """Keep the code until the process ends, for threads that outlive the interpreter."""
-        self._tracker.detach()
+        self._drop.detach()
+        self._tracker.detach()  # LLVM's side of it keeps the linker
+
+
+def _unmap(tracker: Any, linker: Any) -> None:
+    with no_fork():
+        tracker.close()
 
 
 def assembly(text: str, cpu: Cpu | None = None) -> str:
@@ -126,11 +139,14 @@ def _run_passes(names: Iterable[str], machine: Any, module: Any) -> None:
     with (
         binding.create_pipeline_tuning_options() as tuning,
         binding.create_pass_builder(machine, tuning) as pass_builder,
-        binding.create_new_module_pass_manager() as passes,
     ):
+        passes = binding.create_new_module_pass_manager()
         for name in names:
             getattr(passes, f"add_{name}_pass")()
         passes.run(module, pass_builder)
+        # Closing it frees nothing, since its class inherits an empty `_dispose` before this one.
+        binding.newpassmanagers.NewPassManager._dispose(passes)
+        passes.detach()
 
 
 def _is_valid(module: Any) -> bool:
@@ -154,10 +170,9 @@ def _initialize() -> None:
     binding.initialize_all_asmprinters()
 
 
-@once
-def _linker() -> Any:
+@functools.lru_cache(1)
+def _linker(generation: int) -> Any:
+    """A linker keeps 9 kB of each library that it ever had, so they are replaced now and then."""
     _initialize()
     # JITLink keeps an object's sections together, as the small code model needs.
-    linker = binding.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
-    linker._owned = True  # never freed, as that would unmap the code of threads that still run
-    return linker
+    return binding.create_lljit_compiler(use_jit_link=True, suppress_errors=True)

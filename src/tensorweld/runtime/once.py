@@ -4,18 +4,22 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable
-from functools import cache
 from typing import TypeVar
+
+from tensorweld.runtime.forks import no_fork
 
 T = TypeVar("T")
 
 
 def once(make: Callable[[], T]) -> Callable[[], T]:
     """Like `functools.cache`, but threads that ask at the same time get the same object."""
-    lock, made = threading.Lock(), cache(make)
+    lock = threading.Lock()
+    made: list[T] = []
 
     def get() -> T:
-        with lock:
-            return made()
+        if not made:
+            with no_fork(), lock:
+                made[:] = made or [make()]
+        return made[0]
 
     return get

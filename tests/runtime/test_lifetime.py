@@ -1,0 +1,81 @@
+"""Executables across `fork`, at the interpreter's exit, and once they are dropped."""
+
+import ctypes
+import gc
+import weakref
+
+import numpy as np
+import pytest
+
+import tensorweld as tw
+from support.native_programs import halve, run_script
+from support.stablehlo_text import one_op
+from tensorweld.ir import node
+from tensorweld.runtime import llvm
+from tensorweld.runtime.program import LoadedProgram
+
+BUSY_THREADS = """
+import itertools, os, signal, threading, time, warnings
+import numpy as np
+import tensorweld as tw
+from support.stablehlo_text import one_op
+
+def sine(size):
+    exe = tw.compile(tw.parse(one_op("sine", f"f32[{size}]", f"f32[{size}]")), threads=2)
+    x = np.linspace(0, 1, size, dtype=np.float32)
+    return lambda: np.allclose(exe(x)[0], np.sin(x))
+
+def for_ever(work):
+    threading.Thread(target=all, args=[map(work, itertools.count())], daemon=True).start()
+
+call = sine(1 << 20)
+for_ever(lambda n: call())
+for_ever(lambda n: sine(100 + n)())
+"""
+
+
+def test_a_child_calls_and_compiles_though_other_threads_were_doing_so_at_the_fork():
+    script = """
+warnings.simplefilter("ignore")
+for n in range(6):
+    time.sleep(0.03)
+    if not os.fork():
+        signal.alarm(60)
+        os._exit(not (call() and sine(n + 1)()))
+    print(os.wait()[1])"""
+    assert run_script(BUSY_THREADS + script).split() == ["0"] * 6
+
+
+def test_the_interpreter_exits_while_daemon_threads_call_and_compile():
+    script = "import atexit\natexit.register(lambda: print(call(), sine(7)()))\ntime.sleep(0.2)"
+    assert run_script(BUSY_THREADS + script) == "True True\n"
+
+
+def test_a_dropped_executable_leaves_no_code_and_no_node(monkeypatch):
+    def cycle(size):
+        exe = tw.compile(tw.parse(one_op("tanh", f"f32[{size}]", f"f32[{size}]")))
+        exe(np.ones(size, np.float32))
+        del exe
+        while gc.collect():
+            pass
+        return len(node._NODES), len(libraries)
+
+    libraries, link = weakref.WeakSet(), llvm.Library.__init__
+    cycle(100)
+    monkeypatch.setattr(llvm.Library, "__init__", lambda *xs: libraries.add(xs[0]) or link(*xs))
+    assert cycle(101) == cycle(102) == (len(node._NODES), 0)
+
+
+@pytest.mark.skipif(not hasattr(ctypes.CDLL(None), "mallinfo2"), reason="asks glibc for its heap")
+def test_llvm_keeps_next_to_nothing_of_a_dropped_program():
+    class Heap(ctypes.Structure):
+        _fields_ = (("counts", ctypes.c_size_t * 10),)
+
+    heap = ctypes.CFUNCTYPE(Heap)(("mallinfo2", ctypes.CDLL(None)))
+    used, count = [], llvm._LIBRARIES_IN_A_LINKER
+    for first in (1, 1 + count):
+        for size in range(first, first + count):
+            LoadedProgram(halve(size))
+        gc.collect()
+        used.append(heap().counts[7])
+    assert (used[1] - used[0]) / count < 6000
