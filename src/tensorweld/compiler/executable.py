@@ -176,7 +176,10 @@ def compile_for(
     patterns: str | Iterable[str] | None = None,
     exclude: str | Iterable[str] = (),
     specialize_argnums: int | Iterable[int] | Literal["auto"] = (),
+    questions_on: Target | None = None,
 ) -> Executable:
+    """With `questions_on`, that target finds the shapes that depend on data, and `target` gets the
+    whole program as one graph."""
     count = len(module.program.param_types)
     options = Options.checked(numerics, patterns, exclude, _positions(donate, count, "donate"))
     is_auto = isinstance(specialize_argnums, str) and specialize_argnums == "auto"
@@ -189,8 +192,11 @@ def compile_for(
     if module.program.format == "onnx":
         from tensorweld.compiler.onnx_calls import ModelExecutable
 
-        ask = functools.partial(compile_, options=replace(options, donate=()))
-        return ModelExecutable(module.program, guards, compile_, ask)
+        if (options.donate or guards) and any(port.wrappers for port in module.program.inputs):
+            raise UnsupportedError("donate and specialize_argnums need inputs that are all tensors")
+        kept = replace(options, donate=())
+        ask = functools.partial(compile_, target=questions_on or target, options=kept)
+        return ModelExecutable(module.program, guards, compile_, ask, questions_on is None)
     if module.program.format == "stablehlo":
         return Executable(module.program, guards, compile_)
     program = module.program.under(options.numerics)

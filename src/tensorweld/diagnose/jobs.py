@@ -12,7 +12,7 @@ from tensorweld.compiler.executable import compile_for
 from tensorweld.compiler.module import Module
 from tensorweld.compiler.options import Options
 from tensorweld.compiler.specialize import choose_guards, specialize
-from tensorweld.compiler.targets import Runner
+from tensorweld.compiler.targets import Runner, target_named
 from tensorweld.errors import ArgumentError
 from tensorweld.frontends import stablehlo
 from tensorweld.frontends.stablehlo.syntax import is_static
@@ -55,7 +55,7 @@ def module_job(module: Module, arguments: Sequence[Any], options: Mapping[str, A
             )
         arguments = [np.zeros(type_.shape, type_.dtype.numpy) for type_ in program.param_types]
     try:
-        compile_for(module, _intercept, **options)(*arguments)
+        compile_for(module, _intercept, questions_on=target_named("cpu"), **options)(*arguments)
     except _Called as called:
         own_file = program.module.file.__eq__
         return replace(called.job, param_names=program.param_names, may_quote=own_file)

@@ -13,14 +13,15 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from tensorweld.ir.node import MultiOp, Node, Parameter, Value
+from tensorweld.ir.ops import Compare
 from tensorweld.ir.types import Array
 from tensorweld.ir.walk import topological
 
 _SMALL = 64
 _MOST_TRIPS = 1 << 16
 
-Oracle: TypeAlias = Callable[[Value], Array]
-"""Gives a function of the graph's parameters as it is in the call that is being compiled for."""
+Oracle: TypeAlias = Callable[[Value, Sequence[Value]], Array]
+"""Gives a value as it is in the call that is being compiled for. See `known` for the others."""
 
 
 class Varying(Exception):
@@ -76,14 +77,15 @@ class Folder:
         """The value, if it is the same in every call."""
         return None if self.sources(value) else self.known(value)
 
-    def known(self, value: Value) -> Array:
+    def known(self, value: Value, live: Sequence[Value] = ()) -> Array:
+        """`live` are values that will be read later, although no name in the model holds them."""
         if value.size == 0:
             return np.zeros(value.shape, value.dtype.numpy)
         if varying := self.sources(value) - self._params:
             raise Varying(varying)
         pending = topological([value], self._arrays)
-        if any(self.sources(node) and not _is_shape_arithmetic(node) for node in pending):
-            self._arrays[value] = self._ask(value)
+        if any(self.sources(node) and _is_data(node, value) for node in pending):
+            self._arrays[value] = self._ask(value, live)
             pending = []
         for node in pending:
             self._arrays[node] = self._evaluate(node, self._arrays)
@@ -98,7 +100,7 @@ class Folder:
             return None
         (counter,), count = varying, int(self.known(limit))
         moving = [node for node in topological(values) if counter in self.sources(node)]
-        if count > _MOST_TRIPS or not all(map(_is_shape_arithmetic, moving)):
+        if count > _MOST_TRIPS or not all(map(_is_small, moving)):
             return None
         read = (*(x for node in moving for x in node.inputs), *values)
         arrays: dict[Node, Any] = {x: self.known(x) for x in read if counter not in self.sources(x)}
@@ -109,10 +111,10 @@ class Folder:
             trips.append([arrays[value] for value in values])
         return trips
 
-    def _ask(self, value: Value) -> Array:
+    def _ask(self, value: Value, live: Sequence[Value] = ()) -> Array:
         if self._speculates:
             raise Unasked
-        return self._oracle(value)
+        return self._oracle(value, live)
 
     def _evaluate(self, node: Node, arrays: Mapping[Node, Any]) -> Any:
         if isinstance(node, Parameter):
@@ -123,9 +125,13 @@ class Folder:
         return np.asarray(result) if isinstance(node, Value) else result
 
 
-def _is_shape_arithmetic(node: Node) -> bool:
-    """Through these, a graph is specialized on the inputs themselves.
-
-    Behind any other op lies data, of which many values give the same answer.
-    """
+def _is_small(node: Node) -> bool:
     return isinstance(node, Value) and node.size <= _SMALL
+
+
+def _is_data(node: Node, wanted: Value) -> bool:
+    """Whether many inputs are likely to give the same answer, so that the answer is asked for.
+
+    Through mere arithmetic on shapes, a graph is specialized on the inputs themselves.
+    """
+    return not _is_small(node) or (wanted.dtype.is_bool and isinstance(node, Compare))

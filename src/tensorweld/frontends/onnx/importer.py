@@ -13,7 +13,7 @@ from tensorweld.errors import Error, ParseError, ShapeError, UnsupportedError
 from tensorweld.frontends import limits
 from tensorweld.frontends.onnx import functions, table
 from tensorweld.frontends.onnx.folding import Folder
-from tensorweld.frontends.onnx.items import Item
+from tensorweld.frontends.onnx.items import Item, tensors_in
 from tensorweld.frontends.onnx.model import Model
 from tensorweld.frontends.onnx.op import Op
 from tensorweld.frontends.onnx.support import is_standard, obstacle, refusal
@@ -46,6 +46,8 @@ class Scope:
     depth: int = 0
     items: dict[str, Item] = field(default_factory=dict)
     producers: dict[str, Op] = field(default_factory=dict)
+    position: int = 0
+    """That of the node being imported."""
 
     def _owner(self, name: str) -> Scope:
         scope: Scope | None = self
@@ -79,6 +81,7 @@ class Importer:
         self._functions: dict[tuple[str, str, str], Body] = {}
         self._serials = itertools.count()
         self._count = 0
+        self._open: list[Scope] = []
 
     def run_main(self, inputs: Mapping[str, Item]) -> list[Item]:
         self._fed = frozenset(inputs)
@@ -94,6 +97,16 @@ class Importer:
             op.scope, body=body, parent=op.scope, depth=depth, items=items, producers={}
         )
         return self._run(scope)
+
+    def live(self) -> list[Value]:
+        """The values that this node or a later one reads."""
+        return [
+            value
+            for scope in self._open
+            for name, item in scope.items.items()
+            if scope.body.last_reads.get(name, -1) >= scope.position
+            for value in tensors_in(item)
+        ]
 
     def graph(self, op: Op, name: str) -> Body:
         return op.node.bodies.get(name) or Body(op[name])
@@ -147,8 +160,10 @@ class Importer:
         problems: list[str] = []
         lost: set[str] = set()
         outer = current_location.get()
+        self._open.append(scope)
         try:
-            for node in scope.body.nodes:
+            for position, node in enumerate(scope.body.nodes):
+                scope.position = position
                 if lost and not lost.isdisjoint(node.reads):
                     lost.update(node.outputs)
                     continue
@@ -165,6 +180,7 @@ class Importer:
                     raise
         finally:
             current_location.set(outer)
+            self._open.pop()
         if problems:
             raise Refused(problems)
         names = scope.body.outputs if outputs is None else outputs
@@ -179,7 +195,7 @@ class Importer:
             raise ShapeError(f"its attributes and inputs ({given}) do not fit: {error}") from error
         for at, name in enumerate(node.outputs):
             if name and at >= len(outputs):
-                if name in scope.body.used:
+                if name in scope.body.last_reads:
                     raise op.unsupported(f"output {at} is not supported")
             elif name:
                 scope.items[name], scope.producers[name] = outputs[at], op

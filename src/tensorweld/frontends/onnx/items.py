@@ -38,6 +38,12 @@ def leaves(item: Any) -> list[Any]:
     return found
 
 
+def tensors_in(item: Any) -> list[Value]:
+    """Of a bounded tensor, its elements and its count."""
+    parts = ((x.padded, x.count) if isinstance(x, Bounded) else (x,) for x in leaves(item))
+    return [value for part in parts for value in part]
+
+
 def with_leaves(item: Any, values: Iterable[Any]) -> Any:
     """The same structure, holding these values."""
     remaining = iter(values)

@@ -98,7 +98,7 @@ class Loop:
         op, condition, carries = self.op, self.condition, self.carries
         trips: list[list[Value]] = []
         for trip in itertools.count() if self.limit is None else range(int(op.known(self.limit))):
-            if not op.known(condition):
+            if not op.known(condition, [*leaves(carries), *(trips[-1] if trips else ())]):
                 break
             if trip == MOST_UNROLLED:
                 problem = f"is unrolled, up to a limit of {MOST_UNROLLED:,} trips"

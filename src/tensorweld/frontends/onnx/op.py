@@ -61,7 +61,9 @@ class Op:
         def cut(leaf: Value | Bounded) -> Value:
             if isinstance(leaf, Value):
                 return leaf
-            return ops.slice_axis(leaf.padded, leaf.axis, 0, int(self.known(leaf.count)))
+            return ops.slice_axis(
+                leaf.padded, leaf.axis, 0, int(self.known(leaf.count, [leaf.padded]))
+            )
 
         return item if isinstance(item, Value) else map_leaves(item, cut)
 
@@ -75,9 +77,9 @@ class Op:
 
     # Inputs whose values decide shapes
 
-    def known(self, value: Value) -> Array:
+    def known(self, value: Value, live: Sequence[Value] = ()) -> Array:
         """Its elements. Unless they are constant, the graph is specialized on them."""
-        return self.scope.importer.folder.known(value)
+        return self.scope.importer.folder.known(value, live)
 
     def array(self, at: int) -> Array:
         return self.known(self.input(at))

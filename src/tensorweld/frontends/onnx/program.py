@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 from tensorweld.errors import ArgumentError, ParseError, UnsupportedError
@@ -16,17 +16,15 @@ from tensorweld.frontends.onnx.signature import Port
 from tensorweld.frontends.onnx.support import refusal, unsupported_nodes
 from tensorweld.frontends.onnx.syntax import Body
 from tensorweld.frontends.stablehlo.syntax import admits, describe, is_static
+from tensorweld.frontends.stages import Ask, Stages
 from tensorweld.ir import ops
 from tensorweld.ir.collector import collector_paused
 from tensorweld.ir.location import Location, current_location
 from tensorweld.ir.module import Graph
 from tensorweld.ir.node import Parameter, Value
-from tensorweld.ir.region import Region, parameters
+from tensorweld.ir.region import parameters
 from tensorweld.ir.types import I32, Array, TensorType
 from tensorweld.ir.walk import topological
-
-Ask = Callable[[Region], Array]
-"""Gives the result of a function of the graph's parameters, in the call being compiled for."""
 
 
 class NeedsValues(ArgumentError):
@@ -36,6 +34,8 @@ class NeedsValues(ArgumentError):
 class Lowered(NamedTuple):
     graph: Graph
     """Its parameters and results are the tensors of the inputs and outputs, in order."""
+    operands: tuple[int, ...]
+    """As in a `Stage`: if questions were asked, some of their results are further parameters."""
     outputs: tuple[Any, ...]
     """The structure of the outputs, as `items.with_leaves` takes it."""
 
@@ -94,20 +94,23 @@ class Program:
         return (static or self.lower(dict(zip(self.param_names, types)))).graph
 
     @collector_paused()
-    def lower(self, types: Mapping[str, Any], ask: Ask | None = None) -> Lowered:
+    def lower(
+        self, types: Mapping[str, Any], ask: Ask | None = None, is_staged: bool = True
+    ) -> Lowered:
         """`types` has a `TensorType` for each input by name; for a sequence, a tuple of them."""
         structure = tuple(types.values())
         params = parameters(leaves(structure))
         names = [name for name, type_ in types.items() for _ in leaves(type_)]
 
-        def oracle(value: Value) -> Array:
+        def oracle(value: Value, live: Sequence[Value]) -> Array:
             if ask:
-                return ask(Region(params, (value,)))
+                return ask(stages.question(value, [*live, *importer.live()]))
             read = (node for node in topological([value]) if isinstance(node, Parameter))
             listed = ", ".join(dict.fromkeys(repr(names[param.index]) for param in read))
             raise NeedsValues(f"its shapes depend on the values of the input {listed}")
 
-        importer = Importer(self.module, self._body, Folder(params, oracle))
+        folder = Folder(params, oracle)
+        importer, stages = Importer(self.module, self._body, folder), Stages(params, folder.sources)
         token = current_location.set(self.main.location)
         try:
             with self.module.naming_errors():
@@ -115,7 +118,8 @@ class Program:
             results = tuple(map(_result, leaves(outputs)))
         finally:
             current_location.reset(token)
-        return Lowered(Graph(Region(params, results)), map_leaves(outputs, lambda _: True))
+        main, operands = (stages if is_staged else Stages(params, folder.sources)).last(results)
+        return Lowered(Graph(main), operands, map_leaves(outputs, lambda _: True))
 
     def _unsupported_inputs(self) -> Iterator[str]:
         for port in self.inputs:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tensorweld.frontends.onnx.items import Bounded, Item, leaves
+from tensorweld.frontends.onnx.items import Item, tensors_in
 from tensorweld.frontends.onnx.op import Op
 from tensorweld.ir import ops
 from tensorweld.ir.node import Node, Parameter, Value
@@ -20,7 +20,7 @@ def closed(
     A body is its results, imported over these parameters and the values around the op.
     """
     named: list[Item] = [op.scope.lookup(name) for name in op.node.reads]
-    tensors = (x.padded if isinstance(x, Bounded) else x for x in leaves([*op.items, *named]))
+    tensors = tensors_in([*op.items, *named])
     outside: set[Node] = {x for x in tensors if not isinstance(x, ops.Splat | ops.Constant)}
     results = [result for body in bodies for result in body]
     inside = topological(results, outside)

@@ -57,12 +57,11 @@ class Body:
         self.outputs: list[str] = [getattr(given, "name", given) for given in proto.output]
         self.initializers = initializers_of(proto) if isinstance(proto, GraphProto) else {}
         self.nodes = _in_order([Node(node) for node in proto.node], self.outputs)
-        reads = dict.fromkeys(
-            [*(name for node in self.nodes for name in node.reads), *self.outputs]
-        )
-        self.used = frozenset(reads)
+        reads = {name: at for at, node in enumerate(self.nodes) for name in node.reads}
+        self.last_reads = reads | dict.fromkeys(self.outputs, len(self.nodes))
+        """For each name that is read, the position of the last node to do so."""
         own = {*self.inputs, *self.initializers, *(name for n in self.nodes for name in n.outputs)}
-        self.free = [name for name in reads if name not in own]
+        self.free = [name for name in self.last_reads if name not in own]
         """The names that it takes from the graphs around it."""
 
     def walk(self) -> Iterator[Node]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from tensorweld.frontends.layers.lookups import take
 from tensorweld.frontends.onnx.broadcasting import along
 from tensorweld.frontends.onnx.op import Op
 from tensorweld.frontends.onnx.table import imports
@@ -29,16 +30,6 @@ def positions(op: Op, indices: Value, extents: Sequence[int]) -> Value:
     wide = ops.convert(indices, I64) if max(extents, default=0) >= 2**31 else indices
     ends = along(ops.convert(ops.constant(extents), wide.dtype), -1, wide.shape)
     return ops.where(wide < 0, wide + ends, wide)
-
-
-def take(x: Value, indices: Value, axis: int) -> Value:
-    """As NumPy's, for indices that are not negative."""
-    before, after = x.shape[:axis], x.shape[axis + 1 :]
-    if not x.size or not indices.size:
-        return ops.full((*before, *indices.shape, *after), 0, x.dtype)
-    window = *range(axis), *range(axis + indices.rank, x.rank - 1 + indices.rank)
-    dims = ops.IndexingDims(window, (axis,), (axis,), indices.rank)
-    return ops.Gather(x, indices, dims, (*before, 1, *after))
 
 
 def take_along(x: Value, indices: Value, axis: int) -> Value:

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import math
 
+from tensorweld.frontends.layers.lookups import take
+from tensorweld.frontends.onnx.folds import fold, running
 from tensorweld.frontends.onnx.items import Bounded, Item
 from tensorweld.frontends.onnx.op import Op
-from tensorweld.frontends.onnx.ops.indexing import put, take
+from tensorweld.frontends.onnx.ops.indexing import put
 from tensorweld.frontends.onnx.table import imports
 from tensorweld.ir import ops
 from tensorweld.ir.node import Value
@@ -26,17 +28,12 @@ def _placed(places: Value, values: Value, op: type[ops.Binary] | None = None) ->
 
 def _numbered(mask: Value) -> Value:
     """For each element of a vector, how many up to it are true, less one."""
-    if not mask.size:
-        return _counting(0)
-    window = (ops.WindowAxis(mask.size, low=mask.size - 1),)
-    terms, zero = ops.convert(mask, I64), ops.scalar(0, I64)
-    return ops.ReduceWindow(ops.combiner(ops.Add, I64), (terms,), (zero,), window).results[0] - 1
+    return running(ops.Add, ops.convert(mask, I64), 0) - 1
 
 
 def true_positions(mask: Value) -> tuple[Value, Value]:
     """Those of a vector, followed by zeros, and how many they are."""
-    terms, zero = ops.convert(mask, I64), ops.scalar(0, I64)
-    (count,) = ops.Reduce(ops.combiner(ops.Add, I64), (terms,), (zero,), (0,)).results
+    count = fold(ops.Add, ops.convert(mask, I64), [0])
     return _placed(ops.where(mask, _numbered(mask), -1), _counting(mask.size)), count
 
 
@@ -101,10 +98,7 @@ def unique(op: Op) -> list[Item]:
     order, steps = _in_lexical_order(rows), _counting(size)
     ordered = take(rows, order, 0)
     differs = ops.Compare(ordered, take(ordered, steps - 1, 0), "NE", x.dtype.is_float)
-    (is_new,) = ops.Reduce(
-        ops.combiner(ops.Or, BOOL), (differs,), (ops.scalar(False, BOOL),), (1,)
-    ).results
-    is_first = is_new | steps.eq(0)
+    is_first = fold(ops.Or, differs, [1]) | steps.eq(0)
     (starts, count), groups = true_positions(is_first), _numbered(is_first)
     firsts = take(order, starts, 0)
     if not op["sorted"]:
