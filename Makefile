@@ -1,8 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/installed
+TOOLCHAINS := pocl-opencl-icd oclgrind hipcc g++
+APT := $(if $(filter 0,$(shell id -u)),,sudo) env DEBIAN_FRONTEND=noninteractive apt-get -qq
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench toolchains
 
 demo: $(READY)
 	$(BIN)/python examples/nbody.py
@@ -20,6 +22,12 @@ bench: $(READY)
 	mkdir -p build
 	$(BIN)/python benchmarks/jax_bench.py --json build/speed.json
 	$(BIN)/python benchmarks/report.py build/speed.json docs/speed.svg
+
+# What the GPU targets' tests need on a Debian machine with no GPU.
+toolchains:
+	test "$$(dpkg-query -W -f '$${Status}\n' $(TOOLCHAINS) 2>/dev/null | grep -c 'ok installed')" \
+		= $(words $(TOOLCHAINS)) \
+		|| { $(APT) update && $(APT) install -y --no-install-recommends $(TOOLCHAINS); }
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -1,0 +1,96 @@
+"""The vendors' compilers and checkers. Where one is missing a test skips, except in CI."""
+
+import importlib
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from tensorweld.errors import UnsupportedError
+from tensorweld.runtime.gpu.abi import DeviceProperties, Dialect
+from tensorweld.runtime.gpu.device import DEVICE_VARIABLE
+from tensorweld.runtime.gpu.devices import open_device
+
+_TESTS = Path(__file__).parents[1]
+
+CUDA_DEVICES = tuple(
+    DeviceProperties(Dialect.CUDA, architecture=name, wave_size=32) for name in ("sm_80", "sm_90")
+)
+HIP_DEVICES = tuple(
+    DeviceProperties(Dialect.HIP, architecture=name, wave_size=wave, local_bytes=64 << 10)
+    for name, wave in (("gfx90a", 64), ("gfx1030", 32))
+)
+
+
+def missing(what):
+    """`.ci/run` installs everything and sets the variable, so there nothing may be skipped."""
+    if os.environ.get("TENSORWELD_REQUIRE_TOOLCHAINS"):
+        pytest.fail(f"needs {what}", pytrace=False)
+    pytest.skip(f"needs {what}")
+
+
+def need_program(name, package):
+    return shutil.which(name) or missing(f"{name}, from Debian's {package}")
+
+
+def need_module(name, extra):
+    try:
+        return importlib.import_module(name)
+    except ImportError as error:
+        missing(f"pip install '.[{extra}]': {error}")
+
+
+def need_opencl():
+    """The device that the target "opencl" uses."""
+    try:
+        return open_device(Dialect.OPENCL)
+    except UnsupportedError as error:
+        missing(f"an OpenCL device: {error}")
+
+
+def compile_for(device, source):
+    """Machine code for one of `CUDA_DEVICES` or `HIP_DEVICES`, with the runtime's own options."""
+    runtime = need_module(f"tensorweld.runtime.gpu.{device.dialect}", device.dialect)
+    if device.dialect is Dialect.CUDA:
+        return runtime.compile_source(source, device.architecture, True)
+    options = runtime.compiler_options(device.architecture, True)
+    command = [
+        need_program("hipcc", "hipcc"),
+        "--genco",
+        "-std=c++17",
+        *options,
+        "k.hip",
+        "-o",
+        "k",
+    ]
+    # hipRTC declares what hip_runtime.h does, with no include in the source.
+    wave = f'static_assert(__AMDGCN_WAVEFRONT_SIZE == {device.wave_size}, "wave size");'
+    environment = os.environ | {"HIP_PLATFORM": "amd"}  # or it would use nvcc, if that is there
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "k.hip").write_text(f"#include <hip/hip_runtime.h>\n{wave}\n{source}")
+        done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr[:4000]
+        return Path(folder, "k").read_bytes()
+
+
+def oclgrind(*arguments, timeout=600):
+    """Run Python with these arguments on Oclgrind's device; gives its output and what was found."""
+    need_module("pyopencl", "opencl")
+    checks = ["--data-races", "--num-threads", "1"]
+    command = [need_program("oclgrind", "oclgrind"), *checks, sys.executable, *map(str, arguments)]
+    paths = os.pathsep.join([str(_TESTS.parent / "src"), str(_TESTS)])
+    environment = os.environ | {"PYTHONPATH": paths, DEVICE_VARIABLE: "oclgrind"}
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=timeout)
+    assert done.returncode == 0, done.stdout + done.stderr[-4000:]
+    return done.stdout, done.stderr
+
+
+def run_under_oclgrind(*arguments, timeout=600):
+    """Its output. Fails on a data race, a stray access or a divergent barrier."""
+    output, findings = oclgrind(*arguments, timeout=timeout)
+    assert not findings.strip(), findings[:4000]
+    return output
