@@ -95,6 +95,8 @@ def multi_head_attention(op: Op) -> list[Value]:
         penalty = ops.full(shape, op.get("mask_filter_value", -10000.0), scores.dtype)
         scores += ops.where(_is_padding(op, mask, shape), penalty, 0)
     if op.get("unidirectional") and shape[2] > 1:
+        if new_keys != shape[2]:
+            raise op.unsupported("unidirectional attention needs one new key for each query")
         query_at = iota(shape, 2) + (shape[3] - new_keys)
         scores = ops.where(iota(shape, 3) <= query_at, scores, -math.inf)
     mixed = ops.convert(weighted_sum(softmax(scores), values), query.dtype)
