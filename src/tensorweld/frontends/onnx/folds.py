@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from tensorweld.fusion.combiners import neutral_element, pick_extreme
 from tensorweld.ir import ops
@@ -30,6 +30,13 @@ def fold(monoid: type[ops.Binary], x: Value, axes: Iterable[int]) -> Value:
 def mean(x: Value, axes: Iterable[int]) -> Value:
     axes = tuple(axes)
     return fold(ops.Add, x, axes) / math.prod(x.shape[axis] for axis in axes)
+
+
+def log_of_exp_sum(x: Value, axes: Sequence[int]) -> Value:
+    """Where the maximum was subtracted, terms of 1 would swallow the rest, so they are counted."""
+    ones = fold(ops.Add, ops.convert(x.eq(0), x.dtype), axes)
+    rest = fold(ops.Add, ops.where(x.eq(0), 0, ops.Exp(x)), axes)
+    return ops.where(ones > 0, ops.Log1p(rest + (ones - 1)), ops.Log(rest))
 
 
 def spread(total: Value, axes: Iterable[int], like: Value) -> Value:

@@ -17,7 +17,7 @@ from tensorweld.ir.types import BOOL, F64
 _SAME: dict[str, Callable[..., Value]] = {
     "Abs": ops.Abs, "Add": ops.Add, "And": ops.And, "BitwiseAnd": ops.And, "BitwiseNot": ops.Not,
     "BitwiseOr": ops.Or, "BitwiseXor": ops.Xor, "Cos": ops.Cos, "Div": ops.Div, "Exp": ops.Exp,
-    "Expm1": ops.Expm1, "Log": ops.Log, "Log1p": ops.Log1p, "Mul": ops.Mul, "Neg": ops.Neg,
+    "Expm1": ops.Expm1, "Log1p": ops.Log1p, "Mul": ops.Mul, "Neg": ops.Neg,
     "Not": ops.Not, "Or": ops.Or, "Sigmoid": ops.Logistic, "Sign": ops.Sign, "Sin": ops.Sin,
     "Sqrt": ops.Sqrt, "Sub": ops.Sub, "Tan": ops.Tan, "Tanh": ops.Tanh, "Where": ops.Select,
     "Xor": ops.Xor,

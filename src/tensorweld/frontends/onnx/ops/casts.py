@@ -49,7 +49,9 @@ def cast(op: Op) -> Value:
     if dtype.is_float:
         return to_small_float(x, dtype, op.get("saturate", 1))
     if x.dtype.is_float and dtype.is_integer and dtype.bits < 32:
-        x = ops.convert(x, I32)  # ONNX leaves overflow open, and other runtimes wrap.
+        # ONNX leaves overflow open. Runtimes wrap, but for the packed types its reference gives 0.
+        x, (low, high) = ops.convert(x, I32), dtype.limits
+        x = ops.where((x >= low) & (x <= high), x, 0) if dtype.is_narrow else x
     return ops.convert(x, dtype)
 
 

@@ -2,23 +2,20 @@
 
 from __future__ import annotations
 
-import re
-from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 
+from tensorweld.frontends.layers.einsum import einsum
 from tensorweld.frontends.layers.norms import widened
 from tensorweld.frontends.onnx.broadcasting import stretched
 from tensorweld.frontends.onnx.folds import fold, place_of_extreme, spread
 from tensorweld.frontends.onnx.op import Op
 from tensorweld.frontends.onnx.ops.block_quantized import quantized_product
-from tensorweld.frontends.onnx.products import Factor, contract, matmul
+from tensorweld.frontends.onnx.products import matmul
 from tensorweld.frontends.onnx.table import imports
 from tensorweld.ir import ops
 from tensorweld.ir.node import Value
 from tensorweld.ir.types import F32, F64
 from tensorweld.legalize.tensors import iota, repeat, stretch, transposed
-
-_TERM = re.compile(r"([a-zA-Z]*)(\.\.\.)?([a-zA-Z]*)")
 
 
 def _turned(x: Value, turns: int) -> Value:
@@ -61,49 +58,10 @@ def fused_matrix_product(op: Op) -> Value:
     return _scaled(matmul(factors[0], factors[1]), op.get("alpha", 1))
 
 
-def _labels(op: Op, term: str, rank: int) -> tuple[Hashable, ...]:
-    """Letters, and for the axes of an ellipsis numbers that count back from its end."""
-    if not (found := _TERM.fullmatch(term)):
-        raise op.invalid(f"{term!r} is no term of an equation")
-    before, dots, after = found.groups()
-    hidden = rank - len(before + after)
-    op.require(hidden >= 0 if dots else hidden == 0, f"{term!r} does not name {rank} axes")
-    return *before, *range(-hidden, 0), *after
-
-
-def _on_diagonals(op: Op, x: Value, labels: Sequence[Hashable]) -> Factor:
-    """The factor with one axis for each label."""
-    repeated = [label for label, count in Counter(labels).items() if count > 1]
-    for label in repeated:
-        axes = tuple(axis for axis, own in enumerate(labels) if own == label)
-        extent = x.shape[axes[0]]
-        op.require(all(x.shape[a] == extent for a in axes), f"the axes {label} differ in extent")
-        dims = ops.IndexingDims(tuple(range(1, x.rank - len(axes) + 1)), axes, axes, 1)
-        sizes = tuple(min(n, 1) if axis in axes else n for axis, n in enumerate(x.shape))
-        x = ops.Gather(x, iota((extent, len(axes)), 0), dims, sizes)
-        labels = label, *(own for own in labels if own != label)
-    return Factor(x, tuple(labels))
-
-
 @imports("Einsum")
 def einstein_sum(op: Op) -> Value:
-    given, arrow, wanted = op["equation"].replace(" ", "").partition("->")
-    terms, xs = given.split(","), op.inputs
-    op.require(len(terms) == len(xs), f"the equation has {len(terms)} terms for {len(xs)} inputs")
-    spelled = [_labels(op, term, x.rank) for term, x in zip(terms, xs)]
-    counts = Counter(label for labels in spelled for label in labels)
-    if not arrow:
-        once = (x for x, count in counts.items() if isinstance(x, str) and count == 1)
-        wanted = "..." + "".join(sorted(once))
-    hidden = sum(isinstance(label, int) for label in counts) if "..." in wanted else 0
-    result = _labels(op, wanted, len(wanted.replace("...", "")) + hidden)
-    op.require(len(counts.keys() & set(result)) == len(result), f"{wanted!r} is no possible result")
-    total, *rest = (_on_diagonals(op, x, labels) for x, labels in zip(xs, spelled))
-    dtype = F32 if xs[0].dtype.is_narrow else xs[0].dtype
-    while rest:
-        factor = rest.pop(0)
-        total = contract(total, factor, {*result, *(x for f in rest for x in f.labels)}, dtype)
-    return ops.convert(total.keeping(result).ordered(result), xs[0].dtype)
+    dtype = op.input(0).dtype
+    return ops.convert(einsum(op["equation"], op.inputs, F32 if dtype.is_narrow else dtype), dtype)
 
 
 def _eliminate(step: Value, carries: Sequence[Value], _: Sequence[Value]) -> Sequence[Value]:

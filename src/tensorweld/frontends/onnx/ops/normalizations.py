@@ -33,10 +33,9 @@ def _like_input(op: Op, y: Value) -> Value:
 def softmax(op: Op) -> Value:
     x, axis = _rows(op)
     x -= spread(fold(ops.Max, x, [axis]), [axis], x)
-    total = fold(ops.Add, ops.Exp(x), [axis])
     if op.type == "LogSoftmax":
-        return _like_input(op, x - spread(ops.Log(total), [axis], x))
-    return _like_input(op, ops.Exp(x) * spread(1 / total, [axis], x))
+        return _like_input(op, x - spread(folds.log_of_exp_sum(x, [axis]), [axis], x))
+    return _like_input(op, ops.Exp(x) * spread(1 / fold(ops.Add, ops.Exp(x), [axis]), [axis], x))
 
 
 @imports("Hardmax")

@@ -69,10 +69,16 @@ def global_average_pool(op: Op) -> Value:
 def average_pool(op: Op) -> Value:
     x = op.input(0)
     total, counts = _pooled(op, ops.Add, widened(x)), np.ones((), np.int64)
-    for w, extent, steps in list(zip(_windows(op, x)[0], x.shape, total.shape))[2:]:
-        low, high = (-w.low, extent + w.high) if op.get("count_include_pad") else (0, extent)
+    (stated, whole), counts_padding = _windows(op, x), op.get("count_include_pad")
+    if counts_padding and any(w.high > own.high for w, own in zip(whole, stated)):
+        raise op.unsupported(
+            "count_include_pad is not supported where ceil_mode takes a window past the padding: "
+            "ONNX's reference and its runtimes divide that window by different counts"
+        )
+    for w, extent, steps in list(zip(stated, x.shape, total.shape))[2:]:
         places = np.add.outer(np.arange(steps) * w.stride - w.low, np.arange(w.size) * w.dilation)
-        counts = np.multiply.outer(counts, ((places >= low) & (places < high)).sum(1))
+        is_counted = (places >= 0) & (places < extent) | bool(counts_padding)
+        counts = np.multiply.outer(counts, is_counted.sum(1))
     divisors = ops.constant(counts.astype(total.dtype.numpy))
     return ops.convert(total / ops.broadcast(divisors, total.shape), x.dtype)
 

@@ -27,7 +27,7 @@ def _log_sum_exp(x: Value, axes: Sequence[int]) -> Value:
     x = _as_float(x)
     top = fold(ops.Max, x, axes)
     top = ops.where(ops.IsFinite(top), top, 0)
-    return ops.Log(fold(ops.Add, ops.Exp(x - folds.spread(top, axes, x)), axes)) + top
+    return folds.log_of_exp_sum(x - folds.spread(top, axes, x), axes) + top
 
 
 _REDUCTIONS: dict[str, Callable[[Value, Sequence[int]], Value]] = {
@@ -44,14 +44,27 @@ _REDUCTIONS: dict[str, Callable[[Value, Sequence[int]], Value]] = {
 }
 
 
-@imports(*_REDUCTIONS)
-def reduction(op: Op) -> Value:
-    x = op.input(0)
+def _reduced(op: Op, x: Value, reduce: Callable[[Value, Sequence[int]], Value]) -> Value:
     axes = sorted({op.axis(axis, x.rank) for axis in op.ints(1, "axes") or ()})
     if not axes and not op.get("noop_with_empty_axes"):
         axes = list(range(x.rank))
-    total = ops.convert(_REDUCTIONS[op.type](widened(x) if x.dtype.is_float else x, axes), x.dtype)
+    total = ops.convert(reduce(widened(x) if x.dtype.is_float else x, axes), x.dtype)
     return folds.with_unit_axes(total, axes, x) if op["keepdims"] else total
+
+
+@imports(*_REDUCTIONS)
+def reduction(op: Op) -> Value:
+    return _reduced(op, op.input(0), _REDUCTIONS[op.type])
+
+
+@imports("Log")
+def logarithm(op: Op) -> Value:
+    """That of a sum of exponentials is as accurate when spelled out as it is in LogSoftmax."""
+    total = op.producer(0)
+    terms = total.producer(0) if total and total.type == "ReduceSum" else None
+    if total and terms and terms.type == "Exp" and not total.node.domain + terms.node.domain:
+        return _reduced(total, terms.input(0), folds.log_of_exp_sum)
+    return ops.Log(op.input(0))
 
 
 @imports("ArgMax", "ArgMin")

@@ -95,7 +95,7 @@ def _nearest(op: Op, x: Value, change: _Change, sources: Array) -> Value:
 
 
 def _interpolated(op: Op, x: Value, change: _Change, sources: Array) -> Value:
-    axis, old, new, exact, _ = change
+    axis, old, _, exact, _ = change
     is_cubic, a = op["mode"] == "cubic", op.get("cubic_coeff_a")
     narrowing = min(exact / old, 1) if op.get("antialias") else 1
     reach = math.ceil((1 + is_cubic) / narrowing)

@@ -8,11 +8,11 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from tensorweld.frontends.layers.einsum import einsum
 from tensorweld.frontends.layers.norms import widened
 from tensorweld.frontends.onnx.broadcasting import along
 from tensorweld.frontends.onnx.folds import fold
 from tensorweld.frontends.onnx.op import Op
-from tensorweld.frontends.onnx.products import Factor, contract
 from tensorweld.frontends.onnx.table import imports
 from tensorweld.frontends.onnx.windows import window_over
 from tensorweld.ir import ops
@@ -141,7 +141,7 @@ def region_align(op: Op) -> Value:
 
 
 def _most_samples(op: Op, counts: Value) -> int:
-    """Where that depends on the regions, it is a power of two, so that few variants are compiled."""
+    """Where the regions decide, it is a power of two, so that few variants are compiled."""
     if op["sampling_ratio"] > 0:
         return int(op["sampling_ratio"])
     most = ops.Max(ops.convert(fold(ops.Max, counts, [0]), I32), ops.scalar(1, I32))
@@ -169,10 +169,7 @@ def deformable_convolution(op: Op) -> Value:
     terms = inputs * math.prod(sizes)
     columns = ops.reshape(_channels_first(columns), (batch, groups, terms, math.prod(steps)))
     kernel = ops.reshape(kernel, (groups, outputs // groups, terms))
-    product = contract(
-        Factor(kernel, tuple("gok")), Factor(columns, tuple("ngkp")), "ngop", x.dtype
-    )
-    y = ops.reshape(product.ordered("ngop"), (batch, outputs, *steps))
+    y = ops.reshape(einsum("gok,ngkp->ngop", [kernel, columns], x.dtype), (batch, outputs, *steps))
     if (bias := op.optional(3)) is not None:
         y += along(widened(bias), 1, y.shape)
     return ops.convert(y, op.input(0).dtype)

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import re
-
 from tensorweld.errors import ShapeError
+from tensorweld.frontends.layers.einsum import einsum
 from tensorweld.frontends.stablehlo.importer import Importer
 from tensorweld.frontends.stablehlo.ops.table import handles
 from tensorweld.frontends.stablehlo.syntax import Operation
@@ -68,67 +67,10 @@ def _convolution(
 
 @handles("einsum", "unary_einsum")
 def _einsum(importer: Importer, op: Operation, *xs: Value) -> Value:
-    terms, output = _einsum_labels(op, xs)
-    operands = []
-    for at, (x, labels) in enumerate(zip(xs, terms)):
-        needed = output + "".join(terms[:at] + terms[at + 1 :])
-        operands.append(_sum_out(*_diagonals(ops.convert(x, op.type.dtype), labels), needed))
-    result, labels = operands[0]
-    if len(operands) == 2:
-        rhs, right = operands[1]
-        batch = [label for label in labels if label in right and label in output]
-        summed = [label for label in labels if label in right and label not in output]
-        groups = (tuple(map(side.index, g)) for g in (summed, batch) for side in (labels, right))
-        result = ops.Dot(result, rhs, ops.DotDims(*groups), op.type.dtype)
-        labels = "".join(batch + [c for c in labels + right if c not in batch + summed])
-    return ops.transpose(result, map(labels.index, output))
-
-
-def _einsum_labels(op: Operation, xs: tuple[Value, ...]) -> tuple[list[str], str]:
-    """One character for each axis of each operand and of the result."""
-    config = re.sub(r"\s", "", op["einsum_config"])
-    given, arrow, output = config.partition("->")
-    terms = given.split(",")
-    if not arrow:
-        once = sorted(c for c in given if c.isalpha() and given.count(c) == 1)
-        output = "..." + "".join(once)
-    hidden = [x.rank - len(term) + 3 if "..." in term else 0 for x, term in zip(xs, terms)]
-    spare = "".join(chr(0x100 + axis) for axis in range(max(hidden)))
-    terms = [term.replace("...", spare[len(spare) - n :]) for term, n in zip(terms, hidden)]
-    output = output.replace("...", spare)
-    extents = {pair for term, x in zip(terms, xs) for pair in zip(term, x.shape)}
-    fits = given.count(",") + 1 == len(xs) and [len(t) for t in terms] == [x.rank for x in xs]
-    fits = fits and len(extents) == len(dict(extents)) and len(set(output)) == len(output)
-    if not fits or not set(output) <= set(dict(extents)):
-        raise ShapeError(f"{op.location}: {config!r} does not fit {[x.type for x in xs]}")
-    return terms, output
-
-
-def _diagonals(x: Value, labels: str) -> tuple[Value, str]:
-    """One axis for each label: a repeated one takes the diagonal of its axes."""
-    for label in dict.fromkeys(labels):
-        same = tuple(axis for axis, other in enumerate(labels) if other == label)
-        if len(same) > 1:
-            rest, extent = ops.other_axes(x.rank, same), x.shape[same[0]]
-            shape = (*(x.shape[axis] for axis in rest), extent ** len(same))
-            step = sum(extent**power for power in range(len(same)))
-            flat = ops.reshape(ops.transpose(x, rest + same), shape)
-            x = ops.Slice(flat, (0,) * len(shape), shape, (1,) * len(rest) + (step,))
-            labels = labels.replace(label, "") + label
-    return x, labels
-
-
-def _sum_out(x: Value, labels: str, needed: str) -> tuple[Value, str]:
-    axes = tuple(axis for axis, label in enumerate(labels) if label not in needed)
-    return sum_over(x, axes), "".join(label for label in labels if label in needed)
-
-
-def sum_over(x: Value, axes: Shape) -> Value:
-    if not axes:
-        return x
-    return ops.Reduce(
-        ops.combiner(ops.Add, x.dtype), (x,), (ops.scalar(0, x.dtype),), axes
-    ).results[0]
+    try:
+        return einsum(op["einsum_config"], xs, op.type.dtype)
+    except ShapeError as error:
+        raise ShapeError(f"{op.location}: {error}") from None
 
 
 @handles("cholesky")

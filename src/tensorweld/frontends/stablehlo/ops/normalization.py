@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 
 from tensorweld.frontends.stablehlo.importer import Importer
-from tensorweld.frontends.stablehlo.ops.contractions import sum_over
 from tensorweld.frontends.stablehlo.ops.table import handles
 from tensorweld.frontends.stablehlo.syntax import Operation
 from tensorweld.ir import ops
 from tensorweld.ir.node import Value
+from tensorweld.legalize.tensors import reduce
 
 
 class _Features:
@@ -24,7 +24,7 @@ class _Features:
         return ops.broadcast(vector, self.shape, (self.axis,))
 
     def sum(self, x: Value) -> Value:
-        return sum_over(x, self.others)
+        return reduce(ops.Add, x, 0, self.others) if self.others else x
 
     def deviation(self, variance: Value) -> Value:
         return self.spread(ops.Sqrt(variance + self.epsilon))
