@@ -141,7 +141,7 @@ class _BlockBuilder:
                 inits, carried = operands[: len(outputs)], _new_tensors(op)
                 given = carried + operands[len(inits) :]
                 test, body = (self._nested(r, given, len(inits)) for r in op.regions)
-                self._steps.append(Loop(inits, carried, outputs, test, body))
+                self._steps.append(Loop(inits, carried, outputs, test, body, op))
             case ops.Case():
                 arms = tuple(self._nested(branch, operands[1:]) for branch in op.branches)
                 self._steps.append(Branch(operands[0], arms, outputs))

@@ -128,6 +128,7 @@ class Loop(Step):
     finals: Tensors
     test: Block
     body: Block
+    op: ops.While
 
     @cached_property
     def uses(self) -> Tensors:

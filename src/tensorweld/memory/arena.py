@@ -15,16 +15,16 @@ from tensorweld.runtime.abi import ALIGNMENT
 
 _STACK_BYTES = 1 << 17
 _PAGE = 4096
-_STAGGER = 5 * ALIGNMENT
+_STAGGER = 5
 
 
-def _padded(nbytes: int) -> int:
+def _padded(nbytes: int, alignment: int) -> int:
     """Large buffers are set a little off each other, or their elements would share cache sets."""
-    size = -(-nbytes // ALIGNMENT) * ALIGNMENT
-    return size + _STAGGER if size >= 4 * _PAGE and size % _PAGE == 0 else size
+    size = -(-nbytes // alignment) * alignment
+    return size + _STAGGER * alignment if size >= 4 * _PAGE and size % _PAGE == 0 else size
 
 
-def _pack(buffers: Sequence[tuple[int, int, int]]) -> tuple[list[int], int]:
+def _pack(buffers: Sequence[tuple[int, int, int]], alignment: int) -> tuple[list[int], int]:
     """An offset for each (first, last, bytes), in the tightest gap at its birth; and the total."""
     offsets, total = [0] * len(buffers), 0
     live: list[tuple[int, int]] = []
@@ -33,7 +33,7 @@ def _pack(buffers: Sequence[tuple[int, int, int]]) -> tuple[list[int], int]:
         first, last, nbytes = buffers[n]
         while deaths and deaths[0][0] < first:
             del live[bisect.bisect_left(live, heapq.heappop(deaths)[1])]
-        size, ends = _padded(nbytes), [0, *(end for _, end in live)]
+        size, ends = _padded(nbytes, alignment), [0, *(end for _, end in live)]
         gaps = [(start - end, end) for end, (start, _) in zip(ends, live) if start - end >= size]
         offsets[n] = min(gaps)[1] if gaps else ends[-1]
         span = offsets[n], offsets[n] + size
@@ -43,17 +43,19 @@ def _pack(buffers: Sequence[tuple[int, int, int]]) -> tuple[list[int], int]:
     return offsets, total
 
 
-def place_slots(slots: Iterable[Slot]) -> int:
+def place_slots(
+    slots: Iterable[Slot], alignment: int = ALIGNMENT, stack_bytes: int = _STACK_BYTES
+) -> int:
     """Put each temporary on the stack or in the arena, and return the arena's size."""
     stack, packed = 0, []
     for slot in slots:
-        if slot.home is Home.ARENA and slot.nbytes <= SMALL and stack < _STACK_BYTES:
+        if slot.home is Home.ARENA and slot.nbytes <= SMALL and stack < stack_bytes:
             slot.home, stack = Home.STACK, stack + slot.nbytes
         elif slot.home is Home.ARENA and slot.nbytes:
             packed.append(slot)
     for slot in packed:
         slot.last = slot.last if allows(Way.RELEASE, slot.tensor) else sys.maxsize
-    offsets, total = _pack([(slot.first, slot.last, slot.nbytes) for slot in packed])
+    offsets, total = _pack([(slot.first, slot.last, slot.nbytes) for slot in packed], alignment)
     for slot, offset in zip(packed, offsets):
         slot.position = offset
     return total
@@ -68,5 +70,5 @@ def place_scratch(kernel: Kernel) -> tuple[dict[Tensor, int], int]:
         if len(kernel.cuts_of(position)) < len(kernel.cuts):  # later tasks read it too
             uses.get(stage.writes[0].tensor, []).extend([0, len(kernel.stages)])
     sizes = [(min(at), max(at), kernel.scratch[t] * t.dtype.itemsize) for t, at in uses.items()]
-    offsets, total = _pack(sizes)
+    offsets, total = _pack(sizes, ALIGNMENT)
     return dict(zip(uses, offsets)), total

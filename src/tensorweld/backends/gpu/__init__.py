@@ -1,0 +1,1 @@
+"""Kernels as workgroups, printed as OpenCL C, CUDA or HIP."""

@@ -1,0 +1,122 @@
+"""How a stage walks through memory, which decides what neighbouring threads should do."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Container, Iterable, Sequence
+from typing import NamedTuple
+
+from tensorweld.ir import index
+from tensorweld.ir.index import Axis, Index, volume
+from tensorweld.ir.kernel import ALWAYS, Stage
+from tensorweld.ir.node import Node, Value
+from tensorweld.ir.scalars import Load, Substitution, Tensor
+
+_BROADCAST_BYTES = 8 << 20
+_BROADCAST_RATIO = 4
+
+Point = dict[Node, Value]
+"""What each axis and variable stands for."""
+
+
+def point_at(axes: Sequence[Axis], position: Index) -> Point:
+    return dict(zip(axes, index.unflatten(position, tuple(axis.extent for axis in axes))))
+
+
+def live_count(stage: Stage, axes: Sequence[Axis]) -> Index:
+    """How many points of these axes, in order, come before those that may all be skipped."""
+    live, total = stage.live, volume(axes)
+    strides = {axis: live.stride(axis) or 0 for axis in stage.live_axes} if live else {}
+    if not live or not axes or axes[0] not in strides or max(strides.values()) >= 0:
+        return index.const(total)
+    last = Substitution(dict.fromkeys(strides, index.ZERO))(live) // -strides[axes[0]]
+    return index.clip(last + 1, 0, axes[0].extent) * (total // axes[0].extent)
+
+
+def is_live(stage: Stage, point: Point) -> Value:
+    """Whether anything depends on what the stage writes at this point."""
+    if not stage.live or not stage.live.symbols <= point.keys():
+        return ALWAYS
+    return index.within(Substitution(point)(stage.live), 0, stage.live.hi)
+
+
+def term_loads(stage: Stage) -> list[Load]:
+    return [node for node in stage.term_nodes if isinstance(node, Load)]
+
+
+def _touched(tensor: Tensor, offset: Index) -> int:
+    elements = volume(axis for axis in offset.symbols if isinstance(axis, Axis))
+    return min(elements, tensor.size) * tensor.dtype.itemsize
+
+
+def main_access(stage: Stage, local: Container[Tensor] = ()) -> tuple[Tensor, Index]:
+    """The one that must be coalesced: a reduction's largest operand, or else the result."""
+    writes = [(write.tensor, write.offset) for write in stage.writes]
+    loads = [(x.tensor, x.offset) for x in (term_loads(stage) if stage.over else stage.loads)]
+    if stage.over:
+        return max(loads or writes, key=lambda x: (x[0] not in local, _touched(*x)))
+    in_global = [x for x in writes if x[0] not in local] or [x for x in loads if x[0] not in local]
+    return max(in_global or writes, key=lambda x: _touched(*x))
+
+
+def step_along(offset: Index, axis: Axis) -> float:
+    """How far one step moves; infinite if nowhere. Clipping and division are taken for a 1."""
+    steps = (abs(factor) for term, factor in offset.parts[0].items() if axis in term.symbols)
+    return min(steps, default=math.inf)
+
+
+def fastest_last(axes: Iterable[Axis], offset: Index) -> list[Axis]:
+    return sorted(axes, key=lambda axis: -step_along(offset, axis))
+
+
+def term_order(stage: Stage) -> list[Axis]:
+    return fastest_last(stage.over, main_access(stage)[1]) if stage.reorders else list(stage.over)
+
+
+def term_step(stage: Stage, local: Container[Tensor] = ()) -> int | None:
+    """The bytes between neighbouring terms, if these lie closer than neighbouring outputs do."""
+    tensor, offset = main_access(stage, local)
+    terms, outputs = (
+        min((step_along(offset, axis) for axis in axes), default=math.inf)
+        for axes in (stage.over, stage.axes)
+    )
+    if terms > outputs:
+        return None
+    return tensor.dtype.itemsize * (1 if terms == math.inf else int(terms))
+
+
+def broadcast_axis(stage: Stage) -> int | None:
+    """The position of an axis along which most of what the terms read stays the same."""
+    loads = {(x.tensor, x.offset.symbols): _touched(x.tensor, x.offset) for x in term_loads(stage)}
+    best, found = 0, None
+    for position, axis in enumerate(stage.axes):
+        reused = sum(nbytes for (_, symbols), nbytes in loads.items() if axis not in symbols)
+        is_large = reused >= _BROADCAST_BYTES or sides_of(stage)
+        if is_large and reused >= max(_BROADCAST_RATIO * (sum(loads.values()) - reused), best, 1):
+            best, found = reused, position
+    return found
+
+
+class Sides(NamedTuple):
+    """A product's axes. Some of what its terms read ignores the columns, and some the rows."""
+
+    batch: list[Axis]
+    rows: list[Axis]
+    columns: list[Axis]
+
+
+def sides_of(stage: Stage) -> Sides | None:
+    if stage.running:
+        return None
+    loads = sorted(term_loads(stage), key=lambda x: -_touched(x.tensor, x.offset))
+    moving = (x.symbols for x in loads if not x.symbols.isdisjoint(stage.over))
+    kinds = list(dict.fromkeys(symbols.intersection(stage.axes) for symbols in moving))
+    pairs = ((x - y, y - x) for x in kinds for y in kinds if x - y and y - x)
+    if not (found := next(pairs, None)):
+        return None
+    offset = stage.writes[0].offset
+    ordered = fastest_last(stage.axes, offset)
+    rows, columns = ([axis for axis in ordered if axis in side] for side in found)
+    if ordered.index(rows[-1]) > ordered.index(columns[-1]):
+        rows, columns = columns, rows
+    return Sides([axis for axis in ordered if axis not in rows + columns], rows, columns)

@@ -1,0 +1,187 @@
+"""Which stages share a launch.
+
+Stages that share outer axes stay together if a workgroup's scratch fits in local memory and the
+workgroups fill the device. Neighbours that are small join, whatever their axes, as one workgroup.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from tensorweld.backends.gpu import schedules
+from tensorweld.backends.gpu.access import main_access, step_along
+from tensorweld.backends.gpu.grid import Algorithm, Grid, Plan, power_above, power_below
+from tensorweld.backends.gpu.totals import exchange_bytes
+from tensorweld.backends.gpu.workgroups import row_count, row_pitch
+from tensorweld.ir.decisions import Way, allows
+from tensorweld.ir.index import volume
+from tensorweld.ir.kernel import Stage
+from tensorweld.ir.scalars import Tensor
+from tensorweld.ir.steps import Block, Kernel, Step, count_touches
+from tensorweld.memory.arena import place_scratch
+from tensorweld.runtime.gpu.abi import DeviceProperties
+
+_SMALL_POINTS = 2048
+_SMALL_SCATTER = 64
+_POINTS_FOR_ONE_WORKGROUP = 1 << 17
+"""Past this, a stage is quicker spread over an idle device, though that takes another launch."""
+_POINTS_FOR_A_THREAD = 4
+_MOST_STAGES = 24
+_MOST_NODES = 2000
+_MOST_POINTERS = 48
+_ROWS_IN_A_LINE = 32
+
+
+def _with_scratch(kernel: Kernel, scratch: Sequence[Tensor], rows: int) -> Kernel:
+    sizes = {tensor: rows * row_pitch(kernel, tensor) for tensor in scratch}
+    return Kernel(kernel.stages, kernel.shared, (1,) * len(kernel.shared), sizes)
+
+
+class Fuser:
+    def __init__(self, device: DeviceProperties) -> None:
+        self._device = device
+
+    def regroup(self, block: Block) -> Block:
+        """The kernels with several stages that remain each suit one launch."""
+        steps: list[Step] = []
+        for step in block.steps:
+            for piece in self._pieces(step) if isinstance(step, Kernel) else [step]:
+                if joined := steps and self._joined(steps[-1], piece):
+                    steps[-1] = joined
+                else:
+                    steps.append(piece)
+        touches = count_touches(steps, block.results)
+        steps = [self._keeping(x, touches) if isinstance(x, Kernel) else x for x in steps]
+        return Block(tuple(steps), block.results)
+
+    def _pieces(self, kernel: Kernel) -> Iterator[Kernel]:
+        if self._is_small(kernel):
+            yield Kernel(kernel.stages)
+            return
+        start = 0
+        for end in range(1, len(kernel.stages) + 1):
+            if end == len(kernel.stages) or not self._suits(_part(kernel, start, end + 1)):
+                part = _part(kernel, start, end)
+                yield Kernel(part.stages, part.shared if end - start > 1 else ())
+                start = end
+
+    def _suits(self, kernel: Kernel) -> bool:
+        rows = row_count(kernel)
+        for stage in kernel.stages:
+            if stage.ordered or (
+                stage.over and schedules.Reductions(stage, self._device).is_product
+            ):
+                return False
+            if (
+                rows < self._device.compute_units
+                and stage.points > rows * _POINTS_FOR_ONE_WORKGROUP
+            ):
+                return False
+        return self._has_room(kernel) and self._fits(kernel, self._least_rows(kernel), 1)
+
+    def _has_room(self, kernel: Kernel) -> bool:
+        return len({*kernel.uses, *kernel.writes}) <= min(self._device.max_pointers, _MOST_POINTERS)
+
+    def _fits(self, kernel: Kernel, rows: int, threads: int) -> bool:
+        exchanged = max(threads, schedules.usual_threads(self._device))
+        exchanged *= max(map(exchange_bytes, kernel.stages))
+        scratch = place_scratch(_with_scratch(kernel, [*kernel.scratch], rows))[1]
+        return scratch + exchanged <= schedules.local_budget(self._device)
+
+    def _least_rows(self, kernel: Kernel) -> int:
+        """Where rows are neighbours in memory, a workgroup must take several to read them well."""
+        for position, stage in enumerate(kernel.stages if kernel.shared else ()):
+            tensor, offset = main_access(stage, kernel.scratch)
+            is_large = tensor not in kernel.scratch and tensor.size >= 8 * row_count(kernel)
+            if is_large and step_along(offset, kernel.shared[-1][position]) == 1:
+                return min(_ROWS_IN_A_LINE // 4, kernel.shared[-1][0].extent)
+        return 1
+
+    def _is_small(self, step: Step) -> bool:
+        if not isinstance(step, Kernel) or not self._has_room(step):
+            return False
+        is_short = all(volume(stage.ordered) <= _SMALL_SCATTER for stage in step.stages)
+        is_few = all(stage.points <= _SMALL_POINTS for stage in step.stages)
+        return is_short and is_few and self._fits(Kernel(step.stages), 1, 1)
+
+    def _joined(self, first: Step, second: Step) -> Kernel | None:
+        if not isinstance(first, Kernel) or not isinstance(second, Kernel):
+            return None
+        joined = Kernel(stages := first.stages + second.stages)
+        if len(stages) > _MOST_STAGES or sum(len(x.nodes) for x in stages) > _MOST_NODES:
+            return None
+        # What is updated in place may have to be copied first, which takes a step of its own.
+        is_free = set(second.consumes).isdisjoint(first.reads + first.writes)
+        is_free = is_free and set(first.consumes).isdisjoint(second.reads)
+        return (
+            joined
+            if is_free and self._is_small(joined) and allows(Way.SHARE, first, second)
+            else None
+        )
+
+    def _keeping(self, kernel: Kernel, touches: Counter[Tensor]) -> Kernel:
+        """With the tensors that no other step touches as its scratch, if they fit."""
+        passed = [x for x in kernel.writes if x in kernel.uses and touches[x] == 1 and not x.base]
+        kept = _with_scratch(kernel, passed, 1)
+        return kept if passed and self._fits(kept, 1, 1) else _with_scratch(kernel, (), 1)
+
+    def schedule(self, kernel: Kernel) -> Grid | None:
+        """None if each stage is to have a launch of its own."""
+        default = self._default(kernel)
+        apart = Plan(Algorithm.STAGES, 1)
+
+        def candidates() -> Iterator[Plan]:
+            if self._is_small(kernel):
+                return
+            yield apart
+            for threads in schedules.workgroup_sizes(self._device):
+                for rows in dict.fromkeys(int(default.rows * n) for n in (1, 2, 0.5, 4, 0.25)):
+                    if 1 <= rows <= row_count(kernel) and self._fits(kernel, rows, threads):
+                        yield Plan(Algorithm.FUSED, threads, rows=rows)
+
+        plan = schedules.ask("fused", kernel, default, candidates, lambda _: default)
+        if plan.algorithm == Algorithm.STAGES:
+            return None
+        kernel = _with_scratch(kernel, [*kernel.scratch], plan.rows)
+
+        def plan_for(stage: Stage) -> Plan:
+            outputs = volume(stage.axes) // row_count(kernel) * plan.rows
+            own = schedules.within_workgroup(
+                stage, outputs, plan.threads, kernel.scratch, self._device
+            )
+            return own._replace(rows=plan.rows)
+
+        plans = tuple(map(plan_for, kernel.stages))
+        return Grid(kernel.stages, kernel.shared, kernel.tile, kernel.scratch, plans=plans)
+
+    def _default(self, kernel: Kernel) -> Plan:
+        device, count = self._device, row_count(kernel)
+        widest = max(volume(s.axes) * (volume(s.over) if s.reorders else 1) for s in kernel.stages)
+        widest //= count
+        wanted = schedules.usual_threads(device) * _POINTS_FOR_A_THREAD / widest
+        rows = power_below(min(wanted, count / (2 * device.compute_units)))
+        if self._least_rows(kernel) > 1:
+            rows = min(max(rows, _ROWS_IN_A_LINE), power_above(count))
+        while rows > 1 and not self._fits(kernel, rows, 1):
+            rows //= 2
+        threads = (
+            1
+            if device.is_cpu and not kernel.shared
+            else schedules.threads_for(widest * rows, device)
+        )
+        return Plan(Algorithm.FUSED, threads, rows=rows)
+
+
+def _part(kernel: Kernel, start: int, end: int) -> Kernel:
+    """Some of a kernel's stages. They no longer share an axis that one of them reduces."""
+    stages, others = kernel.stages[start:end], kernel.stages[:start] + kernel.stages[end:]
+    shared = [axes[start:end] for axes in kernel.shared]
+    shared = [axes for axes in shared if all(x in s.axes for x, s in zip(axes, stages))]
+    offset = main_access(stages[0], kernel.scratch)[1]
+    shared.sort(key=lambda axes: -step_along(offset, axes[0]))
+    outside = {tensor for stage in others for tensor, _ in stage.accesses}
+    inside = {w.tensor for stage in stages for w in stage.writes}
+    scratch = {x: n for x, n in kernel.scratch.items() if x in inside and x not in outside}
+    return replace(kernel, stages=stages, shared=tuple(shared), scratch=scratch)

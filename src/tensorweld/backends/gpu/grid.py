@@ -1,0 +1,79 @@
+"""A kernel with its schedule: all that one launch needs."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import StrEnum, auto
+from typing import NamedTuple
+
+from tensorweld.ir.index import ZERO, Index
+from tensorweld.ir.scalars import Tensor
+from tensorweld.ir.steps import Kernel
+
+
+class Algorithm(StrEnum):
+    MAP = auto()
+    LANE = auto()
+    WAVE = auto()
+    BLOCK = auto()
+    BLOCK_STRIDED = auto()
+    BLOCK_TILE = auto()
+    BLOCK_BATCH = auto()
+    SPLIT = auto()
+    SCAN = auto()
+    TILED = auto()
+    SERIAL = auto()
+    ATOMIC = auto()
+    MASKED = auto()
+    SORTED = auto()
+    FUSED = auto()
+    STAGES = auto()
+
+
+class Plan(NamedTuple):
+    """How one stage runs. Counts of threads are powers of two."""
+
+    algorithm: str
+    threads: int
+    lanes: int = 1
+    """The threads that share an output. In a tiled product, those along a row of the tile."""
+    across: int = 0
+    """1 if neighbouring threads take neighbouring outputs, and not neighbouring terms."""
+    tile: int = 1
+    """How many outputs along `axis` a thread computes at once."""
+    axis: int = -1
+    """A position among the stage's axes."""
+    width: int = 1
+    """How many consecutive terms a lane takes at once."""
+    parts: int = 1
+    """How many workgroups share an output."""
+    rows: int = 1
+    """The rows of a fused kernel that a workgroup takes, or of a product that a thread takes."""
+    depth: int = 1
+    """How many terms of a product are in local memory at once."""
+
+
+@dataclass(frozen=True, eq=False)
+class Grid(Kernel):
+    """With several stages, a workgroup runs them all on some points of the shared axes."""
+
+    plans: tuple[Plan, ...] = ()
+    """One for each stage."""
+    part: Index = ZERO
+    """An axis of a lone stage, each of whose points takes only its share of the terms."""
+    runs: tuple[Tensor, int] | None = None
+    """For a sorted scatter, its keys and their low bits that only number the updates."""
+
+
+def ceil_div(x: int, y: int) -> int:
+    return -(-x // y)
+
+
+def power_above(x: float) -> int:
+    """The least power of two that is at least x."""
+    return 1 << max(-int(-x // 1) - 1, 0).bit_length()
+
+
+def power_below(x: float) -> int:
+    """The greatest power of two that is at most x, and at least 1."""
+    return 1 << max(int(x), 1).bit_length() - 1

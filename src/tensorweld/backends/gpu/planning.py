@@ -1,0 +1,174 @@
+"""Turns each step into launches, choosing their schedules. Some algorithms take several."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from tensorweld.backends.gpu import scatters, schedules
+from tensorweld.backends.gpu.fusing import Fuser
+from tensorweld.backends.gpu.grid import Algorithm, Grid, Plan, ceil_div
+from tensorweld.backends.gpu.sorting import Sort
+from tensorweld.errors import UnsupportedError
+from tensorweld.fusion import combiners
+from tensorweld.fusion.elements import all_of
+from tensorweld.fusion.normalize import temporary
+from tensorweld.ir import index, ops
+from tensorweld.ir.index import Axis, axes_in, clip, volume, within
+from tensorweld.ir.kernel import Reduction, Stage, Write
+from tensorweld.ir.node import Value
+from tensorweld.ir.numerics import Numerics
+from tensorweld.ir.region import Region
+from tensorweld.ir.scalars import Load, Substitution, new_variable
+from tensorweld.ir.steps import Block, Call, Kernel, Step
+from tensorweld.ir.types import F32, F64
+from tensorweld.runtime.gpu.abi import DeviceProperties
+
+_SHORT_SCATTER = 256
+_MASKED_FOR_A_THREAD = 4096
+
+
+class Planner:
+    def __init__(self, device: DeviceProperties, numerics: Numerics) -> None:
+        self._device, self._numerics, self._fuser = device, numerics, Fuser(device)
+
+    def adapt(self, block: Block) -> Block:
+        """Where the device has no f64, a cumulative sum of f32 does without."""
+        if self._device.has_f64:
+            return block
+        steps = (
+            Kernel((_in_singles(*x.stages),)) if isinstance(x, Kernel) else x for x in block.steps
+        )
+        return Block(tuple(steps), block.results)
+
+    def plan(self, block: Block) -> Block:
+        steps = (x for step in self._fuser.regroup(block).steps for x in self._step(step))
+        return Block(tuple(steps), block.results)
+
+    def _step(self, step: Step) -> Iterator[Step]:
+        if isinstance(step, Kernel):
+            if len(step.stages) > 1 and (grid := self._fuser.schedule(step)):
+                yield grid
+            else:
+                yield from (launch for stage in step.stages for launch in self._stage(stage))
+        elif isinstance(step, Call) and isinstance(step.op, ops.ForeignCall):
+            raise UnsupportedError(
+                f"{step.op.location}: this needs LAPACK's {step.op.function.name}, "
+                f"which the {self._device.dialect} target does not have; use target='cpu'"
+            )
+        elif isinstance(step, Call) and isinstance(step.op, ops.SortKeys):
+            yield Sort.of(
+                step.outputs, max(step.op.keys[0].shape[-1], 1), step.op.keep, self._device
+            )
+        else:
+            yield step
+
+    def _stage(self, stage: Stage, asks: bool = True) -> Iterator[Step]:
+        """The stages that an algorithm adds are not asked about: its schedule stands for all."""
+        if stage.ordered:
+            yield from self._scatter(stage)
+            return
+        ways = (schedules.Reductions if stage.reductions else schedules.Maps)(stage, self._device)
+        plan = ways.default()
+        if asks:
+            kind = "scan" if stage.running else "reduction" if stage.reductions else "map"
+            plan = schedules.ask(kind, Kernel((stage,)), plan, ways.candidates, ways.usual)
+        if plan.parts == 1:
+            yield Grid((stage,), plans=(plan,))
+        elif stage.running:
+            totals, prefixes, last = _split_scan(stage, plan.parts)
+            yield from self._stage(totals, asks=False)
+            yield from self._stage(prefixes, asks=False)
+            yield Grid((last,), plans=(plan._replace(parts=1),))
+        else:
+            partial, final = _split_reduction(stage, part := index.new_axis(plan.parts))
+            axis = plan.axis + (plan.axis >= 0)
+            yield Grid((partial,), plans=(plan._replace(axis=axis),), part=part)
+            yield from self._stage(final, asks=False)
+
+    def _scatter(self, stage: Stage) -> Iterator[Step]:
+        device, turns = self._device, volume(stage.ordered)
+        masked, sorted_ = scatters.as_masked(stage, self._numerics), scatters.as_sorted(stage)
+        effort = masked.points / schedules.filling(device) if masked else float("inf")
+        is_short = turns <= _SHORT_SCATTER or 4 * stage.points >= turns * schedules.filling(device)
+        # Each algorithm that can do it, best first, and whether it suits.
+        offers = {Algorithm.ATOMIC: not device.is_cpu} if scatters.suits_atomics(stage) else {}
+        offers[Algorithm.SERIAL] = is_short or device.is_cpu
+        if effort <= 16 * _MASKED_FOR_A_THREAD:
+            offers[Algorithm.MASKED] = effort <= _MASKED_FOR_A_THREAD
+        if sorted_:
+            offers[Algorithm.SORTED] = True
+
+        def usual(algorithm: str) -> Plan:
+            points = stage.points // (turns if algorithm == Algorithm.SERIAL else 1)
+            return Plan(algorithm, schedules.threads_for(points, device))
+
+        default = usual(next((x for x, suits in offers.items() if suits), Algorithm.SERIAL))
+        plan = schedules.ask(
+            "scatter", Kernel((stage,)), default, lambda: map(usual, offers), usual
+        )
+        if plan.algorithm == Algorithm.MASKED and masked:
+            yield from self._stage(masked, asks=False)
+        elif plan.algorithm == Algorithm.SORTED and sorted_:
+            keying, applying, runs = sorted_
+            yield from self._stage(keying, asks=False)
+            yield Sort.of(runs[:1], runs[0].size, runs[0].size, device)
+            yield Grid((applying,), plans=(plan,), runs=runs)
+        else:
+            yield Grid((stage,), plans=(plan if plan.algorithm in offers else default,))
+
+
+def _in_singles(stage: Stage) -> Stage:
+    term = stage.reductions[0].terms[0] if stage.running else None
+    if not isinstance(term, ops.Convert) or (term.x.dtype, term.dtype) != (F32, F64):
+        return stage
+    (reduction,), (write,), total = stage.reductions, stage.writes, new_variable(F32)
+    if write.tensor.dtype is not F32:
+        return stage
+    body, zero = combiners.monoid_body([ops.Add], [F32]), combiners.neutral_element(ops.Add, F32)
+    init = ops.scalar(Region((), reduction.inits).evaluate()[0], F32)
+    narrow = Reduction(body, (init,), (term.x,), (total,), (zero,))
+    return replace(stage, writes=(replace(write, value=total),), reductions=(narrow,))
+
+
+def _leaving_totals(stage: Stage, axes: tuple[Axis, ...]) -> tuple[Stage, dict[Value, Load]]:
+    """The stage on these axes, storing its totals in place of its writes; and a load of each."""
+    writes = []
+    for total in (total for reduction in stage.reductions for total in reduction.totals):
+        writes.append(Write(*temporary(axes, total.dtype, stage), total))
+    loads = {write.value: Load(write.tensor, write.offset) for write in writes}
+    return replace(stage, axes=axes, writes=tuple(writes)), loads
+
+
+def _split_reduction(stage: Stage, part: Axis) -> tuple[Stage, Stage]:
+    """A stage that leaves a total for each part, and one that combines those."""
+    restarted = tuple(replace(r, inits=r.neutral or ()) for r in stage.reductions)
+    partial, loads = _leaving_totals(replace(stage, reductions=restarted), (part, *stage.axes))
+    final = (
+        replace(r, terms=tuple(loads[total] for total in r.totals), contracts=False, columns=())
+        for r in stage.reductions
+    )
+    live = stage.live if set(stage.live_axes) <= set(stage.axes) else None
+    return partial, replace(stage, over=(part,), reductions=tuple(final), live=live)
+
+
+def _split_scan(stage: Stage, parts: int) -> tuple[Stage, Stage, Stage]:
+    """The total of each stretch, a scan of those, and a scan of each stretch from there."""
+    (axis,), (reduction,) = stage.over, stage.reductions
+    length = max(ceil_div(axis.extent, parts), 2)
+    part, step = index.new_axis(ceil_div(axis.extent, length)), index.new_axis(length)
+    exists = within(part * length + step, 0, axis.extent - 1)
+    cut = stage.substitute({axis: clip(part * length + step, 0, axis.extent - 1)}, over=(step,))
+    pairs = zip(cut.reductions[0].terms, reduction.neutral or ())
+    terms = tuple(ops.Select(exists, term, neutral) for term, neutral in pairs)
+    own = replace(reduction, terms=terms, contracts=False)
+    restarted = (replace(own, inits=own.neutral or ()),)
+    axes = axes_in((*stage.axes, part))
+    totals, loads = _leaving_totals(replace(cut, reductions=restarted, running=False), axes)
+    running = replace(own, terms=tuple(loads.values()))
+    prefixes, loads = _leaving_totals(replace(cut, over=(part,), reductions=(running,)), axes)
+    before, is_first = Substitution({part: clip(part - 1, 0, part.hi)}), within(part, 0, 0)
+    inits = tuple(ops.Select(is_first, x, before(y)) for x, y in zip(own.inits, loads.values()))
+    writes = tuple(replace(w, guard=all_of([exists, w.guard])) for w in cut.writes)
+    last = replace(cut, axes=axes, writes=writes, reductions=(replace(own, inits=inits),))
+    return totals, replace(prefixes, axes=stage.axes), last

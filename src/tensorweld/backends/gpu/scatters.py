@@ -1,0 +1,130 @@
+"""Scatters whose indices may repeat, in parallel and with the same result on every run."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from tensorweld.backends.gpu.access import point_at
+from tensorweld.backends.gpu.code import Code
+from tensorweld.backends.gpu.grid import Grid
+from tensorweld.backends.gpu.totals import Team
+from tensorweld.backends.gpu.workgroups import each_row
+from tensorweld.fusion import combiners
+from tensorweld.fusion.elements import all_of
+from tensorweld.ir import index, ops
+from tensorweld.ir.index import ZERO, Axis, Index, Position, axes_in, clip, volume, within
+from tensorweld.ir.kernel import ALWAYS, Reduction, Stage, Write
+from tensorweld.ir.loops import Element
+from tensorweld.ir.node import Value
+from tensorweld.ir.numerics import Numerics
+from tensorweld.ir.scalars import Load, Substitution, Tensor, from_index, new_variable
+from tensorweld.ir.types import I32, I64, U32, U64
+
+_MONOIDS = ops.Add, ops.Mul, ops.Max, ops.Min, ops.And, ops.Or, ops.Xor
+
+
+def _update_of(stage: Stage) -> tuple[type[ops.Binary], Value] | None:
+    """The monoid that combines each element with its update, and that update."""
+    write = stage.writes[0]
+    if len(stage.writes) > 1 or not isinstance(write.value, _MONOIDS):
+        return None
+    updates = [x for x in write.value.inputs if write.old not in x.symbols]
+    is_plain = len(updates) == 1 and write.old in write.value.inputs
+    return (type(write.value), updates[0]) if is_plain else None
+
+
+def suits_atomics(stage: Stage) -> bool:
+    """Only where the order of the updates cannot show."""
+    found = _update_of(stage)
+    return bool(found and found[0] is not ops.Mul and found[1].dtype in (I32, U32))
+
+
+def as_masked(stage: Stage, numerics: Numerics) -> Stage | None:
+    """A reduction in which each element looks at every update, and takes those meant for it."""
+    if not (found := _update_of(stage)):
+        return None
+    (monoid, update), write = found, stage.writes[0]
+    dtype = update.dtype
+    if dtype.is_narrow or not combiners.may_reorder(monoid, dtype, numerics):
+        return None
+    element = index.counter(index.fresh_name(), write.tensor.size)
+    neutral, total = combiners.neutral_element(monoid, dtype), new_variable(dtype)
+    is_meant = all_of([write.guard, within(write.offset - element, 0, 0)])
+    terms, body = (ops.Select(is_meant, update, neutral),), combiners.monoid_body([monoid], [dtype])
+    assert write.old
+    return replace(
+        stage,
+        axes=axes_in([element]),
+        writes=(Write(write.tensor, element, monoid(write.old, total), ALWAYS, write.old),),
+        over=stage.axes,
+        reductions=(Reduction(body, (neutral,), terms, (total,), (neutral,)),),
+        ordered=frozenset(),
+    )
+
+
+def keyed_axes(stage: Stage) -> list[Axis]:
+    """All but those of the window, which an update has to itself once its start is known."""
+    write = stage.writes[0]
+    return [
+        axis
+        for axis in stage.axes
+        if axis in stage.ordered or axis in write.guard.symbols or not write.offset.stride(axis)
+    ]
+
+
+def as_sorted(stage: Stage) -> tuple[Stage, Stage, tuple[Tensor, int]] | None:
+    """A stage that makes a key for each update, and one that applies them once those are sorted.
+
+    A key has the update's target above its number, so each target's updates end up in one run,
+    in their order. Dropped ones go last. The third result is `Grid.runs`.
+    """
+    write, keyed = stage.writes[0], keyed_axes(stage)
+    count = volume(keyed)
+    bits = (count - 1).bit_length()
+    if (needed := bits + write.tensor.size.bit_length()) >= 64:
+        return None
+    word = U32 if needed <= 32 else U64
+    window = tuple(axis for axis in stage.axes if axis not in keyed)
+    start = Substitution(dict.fromkeys(window, ZERO))(write.offset)
+    target = ops.where(write.guard, from_index(start, word), write.tensor.size)
+    number = index.flatten(keyed, tuple(axis.extent for axis in keyed))
+    unsorted = Tensor((count,), word, stage.location)
+    key = Write(unsorted, number, target << bits | from_index(number, word))
+    keys, turn = Tensor((count,), word, stage.location, base=unsorted), index.new_axis(count)
+    update = clip(Position(Load(keys, turn) & (1 << bits) - 1), 0, count - 1)
+    applying = stage.substitute(
+        point_at(keyed, update), axes=(turn, *window), ordered=frozenset([turn])
+    )
+    return Stage(tuple(keyed), (key,), location=stage.location), applying, (keys, bits)
+
+
+def print_runs(code: Code, grid: Grid) -> None:
+    """The thread at the head of each run applies all of it."""
+    assert grid.runs
+    (stage,), (keys, bits) = grid.stages, grid.runs
+    turn, count, writes = stage.axes[0], keys.size, stage.writes
+
+    def target(at: Index) -> Value:
+        return Load(keys, at) >> bits
+
+    with each_row(code, stage.axes, Team.of(code, 1, 0)) as (point, guards):
+        at = Substitution(point)
+        head: Index = at(turn)
+        is_head = within(head, 0, 0) | target(clip(head - 1, 0, count)).ne(target(head))
+        with code.when(*guards, is_head, at(writes[0].guard)):
+            offsets = [at(write.offset) for write in writes]
+            cells = [code.private(write.tensor.dtype) for write in writes]
+            for cell, write, offset in zip(cells, writes, offsets):
+                code.write(cell, code.read(write.tensor, offset))
+            code.write(cursor := code.private(I64), head)
+            with code.forever():
+                now = code.read(cursor)
+                code.leave_unless(now < count)
+                place = code.below(now, count)
+                code.leave_unless(target(place).eq(target(head)))
+                olds = {w.old: code.read(cell) for w, cell in zip(writes, cells) if w.old}
+                value = Substitution({**point, **olds, turn: place})
+                code.store([Element(cell, ZERO, value(w.value)) for cell, w in zip(cells, writes)])
+                code.write(cursor, now + 1)
+            for cell, write, offset in zip(cells, writes, offsets):
+                code.write(write.tensor, code.read(cell), offset)

@@ -1,0 +1,349 @@
+"""For each kind of stage: the algorithms that can run it, the default, and what else to try."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Container, Iterable, Iterator
+from functools import cached_property
+
+from tensorweld.backends.gpu.access import (
+    broadcast_axis,
+    fastest_last,
+    main_access,
+    sides_of,
+    term_order,
+    term_step,
+)
+from tensorweld.backends.gpu.code import VECTOR
+from tensorweld.backends.gpu.dialects import wave_of
+from tensorweld.backends.gpu.grid import Algorithm, Plan, ceil_div, power_above, power_below
+from tensorweld.backends.gpu.products import bytes_for_a_term, tile_shape
+from tensorweld.backends.gpu.totals import exchange_bytes
+from tensorweld.ir.index import Axis, Index, volume
+from tensorweld.ir.kernel import Stage
+from tensorweld.ir.scalars import Tensor
+from tensorweld.ir.steps import Kernel
+from tensorweld.runtime.gpu.abi import DeviceProperties
+from tensorweld.schedule.choices import Choice, Schedule, choose
+
+_THREADS = 256
+_WORKGROUP_SIZES = 64, 128, 256, 512
+_USUAL_WAVE = 32
+_THREADS_FOR_A_UNIT = 1024
+"""So many keep one compute unit busy while they wait for memory."""
+_LOCAL_BYTES = 40 << 10
+_LINE_BYTES = 128
+_LIGHT_NODES = 48
+_FEW_TERMS = 8
+_TERMS_FOR_A_LANE = 64
+_LEAST_IN_A_PART = 16
+_MOST_PARTS = 512
+_BROADCAST_TILE = 8
+_SCANNED_BY_A_LANE = 4
+_LEAST_PRODUCT = 16
+_DEPTH = 16
+
+
+def usual_threads(device: DeviceProperties, most: float = _THREADS) -> int:
+    return power_below(min(most, device.max_workgroup, device.max_workgroup_extents[0]))
+
+
+def local_budget(device: DeviceProperties) -> int:
+    """What a workgroup plans on. The rest is left for rounding, and for the driver's own use."""
+    return min(device.local_bytes * 7 // 8, _LOCAL_BYTES)
+
+
+def filling(device: DeviceProperties) -> int:
+    """How many threads fill the device."""
+    return device.compute_units * (_THREADS if device.is_cpu else _THREADS_FOR_A_UNIT)
+
+
+def wave_or_usual(device: DeviceProperties) -> int:
+    return usual_threads(device, wave_of(device) or _USUAL_WAVE)
+
+
+def threads_for(points: float, device: DeviceProperties) -> int:
+    return usual_threads(device, min(max(power_above(points), wave_or_usual(device)), _THREADS))
+
+
+def workgroup_sizes(device: DeviceProperties) -> list[int]:
+    return list(dict.fromkeys(usual_threads(device, n) for n in _WORKGROUP_SIZES))
+
+
+def ask(
+    kind: str,
+    kernel: Kernel,
+    default: Plan,
+    candidates: Callable[[], Iterable[Plan]],
+    usual: Callable[[str], Plan],
+) -> Plan:
+    """The default or the chooser's schedule. The knobs that it leaves out are the `usual` ones."""
+
+    def spelled(plan: Plan) -> Schedule:
+        knobs = plan._replace(algorithm=str(plan.algorithm))._asdict().items()
+        return {name: x for name, x in knobs if x != Plan._field_defaults.get(name)}
+
+    offered = spelled(default)
+    chosen = choose(Choice(kind, kernel, offered, lambda _: map(spelled, candidates())))
+    if chosen is offered:
+        return default
+    algorithm = Algorithm(str(chosen["algorithm"]))
+    base = Plan(algorithm, 0) if "threads" in chosen else usual(algorithm)
+    return Plan._make({**base._asdict(), **chosen, "algorithm": algorithm}.values())
+
+
+def _is_aligned(offset: Index, axis: Axis) -> bool:
+    terms, constant = offset.parts
+    others = [factor for term, factor in terms.items() if term is not axis]
+    is_whole = all(n % VECTOR == 0 for n in (axis.extent, constant, *others))
+    return is_whole and offset.stride(axis) == 1
+
+
+class Maps:
+    """A stage without reductions."""
+
+    def __init__(self, stage: Stage, device: DeviceProperties) -> None:
+        self._stage, self._device = stage, device
+        self._points = volume(axis for axis in stage.axes if axis not in stage.ordered)
+
+    def usual(self, algorithm: str = Algorithm.MAP) -> Plan:
+        return Plan(algorithm, threads_for(self._points, self._device))
+
+    def default(self) -> Plan:
+        is_large = self._points >= VECTOR * filling(self._device) and not self._device.is_cpu
+        is_light = len(self._stage.nodes) <= _LIGHT_NODES
+        return (is_large and is_light and self._in_vectors()) or self.usual()
+
+    def _in_vectors(self) -> Plan | None:
+        stage = self._stage
+        tensor, offset = main_access(stage)
+        axes = fastest_last(stage.axes, offset)
+        if not axes or any(write.old for write in stage.writes) or tensor.dtype.itemsize > 4:
+            return None
+        plan = self.usual()._replace(tile=VECTOR, axis=stage.axes.index(axes[-1]))
+        return plan if _is_aligned(offset, axes[-1]) else None
+
+    def candidates(self) -> Iterator[Plan]:
+        for threads in workgroup_sizes(self._device) if self._points > _THREADS else ():
+            for plan in filter(None, (self.usual(), self._in_vectors())):
+                yield plan._replace(threads=threads)
+
+
+class Reductions:
+    """A stage with reductions, alone in its launch."""
+
+    def __init__(self, stage: Stage, device: DeviceProperties) -> None:
+        self._stage, self._device = stage, device
+        self._outputs, self._terms = volume(stage.axes), volume(stage.over)
+        self._step, self._sides = term_step(stage), sides_of(stage)
+        self._most = most_lanes(stage, device)
+
+    @cached_property
+    def _width(self) -> int:
+        stage, (tensor, offset) = self._stage, main_access(self._stage)
+        is_light = len(stage.term_nodes) <= _LIGHT_NODES and tensor.dtype.itemsize <= 4
+        is_aligned = is_light and _is_aligned(offset, term_order(stage)[-1])
+        return VECTOR if is_aligned and not stage.running and not self._device.is_cpu else 1
+
+    @property
+    def _block_lanes(self) -> int:
+        return min(power_above(self._terms / self._width), self._most)
+
+    @cached_property
+    def _lanes(self) -> int:
+        """Enough to fill the device and, where terms are neighbours, to read whole lines."""
+        lanes = filling(self._device) / self._outputs
+        if self._step and not self._device.is_cpu:
+            in_a_line = _LINE_BYTES / (self._step * self._width)
+            lanes = max(lanes, in_a_line, self._terms / self._width / _TERMS_FOR_A_LANE)
+        return min(power_above(lanes), self._block_lanes)
+
+    def _packed(self, algorithm: str, lanes: int, **knobs: int) -> Plan:
+        """With as many teams as make a workgroup."""
+        threads = threads_for(self._outputs * lanes, self._device)
+        threads = threads if lanes == 1 else max(min(threads, self._most), lanes)
+        return Plan(algorithm, threads, lanes, **{"width": self._width, **knobs})
+
+    def usual(self, algorithm: str) -> Plan:
+        """The algorithm with the knobs that suit this stage."""
+        stage, lanes, width = self._stage, self._block_lanes, self._width
+        match algorithm:
+            case Algorithm.WAVE:
+                wave = min(wave_or_usual(self._device), lanes)
+                return self._packed(algorithm, min(max(self._lanes, 2), wave))
+            case Algorithm.BLOCK:
+                return Plan(algorithm, lanes, lanes, width=width)
+            case Algorithm.BLOCK_STRIDED:
+                teams = min(power_above(self._outputs), _USUAL_WAVE, max(self._most // 2, 1))
+                lanes = min(self._most // teams, power_above(self._terms))
+                return Plan(algorithm, teams * lanes, lanes, across=1)
+            case Algorithm.BLOCK_TILE if stage.axes:
+                axis = broadcast_axis(stage)
+                tile = 2 if axis is None else _even_tile(stage.axes[axis].extent)
+                lanes = min(lanes, most_lanes(stage, self._device, tile))
+                return Plan(algorithm, lanes, lanes, 0, tile, -1 if axis is None else axis, width)
+            case Algorithm.BLOCK_BATCH:
+                lanes = min(lanes, max(self._most // 2, 1))
+                return Plan(algorithm, 2 * lanes, lanes, width=width)
+            case Algorithm.SPLIT:
+                plan = self.usual(Algorithm.BLOCK if self._step else Algorithm.BLOCK_STRIDED)
+                return plan._replace(algorithm=algorithm, parts=max(self._parts(plan), 2))
+            case Algorithm.SCAN:
+                plan = self.usual(Algorithm.BLOCK if self._step else Algorithm.BLOCK_STRIDED)
+                lanes = min(plan.lanes, power_above(self._terms / _SCANNED_BY_A_LANE))
+                plan = plan._replace(algorithm=algorithm, lanes=lanes, width=_SCANNED_BY_A_LANE)
+                return plan._replace(parts=self._parts(plan))
+            case Algorithm.TILED if self._sides:
+                return self._tiled(*self._registers(), usual_threads(self._device))
+        return self._packed(Algorithm.LANE, 1)
+
+    def _parts(self, plan: Plan) -> int:
+        """More than one if the outputs alone leave most of the device idle."""
+        wanted = filling(self._device) / (self._outputs * plan.lanes)
+        most = self._terms / (plan.lanes * plan.width * _LEAST_IN_A_PART)
+        return power_below(min(wanted, most, _MOST_PARTS))
+
+    def default(self) -> Plan:
+        stage = self._stage
+        if self.is_product and (plan := self.usual(Algorithm.TILED)).depth:
+            return plan
+        may_share = all(reduction.neutral for reduction in stage.reductions)
+        if not may_share or self._terms <= _FEW_TERMS:
+            return self.usual(Algorithm.LANE)
+        if stage.running:
+            return self.usual(Algorithm.SCAN if self._lanes > 1 else Algorithm.LANE)
+        plan = self.usual(Algorithm.BLOCK if self._step else Algorithm.BLOCK_STRIDED)
+        if self._parts(plan) > 2:
+            return self.usual(Algorithm.SPLIT)
+        if not self._step:
+            return plan if self._lanes > 2 else self.usual(Algorithm.LANE)
+        if broadcast_axis(stage) is not None:
+            tiled = self.usual(Algorithm.BLOCK_TILE)
+            return self._packed_tile(tiled, min(self._lanes * power_below(tiled.tile), tiled.lanes))
+        if self._lanes > wave_or_usual(self._device):
+            return plan
+        return self.usual(Algorithm.WAVE if self._lanes > 1 else Algorithm.LANE)
+
+    def _packed_tile(self, plan: Plan, lanes: int) -> Plan:
+        return plan._replace(threads=most_lanes(self._stage, self._device, plan.tile), lanes=lanes)
+
+    @property
+    def offers_short_tile(self) -> bool:
+        """Two outputs to a workgroup halve its fixed cost and double its pending loads."""
+        underfills = self._terms < usual_threads(self._device) * self._width
+        still_fills = self._outputs // 2 * self._block_lanes >= filling(self._device)
+        return broadcast_axis(self._stage) is None and underfills and still_fills
+
+    def candidates(self) -> Iterator[Plan]:
+        stage, sizes = self._stage, workgroup_sizes(self._device)
+        if self._sides and min(map(volume, self._sides[1:])) >= _LEAST_PRODUCT // 4:
+            yield from self._tiled_candidates()
+        lane = self.usual(Algorithm.LANE)
+        if all(reduction.neutral for reduction in stage.reductions):
+            yield from self._scan_candidates() if stage.running else self._shared_candidates()
+        yield from (lane._replace(threads=threads) for threads in sizes)
+
+    def _scan_candidates(self) -> Iterator[Plan]:
+        plan = self.usual(Algorithm.SCAN)
+        for width, parts in itertools.product((4, 8, 2), {1, plan.parts}):
+            yield plan._replace(width=width, parts=parts)
+
+    def _shared_candidates(self) -> Iterator[Plan]:
+        block, wave = self.usual(Algorithm.BLOCK), wave_or_usual(self._device)
+        yield from (block, self.usual(Algorithm.WAVE), self.usual(Algorithm.LANE))
+        if self.offers_short_tile:
+            yield from map(self.usual, (Algorithm.BLOCK_TILE, Algorithm.BLOCK_BATCH))
+        if broadcast_axis(self._stage) is not None:
+            plan = self.usual(Algorithm.BLOCK_TILE)
+            for tile in (n for n in (2, 4, 8, 16) if n < 2 * self._stage.axes[plan.axis].extent):
+                lanes = min(plan.lanes, most_lanes(self._stage, self._device, tile))
+                yield plan._replace(tile=tile, threads=lanes, lanes=lanes)
+                yield self._packed_tile(plan._replace(tile=tile), min(lanes, wave))
+        if not self._step:
+            yield self.usual(Algorithm.BLOCK_STRIDED)
+        split = self.usual(Algorithm.SPLIT)
+        for parts in (split.parts, split.parts * 4, split.parts // 4):
+            if 1 < parts <= self._terms // (split.lanes * split.width):
+                yield split._replace(parts=parts)
+        for lanes in (1 << n for n in range(1, block.lanes.bit_length())):
+            algorithm = Algorithm.WAVE if lanes <= wave else Algorithm.BLOCK
+            plan = self._packed(algorithm, lanes)
+            yield plan if lanes <= wave else plan._replace(threads=lanes)
+            if lanes <= wave < plan.threads // 2:
+                yield plan._replace(threads=plan.threads // 2)
+        yield block._replace(width=1)
+
+    # Products
+
+    @property
+    def is_product(self) -> bool:
+        """Whether operands are reused enough to be worth a trip through local memory."""
+        sizes = map(volume, (*self._sides[1:], self._stage.over)) if self._sides else [0]
+        return min(sizes) >= _LEAST_PRODUCT
+
+    def _registers(self) -> tuple[int, int]:
+        """A thread's tile: as large as leaves enough threads, and registers for them."""
+        totals = sum(x.dtype.itemsize for r in self._stage.reductions for x in r.totals) / 4
+        most = (16 if len(self._stage.term_nodes) > _LIGHT_NODES else 64) / max(totals, 1)
+        side = power_below(math.sqrt(min(self._outputs * 4 / filling(self._device), most)))
+        side = max(side, 2 if most >= 4 else 1)
+        return (min(side, 4),) * 2 if self._device.is_cpu else (side, side)
+
+    def _tiled(self, rows: int, tile: int, threads: int, depth: int = _DEPTH) -> Plan:
+        """Its depth is 0 if not even one term fits in local memory."""
+        assert self._sides
+        height, width = (power_above(volume(side)) for side in self._sides[1:])
+        rows, tile = min(rows, height), min(tile, width)
+        threads = min(threads, height // rows * (width // tile))
+        lanes = max(power_above(math.sqrt(threads)), threads * rows // height)
+        plan = Plan(Algorithm.TILED, threads, min(lanes, width // tile), tile=tile, rows=rows)
+        room = local_budget(self._device) // max(
+            bytes_for_a_term(self._stage, self._sides, plan), 1
+        )
+        depth = room and min(depth, power_below(room), power_above(self._terms))
+        groups = volume(self._sides.batch) * math.prod(
+            ceil_div(volume(side), n) for side, n in zip(self._sides[1:], tile_shape(plan))
+        )
+        parts = min(self._device.compute_units / groups, self._terms / (_DEPTH * _LEAST_IN_A_PART))
+        return plan._replace(depth=depth, parts=power_below(parts) if self._stage.reorders else 1)
+
+    def _tiled_candidates(self) -> Iterator[Plan]:
+        shapes = (4, 4), (8, 4), (8, 8), (2, 4), (2, 2), (4, 8), (1, 1)
+        sizes = dict.fromkeys(usual_threads(self._device, n) for n in (256, 64, 128))
+        for depth, threads, (rows, tile) in itertools.product((_DEPTH, 8, 32), sizes, shapes):
+            if (plan := self._tiled(rows, tile, threads, depth)).depth:
+                yield plan
+
+
+def _even_tile(extent: int) -> int:
+    return ceil_div(extent, ceil_div(extent, _BROADCAST_TILE))
+
+
+def most_lanes(stage: Stage, device: DeviceProperties, tile: int = 1) -> int:
+    """How many threads can exchange their totals at once."""
+    room = local_budget(device) / (exchange_bytes(stage) * tile)
+    return usual_threads(device, min(room, _THREADS))
+
+
+def within_workgroup(
+    stage: Stage, outputs: int, threads: int, local: Container[Tensor], device: DeviceProperties
+) -> Plan:
+    """For a stage of a fused kernel, of which one workgroup has this many outputs."""
+    if not stage.reductions:
+        return Plan(Algorithm.MAP, threads)
+    terms, step = volume(stage.over), term_step(stage, local)
+    is_local = main_access(stage, local)[0] in local
+    lanes = threads / outputs
+    if step and wave_of(device) and not is_local and not stage.running:
+        lanes = max(lanes, min(_LINE_BYTES / step, terms / 2))
+    if device.is_cpu or terms <= _FEW_TERMS or not all(r.neutral for r in stage.reductions):
+        lanes = 1
+    lanes = min(power_below(lanes), power_below(terms / 2), threads)
+    across = int(not step and not is_local)
+    if lanes == 1:
+        return Plan(Algorithm.LANE, threads)
+    if stage.running:
+        return Plan(Algorithm.SCAN, threads, lanes, across, width=_SCANNED_BY_A_LANE)
+    algorithm = Algorithm.WAVE if lanes <= wave_or_usual(device) else Algorithm.BLOCK
+    return Plan(Algorithm.BLOCK_STRIDED if across else algorithm, threads, lanes, across)

@@ -1,0 +1,140 @@
+"""What a team of threads does for one point of a stage: reduce, scan or scatter, and write."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+
+from tensorweld.backends.gpu.access import Point, is_live, live_count, point_at, term_order
+from tensorweld.backends.gpu.code import Code
+from tensorweld.backends.gpu.grid import Algorithm, Plan, ceil_div, power_above
+from tensorweld.backends.gpu.totals import Combiner, Team, Totals, combine_lanes
+from tensorweld.ir.index import ZERO, Index, volume, within
+from tensorweld.ir.kernel import Stage
+from tensorweld.ir.loops import Element
+from tensorweld.ir.node import Value
+from tensorweld.ir.scalars import Substitution
+
+_UNROLLED_NODES = 256
+
+Guards = Sequence[Value]
+"""Where these all hold, the point exists. Elsewhere a thread only keeps its workgroup company."""
+
+
+def write_point(code: Code, stage: Stage, point: Point) -> None:
+    at = Substitution(point)
+    for guard, group in itertools.groupby(stage.writes, lambda write: write.guard):
+        with code.when(at(guard)):
+            writes = list(group)
+            olds = {w.old: code.read(w.tensor, at(w.offset)) for w in writes if w.old}
+            value = Substitution(point | olds) if olds else at
+            code.store([Element(w.tensor, at(w.offset), value(w.value)) for w in writes])
+
+
+def map_point(code: Code, stage: Stage, plan: Plan, point: Point, guards: Guards) -> None:
+    """Writes that may collide are made by one thread, in order, unless they are atomic."""
+    ordered = [axis for axis in stage.axes if axis not in point]
+    with code.when(*guards), code.loop(volume(ordered)) as turn:
+        point = point | point_at(ordered, turn)
+        if plan.algorithm != Algorithm.ATOMIC:
+            write_point(code, stage, point)
+            return
+        (write,), at = stage.writes, Substitution(point)
+        update = next(x for x in write.value.inputs if x is not write.old)
+        with code.when(at(write.guard)):
+            element = Element(write.tensor, at(write.offset), at(update))
+            code.update_atomically(type(write.value), element)
+
+
+def reduce_point(
+    code: Code, stage: Stage, plan: Plan, point: Point, guards: Guards, team: Team, part: Index
+) -> bool:
+    """Terms are dealt out in turn, to each lane of each part. Returns whether lanes exchanged."""
+    combiner, at, over = Combiner(stage.reductions), Substitution(point), term_order(stage)
+    totals, width, is_alone = Totals(code, combiner), plan.width, team.lanes == 1
+    with code.when(*guards):
+        totals.set([*map(at, combiner.inits if is_alone else combiner.neutral)])
+        end = (live_count(stage, over) + (width - 1)) // width
+        first, step = part * team.lanes + team.lane, plan.parts * team.lanes
+        unroll = _UNROLLED_NODES // (len(stage.term_nodes) * width)
+        with totals.summing(at, end, first, step, width, unroll) as (trip, inner):
+            values = inner.get()
+            for n in range(width):
+                term = Substitution(point | point_at(over, trip * width + n))
+                values = combiner.add_terms(values, [*map(term, combiner.terms)])
+            inner.set(values)
+            if stage.running:
+                written = point | point_at(over, trip) | dict(zip(combiner.variables, inner.get()))
+                write_point(code, stage, written)
+    if stage.running:
+        return False
+    exchanges = combine_lanes(totals, team)
+    with code.when(within(team.lane, 0, 0), *guards):
+        values = totals.get()
+        values = values if is_alone else combiner.join([*map(at, combiner.inits)], values)
+        write_point(code, stage, point | dict(zip(combiner.variables, values)))
+    return exchanges
+
+
+def scan_point(
+    code: Code, stage: Stage, plan: Plan, point: Point, guards: Guards, team: Team
+) -> None:
+    """Each lane scans a few neighbours, and then adds what the lanes before it came to."""
+    combiner, length, width = Combiner(stage.reductions), volume(stage.over), plan.width
+    neutral, lanes, spacing = combiner.neutral, team.lanes, team.spacing
+    fellows = power_above(math.sqrt(lanes))
+    place, band = team.lane % fellows, team.lane // fellows
+    of_lanes = Totals(code, combiner, code.threads, is_local=True)
+    of_bands = Totals(code, combiner, code.threads // fellows, is_local=True)
+    first_band = team.number * (lanes // fellows)
+    carry = Totals(code, combiner)
+    with code.when(*guards):
+        carry.set([*map(Substitution(point), combiner.inits)])
+    with code.loop(ceil_div(length, lanes * width)) as chunk:
+        start = (chunk * lanes + team.lane) * width
+        own, so_far = Totals(code, combiner, width), Totals(code, combiner)
+        so_far.set(neutral)
+        with code.unrolled(width) as n:
+            with code.when(*guards, within(start + n, 0, length - 1)):
+                term = Substitution(point | point_at(stage.over, code.below(start + n, length)))
+                so_far.set(combiner.add_terms(so_far.get(), [*map(term, combiner.terms)]))
+            own.set(so_far.get(), n)
+        of_lanes.set(so_far.get(), code.thread)
+        code.barrier()
+        before = Totals(code, combiner)
+        before.set(neutral)
+        with code.loop(place) as n:
+            before.absorb(of_lanes.get(code.thread + (n - place) * spacing))
+        with code.when(within(place, fellows - 1, fellows - 1)):
+            of_bands.set(combiner.join(before.get(), so_far.get()), first_band + band)
+        code.barrier()
+        with code.when(*guards):
+            with code.loop(lanes // fellows) as n:
+                with code.when(within(n - band, 0, 0)):
+                    before.set(combiner.join(carry.get(), before.get()))
+                carry.absorb(of_bands.get(first_band + n))
+            with code.unrolled(width) as n, code.when(within(start + n, 0, length - 1)):
+                values = combiner.join(before.get(), own.get(n))
+                written = point | point_at(stage.over, code.below(start + n, length))
+                write_point(code, stage, written | dict(zip(combiner.variables, values)))
+
+
+def run_point(
+    code: Code,
+    stage: Stage,
+    plan: Plan,
+    point: Point,
+    guards: Guards,
+    team: Team,
+    part: Index = ZERO,
+) -> bool:
+    """Returns whether it used local memory, which the next point may not touch before a barrier."""
+    guards = [*guards, is_live(stage, point)]
+    if not stage.reductions:
+        map_point(code, stage, plan, point, guards)
+        return False
+    if stage.running and team.lanes > 1:
+        scan_point(code, stage, plan, point, guards, team)
+        return True
+    return reduce_point(code, stage, plan, point, guards, team, part)

@@ -1,0 +1,81 @@
+"""From a graph to source and commands for a GPU. The stages up to fusion are the CPU's."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from tensorweld.backends.gpu.fourier import expand_transforms
+from tensorweld.backends.gpu.planning import Planner
+from tensorweld.backends.gpu.program import CommandEmitter, Shared
+from tensorweld.compiler.options import Options
+from tensorweld.compiler.pipeline import simplify
+from tensorweld.fusion.blocks import to_steps
+from tensorweld.fusion.extents import stop_early
+from tensorweld.fusion.hoisting import FixedTensors, hoist_fixed
+from tensorweld.fusion.ordering import readers_first
+from tensorweld.fusion.sharing import share_axes
+from tensorweld.fusion.siblings import merge_siblings
+from tensorweld.ir.decisions import note_stage
+from tensorweld.ir.fingerprints import fingerprint
+from tensorweld.ir.module import Graph
+from tensorweld.ir.numerics import Numerics
+from tensorweld.ir.steps import Block, Kernel, Program
+from tensorweld.memory.arena import place_slots
+from tensorweld.memory.bufferize import Bufferized, bufferize
+from tensorweld.memory.counts import count
+from tensorweld.memory.offers import offers_of
+from tensorweld.runtime.gpu import abi
+from tensorweld.schedule.choices import choosing
+
+
+def lower(graph: Graph, options: Options, device: abi.DeviceProperties) -> abi.DeviceProgram:
+    offers, planner = offers_of(graph, options.donate), Planner(device, options.numerics)
+    program = to_steps(simplify(graph, options), options.numerics, offers)
+    note_stage("inlined", program)
+    block = program.main.transform(expand_transforms).transform(readers_first)
+    block = _in_launches(hoist_fixed(block).transform(stop_early), planner)
+    placed = bufferize(Program(program.params, block), offers)
+    return generate(placed, graph, options.numerics, device)
+
+
+def _in_launches(block: Block, planner: Planner) -> Block:
+    block = share_axes(block.transform(planner.adapt)).transform(merge_siblings)
+    return block.transform(planner.plan)
+
+
+def generate(
+    placed: Bufferized, graph: Graph, numerics: Numerics, device: abi.DeviceProperties
+) -> abi.DeviceProgram:
+    shared, arena_bytes = Shared(device), place_slots(placed.slots, device.alignment, 0)
+    commands = CommandEmitter(shared, placed).commands(placed.main)
+    setups, setup_bytes = _setups(shared, Planner(device, numerics), device.alignment)
+    launches = sum(isinstance(command, abi.Launch) for command in abi.all_commands(commands))
+    return abi.DeviceProgram(
+        str(shared.source),
+        graph.main.param_types,
+        graph.main.result_types,
+        tuple(shared.places),
+        commands,
+        max(arena_bytes, setup_bytes),
+        tuple(shared.constants),
+        setups,
+        tuple(shared.host_functions),
+        placed.aliases,
+        flushes_subnormals=numerics is not Numerics.STRICT,
+        stats=replace(count(placed, len(graph.main.params), arena_bytes), kernels=launches),
+    )
+
+
+def _setups(shared: Shared, planner: Planner, alignment: int) -> tuple[tuple[abi.Setup, ...], int]:
+    """What makes the fixed tensors that the program reads, and the arena that this needs."""
+    fixed, setups = FixedTensors(shared.fixed), []
+    with choosing(lambda choice: None):  # they run once, so nothing is gained by tuning them
+        blocks = [_in_launches(maker.main, planner) for maker in fixed.makers]
+    makers = [bufferize(Program(x.params, block), {}) for x, block in zip(fixed.makers, blocks)]
+    arena_bytes = max((place_slots(maker.slots, alignment, 0) for maker in makers), default=0)
+    places = [shared.fixed_place(tensor) for tensor in fixed.positions]
+    for tensor, (number, sources) in fixed.recipes.items():
+        arguments = [places[at] for at in (*sources, fixed.positions[tensor])]
+        commands = CommandEmitter(shared, makers[number], arguments).commands(makers[number].main)
+        setups.append(abi.Setup(fingerprint(Kernel(tensor.makers)).key, commands))
+    return tuple(setups), arena_bytes
