@@ -16,7 +16,9 @@ if TYPE_CHECKING:
 
 ProgramArgument = Annotated[
     str,
-    typer.Argument(help="StableHLO (text, bytecode or artifact) or linalg; - is standard input."),
+    typer.Argument(
+        help="StableHLO (text, bytecode or artifact), linalg or ONNX; - is standard input."
+    ),
 ]
 FunctionOption = Annotated[
     str | None, typer.Option(help="The entry function, if it is not @main or the only one.")
@@ -27,15 +29,19 @@ JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON, for script
 
 def read_modules(program: str, function: str | None = None) -> list[Module]:
     """The programs in a file: more than one if `// -----` lines split it."""
-    from tensorweld.compiler.module import read_file, read_section, read_stream  # --help: no MLIR.
-    from tensorweld.frontends.stablehlo import sections
+    from tensorweld.compiler import module  # --help need not load the compiler.
+    from tensorweld.frontends import onnx, stablehlo
 
-    if program == "-":
-        data, file = read_stream(sys.stdin.buffer), "<stdin>"
-    else:
-        data, file = read_file(program), program
     function = function and function.removeprefix("@")
-    return [read_section(section, file, function) for section in sections(data, file)]
+    if program == "-":
+        data, file = module.read_stream(sys.stdin.buffer), "<stdin>"
+    elif onnx.is_onnx_file(program):
+        return [module.load(program, function=function)]
+    else:
+        data, file = module.read_file(program), program
+    if model := module.read_model(data, file, function):
+        return [model]
+    return [module.read_section(part, file, function) for part in stablehlo.sections(data, file)]
 
 
 def write_output(data: bytes, path: Path | None) -> None:

@@ -5,15 +5,18 @@ from __future__ import annotations
 import re
 import zipfile
 import zlib
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import numpy as np
 import typer
 
 from tensorweld.errors import ArgumentError, LimitError
 from tensorweld.ir.types import Array, Shape, TensorType
+
+if TYPE_CHECKING:
+    from tensorweld.compiler.module import AnyProgram
 
 InputOption = Annotated[
     list[str] | None,
@@ -27,7 +30,9 @@ InputOption = Annotated[
 ShapeOption = Annotated[
     list[str] | None,
     typer.Option(
-        "--shape", metavar="NAME=2x3", help="The shape of a random argument with open dimensions."
+        "--shape",
+        metavar="NAME=2x3",
+        help="The shape of an argument with open dimensions, or an ONNX dimension's extent.",
     ),
 ]
 SeedOption = Annotated[int, typer.Option(min=0, help="The seed of random arguments.")]
@@ -37,22 +42,23 @@ _POSITION = re.compile(r"(?:arg|arr_)?([0-9]{1,9})")
 
 
 def make_arguments(
-    names: Sequence[str],
-    types: Sequence[TensorType],
-    inputs: Sequence[str],
-    shapes: Sequence[str],
-    seed: int | None,
-    sparse: Container[int] = (),
+    program: AnyProgram, inputs: Sequence[str], shapes: Sequence[str], seed: int | None
 ) -> tuple[list[Array], list[str]]:
     """One array for each parameter, and the names of those that are random, or else zero."""
     from tensorweld.frontends.stablehlo.syntax import describe, is_static  # --help needs no MLIR.
 
+    names, types = program.param_names, program.param_types
     given: dict[int, Array] = {}
     for name, array in (pair for text in inputs for pair in read_input(text, names)):
         if (at := position_of(name, names)) in given:
             raise ArgumentError(f"--input gives the argument {names[at]} twice")
         given[at] = _with_saved_type(array, types[at])
-    fixed = {position_of(name, names): shape for name, shape in map(_read_shape, shapes)}
+    stated = read_shapes(shapes, names)
+    if program.format == "onnx":
+        known = {names[at]: array.shape for at, array in given.items()} | stated
+        types = program.narrowed(known).param_types
+        stated = {name: shape for name, shape in stated.items() if name in names}
+    fixed = {position_of(name, names): shape for name, shape in stated.items()}
     arguments = []
     for at, (name, type_) in enumerate(zip(names, types)):
         if at in given and fixed.get(at, given[at].shape) != given[at].shape:
@@ -60,7 +66,7 @@ def make_arguments(
         if at not in given and at not in fixed and not is_static(type_):
             raise ArgumentError(f"{name} is {describe(type_)}: give its --input or its --shape")
         shaped = type_.with_shape(fixed.get(at, type_.shape))
-        if at in sparse and at not in given:
+        if at in program.sparse_params and at not in given:
             from tensorweld.compiler.binding import made_up_matrix  # --help needs no SciPy.
 
             arguments.append(made_up_matrix(shaped, (seed or 0, at)))
@@ -117,6 +123,14 @@ def _with_saved_type(array: Array, declared: TensorType) -> Array:
     wanted = declared.dtype.numpy
     nameless = array.dtype.kind == "V" and not array.dtype.names and wanted.isbuiltin != 1
     return array.view(wanted) if nameless and array.itemsize == wanted.itemsize else array
+
+
+def read_shapes(texts: Sequence[str], names: Sequence[str]) -> dict[str, Shape]:
+    """By the argument's name. Any other name may be that of a dimension in an ONNX model."""
+    return {
+        names[position_of(name, names)] if _POSITION.fullmatch(name) else name.strip(): shape
+        for name, shape in map(_read_shape, texts)
+    }
 
 
 def _read_shape(text: str) -> tuple[str, Shape]:

@@ -23,7 +23,7 @@ from tensorweld.cli.files import (
     read_modules,
     write_output,
 )
-from tensorweld.cli.inputs import position_of, read_input
+from tensorweld.cli.inputs import ShapeOption, position_of, read_input, read_shapes
 from tensorweld.errors import ArgumentError
 from tensorweld.ir.numerics import Numerics
 
@@ -69,6 +69,7 @@ def opt(
             help="Make an argument, by name or position, a constant. It leaves the signature.",
         ),
     ] = None,
+    shapes: ShapeOption = None,
     numerics: NumericsOption = Numerics.DEFAULT,
     counts: Annotated[
         bool, typer.Option("--counts", help="Say how often each rule fired.")
@@ -80,6 +81,8 @@ def opt(
     """Rewrite a program and print it as StableHLO."""
     to_file = output is not None and str(output) != "-"
     emit = emit or (Emit.ARTIFACT if output and output.suffix == ".mlirbc" else Emit.TEXT)
+    if output and output.suffix.lower() == ".onnx":
+        raise ArgumentError(f"opt writes StableHLO, not ONNX: name another file than {output}")
     modules = read_modules(program, function)
     if emit is Emit.ARTIFACT:
         if len(modules) > 1:
@@ -93,9 +96,16 @@ def opt(
     results, records = [], []
     for module in modules:
         report, values = tensorweld.Report(trace), _values(module, specialize or ())
+        fixed = read_shapes(shapes, module.program.param_names) if shapes else None
         with warnings.catch_warnings(record=True) as caught:
             better = tensorweld.optimize(
-                module, selected, exclude or (), values, numerics=numerics, report=report
+                module,
+                selected,
+                exclude or (),
+                values,
+                shapes=fixed,
+                numerics=numerics,
+                report=report,
             )
         results.append(better)
         records.append(

@@ -47,10 +47,8 @@ def read_jobs(
     from tensorweld.diagnose.wording import visible
 
     for module in read_modules(program, function):
-        names, types = module.program.param_names, module.program.param_types
-        arguments, made_up = make_arguments(
-            names, types, inputs or (), shapes or (), seed, module.program.sparse_params
-        )
+        names = module.program.param_names
+        arguments, made_up = make_arguments(module.program, inputs or (), shapes or (), seed)
         fixed = [position_of(name, names) for name in specialize or ()]
         if missing := [names[at] for at in fixed if names[at] in made_up]:
             raise ArgumentError(f"--specialize {missing[0]} needs its value: give its --input")

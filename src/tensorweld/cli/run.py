@@ -7,10 +7,11 @@ import io
 import json
 import math
 import sys
-from collections.abc import Sequence
+import zipfile
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import numpy as np
 import typer
@@ -28,6 +29,9 @@ from tensorweld.cli.inputs import InputOption, SeedOption, ShapeOption, make_arg
 from tensorweld.errors import ArgumentError
 from tensorweld.ir.numerics import Numerics
 from tensorweld.ir.types import Array, TensorType, dtype_of
+
+if TYPE_CHECKING:
+    from tensorweld.compiler.module import Module
 
 _CSR_PARTS = ("indptr", "indices", "data")
 
@@ -48,19 +52,16 @@ def run(
     function: FunctionOption = None,
 ) -> None:
     """Compile a program, run it once and print its results."""
-    results: list[Array] = []
+    results: dict[str, Array] = {}
     reports = []
     for module in read_modules(program, function):
         executable = tensorweld.compile(module, target, threads, numerics=numerics)
-        signature = module.program.param_names, module.program.param_types
-        arguments, random = make_arguments(
-            *signature, inputs or (), shapes or (), seed, module.program.sparse_params
-        )
+        arguments, random = make_arguments(module.program, inputs or (), shapes or (), seed)
         if random:
             print(f"random values (seed {seed}) for {', '.join(random)}", file=sys.stderr)
-        first = len(results)
-        results += executable(*arguments)
-        reports.append((range(first, len(results)), dataclasses.asdict(executable.stats)))
+        named = dict(_named(module, executable(*arguments), len(results)))
+        results |= named
+        reports.append((list(named), dataclasses.asdict(executable.stats)))
 
     suffix = output.suffix.lower() if output else ""
     saves_arrays = suffix in (".npy", ".npz")
@@ -70,23 +71,34 @@ def run(
         lines = [
             json.dumps(
                 {
-                    "results": [_record(at, results[at], not saves_arrays) for at in span],
+                    "results": [_record(name, results[name], not saves_arrays) for name in names],
                     "stats": stats,
                 }
             )
-            for span, stats in reports
+            for names, stats in reports
         ]
     elif saves_arrays:
         return
     else:
         lines = [
-            _listing(at, result, whole=output is not None) for at, result in enumerate(results)
+            _listing(name, result, whole=output is not None) for name, result in results.items()
         ]
     write_output("".join(f"{line}\n" for line in lines).encode(), None if saves_arrays else output)
 
 
-def _saved(results: Sequence[Array], suffix: str) -> bytes:
-    stream = io.BytesIO()
+def _named(module: Module, results: Sequence[Any], first: int) -> Iterator[tuple[str, Array]]:
+    """ONNX names its results. Of a sequence each tensor is one, and an empty optional is none."""
+    program = module.program
+    for at, result in enumerate(results):
+        name = program.outputs[at].name if program.format == "onnx" else f"result{first + at}"
+        if isinstance(result, list):
+            yield from ((f"{name}[{index}]", part) for index, part in enumerate(result))
+        elif result is not None:
+            yield name, result
+
+
+def _saved(named: Mapping[str, Array], suffix: str) -> bytes:
+    stream, results = io.BytesIO(), list(named.values())
     if not all(isinstance(result, np.ndarray) for result in results):
         import scipy.sparse  # --help needs no SciPy.
 
@@ -97,8 +109,10 @@ def _saved(results: Sequence[Array], suffix: str) -> bytes:
     # NumPy cannot name ml_dtypes' types in a file, nor always read back what it writes for one.
     arrays = [x if x.dtype.isbuiltin == 1 else x.view(f"V{x.itemsize}") for x in results]
     if suffix == ".npz":
-        named: dict[str, Any] = {f"result{at}": array for at, array in enumerate(arrays)}
-        np.savez(stream, **named)
+        with zipfile.ZipFile(stream, "w") as archive:  # `savez` has no room for a result `file`.
+            for name, array in zip(named, arrays):
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    np.save(member, array)
     elif len(arrays) == 1:
         np.save(stream, arrays[0])
     else:
@@ -106,20 +120,20 @@ def _saved(results: Sequence[Array], suffix: str) -> bytes:
     return stream.getvalue()
 
 
-def _listing(at: int, result: Any, whole: bool) -> str:
+def _listing(name: str, result: Any, whole: bool) -> str:
     type_ = TensorType(result.shape, dtype_of(result.dtype))
     threshold = sys.maxsize if whole else None
     show = partial(np.array2string, separator=", ", threshold=threshold, floatmode="unique")
     if isinstance(result, np.ndarray):
-        return f"result{at}: {type_}\n{show(result)}"
-    parts = (f"{name}: {show(getattr(result, name))}" for name in _CSR_PARTS)
-    return "\n".join([f"result{at}: {type_}, in CSR", *parts])
+        return f"{name}: {type_}\n{show(result)}"
+    parts = (f"{part}: {show(getattr(result, part))}" for part in _CSR_PARTS)
+    return "\n".join([f"{name}: {type_}, in CSR", *parts])
 
 
-def _record(at: int, result: Any, with_values: bool) -> dict[str, Any]:
-    record = {"name": f"result{at}", "dtype": result.dtype.name, "shape": result.shape}
+def _record(name: str, result: Any, with_values: bool) -> dict[str, Any]:
+    record = {"name": name, "dtype": result.dtype.name, "shape": result.shape}
     if with_values and not isinstance(result, np.ndarray):
-        return record | {name: _jsonable(getattr(result, name).tolist()) for name in _CSR_PARTS}
+        return record | {part: _jsonable(getattr(result, part).tolist()) for part in _CSR_PARTS}
     return record | {"values": _jsonable(result.tolist())} if with_values else record
 
 

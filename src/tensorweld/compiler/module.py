@@ -51,18 +51,27 @@ def as_stablehlo(module: Module, numerics: Numerics = Numerics.DEFAULT) -> stabl
     program = module.program
     if program.format == "stablehlo":
         return program
-    if not program.is_static:
+    if program.format == "linalg" and not program.is_static:
         raise UnsupportedError(
             f"{program.main.location}: @{program.main.name} has sparse tensors or shapes that its "
             "arguments decide, so it can be compiled but has no StableHLO form"
         )
-    graph = (program.under(numerics) if program.format == "linalg" else program).graph()
+    try:
+        graph = (program.under(numerics) if program.format == "linalg" else program).graph()
+    except ArgumentError as error:
+        advice = "only a model that is given shapes, or specialized, has a StableHLO form"
+        raise UnsupportedError(f"{error}: {advice}") from None
     hinted = {destination.param for destination in graph.destinations}
     marks = [
         "{bufferization.writable = true}" * (at in hinted) for at in range(len(graph.main.params))
     ]
     signature = Signature(param_attributes=marks, param_names=program.param_names)
     return stablehlo.parse(print_function(graph.main, signature).text, program.module.file)
+
+
+def read_model(data: bytes, file: str, function: str | None) -> Module | None:
+    """None unless the data is an ONNX model."""
+    return _model(onnx.parse(data, file), function) if onnx.is_onnx(data) else None
 
 
 def read_section(section: object, file: str, function: str | None) -> Module:
@@ -96,9 +105,9 @@ def load(path: str | os.PathLike[str], *, function: str | None = None) -> Module
     if onnx.is_onnx_file(path):
         return _model(onnx.load(path), function)
     data, file = read_file(path), os.fspath(path)
-    if onnx.is_onnx(data):
-        return _model(onnx.parse(data, file), function)
-    return read_section(stablehlo.only_section(data, file), file, function)
+    return read_model(data, file, function) or read_section(
+        stablehlo.only_section(data, file), file, function
+    )
 
 
 def _model(program: OnnxProgram, function: str | None) -> Module:

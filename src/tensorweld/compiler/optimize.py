@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import operator
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
+import numpy as np
 from numpy.typing import ArrayLike
 
 from tensorweld.compiler import inlining
@@ -29,6 +31,9 @@ from tensorweld.rewrites.report import Report
 from tensorweld.rewrites.rule import Rule
 from tensorweld.rewrites.selection import select_rules
 
+if TYPE_CHECKING:
+    from tensorweld.frontends.onnx.program import Program as OnnxProgram
+
 _SYMBOL = re.compile(r'@([\w$.]+|"[^"]*")')
 _SIGNATURE_ATTRIBUTES = ("sym_name", "sym_visibility", "function_type", "arg_attrs", "res_attrs")
 
@@ -40,6 +45,7 @@ def optimize(
     exclude: str | Iterable[str] = (),
     specialize: Mapping[int, ArrayLike] | None = None,
     *,
+    shapes: Mapping[str, int | Iterable[int]] | None = None,
     numerics: Numerics | str = Numerics.DEFAULT,
     report: Report | None = None,
 ) -> Module:
@@ -47,7 +53,8 @@ def optimize(
 
     `patterns` selects rules, as a list (`"slice_slice<16>;iota_simplify(1024)"`) or a transform
     script, and `exclude` leaves some out. `specialize` maps positions of arguments to values;
-    those arguments leave the signature. `report` is filled in with what the rules did.
+    those arguments leave the signature. `shapes` fixes the open dimensions of an ONNX model, by the
+    name of an input or of a dimension. `report` is filled in with what the rules did.
     """
     if not isinstance(module, Module):
         raise ArgumentError(
@@ -55,6 +62,14 @@ def optimize(
         )
     if numerics not in list(Numerics):
         raise ArgumentError(f"numerics is one of {', '.join(Numerics)}, not {numerics!r}")
+    if not isinstance(specialize, Mapping | None):
+        raise ArgumentError("specialize maps the positions of arguments to values, as in {3: 4}")
+    if module.program.format == "onnx":
+        module, specialize = Module(_narrowed(module.program, shapes or {}, specialize or {})), None
+    elif shapes:
+        raise ArgumentError(
+            "only an ONNX model is given shapes: StableHLO keeps its open dimensions"
+        )
     program, report = as_stablehlo(module, Numerics(numerics)), report or Report()
     source = program.module.with_exact_types()
     job = _Job(
@@ -71,11 +86,28 @@ def optimize(
     return Module(stablehlo.parse(outcome.text, program.module.file))
 
 
+def _narrowed(
+    model: OnnxProgram, shapes: Mapping[str, int | Iterable[int]], values: Mapping[int, ArrayLike]
+) -> OnnxProgram:
+    """The values may decide shapes, so they are bound before there is any StableHLO."""
+    try:
+        listed = {name: np.atleast_1d(np.array(x, object)) for name, x in shapes.items()}
+        fixed = {name: tuple(map(operator.index, extents)) for name, extents in listed.items()}
+    except (AttributeError, TypeError, ValueError):
+        fixed = {"": (-1,)}
+    if any(extent < 0 for shape in fixed.values() for extent in shape):
+        raise ArgumentError("shapes maps names to extents, as in {'x': (1, 3), 'batch': 1}")
+    constants = {}
+    for position, value in values.items():
+        port = model.inputs[checked_position(position, len(model.inputs))]
+        type_ = port.type.with_shape(np.shape(value)) if port.dims is None else port.type
+        constants[port.name] = as_argument(value, type_, position)
+    return model.narrowed(fixed, constants)
+
+
 def _constants(
     program: stablehlo.Program, source: MlirModule, values: Mapping[int, ArrayLike]
 ) -> dict[int, Array]:
-    if not isinstance(values, Mapping):
-        raise ArgumentError("specialize maps the positions of arguments to values, as in {3: 4}")
     constants = {}
     for position, value in values.items():
         declared = (source.functions_as_written[program.main.name].body or program.body).param_types

@@ -10,7 +10,7 @@ import jax
 from jax._src.lib import xla_client
 from jax.extend.backend import get_backend
 
-from tensorweld.compiler.module import Module
+from tensorweld.compiler.module import Module, as_stablehlo
 from tensorweld.diagnose.timing import Times, time_calls
 from tensorweld.errors import UnsupportedError
 from tensorweld.frontends.stablehlo.syntax import is_static
@@ -26,6 +26,10 @@ class XlaResult:
 
 def time_on_xla(module: Module, arguments: Sequence[Array], seconds: float) -> XlaResult:
     """XLA takes every core, whatever number of threads tensorweld was given."""
+    model = module.program
+    if model.format == "onnx":
+        shapes = {name: x.shape for name, x in zip(model.param_names, arguments)}
+        module = Module(as_stablehlo(Module(model.narrowed(shapes))))
     main, types = module.program.main, module.program.param_types
     if module.program.sparse_params or not all(is_static(t) and not t.is_token for t in types):
         raise UnsupportedError(f"@{main.name}: XLA takes no open shapes, tokens or sparse tensors")

@@ -57,6 +57,10 @@ class Model:
         data = source.SerializeToString() if isinstance(source, ModelProto) else source
         return Model(io.BytesIO(data), file)
 
+    @property
+    def op_count(self) -> int:
+        return len(self.proto.graph.node)
+
     def weight(self, name: str) -> Stored:
         """An initializer of the main graph. It is read once, so every graph shares its memory."""
         if name not in self._stored:

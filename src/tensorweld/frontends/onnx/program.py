@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
+
+from onnx import printer
 
 from tensorweld.errors import ArgumentError, ParseError, UnsupportedError
 from tensorweld.frontends.onnx import ops as _registered  # noqa: F401
@@ -12,18 +15,18 @@ from tensorweld.frontends.onnx.folding import Folder
 from tensorweld.frontends.onnx.importer import Importer
 from tensorweld.frontends.onnx.items import Bounded, leaves, map_leaves, with_leaves
 from tensorweld.frontends.onnx.model import Model
-from tensorweld.frontends.onnx.signature import Port
+from tensorweld.frontends.onnx.signature import Port, with_shapes
 from tensorweld.frontends.onnx.support import refusal, unsupported_nodes
 from tensorweld.frontends.onnx.syntax import Body
-from tensorweld.frontends.stablehlo.syntax import admits, describe, is_static
+from tensorweld.frontends.stablehlo.syntax import describe, is_static
 from tensorweld.frontends.stages import Ask, Stages
 from tensorweld.ir import ops
 from tensorweld.ir.collector import collector_paused
-from tensorweld.ir.location import Location, current_location
+from tensorweld.ir.location import Location, located
 from tensorweld.ir.module import Graph
 from tensorweld.ir.node import Parameter, Value
 from tensorweld.ir.region import parameters
-from tensorweld.ir.types import I32, Array, TensorType
+from tensorweld.ir.types import I32, Array, Shape, TensorType
 from tensorweld.ir.walk import topological
 
 
@@ -65,8 +68,32 @@ class Program:
                 raise ParseError(f"nothing defines {self._body.free[0]!r}")
             if problems := [*unsupported_nodes(model, self._body), *self._unsupported_inputs()]:
                 raise refusal(problems)
-        self.param_names = tuple(port.name for port in self.inputs)
-        self.param_types = tuple(port.type for port in self.inputs)
+        self._constants: dict[str, Value] = {}
+        self._take(self.inputs)
+
+    def __str__(self) -> str:
+        """In ONNX's text form, without the large weights."""
+        return printer.to_text(self.module.proto)
+
+    def _take(self, inputs: list[Port]) -> None:
+        self.inputs, self.ports = inputs, self.ports | {port.name: port for port in inputs}
+        self.param_names = tuple(port.name for port in inputs)
+        self.param_types = tuple(port.type for port in inputs)
+        vars(self).pop("static", None)
+
+    def narrowed(
+        self, shapes: Mapping[str, Shape], values: Mapping[str, Array] | None = None
+    ) -> Program:
+        """The model for these shapes, as `with_shapes` takes them, with these inputs constant."""
+        constants = {name: ops.constant(array) for name, array in (values or {}).items()}
+        with self.module.naming_errors():
+            inputs = with_shapes(
+                self.inputs, {**shapes, **{k: x.shape for k, x in constants.items()}}
+            )
+        program = copy.copy(self)
+        program._constants = self._constants | constants
+        program._take([port for port in inputs if port.name not in constants])
+        return program
 
     @functools.cached_property
     def static(self) -> Lowered | None:
@@ -89,7 +116,10 @@ class Program:
             if len(types) != len(self.inputs):
                 raise ArgumentError(f"the model takes {len(self.inputs)} inputs, not {len(types)}")
             for port, type_ in zip(self.inputs, types):
-                _check_input(port, type_)
+                if not is_static(type_):
+                    problem = f"has the open shape {describe(type_)}, so its size must be given"
+                    raise ArgumentError(f"input {port.name!r} {problem}")
+                port.check(type_)
         static = self.static if types == self.param_types else None
         return (static or self.lower(dict(zip(self.param_names, types)))).graph
 
@@ -111,13 +141,10 @@ class Program:
 
         folder = Folder(params, oracle)
         importer, stages = Importer(self.module, self._body, folder), Stages(params, folder.sources)
-        token = current_location.set(self.main.location)
-        try:
-            with self.module.naming_errors():
-                outputs = tuple(importer.run_main(dict(zip(types, with_leaves(structure, params)))))
-            results = tuple(map(_result, leaves(outputs)))
-        finally:
-            current_location.reset(token)
+        inputs = dict(zip(types, with_leaves(structure, params))) | self._constants
+        with self.module.naming_errors():
+            outputs = tuple(importer.run_main(inputs))
+        results = tuple(map(_result, leaves(outputs)))
         main, operands = (stages if is_staged else Stages(params, folder.sources)).last(results)
         return Lowered(Graph(main), operands, map_leaves(outputs, lambda _: True))
 
@@ -131,17 +158,8 @@ class Program:
                 yield f"input {port.name!r}{read_by}: {error}"
 
 
-def _check_input(port: Port, type_: TensorType) -> None:
-    if port.wrappers:
-        raise NeedsValues(f"input {port.name!r} is {port.spelled}, which only a call can give")
-    if not is_static(type_):
-        problem = f"has the open shape {describe(type_)}, so its size must be given"
-        raise ArgumentError(f"input {port.name!r} {problem}")
-    if not admits(port.type.with_shape(type_.shape) if port.dims is None else port.type, type_):
-        raise ArgumentError(f"input {port.name!r} must be {describe(port.type)}, not {type_}")
-
-
 def _result(item: Value | Bounded) -> Value:
     if isinstance(item, Value):
         return item
-    return ops.SetDimensionSize(item.padded, ops.convert(item.count, I32), item.axis)
+    with located(item.count.location):
+        return ops.SetDimensionSize(item.padded, ops.convert(item.count, I32), item.axis)

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from onnx import TypeProto, ValueInfoProto
 
-from tensorweld.errors import UnsupportedError
+from tensorweld.errors import ArgumentError, UnsupportedError
 from tensorweld.frontends.onnx.tensors import element_name, element_type
-from tensorweld.frontends.stablehlo.syntax import OPEN
-from tensorweld.ir.types import TensorType
+from tensorweld.frontends.stablehlo.syntax import OPEN, admits, describe
+from tensorweld.ir.types import Shape, TensorType
 
 
 class Port(NamedTuple):
@@ -55,3 +56,38 @@ class Port(NamedTuple):
         dims = (None,) if self.dims is None else self.dims
         shape = tuple(dim if isinstance(dim, int) else OPEN for dim in dims)
         return TensorType(shape, element_type(self.element))
+
+    def check(self, type_: TensorType) -> None:
+        declared = self.type.with_shape(type_.shape) if self.dims is None else self.type
+        if self.wrappers or not admits(declared, type_):
+            wanted = self.spelled if self.wrappers else describe(declared)
+            raise ArgumentError(f"input {self.name!r} must be {wanted}, not {type_}")
+
+
+def with_shapes(ports: Sequence[Port], shapes: Mapping[str, Shape]) -> list[Port]:
+    """`shapes` are those of inputs, or the extents of named dimensions, each as a shape of one.
+
+    The shape of one input also fixes its named dimensions in the others.
+    """
+    inputs = {port.name: port for port in ports}
+    named = dict.fromkeys(dim for port in ports for dim in port.dims or () if isinstance(dim, str))
+    implied: dict[object, int] = {}
+    stated: dict[object, int] = {}
+    for name, shape in shapes.items():
+        if name in inputs:
+            inputs[name].check(inputs[name].type.with_shape(shape))
+            implied |= {dim: n for dim, n in zip(inputs[name].dims or (), shape) if dim in named}
+        elif name in named and len(shape) == 1:
+            stated[name] = shape[0]
+        elif name in named:
+            raise ArgumentError(f"the dimension {name!r} takes one extent, not {list(shape)}")
+        else:
+            listed = ", ".join([*inputs, *named]) or "none"
+            raise ArgumentError(f"there is no input or dimension {name!r}; the model has {listed}")
+    extents = implied | stated
+    return [
+        port._replace(
+            dims=shapes.get(port.name, port.dims and tuple(extents.get(d, d) for d in port.dims))
+        )
+        for port in ports
+    ]
