@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from tensorweld.frontends.layers.lookups import take
+from tensorweld.frontends.layers.norms import widened
 from tensorweld.frontends.onnx.broadcasting import along
 from tensorweld.frontends.onnx.op import Op
 from tensorweld.frontends.onnx.table import imports
