@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import pytest
 
 from support.native import graph_of, normal
+from support.quantized import Matrix, graph_on
 from tensorweld.compiler.options import Options
 from tensorweld.compiler.pipeline import lower
 from tensorweld.runtime.host import Cpu
@@ -50,3 +51,17 @@ def test_equal_kernels_are_compiled_once():
         return lower(graph_of(function, normal(48, 48), normal(48, 48)), Options()).llvm
 
     assert layers(18).count("define ") == layers(6).count("define ")
+
+
+BYTE_PRODUCTS = {
+    r"vpdpbusd.*%zmm": Cpu("znver4", frozenset({"avx512f", "avx512vl", "avx512vnni"}), X86),
+    r"vpdpbusd.*%ymm": Cpu("alderlake", frozenset({"avx2", "fma", "avxvnni"}), X86),
+    r"vpmaddubsw.*%ymm": Cpu("haswell", frozenset({"avx2", "fma", "ssse3"}), X86),
+    r"sdot\s+v\d+\.4s": Cpu("neoverse-n1", frozenset({"dotprod"}), "aarch64-unknown-linux-gnu"),
+}
+
+
+@pytest.mark.parametrize("instruction", BYTE_PRODUCTS)
+def test_rounded_products_use_the_processors_own_instruction(instruction):
+    cpu, graph = BYTE_PRODUCTS[instruction], graph_on(Matrix(64, 256).times, normal(1, 256))
+    assert re.search(instruction, assembly(lower(graph, Options(), cpu).llvm, cpu))

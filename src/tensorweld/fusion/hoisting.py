@@ -13,6 +13,7 @@ from tensorweld.ir.scalars import Tensor
 from tensorweld.ir.steps import Block, Kernel, Program
 
 _WORTH_HOISTING = 1 << 16
+_WORTH_PACKING = 1 << 10
 _MOST_GROWTH = 8
 
 
@@ -39,7 +40,8 @@ def _is_fixed(kernel: Kernel) -> bool:
     if kernel.consumes or not all(tensor.is_fixed for tensor in kernel.uses):
         return False
     read, written = (sum(x.nbytes for x in tensors) for tensors in (kernel.uses, kernel.writes))
-    is_large = read >= _WORTH_HOISTING or any(x.name or x.makers for x in kernel.uses)
+    least = _WORTH_PACKING if kernel.stages[0].is_packing else _WORTH_HOISTING
+    is_large = read >= least or any(x.name or x.makers for x in kernel.uses)
     return is_large and written <= _MOST_GROWTH * read
 
 

@@ -6,7 +6,7 @@ Nodes are visited users first, so each is judged knowing every place that would 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 
 from tensorweld.fusion import costs, folds, updates
 from tensorweld.fusion.elements import Element, Need, Site, concat_spans
@@ -83,6 +83,17 @@ def _declined(node: Node, demands: Collection[Demand]) -> str | None:
     return "inlining was turned off" if is_optional and not allows(Way.INLINE, node) else None
 
 
+def _epilogues(nodes: Sequence[Node], users: updates.Users) -> set[Node]:
+    """The elementwise ops that are all that a product leads to."""
+    found: set[Node] = set()
+    for node in nodes:
+        is_product = isinstance(node, folds.Product) and folds.needs_a_loop(node)
+        follows = any(x in found and len(users[x]) == 1 for x in node.operands)
+        if is_product or (follows and isinstance(node, ops.Elementwise | ops.Reshape)):
+            found.add(node)
+    return found
+
+
 def _store_cost(nbytes: int) -> int:
     return 3 if nbytes < 1 << 20 else 5 if nbytes < 1 << 26 else 30
 
@@ -104,6 +115,7 @@ class Inliner:
                 self._wanted.update(updates.stored_before_update(node, bases, self._users))
             if isinstance(node, ops.BlockProduct):
                 self._in_blocks.update(map(_beneath_views, node.inputs))
+        self._epilogues = _epilogues(region.nodes, self._users)
         self._costs = costs.recomputation_costs(
             region.nodes, self._users, {*self.bases, *self._whole}
         )
@@ -155,6 +167,8 @@ class Inliner:
             fits = all(s.takes_reductions and all(map(_is_regular, at)) for at, s in demands)
             return None if fits else "it is a reduction, read inside another or at uneven places"
         evaluations = sum(_evaluations(*demand) for demand in demands)
+        if node in self._epilogues and sum(volume(site.axes) for _, site in demands) > size > _TINY:
+            return "it finishes a product, whose own result would otherwise be stored"
         if isinstance(node, ops.Concat) and evaluations * 4 > size:
             mixed = max(self._parts_reached(node, at) for at, _ in demands)
             if mixed > 1 and (cost > costs.CHEAP or size <= _TINY):

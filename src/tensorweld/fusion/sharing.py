@@ -30,6 +30,8 @@ _SHORTEST_RUN = 16
 _NARROWEST_PANEL = 32
 _WORTH_AN_AXIS = 4
 _MUCH_MORE = 16
+_SELDOM_FULL = 8
+_MOST_COLUMNS_IN_A_TILE = 64
 
 Join = Callable[[Kernel, Kernel, bool], Kernel | str | None]
 """One kernel for a producer and its reader, or why not; None if it is not for such a pair."""
@@ -137,10 +139,20 @@ def common_stride(tensor: Tensor, accesses: Sequence[tuple[Index, Axis]]) -> int
 def _by_tiles(first: Kernel, second: Kernel, in_loop: bool) -> Kernel | str | None:
     if first.stages[-1].is_packing or second.stages[-1].is_packing:
         return None
+    if _extends_a_cache(first, second):
+        return None
     if _is_tiny(second) and (in_loop or not _is_tiny(first)):
         return "the reader is too small to gain from tiles"
     joined = _join(first, second, in_loop)
     return _keeping_tiles(second, joined) if _is_operand(first, second) else joined
+
+
+def _extends_a_cache(first: Kernel, second: Kernel) -> bool:
+    return bool(first.consumes) and any(stage.live for stage in second.stages)
+
+
+def _with_caches(first: Kernel, second: Kernel, in_loop: bool) -> Kernel | str | None:
+    return _join(first, second, in_loop) if _extends_a_cache(first, second) else None
 
 
 def _with_operands(first: Kernel, second: Kernel, in_loop: bool) -> Kernel | str | None:
@@ -222,25 +234,50 @@ def _join(first: Kernel, second: Kernel, in_loop: bool) -> Kernel | str:
     if not shared:
         return "they have no outer axis in common, so each tile would need other tiles' results"
     joined = Kernel(first.stages + second.stages, shared)
-    for position, stage in enumerate(joined.stages):
-        if stage.columns and not any(_picks_weights(stage, axes[position]) for axes in shared):
-            return "every tile would have to read all the weights"
-    passed = sum(tensor.nbytes for tensor in between)
-    for side in (first, second):
+    if reason := _hinders_streaming(joined):
+        return reason
+    passed = sum(bytes_written(first, tensor) for tensor in between)
+    for side in () if _extends_a_cache(first, second) else (first, second):
         if len(shared) < len(side.shared) and _passed(side) > _WORTH_AN_AXIS * passed:
             return "it would cost an axis that keeps a much larger tensor in cache"
     return _drawback(joined, in_loop) or joined
 
 
+def _hinders_streaming(kernel: Kernel) -> str | None:
+    """A quantized product is as fast as its weights can be read, by all threads at once."""
+    for position, stage in enumerate(kernel.stages):
+        if not stage.columns:
+            continue
+        own = [axis for axis in stage.axes if _picks_weights(stage, axis)]
+        kept = [axes[position] for axes in kernel.shared if axes[position] in own]
+        # Cutting the last of them, a panel's lanes, makes no more tiles.
+        tiles = volume(axis for axis in kept if axis is not own[-1] or len(own) == 1)
+        if volume(own) > tiles * _MOST_COLUMNS_IN_A_TILE or (own and not kept):
+            return "too few tiles would share the reading of the weights"
+        if any(axis in x.over for axes in kernel.shared for x, axis in zip(kernel.stages, axes)):
+            return "partial sums over the product's columns would need a kernel of their own"
+    return None
+
+
 def _passed(kernel: Kernel) -> int:
     """The bytes of the largest tensor that goes from one stage to another."""
-    return max((tensor.nbytes for tensor in kernel.writes if tensor in kernel.uses), default=0)
+    return max((bytes_written(kernel, x) for x in kernel.writes if x in kernel.uses), default=0)
+
+
+def bytes_written(kernel: Kernel, tensor: Tensor) -> int:
+    """Of a buffer that is updated in place, only the new part; of one that ends early, a guess."""
+    stages = [kernel.stages[n] for n, _ in _written(kernel, tensor)]
+    if not tensor.base:
+        return tensor.nbytes // (
+            _SELDOM_FULL if set(stages[0].live_axes) & {*stages[0].axes} else 1
+        )
+    return min(sum(volume(stage.axes) for stage in stages), tensor.size) * tensor.dtype.itemsize
 
 
 def _drawback(kernel: Kernel, in_loop: bool) -> str | None:
     """It must still have enough tiles for threads, each small enough to stay in cache."""
     tiles = _tiles(kernel)
-    work = sum(stage.points * len(stage.nodes) for stage in kernel.stages)
+    work = sum(x.points * len(x.nodes) // (_SELDOM_FULL if x.live else 1) for x in kernel.stages)
     # Outside loops, more threads are worth their barriers only for much more work.
     needed = work // _WORK_FOR_A_TILE if in_loop else (work / _WORK_FOR_ONE_THREAD) ** (1 / 3)
     if tiles < min(_ENOUGH_TILES, needed):
@@ -322,7 +359,7 @@ def share_axes(block: Block, in_loop: bool = False) -> Block:
     """Join kernels in this block and in those inside it."""
     steps = [_prepared(step, in_loop) for step in block.steps]
     # The later ways would cost a kernel the axes on which it can join its neighbours.
-    for join in (_by_tiles, _with_operands, _as_one_row):
+    for join in (_by_tiles, _with_caches, _with_operands, _as_one_row):
         steps = _sweep(steps, join, in_loop)
     touching = count_touches(steps, block.results)
     for at, step in enumerate(steps):

@@ -54,6 +54,8 @@ def _may_depend(value: Node, base: Node) -> bool:
 def stored_before_update(node: Node, bases: Sequence[Value], users: Users) -> Iterator[Value]:
     """Small values that would otherwise read a base during or after the update, forcing a copy."""
     for base in map(beneath_reshapes, bases):
+        if len(users[base]) == 1 and base in bases and node.inputs.count(base) == 1:
+            continue
         candidates = [x for x in node.inputs[len(bases) :] if _may_depend(x, base)]
         aliases: list[Node] = [base]
         for alias in aliases:

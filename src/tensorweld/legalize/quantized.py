@@ -36,17 +36,18 @@ def _quantized_dot(op: ops.QuantizedDot, context: Context) -> Lowered:
     zero = _whole_number(op.zeros)
     if zero is None:
         columns.append(for_each_term(op.zeros))
-    x, steps = op.rounded_x() if op.rounds else (op.blocks_of_x(), None)
+    x, peaks = op.rounded_x() if op.rounds else (op.blocks_of_x(), None)
     rows = [ops.reshape(x, (x.shape[0], terms, width * 32 // op.bits))]
-    if steps:
+    if peaks:
         # The zero point is taken out of a term all at once, through the sum of x.
         sums = reduce(ops.Add, rows[0], 0, [2])
         offsets = -sums if zero is None else ops.convert(sums * -zero, I32)
         rows = [_as_words(rows[0], op.bits), stretch(offsets, (*sums.shape, 1))]
-        rows.append(for_each_term(steps))
+        rows.append(for_each_term(peaks))
     dtypes = tuple(y.dtype for y in (*rows, *columns) for _ in range(y.shape[2]))
-    term = (_integer_term if steps else _float_term)(dtypes, width, op.bits, zero)
-    product = ops.BlockProduct(term, tuple(rows), tuple(columns))
+    term = (_integer_term if peaks else _float_term)(dtypes, width, op.bits, zero)
+    product: Value = ops.BlockProduct(term, tuple(rows), tuple(columns))
+    product = product * (1 / 127) if peaks else product
     return ops.convert(ops.reshape(product, op.shape), op.dtype)
 
 
@@ -80,13 +81,13 @@ def _fields(word: Value, bits: int, count: int, mask: int) -> list[Value]:
 @functools.cache
 def _integer_term(dtypes: tuple[DType, ...], width: int, bits: int, zero: int | None) -> Region:
     params, planes, largest = scalar_parameters(dtypes), 8 // bits, 2**bits - 1
-    xs, (offset, step), words, (scale, *zeros) = _split(params, width * planes, 2, width)
+    xs, (offset, peak), words, (scale, *zeros) = _split(params, width * planes, 2, width)
     codes = tuple(x for w in words for x in _fields(w, bits, planes, largest * _EVERY_BYTE))
     start = ops.scalar(0, I32) if zeros else offset
     total = ops.convert(ops.ByteDot(start, codes, tuple(xs), largest), F32)
     if zeros:
         total = ops.Fma(ops.convert(zeros[0], F32), offset, total)
-    return Region(params, (total, ops.convert(scale, F32) * step))
+    return Region(params, (total, ops.convert(scale, F32) * peak))
 
 
 @functools.cache

@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
-from tensorweld.fusion.sharing import alone
+from tensorweld.fusion.sharing import alone, bytes_written
 from tensorweld.ir.decisions import Way, allows
 from tensorweld.ir.fingerprints import fingerprint
 from tensorweld.ir.index import Axis, volume
@@ -91,8 +91,9 @@ def _footprint(kernel: Kernel, axes: Sequence[Axis]) -> int:
         for stage, axis in zip(kernel.stages, axes)
         for tensor in {tensor for tensor, offset in stage.accesses if axis in offset.symbols}
     )
-    sizes = sorted((tensor.nbytes for tensor, count in touches.items() if count > 1), reverse=True)
-    return sum(sizes[:_LIVE_TENSORS])
+    reused = (tensor for tensor, count in touches.items() if count > 1)
+    sizes = (bytes_written(kernel, x) if x in kernel.writer_of else x.nbytes for x in reused)
+    return sum(sorted(sizes, reverse=True)[:_LIVE_TENSORS])
 
 
 def _choose_tile(kernel: Kernel, target: Target, cycles: Sequence[float]) -> tuple[int, ...]:

@@ -118,9 +118,9 @@ class NestEmitter:
         out = self._out
         inits = [self._operand(carry.init, _width(carry.inside)) for carry in loop.carries]
         before, inside, ended, after = (out.fresh("b") for _ in range(4))
-        out.begin_block(before)
-        out.branch(out.binary("icmp eq", trips, 0), after, inside, then=inside)
         with self._level():
+            out.begin_block(before)
+            out.branch(out.binary("icmp eq", trips, 0), after, inside, then=inside)
             self.loop(loop, literal("i64", 0), trips)
             finals = [self._value(carry.after) for carry in loop.carries]
             out.begin_block(ended)

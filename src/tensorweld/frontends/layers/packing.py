@@ -6,8 +6,9 @@ import math
 
 from tensorweld.ir import ops
 from tensorweld.ir.node import Value
-from tensorweld.ir.types import U32, Shape
+from tensorweld.ir.types import BF16, F32, U16, U32, Shape
 from tensorweld.legalize.tensors import iota, reduce, stretch
+from tensorweld.runtime.linking import release_pages
 
 
 def unpack(packed: Value, bits: int) -> Value:
@@ -41,6 +42,15 @@ def as_words(packed: Value, shape: Shape) -> Value:
             else ops.constant(words)
         )
     return ops.Repack(ops.reshape(packed, (*shape, packed.size // max(math.prod(shape), 1))), U32)
+
+
+def narrowest(scales: Value) -> Value:
+    """In bf16 if that loses nothing, as with those of a bf16 model: a tenth less to stream."""
+    if not isinstance(scales, ops.Weight | ops.Constant) or scales.dtype is not F32:
+        return scales
+    is_exact = not scales.literal.array.reshape(-1).view(U16.numpy)[::2].any()
+    release_pages(scales.literal.array)
+    return ops.convert(scales, BF16) if is_exact else scales
 
 
 def per_element(blocks: Value, axis: int, block: int, extent: int) -> Value:

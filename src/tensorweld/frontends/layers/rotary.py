@@ -29,11 +29,14 @@ class Rotation(NamedTuple):
         within, across = (4, 3) if self.interleaved else (3, 4)
         shape = (*x.shape[:3], *((pairs, 2) if self.interleaved else (2, pairs)))
         both = ops.reshape(widened(ops.slice_axis(x, 3, 0, 2 * pairs)), shape)
-        cos, sin = (
-            ops.broadcast(ops.convert(table, both.dtype), shape, (0, 2, across))
-            for table in (self.cos, self.sin)
+        cos, sin = (ops.convert(table, both.dtype) for table in (self.cos, self.sin))
+        cos = ops.broadcast(cos, shape, (0, 2, across))
+        one_side = ops.reshape(
+            sin, (*sin.shape[:2], *((pairs, 1) if self.interleaved else (1, pairs)))
         )
-        signed_sin = ops.where(iota(shape, within).eq(0), -sin, sin)
+        signed_sin = ops.broadcast(
+            ops.concat([-one_side, one_side], within - 1), shape, (0, 2, 3, 4)
+        )
         turned = both * cos + ops.Reverse(both, (within,)) * signed_sin
         turned = ops.convert(ops.reshape(turned, (*x.shape[:3], 2 * pairs)), x.dtype)
         if 2 * pairs == channels:

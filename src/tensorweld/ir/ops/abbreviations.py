@@ -90,16 +90,16 @@ class QuantizedDot(Abbreviation):
         return reshape(x, (self.x.type.with_shape(rows).size, blocks, self.block))
 
     def rounded_x(self) -> tuple[Value, Value]:
-        """`blocks_of_x` as whole numbers from -127 to 127, and the scale of each block."""
+        """`blocks_of_x` as whole numbers from -127 to 127, and what 127 stands for in each block."""
         x = self.blocks_of_x()
         (peaks,) = Reduce(combiner(Max, F32), (Abs(x),), (scalar(_LEAST_PEAK, F32),), (2,)).results
-        return RoundEven(x * broadcast(127 / peaks, x.shape, (0, 1))), peaks / 127
+        return RoundEven(x * broadcast(127 / peaks, x.shape, (0, 1))), peaks
 
     def spelled_out(self) -> Value:
         x = self.blocks_of_x()
         if self.rounds:
-            x, steps = self.rounded_x()
-            x *= broadcast(steps, x.shape, (0, 1))
+            x, peaks = self.rounded_x()
+            x *= broadcast(peaks / 127, x.shape, (0, 1))
         words = broadcast(self.words, (*self.words.shape, 32 // self.bits), range(3))
         codes = words >> Iota(words.type, 3) * self.bits & splat(2**self.bits - 1, words.type)
         codes, zeros, scales = (

@@ -11,6 +11,7 @@ from tensorweld.frontends.layers.norms import widened
 from tensorweld.frontends.layers.packing import (
     as_words,
     dequantize,
+    narrowest,
     pack,
     per_element,
     scaled,
@@ -45,7 +46,7 @@ def matmul_n_bits(op: Op) -> Value:
     fits = packed.dtype is U8 and packed.size == math.prod(shape)
     op.require(fits, f"B must be ui8{list(shape)}, not {packed.type}")
     words = as_words(packed, (rows, blocks, block * bits // U32.bits))
-    scales = ops.reshape(op.input(2), (rows, blocks))
+    scales = ops.reshape(narrowest(op.input(2)), (rows, blocks))
     if zeros is None:
         zeros = ops.full(scales.shape, 2 ** (bits - 1), U8)
     elif zeros.dtype is U8:
@@ -150,4 +151,4 @@ def quantized_product(op: Op, x: Value, at: int, is_transposed: bool = False) ->
         zeros = ops.full((rows, blocks), int(zeros.value) - lowest, U8)
     else:
         zeros = ops.convert(by_block(ops.convert(zeros, I32) - lowest), U8)
-    return ops.QuantizedDot(x, words, by_block(scales), zeros, bits, False)
+    return ops.QuantizedDot(x, words, by_block(narrowest(scales)), zeros, bits, False)

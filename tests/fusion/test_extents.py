@@ -1,0 +1,100 @@
+"""Loops that stop at a count which is known only at run time."""
+
+import contextlib
+import ctypes
+import mmap
+
+import numpy as np
+import pytest
+
+from support import native
+from support.quantized import graph_on
+from tensorweld.compiler.options import Options
+from tensorweld.compiler.pipeline import place
+from tensorweld.frontends.layers.attention import Cache, Scoring, cached_attention
+from tensorweld.ir import ops
+from tensorweld.ir.types import F32
+from tensorweld.legalize.tensors import reduce
+
+
+def live_stages(graph):
+    steps = place(graph, Options()).main.steps
+    return sum(bool(stage.live) for step in steps for stage in getattr(step, "stages", ()))
+
+
+def attend(query, keys, values, new_keys, new_values, starts):
+    cache = Cache(keys, values).with_tokens(new_keys, new_values, starts)
+    return cached_attention(query, cache, starts, Scoring()), *cache
+
+
+def attention_inputs(tokens, capacity):
+    query, cache = native.normal(1, 4, tokens, 32), native.normal(1, 2, capacity, 32)
+    new = native.normal(1, 2, tokens, 32)
+    return [query, cache, cache[..., ::-1].copy(), new, -new, np.zeros(1, np.int32)]
+
+
+@pytest.mark.parametrize("numerics", ["default", "strict"])
+@pytest.mark.parametrize(("tokens", "capacity"), [(1, 2500), (20, 333)])
+def test_attention_ignores_what_lies_past_the_fill(tokens, capacity, numerics):
+    inputs = attention_inputs(tokens, capacity)
+    graph = graph_on(attend, *inputs)
+    program = native.load(graph, rewrites=True, numerics=numerics, donate=(1, 2), checked=True)
+    assert program.stats.kernels <= 2
+    assert program.stats.copies == 0
+    for start in (0, 15, 16, 200, capacity - tokens - 1, capacity - tokens):
+        given = [x.copy() for x in inputs]
+        given[1][:, :, start:], given[2][:, :, start:], given[5][0] = np.nan, np.nan, start
+        expected = graph.main.evaluate(*given)
+        assert np.isfinite(expected[0]).all()
+        for actual, wanted in zip(program(*given), expected, strict=True):
+            np.testing.assert_allclose(actual, wanted, atol=2e-6)
+
+
+def test_attention_touches_no_page_past_the_fill():
+    inputs = attention_inputs(1, 4096)
+    program = native.load(graph_on(attend, *inputs), rewrites=True, donate=(1, 2))
+    memory = mmap.mmap(-1, 2 * inputs[1].nbytes)
+    inputs[1:3] = caches = np.frombuffer(memory, np.float32).reshape(2, *inputs[1].shape)
+    inputs[5][0] = 100
+    program(*inputs)
+    resident = np.zeros(caches.nbytes // mmap.PAGESIZE, np.uint8)
+    arguments = caches.ctypes.data, caches.nbytes, resident.ctypes.data
+    assert ctypes.CDLL(None).mincore(*map(ctypes.c_void_p, arguments)) == 0
+    assert 0 < (resident & 1).mean() < 1 / 16
+
+
+@pytest.mark.parametrize("large", [False, True])
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_count_may_be_anything(axis, large):
+    def total(x, count):
+        prefix = ops.Prefix(ops.Exp(x), axis, count, ops.scalar(0, F32))
+        return reduce(ops.Add, prefix, 0, [axis])
+
+    x = native.normal(70, 37)
+    graph = graph_on(total, x, np.int64(0))
+    with native.as_if_large() if large else contextlib.nullcontext():
+        program = native.load(graph)
+    assert live_stages(graph) == 1
+    for count in (-(2**63), -1, 0, 1, 17, 36, 37, 70, 2**63 - 1):
+        expected = np.exp(x).take(range(min(max(count, 0), x.shape[axis])), axis).sum(axis)
+        np.testing.assert_allclose(program(x, np.array(count))[0], expected, rtol=1e-5)
+
+
+def test_what_is_also_read_whole_is_computed_whole():
+    def both(x, count):
+        y = ops.Exp(x)
+        return reduce(ops.Max, ops.Prefix(y, 0, count, ops.scalar(-np.inf, F32)), -np.inf, [0]), y
+
+    x = native.normal(500)
+    graph = graph_on(both, x, np.int32(0))
+    peak, y = native.run(graph, [x, np.array(9, np.int32)])
+    np.testing.assert_allclose([peak, *y], [np.exp(x[:9]).max(), *np.exp(x)], rtol=1e-6)
+
+
+def test_a_fill_that_counts_is_not_skipped():
+    def total(x, count):
+        return reduce(ops.Add, ops.Prefix(x, 0, count, ops.scalar(1, F32)), 0, [0])
+
+    graph = graph_on(total, np.zeros(500, np.float32), np.int32(0))
+    assert live_stages(graph) == 0
+    assert native.run(graph, [np.zeros(500, np.float32), np.array(9, np.int32)])[0] == 491
