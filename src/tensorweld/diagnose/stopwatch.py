@@ -11,7 +11,9 @@ import numpy as np
 from tensorweld.backends.cpu.program import ProgramEmitter
 from tensorweld.backends.cpu.tasks import TaskFunction
 from tensorweld.backends.cpu.text import Register, literal
+from tensorweld.ir.scalars import Tensor
 from tensorweld.ir.steps import Block, Branch, Call, Kernel, Loop, Step
+from tensorweld.ir.types import I64
 from tensorweld.memory.bufferize import Bufferized
 from tensorweld.memory.slots import SMALL, Copy
 from tensorweld.schedule.target import Target
@@ -30,7 +32,8 @@ class Stopwatch(ProgramEmitter):
         self._launching: Step | None = None
         self.counters = np.zeros(len(self._position), np.int64)
         """Nanoseconds for each step and runs for each block. Running the program adds to them."""
-        self._counters, self._now = self._link(self.counters), self._out.reserve("[2 x i64]")
+        table = Tensor(self.counters.shape, I64, contents=self.counters)
+        self._counters, self._now = self._link(table), self._out.reserve("[2 x i64]")
 
     def reading(self, counters: Sequence[float], step: Step) -> tuple[float | None, int]:
         """A step's seconds, if it was timed, and how often it ran."""

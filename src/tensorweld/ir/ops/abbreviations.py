@@ -90,7 +90,7 @@ class QuantizedDot(Abbreviation):
         return reshape(x, (self.x.type.with_shape(rows).size, blocks, self.block))
 
     def rounded_x(self) -> tuple[Value, Value]:
-        """`blocks_of_x` as whole numbers from -127 to 127, and what 127 stands for in each block."""
+        """`blocks_of_x` as whole numbers up to 127, and what 127 stands for in each block."""
         x = self.blocks_of_x()
         (peaks,) = Reduce(combiner(Max, F32), (Abs(x),), (scalar(_LEAST_PEAK, F32),), (2,)).results
         return RoundEven(x * broadcast(127 / peaks, x.shape, (0, 1))), peaks
