@@ -19,9 +19,6 @@ _ROWS_FOR_PANELS = 4
 _WORKING_REGISTERS = 12
 """The unpacked codes of one block, a mask, the scales and a sum in the making."""
 _FEWEST_ROWS, _MOST_ROWS = 4, 8
-_STREAMED_FROM_BYTES = 1 << 16
-_BYTES_AHEAD = 4096
-_CACHE_LINE = 64
 
 
 def column_axes(stage: Stage) -> list[Axis]:
@@ -72,15 +69,3 @@ def row_tile(stage: Stage, target: Target) -> tuple[list[Axis], int]:
     most, extent = min(max(room, _FEWEST_ROWS), _MOST_ROWS), axes[-1].extent
     trips = -(-extent // (stage.knobs.rows or most))
     return axes, -(-extent // trips)
-
-
-def read_ahead(stage: Stage, vector: Axis) -> tuple[Load, ...]:
-    """Places in a stream of weights that later trips will read: one for each line of the cache."""
-    ahead: dict[object, Load] = {}
-    for load in stage.columns:
-        size = load.dtype.itemsize
-        if load.offset.stride(vector) == 1 and load.tensor.nbytes >= _STREAMED_FROM_BYTES:
-            line = load.offset.parts[1] * size // _CACHE_LINE
-            later = load.offset + _BYTES_AHEAD // size
-            ahead.setdefault((load.tensor, line), Load(load.tensor, later))
-    return tuple(ahead.values())

@@ -206,15 +206,16 @@ class NestBuilder:
         self, over: Sequence[Axis], points: list[Point], width: int, totals: Totals
     ) -> Folded:
         if not over:
-            totals = dict(totals)
+            totals, ahead = dict(totals), dict[Statement, None]()
             for p, point in enumerate(points):
                 at = Substitution(point)
+                ahead.update({Prefetch(x.tensor, at(x.offset)): None for x in self._plan.ahead})
                 for r, reduction in enumerate(self._stage.reductions):
                     terms = [at(term) for term in reduction.terms]
                     totals[width, p, r] = reduction.combine(totals[width, p, r], terms)
             if self._stage.running:
                 return self._write(self._with_totals(points, width, totals), width), totals
-            return [Prefetch(x.tensor, at(x.offset)) for x in self._plan.ahead], totals
+            return list(ahead), totals
         axis, statements = over[0], list[Statement]()
         inner_terms = math.prod(a.extent // self._lanes_along(a) for a in over[1:])
         for stretch in self._stretches(axis):

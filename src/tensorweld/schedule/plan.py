@@ -11,7 +11,7 @@ from tensorweld.ir.kernel import Stage
 from tensorweld.ir.loops import padded
 from tensorweld.ir.node import Value
 from tensorweld.ir.scalars import Load
-from tensorweld.schedule.blockwise import column_axes, read_ahead, row_tile
+from tensorweld.schedule.blockwise import column_axes, row_tile
 from tensorweld.schedule.collapse import collapse
 from tensorweld.schedule.estimate import (
     apparent_stride,
@@ -20,6 +20,7 @@ from tensorweld.schedule.estimate import (
     total_cost,
     transposing_axis,
 )
+from tensorweld.schedule.streams import read_ahead
 from tensorweld.schedule.target import Target
 
 _SCALAR_POINTS = 4
@@ -160,7 +161,7 @@ def _registers_at_once(stage: Stage, axis: Axis, lanes: int) -> int:
 
 
 def plan_stage(stage: Stage, target: Target) -> Plan:
-    stage, lanes, ahead = stage.unguarded, target.lanes(stage), tuple[Load, ...]()
+    stage, lanes = stage.unguarded, target.lanes(stage)
     vector, cycles = best_vector_axis(stage, lanes)
     steps: dict[Axis, int] = {}
     offsets = [x for _, x in stage.accesses if vector and x.hi - x.lo >= lanes]
@@ -176,7 +177,7 @@ def plan_stage(stage: Stage, target: Target) -> Plan:
             inner += axes_outside(stage, vector_factors(stage, vector))
             inner = [*(a for a in inner if a is not row_axis), row_axis]
     elif vector and vector in column_axes(stage):
-        steps[vector], ahead = min(vector.extent, lanes), read_ahead(stage, vector)
+        steps[vector] = min(vector.extent, lanes)
         row_axes, rows = row_tile(stage, target)
         steps |= dict.fromkeys(row_axes[-1:], rows)
         inner += row_axes
@@ -191,6 +192,7 @@ def plan_stage(stage: Stage, target: Target) -> Plan:
         _unroll_short_axes(stage, vector, steps, lanes)
     inner_axes = [axis for axis in inner if axis]
     order = *(axis for axis in stage.axes if axis not in inner_axes), *inner_axes
+    ahead = read_ahead(stage, vector, steps[vector]) if vector else ()
     return Plan(order, vector, lanes, steps, across is not None, cycles, ahead)
 
 
