@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from tensorweld.compiler.executable import Executable, compile
     from tensorweld.compiler.module import Module, load, parse
     from tensorweld.compiler.optimize import optimize
-    from tensorweld.diagnose import Explanation, explain
+    from tensorweld.diagnose import Explanation, Verification, explain, verify
     from tensorweld.jax import jit
     from tensorweld.rewrites.report import Report, RewriteWarning
     from tensorweld.rewrites.rule import rule
@@ -46,6 +46,7 @@ __all__ = [
     "RewriteWarning",
     "ShapeError",
     "UnsupportedError",
+    "Verification",
     "__version__",
     "compile",
     "explain",
@@ -54,6 +55,7 @@ __all__ = [
     "optimize",
     "parse",
     "rule",
+    "verify",
 ]
 
 _DEFINED_IN = {
@@ -62,6 +64,7 @@ _DEFINED_IN = {
     "Module": "compiler.module",
     "Report": "rewrites.report",
     "RewriteWarning": "rewrites.report",
+    "Verification": "diagnose",
     "compile": "compiler.executable",
     "explain": "diagnose",
     "jit": "jax",
@@ -69,6 +72,7 @@ _DEFINED_IN = {
     "optimize": "compiler.optimize",
     "parse": "compiler.module",
     "rule": "rewrites.rule",
+    "verify": "diagnose",
 }
 
 

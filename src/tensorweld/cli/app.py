@@ -15,6 +15,7 @@ from tensorweld.cli.generate import generate
 from tensorweld.cli.opt import opt
 from tensorweld.cli.patterns import patterns
 from tensorweld.cli.run import run
+from tensorweld.cli.verify import verify
 from tensorweld.errors import Error
 from tensorweld.version import __version__
 
@@ -30,6 +31,7 @@ app.command()(opt)
 app.command()(patterns)
 app.command()(run)
 app.command()(explain)
+app.command()(verify)
 app.command()(bench)
 app.command()(generate)
 app.command()(cache)

@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING, Annotated
 import numpy as np
 import typer
 
-from tensorweld.errors import ArgumentError, LimitError
+from tensorweld.compiler.made_up import made_up_argument
+from tensorweld.errors import ArgumentError
 from tensorweld.ir.types import Array, Shape, TensorType
 
 if TYPE_CHECKING:
@@ -37,7 +38,6 @@ ShapeOption = Annotated[
 ]
 SeedOption = Annotated[int, typer.Option(min=0, help="The seed of random arguments.")]
 
-_RANDOM_INTEGERS = 8
 _POSITION = re.compile(r"(?:arg|arr_)?([0-9]{1,9})")
 
 
@@ -66,12 +66,10 @@ def make_arguments(
         if at not in given and at not in fixed and not is_static(type_):
             raise ArgumentError(f"{name} is {describe(type_)}: give its --input or its --shape")
         shaped = type_.with_shape(fixed.get(at, type_.shape))
-        if at in program.sparse_params and at not in given:
-            from tensorweld.compiler.binding import made_up_matrix  # --help needs no SciPy.
-
-            arguments.append(made_up_matrix(shaped, (seed or 0, at)))
-            continue
-        arguments.append(given[at] if at in given else _made_up(name, shaped, seed, at))
+        is_sparse = at in program.sparse_params
+        arguments.append(
+            given[at] if at in given else made_up_argument(name, shaped, seed, at, is_sparse)
+        )
     return arguments, [name for at, name in enumerate(names) if at not in given]
 
 
@@ -138,20 +136,3 @@ def _read_shape(text: str) -> tuple[str, Shape]:
     if not found:
         raise ArgumentError(f"--shape takes NAME=2x3, not {text!r}")
     return found[1], tuple(map(int, re.findall(r"\d+", found[2])))
-
-
-def _made_up(name: str, type_: TensorType, seed: int | None, position: int) -> Array:
-    """Normal floats, and integers small enough to serve as indices and trip counts."""
-    generator, dtype = np.random.default_rng((seed or 0, position)), type_.dtype
-    try:
-        if seed is None:
-            return np.zeros(type_.shape, dtype.numpy)
-        if dtype.is_float or dtype.is_complex:
-            values = generator.standard_normal(type_.shape)
-            if dtype.is_complex:
-                values = values + 1j * generator.standard_normal(type_.shape)
-            return np.asarray(values).astype(dtype.numpy)
-        limit = min(_RANDOM_INTEGERS, dtype.limits[1] + 1)
-        return np.asarray(generator.integers(0, limit, type_.shape)).astype(dtype.numpy)
-    except (MemoryError, ValueError):
-        raise LimitError(f"{name}, of type {type_}, needs more memory than there is") from None

@@ -32,6 +32,24 @@ if TYPE_CHECKING:
     from tensorweld.rewrites.report import Report
 
 
+PatternsOption = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--patterns",
+        "-p",
+        metavar="LIST|FILE",
+        help="The rules to run: 'slice_slice<16>;iota_simplify(1024)', or a transform script.",
+    ),
+]
+ExcludeOption = Annotated[
+    list[str] | None, typer.Option("--exclude", "-x", metavar="LIST", help="Rules not to run.")
+]
+RulesOption = Annotated[
+    list[Path] | None,
+    typer.Option(metavar="FILE.py", help="Run this Python file first, to add its rules."),
+]
+
+
 class Emit(StrEnum):
     TEXT = "text"
     ARTIFACT = "artifact"
@@ -46,22 +64,9 @@ def opt(
         Emit | None,
         typer.Option(help="A portable artifact is the default only for a file named *.mlirbc."),
     ] = None,
-    patterns: Annotated[
-        list[str] | None,
-        typer.Option(
-            "--patterns",
-            "-p",
-            metavar="LIST|FILE",
-            help="The rules to run: 'slice_slice<16>;iota_simplify(1024)', or a transform script.",
-        ),
-    ] = None,
-    exclude: Annotated[
-        list[str] | None, typer.Option("--exclude", "-x", metavar="LIST", help="Rules not to run.")
-    ] = None,
-    rules: Annotated[
-        list[Path] | None,
-        typer.Option(metavar="FILE.py", help="Run this Python file first, to add its rules."),
-    ] = None,
+    patterns: PatternsOption = None,
+    exclude: ExcludeOption = None,
+    rules: RulesOption = None,
     specialize: Annotated[
         list[str] | None,
         typer.Option(
@@ -90,9 +95,7 @@ def opt(
         if not to_file and (as_json or sys.stdout.isatty()):
             raise ArgumentError("a portable artifact is binary: name a file for it with -o")
 
-    for path in rules or ():
-        _add_rules(path)
-    selected = None if patterns is None else "\n".join(map(_list_or_script, patterns))
+    selected = chosen_patterns(patterns, rules)
     results, records = [], []
     for module in modules:
         report, values = tensorweld.Report(trace), _values(module, specialize or ())
@@ -122,6 +125,13 @@ def opt(
         write_output("// -----\n".join(map(str, results)).encode(), output)
     if as_json:
         write_output("".join(f"{json.dumps(record)}\n" for record in records).encode(), None)
+
+
+def chosen_patterns(patterns: Sequence[str] | None, rules: Sequence[Path] | None) -> str | None:
+    """Loads the files of rules too, since the patterns may name theirs."""
+    for path in rules or ():
+        _add_rules(path)
+    return None if patterns is None else "\n".join(map(_list_or_script, patterns))
 
 
 def _add_rules(path: Path) -> None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import io
 import json
-import math
 import sys
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence
@@ -26,12 +25,20 @@ from tensorweld.cli.files import (
     write_output,
 )
 from tensorweld.cli.inputs import InputOption, SeedOption, ShapeOption, make_arguments
+from tensorweld.compiler.saving import as_saved, jsonable
 from tensorweld.errors import ArgumentError
 from tensorweld.ir.numerics import Numerics
 from tensorweld.ir.types import Array, TensorType, dtype_of
 
 if TYPE_CHECKING:
     from tensorweld.compiler.module import Module
+
+TargetOption = Annotated[
+    str, typer.Option(help="cpu, opencl, cuda, hip, or reference for the interpreter.")
+]
+CheckedOption = Annotated[
+    bool, typer.Option("--checked", help="Test every load and store of the generated code.")
+]
 
 _CSR_PARTS = ("indptr", "indices", "data")
 
@@ -46,7 +53,8 @@ def run(
         typer.Option("--output", "-o", help="Save the results: as arrays in .npz or .npy."),
     ] = None,
     as_json: JsonOption = False,
-    target: Annotated[str, typer.Option(help="cpu, or reference for the interpreter.")] = "cpu",
+    target: TargetOption = "cpu",
+    checked: CheckedOption = False,
     threads: Annotated[int | None, typer.Option(help="By default, one for each core.")] = None,
     numerics: NumericsOption = Numerics.DEFAULT,
     function: FunctionOption = None,
@@ -55,7 +63,7 @@ def run(
     results: dict[str, Array] = {}
     reports = []
     for module in read_modules(program, function):
-        executable = tensorweld.compile(module, target, threads, numerics=numerics)
+        executable = tensorweld.compile(module, target, threads, numerics=numerics, checked=checked)
         arguments, random = make_arguments(module.program, inputs or (), shapes or (), seed)
         if random:
             print(f"random values (seed {seed}) for {', '.join(random)}", file=sys.stderr)
@@ -106,8 +114,7 @@ def _saved(named: Mapping[str, Array], suffix: str) -> bytes:
             raise ArgumentError("a sparse result can be saved as .json, or alone as .npz")
         scipy.sparse.save_npz(stream, results[0])
         return stream.getvalue()
-    # NumPy cannot name ml_dtypes' types in a file, nor always read back what it writes for one.
-    arrays = [x if x.dtype.isbuiltin == 1 else x.view(f"V{x.itemsize}") for x in results]
+    arrays = list(map(as_saved, results))
     if suffix == ".npz":
         with zipfile.ZipFile(stream, "w") as archive:  # `savez` has no room for a result `file`.
             for name, array in zip(named, arrays):
@@ -133,14 +140,5 @@ def _listing(name: str, result: Any, whole: bool) -> str:
 def _record(name: str, result: Any, with_values: bool) -> dict[str, Any]:
     record = {"name": name, "dtype": result.dtype.name, "shape": result.shape}
     if with_values and not isinstance(result, np.ndarray):
-        return record | {part: _jsonable(getattr(result, part).tolist()) for part in _CSR_PARTS}
-    return record | {"values": _jsonable(result.tolist())} if with_values else record
-
-
-def _jsonable(value: Any) -> Any:
-    """JSON has no complex numbers, infinities or NaN."""
-    if isinstance(value, complex):
-        value = [value.real, value.imag]
-    if isinstance(value, list):
-        return list(map(_jsonable, value))
-    return value if math.isfinite(value) else json.dumps(value)
+        return record | {part: jsonable(getattr(result, part).tolist()) for part in _CSR_PARTS}
+    return record | {"values": jsonable(result.tolist())} if with_values else record

@@ -149,18 +149,20 @@ def compile(
     patterns: str | Iterable[str] | None = None,
     exclude: str | Iterable[str] = (),
     specialize_argnums: int | Iterable[int] | Literal["auto"] = (),
+    checked: bool = False,
 ) -> Executable:
     """Optimize a module and compile it to native code.
 
     The target "reference" runs it on the NumPy interpreter instead, with no rewrites. The program
     may overwrite the arguments in `donate`. It is compiled again for each new value of those in
-    `specialize_argnums`, a few times at most; further values share general code.
+    `specialize_argnums`, a few times at most; further values share general code. `checked`
+    tests every load and store, and raises `CheckError` on one that is not sound.
     """
     if not isinstance(module, Module):
         raise ArgumentError(
             f"compile takes a Module from parse or load, not {type(module).__name__}"
         )
-    chosen = target_named(target)
+    chosen = target_named(target, checked)
     if tune:
         raise UnsupportedError("this version cannot tune: its schedules come from heuristics")
     choices = threads, donate, numerics, patterns, exclude, specialize_argnums

@@ -27,6 +27,8 @@ from tensorweld.memory.offers import offers_of
 from tensorweld.runtime.gpu import abi
 from tensorweld.schedule.choices import choosing
 
+_SUFFIXES = {abi.Dialect.OPENCL: "cl", abi.Dialect.CUDA: "cu", abi.Dialect.HIP: "hip"}
+
 
 def lower(graph: Graph, options: Options, device: abi.DeviceProperties) -> abi.DeviceProgram:
     offers, planner = offers_of(graph, options.donate), Planner(device, options.numerics)
@@ -34,8 +36,11 @@ def lower(graph: Graph, options: Options, device: abi.DeviceProperties) -> abi.D
     note_stage("inlined", program)
     block = program.main.transform(expand_transforms).transform(readers_first)
     block = _in_launches(hoist_fixed(block).transform(stop_early), planner)
-    placed = bufferize(Program(program.params, block), offers)
-    return generate(placed, graph, options.numerics, device)
+    note_stage("fused", program := Program(program.params, block))
+    note_stage("placed", placed := bufferize(program, offers))
+    lowered = generate(placed, graph, options.numerics, device)
+    note_stage(f"code.{_SUFFIXES[device.dialect]}", lowered.source)
+    return lowered
 
 
 def _in_launches(block: Block, planner: Planner) -> Block:

@@ -40,19 +40,17 @@ def lower(graph: Graph, options: Options, cpu: Cpu | None = None) -> NativeProgr
     arena_bytes = place_slots(placed.slots)
     check_memory(placed.slots, arena_bytes)
     note_stage("placed", placed)
+    emitter = ProgramEmitter
     if options.checks_memory:
         from tensorweld.backends.cpu.checked import CheckedEmitter
 
-        params = len(graph.main.params)
-        return generate(CheckedEmitter(placed, arena_bytes, target_of(cpu), params), graph, options)
-    return generate(ProgramEmitter(placed, arena_bytes, target_of(cpu)), graph, options)
+        emitter = CheckedEmitter
+    return generate(emitter(placed, arena_bytes, target_of(cpu)), graph, options)
 
 
 def generate(emitter: ProgramEmitter, graph: Graph, options: Options) -> NativeProgram:
     main = graph.main
-    program = _generate(emitter, main.param_types, main.result_types, options.numerics)
-    note_stage("llvm", program.llvm)
-    return program
+    return _generate(emitter, main.param_types, main.result_types, options.numerics)
 
 
 def _generate(
@@ -62,12 +60,13 @@ def _generate(
     numerics: Numerics,
 ) -> NativeProgram:
     placed, llvm = emitter.program, emitter.emit()
+    note_stage("code.ll", llvm)
     fixed = FixedTensors(x for x in emitter.linked if isinstance(x, Tensor))
 
     def generate_maker(maker: Program) -> NativeProgram:
         block = _tiled(share_axes(maker.main), emitter.target)
         placed = bufferize(Program(maker.params, block), {})
-        own = ProgramEmitter(placed, place_slots(placed.slots), emitter.target)
+        own = type(emitter)(placed, place_slots(placed.slots), emitter.target)
         *params, result = (TensorType(x.shape, x.dtype) for x in maker.params + maker.main.results)
         return _generate(own, params, [result], numerics)
 

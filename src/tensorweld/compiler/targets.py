@@ -83,10 +83,14 @@ TARGETS: dict[str, Target] = {"cpu": _cpu, "reference": _reference} | {
 }
 
 
-def target_named(name: object) -> Target:
+def target_named(name: object, checked: bool = False) -> Target:
     """Refuses a target that cannot run here at once, and not when something is first compiled."""
     if not isinstance(name, str) or name not in TARGETS:
         raise ArgumentError(f"the target must be one of {list(TARGETS)}, not {name!r}")
+    if checked and name != "cpu":
+        raise ArgumentError(f"checked mode is for the target 'cpu', not {name!r}")
+    if checked:
+        return lambda graph, options, n: _cpu(graph, replace(options, checks_memory=True), n)
     if name in list(Dialect):
         from tensorweld.runtime.gpu.devices import open_device
 

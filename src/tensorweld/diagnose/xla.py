@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import jax
+import numpy as np
 from jax._src.lib import xla_client
 from jax.extend.backend import get_backend
 
+from tensorweld.compiler.arguments import as_array
 from tensorweld.compiler.module import Module, as_stablehlo
 from tensorweld.diagnose.timing import Times, time_calls
 from tensorweld.errors import UnsupportedError
@@ -24,8 +28,9 @@ class XlaResult:
     temp_bytes: int
 
 
-def time_on_xla(module: Module, arguments: Sequence[Array], seconds: float) -> XlaResult:
-    """XLA takes every core, whatever number of threads tensorweld was given."""
+@contextmanager
+def _compiled(module: Module, arguments: Sequence[Array]) -> Iterator[tuple[Any, Any]]:
+    """XLA's executable and its device. What XLA refuses meanwhile becomes an error of ours."""
     model = module.program
     if model.format == "onnx":
         shapes = {name: x.shape for name, x in zip(model.param_names, arguments)}
@@ -37,20 +42,34 @@ def time_on_xla(module: Module, arguments: Sequence[Array], seconds: float) -> X
     device = backend.devices()[0]
     try:
         with jax.enable_x64(True):
-            options = xla_client.CompileOptions()
-            executable = backend.compile_and_load(str(module), [device], options)
-            placed: list[jax.Array] = []
-
-            def place() -> None:
-                """Again for each call if the program's text donates them."""
-                if not placed or any(array.is_deleted() for array in placed):
-                    placed[:] = [jax.device_put(x.copy(), device) for x in arguments]
-
-            place()
-            execute = functools.partial(executable.execute, placed)
-            times = time_calls(lambda: [x.block_until_ready() for x in execute()], seconds, place)
+            yield (
+                backend.compile_and_load(str(module), [device], xla_client.CompileOptions()),
+                device,
+            )
     except (jax.errors.JaxRuntimeError, ValueError) as error:
         reason = str(error).partition("\n")[0]
         raise UnsupportedError(f"XLA cannot run @{main.name}: {reason}") from None
+
+
+def run_on_xla(module: Module, arguments: Sequence[Any]) -> list[Array]:
+    arrays = list(map(as_array, arguments, module.program.param_types, module.program.param_names))
+    with _compiled(module, arrays) as (executable, device):
+        results = executable.execute([jax.device_put(x.copy(), device) for x in arrays])
+        return list(map(np.asarray, results))
+
+
+def time_on_xla(module: Module, arguments: Sequence[Array], seconds: float) -> XlaResult:
+    """XLA takes every core, whatever number of threads tensorweld was given."""
+    with _compiled(module, arguments) as (executable, device):
+        placed: list[jax.Array] = []
+
+        def place() -> None:
+            """Again for each call if the program's text donates them."""
+            if not placed or any(array.is_deleted() for array in placed):
+                placed[:] = [jax.device_put(x.copy(), device) for x in arguments]
+
+        place()
+        execute = functools.partial(executable.execute, placed)
+        times = time_calls(lambda: [x.block_until_ready() for x in execute()], seconds, place)
     temporaries = executable.get_compiled_memory_stats().temp_size_in_bytes
     return XlaResult(jax.__version__, times, temporaries)

@@ -16,24 +16,28 @@ from typing import NamedTuple
 
 
 class Way(StrEnum):
-    """What a decision does, and in the comment its subjects."""
+    """What a decision does, and in the comment its subjects.
 
-    REWRITE = "rewrite"  # the node, and the rule's name
+    Bisection turns them on in this order, and blames the first that shows a fault. So tiles come
+    before sharing, whose claim is that any tiles will do.
+    """
+
+    REWRITE = "rewrite"  # the rule's name, the node, and what it becomes
     RESPELL = "respell"  # the node, and what it becomes
     INLINE = "inline"  # the node
     LAY_OUT = "lay out"  # the node
-    SHARE = "share"  # the producer, and its reader
-    JAM = "jam"  # both stages
+    STOP_EARLY = "stop early"  # the stage
     PACK = "pack"  # the stage
     PREPARE = "prepare"  # the kernel that runs when the program is loaded
-    STOP_EARLY = "stop early"  # the stage
     TILE = "tile"  # the kernel
+    SHARE = "share"  # the producer, and its reader
+    JAM = "jam"  # both stages
     HOST = "host"  # the guest, and its host
-    VECTORIZE = "vectorize"  # the stage
-    OVERWRITE = "overwrite"  # the new tensor, and the one whose memory it takes
     DELIVER = "deliver"  # the tensor that is computed where it must end up
+    OVERWRITE = "overwrite"  # the new tensor, and the one whose memory it takes
     SWAP = "swap"  # the tensor whose memory is handed on
     RELEASE = "release"  # the tensor whose memory later ones may have, and in which branch
+    VECTORIZE = "vectorize"  # the stage
 
 
 class Decision(NamedTuple):
@@ -43,8 +47,7 @@ class Decision(NamedTuple):
 
 @dataclass
 class Steering:
-    accepts: Callable[[int, Decision], bool] = lambda number, decision: True
-    """Numbers start at 1."""
+    accepts: Callable[[Decision], bool] = lambda decision: True
     answers: dict[Decision, bool] = field(default_factory=dict)
     """In order. A question that is asked again keeps its number and its answer."""
     stages: list[tuple[str, object]] = field(default_factory=list)
@@ -73,7 +76,7 @@ def allows(way: Way, *subjects: Hashable) -> bool:
         return True
     decision, answers = Decision(way, subjects), steering.answers
     if decision not in answers:
-        answers[decision] = steering.accepts(len(answers) + 1, decision)
+        answers[decision] = steering.accepts(decision)
     return answers[decision]
 
 

@@ -24,6 +24,7 @@ class Bufferized:
     aliases: tuple[tuple[int, int], ...]
     """Pairs of a result and the donated parameter that holds it."""
     refusals: tuple[Refusal, ...]
+    param_count: int
 
 
 def bufferize(program: Program, offers: Mapping[int, Offer]) -> Bufferized:
@@ -98,7 +99,8 @@ class _Bufferizer:
         aliases = self._deliver(frame, program, offers, pairs)
         self._join_lifetimes()
         main = Block(tuple(frame.steps), ())
-        return Bufferized(main, self._slot_of, self._slots, aliases, tuple(self._refusals))
+        refusals = tuple(self._refusals)
+        return Bufferized(main, self._slot_of, self._slots, aliases, refusals, len(program.params))
 
     def _deliver(
         self, frame: _Frame, program: Program, offers: Mapping[int, Offer], pairs: Mapping[int, int]

@@ -81,7 +81,7 @@ class Matcher:
                 if (replacement := _apply(rule, node, context)) is not None:
                     if self._largest_of(topological([replacement], known)) > self._budget:
                         self._report.over_budget[rule.name] += 1
-                    elif allows(Way.REWRITE, node, rule.name):
+                    elif allows(Way.REWRITE, rule.name, node, replacement):
                         return Match(rule, replacement, answers)
             if answers:
                 again.append((rule, answers))

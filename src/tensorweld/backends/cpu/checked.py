@@ -68,8 +68,8 @@ def _cut_short(step: Step) -> set[Tensor]:
 
 
 class CheckedEmitter(ProgramEmitter):
-    def __init__(self, program: Bufferized, arena_bytes: int, target: Target, params: int) -> None:
-        self._params, self._moved = params, dict[Slot, int]()
+    def __init__(self, program: Bufferized, arena_bytes: int, target: Target) -> None:
+        self._params, self._moved = program.param_count, dict[Slot, int]()
         for slot in program.slots:
             if slot.nbytes and (slot.home is Home.STACK or self._is_result(slot)):
                 self._moved[slot] = arena_bytes

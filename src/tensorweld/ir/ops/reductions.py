@@ -176,6 +176,19 @@ def _window_elements(x: Array, fill: Array, window: Sequence[WindowAxis]) -> Ite
         yield np.asarray(padded[tuple(map(WindowAxis.taken, window, offsets, steps))])
 
 
+def _slide(op: Binary, runs: Array, window: WindowAxis, steps: int) -> Array:
+    """Windows along the first axis, from runs that double, so a running total is not quadratic."""
+    parts, covered = [], 0
+    for bit in range(window.size.bit_length()):
+        if bit:
+            shift = window.dilation << bit - 1
+            runs = op.compute(runs[:-shift], runs[shift:])
+        if window.size >> bit & 1:
+            parts.append(runs[window.taken(covered, steps)])
+            covered += 1 << bit
+    return functools.reduce(op.compute, parts)
+
+
 def _check_window(op: Node, x: Value, window: Sequence[WindowAxis]) -> Shape:
     positive = all(min(w.size, w.stride, w.base_dilation, w.dilation) > 0 for w in window)
     op.require(len(window) == x.rank and positive, f"{window} is not a window on it")
@@ -199,12 +212,14 @@ class ReduceWindow(Combining):
         totals = [np.broadcast_to(init, self.types[0].shape) for init in inits]
         if totals[0].size == 0:
             return totals
-        walks = [_window_elements(x, init, self.window) for x, init in zip(xs, inits)]
         op = self.body.results[0]
         if self.monoid and isinstance(op, Binary):
-            terms = (_precisely(term, op.dtype) for term in walks[0])
-            total = functools.reduce(op.compute, terms, _precisely(totals[0], op.dtype))
+            terms = _precisely(pad_for_windows(xs[0], inits[0], self.window), op.dtype)
+            for axis, (window, steps) in enumerate(zip(self.window, totals[0].shape)):
+                terms = _slide(op, terms.swapaxes(0, axis), window, steps).swapaxes(0, axis)
+            total = op.compute(_precisely(totals[0], op.dtype), terms)
             return [np.asarray(total).astype(op.dtype.numpy)]
+        walks = [_window_elements(x, init, self.window) for x, init in zip(xs, inits)]
         for elements in zip(*walks):
             totals = evaluate_each(self.body, *totals, *elements)
         return totals

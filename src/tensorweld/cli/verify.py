@@ -1,0 +1,103 @@
+"""`tensorweld verify`."""
+
+from __future__ import annotations
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import tensorweld
+from tensorweld.cli.files import (
+    FunctionOption,
+    JsonOption,
+    NumericsOption,
+    ProgramArgument,
+    read_modules,
+    write_output,
+)
+from tensorweld.cli.inputs import InputOption, SeedOption, ShapeOption, make_arguments, position_of
+from tensorweld.cli.opt import ExcludeOption, PatternsOption, RulesOption, chosen_patterns
+from tensorweld.cli.reports import DonateOption, SpecializeOption, ThreadsOption
+from tensorweld.cli.run import CheckedOption, TargetOption
+from tensorweld.ir.numerics import Numerics
+
+FAILED_CHECK = 1
+
+
+def verify(
+    program: ProgramArgument,
+    inputs: InputOption = None,
+    shapes: ShapeOption = None,
+    seed: SeedOption = 0,
+    against: Annotated[
+        str, typer.Option(help="The reference: interpreter, xla or onnxruntime.")
+    ] = "interpreter",
+    bisect: Annotated[
+        bool, typer.Option("--bisect", help="Name the stage and the one decision at fault.")
+    ] = False,
+    reduce: Annotated[
+        bool, typer.Option("--reduce", help="Write a minimal program that fails, and its inputs.")
+    ] = False,
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", help="The folder for --reduce. By default, NAME.reduced."),
+    ] = None,
+    dump_dir: Annotated[
+        Path | None, typer.Option(help="Write every stage there, down to assembly.")
+    ] = None,
+    checked: CheckedOption = False,
+    rtol: Annotated[float | None, typer.Option(help="A fixed relative tolerance.")] = None,
+    atol: Annotated[float | None, typer.Option(help="A fixed absolute tolerance.")] = None,
+    as_json: JsonOption = False,
+    target: TargetOption = "cpu",
+    threads: ThreadsOption = None,
+    numerics: NumericsOption = Numerics.DEFAULT,
+    donate: DonateOption = None,
+    specialize: SpecializeOption = None,
+    patterns: PatternsOption = None,
+    exclude: ExcludeOption = None,
+    rules: RulesOption = None,
+    function: FunctionOption = None,
+) -> None:
+    """Compare a program's compiled results with a reference's, and find out why they differ."""
+    from tensorweld.diagnose.wording import visible  # --help need not load the compiler.
+
+    def progress(message: str) -> None:
+        print(visible(message), file=sys.stderr)
+
+    modules, selected = read_modules(program, function), chosen_patterns(patterns, rules)
+    folder = output or Path(f"{'stdin' if program == '-' else Path(program).stem}.reduced")
+    all_right = True
+    for number, module in enumerate(modules, 1):
+        names = module.program.param_names
+        arguments, random = make_arguments(module.program, inputs or (), shapes or (), seed)
+        if random:
+            progress(f"random values (seed {seed}) for {', '.join(random)}")
+        part = f"program{number}" * (len(modules) > 1)
+        found = tensorweld.verify(
+            module,
+            inputs=arguments,
+            against=against,
+            target=target,
+            checked=checked,
+            rtol=rtol,
+            atol=atol,
+            bisect=bisect,
+            reduce=reduce and folder / part,
+            dump_dir=dump_dir and dump_dir / part,
+            progress=progress,
+            threads=threads,
+            numerics=numerics,
+            donate=[position_of(name, names) for name in donate or ()],
+            specialize_argnums=[position_of(name, names) for name in specialize or ()],
+            patterns=selected,
+            exclude=exclude or (),
+        )
+        if found.dumped:
+            progress(f"wrote {len(found.dumped)} files into {dump_dir}")
+        write_output(f"{found.json() if as_json else found}\n".encode(), None)
+        all_right &= found.ok
+    if not all_right:
+        raise typer.Exit(FAILED_CHECK)

@@ -1,0 +1,38 @@
+"""Arguments that nobody gave."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from tensorweld.errors import LimitError
+from tensorweld.ir.types import TensorType
+
+_RANDOM_INTEGERS = 8
+
+
+def made_up_argument(
+    name: str, type_: TensorType, seed: int | None, position: int, is_sparse: bool = False
+) -> Any:
+    """Normal floats, and integers small enough to serve as indices and trip counts.
+
+    Without a seed, a dense argument is zeros.
+    """
+    if is_sparse:
+        from tensorweld.compiler.binding import made_up_matrix  # SciPy loads only for these.
+
+        return made_up_matrix(type_, (seed or 0, position))
+    generator, dtype = np.random.default_rng((seed or 0, position)), type_.dtype
+    try:
+        if seed is None:
+            return np.zeros(type_.shape, dtype.numpy)
+        if dtype.is_float or dtype.is_complex:
+            values = generator.standard_normal(type_.shape)
+            if dtype.is_complex:
+                values = values + 1j * generator.standard_normal(type_.shape)
+            return np.asarray(values).astype(dtype.numpy)
+        limit = min(_RANDOM_INTEGERS, dtype.limits[1] + 1)
+        return np.asarray(generator.integers(0, limit, type_.shape)).astype(dtype.numpy)
+    except (MemoryError, ValueError):
+        raise LimitError(f"{name}, of type {type_}, needs more memory than there is") from None

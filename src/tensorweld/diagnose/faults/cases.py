@@ -1,0 +1,187 @@
+"""One graph with its inputs, and the ways to run it that may give a wrong result."""
+
+from __future__ import annotations
+
+import functools
+import time
+import traceback
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+
+from tensorweld.compiler import pipeline
+from tensorweld.compiler.options import Options
+from tensorweld.compiler.targets import TARGETS, Run
+from tensorweld.diagnose.faults.comparison import (
+    ROUNDS,
+    Comparison,
+    Expectation,
+    Results,
+    Tolerance,
+)
+from tensorweld.diagnose.faults.isolation import Stopped, isolated
+from tensorweld.diagnose.faults.rounding import Disturbance
+from tensorweld.errors import CheckError, Error
+from tensorweld.ir import ops
+from tensorweld.ir.decisions import Steering, steered
+from tensorweld.ir.module import Graph
+from tensorweld.ir.numerics import Numerics
+from tensorweld.ir.types import Array, TensorType
+from tensorweld.legalize import resolve_calls
+from tensorweld.rewrites import optimize_graph
+from tensorweld.runtime.process import runtime
+
+T = TypeVar("T")
+Arrays = Sequence[Array]
+
+_LEAST_SECONDS = 10
+_SLOWDOWN = 200
+"""Scalar code against the interpreter's matrix products."""
+
+
+class ArgumentWritten(Exception):
+    pass
+
+
+class Fault(NamedTuple):
+    kind: str
+    """Equal for faults that look alike."""
+    message: str = ""
+    comparisons: Sequence[Comparison] = ()
+
+
+def patience(reference_seconds: float) -> float:
+    """How long a run may take before it counts as a hang."""
+    return _LEAST_SECONDS + _SLOWDOWN * reference_seconds
+
+
+def judge(
+    run: Callable[[], Results], expectation: Expectation
+) -> tuple[Fault | None, Sequence[Comparison]]:
+    """An error that refuses the program is no fault, and is left to the caller."""
+    try:
+        actual = run()
+    except (Stopped, CheckError, ArgumentWritten) as error:
+        return Fault(type(error).__name__, str(error)), ()
+    except Error:
+        raise
+    except Exception as error:
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        kind = f"{type(error).__name__} in {frame.name}"
+        return Fault(kind, f"{kind} ({frame.filename}:{frame.lineno}): {error}"), ()
+    comparisons = expectation.compare(actual)
+    is_right = all(comparison.ok for comparison in comparisons)
+    return None if is_right else Fault("mismatch", "", comparisons), comparisons
+
+
+def named(arrays: Iterable[Array]) -> Results:
+    return {f"result{at}": array for at, array in enumerate(arrays)}
+
+
+def _viewed(arrays: Arrays, types: Sequence[TensorType]) -> list[Array]:
+    """Legalizing turns complex numbers into pairs."""
+    flat = (np.ascontiguousarray(array).reshape(-1) for array in arrays)
+    return [x.view(type_.dtype.numpy).reshape(type_.shape) for x, type_ in zip(flat, types)]
+
+
+@dataclass(frozen=True, eq=False)
+class Case:
+    graph: Graph
+    arrays: Arrays
+    options: Options
+    target: str
+    threads: int | None
+    tolerance: Tolerance
+    leeway: Numerics
+    """What the two sides may differ by."""
+    rounds: Sequence[range] = ROUNDS
+    seconds: float | None = None
+    """How long the interpreter may take, if the graph is not known to end."""
+
+    def safely(self, run: Callable[[], Arrays], seconds: float | None) -> Arrays:
+        """Callbacks must run in this process, since they may enter any library."""
+        return run() if seconds is None or self.graph.callbacks else isolated(run, seconds)
+
+    def interpret(self, graph: Graph, seconds: float | None) -> Arrays:
+        run = TARGETS["reference"](graph, self.options, None).run
+        arrays = _viewed(self.arrays, graph.main.param_types)
+        may_not_end = any(isinstance(node, ops.While) for node in graph.main.all_nodes())
+        return self.safely(lambda: run(*arrays), seconds if may_not_end else None)
+
+    def disturbed(self, sample: int, seconds: float) -> Arrays:
+        graph = resolve_calls(self.graph)
+        noisy = Disturbance(self.leeway, sample).graph(graph)
+        return self.reference[0] if noisy.main == graph.main else self.interpret(noisy, seconds)
+
+    @functools.cached_property
+    def reference(self) -> tuple[Arrays, float]:
+        """The interpreter's results, and how long it took."""
+        start = time.perf_counter()
+        return self.interpret(self.graph, self.seconds), time.perf_counter() - start
+
+    @functools.cached_property
+    def expectation(self) -> Expectation:
+        results, seconds = self.reference
+
+        def sample(numbers: range) -> Sequence[Results]:
+            runs = (functools.partial(self.disturbed, n, patience(seconds)) for n in numbers)
+            return [named(results), *map(named, finishing(runs))]
+
+        is_fast = self.options.numerics is Numerics.FAST
+        return Expectation(named(results), self.tolerance, sample, self.rounds, is_fast)
+
+    def rewritten(self, seconds: float) -> Arrays:
+        options = self.options
+        graph = optimize_graph(
+            self.graph, options.numerics, options.patterns, options.exclude, True
+        )
+        return self.interpret(graph, seconds)
+
+    def legalized(self, seconds: float) -> Arrays:
+        main = pipeline.simplify(self.graph, self.options)
+        results = self.interpret(replace(self.graph, main=main), seconds)
+        return _viewed(results, self.graph.main.result_types)
+
+    def compiled(self, seconds: float) -> Arrays:
+        run = TARGETS[self.target](self.graph, self.options, self.threads).run
+        # A device's driver does not survive `fork`.
+        return self.safely(lambda: self._on_copies(run), seconds if self.target == "cpu" else None)
+
+    def _on_copies(self, run: Run) -> Arrays:
+        copies = [np.array(array, order="C") for array in self.arrays]
+        results = run(*copies)
+        writable = {*self.options.donate, *(hint.param for hint in self.graph.destinations)}
+        for at, (copy, array) in enumerate(zip(copies, self.arrays)):
+            if at not in writable and copy.tobytes() != array.tobytes():
+                raise ArgumentWritten(f"argument {at} was overwritten, though it was not donated")
+        return results
+
+    def run(self, depth: Depth, steering: Steering, seconds: float) -> Arrays:
+        runtime()  # It is no part of the program, so it may come from the cache.
+        with steered(steering):
+            return depth(self, seconds)
+
+    def fault(self, depth: Depth, steering: Steering | None = None) -> Fault | None:
+        """What goes wrong when it is run this way. A refusal shows nothing, and so is no fault."""
+        steering, seconds = steering or Steering(), patience(self.reference[1])
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                return judge(lambda: named(self.run(depth, steering, seconds)), self.expectation)[0]
+        except Error:
+            return None
+
+
+Depth = Callable[[Case, float], Arrays]
+"""How far the compiler takes a graph before it is run, within some seconds."""
+
+
+def finishing(runs: Iterable[Callable[[], T]]) -> Iterable[T]:
+    """A loop that waits for an error to vanish may never end once it is disturbed."""
+    for run in runs:
+        try:
+            yield run()
+        except (Stopped, Error):
+            return

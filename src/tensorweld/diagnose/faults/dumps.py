@@ -1,0 +1,98 @@
+"""Writes a program to files as each stage left it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from tensorweld.diagnose.faults.descriptions import describe, place_of_decision
+from tensorweld.diagnose.sources import TensorNames, op_name, type_of
+from tensorweld.errors import ArgumentError
+from tensorweld.ir.decisions import Steering
+from tensorweld.ir.module import Graph
+from tensorweld.ir.printer import format_graph
+from tensorweld.ir.step_printer import format_kernel
+from tensorweld.ir.steps import Block, Branch, Call, Kernel, Loop, Program, Step, Tensors
+from tensorweld.memory.bufferize import Bufferized
+from tensorweld.memory.slots import Copy, Swap
+from tensorweld.runtime.llvm import assembly
+
+
+def write_file(path: Path, data: bytes) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(data)
+    except OSError as error:
+        raise ArgumentError(f"cannot write {path}: {error.strerror}") from None
+
+
+def write_stages(folder: Path, graph: Graph, steering: Steering) -> list[Path]:
+    """A stage whose name has a suffix is source text."""
+    files: dict[str, str] = {}
+    names = TensorNames({})
+    for stage, program in [("imported", graph), *steering.stages]:
+        number = f"{len(files):02}-"
+        if isinstance(program, str):
+            files[number + stage] = program
+            if stage.endswith(".ll"):
+                files[f"{len(files):02}-assembly.s"] = assembly(program)
+        else:
+            files[f"{number}{stage.replace(' ', '-')}.txt"] = _text(program, names)
+    files["decisions.txt"] = "\n".join(
+        f"{number}. {decision.way.value}: {describe(decision)}  {place_of_decision(decision)}"
+        for number, decision in enumerate(steering.answers, 1)
+    )
+    for name, text in files.items():
+        write_file(folder / name, f"{text.rstrip()}\n".encode(errors="backslashreplace"))
+    return [folder / name for name in files]
+
+
+def _text(program: object, name: TensorNames) -> str:
+    if isinstance(program, Graph):
+        return format_graph(program, locations=True)
+    if isinstance(program, Program):
+        return "\n".join([f"main({_declared(program.params, name)}):", *_lines(program.main, name)])
+    assert isinstance(program, Bufferized), program
+    slots = [
+        f"{name(tensor)}: {type_of(tensor)} in {slot.home.name.lower()} at {slot.position}, "
+        f"the slot of {name(slot.tensor)}"
+        for tensor, slot in program.slot_of.items()
+    ]
+    return "\n".join([*slots, "", "main:", *_lines(program.main, name)])
+
+
+def _declared(tensors: Tensors, name: TensorNames) -> str:
+    bases = (f" from {name(tensor.base)}" if tensor.base else "" for tensor in tensors)
+    return ", ".join(f"{name(x)}: {type_of(x)}{base}" for x, base in zip(tensors, bases))
+
+
+def _lines(block: Block, name: TensorNames) -> list[str]:
+    lines = [line for step in block.steps for line in _step_lines(step, name)]
+    lines += [f"yield {', '.join(map(name, block.results))}"] if block.results else []
+    return [f"  {line}" for line in lines]
+
+
+def _step_lines(step: Step, name: TensorNames) -> Iterator[str]:
+    made = _declared(step.writes, name)
+    match step:
+        case Kernel():
+            places = ", ".join(dict.fromkeys(str(stage.location) for stage in step.stages))
+            yield f"{made} = kernel  at {places}"
+            yield from (f"  {line}" for line in format_kernel(step, name).splitlines())
+        case Loop():
+            pairs = (f"{name(x)} = {name(init)}" for x, init in zip(step.carried, step.inits))
+            yield from (f"{made} = with {', '.join(pairs)} while", *_lines(step.test, name))
+            yield from ("do", *_lines(step.body, name))
+        case Branch():
+            yield f"{made} = branch on {name(step.index)}"
+            for number, arm in enumerate(step.arms):
+                yield from (f"arm {number}", *_lines(arm, name))
+        case Call():
+            yield f"{made} = {op_name(step.op)}({', '.join(map(name, step.arguments))})"
+        case Copy():
+            ends = name(step.source.tensor), name(step.destination.tensor)
+            yield f"copy the slot of {ends[0]} to that of {ends[1]}: {step.reason}"
+        case Swap():
+            yield f"swap the slots of {', '.join(name(slot.tensor) for slot in step.sources)}"
+        case _:
+            yield f"{made} = undefined"

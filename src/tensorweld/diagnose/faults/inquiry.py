@@ -1,0 +1,128 @@
+"""Runs a trial and, if it goes wrong, looks for why."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from tensorweld.compiler.module import parse
+from tensorweld.diagnose.faults.bisection import Culprit, find_culprit, first_wrong_depth
+from tensorweld.diagnose.faults.cases import Arrays, Case, Depth, judge
+from tensorweld.diagnose.faults.dumps import write_stages
+from tensorweld.diagnose.faults.onnx_peer import first_wrong_node, run_on_onnxruntime
+from tensorweld.diagnose.faults.reduction import count_ops, reduce_case
+from tensorweld.diagnose.faults.reproducers import Reproducer, write_reproducer
+from tensorweld.diagnose.faults.trials import Peer, Trial
+from tensorweld.diagnose.faults.verification import REFERENCES, Verification
+from tensorweld.errors import Error
+from tensorweld.ir.decisions import Steering
+from tensorweld.ir.types import ORDER
+from tensorweld.printing import print_module
+
+_UNSTEADY = "it went wrong once and not again, as a race or unset memory would"
+
+
+def peer_named(against: str) -> Peer | None:
+    if against == "xla":
+        from tensorweld.diagnose.xla import run_on_xla  # JAX loads only for this.
+
+        return run_on_xla
+    return run_on_onnxruntime if against == "onnxruntime" else None
+
+
+def _printed_on_xla(case: Case, seconds: float) -> Arrays:
+    from tensorweld.diagnose.xla import run_on_xla
+
+    return run_on_xla(parse(print_module(case.graph)), case.arrays)
+
+
+@dataclass
+class Inquiry:
+    trial: Trial
+    against: str
+    bisects: bool
+    reduce_to: Path | None
+    dump_to: Path | None
+    progress: Callable[[str], None]
+
+    def run(self) -> Verification:
+        trial, runs = self.trial, list[tuple[Case, Steering]]()
+        expectation, seconds = trial.expectation()
+
+        def compiled(case: Case) -> Arrays:
+            runs.append((case, steering := Steering()))
+            return case.run(Case.compiled, steering, seconds)
+
+        fault, comparisons = judge(lambda: trial.results(compiled), expectation)
+        dumped: list[Path] = []
+        for number, (case, steering) in enumerate(runs if self.dump_to else (), 1):
+            folder = Path(self.dump_to or "", f"graph{number}" * (len(runs) > 1))
+            dumped += write_stages(folder, case.graph, steering)
+        found = Verification(not fault, trial.target, self.against, tuple(comparisons))
+        found = replace(
+            found, problem=fault.message if fault else "", dumped=tuple(map(str, dumped))
+        )
+        if not fault or not (self.bisects or self.reduce_to):
+            return found
+        cases = [case for case, _ in runs]
+        if wrong := next((case for case in cases if case.fault(Case.compiled)), None):
+            return self._blame_compiler(found, wrong)
+        if trial.peer and cases and not fault.message:
+            return self._blame_either_side(found, cases[-1])
+        culprit = Culprit("unknown", _UNSTEADY) if cases else Culprit("import", fault.message)
+        return replace(found, culprit=culprit)
+
+    def _blame_compiler(self, found: Verification, case: Case) -> Verification:
+        depth = first_wrong_depth(case)
+        if self.bisects:
+            found = replace(found, culprit=find_culprit(case, depth, self.progress))
+        return self._with_reduced(found, case, depth, "interpreter")
+
+    def _blame_either_side(self, found: Verification, case: Case) -> Verification:
+        """The compiled code agrees with the interpreter, and the peer with neither."""
+        peer = REFERENCES[self.against]
+        culprit = Culprit(
+            "import",
+            f"the compiled code agrees with the interpreter, so either {peer} is wrong, or "
+            "tensorweld mistakes the program's meaning",
+        )
+        if self.against == "xla" and case.fault(_printed_on_xla):
+            found = self._with_reduced(found, case, _printed_on_xla, self.against)
+        elif self.against == "onnxruntime" and (node := first_wrong_node(self.trial)):
+            culprit = replace(culprit, place=node.place)
+            if self.reduce_to:
+                file, model = self.reduce_to / "program.onnx", node.model.SerializeToString()
+                inputs, command = write_reproducer(file, model, node.inputs, case, self.against)
+                again = replace(self.trial, module=parse(model), arguments=node.inputs)
+                reduced = Reproducer(str(file), inputs, 1, command, self._goes_wrong(again))
+                found = replace(found, reduced=reduced)
+        elif self.reduce_to:
+            found = replace(
+                found, notes=("Nothing was reduced: only the program as given differs.",)
+            )
+        return replace(found, culprit=culprit if self.bisects else None)
+
+    def _with_reduced(
+        self, found: Verification, case: Case, depth: Depth, against: str
+    ) -> Verification:
+        if not self.reduce_to:
+            return found
+        if case.graph.callbacks:
+            return replace(found, notes=("Nothing was reduced: a file cannot hold callbacks.",))
+        case = reduce_case(case, depth, self.progress)
+        text, file = print_module(case.graph), self.reduce_to / "program.mlir"
+        given = zip(case.graph.main.param_types, case.arrays)
+        arrays = [array for type_, array in given if type_ != ORDER]
+        choices = {**self.trial.choices, "donate": case.options.donate, "specialize_argnums": ()}
+        module, peer = parse(text), peer_named(against)
+        again = replace(self.trial, module=module, arguments=arrays, choices=choices, peer=peer)
+        inputs, command = write_reproducer(file, str(module).encode(), arrays, case, against)
+        reduced = Reproducer(str(file), inputs, count_ops(case), command, self._goes_wrong(again))
+        return replace(found, reduced=reduced)
+
+    def _goes_wrong(self, trial: Trial) -> bool:
+        try:
+            return not Inquiry(trial, self.against, False, None, None, self.progress).run()
+        except Error:
+            return False

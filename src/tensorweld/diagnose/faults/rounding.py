@@ -1,0 +1,194 @@
+"""A program with the errors that a correct compiler may make put in on purpose.
+
+Cancellation or a comparison can magnify a last bit without bound, so no fixed tolerance is sound.
+How far the results of this version stray shows what rounding can explain, element by element.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from tensorweld.ir import ops
+from tensorweld.ir.module import Graph
+from tensorweld.ir.node import Forward, MultiOp, Node, Value
+from tensorweld.ir.numerics import Numerics
+from tensorweld.ir.region import Region
+from tensorweld.ir.types import F32, Array, DType, TensorType, dtype_of
+from tensorweld.ir.walk import transform
+
+_FUNCTION_ERROR = 4
+_ARITHMETIC_ERROR = 2
+_NARROW_ERROR = 1.5
+_GRAIN = 16
+"""Short sums and products of small multiples of its inverse are exact in any order."""
+
+_BY_NORM = ops.Cholesky | ops.TriangularSolve | ops.Fft | ops.ForeignCall | ops.QuantizedDot
+"""Their errors are relative to the largest element, and to how sensitive the problem is."""
+
+Errors = Callable[[Sequence[Array], Array], Any]
+"""From an op's operands and one of its results, that result's error in units of epsilon."""
+
+
+class _Disturbed(MultiOp):
+    run: Callable[..., Sequence[Array]]
+    xs: tuple[Value, ...]
+    result_types: tuple[TensorType, ...]
+
+    def infer(self) -> Iterable[TensorType]:
+        return self.result_types
+
+    def evaluate(self, *arrays: Array) -> Sequence[Array]:
+        return self.run(*arrays)
+
+
+def is_inexact(dtype: DType) -> bool:
+    return dtype.is_float or dtype.is_complex
+
+
+def widened(array: Array) -> Array:
+    return array.astype(np.complex128 if array.dtype.kind == "c" else np.float64)
+
+
+def _working(dtype: DType) -> Any:
+    """The limits of the type in which its arithmetic is done."""
+    return np.finfo(F32.numpy if dtype.is_narrow else dtype.numpy)
+
+
+class Disturbance:
+    """Samples 2n and 2n + 1 err in opposite directions, so one of them crosses any near edge."""
+
+    def __init__(self, numerics: Numerics, sample: int) -> None:
+        self._numerics, self._random = numerics, np.random.default_rng(sample // 2)
+        self._direction = -1 if sample % 2 else 1
+        self._flushes = numerics.reorders and sample % 2
+
+    def graph(self, graph: Graph) -> Graph:
+        return replace(graph, main=self._region(graph.main))
+
+    def _region(self, region: Region) -> Region:
+        return Region(region.params, transform(region.results, self._visit))
+
+    def _visit(self, node: Node) -> Node | None:
+        if isinstance(node, ops.While | ops.Case):
+            return node.with_regions([self._region(region) for region in node.regions])
+        if not any(is_inexact(t.dtype) for t in node.types) or not (errors := self._errors(node)):
+            return None
+
+        def run(*arrays: Array) -> Sequence[Array]:
+            if errors is _by_norm:
+                arrays = tuple(self._moved(x, _relative((), x)) for x in arrays)
+            arrays = tuple(map(self._flushed, arrays))
+            return [self._moved(x, errors(arrays, x)) for x in _evaluate(node, arrays)]
+
+        results = _Disturbed(run, node.inputs, node.types).results
+        return results[0] if isinstance(node, Value) else Forward(results)
+
+    def _errors(self, node: Node) -> Errors | None:
+        dtype, is_fast = node.types[0].dtype, self._numerics is Numerics.FAST
+        if isinstance(node, _BY_NORM) or (
+            isinstance(node, ops.HostCall) and node.function.callback is None
+        ):
+            return _by_norm
+        if isinstance(node, ops.Lgamma | ops.Digamma):  # near their zeros, larger terms cancel
+            return lambda xs, y: _FUNCTION_ERROR * (abs(widened(y)) + abs(widened(xs[0])) + 1)
+        if isinstance(node, ops.Function) or (
+            isinstance(node, ops.Mul | ops.Div | ops.Abs | ops.Sign) and node.x.dtype.is_complex
+        ):
+            return lambda xs, y: _FUNCTION_ERROR * abs(widened(y))
+        if isinstance(node, ops.Dot | ops.Convolution | ops.Combining):
+            monoids = ops.monoids_of(node.body) if isinstance(node, ops.Combining) else [ops.Add]
+            if monoids is None:
+                is_selection = not any(map(self._errors, node.regions[0].nodes))
+                return None if is_selection else _by_norm
+            return self._of_sums(node) if {ops.Add, ops.Mul}.intersection(monoids) else None
+        may_contract = isinstance(node, ops.Mul) and self._numerics.reorders and not dtype.is_narrow
+        if may_contract or (is_fast and isinstance(node, ops.Mul | ops.Fma)):
+            return lambda xs, y: _unless_exact(xs, y, _relative(xs, y))
+        if is_fast and isinstance(node, ops.Add | ops.Sub):
+            return lambda xs, y: _unless_exact(xs, y, _relative(xs, xs[0]) + _relative(xs, xs[1]))
+        narrows = (
+            isinstance(node, ops.Convert)
+            and node.x.dtype.is_float
+            and node.x.dtype.bits > dtype.bits
+        )
+        return _relative if is_fast and (narrows or isinstance(node, ops.Div)) else None
+
+    def _of_sums(self, node: Node) -> Errors:
+        def errors(arrays: Sequence[Array], result: Array) -> Any:
+            sizes = [abs(x).astype(x.dtype) if is_inexact(dtype_of(x.dtype)) else x for x in arrays]
+            alike = (x for x in _evaluate(node, sizes) if x.dtype == result.dtype)
+            magnitude, terms = abs(widened(next(alike))), _terms(node)
+            # Errors add up like a random walk, but drift in a long sum that is taken in order.
+            growth = math.sqrt(terms) / 2 + (0 if self._numerics.reorders else terms / 16)
+            error = _ARITHMETIC_ERROR * magnitude + growth * abs(widened(result))
+            return _unless_exact(arrays, magnitude.astype(result.dtype), error)
+
+        return errors
+
+    def _flushed(self, x: Array) -> Array:
+        if not self._flushes or not (dtype := dtype_of(x.dtype)).is_float:
+            return x
+        is_subnormal = abs(widened(x)) < _working(dtype).tiny
+        return np.where(is_subnormal, (widened(x) * 0).astype(x.dtype), x)
+
+    def _moved(self, x: Array, errors: Any) -> Array:
+        if not is_inexact(dtype := dtype_of(x.dtype)):
+            return x
+        wide = widened(x)
+        reach = errors * float(_working(dtype).eps)
+        if dtype.is_narrow:
+            reach += (errors > 0) * _NARROW_ERROR * float(ml_dtypes.finfo(x.dtype).eps) * abs(wide)
+        noise = self._noise(x.shape) + (1j * self._noise(x.shape) if dtype.is_complex else 0)
+        moved = np.asarray(wide + reach * noise).astype(x.dtype)
+        return self._flushed(
+            np.where(np.isfinite(reach) & np.isfinite(wide) & (reach > 0), moved, x)
+        )
+
+    def _noise(self, shape: tuple[int, ...]) -> Any:
+        """Between a half and one in size, so that rounding never undoes it."""
+        uniform = self._random.uniform(-0.5, 0.5, shape)
+        return self._direction * (uniform + np.copysign(0.5, uniform))
+
+
+def _evaluate(node: Node, arrays: Sequence[Array]) -> list[Array]:
+    assert isinstance(node, Value | MultiOp)
+    found = node.evaluate(*arrays)
+    return list(map(np.asarray, [found] if isinstance(node, Value) else found))
+
+
+def _terms(node: Node) -> int:
+    """About how many make one element of a sum."""
+    match node:
+        case ops.Dot(lhs, _, dims):
+            return math.prod(lhs.shape[axis] for axis in dims.lhs_contracting)
+        case ops.Convolution(_, rhs, dims):
+            return math.prod(rhs.shape[axis] for axis in dims.rhs[1:])
+        case ops.ReduceWindow():
+            return math.prod(axis.size for axis in node.window)
+        case ops.Scatter():
+            return node.updates[0].size
+    return node.inputs[0].size // max(node.types[0].size, 1)
+
+
+def _relative(operands: Sequence[Array], result: Array) -> Any:
+    return _ARITHMETIC_ERROR * abs(widened(result))
+
+
+def _by_norm(operands: Sequence[Array], result: Array) -> Any:
+    sizes = abs(widened(result))
+    return _FUNCTION_ERROR * (sizes + sizes[np.isfinite(sizes)].max(initial=0))
+
+
+def _unless_exact(operands: Sequence[Array], magnitude: Array, errors: Any) -> Any:
+    """Counts and positions are often held in floats, and a compiler has no excuse with those."""
+    floats = (widened(x) * _GRAIN for x in operands if is_inexact(dtype_of(x.dtype)))
+    if not all(np.array_equal(x, np.round(x)) for x in floats):
+        return errors
+    room = 2 ** ml_dtypes.finfo(magnitude.dtype).nmant / _GRAIN**2
+    return np.where(abs(widened(magnitude)) <= room, 0, errors)

@@ -1,0 +1,94 @@
+"""One call of a user's program, however many graphs it takes and whoever runs them."""
+
+from __future__ import annotations
+
+import functools
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from tensorweld.compiler.executable import compile_for
+from tensorweld.compiler.module import Module
+from tensorweld.compiler.options import Options
+from tensorweld.compiler.targets import Runner
+from tensorweld.diagnose.faults.cases import Arrays, Case, finishing, patience
+from tensorweld.diagnose.faults.comparison import Expectation, Results, Tolerance
+from tensorweld.ir.module import Graph
+from tensorweld.ir.numerics import Numerics
+from tensorweld.ir.types import Array
+from tensorweld.runtime.abi import Stats
+
+Peer = Callable[[Module, Sequence[Any]], Sequence[Any]]
+"""Another implementation: from a program and its arguments to its results."""
+
+
+@dataclass(frozen=True)
+class Trial:
+    module: Module
+    arguments: Sequence[Any]
+    choices: Mapping[str, Any] = field(default_factory=dict)
+    """The options of `compile_for`."""
+    target: str = "cpu"
+    checked: bool = False
+    tolerance: Tolerance = field(default_factory=Tolerance)
+    peer: Peer | None = None
+    callbacks: Sequence[Callable[..., Any]] = ()
+
+    def results(self, run: Callable[[Case], Arrays]) -> Results:
+        """What the call returns if each graph that it needs is run by this function."""
+
+        def target(graph: Graph, options: Options, threads: int | None) -> Runner:
+            graph = replace(graph, callbacks=self.callbacks or graph.callbacks)
+            options = replace(options, checks_memory=self.checked)
+            # Other compilers regroup arithmetic and keep extra precision as they please.
+            leeway = Numerics.FAST if self.peer else options.numerics
+            rest = options, self.target, threads, self.tolerance, leeway
+            return Runner(lambda *arrays: tuple(run(Case(graph, arrays, *rest))), Stats())
+
+        return self._named(compile_for(self.module, target, **self.choices)(*self.arguments))
+
+    @functools.cached_property
+    def _interpreted(self) -> tuple[Results, float]:
+        return _timed(lambda: self.results(lambda case: case.reference[0]))
+
+    def expectation(self) -> tuple[Expectation, float]:
+        """What is right, and how long other runs may take."""
+        if peer := self.peer:
+            expected, seconds = _timed(lambda: self._named(peer(self.module, self.arguments)))
+        else:
+            expected, seconds = self._interpreted
+
+        def disturbed(number: int) -> Results:
+            return self.results(lambda case: case.disturbed(number, patience(self._interpreted[1])))
+
+        def sample(numbers: range) -> Sequence[Results]:
+            runs = [functools.partial(disturbed, number) for number in numbers]
+            return list(finishing([lambda: self._interpreted[0], *runs]))
+
+        is_fast = self.choices.get("numerics") == Numerics.FAST
+        expectation = Expectation(expected, self.tolerance, sample, assumes_finite=is_fast)
+        return expectation, patience(seconds)
+
+    def _named(self, results: Sequence[Any]) -> Results:
+        program = self.module.program
+        names = [port.name for port in program.outputs] if program.format == "onnx" else []
+        names += [f"result{at}" for at in range(len(names), len(results))]
+        return dict(leaf for pair in zip(names, results) for leaf in _leaves(*pair))
+
+
+def _timed(run: Callable[[], Results]) -> tuple[Results, float]:
+    start = time.perf_counter()
+    return run(), time.perf_counter() - start
+
+
+def _leaves(name: str, result: Any) -> Iterator[tuple[str, Array]]:
+    if isinstance(result, list):
+        for at, part in enumerate(result):
+            yield from _leaves(f"{name}[{at}]", part)
+    elif hasattr(result, "indptr"):
+        yield from ((f"{name}.{x}", getattr(result, x)) for x in ("indptr", "indices", "data"))
+    elif result is not None:
+        yield name, np.asarray(result)
