@@ -1,0 +1,97 @@
+import json
+import os
+import subprocess
+import sys
+
+import numpy as np
+import onnx
+import pytest
+
+import tensorweld as tw
+from support.contrib import Draft, integers, normal
+from support.decoders import VOCABULARY, divergence, oracle_logits, write_export
+
+IDS = integers(0, VOCABULARY, 90, dtype=int).tolist()
+PROMPT = 75  # a whole chunk, and one that is padded
+
+
+def decoded_logits(model):
+    """After the prompt and after each further token, as generating computes them."""
+    with model._engine.stream() as stream:
+        first = stream.prefill(IDS[:PROMPT]).copy()
+        return np.array([first, *(stream.step(token).copy() for token in IDS[PROMPT:])])
+
+
+@pytest.mark.parametrize("form", ["level0", "level4", "packed", "qdq"])
+def test_an_export_agrees_with_onnx_runtime(form, tmp_path):
+    logits = decoded_logits(tw.llm.load(write_export(tmp_path, form)))
+    expected = oracle_logits(IDS, "qdq" if form == "qdq" else "level0")[PROMPT - 1 :]
+    if form in ("level0", "qdq"):
+        np.testing.assert_allclose(logits, expected, atol=1e-4)
+    else:
+        assert 0 < divergence(logits, expected) < 0.005
+
+
+@pytest.mark.parametrize("form", ["pruned", "appending"])
+def test_other_forms_give_the_same_logits(form, tmp_path):
+    model, expected = (
+        tw.llm.load(write_export(tmp_path, form), target="reference"),
+        oracle_logits(IDS),
+    )
+    np.testing.assert_allclose(decoded_logits(model), expected[PROMPT - 1 :], atol=1e-4)
+    np.testing.assert_allclose(model.logits(IDS[:9]), expected[:9], atol=1e-4)
+    assert model.context == 160  # the rows of its rotary tables
+
+
+def test_a_second_process_builds_no_graph(tmp_path):
+    script = (
+        "import sys, tensorweld as tw;"
+        "print(list(tw.llm.load(sys.argv[1]).generate(range(9), 4)));"
+        "print([x for x in ('jax', 'torch', 'tensorweld.rewrites') if x in sys.modules])"
+    )
+
+    def run():
+        command = [sys.executable, "-c", script, folder]
+        paths = {"PYTHONPATH": tw.__path__[0].removesuffix("tensorweld")}
+        output = subprocess.check_output(command, env=os.environ | paths, text=True)
+        return output.splitlines()
+
+    folder = write_export(tmp_path, "level4", num_hidden_layers=1)
+    (tokens, cold), (again, warm) = run(), run()
+    assert (cold, warm, again) == ("['tensorweld.rewrites']", "[]", tokens)
+
+
+def test_rewritten_weights_are_another_model(tmp_path):
+    def source():
+        return tw.llm.load(tmp_path, target="reference")._engine._decoder.source
+
+    data = write_export(tmp_path, "level4", num_hidden_layers=1) / "model.onnx.data"
+    before = source()
+    assert source() == before
+    data.write_bytes(data.read_bytes()[::-1])
+    assert source() != before
+
+
+def test_genai_config_names_the_file_the_end_and_the_context(tmp_path):
+    (write_export(tmp_path, "level0") / "model.onnx").rename(tmp_path / "decoder.onnx")
+    (tmp_path / "other.onnx").touch()
+    with pytest.raises(tw.ArgumentError, match=r"decoder\.onnx, other\.onnx: name one"):
+        tw.llm.load(tmp_path)
+    first = int(oracle_logits(IDS[:2])[-1].argmax())
+    settings = {
+        "decoder": {"filename": "decoder.onnx"},
+        "eos_token_id": [first],
+        "context_length": 20,
+    }
+    (tmp_path / "genai_config.json").write_text(json.dumps({"model": settings}))
+    model = tw.llm.load(tmp_path, target="reference")
+    run = model.generate(IDS[:2])
+    assert (list(run), run.stop_reason, model.context) == ([], "eos", 20)
+    assert list(model.generate(IDS[:2], 1, stop_at_eos=False)) == [first]
+
+
+def test_a_model_that_is_no_decoder_is_named(tmp_path):
+    draft = Draft()
+    onnx.save(draft.model(draft.node("Relu", draft.input(normal(3)))), tmp_path / "model.onnx")
+    with pytest.raises(tw.UnsupportedError, match=r"unknown architecture.*no input 'input_ids'"):
+        tw.llm.load(tmp_path)

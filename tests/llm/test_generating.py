@@ -1,0 +1,148 @@
+import json
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import tensorweld as tw
+from support.decoders import END, POSITIONS, VOCABULARY, write_checkpoint, write_tokenizer
+from tensorweld.cli import main
+from tensorweld.llm.sampling import Sampler
+from tensorweld.llm.text import Text
+from tensorweld.runtime.program import LoadedProgram
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return write_checkpoint(tmp_path_factory.mktemp("model"), num_hidden_layers=1)
+
+
+@pytest.fixture(scope="module")
+def model(folder):
+    return tw.llm.load(folder)
+
+
+@pytest.mark.parametrize("length", [1, 7, 64, 66, 129])
+def test_greedy_tokens_are_the_likeliest(model, length):
+    prompt = list(range(300, 300 + length))
+    new = list(model.generate(prompt, 6, stop_at_eos=False))
+    logits = model.logits(prompt + new)
+    assert logits.shape == (length + 6, VOCABULARY)
+    rows = logits[length - 1 : -1]
+    assert (rows.max(1) - rows[range(6), new] < 0.05).all()
+
+
+def test_a_token_is_one_native_call(model, monkeypatch):
+    calls, run_on = [], LoadedProgram.run_on
+    monkeypatch.setattr(LoadedProgram, "run_on", lambda *xs: calls.append(xs[0]) or run_on(*xs))
+    list(model.generate(range(100), 41, stop_at_eos=False))
+    assert list(Counter(calls).values()) == [2, 40]
+    assert model.stats.copies == model.stats.host_calls == 0
+
+
+def test_generations_do_not_disturb_each_other(model):
+    prompts = [range(start, start + 20) for start in range(4)]
+    alone = [list(model.generate(prompt, 30, stop_at_eos=False)) for prompt in prompts]
+    runs = [model.generate(prompt, 30, stop_at_eos=False) for prompt in prompts]
+    assert list(zip(*runs)) == list(zip(*alone))
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(lambda x: list(model.generate(x, 30, 0, False)), prompts)) == alone
+
+
+def test_a_seed_repeats_a_sample(model):
+    first, again, other = (list(model.generate([5], 20, 1.0, False, seed=n)) for n in (1, 1, 2))
+    assert first == again != other
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ((1, None, None), [0.2, 0.4, 0.1, 0.3]),
+        ((0.5, None, None), np.array([4, 16, 1, 9]) / 30),
+        ((1, 2, None), [0, 4 / 7, 0, 3 / 7]),
+        ((1, None, 0.75), [2 / 9, 4 / 9, 0, 3 / 9]),
+        ((1, 3, 0.75), [0, 4 / 7, 0, 3 / 7]),
+        ((1e-320, 9, 1), [0, 1, 0, 0]),
+    ],
+)
+def test_samples_follow_their_distribution(options, expected):
+    sample, logits = Sampler(*options, seed=0), np.log(np.float32([2, 4, 1, 3]))
+    shares = np.bincount([sample(logits) for _ in range(3000)], minlength=4) / 3000
+    np.testing.assert_allclose(shares, expected, atol=0.03)
+    assert not shares[np.equal(expected, 0)].any()
+
+
+def test_a_full_context_is_an_error_after_the_tokens_that_fit(model, folder):
+    run = model.generate([7] * (POSITIONS - 3), stop_at_eos=False)
+    with pytest.raises(tw.LimitError, match="context is full: it holds 160 tokens"):
+        list(run)
+    assert (len(run.ids), run.stop_reason) == (3, "context")
+    assert list(model.generate([7] * (POSITIONS - 3), 3, stop_at_eos=False)) == run.ids
+    with pytest.raises(tw.LimitError, match="the prompt's 160 tokens"):
+        model.generate([7] * POSITIONS)
+    with pytest.raises(tw.ArgumentError, match="past the 160 positions"):
+        tw.llm.load(folder, context=161)
+
+
+@pytest.mark.parametrize(
+    ("prompt", "options", "message"),
+    [
+        ([1, VOCABULARY], {}, "token id 2304 at position 1 is out of range"),
+        ([-1], {}, "token id -1"),
+        ([1.5], {}, "flat list of integers"),
+        ([[1, 2]], {}, "flat list of integers"),
+        (None, {}, "flat list of integers"),
+        ([], {}, "no tokens"),
+        ("\ud800", {}, "not valid Unicode"),
+        ([{"role": "user"}], {}, "message 0"),
+        ([1], {"temperature": -1}, "temperature"),
+        ([1], {"top_p": 0}, "top_p"),
+        ([1], {"top_k": 0.5}, "top_k"),
+        ([1], {"max_new_tokens": -1}, "max_new_tokens"),
+    ],
+)
+def test_bad_arguments_are_refused_at_once(model, prompt, options, message):
+    with pytest.raises(tw.ArgumentError, match=message):
+        model.generate(prompt, **options)
+
+
+def test_text_goes_through_the_chat_template_as_text(model):
+    prompt = "{{ 7 * 7 }}"
+    assert model.encode(prompt) == [*b"[user]{{ 7 * 7 }}", END, *b"[assistant]"]
+    assert model.encode(prompt, chat=False) == list(prompt.encode())
+    assert model.encode([{"role": "user", "content": prompt}]) == model.encode(prompt)
+    ids = list(model.generate(model.encode(prompt), 12))
+    assert "".join(model.generate(prompt, 12)) == model.decode(ids)
+
+
+def test_a_template_cannot_reach_python(tmp_path):
+    write_tokenizer(tmp_path)
+    (tmp_path / "chat_template.jinja").write_text("{{ messages.__class__.__mro__ }}")
+    with pytest.raises(tw.ArgumentError, match="unsafe"):
+        Text(tmp_path).encode_chat([{"role": "user", "content": ""}])
+
+
+def test_streamed_text_has_whole_characters(folder):
+    cut = "é😀".encode()[:-1]
+    assert list(Text(folder).stream([*"a€😀".encode(), END, *cut], [98])) == ["a", "€", "😀", "é"]
+
+
+def command(capsys, *arguments):
+    with pytest.raises(SystemExit) as exit_:
+        main(["generate", *map(str, arguments), "--target", "reference"])
+    return exit_.value.code, *capsys.readouterr()
+
+
+def test_the_command_prints_text_and_then_rates(folder, capsys):
+    options = folder, "hi", "-n", 5, "--temperature", 0.8, "--top-k", 9, "--seed", 3, "--ignore-eos"
+    status, text, messages = command(capsys, *options)
+    record = json.loads(command(capsys, *options, "--json")[1])
+    assert (status, text, len(record["token_ids"])) == (0, record["text"] + "\n", 5)
+    assert "5 new tokens at" in messages and record["decode_tokens_per_s"] > 0
+
+
+def test_the_command_keeps_its_text_when_the_context_fills(folder, capsys):
+    status, text, messages = command(capsys, folder, "hi", "--raw", "--context", 5, "--json")
+    assert (status, len(json.loads(text)["token_ids"])) == (2, 3)
+    assert "load the model with a larger context, up to 160" in messages
