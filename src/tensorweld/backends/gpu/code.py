@@ -237,7 +237,7 @@ class Code(Expressions):
         start, limit = ("0", extent) if is_even else (self.value(first), self.value(end))
         if end.is_constant and (is_even or first.is_constant) and end.hi <= unroll * step:
             self.line("#pragma unroll")
-        counter, name = index.new_axis(extent), self.fresh("i")
+        counter, name = index.new_axis(extent), self.fresh("k")
         kind = index_type(0, extent + stride)
         with self.scope(f"for ({kind} {name} = {start}; {name} < {limit}; {name} += {stride})"):
             self.bind(counter, name)

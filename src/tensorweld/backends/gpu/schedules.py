@@ -78,7 +78,11 @@ def ask(
     candidates: Callable[[], Iterable[Plan]],
     usual: Callable[[str], Plan],
 ) -> Plan:
-    """The default or the chooser's schedule. The knobs that it leaves out are the `usual` ones."""
+    """The default, or the chooser's schedule.
+
+    One without "threads" only forces an algorithm. `usual` then gives the knobs that it leaves
+    out, or another algorithm if that one cannot do the work.
+    """
 
     def spelled(plan: Plan) -> Schedule:
         knobs = plan._replace(algorithm=str(plan.algorithm))._asdict().items()
@@ -90,7 +94,7 @@ def ask(
         return default
     algorithm = Algorithm(str(chosen["algorithm"]))
     base = Plan(algorithm, 0) if "threads" in chosen else usual(algorithm)
-    return Plan._make({**base._asdict(), **chosen, "algorithm": algorithm}.values())
+    return Plan._make({**base._asdict(), **chosen}.values()) if base[0] == algorithm else base
 
 
 def _is_aligned(offset: Index, axis: Axis) -> bool:
@@ -137,6 +141,7 @@ class Reductions:
         self._stage, self._device = stage, device
         self._outputs, self._terms = volume(stage.axes), volume(stage.over)
         self._step, self._sides = term_step(stage), sides_of(stage)
+        self._may_share = all(reduction.neutral for reduction in stage.reductions)
         self._most = most_lanes(stage, device)
 
     @cached_property
@@ -168,16 +173,17 @@ class Reductions:
     def usual(self, algorithm: str) -> Plan:
         """The algorithm with the knobs that suit this stage."""
         stage, lanes, width = self._stage, self._block_lanes, self._width
+        is_scan = algorithm == Algorithm.SCAN
+        if algorithm != Algorithm.TILED and (not self._may_share or is_scan != stage.running):
+            algorithm = Algorithm.LANE
         match algorithm:
             case Algorithm.WAVE:
                 wave = min(wave_or_usual(self._device), lanes)
                 return self._packed(algorithm, min(max(self._lanes, 2), wave))
             case Algorithm.BLOCK:
-                return Plan(algorithm, lanes, lanes, width=width)
+                return self._block(is_strided=False)
             case Algorithm.BLOCK_STRIDED:
-                teams = min(power_above(self._outputs), _USUAL_WAVE, max(self._most // 2, 1))
-                lanes = min(self._most // teams, power_above(self._terms))
-                return Plan(algorithm, teams * lanes, lanes, across=1)
+                return self._block(is_strided=True)
             case Algorithm.BLOCK_TILE if stage.axes:
                 axis = broadcast_axis(stage)
                 tile = 2 if axis is None else _even_tile(stage.axes[axis].extent)
@@ -187,16 +193,23 @@ class Reductions:
                 lanes = min(lanes, max(self._most // 2, 1))
                 return Plan(algorithm, 2 * lanes, lanes, width=width)
             case Algorithm.SPLIT:
-                plan = self.usual(Algorithm.BLOCK if self._step else Algorithm.BLOCK_STRIDED)
+                plan = self._block(is_strided=not self._step)
                 return plan._replace(algorithm=algorithm, parts=max(self._parts(plan), 2))
             case Algorithm.SCAN:
-                plan = self.usual(Algorithm.BLOCK if self._step else Algorithm.BLOCK_STRIDED)
+                plan = self._block(is_strided=not self._step)
                 lanes = min(plan.lanes, power_above(self._terms / _SCANNED_BY_A_LANE))
                 plan = plan._replace(algorithm=algorithm, lanes=lanes, width=_SCANNED_BY_A_LANE)
                 return plan._replace(parts=self._parts(plan))
             case Algorithm.TILED if self._sides:
                 return self._tiled(*self._registers(), usual_threads(self._device))
         return self._packed(Algorithm.LANE, 1)
+
+    def _block(self, is_strided: bool) -> Plan:
+        if not is_strided:
+            return Plan(Algorithm.BLOCK, self._block_lanes, self._block_lanes, width=self._width)
+        teams = min(power_above(self._outputs), _USUAL_WAVE, max(self._most // 2, 1))
+        lanes = min(self._most // teams, power_above(self._terms))
+        return Plan(Algorithm.BLOCK_STRIDED, teams * lanes, lanes, across=1)
 
     def _parts(self, plan: Plan) -> int:
         """More than one if the outputs alone leave most of the device idle."""
@@ -208,12 +221,11 @@ class Reductions:
         stage = self._stage
         if self.is_product and (plan := self.usual(Algorithm.TILED)).depth:
             return plan
-        may_share = all(reduction.neutral for reduction in stage.reductions)
-        if not may_share or self._terms <= _FEW_TERMS:
+        if not self._may_share or self._terms <= _FEW_TERMS:
             return self.usual(Algorithm.LANE)
         if stage.running:
             return self.usual(Algorithm.SCAN if self._lanes > 1 else Algorithm.LANE)
-        plan = self.usual(Algorithm.BLOCK if self._step else Algorithm.BLOCK_STRIDED)
+        plan = self._block(is_strided=not self._step)
         if self._parts(plan) > 2:
             return self.usual(Algorithm.SPLIT)
         if not self._step:
@@ -240,7 +252,7 @@ class Reductions:
         if self._sides and min(map(volume, self._sides[1:])) >= _LEAST_PRODUCT // 4:
             yield from self._tiled_candidates()
         lane = self.usual(Algorithm.LANE)
-        if all(reduction.neutral for reduction in stage.reductions):
+        if self._may_share:
             yield from self._scan_candidates() if stage.running else self._shared_candidates()
         yield from (lane._replace(threads=threads) for threads in sizes)
 
