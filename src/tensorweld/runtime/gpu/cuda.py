@@ -14,6 +14,7 @@ from tensorweld.runtime.gpu.device import Device, Handle, build_failure, choose_
 from tensorweld.runtime.gpu.streams import MAX_POINTERS, Driver, StreamDevice, checked, needing
 
 _NAME_BYTES = 256
+_FIRST_WITH_CACHE = [12, 9]
 
 
 def open_device(wanted: str) -> Device:
@@ -101,6 +102,8 @@ def compile_source(source: str, architecture: str, flushes_subnormals: bool) -> 
         f"--ftz={str(flushes_subnormals).lower()}",
         "--disable-warnings",
     ]
+    if checked(nvrtc.nvrtcVersion) >= _FIRST_WITH_CACHE:
+        options.append("--no-cache")  # The binary goes in ours.
     program = checked(nvrtc.nvrtcCreateProgram, source.encode(), b"kernels.cu", 0, [], [])
 
     def fetch(what: str) -> bytes:

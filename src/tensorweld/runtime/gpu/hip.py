@@ -19,14 +19,10 @@ _MAX_THREADS = 2**32 - 1
 def open_device(wanted: str) -> Device:
     with needing("hip", "an AMD GPU and ROCm 6 or later"):
         count = checked(hip.hipGetDeviceCount)
-        names = [_text(checked(hip.hipGetDeviceProperties, at).name) for at in range(count)]
+        names = [checked(hip.hipGetDeviceProperties, at).name for at in range(count)]
         if not names:
             raise RuntimeError("the driver sees no device")
     return _device(choose_device(names, wanted, "HIP"))
-
-
-def _text(characters: bytes | bytearray) -> str:
-    return characters.partition(b"\0")[0].decode(errors="replace")
 
 
 @functools.cache
@@ -45,8 +41,8 @@ def _properties(number: int) -> DeviceProperties:
     groups = [min(n, _MAX_THREADS // size) for n, size in zip(device.maxGridSize, (x, y, z))]
     return DeviceProperties(
         Dialect.HIP,
-        _text(device.name),
-        _text(device.gcnArchName),
+        device.name,
+        device.gcnArchName,
         f"HIP {checked(hip.hipRuntimeGetVersion)}; hipRTC {major}.{minor}",
         wave_size=device.warpSize,
         max_workgroup=device.maxThreadsPerBlock,
@@ -95,7 +91,8 @@ def compile_source(source: str, architecture: str, flushes_subnormals: bool) -> 
     try:
         (status,) = hiprtc.hiprtcCompileProgram(program, len(options), options)
         if int(status):
-            raise build_failure(architecture, _text(fetch("ProgramLog")) or status.name)
+            log = fetch("ProgramLog").rstrip(b"\0").decode(errors="replace")
+            raise build_failure(architecture, log or status.name)
         return bytes(fetch("Code"))
     finally:
         hiprtc.hiprtcDestroyProgram(program.createRef())
