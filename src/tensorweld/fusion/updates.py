@@ -33,6 +33,10 @@ def bases_of(node: Node, users: Users, writable: Container[Node]) -> tuple[Value
     is_fixed = all(isinstance(start, ops.Splat) for start in node.starts)
     if node.size <= _IN_REGISTERS and not is_fixed:
         return ()
+    # Padding is a pass over it all anyway, which can take whole rows from the update as it goes.
+    has_whole_rows = node.update.shape[-1] == node.shape[-1] > _IN_REGISTERS
+    if isinstance(node.x, ops.Pad) and len(users[node.x]) == 1 and has_whole_rows:
+        return ()
     # Where most of it changes and the old value is still wanted, one pass over it all beats a copy.
     others = set(users[node.x]) - {node} - _read_in_passing(node, beneath_reshapes(node.x), users)
     is_wanted = bool(others) or not (node.x.operands or node.x in writable)
