@@ -6,6 +6,7 @@ takes what memory holds here and now.
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -21,20 +22,22 @@ from tensorweld.ir.location import current_location
 from tensorweld.ir.loops import Element
 from tensorweld.ir.node import Node, Value
 from tensorweld.ir.scalars import Load, Tensor, Variable, new_variable
-from tensorweld.ir.types import F32, I8, I16, I32, U8, U16, U32, DType
+from tensorweld.ir.types import F32, F64, I8, I16, I32, U8, U16, U32, DType
 from tensorweld.ir.walk import topological
 
 VECTOR = 4
 """So many aligned neighbours in global memory move in one instruction."""
 _VECTOR_TYPES = {
-    F32: "float4",
-    I32: "int4",
-    U32: "uint4",
-    I16: "short4",
-    U16: "ushort4",
-    I8: "char4",
-    U8: "uchar4",
+    F64: "double",
+    F32: "float",
+    I32: "int",
+    U32: "uint",
+    I16: "short",
+    U16: "ushort",
+    I8: "char",
+    U8: "uchar",
 }
+_VECTOR_BYTES = 16
 _LOCAL_ALIGNMENT = 16
 
 
@@ -173,7 +176,7 @@ class Code(Expressions):
             tensor, text = element.tensor, self.value(element.value)
             texts[element] = reinterpret(self.syntax, text, tensor.dtype, self._memory[tensor].held)
         for run in self._vectors(list(texts)):
-            kind, place = self._vector_at(run[0], "")
+            kind, place = self._vector_at(run, "")
             cast = f"({c_type(self._memory[run[0].tensor].held)})"
             parts = ", ".join(cast + texts.pop(element) for element in run)
             self.line(f"{place} = {self.syntax.vector.format(type=kind, elements=parts)};")
@@ -185,24 +188,27 @@ class Code(Expressions):
         loads = [node for node in topological(roots, self._known) if isinstance(node, Load)]
         for run in self._vectors(loads):
             if not any(load in self._known for load in run):  # another's offset may have needed one
-                vector = self.declare(*self._vector_at(run[0], "const "))
+                vector = self.declare(*self._vector_at(run, "const "))
                 for load, part in zip(run, "xyzw"):
                     self.bind(load, self._loaded(load.tensor, f"{vector}.{part}"))
 
     def _vectors(self, accesses: Sequence[Load | Element]) -> Iterator[list[Any]]:
-        """Whole runs of neighbours whose first is aligned."""
-        runs: dict[Any, dict[int, Load | Element]] = defaultdict(dict)
+        """Whole runs of neighbours whose first is aligned: the longest, and then pairs."""
+        lines: dict[Any, dict[int, Load | Element]] = defaultdict(dict)
         for access in accesses:
             memory, (terms, constant) = self._memory[access.tensor], access.offset.parts
-            is_aligned = all(factor % VECTOR == 0 for factor in terms.values())
-            if memory.is_global and memory.held in _VECTOR_TYPES and is_aligned:
-                key = access.tensor, frozenset(terms.items()), constant // VECTOR
-                runs[key][constant % VECTOR] = access
-        return ([run[n] for n in range(VECTOR)] for run in runs.values() if len(run) == VECTOR)
+            if memory.is_global and memory.held in _VECTOR_TYPES:
+                lines[access.tensor, frozenset(terms.items())][constant] = access
+        for (tensor, terms), line in lines.items():
+            unit = math.gcd(_VECTOR_BYTES // tensor.dtype.itemsize, *(n for _, n in terms))
+            for length in (n for n in (VECTOR, 2) if unit % n == 0):
+                for run in [range(at, at + length) for at in line if at % length == 0]:
+                    if all(at in line for at in run):
+                        yield [line.pop(at) for at in run]
 
-    def _vector_at(self, first: Load | Element, qualifier: str) -> tuple[str, str]:
-        kind = _VECTOR_TYPES[self._memory[first.tensor].held]
-        element = self._element(first.tensor, first.offset)
+    def _vector_at(self, run: Sequence[Load | Element], qualifier: str) -> tuple[str, str]:
+        kind = f"{_VECTOR_TYPES[self._memory[run[0].tensor].held]}{len(run)}"
+        element = self._element(run[0].tensor, run[0].offset)
         return kind, f"*({self.syntax.in_global}{qualifier}{kind} *)&{element}"
 
     def update_atomically(self, monoid: type[Node], element: Element) -> None:

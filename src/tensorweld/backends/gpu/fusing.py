@@ -141,7 +141,7 @@ class Fuser:
                     if 1 <= rows <= row_count(kernel) and self._fits(kernel, rows, threads):
                         yield Plan(Algorithm.FUSED, threads, rows=rows)
 
-        plan = schedules.ask("fused", kernel, default, candidates, lambda _: default)
+        plan = schedules.ask("fused", kernel, default, candidates, lambda x: Plan(x, *default[1:]))
         if plan.algorithm == Algorithm.STAGES:
             return None
         kernel = _with_scratch(kernel, [*kernel.scratch], plan.rows)
