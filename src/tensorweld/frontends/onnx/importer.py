@@ -17,17 +17,16 @@ from tensorweld.frontends.onnx.items import Item, tensors_in
 from tensorweld.frontends.onnx.model import Model
 from tensorweld.frontends.onnx.op import Op
 from tensorweld.frontends.onnx.support import is_standard, obstacle, refusal
-from tensorweld.frontends.onnx.syntax import Body, Node, opsets_of
+from tensorweld.frontends.onnx.syntax import Body, FunctionKey, Node, opsets_of
 from tensorweld.frontends.onnx.tensors import Stored
 from tensorweld.ir.location import Location, current_location
 from tensorweld.ir.node import Value
 
 
-class Refused(UnsupportedError):
+class _Refused(UnsupportedError):
     """Nodes that cannot be compiled, each with its name."""
 
     def __init__(self, problems: Sequence[str]) -> None:
-        super().__init__(str(refusal(problems)))
         self.problems = problems
 
 
@@ -78,14 +77,17 @@ class Importer:
         self.model, self.folder, self._main = model, folder, main
         self._fed: frozenset[str] = frozenset()
         self._inner: dict[tuple[Body, str], tuple[str, Stored]] = {}
-        self._functions: dict[tuple[str, str, str], Body] = {}
+        self._functions: dict[FunctionKey, Body] = {}
         self._serials = itertools.count()
         self._count = 0
         self._open: list[Scope] = []
 
     def run_main(self, inputs: Mapping[str, Item]) -> list[Item]:
         self._fed = frozenset(inputs)
-        return self._run(Scope(self, self._main, self.model.opsets, items=dict(inputs)))
+        try:
+            return self._run(Scope(self, self._main, self.model.opsets, items=dict(inputs)))
+        except _Refused as refused:
+            raise refusal(refused.problems) from None
 
     def run_graph(self, op: Op, name: str, inputs: Sequence[Item]) -> list[Item]:
         """The outputs of the graph in one of the op's attributes."""
@@ -171,7 +173,7 @@ class Importer:
                 try:
                     self._import(node, scope)
                 except UnsupportedError as error:
-                    found = error.problems if isinstance(error, Refused) else [str(error)]
+                    found = error.problems if isinstance(error, _Refused) else [str(error)]
                     problems += (f"{node}: {problem}" for problem in found)
                     lost.update(node.outputs)
                 except Error as error:
@@ -182,7 +184,7 @@ class Importer:
             current_location.set(outer)
             self._open.pop()
         if problems:
-            raise Refused(problems)
+            raise _Refused(problems)
         names = scope.body.outputs if outputs is None else outputs
         return [scope.lookup(name) if name else None for name in names]
 
@@ -202,7 +204,7 @@ class Importer:
 
     def _outputs(self, op: Op) -> list[Item]:
         node = op.node
-        key = node.domain, node.op_type, node.proto.overload
+        key = node.function
         if key in self.model.functions and not is_standard(node, op.scope.opsets):
             function = self.model.functions[key]
             if key not in self._functions:

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
+from graphlib import CycleError, TopologicalSorter
 
 from onnx import defs
 
 from tensorweld.errors import ParseError, UnsupportedError
+from tensorweld.frontends import limits
 from tensorweld.frontends.onnx import table
 from tensorweld.frontends.onnx.functions import has_body
 from tensorweld.frontends.onnx.model import Model
-from tensorweld.frontends.onnx.syntax import Body, Node, opsets_of
+from tensorweld.frontends.onnx.syntax import Body, FunctionKey, Node, opsets_of
 
 
 def refusal(problems: Iterable[str]) -> UnsupportedError:
@@ -24,20 +26,31 @@ def refusal(problems: Iterable[str]) -> UnsupportedError:
 
 def unsupported_nodes(model: Model, main: Body) -> Iterator[str]:
     """Those of the main graph, of the graphs in it and of the functions that it calls."""
-    pending, called = [(main, model.opsets)], set()
+    bodies: dict[FunctionKey | None, Body] = {None: main}
+    pending: list[tuple[FunctionKey | None, dict[str, int]]] = [(None, model.opsets)]
+    calls: dict[FunctionKey | None, list[FunctionKey]] = {}
     while pending:
-        body, opsets = pending.pop()
-        for node in body.walk():
-            key = node.domain, node.op_type, node.proto.overload
+        caller, opsets = pending.pop()
+        for node in bodies[caller].walk():
+            key = node.function
             if key in model.functions and not is_standard(node, opsets):
-                if key not in called:
-                    called.add(key)
-                    function = model.functions[key]
-                    pending.append((Body(function), opsets | opsets_of(function)))
+                calls.setdefault(caller, []).append(key)
+                if key not in bodies:
+                    bodies[key] = Body(model.functions[key])
+                    pending.append((key, opsets | opsets_of(model.functions[key])))
             elif problem := obstacle(node, opsets):
                 yield f"{node}: {problem}"
             else:
                 _check_against_schema(node, opsets)
+    sizes: dict[FunctionKey | None, int] = {}
+    try:
+        for function in TopologicalSorter(calls).static_order():
+            inlined = sum(sizes[callee] for callee in calls.get(function, ()))
+            sizes[function] = len(bodies[function].nodes) + inlined
+            limits.check_op_count(sizes[function], function[1] if function else "the main graph")
+    except CycleError as error:
+        cycle = " calls ".join(name for _, name, _ in reversed(error.args[1]))
+        yield f"recursion is not supported: {cycle}"
 
 
 def is_standard(node: Node, opsets: Mapping[str, int]) -> bool:

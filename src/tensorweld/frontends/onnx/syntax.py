@@ -16,6 +16,9 @@ from onnx import (
 
 from tensorweld.errors import ParseError
 
+FunctionKey = tuple[str, str, str]
+"""A function's domain, name and overload."""
+
 
 def domain_of(written: str) -> str:
     return "" if written == "ai.onnx" else written
@@ -35,11 +38,15 @@ class Node:
 
     def __init__(self, proto: NodeProto) -> None:
         self.proto, self.op_type, self.domain = proto, proto.op_type, domain_of(proto.domain)
+        self.function: FunctionKey = self.domain, self.op_type, proto.overload
         self.inputs: list[str] = list(proto.input)
         self.outputs: list[str] = list(proto.output)
         self.name: str = proto.name or next(filter(None, self.outputs), "")
         """A node without a name is known by its result."""
         self.attributes: dict[str, AttributeProto] = {a.name: a for a in proto.attribute}
+        texts = *self.function, self.name, *self.inputs, *self.outputs, *self.attributes
+        if bytes in map(type, texts):
+            raise ParseError(f"a name in node {self.name!r} is not UTF-8")
         self.bodies = {name: Body(a.g) for name, a in self.attributes.items() if a.HasField("g")}
         captured = (name for body in self.bodies.values() for name in body.free)
         self.reads = [*filter(None, self.inputs), *captured]

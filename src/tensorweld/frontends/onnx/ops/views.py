@@ -27,10 +27,6 @@ def reshape(op: Op) -> Value:
     shape = [n if n or keeps_zero else x.shape[axis] for axis, n in enumerate(written)]
     if shape.count(-1) == 1 and (others := -math.prod(shape)):
         shape[shape.index(-1)] = x.size // others
-    elif shape.count(-1) == 1 and not keeps_zero:
-        # An empty axis is carried over, so the others decide.
-        rest = math.prod(n for n in x.shape if n)
-        shape[shape.index(-1)] = rest // -math.prod(n for n in shape if n)
     op.require(min(shape, default=0) >= 0 and math.prod(shape) == x.size, misfit)
     return ops.reshape(x, shape)
 
