@@ -110,7 +110,7 @@ def test_each_section_of_standard_input_runs(command, monkeypatch):
     ("line", "message"),
     [
         ("gone.mlir", "cannot read gone.mlir"),
-        ("x.npy", "x.npy:1:1"),
+        ("x.npy", "x.npy: not a program"),
         ("sub.mlir --input z=x.npy", "no argument 'z'; the program has x0, x1"),
         ("sub.mlir --input x0=gone.npy", "cannot read gone.npy"),
         ("sub.mlir --input x0=sub.mlir", "not a whole .npy or .npz file"),

@@ -77,8 +77,8 @@ def test_the_entry_need_not_be_called_main():
         (f"\n// -----\n{NEGATE}oops", "<input>:7:1"),
         (b"ML\xefR\x0b", "<input>"),
         (b"ML\xefR\x0dStableHLO_v99.0.0\x00", "portable artifact cannot be read"),
-        (b"\x89PNG\r\n\x1a\n\xff\xfe", "<input>:1:1"),
-        (b"\xff\xfe\x00", "not text"),
+        (b"\x89PNG\r\n\x1a\n\xff\xfe", "not a program"),
+        (b"\xff\xfe\x00", "cut off"),
         (NEGATE.replace("negate", r"\FF"), "<input>:2:7: the data is damaged"),
     ],
 )
@@ -143,7 +143,7 @@ def test_the_limit_on_ops(monkeypatch):
         main("%x: f32[2]", "f32[2]", "".join(ops_of[:n]) + "return %y0 : f32[2]") for n in (2, 3)
     )
     assert negates(tw.parse(next(texts)))
-    with pytest.raises(tw.LimitError, match=r"<input>:1:1: .* limit of 2 ops"):
+    with pytest.raises(tw.LimitError, match=r"<input>: .* limit of 2 ops"):
         tw.parse(next(texts))
 
 

@@ -16,9 +16,7 @@ if TYPE_CHECKING:
 
 ProgramArgument = Annotated[
     str,
-    typer.Argument(
-        help="StableHLO (text, bytecode or artifact), linalg or ONNX; - is standard input."
-    ),
+    typer.Argument(help="StableHLO (text or bytecode), linalg or ONNX; - is standard input."),
 ]
 FunctionOption = Annotated[
     str | None, typer.Option(help="The entry function, if it is not @main or the only one.")
@@ -29,19 +27,14 @@ JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON, for script
 
 def read_modules(program: str, function: str | None = None) -> list[Module]:
     """The programs in a file: more than one if `// -----` lines split it."""
-    from tensorweld.compiler import module  # --help need not load the compiler.
-    from tensorweld.frontends import onnx, stablehlo
+    from tensorweld.compiler.module import read_all, read_path, read_stream  # --help is quick.
 
     function = function and function.removeprefix("@")
-    if program == "-":
-        data, file = module.read_stream(sys.stdin.buffer), "<stdin>"
-    elif onnx.is_onnx_file(program):
-        return [module.load(program, function=function)]
-    else:
-        data, file = module.read_file(program), program
-    if model := module.read_model(data, file, function):
-        return [model]
-    return [module.read_section(part, file, function) for part in stablehlo.sections(data, file)]
+    if program != "-":
+        return read_path(program, function)
+    if sys.stdin is None:
+        raise ArgumentError("standard input is closed")
+    return read_all(read_stream(sys.stdin.buffer, "<stdin>"), "<stdin>", function)
 
 
 def write_output(data: bytes, path: Path | None) -> None:

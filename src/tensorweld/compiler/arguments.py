@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import array as stdlib_array
+import ctypes
 from typing import Any
 
 import numpy as np
@@ -47,7 +49,8 @@ def _array(value: Any) -> Array:
             return np.asarray(
                 value if isinstance(value, jax.Array) else jax.dlpack.from_dlpack(value)
             )
-    if hasattr(value, "__array__") or hasattr(value, "__array_interface__"):
+    has_buffer = isinstance(value, memoryview | stdlib_array.array | ctypes.Array)
+    if has_buffer or hasattr(value, "__array__") or hasattr(value, "__array_interface__"):
         return np.asarray(value)
     raise TypeError(f"it is {'None' if value is None else f'a {type(value).__name__}'}")
 

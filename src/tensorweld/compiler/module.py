@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import io
 import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, BinaryIO, TypeAlias
 
 from tensorweld.errors import ArgumentError, UnsupportedError
 from tensorweld.frontends import limits, linalg, onnx, stablehlo
+from tensorweld.frontends.text import BYTECODE_MAGIC
 from tensorweld.ir.module import Graph
 from tensorweld.ir.numerics import Numerics
 from tensorweld.ir.types import TensorType
@@ -69,14 +71,9 @@ def as_stablehlo(module: Module, numerics: Numerics = Numerics.DEFAULT) -> stabl
     return stablehlo.parse(print_function(graph.main, signature).text, program.module.file)
 
 
-def read_model(data: bytes, file: str, function: str | None) -> Module | None:
-    """None unless the data is an ONNX model."""
-    return _model(onnx.parse(data, file), function) if onnx.is_onnx(data) else None
-
-
-def read_section(section: object, file: str, function: str | None) -> Module:
+def _read_section(section: object, file: str, function: str | None) -> Module:
     """One of `stablehlo.sections`. Its format is told by its content."""
-    from tensorweld.frontends.stablehlo.mlir import BYTECODE_MAGIC
+    from tensorweld.frontends.stablehlo.trial import made_safe
 
     if (
         isinstance(section, bytes)
@@ -84,6 +81,8 @@ def read_section(section: object, file: str, function: str | None) -> Module:
         and linalg.is_linalg(section)
     ):
         return Module(linalg.parse(section.decode(), file, function))
+    if isinstance(section, bytes):
+        section = made_safe(section, file)
     return Module(stablehlo.Program(section, file, function))
 
 
@@ -95,19 +94,31 @@ def parse(source: object, *, function: str | None = None) -> Module:
     """
     if isinstance(source, os.PathLike):
         raise ArgumentError(f"parse takes the program itself: use load for the file {source}")
-    if onnx.is_onnx(source):
-        return _model(onnx.parse(source), function)
-    return read_section(stablehlo.only_section(source, "<input>"), "<input>", function)
+    return read_all(source, "<input>", function, only_one=True)[0]
 
 
 def load(path: str | os.PathLike[str], *, function: str | None = None) -> Module:
     """Read a program from a file. Its format is told by its content."""
+    return read_path(path, function, only_one=True)[0]
+
+
+def read_path(
+    path: str | os.PathLike[str], function: str | None, only_one: bool = False
+) -> list[Module]:
     if onnx.is_onnx_file(path):
-        return _model(onnx.load(path), function)
-    data, file = read_file(path), os.fspath(path)
-    return read_model(data, file, function) or read_section(
-        stablehlo.only_section(data, file), file, function
-    )
+        return [_model(onnx.load(path), function)]
+    data = read_file(path)
+    return read_all(data, os.fsencode(path).decode(errors="backslashreplace"), function, only_one)
+
+
+def read_all(
+    source: object, file: str, function: str | None, only_one: bool = False
+) -> list[Module]:
+    """The programs in a source: more than one if `// -----` lines split it."""
+    if onnx.is_onnx(source):
+        return [_model(onnx.parse(source, file), function)]
+    found = [stablehlo.only_section(source, file)] if only_one else stablehlo.sections(source, file)
+    return [_read_section(section, file, function) for section in found]
 
 
 def _model(program: OnnxProgram, function: str | None) -> Module:
@@ -122,12 +133,16 @@ def read_file(path: str | os.PathLike[str]) -> bytes:
     try:
         with open(path, "rb") as stream:
             limits.check_text_size(os.fstat(stream.fileno()).st_size, path)
-            return read_stream(stream)
+            return read_stream(stream, path)
     except (OSError, ValueError) as error:
         reason = getattr(error, "strerror", error)
         raise ArgumentError(f"cannot read {os.fspath(path)[:200]}: {reason}") from None
 
 
-def read_stream(stream: BinaryIO) -> bytes:
-    """No more than it takes to pass the limit, so that an endless stream ends."""
-    return stream.read(limits.TEXT_BYTES + 1)
+def read_stream(stream: BinaryIO, place: object) -> bytes:
+    """In pieces, so that an endless stream ends at the limit."""
+    data = io.BytesIO()
+    while piece := stream.read(1 << 20):
+        limits.check_text_size(data.tell() + len(piece), place)
+        data.write(piece)
+    return data.getvalue()

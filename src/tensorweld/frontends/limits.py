@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 import sys
 
@@ -17,6 +18,7 @@ RANK = 32
 _BRACKETS_PER_REGION = 5
 _FRAMES_PER_REGION = 40
 _STRING_COMMENT_OR_ARROW = re.compile(rb'"(?:[^"\\\n]++|\\.)*+"|//[^\n]*|->')
+_DEFINITION = re.compile(rb"%[\w.$:-]++\s*+=\s*+[^%\s]")
 _STEPS = bytes(1 if c in b"([{<" else 255 if c in b")]}>" else 0 for c in range(256))
 _NOT_BRACKETS = bytes(c for c in range(256) if not _STEPS[c])
 
@@ -28,7 +30,7 @@ def check_text_size(size: int, place: object) -> None:
 
 def check_op_count(count: int, place: object) -> None:
     if count > OPS:
-        raise LimitError(f"{place}: with its calls inlined it is past the limit of {OPS:,} ops")
+        raise LimitError(f"{place}: it is past the limit of {OPS:,} ops, counting calls inlined")
 
 
 def check_rank(rank: int, place: object) -> None:
@@ -44,9 +46,12 @@ def allow_nesting(depth: int, place: object) -> None:
         sys.setrecursionlimit(2 * NESTING * _FRAMES_PER_REGION)
 
 
-def check_brackets(text: bytes, place: object) -> None:
-    """MLIR's parser recurses on brackets without a bound, so it would overflow the stack."""
-    steps = _STRING_COMMENT_OR_ARROW.sub(b"", text).translate(_STEPS, _NOT_BRACKETS)
+def check_text(text: bytes, place: object) -> None:
+    """Before a parser takes minutes over too many ops, or overflows its stack on brackets."""
+    code = _STRING_COMMENT_OR_ARROW.sub(b"", text)
+    if code.count(b"=") > OPS and next(itertools.islice(_DEFINITION.finditer(code), OPS, None), 0):
+        check_op_count(OPS + 1, place)
+    steps = code.translate(_STEPS, _NOT_BRACKETS)
     depth = np.frombuffer(steps, np.int8).cumsum(dtype=np.int32).max(initial=0)
     if depth > NESTING * _BRACKETS_PER_REGION:
         raise LimitError(f"{place}: the text is nested past the limit of {NESTING} regions deep")

@@ -13,7 +13,13 @@ import jax
 from tensorweld.compiler.options import Options
 from tensorweld.errors import ArgumentError
 from tensorweld.jax import failures
-from tensorweld.jax.arguments import Call, Selection, check_positions
+from tensorweld.jax.arguments import (
+    NEVER_SWAPPED,
+    Call,
+    Selection,
+    check_positions,
+    in_native_byte_order,
+)
 from tensorweld.jax.lowering import register_lowering
 from tensorweld.jax.settings import Settings
 from tensorweld.jax.staging import Stager
@@ -46,6 +52,8 @@ class Jitted:
             self._call = XlaVariants(stager, self._general)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if kwargs or not NEVER_SWAPPED.issuperset(map(type, args)):
+            args, kwargs = in_native_byte_order((args, kwargs))
         try:
             return self._call(*args, **kwargs)
         except (jax.errors.JaxRuntimeError, ValueError) as error:

@@ -1,4 +1,4 @@
-"""Which arguments of a call an option such as `static_argnums` refers to."""
+"""A call's arguments, and which of them an option such as `static_argnums` refers to."""
 
 from __future__ import annotations
 
@@ -8,9 +8,14 @@ from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
 
+import jax
+import numpy as np
+from jax._src.array import ArrayImpl
+
 from tensorweld.errors import ArgumentError
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
+NEVER_SWAPPED = frozenset({ArrayImpl, bool, int, float})
 
 
 @dataclass(frozen=True)
@@ -56,6 +61,20 @@ def replace_arguments(call: Call, keys: Iterable[int | str], change: Callable[[A
         else:
             args[key] = change(args[key])
     return tuple(args), kwargs
+
+
+def in_native_byte_order(call: Call) -> Call:
+    """JAX refuses a big-endian array at first, but misreads one once it has seen a native one."""
+    leaves, tree = jax.tree_util.tree_flatten(call)
+    if NEVER_SWAPPED.issuperset(map(type, leaves)) or not any(map(_is_swapped, leaves)):
+        return call
+    native = [x.astype(x.dtype.newbyteorder("=")) if _is_swapped(x) else x for x in leaves]
+    changed: Call = tree.unflatten(native)
+    return changed
+
+
+def _is_swapped(leaf: object) -> bool:
+    return isinstance(leaf, np.ndarray) and not leaf.dtype.isnative
 
 
 def check_positions(function: Callable[..., Any], option: str, selection: Selection) -> None:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from tensorweld.errors import UnsupportedError
 from tensorweld.frontends.onnx.wire import check_not_lfs_pointer, starts_like_model
+from tensorweld.frontends.text import BYTECODE_MAGIC, starts_like_text
 
 if TYPE_CHECKING:
     from tensorweld.frontends.onnx.program import Program
@@ -34,7 +35,8 @@ def is_onnx_file(path: object) -> bool:
     except OSError:
         return False
     check_not_lfs_pointer(start, os.fspath(path))
-    return starts_like_model(start) or os.fspath(path).endswith(".onnx")
+    may_be_damaged = os.fspath(path).endswith(".onnx") and not starts_like_text(start)
+    return starts_like_model(start) or (may_be_damaged and not start.startswith(BYTECODE_MAGIC))
 
 
 def parse(source: Any, file: str = "<input>") -> Program:

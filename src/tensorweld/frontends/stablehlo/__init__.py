@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from tensorweld.errors import ArgumentError, ParseError
 from tensorweld.frontends import limits
-from tensorweld.frontends.text import decode, split_sections
+from tensorweld.frontends.text import BYTECODE_MAGIC, decode, split_sections
 
 if TYPE_CHECKING:
     from tensorweld.frontends.stablehlo.program import Program
@@ -31,7 +31,7 @@ def only_section(source: object, file: str) -> object:
 
 def sections(source: object, file: str) -> list[object]:
     """The programs in a source, which `// -----` lines may split. Text comes back as UTF-8."""
-    from tensorweld.frontends.stablehlo.mlir import BYTECODE_MAGIC, is_module
+    from tensorweld.frontends.stablehlo.mlir import is_module
 
     if is_module(source):
         return [source]
@@ -42,12 +42,12 @@ def sections(source: object, file: str) -> list[object]:
         if (data := bytes(source)).startswith(BYTECODE_MAGIC):
             return [data]
         source = decode(data, file)
-    texts = split_sections(source.removeprefix("\ufeff"))
+    texts = split_sections(source)
     if not texts:
         raise ParseError(f"{file}: the program is empty")
     encoded = [text.encode(errors="replace") for text in texts]
     for text in encoded:
-        limits.check_brackets(text, file)
+        limits.check_text(text, file)
     return list(encoded)
 
 

@@ -28,11 +28,11 @@ from tensorweld.frontends.stablehlo.syntax import (
     Operation,
     tensors_of,
 )
+from tensorweld.frontends.text import BYTECODE_MAGIC
 from tensorweld.ir.location import UNKNOWN, Location
 from tensorweld.ir.ops import ConvDims, DotDims, IndexingDims
 from tensorweld.ir.types import DTYPES, I64, TOKEN, Array, TensorType
 
-BYTECODE_MAGIC = b"ML\xefR"
 _ARTIFACT_PRODUCER = b"StableHLO_v"
 _UNNAMED_FILE = "-"
 _DEQUANTIZE = (
@@ -125,7 +125,10 @@ def _parse(source: bytes, file: str) -> Any:
     if source.startswith(BYTECODE_MAGIC) and _ARTIFACT_PRODUCER in source[:32]:
         with _failing_as(ParseError, context, file, "the portable artifact cannot be read: "):
             return stablehlo.deserialize_portable_artifact(context, source)
-    with _failing_as(ParseError, context, file):
+    problem = "the bytecode cannot be read: " * source.startswith(BYTECODE_MAGIC)
+    if problem and b"\0linalg\0" in source and b"\0stablehlo\0" not in source:
+        raise UnsupportedError(f"{file}: linalg is read only as text, which mlir-opt makes of this")
+    with _failing_as(ParseError, context, file, problem):
         return ir.Module.parse(source, context)
 
 
@@ -195,6 +198,26 @@ class MlirModule:
     def _function_ops(self) -> dict[str, Any]:
         found = (op for op in self._children() if op.name == _FUNCTION)
         return {op.attributes["sym_name"].value: op for op in found}
+
+    def raw_op_count(self) -> int:
+        """`op_count`, many times faster than reading the ops."""
+        count = 0
+
+        def visit(op: Any) -> Any:
+            nonlocal count
+            for region in op.regions if op.name != "builtin.module" else ():
+                count += sum(len(block.operations) - 1 for block in region.blocks)
+            return ir.WalkResult.SKIP if count > limits.OPS else ir.WalkResult.ADVANCE
+
+        self.raw.operation.walk(visit, ir.WalkOrder.PRE_ORDER)
+        return count
+
+    def read_every_name(self) -> None:
+        """Whatever would stop a later reading of this module stops this one."""
+        _ = self.functions_as_written, self.attributes, self.declarations
+        for raw, attribute in list(self._attributes.items()):
+            if isinstance(raw, ir.FlatSymbolRefAttr | ir.ArrayAttr | ir.DictAttr):
+                _ = attribute.value
 
     def with_exact_types(self) -> MlirModule:
         """A reading in which `index` and `si32` are foreign types, and not `i64` and `i32`."""
