@@ -250,9 +250,9 @@ def _hinders_streaming(kernel: Kernel) -> str | None:
             continue
         own = [axis for axis in stage.axes if _picks_weights(stage, axis)]
         kept = [axes[position] for axes in kernel.shared if axes[position] in own]
-        # Cutting the last of them, a panel's lanes, makes no more tiles.
-        tiles = volume(axis for axis in kept if axis is not own[-1] or len(own) == 1)
-        if volume(own) > tiles * _MOST_COLUMNS_IN_A_TILE or (own and not kept):
+        if not all(axis in kept for axis in own[: max(len(kept), 1)]):
+            return "a tile would not read one stretch of the weights"
+        if volume(own) > volume(kept) * _MOST_COLUMNS_IN_A_TILE:
             return "too few tiles would share the reading of the weights"
         if any(axis in x.over for axes in kernel.shared for x, axis in zip(kernel.stages, axes)):
             return "partial sums over the product's columns would need a kernel of their own"

@@ -13,12 +13,10 @@ from tensorweld.ir import index
 from tensorweld.ir.index import Axis, axes_in, volume
 from tensorweld.ir.kernel import Stage, Write
 from tensorweld.ir.scalars import Load, Tensor
-from tensorweld.schedule.target import Target
 
 _ROWS_FOR_PANELS = 4
-_WORKING_REGISTERS = 12
-"""The unpacked codes of one block, a mask, the scales and a sum in the making."""
-_FEWEST_ROWS, _MOST_ROWS = 4, 8
+_MOST_ROWS = 8
+"""Sums that spill cost less than unpacking again, so this holds with few registers too."""
 
 
 def column_axes(stage: Stage) -> list[Axis]:
@@ -60,12 +58,11 @@ def _packed(stage: Stage, axis: Axis, lanes: int) -> Iterator[Stage]:
     yield stage.substitute(replacements)
 
 
-def row_tile(stage: Stage, target: Target) -> tuple[list[Axis], int]:
+def row_tile(stage: Stage) -> tuple[list[Axis], int]:
     """The axes along which unpacked codes serve again, and the step along the last of them."""
     axes = [axis for axis in stage.axes if axis not in column_axes(stage)]
     if not axes:
         return [], 1
-    room = (target.registers - _WORKING_REGISTERS) // len(stage.reductions)
-    most, extent = min(max(room, _FEWEST_ROWS), _MOST_ROWS), axes[-1].extent
-    trips = -(-extent // (stage.knobs.rows or most))
+    extent = axes[-1].extent
+    trips = -(-extent // (stage.knobs.rows or _MOST_ROWS))
     return axes, -(-extent // trips)

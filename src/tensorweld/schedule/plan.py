@@ -178,7 +178,7 @@ def plan_stage(stage: Stage, target: Target) -> Plan:
             inner = [*(a for a in inner if a is not row_axis), row_axis]
     elif vector and vector in column_axes(stage):
         steps[vector] = min(vector.extent, lanes)
-        row_axes, rows = row_tile(stage, target)
+        row_axes, rows = row_tile(stage)
         steps |= dict.fromkeys(row_axes[-1:], rows)
         inner += row_axes
     elif vector and across:
