@@ -87,8 +87,8 @@ def _where_reads_end(stage: Stage, readers: dict[Tensor, list[Stage | None]]) ->
         reads += [(load.offset, axis) for load in reader.loads if load.tensor is write.tensor]
     extents = {axis.extent for _, axis in reads}
     stride = len(ends) == len(extents) == 1 and common_stride(write.tensor, reads)
-    for axis in stage.axes if stride else ():
-        if axis.extent in extents and is_digit(write.offset, axis, stride):
+    for axis in stage.axes:
+        if stride and axis.extent in extents and is_digit(write.offset, axis, stride):
             return ends.pop() - axis
     return None
 

@@ -62,7 +62,7 @@ def _as_words(x: Value, bits: int) -> Value:
     rows, terms, length = x.shape
     planes = 8 // bits
     values = ops.reshape(x, (rows, terms, length // (4 * planes), 4, planes))
-    shifts = ops.broadcast(ops.constant(np.arange(0, 32, 8, np.uint32)), values.shape, [3])
+    shifts = ops.broadcast(ops.constant(np.arange(0, 32, 8, dtype=np.uint32)), values.shape, [3])
     # Adding 1.5 * 2**23 leaves a small whole number in the low bits of a float.
     placed = (ops.bitcast(values + 1.5 * 2**23, U32) & 0xFF) << shifts
     return ops.reshape(reduce(ops.Or, placed, 0, [3]), (rows, terms, length // 4))

@@ -72,7 +72,7 @@ class QuantizedDot(Abbreviation):
         self.require(x.rank and x.dtype.is_float and self.scales.dtype.is_float, "expected floats")
         fits = self.scales.shape == self.zeros.shape == words.shape[:2]
         self.require(fits, "each block needs one scale and one zero point")
-        fits = self.block and -(-x.shape[-1] // self.block) == words.shape[1]
+        fits = self.block > 0 and -(-x.shape[-1] // self.block) == words.shape[1]
         self.require(fits, "the blocks do not fit the operand's last axis")
         return x.type.with_shape((*x.shape[:-1], words.shape[0]))
 
