@@ -16,8 +16,8 @@ from support.native import normal
 from support.programs import generate
 from support.stablehlo_text import one_op
 from tensorweld.compiler.options import Options
+from tensorweld.diagnose.cpu_survey import CpuSurvey
 from tensorweld.diagnose.jobs import Job
-from tensorweld.diagnose.survey import Survey
 from tensorweld.ir import remarks
 
 X, W = normal(64, 48), normal(48, 16)
@@ -134,7 +134,9 @@ def test_it_describes_the_code_that_jit_runs():
 
 @pytest.mark.parametrize("seed", range(25))
 def test_the_report_agrees_with_the_program(seed):
-    summary = Survey(Job(generate(seed, 12, max_extent=40).graph, Options(patterns=()), 2)).summary
+    summary = CpuSurvey(
+        Job(generate(seed, 12, max_extent=40).graph, Options(patterns=()), 2)
+    ).summary
     kinds, stats = [step.kind for step in summary.steps], summary.stats
     assert kinds.count("kernel") + kinds.count("routine") == stats.kernels
     assert (kinds.count("copy"), kinds.count("host call")) == (stats.copies, stats.host_calls)
@@ -152,8 +154,8 @@ def test_a_module_with_open_shapes_needs_arguments():
     assert report(module, normal(7, 3))["steps"][0]["bytes_read"] == 7 * 3 * 4
     with pytest.raises(tw.ArgumentError, match="takes 1 argument"):
         tw.explain(module)
-    with pytest.raises(tw.ArgumentError, match="no option 'target'"):
-        tw.explain(module, target="cuda")
+    with pytest.raises(tw.ArgumentError, match="no option 'device'"):
+        tw.explain(module, device="cuda")
     with pytest.raises(tw.ArgumentError, match="not str"):
         tw.explain("model.mlir")
 

@@ -15,7 +15,14 @@ from tensorweld.cli.files import (
     write_output,
 )
 from tensorweld.cli.inputs import InputOption, ShapeOption
-from tensorweld.cli.reports import DonateOption, SpecializeOption, ThreadsOption, read_jobs, show
+from tensorweld.cli.reports import (
+    CompiledTargetOption,
+    DonateOption,
+    SpecializeOption,
+    ThreadsOption,
+    read_jobs,
+    show,
+)
 from tensorweld.errors import ArgumentError
 from tensorweld.ir.numerics import Numerics
 
@@ -38,20 +45,23 @@ def explain(
     shapes: ShapeOption = None,
     donate: DonateOption = None,
     specialize: SpecializeOption = None,
+    target: CompiledTargetOption = "cpu",
     threads: ThreadsOption = None,
     numerics: NumericsOption = Numerics.DEFAULT,
     function: FunctionOption = None,
 ) -> None:
     """Show a program's kernels, copies and memory, and why it was not fused further."""
     from tensorweld.diagnose import page, terminal  # --help need not load the compiler.
+    from tensorweld.diagnose.api import survey_of
     from tensorweld.diagnose.explanation import Explanation
-    from tensorweld.diagnose.survey import Survey
 
     if as_json and as_html:
         raise ArgumentError("choose one of --json and --html")
     suffix = output.suffix.lower() if output else ""
-    jobs = read_jobs(program, function, inputs, shapes, None, donate, specialize, threads, numerics)
-    summaries = [Survey(job).summary for _, job in jobs]
+    jobs = read_jobs(
+        program, function, inputs, shapes, None, donate, specialize, threads, numerics, target
+    )
+    summaries = [survey_of(job).summary for _, job in jobs]
     if as_json or (suffix == ".json" and not as_html):
         lines = (f"{Explanation(summary).json()}\n" for summary in summaries)
         write_output("".join(lines).encode(), output)

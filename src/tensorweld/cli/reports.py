@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from tensorweld.diagnose.jobs import Job
 
 ThreadsOption = Annotated[int | None, typer.Option(help="By default, one for each core.")]
+CompiledTargetOption = Annotated[str, typer.Option(help="cpu, opencl, cuda or hip.")]
 DonateOption = Annotated[
     list[str] | None, typer.Option(metavar="NAME", help="An argument that may be overwritten.")
 ]
@@ -41,6 +42,7 @@ def read_jobs(
     specialize: Sequence[str] | None,
     threads: int | None,
     numerics: Numerics,
+    target: str = "cpu",
 ) -> Iterator[tuple[Module, Job]]:
     """Without a seed the program will not be run, and arguments that no file gives are zeros."""
     from tensorweld.diagnose.jobs import module_job  # --help need not load the compiler.
@@ -56,6 +58,7 @@ def read_jobs(
             listed = visible(", ".join(made_up))
             print(f"random values (seed {seed}) for {listed}", file=sys.stderr)
         options = {
+            "target": target,
             "threads": threads,
             "numerics": numerics,
             "donate": [position_of(name, names) for name in donate or ()],

@@ -31,6 +31,12 @@ _SUFFIXES = {abi.Dialect.OPENCL: "cl", abi.Dialect.CUDA: "cu", abi.Dialect.HIP: 
 
 
 def lower(graph: Graph, options: Options, device: abi.DeviceProperties) -> abi.DeviceProgram:
+    lowered = generate(place(graph, options, device), graph, options.numerics, Shared(device))
+    note_stage(f"code.{_SUFFIXES[device.dialect]}", lowered.source)
+    return lowered
+
+
+def place(graph: Graph, options: Options, device: abi.DeviceProperties) -> Bufferized:
     offers, planner = offers_of(graph, options.donate), Planner(device, options.numerics)
     program = to_steps(simplify(graph, options), options.numerics, offers)
     note_stage("inlined", program)
@@ -38,9 +44,7 @@ def lower(graph: Graph, options: Options, device: abi.DeviceProperties) -> abi.D
     block = _in_launches(hoist_fixed(block).transform(stop_early), planner)
     note_stage("fused", program := Program(program.params, block))
     note_stage("placed", placed := bufferize(program, offers))
-    lowered = generate(placed, graph, options.numerics, device)
-    note_stage(f"code.{_SUFFIXES[device.dialect]}", lowered.source)
-    return lowered
+    return placed
 
 
 def _in_launches(block: Block, planner: Planner) -> Block:
@@ -49,9 +53,10 @@ def _in_launches(block: Block, planner: Planner) -> Block:
 
 
 def generate(
-    placed: Bufferized, graph: Graph, numerics: Numerics, device: abi.DeviceProperties
+    placed: Bufferized, graph: Graph, numerics: Numerics, shared: Shared
 ) -> abi.DeviceProgram:
-    shared, arena_bytes = Shared(device), place_slots(placed.slots, device.alignment, 0)
+    device = shared.source.device
+    arena_bytes = place_slots(placed.slots, device.alignment, 0)
     commands = CommandEmitter(shared, placed).commands(placed.main)
     setups, setup_bytes = _setups(shared, Planner(device, numerics), device.alignment)
     launches = sum(isinstance(command, abi.Launch) for command in abi.all_commands(commands))

@@ -5,12 +5,13 @@ from __future__ import annotations
 from typing import Any
 
 from tensorweld.compiler.module import Module
+from tensorweld.diagnose.cpu_survey import CpuSurvey
 from tensorweld.diagnose.explanation import Explanation
-from tensorweld.diagnose.jobs import function_job, module_job
+from tensorweld.diagnose.jobs import Job, function_job, module_job
 from tensorweld.diagnose.survey import Survey
 from tensorweld.errors import ArgumentError
 
-_OPTIONS = ("threads", "donate", "numerics", "patterns", "exclude", "specialize_argnums")
+_OPTIONS = ("target", "threads", "donate", "numerics", "patterns", "exclude", "specialize_argnums")
 
 
 def explain(program: Any, /, *args: Any, **kwargs: Any) -> Explanation:
@@ -28,4 +29,12 @@ def explain(program: Any, /, *args: Any, **kwargs: Any) -> Explanation:
     else:
         wanted = "a JAX function, or a Module from parse or load"
         raise ArgumentError(f"explain takes {wanted}, not {type(program).__name__}")
-    return Explanation(Survey(job).summary)
+    return Explanation(survey_of(job).summary)
+
+
+def survey_of(job: Job) -> Survey:
+    if job.target == "cpu":
+        return CpuSurvey(job)
+    from tensorweld.diagnose.device_survey import DeviceSurvey  # It loads the GPU lowering.
+
+    return DeviceSurvey(job)

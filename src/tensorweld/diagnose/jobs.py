@@ -31,6 +31,7 @@ class Job:
     param_names: Sequence[str] = ()
     may_quote: Callable[[str], bool] = lambda file: False
     """Locations in a program's text can name any file, and a report must not copy from those."""
+    target: str = "cpu"
 
 
 class _Called(Exception):
@@ -47,7 +48,9 @@ def _intercept(graph: Graph, options: Options, threads: int | None) -> Runner:
 
 def module_job(module: Module, arguments: Sequence[Any], options: Mapping[str, Any]) -> Job:
     """Without arguments, a dense program of fixed shapes is taken to be called on zeros."""
-    program = module.program
+    program, options = module.program, dict(options)
+    if (target := options.pop("target", "cpu")) == "reference":
+        raise ArgumentError("the target 'reference' is an interpreter: it has no kernels")
     if not arguments and not program.sparse_params and all(map(is_static, program.param_types)):
         if program.sparse_params:
             raise ArgumentError(
@@ -55,10 +58,12 @@ def module_job(module: Module, arguments: Sequence[Any], options: Mapping[str, A
             )
         arguments = [np.zeros(type_.shape, type_.dtype.numpy) for type_ in program.param_types]
     try:
-        compile_for(module, _intercept, questions_on=target_named("cpu"), **options)(*arguments)
+        compile_for(module, _intercept, questions_on=target_named(target), **options)(*arguments)
     except _Called as called:
         own_file = program.module.file.__eq__
-        return replace(called.job, param_names=program.param_names, may_quote=own_file)
+        return replace(
+            called.job, param_names=program.param_names, may_quote=own_file, target=target
+        )
     raise AssertionError("an executable did not run its code")
 
 
@@ -80,4 +85,5 @@ def function_job(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) 
         thread_count(settings.threads),
         param_names=program.param_names,
         may_quote=lambda file: True,
+        target=settings.target,
     )

@@ -68,7 +68,7 @@ class _Article:
             "Declined fusions": self._declined(),
             "Steps in detail": map(self._details, summary.steps),
         }
-        machine = f"compiled for {summary.cpu}, {wording.counted(summary.threads, 'thread')}"
+        machine = f"compiled for {wording.machine(summary.target, summary.cpu, summary.threads)}"
         filled = ((title, list(content)) for title, content in sections.items())
         return tag(
             "article",

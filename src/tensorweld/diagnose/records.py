@@ -30,6 +30,14 @@ class StageRecord:
     flops: int
 
 
+@dataclass(frozen=True)
+class LaunchRecord:
+    kernel: str
+    """Its name in the source, which starts with its algorithm."""
+    workgroups: int
+    threads: int
+
+
 @dataclass
 class StepRecord:
     """A kernel, routine, host call, copy, loop, branch or scalar code. Figures are for one run."""
@@ -56,6 +64,7 @@ class StepRecord:
     stages: list[StageRecord] = field(default_factory=list)
     reason: str = ""
     code: str = ""
+    launches: list[LaunchRecord] = field(default_factory=list)
 
     @property
     def nbytes(self) -> int:
@@ -120,3 +129,5 @@ class Summary:
     declined: list[Declined]
     not_reused: list[Remark]
     buffers: list[Buffer]
+    target: str = "cpu"
+    """For a GPU, `cpu` is the device's name and `threads` counts its compute units."""

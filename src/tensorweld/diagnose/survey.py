@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
-import math
+from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
-from tensorweld.backends.cpu.program import ProgramEmitter
-from tensorweld.compiler import pipeline
 from tensorweld.diagnose import work
 from tensorweld.diagnose.jobs import Job
 from tensorweld.diagnose.lifetimes import Lifetimes
@@ -25,18 +24,14 @@ from tensorweld.diagnose.sources import (
 from tensorweld.ir import ops
 from tensorweld.ir.collector import collector_paused
 from tensorweld.ir.index import Axis
-from tensorweld.ir.kernel import Stage
-from tensorweld.ir.remarks import listening
+from tensorweld.ir.remarks import Remarks
 from tensorweld.ir.scalars import Tensor
 from tensorweld.ir.step_printer import axis_names, format_kernel
-from tensorweld.ir.steps import Block, Branch, Call, Kernel, Loop, Step
-from tensorweld.memory.arena import place_slots
+from tensorweld.ir.steps import Allocate, Block, Branch, Call, Kernel, Loop, Step
+from tensorweld.memory.bufferize import Bufferized
 from tensorweld.memory.counts import is_scalar_code
 from tensorweld.memory.slots import Copy, Home, Slot, Swap
-from tensorweld.runtime.host import host_cpu
-from tensorweld.schedule.collapse import collapse
-from tensorweld.schedule.plan import plan_stage
-from tensorweld.schedule.tasks import on_first_tile
+from tensorweld.runtime.abi import Stats
 
 _PACKED = "it is an operand, packed in its reader's order"
 _PARTIAL = "it holds partial results of a reduction"
@@ -45,14 +40,25 @@ _AFTER_TASKS = "every task must have finished before its results are combined"
 _FAR_APART = "they are too far apart in the program"
 
 
-class Survey:
+class Built(NamedTuple):
+    """What a back end made of the program."""
+
+    placed: Bufferized
+    remarks: Remarks
+    processor: str
+    threads: int
+    stats: Stats
+    arena_bytes: int
+    scratch_bytes: int = 0
+
+
+class Survey(ABC):
     @collector_paused()
     def __init__(self, job: Job) -> None:
-        self._job, self._target = job, pipeline.target_of(None)
-        with listening() as self._remarks:
-            self.placed = placed = pipeline.place(job.graph, job.options)
-        emitter = ProgramEmitter(placed, place_slots(placed.slots), self._target)
-        self.native = pipeline.generate(emitter, job.graph, job.options)
+        self._job = job
+        built = self._build()
+        self._remarks = built.remarks
+        self.placed = placed = built.placed
         params = [slot.tensor for slot in placed.slots[: len(job.graph.main.params)]]
         self._name = TensorNames(dict(zip(params, job.param_names)))
         self.records: dict[Step, StepRecord] = {}
@@ -62,30 +68,44 @@ class Survey:
         self._steps: list[Step] = []
         self._outputs = _outputs(placed.main)
         self._block(placed.main, (), "")
-        stats, scratch = self.native.stats, job.threads * self.native.scratch_bytes
+        stats, scratch = built.stats, built.scratch_bytes
         self.summary = Summary(
             job.graph.name,
-            host_cpu().name,
-            job.threads,
+            built.processor,
+            built.threads,
             dataclasses.replace(stats, temp_bytes=stats.temp_bytes + scratch),
-            self._lifetimes.memory(self.native.arena_bytes, scratch),
+            self._lifetimes.memory(built.arena_bytes, scratch),
             list(self.records.values()),
             sorted(self._declined(), key=lambda declined: -declined.nbytes),
             [Remark(place_of(location), reason) for location, reason in placed.refusals],
             self._lifetimes.buffers(self._name, len(self._steps)),
+            job.target,
         )
+
+    @abstractmethod
+    def _build(self) -> Built: ...
+
+    @abstractmethod
+    def _schedule(self, kernel: Kernel, record: StepRecord) -> None: ...
+
+    @abstractmethod
+    def _lanes(self, kernel: Kernel, position: int) -> tuple[Sequence[Axis], int]:
+        """The axes of a stage that lanes share, and how many lanes there are."""
 
     def _block(self, block: Block, inside: tuple[int, ...], part: str) -> None:
         for step in block.steps:
             if isinstance(step, Swap):
                 moved = [self._writers.get(slot, (None, [])) for slot in step.sources]
                 self._writers.update(zip(step.destinations, moved))
-            elif isinstance(step, Kernel | Call | Copy | Loop | Branch):
+            elif not isinstance(step, Allocate):
                 self._steps.append(step)
                 self.records[step] = record = StepRecord(len(self._steps), "", "", inside, part)
                 self._step(step, record)
-                if is_scalar_code(step, self.placed):
+                if self._is_scalar_code(step):
                     record.kind, record.reason = "scalar code", ""
+
+    def _is_scalar_code(self, step: Step) -> bool:
+        return is_scalar_code(step, self.placed)
 
     def _step(self, step: Step, record: StepRecord) -> None:
         if isinstance(step, Copy):
@@ -145,9 +165,8 @@ class Survey:
         record.bytes_written = sum(written[tensor] for tensor in outputs)
         record.flops = sum(stage.flops for stage in record.stages)
         record.float_bits = work.float_bits(kernel)
-        record.tasks, record.threaded = math.prod(kernel.cuts.values()), kernel.is_threaded
-        record.tile = {f"s{n}": extent for n, extent in enumerate(kernel.tile)}
         record.code = format_kernel(kernel, self._name)
+        self._schedule(kernel, record)
 
     def _is_output(self, kernel: Kernel, tensor: Tensor) -> bool:
         """A kernel of one task keeps what passes between its stages in slots, not in scratch."""
@@ -159,17 +178,14 @@ class Survey:
 
     def _stage(self, kernel: Kernel, position: int) -> StageRecord:
         stage, names = kernel.stages[position], axis_names(kernel, position)
-        part, whole = on_first_tile(kernel, position)
-        merged = collapse(part)
-        plan = plan_stage(merged, self._target)
-        vector = [names[whole[axis]] for axis in _parts_of(plan.vector, merged, part)]
+        along, lanes = self._lanes(kernel, position)
         return StageRecord(
             tuple(self._name(write.tensor) for write in stage.writes),
             ("pack",) if stage.is_packing else op_names(stage.origins) or ("fill",),
             {names[axis]: axis.extent for axis in stage.axes},
             {names[axis]: axis.extent for axis in stage.over},
-            "*".join(vector),
-            min(plan.lanes, plan.vector.extent) if plan.vector else 1,
+            "*".join(names[axis] for axis in along),
+            lanes,
             work.flops(stage),
         )
 
@@ -239,15 +255,3 @@ def _outputs(main: Block) -> set[Tensor | Slot]:
         elif isinstance(step, Swap):
             found.update(step.sources)
     return found
-
-
-def _parts_of(axis: Axis | None, merged: Stage, stage: Stage) -> list[Axis]:
-    """The axes of the stage that became this axis of the collapsed one."""
-    remaining = iter((*stage.axes, *stage.over))
-    for candidate in (*merged.axes, *merged.over):
-        parts = [next(remaining)]
-        while math.prod(part.extent for part in parts) < candidate.extent:
-            parts.append(next(remaining))
-        if candidate is axis:
-            return parts
-    return []

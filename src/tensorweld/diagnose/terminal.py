@@ -66,7 +66,7 @@ def _sections(summary: Summary, stages: bool, code: bool) -> Iterator[Renderable
     parts = wording.memory_parts(summary.memory).items()
     memory = ", ".join(f"{name} {wording.size(nbytes)}" for name, nbytes in parts)
     yield plain(f"{summary.name}: {wording.headline(summary)}", "bold")
-    yield plain(f"for {summary.cpu}, {wording.counted(summary.threads, 'thread')}")
+    yield plain(f"for {wording.machine(summary.target, summary.cpu, summary.threads)}")
     yield plain(f"peak memory {wording.size(summary.memory.peak)}{': ' * bool(memory)}{memory}")
     if summary.steps:
         yield _steps(summary.steps, stages)

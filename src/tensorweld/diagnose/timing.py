@@ -11,10 +11,10 @@ import numpy as np
 
 from tensorweld.compiler import pipeline
 from tensorweld.diagnose import peaks
+from tensorweld.diagnose.cpu_survey import CpuSurvey
 from tensorweld.diagnose.jobs import Job
 from tensorweld.diagnose.records import StepRecord
 from tensorweld.diagnose.stopwatch import Stopwatch
-from tensorweld.diagnose.survey import Survey
 from tensorweld.ir.types import Array
 from tensorweld.runtime.abi import ALIGNMENT, Stats
 from tensorweld.runtime.host import available_cores
@@ -54,7 +54,9 @@ class Benchmark:
     stats: Stats
     time: Times
     peaks: dict[str, float]
+    """None are measured for a GPU."""
     steps: list[StepTime]
+    target: str = "cpu"
 
 
 def time_calls(
@@ -81,7 +83,7 @@ def _aligned(array: Array) -> Array:
 
 
 def benchmark(job: Job, seconds: float) -> Benchmark:
-    survey = Survey(job)
+    survey = CpuSurvey(job)
     pipeline.check_memory(survey.placed.slots, survey.native.arena_bytes)
     arrays = list(map(_aligned, job.arrays))
 

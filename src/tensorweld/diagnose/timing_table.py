@@ -48,12 +48,9 @@ def _sections(result: Benchmark, xla: XlaResult | None) -> Iterator[RenderableTy
     yield plain(f"{result.name}: {_times(result.time, result.stats.temp_bytes)}", "bold")
     if xla:
         ratio = f"{xla.time.median / result.time.median:.2f} times as long"
-        yield plain(f"XLA of jax {xla.version}: {_times(xla.time, xla.temp_bytes)}: {ratio}")
-    single, double, memory = (f"{peak / 1e9:.0f}" for peak in result.peaks.values())
-    yield plain(
-        f"peaks of {result.cpu} with {wording.counted(result.threads, 'thread')}: "
-        f"{single} GFLOP/s in f32, {double} in f64, {memory} GB/s to memory"
-    )
+        where = "" if result.target == "cpu" else f" on {xla.platform}"
+        yield plain(f"XLA of jax {xla.version}{where}: {_times(xla.time, xla.temp_bytes)}: {ratio}")
+    yield plain(_machine(result))
     rates = ">GFLOP/s", ">of peak", ">GB/s", ">of peak"
     steps = table("Steps", ">#", "ops", "source", ">runs", ">time", ">share", *rates)
     total = sum(timed.seconds or 0 for timed in result.steps if not timed.step.inside)
@@ -65,6 +62,17 @@ def _sections(result: Benchmark, xla: XlaResult | None) -> Iterator[RenderableTy
         yield steps
 
 
+def _machine(result: Benchmark) -> str:
+    if not result.peaks:
+        device = wording.machine(result.target, result.cpu, result.threads)
+        return f"{device}; a step's time includes its launch and the wait for it"
+    single, double, memory = (f"{peak / 1e9:.0f}" for peak in result.peaks.values())
+    return (
+        f"peaks of {result.cpu} with {wording.counted(result.threads, 'thread')}: "
+        f"{single} GFLOP/s in f32, {double} in f64, {memory} GB/s to memory"
+    )
+
+
 def _figures(timed: StepTime, total: float) -> Iterator[str]:
     yield "in line" if timed.seconds is None else wording.duration(timed.seconds)
     yield f"{timed.seconds / total:.0%}" if timed.seconds and total else ""
@@ -72,4 +80,4 @@ def _figures(timed: StepTime, total: float) -> Iterator[str]:
         (timed.flops_a_second, timed.of_flop_peak),
         (timed.bytes_a_second, timed.of_bandwidth_peak),
     ):
-        yield from (f"{rate / 1e9:.1f}", f"{share:.0%}") if rate else ("", "")
+        yield from (f"{rate / 1e9:.1f}", f"{share:.0%}" if share else "") if rate else ("", "")

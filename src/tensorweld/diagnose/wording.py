@@ -65,7 +65,17 @@ def places(sources: Sequence[Source]) -> str:
     return " ".join(files)
 
 
+def machine(target: str, name: str, threads: int) -> str:
+    if target == "cpu":
+        return f"{name}, {counted(threads, 'thread')}"
+    return f"{target} on {name}, {counted(threads, 'compute unit')}"
+
+
 def schedule(step: StepRecord) -> str:
+    if len(step.launches) > 1:
+        return counted(len(step.launches), "launch", "launches")
+    for launch in step.launches:
+        return f"{launch.kernel}: {counted(launch.workgroups, 'group')} of {launch.threads}"
     if step.tasks == 1:
         return "one task" if step.kind == "kernel" else ""
     tile = "x".join(map(str, step.tile.values()))

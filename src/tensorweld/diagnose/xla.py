@@ -1,4 +1,4 @@
-"""The same program on XLA:CPU, for comparison."""
+"""The same program on XLA, for comparison."""
 
 from __future__ import annotations
 
@@ -20,16 +20,22 @@ from tensorweld.errors import UnsupportedError
 from tensorweld.frontends.stablehlo.syntax import is_static
 from tensorweld.ir.types import Array
 
+_PLATFORMS = {"cuda": "cuda", "hip": "rocm"}
+"""XLA has no OpenCL back end, so that target is set beside XLA:CPU."""
+
 
 @dataclass(frozen=True)
 class XlaResult:
     version: str
     time: Times
     temp_bytes: int
+    platform: str
 
 
 @contextmanager
-def _compiled(module: Module, arguments: Sequence[Array]) -> Iterator[tuple[Any, Any]]:
+def _compiled(
+    module: Module, arguments: Sequence[Array], platform: str = "cpu"
+) -> Iterator[tuple[Any, Any]]:
     """XLA's executable and its device. What XLA refuses meanwhile becomes an error of ours."""
     model = module.program
     if model.format == "onnx":
@@ -38,7 +44,10 @@ def _compiled(module: Module, arguments: Sequence[Array]) -> Iterator[tuple[Any,
     main, types = module.program.main, module.program.param_types
     if module.program.sparse_params or not all(is_static(t) and not t.is_token for t in types):
         raise UnsupportedError(f"@{main.name}: XLA takes no open shapes, tokens or sparse tensors")
-    backend = get_backend("cpu")
+    try:
+        backend = get_backend(platform)
+    except RuntimeError:
+        raise UnsupportedError(f"this JAX has no {platform} back end to compare with") from None
     device = backend.devices()[0]
     try:
         with jax.enable_x64(True):
@@ -58,9 +67,12 @@ def run_on_xla(module: Module, arguments: Sequence[Any]) -> list[Array]:
         return list(map(np.asarray, results))
 
 
-def time_on_xla(module: Module, arguments: Sequence[Array], seconds: float) -> XlaResult:
+def time_on_xla(
+    module: Module, arguments: Sequence[Array], seconds: float, target: str = "cpu"
+) -> XlaResult:
     """XLA takes every core, whatever number of threads tensorweld was given."""
-    with _compiled(module, arguments) as (executable, device):
+    platform = _PLATFORMS.get(target, "cpu")
+    with _compiled(module, arguments, platform) as (executable, device):
         placed: list[jax.Array] = []
 
         def place() -> None:
@@ -72,4 +84,4 @@ def time_on_xla(module: Module, arguments: Sequence[Array], seconds: float) -> X
         execute = functools.partial(executable.execute, placed)
         times = time_calls(lambda: [x.block_until_ready() for x in execute()], seconds, place)
     temporaries = executable.get_compiled_memory_stats().temp_size_in_bytes
-    return XlaResult(jax.__version__, times, temporaries)
+    return XlaResult(jax.__version__, times, temporaries, platform)

@@ -106,6 +106,7 @@ def jit(
     /,
     *,
     backend: Literal["cpu", "xla"] | None = None,
+    target: str = "cpu",
     numerics: str = "default",
     threads: int | None = None,
     patterns: str | Iterable[str | Rule] | None = None,
@@ -118,6 +119,8 @@ def jit(
     Args:
         backend: "cpu", the default, runs native code. "xla" runs our rewrites and then XLA, on
             whatever device JAX has.
+        target: Where our own code runs: "cpu", "opencl", "cuda" or "hip". JAX's arrays stay on
+            the CPU, so a call copies them to a GPU and back.
         numerics: "default", "strict" or "fast".
         threads: How many native code may use. The default is TENSORWELD_THREADS, or every core.
         patterns: The rewrite rules to run, if not the default set.
@@ -128,6 +131,10 @@ def jit(
     """
     if backend not in (None, "cpu", "xla"):
         raise ArgumentError(f'backend must be "cpu" or "xla", not {backend!r}')
+    if target != "cpu":
+        from tensorweld.jax.on_device import check_target
+
+        check_target(target, backend)
     options = Options.checked(numerics, patterns, exclude)
     count = None if threads is None else thread_count(threads)
     automatic = isinstance(specialize_argnums, str) and specialize_argnums == "auto"
@@ -139,9 +146,10 @@ def jit(
         specialized = Selection.of(function, option, None if automatic else specialize_argnums)
         check_positions(function, option, specialized)
         name = getattr(function, "__name__", type(function).__name__)
-        settings = Settings(name, options, backend != "xla", count, automatic)
+        settings = Settings(name, options, backend != "xla", count, automatic, target)
         given = {
             "backend": backend,
+            "target": target,
             "numerics": numerics,
             "threads": count,
             "patterns": options.patterns,

@@ -7,6 +7,7 @@ from typing import Any
 
 from jax._src.interpreters import mlir
 
+from tensorweld.errors import UnsupportedError
 from tensorweld.ir.collector import collector_paused
 from tensorweld.jax.collectives import split_at_collectives
 from tensorweld.jax.inner_program import import_call, lower_as_plain_call
@@ -39,6 +40,15 @@ def _with_strictest_numerics(settings: Settings, jaxpr: Any) -> Settings:
     numerics = settings.options.numerics
     for eqn in all_equations(jaxpr):
         if eqn.primitive is weld_p:
+            _check_nesting(settings, eqn.params["settings"])
             inner = eqn.params["settings"].options.numerics
             numerics = inner if numerics.permits(inner) else numerics
     return replace(settings, options=replace(settings.options, numerics=numerics))
+
+
+def _check_nesting(outer: Settings, inner: Settings) -> None:
+    if inner.target not in ("cpu", outer.target):
+        raise UnsupportedError(
+            f"{inner.name} has the target {inner.target!r}, but would become part of {outer.name}: "
+            "give that the same target, or compile it with jax.jit"
+        )

@@ -27,7 +27,7 @@ _AFTER_INNERMOST_PLACE = re.compile(r'(?<=":)(\d+:\d+).*', re.DOTALL)
 
 class NativeSource:
     def __init__(self, program: InnerProgram, settings: Settings) -> None:
-        self._name = settings.name
+        self._name, self._target = settings.name, settings.target
         self._module, self._entry = program.module, program.entry
         self._constants, self._callbacks = program.constants, program.callbacks
         self._cache = ProgramCache(
@@ -51,6 +51,10 @@ class NativeSource:
 
     def compile(self, options: Options, values: Mapping[int, Array]) -> NativeProgram:
         """The program for these values of some of its parameters."""
+        if self._target != "cpu":
+            from tensorweld.jax.on_device import calling_device
+
+            return calling_device(self._graph(values), self._target, options)
         return self._cache.program(lambda: self._graph(values), options, repr(_spelled(values)))
 
     def _types(self) -> list[Any]:

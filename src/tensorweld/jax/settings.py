@@ -38,6 +38,7 @@ class Settings:
     """Whether our back end runs the program, and not XLA."""
     threads: int | None
     chooses_guards: bool
+    target: str = "cpu"
     log: StatsLog = field(default_factory=StatsLog)
 
     def __repr__(self) -> str:

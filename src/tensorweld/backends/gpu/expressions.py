@@ -35,6 +35,9 @@ class Source:
         """The name of a definition with this text around its name."""
         return self._names.setdefault((before, after), f"{stem}_{len(self._names)}")
 
+    def definition(self, name: str) -> str:
+        return next(f"{x} {name}{y}" for (x, y), own in self._names.items() if own == name)
+
     def type_name(self, dtype: DType) -> str:
         if dtype is F64 and not self.device.has_f64:
             raise UnsupportedError(

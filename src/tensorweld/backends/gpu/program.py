@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from tensorweld.analysis.loops import facts_of
@@ -32,6 +33,7 @@ class Shared:
         self.constants: list[abi.Constant] = []
         self.host_functions: list[ops.HostFunction] = []
         self.fixed: dict[Tensor, int] = {}
+        self.commands_of: dict[Step, abi.Commands] = defaultdict(tuple)
         self._printed: dict[tuple[str, tuple[int, ...]], Printed] = {}
 
     def new_place(self, storage: abi.Storage, position: int, nbytes: int) -> int:
@@ -74,7 +76,9 @@ class CommandEmitter:
         self._places: dict[Slot, int] = {}
 
     def commands(self, block: Block) -> abi.Commands:
-        return tuple(command for step in block.steps for command in self._step(step))
+        made = {step: tuple(self._step(step)) for step in block.steps}
+        self._shared.commands_of.update(made)
+        return tuple(command for step in block.steps for command in made[step])
 
     def _place(self, slot: Slot) -> int:
         if slot not in self._places:

@@ -15,8 +15,8 @@ from tensorweld.runtime.gpu.device import Allocation, Code, Device, Pointer
 from tensorweld.runtime.host_calls import call_on_arrays
 
 Action = Callable[[], object]
-Stopwatch = Callable[[abi.Launch, float], None]
-"""Is told how many seconds each launch took, from entering the queue until the queue was empty."""
+Stopwatch = Callable[[abi.Command, float], None]
+"""Is told how many seconds each command took, from an empty queue to an empty queue."""
 
 _QUEUED_COMMANDS = 4096
 """A counted loop waits after this many, which bounds the queue and lets an interrupt through."""
@@ -46,7 +46,10 @@ class Frame:
 
     def prepare(self, commands: abi.Commands, stopwatch: Stopwatch | None = None) -> list[Action]:
         """The commands as functions, with all worked out that can be before a call."""
-        return [self._action(command, stopwatch) for command in commands]
+        actions = [self._action(command, stopwatch) for command in commands]
+        if not stopwatch:
+            return actions
+        return [partial(self._timed, *pair, stopwatch) for pair in zip(actions, commands)]
 
     def run(self, actions: Iterable[Action]) -> None:
         while self._moved:
@@ -58,8 +61,7 @@ class Frame:
         inner = partial(self.prepare, stopwatch=stopwatch)
         match command:
             case abi.Launch():
-                launch = self._launcher.bind(command)
-                return partial(self._timed, launch, command, stopwatch) if stopwatch else launch
+                return self._launcher.bind(command)
             case abi.Transfer():
                 return partial(self._transfer, command)
             case abi.Exchange():
@@ -73,12 +75,12 @@ class Frame:
             case abi.CallHost():
                 return partial(self._call_host, command)
 
-    def _timed(self, action: Action, launch: abi.Launch, stopwatch: Stopwatch) -> None:
+    def _timed(self, action: Action, command: abi.Command, stopwatch: Stopwatch) -> None:
         self._device.synchronize()
         start = time.perf_counter()
         action()
         self._device.synchronize()
-        stopwatch(launch, time.perf_counter() - start)
+        stopwatch(command, time.perf_counter() - start)
 
     def _transfer(self, command: abi.Transfer) -> None:
         if nbytes := self._program.places[command.source].nbytes:

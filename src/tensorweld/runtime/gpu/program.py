@@ -56,8 +56,12 @@ class LoadedDeviceProgram:
         return self.run(arguments)
 
     def run(
-        self, arguments: Sequence[Argument], stopwatch: Stopwatch | None = None
+        self,
+        arguments: Sequence[Argument],
+        stopwatch: Stopwatch | None = None,
+        fetches: bool = True,
     ) -> tuple[Argument, ...]:
+        """Unless it `fetches` them it returns no results, so only the device's work takes time."""
         self._check(arguments)
         with self._turn, self.device.active():
             try:
@@ -66,7 +70,9 @@ class LoadedDeviceProgram:
                 call = self._new_call(Frame(self.device, self.program, self._code))
             held: dict[int, Allocation] = {}
             try:
-                return self._run(call, arguments, held, stopwatch)
+                self._run(call, arguments, held, stopwatch)
+                fetched = range(len(self.program.result_types) if fetches else 0)
+                return tuple(self._receive(at, held, arguments) for at in fetched)
             except BaseException:
                 with contextlib.suppress(Error):  # Nothing may be freed while kernels use it.
                     self.device.synchronize()
@@ -95,7 +101,7 @@ class LoadedDeviceProgram:
         arguments: Sequence[Argument],
         held: dict[int, Allocation],
         stopwatch: Stopwatch | None,
-    ) -> tuple[Argument, ...]:
+    ) -> None:
         """`held` gets the memory of each argument and result, and outlives the queue's work."""
         count, frame = len(arguments), call.frame
         sent = self._send(call, arguments, held)
@@ -110,8 +116,6 @@ class LoadedDeviceProgram:
         frame.run(frame.prepare(self.program.commands, stopwatch) if stopwatch else call.actions)
         self.device.synchronize()
         sent.clear()
-        results = range(len(self.program.result_types))
-        return tuple(self._receive(at, held[count + at], arguments) for at in results)
 
     def _send(
         self, call: _Call, arguments: Sequence[Argument], held: dict[int, Allocation]
@@ -139,9 +143,11 @@ class LoadedDeviceProgram:
             call.staged[position] = Allocation(self.device, nbytes, purpose)
         return call.staged[position]
 
-    def _receive(self, result: int, memory: Allocation, arguments: Sequence[Argument]) -> Argument:
+    def _receive(
+        self, result: int, held: dict[int, Allocation], arguments: Sequence[Argument]
+    ) -> Argument:
         type_, donor = self.program.result_types[result], self._donors.get(result)
-        shape, dtype = type_.shape, type_.dtype.numpy
+        memory, shape, dtype = held[len(arguments) + result], type_.shape, type_.dtype.numpy
         if donor is not None and isinstance(arguments[donor], DeviceArray):
             return DeviceArray(memory, shape, dtype)
         spare = None if donor is None else _spare_bytes(arguments, donor)

@@ -1,0 +1,68 @@
+"""A survey of a program for a GPU: its launches and their source."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from tensorweld.backends.gpu.grid import Algorithm, Grid
+from tensorweld.backends.gpu.program import Shared
+from tensorweld.backends.gpu.sorting import Sort
+from tensorweld.compiler import gpu_pipeline
+from tensorweld.diagnose.records import LaunchRecord, StepRecord
+from tensorweld.diagnose.sources import sources_of
+from tensorweld.diagnose.survey import Built, Survey
+from tensorweld.ir.index import Axis
+from tensorweld.ir.remarks import listening
+from tensorweld.ir.steps import Kernel, Step
+from tensorweld.runtime.gpu.abi import Dialect, Launch
+from tensorweld.runtime.gpu.devices import open_device
+
+
+class DeviceSurvey(Survey):
+    def _build(self) -> Built:
+        job, self.device = self._job, open_device(Dialect(self._job.target))
+        found = self.device.properties
+        with listening() as remarks:
+            placed = gpu_pipeline.place(job.graph, job.options, found)
+        self._shared = shared = Shared(found)
+        self.program = program = gpu_pipeline.generate(
+            placed, job.graph, job.options.numerics, shared
+        )
+        self.commands = shared.commands_of
+        return Built(
+            placed, remarks, found.name, found.compute_units, program.stats, program.arena_bytes
+        )
+
+    def _step(self, step: Step, record: StepRecord) -> None:
+        if isinstance(step, Sort):
+            record.kind, record.title = "routine", "sort"
+            record.sources = sources_of((), [step.location], self._job.may_quote)
+            self._access(step, record, step.keys)
+            record.bytes_read = record.bytes_written = sum(key.nbytes for key in step.keys)
+        else:
+            super()._step(step, record)
+        launches = self._launches(step)
+        record.launches = [
+            LaunchRecord(x.kernel, math.prod(x.groups), math.prod(x.workgroup)) for x in launches
+        ]
+        names = dict.fromkeys(launch.kernel for launch in launches)
+        texts = [record.code, *map(self._shared.source.definition, names)]
+        record.code = "\n\n".join(filter(None, texts))
+
+    def _launches(self, step: Step) -> list[Launch]:
+        return [command for command in self.commands[step] if isinstance(command, Launch)]
+
+    def _is_scalar_code(self, step: Step) -> bool:
+        """Even one number takes a launch, except in the test of a loop that the host counts."""
+        return isinstance(step, Kernel) and not self.commands[step]
+
+    def _schedule(self, kernel: Kernel, record: StepRecord) -> None:
+        record.tasks = sum(math.prod(launch.groups) for launch in self._launches(kernel)) or 1
+        record.threaded = True
+
+    def _lanes(self, kernel: Kernel, position: int) -> tuple[Sequence[Axis], int]:
+        assert isinstance(kernel, Grid)
+        plan, over = kernel.plans[position], kernel.stages[position].over
+        is_shared = over and plan.lanes > 1 and plan.algorithm != Algorithm.TILED
+        return (over, plan.lanes) if is_shared else ((), 1)

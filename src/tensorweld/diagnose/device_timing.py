@@ -1,0 +1,71 @@
+"""Times a program on a GPU, whole and launch by launch. Arguments and results stay there."""
+
+from __future__ import annotations
+
+import statistics
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+
+from tensorweld.diagnose.device_survey import DeviceSurvey
+from tensorweld.diagnose.jobs import Job
+from tensorweld.diagnose.records import StepRecord
+from tensorweld.diagnose.timing import Benchmark, StepTime, Times, time_calls
+from tensorweld.ir.types import Array
+from tensorweld.runtime.gpu.abi import Command
+from tensorweld.runtime.gpu.arrays import to_device
+from tensorweld.runtime.gpu.frames import Stopwatch
+from tensorweld.runtime.gpu.program import LoadedDeviceProgram
+
+
+def time_on_device(
+    program: LoadedDeviceProgram,
+    arrays: Sequence[Array],
+    seconds: float,
+    stopwatch: Stopwatch | None = None,
+    between: Callable[[], object] = lambda: None,
+) -> Times:
+    kept = [to_device(program.device, array) for array in arrays]
+
+    def restore() -> None:
+        """The program overwrites these, and each call must see the same values."""
+        between()
+        for _, param in program.program.aliases:
+            kept[param] = to_device(program.device, arrays[param])
+
+    return time_calls(lambda: program.run(kept, stopwatch, fetches=False), seconds, restore)
+
+
+def benchmark(job: Job, seconds: float) -> Benchmark:
+    survey = DeviceSurvey(job)
+    program = LoadedDeviceProgram(survey.device, survey.program)
+    whole = time_on_device(program, job.arrays, seconds)
+
+    # Equal commands may stand for different steps.
+    step_of = {id(x): step for step, commands in survey.commands.items() for x in commands}
+    calls: list[dict[object, float]] = [defaultdict(float)]
+    counts: Counter[int] = Counter()
+
+    def note(command: Command, taken: float) -> None:
+        calls[-1][step_of[id(command)]] += taken
+        counts[id(command)] += len(calls) == 1
+
+    time_on_device(program, job.arrays, seconds / 2, note, lambda: calls.append(defaultdict(float)))
+    steps = [
+        _rated(
+            record,
+            statistics.median(call[step] for call in calls[1:]),
+            max((counts[id(command)] for command in survey.commands[step]), default=0),
+        )
+        for step, record in survey.records.items()
+    ]
+    about = survey.summary
+    return Benchmark(
+        about.name, about.cpu, about.threads, about.stats, whole, {}, steps, job.target
+    )
+
+
+def _rated(step: StepRecord, seconds: float, runs: int) -> StepTime:
+    if not seconds or not step.nbytes:
+        return StepTime(step, runs, seconds)
+    flops, nbytes = step.flops * runs / seconds, step.nbytes * runs / seconds
+    return StepTime(step, runs, seconds, flops_a_second=flops, bytes_a_second=nbytes)

@@ -1,0 +1,144 @@
+"""The GPU targets as users reach them."""
+
+import json
+import os
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import tensorweld as tw
+from support.stand_in.libraries import stand_in
+from support.toolchains import need_module, need_opencl, oclgrind
+from tensorweld.cli.app import main
+
+X = np.linspace(-1, 1, 6 * 100, dtype=np.float32).reshape(6, 100)
+
+
+def normalized(x):
+    x = jax.lax.fori_loop(0, 3, lambda _, x: jnp.roll(x, 1, 1) + x, x)
+    return x / jnp.abs(x).sum(1, keepdims=True)
+
+
+@pytest.fixture(scope="module")
+def text():
+    return jax.jit(normalized).lower(X).as_text()
+
+
+@pytest.fixture(params=["opencl", "cuda", "hip"])
+def target(request):
+    if request.param == "opencl":
+        need_opencl()
+        yield request.param
+    else:
+        with stand_in(request.param):
+            yield request.param
+
+
+def test_a_module_compiles_and_runs(target, text):
+    executable = tw.compile(tw.parse(text), target)
+    assert_allclose(executable(X)[0], normalized(X), rtol=1e-5)
+    assert executable.stats.kernels > 0 and executable.stats.host_calls == 0
+
+
+def test_explain_and_bench_describe_launches(target, text, tmp_path):
+    (program := tmp_path / "program.mlir").write_text(text)
+
+    def report(*command):
+        with pytest.raises(SystemExit, match="0"):
+            main([*command, str(program), "--target", target, "-o", str(tmp_path / "out.json")])
+        return json.loads((tmp_path / "out.json").read_text())
+
+    explained, timed = report("explain"), report("bench", "--seconds", "0")
+    launched = [step for step in explained["steps"] if step["launches"]]
+    assert explained["target"] == timed["target"] == target
+    assert len(launched) == explained["stats"]["kernels"]
+    assert all(f" {step['launches'][0]['kernel']}(" in step["code"] for step in launched)
+    runs = {step["number"]: step["runs"] for step in timed["steps"] if step["seconds"]}
+    assert [runs[step["number"]] for step in launched] == [
+        3 if x["inside"] else 1 for x in launched
+    ]
+
+
+def test_jit_runs_on_the_device_with_callbacks_and_gradients():
+    device, seen = need_opencl(), []
+
+    def loss(x):
+        jax.debug.callback(lambda x: seen.append(float(x)), x[0, 0], ordered=True)
+        return (x * x).sum()
+
+    jitted = tw.jit(loss, target="opencl")
+    assert_allclose(jitted(X), (X * X).sum(), rtol=1e-5)
+    assert_allclose(jax.grad(jitted)(X), 2 * X, rtol=1e-6)
+    jax.effects_barrier()
+    assert seen == [-1, -1] and device.used_bytes >= X.nbytes
+    assert f"opencl on {device.properties.name}" in tw.explain(jitted, X).text()
+
+
+def test_jit_refuses_what_would_leave_the_device():
+    need_opencl()
+    with pytest.raises(tw.UnsupportedError, match="has the target 'opencl', but would become part"):
+        tw.jit(lambda x: tw.jit(jnp.sin, target="opencl")(x) + 1)(X)
+    with pytest.raises(tw.ArgumentError, match="not on the target 'opencl'"):
+        tw.jit(jnp.sin, target="opencl", backend="xla")
+    with pytest.raises(tw.ArgumentError, match="not 'reference'"):
+        tw.jit(jnp.sin, target="reference")
+
+
+_REFUSALS = """
+import sys, tensorweld as tw
+from tensorweld.compiler.targets import target_named
+sys.modules.update(dict.fromkeys(sys.argv[1:]))
+for target in ("opencl", "cuda", "hip"):
+    try:
+        target_named(target)
+    except tw.UnsupportedError as error:
+        print(error)
+"""
+
+
+def refusals(tmp_path, *hidden_packages):
+    hidden = {"CUDA_VISIBLE_DEVICES": "-1", "HIP_VISIBLE_DEVICES": "-1"}
+    hidden |= {"OCL_ICD_VENDORS": str(tmp_path), "PYTHONPATH": os.pathsep.join(sys.path)}
+    command = [sys.executable, "-c", _REFUSALS, *hidden_packages]
+    done = subprocess.run(command, env=os.environ | hidden, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout.splitlines()
+
+
+def test_a_missing_package_names_its_extra(tmp_path):
+    found = refusals(tmp_path, "pyopencl", "cuda.bindings", "hip")
+    assert [line.split("pip install ")[1].split()[0] for line in found] == [
+        "'.[opencl]'",
+        "'.[cuda]'",
+        "'.[hip]'",
+    ]
+
+
+def test_a_missing_driver_is_named(tmp_path):
+    for name, extra in (("pyopencl", "opencl"), ("cuda.bindings", "cuda"), ("hip", "hip")):
+        need_module(name, extra)
+    opencl, cuda, hip = refusals(tmp_path)
+    assert "no OpenCL device" in opencl and "NVIDIA GPU" in cuda and "AMD GPU" in hip
+
+
+_ON_OCLGRIND = """
+from support import device_programs as by_hand
+from tensorweld.runtime.gpu import abi, devices, program
+device = devices.open_device(abi.Dialect.OPENCL)
+racing = "KERNEL k(G float *x) { x[0] = AT; }"
+launch, places = abi.Launch("k", (1, 1, 1), (2, 1, 1), (0,)), [by_hand.argument(1)]
+made = by_hand.program(device, places, (launch,), kernels=racing)
+program.LoadedDeviceProgram(device, made)
+device.build = None
+print(program.LoadedDeviceProgram(device, made)(by_hand.X)[0][0] in (0, 1))
+"""
+
+
+def test_an_opencl_binary_is_cached_and_oclgrind_sees_its_race():
+    output, findings = oclgrind("-c", _ON_OCLGRIND)
+    assert output == "True\n" and "Write-write data race" in findings
