@@ -48,8 +48,7 @@ def place(graph: Graph, options: Options, device: abi.DeviceProperties) -> Buffe
 
 
 def _in_launches(block: Block, planner: Planner) -> Block:
-    block = share_axes(block.transform(planner.adapt)).transform(merge_siblings)
-    return block.transform(planner.plan)
+    return planner.plan(share_axes(block.transform(planner.adapt)).transform(merge_siblings))
 
 
 def generate(

@@ -61,8 +61,8 @@ class Grid(Kernel):
     """One for each stage."""
     part: Index = ZERO
     """An axis of a lone stage, each of whose points takes only its share of the terms."""
-    runs: tuple[Tensor, int] | None = None
-    """For a sorted scatter, its keys and their low bits that only number the updates."""
+    keys: Tensor | None = None
+    """For a sorted scatter, its keys."""
 
 
 def ceil_div(x: int, y: int) -> int:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
 from tensorweld.backends.gpu import scatters, schedules
 from tensorweld.backends.gpu.fusing import Fuser
@@ -19,13 +20,25 @@ from tensorweld.ir.kernel import Reduction, Stage, Write
 from tensorweld.ir.node import Value
 from tensorweld.ir.numerics import Numerics
 from tensorweld.ir.region import Region
-from tensorweld.ir.scalars import Load, Substitution, new_variable
-from tensorweld.ir.steps import Block, Call, Kernel, Step
+from tensorweld.ir.scalars import Load, Substitution, Tensor, new_variable
+from tensorweld.ir.steps import Block, Call, Kernel, Loop, Step
 from tensorweld.ir.types import F32, F64
 from tensorweld.runtime.gpu.abi import DeviceProperties
 
 _SHORT_SCATTER = 256
-_MASKED_FOR_A_THREAD = 4096
+_MASKED_FOR_A_THREAD = 1024
+
+
+@dataclass
+class _Place:
+    """A block that is being planned."""
+
+    invariant: set[Tensor] = field(default_factory=set)
+    """If it is a loop's body, the tensors that no trip changes."""
+    before: list[Step] = field(default_factory=list)
+    """What is to run once, ahead of that loop."""
+    sorted_keys: dict[tuple[Value, ...], Tensor] = field(default_factory=dict)
+    """Scatters with the same indices sort them once."""
 
 
 class Planner:
@@ -41,16 +54,22 @@ class Planner:
         )
         return Block(tuple(steps), block.results)
 
-    def plan(self, block: Block) -> Block:
-        steps = (x for step in self._fuser.regroup(block).steps for x in self._step(step))
+    def plan(self, block: Block, place: _Place | None = None) -> Block:
+        place = place or _Place()
+        steps = (x for step in self._fuser.regroup(block).steps for x in self._step(step, place))
         return Block(tuple(steps), block.results)
 
-    def _step(self, step: Step) -> Iterator[Step]:
-        if isinstance(step, Kernel):
+    def _step(self, step: Step, place: _Place) -> Iterator[Step]:
+        if isinstance(step, Loop):
+            body = self.plan(step.body, inside := _Place(set(step.uses)))
+            yield from inside.before
+            yield step.with_blocks([self.plan(step.test), body])
+        elif isinstance(step, Kernel):
             if len(step.stages) > 1 and (grid := self._fuser.schedule(step)):
                 yield grid
             else:
-                yield from (launch for stage in step.stages for launch in self._stage(stage))
+                for stage in step.stages:
+                    yield from self._scatter(stage, place) if stage.ordered else self._stage(stage)
         elif isinstance(step, Call) and isinstance(step.op, ops.ForeignCall):
             raise UnsupportedError(
                 f"{step.op.location}: this needs LAPACK's {step.op.function.name}, "
@@ -61,13 +80,10 @@ class Planner:
                 step.outputs, max(step.op.keys[0].shape[-1], 1), step.op.keep, self._device
             )
         else:
-            yield step
+            yield step.with_blocks([*map(self.plan, step.blocks)])
 
     def _stage(self, stage: Stage, asks: bool = True) -> Iterator[Step]:
         """The stages that an algorithm adds are not asked about: its schedule stands for all."""
-        if stage.ordered:
-            yield from self._scatter(stage)
-            return
         ways = (schedules.Reductions if stage.reductions else schedules.Maps)(stage, self._device)
         plan = ways.default()
         if asks:
@@ -86,20 +102,27 @@ class Planner:
             yield Grid((partial,), plans=(plan._replace(axis=axis),), part=part)
             yield from self._stage(final, asks=False)
 
-    def _scatter(self, stage: Stage) -> Iterator[Step]:
+    def _scatter(self, stage: Stage, place: _Place) -> Iterator[Step]:
         device, turns = self._device, volume(stage.ordered)
-        masked, sorted_ = scatters.as_masked(stage, self._numerics), scatters.as_sorted(stage)
-        effort = masked.points / schedules.filling(device) if masked else float("inf")
+        masked, keying = scatters.as_masked(stage, self._numerics), scatters.keying_stage(stage)
+        sorts_once = bool(
+            keying and place.invariant >= set(Kernel((keying,)).uses) and place.invariant
+        )
+        effort = masked.points / schedules.filling(device) if masked else math.inf
         is_short = turns <= _SHORT_SCATTER or 4 * stage.points >= turns * schedules.filling(device)
         # Each algorithm that can do it, best first, and whether it suits.
         offers = {Algorithm.ATOMIC: not device.is_cpu} if scatters.suits_atomics(stage) else {}
         offers[Algorithm.SERIAL] = is_short or device.is_cpu
-        if effort <= 16 * _MASKED_FOR_A_THREAD:
-            offers[Algorithm.MASKED] = effort <= _MASKED_FOR_A_THREAD
-        if sorted_:
+        if masked and effort <= 16 * _MASKED_FOR_A_THREAD:
+            has_long_runs = stage.points > _SHORT_SCATTER * volume(masked.axes)
+            offers[Algorithm.MASKED] = has_long_runs or (
+                effort <= _MASKED_FOR_A_THREAD and not sorts_once
+            )
+        if keying:
             offers[Algorithm.SORTED] = True
 
         def usual(algorithm: str) -> Plan:
+            algorithm = algorithm if algorithm in offers else Algorithm.SERIAL
             points = stage.points // (turns if algorithm == Algorithm.SERIAL else 1)
             return Plan(algorithm, schedules.threads_for(points, device))
 
@@ -109,13 +132,17 @@ class Planner:
         )
         if plan.algorithm == Algorithm.MASKED and masked:
             yield from self._stage(masked, asks=False)
-        elif plan.algorithm == Algorithm.SORTED and sorted_:
-            keying, applying, runs = sorted_
-            yield from self._stage(keying, asks=False)
-            yield Sort.of(runs[:1], runs[0].size, runs[0].size, device)
-            yield Grid((applying,), plans=(plan,), runs=runs)
+        elif plan.algorithm == Algorithm.SORTED and keying:
+            (write,), count = keying.writes, keying.points
+            if (same := (write.offset, write.value)) not in place.sorted_keys:
+                keys = place.sorted_keys[same] = replace(write.tensor, base=write.tensor)
+                sorting = [*self._stage(keying, asks=False), Sort.of((keys,), count, count, device)]
+                place.before += sorting if sorts_once else []
+                yield from [] if sorts_once else sorting
+            keys = place.sorted_keys[same]
+            yield Grid((scatters.in_key_order(stage, keys),), plans=(plan,), keys=keys)
         else:
-            yield Grid((stage,), plans=(plan if plan.algorithm in offers else default,))
+            yield Grid((stage,), plans=(plan,))
 
 
 def _in_singles(stage: Stage) -> Stage:

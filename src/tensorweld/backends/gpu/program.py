@@ -63,7 +63,7 @@ class Shared:
             elif plan.algorithm == Algorithm.TILED:
                 print_product(code, grid)
             else:
-                (print_runs if grid.runs else print_lone)(code, grid)
+                (print_runs if grid.keys else print_lone)(code, grid)
             stem = Algorithm.FUSED if len(grid.stages) > 1 else plan.algorithm
             self._printed[key] = code.finish(stem)
         return self._printed[key]

@@ -62,7 +62,7 @@ def as_masked(stage: Stage, numerics: Numerics) -> Stage | None:
     )
 
 
-def keyed_axes(stage: Stage) -> list[Axis]:
+def _keyed_axes(stage: Stage) -> list[Axis]:
     """All but those of the window, which an update has to itself once its start is known."""
     write = stage.writes[0]
     return [
@@ -72,40 +72,44 @@ def keyed_axes(stage: Stage) -> list[Axis]:
     ]
 
 
-def as_sorted(stage: Stage) -> tuple[Stage, Stage, tuple[Tensor, int]] | None:
-    """A stage that makes a key for each update, and one that applies them once those are sorted.
+def _number_bits(count: int) -> int:
+    return (count - 1).bit_length()
 
-    A key has the update's target above its number, so each target's updates end up in one run,
-    in their order. Dropped ones go last. The third result is `Grid.runs`.
+
+def keying_stage(stage: Stage) -> Stage | None:
+    """It makes a key for each update: its target, above its number.
+
+    Once the keys are sorted, each target's updates are one run, in their order. Dropped ones go last.
     """
-    write, keyed = stage.writes[0], keyed_axes(stage)
-    count = volume(keyed)
-    bits = (count - 1).bit_length()
+    write, keyed = stage.writes[0], _keyed_axes(stage)
+    bits = _number_bits(volume(keyed))
     if (needed := bits + write.tensor.size.bit_length()) >= 64:
         return None
     word = U32 if needed <= 32 else U64
-    window = tuple(axis for axis in stage.axes if axis not in keyed)
-    start = Substitution(dict.fromkeys(window, ZERO))(write.offset)
+    start = Substitution({axis: ZERO for axis in stage.axes if axis not in keyed})(write.offset)
     target = ops.where(write.guard, from_index(start, word), write.tensor.size)
     number = index.flatten(keyed, tuple(axis.extent for axis in keyed))
-    unsorted = Tensor((count,), word, stage.location)
-    key = Write(unsorted, number, target << bits | from_index(number, word))
-    keys, turn = Tensor((count,), word, stage.location, base=unsorted), index.new_axis(count)
-    update = clip(Position(Load(keys, turn) & (1 << bits) - 1), 0, count - 1)
-    applying = stage.substitute(
-        point_at(keyed, update), axes=(turn, *window), ordered=frozenset([turn])
-    )
-    return Stage(tuple(keyed), (key,), location=stage.location), applying, (keys, bits)
+    keys = Tensor((volume(keyed),), word, stage.location)
+    key = Write(keys, number, target << bits | from_index(number, word))
+    return Stage(tuple(keyed), (key,), location=stage.location)
+
+
+def in_key_order(stage: Stage, keys: Tensor) -> Stage:
+    keyed, turn = _keyed_axes(stage), index.new_axis(keys.size)
+    update = Position(Load(keys, turn) & (1 << _number_bits(keys.size)) - 1)
+    axes = turn, *(axis for axis in stage.axes if axis not in keyed)
+    point = point_at(keyed, clip(update, 0, keys.size - 1))
+    return stage.substitute(point, axes=axes, ordered=frozenset([turn]))
 
 
 def print_runs(code: Code, grid: Grid) -> None:
     """The thread at the head of each run applies all of it."""
-    assert grid.runs
-    (stage,), (keys, bits) = grid.stages, grid.runs
+    assert grid.keys
+    (stage,), keys = grid.stages, grid.keys
     turn, count, writes = stage.axes[0], keys.size, stage.writes
 
     def target(at: Index) -> Value:
-        return Load(keys, at) >> bits
+        return Load(keys, at) >> _number_bits(count)
 
     with each_row(code, stage.axes, Team.of(code, 1, 0)) as (point, guards):
         at = Substitution(point)

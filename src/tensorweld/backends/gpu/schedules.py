@@ -43,6 +43,8 @@ _BROADCAST_TILE = 8
 _SCANNED_BY_A_LANE = 4
 _LEAST_PRODUCT = 16
 _DEPTH = 16
+_TILES = (8, 8, 256), (8, 4, 256), (4, 4, 256), (4, 4, 64), (2, 2, 256), (2, 2, 64), (1, 1, 64)
+"""The rows and the columns that a thread takes, and the threads; from large to small."""
 
 
 def usual_threads(device: DeviceProperties, most: float = _THREADS) -> int:
@@ -201,7 +203,7 @@ class Reductions:
                 plan = plan._replace(algorithm=algorithm, lanes=lanes, width=_SCANNED_BY_A_LANE)
                 return plan._replace(parts=self._parts(plan))
             case Algorithm.TILED if self._sides:
-                return self._tiled(*self._registers(), usual_threads(self._device))
+                return self._usual_tile()
         return self._packed(Algorithm.LANE, 1)
 
     def _block(self, is_strided: bool) -> Plan:
@@ -294,13 +296,21 @@ class Reductions:
         sizes = map(volume, (*self._sides[1:], self._stage.over)) if self._sides else [0]
         return min(sizes) >= _LEAST_PRODUCT
 
-    def _registers(self) -> tuple[int, int]:
-        """A thread's tile: as large as leaves enough threads, and registers for them."""
+    def _usual_tile(self) -> Plan:
+        """The largest that fits in a thread's registers and leaves a tile for each compute unit."""
         totals = sum(x.dtype.itemsize for r in self._stage.reductions for x in r.totals) / 4
-        most = (16 if len(self._stage.term_nodes) > _LIGHT_NODES else 64) / max(totals, 1)
-        side = power_below(math.sqrt(min(self._outputs * 4 / filling(self._device), most)))
-        side = max(side, 2 if most >= 4 else 1)
-        return (min(side, 4),) * 2 if self._device.is_cpu else (side, side)
+        is_light = len(self._stage.term_nodes) <= _LIGHT_NODES and not self._device.is_cpu
+        for rows, tile, threads in _TILES:
+            plan = self._tiled(rows, tile, usual_threads(self._device, threads))
+            fits = plan.depth and rows * tile * totals <= (64 if is_light else 32)
+            if fits and self._tiles(plan) >= self._device.compute_units:
+                break
+        return plan
+
+    def _tiles(self, plan: Plan) -> int:
+        assert self._sides
+        sides = zip(map(volume, self._sides), (1, *tile_shape(plan)))
+        return math.prod(itertools.starmap(ceil_div, sides))
 
     def _tiled(self, rows: int, tile: int, threads: int, depth: int = _DEPTH) -> Plan:
         """Its depth is 0 if not even one term fits in local memory."""
@@ -314,17 +324,14 @@ class Reductions:
             bytes_for_a_term(self._stage, self._sides, plan), 1
         )
         depth = room and min(depth, power_below(room), power_above(self._terms))
-        groups = volume(self._sides.batch) * math.prod(
-            ceil_div(volume(side), n) for side, n in zip(self._sides[1:], tile_shape(plan))
-        )
-        parts = min(self._device.compute_units / groups, self._terms / (_DEPTH * _LEAST_IN_A_PART))
+        idle = self._device.compute_units / self._tiles(plan)
+        parts = min(idle, self._terms / (_DEPTH * _LEAST_IN_A_PART))
         return plan._replace(depth=depth, parts=power_below(parts) if self._stage.reorders else 1)
 
     def _tiled_candidates(self) -> Iterator[Plan]:
-        shapes = (4, 4), (8, 4), (8, 8), (2, 4), (2, 2), (4, 8), (1, 1)
-        sizes = dict.fromkeys(usual_threads(self._device, n) for n in (256, 64, 128))
-        for depth, threads, (rows, tile) in itertools.product((_DEPTH, 8, 32), sizes, shapes):
-            if (plan := self._tiled(rows, tile, threads, depth)).depth:
+        shapes = *_TILES, (8, 8, 64), (4, 8, 128), (8, 4, 128), (2, 4, 128)
+        for depth, (rows, tile, threads) in itertools.product((_DEPTH, 8, 32), shapes):
+            if (plan := self._tiled(rows, tile, usual_threads(self._device, threads), depth)).depth:
                 yield plan
 
 
