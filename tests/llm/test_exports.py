@@ -9,9 +9,10 @@ import pytest
 
 import tensorweld as tw
 from support.contrib import Draft, integers, normal
-from support.decoders import VOCABULARY, divergence, oracle_logits, write_export
+from support.decoders import CONFIG, VOCABULARY, divergence, oracle_logits, write_export
 
 IDS = integers(0, VOCABULARY, 90, dtype=int).tolist()
+OUTSIDE_LAYERS = 4  # kernels: the mask's sum, the embedding, the last norm and the logits
 PROMPT = 75  # a whole chunk, and one that is padded
 
 
@@ -24,7 +25,9 @@ def decoded_logits(model):
 
 @pytest.mark.parametrize("form", ["level0", "level4", "packed", "qdq"])
 def test_an_export_agrees_with_onnx_runtime(form, tmp_path):
-    logits = decoded_logits(tw.llm.load(write_export(tmp_path, form)))
+    model = tw.llm.load(write_export(tmp_path, form))
+    assert model.stats.kernels <= 7 * CONFIG["num_hidden_layers"] + OUTSIDE_LAYERS
+    logits = decoded_logits(model)
     expected = oracle_logits(IDS, "qdq" if form == "qdq" else "level0")[PROMPT - 1 :]
     if form in ("level0", "qdq"):
         np.testing.assert_allclose(logits, expected, atol=1e-4)

@@ -48,7 +48,7 @@ class _Settings:
         self.values, self.path = {k: v for k, v in values.items() if v is not None}, path
 
     def number(self, name: str, default: float | None = None) -> float:
-        value = self.values.get(name, default)
+        value: Any = self.values.get(name, default)
         if type(value) not in (int, float) or not 0 < value < math.inf:
             raise ParseError(f"{self.path}: {name} must be a positive number, not {value!r}")
         return float(value)

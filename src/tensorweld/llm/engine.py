@@ -10,8 +10,7 @@ from collections.abc import Iterator
 
 from tensorweld.compiler.cache import ProgramCache
 from tensorweld.compiler.options import Options
-from tensorweld.compiler.targets import TARGETS, Runner, build
-from tensorweld.errors import ArgumentError
+from tensorweld.compiler.targets import Runner, build, target_named
 from tensorweld.ir import ops
 from tensorweld.ir.collector import collector_paused
 from tensorweld.ir.module import Destination, Graph
@@ -25,11 +24,6 @@ from tensorweld.runtime.program import LoadedProgram
 
 _FIRST_CACHE = 3
 """The parameters before the caches are the ids, their start and the row whose logits are wanted."""
-
-
-def check_target(target: object) -> None:
-    if not isinstance(target, str) or target not in TARGETS:
-        raise ArgumentError(f"the target must be one of {list(TARGETS)}, not {target!r}")
 
 
 class Engine:
@@ -79,7 +73,7 @@ class Engine:
 
     def _compile(self, kind: Pass) -> LoadedProgram | Runner:
         if self._target != "cpu":
-            return build(self.graph(kind), TARGETS[self._target], Options(), self._threads)
+            return build(self.graph(kind), target_named(self._target), Options(), self._threads)
         weights = functools.partial(self._decoder.weight, capacity=self._capacity)
         cache = ProgramCache(self._decoder.source, weights=weights)
         native = cache.program(lambda: self.graph(kind), Options(), f"{kind} {self._capacity}")

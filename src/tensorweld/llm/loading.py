@@ -7,10 +7,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from tensorweld.compiler.targets import target_named
 from tensorweld.errors import ArgumentError
 from tensorweld.llm.architecture import read_architecture
 from tensorweld.llm.decoder import Decoder
-from tensorweld.llm.engine import Engine, check_target
+from tensorweld.llm.engine import Engine
 from tensorweld.llm.files import Progress, checkpoint_files, library, locate, read_settings
 from tensorweld.llm.model import Model
 from tensorweld.llm.sampling import whole_number
@@ -36,14 +37,14 @@ def load(
     """
     threads, report = thread_count(threads), progress or (lambda *_: None)
     context = None if context is None else whole_number(context, "context", 1)
-    check_target(target)
+    target_named(target)
     path = locate(model, report, read_architecture)
     folder = path if path.is_dir() else path.parent
     genai = _section(read_settings(folder / "genai_config.json"), "model")
     config = read_settings(folder / "config.json")
     decoder = _decoder(path, _section(genai, "decoder"), report)
-    limits = decoder.dimensions.positions, genai.get("context_length")
-    limits += (config.get("max_position_embeddings", config.get("n_positions")),)
+    trained = config.get("max_position_embeddings", config.get("n_positions"))
+    limits = decoder.dimensions.positions, genai.get("context_length"), trained
     most = min((n for n in limits if type(n) is int and n > 0), default=None)
     if context and most and context > most:
         raise ArgumentError(f"context is {context}, past the {most} positions that {model} has")

@@ -94,10 +94,10 @@ class Model:
             return stream.score(self._fitting(self._checked(ids), 0))
 
     @overload
-    def generate(self, prompt: str | Messages, *args: Any, **options: Any) -> Generation[str]: ...  # type: ignore[overload-overlap]
+    def generate(self, prompt: str | Messages, *args: Any, **options: Any) -> Generation[str]: ...
     @overload
     def generate(self, prompt: Iterable[int], *args: Any, **options: Any) -> Generation[int]: ...
-    def generate(  # type: ignore[misc]
+    def generate(
         self,
         prompt: Any,
         max_new_tokens: int = 128,

@@ -17,15 +17,19 @@ def whole_number(value: object, name: str, least: int) -> int:
     return int(value)
 
 
+def _is_number(value: object) -> bool:
+    return isinstance(value, Real)
+
+
 class Sampler:
     """Applies the temperature, then top-k, then top-p. A temperature of 0 takes the likeliest."""
 
     def __init__(
         self, temperature: float, top_k: int | None, top_p: float | None, seed: int | None
     ) -> None:
-        if not (isinstance(temperature, Real) and 0 <= temperature < math.inf):
+        if not (_is_number(temperature) and 0 <= temperature < math.inf):
             raise ArgumentError(f"temperature must be a number, 0 or more, not {temperature!r}")
-        if top_p is not None and not (isinstance(top_p, Real) and 0 < top_p <= 1):
+        if top_p is not None and not (_is_number(top_p) and 0 < top_p <= 1):
             raise ArgumentError(f"top_p must be above 0 and at most 1, not {top_p!r}")
         self._temperature, self._top_p = float(temperature), float(top_p or 1)
         self._top_k = 0 if top_k is None else whole_number(top_k, "top_k", 0)

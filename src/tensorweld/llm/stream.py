@@ -50,7 +50,7 @@ class Stream:
 
     def step(self, token: int) -> Array:
         self._ids[0] = token
-        return self._advance(Pass.DECODE, 1)[0]
+        return self._advance(Pass.DECODE, 1).ravel()
 
     def prefill(self, ids: Sequence[int]) -> Array:
         """The logits that follow the last of these tokens."""
@@ -59,7 +59,7 @@ class Stream:
             alone = int(self._dimensions.last_only)
         chunked = ids[: len(ids) - alone]
         for first in range(0, len(chunked), CHUNK):
-            logits = self._feed(Pass.PREFILL, chunked[first : first + CHUNK])[0]
+            logits = self._feed(Pass.PREFILL, chunked[first : first + CHUNK]).ravel()
         for token in ids[len(chunked) :]:
             logits = self.step(token)
         return logits
@@ -89,6 +89,7 @@ class Stream:
         """A call on buffers that are checked by no one, since they never change."""
         inputs, caches = (ids, self._start, self._row), self._caches
         if isinstance(program, Runner):
+            caches[:] = map(program.keep, caches)
             caches[:] = map(program.keep, caches)
 
             def run() -> Array:

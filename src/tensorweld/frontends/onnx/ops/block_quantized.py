@@ -118,7 +118,8 @@ def quantized_product(op: Op, x: Value, at: int, is_transposed: bool = False) ->
     """
     source, depth_axis = op.producer(at), int(is_transposed)
     if source and source.type == "Transpose" and op.input(at).rank == 2:
-        source, depth_axis = source.producer(0), source.get("perm", (1, 0))[depth_axis]
+        depth_axis = source.get("perm", (1, 0))[depth_axis]
+        source = source.producer(0)
     if not source or source.type != "DequantizeLinear" or source.node.domain not in ("", MICROSOFT):
         return None
     codes, scales, zeros = source.input(0), source.input(1), source.optional(2)
