@@ -103,7 +103,8 @@ class Folder:
         if count > _MOST_TRIPS or not all(map(_is_small, moving)):
             return None
         read = (*(x for node in moving for x in node.inputs), *values)
-        arrays: dict[Node, Any] = {x: self.known(x) for x in read if counter not in self.sources(x)}
+        fixed = [x for x in read if counter not in self.sources(x)]
+        arrays: dict[Node, Any] = dict(zip(fixed, map(self.known, fixed)))
         trips = []
         for trip in range(count):
             for node in moving:

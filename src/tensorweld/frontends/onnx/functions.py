@@ -5,10 +5,11 @@ from __future__ import annotations
 import functools
 from typing import TYPE_CHECKING
 
-from onnx import FunctionProto, NodeProto, TypeProto, defs, helper
+from onnx import FunctionProto, NodeProto, TypeProto, helper
 
 from tensorweld.frontends.onnx.items import Item
 from tensorweld.frontends.onnx.syntax import Body
+from tensorweld.frontends.onnx.table import Schema
 from tensorweld.frontends.onnx.tensors import element_code
 from tensorweld.ir.node import Value
 
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
     from tensorweld.frontends.onnx.op import Op
 
 
-def has_body(schema: defs.OpSchema | None) -> bool:
+def has_body(schema: Schema | None) -> bool:
     return schema is not None and (schema.has_function or schema.has_context_dependent_function)
 
 
@@ -46,7 +47,7 @@ def body_of(op: Op) -> Body:
 
 
 @functools.cache
-def _plain_body(schema: defs.OpSchema, version: int) -> Body:
+def _plain_body(schema: Schema, version: int) -> Body:
     return Body(FunctionProto.FromString(schema.get_function_with_opset_version(version)))
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from onnx import AttributeProto, FunctionProto, defs, helper
 
-from tensorweld.errors import Error, ParseError, ShapeError, UnsupportedError
+from tensorweld.errors import Error, LimitError, ParseError, ShapeError, UnsupportedError
 from tensorweld.frontends import limits
 from tensorweld.frontends.onnx import functions, table
 from tensorweld.frontends.onnx.folding import Folder
@@ -195,6 +195,10 @@ class Importer:
         except (LookupError, ValueError, TypeError, ArithmeticError) as error:
             given = ", ".join(str(getattr(item, "type", "-")) for item in op.items)
             raise ShapeError(f"its attributes and inputs ({given}) do not fit: {error}") from error
+        except MemoryError:
+            raise LimitError("working out its shapes takes more memory than there is") from None
+        for value in tensors_in(outputs):
+            limits.check_rank(value.rank, "its output")
         for at, name in enumerate(node.outputs):
             if name and at >= len(outputs):
                 if name in scope.body.last_reads:

@@ -17,7 +17,7 @@ from tensorweld.frontends.onnx.regions import closed
 from tensorweld.ir import ops
 from tensorweld.ir.node import Parameter, Value
 from tensorweld.ir.region import parameters
-from tensorweld.ir.types import BOOL, I64, TensorType, scalar_type
+from tensorweld.ir.types import I64, TensorType
 
 MOST_UNROLLED = 10_000
 _SPARE_BYTES = 1 << 24
@@ -54,9 +54,7 @@ class Loop:
     ) -> tuple[Value, tuple[Item, ...], list[Value]]:
         condition, *rest = self.op.sized(tuple(self.step(counter, given)))
         carries, rows = rest[: len(self.carries)], rest[len(self.carries) :]
-        is_flag = isinstance(condition, Value) and condition.type.with_shape(()) == scalar_type(
-            BOOL
-        )
+        is_flag = isinstance(condition, Value) and condition.dtype.is_bool
         self.op.require(is_flag, "the body's first output must be a boolean")
         self.op.require(all(isinstance(row, Value) for row in rows), "it can stack only tensors")
         return ops.reshape(condition, ()), tuple(carries), rows
@@ -83,9 +81,9 @@ class Loop:
             return list(with_leaves(self.carries, loop(self.limit, [])[2:]))
         room = None if self.limit is None else max(int(op.known(self.limit)), 0)
         is_exact = runs_out
-        if room is None or (
-            not runs_out and room * sum(r.type.nbytes for r in rows) > _SPARE_BYTES
-        ):
+        row_bytes = sum(row.type.nbytes for row in rows)
+        if room is None or (not runs_out and room * row_bytes > _SPARE_BYTES):
+            # The loop runs once without its rows, to count them.
             room, is_exact = int(op.known(loop(self.limit, [])[0])), True
         stacks = [ops.full((room, *row.shape), 0, row.dtype) for row in rows]
         if room == 0:

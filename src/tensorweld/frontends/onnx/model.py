@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, EncodeError
 from onnx import ModelProto, TensorProto
 
-from tensorweld.errors import ArgumentError, Error, ParseError
+from tensorweld.errors import ArgumentError, Error, LimitError, ParseError
 from tensorweld.frontends.onnx import tensors, wire
 from tensorweld.frontends.onnx.syntax import domain_of, initializers_of, opsets_of
 from tensorweld.frontends.onnx.tensors import Stored
@@ -54,7 +54,11 @@ class Model:
 
     @staticmethod
     def parse(source: bytes | ModelProto, file: str = "<input>") -> Model:
-        data = source.SerializeToString() if isinstance(source, ModelProto) else source
+        try:
+            data = source.SerializeToString() if isinstance(source, ModelProto) else source
+        except (EncodeError, ValueError):
+            problem = "a ModelProto is past protobuf's limit of 2 GiB: pass the model's path"
+            raise LimitError(f"{file}: {problem}") from None
         return Model(io.BytesIO(data), file)
 
     @property
@@ -79,7 +83,7 @@ class Model:
         wire.check_not_lfs_pointer(stream.read(256), "the model file")
         try:
             data, spans = wire.without_weights(stream, stream.seek(0, os.SEEK_END))
-            proto = ModelProto.FromString(data)
+            proto: ModelProto = ModelProto.FromString(data)
         except (ValueError, DecodeError) as error:
             raise ParseError(f"not a whole ONNX model: {error}") from None
         if not proto.HasField("graph") or not proto.opset_import:

@@ -68,7 +68,7 @@ class Body:
         self.last_reads = reads | dict.fromkeys(self.outputs, len(self.nodes))
         """For each name that is read, the position of the last node to do so."""
         own = {*self.inputs, *self.initializers, *(name for n in self.nodes for name in n.outputs)}
-        self.free = [name for name in self.last_reads if name not in own]
+        self.free: list[str] = [name for name in self.last_reads if name not in own]
         """The names that it takes from the graphs around it."""
 
     def walk(self) -> Iterator[Node]:

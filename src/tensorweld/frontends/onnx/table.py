@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 from onnx import defs
 
@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 
 OLDEST_OPSET, NEWEST_OPSET = 7, 29
 
+Schema: TypeAlias = Any
+"""A `defs.OpSchema`, most of which its stubs leave out."""
 Handler: TypeAlias = "Callable[[Op], Item | list[Item] | Sequence[Item]]"
 """Returns the node's outputs as a list or tuple, or its only one. Unwanted ones may be None."""
 _H = TypeVar("_H", bound=Handler)
@@ -44,7 +46,7 @@ def handler_for(domain: str, op_type: str, opset: int) -> Handler | None:
 
 
 @functools.cache
-def schema_for(domain: str, op_type: str, opset: int) -> defs.OpSchema | None:
+def schema_for(domain: str, op_type: str, opset: int) -> Schema | None:
     try:
         return defs.get_schema(op_type, opset, domain)
     except (defs.SchemaError, TypeError):
@@ -52,6 +54,6 @@ def schema_for(domain: str, op_type: str, opset: int) -> defs.OpSchema | None:
 
 
 @functools.cache
-def attributes_of(schema: defs.OpSchema) -> dict[str, defs.OpSchema.Attribute]:
+def attributes_of(schema: Schema) -> dict[str, Any]:
     """Each read of a schema's own property copies them all."""
     return dict(schema.attributes)

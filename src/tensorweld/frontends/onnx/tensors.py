@@ -22,7 +22,7 @@ _NAMES = {
     **{f"INT{bits}": f"i{bits}" for bits in (2, 4, 8, 16, 32, 64)},
     **{f"UINT{bits}": f"ui{bits}" for bits in (2, 4, 8, 16, 32, 64)},
 }  # fmt: skip
-_ONNX_NAMES = {code: name for name, code in TensorProto.DataType.items()}
+_ONNX_NAMES: dict[int, str] = {code: name for name, code in TensorProto.DataType.items()}
 _DTYPES = {code: DTYPES[_NAMES[name]] for code, name in _ONNX_NAMES.items() if name in _NAMES}
 _CODES = {dtype: code for code, dtype in _DTYPES.items()}
 
@@ -59,7 +59,7 @@ class Stored(NamedTuple):
             return self.data
         bits = self.type.dtype.bits
         fields = self.data[:, None] >> np.arange(0, 8, bits, dtype=np.uint8) & 2**bits - 1
-        flat = fields.reshape(-1)[: self.type.size]
+        flat: Array = fields.reshape(-1)[: self.type.size]
         return flat.view(self.type.dtype.numpy).reshape(self.type.shape)
 
     def value(self, name: str) -> Value:

@@ -93,7 +93,8 @@ def _moving_slice(op: Op) -> Value | None:
         return None
     x, places = op.input(0), ops.convert(op.input(1), I64)
     axes, _, _, steps = _axes_and_steps(op, trips[0][0].tolist(), [])
-    sizes, starts = list(x.shape), [ops.scalar(0, I64)] * x.rank
+    sizes = list(x.shape)
+    starts: list[Value] = [ops.scalar(0, I64)] * x.rank
     for at, axis in enumerate(axes):
         spans = [(int(first[at]), int(end[at])) for first, end in trips]
         taken = [_taken(x.shape[axis], *span, 1) for span in spans]
