@@ -15,6 +15,7 @@ from tensorweld.cli.generate import generate
 from tensorweld.cli.opt import opt
 from tensorweld.cli.patterns import patterns
 from tensorweld.cli.run import run
+from tensorweld.cli.tune import tune
 from tensorweld.cli.verify import verify
 from tensorweld.errors import Error
 from tensorweld.version import __version__
@@ -33,6 +34,7 @@ app.command()(run)
 app.command()(explain)
 app.command()(verify)
 app.command()(bench)
+app.command()(tune)
 app.command()(generate)
 app.command()(cache)
 

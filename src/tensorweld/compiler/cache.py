@@ -5,6 +5,7 @@ Not even their modules are imported, which takes longer than most compiles.
 
 from __future__ import annotations
 
+import functools
 import json
 import sys
 from collections.abc import Callable, Sequence
@@ -18,6 +19,8 @@ from tensorweld.runtime.abi import NativeProgram
 from tensorweld.runtime.cache import ObjectCache
 from tensorweld.runtime.llvm import compile_objects
 from tensorweld.runtime.provenance import cache_key, remember, remembered
+from tensorweld.schedule.choices import has_chooser
+from tensorweld.tuning.verdicts import CPU, Verdicts
 
 if TYPE_CHECKING:
     from tensorweld.ir.module import Graph
@@ -44,14 +47,18 @@ class ProgramCache:
 
     def program(self, graph: Callable[[], Graph], options: Options, variant: str) -> NativeProgram:
         """`variant` tells the graphs that are made from this source apart."""
-        if _runs_users_rules(options):
-            return _compile(graph(), options)
+        if _runs_users_rules(options) or has_chooser():
+            return _uncached(graph(), options)
         disk, key = ObjectCache.default(), cache_key(self._key, repr(options), variant)
-        if (data := disk.get(key)) is not None:
+        graph, verdicts = functools.cache(graph), Verdicts(CPU)
+        if options.tuning and verdicts.is_due(key, options.tuning.seconds):
+            _tune(graph(), options, verdicts)
+            verdicts.note_tuned(key, options.tuning.seconds)
+        if (found := verdicts.key_of_code(key)) and (data := disk.get(found)) is not None:
             return stored.from_bytes(data, self._callbacks, self._weights)
-        program = _compile(graph(), options)
+        program = _compile(graph(), options, verdicts)
         if data := stored.to_bytes(program, disk.shard_bytes):
-            remember(key, data)
+            remember(verdicts.key_for_new_code(key), data)
         return program
 
 
@@ -62,20 +69,34 @@ def compile_graph(graph: Graph, options: Options) -> NativeProgram:
 
     source = digest(graph, ObjectCache.default().shard_bytes)
     if source is None:
-        return _compile(graph, options)
+        return _uncached(graph, options)
     weights = {x.name: x.literal.array for x in graph.main.all_nodes() if isinstance(x, Weight)}
     return ProgramCache(source, weights=weights.__getitem__).program(lambda: graph, options, "")
 
 
+def _uncached(graph: Graph, options: Options) -> NativeProgram:
+    verdicts = Verdicts(CPU)
+    if options.tuning:
+        _tune(graph, options, verdicts)
+    return _compile(graph, options, verdicts)
+
+
+def _tune(graph: Graph, options: Options, verdicts: Verdicts) -> None:
+    from tensorweld.compiler.tuning import CpuBackend, tune_graph
+
+    tune_graph(graph, options, CpuBackend(options), verdicts)
+
+
 @collector_paused()
-def _compile(graph: Graph, options: Options) -> NativeProgram:
+def _compile(graph: Graph, options: Options, verdicts: Verdicts) -> NativeProgram:
     from tensorweld.compiler import pipeline
 
     def compiled(program: NativeProgram) -> NativeProgram:
         makers = tuple(map(compiled, program.makers))
         return replace(program, objects=compile_objects(program.llvm), makers=makers)
 
-    return compiled(pipeline.lower(graph, options))
+    with verdicts.in_force():
+        return compiled(pipeline.lower(graph, options))
 
 
 def _runs_users_rules(options: Options) -> bool:

@@ -23,6 +23,7 @@ from tensorweld.ir.types import Array, Shape
 from tensorweld.runtime.abi import Stats
 from tensorweld.runtime.forks import no_fork
 from tensorweld.runtime.host import thread_count
+from tensorweld.tuning.requests import Request, requested
 
 if TYPE_CHECKING:
     from tensorweld.frontends.linalg.program import Program as LinalgProgram
@@ -143,7 +144,7 @@ def compile(
     target: str = "cpu",
     threads: int | None = None,
     donate: int | Iterable[int] = (),
-    tune: bool = False,
+    tune: bool | float = False,
     *,
     numerics: str = "default",
     patterns: str | Iterable[str] | None = None,
@@ -156,17 +157,18 @@ def compile(
     The target "reference" runs it on the NumPy interpreter instead, with no rewrites. The program
     may overwrite the arguments in `donate`. It is compiled again for each new value of those in
     `specialize_argnums`, a few times at most; further values share general code. `checked`
-    tests every load and store, and raises `CheckError` on one that is not sound.
+    tests every load and store, and raises `CheckError` on one that is not sound. With `tune`, which
+    may be a number of seconds, schedules are first measured, and the best are remembered.
     """
     if not isinstance(module, Module):
         raise ArgumentError(
             f"compile takes a Module from parse or load, not {type(module).__name__}"
         )
     chosen = target_named(target, checked)
-    if tune:
-        raise UnsupportedError("this version cannot tune: its schedules come from heuristics")
+    if (tuning := requested(tune, threads)) and target == "reference":
+        raise ArgumentError("the target 'reference' is an interpreter: it has no schedules to tune")
     choices = threads, donate, numerics, patterns, exclude, specialize_argnums
-    return compile_for(module, chosen, *choices)
+    return compile_for(module, chosen, *choices, tuning=tuning)
 
 
 def compile_for(
@@ -179,11 +181,13 @@ def compile_for(
     exclude: str | Iterable[str] = (),
     specialize_argnums: int | Iterable[int] | Literal["auto"] = (),
     questions_on: Target | None = None,
+    tuning: Request | None = None,
 ) -> Executable:
     """With `questions_on`, that target finds the shapes that depend on data, and `target` gets the
     whole program as one graph."""
     count = len(module.program.param_types)
     options = Options.checked(numerics, patterns, exclude, _positions(donate, count, "donate"))
+    options = replace(options, tuning=tuning)
     is_auto = isinstance(specialize_argnums, str) and specialize_argnums == "auto"
     guards: Guards = (
         "auto" if is_auto else _positions(specialize_argnums, count, "specialize_argnums")
@@ -196,7 +200,7 @@ def compile_for(
 
         if (options.donate or guards) and any(port.wrappers for port in module.program.inputs):
             raise UnsupportedError("donate and specialize_argnums need inputs that are all tensors")
-        kept = replace(options, donate=())
+        kept = replace(options, donate=(), tuning=None)
         ask = functools.partial(compile_, target=questions_on or target, options=kept)
         return ModelExecutable(module.program, guards, compile_, ask, questions_on is None)
     if module.program.format == "stablehlo":

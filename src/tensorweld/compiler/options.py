@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from tensorweld.errors import ArgumentError
@@ -11,6 +11,7 @@ from tensorweld.ir.numerics import Numerics
 
 if TYPE_CHECKING:
     from tensorweld.rewrites.rule import Rule
+    from tensorweld.tuning.requests import Request
 
 MAX_VARIANTS = 8
 """How many values of its specialized arguments a program is compiled for, before general code."""
@@ -26,6 +27,8 @@ class Options:
     exclude: tuple[str, ...] = ()
     checks_memory: bool = False
     """Checked mode: every load and store is tested before it is made."""
+    tuning: Request | None = field(default=None, repr=False, compare=False)
+    """Set to look for verdicts first. The code depends on those, and not on this."""
 
     @staticmethod
     def checked(

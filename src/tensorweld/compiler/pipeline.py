@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from tensorweld.backends.cpu.program import ProgramEmitter
 from tensorweld.compiler.options import Options
@@ -18,21 +18,23 @@ from tensorweld.ir.module import Graph
 from tensorweld.ir.numerics import Numerics
 from tensorweld.ir.region import Region
 from tensorweld.ir.scalars import Tensor
-from tensorweld.ir.steps import Block, Program
+from tensorweld.ir.steps import Program
 from tensorweld.ir.types import TensorType
 from tensorweld.legalize import legalize
 from tensorweld.memory.arena import place_slots
 from tensorweld.memory.bufferize import Bufferized, bufferize
 from tensorweld.memory.counts import count
-from tensorweld.memory.offers import offers_of
+from tensorweld.memory.offers import Offer, offers_of
 from tensorweld.memory.slots import Home, Slot
 from tensorweld.rewrites import optimize_graph
 from tensorweld.runtime.abi import Fixed, NativeProgram, Prepared
 from tensorweld.runtime.host import Cpu, host_cpu, memory_bytes
+from tensorweld.schedule.choices import choosing
 from tensorweld.schedule.guests import host_guests
 from tensorweld.schedule.packing import pack_operands
 from tensorweld.schedule.target import ByteDots, Target
 from tensorweld.schedule.tiling import tile_kernels
+from tensorweld.tuning.verdicts import CPU, Verdicts
 
 
 def lower(graph: Graph, options: Options, cpu: Cpu | None = None) -> NativeProgram:
@@ -64,11 +66,9 @@ def _generate(
     fixed = FixedTensors(x for x in emitter.linked if isinstance(x, Tensor))
 
     def generate_maker(maker: Program) -> NativeProgram:
-        block = _tiled(share_axes(maker.main), emitter.target)
-        placed = bufferize(Program(maker.params, block), {})
-        own = type(emitter)(placed, place_slots(placed.slots), emitter.target)
-        *params, result = (TensorType(x.shape, x.dtype) for x in maker.params + maker.main.results)
-        return _generate(own, params, [result], numerics)
+        with choosing(lambda choice: None):  # It runs once, so no verdict is about it.
+            kernels = tiled(Program(maker.params, share_axes(maker.main)), emitter.target)
+        return native_program(kernels, {}, emitter.target, numerics, type(emitter))
 
     def describe(x: Tensor) -> Fixed | Prepared:
         return Prepared(*fixed.recipes[x]) if x.contents is None else Fixed(x.contents, x.name)
@@ -133,17 +133,41 @@ def to_kernels(
 ) -> Program:
     program = to_steps(main, numerics, writable)
     note_stage("inlined", program)
+    with Verdicts(CPU).in_force():
+        return schedule(program, target)
+
+
+def schedule(program: Program, target: Target) -> Program:
+    """From kernels of one stage each to fused and tiled ones."""
     block = hoist_fixed(program.main.transform(readers_first)).transform(stop_early)
     block = hoist_fixed(pack_operands(block, target))
     note_stage("packed", Program(program.params, block))
     block = share_axes(block).transform(merge_siblings)
-    note_stage("fused", Program(program.params, block))
-    note_stage("tiled", program := Program(program.params, _tiled(block, target)))
+    note_stage("fused", program := Program(program.params, block))
+    note_stage("tiled", program := tiled(program, target))
     return program
 
 
-def _tiled(block: Block, target: Target) -> Block:
-    return block.transform(lambda x: host_guests(tile_kernels(x, target), target))
+def tiled(program: Program, target: Target) -> Program:
+    block = program.main.transform(lambda x: host_guests(tile_kernels(x, target), target))
+    return Program(program.params, block)
+
+
+def native_program(
+    program: Program,
+    offers: Mapping[int, Offer],
+    target: Target,
+    numerics: Numerics,
+    emit: type[ProgramEmitter] = ProgramEmitter,
+) -> NativeProgram:
+    """For tiled kernels that stand for no graph."""
+    placed = bufferize(program, offers)
+    params, results = (
+        [TensorType(x.shape, x.dtype) for x in tensors]
+        for tensors in (program.params, program.main.results)
+    )
+    emitter = emit(placed, place_slots(placed.slots), target)
+    return _generate(emitter, params, results, numerics)
 
 
 def check_memory(slots: Sequence[Slot], arena_bytes: int) -> None:

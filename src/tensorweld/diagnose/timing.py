@@ -16,9 +16,9 @@ from tensorweld.diagnose.jobs import Job
 from tensorweld.diagnose.records import StepRecord
 from tensorweld.diagnose.stopwatch import Stopwatch
 from tensorweld.ir.types import Array
-from tensorweld.runtime.abi import ALIGNMENT, Stats
+from tensorweld.runtime.abi import Stats
 from tensorweld.runtime.host import available_cores
-from tensorweld.runtime.program import LoadedProgram
+from tensorweld.runtime.program import LoadedProgram, aligned_copy
 
 _FEWEST_RUNS, _MOST_RUNS = 3, 100_000
 _MOST_READINGS = 1000
@@ -74,18 +74,10 @@ def time_calls(
     return Times(statistics.median(times), min(times), len(times))
 
 
-def _aligned(array: Array) -> Array:
-    """A copy, placed as JAX would place it."""
-    memory = np.empty(array.nbytes + ALIGNMENT, np.uint8)
-    copy: Array = np.ndarray(array.shape, array.dtype, memory, -memory.ctypes.data % ALIGNMENT)
-    copy[...] = array
-    return copy
-
-
 def benchmark(job: Job, seconds: float) -> Benchmark:
     survey = CpuSurvey(job)
     pipeline.check_memory(survey.placed.slots, survey.native.arena_bytes)
-    arrays = list(map(_aligned, job.arrays))
+    arrays = list(map(aligned_copy, job.arrays))
 
     def restore() -> None:
         """The program overwrites these, and each call must see the same values."""

@@ -82,6 +82,8 @@ class Knobs(NamedTuple):
     """1 packs no operand of a product, and 2 + n packs along the nth best axis."""
     row_panels: int = 0
     """1 leaves the rows of a packed product where they are, and 2 packs them too."""
+    ahead: int = 0
+    """How many bytes ahead a stream of weights is fetched. A negative number fetches none."""
 
 
 UNTUNED = Knobs()

@@ -6,6 +6,7 @@ import functools
 import sys
 import types
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal, overload
 
 import jax
@@ -26,6 +27,7 @@ from tensorweld.jax.staging import Stager
 from tensorweld.jax.tracing import TracedCall, traced_call
 from tensorweld.runtime.abi import Stats
 from tensorweld.runtime.host import thread_count
+from tensorweld.tuning.requests import requested
 
 if TYPE_CHECKING:
     from tensorweld.rewrites.rule import Rule
@@ -112,6 +114,7 @@ def jit(
     patterns: str | Iterable[str | Rule] | None = None,
     exclude: str | Iterable[str] = (),
     specialize_argnums: int | Iterable[int] | Literal["auto"] | None = "auto",
+    tune: bool | float = False,
     **jit_options: Any,
 ) -> Jitted | Callable[[Callable[..., Any]], Jitted]:
     """Compile a JAX function. Without one, return a decorator that does.
@@ -127,6 +130,7 @@ def jit(
         exclude: Rewrite rules not to run.
         specialize_argnums: The arguments whose values to compile for. "auto" picks the integer
             and boolean scalars that bound a mask or choose a branch, and () picks none.
+        tune: Measure schedules before compiling, for this many seconds if it is a number.
         **jit_options: Those of `jax.jit`, such as `static_argnums` and `donate_argnums`.
     """
     if backend not in (None, "cpu", "xla"):
@@ -137,6 +141,9 @@ def jit(
         check_target(target, backend)
     options = Options.checked(numerics, patterns, exclude)
     count = None if threads is None else thread_count(threads)
+    options = replace(options, tuning=requested(tune, count))
+    if options.tuning and backend == "xla":
+        raise ArgumentError('tune needs native code: with backend="xla", XLA picks the schedules')
     automatic = isinstance(specialize_argnums, str) and specialize_argnums == "auto"
 
     def decorate(function: Callable[..., Any]) -> Jitted:
@@ -152,6 +159,7 @@ def jit(
             "target": target,
             "numerics": numerics,
             "threads": count,
+            "tune": tune,
             "patterns": options.patterns,
             "exclude": options.exclude,
             option: "auto" if automatic else tuple(specialized.positions),

@@ -27,7 +27,15 @@ _FIRST_CACHE = 3
 
 
 class Engine:
-    def __init__(self, decoder: Decoder, context: int, target: str, threads: int) -> None:
+    def __init__(
+        self,
+        decoder: Decoder,
+        context: int,
+        target: str,
+        threads: int,
+        options: Options | None = None,
+    ) -> None:
+        self._options = options or Options()
         self.context, self.dimensions = context, decoder.dimensions
         self._decoder, self._target, self._threads = decoder, target, threads
         self._capacity = context + CHUNK  # The padding of a last chunk is written too.
@@ -73,10 +81,10 @@ class Engine:
 
     def _compile(self, kind: Pass) -> LoadedProgram | Runner:
         if self._target != "cpu":
-            return build(self.graph(kind), target_named(self._target), Options(), self._threads)
+            return build(self.graph(kind), target_named(self._target), self._options, self._threads)
         weights = functools.partial(self._decoder.weight, capacity=self._capacity)
         cache = ProgramCache(self._decoder.source, weights=weights)
-        native = cache.program(lambda: self.graph(kind), Options(), f"{kind} {self._capacity}")
+        native = cache.program(lambda: self.graph(kind), self._options, f"{kind} {self._capacity}")
         return LoadedProgram(native, self._threads)
 
     @collector_paused()

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from tensorweld.compiler.options import Options
 from tensorweld.compiler.targets import target_named
 from tensorweld.errors import ArgumentError
 from tensorweld.llm.architecture import read_architecture
@@ -17,6 +18,7 @@ from tensorweld.llm.model import Model
 from tensorweld.llm.sampling import whole_number
 from tensorweld.llm.text import Text
 from tensorweld.runtime.host import thread_count
+from tensorweld.tuning.requests import requested
 
 DEFAULT_CONTEXT = 8192
 
@@ -27,17 +29,20 @@ def load(
     *,
     context: int | None = None,
     target: str = "cpu",
+    tune: bool | float = False,
     progress: Progress | None = None,
 ) -> Model:
     """Load an ONNX export, or a Llama-family checkpoint, which is quantized to 4 bits.
 
     `model` is a folder, an `.onnx` file or a name on the Hugging Face hub. `context` is the most
     tokens in a sequence: by default the model's own limit, up to 8,192. `progress` is called with
-    what is being done, the steps finished and the steps in all.
+    what is being done, the steps finished and the steps in all. `tune` measures schedules first;
+    a number is the seconds for each of its two programs.
     """
     threads, report = thread_count(threads), progress or (lambda *_: None)
     context = None if context is None else whole_number(context, "context", 1)
     target_named(target)
+    options = Options(tuning=requested(tune, threads))
     path = locate(model, report, read_architecture)
     folder = path if path.is_dir() else path.parent
     genai = _section(read_settings(folder / "genai_config.json"), "model")
@@ -49,7 +54,7 @@ def load(
     if context and most and context > most:
         raise ArgumentError(f"context is {context}, past the {most} positions that {model} has")
     context = context or min(most or DEFAULT_CONTEXT, DEFAULT_CONTEXT)
-    engine = Engine(decoder, context, target, threads)
+    engine = Engine(decoder, context, target, threads, options)
     engine.prepare(report)
     text = Text(folder)
     settings = genai, config, read_settings(folder / "generation_config.json")

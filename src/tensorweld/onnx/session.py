@@ -62,7 +62,7 @@ class InferenceSession:
         target: str | None = None,
         threads: int | None = None,
         numerics: str = "default",
-        tune: bool = False,
+        tune: bool | float = False,
     ) -> None:
         if isinstance(path_or_bytes, str | os.PathLike):
             self._model = onnx.load(path_or_bytes)

@@ -135,6 +135,13 @@ def _empty_aligned(shape: tuple[int, ...], dtype: np.dtype[np.generic], size: in
     return np.ndarray(shape, dtype, memory, -address % ALIGNMENT)
 
 
+def aligned_copy(array: Array) -> Array:
+    """Placed as JAX would place it."""
+    copy = _empty_aligned(array.shape, array.dtype, array.nbytes)
+    copy[...] = array
+    return copy
+
+
 def _address(item: Array | ForeignFunction) -> int:
     return item.address if isinstance(item, ForeignFunction) else item.ctypes.data
 

@@ -11,11 +11,11 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
-from tensorweld.ir.fingerprints import fingerprint
-from tensorweld.ir.scalars import Tensor
-from tensorweld.ir.steps import Kernel
+if TYPE_CHECKING:
+    from tensorweld.ir.scalars import Tensor
+    from tensorweld.ir.steps import Kernel
 
 Schedule: TypeAlias = Mapping[str, int | str]
 """A value for each of some knobs. It outlives the process, so it names axes by their position."""
@@ -38,6 +38,8 @@ class Choice:
 
     @property
     def key(self) -> str:
+        from tensorweld.ir.fingerprints import fingerprint  # A cached program needs no kernels.
+
         key, tensors, _ = fingerprint(self.kernel)
         return "-".join([self.kind, key, *(str(tensors.index(t)) for t in self.invariant)])
 
@@ -52,6 +54,10 @@ def choose(choice: Choice) -> Schedule:
     chooser = _chooser.get()
     chosen = chooser(choice) if chooser else None
     return choice.default if chosen is None else chosen
+
+
+def has_chooser() -> bool:
+    return _chooser.get() is not None
 
 
 @contextmanager

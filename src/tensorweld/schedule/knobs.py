@@ -99,6 +99,7 @@ def _stage_changes(stage: Stage, position: int, target: Target) -> Iterator[Sche
             for n in ((4, 8, 6, 2, 12, 3) if stage.is_product else (2, 4, 8))
             if n <= longest(stage.axes) and may_grow(n / rows) and not stage.ordered
         ],
+        "ahead": [2048, 8192, 1024, -1] if plan.ahead else [],
         "unroll": [n for n in (4, 2, 8) if n <= longest(stage.over) and may_grow(n)],
         "vector": [n for n in (1, 2) if n <= len(stage.axes + stage.over) and is_promising(n)],
     }

@@ -62,14 +62,20 @@ def _neighbours(stage: Stage, target: Target, best: Schedule) -> Iterator[Schedu
     parts = [{"parts": n} for n in _part_counts(stage)]
     panels = [{"panels": n} for n in (2, 1, 3)]
     room = (target.registers - 2) // len(stage.reductions)
-    widths = [{"panels": best.get("panels", 2), "registers": n} for n in (4, 2, 8, 1, 3, 6)]
+    lanes = target.lanes(stage)
+
+    def divides(step: int) -> bool:
+        return any(axis.extent % step == 0 for axis in stage.axes)
+
+    counts = sorted((4, 2, 8, 3, 1, 6), key=lambda n: not divides(n * lanes))
+    widths = [{"panels": best.get("panels", 2), "registers": n} for n in counts]
     # Rows can be packed only in whole tiles, so the two are chosen together.
     tiles = [
         {"panels": best.get("panels", 2), "rows": rows, "registers": n, "row_panels": packed}
+        for n in counts
         for rows in _ROWS
-        for n in (8, 4, 3, 2, 1)
         if room // 2 < rows * n + n <= room + 2 and any(a.extent >= rows for a in stage.axes[:-1])
-        for packed in (2, 1)
+        for packed in ((2, 1) if divides(rows) else (1,))
     ]
-    changes = [*parts[:2], *panels, *tiles[:4], *widths, *parts[2:], *tiles[4:]]
+    changes = [*parts[:2], *tiles[:3], *panels, *widths, *parts[2:], *tiles[3:]]
     return ({**best, **change} for change in changes)

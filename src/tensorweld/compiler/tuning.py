@@ -1,0 +1,76 @@
+"""The back ends as the tuner sees them, and the way from a graph into it."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from tensorweld.compiler import pipeline
+from tensorweld.compiler.options import Options
+from tensorweld.errors import ArgumentError
+from tensorweld.fusion.blocks import to_steps
+from tensorweld.ir.collector import collector_paused
+from tensorweld.ir.module import Graph
+from tensorweld.ir.numerics import Numerics
+from tensorweld.ir.steps import Program
+from tensorweld.ir.types import Array
+from tensorweld.memory.offers import Offer, offers_of
+from tensorweld.runtime.host import available_cores, host_cpu, thread_count
+from tensorweld.runtime.program import LoadedProgram, aligned_copy
+from tensorweld.schedule.knobs import LOOPS
+from tensorweld.schedule.products import PRODUCT
+from tensorweld.tuning import tuner
+from tensorweld.tuning.progress import progress
+from tensorweld.tuning.requests import Report
+from tensorweld.tuning.trials import Backend, Clock, Code, Run
+from tensorweld.tuning.verdicts import CPU, Verdicts
+
+CLOCK = Clock()
+
+
+class CpuBackend:
+    device = CPU
+    kinds: Sequence[str] = PRODUCT, LOOPS
+
+    def __init__(self, options: Options) -> None:
+        self._numerics, self._target = options.numerics, pipeline.target_of(None)
+        # Verdicts hold for any number of threads, so one that is found with few must not harm more.
+        wanted = thread_count(options.tuning and options.tuning.threads)
+        self._threads = dict.fromkeys([wanted, max(wanted, available_cores())])
+        self.name = f"{host_cpu().name}, {wanted} thread{'s' * (wanted > 1)}"
+
+    def schedule(self, program: Program) -> Program:
+        return pipeline.schedule(program, self._target)
+
+    def generate(self, program: Program, offers: Mapping[int, Offer], kind: str | None) -> Code:
+        tiled = pipeline.tiled(program, self._target) if kind == LOOPS else self.schedule(program)
+        native = pipeline.native_program(tiled, offers, self._target, self._numerics)
+
+        def load() -> list[Run]:
+            return [LoadedProgram(native, threads).run_on for threads in self._threads]
+
+        return Code(hashlib.sha256(native.llvm.encode()).hexdigest(), native.aliases, load)
+
+    def upload(self, array: Array) -> Array:
+        return aligned_copy(np.asarray(array))
+
+
+def tune_graph(
+    graph: Graph, options: Options, backend: Backend, verdicts: Verdicts, in_lines: bool = False
+) -> Report:
+    assert options.tuning
+    with collector_paused():
+        offers = offers_of(graph, options.donate)
+        program = to_steps(pipeline.simplify(graph, options), options.numerics, offers)
+    with progress(options.tuning.seconds, in_lines) as show:
+        is_strict = options.numerics is Numerics.STRICT
+        setting = tuner.Setting(backend, options.tuning, verdicts, is_strict, show, CLOCK)
+        return tuner.tune(program, offers, setting)
+
+
+def backend_named(target: str, options: Options) -> Backend:
+    if target != "cpu":
+        raise ArgumentError(f"the target to tune for must be 'cpu', not {target!r}")
+    return CpuBackend(options)

@@ -1,0 +1,1 @@
+"""Picks schedules by measuring them, and remembers the verdicts for later compiles."""

@@ -1,0 +1,78 @@
+"""The distinct choices in a program, and how much of its work lies behind each."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from tensorweld.ir.index import Axis
+from tensorweld.ir.kernel import Stage
+from tensorweld.ir.scalars import Tensor
+from tensorweld.ir.steps import Kernel
+from tensorweld.schedule.choices import Choice
+
+_TERM_OF_A_PRODUCT = 0.25
+"""Its work against that of one op elsewhere, since its operands are reused from registers."""
+
+
+@dataclass
+class Site:
+    choice: Choice
+    feeders: Sequence[Kernel]
+    """Kernels that only pack its operands, and which it may take into its own tasks."""
+    runs: float = 0
+
+    @property
+    def work(self) -> float:
+        """A rough count, which only decides what is timed first."""
+        return self.runs * sum(map(_work, self.choice.kernel.stages))
+
+    @property
+    def main_stage(self) -> Stage:
+        return max(self.choice.kernel.stages, key=_work)
+
+    @property
+    def title(self) -> str:
+        def extents(axes: Sequence[Axis]) -> str:
+            return "x".join(str(axis.extent) for axis in axes) or "1"
+
+        stage, others = self.main_stage, len(self.choice.kernel.stages) - 1
+        noun = "product" if stage.factors else "scan" if stage.running else "reduction"
+        over = f" over {extents(stage.over)}" if stage.over else ""
+        what = f"{noun if stage.reductions else 'map'} {stage.writes[0].tensor.dtype}"
+        return f"{what} {extents(stage.axes)}{over}" + (f" (+{others})" if others else "")
+
+
+def _work(stage: Stage) -> float:
+    terms = stage.points * len(stage.term_nodes) * (_TERM_OF_A_PRODUCT if stage.factors else 1)
+    return terms + len(stage.write_nodes) * (stage.points if not stage.over else 0)
+
+
+def sites_of(choices: Sequence[Choice], runs: Mapping[Tensor, float]) -> list[Site]:
+    """Of one kind, the most work first."""
+
+    def runs_of(kernel: Kernel) -> float:
+        return max((runs.get(x, 0) for x in kernel.uses + kernel.writes), default=0) or 1
+
+    kernels = [choice.kernel for choice in choices]
+    readers = Counter(tensor for kernel in kernels for tensor in kernel.uses)
+    packers = {
+        kernel.writes[0]: kernel
+        for kernel in kernels
+        if len(kernel.stages) == 1
+        and kernel.stages[0].is_packing
+        and readers[kernel.writes[0]] == 1
+    }
+    sites: dict[str, Site] = {}
+    for choice in choices:
+        kernel = choice.kernel
+        is_setup = (
+            kernel.uses and all(x.is_fixed for x in kernel.uses) and kernel.writes[0] not in runs
+        )
+        if is_setup or kernel is packers.get(kernel.writes[0]):
+            continue
+        feeders = [packers[x] for x in kernel.uses if x in packers]
+        beside = [feeder for feeder in feeders if runs_of(feeder) == runs_of(kernel)]
+        sites.setdefault(choice.key, Site(choice, beside)).runs += runs_of(kernel)
+    return sorted(sites.values(), key=lambda site: -site.work)

@@ -1,0 +1,43 @@
+"""Runs the tuner on a clock that is made up, so that no test depends on how fast anything is."""
+
+import random
+from dataclasses import replace
+
+import pytest
+
+from tensorweld.compiler import tuning
+from tensorweld.compiler.options import Options
+from tensorweld.ir.numerics import Numerics
+from tensorweld.tuning.requests import Request
+from tensorweld.tuning.trials import Clock
+from tensorweld.tuning.verdicts import Verdicts
+
+
+class MadeUpClock(Clock):
+    """`cost` takes the knobs that a trial sets, and whether it is the whole program.
+
+    It gives milliseconds. Only timing takes time, and each reading is off by up to `noise`.
+    """
+
+    def __init__(self, cost=lambda knobs, is_whole: 1, noise=0.0, seed=0):
+        self._cost, self._noise, self._random = cost, noise, random.Random(seed)
+        self._now, self.timed = 0.0, []
+
+    def now(self):
+        return self._now
+
+    def seconds(self, trial, way, buffers, calls):
+        knobs = {name: x for schedule in trial.schedules.values() for name, x in schedule.items()}
+        seconds = self._cost(knobs, trial.subject.kind is None) / 1000
+        seconds *= 1 + self._random.uniform(-self._noise, self._noise)
+        self._now += seconds * calls
+        self.timed.append(knobs)
+        return seconds
+
+
+def tune(graph, clock, seconds=1.0, target="cpu", numerics="default", **request):
+    options = replace(Options(Numerics(numerics)), tuning=Request(seconds, **request))
+    backend = tuning.backend_named(target, options)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(tuning, "CLOCK", clock)
+        return tuning.tune_graph(graph, options, backend, Verdicts(backend.device))
