@@ -117,7 +117,8 @@ def test_damaged_entries_are_compiled_again(run, compiles, tmp_path):
 SCRIPT = """
 import json, sys, jax.numpy as jnp, tensorweld as tw
 total = tw.jit(lambda x: jnp.cumsum(x * 2)[-1])(jnp.arange(100.0))
-packages = [name.split(".")[1] for name in sys.modules if name.startswith("tensorweld.")]
+modules = [name.split(".")[1:] for name in sys.modules if name.startswith("tensorweld.")]
+packages = [".".join(x[: 2 if x[0] in ("schedule", "tuning") else 1]) for x in modules]
 print(json.dumps([float(total), packages]))
 """
 
@@ -133,7 +134,8 @@ def test_a_new_process_loads_no_stage_until_the_source_changes(tmp_path):
         return set(packages)
 
     assert "rewrites" in loaded_packages()
-    assert loaded_packages() == {"compiler", "errors", "ir", "jax", "runtime", "version"}
+    lookups = {"schedule", "schedule.choices", "tuning", "tuning.requests", "tuning.verdicts"}
+    assert loaded_packages() == {"compiler", "errors", "ir", "jax", "runtime", "version", *lookups}
     with (package / "fusion/costs.py").open("a") as file:
         file.write("\n")
     assert "rewrites" in loaded_packages()

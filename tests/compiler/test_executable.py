@@ -116,7 +116,7 @@ def test_python_numbers_take_the_declared_type_if_it_holds_them():
     ("options", "error", "message"),
     [
         ({"target": "tpu"}, tw.ArgumentError, "one of .*cpu.*reference.* not 'tpu'"),
-        ({"tune": True}, tw.UnsupportedError, "cannot tune"),
+        ({"tune": "yes"}, tw.ArgumentError, "tune must be"),
         ({"threads": 0}, tw.ArgumentError, "threads must be a whole number"),
         ({"donate": (2,)}, tw.ArgumentError, "donate: 2 is not the position of one of 2"),
         ({"specialize_argnums": "x"}, tw.ArgumentError, "specialize_argnums: 'x'"),
