@@ -1,8 +1,8 @@
 #!/usr/bin/env python3
 """Time JAX workloads under several compilers and check each against XLA:CPU.
 
-    jax_bench.py [--suite PACKAGE_DIR] --engines xla,enzyme,iree,tensorweld
-                 [--only NAME,...] [--json OUT]
+    jax_bench.py [--suite PACKAGE_DIR] --engines xla,enzyme,iree,tensorweld,tuned
+                 [--budget SECONDS] [--only NAME,...] [--json OUT]
 
 Every (workload, engine) pair gets its own subprocess, so a crash or hang costs one cell
 and no engine profits from another's caches. The engines are timed in alternating rounds,
@@ -11,10 +11,11 @@ with the waiting ones suspended so that spinning threads cannot slow the one on 
 Results are checked three times: on the first call, after timing, and on changed inputs
 (floats scaled by 0.99, integer scalars less one), which catches stale specialisation.
 Compile time runs from the Python function to its first result, less one steady call.
+The engine `tuned` is tensorweld with `tune=`, so its compile time includes the search.
 
 Statuses: ok, wrong, error, crash, timeout, unchecked (XLA gave no reference) and missing
-(the workload's library is not installed). The exit status is 1 if xla or tensorweld is
-anything but ok on any workload.
+(the workload's library is not installed). The exit status is 1 if xla, tensorweld or
+tuned is anything but ok on any workload.
 """
 
 import argparse
@@ -22,6 +23,7 @@ import contextlib
 import importlib
 import importlib.metadata
 import json
+import logging
 import multiprocessing
 import os
 import platform
@@ -48,6 +50,7 @@ jax.config.update("jax_enable_compilation_cache", False)
 DEFAULT_SUITE = Path(__file__).resolve().parent / "workloads"
 TOLERANCES = {"float32": 1e-3, "float64": 1e-8}  # other dtypes must match exactly
 ROUND_SECONDS = 0.1
+BUDGET = "JAX_BENCH_BUDGET"  # how the subprocesses learn of --budget
 PACKAGES = ("jax", "enzyme-ad", "iree-base-compiler", "tensorweld")
 
 Function = Callable[..., Any]
@@ -63,6 +66,9 @@ def load_suite(suite: str) -> dict[str, Callable[[], tuple[Function, Arrays]]]:
 
 class Xla:
     """Plain `jax.jit`. Engines import their packages on construction, off the clock."""
+
+    verdicts = 0
+    """How many kernels a tuner gave another schedule."""
 
     def put(self, array: np.ndarray) -> Any:
         return jax.block_until_ready(jax.device_put(array))
@@ -93,6 +99,24 @@ class Tensorweld(Xla):
 
     def jit(self, fn: Function, args: Arrays) -> Function:
         return self.tensorweld.jit(fn)
+
+
+class Tuned(Tensorweld):
+    """With a cache of its own, so that its verdicts reach no other engine."""
+
+    def __init__(self) -> None:
+        os.environ["TENSORWELD_CACHE_DIR"] = tempfile.mkdtemp(dir=os.getenv("TENSORWELD_CACHE_DIR"))
+        super().__init__()
+        log = logging.getLogger("tensorweld.tuning")
+        log.setLevel(logging.INFO)
+        log.addFilter(self.count_verdicts)
+
+    def count_verdicts(self, record: logging.LogRecord) -> bool:
+        self.verdicts += sum(kernel.outcome == "tuned" for kernel in record.args[1].kernels)
+        return False
+
+    def jit(self, fn: Function, args: Arrays) -> Function:
+        return self.tensorweld.jit(fn, tune=float(os.environ[BUDGET]))
 
 
 class Iree(Xla):
@@ -128,7 +152,7 @@ class Iree(Xla):
         return result  # calls are synchronous
 
 
-ENGINES = {"xla": Xla, "enzyme": Enzyme, "iree": Iree, "tensorweld": Tensorweld}
+ENGINES = {"xla": Xla, "enzyme": Enzyme, "iree": Iree, "tensorweld": Tensorweld, "tuned": Tuned}
 
 
 class Failure(Exception):
@@ -159,6 +183,9 @@ class Program:
         self.compiled = self.engine.jit(fn, self.args)
         result = self.call(self.inputs)
         return time.perf_counter() - start, self.to_host(result)
+
+    def verdicts(self) -> int:
+        return self.engine.verdicts
 
     def call(self, inputs: Sequence[Any]) -> Any:
         return self.engine.wait(self.compiled(*inputs))
@@ -251,6 +278,7 @@ class Result:
     calls: int = 0
     ratio: float | None = None
     max_rel_error: float | None = None
+    verdicts: int = 0
 
     def check(self, got: Arrays, expected: Arrays | None, when: str) -> None:
         """Compare every output with XLA's, relative to that output's largest magnitude."""
@@ -323,6 +351,7 @@ def measure(
                 entrant.worker = Worker(timeout)
                 entrant.first_call_s, outputs = entrant.worker.ask("compile", suite, name, engine)
                 check(engine, outputs, "original", "first call")
+                entrant.result.verdicts = entrant.worker.ask("verdicts")
         for index in range(rounds):
             for _, entrant in running()[:: -1 if index % 2 else 1]:
                 if index < 3 or sum(entrant.samples) < 5.0:  # three rounds place a slow engine
@@ -374,6 +403,14 @@ def print_row(label: str, cells: Sequence[str]) -> None:
     print(f"{label:<20}" + "".join(f" | {text:>33}" for text in cells), flush=True)
 
 
+def print_tuned(table: dict[str, dict[str, Result]]) -> None:
+    print("\nTuned time relative to untuned. With no verdict it is the same code, timed twice:")
+    for name, row in table.items():
+        if row["tuned"].ratio and row["tensorweld"].ratio:
+            ratio = row["tuned"].median_ms / row["tensorweld"].median_ms
+            print(f"  {name:<20} {ratio:5.2f}, verdicts: {row['tuned'].verdicts}")
+
+
 def environment() -> dict[str, Any]:
     """What a reader needs in order to compare two reports."""
     versions = {}
@@ -395,7 +432,10 @@ def main() -> int:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--suite", default=str(DEFAULT_SUITE), metavar="PACKAGE_DIR")
-    parser.add_argument("--engines", default="xla,tensorweld", help="xla always runs")
+    parser.add_argument("--engines", default="xla,tensorweld,tuned", help="xla always runs")
+    parser.add_argument(
+        "--budget", type=float, default=10, help="seconds of tuning for a workload (default 10)"
+    )
     parser.add_argument("--only", metavar="NAME,...", help="run just these workloads")
     parser.add_argument("--json", type=Path, metavar="OUT", help="also write the results here")
     parser.add_argument("--rounds", type=int, default=9, help="timing rounds (default 9)")
@@ -404,6 +444,7 @@ def main() -> int:
     )
     options = parser.parse_args()
 
+    os.environ[BUDGET] = str(options.budget)
     workloads = load_suite(options.suite)
     engines = list(dict.fromkeys(["xla", *options.engines.split(",")]))
     names = options.only.split(",") if options.only else list(workloads)
@@ -433,6 +474,8 @@ def main() -> int:
             )
             line += f", worst {summary['worst_ratio']:.2f}"
         print(line)
+    if {"tensorweld", "tuned"} <= set(engines):
+        print_tuned(table)
     failures = [(n, e, r) for n, row in table.items() for e, r in row.items() if r.status != "ok"]
     for name, engine, result in failures:
         print(f"{result.status.upper()} {name}/{engine}: {' '.join(result.message.split())[:240]}")
@@ -440,7 +483,7 @@ def main() -> int:
     if options.json:
         report["results"] = {n: {e: asdict(r) for e, r in row.items()} for n, row in table.items()}
         options.json.write_text(json.dumps(report, indent=2) + "\n")
-    return int(any(engine in ("xla", "tensorweld") for _, engine, _ in failures))
+    return int(any(engine in ("xla", "tensorweld", "tuned") for _, engine, _ in failures))
 
 
 if __name__ == "__main__":

@@ -23,9 +23,21 @@ def figure(number):
     return f"{number:,.0f}" if number >= 100 else f"{number:#.3g}"
 
 
-def table(rows):
-    lines = ["| Workload | XLA, ms | tensorweld, ms | Speed-up |", "|---|--:|--:|--:|"]
-    lines += [f"| `{name}` | {figure(a)} | {figure(b)} | {figure(a / b)}x |" for name, a, b in rows]
+def tuned_cells(result, untuned):
+    if not result["ratio"]:
+        return [result["status"], ""]
+    gain = f"{untuned / result['median_ms']:.2f}x" if result["verdicts"] else "same code"
+    return [figure(result["median_ms"]), gain]
+
+
+def table(rows, results):
+    has_tuned = all("tuned" in result for result in results.values())
+    heads = ["XLA, ms", "tensorweld, ms", "Speed-up", *["Tuned, ms", "Over untuned"] * has_tuned]
+    lines = [f"| Workload | {' | '.join(heads)} |", "|---|" + "--:|" * len(heads)]
+    for name, theirs, ours in rows:
+        cells = [figure(theirs), figure(ours), f"{figure(theirs / ours)}x"]
+        cells += tuned_cells(results[name]["tuned"], ours) if has_tuned else []
+        lines.append(f"| `{name}` | {' | '.join(cells)} |")
     return "\n".join(lines)
 
 
@@ -62,7 +74,7 @@ def main():
     rows, machine = rows_of(report), report["environment"]
     title = f"Speed-up over jax.jit (jax {machine['versions']['jax']}, {machine['cpus']} cores)"
     options.chart.write_text(chart(rows, title))
-    print(table(rows))
+    print(table(rows, report["results"]))
 
 
 if __name__ == "__main__":

@@ -17,14 +17,16 @@ class MadeUpClock(Clock):
     """`cost` takes the knobs that a trial sets, and whether it is the whole program.
 
     It gives milliseconds. Only timing takes time, and each reading is off by up to `noise`.
+    Any budget is over once this many `candidates` have been timed.
     """
 
-    def __init__(self, cost=lambda knobs, is_whole: 1, noise=0.0, seed=0):
-        self._cost, self._noise, self._random = cost, noise, random.Random(seed)
+    def __init__(self, cost=lambda knobs, is_whole: 1, noise=0.0, candidates=4):
+        self._cost, self._noise, self._random = cost, noise, random.Random(0)
+        self._candidates, self._seen = candidates, set()
         self._now, self.timed = 0.0, []
 
     def now(self):
-        return self._now
+        return self._now + 1e6 * (len(self._seen) >= self._candidates)
 
     def seconds(self, trial, way, buffers, calls):
         knobs = {name: x for schedule in trial.schedules.values() for name, x in schedule.items()}
@@ -32,10 +34,11 @@ class MadeUpClock(Clock):
         seconds *= 1 + self._random.uniform(-self._noise, self._noise)
         self._now += seconds * calls
         self.timed.append(knobs)
+        self._seen.update([str(knobs)] if knobs else [])
         return seconds
 
 
-def tune(graph, clock, seconds=1.0, target="cpu", numerics="default", **request):
+def tune(graph, clock, seconds=100, target="cpu", numerics="default", **request):
     options = replace(Options(Numerics(numerics)), tuning=Request(seconds, **request))
     backend = tuning.backend_named(target, options)
     with pytest.MonkeyPatch.context() as patch:

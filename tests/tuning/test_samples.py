@@ -49,7 +49,7 @@ def test_a_count_is_neither_empty_nor_full():
     ids=["count", "logarithms", "update in place"],
 )
 def test_right_candidates_pass_the_check(make):
-    kernels = tune(make(), MadeUpClock(), 0.15).kernels
+    kernels = tune(make(), MadeUpClock()).kernels
     assert kernels[0].tried > 1
     assert not any(kernel.wrong or kernel.failed for kernel in kernels)
 

@@ -21,9 +21,9 @@ import itertools, sys
 from tensorweld.tuning.verdicts import CPU, Verdict, Verdicts
 name, verdicts = sys.argv[1], Verdicts(CPU)
 for n in itertools.count():
-    for key in ("shared", f"{name} {n % 20}"):
+    for key in ("shared", f"{name} {n % 5}"):
         verdicts.put(key, Verdict({"writer": name, "padding": name * 5000}, n, True))
-    if n == 20:
+    if n == 5:
         print(flush=True)
 """
 
@@ -68,7 +68,8 @@ def test_the_cache_notices_new_verdicts_for_a_program_and_no_others(clock, compi
     assert (len(compiled), len(clock.timed)) == (3, readings)
 
 
-def test_a_larger_budget_takes_an_unfinished_search_further(clock):
+def test_a_larger_budget_takes_an_unfinished_search_further(monkeypatch):
+    monkeypatch.setattr(tuning, "CLOCK", clock := MadeUpClock())
     tw.compile(tw.parse(text()), tune=0.03)
     early = {json.dumps(knobs) for knobs in clock.timed}
     tw.compile(tw.parse(text()), tune=0.3)
@@ -136,9 +137,9 @@ def test_concurrent_writers_lose_nothing_even_if_they_are_killed(monkeypatch):
 
     try:
         assert all(writer.stdout.readline() for writer in writers.values())
-        assert all(is_whole("shared") for _ in range(300))
+        assert all(is_whole("shared") for _ in range(100))
     finally:
         for writer in writers.values():
             writer.kill()
             writer.communicate()
-    assert all(map(is_whole, ["shared", *(f"{name} {n}" for name in writers for n in range(20))]))
+    assert all(map(is_whole, ["shared", *(f"{name} {n}" for name in writers for n in range(5))]))

@@ -20,7 +20,7 @@ from tensorweld.runtime.cache import ObjectCache
 from tensorweld.runtime.llvm import compile_objects
 from tensorweld.runtime.provenance import cache_key, remember, remembered
 from tensorweld.schedule.choices import has_chooser
-from tensorweld.tuning.verdicts import CPU, Verdicts
+from tensorweld.tuning.verdicts import CPU, Verdict, Verdicts
 
 if TYPE_CHECKING:
     from tensorweld.ir.module import Graph
@@ -51,9 +51,7 @@ class ProgramCache:
             return _uncached(graph(), options)
         disk, key = ObjectCache.default(), cache_key(self._key, repr(options), variant)
         graph, verdicts = functools.cache(graph), Verdicts(CPU)
-        if options.tuning and verdicts.is_due(key, options.tuning.seconds):
-            _tune(graph(), options, verdicts)
-            verdicts.note_tuned(key, options.tuning.seconds)
+        tune_once(graph, options, CPU, verdicts, key)
         if (found := verdicts.key_of_code(key)) and (data := disk.get(found)) is not None:
             return stored.from_bytes(data, self._callbacks, self._weights)
         program = _compile(graph(), options, verdicts)
@@ -76,15 +74,21 @@ def compile_graph(graph: Graph, options: Options) -> NativeProgram:
 
 def _uncached(graph: Graph, options: Options) -> NativeProgram:
     verdicts = Verdicts(CPU)
-    if options.tuning:
-        _tune(graph, options, verdicts)
+    tune_once(lambda: graph, options, CPU, verdicts, None)
     return _compile(graph, options, verdicts)
 
 
-def _tune(graph: Graph, options: Options, verdicts: Verdicts) -> None:
-    from tensorweld.compiler.tuning import CpuBackend, tune_graph
+def tune_once(
+    graph: Callable[[], Graph], options: Options, target: str, verdicts: Verdicts, key: str | None
+) -> None:
+    """If the options ask for it, unless the program with this key has been tuned for as long."""
+    earlier = key and options.tuning and verdicts.get(key)
+    if options.tuning and not (earlier and earlier.seconds >= options.tuning.seconds):
+        from tensorweld.compiler.tuning import backend_named, tune_graph
 
-    tune_graph(graph, options, CpuBackend(options), verdicts)
+        tune_graph(graph(), options, backend_named(target, options), verdicts)
+        if key:
+            verdicts.put(key, Verdict(None, options.tuning.seconds, False))
 
 
 @collector_paused()

@@ -20,18 +20,21 @@ from tensorweld.ir.fingerprints import fingerprint
 from tensorweld.ir.module import Graph
 from tensorweld.ir.numerics import Numerics
 from tensorweld.ir.steps import Block, Kernel, Program
+from tensorweld.ir.types import TensorType
 from tensorweld.memory.arena import place_slots
 from tensorweld.memory.bufferize import Bufferized, bufferize
 from tensorweld.memory.counts import count
 from tensorweld.memory.offers import offers_of
 from tensorweld.runtime.gpu import abi
 from tensorweld.schedule.choices import choosing
+from tensorweld.tuning.verdicts import Verdicts
 
 _SUFFIXES = {abi.Dialect.OPENCL: "cl", abi.Dialect.CUDA: "cu", abi.Dialect.HIP: "hip"}
 
 
 def lower(graph: Graph, options: Options, device: abi.DeviceProperties) -> abi.DeviceProgram:
-    lowered = generate(place(graph, options, device), graph, options.numerics, Shared(device))
+    types = graph.main.param_types, graph.main.result_types
+    lowered = generate(place(graph, options, device), *types, options.numerics, Shared(device))
     note_stage(f"code.{_SUFFIXES[device.dialect]}", lowered.source)
     return lowered
 
@@ -40,11 +43,16 @@ def place(graph: Graph, options: Options, device: abi.DeviceProperties) -> Buffe
     offers, planner = offers_of(graph, options.donate), Planner(device, options.numerics)
     program = to_steps(simplify(graph, options), options.numerics, offers)
     note_stage("inlined", program)
-    block = program.main.transform(expand_transforms).transform(readers_first)
-    block = _in_launches(hoist_fixed(block).transform(stop_early), planner)
-    note_stage("fused", program := Program(program.params, block))
+    with Verdicts(repr(device)).in_force():
+        note_stage("fused", program := schedule(program, planner))
     note_stage("placed", placed := bufferize(program, offers))
     return placed
+
+
+def schedule(program: Program, planner: Planner) -> Program:
+    """From kernels of one stage each to launches."""
+    block = program.main.transform(expand_transforms).transform(readers_first)
+    return Program(program.params, _in_launches(hoist_fixed(block).transform(stop_early), planner))
 
 
 def _in_launches(block: Block, planner: Planner) -> Block:
@@ -52,7 +60,11 @@ def _in_launches(block: Block, planner: Planner) -> Block:
 
 
 def generate(
-    placed: Bufferized, graph: Graph, numerics: Numerics, shared: Shared
+    placed: Bufferized,
+    params: tuple[TensorType, ...],
+    results: tuple[TensorType, ...],
+    numerics: Numerics,
+    shared: Shared,
 ) -> abi.DeviceProgram:
     device = shared.source.device
     arena_bytes = place_slots(placed.slots, device.alignment, 0)
@@ -61,8 +73,8 @@ def generate(
     launches = sum(isinstance(command, abi.Launch) for command in abi.all_commands(commands))
     return abi.DeviceProgram(
         str(shared.source),
-        graph.main.param_types,
-        graph.main.result_types,
+        params,
+        results,
         tuple(shared.places),
         commands,
         max(arena_bytes, setup_bytes),
@@ -71,7 +83,7 @@ def generate(
         tuple(shared.host_functions),
         placed.aliases,
         flushes_subnormals=numerics is not Numerics.STRICT,
-        stats=replace(count(placed, len(graph.main.params), arena_bytes), kernels=launches),
+        stats=replace(count(placed, len(params), arena_bytes), kernels=launches),
     )
 
 

@@ -162,12 +162,8 @@ def native_program(
 ) -> NativeProgram:
     """For tiled kernels that stand for no graph."""
     placed = bufferize(program, offers)
-    params, results = (
-        [TensorType(x.shape, x.dtype) for x in tensors]
-        for tensors in (program.params, program.main.results)
-    )
     emitter = emit(placed, place_slots(placed.slots), target)
-    return _generate(emitter, params, results, numerics)
+    return _generate(emitter, *program.types, numerics)
 
 
 def check_memory(slots: Sequence[Slot], arena_bytes: int) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import hashlib
+import logging
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -17,6 +17,7 @@ from tensorweld.ir.numerics import Numerics
 from tensorweld.ir.steps import Program
 from tensorweld.ir.types import Array
 from tensorweld.memory.offers import Offer, offers_of
+from tensorweld.runtime.gpu.abi import Dialect
 from tensorweld.runtime.host import available_cores, host_cpu, thread_count
 from tensorweld.runtime.program import LoadedProgram, aligned_copy
 from tensorweld.schedule.knobs import LOOPS
@@ -51,7 +52,7 @@ class CpuBackend:
         def load() -> list[Run]:
             return [LoadedProgram(native, threads).run_on for threads in self._threads]
 
-        return Code(hashlib.sha256(native.llvm.encode()).hexdigest(), native.aliases, load)
+        return Code(hash(native.llvm), native.aliases, load)
 
     def upload(self, array: Array) -> Array:
         return aligned_copy(np.asarray(array))
@@ -67,10 +68,17 @@ def tune_graph(
     with progress(options.tuning.seconds, in_lines) as show:
         is_strict = options.numerics is Numerics.STRICT
         setting = tuner.Setting(backend, options.tuning, verdicts, is_strict, show, CLOCK)
-        return tuner.tune(program, offers, setting)
+        report = tuner.tune(program, offers, setting)
+    logging.getLogger("tensorweld.tuning").info("%s: %s", graph.name, report)
+    return report
 
 
 def backend_named(target: str, options: Options) -> Backend:
-    if target != "cpu":
-        raise ArgumentError(f"the target to tune for must be 'cpu', not {target!r}")
-    return CpuBackend(options)
+    if target == "cpu":
+        return CpuBackend(options)
+    if target not in list(Dialect):
+        targets = ["cpu", *(dialect.value for dialect in Dialect)]
+        raise ArgumentError(f"the target to tune for must be one of {targets}, not {target!r}")
+    from tensorweld.compiler.gpu_tuning import GpuBackend
+
+    return GpuBackend(Dialect(target), options.numerics)

@@ -27,7 +27,11 @@ class DeviceSurvey(Survey):
             placed = gpu_pipeline.place(job.graph, job.options, found)
         self._shared = shared = Shared(found)
         self.program = program = gpu_pipeline.generate(
-            placed, job.graph, job.options.numerics, shared
+            placed,
+            job.graph.main.param_types,
+            job.graph.main.result_types,
+            job.options.numerics,
+            shared,
         )
         self.commands = shared.commands_of
         return Built(

@@ -11,6 +11,7 @@ from tensorweld.ir import ops
 from tensorweld.ir.index import Axis
 from tensorweld.ir.kernel import Stage
 from tensorweld.ir.scalars import Tensor
+from tensorweld.ir.types import TensorType
 
 Tensors = tuple[Tensor, ...]
 
@@ -128,7 +129,8 @@ class Loop(Step):
     finals: Tensors
     test: Block
     body: Block
-    op: ops.While
+    op: ops.While | None = None
+    """What it stands for, if that is an op of the graph."""
 
     @cached_property
     def uses(self) -> Tensors:
@@ -212,3 +214,12 @@ class Allocate(Step):
 class Program:
     params: Tensors
     main: Block
+
+    @property
+    def types(self) -> tuple[tuple[TensorType, ...], tuple[TensorType, ...]]:
+        """Of its parameters, and of its results."""
+        params, results = (
+            tuple(TensorType(x.shape, x.dtype) for x in tensors)
+            for tensors in (self.params, self.main.results)
+        )
+        return params, results

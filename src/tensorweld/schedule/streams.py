@@ -22,7 +22,8 @@ def read_ahead(stage: Stage, vector: Axis, width: int) -> tuple[Load, ...]:
         if vector not in stage.live_axes:
             width = min(vector.extent, _LONGEST_ROW)  # one pass fetches whole rows for the next
     ahead: dict[object, Load] = {}
-    for load in loads:
+    distance = stage.knobs.ahead or distance
+    for load in loads if distance > 0 else ():
         size = load.dtype.itemsize
         if load.offset.stride(vector) == 1 and load.tensor.nbytes >= _STREAMED_FROM_BYTES:
             for start in range(0, width * size, _LINE):

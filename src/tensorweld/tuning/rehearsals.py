@@ -11,6 +11,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from tensorweld.analysis.loops import facts_of
 from tensorweld.ir import index, ops
 from tensorweld.ir.kernel import Stage, Write
 from tensorweld.ir.node import Value
@@ -93,13 +94,15 @@ def _scalar(value: Value) -> Kernel:
 
 
 def _likely_trips(loop: Loop) -> int:
-    """The number that its test compares a counter with. If it tests more, that is only a limit."""
+    """A number that its test compares a counter with may be only a limit that is never reached."""
+    if loop.op and (trips := facts_of(loop.op).trips) is not None:
+        return trips
     kernels = (step for step in loop.test.steps if isinstance(step, Kernel))
     nodes = (node for kernel in kernels for stage in kernel.stages for node in stage.nodes)
     tests = [node for node in nodes if isinstance(node, ops.Compare)]
     numbers = (x for test in tests for x in test.operands if isinstance(x, ops.Splat))
     bounds = [int(x.value) for x in numbers if x.dtype.is_integer and 1 < x.value < 1 << 30]
-    return min(bounds if bounds and len(tests) == 1 else [*bounds, _USUAL_TRIPS])
+    return min([*bounds, _USUAL_TRIPS])
 
 
 def _silenced(op: ops.HostCall) -> ops.HostCall:

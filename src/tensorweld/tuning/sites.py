@@ -67,10 +67,7 @@ def sites_of(choices: Sequence[Choice], runs: Mapping[Tensor, float]) -> list[Si
     sites: dict[str, Site] = {}
     for choice in choices:
         kernel = choice.kernel
-        is_setup = (
-            kernel.uses and all(x.is_fixed for x in kernel.uses) and kernel.writes[0] not in runs
-        )
-        if is_setup or kernel is packers.get(kernel.writes[0]):
+        if kernel is packers.get(kernel.writes[0]):
             continue
         feeders = [packers[x] for x in kernel.uses if x in packers]
         beside = [feeder for feeder in feeders if runs_of(feeder) == runs_of(kernel)]

@@ -34,7 +34,7 @@ class Specimen:
         self, backend: Backend, choice: Choice, feeders: Sequence[Kernel], weight_bytes: int
     ) -> None:
         kernels = (*feeders, choice.kernel)
-        written = {tensor for kernel in kernels for tensor in kernel.writes}
+        written = {tensor for kernel in kernels for tensor in kernel.writer_of}
         inputs = list(dict.fromkeys(x for k in kernels for x in k.reads if x not in written))
         fixed = [x for x in inputs if x.is_fixed or x in choice.invariant]
         weights = [x for x in fixed if x.folded is None]

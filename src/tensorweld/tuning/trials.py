@@ -22,7 +22,7 @@ Schedules: TypeAlias = Mapping[str, Schedule]
 
 
 class Code(NamedTuple):
-    identity: str
+    identity: int
     """Equal for schedules that come to the same."""
     aliases: Sequence[tuple[int, int]]
     """Pairs of a result and the parameter whose buffer it must have."""

@@ -49,13 +49,6 @@ class Verdicts:
         self._known[key], self.may_exist = verdict, True
         self._disk.put(self._entry(key), json.dumps(verdict).encode())
 
-    def is_due(self, program: str, seconds: float) -> bool:
-        """Whether the program has never been tuned for as long as this."""
-        return not (earlier := self.get(program)) or earlier.seconds < seconds
-
-    def note_tuned(self, program: str, seconds: float) -> None:
-        self.put(program, Verdict(None, seconds, False))
-
     def key_of_code(self, program: str) -> str | None:
         """Where the cache has the program as it would be compiled now, if it can have it.
 

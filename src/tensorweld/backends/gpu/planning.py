@@ -25,6 +25,8 @@ from tensorweld.ir.steps import Block, Call, Kernel, Loop, Step
 from tensorweld.ir.types import F32, F64
 from tensorweld.runtime.gpu.abi import DeviceProperties
 
+KINDS = "fused", "reduction", "scatter", "scan", "map"
+"""Those of the choices. A kernel that is not fused leaves one for each of its stages."""
 _SHORT_SCATTER = 256
 _MASKED_FOR_A_THREAD = 1024
 
@@ -55,8 +57,12 @@ class Planner:
         return Block(tuple(steps), block.results)
 
     def plan(self, block: Block, place: _Place | None = None) -> Block:
+        return self.launches(self._fuser.regroup(block), place)
+
+    def launches(self, block: Block, place: _Place | None = None) -> Block:
+        """For kernels that have been regrouped."""
         place = place or _Place()
-        steps = (x for step in self._fuser.regroup(block).steps for x in self._step(step, place))
+        steps = (x for step in block.steps for x in self._step(step, place))
         return Block(tuple(steps), block.results)
 
     def _step(self, step: Step, place: _Place) -> Iterator[Step]:

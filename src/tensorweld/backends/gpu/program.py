@@ -129,7 +129,7 @@ class CommandEmitter:
 def _known_trips(loop: Loop) -> int | None:
     """Only if the test has no effect, since it is then never run."""
     is_pure = not any(isinstance(step, Call) for step in loop.test.all_steps())
-    return facts_of(loop.op).trips if is_pure else None
+    return facts_of(loop.op).trips if is_pure and loop.op else None
 
 
 def _launch(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -63,16 +63,26 @@ class LoadedDeviceProgram:
     ) -> tuple[Argument, ...]:
         """Unless it `fetches` them it returns no results, so only the device's work takes time."""
         self._check(arguments)
+        held: dict[int, Allocation] = {}
+        with self._calling() as call:
+            self._run(call, arguments, held, stopwatch)
+            fetched = range(len(self.program.result_types) if fetches else 0)
+            return tuple(self._receive(at, held, arguments) for at in fetched)
+
+    def run_on(self, buffers: Sequence[DeviceArray]) -> None:
+        """Run on a buffer for each parameter and then for each result, which are not checked."""
+        with self._calling() as call:
+            self._launch(call, dict(enumerate(x.memory for x in buffers)), None)
+
+    @contextlib.contextmanager
+    def _calling(self) -> Iterator[_Call]:
         with self._turn, self.device.active():
             try:
                 call = self._idle.pop()
             except IndexError:
                 call = self._new_call(Frame(self.device, self.program, self._code))
-            held: dict[int, Allocation] = {}
             try:
-                self._run(call, arguments, held, stopwatch)
-                fetched = range(len(self.program.result_types) if fetches else 0)
-                return tuple(self._receive(at, held, arguments) for at in fetched)
+                yield call
             except BaseException:
                 with contextlib.suppress(Error):  # Nothing may be freed while kernels use it.
                     self.device.synchronize()
@@ -103,19 +113,25 @@ class LoadedDeviceProgram:
         stopwatch: Stopwatch | None,
     ) -> None:
         """`held` gets the memory of each argument and result, and outlives the queue's work."""
-        count, frame = len(arguments), call.frame
+        count = len(arguments)
         sent = self._send(call, arguments, held)
         for at, type_ in enumerate(self.program.result_types):
             if at in self._donors:
                 held[count + at] = held[self._donors[at]]
             else:
                 held[count + at] = self._staged(call, count + at, type_.nbytes, f"result {at}")
+        self._launch(call, held, stopwatch)
+        sent.clear()
+
+    def _launch(
+        self, call: _Call, held: dict[int, Allocation], stopwatch: Stopwatch | None
+    ) -> None:
+        frame = call.frame
         for position, places in self._places_of.items():
             for place in places:
                 frame.point(place, held[position].pointer)
         frame.run(frame.prepare(self.program.commands, stopwatch) if stopwatch else call.actions)
         self.device.synchronize()
-        sent.clear()
 
     def _send(
         self, call: _Call, arguments: Sequence[Argument], held: dict[int, Allocation]

@@ -1,0 +1,52 @@
+"""A GPU back end as the tuner sees it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from tensorweld.backends.gpu.planning import KINDS, Planner
+from tensorweld.backends.gpu.program import Shared
+from tensorweld.compiler import gpu_pipeline
+from tensorweld.ir.numerics import Numerics
+from tensorweld.ir.steps import Program
+from tensorweld.ir.types import Array
+from tensorweld.memory.bufferize import bufferize
+from tensorweld.memory.offers import Offer
+from tensorweld.runtime.gpu.abi import Dialect
+from tensorweld.runtime.gpu.arrays import DeviceArray, to_device
+from tensorweld.runtime.gpu.devices import open_device
+from tensorweld.runtime.gpu.program import LoadedDeviceProgram
+from tensorweld.tuning.trials import Code, Run
+
+
+class GpuBackend:
+    kinds: Sequence[str] = KINDS
+
+    def __init__(self, dialect: Dialect, numerics: Numerics) -> None:
+        self._device, self._numerics = open_device(dialect), numerics
+        self._properties = properties = self._device.properties
+        self.device, self.name = repr(properties), f"{properties.name} ({dialect})"
+
+    def schedule(self, program: Program) -> Program:
+        return gpu_pipeline.schedule(program, Planner(self._properties, self._numerics))
+
+    def generate(self, program: Program, offers: Mapping[int, Offer], kind: str | None) -> Code:
+        if kind:
+            planner = Planner(self._properties, self._numerics)
+            launches = Program(program.params, planner.launches(program.main))
+        else:
+            launches = self.schedule(program)
+        placed = bufferize(launches, offers)
+        code = gpu_pipeline.generate(
+            placed, *program.types, self._numerics, Shared(self._properties)
+        )
+
+        def load() -> list[Run]:
+            return [LoadedDeviceProgram(self._device, code).run_on]
+
+        return Code(hash((code.source, code.commands)), code.aliases, load)
+
+    def upload(self, array: Array) -> DeviceArray:
+        return to_device(self._device, np.asarray(array))
