@@ -60,13 +60,13 @@ class Draft:
             np.testing.assert_allclose(ours, theirs, rtol=0, atol=tolerance * scale, strict=True)
 
 
-def oracle(model):
+def oracle(model, quiet=False):
     """With no rewrites of its own, which would round the activations of a dequantized product."""
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.intra_op_num_threads, options.log_severity_level = 1, 3
+    options.intra_op_num_threads, options.log_severity_level = 1, 3 + quiet
     return onnxruntime.InferenceSession(model, options)
 
 

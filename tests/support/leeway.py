@@ -18,7 +18,7 @@ from tensorweld.ir.node import Parameter, Result, Value
 
 _MOVES = (
     ops.View, ops.Concat, ops.Pad, ops.DynamicSlice, ops.DynamicUpdateSlice, ops.Gather,
-    ops.Select, ops.Neg, ops.Barrier, ops.Complex, ops.Real, ops.Imag,
+    ops.Select, ops.Neg, ops.Barrier, ops.Complex, ops.Real, ops.Imag, ops.Prefix,
 )  # fmt: skip
 _READS_SIGN_OF_ZERO = (ops.Div, ops.Atan2, ops.Pow, ops.Rsqrt)
 

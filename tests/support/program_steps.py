@@ -442,6 +442,50 @@ def reduce_window(s):
     return ops.ReduceWindow(body, (x,), (init,), _valid(x.shape, window))
 
 
+def _ordered_combiner(s, dtype):
+    """An associative body that is not commutative, and its neutral elements."""
+    if s.chance(0.5):  # It composes the maps t -> a * t + b.
+        body = Region.of(scalar_parameters([dtype] * 4), lambda a, b, c, d: (a * c, b * c + d))
+        return body, (ops.scalar(1, dtype), ops.scalar(0, dtype))
+    keeps_first = s.chance(0.5)
+
+    def nonzero(x, y):
+        return ops.Select(x.ne(0), x, y) if keeps_first else ops.Select(y.ne(0), y, x)
+
+    return Region.of(scalar_parameters([dtype] * 2), nonzero), (ops.scalar(0, dtype),)
+
+
+@step(3)
+def in_order(s):
+    x = s.value(1)
+    x = x if x.dtype.is_integer else s.like_shaped(x.shape, I32)
+    body, inits = _ordered_combiner(s, x.dtype)
+    xs = (x,) if len(inits) == 1 else (s.like(x.type) | 1, x)
+    if s.chance(0.4):
+        return ops.Reduce(body, xs, inits, s.axes(x.rank, 0.6))
+    axis = s.rng.randrange(x.rank)
+    extent, window = x.shape[axis], [ops.WindowAxis(1)] * x.rank
+    running = ops.WindowAxis(extent, **{s.pick(("low", "high")): extent - 1})
+    window[axis] = running if s.chance(0.6) else s.window(s.between(2, 4))
+    return ops.ReduceWindow(body, xs, inits, _valid(x.shape, window))
+
+
+@step(3)
+def prefix(s):
+    """Mostly as attention has it: a reduction or a product that can stop at the count."""
+    x = _factor(s, 1)
+    axis = s.rng.randrange(x.rank)
+    count = s.like_shaped((), I32) + s.pick((0, 0, x.shape[axis] // 2))
+    body, neutral = s.monoid(x.dtype)
+    if s.chance(0.2):
+        return ops.Prefix(x, axis, count, s.fill(x.dtype))
+    if s.chance(0.6):
+        return ops.Reduce(body, (ops.Prefix(x, axis, count, neutral),), (neutral,), (axis,))
+    y, zero = s.like_shaped((x.shape[axis], s.extent()), x.dtype), ops.scalar(0, x.dtype)
+    factors = ops.Prefix(x, axis, count, zero), ops.Prefix(y, 0, count, zero)
+    return ops.Dot(*factors, ops.DotDims((axis,), (0,)), x.dtype)
+
+
 def _valid(extents, window):
     """The window, if its padding cuts off no more than there is."""
     if any(w.low + w.high + n < 0 for n, w in zip(extents, window)):

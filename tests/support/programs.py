@@ -26,7 +26,9 @@ from tensorweld.ir.types import BF16, BOOL, F16, F32, F64, I8, I16, I32, I64, U8
 from tensorweld.ir.walk import substitute, topological
 
 DTYPES = (F32, F32, F32, F32, F64, F64, I32, I32, I32, I64, BOOL, I8, I16, U8, U32, U64, F16, BF16)
-KINDS = tuple(STEPS)
+ALL_KINDS = tuple(STEPS)
+KINDS = tuple(kind for kind in STEPS if kind not in ("in_order", "prefix"))
+"""Those whose results every compiler of StableHLO must give."""
 _ATTEMPTS = 8
 
 

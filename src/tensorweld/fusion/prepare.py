@@ -35,7 +35,7 @@ def prepare(region: Region, numerics: Numerics) -> Region:
             if isinstance(node, ops.Add | ops.Sub) and numerics.reorders:
                 node = _contract(node, [uses[operand] == 1 for operand in old.operands])
             elif isinstance(node, ops.Convolution):
-                node = _pad_first(node)
+                node = plain = _pad_first(node)  # not optional: stages take only plain windows
             elif isinstance(node, ops.Concat):
                 node = as_splice(node)
             elif isinstance(node, ops.Scatter):

@@ -145,7 +145,7 @@ class Case:
         results = self.interpret(replace(self.graph, main=main), seconds)
         return _viewed(results, self.graph.main.result_types)
 
-    def compiled(self, seconds: float) -> Arrays:
+    def compiled(self, seconds: float | None) -> Arrays:
         run = TARGETS[self.target](self.graph, self.options, self.threads).run
         # A device's driver does not survive `fork`.
         return self.safely(lambda: self._on_copies(run), seconds if self.target == "cpu" else None)

@@ -30,6 +30,8 @@ _GRAIN = 16
 
 _BY_NORM = ops.Cholesky | ops.TriangularSolve | ops.Fft | ops.ForeignCall | ops.QuantizedDot
 """Their errors are relative to the largest element, and to how sensitive the problem is."""
+_ABSOLUTE = ops.Logistic | ops.Tanh | ops.Erf | ops.Sin | ops.Cos | ops.Log1p | ops.Expm1
+"""Other compilers give these to a few units of 1, however small the result."""
 
 Errors = Callable[[Sequence[Array], Array], Any]
 """From an op's operands and one of its results, that result's error in units of epsilon."""
@@ -97,6 +99,8 @@ class Disturbance:
             return _by_norm
         if isinstance(node, ops.Lgamma | ops.Digamma):  # near their zeros, larger terms cancel
             return lambda xs, y: _FUNCTION_ERROR * (abs(widened(y)) + abs(widened(xs[0])) + 1)
+        if is_fast and isinstance(node, _ABSOLUTE):
+            return lambda xs, y: _FUNCTION_ERROR * (abs(widened(y)) + 1)
         if isinstance(node, ops.Function) or (
             isinstance(node, ops.Mul | ops.Div | ops.Abs | ops.Sign) and node.x.dtype.is_complex
         ):

@@ -103,7 +103,9 @@ class Space:
         return tuple(self.extents[axis] for axis in axes)
 
     def spread(self, field: Field, axes: Sequence[int]) -> Value:
-        """The field with exactly these axes, in this order."""
+        """The field with exactly these axes, in this order. Any others have only one point."""
+        if len(others := [axis for axis in field.axes if axis in axes]) < len(field.axes):
+            field = Field(ops.reshape(field.value, self.shape(others)), tuple(others))
         kept = [axis for axis in axes if axis in field.axes]
         ordered = ops.transpose(field.value, map(field.axes.index, kept))
         return ops.broadcast(ordered, self.shape(axes), map(axes.index, kept))
