@@ -121,3 +121,22 @@ def test_damaged_bytecode_is_an_error_and_whole_bytecode_is_read_afterwards(comm
         assert command(RUN, whole) == (0, DOUBLED, "")
     status, _, messages = command(RUN, whole.replace(b"main", b"m\xe9in"))
     assert (status, messages) == (2, "tensorweld: error: p.mlir: the bytecode is damaged\n")
+
+
+def test_what_is_no_array_gets_one_message(command):
+    np.save("objects.npy", np.array([{}], object))
+    np.savez("whole.npz", x=np.ones(4, np.float32))
+    npy, npz = Path("x.npy").read_bytes(), Path("whole.npz").read_bytes()
+    damaged = [b"", npy[:20], npy[:-1], npy.replace(b"}", b"("), npz[:-30], pickle.dumps([1.0])]
+    cases = [(data, "is not a whole .npy") for data in damaged]
+    for data, message in [*cases, (Path("objects.npy").read_bytes(), "holds pickled objects")]:
+        Path("x.npy").write_bytes(data)
+        status, output, messages = command(RUN, STABLEHLO.encode())
+        assert (status, output, messages.count("\n")) == (2, b"", 1)
+        assert f"x.npy {message}" in messages
+
+
+def test_values_may_be_written_out(command):
+    line = *RUN[:-1], "x=[0, 1., .2e1, 3]"
+    assert command(line, STABLEHLO.encode()) == (0, DOUBLED, "")
+    assert "must be f32[4], not f32[]" in command((*RUN[:-1], "x=-inf"), STABLEHLO.encode())[2]

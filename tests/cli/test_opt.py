@@ -78,7 +78,7 @@ def test_a_specialized_program_is_saved_as_a_portable_artifact(command, setting)
         (["--rules", "missing.py"], "cannot load rules from missing.py"),
         (["--specialize", "n"], "takes NAME=VALUE"),
         (["--specialize", "m=1"], "there is no argument 'm'"),
-        (["--specialize", "n=four"], "not 'four'"),
+        (["--specialize", "n=four"], "not a number"),
         (["--specialize", "n=[1, [2]]"], "cannot specialize argument 1"),
     ],
 )

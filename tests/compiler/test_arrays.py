@@ -87,10 +87,9 @@ def test_objects_with_a_buffer():
 def test_any_layout_in_a_file(tmp_path, monkeypatch, capsys, save):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "p.mlir").write_text(LINALG)
-    np.save("s.npy", np.float32(2))
     for x in (layout(X) for layout in LAYOUTS.values()):
         with open("données ☃.bin", "wb") as file:
             save(file, x)
         with pytest.raises(SystemExit):
-            main(["run", "p.mlir", "--json", "-i", "x=données ☃.bin", "-i", "s=s.npy"])
+            main(["run", "p.mlir", "--json", "-i", "x=données ☃.bin", "-i", "s=2."])
         assert json.loads(capsys.readouterr().out)["results"][0]["values"] == (x + 2).tolist()

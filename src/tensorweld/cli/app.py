@@ -60,3 +60,6 @@ def main(arguments: Sequence[str] | None = None) -> None:
     except Error as error:
         print(f"tensorweld: error: {error}", file=sys.stderr)
         sys.exit(BAD_INPUT)
+    except MemoryError:
+        print("tensorweld: error: the process ran out of memory", file=sys.stderr)
+        sys.exit(BAD_INPUT)

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import io
+import json
+import os
 import re
-import zipfile
-import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import numpy as np
 import typer
@@ -24,7 +25,7 @@ InputOption = Annotated[
     typer.Option(
         "--input",
         "-i",
-        metavar="NAME=FILE.npy|FILE.npz",
+        metavar="NAME=FILE.npy|NAME=VALUE|FILE.npz",
         help="An argument, by name or position, or an archive of them. Others are random.",
     ),
 ]
@@ -52,7 +53,7 @@ def make_arguments(
     for name, array in (pair for text in inputs for pair in read_input(text, names)):
         if (at := position_of(name, names)) in given:
             raise ArgumentError(f"--input gives the argument {names[at]} twice")
-        given[at] = _with_saved_type(array, types[at])
+        given[at] = _as_declared(array, types[at], name)
     stated = read_shapes(shapes, names)
     if program.format == "onnx":
         known = {names[at]: array.shape for at, array in given.items()} | stated
@@ -84,21 +85,11 @@ def position_of(name: str, names: Sequence[str]) -> int:
     )
 
 
-def read_input(text: str, names: Sequence[str]) -> Iterator[tuple[str, Array]]:
+def read_input(text: str, names: Sequence[str]) -> Iterator[tuple[str, Any]]:
+    """Arrays from a file, or else a number or list that is written out."""
     name, _, path = text.partition("=") if "=" in text and not _is_file(text) else ("", "", text)
-    try:
-        loaded = np.load(Path(path).expanduser(), allow_pickle=False)
-        arrays = {"": loaded} if isinstance(loaded, np.ndarray) else dict(loaded)
-        if {"format", "shape", "data"} <= arrays.keys() and arrays["format"].dtype.kind in "SU":
-            import scipy.sparse  # --help needs no SciPy.
-
-            arrays = {"": scipy.sparse.load_npz(Path(path).expanduser())}
-    except OSError as error:
-        raise ArgumentError(f"cannot read {path}: {error.strerror or error}") from None
-    except (ValueError, KeyError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error):
-        arrays = {"": None}
-    if not all(hasattr(array, "dtype") for array in arrays.values()):
-        raise ArgumentError(f"{path} is not a whole .npy or .npz file of numbers")
+    literal = None if _is_file(path) else _literal(path)
+    arrays = _read_arrays(path) if literal is None else {"": literal}
     if name and len(arrays) != 1 and name not in arrays:
         raise ArgumentError(f"{path} has no array {name!r}, only {', '.join(arrays)}")
     if name:
@@ -109,6 +100,39 @@ def read_input(text: str, names: Sequence[str]) -> Iterator[tuple[str, Array]]:
         yield from ((key or names[0], array) for key, array in arrays.items())
 
 
+def _literal(text: str) -> Any:
+    spelled = re.sub(r"inf(inity)?", "1e999", text.lower()).replace("nan", "NaN")
+    try:
+        value = json.loads(re.sub(r"(?<!\d)\.(?=\d)", "0.", re.sub(r"\.(?!\d)", ".0", spelled)))
+    except (ValueError, RecursionError):
+        return None
+    return value if isinstance(value, int | float | list) else None
+
+
+def _read_arrays(path: str) -> dict[str, Any]:
+    """A `.npy` file's array has no name."""
+    try:
+        with open(os.path.expanduser(path), "rb") as file:
+            stream = file if file.seekable() else io.BytesIO(file.read())
+            loaded = np.load(stream, allow_pickle=False)
+            arrays = {"": loaded} if isinstance(loaded, np.ndarray) else dict(loaded)
+            if {"format", "shape", "data"} <= arrays.keys() and arrays["format"].dtype.kind in "SU":
+                import scipy.sparse  # --help needs no SciPy.
+
+                stream.seek(0)
+                arrays = {"": scipy.sparse.load_npz(stream)}
+    except OSError as error:
+        hint = "" if Path(path).suffix else ", and it is not a number, true, false or a list"
+        raise ArgumentError(f"cannot read {path}: {error.strerror or error}{hint}") from None
+    except Exception as error:  # a damaged header or archive fails in a dozen ways
+        if str(error).startswith("Object arrays"):
+            raise ArgumentError(f"{path} holds pickled objects, which are never loaded") from None
+        arrays = {"": None}
+    if not all(hasattr(array, "dtype") for array in arrays.values()):
+        raise ArgumentError(f"{path} is not a whole .npy or .npz file of numbers")
+    return arrays
+
+
 def _is_file(text: str) -> bool:
     try:
         return Path(text).is_file()
@@ -116,8 +140,12 @@ def _is_file(text: str) -> bool:
         return False
 
 
-def _with_saved_type(array: Array, declared: TensorType) -> Array:
-    """NumPy saves bf16, f8 and 4-bit elements as nameless bytes."""
+def _as_declared(array: Any, declared: TensorType, name: str) -> Any:
+    """Numbers have no type, and NumPy saves bf16, f8 and 4-bit elements as nameless bytes."""
+    from tensorweld.compiler.arguments import as_array  # --help needs no MLIR.
+
+    if not hasattr(array, "dtype"):
+        return as_array(array, declared, name)
     wanted = declared.dtype.numpy
     nameless = array.dtype.kind == "V" and not array.dtype.names and wanted.isbuiltin != 1
     return array.view(wanted) if nameless and array.itemsize == wanted.itemsize else array

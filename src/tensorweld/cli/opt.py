@@ -157,21 +157,12 @@ def _values(module: Module, settings: Sequence[str]) -> dict[int, Any]:
     values: dict[int, Any] = {}
     for setting in settings:
         names = module.program.param_names
-        name, equals, text = setting.partition("=")
+        name, equals, _ = setting.partition("=")
         if not equals:
             raise ArgumentError(f"--specialize takes NAME=VALUE, not {setting!r}")
         if (position := position_of(name, names)) in values:
             raise ArgumentError(f"--specialize gives the argument {names[position]} twice")
-        if text.endswith((".npy", ".npz")):
-            ((_, values[position]),) = read_input(setting, names)
-            continue
-        try:
-            values[position] = json.loads(
-                text.lower().replace("nan", "NaN").replace("inf", "1e999")
-            )
-        except ValueError:
-            wanted = "a number, true, false, a list of those or a .npy file"
-            raise ArgumentError(f"--specialize {name} takes {wanted}, not {text!r}") from None
+        ((_, values[position]),) = read_input(setting, names)
     return values
 
 

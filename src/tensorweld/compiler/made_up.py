@@ -10,6 +10,7 @@ from tensorweld.errors import LimitError
 from tensorweld.ir.types import TensorType
 
 _RANDOM_INTEGERS = 8
+_PIECE = 1 << 20
 
 
 def made_up_argument(
@@ -27,10 +28,16 @@ def made_up_argument(
     try:
         if seed is None:
             return np.zeros(type_.shape, dtype.numpy)
-        if dtype.is_float or dtype.is_complex:
+        if dtype.is_float:
+            array = np.empty(type_.size, dtype.numpy)
+            for start in range(0, array.size, _PIECE):  # whole, the doubles would be the most of it
+                array[start : start + _PIECE] = generator.standard_normal(
+                    min(_PIECE, array.size - start)
+                )
+            return array.reshape(type_.shape)
+        if dtype.is_complex:
             values = generator.standard_normal(type_.shape)
-            if dtype.is_complex:
-                values = values + 1j * generator.standard_normal(type_.shape)
+            values = values + 1j * generator.standard_normal(type_.shape)
             return np.asarray(values).astype(dtype.numpy)
         limit = min(_RANDOM_INTEGERS, dtype.limits[1] + 1)
         return np.asarray(generator.integers(0, limit, type_.shape)).astype(dtype.numpy)

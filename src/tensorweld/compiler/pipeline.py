@@ -28,7 +28,7 @@ from tensorweld.memory.offers import Offer, offers_of
 from tensorweld.memory.slots import Home, Slot
 from tensorweld.rewrites import optimize_graph
 from tensorweld.runtime.abi import Fixed, NativeProgram, Prepared
-from tensorweld.runtime.host import Cpu, host_cpu, memory_bytes
+from tensorweld.runtime.host import Cpu, address_space_bytes, host_cpu, memory_bytes
 from tensorweld.schedule.choices import choosing
 from tensorweld.schedule.guests import host_guests
 from tensorweld.schedule.packing import pack_operands
@@ -168,10 +168,13 @@ def native_program(
 
 def check_memory(slots: Sequence[Slot], arena_bytes: int) -> None:
     needed = arena_bytes + sum(slot.nbytes for slot in slots if slot.home is Home.ARGUMENT)
-    if needed > memory_bytes():
+    limit, owner = min(
+        (memory_bytes(), "this machine's"), (address_space_bytes(), "this process's")
+    )
+    if needed > limit:
         largest = max(slots, key=lambda slot: slot.nbytes).tensor
         raise LimitError(
-            f"the program needs {needed / 2**30:.1f} GiB of memory, past this machine's limit of "
-            f"{memory_bytes() / 2**30:.1f} GiB; its largest tensor is {largest.dtype}"
+            f"the program needs {needed / 2**30:.1f} GiB of memory, past {owner} limit of "
+            f"{limit / 2**30:.1f} GiB; its largest tensor is {largest.dtype}"
             f"{list(largest.shape)} ({largest.nbytes / 2**30:.1f} GiB), from {largest.location}"
         )

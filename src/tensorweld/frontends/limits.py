@@ -5,10 +5,15 @@ from __future__ import annotations
 import itertools
 import re
 import sys
+from collections import Counter
+from collections.abc import Callable, Iterable
+from typing import TypeVar
 
 import numpy as np
 
 from tensorweld.errors import LimitError
+
+Name = TypeVar("Name")
 
 TEXT_BYTES = 1 << 30
 OPS = 1_000_000
@@ -31,6 +36,24 @@ def check_text_size(size: int, place: object) -> None:
 def check_op_count(count: int, place: object) -> None:
     if count > OPS:
         raise LimitError(f"{place}: it is past the limit of {OPS:,} ops, counting calls inlined")
+
+
+def check_inlined(
+    entry: Name, callees: Callable[[Name], Iterable[Name | None]], place: object
+) -> None:
+    """Counts without inlining. `callees` has an item for each op of a function: None if no call."""
+    sizes: dict[Name | None, int] = {None: 1}
+    calls: dict[Name, Counter[Name | None]] = {}
+    pending = [entry]
+    while pending:
+        if (name := pending[-1]) not in calls:
+            calls[name] = Counter(callees(name))
+            pending += [
+                callee for callee in calls[name] if callee is not None and callee not in calls
+            ]
+        elif pending.pop() not in sizes:  # a recursive call counts once, and is refused elsewhere
+            sizes[name] = sum(n * (sizes.get(callee) or 1) for callee, n in calls[name].items())
+            check_op_count(sizes[name], place)
 
 
 def check_rank(rank: int, place: object) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import resource
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
@@ -96,6 +97,12 @@ def memory_bytes(root: Path = Path("/")) -> int:
     for folder in _cgroups(root, "memory"):
         limits += _numbers(folder, "memory.max", "memory.limit_in_bytes")
     return min(limits)
+
+
+def address_space_bytes() -> float:
+    """The most that this process may map, as `ulimit -v` and `ulimit -d` set it."""
+    limits = (resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA))
+    return min((limit for limit in limits if limit != resource.RLIM_INFINITY), default=math.inf)
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:

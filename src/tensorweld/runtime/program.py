@@ -10,7 +10,7 @@ from functools import partial
 
 import numpy as np
 
-from tensorweld.errors import ArgumentError
+from tensorweld.errors import ArgumentError, LimitError
 from tensorweld.ir.outside import ForeignFunction
 from tensorweld.ir.types import Array, TensorType
 from tensorweld.runtime.abi import ALIGNMENT, ENTRY, NativeProgram
@@ -90,7 +90,11 @@ class LoadedProgram:
                 and flags.aligned
             ):
                 raise self._misfit(arguments, argument, size)
-        results = [allocate() for allocate in self._allocators]
+        try:
+            results = [allocate() for allocate in self._allocators]
+        except MemoryError:
+            largest = max(self.result_types, key=lambda type_: type_.nbytes)
+            raise LimitError(f"out of memory for the results; the largest is {largest}") from None
         if self._aliases:
             arguments = self._donate(list(arguments), results)
         status = self._run(self.address, (*arguments, *results))

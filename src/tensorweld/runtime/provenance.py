@@ -14,7 +14,7 @@ import llvmlite
 import numpy as np
 
 from tensorweld.runtime.cache import ObjectCache
-from tensorweld.runtime.host import host_cpu, memory_bytes
+from tensorweld.runtime.host import address_space_bytes, host_cpu, memory_bytes
 from tensorweld.version import __version__
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
@@ -42,7 +42,7 @@ def _environment() -> bytes:
 
 def cache_key(*parts: str | bytes) -> str:
     """A name for what this version makes of these parts on this machine."""
-    digest = hashlib.sha256(_environment())
+    digest = hashlib.sha256(_environment() + str(address_space_bytes()).encode())
     for part in parts:
         digest.update(hashlib.sha256(part.encode() if isinstance(part, str) else part).digest())
     return digest.hexdigest()

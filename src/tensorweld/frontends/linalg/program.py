@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple
 
 from tensorweld.errors import ArgumentError, LimitError, ParseError, UnsupportedError
+from tensorweld.frontends import limits
 from tensorweld.frontends.linalg import control, tensors  # noqa: F401  (they register their ops)
 from tensorweld.frontends.linalg.destinations import find_destinations
 from tensorweld.frontends.linalg.formats import FORMATS
@@ -50,6 +51,7 @@ class Program:
         self.entry = self.main = _entry(self.module, function)
         if self.main.body is None:
             raise UnsupportedError(f"{self.main.location}: @{self.main.name} has no body")
+        limits.check_inlined(self.main.name, self._callees, self.main.location)
         self._body = self.main.body
         params = self._body.params
         self.param_types = tuple(param.type.tensor for param in params)
@@ -74,6 +76,12 @@ class Program:
         ordered._keeps_order = True
         ordered._static_graph = ordered._import_now()
         return ordered
+
+    def _callees(self, name: str) -> list[str | None]:
+        function = self.module.functions.get(name)
+        return (
+            [op.get("callee") for op in function.body.walk()] if function and function.body else []
+        )
 
     def _import_now(self) -> Graph | None:
         """This verifies the program, if nothing in it waits for the arguments."""

@@ -49,6 +49,7 @@ class Reader(AttributeReader):
         self._formats = formats
         self._names: dict[str, Sequence[Name]] = {}
         self._scopes: list[list[str]] = [[]]
+        self._scopes_outside = 1
         self._op_count = 0
 
     def source(self) -> Source:
@@ -134,7 +135,7 @@ class Reader(AttributeReader):
     def region(self, params: Sequence[Name] = ()) -> Block:
         start = self.pos
         self.skip("{")
-        limits.allow_nesting(len(self._scopes) - 2, self.location())
+        limits.allow_nesting(len(self._scopes) - self._scopes_outside, self.location())
         self._scopes.append([])
         if self.token.startswith("^"):
             self.take()
@@ -175,7 +176,9 @@ class Reader(AttributeReader):
         op = Operation(_SHORT_NAMES.get(name, name), place)
         if op.name not in self._formats:
             raise UnsupportedError(f"{place}: {op.name[:80]} is not supported")
-        self._op_count += 1
+        if op.name == "func.func":
+            self._scopes_outside = len(self._scopes)
+        self._op_count += op.name not in (*TERMINATORS, "func.func", "builtin.module")
         limits.check_op_count(self._op_count, place)
         types = self._generic(op) if quoted else self._formats[op.name](self, op)
         op.results = [Name(type_) for type_ in types]

@@ -204,6 +204,8 @@ class Importer:
                 if name in scope.body.last_reads:
                     raise op.unsupported(f"output {at} is not supported")
             elif name:
+                for tensor in tensors_in(outputs[at]):
+                    limits.check_rank(tensor.rank, current_location.get())
                 scope.items[name], scope.producers[name] = outputs[at], op
 
     def _outputs(self, op: Op) -> list[Item]:

@@ -14,13 +14,15 @@ from google.protobuf.message import DecodeError, EncodeError
 from onnx import ModelProto, TensorProto
 
 from tensorweld.errors import ArgumentError, Error, LimitError, ParseError
+from tensorweld.frontends import limits
 from tensorweld.frontends.onnx import tensors, wire
-from tensorweld.frontends.onnx.syntax import domain_of, initializers_of, opsets_of
+from tensorweld.frontends.onnx.syntax import FunctionKey, domain_of, initializers_of, opsets_of
 from tensorweld.frontends.onnx.tensors import Stored
 from tensorweld.frontends.onnx.weights import Weights
 from tensorweld.ir.types import Array
 
 _ALIGNMENT = 64
+_MAIN: FunctionKey = "", "", "the graph"
 
 
 class Model:
@@ -41,6 +43,17 @@ class Model:
             (domain_of(function.domain), function.name, function.overload): function
             for function in self.proto.functions
         }
+        limits.check_op_count(self.op_count, file)
+        if self.functions:
+            limits.check_inlined(_MAIN, self._callees, file)
+
+    def _callees(self, name: FunctionKey) -> Iterator[FunctionKey | None]:
+        pending = [self.proto.graph if name is _MAIN else self.functions[name]]
+        while pending:
+            for node in pending.pop().node:
+                pending += [attribute.g for attribute in node.attribute if attribute.HasField("g")]
+                callee = domain_of(node.domain), node.op_type, node.overload
+                yield callee if callee in self.functions else None
 
     @staticmethod
     def load(path: str | os.PathLike[str]) -> Model:
@@ -85,6 +98,10 @@ class Model:
             data, spans = wire.without_weights(stream, stream.seek(0, os.SEEK_END))
             proto: ModelProto = ModelProto.FromString(data)
         except (ValueError, DecodeError) as error:
+            if "MaxDepth" in str(error) or "ecursion" in str(error):
+                raise LimitError(
+                    "its graphs are nested past protobuf's limit of about 30 deep"
+                ) from None
             raise ParseError(f"not a whole ONNX model: {error}") from None
         if not proto.HasField("graph") or not proto.opset_import:
             missing = "opset" if proto.HasField("graph") else "graph"

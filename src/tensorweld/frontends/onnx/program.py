@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple
 from onnx import printer
 
 from tensorweld.errors import ArgumentError, ParseError, UnsupportedError
+from tensorweld.frontends import limits
 from tensorweld.frontends.onnx import ops as _registered  # noqa: F401
 from tensorweld.frontends.onnx.folding import Folder
 from tensorweld.frontends.onnx.importer import Importer
@@ -63,6 +64,8 @@ class Program:
         self.inputs = [port for port in self.ports.values() if port.name not in model.initializers]
         self.outputs = [Port.of(info) for info in graph.output]
         with model.naming_errors():
+            for port in self.inputs:
+                limits.check_rank(len(port.dims or ()), f"input {port.name!r}")
             self._body = Body(graph)
             if self._body.free:
                 raise ParseError(f"nothing defines {self._body.free[0]!r}")

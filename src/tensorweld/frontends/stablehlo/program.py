@@ -135,15 +135,16 @@ class Program:
             ordered = list(TopologicalSorter({n: calls.get(n, ()) for n in reached}).static_order())
         except CycleError as error:
             cycle = " calls ".join(f"@{name}" for name in reversed(error.args[1]))
-            place = functions[error.args[1][0]].location
-            raise UnsupportedError(f"{place}: recursion is not supported: {cycle}") from None
-        sizes: dict[str | None, int] = {None: 1}
+            start = functions[error.args[1][0]].location
+            raise UnsupportedError(f"{start}: recursion is not supported: {cycle}") from None
+        place = f"{self.main.location}: @{self.main.name}"
+        limits.check_inlined(
+            self.main.name, lambda name: (op.callee for op, _ in _walk(functions.get(name))), place
+        )
         depths: dict[str | None, int] = {}
         for function in (functions[name] for name in ordered if name in functions):
             walked = [(op.callee, depth + bool(op.regions)) for op, depth in _walk(function)]
-            sizes[function.name] = size = sum(sizes.get(callee) or 1 for callee, _ in walked)
             depths[function.name] = max((d + depths.get(f, 0) for f, d in walked), default=0)
-            limits.check_op_count(size, f"{function.location}: @{function.name}")
             limits.allow_nesting(depths[function.name], function.location)
 
 
@@ -177,8 +178,8 @@ def _parameter_names(function: Function, source: object, file: str) -> list[str]
     return list(map(name, function.param_locations))
 
 
-def _walk(function: Function) -> Iterator[tuple[Operation, int]]:
-    return function.body.walk() if function.body else iter(())
+def _walk(function: Function | None) -> Iterator[tuple[Operation, int]]:
+    return function.body.walk() if function and function.body else iter(())
 
 
 def _callees(function: Function) -> Iterator[str]:
