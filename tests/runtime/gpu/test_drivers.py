@@ -165,6 +165,13 @@ def test_memory_that_others_hold_is_a_limit_and_may_come_back(dialect, machine):
     assert_array_equal(run(X)[0], 3 * X)
 
 
+def test_idle_programs_give_up_their_arenas_when_memory_runs_out(dialect, machine):
+    machine.gpus[0].memory_bytes = 1500  # A call needs 1280.
+    programs = [load(dialect) for _ in range(3)]
+    for run in programs * 2:
+        assert_array_equal(run(X)[0], 3 * X)
+
+
 @pytest.mark.parametrize("method", ["upload", "launch", "download", "synchronize"])
 def test_a_failed_call_is_named_and_the_next_works(dialect, api, machine, method):
     run = load(dialect)

@@ -48,6 +48,7 @@ class Device(ABC):
         """Read-only memory by what it holds, for as long as a program uses it."""
         self.loading = threading.RLock()
         """Held while `shared` is filled."""
+        self._spares: weakref.WeakKeyDictionary[object, list[Any]] = weakref.WeakKeyDictionary()
         self._accounts = threading.RLock()
         self._process = os.getpid()
 
@@ -65,6 +66,18 @@ class Device(ABC):
     def account(self, nbytes: int) -> None:
         with self._accounts:
             self.used_bytes += nbytes
+
+    def new_spares(self, owner: object) -> list[Any]:
+        """A list for what the owner keeps only to save time. It is emptied if memory runs out."""
+        with self._accounts:
+            return self._spares.setdefault(owner, [])
+
+    def make_room(self) -> None:
+        with self._accounts:
+            lists = list(self._spares.values())
+        for spares in lists:
+            spares.clear()
+        gc.collect()  # Programs that were dropped may still hold memory through cycles.
 
     def release_with(self, owner: object, release: Callable[[], None]) -> None:
         """Call `release` when the owner is dropped, on whichever thread that is."""
@@ -134,7 +147,7 @@ class Allocation:
         try:
             self.pointer = pointer = self._allocate(purpose)
         except LimitError:
-            gc.collect()  # Programs that were dropped may still hold memory through cycles.
+            device.make_room()
             self.pointer = pointer = self._allocate(purpose)
         device.account(nbytes)
 

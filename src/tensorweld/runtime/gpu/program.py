@@ -45,12 +45,13 @@ class LoadedDeviceProgram:
         # The queue runs one call at a time, so a second arena would buy nothing. But a callback
         # may call this program again, or wait for a thread that does.
         self._turn = contextlib.nullcontext() if program.host_functions else threading.Lock()
+        self._idle: list[_Call] = device.new_spares(self)
         with device.active():
             source = program.source
             self._code = Code(device, source, program.flushes_subnormals) if source else None
             frame = functools.cache(lambda: Frame(device, program, self._code))
             self._constants = load_constants(device, program, frame)
-            self._idle = [self._new_call(frame())]
+            self._idle.append(self._new_call(frame()))
 
     def __call__(self, *arguments: Argument) -> tuple[Argument, ...]:
         return self.run(arguments)
@@ -76,7 +77,7 @@ class LoadedDeviceProgram:
 
     @contextlib.contextmanager
     def _calling(self) -> Iterator[_Call]:
-        with self._turn, self.device.active():
+        with self.device.active(), self._turn:
             try:
                 call = self._idle.pop()
             except IndexError:
