@@ -9,8 +9,8 @@ import functools
 import json
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from tensorweld.compiler.options import Options
 from tensorweld.ir.collector import collector_paused
@@ -25,6 +25,21 @@ from tensorweld.tuning.verdicts import CPU, Verdict, Verdicts
 if TYPE_CHECKING:
     from tensorweld.ir.module import Graph
     from tensorweld.ir.types import Array
+
+
+P = TypeVar("P")
+
+
+@dataclass(frozen=True)
+class Form(Generic[P]):
+    """How one target's programs are made, stored and read back."""
+
+    target: str
+    device: str
+    """All about the device that its programs and the tuner's verdicts depend on."""
+    lower: Callable[[Graph, Options], P]
+    to_bytes: Callable[[P, int], bytes | None]
+    from_bytes: Callable[[bytes, Sequence[Callable[..., Any]], Callable[[str], Array] | None], P]
 
 
 class ProgramCache:
@@ -47,38 +62,48 @@ class ProgramCache:
 
     def program(self, graph: Callable[[], Graph], options: Options, variant: str) -> NativeProgram:
         """`variant` tells the graphs that are made from this source apart."""
+        return self.program_as(_NATIVE, graph, options, variant)
+
+    def program_as(
+        self, form: Form[P], graph: Callable[[], Graph], options: Options, variant: str
+    ) -> P:
         if _runs_users_rules(options) or has_chooser():
-            return _uncached(graph(), options)
-        disk, key = ObjectCache.default(), cache_key(self._key, repr(options), variant)
-        graph, verdicts = functools.cache(graph), Verdicts(CPU)
-        tune_once(graph, options, CPU, verdicts, key)
+            return _uncached(form, graph(), options)
+        disk, key = ObjectCache.default(), cache_key(self._key, form.device, repr(options), variant)
+        graph, verdicts = functools.cache(graph), Verdicts(form.device)
+        _tune_once(graph, options, form.target, verdicts, key)
         if (found := verdicts.key_of_code(key)) and (data := disk.get(found)) is not None:
-            return stored.from_bytes(data, self._callbacks, self._weights)
-        program = _compile(graph(), options, verdicts)
-        if data := stored.to_bytes(program, disk.shard_bytes):
+            return form.from_bytes(data, self._callbacks, self._weights)
+        program = _compile(form, graph(), options, verdicts)
+        if data := form.to_bytes(program, disk.shard_bytes):
             remember(verdicts.key_for_new_code(key), data)
         return program
 
 
 def compile_graph(graph: Graph, options: Options) -> NativeProgram:
     """For a program that has been imported already."""
+    return compile_as(_NATIVE, graph, options)
+
+
+def compile_as(form: Form[P], graph: Graph, options: Options) -> P:
     from tensorweld.ir.digest import digest
     from tensorweld.ir.ops import Weight
 
     source = digest(graph, ObjectCache.default().shard_bytes)
     if source is None:
-        return _uncached(graph, options)
+        return _uncached(form, graph, options)
     weights = {x.name: x.literal.array for x in graph.main.all_nodes() if isinstance(x, Weight)}
-    return ProgramCache(source, weights=weights.__getitem__).program(lambda: graph, options, "")
+    cache = ProgramCache(source, weights=weights.__getitem__)
+    return cache.program_as(form, lambda: graph, options, "")
 
 
-def _uncached(graph: Graph, options: Options) -> NativeProgram:
-    verdicts = Verdicts(CPU)
-    tune_once(lambda: graph, options, CPU, verdicts, None)
-    return _compile(graph, options, verdicts)
+def _uncached(form: Form[P], graph: Graph, options: Options) -> P:
+    verdicts = Verdicts(form.device)
+    _tune_once(lambda: graph, options, form.target, verdicts, None)
+    return _compile(form, graph, options, verdicts)
 
 
-def tune_once(
+def _tune_once(
     graph: Callable[[], Graph], options: Options, target: str, verdicts: Verdicts, key: str | None
 ) -> None:
     """If the options ask for it, unless the program with this key has been tuned for as long."""
@@ -91,16 +116,22 @@ def tune_once(
             verdicts.put(key, Verdict(None, options.tuning.seconds, False))
 
 
-@collector_paused()
-def _compile(graph: Graph, options: Options, verdicts: Verdicts) -> NativeProgram:
+def _compile(form: Form[P], graph: Graph, options: Options, verdicts: Verdicts) -> P:
+    with collector_paused(), verdicts.in_force():
+        return form.lower(graph, options)
+
+
+def _to_native(graph: Graph, options: Options) -> NativeProgram:
     from tensorweld.compiler import pipeline
 
     def compiled(program: NativeProgram) -> NativeProgram:
         makers = tuple(map(compiled, program.makers))
         return replace(program, objects=compile_objects(program.llvm), makers=makers)
 
-    with verdicts.in_force():
-        return compiled(pipeline.lower(graph, options))
+    return compiled(pipeline.lower(graph, options))
+
+
+_NATIVE = Form(CPU, CPU, _to_native, stored.to_bytes, stored.from_bytes)
 
 
 def _runs_users_rules(options: Options) -> bool:

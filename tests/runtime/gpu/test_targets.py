@@ -15,6 +15,14 @@ import tensorweld as tw
 from support.stand_in.libraries import stand_in
 from support.toolchains import need_module, need_opencl, oclgrind
 from tensorweld.cli.app import main
+from tensorweld.compiler import gpu_pipeline
+from tensorweld.compiler.options import Options
+from tensorweld.compiler.targets import target_named
+from tensorweld.ir import ops
+from tensorweld.ir.module import Graph
+from tensorweld.ir.region import Region, parameters
+from tensorweld.ir.types import F32, TensorType
+from tensorweld.runtime.gpu import abi, stored
 
 X = np.linspace(-1, 1, 6 * 100, dtype=np.float32).reshape(6, 100)
 
@@ -43,6 +51,35 @@ def test_a_module_compiles_and_runs(target, text):
     executable = tw.compile(tw.parse(text), target)
     assert_allclose(executable(X)[0], normalized(X), rtol=1e-5)
     assert executable.stats.kernels > 0 and executable.stats.host_calls == 0
+
+
+def test_a_cached_program_needs_no_lowering_and_takes_the_new_weights(target, monkeypatch):
+    def compiled(weight):
+        (x,) = params = parameters([TensorType((3,), F32)])
+        rows = ops.Exp(ops.weight("w", weight)) * ops.constant(np.full_like(weight, 2).cumsum(1))
+        main = Region(params, (rows, ops.Neg(x)))
+        return target_named(target)(Graph(main), Options(), None)
+
+    weight, x = np.linspace(0, 1, 200 * 100, dtype=np.float32).reshape(200, 100), X[0, :3]
+    first = compiled(weight)
+    monkeypatch.setattr(gpu_pipeline, "lower", None)
+    second = compiled(-weight)
+    assert first.stats == second.stats
+    for runner, values in ((first, weight), (second, -weight)):
+        rows, negated = runner.run(x)
+        assert_allclose(rows, np.exp(values) * np.arange(2, 202, 2), rtol=1e-5)
+        assert_allclose(negated, -x)
+
+
+def test_every_kind_of_command_is_stored():
+    launch = abi.Launch("k", (1, 2, 3), (4, 5, 6), (0,), (-1,))
+    inner = abi.Repeat(2, (abi.Transfer(0, 1), abi.Exchange((0, 1), (1, 0))))
+    commands = (abi.While((launch,), 0, (abi.Switch(1, ((), (inner,))),)),)
+    places, setups = (abi.Place(abi.Storage.PREPARED, 0, 4),), (abi.Setup("s", (launch,)),)
+    program = abi.DeviceProgram(
+        "text", (), (), places, commands, 8, (), setups, (), ((0, 1),), False
+    )
+    assert vars(stored.from_bytes(stored.to_bytes(program, 0), (), None)) == vars(program)
 
 
 def test_explain_and_bench_describe_launches(target, text, tmp_path):

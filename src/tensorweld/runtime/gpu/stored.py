@@ -53,7 +53,10 @@ def _decoded(thing: Any) -> Any:
     return tuple(map(_decoded, thing)) if isinstance(thing, list) else thing
 
 
-def from_bytes(data: bytes, weights: Callable[[str], Array] | None) -> abi.DeviceProgram:
+def from_bytes(
+    data: bytes, callbacks: object, weights: Callable[[str], Array] | None
+) -> abi.DeviceProgram:
+    """It takes what a native program does, though none with callbacks is stored."""
     stream = io.BytesIO(data)
     header = json.loads(stream.readline())
 
