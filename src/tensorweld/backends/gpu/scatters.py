@@ -79,7 +79,7 @@ def _number_bits(count: int) -> int:
 def keying_stage(stage: Stage) -> Stage | None:
     """It makes a key for each update: its target, above its number.
 
-    Once the keys are sorted, each target's updates are one run, in their order. Dropped ones go last.
+    Sorted, each target's updates are one run, in their order. Dropped ones go last.
     """
     write, keyed = stage.writes[0], _keyed_axes(stage)
     bits = _number_bits(volume(keyed))

@@ -1,0 +1,71 @@
+"""Every algorithm, forced in turn, in every dialect."""
+
+import functools
+from dataclasses import replace
+
+import pytest
+
+from support import gpus, toolchains
+from support.gpu_trials import TRIALS
+from support.waves import EmulatedDevice
+from tensorweld.runtime.gpu.abi import Dialect
+
+VENDORS = [*map(gpus.small_gpu, toolchains.CUDA_DEVICES + toolchains.HIP_DEVICES)]
+EMULATED = VENDORS[0], VENDORS[2]
+
+
+def architecture(device):
+    return device.architecture
+
+
+@functools.cache
+def programs_for(device):
+    programs = [trial.lower(device) for trial in TRIALS.values()]
+    is_opencl = device.dialect is Dialect.OPENCL
+    return dict(zip(TRIALS, programs if is_opencl else gpus.in_one_source(programs, device)))
+
+
+def test_every_algorithm_is_right_and_free_of_races_on_oclgrind():
+    calls = [(x, TRIALS[name].inputs) for name, x in programs_for(gpus.OPENCL_GPU).items()]
+    results, findings = gpus.on_oclgrind(calls)
+    assert not findings, findings[:4000]
+    for trial, actual in zip(TRIALS.values(), results, strict=True):
+        trial.check(actual)
+
+
+def test_oclgrind_finds_a_missing_barrier():
+    trial = TRIALS["block-floats"]
+    program = trial.lower(gpus.OPENCL_GPU)
+    racy = replace(program, source=program.source.replace("barrier(", "(void)(", 1))
+    assert "data race" in gpus.on_oclgrind([(racy, trial.inputs)])[1]
+
+
+@pytest.mark.parametrize("name", ["block_tile-floats", "scan", "tiled", "sort-merge", "int4-tiled"])
+def test_an_opencl_device_runs_the_schedules_of_a_gpu(name):
+    trial = TRIALS[name]
+    trial.check(gpus.run(toolchains.need_opencl(), trial.lower(gpus.OPENCL_GPU), trial.inputs))
+
+
+@pytest.mark.parametrize("name", TRIALS)
+@pytest.mark.parametrize("device", EMULATED, ids=architecture)
+def test_source_with_shuffles_is_right_on_emulated_waves(device, name, capfd):
+    program, trial = programs_for(device)[name], TRIALS[name]
+    assert "__shfl_xor" in program.source
+    trial.check(gpus.run(EmulatedDevice(device), program, trial.inputs))
+    assert not capfd.readouterr().err
+
+
+def test_the_emulator_finds_a_shuffle_that_some_lanes_miss():
+    trial, device = TRIALS["wave-floats"], EMULATED[0]
+    program = trial.lower(device)
+    source = program.source.replace("__shfl_xor_sync(", "threadIdx.x ? 0 : __shfl_xor_sync(")
+    with pytest.raises(AssertionError, match="parted at a shuffle"):
+        gpus.run(EmulatedDevice(device), replace(program, source=source), trial.inputs)
+
+
+@pytest.mark.parametrize("device", VENDORS, ids=architecture)
+def test_the_vendors_compilers_take_every_kernel(device):
+    programs = programs_for(device).values()
+    binary = toolchains.compile_for(device, next(iter(programs)).source)
+    for launch in (x for program in programs for x in gpus.launches(program.commands)):
+        assert launch.kernel.encode() in binary

@@ -1,0 +1,101 @@
+"""Runs GPU programs on whatever stands in for a GPU: OpenCL, Oclgrind, or `support.waves`.
+
+As a script, it runs the pickled programs in a file and leaves their results there.
+"""
+
+import contextlib
+import pickle
+import re
+import sys
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+
+from support import toolchains
+from tensorweld.backends.gpu import fusing, planning, schedules, sorting, totals
+from tensorweld.backends.gpu.dialects import syntax_of
+from tensorweld.compiler import gpu_pipeline
+from tensorweld.compiler.options import Options
+from tensorweld.ir.numerics import Numerics
+from tensorweld.runtime.gpu import abi
+from tensorweld.runtime.gpu.program import LoadedDeviceProgram
+
+_DEFINED_NAME = re.compile(r"\b[a-z_]+_\d+\b")
+_SIZES_FOR_SMALL_PROGRAMS = [
+    (fusing, {"_SMALL_POINTS": 4, "_SMALL_SCATTER": 1}),
+    (planning, {"_SHORT_SCATTER": 2}),
+    (schedules, {"_FEW_TERMS": 1, "_LEAST_IN_A_PART": 1, "_LEAST_PRODUCT": 4}),
+    (schedules, {"_THREADS_FOR_A_UNIT": 16, "_BROADCAST_TILE": 3}),
+    (sorting, {"_LARGEST_TILE": 4}),
+    (totals, {"_TERMS_IN_A_BLOCK": 2}),
+]
+
+
+def small_gpu(properties):
+    """These limits, with the schedules of a GPU that small programs can fill."""
+    limits = {"max_workgroup": 256, "local_bytes": 32 << 10}
+    return replace(properties, is_cpu=False, compute_units=4, **limits)
+
+
+OPENCL_GPU = small_gpu(abi.DeviceProperties(abi.Dialect.OPENCL))
+
+
+@contextlib.contextmanager
+def as_if_large():
+    """Makes small programs take the paths of large ones."""
+    with contextlib.ExitStack() as stack:
+        for module, sizes in _SIZES_FOR_SMALL_PROGRAMS:
+            stack.enter_context(mock.patch.multiple(module, **sizes))
+        yield
+
+
+def lower(graph, device=OPENCL_GPU, numerics="default", donate=(), rewrites=True):
+    options = Options(Numerics(numerics), tuple(donate), None if rewrites else ())
+    return gpu_pipeline.lower(graph, options, device)
+
+
+def launches(commands):
+    return [x for x in abi.all_commands(commands) if isinstance(x, abi.Launch)]
+
+
+def algorithms(program):
+    return [launch.kernel.rpartition("_")[0] for launch in launches(program.commands)]
+
+
+def run(device, program, inputs):
+    return LoadedDeviceProgram(device, program)(*[np.array(x, order="C") for x in inputs])
+
+
+def in_one_source(programs, device):
+    """The programs, sharing a source that has the kernels of all: compilers are slow to start."""
+    prelude = syntax_of(device).prelude
+    parts = (program.source.removeprefix(prelude) for program in programs)
+    source = prelude + "".join(_DEFINED_NAME.sub(rf"\g<0>_{n}", x) for n, x in enumerate(parts))
+
+    def renamed(x, n):
+        if isinstance(x, abi.Launch):
+            return replace(x, kernel=f"{x.kernel}_{n}")
+        if isinstance(x, abi.While | abi.Repeat | abi.Switch | abi.Setup):
+            return type(x)(*renamed(tuple(vars(x).values()), n))
+        return tuple(renamed(item, n) for item in x) if isinstance(x, tuple) else x
+
+    return [
+        replace(x, source=source, commands=renamed(x.commands, n), setups=renamed(x.setups, n))
+        for n, x in enumerate(programs)
+    ]
+
+
+def on_oclgrind(calls):
+    """The results of each pair of a program and its inputs, and all that Oclgrind found."""
+    with tempfile.TemporaryDirectory() as folder:
+        (path := Path(folder, "calls")).write_bytes(pickle.dumps(calls))
+        _, findings = toolchains.oclgrind("-m", __name__, path)
+        return pickle.loads(path.read_bytes()), findings.strip()
+
+
+if __name__ == "__main__":
+    path, device = Path(sys.argv[1]), toolchains.need_opencl()
+    path.write_bytes(pickle.dumps([run(device, *x) for x in pickle.loads(path.read_bytes())]))
