@@ -6,8 +6,10 @@ many read the same repacked weights.
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from tensorweld.ir import index
 from tensorweld.ir.index import Axis, axes_in, volume
@@ -50,12 +52,24 @@ def _packed(stage: Stage, axis: Axis, lanes: int) -> Iterator[Stage]:
         outer = [x for x in (*stage.axes, *stage.over) if x in symbols and x is not lane]
         shape = *(x.extent for x in outer), len(loads), lane.extent
         tensor, writes = Tensor(shape, dtype, stage.location), []
+        # Neighbours are copied along an axis, which takes far less code than a write for each.
+        step = index.counter(index.fresh_name(), run := _run_length(loads))
         for position, load in enumerate(loads):
             offset = index.flatten([*outer, index.const(position), lane], shape)
-            writes.append(Write(tensor, offset, load))
             replacements[load] = Load(tensor, offset)
-        yield Stage((*outer, lane), tuple(writes), is_packing=True, location=stage.location)
+            if position % run == 0:
+                source = Load(load.tensor, load.offset + step)
+                writes.append(Write(tensor, offset + step * lane.extent, source))
+        axes = axes_in([*outer, step, lane])
+        yield Stage(axes, tuple(writes), is_packing=True, location=stage.location)
     yield stage.substitute(replacements)
+
+
+def _run_length(loads: Sequence[Load]) -> int:
+    """The loads come in runs of this many neighbouring elements."""
+    pairs = enumerate(itertools.pairwise(loads), 1)
+    ends = (n for n, (x, y) in pairs if x.tensor is not y.tensor or x.offset + 1 is not y.offset)
+    return math.gcd(len(loads), *ends)
 
 
 def row_tile(stage: Stage) -> tuple[list[Axis], int]:
