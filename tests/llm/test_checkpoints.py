@@ -54,7 +54,7 @@ def test_rounding_is_to_the_nearest_code_and_keeps_each_peak():
 
 
 def rotary(folder, **scaling):
-    (folder / "config.json").write_text(json.dumps(CONFIG | {"rope_scaling": scaling or None}))
+    (folder / "config.json").write_text(json.dumps(CONFIG | {"head_dim": 16, "rope_scaling": scaling or None}))
     model = read_architecture(folder)
     return model.frequencies * 10000 ** (np.arange(8) / 8), model.amplitude
 
@@ -86,7 +86,7 @@ def test_rope_scaling(tmp_path):
         ({"quantization_config": {}}, tw.UnsupportedError, "quantized already"),
         ({"hidden_size": "64"}, tw.ParseError, "hidden_size must be a positive number"),
         ({"num_key_value_heads": 3}, tw.ParseError, "do not fit 3 key-value heads"),
-        ({"intermediate_size": 80}, tw.ParseError, r"gate_proj.weight is \(96, 64\), but config"),
+        ({"intermediate_size": 80}, tw.ParseError, r"gate_proj.weight is \(512, 256\), but config"),
         ({"num_hidden_layers": 3}, tw.ParseError, "lacks the tensor model.layers.2"),
     ],
 )

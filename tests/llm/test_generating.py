@@ -88,7 +88,7 @@ def test_a_full_context_is_an_error_after_the_tokens_that_fit(model, folder):
 @pytest.mark.parametrize(
     ("prompt", "options", "message"),
     [
-        ([1, VOCABULARY], {}, "token id 2304 at position 1 is out of range"),
+        ([1, VOCABULARY], {}, "token id 600 at position 1 is out of range"),
         ([-1], {}, "token id -1"),
         ([1.5], {}, "flat list of integers"),
         ([[1, 2]], {}, "flat list of integers"),

@@ -11,7 +11,7 @@ from safetensors.numpy import save_file
 from support.contrib import Draft, normal, oracle, rotary_tables
 from tensorweld.llm.quantizing import quantize
 
-VOCABULARY, HIDDEN, INNER, HEADS, CACHE_HEADS, SIZE, POSITIONS = 2304, 64, 96, 4, 2, 16, 160
+VOCABULARY, HIDDEN, INNER, HEADS, CACHE_HEADS, SIZE, POSITIONS = 600, 256, 512, 4, 2, 64, 160
 END = 256
 """The tokens before it are the bytes."""
 TEMPLATE = (
@@ -50,7 +50,7 @@ def tensors_for(config):
     for at in range(config["num_hidden_layers"]):
         shapes |= {f"model.layers.{at}.{name}": shape for name, shape in layer.items()}
     return {
-        name: (normal(*shape, seed=seed) * 0.15 + ("norm" in name)).astype(ml_dtypes.bfloat16)
+        name: (normal(*shape, seed=seed) * 0.07 + ("norm" in name)).astype(ml_dtypes.bfloat16)
         for seed, (name, shape) in enumerate(shapes.items())
     }
 
