@@ -54,7 +54,9 @@ def test_rounding_is_to_the_nearest_code_and_keeps_each_peak():
 
 
 def rotary(folder, **scaling):
-    (folder / "config.json").write_text(json.dumps(CONFIG | {"head_dim": 16, "rope_scaling": scaling or None}))
+    (folder / "config.json").write_text(
+        json.dumps(CONFIG | {"head_dim": 16, "rope_scaling": scaling or None})
+    )
     model = read_architecture(folder)
     return model.frequencies * 10000 ** (np.arange(8) / 8), model.amplitude
 

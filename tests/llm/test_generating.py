@@ -50,6 +50,16 @@ def test_generations_do_not_disturb_each_other(model):
         assert list(pool.map(lambda x: list(model.generate(x, 30, 0, False)), prompts)) == alone
 
 
+def test_a_dropped_generation_gives_its_cache_back(model):
+    def first_text():
+        return next(model.generate("a", stop_at_eos=False))
+
+    first_text()
+    (stream,) = model._engine._idle
+    first_text()
+    assert model._engine._idle == [stream]
+
+
 def test_a_seed_repeats_a_sample(model):
     first, again, other = (list(model.generate([5], 20, 1.0, False, seed=n)) for n in (1, 1, 2))
     assert first == again != other

@@ -56,7 +56,7 @@ def generate(
     if raw and system is not None:
         raise typer.BadParameter("--system needs the chat template, which --raw leaves out")
     Sampler(temperature, top_k, top_p, seed)  # refused now, and not after a long load
-    prompt = sys.stdin.read() if prompt == "-" else prompt
+    prompt = sys.stdin.buffer.read().decode(errors="surrogateescape") if prompt == "-" else prompt
     messages = [{"role": "system", "content": system}, {"role": "user", "content": prompt}]
     began = time.perf_counter()
     with _progress() as progress:
@@ -117,7 +117,7 @@ def _progress() -> Iterator[Progress]:
         yield draw
 
 
-def _record(run: Generation[str], text: str, load_seconds: float) -> dict[str, Any]:
+def _record(run: Generation, text: str, load_seconds: float) -> dict[str, Any]:
     return {
         "text": text,
         "token_ids": run.ids,
@@ -129,7 +129,7 @@ def _record(run: Generation[str], text: str, load_seconds: float) -> dict[str, A
     }
 
 
-def _summary(run: Generation[str], load_seconds: float) -> str:
+def _summary(run: Generation, load_seconds: float) -> str:
     def rated(count: int, kind: str, rate: float | None) -> str:
         return f"{count} {kind} token{'s' * (count != 1)}" + (
             f" at {rate:.1f} tokens/s" if rate else ""

@@ -1,7 +1,8 @@
 """An ONNX export of a decoder, driven on caches of a fixed capacity.
 
 GroupQueryAttention updates such a cache by itself. Any other attention appends to its past, so it
-is shown the whole cache under a mask, and what it appended is then moved into place.
+is shown the whole cache as a past that is padded on the left, and what it appended is then moved
+into place.
 """
 
 from __future__ import annotations
@@ -62,16 +63,20 @@ class Export:
         return next(x.literal.array for x in nodes if isinstance(x, ops.Weight) and x.name == name)
 
     def forward(self, ids: Value, start: Value, caches: Sequence[Value]) -> Sequence[Value]:
-        from tensorweld.legalize.tensors import iota  # compiled code from the cache needs no graph
+        # Compiled code from the cache needs no graph, nor the modules that build one.
+        from tensorweld.frontends.layers.lookups import take
+        from tensorweld.legalize.tensors import iota
+
+        def counting(length: int, first: Value) -> Value:
+            return iota((length,), 0) + ops.broadcast(first, (length,))
 
         count, capacity = ids.size, caches[0].shape[2]
-        places = iota((1, capacity + count * self._appends), 1)
+        pasts, mask = caches, iota((capacity,), 0) < ops.broadcast(start + count, (capacity,))
         if self._appends:
-            mask = (places < ops.broadcast(start, places.shape)) | (places >= capacity)
-        else:
-            mask = places < ops.broadcast(start + count, places.shape)
-        positions = iota((1, count), 1) + ops.broadcast(start, (1, count))
-        logits, *presents = self._applied(ops.reshape(ids, (1, count)), mask, positions, caches)
+            pasts = [take(cache, counting(capacity, start - capacity), 2) for cache in caches]
+            mask = counting(capacity + count, start - capacity) >= 0
+        rows = (ops.reshape(x, (1, x.size)) for x in (ids, mask, counting(count, start)))
+        logits, *presents = self._applied(list(rows), pasts)
         if self._appends:
             zero = ops.scalar(0, I32)
             added = (ops.slice_axis(x, 2, capacity, capacity + count) for x in presents)
@@ -103,17 +108,11 @@ class Export:
         grouped = {name for n in nodes if n.op_type == "GroupQueryAttention" for name in n.input}
         return not grouped.issuperset(self._caches)
 
-    def _applied(
-        self, ids: Value, mask: Value, positions: Value, pasts: Sequence[Value]
-    ) -> list[Value]:
-        """The logits and then the presents."""
+    def _applied(self, rows: Sequence[Value], pasts: Sequence[Value]) -> list[Value]:
+        """The logits and then the presents, for the ids, the mask and the positions in `rows`."""
         names, program = self._names, self._program
         values = dict(zip(self._caches, pasts))
-        for role, value in (
-            ("input_ids", ids),
-            ("attention_mask", mask),
-            ("position_ids", positions),
-        ):
+        for role, value in zip(("input_ids", "attention_mask", "position_ids"), rows):
             if port := program.ports.get(names[role]):
                 values[port.name] = ops.convert(value, port.type.dtype)
         arguments = [values[name] for name in program.param_names]
@@ -125,7 +124,7 @@ class Export:
     def _first_tokens(self) -> list[Value]:
         tokens = ops.full((1, 2), 1, I32)
         pasts = [ops.Undefined(_empty(self._program.ports[name])) for name in self._caches]
-        return self._applied(tokens, tokens, tokens, pasts)
+        return self._applied([tokens] * 3, pasts)
 
     def _probe(self) -> tuple[Any, ...]:
         """Exports leave even the head size open, so the shapes are those of two first tokens."""

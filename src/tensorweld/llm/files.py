@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from tensorweld.errors import ArgumentError, ParseError, UnsupportedError
+from tensorweld.runtime.cache import ObjectCache
 
 Progress = Callable[[str, int, int], None]
 """Told what is being done, how many of its steps are finished, and how many there are."""
@@ -105,14 +106,17 @@ def locate(
 
 
 def _downloaded(name: str) -> Path | None:
-    """An earlier download, if it is whole. It is used without asking the hub for news."""
-    config = library("huggingface_hub").try_to_load_from_cache(name, "config.json")
-    if not isinstance(config, str):
-        return None
-    folder = Path(config).parent
-    weights = checkpoint_files(folder)
-    needed = [*weights, folder / "tokenizer.json", folder / "tokenizer_config.json"]
-    return folder if weights and all(path.exists() for path in needed) else None
+    """An earlier download, if it is still whole. It is used without asking the hub for news."""
+    for anchor in ("config.json", "genai_config.json"):
+        found = library("huggingface_hub").try_to_load_from_cache(name, anchor)
+        if isinstance(found, str) and ObjectCache.default().get(_receipt(Path(found).parent)):
+            return Path(found).parent
+    return None
+
+
+def _receipt(folder: Path) -> str:
+    """Other programs fetch parts of a model into the same folder, and may remove some."""
+    return "downloaded " + identity(sorted(folder.iterdir()))
 
 
 def _download(name: str, progress: Progress, vet: Callable[[Path], object]) -> Path:
@@ -134,5 +138,6 @@ def _download(name: str, progress: Progress, vet: Callable[[Path], object]) -> P
     else:
         vet(folder)
         fetch([path.name for path in checkpoint_files(folder)] or [CHECKPOINT])
+    ObjectCache.default().put(_receipt(folder), b"whole")
     progress(f"Downloading {name}", 1, 1)
     return folder

@@ -24,7 +24,7 @@ DEFAULT_CONTEXT = 8192
 
 
 def load(
-    model: str | os.PathLike[str],
+    folder_or_hub_id: str | os.PathLike[str],
     threads: int | None = None,
     *,
     context: int | None = None,
@@ -34,8 +34,8 @@ def load(
 ) -> Model:
     """Load an ONNX export, or a Llama-family checkpoint, which is quantized to 4 bits.
 
-    `model` is a folder, an `.onnx` file or a name on the Hugging Face hub. `context` is the most
-    tokens in a sequence: by default the model's own limit, up to 8,192. `progress` is called with
+    It is in a folder, an `.onnx` file or the Hugging Face hub. `context` is the most tokens
+    in a sequence: by default the model's own limit, up to 8,192. `progress` is called with
     what is being done, the steps finished and the steps in all. `tune` measures schedules first;
     a number is the seconds for each of its two programs.
     """
@@ -43,8 +43,8 @@ def load(
     context = None if context is None else whole_number(context, "context", 1)
     target_named(target)
     options = Options(tuning=requested(tune, threads))
-    path = locate(model, report, read_architecture)
-    folder = path if path.is_dir() else path.parent
+    path = locate(folder_or_hub_id, report, read_architecture)
+    model, folder = os.fspath(folder_or_hub_id), _settings_folder(path)
     genai = _section(read_settings(folder / "genai_config.json"), "model")
     config = read_settings(folder / "config.json")
     decoder = _decoder(path, _section(genai, "decoder"), report)
@@ -59,7 +59,14 @@ def load(
     text = Text(folder)
     settings = genai, config, read_settings(folder / "generation_config.json")
     end_ids = frozenset(_end_ids(*settings)) or frozenset(text.end_ids())
-    return Model(os.fspath(model), engine, text, end_ids, most)
+    return Model(model, engine, text, end_ids, most)
+
+
+def _settings_folder(path: Path) -> Path:
+    """A checkpoint's exports are often in a folder `onnx` beside its tokenizer."""
+    folder = path if path.is_dir() else path.parent
+    is_inner = folder.absolute().name == "onnx" and not (folder / "tokenizer.json").exists()
+    return folder.absolute().parent if is_inner else folder
 
 
 def _section(settings: dict[str, Any], key: str) -> dict[str, Any]:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, Generic, Literal, TypeVar, overload
+import weakref
+from collections.abc import Container, Iterable, Iterator, Mapping
+from typing import Any, Literal
 
 import numpy as np
 
@@ -15,13 +16,11 @@ from tensorweld.llm.sampling import Sampler, whole_number
 from tensorweld.llm.text import Messages, Text
 from tensorweld.runtime.abi import Stats
 
-Piece = TypeVar("Piece", int, str)
-
 _TOKENS_BEFORE = 4
 """How much of a prompt is decoded with its continuation, to tell whether that opens a word."""
 
 
-class Generation(Generic[Piece]):
+class Generation:
     """An iterator over new token ids or pieces of text, which counts and times its tokens."""
 
     def __init__(self, prompt: list[int]) -> None:
@@ -29,14 +28,14 @@ class Generation(Generic[Piece]):
         self.ids: list[int] = []
         """The new tokens so far. One that ends the text is not among them."""
         self.stop_reason: Literal["eos", "length", "context"] | None = None
-        self._pieces: Iterator[Piece] = iter(())
+        self._pieces: Iterator[Any] = iter(())
         self._prefill_seconds = self._decode_seconds = 0.0
         self._steps = 0
 
-    def __iter__(self) -> Generation[Piece]:
+    def __iter__(self) -> Generation:
         return self
 
-    def __next__(self) -> Piece:
+    def __next__(self) -> Any:
         return next(self._pieces)
 
     def close(self) -> None:
@@ -93,13 +92,9 @@ class Model:
         with self._engine.stream() as stream:
             return stream.score(self._fitting(self._checked(ids), 0))
 
-    @overload
-    def generate(self, prompt: str | Messages, *args: Any, **options: Any) -> Generation[str]: ...
-    @overload
-    def generate(self, prompt: Iterable[int], *args: Any, **options: Any) -> Generation[int]: ...
     def generate(
         self,
-        prompt: Any,
+        ids: Iterable[int] | str | Messages,
         max_new_tokens: int = 128,
         temperature: float = 0.0,
         stop_at_eos: bool = True,
@@ -108,30 +103,33 @@ class Model:
         top_p: float | None = None,
         seed: int | None = None,
         chat: bool | None = None,
-    ) -> Generation[Any]:
+    ) -> Generation:
         """Continue token ids with token ids, and text or a list of messages with text.
 
         Text is a user's turn in the model's chat template, unless it has none or `chat` is false.
         """
         count = whole_number(max_new_tokens, "max_new_tokens", 0)
         sampler = Sampler(temperature, top_k, top_p, seed)
-        is_messages = isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping)
-        is_text = isinstance(prompt, str) or is_messages
-        ids = self._checked(self.encode(prompt, chat) if is_text else prompt)
-        if not ids:
+        given: Any = ids
+        is_messages = isinstance(ids, list | tuple) and ids and isinstance(ids[0], Mapping)
+        is_text = isinstance(ids, str) or is_messages
+        prompt = self._checked(self.encode(given, chat) if is_text else given)
+        if not prompt:
             raise ArgumentError("the prompt has no tokens")
-        run: Generation[Any] = Generation(self._fitting(ids, min(count, 1)))
-        run._pieces = self._tokens(run, count, sampler, self._end_ids if stop_at_eos else ())
+        run = Generation(self._fitting(prompt, min(count, 1)))
+        # With no cycle, a run that is dropped half way gives its cache back at once.
+        tally, end_ids = weakref.proxy(run), self._end_ids if stop_at_eos else ()
+        run._pieces = self._tokens(tally, count, sampler, end_ids)
         if is_text:
-            is_reply = is_messages or self._is_chat(chat)
-            run._pieces = self._text.stream(run._pieces, [] if is_reply else ids[-_TOKENS_BEFORE:])
+            before = [] if is_messages or self._is_chat(chat) else prompt[-_TOKENS_BEFORE:]
+            run._pieces = self._text.stream(run._pieces, before)
         return run
 
     def _is_chat(self, chat: bool | None) -> bool:
         return self._text.template is not None if chat is None else chat
 
     def _tokens(
-        self, run: Generation[Any], count: int, sample: Sampler, end_ids: Iterable[int]
+        self, run: Generation, count: int, sample: Sampler, end_ids: Container[int]
     ) -> Iterator[int]:
         with self._engine.stream() as stream:
             for step in range(count):

@@ -22,9 +22,9 @@ def quantize(rows: Array) -> tuple[Array, Array]:
     """Words of codes, and a scale for each block, which makes its largest element code 0."""
     padded = np.pad(rows.astype(np.float32), ((0, 0), (0, -rows.shape[1] % BLOCK)))
     blocks = padded.reshape(len(rows), -1, BLOCK)
-    peaks = np.take_along_axis(blocks, np.abs(blocks).argmax(2)[..., None], 2)
+    lows, highs = blocks.min(2, keepdims=True), blocks.max(2, keepdims=True)
     with np.errstate(all="ignore"):  # the caller looks for scales that are not finite
-        scales = peaks / -ZERO
+        scales = np.where(highs > -lows, highs, lows) / -ZERO
         blocks *= np.where(scales == 0, 0, 1 / scales)
         codes = np.clip(np.floor(blocks + (ZERO + 0.5)), 0, 2**BITS - 1).astype(np.uint8)
     return (codes[..., ::2] | codes[..., 1::2] << BITS).view(np.uint32), scales[..., 0]
