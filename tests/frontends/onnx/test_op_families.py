@@ -203,3 +203,13 @@ def test_dropout_in_training_is_refused():
 def test_a_node_that_does_not_fit_its_inputs_is_named(op_type, inputs, settings):
     with pytest.raises(tw.Error, match=op_type):
         run(op_type, *inputs, **settings)
+
+
+@pytest.mark.parametrize("length", [6, 70_000])
+def test_a_half_softmax_rounds_each_step_but_its_sum_does_not_overflow(length):
+    x = normal(2, length, scale=0.01 if length > 6 else 1).astype(np.float16)
+    model, feed = model_of("Softmax", [x])
+    (y,) = tw.onnx.InferenceSession(model).run(None, feed)
+    terms = np.exp((x - x.max(1, keepdims=True)).astype(float)).astype(np.float16).astype(float)
+    total = (terms.sum(1, keepdims=True) / 4).astype(np.float16).astype(float) * 4
+    np.testing.assert_array_equal(y, (terms / total).astype(np.float16), strict=True)

@@ -197,8 +197,6 @@ class Importer:
             raise ShapeError(f"its attributes and inputs ({given}) do not fit: {error}") from error
         except MemoryError:
             raise LimitError("working out its shapes takes more memory than there is") from None
-        for value in tensors_in(outputs):
-            limits.check_rank(value.rank, "its output")
         for at, name in enumerate(node.outputs):
             if name and at >= len(outputs):
                 if name in scope.body.last_reads:

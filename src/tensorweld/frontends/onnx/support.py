@@ -8,7 +8,6 @@ from graphlib import CycleError, TopologicalSorter
 from onnx import defs
 
 from tensorweld.errors import ParseError, UnsupportedError
-from tensorweld.frontends import limits
 from tensorweld.frontends.onnx import table
 from tensorweld.frontends.onnx.functions import has_body
 from tensorweld.frontends.onnx.model import Model
@@ -42,12 +41,8 @@ def unsupported_nodes(model: Model, main: Body) -> Iterator[str]:
                 yield f"{node}: {problem}"
             else:
                 _check_against_schema(node, opsets)
-    sizes: dict[FunctionKey | None, int] = {}
     try:
-        for function in TopologicalSorter(calls).static_order():
-            inlined = sum(sizes[callee] for callee in calls.get(function, ()))
-            sizes[function] = len(bodies[function].nodes) + inlined
-            limits.check_op_count(sizes[function], function[1] if function else "the main graph")
+        TopologicalSorter(calls).prepare()
     except CycleError as error:
         cycle = " calls ".join(name for _, name, _ in reversed(error.args[1]))
         yield f"recursion is not supported: {cycle}"

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 
+from ml_dtypes import finfo
+
 from tensorweld.frontends.layers.norms import normalize, scale_and_shift, widened
 from tensorweld.frontends.onnx import folds
 from tensorweld.frontends.onnx.broadcasting import stretched
@@ -35,6 +37,11 @@ def softmax(op: Op) -> Value:
     x -= spread(fold(ops.Max, x, [axis]), [axis], x)
     if op.type == "LogSoftmax":
         return _like_input(op, x - spread(folds.log_of_exp_sum(x, [axis]), [axis], x))
+    if (dtype := op.input(0).dtype).is_narrow:
+        # Each step rounds, as in the function that defines the op, but the sum cannot overflow.
+        terms = widened(ops.Exp(ops.convert(x, dtype)))
+        total = ops.ReducePrecision(fold(ops.Add, terms, [axis]), 8, finfo(dtype.numpy).nmant)
+        return _like_input(op, terms / spread(total, [axis], x))
     return _like_input(op, ops.Exp(x) * spread(1 / fold(ops.Add, ops.Exp(x), [axis]), [axis], x))
 
 
