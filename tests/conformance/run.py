@@ -2,11 +2,12 @@
 """Run the StableHLO conformance cases; the last line is the score.
 
 usage: run.py [--target cpu|reference|opencl|cuda|hip] [--match REGEX] [--every N]
-              [CASES.jsonl.xz]
+              [--stand-in] [CASES.jsonl.xz]
 """
 
 import argparse
 import base64
+import contextlib
 import json
 import lzma
 import re
@@ -76,6 +77,13 @@ def tensorweld_engine(name: str) -> Engine:
     )
 
 
+def _stand_in(target: str) -> contextlib.AbstractContextManager[object]:
+    sys.path.append(str(Path(__file__).parents[1]))
+    from support.stand_in.libraries import stand_in
+
+    return stand_in(target)
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
@@ -84,6 +92,7 @@ def main() -> int:
     parser.add_argument("--engine", "--target", default="native")
     parser.add_argument("--match", default="")
     parser.add_argument("--every", type=int, default=1)
+    parser.add_argument("--stand-in", action="store_true", help="run cuda or hip with no GPU")
     options = parser.parse_args()
     engine = tensorweld_engine(options.engine)
     cases = [c for c in load(options.cases) if re.search(options.match, c["name"])][
@@ -91,7 +100,9 @@ def main() -> int:
     ]
     failed = 0
     for case in cases:
-        if problem := fault(case, engine):
+        with _stand_in(options.engine) if options.stand_in else contextlib.nullcontext():
+            problem = fault(case, engine)
+        if problem:
             failed += 1
             print(f"{case['name']}: {problem}", flush=True)
     print(f"{len(cases) - failed} passed, {failed} failed")

@@ -1,4 +1,4 @@
-"""Runs GPU programs on whatever stands in for a GPU: OpenCL, Oclgrind, or `support.waves`.
+"""Runs GPU programs on whatever stands in for a GPU: OpenCL, Oclgrind, or the stand-in.
 
 As a script, it runs the pickled programs in a file and leaves their results there.
 """

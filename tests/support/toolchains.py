@@ -1,5 +1,6 @@
 """The vendors' compilers and checkers. Where one is missing a test skips, except in CI."""
 
+import functools
 import importlib
 import os
 import shutil
@@ -52,11 +53,19 @@ def need_opencl():
         missing(f"an OpenCL device: {error}")
 
 
+@functools.cache
+def nvrtc():
+    """The CUDA runtime's compiler, which takes each source only once."""
+    return functools.lru_cache(16)(
+        need_module("tensorweld.runtime.gpu.cuda", "cuda").compile_source
+    )
+
+
 def compile_for(device, source):
     """Machine code for one of `CUDA_DEVICES` or `HIP_DEVICES`, with the runtime's own options."""
-    runtime = need_module(f"tensorweld.runtime.gpu.{device.dialect}", device.dialect)
     if device.dialect is Dialect.CUDA:
-        return runtime.compile_source(source, device.architecture, True)
+        return nvrtc()(source, device.architecture, True)
+    runtime = need_module("tensorweld.runtime.gpu.hip", "hip")
     options = runtime.compiler_options(device.architecture, True)
     command = [
         need_program("hipcc", "hipcc"),

@@ -7,8 +7,10 @@ import pytest
 
 from support import gpus, toolchains
 from support.gpu_trials import TRIALS
-from support.waves import EmulatedDevice
+from support.stand_in.libraries import stand_in
+from tensorweld.errors import DeviceError
 from tensorweld.runtime.gpu.abi import Dialect
+from tensorweld.runtime.gpu.devices import open_device
 
 VENDORS = [*map(gpus.small_gpu, toolchains.CUDA_DEVICES + toolchains.HIP_DEVICES)]
 EMULATED = VENDORS[0], VENDORS[2]
@@ -48,19 +50,20 @@ def test_an_opencl_device_runs_the_schedules_of_a_gpu(name):
 
 @pytest.mark.parametrize("name", TRIALS)
 @pytest.mark.parametrize("device", EMULATED, ids=architecture)
-def test_source_with_shuffles_is_right_on_emulated_waves(device, name, capfd):
+def test_source_with_shuffles_is_right_on_emulated_waves(device, name):
     program, trial = programs_for(device)[name], TRIALS[name]
     assert "__shfl_xor" in program.source
-    trial.check(gpus.run(EmulatedDevice(device), program, trial.inputs))
-    assert not capfd.readouterr().err
+    with stand_in(device.dialect):
+        trial.check(gpus.run(open_device(device.dialect), program, trial.inputs))
 
 
-def test_the_emulator_finds_a_shuffle_that_some_lanes_miss():
+def test_the_emulator_finds_a_shuffle_that_some_lanes_miss(capfd):
     trial, device = TRIALS["wave-floats"], EMULATED[0]
     program = trial.lower(device)
     source = program.source.replace("__shfl_xor_sync(", "threadIdx.x ? 0 : __shfl_xor_sync(")
-    with pytest.raises(AssertionError, match="parted at a shuffle"):
-        gpus.run(EmulatedDevice(device), replace(program, source=source), trial.inputs)
+    with stand_in(device.dialect), pytest.raises(DeviceError):
+        gpus.run(open_device(device.dialect), replace(program, source=source), trial.inputs)
+    assert "parted at a shuffle" in capfd.readouterr().err
 
 
 @pytest.mark.parametrize("device", VENDORS, ids=architecture)

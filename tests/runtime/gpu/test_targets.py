@@ -12,6 +12,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import tensorweld as tw
+from support.decoders import divergence, oracle_logits, write_checkpoint
 from support.stand_in.libraries import stand_in
 from support.toolchains import need_module, need_opencl, oclgrind
 from tensorweld.cli.app import main
@@ -80,6 +81,21 @@ def test_every_kind_of_command_is_stored():
         "text", (), (), places, commands, 8, (), setups, (), ((0, 1),), False
     )
     assert vars(stored.from_bytes(stored.to_bytes(program, 0), (), None)) == vars(program)
+
+
+@pytest.mark.parametrize("dialect", ["cuda", "hip"])
+def test_a_decoders_weights_and_caches_stay_on_the_device(dialect, tmp_path):
+    ids = list(range(5, 10))
+    with stand_in(dialect) as api:
+        model = tw.llm.load(write_checkpoint(tmp_path), context=16, target=dialect)
+        with model._engine.stream() as stream:
+            logits = [stream.step(token) for token in ids[:-1]]
+            api.machine.bytes_moved.clear()
+            logits.append(stream.step(ids[-1]))
+        assert api.machine.bytes_moved["HtoD"] <= 3 * 4
+        assert api.machine.bytes_moved["DtoH"] == logits[-1].nbytes
+        del model, stream
+    assert divergence(np.array(logits), oracle_logits(ids)) < 0.005
 
 
 def test_explain_and_bench_describe_launches(target, text, tmp_path):

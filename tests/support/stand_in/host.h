@@ -1,5 +1,6 @@
-// CUDA's and HIP's device language on the host. Each thread of a block is a fiber, which runs until
-// it must wait for others. WAVE is the wave size, and HIP is defined for that dialect.
+// CUDA's and HIP's device language on the host. WAVE is the wave size, and HIP is defined for that
+// dialect. Each thread of a block is a fiber. A wave runs alone until its next barrier, so a missing
+// barrier gives a wrong result; a barrier or shuffle that only some threads reach is a fault.
 #include <setjmp.h>
 #include <ucontext.h>
 
@@ -10,25 +11,26 @@
 
 namespace host {
 struct Extents { unsigned x, y, z; };
-struct Meeting { unsigned arrived, round; };
+enum Stop { DONE, BARRIER, SHUFFLE };
 constexpr unsigned MAX_THREADS = 1024, STACK_BYTES = 1 << 18;
 
 struct Fiber {
   jmp_buf resume;
   char *stack;
-  bool is_running;
-  unsigned long long offered;
+  Stop stop;
+  int line, shuffles;
+  unsigned long long offered[2];
 };
 
 static Fiber fibers[MAX_THREADS];
-static Meeting block_meeting, wave_meetings[MAX_THREADS / WAVE];
 static jmp_buf scheduler;
-static unsigned current, threads, events;
+static unsigned current, threads;
 static const char *fault;
 static void (*entry)(void **);
 static void **parameters;
 
-[[gnu::noinline]] static void yield() {
+[[gnu::noinline]] static void stop(Stop why, int line) {
+  fibers[current].stop = why, fibers[current].line = line;
   if (!_setjmp(fibers[current].resume)) _longjmp(scheduler, 1);
 }
 
@@ -37,19 +39,8 @@ static void **parameters;
   _longjmp(scheduler, 1);
 }
 
-static void meet(Meeting &meeting, unsigned count) {
-  const unsigned round = meeting.round;
-  events++;
-  if (++meeting.arrived == count) meeting = {0, round + 1};
-  do yield(); while (meeting.round == round);
-}
-
 static void serve() {
-  for (;;) {
-    entry(parameters);
-    fibers[current].is_running = false, events++;
-    yield();
-  }
+  for (;;) entry(parameters), stop(DONE, 0);
 }
 
 [[gnu::noinline]] static void resume(Fiber &fiber) {
@@ -72,14 +63,13 @@ template <class To, class From> To bits_of(From x) {
   return y;
 }
 
-template <class T> T shuffle(T x, unsigned bits) {
-  const unsigned wave = current / WAVE, rest = threads - wave * WAVE, source = current ^ bits;
-  if (bits >= WAVE || source >= threads) fail("a shuffle reads a lane that does not exist");
-  fibers[current].offered = bits_of<unsigned long long>(x);
-  meet(wave_meetings[wave], rest < WAVE ? rest : WAVE);
-  const T taken = bits_of<T>(fibers[source].offered);
-  meet(wave_meetings[wave], rest < WAVE ? rest : WAVE);
-  return taken;
+template <class T> T shuffle(T x, unsigned bits, int line) {
+  static_assert(sizeof x >= 4, "the vendors shuffle only words");
+  if (bits >= WAVE || (current | WAVE - 1) >= threads) fail("a shuffle needs lanes that are absent");
+  const int turn = fibers[current].shuffles++ % 2;
+  fibers[current].offered[turn] = bits_of<unsigned long long>(x);
+  stop(SHUFFLE, line);
+  return bits_of<T>(fibers[current ^ bits].offered[turn]);
 }
 
 template <unsigned... at> struct Positions {};
@@ -106,28 +96,35 @@ static Extents unravel(unsigned long n, Extents in) {
   return {unsigned(n % in.x), unsigned(n / in.x % in.y), unsigned(n / in.x / in.y)};
 }
 
-static void run_block(bool backwards) {
-  for (unsigned n = 0; n < threads; n++) fibers[n].is_running = true;
-  for (bool is_running = true; is_running && !fault;) {
-    const unsigned before = events;
-    is_running = false;
-    for (unsigned n = 0; n < threads && !fault; n++) {
-      current = backwards ? threads - 1 - n : n;
-      if (!fibers[current].is_running) continue;
-      threadIdx = unravel(current, blockDim);
-      resume(fibers[current]);
-      is_running |= fibers[current].is_running;
-    }
-    if (is_running && !fault && events == before) fault = "not all threads reach a barrier";
-  }
+// Whether these threads have all stopped at one place, and for this reason.
+static bool are_at(Stop why, unsigned first, unsigned end) {
+  for (unsigned n = first; n < end && !fault; n++)
+    if (fibers[n].stop != fibers[first].stop || fibers[n].line != fibers[first].line)
+      fault = "threads parted at a shuffle or barrier";
+  return !fault && fibers[first].stop == why;
 }
 
-// Blocks run last to first, and their threads in both orders, so that no order can be relied on.
+static void run_wave(unsigned first) {
+  const unsigned end = first + WAVE < threads ? first + WAVE : threads;
+  for (unsigned n = first; n < end; n++) fibers[n].shuffles = 0;
+  do {
+    for (current = first; current < end && !fault; current++)
+      threadIdx = unravel(current, blockDim), resume(fibers[current]);
+  } while (are_at(SHUFFLE, first, end));
+}
+
+static void run_block(bool backwards) {
+  const unsigned waves = (threads + WAVE - 1) / WAVE;
+  do {
+    for (unsigned n = 0; n < waves; n++) run_wave((backwards ? waves - 1 - n : n) * WAVE);
+  } while (are_at(BARRIER, 0, threads));
+}
+
+// Blocks run last to first, and their waves in both orders, so that no order can be relied on.
 static const char *launch(void (*kernel)(void **), const unsigned *extents, void **values) {
   gridDim = {extents[0], extents[1], extents[2]}, blockDim = {extents[3], extents[4], extents[5]};
   entry = kernel, parameters = values, threads = blockDim.x * blockDim.y * blockDim.z;
-  fault = nullptr, block_meeting = {};
-  for (Meeting &meeting : wave_meetings) meeting = {};
+  fault = nullptr;
   for (unsigned long n = 1ul * gridDim.x * gridDim.y * gridDim.z; n-- && !fault;) {
     blockIdx = unravel(n, gridDim);
     run_block(n % 2);
@@ -143,24 +140,23 @@ static const char *launch(void (*kernel)(void **), const unsigned *extents, void
     return host::launch([](void **xs) { host::call(kernel, xs); }, extents, values);   \
   }
 
-// What -fsanitize=alignment calls. A GPU faults on such an access.
-extern "C" [[gnu::visibility("hidden")]] void __ubsan_handle_type_mismatch_v1(void *, void *) {
-  host::fail("a misaligned address");
-}
+// What -fsanitize calls.
+#define UNDEFINED(what) \
+  extern "C" [[gnu::visibility("hidden")]] void __ubsan_handle_##what() { host::fail(#what); }
+UNDEFINED(type_mismatch_v1) UNDEFINED(out_of_bounds) UNDEFINED(shift_out_of_bounds)
+UNDEFINED(add_overflow) UNDEFINED(sub_overflow) UNDEFINED(mul_overflow)
+UNDEFINED(negate_overflow) UNDEFINED(divrem_overflow)
 
-inline void __syncthreads() { host::meet(host::block_meeting, host::threads); }
+#define __syncthreads() host::stop(host::BARRIER, __LINE__)
 #ifdef HIP
-template <class T> T __shfl_xor(T x, int bits) { return host::shuffle(x, bits); }
+#define __shfl_xor(x, bits) host::shuffle(x, bits, __LINE__)
 #else
-template <class T> T __shfl_xor_sync(unsigned lanes, T x, int bits) {
-  if (lanes != ~0u) host::fail("only whole warps can shuffle here");
-  return host::shuffle(x, bits);
-}
+#define __shfl_xor_sync(lanes, x, bits) host::shuffle(x, (lanes) == ~0u ? (bits) : WAVE, __LINE__)
 #endif
 
 #define ATOMIC(name, new_value) \
   template <class T> T atomic##name(T *p, decltype(+*p) y) { T x = *p; *p = new_value; return x; }
-ATOMIC(Add, x + y) ATOMIC(Min, x < y ? x : y) ATOMIC(Max, x > y ? x : y)
+ATOMIC(Add, 0ull + x + y) ATOMIC(Min, x < y ? x : y) ATOMIC(Max, x > y ? x : y)
 ATOMIC(And, x & y) ATOMIC(Or, x | y) ATOMIC(Xor, x ^ y)
 
 #define VECTORS(name, T)                                               \

@@ -12,6 +12,7 @@ from support.toolchains import need_program
 
 _KERNEL = re.compile(r'extern "C" __global__ void (?:__launch_bounds__\((\d+)\))?\s*(\w+)\(')
 _PTX = re.compile(r'asm\("([\w.]+) [^"]*" : "=\w"\((\w+)\) : ([^;]*)\);')
+_CHECKS = "-fsanitize=signed-integer-overflow,shift,integer-divide-by-zero,alignment,bounds"
 
 
 class CompileError(Exception):
@@ -52,8 +53,8 @@ def compile_kernels(source, dialect, wave_size):
     bounds = {name: int(threads or 1024) for threads, name in _KERNEL.findall(source)}
     exports = "".join(f"\nEXPORT({name})" for name in bounds)
     text = f'#include "{Path(__file__).with_name("host.h")}"\n{_PTX.sub(as_call, source)}{exports}'
-    exact = "-ffp-contract=off", "-fno-strict-aliasing", "-U_FORTIFY_SOURCE", "-fsanitize=alignment"
-    library = shared_library(text, "-Og", f"-DWAVE={wave_size}", f"-D{dialect.upper()}", *exact)
+    exact = "-ffp-contract=off", "-fno-strict-aliasing", "-U_FORTIFY_SOURCE"
+    library = shared_library(text, f"-DWAVE={wave_size}", f"-D{dialect.upper()}", *exact, _CHECKS)
 
     def kernel(name):
         sizes, run = library[f"sizes_of_{name}"], library[f"launch_{name}"]

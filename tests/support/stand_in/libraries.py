@@ -17,7 +17,7 @@ import pytest
 from support.stand_in.apis import Cuda, Hip
 from support.stand_in.kernels import compile_kernels, shared_library
 from support.stand_in.machine import Machine, Memory, Module, Refusal, Status
-from support.toolchains import need_module
+from support.toolchains import need_module, nvrtc
 from tensorweld.runtime.gpu import devices
 
 _APIS = {"cuda": Cuda, "hip": Hip}
@@ -102,16 +102,19 @@ def stand_in(dialect):
         patch.setattr(devices, "_opened", {})
         patch.setattr(runtime, "_device", functools.cache(runtime._device.__wrapped__))
         if dialect == "cuda":
-            patch.setattr(runtime, "compile_source", _registering(runtime.compile_source, api))
+            patch.setattr(runtime, "compile_source", _registering(api))
         yield api
-        gc.collect()
+        if api.machine.living(Memory | Module):
+            gc.collect()
         assert not api.machine.violations, api.machine.violations
         assert api.is_left_as_found, "the thread's device or context has changed"
         leaked = [x for x in api.machine.living(Memory | Module) if not x.gpu.fault]
         assert not leaked, f"{leaked} was never released"
 
 
-def _registering(compile_source, api):
+def _registering(api):
+    compile_source = nvrtc()
+
     def compile_for_both(source, architecture, flushes_subnormals):
         binary = compile_source(source, architecture, flushes_subnormals)
         api.machine.calls["nvrtcCompileProgram"] += 1

@@ -8,6 +8,7 @@ leave undefined is a violation, which fails the test.
 import ctypes
 import itertools
 import math
+import sys
 import threading
 from collections import Counter
 from dataclasses import dataclass, field
@@ -219,7 +220,8 @@ class Machine:
         def run():
             words = np.array(values, np.int64)
             table = words.ctypes.data + 8 * np.arange(len(words), dtype=np.uint64)
-            if kernel.run((ctypes.c_uint * 6)(*grid, *block), table.ctypes):
+            if cause := kernel.run((ctypes.c_uint * 6)(*grid, *block), table.ctypes):
+                print(f"{kernel.name}: {cause.decode()}", file=sys.stderr)
                 gpu.fault = Status.LAUNCH_FAILED
             elif any(memory.is_overrun for memory in used):
                 gpu.fault = Status.ILLEGAL_ADDRESS
