@@ -42,7 +42,14 @@ def term_shape(op: Folding) -> Shape:
             return op.rows[0].shape[1:2]
         case ops.Dot():
             return tuple(op.lhs.shape[axis] for axis in op.dims.lhs_contracting)
-    return (*(window.size for window in op.window), op.rhs.shape[op.dims.rhs[1]])
+    return tuple(op.rhs.shape[axis] for axis in _term_axes(op))
+
+
+def _term_axes(op: ops.Convolution) -> Shape:
+    """The kernel's axes that are summed over. Very few features would make a poor inner loop."""
+    _, feature, *space = op.dims.rhs
+    is_short = space and op.rhs.shape[feature] < op.rhs.shape[space[-1]]
+    return (feature, *space) if is_short else (*space, feature)
 
 
 def needs_a_loop(op: Node) -> bool:
@@ -65,7 +72,7 @@ def _factor_places(
         right = (dims.rhs_batch, at), (op.rhs_free, rhs_free), (dims.rhs_contracting, k)
         return [_placed(op.lhs.rank, *left), _placed(op.rhs.rank, *right)]
     image, output, *steps = (at[axis] for axis in op.dims.out)
-    *offsets, feature = k
+    feature, *offsets = (k[_term_axes(op).index(axis)] for axis in op.dims.rhs[1:])
     weights = output, feature, *offsets
     group = output // (op.shape[op.dims.out[1]] // op.groups)
     if op.feature_groups > 1:

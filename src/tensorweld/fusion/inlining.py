@@ -9,8 +9,9 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 
 from tensorweld.fusion import costs, folds, updates
+from tensorweld.fusion.borders import Bordered
 from tensorweld.fusion.elements import Element, Need, Site, concat_spans
-from tensorweld.fusion.layout import choose_strides
+from tensorweld.fusion.layout import channel_axes, choose_strides
 from tensorweld.fusion.roots import Recipes, Storage
 from tensorweld.fusion.splices import Splice
 from tensorweld.ir import ops
@@ -115,6 +116,7 @@ class Inliner:
                 self._wanted.update(updates.stored_before_update(node, bases, self._users))
             if isinstance(node, ops.BlockProduct):
                 self._in_blocks.update(map(_beneath_views, node.inputs))
+        self._channels = channel_axes(region.nodes)
         self._epilogues = _epilogues(region.nodes, self._users)
         self._costs = costs.recomputation_costs(
             region.nodes, self._users, {*self.bases, *self._whole}
@@ -152,6 +154,8 @@ class Inliner:
             return "it is read from a buffer that is then updated in place"
         if node in self._in_blocks:
             return "a quantized product reads it a block at a time"
+        if isinstance(node, Bordered):
+            return "a convolution reads it with a border"
         if folds.cumulative_axis(node):
             return "each element builds on the one before"
         size, cost = node.types[0].size, self._costs[node]
@@ -189,7 +193,9 @@ class Inliner:
 
     def _store(self, node: Node, demands: Collection[Demand]) -> None:
         tensors = tuple(Tensor(type_.shape, type_.dtype, node.location) for type_ in node.types)
-        self.storage[node] = Storage(tensors, choose_strides(node, demands))
+        self.storage[node] = Storage(
+            tensors, choose_strides(node, demands, self._channels.get(node))
+        )
         bases = self.bases.get(node, ())
         self._whole.update(bases)
         if not bases or not updates.changes_nothing(node):

@@ -2,22 +2,38 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from tensorweld.fusion.elements import Site
 from tensorweld.ir import ops
 from tensorweld.ir.decisions import Way, allows
 from tensorweld.ir.index import Coordinates, FloorDiv, Mod, Position
-from tensorweld.ir.node import Node
+from tensorweld.ir.node import Node, Result
 from tensorweld.ir.types import Shape, row_major_strides
 from tensorweld.ir.walk import topological
 
 _SHORT = frozenset(range(12)) - {8}
 """Extents that fill a vector badly."""
 _LONG = 16
+_KEEPS_AXES = ops.Elementwise | ops.Pad | ops.Slice | ops.Concat | ops.ReduceWindow | Result
 
 
-def choose_strides(node: Node, readers: Collection[tuple[Coordinates, Site]]) -> Shape:
+def channel_axes(nodes: Iterable[Node]) -> dict[Node, int]:
+    """For images that come from a convolution, the axis along which it makes whole vectors."""
+    found: dict[Node, int] = {}
+    for node in nodes:
+        if isinstance(node, ops.Convolution):
+            if node.shape[node.dims.out[1]] >= _LONG:
+                found[node] = node.dims.out[1]
+        elif isinstance(node, _KEEPS_AXES):
+            for x in filter(found.__contains__, node.operands):
+                found[node] = found[x]
+    return found
+
+
+def choose_strides(
+    node: Node, readers: Collection[tuple[Coordinates, Site]], channels: int | None
+) -> Shape:
     """With no readers given, the layout is fixed: row-major."""
     shape = node.types[0].shape
     order = [axis for axis, extent in enumerate(shape) if extent > 1]
@@ -25,6 +41,8 @@ def choose_strides(node: Node, readers: Collection[tuple[Coordinates, Site]]) ->
         # A product can be computed in any order of its axes at the same cost.
         wanted = {_reading_order(order, at, site) for at, site in readers}
         order = list(wanted.pop() or order) if len(wanted) == 1 else order
+    if readers and channels is not None and shape[channels] >= _LONG:
+        order.sort(key=lambda axis: axis == channels)
     if len(order) > 1 and readers and shape[order[-1]] in _SHORT and shape[order[-2]] >= _LONG:
         # A very short last axis goes outside the one before it, so that vectors are dense.
         terms = (term for at, _ in readers for axis in order[-2:] for term in at[axis].parts[0])

@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections import Counter
 
 from tensorweld.analysis.literals import fit_affine
+from tensorweld.fusion.borders import Bordered, pad_first, worth_bordering
 from tensorweld.fusion.histograms import in_groups
+from tensorweld.fusion.layout import channel_axes
 from tensorweld.fusion.splices import as_splice
 from tensorweld.ir import ops
 from tensorweld.ir.decisions import Way, allows
@@ -28,6 +30,7 @@ def use_counts(region: Region) -> Counter[Node]:
 def prepare(region: Region, numerics: Numerics) -> Region:
     """Place fused multiply-adds, and respell what fuses better so, in this region alone."""
     uses = use_counts(region)
+    borders = worth_bordering(region.nodes, channel_axes(region.nodes))
     new: dict[Node, Node] = {}
     for old in region.nodes:
         with located(old.location):
@@ -35,13 +38,15 @@ def prepare(region: Region, numerics: Numerics) -> Region:
             if isinstance(node, ops.Add | ops.Sub) and numerics.reorders:
                 node = _contract(node, [uses[operand] == 1 for operand in old.operands])
             elif isinstance(node, ops.Convolution):
-                node = plain = _pad_first(node)  # not optional: stages take only plain windows
+                node = plain = pad_first(node)  # not optional: stages take only plain windows
             elif isinstance(node, ops.Concat):
                 node = as_splice(node)
             elif isinstance(node, ops.Scatter):
                 node = in_groups(node, numerics)
             elif isinstance(node, ops.Constant) and node.dtype in (I32, I64):
                 node = _as_positions(node)
+            if (pad := borders.get(old)) and isinstance(node, Value):
+                node = Bordered(node, pad.fill, pad.low, pad.high, pad.interior).interior_slice
         new[old] = node if node is plain or allows(Way.RESPELL, plain, node) else plain
     results = (new[result] for result in region.results)
     return Region(region.params, tuple(value for value in results if isinstance(value, Value)))
@@ -69,18 +74,4 @@ def _as_positions(constant: ops.Constant) -> Value:
     result: Value = ops.splat(affine.offset, constant.type)
     for axis, step in enumerate(affine.steps):
         result = result + ops.Iota(constant.type, axis) * step if step else result
-    return result
-
-
-def _pad_first(op: ops.Convolution) -> Value:
-    """The operand is read many times, so its borders are cheaper to store than to test for."""
-    if all((w.low, w.high, w.base_dilation) == (0, 0, 1) for w in op.window) or not op.size:
-        return op
-    low, high, interior = ([0] * op.lhs.rank for _ in range(3))
-    for axis, window in zip(op.dims.lhs[2:], op.window):
-        low[axis], high[axis], interior[axis] = window.low, window.high, window.base_dilation - 1
-    zero = ops.scalar(0, op.lhs.dtype)
-    padded = ops.Pad(op.lhs, zero, tuple(low), tuple(high), tuple(interior))
-    plain = tuple(w._replace(low=0, high=0, base_dilation=1) for w in op.window)
-    result: Value = op.replace(lhs=padded, window=plain)
     return result

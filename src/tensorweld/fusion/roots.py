@@ -8,6 +8,7 @@ from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, replace
 
 from tensorweld.fusion import combiners, folds
+from tensorweld.fusion.borders import Bordered
 from tensorweld.fusion.elements import (
     Element,
     Need,
@@ -74,6 +75,8 @@ class Recipes:
             return self._scatter(node, storage)
         if isinstance(node, ops.DynamicUpdateSlice) and in_place:
             return self._update(node, storage)
+        if isinstance(node, Bordered):
+            return self._bordered(node, storage)
         if isinstance(node, ops.Concat):
             return self._pieces(node, storage)
         if isinstance(node, ops.ReduceWindow) and (along := folds.cumulative_axis(node)):
@@ -96,6 +99,19 @@ class Recipes:
                     writes += storage.writes(place, (yield Need(part, at, site)))
                 stages.append(Stage(site.axes, tuple(writes)))
         return stages
+
+    def _bordered(self, op: Bordered, storage: Storage) -> Element:
+        stages = []
+        for axis, (low, high, extent) in enumerate(zip(op.low, op.high, op.shape)):
+            if lines := [*range(low), *range(extent - high, extent)]:
+                at, site = _space(op, (*op.shape[:axis], 1, *op.shape[axis + 1 :]), storage.strides)
+                fill = yield Need(op.fill, (), site)
+                places = ((*at[:axis], index.const(line), *at[axis + 1 :]) for line in lines)
+                writes = (write for place in places for write in storage.writes(place, fill))
+                stages.append(Stage(site.axes, tuple(writes)))
+        at, site = _space(op, op.x.shape, storage.strides)
+        place = [i + low for i, low in zip(at, op.low)]
+        return [*stages, Stage(site.axes, storage.writes(place, (yield Need(op.x, at, site))))]
 
     def _update(self, op: ops.DynamicUpdateSlice, storage: Storage) -> Element:
         at, site = _space(op, op.update.shape)

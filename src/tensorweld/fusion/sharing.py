@@ -30,6 +30,7 @@ _SHORTEST_RUN = 16
 _NARROWEST_PANEL = 32
 _WORTH_AN_AXIS = 4
 _MUCH_MORE = 16
+_ROWS_TO_SHARE = 192
 _SELDOM_FULL = 8
 _MOST_COLUMNS_IN_A_TILE = 64
 
@@ -244,8 +245,10 @@ def _join(first: Kernel, second: Kernel, in_loop: bool) -> Kernel | str:
 
 
 def _hinders_streaming(kernel: Kernel) -> str | None:
-    """A quantized product is as fast as its weights can be read, by all threads at once."""
+    """A product with few rows is as fast as its weights can be read, by all threads at once."""
     for position, stage in enumerate(kernel.stages):
+        if _rereads_weights(stage, [axes[position] for axes in kernel.shared]):
+            return "each tile would read all the weights, for too few rows"
         if not stage.columns:
             continue
         own = [axis for axis in stage.axes if _picks_weights(stage, axis)]
@@ -257,6 +260,17 @@ def _hinders_streaming(kernel: Kernel) -> str | None:
         if any(axis in x.over for axes in kernel.shared for x, axis in zip(kernel.stages, axes)):
             return "partial sums over the product's columns would need a kernel of their own"
     return None
+
+
+def _rereads_weights(stage: Stage, shared: Sequence[Axis]) -> bool:
+    factors = (x for pair in stage.factors for x in pair if isinstance(x, Load))
+    return any(
+        x.tensor.is_fixed
+        and x.tensor.nbytes >= _LARGEST_TILE
+        and x.symbols.isdisjoint(shared)
+        and stage.points < _ROWS_TO_SHARE * volume(x.symbols)
+        for x in factors
+    )
 
 
 def _passed(kernel: Kernel) -> int:

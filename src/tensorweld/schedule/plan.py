@@ -20,7 +20,7 @@ from tensorweld.schedule.estimate import (
     total_cost,
     transposing_axis,
 )
-from tensorweld.schedule.streams import read_ahead
+from tensorweld.schedule.streams import next_panels, read_ahead
 from tensorweld.schedule.target import Target
 
 _SCALAR_POINTS = 4
@@ -134,6 +134,13 @@ def register_tile(stage: Stage, axis: Axis, target: Target) -> tuple[Axis | None
     return row_axis, rows, min(registers * lanes, axis.extent)
 
 
+def _lines_at_once(stage: Stage, elements: int, axis: Axis, target: Target) -> int:
+    """Where a whole line of rows leaves half the registers unused, a tile takes several lines."""
+    registers = math.ceil(elements / target.lanes(stage)) * len(stage.reductions)
+    is_small = stage.knobs.rows or stage.live or volume(stage.over) < _LONG_CHAIN
+    return 1 if is_small else max(min((target.registers - 4) // registers, axis.extent), 1)
+
+
 def _is_dense(stage: Stage, axis: Axis) -> bool:
     """Whether no vector in the inner loop is put together from elements at fixed distances."""
     offsets = [x.offset for x in stage.term_nodes if isinstance(x, Load)]
@@ -176,6 +183,8 @@ def plan_stage(stage: Stage, target: Target) -> Plan:
             # All rows pass over one panel of the wide factor while it is in cache.
             inner += axes_outside(stage, vector_factors(stage, vector))
             inner = [*(a for a in inner if a is not row_axis), row_axis]
+            if rows == row_axis.extent and inner[-2:-1] not in ([], [vector]):
+                steps[inner[-2]] = _lines_at_once(stage, rows * steps[vector], inner[-2], target)
     elif vector and vector in column_axes(stage):
         steps[vector] = min(vector.extent, lanes)
         row_axes, rows = row_tile(stage)
@@ -193,6 +202,8 @@ def plan_stage(stage: Stage, target: Target) -> Plan:
     inner_axes = [axis for axis in inner if axis]
     order = *(axis for axis in stage.axes if axis not in inner_axes), *inner_axes
     ahead = read_ahead(stage, vector, steps[vector]) if vector else ()
+    if vector in stage.axes and stage.factors:
+        ahead += tuple(next_panels(stage, vector, {a: steps.get(a, 1) for a in inner_axes[1:]}))
     return Plan(order, vector, lanes, steps, across is not None, cycles, ahead)
 
 

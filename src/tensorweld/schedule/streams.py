@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
-from tensorweld.ir.index import Axis
+from collections.abc import Iterator, Mapping
+
+from tensorweld.ir import index
+from tensorweld.ir.index import Axis, volume
 from tensorweld.ir.kernel import Stage
-from tensorweld.ir.scalars import Load
+from tensorweld.ir.scalars import Load, Substitution
 
 _STREAMED_FROM_BYTES = 1 << 16
 _WEIGHTS_AHEAD, _CACHE_AHEAD = 8192, 2048
@@ -31,3 +34,24 @@ def read_ahead(stage: Stage, vector: Axis, width: int) -> tuple[Load, ...]:
                 later = Load(load.tensor, load.offset + (distance + start) // size)
                 ahead.setdefault((load.tensor, line), later)
     return tuple(ahead.values())
+
+
+def next_panels(stage: Stage, columns: Axis, row_steps: Mapping[Axis, int]) -> Iterator[Load]:
+    """Each term's part of the next panel of weights, while the rows pass over the present one.
+
+    A model's weights do not stay in cache between calls. Unaided, the first rows would wait for a
+    panel to come from memory, and memory would be idle during all the others.
+    """
+    term = index.flatten(stage.over, tuple(axis.extent for axis in stage.over))
+    counts = tuple(-(-axis.extent // step) for axis, step in row_steps.items())
+    number = index.flatten([axis // step for axis, step in row_steps.items()], counts)
+    width, passes = columns.extent, number.hi + 1
+    panel, share = volume(stage.over) * width, -(-width // passes)
+    for load in stage.loads:
+        if load.tensor.is_fixed and load.tensor.nbytes >= _STREAMED_FROM_BYTES:
+            start = Substitution(dict.fromkeys([*stage.over, columns], index.ZERO))(load.offset)
+            if load.offset is start + term * width + columns:
+                start += panel if passes > 1 else _WEIGHTS_AHEAD // load.dtype.itemsize
+                start += number * -(-panel // passes) + term * share
+                lines = range(0, share, _LINE // load.dtype.itemsize)
+                yield from (Load(load.tensor, start + line) for line in lines)

@@ -1,0 +1,54 @@
+"""The padding of a convolution's operand, which is dearer to test for than to store."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Container, Iterable
+
+from tensorweld.ir import ops
+from tensorweld.ir.node import Node, Value
+
+_WIDEST_BORDER = 8
+
+
+class Bordered(ops.Pad):
+    """It is stored as a border and an interior, so that x is computed straight into it."""
+
+    @property
+    def interior_slice(self) -> Value:
+        return ops.slice_box(self, self.low, map(sum, zip(self.low, self.x.shape)))
+
+
+def padding_of(op: ops.Convolution) -> ops.Pad | None:
+    if all((w.low, w.high, w.base_dilation) == (0, 0, 1) for w in op.window) or not op.size:
+        return None
+    low, high, interior = ([0] * op.lhs.rank for _ in range(3))
+    for axis, window in zip(op.dims.lhs[2:], op.window):
+        low[axis], high[axis], interior[axis] = window.low, window.high, window.base_dilation - 1
+    return ops.Pad(op.lhs, ops.scalar(0, op.lhs.dtype), tuple(low), tuple(high), tuple(interior))
+
+
+def pad_first(op: ops.Convolution) -> Value:
+    if (padded := padding_of(op)) is None:
+        return op
+    # The operand may already be the interior of just this padding.
+    if isinstance(op.lhs, ops.Slice) and isinstance(whole := op.lhs.x, Bordered):
+        is_same = whole.interior_slice is op.lhs and whole.fields[1:] == padded.fields[1:]
+        padded = whole if is_same else padded
+    plain = tuple(w._replace(low=0, high=0, base_dilation=1) for w in op.window)
+    result: Value = op.replace(lhs=padded, window=plain)
+    return result
+
+
+def worth_bordering(nodes: Iterable[Node], images: Container[Node]) -> dict[Node, ops.Pad]:
+    """The images that convolutions pad in one way alone. All their readers can use that copy."""
+    found: dict[Node, set[ops.Pad]] = defaultdict(set)
+    for node in nodes:
+        if isinstance(node, ops.Convolution) and node.lhs in images and (pad := padding_of(node)):
+            found[node.lhs].add(pad)
+    return {x: pad for x, (pad, *others) in found.items() if not others and _is_thin(pad)}
+
+
+def _is_thin(pad: ops.Pad) -> bool:
+    widths = pad.low + pad.high
+    return min(widths) >= 0 and max(widths) <= _WIDEST_BORDER and not any(pad.interior)

@@ -1,0 +1,80 @@
+"""Images between convolutions: channels last, and written inside their borders."""
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+from support import native
+from tensorweld.compiler import pipeline
+from tensorweld.compiler.options import Options
+from tensorweld.ir import ops
+from tensorweld.ir.module import Graph
+from tensorweld.ir.region import Region, parameters
+from tensorweld.ir.steps import Kernel
+from tensorweld.ir.types import F32, TensorType
+
+RANDOM = np.random.default_rng(0)
+
+
+def normal(*shape):
+    return RANDOM.standard_normal(shape, np.float32) / np.float32(4)
+
+
+def stages_of(graph):
+    steps = pipeline.place(graph, Options()).main.steps
+    return [stage for step in steps if isinstance(step, Kernel) for stage in step.stages]
+
+
+def convolve(x, kernel, padding=((1, 1), (1, 1)), stride=1):
+    return lax.conv_with_general_padding(x, kernel, (stride, stride), padding, None, None)
+
+
+def residual(x, first, kernel):
+    y = jnp.maximum(convolve(x, first), 0)
+    return (convolve(jnp.maximum(convolve(y, kernel), 0), kernel) + y).sum((2, 3))
+
+
+def two_paddings(x, first, kernel):
+    y = convolve(x, first)
+    return convolve(y, kernel), convolve(y, kernel, ((2, 0), (0, 3)), stride=2)
+
+
+def returned_and_joined(x, first, kernel):
+    y = convolve(x, first)
+    joined = jnp.concatenate([y[:, 5:], convolve(y, kernel)[:, :5]], 1)
+    return y, convolve(joined, kernel, ((0, 2), (3, 1))).reshape(2, -1)
+
+
+def cropped(x, first, kernel):
+    return convolve(convolve(x, first), kernel, ((-1, 2), (1, -2)))
+
+
+ARRAYS = normal(2, 3, 7, 7), normal(24, 3, 3, 3), normal(24, 24, 3, 3)
+
+
+@pytest.mark.parametrize("function", [residual, two_paddings, returned_and_joined, cropped])
+def test_chains_of_convolutions_are_right(function):
+    with native.as_if_large():
+        native.check(function, *ARRAYS, rtol=1e-4, checked=True)
+
+
+def test_a_convolution_writes_its_channels_into_the_next_ones_padding():
+    products = [stage for stage in stages_of(native.graph_of(residual, *ARRAYS)) if stage.factors]
+    (write,) = products[0].writes
+    assert write.tensor.shape == (2, 24, 9, 9)
+    assert write.offset.lo == (9 + 1) * 24
+
+
+def layers(rows):
+    (x,) = params = parameters([TensorType((rows, 512), F32)])
+    for name in "ab":
+        x = ops.Tanh(ops.Dot(x, ops.weight(name, normal(512, 512)), ops.DotDims((1,), (0,)), F32))
+    return Graph(Region(params, (x,)))
+
+
+@pytest.mark.parametrize(("rows", "kernels"), [(16, 2), (256, 1)])
+def test_layers_share_rows_only_if_there_are_enough_to_pay_for_the_weights(rows, kernels):
+    program = pipeline.lower(layers(rows), Options())
+    assert program.stats.kernels == kernels
+    assert "llvm.prefetch" in program.llvm
