@@ -22,7 +22,8 @@ from tensorweld.ir.steps import Kernel
 from tensorweld.ir.types import DType
 from tensorweld.ir.walk import topological
 
-_PLAIN = str, int, float, bytes, DType, Enum, type(None)
+_COMMON = frozenset([str, int, bool, bytes, DType, type(None)])
+_PLAIN = str, int, float, Enum
 _FOR_PEOPLE = "location", "origins"
 _TENSOR_IDENTITY = "name", "contents", "base", "makers"
 _NAMED = Axis, Variable, Parameter
@@ -72,9 +73,11 @@ class _Speller:
         return self._spell(tuple([getattr(record, name) for name in names]))
 
     def _spell(self, field: Any) -> str:
+        if type(field) in _COMMON:
+            return repr(field)
         if isinstance(field, Node):
             return self._nodes.get(field) or self._define(field)
-        if isinstance(field, tuple | list):
+        if isinstance(field, tuple):
             return f"({','.join([self._spell(item) for item in field])})"
         if isinstance(field, _PLAIN):
             return repr(field)
@@ -89,10 +92,11 @@ class _Speller:
 
     def _define(self, root: Node) -> str:
         for node in topological([root], self._nodes):
-            fields = node.fields[isinstance(node, _NAMED) :]
-            if isinstance(node, Affine):  # terms with equal factors are in order of creation
-                fields = frozenset(zip(node.terms, node.coefficients)), node.offset
-            line = type(node).__name__ + self._spell(fields)
+            if type(node) is Affine:  # terms with equal factors are in order of creation
+                terms = sorted(zip(map(self._nodes.get, node.terms), node.coefficients))
+                line = f"{terms}{node.offset}"
+            else:
+                line = type(node).__name__ + self._spell(node.fields[isinstance(node, _NAMED) :])
             self._nodes[node] = f"%{len(self._lines)}"
             self._lines.append(line)
         return self._nodes[root]

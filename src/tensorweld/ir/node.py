@@ -22,9 +22,22 @@ from tensorweld.ir.types import Array, DType, Shape, TensorType
 if TYPE_CHECKING:
     from tensorweld.ir.region import Region
 
-_NODES: weakref.WeakValueDictionary[tuple[Any, ...], Node] = weakref.WeakValueDictionary()
+
+class _Entry(weakref.ref["Node"]):
+    """As in a `WeakValueDictionary`, which would run more Python for each of very many nodes."""
+
+    __slots__ = ("key",)
+    key: tuple[Any, ...]
+
+
+_NODES: dict[tuple[Any, ...], _Entry] = {}
 _SERIALS = itertools.count()
 _NO_SYMBOLS: frozenset[Any] = frozenset()
+
+
+def _forget(entry: _Entry, nodes: dict[tuple[Any, ...], _Entry] = _NODES) -> None:
+    if (found := nodes.pop(entry.key, entry)) is not entry:  # an equal node has been made since
+        nodes[entry.key] = found
 
 
 @dataclass_transform(eq_default=False)
@@ -46,12 +59,15 @@ class _Interned(type):
             if named or len(fields) != len(names):
                 raise TypeError(f"{cls.__name__} has the fields {names}")
         key = (cls, *fields)
-        node = _NODES.get(key)
-        if node is None:
-            node = super().__call__()
-            node._set_up(fields)
-            node = _NODES.setdefault(key, node)
-        return node
+        if (entry := _NODES.get(key)) is not None and (node := entry()) is not None:
+            return node
+        node = super().__call__()
+        node._set_up(fields)
+        entry = _Entry(node, _forget)
+        entry.key = key
+        if (first := _NODES.setdefault(key, entry)()) is None:
+            _NODES[key] = entry
+        return node if first is None else first
 
 
 class _Derived:
@@ -84,15 +100,11 @@ class Node(_Derived, metaclass=_Interned):
             if not operand.symbols <= symbols:
                 symbols = symbols | operand.symbols if symbols else operand.symbols
         in_order = tuple(operands)
-        vars(self).update(
-            zip(type(self).field_names, fields),
-            fields=fields,
-            operands=in_order,
-            inputs=() if type(self) is Result else in_order,
-            location=current_location.get(),
-            serial=next(_SERIALS),
-            symbols=symbols,
-        )
+        own = self.__dict__
+        own.update(zip(type(self).field_names, fields))
+        own["fields"], own["operands"], own["symbols"] = fields, in_order, symbols
+        own["inputs"] = () if type(self) is Result else in_order
+        own["location"], own["serial"] = current_location.get(), next(_SERIALS)
         self._set_types()
 
     def _set_types(self) -> None:
