@@ -12,6 +12,7 @@ from tensorweld.compiler.module import Module
 from tensorweld.compiler.onnx_calls import ModelExecutable
 from tensorweld.errors import ArgumentError, UnsupportedError
 from tensorweld.frontends import onnx
+from tensorweld.onnx.growing import growing_caches
 
 if TYPE_CHECKING:
     from tensorweld.frontends.onnx.signature import Port
@@ -80,6 +81,7 @@ class InferenceSession:
         executable = compile(module, self._target, threads, tune=tune, numerics=numerics)
         assert isinstance(executable, ModelExecutable)
         self._executable = executable
+        self._caches = growing_caches(self._model.module.proto.graph)
         self._input_names = frozenset(self._model.param_names)
         self._positions = {port.name: at for at, port in enumerate(self._model.outputs)}
 
@@ -97,10 +99,14 @@ class InferenceSession:
         if not isinstance(input_feed, Mapping):
             kind = type(input_feed).__name__
             raise ArgumentError(f"the inputs must be a dict from names to arrays, not {kind}")
+        input_feed, total = self._caches.padded(input_feed) if self._caches else (input_feed, None)
+        results: Sequence[Any]
         if input_feed.keys() == self._input_names:
             results = self._executable(*[input_feed[name] for name in self._model.param_names])
         else:
             results = self._executable.run(self._completed(input_feed))
+        if self._caches and total:
+            results = self._caches.cut(results, total)
         return list(results) if positions is None else [results[at] for at in positions]
 
     def get_inputs(self) -> list[NodeArg]:
