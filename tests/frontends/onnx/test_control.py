@@ -151,6 +151,30 @@ def test_a_loop_may_build_a_sequence():
     assert_agrees(proto, {"x": normal(4, 2)}, {"x": normal(2, 2)}, target="reference")
 
 
+@pytest.mark.parametrize(("reads", "is_kept"), [("start", True), ("s", False)])
+def test_a_sequence_that_only_grows_keeps_the_loop(reads, is_kept):
+    proto = model(
+        f"""(float[5,2] x) => (parts, last) {{
+            start = SequenceConstruct(x)
+            parts, last = Loop(trips, "", start, two) <
+                body = b (int64 i, bool go, seq(float) s, float v) => (on, u, w) {{
+                    on = Identity(go)
+                    row = Gather(x, i)
+                    count = SequenceLength({reads})
+                    step = Cast<to=1>(count)
+                    w = Add(v, step)
+                    scaled = Mul(row, w)
+                    t = SequenceInsert(s, row)
+                    u = SequenceInsert(t, scaled)
+                }}>
+        }}""",
+        trips=np.int64(5),
+        two=TWO,
+    )
+    assert ("While" in op_names(proto)) == is_kept
+    assert_agrees(proto, {"x": normal(5, 2)})
+
+
 def test_scan_along_any_axis_in_either_direction():
     proto = model("""(float[2] s, float[2,5] a, float[5,2] b) => (last, p, q) {
         last, p, q = Scan(s, a, b) <

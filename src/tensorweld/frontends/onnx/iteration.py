@@ -38,16 +38,20 @@ class Loop:
 
     def outputs(self) -> list[Item]:
         """The last carries, and then the rows of all trips, stacked."""
+        return self.rolled() or self._unrolled()
+
+    def rolled(self) -> list[Item] | None:
+        """None unless every trip has the same shapes."""
         firsts = ops.scalar(0, I64), self.condition, *leaves(self.carries)
         params = parameters(first.type for first in firsts)
         try:
-            return self._rolled(firsts, params)
+            return self._as_while(firsts, params)
         except ShapeError:
             pass  # If the model is at fault, the trip that it fails on says so.
         except Varying as varying:
             if varying.params.isdisjoint(params):
                 raise
-        return self._unrolled()
+        return None
 
     def _trip(
         self, counter: Value, given: Sequence[Item]
@@ -59,7 +63,7 @@ class Loop:
         self.op.require(all(isinstance(row, Value) for row in rows), "it can stack only tensors")
         return ops.reshape(condition, ()), tuple(carries), rows
 
-    def _rolled(self, firsts: Sequence[Value], params: Sequence[Parameter]) -> list[Item]:
+    def _as_while(self, firsts: Sequence[Value], params: Sequence[Parameter]) -> list[Item]:
         op, (counter, going, *held) = self.op, params
         with op.scope.importer.folder.counting(counter, self.limit):
             condition, carries, rows = self._trip(counter, with_leaves(self.carries, held))
