@@ -10,6 +10,9 @@ import pytest
 import tensorweld as tw
 from support.contrib import Draft, integers, normal
 from support.decoders import CONFIG, VOCABULARY, divergence, oracle_logits, write_export
+from tensorweld.compiler import cache
+from tensorweld.llm import engine
+from tensorweld.runtime import provenance
 
 IDS = integers(0, VOCABULARY, 90, dtype=int).tolist()
 OUTSIDE_LAYERS = 4  # kernels: the mask's sum, the embedding, the last norm and the logits
@@ -62,6 +65,17 @@ def test_a_second_process_builds_no_graph(tmp_path):
     folder = write_export(tmp_path, "level4", num_hidden_layers=1)
     (tokens, cold), (again, warm) = run(), run()
     assert (cold, warm, again) == ("['tensorweld.rewrites']", "[]", tokens)
+
+
+def test_another_process_compiles_the_decoding_of_a_deep_model(tmp_path, monkeypatch):
+    built, graph = [], engine.Engine.graph
+    monkeypatch.setattr(engine, "_CACHES_WORTH_A_PROCESS", 2)
+    monkeypatch.setattr(engine.Engine, "graph", lambda *xs: built.append(xs[1]) or graph(*xs))
+    monkeypatch.setattr(cache, "cache_key", provenance.cache_key)  # as in that process
+    model = tw.llm.load(write_export(tmp_path, "level0", num_hidden_layers=1), threads=2)
+    assert built == [engine.Pass.PREFILL]
+    expected = oracle_logits(IDS, num_hidden_layers=1)[PROMPT - 1 :]
+    np.testing.assert_allclose(decoded_logits(model), expected, atol=1e-4)
 
 
 def test_rewritten_weights_are_another_model(tmp_path):

@@ -11,7 +11,7 @@ import numpy as np
 from tensorweld.ir.types import F32, Array, TensorType
 from tensorweld.llm.architecture import read_architecture
 from tensorweld.llm.decoder import Dimensions
-from tensorweld.llm.files import Progress, checkpoint_files, identity
+from tensorweld.llm.files import Progress, checkpoint_files, identity, unreported
 from tensorweld.llm.quantizing import TensorFiles
 from tensorweld.runtime.cache import ArrayCache
 
@@ -27,7 +27,7 @@ Named = Iterator[tuple[str, Array]]
 class Checkpoint:
     def __init__(self, folder: Path, progress: Progress) -> None:
         self._model = model = read_architecture(folder)
-        files = checkpoint_files(folder)
+        self._folder, files = folder, checkpoint_files(folder)
         self.source = _LAYOUT + identity([folder / "config.json", *files])
         cache = TensorType((1, model.cache_heads, 1, model.head_size), F32)
         caches = (cache,) * 2 * len(model.windows)
@@ -36,6 +36,9 @@ class Checkpoint:
             self.source, lambda: self._converted(TensorFiles(files), progress)
         )
         self._tables: dict[int, dict[str, Array]] = {}
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Checkpoint, (self._folder, unreported)
 
     def weight(self, name: str, capacity: int) -> Array:
         return self._arrays[name] if name in self._arrays else self._weights(capacity)[name]

@@ -22,6 +22,8 @@ class Dimensions(NamedTuple):
 
 
 class Decoder(Protocol):
+    """It is pickled as the way to open it again."""
+
     source: str
     """Stands for all that its graph depends on, so that compiled code is found without one."""
     dimensions: Dimensions

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from tensorweld.compiler.cache import ProgramCache
 from tensorweld.compiler.options import Options
@@ -16,12 +16,15 @@ from tensorweld.ir.collector import collector_paused
 from tensorweld.ir.module import Destination, Graph
 from tensorweld.ir.region import Region, parameters
 from tensorweld.ir.types import F32, I32, TensorType, scalar_type
+from tensorweld.llm.background import meanwhile
 from tensorweld.llm.decoder import Decoder
 from tensorweld.llm.files import Progress
 from tensorweld.llm.stream import CHUNK, Pass, Stream
-from tensorweld.runtime.abi import Stats
+from tensorweld.runtime.abi import NativeProgram, Stats
 from tensorweld.runtime.program import LoadedProgram
 
+_CACHES_WORTH_A_PROCESS = 16
+"""A shallower model is compiled sooner than a second process loads the compiler."""
 _FIRST_CACHE = 3
 """The parameters before the caches are the ids, their start and the row whose logits are wanted."""
 
@@ -82,10 +85,24 @@ class Engine:
     def _compile(self, kind: Pass) -> LoadedProgram | Runner:
         if self._target != "cpu":
             return build(self.graph(kind), target_named(self._target), self._options, self._threads)
+        with contextlib.ExitStack() as pending:
+
+            def graph() -> Graph:
+                if kind is Pass.PREFILL and self._gains_from_help():  # DECODE will be missing too
+                    recipe = self._decoder, self.context, self._options
+                    pending.enter_context(meanwhile(functools.partial(_cache_decoding, *recipe)))
+                return self.graph(kind)
+
+            return LoadedProgram(self.native(kind, graph), self._threads)
+
+    def _gains_from_help(self) -> bool:
+        is_deep = len(self._cache_types) >= _CACHES_WORTH_A_PROCESS
+        return is_deep and self._threads > 1 and not self._options.tuning
+
+    def native(self, kind: Pass, graph: Callable[[], Graph]) -> NativeProgram:
         weights = functools.partial(self._decoder.weight, capacity=self._capacity)
         cache = ProgramCache(self._decoder.source, weights=weights)
-        native = cache.program(lambda: self.graph(kind), self._options, f"{kind} {self._capacity}")
-        return LoadedProgram(native, self._threads)
+        return cache.program(graph, self._options, f"{kind} {self._capacity}")
 
     @collector_paused()
     def graph(self, kind: Pass) -> Graph:
@@ -99,3 +116,8 @@ class Engine:
         main = Region(params, (ops.convert(logits, F32), *updated))
         places = (Destination(1 + at, _FIRST_CACHE + at, True) for at in range(len(caches)))
         return Graph(main, kind.name.lower(), destinations=tuple(places))
+
+
+def _cache_decoding(decoder: Decoder, context: int, options: Options) -> None:
+    engine = Engine(decoder, context, "cpu", 1, options)
+    engine.native(Pass.DECODE, functools.partial(engine.graph, Pass.DECODE))

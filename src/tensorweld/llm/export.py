@@ -55,6 +55,9 @@ class Export:
         )
         self.dimensions = Dimensions(vocabulary, positions, decode_types(caches), last_only)
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return Export, (Path(self._model.file), {"inputs": self._names})
+
     def weight(self, name: str, capacity: int) -> Array:
         if name in self._model.initializers:
             return self._model.weight(name).data

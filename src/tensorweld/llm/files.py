@@ -30,6 +30,10 @@ CHECKPOINT, CHECKPOINT_INDEX = "model.safetensors", "model.safetensors.index.jso
 _LFS_POINTER = b"version https://git-lfs"
 
 
+def unreported(stage: str, done: int, total: int) -> None:
+    """Progress that nobody watches."""
+
+
 def library(name: str) -> Any:
     """A module that comes with the extra."""
     try:

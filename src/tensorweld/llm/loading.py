@@ -13,7 +13,14 @@ from tensorweld.errors import ArgumentError
 from tensorweld.llm.architecture import read_architecture
 from tensorweld.llm.decoder import Decoder
 from tensorweld.llm.engine import Engine
-from tensorweld.llm.files import Progress, checkpoint_files, library, locate, read_settings
+from tensorweld.llm.files import (
+    Progress,
+    checkpoint_files,
+    library,
+    locate,
+    read_settings,
+    unreported,
+)
 from tensorweld.llm.model import Model
 from tensorweld.llm.sampling import whole_number
 from tensorweld.llm.text import Text
@@ -39,7 +46,7 @@ def load(
     what is being done, the steps finished and the steps in all. `tune` measures schedules first;
     a number is the seconds for each of its two programs.
     """
-    threads, report = thread_count(threads), progress or (lambda *_: None)
+    threads, report = thread_count(threads), progress or unreported
     context = None if context is None else whole_number(context, "context", 1)
     target_named(target)
     options = Options(tuning=requested(tune, threads))
