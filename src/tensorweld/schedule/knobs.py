@@ -22,7 +22,8 @@ from tensorweld.schedule.plan import best_vector_axis, plan_stage, stage_cycles
 from tensorweld.schedule.target import Target
 
 LOOPS = "loops"
-_MOST_TASKS = 1 << 12
+_FEWEST_TASKS, _MOST_TASKS = 8, 1 << 12
+_CYCLES_FOR_ONE_THREAD = 100_000
 _TERMS_IN_A_PARTIAL = 16
 _MOST_UNROLLED_COST = 4000
 _HOPELESS = 3
@@ -65,7 +66,7 @@ def _neighbours(
     heaviest = sorted(range(len(cycles)), key=lambda n: -cycles[n])[:_STAGES_TUNED]
     main = [n for n in heaviest if cycles[n] * 8 >= max(cycles)]
     families = [
-        _tile_changes(kernel, target, main[0], tile, is_threaded),
+        _tile_changes(kernel, target, main[0], (tile, is_threaded), sum(cycles)),
         *(_stage_changes(kernel.stages[n], n, target) for n in main),
     ]
     for changes in itertools.zip_longest(*families):
@@ -108,9 +109,12 @@ def _stage_changes(stage: Stage, position: int, target: Target) -> Iterator[Sche
 
 
 def _tile_changes(
-    kernel: Kernel, target: Target, main: int, tile: tuple[int, ...], is_threaded: bool
+    kernel: Kernel, target: Target, main: int, tiling: Tiling, cycles: float
 ) -> Iterator[Schedule]:
-    extents = tuple(axes[0].extent for axes in kernel.shared)
+    (tile, is_threaded), extents = tiling, tuple(axes[0].extent for axes in kernel.shared)
+    # Giving up threads wins whenever the machine happens to be busy, which a verdict would outlast.
+    needs_threads = is_threaded and cycles > _CYCLES_FOR_ONE_THREAD
+    fewest = min(math.prod(_counts(kernel, tile)), _FEWEST_TASKS) if needs_threads else 1
     steps = plan_stage(kernel.stages[main], target).steps
 
     def scaled(factors: dict[int, float]) -> tuple[int, ...]:
@@ -121,13 +125,13 @@ def _tile_changes(
             for at, n in enumerate(tile)
         )
 
-    if tile != extents:
+    if tile != extents and not needs_threads:
         yield {"threaded": int(not is_threaded)}
     positions = range(len(tile))
     trades = ({a: 4.0, b: 0.25} for a, b in itertools.permutations(positions, 2))
     near, far = (({at: f} for f in factors for at in positions) for factors in _FACTORS)
     for new in dict.fromkeys(map(scaled, (*near, *trades, *far))):
-        if new != tile and _is_reasonable(kernel, new):
+        if new != tile and _is_reasonable(kernel, new, fewest):
             change = {f"tile{at}": n for at, n in enumerate(new)}
             yield change | {"threaded": 1} if tile == extents else change
 
@@ -139,13 +143,17 @@ def _near(extent: int, wanted: float, multiple: int) -> int:
     return min(size + -size % multiple, extent)
 
 
-def _is_reasonable(kernel: Kernel, tile: tuple[int, ...]) -> bool:
-    """It has neither too many tasks nor partial results that stand for only a few terms."""
-    counts = [math.ceil(axes[0].extent / n) for axes, n in zip(kernel.shared, tile)]
+def _counts(kernel: Kernel, tile: tuple[int, ...]) -> list[int]:
+    return [math.ceil(axes[0].extent / n) for axes, n in zip(kernel.shared, tile)]
+
+
+def _is_reasonable(kernel: Kernel, tile: tuple[int, ...], fewest: int) -> bool:
+    """It has a fair number of tasks, and no partial result that stands for only a few terms."""
+    counts = _counts(kernel, tile)
     for position, stage in enumerate(kernel.stages):
         parts = math.prod(
             n for axes, n in zip(kernel.shared, counts) if axes[position] in stage.over
         )
         if parts > 1 and parts * _TERMS_IN_A_PARTIAL > volume(stage.over):
             return False
-    return math.prod(counts) <= _MOST_TASKS
+    return fewest <= math.prod(counts) <= _MOST_TASKS

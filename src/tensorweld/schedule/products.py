@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 
+from tensorweld.ir.decisions import Way, allows
 from tensorweld.ir.index import axes_in, volume
 from tensorweld.ir.kernel import Knobs, Stage
 from tensorweld.ir.scalars import Tensor
@@ -16,7 +17,10 @@ from tensorweld.schedule.target import Target
 
 PRODUCT = "product"
 _WORTH_A_CHOICE = 1 << 13
-_TERMS_IN_A_PART = 1024, 512, 2048, 256, 4096
+_TERMS_IN_A_PART = 512, 256, 1024, 2048
+_LONG_SUM, _TOO_LONG_FOR_A_PANEL = 4096, 12_000
+_MUCH_REUSE = 48
+_TERMS_FOR_AN_OUTPUT = 16
 _LARGEST_PARTIALS = 1 << 24
 _ROWS = 8, 6, 4, 12, 2, 16, 3, 1
 
@@ -29,13 +33,25 @@ def shape_product(
     if not stage.factors or stage.live or stage.points < _WORTH_A_CHOICE:
         return [stage]
     invariant = tuple(filter(is_invariant, kernel.uses))
-    schedule = choose(Choice(PRODUCT, kernel, {}, partial(_neighbours, stage, target), invariant))
+    neighbours = partial(_neighbours, stage, target)
+    schedule = choose(Choice(PRODUCT, kernel, _usual(stage), neighbours, invariant))
     if not schedule:
         return [stage]
     knobs = {name: int(value) for name, value in schedule.items()}
     parts = knobs.pop("parts", 1)
     stage = replace(stage, knobs=Knobs(**knobs))
     return [stage] if parts == 1 else _in_parts(stage, parts)
+
+
+def _usual(stage: Stage) -> Schedule:
+    """A panel of a very long sum leaves the cache before the next rows come to use it."""
+    terms, outputs = volume(stage.over), volume(stage.axes)
+    parts = next(_part_counts(stage), None) if terms >= _TOO_LONG_FOR_A_PANEL else None
+    if not parts or outputs * _TERMS_FOR_AN_OUTPUT <= terms:
+        return {}  # tiling cuts the sum of so few outputs by itself
+    sizes = [volume(factor.symbols) for pair in stage.factors for factor in pair]
+    pays = stage.points >= _MUCH_REUSE * max(sizes) and parts * outputs <= max(sizes)
+    return {"parts": parts} if pays and allows(Way.TILE, stage) else {}
 
 
 def _in_parts(stage: Stage, parts: int) -> list[Stage]:
@@ -59,7 +75,8 @@ def _part_counts(stage: Stage) -> Iterator[int]:
 
 
 def _neighbours(stage: Stage, target: Target, best: Schedule) -> Iterator[Schedule]:
-    parts = [{"parts": n} for n in _part_counts(stage)]
+    parts = [{"parts": n} for n in (*_part_counts(stage), *[1] * ("parts" in best))]
+    early = 2 * (volume(stage.over) >= _LONG_SUM)
     panels = [{"panels": n} for n in (2, 1, 3)]
     room = (target.registers - 2) // len(stage.reductions)
     lanes = target.lanes(stage)
@@ -77,5 +94,5 @@ def _neighbours(stage: Stage, target: Target, best: Schedule) -> Iterator[Schedu
         if room // 2 < rows * n + n <= room + 2 and any(a.extent >= rows for a in stage.axes[:-1])
         for packed in ((2, 1) if divides(rows) else (1,))
     ]
-    changes = [*parts[:2], *tiles[:3], *panels, *widths, *parts[2:], *tiles[3:]]
+    changes = [*parts[:early], *tiles[:3], *panels, *widths, *parts[early:], *tiles[3:]]
     return ({**best, **change} for change in changes)

@@ -90,7 +90,8 @@ def _tolerance(kernel: Kernel, result: Tensor) -> float:
 
 
 def _finite_share(array: Array) -> float:
-    return float(np.isfinite(array[:_COMPARED_AT_ONCE].astype(np.float64)).mean())
+    with np.errstate(all="ignore"):
+        return float(np.isfinite(array[:_COMPARED_AT_ONCE].astype(np.float64)).mean())
 
 
 def agree(actual: Array, expected: Array, tolerance: float) -> bool:

@@ -38,9 +38,10 @@ class Site:
             return "x".join(str(axis.extent) for axis in axes) or "1"
 
         stage, others = self.main_stage, len(self.choice.kernel.stages) - 1
-        noun = "product" if stage.factors else "scan" if stage.running else "reduction"
+        noun = "product" if stage.is_product else "scan" if stage.running else "reduction"
         over = f" over {extents(stage.over)}" if stage.over else ""
-        what = f"{noun if stage.reductions else 'map'} {stage.writes[0].tensor.dtype}"
+        noun = noun if stage.reductions else "scatter" if stage.ordered else "map"
+        what = f"{noun} {stage.writes[0].tensor.dtype}"
         return f"{what} {extents(stage.axes)}{over}" + (f" (+{others})" if others else "")
 
 
