@@ -35,7 +35,9 @@ def is_onnx_file(path: object) -> bool:
     except OSError:
         return False
     check_not_lfs_pointer(start, os.fspath(path))
-    may_be_damaged = os.fspath(path).endswith(".onnx") and not starts_like_text(start)
+    # A download that failed leaves nothing, or a web page.
+    is_program = starts_like_text(start) and start[:1] not in (b"", b"<")
+    may_be_damaged = os.fspath(path).endswith(".onnx") and not is_program
     return starts_like_model(start) or (may_be_damaged and not start.startswith(BYTECODE_MAGIC))
 
 

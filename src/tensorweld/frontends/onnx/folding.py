@@ -95,7 +95,7 @@ class Folder:
     def on_each_trip(self, *values: Value) -> list[list[Array]] | None:
         """The values in every trip of a loop, if all that varies in them is its counter."""
         varying = frozenset().union(*map(self.sources, values)) - self._params
-        limit = self._limits.get(*varying) if len(varying) == 1 else None
+        limit = self._limits.get(next(iter(varying))) if len(varying) == 1 else None
         if limit is None or not self.sources(limit) <= self._params:
             return None
         (counter,), count = varying, int(self.known(limit))

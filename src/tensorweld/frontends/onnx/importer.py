@@ -18,7 +18,6 @@ from tensorweld.frontends.onnx.model import Model
 from tensorweld.frontends.onnx.op import Op
 from tensorweld.frontends.onnx.support import is_standard, obstacle, refusal
 from tensorweld.frontends.onnx.syntax import Body, FunctionKey, Node, opsets_of
-from tensorweld.frontends.onnx.tensors import Stored
 from tensorweld.ir.location import Location, current_location
 from tensorweld.ir.node import Value
 
@@ -60,30 +59,24 @@ class Scope:
         if name in self.items:
             return self.items[name]
         owner = self._owner(name)
-        if name not in owner.items and (found := owner.stored(name)):
-            owner.items[name] = found[1].value(found[0])
+        if name not in owner.items:
+            owner.items[name] = self.importer.initializer(owner.body, name)
         return owner.items[name]
 
     def producer(self, name: str) -> Op | None:
         return self._owner(name).producers.get(name) if name else None
 
-    def stored(self, name: str) -> tuple[str, Stored] | None:
-        owner = self._owner(name) if name else self
-        return self.importer.initializer(owner.body, name)
-
 
 class Importer:
     def __init__(self, model: Model, main: Body, folder: Folder) -> None:
         self.model, self.folder, self._main = model, folder, main
-        self._fed: frozenset[str] = frozenset()
-        self._inner: dict[tuple[Body, str], tuple[str, Stored]] = {}
+        self._inner: dict[tuple[Body, str], Value] = {}
         self._functions: dict[FunctionKey, Body] = {}
         self._serials = itertools.count()
         self._count = 0
         self._open: list[Scope] = []
 
     def run_main(self, inputs: Mapping[str, Item]) -> list[Item]:
-        self._fed = frozenset(inputs)
         try:
             return self._run(Scope(self, self._main, self.model.opsets, items=dict(inputs)))
         except _Refused as refused:
@@ -113,14 +106,12 @@ class Importer:
     def graph(self, op: Op, name: str) -> Body:
         return op.node.bodies.get(name) or Body(op[name])
 
-    def initializer(self, body: Body, name: str) -> tuple[str, Stored] | None:
-        if name not in body.initializers or (body is self._main and name in self._fed):
-            return None
+    def initializer(self, body: Body, name: str) -> Value:
         if body is self._main:
-            return name, self.model.weight(name)
+            return self.model.weight(name).value(name)
         if (body, name) not in self._inner:
             stored = self.model.weights.read(body.initializers[name])
-            self._inner[body, name] = self.weight_name(name), stored
+            self._inner[body, name] = stored.value(self.weight_name(name))
         return self._inner[body, name]
 
     def weight_name(self, name: str) -> str:

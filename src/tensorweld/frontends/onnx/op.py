@@ -11,7 +11,7 @@ from tensorweld.errors import ParseError, ShapeError, UnsupportedError
 from tensorweld.frontends.onnx.items import Bounded, Item, map_leaves
 from tensorweld.frontends.onnx.syntax import Node
 from tensorweld.frontends.onnx.table import attributes_of, schema_for
-from tensorweld.frontends.onnx.tensors import Stored, element_code, element_type, is_packed
+from tensorweld.frontends.onnx.tensors import element_code, element_type
 from tensorweld.ir import ops
 from tensorweld.ir.node import Value
 from tensorweld.ir.types import Array, DType
@@ -96,21 +96,9 @@ class Op:
         """Its elements, if they are the same in every call. It never specializes."""
         return self.scope.importer.folder.constant(value)
 
-    # Where inputs came from
-
     def producer(self, at: int) -> Op | None:
         """The node whose output this input is, if it is no input or initializer of a graph."""
         return self.scope.producer(self.node.inputs[at]) if at < len(self.node.inputs) else None
-
-    def stored(self, at: int) -> tuple[str, Stored] | None:
-        """The initializer that this input is, and the name of its weight."""
-        return self.scope.stored(self.node.inputs[at]) if at < len(self.node.inputs) else None
-
-    def packed(self, at: int) -> Value | None:
-        """If the input is an initializer of under 8 bits: the vector of bytes that pack it."""
-        found = self.stored(at)
-        is_wanted = found and is_packed(found[1].type.dtype)
-        return ops.weight(found[0], found[1].data) if found and is_wanted else None
 
     # Attributes
 
