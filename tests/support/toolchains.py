@@ -17,6 +17,7 @@ from tensorweld.runtime.gpu.device import DEVICE_VARIABLE
 from tensorweld.runtime.gpu.devices import open_device
 
 _TESTS = Path(__file__).parents[1]
+_PATHS = os.pathsep.join([str(_TESTS.parent / "src"), str(_TESTS)])
 
 CUDA_DEVICES = tuple(
     DeviceProperties(Dialect.CUDA, architecture=name, wave_size=32) for name in ("sm_80", "sm_90")
@@ -86,13 +87,36 @@ def compile_for(device, source):
         return Path(folder, "k").read_bytes()
 
 
+_WITH_HIPRTC = """
+import sys
+from tensorweld.runtime.gpu.hip import compile_source
+sys.stdout.buffer.write(compile_source(sys.stdin.read(), sys.argv[1], True))
+"""
+
+
+def compile_with_hiprtc(device, source):
+    """What the HIP runtime itself makes of it, in a process that has not loaded the stand-in."""
+    need_module("hip", "hip")
+    # Debian's ROCm 5.2 has hipRTC inside the runtime's library.
+    found = [*Path("/usr/lib").glob("*/libhiprtc.so"), *Path("/usr/lib").glob("*/libamdhip64.so")]
+    with tempfile.TemporaryDirectory() as root:
+        Path(root, "lib").mkdir()
+        Path(root, "lib", "libhiprtc.so").symlink_to(
+            found[0] if found else missing("Debian's hipcc")
+        )
+        command = [sys.executable, "-c", _WITH_HIPRTC, device.architecture]
+        environment = os.environ | {"PYTHONPATH": _PATHS, "ROCM_PATH": root}
+        done = subprocess.run(command, input=source.encode(), env=environment, capture_output=True)
+    assert done.returncode == 0, done.stderr.decode()[-4000:]
+    return done.stdout
+
+
 def oclgrind(*arguments, timeout=600):
     """Run Python with these arguments on Oclgrind's device; gives its output and what was found."""
     need_module("pyopencl", "opencl")
     checks = ["--data-races", "--num-threads", "1"]
     command = [need_program("oclgrind", "oclgrind"), *checks, sys.executable, *map(str, arguments)]
-    paths = os.pathsep.join([str(_TESTS.parent / "src"), str(_TESTS)])
-    environment = os.environ | {"PYTHONPATH": paths, DEVICE_VARIABLE: "oclgrind"}
+    environment = os.environ | {"PYTHONPATH": _PATHS, DEVICE_VARIABLE: "oclgrind"}
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=timeout)
     assert done.returncode == 0, done.stdout + done.stderr[-4000:]
     return done.stdout, done.stderr

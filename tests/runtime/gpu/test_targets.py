@@ -14,7 +14,7 @@ from numpy.testing import assert_allclose
 import tensorweld as tw
 from support.decoders import divergence, oracle_logits, write_checkpoint
 from support.stand_in.libraries import stand_in
-from support.toolchains import need_module, need_opencl, oclgrind
+from support.toolchains import HIP_DEVICES, compile_with_hiprtc, need_module, need_opencl, oclgrind
 from tensorweld.cli.app import main
 from tensorweld.compiler import gpu_pipeline
 from tensorweld.compiler.options import Options
@@ -115,6 +115,15 @@ def test_explain_and_bench_describe_launches(target, text, tmp_path):
     assert [runs[step["number"]] for step in launched] == [
         3 if x["inside"] else 1 for x in launched
     ]
+
+
+@pytest.mark.parametrize("device", HIP_DEVICES, ids=lambda device: device.architecture)
+def test_the_real_hiprtc_takes_our_source_and_options(device, text):
+    program = gpu_pipeline.lower(tw.parse(text).program.graph(), Options(), device)
+    binary = compile_with_hiprtc(device, program.source)
+    assert f"amdgcn-amd-amdhsa--{device.architecture}".encode() in binary
+    launches = [x for x in abi.all_commands(program.commands) if isinstance(x, abi.Launch)]
+    assert launches and all(f"{launch.kernel}.kd".encode() in binary for launch in launches)
 
 
 def test_jit_runs_on_the_device_with_callbacks_and_gradients():
