@@ -37,10 +37,10 @@ class WrongResult(Exception):
 
 
 def _work(connection, run, seconds):
-    faulthandler.enable()
+    faulthandler.enable(sys.__stderr__)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     for timer in (signal.SIGPROF, signal.SIGALRM):
-        faulthandler.register(timer, chain=True)  # It prints where the hang is, and then dies.
+        faulthandler.register(timer, sys.__stderr__, chain=True)  # It says where, and dies.
     with contextlib.suppress(EOFError):
         while True:
             seed, start = connection.recv(), sum(os.times()[:4])

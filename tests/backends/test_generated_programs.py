@@ -4,7 +4,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from support import native
-from support.programs import programs
+from support.programs import ALL_KINDS, programs
 
 SEEDED = settings(
     derandomize=True,
@@ -13,22 +13,31 @@ SEEDED = settings(
     max_examples=120,
     suppress_health_check=list(HealthCheck),
 )
+CHECKED = st.sampled_from([True, True, False])
+"""Checked code keeps no tensor in registers, so plain code must be run too."""
 NARROWER = st.sampled_from([(), ("avx512f",), ("avx512f", "avx2")])
 
 
 @SEEDED
-@given(programs(max_extent=70), st.sampled_from(["default", "strict"]), st.booleans())
-def test_native_code_agrees_with_the_interpreter(program, numerics, rewrites):
-    program.check(native.run(program.graph, program.inputs, numerics=numerics, rewrites=rewrites))
+@given(
+    programs(max_extent=70, kinds=ALL_KINDS),
+    st.sampled_from(["default", "strict"]),
+    st.booleans(),
+    CHECKED,
+)
+def test_native_code_agrees_with_the_interpreter(program, numerics, rewrites, checked):
+    options = {"numerics": numerics, "rewrites": rewrites, "checked": checked}
+    program.check(native.run(program.graph, program.inputs, **options))
 
 
 @SEEDED
-@given(programs(max_extent=20), NARROWER, st.sets(st.integers(0, 7)))
-def test_tiles_vector_widths_and_donation_change_no_result(program, missing, donated):
+@given(programs(max_extent=20, kinds=ALL_KINDS), NARROWER, st.sets(st.integers(0, 7)), CHECKED)
+def test_tiles_vector_widths_and_donation_change_no_result(program, missing, donated, checked):
     options = {
         "cpu": native.narrower_cpu(*missing),
         "donate": sorted(n for n in donated if n < len(program.inputs)),
         "threads": 3,
+        "checked": checked,
     }
     with native.as_if_large():
         program.check(native.run(program.graph, program.inputs, **options))

@@ -38,6 +38,7 @@ class Way(StrEnum):
     SWAP = "swap"  # the tensor whose memory is handed on
     RELEASE = "release"  # the tensor whose memory later ones may have, and in which branch
     VECTORIZE = "vectorize"  # the stage
+    FOLLOW_TUNING = "follow tuning"  # the kernel
 
 
 class Decision(NamedTuple):

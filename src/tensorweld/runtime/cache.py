@@ -42,7 +42,8 @@ class ObjectCache:
 
     @staticmethod
     def default(section: Section = Section.OBJECTS) -> ObjectCache:
-        return ObjectCache(section.folder, 0 if is_steered() else section.capacity)
+        is_off = section is Section.OBJECTS and is_steered()
+        return ObjectCache(section.folder, 0 if is_off else section.capacity)
 
     @property
     def shard_bytes(self) -> int:

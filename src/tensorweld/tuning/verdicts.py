@@ -10,6 +10,7 @@ import contextlib
 import json
 from typing import NamedTuple
 
+from tensorweld.ir.decisions import Way, allows
 from tensorweld.runtime.cache import ObjectCache
 from tensorweld.runtime.cache_folder import Section
 from tensorweld.runtime.provenance import cache_key, remember
@@ -78,7 +79,8 @@ class Verdicts:
     def _choose(self, choice: Choice) -> Schedule | None:
         self._asked[key := choice.key] = None
         verdict = self.get(key)
-        return verdict and verdict.schedule
+        schedule = verdict and verdict.schedule
+        return schedule if schedule and allows(Way.FOLLOW_TUNING, choice.kernel) else None
 
     def _entry(self, key: str) -> str:
         return cache_key("verdict", self._device, key)

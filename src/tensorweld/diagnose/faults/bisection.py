@@ -52,7 +52,7 @@ def find_culprit(case: Case, depth: Depth, progress: Callable[[str], None]) -> C
     way = ways[bisect.bisect_left(ways, True, hi=len(ways) - 1, key=lambda w: fails(w, _ALL))]
     case.fault(depth, steering := _up_to(way, _ALL))
     among = len(_of_kind(steering, way))
-    progress(f"bisecting {among} decisions to {way.value}")
+    progress(f"bisecting among the decisions to {way.value}: there are {among}")
     counts = range(among + 1)
     number = bisect.bisect_left(counts, True, least + 1, among, key=lambda n: fails(way, n))
     if not case.fault(depth, steering := _up_to(way, number)) or number > among:

@@ -16,7 +16,6 @@ from tensorweld.compiler import pipeline
 from tensorweld.compiler.options import Options
 from tensorweld.compiler.targets import TARGETS, Run
 from tensorweld.diagnose.faults.comparison import (
-    ROUNDS,
     Comparison,
     Expectation,
     Results,
@@ -97,7 +96,7 @@ class Case:
     tolerance: Tolerance
     leeway: Numerics
     """What the two sides may differ by."""
-    rounds: Sequence[range] = ROUNDS
+    is_hasty: bool = False
     seconds: float | None = None
     """How long the interpreter may take, if the graph is not known to end."""
 
@@ -131,7 +130,7 @@ class Case:
             return [named(results), *map(named, finishing(runs))]
 
         is_fast = self.options.numerics is Numerics.FAST
-        return Expectation(named(results), self.tolerance, sample, self.rounds, is_fast)
+        return Expectation(named(results), self.tolerance, sample, is_fast, self.is_hasty)
 
     def rewritten(self, seconds: float) -> Arrays:
         options = self.options

@@ -17,10 +17,11 @@ Results = Mapping[str, Array]
 Sampler = Callable[[range], Sequence[Results]]
 """The interpreter's results for these numbers of `Disturbance`, and first for none."""
 
-ROUNDS = (range(2), range(2, 6), range(6, 14))
+_ROUNDS = (range(2), range(2, 6), range(6, 14))
 """More samples are taken only while a difference is unexplained."""
 _RELATIVE = {F32: 1e-5, F64: 1e-12}
 _MARGIN = 2
+_GROSS = 1000
 
 
 class Tolerance(NamedTuple):
@@ -94,9 +95,10 @@ class Expectation:
     expected: Results
     tolerance: Tolerance
     sample: Sampler
-    rounds: Sequence[range] = ROUNDS
     assumes_finite: bool = False
     """Fast numerics promise nothing where a result is NaN or infinite."""
+    is_hasty: bool = False
+    """It stops sampling at a gross error, though a later sample might tip a comparison."""
     _spread: dict[str, Array] = field(default_factory=dict)
     _rounds_taken: int = 0
 
@@ -105,14 +107,16 @@ class Expectation:
         with np.errstate(all="ignore"):
             while True:
                 found = [self._compare(name, actual.get(name)) for name in names]
-                if not any(comparison.wrong for comparison in found) or not self._widen():
+                worst = [x.worst for x in found if x.wrong and x.worst]
+                is_gross = self._rounds_taken and any(x.error > _GROSS * x.allowed for x in worst)
+                if not worst or (self.is_hasty and is_gross) or not self._widen():
                     return found
 
     def _widen(self) -> bool:
-        if self.tolerance.is_fixed or self._rounds_taken == len(self.rounds):
+        if self.tolerance.is_fixed or self._rounds_taken == len(_ROUNDS):
             return False
-        samples = self.sample(self.rounds[self._rounds_taken])
-        self._rounds_taken = self._rounds_taken + 1 if samples else len(self.rounds)
+        samples = self.sample(_ROUNDS[self._rounds_taken])
+        self._rounds_taken = self._rounds_taken + 1 if samples else len(_ROUNDS)
         for sample in samples[1:]:
             for name, plain in samples[0].items():
                 shapes = {np.shape(results.get(name)) for results in (sample, self.expected)}

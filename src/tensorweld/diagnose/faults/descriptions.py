@@ -28,6 +28,7 @@ _WORDS = {
     Way.SWAP: ("memory", "the memory of {0} was handed on in place of a copy"),
     Way.RELEASE: ("memory", "the memory of {0} was reused after its last reader"),
     Way.VECTORIZE: ("schedule", "{0} was vectorized and unrolled"),
+    Way.FOLLOW_TUNING: ("schedule", "{0} was given the schedule that the tuner saved"),
 }
 STAGES = {way: stage for way, (stage, _) in _WORDS.items()}
 

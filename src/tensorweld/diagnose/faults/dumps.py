@@ -95,4 +95,4 @@ def _step_lines(step: Step, name: TensorNames) -> Iterator[str]:
         case Swap():
             yield f"swap the slots of {', '.join(name(slot.tensor) for slot in step.sources)}"
         case _:
-            yield f"{made} = undefined"
+            yield f"{made} = {type(step).__name__.lower()}"

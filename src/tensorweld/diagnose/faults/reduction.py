@@ -8,7 +8,6 @@ from dataclasses import replace
 from typing import Any
 
 from tensorweld.diagnose.faults.cases import Case, Depth
-from tensorweld.diagnose.faults.comparison import ROUNDS
 from tensorweld.diagnose.faults.isolation import Stopped
 from tensorweld.errors import Error
 from tensorweld.ir import ops
@@ -21,6 +20,7 @@ Values = Sequence[Value]
 
 _MOST_SECONDS = 600
 _SLOWDOWN = 10
+_TRIPS = (0, 1, 2, 3, 5, 8, 16)
 
 
 def _ops_in(nodes: Iterable[Node]) -> list[Node]:
@@ -33,18 +33,18 @@ def count_ops(case: Case) -> int:
 
 
 def reduce_case(case: Case, depth: Depth, progress: Callable[[str], None]) -> Case:
-    """Few samples of rounding are quick, but may lead to a difference that rounding explains."""
-    hasty = replace(
-        _Reducer(replace(case, rounds=ROUNDS[:1]), depth, progress).reduce(), rounds=ROUNDS
-    )
-    return hasty if hasty.fault(depth) else _Reducer(case, depth, progress).reduce()
+    """Haste may lead to a difference that rounding explains, and then the search starts again."""
+    found = _Reducer(replace(case, is_hasty=True), depth, progress).reduce()
+    found = replace(found, is_hasty=False)
+    return found if found.fault(depth) else _Reducer(case, depth, progress).reduce()
 
 
 class _Reducer:
     """Each move turns some items of the present graph into new results for it."""
 
     def __init__(self, case: Case, depth: Depth, progress: Callable[[str], None]) -> None:
-        self._depth, self._progress, self._given = depth, progress, case
+        self._depth, self._progress = depth, progress
+        self._seconds = 1 + _SLOWDOWN * case.reference[1]
         self._kind = fault.kind if (fault := case.fault(depth)) else None
         self._deadline = time.monotonic() + _MOST_SECONDS
         self._adopt(case)
@@ -57,7 +57,8 @@ class _Reducer:
         moves: list[tuple[Callable[[], Sequence[Any]], Callable[..., Values], bool]] = [
             (lambda: self._main.results, self._without_results, True),
             (lambda: _ops_in(self._main.nodes), self._without_ops, True),
-            (self._controls, self._unwrapped, False),
+            (self._trips, self._one_trip, False),
+            (self._branches, self._taken_branch, False),
             (self._nested_ops, self._cut_inside, False),
             (self._carries, self._without_carry, False),
             (self._shortcuts, self._bypassed, False),
@@ -122,7 +123,7 @@ class _Reducer:
             options=replace(
                 case.options, donate=tuple(n for n, x in enumerate(read) if x in donated)
             ),
-            seconds=1 + _SLOWDOWN * self._given.reference[1],
+            seconds=self._seconds,
         )
 
     @staticmethod
@@ -134,7 +135,7 @@ class _Reducer:
 
     def _computed(self, values: Values) -> Sequence[Array]:
         graph = replace(self._case.graph, main=Region(self._main.params, tuple(values)))
-        return self._case.interpret(graph, None)
+        return self._case.interpret(graph, self._seconds)
 
     def _as_inputs(self, values: Values) -> Sequence[Parameter]:
         """New parameters that are given what these values were."""
@@ -173,10 +174,21 @@ class _Reducer:
     def _controls(self) -> list[ops.While | ops.Case]:
         return [node for node in self._main.nodes if isinstance(node, ops.While | ops.Case)]
 
-    def _unwrapped(self, op: ops.While | ops.Case) -> Values:
-        """One trip of a loop, or the branch that is taken."""
-        if isinstance(op, ops.While):
-            return self._with(op, op.body.inline(*op.inputs))
+    def _trips(self) -> list[tuple[ops.While, int]]:
+        return [(op, n) for op in self._controls() if isinstance(op, ops.While) for n in _TRIPS]
+
+    def _one_trip(self, trip: tuple[ops.While, int]) -> Values:
+        """The body alone, on what the carries were after so many trips."""
+        loop, count = trip
+        carries = loop.inits
+        for _ in range(count):
+            carries = loop.body.inline(*carries, *loop.captures)
+        return loop.body.inline(*(self._as_inputs(carries) if count else carries), *loop.captures)
+
+    def _branches(self) -> list[ops.Case]:
+        return [op for op in self._controls() if isinstance(op, ops.Case)]
+
+    def _taken_branch(self, op: ops.Case) -> Values:
         taken = op.branch_for(int(self._computed([op.index])[0]))
         return self._with(op, taken.inline(*op.captures))
 

@@ -70,6 +70,11 @@ class _SemiAffineParser(AffineParser):
         return super()._create_binop_expr(lhs, rhs, binop)
 
 
+class _Lexer(MLIRLexer):
+    # xDSL's own pattern backtracks exponentially on a string that is never closed.
+    _unescaped_characters_regex = re.compile(r'"(?:[^"\\\n\v\f]++|\\(?:["nt\\]|[0-9A-Fa-f]{2}))*+"')
+
+
 class AttributeReader(AttrParser):
     def __init__(self, text: str, file: str) -> None:
         text, _, metadata = text.partition("\n{-#")
@@ -78,7 +83,7 @@ class AttributeReader(AttrParser):
         self.file = file
         context = Context(allow_unregistered=True)
         context.load_dialect(builtin.Builtin)
-        super().__init__(ParserState(MLIRLexer(Input(text, file))), context)
+        super().__init__(ParserState(_Lexer(Input(text, file))), context)
 
     @property
     def token(self) -> str:

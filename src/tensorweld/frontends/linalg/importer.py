@@ -34,7 +34,10 @@ def handles(*names: str, sparse: bool = False) -> Callable[[Handler], Handler]:
 
 
 def mixed(numbers: Sequence[int], operands: Iterator[Value]) -> list[Value]:
-    return [next(operands) if n == DYNAMIC else ops.scalar(n, I64) for n in numbers]
+    try:
+        return [next(operands) if n == DYNAMIC else ops.scalar(n, I64) for n in numbers]
+    except StopIteration:
+        raise ValueError("it has too few operands for its dynamic entries") from None
 
 
 class Importer:

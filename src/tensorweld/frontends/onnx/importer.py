@@ -183,7 +183,7 @@ class Importer:
         op = Op(node, [scope.lookup(name) if name else None for name in node.inputs], scope)
         try:
             outputs = self._outputs(op)
-        except (LookupError, ValueError, TypeError, ArithmeticError) as error:
+        except (LookupError, ValueError, TypeError, ArithmeticError, AttributeError) as error:
             given = ", ".join(str(getattr(item, "type", "-")) for item in op.items)
             raise ShapeError(f"its attributes and inputs ({given}) do not fit: {error}") from error
         except MemoryError:
