@@ -154,7 +154,8 @@ def _fused():
     yield "fused-loops", Trial(iterate, (normal(301),), "fused")
     vectors = Trial(lambda x, y: x * 2 + y[:, None], (normal(130, 132), normal(130)), "map")
     yield "map-vectors", vectors
-    yield "map-transposed", Trial(lambda x: x.T + 1, (normal(70, 96),), "map", "map")
+    inputs = normal(2, 33, 70), normal(2, 70, 33)
+    yield "map-transposed", Trial(lambda x, y: x.swapaxes(1, 2) + y, inputs, "transpose")
 
 
 def _scatters():

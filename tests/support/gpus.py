@@ -52,6 +52,14 @@ def as_if_large():
         yield
 
 
+@contextlib.contextmanager
+def opencl_as_gpu():
+    """The target "opencl" gets a GPU's schedules, even if its device is a CPU."""
+    device = toolchains.need_opencl()
+    with mock.patch.object(device, "properties", small_gpu(device.properties)):
+        yield
+
+
 def lower(graph, device=OPENCL_GPU, numerics="default", donate=(), rewrites=True):
     options = Options(Numerics(numerics), tuple(donate), None if rewrites else ())
     return gpu_pipeline.lower(graph, options, device)

@@ -15,7 +15,7 @@ from unittest import mock
 import numpy as np
 
 import tensorweld as tw
-from support import leeway, loops, native, programs, programs_linalg, programs_onnx, schedules
+from support import gpus, leeway, loops, native, programs, programs_linalg, programs_onnx, schedules
 from support.masks import MaskPrograms
 from support.movement import Movements
 from support.programs_decoder import decoder_layer
@@ -105,6 +105,9 @@ class Plan:
             stack.enter_context(mock.patch.object(pipeline, "host_cpu", lambda: cpu))
             if self.as_if_large:
                 stack.enter_context(native.as_if_large())
+            if self.as_if_large and self.target == "opencl":
+                stack.enter_context(gpus.as_if_large())
+                stack.enter_context(gpus.opencl_as_gpu())
             if self.other_schedules:
                 stack.enter_context(choosing(schedules.at_random(rng, most_steps=2)))
             yield

@@ -8,7 +8,8 @@ from tensorweld.backends.gpu.fourier import expand_transforms
 from tensorweld.backends.gpu.planning import Planner
 from tensorweld.backends.gpu.program import CommandEmitter, Shared
 from tensorweld.compiler.options import Options
-from tensorweld.compiler.pipeline import simplify
+from tensorweld.compiler.pipeline import check_memory, simplify
+from tensorweld.errors import UnsupportedError
 from tensorweld.fusion.blocks import to_steps
 from tensorweld.fusion.extents import stop_early
 from tensorweld.fusion.hoisting import FixedTensors, hoist_fixed
@@ -40,6 +41,13 @@ def lower(graph: Graph, options: Options, device: abi.DeviceProperties) -> abi.D
 
 
 def place(graph: Graph, options: Options, device: abi.DeviceProperties) -> Bufferized:
+    if options.numerics is Numerics.STRICT and not (
+        device.keeps_subnormals and device.rounds_correctly
+    ):
+        raise UnsupportedError(
+            f"numerics='strict' needs subnormals and correctly rounded division in f32, "
+            f"which {device.name} does not have"
+        )
     offers, planner = offers_of(graph, options.donate), Planner(device, options.numerics)
     program = to_steps(simplify(graph, options), options.numerics, offers)
     note_stage("inlined", program)
@@ -68,6 +76,7 @@ def generate(
 ) -> abi.DeviceProgram:
     device = shared.source.device
     arena_bytes = place_slots(placed.slots, device.alignment, 0)
+    check_memory(placed.slots, arena_bytes, (device.memory_bytes, "the device's"))
     commands = CommandEmitter(shared, placed).commands(placed.main)
     setups, setup_bytes = _setups(shared, Planner(device, numerics), device.alignment)
     launches = sum(isinstance(command, abi.Launch) for command in abi.all_commands(commands))

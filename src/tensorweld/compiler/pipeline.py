@@ -166,9 +166,12 @@ def native_program(
     return _generate(emitter, *program.types, numerics)
 
 
-def check_memory(slots: Sequence[Slot], arena_bytes: int) -> None:
+def check_memory(
+    slots: Sequence[Slot], arena_bytes: int, device: tuple[int, str] | None = None
+) -> None:
+    """`device` has the bytes of a GPU's memory, and whose they are."""
     needed = arena_bytes + sum(slot.nbytes for slot in slots if slot.home is Home.ARGUMENT)
-    limit, owner = min(
+    limit, owner = device or min(
         (memory_bytes(), "this machine's"), (address_space_bytes(), "this process's")
     )
     if needed > limit:

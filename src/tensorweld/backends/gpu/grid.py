@@ -13,6 +13,7 @@ from tensorweld.ir.steps import Kernel
 
 class Algorithm(StrEnum):
     MAP = auto()
+    TRANSPOSE = auto()
     LANE = auto()
     WAVE = auto()
     BLOCK = auto()

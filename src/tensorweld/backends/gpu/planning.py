@@ -6,27 +6,26 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
-from tensorweld.backends.gpu import scatters, schedules
+from tensorweld.backends.gpu import limits, scatters, schedules
 from tensorweld.backends.gpu.fusing import Fuser
 from tensorweld.backends.gpu.grid import Algorithm, Grid, Plan, ceil_div
 from tensorweld.backends.gpu.sorting import Sort
 from tensorweld.errors import UnsupportedError
-from tensorweld.fusion import combiners
 from tensorweld.fusion.elements import all_of
 from tensorweld.fusion.normalize import temporary
 from tensorweld.ir import index, ops
 from tensorweld.ir.index import Axis, axes_in, clip, volume, within
-from tensorweld.ir.kernel import Reduction, Stage, Write
+from tensorweld.ir.kernel import Stage, Write
 from tensorweld.ir.node import Value
 from tensorweld.ir.numerics import Numerics
-from tensorweld.ir.region import Region
-from tensorweld.ir.scalars import Load, Substitution, Tensor, new_variable
+from tensorweld.ir.scalars import Load, Substitution, Tensor
 from tensorweld.ir.steps import Block, Call, Kernel, Loop, Step
-from tensorweld.ir.types import F32, F64
 from tensorweld.runtime.gpu.abi import DeviceProperties
 
 KINDS = "fused", "reduction", "scatter", "scan", "map"
 """Those of the choices. A kernel that is not fused leaves one for each of its stages."""
+_SPARE_POINTERS = 16
+"""For the keys and partial results that algorithms add."""
 _SHORT_SCATTER = 256
 _MASKED_FOR_A_THREAD = 1024
 
@@ -52,7 +51,8 @@ class Planner:
         if self._device.has_f64:
             return block
         steps = (
-            Kernel((_in_singles(*x.stages),)) if isinstance(x, Kernel) else x for x in block.steps
+            Kernel((limits.in_singles(*x.stages),)) if isinstance(x, Kernel) else x
+            for x in block.steps
         )
         return Block(tuple(steps), block.results)
 
@@ -74,7 +74,8 @@ class Planner:
             if len(step.stages) > 1 and (grid := self._fuser.schedule(step)):
                 yield grid
             else:
-                for stage in step.stages:
+                most = self._device.max_pointers - _SPARE_POINTERS
+                for stage in (x for s in step.stages for x in limits.with_few_tensors(s, most)):
                     yield from self._scatter(stage, place) if stage.ordered else self._stage(stage)
         elif isinstance(step, Call) and isinstance(step.op, ops.ForeignCall):
             raise UnsupportedError(
@@ -149,19 +150,6 @@ class Planner:
             yield Grid((scatters.in_key_order(stage, keys),), plans=(plan,), keys=keys)
         else:
             yield Grid((stage,), plans=(plan,))
-
-
-def _in_singles(stage: Stage) -> Stage:
-    term = stage.reductions[0].terms[0] if stage.running else None
-    if not isinstance(term, ops.Convert) or (term.x.dtype, term.dtype) != (F32, F64):
-        return stage
-    (reduction,), (write,), total = stage.reductions, stage.writes, new_variable(F32)
-    if write.tensor.dtype is not F32:
-        return stage
-    body, zero = combiners.monoid_body([ops.Add], [F32]), combiners.neutral_element(ops.Add, F32)
-    init = ops.scalar(Region((), reduction.inits).evaluate()[0], F32)
-    narrow = Reduction(body, (init,), (term.x,), (total,), (zero,))
-    return replace(stage, writes=(replace(write, value=total),), reductions=(narrow,))
 
 
 def _leaving_totals(stage: Stage, axes: tuple[Axis, ...]) -> tuple[Stage, dict[Value, Load]]:

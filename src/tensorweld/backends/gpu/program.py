@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from tensorweld.analysis.loops import facts_of
 from tensorweld.backends.gpu.code import Code, Printed
@@ -12,6 +12,7 @@ from tensorweld.backends.gpu.grid import Algorithm, Grid
 from tensorweld.backends.gpu.products import print_product
 from tensorweld.backends.gpu.scatters import print_runs
 from tensorweld.backends.gpu.sorting import Sort, Sorter
+from tensorweld.backends.gpu.transposes import print_transposing
 from tensorweld.backends.gpu.workgroups import print_fused, print_lone
 from tensorweld.ir import ops
 from tensorweld.ir.fingerprints import fingerprint
@@ -21,6 +22,13 @@ from tensorweld.ir.steps import Block, Branch, Call, Loop, Step
 from tensorweld.memory.bufferize import Bufferized
 from tensorweld.memory.slots import Copy, Home, Slot, Swap
 from tensorweld.runtime.gpu import abi
+
+_PRINTERS: dict[str, Callable[[Code, Grid], None]] = {
+    Algorithm.FUSED: print_fused,
+    Algorithm.TILED: print_product,
+    Algorithm.TRANSPOSE: print_transposing,
+    Algorithm.SORTED: print_runs,
+}
 
 
 class Shared:
@@ -58,14 +66,9 @@ class Shared:
                 own = [tensor for tensor, at in zip(tensors, pointers) if at == pointer]
                 own.sort(key=lambda tensor: tensor not in grid.writes)
                 code.pointer(own, is_written=own[0] in grid.writes)
-            if len(grid.stages) > 1:
-                print_fused(code, grid)
-            elif plan.algorithm == Algorithm.TILED:
-                print_product(code, grid)
-            else:
-                (print_runs if grid.keys else print_lone)(code, grid)
-            stem = Algorithm.FUSED if len(grid.stages) > 1 else plan.algorithm
-            self._printed[key] = code.finish(stem)
+            algorithm = Algorithm.FUSED if len(grid.stages) > 1 else plan.algorithm
+            _PRINTERS.get(algorithm, print_lone)(code, grid)
+            self._printed[key] = code.finish(algorithm)
         return self._printed[key]
 
 

@@ -20,6 +20,7 @@ from tensorweld.backends.gpu.dialects import wave_of
 from tensorweld.backends.gpu.grid import Algorithm, Plan, ceil_div, power_above, power_below
 from tensorweld.backends.gpu.products import bytes_for_a_term, tile_shape
 from tensorweld.backends.gpu.totals import exchange_bytes
+from tensorweld.backends.gpu.transposes import crossing, square_bytes
 from tensorweld.ir.index import Axis, Index, volume
 from tensorweld.ir.kernel import Stage
 from tensorweld.ir.scalars import Tensor
@@ -111,15 +112,19 @@ class Maps:
 
     def __init__(self, stage: Stage, device: DeviceProperties) -> None:
         self._stage, self._device = stage, device
-        self._points = volume(axis for axis in stage.axes if axis not in stage.ordered)
+        self._points = stage.points
 
     def usual(self, algorithm: str = Algorithm.MAP) -> Plan:
+        found = algorithm == Algorithm.TRANSPOSE and crossing(self._stage)
+        transposes = found and square_bytes(found[2]) <= local_budget(self._device)
+        algorithm = Algorithm.TRANSPOSE if transposes else Algorithm.MAP
         return Plan(algorithm, threads_for(self._points, self._device))
 
     def default(self) -> Plan:
+        plan = self.usual(Algorithm.MAP if self._device.is_cpu else Algorithm.TRANSPOSE)
         is_large = self._points >= VECTOR * filling(self._device) and not self._device.is_cpu
-        is_light = len(self._stage.nodes) <= _LIGHT_NODES
-        return (is_large and is_light and self._in_vectors()) or self.usual()
+        is_light = plan.algorithm == Algorithm.MAP and len(self._stage.nodes) <= _LIGHT_NODES
+        return (is_large and is_light and self._in_vectors()) or plan
 
     def _in_vectors(self) -> Plan | None:
         stage = self._stage
@@ -132,7 +137,9 @@ class Maps:
 
     def candidates(self) -> Iterator[Plan]:
         for threads in workgroup_sizes(self._device) if self._points > _THREADS else ():
-            for plan in filter(None, (self.usual(), self._in_vectors())):
+            for plan in filter(
+                None, (self.usual(), self._in_vectors(), self.usual(Algorithm.TRANSPOSE))
+            ):
                 yield plan._replace(threads=threads)
 
 

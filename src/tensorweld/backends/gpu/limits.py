@@ -1,0 +1,69 @@
+"""Respells stages that a device could not run as they are."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, cast
+
+from tensorweld.fusion import combiners
+from tensorweld.fusion.normalize import temporary
+from tensorweld.ir import ops
+from tensorweld.ir.index import Axis
+from tensorweld.ir.kernel import Reduction, Stage, Write
+from tensorweld.ir.node import Node
+from tensorweld.ir.region import Region
+from tensorweld.ir.scalars import Load, Substitution, Tensor, new_variable
+from tensorweld.ir.types import F32, F64
+from tensorweld.ir.walk import transform
+
+
+def in_singles(stage: Stage) -> Stage:
+    """A cumulative sum of f32 that does without the f64 in which it is usually carried."""
+    if not stage.running:
+        return stage
+    (reduction,), (write,), total = stage.reductions, stage.writes, new_variable(F32)
+    (term,) = reduction.terms
+    if write.tensor.dtype is not F32 or not isinstance(term, ops.Convert) or term.dtype is not F64:
+        return stage
+    body, zero = combiners.monoid_body([ops.Add], [F32]), combiners.neutral_element(ops.Add, F32)
+    init = ops.scalar(Region((), reduction.inits).evaluate()[0], F32)
+    narrow = Reduction(body, (init,), (ops.convert(term.x, F32),), (total,), (zero,))
+    return replace(stage, writes=(replace(write, value=total),), reductions=(narrow,))
+
+
+def with_few_tensors(stage: Stage, most: int) -> Iterator[Stage]:
+    """Stages that do its work, each with no more tensors than a launch has arguments for."""
+    if len({tensor for tensor, _ in stage.accesses}) <= most:
+        yield stage
+    elif (half := len(stage.writes) // 2) and not stage.writes[0].old and not stage.reductions:
+        for writes in (stage.writes[:half], stage.writes[half:]):
+            yield from with_few_tensors(replace(stage, writes=writes), most)
+    else:
+        yield from _storing_parts(stage, most // 4)
+
+
+def _storing_parts(stage: Stage, share: int) -> list[Stage]:
+    """Any value that comes to read more than this many tensors is stored by a stage before."""
+    stages: list[Stage] = []
+    reads: dict[Node, set[Tensor]] = {}
+
+    def visit(node: Node) -> Node:
+        own = {node.tensor} if isinstance(node, Load) else set()
+        own.update(*(reads[operand] for operand in node.operands))
+        is_early = all(isinstance(symbol, Axis) for symbol in node.symbols)
+        if len(own) > share and is_early and isinstance(node, ops.Elementwise):
+            axes = tuple(axis for axis in stage.axes + stage.over if axis in node.symbols)
+            tensor, offset = temporary(axes, node.dtype, stage)
+            stages.append(Stage(axes, (Write(tensor, offset, node),), location=stage.location))
+            node, own = Load(tensor, offset), {tensor}
+        reads[node] = own
+        return node
+
+    roots = [x for r in stage.reductions for x in r.terms + r.inits]
+    roots += [x for write in stage.writes for x in (write.offset, write.value, write.guard)]
+    found: dict[Any, Any] = dict(zip(roots, transform(roots, visit)))
+    new = cast(Substitution, lambda x: found.get(x, x))
+    writes = tuple(write.substitute(new) for write in stage.writes)
+    reductions = tuple(reduction.substitute(new) for reduction in stage.reductions)
+    return [*stages, replace(stage, writes=writes, reductions=reductions)]
