@@ -73,8 +73,8 @@ def compare(logits, expected):
     return agreement, divergence.mean(), divergence.max(), np.abs(logits - expected).max()
 
 
-def check(name, reference, threads):
-    model, nodes = tw.llm.load(name, threads), nodes_of(name)
+def check(name, reference, threads, target):
+    model, nodes = tw.llm.load(name, threads, target=target), nodes_of(name)
     ids = tuple(model.encode(_PROSE, chat=False)[:_TOKENS])
     levels = (a.i for node in nodes for a in node.attribute if a.name == "accuracy_level")
     rounds = not nodes or 4 in levels
@@ -96,9 +96,11 @@ def main():
     parser.add_argument("reference", type=Path)
     parser.add_argument("models", nargs="+", help="exports or checkpoints")
     parser.add_argument("--threads", type=int)
+    parser.add_argument("--target", default="cpu")
     args = parser.parse_args()
     print(f"{'':42}{'top-1':>8}{'mean KL':>10}{'worst KL':>10}{'logit error':>13}")
-    verdicts = [x for name in args.models for x in check(name, args.reference, args.threads)]
+    settings = args.reference, args.threads, args.target
+    verdicts = [x for name in args.models for x in check(name, *settings)]
     return not all(verdicts)
 
 

@@ -175,7 +175,7 @@ def _scatters():
         yield f"scatter-{name}-any-body", Trial(overwrite, inputs, name, "scatter")
 
     def assemble(x, at):
-        return lax.fori_loop(0, 3, lambda i, y: (y / 9).at[at].add(y[at] * i), x)
+        return lax.fori_loop(0, 12, lambda i, y: (y / 9).at[at].add(y[at] / (9 + i)), x)
 
     yield "scatter-in-a-loop", Trial(assemble, floats[:2], "sorted", "scatter")
     yield "scatter-atomic", Trial(scatters, whole, "atomic", "scatter")
@@ -211,19 +211,19 @@ def _language_models():
     yield "int4-tokens", trial(3, True, "block_tile", "reduction")
     yield "int4-tiled", trial(19, True, "tiled", "reduction")
     for tokens, *how in [(1, "fused"), (17, "tiled"), (2, "split", "reduction")]:
-        yield f"attention-{how[0]}", attention_trial(tokens, 75, *how)
+        yield f"attention-{how[0]}", attention_trial(tokens, 2, *how)
 
 
-def attention_trial(tokens, filled, *how):
-    """What lies past the filled part is NaN."""
+def attention_trial(tokens, heads, *how):
+    """The caches have 75 rows filled, and NaN in the rest."""
 
     def attend(query, keys, values, starts):
         cache = attention.Cache(keys, values)
         return attention.cached_attention(query, cache, starts, attention.Scoring())
 
-    keys, values = normal(1, 2, 160, 16), normal(1, 2, 160, 16) + 1
-    keys[:, :, filled:] = values[:, :, filled:] = np.nan
-    inputs = normal(1, 4, tokens, 16), keys, values, np.array([filled - tokens], np.int32)
+    keys, values = normal(1, heads, 160, 16), normal(1, heads, 160, 16) + 1
+    keys[:, :, 75:] = values[:, :, 75:] = np.nan
+    inputs = normal(1, 2 * heads, tokens, 16), keys, values, np.array([75 - tokens], np.int32)
     return Trial(attend, inputs, *how, build=quantized.graph_on)
 
 

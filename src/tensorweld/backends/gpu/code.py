@@ -116,10 +116,10 @@ class Code(Expressions):
     def pointer(self, tensors: Sequence[Tensor], is_written: bool) -> None:
         """An argument for tensors that share memory, which no other argument overlaps."""
         memory = _Memory(self.fresh("p"), carrier(tensors[0].dtype), is_global=True)
-        element = "const " * (not is_written) + self.source.type_name(memory.held)
-        self._params.append(
-            f"{self.syntax.in_global}{element} *{self.syntax.restrict} {memory.name}"
-        )
+        element = self.syntax.in_global + self.source.type_name(memory.held)
+        # A compiler may move accesses through a restricted pointer across a barrier.
+        declared = f"{element} *" if is_written else f"const {element} *{self.syntax.restrict} "
+        self._params.append(declared + memory.name)
         self._memory.update(dict.fromkeys(tensors, memory))
 
     def place_local(self, tensor: Tensor, position: int, size: int) -> None:

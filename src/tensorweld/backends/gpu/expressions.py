@@ -47,7 +47,7 @@ class Source:
 
 
 def index_type(low: int, high: int) -> str:
-    return "i32" if I32.limits[0] < low and high <= I32.limits[1] else "i64"
+    return "i32" if I32.limits[0] <= low and high <= I32.limits[1] else "i64"
 
 
 def _integer(number: int) -> str:

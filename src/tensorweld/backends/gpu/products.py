@@ -118,8 +118,8 @@ def print_product(code: Code, grid: Grid) -> None:
         if not (count := live_count(stage, side)).is_constant:  # a dead tile takes no step
             steps = clip(count - first, 0, 1) * ceil_div(terms, depth)
     with totals.summing(at, steps, at(grid.part), plan.parts, depth) as (step, inner):
-        for side in (rows, columns):
-            side.fill(outer, over, step * depth)
+        rows.fill(outer, over, step * depth)
+        columns.fill(outer, over, step * depth)
         code.barrier()
         left = clip(terms - step * depth, 0, depth)
         with (

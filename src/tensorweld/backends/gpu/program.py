@@ -113,8 +113,8 @@ class CommandEmitter:
             case Copy():
                 yield abi.Transfer(self._place(step.source), self._place(step.destination))
             case Swap():
-                ends = step.sources, step.destinations
-                yield abi.Exchange(*(tuple(map(self._place, slots)) for slots in ends))
+                sides = step.sources, step.destinations
+                yield abi.Exchange(*(tuple(map(self._place, slots)) for slots in sides))
             case Loop() if (trips := _known_trips(step)) is not None:
                 yield abi.Repeat(trips, self.commands(step.body))
             case Loop():
@@ -122,7 +122,7 @@ class CommandEmitter:
                 yield abi.While(self.commands(step.test), condition, self.commands(step.body))
             case Branch():
                 arms = tuple(map(self.commands, step.arms))
-                yield abi.Switch(*self._places_of(step.index), arms)
+                yield abi.Switch(self._places_of(step.index)[0], arms)
             case Call(ops.HostCall(function)):
                 self._shared.host_functions.append(function)
                 number = len(self._shared.host_functions) - 1

@@ -31,7 +31,7 @@ _MERGED_BY_A_THREAD = 8
 
 class Rows(NamedTuple):
     dtypes: tuple[DType, ...]
-    count: int
+    height: int
     length: int
     keep: int
     tile: int
@@ -86,7 +86,7 @@ class Sorter:
 
 
 def _pointers(code: Code, rows: Rows, is_written: bool) -> list[Tensor]:
-    tensors = [Tensor((rows.count * rows.length,), dtype) for dtype in rows.dtypes]
+    tensors = [Tensor((rows.height * rows.length,), dtype) for dtype in rows.dtypes]
     for tensor in tensors:
         code.pointer([tensor], is_written)
     return tensors
@@ -110,7 +110,7 @@ def _network(size: int) -> tuple[list[int], list[int]]:
 def _print_tiles(source: Source, rows: Rows, moves: bool) -> Printed:
     """A workgroup takes one tile or several short ones. Missing entries are the greatest."""
     size, per_row = rows.tile, ceil_div(rows.length, rows.tile)
-    tiles, most = rows.count * per_row, usual_threads(source.device)
+    tiles, most = rows.height * per_row, usual_threads(source.device)
     room = local_budget(source.device) // sum(dtype.itemsize for dtype in rows.dtypes)
     held = max(size, min(2 * most, power_above(tiles * size), power_below(room)))
     code = Code(source, max(min(held // 2, most), 1))
@@ -160,7 +160,7 @@ def _print_merge(source: Source, rows: Rows) -> Printed:
     given, results = _pointers(code, rows, False), _pointers(code, rows, True)
     word, items = I32 if length < 1 << 29 else I64, min(_MERGED_BY_A_THREAD, rows.tile)
     level = from_index(code.integer(rows.merges), word)
-    extents = rows.count, ceil_div(length, items)
+    extents = rows.height, ceil_div(length, items)
     row, piece = (index.counter(index.fresh_name(), extent) for extent in extents)
 
     def least(x: Value, y: Value | int) -> Value:
@@ -170,7 +170,7 @@ def _print_merge(source: Source, rows: Rows) -> Printed:
         at, zero = Substitution(point), ops.scalar(0, word)
 
         def offset(column: Value) -> Index:
-            return at(row) * length + code.below(least(column, length - 1), length)
+            return code.below(least(column, length - 1), length) + at(row) * length
 
         def entry(column: Value) -> list[Value]:
             return [Load(tensor, offset(column)) for tensor in given]

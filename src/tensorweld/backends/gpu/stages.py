@@ -52,7 +52,8 @@ def reduce_point(
 ) -> bool:
     """Terms are dealt out in turn, to each lane of each part. Returns whether lanes exchanged."""
     combiner, at, over = Combiner(stage.reductions), Substitution(point), term_order(stage)
-    totals, width, is_alone = Totals(code, combiner), plan.width, team.lanes == 1
+    totals, is_alone = Totals(code, combiner), team.lanes == 1
+    width = 1 if stage.running else plan.width
     with code.when(*guards):
         totals.set([*map(at, combiner.inits if is_alone else combiner.neutral)])
         end = (live_count(stage, over) + (width - 1)) // width

@@ -131,7 +131,8 @@ def combine_lanes(totals: Totals, team: Team) -> bool:
         for bit in reversed(range(shuffled.bit_length() - 1)):
             totals.absorb([code.shuffle(x, 1 << bit) for x in totals.get()])
         is_holder = within(lane % shuffled, 0, 0)
-        place, places, lane, lanes = (x // shuffled for x in (place, places, lane, lanes))
+        place, places = place // shuffled, places // shuffled
+        lane, lanes = lane // shuffled, lanes // shuffled
     if lanes == 1:
         return False
     shared = Totals(code, totals.combiner, places, is_local=True)

@@ -60,5 +60,5 @@ def print_transposing(code: Code, grid: Grid) -> None:
     with code.loop(SIDE * SIDE, code.thread, code.threads) as n:
         (point, guards), place = locate(n // SIDE, n % SIDE), n // SIDE * _PITCH + n % SIDE
         with code.when(*guards):
-            turned = {load: code.read(square, place) for load, square in squares.items()}
-            write_point(code, stage, {**point, **turned})
+            turned: Point = {load: code.read(square, place) for load, square in squares.items()}
+            write_point(code, stage, point | turned)

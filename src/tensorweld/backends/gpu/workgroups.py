@@ -27,7 +27,7 @@ from tensorweld.ir import index
 from tensorweld.ir.index import Axis, Index, axes_in, clip, volume, within
 from tensorweld.ir.kernel import Stage
 from tensorweld.ir.location import located
-from tensorweld.ir.scalars import Load, Substitution, Tensor, new_variable
+from tensorweld.ir.scalars import Load, Substitution, Tensor, Variable, new_variable
 from tensorweld.ir.steps import Kernel
 from tensorweld.memory.arena import place_scratch
 
@@ -74,11 +74,14 @@ def _several_at_once(stage: Stage, axis: Axis, count: int) -> tuple[Stage, Index
     writes, reductions = [], []
     for n in range(min(count, axis.extent)):
         place = outer * count + n
-        totals = {x: new_variable(x.dtype) for r in stage.reductions for x in r.totals}
-        copy = stage.substitute({axis: clip(place, 0, axis.extent - 1), **totals})
+        own = {x: new_variable(x.dtype) for x in stage.nodes if isinstance(x, Variable)}
+        own |= {x: new_variable(x.dtype) for r in stage.reductions for x in r.totals}
+        copy = stage.substitute({axis: clip(place, 0, axis.extent - 1), **own})
         exists = within(place, 0, axis.extent - 1)
-        writes += [replace(w, guard=all_of([exists, w.guard])) for w in copy.writes]
-        reductions += [replace(r, totals=tuple(map(totals.get, r.totals))) for r in copy.reductions]
+        for write in copy.writes:
+            old = write.old and own.get(write.old)
+            writes.append(replace(write, guard=all_of([exists, write.guard]), old=old))
+        reductions += [replace(r, totals=tuple(own[x] for x in r.totals)) for r in copy.reductions]
     axes = axes_in(outer if other is axis else other for other in stage.axes)
     live = stage.live and Substitution({axis: outer * count})(stage.live)
     several = replace(stage, axes=axes, writes=tuple(writes), reductions=tuple(reductions))
