@@ -66,6 +66,19 @@ def test_a_convolution_writes_its_channels_into_the_next_ones_padding():
     assert write.offset.lo == (9 + 1) * 24
 
 
+def test_a_depthwise_convolution_copies_no_patches():
+    def separable(x, first, kernel):
+        y = lax.conv_general_dilated(
+            convolve(x, first), kernel, (1, 1), "SAME", None, None, None, 32
+        )
+        return y.max((2, 3))
+
+    arrays = normal(1, 3, 20, 20), normal(32, 3, 3, 3), normal(32, 1, 3, 3)
+    native.check(separable, *arrays)
+    stages = stages_of(native.graph_of(separable, *arrays))
+    assert max(write.tensor.size for stage in stages for write in stage.writes) == 32 * 22 * 22
+
+
 def layers(rows):
     (x,) = params = parameters([TensorType((rows, 512), F32)])
     for name in "ab":

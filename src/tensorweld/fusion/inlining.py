@@ -95,6 +95,18 @@ def _epilogues(nodes: Sequence[Node], users: updates.Users) -> set[Node]:
     return found
 
 
+def _of_weights(nodes: Iterable[Node]) -> set[Node]:
+    """What is computed from weights, and is the same in every call."""
+    fixed: set[Node] = set()
+    found: set[Node] = set()
+    for node in nodes:
+        if not isinstance(node, Parameter) and fixed.issuperset(node.operands):
+            fixed.add(node)
+            if isinstance(node, ops.Weight) or not found.isdisjoint(node.operands):
+                found.add(node)
+    return found
+
+
 def _store_cost(nbytes: int) -> int:
     return 3 if nbytes < 1 << 20 else 5 if nbytes < 1 << 26 else 30
 
@@ -116,6 +128,7 @@ class Inliner:
                 self._wanted.update(updates.stored_before_update(node, bases, self._users))
             if isinstance(node, ops.BlockProduct):
                 self._in_blocks.update(map(_beneath_views, node.inputs))
+        self._of_weights = _of_weights(region.nodes)
         self._channels = channel_axes(region.nodes)
         self._epilogues = _epilogues(region.nodes, self._users)
         self._costs = costs.recomputation_costs(
@@ -166,6 +179,8 @@ class Inliner:
         if isinstance(node, ops.View | ops.DynamicSlice | ops.Prefix):
             return None
         if folds.needs_a_loop(node):
+            if node in self._of_weights:
+                return "it reduces weights alone, which is done once"
             if sum(volume(site.axes) for _, site in demands) > size:
                 return "it is a reduction, and each element is read more than once"
             fits = all(s.takes_reductions and all(map(_is_regular, at)) for at, s in demands)

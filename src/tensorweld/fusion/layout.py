@@ -25,10 +25,29 @@ def channel_axes(nodes: Iterable[Node]) -> dict[Node, int]:
         if isinstance(node, ops.Convolution):
             if node.shape[node.dims.out[1]] >= _LONG:
                 found[node] = node.dims.out[1]
-        elif isinstance(node, _KEEPS_AXES):
+        else:
             for x in filter(found.__contains__, node.operands):
-                found[node] = found[x]
+                if (axis := _followed(node, x, found[x])) is not None:
+                    found[node] = axis
     return found
+
+
+def _followed(node: Node, x: Node, axis: int) -> int | None:
+    """What becomes of an operand's axis, or of the inner part of one that is split."""
+    match node:
+        case ops.Transpose(_, perm):
+            return perm.index(axis)
+        case ops.Broadcast(_, _, dims):
+            return dims[axis]
+        case ops.Reshape(source, shape):
+            wanted, strides = row_major_strides(source.shape)[axis], row_major_strides(shape)
+            kept = (a for a, n in enumerate(shape) if n and source.shape[axis] % n == 0 and n > 1)
+            return next((a for a in kept if strides[a] == wanted), None)
+        case ops.Gather(source, _, dims) if x is source:
+            return dict(zip(dims.windowed(source.rank), dims.window)).get(axis)
+        case ops.Reduce():
+            return node.kept.index(axis) if axis in node.kept else None
+    return axis if isinstance(node, _KEEPS_AXES) else None
 
 
 def choose_strides(

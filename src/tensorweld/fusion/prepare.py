@@ -6,6 +6,7 @@ from collections import Counter
 
 from tensorweld.analysis.literals import fit_affine
 from tensorweld.fusion.borders import Bordered, pad_first, worth_bordering
+from tensorweld.fusion.byte_products import by_words
 from tensorweld.fusion.histograms import in_groups
 from tensorweld.fusion.layout import channel_axes
 from tensorweld.fusion.splices import as_splice
@@ -39,6 +40,8 @@ def prepare(region: Region, numerics: Numerics) -> Region:
                 node = _contract(node, [uses[operand] == 1 for operand in old.operands])
             elif isinstance(node, ops.Convolution):
                 node = plain = pad_first(node)  # not optional: stages take only plain windows
+            elif isinstance(node, ops.Dot):
+                node = by_words(node)
             elif isinstance(node, ops.Concat):
                 node = as_splice(node)
             elif isinstance(node, ops.Scatter):

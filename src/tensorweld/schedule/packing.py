@@ -115,6 +115,13 @@ def _with_dense_operands(stage: Stage, lanes: int) -> Iterator[Stage]:
     yield stage
 
 
+def _is_channelwise(stage: Stage, lanes: int) -> bool:
+    """Whether both factors move along the innermost axis, as in a depthwise convolution."""
+    axis = stage.axes[-1] if stage.axes else None
+    is_shared = all(axis in x.symbols for pair in stage.factors for x in pair)
+    return axis is not None and axis.extent >= lanes and is_shared and not stage.live
+
+
 def _pack(stage: Stage, target: Target, is_invariant: IsInvariant) -> Iterator[Stage]:
     if stage.points < _WORTH_PACKING or stage.knobs.panels == 1:
         yield stage
@@ -130,6 +137,9 @@ def _pack(stage: Stage, target: Target, is_invariant: IsInvariant) -> Iterator[S
         yield from _with_dense_operands(stage, target.lanes(stage))
         return
     lanes = target.lanes(stage)
+    if _is_channelwise(stage, lanes):
+        *packings, stage = _with_dense_operands(stage, lanes)
+        yield from packings
     plain_axis, plain_cycles = best_vector_axis(stage, lanes)
     costs = {
         axis: _cost_if_packed(stage, axis, lanes, is_invariant)

@@ -116,6 +116,7 @@ CASES = [
     case("ConvTranspose", IMAGE, normal(4, 3, 3, 2), normal(6), group=2, strides=[2, 3]),
     case("ConvTranspose", IMAGE, normal(4, 1, 4, 3), strides=[2, 2], output_shape=[17, 22]),
     case("ConvTranspose", IMAGE, normal(4, 2, 3, 4), strides=[2, 3], auto_pad="SAME_LOWER"),
+    case("ConvTranspose", IMAGE, normal(4, 3, 4, 6), group=2, strides=[2, 3], pads=[1, 2, 0, 1]),
     case("MaxPool", IMAGE, kernel_shape=[3, 2], strides=[2, 3], ceil_mode=1, outputs=2),
     case("MaxPool", IMAGE, kernel_shape=[2, 3], pads=[1, 1, 0, 1], storage_order=1, outputs=2),
     case("AveragePool", IMAGE, kernel_shape=[4, 3], strides=[3, 3], pads=[1, 1, 1, 0], ceil_mode=1),

@@ -10,6 +10,7 @@ from tensorweld.ir import ops
 from tensorweld.schedule.target import ByteDots, Target
 
 _LEAST_LANES = 4
+_LOW_HALVES = 0x0F0F0F0F
 _LARGEST_SHORT = 2**15 - 1
 _X86_NAMES = {
     4: ("ssse3.pmadd.ub.sw.128", "sse2.pmadd.wd"),
@@ -18,10 +19,8 @@ _X86_NAMES = {
 }
 
 
-def has_instruction(target: Target, op: ops.ByteDot, width: int) -> bool:
-    """Only VNNI is exact for codes past 127."""
-    is_exact = target.byte_dots is ByteDots.VNNI or op.largest <= 127
-    return target.byte_dots is not None and width >= _LEAST_LANES and is_exact
+def has_instruction(target: Target, width: int) -> bool:
+    return target.byte_dots is not None and width >= _LEAST_LANES
 
 
 def emit_byte_dot(out: FunctionText, op: ops.ByteDot, operands: Sequence[Register]) -> Register:
@@ -33,11 +32,29 @@ def emit_byte_dot(out: FunctionText, op: ops.ByteDot, operands: Sequence[Registe
             "i32", width, f"shufflevector {low}, {high}, {integers('i32', range(width))}"
         )
     total, *words = operands
+    codes, xs = words[: len(op.codes)], words[len(op.codes) :]
+    if op.largest <= 127 or out.module.target.byte_dots is ByteDots.VNNI:
+        return _in_one_register(out, total, codes, xs, op.largest)
+    # The other instructions are not exact for codes past 127, so those go a half at a time.
+    lows = [out.binary("and", word, _LOW_HALVES) for word in codes]
+    highs = [out.binary("and", out.binary("lshr", word, 4), _LOW_HALVES) for word in codes]
+    sixteens = _in_one_register(out, literal("i32", 0, width), highs, xs, 15)
+    return _in_one_register(
+        out, out.binary("add", total, out.binary("shl", sixteens, 4)), lows, xs, 15
+    )
+
+
+def _in_one_register(
+    out: FunctionText, total: Register, codes: list[Register], xs: list[Register], largest: int
+) -> Register:
+    width = total.width
     as_bytes = vector_type("i8", 4 * width)
-    xs = [out.compute("i8", 4 * width, f"bitcast {word} to {as_bytes}") for word in words]
-    pairs = list(zip(xs, xs[len(op.codes) :]))
+    pairs = [
+        [out.compute("i8", 4 * width, f"bitcast {word} to {as_bytes}") for word in pair]
+        for pair in zip(codes, xs)
+    ]
     if out.module.target.byte_dots is ByteDots.PAIRS:
-        return _by_pairs(out, total, pairs, op.largest)
+        return _by_pairs(out, total, pairs, largest)
     name = f"llvm.x86.avx512.vpdpbusd.{32 * width}"
     if out.module.target.byte_dots is ByteDots.ARM:
         name = "llvm.aarch64.neon.sdot.v4i32.v16i8"

@@ -226,7 +226,7 @@ class NestEmitter:
     def _is_byte_dot(self, node: Node) -> TypeGuard[ops.ByteDot]:
         """Whether it is one that the processor does itself."""
         target = self._out.module.target
-        return isinstance(node, ops.ByteDot) and has_instruction(target, node, _width(node))
+        return isinstance(node, ops.ByteDot) and has_instruction(target, _width(node))
 
     def _depth(self, node: Node) -> int:
         return max((self._values[s][1] for s in node.symbols if s in self._values), default=0)

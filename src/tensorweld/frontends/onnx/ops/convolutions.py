@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
+from itertools import chain
 
 from tensorweld.frontends.onnx.broadcasting import along
 from tensorweld.frontends.onnx.folds import scattered
 from tensorweld.frontends.onnx.op import Op
 from tensorweld.frontends.onnx.table import imports
 from tensorweld.frontends.onnx.windows import (
+    Window,
     convolve,
     per_axis,
     split_padding,
@@ -18,45 +20,70 @@ from tensorweld.frontends.onnx.windows import (
 from tensorweld.ir import ops
 from tensorweld.ir.node import Value
 from tensorweld.ir.ops.shape import dilated
-from tensorweld.ir.types import F32
+from tensorweld.ir.types import F32, DType
 from tensorweld.legalize.tensors import index_dtype, iota
 
 
-def _biased(op: Op, x: Value, kernel: Value, window: tuple[ops.WindowAxis, ...]) -> Value:
+def _summed_type(op: Op) -> DType:
+    x, kernel = op.input(0), op.input(1)
     op.require(x.dtype is kernel.dtype, f"{x.type} and {kernel.type} differ in element type")
-    y = convolve(x, kernel, window, op["group"], F32 if x.dtype.is_narrow else x.dtype)
+    return F32 if x.dtype.is_narrow else x.dtype
+
+
+def _biased(op: Op, y: Value) -> Value:
     if (bias := op.optional(2)) is not None:
         y += along(ops.convert(bias, y.dtype), 1, y.shape)
-    return ops.convert(y, x.dtype)
+    return ops.convert(y, op.input(0).dtype)
 
 
 @imports("Conv")
 def convolution(op: Op) -> Value:
     x, kernel = op.input(0), op.input(1)
-    return _biased(op, x, kernel, window_over(op, x.shape[2:], kernel.shape[2:]))
+    window = window_over(op, x.shape[2:], kernel.shape[2:])
+    return _biased(op, convolve(x, kernel, window, op["group"], _summed_type(op)))
+
+
+def _spread(op: Op, window: Window) -> Value:
+    """All that the kernel reaches from any pixel, before the ends are cut off.
+
+    Where the stride divides the kernel, each remainder of an output's place takes its own part of
+    the kernel. Those are computed as more channels, and no product with a zero is left.
+    """
+    x, kernel, groups, rank = op.input(0), op.input(1), op["group"], len(window)
+    inputs, outputs = kernel.shape[:2]
+    phases = [w.stride if w.dilation == 1 and w.size % w.stride == 0 else 1 for w in window]
+    plain = []
+    for w, count in zip(window, phases):
+        size, border = w.size // count, dilated(w.size // count, w.dilation) - 1
+        plain.append(ops.WindowAxis(size, 1, border, border, w.stride // count, w.dilation))
+    sizes = [w.size for w in plain]
+    kernel = ops.reshape(kernel, (groups, inputs // groups, outputs, *chain(*zip(sizes, phases))))
+    taps, parts = range(3, kernel.rank, 2), range(4, kernel.rank, 2)
+    kernel = ops.transpose(ops.Reverse(kernel, tuple(taps)), (0, *parts, 2, 1, *taps))
+    kernel = ops.reshape(kernel, (groups * math.prod(phases) * outputs, inputs // groups, *sizes))
+    y = convolve(x, kernel, tuple(plain), groups, _summed_type(op))
+    batch, _, *steps = y.shape
+    y = ops.reshape(y, (batch, groups, *phases, outputs, *steps))
+    y = ops.transpose(y, (0, 1, rank + 2, *chain(*((rank + 3 + a, 2 + a) for a in range(rank)))))
+    return ops.reshape(y, (batch, groups * outputs, *map(math.prod, zip(steps, phases))))
 
 
 @imports("ConvTranspose")
 def transposed_convolution(op: Op) -> Value:
-    x, kernel, groups, mode = op.input(0), op.input(1), op["group"], op["auto_pad"]
-    inputs, outputs, *sizes = kernel.shape
-    extents, rank = x.shape[2:], len(sizes)
+    x, kernel, mode = op.input(0), op.input(1), op["auto_pad"]
     op.require(x.rank == kernel.rank > 2, f"{kernel.type} is no kernel for {x.type}")
+    window, rank = stated_window(op, kernel.shape[2:]), x.rank - 2
     wanted, extra = op.get("output_shape", ())[-rank:], per_axis(op, "output_padding", rank, 0)
-    window = []
-    for axis, w in enumerate(stated_window(op, sizes)):
-        border, low, high = dilated(w.size, w.dilation) - 1, w.low, w.high
-        whole = dilated(extents[axis], w.stride) + border + extra[axis]
+    y, ends = _spread(op, window), [(0, 0)] * 2
+    for axis, w in enumerate(window):
+        low, high = w.low, w.high
         if wanted or mode.startswith("SAME"):
-            excess = whole - (wanted[axis] if wanted else extents[axis] * w.stride)
+            extent = wanted[axis] if wanted else x.shape[2 + axis] * w.stride
+            excess = y.shape[2 + axis] + extra[axis] - extent
             low, high = split_padding(excess, mode) if excess > 0 else (0, excess)
-        low, high = border - low, border - high + extra[axis]
-        window.append(ops.WindowAxis(w.size, 1, low, high, w.stride, w.dilation))
-    kernel = ops.Reverse(kernel, tuple(range(2, kernel.rank)))
-    kernel = ops.reshape(kernel, (groups, inputs // groups, outputs, *sizes))
-    kernel = ops.transpose(kernel, (0, 2, 1, *range(3, kernel.rank)))
-    kernel = ops.reshape(kernel, (groups * outputs, inputs // groups, *sizes))
-    return _biased(op, x, kernel, tuple(window))
+        ends.append((-low, extra[axis] - high))
+    lows, highs = zip(*ends)
+    return _biased(op, ops.Pad(y, ops.scalar(0, y.dtype), lows, highs, (0,) * y.rank))
 
 
 @imports("Col2Im")

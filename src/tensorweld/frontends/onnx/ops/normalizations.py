@@ -7,6 +7,7 @@ import math
 from ml_dtypes import finfo
 
 from tensorweld.frontends.layers.norms import normalize, scale_and_shift, widened
+from tensorweld.frontends.layers.packing import per_element
 from tensorweld.frontends.onnx import folds
 from tensorweld.frontends.onnx.broadcasting import stretched
 from tensorweld.frontends.onnx.folds import fold, spread
@@ -90,17 +91,36 @@ def batch_normalization(op: Op) -> list[Value]:
     return [_like_input(op, y), *updated]
 
 
+def _in_groups(op: Op, x: Value, groups: int, gain: Value, bias: Value) -> Value:
+    """Each channel is summed first, so that the image's own axes are never split."""
+    batch, channels = x.shape[:2]
+    op.require(groups > 0 and channels % groups == 0, f"{channels} channels in {groups} groups")
+    space, each = range(2, x.rank), channels // groups
+
+    def group_means(terms: Value) -> Value:
+        sums = ops.reshape(fold(ops.Add, terms, space), (batch, groups, each))
+        means = fold(ops.Add, sums, [2]) / (each * math.prod(x.shape[2:]))
+        return per_element(means, 1, each, channels)
+
+    def for_channels(values: Value) -> Value:
+        op.require(values.shape in ((groups,), (channels,)), f"{values.type} does not fit {x.type}")
+        return per_element(ops.convert(values, x.dtype), 0, channels // values.size, channels)
+
+    centred = x - spread(group_means(x), space, x)
+    scale = ops.Rsqrt(group_means(centred * centred) + op["epsilon"])
+    scale *= ops.broadcast(for_channels(gain), scale.shape)
+    return centred * spread(scale, space, x) + _per_channel(op, for_channels(bias), x)
+
+
 @imports("InstanceNormalization", "GroupNormalization")
 def group_normalization(op: Op) -> Value:
     x = op.input(0)
-    batch, channels, *space = x.shape
-    groups = op.get("num_groups", channels)
-    op.require(groups > 0 and channels % groups == 0, f"{channels} channels in {groups} groups")
-    y = ops.reshape(x, (batch, groups, channels // groups, *space))
-    y = normalize(y, op["epsilon"], centres=True, axis=2).value
-    if op.type == "InstanceNormalization" or op.opset >= 21:  # Earlier, a group had one scale.
-        y = ops.reshape(y, x.shape)
-    return _like_input(op, y * _per_channel(op, op.input(1), y) + _per_channel(op, op.input(2), y))
+    groups = op.get("num_groups", x.shape[1])
+    # Exporters spell a group normalization as that of instances, with the groups as channels.
+    if isinstance(x, ops.Reshape) and op.type == "InstanceNormalization" and x.size:
+        is_grouped = x.x.rank > 2 and x.x.shape[0] == x.shape[0] and x.x.shape[1] % groups == 0
+        x = x.x if is_grouped and op.input(1).size == op.input(2).size == groups else x
+    return _like_input(op, _in_groups(op, widened(x), groups, op.input(1), op.input(2)))
 
 
 @imports("LRN")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from tensorweld.frontends.layers.norms import widened
 from tensorweld.frontends.layers.packing import per_element
 from tensorweld.frontends.onnx.broadcasting import along, stretched
-from tensorweld.frontends.onnx.folds import fold
+from tensorweld.frontends.onnx.folds import fold, with_unit_axes
 from tensorweld.frontends.onnx.op import Op
 from tensorweld.frontends.onnx.ops.casts import to_small_float
 from tensorweld.frontends.onnx.products import matmul
@@ -83,7 +83,17 @@ def _centred(x: Value, zero: Value | None) -> Value:
 
 
 def _integer_product(a: Value, b: Value, a_zero: Value | None, b_zero: Value | None) -> Value:
-    return matmul(_centred(a, a_zero and _as_column(a_zero)), _centred(b, b_zero))
+    """The bytes are multiplied as they are, and the zero points taken out through sums."""
+    a_zero = a_zero and _as_column(a_zero)
+    if min(a.rank, b.rank) < 2:
+        return matmul(_centred(a, a_zero), _centred(b, b_zero))
+    total = matmul(a, b, I32)
+    for zero, other, axis in ((a_zero, _centred(b, b_zero), -2), (b_zero, _centred(a, None), -1)):
+        if zero is not None:
+            axes = [axis % other.rank]
+            sums = with_unit_axes(fold(ops.Add, other, axes), axes, other)
+            total -= stretched(ops.convert(zero, I32), total.shape) * stretched(sums, total.shape)
+    return total
 
 
 @imports("MatMulInteger")

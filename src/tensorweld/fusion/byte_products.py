@@ -1,0 +1,60 @@
+"""A product of 8-bit matrices, as one that takes four bytes of each at a time."""
+
+from __future__ import annotations
+
+import functools
+import math
+
+from tensorweld.ir import ops
+from tensorweld.ir.node import Value
+from tensorweld.ir.region import Region, scalar_parameters
+from tensorweld.ir.types import I8, I32, U8, U32, Shape
+from tensorweld.legalize.tensors import iota, reduce, shift
+
+_WORDS_IN_A_TERM = 8
+_BYTES_IN_A_TERM = 4 * _WORDS_IN_A_TERM
+_FEWEST_COLUMNS = 8
+
+
+def by_words(op: ops.Dot) -> Value:
+    """Processors multiply signed bytes by unsigned ones. Any others are shifted by 128."""
+    dims, is_bytes = op.dims, {op.lhs.dtype, op.rhs.dtype} <= {I8, U8}
+    length = math.prod(op.lhs.shape[axis] for axis in dims.lhs_contracting)
+    if not is_bytes or op.dtype is not I32 or dims.lhs_batch or not op.size:
+        return op
+    if length < 2 * _BYTES_IN_A_TERM or op.rhs.size < _FEWEST_COLUMNS * length:
+        return op
+    rows = _lines(op.lhs, op.lhs_free + dims.lhs_contracting, length)
+    columns = _lines(op.rhs, op.rhs_free + dims.rhs_contracting, length)
+    lowered, raised = 128 * (rows.dtype is U8), 128 * (columns.dtype is I8)
+    total: Value = ops.BlockProduct(_term(), (_words(rows, lowered),), (_words(columns, raised),))
+    if raised:
+        total -= ops.broadcast((_sums(rows) - length * lowered) * raised, total.shape, [0])
+    if lowered:
+        total += ops.broadcast(_sums(columns) * lowered, total.shape, [1])
+    return ops.reshape(total, op.shape)
+
+
+def _lines(x: Value, order: Shape, length: int) -> Value:
+    return ops.reshape(ops.transpose(x, order), (x.size // length, length))
+
+
+def _sums(lines: Value) -> Value:
+    return reduce(ops.Add, ops.convert(lines, I32), 0, [1])
+
+
+def _words(lines: Value, flipped: int) -> Value:
+    """`[lines, terms, words]`, with these bits of each byte flipped, and zeros at the end."""
+    wide = ops.convert(ops.bitcast(lines, U8), U32)
+    wide = wide ^ flipped if flipped else wide
+    if rest := -lines.shape[1] % _BYTES_IN_A_TERM:
+        wide = shift(wide, 1, 0, rest)
+    shape = lines.shape[0], wide.shape[1] // _BYTES_IN_A_TERM, _WORDS_IN_A_TERM, 4
+    return reduce(ops.Or, ops.reshape(wide, shape) << iota(shape, 3, U32) * 8, 0, [3])
+
+
+@functools.cache
+def _term() -> Region:
+    words = scalar_parameters([U32] * 2 * _WORDS_IN_A_TERM)
+    xs, codes = words[:_WORDS_IN_A_TERM], words[_WORDS_IN_A_TERM:]
+    return Region(words, (ops.ByteDot(ops.scalar(0, I32), codes, xs, 255), ops.scalar(1, I32)))
