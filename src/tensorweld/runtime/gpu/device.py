@@ -8,6 +8,7 @@ import os
 import threading
 import weakref
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
@@ -48,7 +49,7 @@ class Device(ABC):
         """Read-only memory by what it holds, for as long as a program uses it."""
         self.loading = threading.RLock()
         """Held while `shared` is filled."""
-        self._spares: weakref.WeakKeyDictionary[object, list[Any]] = weakref.WeakKeyDictionary()
+        self._spares: weakref.WeakValueDictionary[int, deque[Any]] = weakref.WeakValueDictionary()
         self._accounts = threading.RLock()
         self._process = os.getpid()
 
@@ -67,15 +68,17 @@ class Device(ABC):
         with self._accounts:
             self.used_bytes += nbytes
 
-    def new_spares(self, owner: object) -> list[Any]:
-        """A list for what the owner keeps only to save time. It is emptied if memory runs out."""
+    def new_spares(self) -> deque[Any]:
+        """A place for what is kept only to save time. It is emptied if memory runs out."""
+        spares: deque[Any] = deque()
         with self._accounts:
-            return self._spares.setdefault(owner, [])
+            self._spares[id(spares)] = spares
+        return spares
 
     def make_room(self) -> None:
         with self._accounts:
-            lists = list(self._spares.values())
-        for spares in lists:
+            kept = list(self._spares.values())
+        for spares in kept:
             spares.clear()
         gc.collect()  # Programs that were dropped may still hold memory through cycles.
 

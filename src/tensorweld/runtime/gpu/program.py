@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import threading
+from collections import deque
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -45,7 +46,7 @@ class LoadedDeviceProgram:
         # The queue runs one call at a time, so a second arena would buy nothing. But a callback
         # may call this program again, or wait for a thread that does.
         self._turn = contextlib.nullcontext() if program.host_functions else threading.Lock()
-        self._idle: list[_Call] = device.new_spares(self)
+        self._idle: deque[_Call] = device.new_spares()
         with device.active():
             source = program.source
             self._code = Code(device, source, program.flushes_subnormals) if source else None
