@@ -70,7 +70,7 @@ def main():
     cap, failures = int(options.cap_gb * 1e9), 0
 
     def chosen(name):
-        return all(word in name for word in options.words)
+        return not options.words or any(word in name for word in options.words)
 
     with tempfile.TemporaryDirectory() as name:
         os.environ["TENSORWELD_CACHE_DIR"], folder = name, Path(name)

@@ -16,7 +16,7 @@ from tensorweld.fusion.roots import Recipes, Storage
 from tensorweld.fusion.splices import Splice
 from tensorweld.ir import ops
 from tensorweld.ir.decisions import Way, allows
-from tensorweld.ir.index import Axis, Coordinates, FloorDiv, Index, Mod, Position, volume
+from tensorweld.ir.index import Axis, Clip, Coordinates, FloorDiv, Index, Mod, Position, volume
 from tensorweld.ir.node import MultiOp, Node, Parameter, Result, Value
 from tensorweld.ir.region import Region
 from tensorweld.ir.remarks import note_stored
@@ -27,6 +27,9 @@ from tensorweld.ir.walk import topological, users_of
 Demand = tuple[Coordinates, Site]
 
 _MOST_PLACES = 64
+_DEEPEST = 400
+"""LLVM's time grows faster than a function does, so a longer chain of ops is cut."""
+_MOST_INDEX_STEPS = 24
 _TINY = 64
 _WORTH_A_LOOP = 16
 _CHEAP_MASK = 4
@@ -71,6 +74,15 @@ def _slides(i: Index) -> bool:
     terms = i.parts[0]
     is_dynamic = any(isinstance(node, Position) for node in topological([i]))
     return is_dynamic and any(isinstance(term, Axis) for term in terms)
+
+
+def _is_tangled(at: Coordinates) -> bool:
+    """Each roll or pad that is read through adds to the work of an index, and to its cuts."""
+    if all(isinstance(term, Axis) for i in at for term in i.parts[0]):
+        return False
+    return (
+        sum(isinstance(node, Clip | FloorDiv | Mod) for node in topological(at)) > _MOST_INDEX_STEPS
+    )
 
 
 def _beneath_views(x: Value) -> Node:
@@ -121,6 +133,8 @@ class Inliner:
         self._whole: set[Node] = set(region.results)
         self._wanted: set[Node] = set()
         self._in_blocks: set[Node] = set()
+        self._depths: dict[Node, int] = {}
+        """For each inlined node, the most ops between it and a store."""
         self._demands: dict[Node, dict[Demand, None]] = defaultdict(dict)
         for node in region.nodes:
             if bases := updates.bases_of(node, self._users, writable):
@@ -172,6 +186,11 @@ class Inliner:
         if folds.cumulative_axis(node):
             return "each element builds on the one before"
         size, cost = node.types[0].size, self._costs[node]
+        is_far = self._depth(node) > _DEEPEST or (
+            not isinstance(node, ops.Elementwise) and any(_is_tangled(at) for at, _ in demands)
+        )
+        if is_far and size <= max(sum(volume(site.axes) for _, site in demands), _TINY):
+            return "the chain of ops that read it is too long for one stage"
         if _has_seams_in_rows(node) and size > _TINY:
             sliding = (site for at, site in demands if _slides(at[-1]))
             if 4 * sum(volume(site.axes) for site in sliding) > size:
@@ -201,6 +220,9 @@ class Inliner:
         pays = cost > 1 and repeated > 0 if size <= _TINY else cost * repeated > storing
         return "computing it for each read would cost more than storing it" if pays else None
 
+    def _depth(self, node: Node) -> int:
+        return 1 + max((self._depths.get(user, 0) for user in self._users[node]), default=0)
+
     @staticmethod
     def _parts_reached(op: ops.Concat, at: Coordinates) -> int:
         place = at[op.axis]
@@ -217,6 +239,7 @@ class Inliner:
             self._propagate(self._recipes.stages(node, self.storage[node], bool(bases)))
 
     def _inline(self, node: Node, demands: Iterable[Demand]) -> None:
+        self._depths[node] = self._depth(node)
         for at, site in demands:
             if isinstance(node, ops.Elementwise | Result):
                 for operand in node.operands:

@@ -20,6 +20,7 @@ from tensorweld.ir.steps import Block, Branch, Kernel, Loop, Step, count_touches
 
 _LOOK_BACK = 48
 _MOST_STAGES = 64
+_MOST_NODES = 6000
 _TINY = 64
 _ENOUGH_TILES = 8
 _WORK_FOR_A_TILE = 1 << 17
@@ -309,7 +310,8 @@ def follows(later: Step, earlier: Step) -> bool:
 
 
 def _obstacle(producer: Kernel, reader: Kernel, after: Sequence[Step]) -> str | None:
-    if len(producer.stages + reader.stages) > _MOST_STAGES:
+    stages = producer.stages + reader.stages
+    if len(stages) > _MOST_STAGES or sum(len(stage.nodes) for stage in stages) > _MOST_NODES:
         return "the kernel would have too many stages"
     if any(follows(reader, step) for step in after):
         return "another step must run between them"

@@ -30,6 +30,10 @@ from tensorweld.schedule.tasks import to_tasks
 
 _CONTEXT, _BUFFERS, ARENA = (Register("ptr", 1, f"%{n}") for n in ("context", "buffers", "arena"))
 _INLINED_POINTS = 512
+_INLINED_LINES = 10_000
+"""In one loop's body. Further kernels are called, since LLVM is quadratic in a function's size."""
+_LONGEST_ENTRY = 3 * _INLINED_LINES
+_LINES_IN_A_BLOCK = 2000
 _THREADED_FFT = 4096
 _THREADED_SORT = 2048
 # A tight loop that straddles two lines of the instruction cache can take twice as long.
@@ -48,6 +52,7 @@ class ProgramEmitter:
         self._pointers = {slot: self._locate(slot) for slot in program.slots}
         self._argument_lists: dict[int, Register] = {}
         self._functions: dict[tuple[str, tasks.Nests], tasks.TaskFunction] = {}
+        self._loop_start = 0
         self._poller = Poller(out, _CONTEXT)
 
     def emit(self) -> str:
@@ -97,7 +102,10 @@ class ProgramEmitter:
 
     def _block(self, block: Block) -> None:
         out = self._out
+        block_start = len(out.lines)
         for step in block.steps:
+            if len(out.lines) > block_start + _LINES_IN_A_BLOCK:
+                block_start = self._cut_block()
             if isinstance(step, Kernel):
                 self._kernel(step)
             elif isinstance(step, Loop):
@@ -112,9 +120,20 @@ class ProgramEmitter:
                 moved = zip([*map(self._memory, step.sources)], step.destinations)
                 out.lines += [f"store {memory}, {self._pointers[slot]}" for memory, slot in moved]
 
+    def _cut_block(self) -> int:
+        """LLVM's schedulers are quadratic in a block's length. It cannot remove this branch."""
+        out, never, after = self._out, self._out.fresh("b"), self._out.fresh("b")
+        load = f"load volatile ptr, {_CONTEXT}"
+        is_null = out.binary("icmp eq", out.compute("ptr", 1, load), literal("ptr", "null"))
+        out.branch(is_null, never, after, then=never)
+        out.compute("ptr", 1, load)
+        out.begin_block(after)
+        return len(out.lines)
+
     def _kernel(self, kernel: Kernel) -> None:
         nests = self._nests(kernel)
-        if not kernel.cuts and all(s.points <= _INLINED_POINTS for s in kernel.stages):
+        has_room = len(self._out.lines) < min(self._loop_start + _INLINED_LINES, _LONGEST_ENTRY)
+        if has_room and not kernel.cuts and all(s.points <= _INLINED_POINTS for s in kernel.stages):
             code = to_tasks(kernel, self.target)
             nests(self._out, self._pointer).run_tasks(code, literal("i64", 0), literal("i64", 1))
             return
@@ -167,11 +186,13 @@ class ProgramEmitter:
     def _loop(self, loop: Loop) -> None:
         out = self._out
         test, body, done = (out.fresh("b") for _ in range(3))
+        outer, self._loop_start = self._loop_start, len(out.lines)
         out.begin_block(test)
         self._block(loop.test)
         out.branch(self._scalar(loop.test.results[0]), body, done, then=body)
         self._poller.count_trip(loop)
         self._block(loop.body)
+        self._loop_start = outer
         out.module.include(_ALIGNED_LOOP)
         out.lines += [f"br label %{test}, !llvm.loop !0", f"{done}:"]
 

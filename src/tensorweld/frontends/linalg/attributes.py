@@ -29,6 +29,7 @@ from tensorweld.ir.types import DTYPES, I64, Array, DType, TensorType
 _T = TypeVar("_T")
 
 _CSR = re.compile(r"map=\((\w+),(\w+)\)->\(\1:dense,\2:compressed\)(?:,(?:pos|crd)Width=\d+)*")
+_PLAIN_TENSOR = re.compile(r"tensor<[\w?]+>")
 _RESOURCE = re.compile(r'"?([\w.$-]+)"?\s*:\s*"0x([0-9A-Fa-f]*)"')
 _ALIGNMENT_BYTES = 4
 """A resource starts with its alignment."""
@@ -81,6 +82,7 @@ class AttributeReader(AttrParser):
         self._resources = dict(_RESOURCE.findall(metadata))
         self._line_starts = [0, *(found.end() for found in re.finditer("\n", text))]
         self.file = file
+        self._types: dict[str, Type] = {}
         context = Context(allow_unregistered=True)
         context.load_dialect(builtin.Builtin)
         super().__init__(ParserState(_Lexer(Input(text, file))), context)
@@ -117,8 +119,14 @@ class AttributeReader(AttrParser):
         return self.parse_comma_separated_list(delimiter or self.Delimiter.NONE, item)
 
     def type(self) -> Type:
+        """xDSL lexes a shape a character at a time, so each spelling is read only once."""
+        plain = _PLAIN_TENSOR.match(self.lexer.input.content, self.pos)
+        if plain and plain[0] in self._types:
+            self._resume_from(plain.end())
+            return self._types[plain[0]]
         place = self.location()
-        return _as_type(self.parse_type(), place)
+        type_ = _as_type(self.parse_type(), place)
+        return self._types.setdefault(plain[0], type_) if plain else type_
 
     def attribute(self) -> Any:
         return _plain(self.parse_attribute())
