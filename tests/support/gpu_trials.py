@@ -175,7 +175,7 @@ def _scatters():
         yield f"scatter-{name}-any-body", Trial(overwrite, inputs, name, "scatter")
 
     def assemble(x, at):
-        return lax.fori_loop(0, 12, lambda i, y: (y / 9).at[at].add(y[at] / (9 + i)), x)
+        return lax.fori_loop(0, 40, lambda i, y: (y / 9).at[at].add(y[at] / (9 + i)), x)
 
     yield "scatter-in-a-loop", Trial(assemble, floats[:2], "sorted", "scatter")
     yield "scatter-atomic", Trial(scatters, whole, "atomic", "scatter")

@@ -173,7 +173,7 @@ def test_attention_reads_only_the_filled_part_of_a_cache():
 def test_a_counted_loop_never_waits_and_sorts_its_indices_once():
     program = TRIALS["scatter-in-a-loop"].lower(GPU)
     (loop,) = (x for x in program.commands if isinstance(x, abi.Repeat))
-    assert loop.trips == 12 and "sort_tiles" in gpus.algorithms(program)
+    assert loop.trips == 40 and "sort_tiles" in gpus.algorithms(program)
     assert "sort_tiles" not in gpus.algorithms(replace(program, commands=loop.body))
 
 

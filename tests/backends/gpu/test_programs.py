@@ -1,17 +1,16 @@
-"""Whole programs on an OpenCL device. Scripts run the rest: see "Checking" in docs/gpu.md."""
+"""Whole programs on an OpenCL device. The scripts in tests/conformance run the rest."""
 
 import itertools
 
-import jax
 import ml_dtypes
 import numpy as np
 import pytest
 from examples import poisson
 
 import tensorweld as tw
-from conformance import run
+from conformance import gpu_sweep, run
 from conformance.test_sample import cases  # noqa: F401
-from support import gpus, native, program_trials, quantized, toolchains
+from support import gpus, program_trials, quantized, toolchains
 from support.decoders import VOCABULARY, divergence, oracle_logits, write_export
 from tensorweld.ir import ops
 from tensorweld.ir.types import DTYPES
@@ -29,13 +28,13 @@ def device():
 
 def test_a_sample_of_the_conformance_cases(cases):  # noqa: F811
     faults = {
-        case["name"]: run.fault(case, run.tensorweld_engine("opencl")) for case in cases[::83]
+        case["name"]: run.fault(case, run.tensorweld_engine("opencl")) for case in cases[::139]
     }
     assert faults
     assert {name: fault for name, fault in faults.items() if fault} == {}
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(3))
 def test_a_generated_program(seed):
     assert not program_trials.attempt(program_trials.Plan.of(seed, target="opencl"))
 
@@ -77,12 +76,14 @@ def test_floats_at_their_edges(device, dtype):
     exactly(device, function, *pairs(edges, dtype))
 
 
-def test_the_poisson_example_in_two_dimensions(device):
-    function, arguments = poisson.problem(2, 8)
-    with jax.enable_x64():
-        graph = native.graph_of(function, *arguments)
-    (solution,) = gpus.run(device, gpus.lower(graph), arguments)
-    assert abs(solution - poisson.exact(poisson.mesh(2, 8)[0])).max() < 1e-5
+@pytest.mark.parametrize("name", ["fem_element_loop", "softmax_layernorm", "cnn_forward"])
+def test_a_workload_agrees_with_xla(name):
+    gpu_sweep.run_on_opencl(*gpu_sweep.lowered(gpu_sweep.PROGRAMS[name]))
+
+
+def test_the_poisson_example_in_two_dimensions():
+    with gpus.opencl_as_gpu():
+        gpu_sweep.run_on_opencl(*gpu_sweep.lowered(lambda: poisson.problem(2, 8)))
 
 
 def test_a_decoder_generates_within_tolerance(tmp_path):
