@@ -27,9 +27,10 @@ MINILM = "Xenova/all-MiniLM-L6-v2"
 TEXT_SHAPES = (1, 16), (1, 128), (1, 512), (8, 32), (8, 128), (32, 64)
 IMAGE_BATCHES = 1, 8
 FLOAT_TOLERANCE = 1e-4
-# A last-bit difference can move a dynamically quantized value to the next integer, and later
-# layers spread that. ONNX Runtime's optimization levels differ from each other in the same way.
-QUANTIZED_TOLERANCE = 0.1
+# A last-bit difference can move a dynamically quantized value to the next integer, and later layers
+# spread that until it is as large as the quantization's own error, 0.2 on these inputs. ONNX
+# Runtime's optimization levels differ from each other by 0.14.
+QUANTIZED_TOLERANCE = 0.2
 ROUND_SECONDS = 0.15
 PAUSE_SECONDS = 0.06
 

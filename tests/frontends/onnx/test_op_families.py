@@ -76,6 +76,8 @@ IMAGE = normal(2, 4, 9, 11)
 WIDE = floats(-1e30, -89.2, -30, -1, -0.6, -1e-6, 0, 1e-20, 0.3, 1, 1.0001, 7, 89.2, 3e38, np.inf)
 BOXES = np.sort(RANDOM.uniform(0, 8, (2, 40, 2, 2)), axis=2).reshape(2, 40, 4).astype(np.float32)
 REGIONS = floats([0.3, 1, 7.7, 8.2], [-3, 2, 14, 5], [4, 4, 4.2, 4.1])
+LENGTHS, WORDS = np.array([9, 4, 1, 6], np.int32), np.array([[1, 4, 8], [3, 7, 5]], np.int32)
+RESULT = np.float32(0.031), np.uint8(20)
 CONTRIB = {"domain": "com.microsoft"}
 
 CASES = [
@@ -154,6 +156,63 @@ CASES = [
         *(np.float32(0.11), np.uint8(128), integers(np.int16, 6).astype(np.int32)),
         group=2,
         pads=[1, 1, 1, 1],
+    ),
+    case("QLinearAdd", *quantized(np.uint8, 3, 9), *quantized(np.uint8, 9), *RESULT, **CONTRIB),
+    case("QLinearGlobalAveragePool", *quantized(np.uint8, 2, 5, 3, 3), *RESULT, **CONTRIB),
+    case("QLinearLeakyRelu", *quantized(np.uint8, 30), *RESULT, alpha=0.3, **CONTRIB),
+    case(
+        "QLinearConcat",
+        *RESULT,
+        *quantized(np.uint8, 4),
+        *quantized(np.uint8, 3),
+        axis=0,
+        fed=0,
+        **CONTRIB,
+    ),
+    case("QGemm", *quantized(np.uint8, 3, 70), *quantized(np.uint8, 9, 70), transB=1, **CONTRIB),
+    case(
+        "DynamicQuantizeMatMul",
+        IMAGE,
+        *quantized(np.uint8, 11, 5, channels=(5,)),
+        normal(5),
+        **CONTRIB,
+    ),
+    case(
+        "FusedGemm",
+        normal(3, 4),
+        normal(4, 5),
+        activation="LeakyRelu",
+        activation_alpha=0.2,
+        **CONTRIB,
+    ),
+    case(
+        "FusedConv",
+        IMAGE,
+        normal(3, 4, 2, 2),
+        normal(3),
+        activation="Clip",
+        activation_params=[0.0, 2.0],
+        **CONTRIB,
+    ),
+    case(
+        "Attention",
+        IMAGE[0],
+        normal(11, 20, scale=0.3),
+        normal(20),
+        LENGTHS,
+        num_heads=2,
+        qkv_hidden_sizes=[6, 6, 8],
+        **CONTRIB,
+    ),
+    case(
+        "EmbedLayerNormalization",
+        WORDS,
+        WORDS % 2,
+        *normal(3, 9, 8),
+        *normal(2, 8),
+        (WORDS < 5).astype(np.int32),
+        outputs=3,
+        **CONTRIB,
     ),
 ]
 

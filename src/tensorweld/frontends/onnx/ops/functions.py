@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from tensorweld.frontends.layers.norms import widened
 from tensorweld.frontends.onnx.broadcasting import stretched, together
+from tensorweld.frontends.onnx.contrib import MICROSOFT, admit
 from tensorweld.frontends.onnx.op import Op
 from tensorweld.frontends.onnx.ops.arithmetic import with_sign_of
 from tensorweld.frontends.onnx.table import imports
@@ -125,15 +126,17 @@ def parametric_rectifier(op: Op) -> Value:
     return ops.where(x < 0, x * stretched(op.input(1), x.shape), x)
 
 
-@imports("Gelu", "BiasGelu", "FastGelu", domain="com.microsoft")
+@imports("Gelu", "BiasGelu", "FastGelu", domain=MICROSOFT)
 def biased_gelu(op: Op) -> Value:
+    admit(op, "", 1 if op.type == "Gelu" else 2)
     x, bias = widened(op.input(0)), op.optional(1)
     if bias is not None:
         x = ops.Add(*together(x, widened(bias)))
     return ops.convert(gelu(x, op.type == "FastGelu"), op.input(0).dtype)
 
 
-@imports("QuickGelu", domain="com.microsoft")
+@imports("QuickGelu", domain=MICROSOFT)
 def quick_gelu(op: Op) -> Value:
+    admit(op, "alpha", 1)
     x = widened(op.input(0))
     return ops.convert(x * ops.Logistic(x * op.get("alpha", 1.702)), op.input(0).dtype)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from tensorweld.frontends.layers.einsum import einsum
 from tensorweld.frontends.layers.norms import widened
 from tensorweld.frontends.onnx.broadcasting import stretched
+from tensorweld.frontends.onnx.contrib import MICROSOFT, admit
 from tensorweld.frontends.onnx.folds import fold, place_of_extreme, spread
 from tensorweld.frontends.onnx.op import Op
 from tensorweld.frontends.onnx.ops.block_quantized import quantized_product
@@ -48,8 +49,9 @@ def general_matrix_product(op: Op) -> Value:
     return ops.convert(y, a.dtype)
 
 
-@imports("FusedMatMul", domain="com.microsoft")
+@imports("FusedMatMul", domain=MICROSOFT)
 def fused_matrix_product(op: Op) -> Value:
+    admit(op, "alpha transA transB transBatchA transBatchB", 2)
     factors = []
     for x, side in zip(op.inputs, "AB"):
         if op.get(f"transBatch{side}"):  # The rows come before the batch.

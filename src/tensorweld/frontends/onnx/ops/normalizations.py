@@ -107,7 +107,7 @@ def _in_groups(op: Op, x: Value, groups: int, gain: Value, bias: Value) -> Value
         return per_element(ops.convert(values, x.dtype), 0, channels // values.size, channels)
 
     centred = x - spread(group_means(x), space, x)
-    scale = ops.Rsqrt(group_means(centred * centred) + op["epsilon"])
+    scale: Value = ops.Rsqrt(group_means(centred * centred) + op["epsilon"])
     scale *= ops.broadcast(for_channels(gain), scale.shape)
     return centred * spread(scale, space, x) + _per_channel(op, for_channels(bias), x)
 

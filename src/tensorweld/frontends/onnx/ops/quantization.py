@@ -5,6 +5,7 @@ from __future__ import annotations
 from tensorweld.frontends.layers.norms import widened
 from tensorweld.frontends.layers.packing import per_element
 from tensorweld.frontends.onnx.broadcasting import along, stretched
+from tensorweld.frontends.onnx.contrib import MICROSOFT
 from tensorweld.frontends.onnx.folds import fold, with_unit_axes
 from tensorweld.frontends.onnx.op import Op
 from tensorweld.frontends.onnx.ops.casts import to_small_float
@@ -37,6 +38,7 @@ def _rounded(x: Value, zero: Value | None, dtype: DType) -> Value:
 
 
 @imports("QuantizeLinear")
+@imports("QuantizeLinear", domain=MICROSOFT)
 def quantize(op: Op) -> Value:
     x, scale, zero = op.input(0), op.input(1), op.optional(2)
     dtype = op.dtype("output_dtype", U8) if zero is None else zero.dtype
@@ -48,10 +50,11 @@ def quantize(op: Op) -> Value:
         return _rounded(ratio, zero, dtype)
     if zero is not None:
         ratio += ops.convert(zero, ratio.dtype)
-    return to_small_float(ratio, dtype, op["saturate"])
+    return to_small_float(ratio, dtype, op.get("saturate", 1))
 
 
 @imports("DequantizeLinear")
+@imports("DequantizeLinear", domain=MICROSOFT)
 def dequantize(op: Op) -> Value:
     x, scale, zero = op.input(0), op.input(1), op.optional(2)
     y = ops.convert(x, F32)
