@@ -17,7 +17,14 @@ from tensorweld.cli.files import (
     write_output,
 )
 from tensorweld.cli.inputs import InputOption, ShapeOption
-from tensorweld.cli.reports import DonateOption, SpecializeOption, ThreadsOption, read_jobs, show
+from tensorweld.cli.reports import (
+    CompiledTargetOption,
+    DonateOption,
+    SpecializeOption,
+    ThreadsOption,
+    read_jobs,
+    show,
+)
 from tensorweld.errors import ArgumentError
 from tensorweld.ir.numerics import Numerics
 from tensorweld.tuning.requests import DEFAULT_SECONDS, Report, Request
@@ -34,7 +41,7 @@ def tune(
             "--budget", "--seconds", min=0, help="How many seconds to spend on a program."
         ),
     ] = DEFAULT_SECONDS,
-    target: Annotated[str, typer.Option(help="cpu, opencl, cuda or hip.")] = "cpu",
+    target: CompiledTargetOption = "cpu",
     as_json: JsonOption = False,
     afresh: Annotated[bool, typer.Option("--afresh", help="Ignore earlier verdicts.")] = False,
     inputs: InputOption = None,
@@ -90,5 +97,5 @@ def _as_table(report: Report) -> RenderableType:
         conclusion = f"With its verdicts the program runs {report.speedup:.2f} times as fast."
     else:
         conclusion = "Nothing made the program faster by more than the noise: the defaults stay."
-    heading = Text(f"Tuned for {report.seconds:.1f} s on {report.device}.")
-    return Group(heading, *([table] if report.kernels else []), Text(conclusion))
+    opening = Text(f"Tuned for {report.seconds:.1f} s on {report.device}.")
+    return Group(opening, *([table] if report.kernels else []), Text(conclusion))

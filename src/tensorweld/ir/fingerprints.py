@@ -69,7 +69,8 @@ class _Speller:
         return Fingerprint(key, tensors, tuple(x for x in self._nodes if isinstance(x, Axis)))
 
     def _record(self, record: Any, *left_out: str) -> str:
-        names = _field_names(type(record), *left_out)
+        kind: type = type(record)
+        names = _field_names(kind, *left_out)
         return self._spell(tuple([getattr(record, name) for name in names]))
 
     def _spell(self, field: Any) -> str:

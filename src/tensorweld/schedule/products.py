@@ -85,14 +85,21 @@ def _neighbours(stage: Stage, target: Target, best: Schedule) -> Iterator[Schedu
         return any(axis.extent % step == 0 for axis in stage.axes)
 
     counts = sorted((4, 2, 8, 3, 1, 6), key=lambda n: not divides(n * lanes))
-    widths = [{"panels": best.get("panels", 2), "registers": n} for n in counts]
+    widths: list[Schedule] = [{"panels": best.get("panels", 2), "registers": n} for n in counts]
     # Rows can be packed only in whole tiles, so the two are chosen together.
-    tiles = [
+    tiles: list[Schedule] = [
         {"panels": best.get("panels", 2), "rows": rows, "registers": n, "row_panels": packed}
         for n in counts
         for rows in _ROWS
         if room // 2 < rows * n + n <= room + 2 and any(a.extent >= rows for a in stage.axes[:-1])
         for packed in ((2, 1) if divides(rows) else (1,))
     ]
-    changes = [*parts[:early], *tiles[:3], *panels, *widths, *parts[early:], *tiles[3:]]
+    changes: list[Schedule] = [
+        *parts[:early],
+        *tiles[:3],
+        *panels,
+        *widths,
+        *parts[early:],
+        *tiles[3:],
+    ]
     return ({**best, **change} for change in changes)

@@ -18,7 +18,10 @@ _SAMPLE_SECONDS = 1e-3
 _MOST_CALLS = 1000
 _LONG_SECONDS = 0.005
 """Whatever the other trial left in the caches makes no difference to a call this long."""
+_VERY_LONG_SECONDS = 0.2
+"""Nor does it matter to one this long that it is the first."""
 _HOPELESS = 1.15
+_LOSSES_WHEN_LATE = 2
 _ROUNDS_FOR_OTHER_WAYS = 7
 
 
@@ -52,15 +55,19 @@ class Track:
     def __init__(self, clock: Clock, buffers: Sequence[Buffer]) -> None:
         self._clock, self._buffers = clock, buffers
 
-    def seconds(self, trial: Trial, samples: int = 3) -> float:
+    def seconds(self, trial: Trial) -> float:
         """Of one call, at best."""
         buffers = trial.placed(self._buffers)
         first = self._clock.seconds(trial, 0, buffers, 1)
-        samples = 1 if first > _LONG_SECONDS else samples
+        if first > _VERY_LONG_SECONDS:
+            return first
+        samples = 1 if first > _LONG_SECONDS else 3
         return min(self._clock.seconds(trial, 0, buffers, _calls(first)) for _ in range(samples))
 
-    def race(self, challenger: Trial, holder: Trial, seconds: float, rules: Rules) -> Outcome:
-        """`seconds` is about how long the holder takes."""
+    def race(
+        self, challenger: Trial, holder: Trial, seconds: float, rules: Rules, deadline: float
+    ) -> Outcome:
+        """`seconds` is about how long a call takes. Past the deadline, few losses end the race."""
         ratios: list[float] = []
         most_losses = rules.most_rounds - _wins_needed(rules.most_rounds, rules.chance)
         for ratio in self._ratios(challenger, holder, 0, seconds):
@@ -70,7 +77,8 @@ class Track:
                 is_faster = not self._loses_elsewhere(challenger, holder, seconds, rules)
                 return Outcome(is_faster, statistics.median(ratios))
             is_hopeless = min(ratios) > (_HOPELESS if rounds > 1 else 2 * _HOPELESS)
-            if is_hopeless or rounds - wins > most_losses:
+            is_late = self._clock.now() > deadline
+            if is_hopeless or rounds - wins > (_LOSSES_WHEN_LATE if is_late else most_losses):
                 break
         return Outcome(False, statistics.median(ratios))
 

@@ -16,6 +16,7 @@ _A_STEP = Rules(margin=0.02, most_rounds=21, chance=0.02)
 _A_COSTLY_STEP = Rules(margin=0.02, most_rounds=7, chance=0.07)
 _COSTLY_SECONDS = 0.004
 """Beyond this, timing a candidate would take longer than compiling it."""
+_CALLS_IN_A_RACE = 10
 _THE_WINNER = Rules(margin=0.02, most_rounds=25)
 
 _Settings = frozenset[tuple[str, int | str]]
@@ -47,19 +48,19 @@ class Search:
         """A schedule that beats the default, if one is found in time. `start` is tried first."""
         best, self._schedule, seconds = self._default, self._choice.default, self._seconds
         for candidate in self._candidates(start):
-            if self._clock.now() >= deadline:
+            if self._clock.now() + _CALLS_IN_A_RACE * seconds >= deadline:
                 break
             if trial := self._checked(candidate, report):
                 report.tried += 1
                 rules = _A_COSTLY_STEP if seconds > _COSTLY_SECONDS else _A_STEP
-                is_faster, ratio = self._track.race(trial, best, seconds, rules)
+                is_faster, ratio = self._track.race(trial, best, seconds, rules, deadline)
                 if is_faster:
                     best, self._schedule, seconds = trial, candidate, seconds * ratio
             tick()
         if best is self._default:
             return None
         # The best of many may only have been lucky, so it runs once more against the default.
-        is_faster, ratio = self._track.race(best, self._default, seconds, _THE_WINNER)
+        is_faster, ratio = self._track.race(best, self._default, seconds, _THE_WINNER, deadline)
         report.tuned_seconds = report.default_seconds * (ratio if is_faster else 1)
         return self._schedule if is_faster else None
 

@@ -145,7 +145,7 @@ class _Tuner:
     def _weigh(self, sites: Sequence[Site], deadline: float) -> list[tuple[float, Site]]:
         weights: list[tuple[float, Site]] = []
         for site in sites:
-            if weights and self._clock.now() > deadline:
+            if self._clock.now() > deadline and (weights or not self._setting.request.seconds):
                 break
             self._show(f"timing {site.title}")
             key, seconds = site.choice.key, self._search(site).default_seconds
@@ -168,7 +168,8 @@ class _Tuner:
             search = self._search(site)
             schedule = search.run(self._saved.get(key), deadline, report, lambda: self._show(doing))
             self._findings[key] = _Finding(Verdict(schedule, seconds, search.is_finished), report)
-            report.outcome = "saved" if key in self._saved else "default"
+            if report.tried and key not in self._saved:
+                report.outcome = "default"
 
     def _confirm(self, deadline: float) -> None:
         """Nothing is saved before this, so a tuner that is killed leaves nothing unconfirmed."""
@@ -198,13 +199,13 @@ class _Tuner:
         speedup = 1.0
         if self._saved:  # They won in other programs, which need not be so in this one.
             is_worse, speedup = track.race(
-                untuned, best := trial(self._saved), seconds, _THE_PROGRAM
+                untuned, best := trial(self._saved), seconds, _THE_PROGRAM, deadline
             )
             best, speedup = (untuned, 1.0) if is_worse else (best, speedup)
         ranked = sorted(new, key=lambda key: -self._findings[key].gain)
         for keys in [ranked, *([key] for key in ranked if len(ranked) > 1)] if new else ():
             challenger = trial({**best.schedules, **{key: new[key] for key in keys}})
-            is_faster, ratio = track.race(challenger, best, seconds, _THE_PROGRAM)
+            is_faster, ratio = track.race(challenger, best, seconds, _THE_PROGRAM, deadline)
             if is_faster:
                 best, speedup = challenger, speedup / ratio
             if (is_faster and keys is ranked) or self._clock.now() > deadline:
