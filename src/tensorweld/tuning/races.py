@@ -21,7 +21,7 @@ _LONG_SECONDS = 0.005
 _VERY_LONG_SECONDS = 0.2
 """Nor does it matter to one this long that it is the first."""
 _HOPELESS = 1.15
-_LOSSES_WHEN_LATE = 2
+_LOSSES_WHEN_LATE, _GRACE_SECONDS = 2, 0.5
 _ROUNDS_FOR_OTHER_WAYS = 7
 
 
@@ -77,7 +77,7 @@ class Track:
                 is_faster = not self._loses_elsewhere(challenger, holder, seconds, rules)
                 return Outcome(is_faster, statistics.median(ratios))
             is_hopeless = min(ratios) > (_HOPELESS if rounds > 1 else 2 * _HOPELESS)
-            is_late = self._clock.now() > deadline
+            is_late = self._clock.now() > deadline + _GRACE_SECONDS
             if is_hopeless or rounds - wins > (_LOSSES_WHEN_LATE if is_late else most_losses):
                 break
         return Outcome(False, statistics.median(ratios))
