@@ -282,6 +282,19 @@ def test_every_stage_is_dumped(target, last, tmp_path):
     assert ". inline: " in (tmp_path / "decisions.txt").read_text()
 
 
+def test_a_jitted_function_keeps_its_options_keys_and_callbacks():
+    def noisy(key, x, scale):
+        doubled = jax.pure_callback(lambda y: np.asarray(y) * 2, x, x)
+        return doubled - jax.random.uniform(key, x.shape) * scale
+
+    fast = tw.jit(noisy, donate_argnums=1, numerics="strict")
+    assert tw.verify(fast, jax.random.key(0), X[0], 2.0)
+    with mock.patch.dict(primitives._ON_FLOATS, {ops.Sub: "fadd"}):
+        found = tw.verify(fast, jax.random.key(0), X[0], 2.0, reduce=True)
+    assert not found
+    assert "a file cannot hold callbacks" in str(found)
+
+
 def test_arguments_come_by_position_by_name_or_from_a_seed():
     module = tw.parse(one_op("subtract", "f32[3] f32[3]", "f32[3]"))
 

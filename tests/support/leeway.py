@@ -7,12 +7,12 @@ a sum of small multiples of a power of two is exact in any order, a relative err
 through the ops that keep it small, and any other use of an inexact value raises `AmbiguousError`.
 """
 
-import math
 from typing import NamedTuple
 
 import ml_dtypes
 import numpy as np
 
+from tensorweld.diagnose.faults.rounding import term_count
 from tensorweld.ir import ops
 from tensorweld.ir.node import Parameter, Result, Value
 
@@ -165,14 +165,14 @@ def _error(node, arrays, errors):
         return sum(errors) + 1
     if monoid is ops.Add:
         terms = [array for array in arrays if _is_float(array)]
-        count = 1 + _terms(node)
+        count = 1 + term_count(node)
         if not any(errors) and _holds(dtype, _steps(*terms) * count, _largest(*terms) * count):
             return 0
         _require(not any((term < 0).any() for term in terms))
         return max(errors) + count
     _require(not any(errors) and monoid is not ops.Mul)
     if isinstance(node, ops.Dot | ops.Convolution):
-        count, (lhs, rhs) = _terms(node), arrays
+        count, (lhs, rhs) = term_count(node), arrays
         _require(
             _holds(dtype, _steps(lhs) * _steps(rhs) * count, _largest(lhs) * _largest(rhs) * count)
         )
@@ -182,17 +182,3 @@ def _error(node, arrays, errors):
         x, y = arrays
         return int(not _holds(dtype, _steps(x) * _steps(y), _largest(x) * _largest(y)))
     return 5 if isinstance(node, ops.Function) else 0
-
-
-def _terms(node):
-    """At most how many terms make one element of a sum."""
-    match node:
-        case ops.Dot(lhs, _, dims):
-            return math.prod(lhs.shape[axis] for axis in dims.lhs_contracting)
-        case ops.Convolution(_, rhs, dims):
-            return math.prod(rhs.shape[axis] for axis in dims.rhs[1:])
-        case ops.Reduce():
-            return math.prod(node.xs[0].shape[axis] for axis in node.axes)
-        case ops.ReduceWindow():
-            return math.prod(axis.size for axis in node.window)
-    return node.updates[0].size

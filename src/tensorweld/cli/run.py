@@ -7,7 +7,7 @@ import io
 import json
 import sys
 import zipfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -25,13 +25,13 @@ from tensorweld.cli.files import (
     write_output,
 )
 from tensorweld.cli.inputs import InputOption, SeedOption, ShapeOption, make_arguments
-from tensorweld.compiler.saving import as_saved, jsonable
+from tensorweld.compiler.saving import CSR_PARTS, as_saved, jsonable, named_results
 from tensorweld.errors import ArgumentError
 from tensorweld.ir.numerics import Numerics
 from tensorweld.ir.types import Array, TensorType, dtype_of
 
 if TYPE_CHECKING:
-    from tensorweld.compiler.module import Module
+    pass
 
 TargetOption = Annotated[
     str, typer.Option(help="cpu, opencl, cuda, hip, or reference for the interpreter.")
@@ -39,8 +39,6 @@ TargetOption = Annotated[
 CheckedOption = Annotated[
     bool, typer.Option("--checked", help="Test every load and store of the generated code.")
 ]
-
-_CSR_PARTS = ("indptr", "indices", "data")
 
 
 def run(
@@ -67,7 +65,7 @@ def run(
         arguments, random = make_arguments(module.program, inputs or (), shapes or (), seed)
         if random:
             print(f"random values (seed {seed}) for {', '.join(random)}", file=sys.stderr)
-        named = dict(_named(module, executable(*arguments), len(results)))
+        named = dict(named_results(module, executable(*arguments), len(results)))
         results |= named
         reports.append((list(named), dataclasses.asdict(executable.stats)))
 
@@ -92,17 +90,6 @@ def run(
             _listing(name, result, whole=output is not None) for name, result in results.items()
         ]
     write_output("".join(f"{line}\n" for line in lines).encode(), None if saves_arrays else output)
-
-
-def _named(module: Module, results: Sequence[Any], first: int) -> Iterator[tuple[str, Array]]:
-    """ONNX names its results. Of a sequence each tensor is one, and an empty optional is none."""
-    program = module.program
-    for at, result in enumerate(results):
-        name = program.outputs[at].name if program.format == "onnx" else f"result{first + at}"
-        if isinstance(result, list):
-            yield from ((f"{name}[{index}]", part) for index, part in enumerate(result))
-        elif result is not None:
-            yield name, result
 
 
 def _saved(named: Mapping[str, Array], suffix: str) -> bytes:
@@ -133,12 +120,12 @@ def _listing(name: str, result: Any, whole: bool) -> str:
     show = partial(np.array2string, separator=", ", threshold=threshold, floatmode="unique")
     if isinstance(result, np.ndarray):
         return f"{name}: {type_}\n{show(result)}"
-    parts = (f"{part}: {show(getattr(result, part))}" for part in _CSR_PARTS)
+    parts = (f"{part}: {show(getattr(result, part))}" for part in CSR_PARTS)
     return "\n".join([f"{name}: {type_}, in CSR", *parts])
 
 
 def _record(name: str, result: Any, with_values: bool) -> dict[str, Any]:
     record = {"name": name, "dtype": result.dtype.name, "shape": result.shape}
     if with_values and not isinstance(result, np.ndarray):
-        return record | {part: jsonable(getattr(result, part).tolist()) for part in _CSR_PARTS}
+        return record | {part: jsonable(getattr(result, part).tolist()) for part in CSR_PARTS}
     return record | {"values": jsonable(result.tolist())} if with_values else record

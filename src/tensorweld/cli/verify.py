@@ -62,6 +62,9 @@ def verify(
     function: FunctionOption = None,
 ) -> None:
     """Compare a program's compiled results with a reference's, and find out why they differ."""
+    if against == "xla":
+        import jax  # noqa: F401  (it can quiet XLA's log only before MLIR has loaded)
+
     from tensorweld.diagnose.wording import visible  # --help need not load the compiler.
 
     def progress(message: str) -> None:

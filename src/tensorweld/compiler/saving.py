@@ -1,12 +1,31 @@
-"""Values as files hold them."""
+"""Results as files and reports hold them."""
 
 from __future__ import annotations
 
 import json
 import math
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
 
 from tensorweld.ir.types import Array
+
+if TYPE_CHECKING:
+    from tensorweld.compiler.module import Module
+
+CSR_PARTS = ("indptr", "indices", "data")
+
+
+def named_results(
+    module: Module, results: Sequence[Any], first: int = 0
+) -> Iterator[tuple[str, Array]]:
+    """ONNX names its results. Of a sequence each tensor is one, and an empty optional is none."""
+    program = module.program
+    for at, result in enumerate(results):
+        name = program.outputs[at].name if program.format == "onnx" else f"result{first + at}"
+        if isinstance(result, list):
+            yield from ((f"{name}[{index}]", part) for index, part in enumerate(result))
+        elif result is not None:
+            yield name, result
 
 
 def as_saved(array: Array) -> Array:

@@ -38,6 +38,8 @@ class TracedCall:
         """None for an argument of which only the type was given."""
         leaf = self.leaves[position] if -position <= len(self.leaves) else None
         is_abstract = leaf is None or isinstance(leaf, jax.ShapeDtypeStruct)
+        if isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+            leaf = jax.random.key_data(leaf)
         return None if is_abstract else np.asarray(leaf)
 
 

@@ -119,8 +119,7 @@ class Expectation:
         self._rounds_taken = self._rounds_taken + 1 if samples else len(_ROUNDS)
         for sample in samples[1:]:
             for name, plain in samples[0].items():
-                shapes = {np.shape(results.get(name)) for results in (sample, self.expected)}
-                if name in sample and shapes == {plain.shape}:
+                if all(name in x and x[name].shape == plain.shape for x in (sample, self.expected)):
                     strayed = _distance(sample[name], plain)
                     self._spread[name] = np.maximum(self._spread.get(name, 0), strayed)
         return bool(samples)
@@ -145,7 +144,7 @@ class Expectation:
             if wrong.any():  # for integers, of which nothing is allowed, this is the error itself
                 badness = np.where(wrong, errors / np.where(allowed > 0, allowed, 1), 0)
             at = tuple(map(int, np.unravel_index(np.argmax(badness), errors.shape)))
-            pair = actual[(*at, ...)].item(), expected[(*at, ...)].item()
+            pair = actual.item(at), expected.item(at)
             worst = Element(at, *pair, float(errors[at]), float(allowed[at]))
         counts = wrong, (errors > usual) & ~wrong, np.isnan(wide) & (errors == 0)
         wrongs, sensitive, nans = (int(np.count_nonzero(flags)) for flags in counts)

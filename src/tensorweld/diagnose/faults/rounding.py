@@ -14,6 +14,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from tensorweld.fusion.folds import Folding, term_shape
 from tensorweld.ir import ops
 from tensorweld.ir.module import Graph
 from tensorweld.ir.node import Forward, MultiOp, Node, Value
@@ -78,7 +79,8 @@ class Disturbance:
 
     def _visit(self, node: Node) -> Node | None:
         if isinstance(node, ops.While | ops.Case):
-            return node.with_regions([self._region(region) for region in node.regions])
+            rebuilt: Node = node.with_regions([self._region(region) for region in node.regions])
+            return rebuilt
         if not any(is_inexact(t.dtype) for t in node.types) or not (errors := self._errors(node)):
             return None
 
@@ -127,7 +129,7 @@ class Disturbance:
         def errors(arrays: Sequence[Array], result: Array) -> Any:
             sizes = [abs(x).astype(x.dtype) if is_inexact(dtype_of(x.dtype)) else x for x in arrays]
             alike = (x for x in _evaluate(node, sizes) if x.dtype == result.dtype)
-            magnitude, terms = abs(widened(next(alike))), _terms(node)
+            magnitude, terms = abs(widened(next(alike))), term_count(node)
             # Errors add up like a random walk, but drift in a long sum that is taken in order.
             growth = math.sqrt(terms) / 2 + (0 if self._numerics.reorders else terms / 16)
             error = _ARITHMETIC_ERROR * magnitude + growth * abs(widened(result))
@@ -166,18 +168,9 @@ def _evaluate(node: Node, arrays: Sequence[Array]) -> list[Array]:
     return list(map(np.asarray, [found] if isinstance(node, Value) else found))
 
 
-def _terms(node: Node) -> int:
-    """About how many make one element of a sum."""
-    match node:
-        case ops.Dot(lhs, _, dims):
-            return math.prod(lhs.shape[axis] for axis in dims.lhs_contracting)
-        case ops.Convolution(_, rhs, dims):
-            return math.prod(rhs.shape[axis] for axis in dims.rhs[1:])
-        case ops.ReduceWindow():
-            return math.prod(axis.size for axis in node.window)
-        case ops.Scatter():
-            return node.updates[0].size
-    return node.inputs[0].size // max(node.types[0].size, 1)
+def term_count(node: Node) -> int:
+    """At most how many terms make one element of a sum or a scatter."""
+    return math.prod(term_shape(node)) if isinstance(node, Folding) else node.inputs[-1].size
 
 
 def _relative(operands: Sequence[Array], result: Array) -> Any:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -13,6 +13,7 @@ import numpy as np
 from tensorweld.compiler.executable import compile_for
 from tensorweld.compiler.module import Module
 from tensorweld.compiler.options import Options
+from tensorweld.compiler.saving import CSR_PARTS, named_results
 from tensorweld.compiler.targets import Runner
 from tensorweld.diagnose.faults.cases import Arrays, Case, finishing, patience
 from tensorweld.diagnose.faults.comparison import Expectation, Results, Tolerance
@@ -65,30 +66,24 @@ class Trial:
             return self.results(lambda case: case.disturbed(number, patience(self._interpreted[1])))
 
         def sample(numbers: range) -> Sequence[Results]:
-            runs = [functools.partial(disturbed, number) for number in numbers]
-            return list(finishing([lambda: self._interpreted[0], *runs]))
+            runs: list[Callable[[], Results]] = [lambda: self._interpreted[0]]
+            runs += [functools.partial(disturbed, number) for number in numbers]
+            return list(finishing(runs))
 
         is_fast = self.choices.get("numerics") == Numerics.FAST
         expectation = Expectation(expected, self.tolerance, sample, assumes_finite=is_fast)
         return expectation, patience(seconds)
 
     def _named(self, results: Sequence[Any]) -> Results:
-        program = self.module.program
-        names = [port.name for port in program.outputs] if program.format == "onnx" else []
-        names += [f"result{at}" for at in range(len(names), len(results))]
-        return dict(leaf for pair in zip(names, results) for leaf in _leaves(*pair))
+        leaves: dict[str, Array] = {}
+        for name, result in named_results(self.module, results):
+            if hasattr(result, "indptr"):
+                leaves |= {f"{name}.{part}": getattr(result, part) for part in CSR_PARTS}
+            else:
+                leaves[name] = np.asarray(result)
+        return leaves
 
 
 def _timed(run: Callable[[], Results]) -> tuple[Results, float]:
     start = time.perf_counter()
     return run(), time.perf_counter() - start
-
-
-def _leaves(name: str, result: Any) -> Iterator[tuple[str, Array]]:
-    if isinstance(result, list):
-        for at, part in enumerate(result):
-            yield from _leaves(f"{name}[{at}]", part)
-    elif hasattr(result, "indptr"):
-        yield from ((f"{name}.{x}", getattr(result, x)) for x in ("indptr", "indices", "data"))
-    elif result is not None:
-        yield name, np.asarray(result)
