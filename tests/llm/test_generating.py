@@ -77,8 +77,10 @@ def test_a_seed_repeats_a_sample(model):
     ],
 )
 def test_samples_follow_their_distribution(options, expected):
-    sample, logits = Sampler(*options, seed=0), np.log(np.float32([2, 4, 1, 3]))
-    shares = np.bincount([sample(logits) for _ in range(3000)], minlength=4) / 3000
+    sample, logits = Sampler(*options, seed=0), np.full(700, -np.inf, np.float32)
+    tokens = [3, 255, 256, 699]
+    logits[tokens] = np.log([2, 4, 1, 3])
+    shares = np.bincount([tokens.index(sample(logits)) for _ in range(3000)], minlength=4) / 3000
     np.testing.assert_allclose(shares, expected, atol=0.03)
     assert not shares[np.equal(expected, 0)].any()
 

@@ -10,6 +10,10 @@ import numpy as np
 from tensorweld.errors import ArgumentError, Error
 from tensorweld.ir.types import Array
 
+_GROUP = 256
+_COLDEST = 1e-30
+"""A lower temperature could be 0 in single precision."""
+
 
 def whole_number(value: object, name: str, least: int) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
@@ -42,17 +46,25 @@ class Sampler:
             raise Error(f"the model gave token {best} the logit {peak}: its weights may be damaged")
         if self._random is None:
             return best
-        tokens = np.arange(len(logits))
+        tokens = None
         if 0 < self._top_k < len(logits):
             tokens = np.sort(logits.argpartition(-self._top_k)[-self._top_k :])
             logits = logits[tokens]
-        with np.errstate(over="ignore"):
-            weights = np.exp((logits - peak).astype(np.float64) / self._temperature)
+        with np.errstate(over="ignore", under="ignore"):
+            weights = np.exp((logits - peak) / max(self._temperature, _COLDEST))
         if self._top_p < 1:
             kept = _nucleus(weights, self._top_p)
-            tokens, weights = tokens[kept], weights[kept]
-        bounds = weights.cumsum()
-        return int(tokens[bounds.searchsorted((1 - self._random.random()) * bounds[-1])])
+            tokens, weights = kept if tokens is None else tokens[kept], weights[kept]
+        # A group first and then one of its tokens, since running sums do not vectorize.
+        groups = np.add.reduceat(weights, np.arange(0, len(weights), _GROUP))
+        first = _GROUP * _draw(groups, self._random)
+        place = first + _draw(weights[first : first + _GROUP], self._random)
+        return place if tokens is None else int(tokens[place])
+
+
+def _draw(weights: Array, random: np.random.Generator) -> int:
+    bounds = weights.cumsum(dtype=np.float64)
+    return int(bounds.searchsorted((1 - random.random()) * bounds[-1]))
 
 
 def _nucleus(weights: Array, share: float) -> Array:
@@ -61,4 +73,4 @@ def _nucleus(weights: Array, share: float) -> Array:
     # The rest weigh less than the share to be dropped, even all together, and need no sorting.
     candidates = np.flatnonzero(weights >= (1 - share) * total / len(weights))
     ranked = candidates[np.argsort(-weights[candidates], kind="stable")]
-    return ranked[: weights[ranked].cumsum().searchsorted(share * total) + 1]
+    return ranked[: weights[ranked].cumsum(dtype=np.float64).searchsorted(share * total) + 1]
