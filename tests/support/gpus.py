@@ -15,7 +15,7 @@ from unittest import mock
 import numpy as np
 
 from support import toolchains
-from tensorweld.backends.gpu import fusing, planning, schedules, sorting, totals
+from tensorweld.backends.gpu import fusing, scatters, schedules, sorting, totals
 from tensorweld.backends.gpu.dialects import syntax_of
 from tensorweld.compiler import gpu_pipeline
 from tensorweld.compiler.options import Options
@@ -26,7 +26,7 @@ from tensorweld.runtime.gpu.program import LoadedDeviceProgram
 _DEFINED_NAME = re.compile(r"\b[a-z_]+_\d+\b")
 _SIZES_FOR_SMALL_PROGRAMS = [
     (fusing, {"_SMALL_POINTS": 4, "_SMALL_SCATTER": 1}),
-    (planning, {"_SHORT_SCATTER": 2}),
+    (scatters, {"_FEW_UPDATES": 2}),
     (schedules, {"_FEW_TERMS": 1, "_LEAST_IN_A_PART": 1, "_LEAST_PRODUCT": 4}),
     (schedules, {"_THREADS_FOR_A_UNIT": 16, "_BROADCAST_TILE": 3}),
     (sorting, {"_LARGEST_TILE": 4}),

@@ -136,9 +136,13 @@ class Code(Expressions):
         return tensor
 
     def private(self, dtype: DType, size: int = 1) -> Tensor:
-        """It stays in registers if every loop that indexes it is unrolled."""
+        """It stays in registers if every loop that indexes it is unrolled.
+
+        It starts as zeros: to shuffle an unset value is undefined, even if nothing comes of it.
+        """
         tensor, memory = Tensor((size,), dtype), _Memory(self.fresh("r"), carrier(dtype))
-        self.line(f"{self.source.type_name(memory.held)} {memory.name}{f'[{size}]' * (size > 1)};")
+        start = f"[{size}] = {{0}}" if size > 1 else " = 0"
+        self.line(f"{self.source.type_name(memory.held)} {memory.name}{start};")
         self._memory[tensor] = memory._replace(is_scalar=size == 1)
         return tensor
 

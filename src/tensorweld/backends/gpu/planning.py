@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 from tensorweld.backends.gpu import limits, scatters, schedules
 from tensorweld.backends.gpu.fusing import Fuser
-from tensorweld.backends.gpu.grid import Algorithm, Grid, Plan, ceil_div
+from tensorweld.backends.gpu.grid import Algorithm, Grid, ceil_div
 from tensorweld.backends.gpu.sorting import Sort
 from tensorweld.errors import UnsupportedError
 from tensorweld.fusion.elements import all_of
 from tensorweld.fusion.normalize import temporary
 from tensorweld.ir import index, ops
-from tensorweld.ir.index import Axis, axes_in, clip, volume, within
+from tensorweld.ir.index import Axis, axes_in, clip, within
 from tensorweld.ir.kernel import Stage, Write
 from tensorweld.ir.node import Value
 from tensorweld.ir.numerics import Numerics
@@ -26,8 +25,6 @@ KINDS = "fused", "reduction", "scatter", "scan", "map"
 """Those of the choices. A kernel that is not fused leaves one for each of its stages."""
 _SPARE_POINTERS = 16
 """For the keys and partial results that algorithms add."""
-_SHORT_SCATTER = 256
-_MASKED_FOR_A_THREAD = 1024
 
 
 @dataclass
@@ -83,9 +80,8 @@ class Planner:
                 f"which the {self._device.dialect} target does not have; use target='cpu'"
             )
         elif isinstance(step, Call) and isinstance(step.op, ops.SortKeys):
-            yield Sort.of(
-                step.outputs, max(step.op.keys[0].shape[-1], 1), step.op.keep, self._device
-            )
+            length = max(step.op.keys[0].shape[-1], 1)
+            yield Sort.of(step.outputs, length, step.op.keep, self._device)
         else:
             yield step.with_blocks([*map(self.plan, step.blocks)])
 
@@ -110,42 +106,21 @@ class Planner:
             yield from self._stage(final, asks=False)
 
     def _scatter(self, stage: Stage, place: _Place) -> Iterator[Step]:
-        device, turns = self._device, volume(stage.ordered)
-        masked, keying = scatters.as_masked(stage, self._numerics), scatters.keying_stage(stage)
-        sorts_once = bool(
-            keying and place.invariant >= set(Kernel((keying,)).uses) and place.invariant
-        )
-        effort = masked.points / schedules.filling(device) if masked else math.inf
-        is_short = turns <= _SHORT_SCATTER or 4 * stage.points >= turns * schedules.filling(device)
-        # Each algorithm that can do it, best first, and whether it suits.
-        offers = {Algorithm.ATOMIC: not device.is_cpu} if scatters.suits_atomics(stage) else {}
-        offers[Algorithm.SERIAL] = is_short or device.is_cpu
-        if masked and effort <= 16 * _MASKED_FOR_A_THREAD:
-            has_long_runs = stage.points > _SHORT_SCATTER * volume(masked.axes)
-            offers[Algorithm.MASKED] = has_long_runs or (
-                effort <= _MASKED_FOR_A_THREAD and not sorts_once
-            )
-        if keying:
-            offers[Algorithm.SORTED] = True
-
-        def usual(algorithm: str) -> Plan:
-            algorithm = algorithm if algorithm in offers else Algorithm.SERIAL
-            points = stage.points // (turns if algorithm == Algorithm.SERIAL else 1)
-            return Plan(algorithm, schedules.threads_for(points, device))
-
-        default = usual(next((x for x, suits in offers.items() if suits), Algorithm.SERIAL))
+        ways = scatters.Scatters(stage, self._device, self._numerics, place.invariant)
         plan = schedules.ask(
-            "scatter", Kernel((stage,)), default, lambda: map(usual, offers), usual
+            "scatter", Kernel((stage,)), ways.default(), ways.candidates, ways.usual
         )
-        if plan.algorithm == Algorithm.MASKED and masked:
-            yield from self._stage(masked, asks=False)
-        elif plan.algorithm == Algorithm.SORTED and keying:
-            (write,), count = keying.writes, keying.points
+        if plan.algorithm == Algorithm.MASKED and ways.masked:
+            yield from self._stage(ways.masked, asks=False)
+        elif plan.algorithm == Algorithm.SORTED and ways.keying:
+            (write,), count = ways.keying.writes, ways.keying.points
             if (same := (write.offset, write.value)) not in place.sorted_keys:
                 keys = place.sorted_keys[same] = replace(write.tensor, base=write.tensor)
-                sorting = [*self._stage(keying, asks=False), Sort.of((keys,), count, count, device)]
-                place.before += sorting if sorts_once else []
-                yield from [] if sorts_once else sorting
+                sort = Sort.of((keys,), count, count, self._device)
+                if ways.sorts_once:
+                    place.before += [*self._stage(ways.keying, asks=False), sort]
+                else:
+                    yield from (*self._stage(ways.keying, asks=False), sort)
             keys = place.sorted_keys[same]
             yield Grid((scatters.in_key_order(stage, keys),), plans=(plan,), keys=keys)
         else:

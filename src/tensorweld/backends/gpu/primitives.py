@@ -11,7 +11,7 @@ from tensorweld.backends.gpu.dialects import Syntax
 from tensorweld.ir import ops
 from tensorweld.ir.types import BOOL, F16, F32, F64, I32, U8, U16, U32, U64, DType
 
-_ON_BITS = {ops.And: "&", ops.Or: "|", ops.Xor: "^"}
+_ON_BITS: dict[type, str] = {ops.And: "&", ops.Or: "|", ops.Xor: "^"}
 _ON_FLOATS = {ops.Add: "+", ops.Sub: "-", ops.Mul: "*", ops.Div: "/"}
 _ON_INTEGERS = {**_ON_BITS, ops.Add: "+", ops.Sub: "-", ops.Mul: "*"}
 _ON_BOOLEANS: dict[type, str] = {**_ON_BITS, ops.Add: "|", ops.Max: "|", ops.Mul: "&", ops.Min: "&"}

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Set
 from dataclasses import replace
+from functools import cached_property
 
 from tensorweld.backends.gpu.access import point_at
 from tensorweld.backends.gpu.code import Code
-from tensorweld.backends.gpu.grid import Grid
+from tensorweld.backends.gpu.grid import Algorithm, Grid, Plan
+from tensorweld.backends.gpu.schedules import filling, threads_for
 from tensorweld.backends.gpu.totals import Team
 from tensorweld.backends.gpu.workgroups import each_row
 from tensorweld.fusion import combiners
@@ -19,8 +22,48 @@ from tensorweld.ir.node import Value
 from tensorweld.ir.numerics import Numerics
 from tensorweld.ir.scalars import Load, Substitution, Tensor, from_index, new_variable
 from tensorweld.ir.types import I32, I64, U32, U64
+from tensorweld.runtime.gpu.abi import DeviceProperties
 
 _MONOIDS = ops.Add, ops.Mul, ops.Max, ops.Min, ops.And, ops.Or, ops.Xor
+_FEW_UPDATES = 256
+_MASKED_FOR_A_THREAD = 1024
+
+
+class Scatters:
+    """The algorithms for a stage whose writes may collide."""
+
+    def __init__(
+        self, stage: Stage, device: DeviceProperties, numerics: Numerics, invariant: Set[Tensor]
+    ) -> None:
+        """If the stage is in a loop, `invariant` has the tensors that the loop does not change."""
+        self._stage, self._device, self._turns = stage, device, volume(stage.ordered)
+        self.masked, self.keying = _as_masked(stage, numerics), _keying_stage(stage)
+        indices = {load.tensor for load in self.keying.loads} if self.keying else set()
+        self.sorts_once = bool(invariant) and indices <= invariant
+
+    @cached_property
+    def _offers(self) -> dict[str, bool]:
+        """Each algorithm that can do the work, best first, and whether it suits."""
+        stage, is_cpu, full = self._stage, self._device.is_cpu, filling(self._device)
+        offers: dict[str, bool] = {Algorithm.ATOMIC: not is_cpu} if _suits_atomics(stage) else {}
+        is_wide = 4 * stage.points >= self._turns * full
+        offers[Algorithm.SERIAL] = is_cpu or is_wide or self._turns <= _FEW_UPDATES
+        if self.masked and self.masked.points <= 16 * _MASKED_FOR_A_THREAD * full:
+            has_long_runs = stage.points > _FEW_UPDATES * volume(self.masked.axes)
+            is_cheap = self.masked.points <= _MASKED_FOR_A_THREAD * full and not self.sorts_once
+            offers[Algorithm.MASKED] = has_long_runs or is_cheap
+        return {**offers, Algorithm.SORTED: True} if self.keying else offers
+
+    def usual(self, algorithm: str) -> Plan:
+        algorithm = algorithm if algorithm in self._offers else Algorithm.SERIAL
+        points = self._stage.points // (self._turns if algorithm == Algorithm.SERIAL else 1)
+        return Plan(algorithm, threads_for(points, self._device))
+
+    def default(self) -> Plan:
+        return self.usual(next((x for x, suits in self._offers.items() if suits), Algorithm.SERIAL))
+
+    def candidates(self) -> Iterator[Plan]:
+        return map(self.usual, self._offers)
 
 
 def _update_of(stage: Stage) -> tuple[type[ops.Binary], Value] | None:
@@ -33,13 +76,13 @@ def _update_of(stage: Stage) -> tuple[type[ops.Binary], Value] | None:
     return (type(write.value), updates[0]) if is_plain else None
 
 
-def suits_atomics(stage: Stage) -> bool:
+def _suits_atomics(stage: Stage) -> bool:
     """Only where the order of the updates cannot show."""
     found = _update_of(stage)
     return bool(found and found[0] is not ops.Mul and found[1].dtype in (I32, U32))
 
 
-def as_masked(stage: Stage, numerics: Numerics) -> Stage | None:
+def _as_masked(stage: Stage, numerics: Numerics) -> Stage | None:
     """A reduction in which each element looks at every update, and takes those meant for it."""
     if not (found := _update_of(stage)):
         return None
@@ -76,7 +119,7 @@ def _number_bits(count: int) -> int:
     return (count - 1).bit_length()
 
 
-def keying_stage(stage: Stage) -> Stage | None:
+def _keying_stage(stage: Stage) -> Stage | None:
     """It makes a key for each update: its target, above its number.
 
     Sorted, each target's updates are one run, in their order. Dropped ones go last.

@@ -136,11 +136,9 @@ class Maps:
         return plan if _is_aligned(offset, axes[-1]) else None
 
     def candidates(self) -> Iterator[Plan]:
+        plans = self.usual(), self._in_vectors(), self.usual(Algorithm.TRANSPOSE)
         for threads in workgroup_sizes(self._device) if self._points > _THREADS else ():
-            for plan in filter(
-                None, (self.usual(), self._in_vectors(), self.usual(Algorithm.TRANSPOSE))
-            ):
-                yield plan._replace(threads=threads)
+            yield from (plan._replace(threads=threads) for plan in plans if plan)
 
 
 class Reductions:
@@ -173,11 +171,11 @@ class Reductions:
             lanes = max(lanes, in_a_line, self._terms / self._width / _TERMS_FOR_A_LANE)
         return min(power_above(lanes), self._block_lanes)
 
-    def _packed(self, algorithm: str, lanes: int, **knobs: int) -> Plan:
+    def _packed(self, algorithm: str, lanes: int) -> Plan:
         """With as many teams as make a workgroup."""
         threads = threads_for(self._outputs * lanes, self._device)
         threads = threads if lanes == 1 else max(min(threads, self._most), lanes)
-        return Plan(algorithm, threads, lanes, **{"width": self._width, **knobs})
+        return Plan(algorithm, threads, lanes, width=self._width)
 
     def usual(self, algorithm: str) -> Plan:
         """The algorithm with the knobs that suit this stage."""
@@ -250,7 +248,7 @@ class Reductions:
         return plan._replace(threads=most_lanes(self._stage, self._device, plan.tile), lanes=lanes)
 
     @property
-    def offers_short_tile(self) -> bool:
+    def _offers_short_tile(self) -> bool:
         """Two outputs to a workgroup halve its fixed cost and double its pending loads."""
         underfills = self._terms < usual_threads(self._device) * self._width
         still_fills = self._outputs // 2 * self._block_lanes >= filling(self._device)
@@ -273,7 +271,7 @@ class Reductions:
     def _shared_candidates(self) -> Iterator[Plan]:
         block, wave = self.usual(Algorithm.BLOCK), wave_or_usual(self._device)
         yield from (block, self.usual(Algorithm.WAVE), self.usual(Algorithm.LANE))
-        if self.offers_short_tile:
+        if self._offers_short_tile:
             yield from map(self.usual, (Algorithm.BLOCK_TILE, Algorithm.BLOCK_BATCH))
         if broadcast_axis(self._stage) is not None:
             plan = self.usual(Algorithm.BLOCK_TILE)
@@ -327,9 +325,8 @@ class Reductions:
         threads = min(threads, height // rows * (width // tile))
         lanes = max(power_above(math.sqrt(threads)), threads * rows // height)
         plan = Plan(Algorithm.TILED, threads, min(lanes, width // tile), tile=tile, rows=rows)
-        room = local_budget(self._device) // max(
-            bytes_for_a_term(self._stage, self._sides, plan), 1
-        )
+        nbytes = bytes_for_a_term(self._stage, self._sides, plan)
+        room = local_budget(self._device) // max(nbytes, 1)
         depth = room and min(depth, power_below(room), power_above(self._terms))
         idle = self._device.compute_units / self._tiles(plan)
         parts = min(idle, self._terms / (_DEPTH * _LEAST_IN_A_PART))

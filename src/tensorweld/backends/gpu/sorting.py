@@ -170,7 +170,8 @@ def _print_merge(source: Source, rows: Rows) -> Printed:
         at, zero = Substitution(point), ops.scalar(0, word)
 
         def offset(column: Value) -> Index:
-            return code.below(least(column, length - 1), length) + at(row) * length
+            start: Index = at(row) * length
+            return start + code.below(least(column, length - 1), length)
 
         def entry(column: Value) -> list[Value]:
             return [Load(tensor, offset(column)) for tensor in given]
