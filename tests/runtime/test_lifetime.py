@@ -4,12 +4,12 @@ import ctypes
 import gc
 import weakref
 
+import jax
 import numpy as np
 import pytest
 
 import tensorweld as tw
 from support.native_programs import halve, run_script
-from support.stablehlo_text import one_op
 from tensorweld.ir import node
 from tensorweld.runtime import llvm
 from tensorweld.runtime.program import LoadedProgram
@@ -52,18 +52,22 @@ def test_the_interpreter_exits_while_daemon_threads_call_and_compile():
 
 
 def test_a_dropped_executable_leaves_no_code_and_no_node(monkeypatch):
+    def varied(x):
+        y = jax.lax.fori_loop(0, 3, lambda i, x: jax.nn.softmax(x @ x.T) @ x.at[i].add(1), x)
+        return y.cumsum(0), y.argmax(1), y[::-1].sort(0)
+
     def cycle(size):
-        exe = tw.compile(tw.parse(one_op("tanh", f"f32[{size}]", f"f32[{size}]")))
-        exe(np.ones(size, np.float32))
-        del exe
+        x = np.ones((size, 40), np.float32)
+        tw.compile(tw.parse(jax.jit(varied).lower(x).as_text()))(x)
         while gc.collect():
             pass
         return len(node._NODES), len(libraries)
 
     libraries, link = weakref.WeakSet(), llvm.Library.__init__
-    cycle(100)
+    cycle(99)
     monkeypatch.setattr(llvm.Library, "__init__", lambda *xs: libraries.add(xs[0]) or link(*xs))
-    assert cycle(101) == cycle(102) == (len(node._NODES), 0)
+    nodes, _ = cycle(100)
+    assert cycle(101) <= (nodes, 0) and not libraries
 
 
 @pytest.mark.skipif(not hasattr(ctypes.CDLL(None), "mallinfo2"), reason="asks glibc for its heap")

@@ -29,7 +29,14 @@ class Fold:
     """A reduction whose totals appear in an expression, as variables named (fold, position)."""
 
     over: tuple[Axis, ...]
-    reduction: Reduction
+    unnamed: Reduction
+
+    @property
+    def reduction(self) -> Reduction:
+        """Not kept: the table of nodes holds a variable's name, so neither would ever be freed."""
+        dtypes = (init.dtype for init in self.unnamed.inits)
+        totals = tuple(Variable((self, position), dtype) for position, dtype in enumerate(dtypes))
+        return replace(self.unnamed, totals=totals)
 
 
 def term_shape(op: Folding) -> Shape:
@@ -149,11 +156,10 @@ def describe(
 
 
 def with_terms(reduction: Reduction, terms: Sequence[Value], over: Sequence[Index]) -> Fold:
-    fold = Fold(index.axes_in(over), reduction)
     dtypes = [init.dtype for init in reduction.inits]
-    totals = tuple(Variable((fold, position), dtype) for position, dtype in enumerate(dtypes))
-    fold.reduction = replace(reduction, terms=tuple(map(ops.convert, terms, dtypes)), totals=totals)
-    return fold
+    return Fold(
+        index.axes_in(over), replace(reduction, terms=tuple(map(ops.convert, terms, dtypes)))
+    )
 
 
 def folded_element(
