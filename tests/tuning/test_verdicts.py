@@ -9,10 +9,12 @@ import pytest
 
 import tensorweld as tw
 from support.native import normal
+from support.toolchains import need_opencl
 from support.tuning import MadeUpClock
 from tensorweld.cli import main
 from tensorweld.compiler import pipeline, tuning
 from tensorweld.runtime import provenance
+from tensorweld.runtime.gpu.program import LoadedDeviceProgram
 from tensorweld.tuning.verdicts import CPU, Verdict, Verdicts
 
 X = normal(300, 200)
@@ -89,6 +91,37 @@ def test_verdicts_from_the_command_serve_jit(clock, compiled, tmp_path, capfd):
     with pytest.raises(SystemExit, match="0"):
         main(["tune", str(path), "--budget", "0.3"])
     assert "2.00 times as fast" in capfd.readouterr().out
+
+
+def test_a_gpu_verdict_serves_later_compiles_for_that_device(monkeypatch):
+    need_opencl()
+    monkeypatch.setattr(
+        tuning, "CLOCK", MadeUpClock(lambda knobs, _: 2 - bool(knobs), candidates=1)
+    )
+    loaded, load = [], LoadedDeviceProgram.__init__
+    monkeypatch.setattr(
+        LoadedDeviceProgram, "__init__", lambda *xs: loaded.append(xs[2]) or load(*xs)
+    )
+
+    def launches(**options):
+        executable = tw.compile(tw.parse(text()), "opencl", **options)
+        return executable, (loaded[-1].source, loaded[-1].commands)
+
+    (_, before), (_, tuned), (executable, later) = launches(), launches(tune=9), launches()
+    assert before != tuned == later
+    np.testing.assert_allclose(executable(X)[0], sums(X), rtol=1e-5)
+
+
+def test_a_session_tunes_each_shape_when_it_first_runs(clock):
+    parser = pytest.importorskip("onnx.parser")
+    model = parser.parse_model("""
+        <ir_version: 9, opset_import: ["" : 17]>
+        sums (float[N, 200] x) => (float[200] y) { y = ReduceSumSquare<axes=[0], keepdims=0>(x) }
+    """)
+    session = tw.onnx.InferenceSession(model, tune=True)
+    assert not clock.timed
+    np.testing.assert_allclose(session.run(None, {"x": X})[0], sums(X), rtol=1e-5)
+    assert {"0.unroll": 4} in clock.timed
 
 
 def test_a_compile_uses_its_verdicts_even_if_the_disk_takes_none(clock, compiled, own_cache):

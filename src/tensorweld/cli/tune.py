@@ -37,9 +37,7 @@ def tune(
     program: ProgramArgument,
     seconds: Annotated[
         float,
-        typer.Option(
-            "--budget", "--seconds", min=0, help="How many seconds to spend on a program."
-        ),
+        typer.Option("--budget", "--seconds", help="How many seconds to spend on a program."),
     ] = DEFAULT_SECONDS,
     target: CompiledTargetOption = "cpu",
     as_json: JsonOption = False,
@@ -56,8 +54,8 @@ def tune(
     from tensorweld.compiler.tuning import backend_named, tune_graph  # --help needs no compiler.
     from tensorweld.tuning.verdicts import Verdicts
 
-    if not math.isfinite(seconds):
-        raise ArgumentError(f"--budget must be finite, not {seconds}")
+    if not 0 < seconds < math.inf:
+        raise ArgumentError(f"--budget must be a positive number of seconds, not {seconds}")
     jobs = read_jobs(program, function, inputs, shapes, None, donate, specialize, threads, numerics)
     reports = []
     for _, job in jobs:
@@ -81,7 +79,7 @@ def _as_table(report: Report) -> RenderableType:
 
     from tensorweld.diagnose.wording import duration
 
-    table = Table("kernel", "choice", box=None, pad_edge=False)
+    table = Table("kernel", "choice", box=None, pad_edge=False, collapse_padding=True)
     for heading in ("runs", "default", "best", "tried", "dropped"):
         table.add_column(heading, justify="right")
     table.add_column("outcome")

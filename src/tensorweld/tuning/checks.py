@@ -79,9 +79,10 @@ def _tolerance(kernel: Kernel, result: Tensor) -> float:
     """Only floats that are combined in another order may differ."""
     reordered = [stage for stage in kernel.stages if stage.reorders]
     totals = [x.dtype for stage in reordered for r in stage.reductions for x in r.totals]
+    totals += [stage.writes[0].tensor.dtype for stage in kernel.stages if stage.ordered]
     if not result.dtype.is_float or not any(dtype.is_float for dtype in totals):
         return 0.0
-    dtypes = {x.dtype for stage in kernel.stages for write in stage.writes for x in [write.tensor]}
+    dtypes = {tensor.dtype for tensor in kernel.writer_of}
     return max(
         _TOLERANCES.get(x) or _UNITS_IN_THE_LAST_PLACE * float(ml_dtypes.finfo(x.numpy).eps)
         for x in dtypes.union(totals)

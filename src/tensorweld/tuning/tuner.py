@@ -145,7 +145,7 @@ class _Tuner:
     def _weigh(self, sites: Sequence[Site], deadline: float) -> list[tuple[float, Site]]:
         weights: list[tuple[float, Site]] = []
         for site in sites:
-            if self._clock.now() > deadline and (weights or not self._setting.request.seconds):
+            if weights and self._clock.now() > deadline:
                 break
             self._show(f"timing {site.title}")
             key, seconds = site.choice.key, self._search(site).default_seconds
