@@ -69,7 +69,7 @@ def main():
     threads, length, count = map(int, sys.argv[3:])
     prompt = [ort_decode.PROMPT[at % len(ort_decode.PROMPT)] for at in range(length)]
     generate, version = ENGINES[engine](model, threads, length + count)
-    list(generate(prompt[:64], 8))
+    list(generate(prompt[:64], min(count, 8)))
     print(json.dumps({"version": version}), flush=True)
     for _ in sys.stdin:
         began = time.perf_counter()

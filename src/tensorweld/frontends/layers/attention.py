@@ -147,6 +147,6 @@ def cached_attention(
     groups = values.shape[1]
     grouped = ops.reshape(weights, (batch, groups, shape[1] // groups, *shape[2:]))
     dims = ops.DotDims((4,), (2,), _BY_HEAD, _BY_HEAD)
-    mixed = ops.Dot(live(grouped, 4, 0), live(values, 2, 0), dims, weights.dtype)
+    mixed: Value = ops.Dot(live(grouped, 4, 0), live(values, 2, 0), dims, weights.dtype)
     mixed = ops.reshape(mixed, (*shape[:3], values.shape[3]))
     return ops.convert(mixed / stretch(total, mixed.shape), query.dtype)
