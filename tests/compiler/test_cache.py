@@ -3,6 +3,7 @@ import os
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import jax
@@ -12,6 +13,7 @@ import pytest
 
 import tensorweld as tw
 from support.jitting import assert_same
+from support.native_programs import run_script
 from tensorweld.compiler import pipeline
 from tensorweld.ir import ops
 from tensorweld.rewrites.rule import _RULES
@@ -139,3 +141,24 @@ def test_a_new_process_loads_no_stage_until_the_source_changes(tmp_path):
     with (package / "fusion/costs.py").open("a") as file:
         file.write("\n")
     assert "rewrites" in loaded_packages()
+
+
+def test_another_processor_finds_nothing(compiles):
+    """Neither level of the cache may hand it instructions that it lacks."""
+    script = """
+        import dataclasses, os
+        import numpy as np
+        from tensorweld.runtime import host
+        cpu = host.host_cpu()
+        host.host_cpu = lambda: dataclasses.replace(cpu, name=os.environ["MODEL"] or cpu.name)
+        from tensorweld.runtime.cache import ObjectCache
+        found, get = [], ObjectCache.get
+        ObjectCache.get = lambda *xs: found.append(get(*xs)) or found[-1]
+        import tensorweld as tw
+        from support.stablehlo_text import one_op
+        print(tw.compile(tw.parse(one_op("negate", "f32[2]", "f32[2]")))([1, 2])[0], any(found))"""
+    with ThreadPoolExecutor() as pool:  # and two processes at once fill it alike
+        first = list(pool.map(lambda _: run_script(script, MODEL=""), range(2)))
+    assert all(output.startswith("[-1. -2.]") for output in first)
+    assert run_script(script, MODEL="") == "[-1. -2.] True\n"
+    assert run_script(script, MODEL="generic") == "[-1. -2.] False\n"
