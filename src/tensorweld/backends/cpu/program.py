@@ -128,6 +128,7 @@ class ProgramEmitter:
         out.branch(is_null, never, after, then=never)
         out.compute("ptr", 1, load)
         out.begin_block(after)
+        self._argument_lists.clear()  # instcombine is quadratic in the uses of one stack slot
         return len(out.lines)
 
     def _kernel(self, kernel: Kernel) -> None:
