@@ -10,7 +10,7 @@ import pytest
 import tensorweld as tw
 from support import native
 from support.stablehlo_text import one_op
-from tensorweld.backends.cpu import access
+from tensorweld.backends.cpu import access, fourier, sorting
 from tensorweld.compiler.pipeline import target_of
 from tensorweld.fusion import elements, roots
 from tensorweld.memory import arena
@@ -131,6 +131,36 @@ def test_buffers_that_overlap_are_caught():
         pytest.raises(tw.CheckError, match="which another tensor has overwritten"),
     ):
         run(chain, X)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: jnp.fft.fft(x[:, :30]).real,
+        lambda x: jnp.fft.fft(x, axis=0).imag,
+        lambda x: jnp.argsort(x.ravel()),
+        lambda x: jax.lax.top_k(x.ravel(), 3)[0],
+    ],
+)
+def test_sorts_and_transforms_are_checked_inside(function):
+    np.testing.assert_allclose(run(function, X, rewrites=True)[0], function(X), atol=1e-4)
+    addresses = sorting._Sorter._addresses
+    with (
+        mock.patch.object(
+            fourier._Emitter,
+            "lanes_before",
+            lambda self, end, first: self._out.binary(
+                "icmp sge", self._out.spread(first, self._lanes), 0
+            ),
+        ),
+        mock.patch.object(
+            sorting._Sorter,
+            "_addresses",
+            lambda self, at: addresses(self, self._integer("add", at, self.plane)),
+        ),
+        pytest.raises(tw.CheckError, match=rf"for {PLACE} .* which has only"),
+    ):
+        run(function, X, rewrites=True)
 
 
 def test_checked_code_and_plain_code_are_cached_apart():

@@ -19,6 +19,7 @@ from support import gpus, leeway, loops, native, programs, programs_linalg, prog
 from support.masks import MaskPrograms
 from support.movement import Movements
 from support.programs_decoder import decoder_layer
+from support.programs_numerical import numerical_chain
 from support.rewriting import random_array, region_of
 from tensorweld.compiler import pipeline
 from tensorweld.compiler.options import Options
@@ -38,7 +39,8 @@ from tensorweld.printing import print_module
 from tensorweld.schedule.choices import choosing
 
 SOURCES = {
-    "general": 47,
+    "general": 43,
+    "numerical": 4,
     "loops": 6,
     "masks": 6,
     "views": 6,
@@ -47,6 +49,7 @@ SOURCES = {
     "onnx": 16,
 }
 TARGETS = {"cpu-checked": 58, "cpu": 40, "opencl": 2}
+_INEXACT = {"decoder": decoder_layer, "numerical": numerical_chain}
 _NARROWER = [(), (), ("avx512f",), ("avx512f", "avx2", "avxvnni")]
 
 
@@ -86,7 +89,7 @@ class Plan:
 
     @property
     def labels(self):
-        is_graph = self.source == "decoder" or self.through == "graph"
+        is_graph = self.source in _INEXACT or self.through == "graph"
         is_own = self.source in ("linalg", "onnx")
         return self.source if is_own else "graph" if is_graph else "stablehlo", self.target
 
@@ -211,8 +214,10 @@ def _from_graph(plan):
     return Subject(lambda: repr(program), run, lambda results: program.check([*results.values()]))
 
 
-def _from_decoder(plan):
-    case = plan.case(*decoder_layer(plan.seed))
+def _from_inexact_graph(plan):
+    """Only these have a tolerance that covers fast numerics."""
+    plan = replace(plan, numerics=Numerics.FAST) if plan.seed % 4 == 0 else plan
+    case = plan.case(*_INEXACT[plan.source](plan.seed))
     return Subject(
         lambda: format_graph(case.graph),
         lambda: named(case.compiled(None)),
@@ -241,7 +246,8 @@ def _from_onnx(plan):
 
 
 def make(plan):
-    makers = {"decoder": _from_decoder, "linalg": _from_linalg, "onnx": _from_onnx}
+    makers = {"linalg": _from_linalg, "onnx": _from_onnx}
+    makers |= dict.fromkeys(_INEXACT, _from_inexact_graph)
     return makers.get(plan.source, _from_graph)(plan)
 
 

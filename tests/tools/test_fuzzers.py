@@ -18,7 +18,7 @@ from tensorweld.ir import ops
 @pytest.mark.parametrize("source", program_trials.SOURCES)
 def test_generated_programs_are_right_and_a_planted_fault_shows(source):
     plans = [program_trials.Plan.of(seed, source, "cpu-checked") for seed in range(60)]
-    for plan in plans[: 2 if source == "decoder" else 8]:
+    for plan in plans[: 3 if source in ("decoder", "numerical") else 8]:
         assert program_trials.attempt(plan) is None, plan
     with (
         mock.patch.dict(primitives._ON_FLOATS, {ops.Add: "fsub", ops.Mul: "fdiv"}),

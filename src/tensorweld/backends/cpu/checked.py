@@ -7,18 +7,27 @@ that, then by a `checks.Record`. A kernel's scratch is followed by its shadow to
 from __future__ import annotations
 
 import ctypes
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
 from tensorweld.backends.cpu import tasks
-from tensorweld.backends.cpu.instrumenting import Guarded, Instrumenter, Sites, checkers, field_of
+from tensorweld.backends.cpu.fourier import Guard
+from tensorweld.backends.cpu.instrumenting import (
+    Guarded,
+    Instrumenter,
+    Sites,
+    checkers,
+    field_of,
+    named,
+)
 from tensorweld.backends.cpu.nests import NestEmitter
 from tensorweld.backends.cpu.program import ARENA, ProgramEmitter
+from tensorweld.backends.cpu.sorting import Routine
 from tensorweld.backends.cpu.text import FunctionText, Register, literal
 from tensorweld.ir import ops
-from tensorweld.ir.location import UNKNOWN, Location
+from tensorweld.ir.location import Location
 from tensorweld.ir.loops import Statement, Tasks
-from tensorweld.ir.node import Value
 from tensorweld.ir.scalars import Tensor
 from tensorweld.ir.steps import Allocate, Block, Call, Kernel, Step
 from tensorweld.ir.types import I64, Array, TensorType
@@ -39,11 +48,6 @@ _FAULT = TensorType((3,), I64)
 
 def _tag(number: int) -> int:
     return _SWAPPED_TAG + 1 + number % (checks.MOST_TAGS - _SWAPPED_TAG)
-
-
-def _named(tensor: Tensor, what: str) -> str:
-    origin = "" if tensor.location == UNKNOWN else f" from {tensor.location}"
-    return f"{what} {TensorType(tensor.shape, tensor.dtype)}{origin}"
 
 
 def _fill(out: FunctionText, start: Register, byte: int, nbytes: int) -> None:
@@ -91,9 +95,9 @@ class CheckedEmitter(ProgramEmitter):
     def _guarded(self, slot: Slot, tensor: Tensor) -> Guarded:
         if not slot.nbytes or not (slot.home is Home.ARENA or slot in self._moved):
             what = "the constant" if slot.home is Home.CONSTANT else f"argument {slot.position},"
-            return Guarded(tensor, _named(tensor, what), slot.nbytes)
+            return Guarded(tensor, named(tensor, what), slot.nbytes)
         tag = _SWAPPED_TAG if slot.is_swapped else self._tags[slot]
-        return Guarded(tensor, _named(tensor, "the tensor"), slot.nbytes, self._shadow, tag)
+        return Guarded(tensor, named(tensor, "the tensor"), slot.nbytes, self._shadow, tag)
 
     def _block(self, block: Block) -> None:
         is_main = block is self.program.main
@@ -175,18 +179,57 @@ class CheckedEmitter(ProgramEmitter):
         self.scratch_bytes = max(self.scratch_bytes, 2 * shadow)
         guards = {t: self._guarded(slot_of[t], t) for t in kernel.uses + kernel.writes}
         for n, (tensor, size) in enumerate(kernel.scratch.items()):
-            name, nbytes = _named(tensor, "a tile of the tensor"), size * tensor.dtype.itemsize
+            name, nbytes = named(tensor, "a tile of the tensor"), size * tensor.dtype.itemsize
             is_tracked = tensor not in _cut_short(kernel)
             guards[tensor] = Guarded(tensor, name, nbytes, shadow * is_tracked, _tag(n))
 
         def nests(out: FunctionText, pointer: Callable[[Tensor], Register]) -> NestEmitter:
             instrumenter = self._instrumenter
             if out is not self._out:
-                record = out.address(tasks.first_scratch(out), "i8", -_RECORD_BYTES)
-                instrumenter = Instrumenter(out, record, self._sites)
+                instrumenter = self._instrumenter_in(out, tasks.first_scratch(out))
             return _CheckedNests(out, pointer, kernel, guards, instrumenter)
 
         return nests
+
+    def _instrumenter_in(self, out: FunctionText, first_scratch: Register) -> Instrumenter:
+        return Instrumenter(out, out.address(first_scratch, "i8", -_RECORD_BYTES), self._sites)
+
+    def _fft_guard(self, call: Call) -> Guard:
+        def guard(out: FunctionText, start: int, buffers: Sequence[Register], nbytes: int) -> None:
+            lines, out.lines = out.lines[start:], out.lines[:start]
+            guards = _bounds(call, "the tensor", call.arguments[0].size, nbytes)
+            bases = {buffer.name: guarded for buffer, guarded in zip(buffers, guards)}
+            instrumenter = self._instrumenter_in(out, tasks.first_scratch(out))
+            instrumenter.emit(lines, bases, lambda *_: call.op.location)
+
+        return guard
+
+    def _checked_sort(self, call: Call, routine: Routine) -> Routine:
+        """A copy of its own, whose functions each take thread 0's scratch too."""
+        assert isinstance(call.op, ops.SortKeys)
+        name, length = self._out.fresh("checked.sort"), call.op.keys[0].shape[-1]
+        registers = [*(f"%row{key}" for key in range(len(call.arguments))), "%scratch"]
+        bases = dict(
+            zip(registers, _bounds(call, "a row of the tensor", length, routine.scratch_bytes))
+        )
+        text = re.sub(
+            rf"@{re.escape(routine.name)}([^(]*\([^)]*)", rf"@{name}\1, ptr %first", routine.llvm
+        )
+        text = re.sub(r"(?<![\w.])v(\d+)\b", r"s\1", text)  # The checks name their own so.
+        functions = []
+        for header, body in re.findall(r"^(define .*) \{\n((?:.*\n)*?)\}", text, re.MULTILINE):
+            out, lines = FunctionText(self._out.module), [x.strip() for x in body.splitlines()]
+            instrumenter = self._instrumenter_in(out, literal("ptr", "%first"))
+            instrumenter.emit(lines, bases, lambda *_: call.op.location)
+            functions.append(f"{header} {out.body()}")
+        return routine._replace(name=name, llvm="\n".join(functions))
+
+
+def _bounds(call: Call, what: str, length: int, scratch_bytes: int) -> list[Guarded]:
+    """For so many elements of each argument of a routine, and then its scratch."""
+    parts = [Guarded(x, named(x, what), length * x.dtype.itemsize) for x in call.arguments]
+    widest = max(call.arguments, key=lambda x: x.dtype.itemsize)
+    return [*parts, Guarded(widest, named(widest, "the scratch for"), scratch_bytes)]
 
 
 class _CheckedNests(NestEmitter):
@@ -223,16 +266,9 @@ class _CheckedNests(NestEmitter):
 
     def _define(self, key: Any, register: Register, depth: int | None = None) -> None:
         if isinstance(key, Tensor):
-            own = Guarded(key, _named(key, "the accumulators"), key.nbytes)
+            own = Guarded(key, named(key, "the accumulators"), key.nbytes)
             self._bases[register.name] = self._guards.get(key, own)
         super()._define(key, register, depth)
-
-    def _emit(self, node: Value, needs: Sequence[Any]) -> Register:
-        if isinstance(node, ops.Lookup):
-            table = Tensor(node.table.array.shape, node.dtype)
-            guarded = Guarded(table, _named(table, "the table"), table.nbytes)
-            self._bases[self._out.module.table(node.table.array).name] = guarded
-        return super()._emit(node, needs)
 
     def _place_of(self, tensor: Tensor, is_store: bool) -> Location:
         for stage in self._kernel.stages:

@@ -10,7 +10,7 @@ from __future__ import annotations
 import cmath
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -32,6 +32,9 @@ from tensorweld.ir.types import DType, TensorType
 _STAGGER = 13
 """Spare rows, so that the areas of scratch do not compete for the same sets of the cache."""
 
+Guard = Callable[[FunctionText, int, Sequence[Register], int], None]
+"""Adds checks to the lines from a number on, given the buffers and the bytes of the last."""
+
 
 class _Complex(NamedTuple):
     re: Register
@@ -46,7 +49,9 @@ class _Panel(NamedTuple):
     mask: Register | None = None
 
 
-def fft_function(module: ModuleText, type_: TensorType) -> tuple[tasks.TaskFunction, int]:
+def fft_function(
+    module: ModuleText, type_: TensorType, guard: Guard | None = None
+) -> tuple[tasks.TaskFunction, int]:
     """A function of the real and the imaginary parts, and the bytes of scratch that it needs."""
     (batch, n, columns), out = type_.shape, FunctionText(module)
     side_by_side, itemsize = batch if columns == 1 else columns, type_.dtype.itemsize
@@ -55,6 +60,7 @@ def fft_function(module: ModuleText, type_: TensorType) -> tuple[tasks.TaskFunct
     height = n + -n % lanes + _STAGGER
     code = _Emitter(out, type_.dtype, lanes)
     parts, scratch = _Complex(*tasks.buffers_of(out, 2)), tasks.own_scratch(out)
+    start, scratch_bytes = len(out.lines), 4 * height * lanes * itemsize
     areas = [out.address(scratch, code.element, at * height * lanes) for at in range(4)]
     spare = itertools.cycle(_Panel(_Complex(*areas[at : at + 2]), lanes) for at in (0, 2))
     radices = _radices(n, module.target.registers // 2)
@@ -78,9 +84,9 @@ def fft_function(module: ModuleText, type_: TensorType) -> tuple[tasks.TaskFunct
             code.one_pass(stops[at], stops[at + 1], n, math.prod(radices[:at]), radix)
         if columns == 1:
             code.exchange(parts, signals, stops[-1], n, inward=False)
-    return tasks.define(
-        out, panels if columns == 1 else batch * panels
-    ), 4 * height * lanes * itemsize
+    if guard:
+        guard(out, start, [*parts, scratch], scratch_bytes)
+    return tasks.define(out, panels if columns == 1 else batch * panels), scratch_bytes
 
 
 def _radices(n: int, largest: int) -> list[int]:

@@ -13,12 +13,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensorweld.backends.cpu.text import FunctionText, Register, joined, literal
+from tensorweld.backends.cpu.text import FunctionText, Register, integers, joined, literal
 from tensorweld.errors import CheckError
 from tensorweld.ir.location import UNKNOWN, Location
 from tensorweld.ir.outside import ForeignFunction
 from tensorweld.ir.scalars import Tensor
-from tensorweld.ir.types import Array
+from tensorweld.ir.types import Array, TensorType, dtype_of
 from tensorweld.runtime.native import checks
 from tensorweld.runtime.process import link
 
@@ -28,6 +28,7 @@ _DERIVED = re.compile(rf"({_NAME}) = getelementptr [^,]+, ptr ({_NAME})")
 _ACCESS = re.compile(rf"(?:(?P<value>{_NAME}) = )?(?:load|store|call) .*?{_TYPE}")
 _ADDRESS = re.compile(rf"(ptr|<\d+ x ptr>) ({_NAME})")
 _MASK = re.compile(r"<(i1 [01](?:, i1 [01])*)>")
+_COMPUTED_MASK = re.compile(r"<\d+ x i1> (%[\w.]+)")
 _PICK = re.compile(rf"({_NAME}) = shufflevector <.+?> ({_NAME}), <.+?> zeroinitializer, .+? (<.+>)")
 _TOUCHES_MEMORY = re.compile(r"(^| )(load|store) |@llvm\.masked\.")
 _BYTES = {"float": 4, "double": 8}
@@ -41,6 +42,11 @@ class Guarded(NamedTuple):
     nbytes: int
     shadow: int = 0
     tag: int = 0
+
+
+def named(tensor: Tensor, what: str) -> str:
+    origin = "" if tensor.location == UNKNOWN else f" from {tensor.location}"
+    return f"{what} {TensorType(tensor.shape, tensor.dtype)}{origin}"
 
 
 @functools.cache
@@ -110,29 +116,61 @@ class Instrumenter:
         place_of: Callable[[Tensor, bool], Location],
     ) -> None:
         """Emit these lines with their checks. `bases` has the register of each tensor's start."""
-        roots = {name: name for name in bases}
+        bases = dict(bases)
+        roots, cells = {name: name for name in bases}, set[str]()
         for at, line in enumerate(lines):
-            if (derived := _DERIVED.match(line)) and derived[2] in roots:
-                roots.setdefault(derived[1], roots[derived[2]])
+            if derived := _DERIVED.match(line):
+                if (table := self._out.module.tables.get(derived[2])) is not None:
+                    tensor = Tensor(table.shape, dtype_of(table.dtype))
+                    bases[derived[2]] = Guarded(tensor, named(tensor, "the table"), table.nbytes)
+                    roots[derived[2]] = derived[2]
+                if derived[2] in roots:
+                    roots.setdefault(derived[1], roots[derived[2]])
+            elif " = alloca " in line:  # It is read and written whole, at no offset.
+                cells.add(line.partition(" ")[0])
             elif _TOUCHES_MEMORY.search(line):
-                access, address = _ACCESS.match(line), _ADDRESS.search(line)
-                assert access and address and address[2] in roots, f"cannot check {line}"
-                guarded, is_store = bases[roots[address[2]]], access["value"] is None
-                size = _BYTES.get(access["element"]) or int(access["element"][1:]) // 8
-                width, is_gather = int(access["width"] or 1), address[1] != "ptr"
-                lanes = [0] if is_gather else _live_lanes(line, width)
-                used = (
-                    lanes if is_gather else _picked(access["value"], lanes, lines[at + 1 : at + 3])
+                address = _ADDRESS.search(line)
+                assert address and (address[2] in roots or address[2] in cells), (
+                    f"cannot check {line}"
                 )
-                assert width * size <= checks.LONGEST_ACCESS
-                place, touched = place_of(guarded.tensor, is_store), range(lanes[0], lanes[-1] + 1)
-                site = self._sites.add(guarded, place, size, touched, used, is_store)
-                pointer = Register("ptr", width if is_gather else 1, address[2])
-                safe = (self._check_each if is_gather else self.check)(
-                    site, literal("ptr", roots[address[2]]), pointer
-                )
-                line = f"{line[: address.start(2)]}{safe.name}{line[address.end(2) :]}"
+                if root := roots.get(address[2]):
+                    following = lines[at + 1 : at + 3]
+                    line = self._checked(address, following, root, bases[root], place_of)
             self._out.add(line)
+
+    def _checked(
+        self,
+        address: re.Match[str],
+        following: Sequence[str],
+        root: str,
+        guarded: Guarded,
+        place_of: Callable[[Tensor, bool], Location],
+    ) -> str:
+        """Emit the check for a line, and give the line as it must then be."""
+        out, line, base = self._out, address.string, literal("ptr", root)
+        access, mask = _ACCESS.match(line), _COMPUTED_MASK.search(line)
+        assert access, f"cannot check {line}"
+        size = _BYTES.get(access["element"]) or int(access["element"][1:]) // 8
+        width, is_store = int(access["width"] or 1), access["value"] is None
+        assert width * size <= checks.LONGEST_ACCESS
+        is_gather = address[1] != "ptr"
+        lanes = [0] if is_gather or mask else _live_lanes(line, width)
+        used = lanes if is_gather or mask else _picked(access["value"], lanes, following)
+        place, touched = place_of(guarded.tensor, is_store), range(lanes[0], lanes[-1] + 1)
+        site = self._sites.add(guarded, place, size, touched, used, is_store)
+        pointer = Register("ptr", width if is_gather else 1, address[2])
+        if not mask:
+            safe = (self._check_each if is_gather else self.check)(site, base, pointer)
+            return f"{line[: address.start(2)]}{safe.name}{line[address.end(2) :]}"
+        # Each live lane is checked by itself, and one that strays is masked off.
+        assert not is_gather and not guarded.shadow, f"cannot check {line}"
+        live = Register("i1", width, mask[1])
+        addresses = out.address(pointer, access["element"], integers("i64", range(width)))
+        wanted = out.select(live, addresses, out.spread(base, width))
+        is_safe = out.binary("icmp eq", self._check_each(site, base, wanted), addresses)
+        return (
+            f"{line[: mask.start(1)]}{out.binary('and', live, is_safe).name}{line[mask.end(1) :]}"
+        )
 
     def _check_each(self, site: Register, base: Register, addresses: Register) -> Register:
         out, cell = self._out, self._out.reserve(addresses.type)
@@ -147,7 +185,6 @@ def _numbers(vector: str) -> list[int]:
 
 
 def _live_lanes(line: str, width: int) -> list[int]:
-    """A mask that is known only at run time counts as full."""
     masks = _MASK.findall(line) if "@llvm.masked." in line else []
     return [n for n, bit in enumerate(_numbers(masks[-1]) if masks else [1] * width) if bit]
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tensorweld.backends.cpu import tasks
-from tensorweld.backends.cpu.fourier import fft_function
+from tensorweld.backends.cpu.fourier import Guard, fft_function
 from tensorweld.backends.cpu.nests import NestEmitter
 from tensorweld.backends.cpu.polling import LONG_KERNEL, Poller, call_or_return, points_of
-from tensorweld.backends.cpu.sorting import sort_routine
+from tensorweld.backends.cpu.sorting import Routine, sort_routine
 from tensorweld.backends.cpu.text import (
     FunctionText,
     ModuleText,
@@ -152,6 +152,12 @@ class ProgramEmitter:
     def _nests(self, kernel: Kernel) -> tasks.Nests:
         return NestEmitter
 
+    def _fft_guard(self, call: Call) -> Guard | None:
+        return None
+
+    def _checked_sort(self, call: Call, routine: Routine) -> Routine | None:
+        return None
+
     def _pointer_array(self, pointers: Sequence[Register]) -> Register:
         out, count = self._out, len(pointers)
         if count not in self._argument_lists:
@@ -221,15 +227,19 @@ class ProgramEmitter:
         elif isinstance(op, ops.HostCall):
             self._call_host(op.function, pointers)
         elif isinstance(op, ops.FftColumns):
-            function, nbytes = fft_function(out.module, op.re.type)
+            function, nbytes = fft_function(out.module, op.re.type, self._fft_guard(call))
             self.scratch_bytes = max(self.scratch_bytes, nbytes + -nbytes % abi.ALIGNMENT)
             self._launch(function, pointers, is_threaded=op.re.size >= _THREADED_FFT)
         elif size := op.keys[0].size:
             dtypes, length = tuple(key.dtype for key in op.keys), op.keys[0].shape[-1]
             routine = sort_routine(dtypes, length, op.keep, self.target.vector_bytes)
+            checked = self._checked_sort(call, routine)
+            routine = checked or routine
             out.module.include(routine.llvm)
             aligned = -(-routine.scratch_bytes // abi.ALIGNMENT) * abi.ALIGNMENT
             self.scratch_bytes = max(self.scratch_bytes, aligned)
             row_bytes = [length * dtype.itemsize for dtype in dtypes]
-            function = tasks.row_function(out.module, routine.name, row_bytes, size // length)
+            function = tasks.row_function(
+                out.module, routine.name, row_bytes, size // length, bool(checked)
+            )
             self._launch(function, pointers, is_threaded=size >= _THREADED_SORT)

@@ -101,13 +101,14 @@ def copy_function(module: ModuleText, nbytes: int) -> TaskFunction:
 
 
 def row_function(
-    module: ModuleText, routine: str, row_bytes: Sequence[int], rows: int
+    module: ModuleText, routine: str, row_bytes: Sequence[int], rows: int, is_checked: bool
 ) -> TaskFunction:
-    """Calls a routine with a row of each buffer, and then scratch."""
+    """Calls a routine with a row of each buffer, then scratch and, if it is checked, thread 0's."""
     out = FunctionText(module)
     buffers, scratch = buffers_of(out, len(row_bytes)), own_scratch(out)
     with counting(out) as row:
         offsets = [out.binary("mul", row, nbytes) for nbytes in row_bytes]
         starts = [out.address(buffer, "i8", offset) for buffer, offset in zip(buffers, offsets)]
-        out.add(f"call void @{routine}({joined([*starts, scratch])})")
+        arguments = [*starts, scratch, *([first_scratch(out)] if is_checked else [])]
+        out.add(f"call void @{routine}({joined(arguments)})")
     return define(out, rows)

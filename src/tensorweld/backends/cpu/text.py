@@ -73,6 +73,7 @@ class ModuleText:
         self.target = target
         self._names: dict[str, str] = {}
         self._parts: dict[str, None] = {}
+        self.tables: dict[str, Array] = {}
 
     def include(self, text: str) -> None:
         """Add declarations or whole definitions, unless they are there."""
@@ -91,7 +92,8 @@ class ModuleText:
     def table(self, array: Array) -> Register:
         data = "".join(f"\\{byte:02X}" for byte in array.tobytes())
         text = f' = private unnamed_addr constant [{array.nbytes} x i8] c"{data}", align 64'
-        return literal("ptr", self.name_for("", text))
+        self.tables[name := self.name_for("", text)] = array
+        return literal("ptr", name)
 
     def __str__(self) -> str:
         return "\n".join(self._parts) + "\n"
