@@ -50,6 +50,14 @@ def test_programs_share_what_is_made_from_the_same_weights():
     assert first._linked[0] is second._linked[0] is not other._linked[0]
 
 
+def test_what_was_made_with_subnormals_flushed_does_not_serve_a_strict_program():
+    tiny = np.full((256, 192), 1e-40, np.float32)
+    graph = graph_on(lambda: ops.Sqrt(ops.weight("w", tiny)))
+    flushing, strict = (native.load(graph, numerics=mode) for mode in ("default", "strict"))
+    assert flushing._linked
+    np.testing.assert_array_equal(strict()[0], np.sqrt(tiny))
+
+
 def test_only_read_only_mappings_are_released():
     private = np.frombuffer(mmap.mmap(-1, 1 << 16, flags=mmap.MAP_PRIVATE), np.uint8)
     private[:] = 7

@@ -62,10 +62,13 @@ def linked_arrays(program: NativeProgram, load: Callable[[NativeProgram], Run]) 
     return arrays
 
 
+def _key_of_maker(maker: NativeProgram) -> bytes:
+    code = b"".join(maker.objects) or maker.llvm.encode()
+    return hashlib.sha256(bytes([maker.flushes_subnormals]) + code).digest()
+
+
 def _keys(program: NativeProgram) -> list[bytes]:
-    makers = [
-        hashlib.sha256(b"".join(x.objects) or x.llvm.encode()).digest() for x in program.makers
-    ]
+    makers = list(map(_key_of_maker, program.makers))
     keys: list[bytes] = []
     for item in program.data:
         if isinstance(item, Prepared):
