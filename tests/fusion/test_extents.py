@@ -12,7 +12,10 @@ from support.quantized import graph_on
 from tensorweld.compiler.options import Options
 from tensorweld.compiler.pipeline import place
 from tensorweld.frontends.layers.attention import Cache, Scoring, cached_attention
+from tensorweld.fusion.blocks import to_steps
+from tensorweld.fusion.extents import stop_early
 from tensorweld.ir import ops
+from tensorweld.ir.numerics import Numerics
 from tensorweld.ir.types import F32
 from tensorweld.legalize.tensors import reduce
 
@@ -89,6 +92,22 @@ def test_what_is_also_read_whole_is_computed_whole():
     graph = graph_on(both, x, np.int32(0))
     peak, y = native.run(graph, [x, np.array(9, np.int32)])
     np.testing.assert_allclose([peak, *y], [np.exp(x[:9]).max(), *np.exp(x)], rtol=1e-6)
+
+
+def test_a_count_that_depends_on_another_is_known_in_time():
+    def total(x, count):
+        prefix = ops.Prefix(reduce(ops.Add, x, 0, [1]), 0, count, ops.scalar(0, x.dtype))
+        return reduce(ops.Add, prefix, 0, [0])
+
+    def nested(x, y, ones):
+        return total(x, total(y, reduce(ops.Add, ones, 0, [0])))
+
+    inputs = native.normal(100, 20), np.ones((100, 16), np.int32), np.ones(5, np.int32)
+    program = to_steps(graph_on(nested, *inputs).main, Numerics.DEFAULT)
+    known = set(program.params)
+    for step in stop_early(program.main).steps:
+        assert known.issuperset(step.reads)
+        known.update(step.writes)
 
 
 def test_a_fill_that_counts_is_not_skipped():

@@ -33,6 +33,8 @@ def stop_early(block: Block) -> Block:
         stage = step.stages[0] if isinstance(step, Kernel) else None
         live = stage and (_where_terms_end(stage) or _where_reads_end(stage, readers))
         early = _sources(live, steps, at, writers) if live else None
+        if early and any(needed_early.get(steps[n]) for n in early):
+            early = None  # One of them has a count of its own that would then come too late.
         if stage and live and early is not None and allows(Way.STOP_EARLY, stage):
             stage = replace(stage, live=live)
             steps[at] = Kernel((stage,))
