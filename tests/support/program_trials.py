@@ -73,6 +73,8 @@ class Plan:
     def of(seed, source=None, target=None):
         rng = random.Random(f"plan {seed}")
         drawn = [rng.choices(list(table), list(table.values()))[0] for table in (SOURCES, TARGETS)]
+        if (source or drawn[0], drawn[1]) == ("numerical", "opencl"):
+            drawn[1] = "cpu"  # A GPU refuses the factorizations that need LAPACK.
         return Plan(
             seed,
             source or drawn[0],
