@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from tensorweld.ir.location import current_location
@@ -29,6 +29,22 @@ def topological(roots: Iterable[Node], stop: Container[Node] = ()) -> list[Node]
             if path:
                 order.append(path.pop())
     return order
+
+
+def on_demand(
+    root: Node, known: Container[Any], needs_of: Callable[[Any], Sequence[Any]]
+) -> Iterator[tuple[Any, Sequence[Any]]]:
+    """Each unknown node that the root needs, after its own needs. The caller makes it known."""
+    stack: list[tuple[Node, Sequence[Any] | None]] = [(root, None)]
+    while stack:
+        node, needs = stack.pop()
+        if node in known:
+            continue
+        if needs is None:
+            stack.append((node, needs := needs_of(node)))
+            stack += [(need, None) for need in reversed(needs)]
+        else:
+            yield node, needs
 
 
 def users_of(nodes: Iterable[Node]) -> dict[Node, list[Node]]:

@@ -42,7 +42,7 @@ from tensorweld.ir.loops import (
 from tensorweld.ir.node import Node, Value
 from tensorweld.ir.scalars import Load, Tensor
 from tensorweld.ir.types import I32, I64, U64
-from tensorweld.ir.walk import topological
+from tensorweld.ir.walk import on_demand, topological
 from tensorweld.memory.slots import SMALL
 
 
@@ -189,17 +189,8 @@ class NestEmitter:
         return self._values[key][0]
 
     def _value(self, root: Value) -> Register:
-        stack: list[tuple[Any, Sequence[Node] | None]] = [(root, None)]
-        while stack:
-            node, needs = stack.pop()
-            if node in self._values:
-                continue
-            if needs is None:
-                needs = self._needs(node)
-                stack.append((node, needs))
-                stack += [(need, None) for need in reversed(needs)]
-            else:
-                self._hoisted(node, needs, lambda: self._emit(node, needs))  # noqa: B023
+        for node, needs in on_demand(root, self._values, self._needs):
+            self._hoisted(node, needs, lambda: self._emit(node, needs))  # noqa: B023
         return self._values[root][0]
 
     def _operand(self, node: Value, width: int) -> Register:

@@ -17,6 +17,7 @@ from tensorweld.ir.location import current_location
 from tensorweld.ir.node import Node, Result
 from tensorweld.ir.region import Region
 from tensorweld.ir.types import F64, I32, I64, U64, DType, dtype_of
+from tensorweld.ir.walk import on_demand
 from tensorweld.runtime.gpu.abi import DeviceProperties
 
 
@@ -90,17 +91,8 @@ class Expressions:
 
     def value(self, root: Node) -> Any:
         """A name or a literal."""
-        stack: list[tuple[Node, Sequence[Node] | None]] = [(root, None)]
-        while stack:
-            node, needs = stack.pop()
-            if node in self._known:
-                continue
-            if needs is None:
-                needs = self._needs(node)
-                stack.append((node, needs))
-                stack += [(need, None) for need in reversed(needs)]
-            else:
-                self.bind(node, self._emit(node, needs))
+        for node, needs in on_demand(root, self._known, self._needs):
+            self.bind(node, self._emit(node, needs))
         return self._known[root]
 
     def _needs(self, node: Node) -> Sequence[Node]:
