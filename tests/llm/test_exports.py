@@ -8,6 +8,7 @@ import onnx
 import pytest
 
 import tensorweld as tw
+from support import decoders
 from support.contrib import Draft, integers, normal
 from support.decoders import CONFIG, VOCABULARY, divergence, oracle_logits, write_export
 from tensorweld.compiler import cache
@@ -24,6 +25,19 @@ def decoded_logits(model):
     with model._engine.stream() as stream:
         first = stream.prefill(IDS[:PROMPT]).copy()
         return np.array([first, *(stream.step(token).copy() for token in IDS[PROMPT:])])
+
+
+@pytest.mark.parametrize("sizes", [(64, 128, 4, 2, 16), (96, 256, 3, 1, 32), (128, 352, 2, 2, 64)])
+def test_a_small_layer_takes_no_more_kernels(sizes, tmp_path, monkeypatch):
+    for name, size in zip(("HIDDEN", "INNER", "HEADS", "CACHE_HEADS", "SIZE"), sizes, strict=True):
+        monkeypatch.setattr(decoders, name, size)
+    path = write_export(tmp_path, "level4") / "model.onnx"
+    pasts = [normal(1, sizes[3], 7, sizes[4], seed=n) for n in range(4)]
+    inputs = [np.array([[9]]), np.ones((1, 8), np.int64), *pasts]
+    executable = tw.compile(tw.load(path))
+    expected = tw.compile(tw.load(path), "reference")(*inputs)[0]
+    assert divergence(executable(*inputs)[0][0], expected[0]) < 1e-4
+    assert executable.stats.kernels <= 7 * CONFIG["num_hidden_layers"] + OUTSIDE_LAYERS
 
 
 @pytest.mark.parametrize("form", ["level0", "level4", "packed", "qdq"])

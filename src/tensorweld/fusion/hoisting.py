@@ -21,10 +21,16 @@ def hoist_fixed(block: Block) -> Block:
     """Each kernel still has one stage. The tensors that were hoisted get `makers`."""
     writers = Counter(tensor for step in block.steps for tensor in step.writes)
     found: dict[Tensor, list[Stage]] = defaultdict(list)
+    quantized = _quantized_weights(block)
     for step in block.steps:
         # A tensor in pieces is hoisted only with all its writers, so they must write no other.
         is_whole = len(step.writes) == 1 or all(writers[tensor] == 1 for tensor in step.writes)
-        if isinstance(step, Kernel) and is_whole and _is_fixed(step) and allows(Way.PREPARE, step):
+        if (
+            isinstance(step, Kernel)
+            and is_whole
+            and _is_fixed(step, quantized)
+            and allows(Way.PREPARE, step)
+        ):
             for tensor in step.writes:
                 writes = tuple(w for w in step.stages[0].writes if w.tensor is tensor)
                 found[tensor].append(replace(step.stages[0], writes=writes))
@@ -35,13 +41,25 @@ def hoist_fixed(block: Block) -> Block:
     return Block(tuple(steps), block.results)
 
 
-def _is_fixed(kernel: Kernel) -> bool:
+def _quantized_weights(block: Block) -> set[Tensor]:
+    """With all that they are made from. However small, they are no work for each call."""
+    found: set[Tensor] = set()
+    for step in reversed(block.steps):
+        if not found.isdisjoint(step.writes):
+            found.update(step.uses)
+        if isinstance(step, Kernel):
+            found.update(load.tensor for load in step.stages[0].columns)
+    return found
+
+
+def _is_fixed(kernel: Kernel, quantized: set[Tensor]) -> bool:
     """Small constants are left to the rules, and nothing may outgrow its sources by much."""
     if kernel.consumes or not all(tensor.is_fixed for tensor in kernel.uses):
         return False
     read, written = (sum(x.nbytes for x in tensors) for tensors in (kernel.uses, kernel.writes))
     least = _WORTH_PACKING if kernel.stages[0].is_packing else _WORTH_HOISTING
     is_large = read >= least or any(x.name or x.makers for x in kernel.uses)
+    is_large = is_large or not quantized.isdisjoint(kernel.writes)
     return is_large and written <= _MOST_GROWTH * read
 
 

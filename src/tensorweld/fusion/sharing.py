@@ -34,6 +34,7 @@ _MUCH_MORE = 16
 _ROWS_TO_SHARE = 192
 _SELDOM_FULL = 8
 _MOST_COLUMNS_IN_A_TILE = 64
+_NO_COMMON_AXIS = "they have no outer axis in common, so each tile would need other tiles' results"
 
 Join = Callable[[Kernel, Kernel, bool], Kernel | str | None]
 """One kernel for a producer and its reader, or why not; None if it is not for such a pair."""
@@ -150,11 +151,37 @@ def _by_tiles(first: Kernel, second: Kernel, in_loop: bool) -> Kernel | str | No
 
 
 def _extends_a_cache(first: Kernel, second: Kernel) -> bool:
-    return bool(first.consumes) and any(stage.live for stage in second.stages)
+    """Whether it writes something whole or in place, of which the second reads the filled part."""
+    if first.reduces or any(stage.live for stage in first.stages):
+        return False
+    loads = (x for s in second.stages for x in s.loads if not x.symbols.isdisjoint(s.live_axes))
+    return any(load.tensor in first.writes for load in loads)
 
 
 def _with_caches(first: Kernel, second: Kernel, in_loop: bool) -> Kernel | str | None:
-    return _join(first, second, in_loop) if _extends_a_cache(first, second) else None
+    if not _extends_a_cache(first, second):
+        return None
+    joined = _join(first, second, in_loop)
+    if joined is not _NO_COMMON_AXIS:
+        return joined
+    one_head = Kernel(first.stages + second.stages)
+    return _drawback(one_head, in_loop) or one_head
+
+
+def _with_tiny_readers(first: Kernel, second: Kernel, in_loop: bool) -> Kernel | str | None:
+    """Last, since they must cost no larger join its axes. In a loop they are left to registers."""
+    if in_loop or first.stages[-1].is_packing or second.stages[0].points > _TINY:
+        return None
+    if not first.shared and any(stage.live for stage in first.stages) and _is_tiny(second):
+        return Kernel(first.stages + second.stages)  # one head, as above
+    joined = _join(first, second, in_loop)
+    if isinstance(joined, str) or any(_is_summed(joined.stages, axes) for axes in joined.shared):
+        return None
+    return joined
+
+
+def _is_summed(stages: Sequence[Stage], axes: Sequence[Axis]) -> bool:
+    return any(axis in stage.over for stage, axis in zip(stages, axes))
 
 
 def _with_operands(first: Kernel, second: Kernel, in_loop: bool) -> Kernel | str | None:
@@ -233,9 +260,12 @@ def _join(first: Kernel, second: Kernel, in_loop: bool) -> Kernel | str:
             for t, writes, reads in accesses
         )
     )
+    stages = first.stages + second.stages
+    if any(stage.columns for stage in stages):  # partial sums would need a kernel of their own
+        shared = tuple(axes for axes in shared if not _is_summed(stages, axes))
     if not shared:
-        return "they have no outer axis in common, so each tile would need other tiles' results"
-    joined = Kernel(first.stages + second.stages, shared)
+        return _NO_COMMON_AXIS
+    joined = Kernel(stages, shared)
     if reason := _hinders_streaming(joined):
         return reason
     passed = sum(bytes_written(first, tensor) for tensor in between)
@@ -258,8 +288,6 @@ def _hinders_streaming(kernel: Kernel) -> str | None:
             return "a tile would not read one stretch of the weights"
         if volume(own) > volume(kept) * _MOST_COLUMNS_IN_A_TILE:
             return "too few tiles would share the reading of the weights"
-        if any(axis in x.over for axes in kernel.shared for x, axis in zip(kernel.stages, axes)):
-            return "partial sums over the product's columns would need a kernel of their own"
     return None
 
 
@@ -375,7 +403,7 @@ def share_axes(block: Block, in_loop: bool = False) -> Block:
     """Join kernels in this block and in those inside it."""
     steps = [_prepared(step, in_loop) for step in block.steps]
     # The later ways would cost a kernel the axes on which it can join its neighbours.
-    for join in (_by_tiles, _with_caches, _with_operands, _as_one_row):
+    for join in (_by_tiles, _with_caches, _with_operands, _as_one_row, _with_tiny_readers):
         steps = _sweep(steps, join, in_loop)
     touching = count_touches(steps, block.results)
     for at, step in enumerate(steps):

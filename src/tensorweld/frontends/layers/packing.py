@@ -50,6 +50,8 @@ def narrowest(scales: Value) -> Value:
         return scales
     is_exact = not scales.literal.array.reshape(-1).view(U16.numpy)[::2].any()
     release_pages(scales.literal.array)
+    if is_exact and isinstance(scales, ops.Constant):
+        return ops.constant(scales.literal.array.astype(BF16.numpy))
     return ops.convert(scales, BF16) if is_exact else scales
 
 
