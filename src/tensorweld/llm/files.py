@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from tensorweld.errors import ArgumentError, ParseError, UnsupportedError
+from tensorweld.frontends.onnx.wire import check_not_lfs_pointer
 from tensorweld.runtime.cache import ObjectCache
 
 Progress = Callable[[str, int, int], None]
@@ -27,7 +28,6 @@ _SETTINGS = [
     "chat_template.jinja",
 ]
 CHECKPOINT, CHECKPOINT_INDEX = "model.safetensors", "model.safetensors.index.json"
-_LFS_POINTER = b"version https://git-lfs"
 
 
 def unreported(stage: str, done: int, total: int) -> None:
@@ -49,8 +49,7 @@ def read_bytes(path: Path, limit: int = -1) -> bytes:
             data = file.read(limit)
     except OSError as error:
         raise ArgumentError(f"cannot read {path}: {error.strerror}") from None
-    if data.startswith(_LFS_POINTER):
-        raise ParseError(f"{path} is a Git LFS pointer, not the file itself: run git lfs pull")
+    check_not_lfs_pointer(data, str(path))
     return data
 
 

@@ -90,7 +90,6 @@ class Stream:
         inputs, caches = (ids, self._start, self._row), self._caches
         if isinstance(program, Runner):
             caches[:] = map(program.keep, caches)
-            caches[:] = map(program.keep, caches)
 
             def run() -> Array:
                 logits, *caches[:] = program.run(*inputs, *caches)

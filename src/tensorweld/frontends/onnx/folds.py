@@ -77,10 +77,3 @@ def place_of_extreme(monoid: type[ops.Binary], x: Value, axis: int) -> Value:
     """Where the maximum or minimum first is."""
     positions = iota(x.shape, axis, index_dtype(x.shape[axis]))
     return ops.Reduce(*choosing(monoid, x, positions), (axis,)).results[1]
-
-
-def scattered(body: Region, x: Value, places: Value, updates: Value) -> Value:
-    """Combines `updates[..., i]` into `x[..., places[i]]`, unless that place is outside."""
-    last = x.rank - 1
-    dims = ops.IndexingDims(tuple(range(last)), (last,), (last,), 1)
-    return ops.Scatter(body, (x,), places, (updates,), dims).results[0]

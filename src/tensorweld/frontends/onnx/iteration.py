@@ -18,6 +18,7 @@ from tensorweld.ir import ops
 from tensorweld.ir.node import Parameter, Value
 from tensorweld.ir.region import parameters
 from tensorweld.ir.types import I64, TensorType
+from tensorweld.legalize.tensors import with_item
 
 MOST_UNROLLED = 10_000
 _SPARE_BYTES = 1 << 24
@@ -74,7 +75,7 @@ class Loop:
 
         def loop(limit: Value | None, stacks: Sequence[Value]) -> tuple[Value, ...]:
             places = parameters(stack.type for stack in stacks)
-            filled = [_with_row(stack, row, counter) for stack, row in zip(places, rows)]
+            filled = [with_item(stack, counter, row) for stack, row in zip(places, rows)]
             body = counter + 1, condition, *leaves(carries), *filled
             test = going if limit is None else counter < limit
             test = test if runs_out or limit is None else test & going
@@ -110,8 +111,3 @@ class Loop:
         if not trips:
             return [*carries, *(ops.full((0, *t.shape), 0, t.dtype) for t in self.row_types())]
         return [*carries, *(ops.concat(column, 0) for column in zip(*trips))]
-
-
-def _with_row(stack: Value, row: Value, at: Value) -> Value:
-    starts = at, *[ops.scalar(0, I64)] * row.rank
-    return ops.DynamicUpdateSlice(stack, ops.reshape(row, (1, *row.shape)), starts)

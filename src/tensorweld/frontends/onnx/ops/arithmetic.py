@@ -71,6 +71,10 @@ def power(op: Op) -> Value:
     return ops.convert(ops.Pow(ops.convert(x, common), ops.convert(y, common)), x.dtype)
 
 
+def clamped(x: Value, low: float, high: float) -> Value:
+    return ops.Clamp(ops.splat(low, x.type), x, ops.splat(high, x.type))
+
+
 def with_sign_of(sign: Value, size: Value) -> Value:
     """`size`, which is not negative, with the sign bit of another float."""
     return ops.where(ops.bitcast(sign, sign.dtype.signed) < 0, -size, size)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ml_dtypes
 
 from tensorweld.frontends.onnx.op import Op
+from tensorweld.frontends.onnx.ops.arithmetic import clamped
 from tensorweld.frontends.onnx.table import imports
 from tensorweld.ir import ops
 from tensorweld.ir.node import Value
@@ -18,7 +19,7 @@ def to_small_float(x: Value, dtype: DType, saturates: bool) -> Value:
     if saturates and dtype.bits == 8:
         largest = float(ml_dtypes.finfo(dtype.numpy).max)
         x = ops.convert(x, F64 if x.dtype is F64 else F32)
-        x = ops.Clamp(ops.splat(-largest, x.type), x, ops.splat(largest, x.type))
+        x = clamped(x, -largest, largest)
     return ops.convert(x, dtype)
 
 
@@ -33,8 +34,7 @@ def _to_power_of_two(op: Op, x: Value) -> Value:
     if x.dtype is F32:  # The least power, 2**-127, is subnormal there and has no exponent.
         least = 1 << info.nmant - 1
         code = ops.where(bits <= least + (mode == "nearest") * (least // 2 - 1), 0, code)
-    highest = 254 if op["saturate"] else 255
-    code = ops.Clamp(ops.splat(0, code.type), code, ops.splat(highest, code.type))
+    code = clamped(code, 0, 254 if op["saturate"] else 255)
     return ops.bitcast(ops.convert(ops.where(x.ne(x), 255, code), U8), _POWERS_OF_TWO)
 
 

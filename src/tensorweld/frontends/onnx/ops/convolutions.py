@@ -6,8 +6,8 @@ import math
 from itertools import chain
 
 from tensorweld.frontends.onnx.broadcasting import along
-from tensorweld.frontends.onnx.folds import scattered
 from tensorweld.frontends.onnx.op import Op
+from tensorweld.frontends.onnx.scatters import placed
 from tensorweld.frontends.onnx.table import imports
 from tensorweld.frontends.onnx.windows import (
     Window,
@@ -99,12 +99,8 @@ def columns_to_image(op: Op) -> Value:
     for axis, (w, extent) in enumerate(zip(window, padded)):
         offsets, steps = iota(grid, axis, dtype), iota(grid, axis + len(sizes), dtype)
         places = places * extent + offsets * w.dilation + steps * w.stride
-    image = scattered(
-        ops.combiner(ops.Add, x.dtype),
-        ops.full((batch, channels, math.prod(padded)), 0, x.dtype),
-        ops.reshape(places, [places.size]),
-        ops.reshape(x, (batch, channels, places.size)),
-    )
+    columns = ops.reshape(x, (batch, channels, places.size))
+    image = placed(ops.reshape(places, [places.size]), columns, math.prod(padded), ops.Add)
     limits = (batch, channels, *(w.low + n for w, n in zip(window, extents)))
     image = ops.reshape(image, (batch, channels, *padded))
     return ops.slice_box(image, (0, 0, *(w.low for w in window)), limits)

@@ -5,11 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from tensorweld.frontends.onnx import folds
+from tensorweld.frontends.layers.lookups import take
 from tensorweld.frontends.onnx.broadcasting import along
 from tensorweld.frontends.onnx.folds import fold
 from tensorweld.frontends.onnx.items import Bounded
 from tensorweld.frontends.onnx.op import Op
+from tensorweld.frontends.onnx.scatters import true_positions
 from tensorweld.frontends.onnx.table import imports
 from tensorweld.ir import ops
 from tensorweld.ir.node import Value
@@ -69,9 +70,6 @@ def non_maximum_suppression(op: Op) -> Value | Bounded:
     )
     picks = ops.transpose(loop.results[1], (1, 2, 0))
     columns = iota(picks.shape, 0), iota(picks.shape, 1), picks
-    table = ops.concat([ops.reshape(column, (1, picks.size)) for column in columns], 0)
-    is_picked = ops.reshape(picks, [picks.size]) >= 0
-    ones = ops.convert(is_picked, I32)
-    places = ops.where(is_picked, folds.running(ops.Add, ones, 0) - 1, -1)
-    packed = folds.scattered(ops.combiner(ops.Add, I32), ops.splat(0, table.type), places, table)
-    return Bounded(ops.convert(ops.transpose(packed, (1, 0)), I64), fold(ops.Add, ones, [0]))
+    table = ops.concat([ops.reshape(column, (picks.size, 1)) for column in columns], 1)
+    rows, total = true_positions(ops.reshape(picks, [picks.size]) >= 0)
+    return Bounded(ops.convert(take(table, rows), I64), total)

@@ -9,7 +9,7 @@ from tensorweld.frontends.layers.norms import widened
 from tensorweld.frontends.onnx.broadcasting import stretched, together
 from tensorweld.frontends.onnx.contrib import MICROSOFT, admit
 from tensorweld.frontends.onnx.op import Op
-from tensorweld.frontends.onnx.ops.arithmetic import with_sign_of
+from tensorweld.frontends.onnx.ops.arithmetic import clamped, with_sign_of
 from tensorweld.frontends.onnx.table import imports
 from tensorweld.ir import ops
 from tensorweld.ir.node import Value
@@ -57,12 +57,24 @@ def relu(x: Value) -> Value:
     return ops.Max(x, ops.splat(0, x.type))
 
 
+def leaky_relu(x: Value, slope: Value | float) -> Value:
+    return ops.where(x < 0, x * slope, x)
+
+
+def thresholded_relu(x: Value, least: float) -> Value:
+    return ops.where(x > least, x, 0)
+
+
+def softsign(x: Value) -> Value:
+    return x / (1 + ops.Abs(x))
+
+
 def softplus(x: Value) -> Value:
     return relu(x) + ops.Log1p(ops.Exp(-ops.Abs(x)))
 
 
 def hard_sigmoid(x: Value, alpha: float, beta: float) -> Value:
-    return ops.Clamp(ops.splat(0, x.type), x * alpha + beta, ops.splat(1, x.type))
+    return clamped(x * alpha + beta, 0, 1)
 
 
 def elu(x: Value, alpha: float) -> Value:
@@ -95,15 +107,15 @@ _FORMULAS: dict[str, Callable[[Value, Op], Value]] = {
     "Gelu": lambda x, op: gelu(x, op["approximate"] == "tanh"),
     "HardSigmoid": lambda x, op: hard_sigmoid(x, op["alpha"], op["beta"]),
     "HardSwish": lambda x, op: x * hard_sigmoid(x, 1 / 6, 0.5),
-    "LeakyRelu": lambda x, op: ops.where(x < 0, x * op["alpha"], x),
+    "LeakyRelu": lambda x, op: leaky_relu(x, op["alpha"]),
     "Mish": lambda x, op: x * ops.Tanh(softplus(x)),
     "Selu": lambda x, op: elu(x, op["alpha"]) * op["gamma"],
     "Shrink": _shrink,
     "Sinh": lambda x, op: _sinh(x),
     "Softplus": lambda x, op: softplus(x),
-    "Softsign": lambda x, op: x / (1 + ops.Abs(x)),
+    "Softsign": lambda x, op: softsign(x),
     "Swish": lambda x, op: x * ops.Logistic(x * op["alpha"]),
-    "ThresholdedRelu": lambda x, op: ops.where(x > op["alpha"], x, 0),
+    "ThresholdedRelu": lambda x, op: thresholded_relu(x, op["alpha"]),
 }
 
 
@@ -123,7 +135,7 @@ def rectifier(op: Op) -> Value:
 @imports("PRelu")
 def parametric_rectifier(op: Op) -> Value:
     x = op.input(0)
-    return ops.where(x < 0, x * stretched(op.input(1), x.shape), x)
+    return leaky_relu(x, stretched(op.input(1), x.shape))
 
 
 @imports("Gelu", "BiasGelu", "FastGelu", domain=MICROSOFT)

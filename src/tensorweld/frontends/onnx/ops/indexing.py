@@ -7,16 +7,17 @@ from collections.abc import Sequence
 from tensorweld.frontends.layers.lookups import take
 from tensorweld.frontends.onnx.broadcasting import along
 from tensorweld.frontends.onnx.op import Op
+from tensorweld.frontends.onnx.scatters import put
 from tensorweld.frontends.onnx.table import imports
 from tensorweld.ir import ops
 from tensorweld.ir.node import Value
-from tensorweld.ir.region import Region, scalar_parameters
-from tensorweld.ir.types import F64, I64, U64, TensorType
+from tensorweld.ir.types import F64, I64, U64
+from tensorweld.legalize.tensors import iota
 
 _REDUCTIONS = {"add": ops.Add, "mul": ops.Mul, "max": ops.Max, "min": ops.Min}
 
 
-def positions(op: Op, indices: Value, extents: Sequence[int]) -> Value:
+def _positions(op: Op, indices: Value, extents: Sequence[int]) -> Value:
     """Negative indices count from the end. With several `extents`, the last axis runs over them."""
     op.require(indices.dtype.is_integer, f"the indices are {indices.type}, not integers")
     if (known := op.constant(indices)) is not None:
@@ -32,7 +33,7 @@ def positions(op: Op, indices: Value, extents: Sequence[int]) -> Value:
     return ops.where(wide < 0, wide + ends, wide)
 
 
-def take_along(x: Value, indices: Value, axis: int) -> Value:
+def _take_along(x: Value, indices: Value, axis: int) -> Value:
     """The other axes of the indices may be shorter than those of x."""
     if not indices.size:
         return ops.full(indices.shape, 0, x.dtype)
@@ -55,21 +56,11 @@ def _by_tuples(x: Value, indices: Value, batch: int = 0) -> ops.IndexingDims:
     return ops.IndexingDims(window, indexed, indexed, lanes, *[tuple(range(batch))] * 2)
 
 
-def put(
-    x: Value, indices: Value, updates: Value, dims: ops.IndexingDims, op: type[ops.Binary] | None
-) -> Value:
-    """Without an op, an update takes the element's place."""
-    if not updates.size:
-        return x
-    body = Region.of(scalar_parameters([x.dtype] * 2), op or (lambda old, new: new))
-    return ops.Scatter(body, (x,), indices, (updates,), dims).results[0]
-
-
 @imports("Gather")
 def gather(op: Op) -> Value:
     x, indices = op.inputs
     axis = op.axis(op["axis"], x.rank)
-    places = positions(op, indices, [x.shape[axis]])
+    places = _positions(op, indices, [x.shape[axis]])
     if isinstance(places, ops.Splat) and places.size == 1:
         part = ops.slice_axis(x, axis, places.value, places.value + 1)
         return ops.reshape(part, (*x.shape[:axis], *places.shape, *x.shape[axis + 1 :]))
@@ -81,7 +72,7 @@ def gather_elements(op: Op) -> Value:
     x, indices = op.inputs
     axis = op.axis(op["axis"], x.rank)
     op.require(indices.rank == x.rank, f"{x.type} and the indices {indices.type} differ in rank")
-    return take_along(x, positions(op, indices, [x.shape[axis]]), axis)
+    return _take_along(x, _positions(op, indices, [x.shape[axis]]), axis)
 
 
 @imports("GatherND")
@@ -89,7 +80,7 @@ def gather_nd(op: Op) -> Value:
     (x, indices), batch = op.inputs, op.get("batch_dims", 0)
     end = batch + indices.shape[-1]
     op.require(end <= x.rank, f"{x.type} has too few axes for the indices {indices.type}")
-    places = positions(op, indices, x.shape[batch:end])
+    places = _positions(op, indices, x.shape[batch:end])
     if not x.size or not indices.size:
         return ops.full((*indices.shape[:-1], *x.shape[end:]), 0, x.dtype)
     return ops.Gather(x, places, _by_tuples(x, indices, batch), (*[1] * end, *x.shape[end:]))
@@ -100,7 +91,7 @@ def scatter_elements(op: Op) -> Value:
     x, indices, updates = op.inputs
     axis = op.axis(op["axis"], x.rank)
     op.require(indices.shape == updates.shape, "the indices and the updates differ in shape")
-    places, corner = positions(op, indices, [x.shape[axis]]), _corner(x, indices, axis)
+    places, corner = _positions(op, indices, [x.shape[axis]]), _corner(x, indices, axis)
     result = _scattered(op, corner, places, updates, _elementwise(x, axis))
     origin = (ops.scalar(0, I64),) * x.rank
     return result if corner is x else ops.DynamicUpdateSlice(x, result, origin)
@@ -114,7 +105,7 @@ def scatter_nd(op: Op) -> Value:
         return ops.reshape(_scattered(op, whole, zeros, updates, _by_tuples(whole, zeros)), x.shape)
     wanted = *indices.shape[:-1], *x.shape[indices.shape[-1] :]
     op.require(updates.shape == wanted, f"the updates must have the shape {list(wanted)}")
-    places = positions(op, indices, x.shape[: indices.shape[-1]])
+    places = _positions(op, indices, x.shape[: indices.shape[-1]])
     return _scattered(op, x, places, updates, _by_tuples(x, indices))
 
 
@@ -162,7 +153,7 @@ def reverse_sequence(op: Op) -> Value:
     op.require(lengths.shape == (x.shape[batch],), "it takes one length for each sequence")
     if not x.size:
         return x
-    steps = ops.Iota(TensorType(x.shape[:2], lengths.dtype), time)
+    steps = iota(x.shape[:2], time, lengths.dtype)
     ends = along(lengths, batch, steps.shape)
     dims = ops.IndexingDims(tuple(range(2, x.rank)), (time,), (time,), 2, (batch,), (batch,))
     return ops.Gather(
@@ -181,7 +172,7 @@ def tensor_scatter(op: Op) -> Value:
         *cache.shape[axis + 1 :],
     )
     op.require(update.shape == shape, f"{update.type} does not fit into {cache.type}")
-    steps = ops.Iota(TensorType((shape[0], shape[axis]), I64), 1)
+    steps = iota((shape[0], shape[axis]), 1, I64)
     places = steps + along(op.optional(2) or ops.scalar(0, I64), 0, steps.shape)
     if mode == "circular":
         places = ops.Rem(places, ops.splat(cache.shape[axis], places.type))

@@ -16,6 +16,7 @@ from tensorweld.frontends.onnx.table import imports
 from tensorweld.ir import ops
 from tensorweld.ir.node import Value
 from tensorweld.ir.types import BOOL, I64, TensorType
+from tensorweld.legalize.tensors import item
 
 _TRUE = ops.scalar(True, BOOL)
 
@@ -85,10 +86,7 @@ def _with_unit(x: Value) -> Value:
 
 
 def _row(x: Value, at: Value) -> Value:
-    if not x.shape[0]:
-        return ops.full(x.shape[1:], 0, x.dtype)
-    starts = at, *[ops.scalar(0, I64)] * (x.rank - 1)
-    return ops.reshape(ops.DynamicSlice(x, starts, (1, *x.shape[1:])), x.shape[1:])
+    return item(x, at) if x.shape[0] else ops.full(x.shape[1:], 0, x.dtype)
 
 
 def _scanned(

@@ -9,12 +9,12 @@ import numpy as np
 from tensorweld.frontends.layers.norms import widened
 from tensorweld.frontends.onnx import folds
 from tensorweld.frontends.onnx.op import Op
+from tensorweld.frontends.onnx.scatters import placed
 from tensorweld.frontends.onnx.table import imports
 from tensorweld.frontends.onnx.windows import Window, stated_window, window_over
 from tensorweld.ir import ops
 from tensorweld.ir.node import Value
 from tensorweld.ir.ops.shape import dilated
-from tensorweld.ir.region import Region, scalar_parameters
 from tensorweld.ir.types import I64
 from tensorweld.legalize.tensors import flat_positions
 
@@ -97,7 +97,5 @@ def max_unpool(op: Op) -> Value:
     window = zip(stated_window(op, op["kernel_shape"]), x.shape[2:], strict=True)
     extents = ((n - 1) * w.stride + w.size - w.low - w.high for w, n in window)
     shape = op.ints(2) or (*x.shape[:2], *extents)
-    overwrite = Region.of(scalar_parameters([x.dtype] * 2), lambda old, new: new)
-    flat = (ops.reshape(y, [x.size]) for y in (places, x))
-    zeros = ops.full([math.prod(shape)], 0, x.dtype)
-    return ops.reshape(folds.scattered(overwrite, zeros, *flat), shape)
+    places, x = (ops.reshape(y, [x.size]) for y in (places, x))
+    return ops.reshape(placed(places, x, math.prod(shape)), shape)

@@ -115,7 +115,7 @@ def _requantized(op: Op, total: Value, left_scale: Value, right_scale: Value) ->
 
 
 @imports("QLinearMatMul")
-def quantized_product(op: Op) -> Value:
+def requantized_product(op: Op) -> Value:
     a, a_scale, a_zero, b, b_scale, b_zero, *_ = op.inputs
     if a.dtype.is_float or b.dtype.is_float:
         raise op.unsupported("operands of 8-bit floats are not supported")

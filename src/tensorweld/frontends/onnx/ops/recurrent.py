@@ -8,6 +8,7 @@ from typing import NamedTuple
 from tensorweld.frontends.layers.norms import widened
 from tensorweld.frontends.onnx.op import Op
 from tensorweld.frontends.onnx.ops import functions
+from tensorweld.frontends.onnx.ops.arithmetic import clamped
 from tensorweld.frontends.onnx.table import imports
 from tensorweld.ir import ops
 from tensorweld.ir.node import Value
@@ -20,14 +21,14 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Value], tuple[float, ...]]] = {
     "affine": (lambda x, alpha, beta: x * alpha + beta, (1, 0)),
     "elu": (functions.elu, (1,)),
     "hardsigmoid": (functions.hard_sigmoid, (0.2, 0.5)),
-    "leakyrelu": (lambda x, alpha: ops.where(x < 0, x * alpha, x), (0.01,)),
+    "leakyrelu": (functions.leaky_relu, (0.01,)),
     "relu": (functions.relu, ()),
     "scaledtanh": (lambda x, alpha, beta: ops.Tanh(x * beta) * alpha, (1, 1)),
     "sigmoid": (ops.Logistic, ()),
     "softplus": (functions.softplus, ()),
-    "softsign": (lambda x: x / (1 + ops.Abs(x)), ()),
+    "softsign": (functions.softsign, ()),
     "tanh": (ops.Tanh, ()),
-    "thresholdedrelu": (lambda x, alpha: ops.where(x > alpha, x, 0), (1,)),
+    "thresholdedrelu": (functions.thresholded_relu, (1,)),
 }
 """Each function, with the defaults of its alpha and beta."""
 _DEFAULTS = {"RNN": ("Tanh",), "GRU": ("Sigmoid", "Tanh"), "LSTM": ("Sigmoid", "Tanh", "Tanh")}
@@ -67,7 +68,7 @@ class _Cell(NamedTuple):
 
     def activate(self, which: int, x: Value) -> Value:
         if (limit := self.op.get("clip")) is not None:
-            x = ops.Clamp(ops.splat(-limit, x.type), x, ops.splat(limit, x.type))
+            x = clamped(x, -limit, limit)
         return self.activations[which](x)
 
     def rnn(self, x: Value, r: Value, bias: Value, _: Value, h: Value) -> Sequence[Value]:

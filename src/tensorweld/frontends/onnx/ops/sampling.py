@@ -13,6 +13,7 @@ from tensorweld.frontends.layers.norms import widened
 from tensorweld.frontends.onnx.broadcasting import along
 from tensorweld.frontends.onnx.folds import fold
 from tensorweld.frontends.onnx.op import Op
+from tensorweld.frontends.onnx.ops.arithmetic import clamped
 from tensorweld.frontends.onnx.table import imports
 from tensorweld.frontends.onnx.windows import window_over
 from tensorweld.ir import ops
@@ -28,10 +29,6 @@ class _Tap(NamedTuple):
 
     place: Value
     weight: Value
-
-
-def _clamped(x: Value, low: float, high: float) -> Value:
-    return ops.Clamp(ops.splat(low, x.type), x, ops.splat(high, x.type))
 
 
 def _component(x: Value, at: int) -> Value:
@@ -83,7 +80,7 @@ def _bordered(x: Value, extent: int, padding: str, aligns: bool) -> Value:
     if padding == "reflection" and span:
         folded = ops.Rem(ops.Abs(x - low), ops.splat(2 * span, x.type))
         x = ops.Min(folded, 2 * span - folded) + low
-    return x if padding == "zeros" else _clamped(x, 0, extent - 1)
+    return x if padding == "zeros" else clamped(x, 0, extent - 1)
 
 
 @imports("GridSample")
@@ -117,7 +114,7 @@ def region_align(op: Op) -> Value:
     for at, count in zip((1, 0), bins):
         starts.append(_component(corners, at))
         length = _component(corners, at + 2) - starts[-1]
-        widths.append((length if is_centred else _clamped(length, 1, math.inf)) / count)
+        widths.append((length if is_centred else clamped(length, 1, math.inf)) / count)
         fixed = op["sampling_ratio"]
         counts.append(ops.splat(fixed, length.type) if fixed > 0 else ops.Ceil(widths[-1]))
     shape = (images.size, *bins, *(_most_samples(op, count) for count in counts))
@@ -127,7 +124,7 @@ def region_align(op: Op) -> Value:
         cell, step = iota(shape, 1 + axis, start.dtype), iota(shape, 3 + axis, start.dtype)
         place = start + cell * width + (step + 0.5) * width / count
         is_near = (place >= -1) & (place <= extent)
-        taps.append(_taps(ops.where(is_near, _clamped(place, 0, extent - 1), -2), "linear"))
+        taps.append(_taps(ops.where(is_near, clamped(place, 0, extent - 1), -2), "linear"))
         taken.append(step < count)
     terms = _weighted(x, stretch(images, shape), taps)
     is_mean = op["mode"] == "avg"

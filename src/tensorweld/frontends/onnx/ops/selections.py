@@ -5,36 +5,20 @@ from __future__ import annotations
 import math
 
 from tensorweld.frontends.layers.lookups import take
-from tensorweld.frontends.onnx.folds import fold, running
+from tensorweld.frontends.onnx.folds import fold
 from tensorweld.frontends.onnx.items import Bounded, Item
 from tensorweld.frontends.onnx.op import Op
-from tensorweld.frontends.onnx.ops.indexing import put
+from tensorweld.frontends.onnx.scatters import numbered, placed, true_positions
 from tensorweld.frontends.onnx.table import imports
 from tensorweld.ir import ops
 from tensorweld.ir.node import Value
 from tensorweld.ir.region import Region, scalar_parameters
-from tensorweld.ir.types import BOOL, F32, I64, TensorType
-
-_ELEMENTS = ops.IndexingDims((), (0,), (0,), 1)
+from tensorweld.ir.types import BOOL, F32, I64
+from tensorweld.legalize.tensors import iota
 
 
 def _counting(count: int) -> Value:
-    return ops.Iota(TensorType((count,), I64), 0)
-
-
-def _placed(places: Value, values: Value, op: type[ops.Binary] | None = None) -> Value:
-    return put(ops.splat(0, values.type), places, values, _ELEMENTS, op)
-
-
-def _numbered(mask: Value) -> Value:
-    """For each element of a vector, how many up to it are true, less one."""
-    return running(ops.Add, ops.convert(mask, I64), 0) - 1
-
-
-def true_positions(mask: Value) -> tuple[Value, Value]:
-    """Those of a vector, followed by zeros, and how many they are."""
-    count = fold(ops.Add, ops.convert(mask, I64), [0])
-    return _placed(ops.where(mask, _numbered(mask), -1), _counting(mask.size)), count
+    return iota((count,), 0, I64)
 
 
 @imports("NonZero")
@@ -99,12 +83,12 @@ def unique(op: Op) -> list[Item]:
     ordered = take(rows, order, 0)
     differs = ops.Compare(ordered, take(ordered, steps - 1, 0), "NE", x.dtype.is_float)
     is_first = fold(ops.Or, differs, [1]) | steps.eq(0)
-    (starts, count), groups = true_positions(is_first), _numbered(is_first)
+    (starts, count), groups = true_positions(is_first), numbered(is_first)
     firsts = take(order, starts, 0)
     if not op["sorted"]:
         exists = steps < ops.broadcast(count, [size])
         by_first = _ordered_by(ops.where(exists, firsts, size), steps)
-        firsts, groups = take(firsts, by_first, 0), take(_placed(by_first, steps), groups, 0)
-    counts = _placed(groups, ops.splat(1, groups.type), ops.Add)
+        firsts, groups = take(firsts, by_first, 0), take(placed(by_first, steps, size), groups, 0)
+    counts = placed(groups, ops.splat(1, groups.type), size, ops.Add)
     values = Bounded(take(x, firsts, axis), count, axis)
-    return [values, Bounded(firsts, count), _placed(order, groups), Bounded(counts, count)]
+    return [values, Bounded(firsts, count), placed(order, groups, size), Bounded(counts, count)]

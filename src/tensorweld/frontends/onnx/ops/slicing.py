@@ -11,7 +11,8 @@ from tensorweld.frontends.onnx.op import Op
 from tensorweld.frontends.onnx.table import imports
 from tensorweld.ir import ops
 from tensorweld.ir.node import Value
-from tensorweld.ir.types import I64, TensorType
+from tensorweld.ir.types import I64
+from tensorweld.legalize.tensors import iota
 
 
 def joined(op: Op, parts: Sequence[Value], axis: int) -> Value:
@@ -154,6 +155,6 @@ def _runs(x: Value, axis: int, sources: list[int]) -> Iterator[Value]:
 def trilu(op: Op) -> Value:
     x, k = op.input(0), op.optional(1) or ops.scalar(0, I64)
     op.require(x.rank >= 2, f"{x.type} holds no matrix")
-    rows, columns = (ops.Iota(TensorType(x.shape, I64), x.rank - back) for back in (2, 1))
+    rows, columns = (iota(x.shape, axis, I64) for axis in (-2, -1))
     diagonal, edge = columns - rows, ops.broadcast(ops.reshape(k, ()), x.shape)
     return ops.where(diagonal >= edge if op["upper"] else diagonal <= edge, x, 0)
