@@ -52,6 +52,12 @@ def test_an_export_agrees_with_onnx_runtime(form, tmp_path):
         assert 0 < divergence(logits, expected) < 0.005
 
 
+def test_an_export_may_have_fewer_positions_than_a_chunk(tmp_path):
+    folder = write_export(tmp_path, "level0", max_position_embeddings=32)
+    logits = tw.llm.load(folder, target="reference").logits(IDS[:32])
+    np.testing.assert_allclose(logits, oracle_logits(IDS[:32]), atol=1e-4)
+
+
 @pytest.mark.parametrize("form", ["pruned", "appending"])
 def test_other_forms_give_the_same_logits(form, tmp_path):
     model, expected = (

@@ -128,6 +128,12 @@ def test_text_goes_through_the_chat_template_as_text(model):
     assert "".join(model.generate(prompt, 12)) == model.decode(ids)
 
 
+def test_a_template_is_told_that_there_are_no_tools(tmp_path):
+    write_tokenizer(tmp_path)
+    (tmp_path / "chat_template.jinja").write_text("{{ tools is none }}")
+    assert Text(tmp_path).encode_chat([{"role": "user", "content": ""}]) == list(b"True")
+
+
 def test_a_template_cannot_reach_python(tmp_path):
     write_tokenizer(tmp_path)
     (tmp_path / "chat_template.jinja").write_text("{{ messages.__class__.__mro__ }}")

@@ -6,7 +6,7 @@ import pytest
 
 import tensorweld as tw
 from support.contrib import oracle
-from support.decoders import CACHE_HEADS, SIZE, write_export
+from support.decoders import CACHE_HEADS, POSITIONS, SIZE, write_export
 from tensorweld.compiler import cache
 from tensorweld.onnx.growing import growing_caches
 
@@ -37,6 +37,19 @@ def test_a_growing_past_is_compiled_once(path, copies, monkeypatch):
             assert actual.shape == wanted.shape
             np.testing.assert_allclose(actual, wanted, atol=1e-4)
     assert len(compiled) == 2, "the prompt, and the steps"
+
+
+def test_a_position_past_the_rotary_tables_is_an_error(path):
+    session = tw.onnx.InferenceSession(path, target="reference")
+
+    def step(total):
+        past = np.zeros((1, CACHE_HEADS, total - 1, SIZE), np.float32)
+        feed = {port.name: past for port in session.get_inputs()}
+        session.run(None, feed | {"input_ids": [[5]], "attention_mask": np.ones((1, total), int)})
+
+    step(POSITIONS)
+    with pytest.raises(tw.LimitError, match=f"rotary tables have only {POSITIONS}"):
+        step(POSITIONS + 1)
 
 
 @pytest.mark.parametrize("seen", ["attention_mask", "past_key_values.0.key", "present.1.value"])

@@ -205,6 +205,27 @@ def test_the_backend():
     assert_same(backend.run_node(node, [B, B], target="reference")[0], B * B)
 
 
+def test_a_node_takes_its_inputs_as_a_model_does():
+    def run(op_type, inputs, **attributes):
+        node = helper.make_node(op_type, ["a"], ["y"], **attributes)
+        return tw.onnx.backend.run_node(node, inputs, target="reference")[0]
+
+    assert_same(run("Neg", X), -X)
+    assert_same(run("ConcatFromSequence", [[X, X[:1]]], axis=0), np.concatenate([X, X[:1]]))
+    for inputs in ([], [X, X]):
+        with pytest.raises(tw.ArgumentError, match="input"):
+            run("Neg", inputs)
+
+
+def test_output_names_are_any_iterable_of_text():
+    session = tw.onnx.InferenceSession(model("(float[3] x) => (y) { y = Neg(x) }"))
+    for names in (iter(["y"]), np.array(["y"]), []):
+        assert_same(session.run(names, {"x": B}), [-B])
+    for names in (5, [["y"]]):
+        with pytest.raises(tw.ArgumentError, match="list of output names"):
+            session.run(names, {"x": B})
+
+
 def test_compile_donates_and_optimize_fixes_shapes():
     module = tw.parse(model("(float[n,3] x, int64[1] s) => (y) { h = Neg(x) y = Reshape(h, s) }"))
     given = X.copy()

@@ -99,7 +99,8 @@ class _Export(Draft):
         super().__init__()
         self.form, self.config, self.presents = form, config, []
         self.tensors = {k: x.astype(np.float32) for k, x in tensors_for(config).items()}
-        self.tables = [self.weight(x) for x in rotary_tables(POSITIONS, SIZE // 2)]
+        positions = config["max_position_embeddings"]
+        self.tables = [self.weight(x) for x in rotary_tables(positions, SIZE // 2)]
         ids = self.input(np.int64(0), "input_ids", ["batch", "tokens"])
         mask = self.input(np.int64(0), "attention_mask", ["batch", "total"])
         if form == "appending":

@@ -16,6 +16,8 @@ Messages = Sequence[Mapping[str, Any]]
 
 _BROKEN = "\N{REPLACEMENT CHARACTER}"
 _SPECIAL_TOKENS = "bos_token", "eos_token", "pad_token", "unk_token"
+_NOT_GIVEN = {"tools": None, "documents": None}
+"""Templates test these against `none`, which an undefined name is not."""
 
 
 class Text:
@@ -78,9 +80,9 @@ class Text:
         for at, message in enumerate(messages):
             if not isinstance(message, Mapping) or not {"role", "content"} <= set(message):
                 raise ArgumentError(f"message {at} must be a dict with a role and a content")
-        specials = {role: self._special(role) or "" for role in _SPECIAL_TOKENS}
+        given = {role: self._special(role) or "" for role in _SPECIAL_TOKENS} | _NOT_GIVEN
         try:
-            text = self._compiled.render(messages=messages, add_generation_prompt=True, **specials)
+            text = self._compiled.render(messages=messages, add_generation_prompt=True, **given)
         except ParseError:
             raise
         except Exception as error:  # a template is a program, and may fail in any way

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from onnx import ModelProto, NodeProto, TensorProto, defs, helper, numpy_helper
+from onnx import ModelProto, NodeProto, TensorProto, TypeProto, defs, helper, numpy_helper
 from onnx.backend import base
 
 from tensorweld.errors import ArgumentError, UnsupportedError
@@ -26,13 +26,7 @@ class PreparedModel(base.BackendRep):
 
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Takes a list, a dict or a single array. The result is indexed by position or by name."""
-        if not isinstance(inputs, Mapping):
-            given = inputs if isinstance(inputs, list | tuple) else [inputs]
-            if len(given) > len(self._inputs):
-                raise ArgumentError(f"the model takes {len(self._inputs)} inputs, not {len(given)}")
-            inputs = dict(zip(self._inputs, given))
-        feed = {name: _as_array(value) for name, value in inputs.items()}
-        return self._outputs(*self.session.run(None, feed))
+        return self._outputs(*self.session.run(None, _feed(self._inputs, inputs)))
 
 
 class Backend(base.Backend):
@@ -75,12 +69,10 @@ class Backend(base.Backend):
     ) -> tuple[Any, ...]:
         """`opset_version` is that of the node's domain; by default the newest."""
         names = [name for name in node.input if name]
-        given = inputs if isinstance(inputs, Mapping) else dict(zip(names, inputs))
-        feed = {name: np.asarray(_as_array(value)) for name, value in given.items()}
-        declared = [
-            helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
-            for name, x in feed.items()
-        ]
+        feed = _feed(names, inputs)
+        if missing := [name for name in names if name not in feed]:
+            raise ArgumentError(f"the node also needs the input {missing[0]!r}")
+        declared = [helper.make_value_info(name, _type_of(x)) for name, x in feed.items()]
         outputs = [helper.make_empty_tensor_value_info(name) for name in node.output if name]
         newest = defs.onnx_opset_version()
         opsets = {
@@ -92,6 +84,23 @@ class Backend(base.Backend):
             opset_imports=[helper.make_opsetid(*entry) for entry in opsets.items()],
         )
         return cls.run_model(model, feed, device, **kwargs)
+
+
+def _feed(names: Sequence[str], inputs: Any) -> dict[str, Any]:
+    if not isinstance(inputs, Mapping):
+        given = inputs if isinstance(inputs, list | tuple) else [inputs]
+        if len(given) > len(names):
+            raise ArgumentError(f"there are {len(given)} inputs, but only {len(names)} are taken")
+        inputs = dict(zip(names, given))
+    return {name: _as_array(value) for name, value in inputs.items()}
+
+
+def _type_of(value: Any) -> TypeProto:
+    """A list of arrays is a sequence, and anything else a tensor."""
+    if isinstance(value, list) and value and all(isinstance(x, np.ndarray) for x in value):
+        return helper.make_sequence_type_proto(_type_of(value[0]))
+    array = np.asarray(value)
+    return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(array.dtype), array.shape)
 
 
 def _as_array(value: Any) -> Any:

@@ -95,7 +95,7 @@ class InferenceSession:
         run_options: Any = None,
     ) -> list[Any]:
         """The named outputs, or all of them. A sequence is a list, and an empty optional None."""
-        positions = self._output_positions(output_names) if output_names else None
+        positions = None if output_names is None else self._output_positions(output_names)
         if not isinstance(input_feed, Mapping):
             kind = type(input_feed).__name__
             raise ArgumentError(f"the inputs must be a dict from names to arrays, not {kind}")
@@ -107,7 +107,7 @@ class InferenceSession:
             results = self._executable.run(self._completed(input_feed))
         if self._caches and total:
             results = self._caches.cut(results, total)
-        return list(results) if positions is None else [results[at] for at in positions]
+        return [results[at] for at in positions] if positions else list(results)
 
     def get_inputs(self) -> list[NodeArg]:
         return list(map(_described, self._model.inputs))
@@ -135,8 +135,10 @@ class InferenceSession:
         """Kernels, allocations, copies and scratch bytes, of the latest run's code."""
         return self._executable.stats
 
-    def _output_positions(self, names: Sequence[str]) -> list[int]:
-        if isinstance(names, str | Mapping):
+    def _output_positions(self, given: Iterable[str]) -> list[int]:
+        is_listed = isinstance(given, Iterable) and not isinstance(given, str | Mapping)
+        names = list(given) if is_listed else []
+        if not is_listed or not all(isinstance(name, str) for name in names):
             raise ArgumentError("run takes a list of output names or None, and then the inputs")
         if unknown := [name for name in names if name not in self._positions]:
             problem = f"has no output {_listed(unknown)}, only {_listed(self._positions)}"

@@ -30,7 +30,7 @@ def test_slices_clamp_as_onnx_says():
     bounds = -BIG, -7, -5, -1, 0, 2, 5, 7
     draft = Draft()
     x = draft.input(X[0])
-    spans = itertools.product((*bounds, BIG), bounds, (-3, -1, 1, 2))
+    spans = itertools.product((*bounds, BIG), (*bounds, BIG), (-3, -1, 1, 2))
     parts = [draft.node("Slice", x, *map(longs, (a, b, -1, step))) for a, b, step in spans]
     assert_same(draft.ours(parts), draft.theirs(parts))
 

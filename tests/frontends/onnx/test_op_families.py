@@ -129,6 +129,10 @@ CASES = [
     case("Resize", IMAGE, floats(1, 1, 0.6, 0.4), opset=10),
     case("Resize", IMAGE, floats(), floats(), longs(2, 4, 20, 5), opset=11, mode="cubic"),
     case("Resize", IMAGE, None, floats(0.3, 1.7), axes=[3, 2], mode="linear", antialias=1),
+    case("Upsample", IMAGE, floats(1, 1, 1.2, 2.4), opset=9),
+    case("Resize", IMAGE, None, floats(1, 1, 5 / 3, 1 / 3), nearest_mode="ceil"),
+    case("Sum", *np.float16([[2048], [1], [1], [-2048]]), fed=4),
+    case("RoiAlign", IMAGE, floats([7, 8, 1, 2]), longs(1), opset=16, mode="max"),
     case("GridSample", IMAGE, normal(2, 5, 6, 2), fed=2, padding_mode="reflection"),
     case("GridSample", IMAGE, normal(2, 5, 6, 2), fed=2, opset=16, mode="bicubic"),
     case("RoiAlign", IMAGE, REGIONS, longs(1, 0, 1), fed=3, output_height=2, output_width=3),
@@ -226,6 +230,12 @@ def test_a_node_agrees_with_onnx_runtime(op_type, inputs, settings):
             np.testing.assert_allclose(got, wanted, rtol=1e-4, atol=3e-5, strict=True)
         else:
             np.testing.assert_array_equal(got, wanted, strict=True)
+
+
+def test_attention_of_opset_23_broadcasts_a_mask_over_the_keys():
+    operands, mask = normal(3, 1, 2, 5, 4), normal(5, 1)
+    (whole,) = run("Attention", *operands, mask.repeat(5, 1), opset=23)
+    np.testing.assert_allclose(run("Attention", *operands, mask, opset=23)[0], whole, atol=1e-6)
 
 
 def test_random_tensors_have_their_distributions():

@@ -23,7 +23,7 @@ _SAME: dict[str, Callable[..., Value]] = {
     "Xor": ops.Xor,
 }  # fmt: skip
 _ROUNDING = {"Ceil": ops.Ceil, "Floor": ops.Floor, "Round": ops.RoundEven}
-_VARIADIC = {"Max": ops.Max, "Min": ops.Min, "Sum": ops.Add}
+_EXTREMES = {"Max": ops.Max, "Min": ops.Min}
 _DIRECTIONS = {
     "Equal": "EQ", "Greater": "GT", "GreaterOrEqual": "GE", "Less": "LT", "LessOrEqual": "LE",
 }  # fmt: skip
@@ -40,15 +40,16 @@ def rounding(op: Op) -> Value:
     return x if x.dtype.is_integer else _ROUNDING[op.type](x)
 
 
-@imports(*_VARIADIC)
-def variadic(op: Op) -> Value:
-    return functools.reduce(_VARIADIC[op.type], together(*op.inputs))
+@imports(*_EXTREMES)
+def extreme(op: Op) -> Value:
+    return functools.reduce(_EXTREMES[op.type], together(*op.inputs))
 
 
-@imports("Mean")
-def mean(op: Op) -> Value:
+@imports("Sum", "Mean")
+def sum_or_mean(op: Op) -> Value:
     xs = together(*op.inputs)
-    return ops.convert(functools.reduce(ops.Add, map(widened, xs)) / len(xs), xs[0].dtype)
+    total = functools.reduce(ops.Add, (widened(x) if x.dtype.is_float else x for x in xs))
+    return ops.convert(total / len(xs) if op.type == "Mean" else total, xs[0].dtype)
 
 
 @imports(*_DIRECTIONS)

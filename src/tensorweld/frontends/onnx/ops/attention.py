@@ -58,7 +58,8 @@ def _masked(op: Op, scores: Value, past: int) -> Value:
     key_at, query_at = iota(shape, 3), iota(shape, 2) + past
     seen = []
     if mask is not None:
-        if mask.rank and mask.shape[-1] < shape[3]:
+        # Before opset 24 a last extent of 1 is broadcast. From then on it is padded like any other.
+        if mask.rank and mask.shape[-1] < shape[3] and (op.opset >= 24 or mask.shape[-1] != 1):
             seen.append(key_at < mask.shape[-1])
             mask = shift(mask, mask.rank - 1, 0, shape[3] - mask.shape[-1])
         if mask.dtype.is_bool:

@@ -117,7 +117,7 @@ def quantized_product(op: Op, x: Value, at: int, is_transposed: bool = False) ->
     Its codes are packed anew when the program is loaded, and it never exists as floats.
     """
     source, depth_axis = op.producer(at), int(is_transposed)
-    if source and source.type == "Transpose" and op.input(at).rank == 2:
+    if source and source.node.function == ("", "Transpose", "") and op.input(at).rank == 2:
         depth_axis = source.get("perm", (1, 0))[depth_axis]
         source = source.producer(0)
     if not source or source.type != "DequantizeLinear" or source.node.domain not in ("", MICROSOFT):

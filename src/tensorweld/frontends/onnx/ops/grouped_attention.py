@@ -78,7 +78,9 @@ def _projections(op: Op) -> tuple[Value, Value, Value]:
 def _rotation(op: Op, starts: Value, count: int, total: int) -> Rotation:
     positions, cos = op.optional(POSITIONS), op.input(COS)
     if positions is None:
-        op.require(count <= cos.shape[0], f"cos_cache has fewer rows than the {count} tokens")
+        # Later tokens may be a chunk's padding, which is free to lie past the table.
+        fits = count < total or count <= cos.shape[0]
+        op.require(fits, f"cos_cache has fewer rows than the {count} tokens")
         positions = positions_from(starts, count)
     elif count == total:
         first = ops.slice_axis(ops.reshape(positions, (positions.size,)), 0, 0, 1)

@@ -66,10 +66,17 @@ def _sources(op: Op, change: _Change) -> Array:
     """Where on the old axis each new element lies."""
     _, old, new, exact, (start, end) = change
     at = np.arange(new, dtype=np.float64)
-    centred: Array = (at + 0.5) * old / exact - 0.5
+
+    def unscaled(places: Array) -> Array:
+        # A scale such as 1.2 is a little off in single precision. Dividing in that precision, as
+        # runtimes do, cancels the error, which would otherwise choose the neighbouring element.
+        precision = np.float32 if op["mode"] == "nearest" and exact != new else np.float64
+        return (places * old / exact).astype(precision).astype(np.float64)
+
+    centred = unscaled(at + 0.5) - 0.5
     match mode := op.get("coordinate_transformation_mode", "asymmetric"):
         case "asymmetric":
-            return at * old / exact
+            return unscaled(at)
         case "half_pixel":
             return centred
         case "half_pixel_symmetric":

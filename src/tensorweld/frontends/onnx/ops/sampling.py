@@ -14,6 +14,7 @@ from tensorweld.frontends.onnx.broadcasting import along
 from tensorweld.frontends.onnx.folds import fold
 from tensorweld.frontends.onnx.op import Op
 from tensorweld.frontends.onnx.ops.arithmetic import clamped
+from tensorweld.frontends.onnx.ops.functions import relu
 from tensorweld.frontends.onnx.table import imports
 from tensorweld.frontends.onnx.windows import window_over
 from tensorweld.ir import ops
@@ -116,7 +117,7 @@ def region_align(op: Op) -> Value:
         length = _component(corners, at + 2) - starts[-1]
         widths.append((length if is_centred else clamped(length, 1, math.inf)) / count)
         fixed = op["sampling_ratio"]
-        counts.append(ops.splat(fixed, length.type) if fixed > 0 else ops.Ceil(widths[-1]))
+        counts.append(ops.splat(fixed, length.type) if fixed > 0 else ops.Ceil(relu(widths[-1])))
     shape = (images.size, *bins, *(_most_samples(op, count) for count in counts))
     taps, taken = [], []
     for axis, extent in enumerate(x.shape[2:]):

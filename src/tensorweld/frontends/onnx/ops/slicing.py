@@ -11,7 +11,7 @@ from tensorweld.frontends.onnx.op import Op
 from tensorweld.frontends.onnx.table import imports
 from tensorweld.ir import ops
 from tensorweld.ir.node import Value
-from tensorweld.ir.types import I64
+from tensorweld.ir.types import I32, I64
 from tensorweld.legalize.tensors import iota
 
 
@@ -52,6 +52,8 @@ def _taken(extent: int, start: int, end: int, step: int) -> range:
     """Unlike Python, ONNX starts a backward slice at 0 if its start is before that."""
     if step < 0 and start < -extent:
         start = 0
+    if step < 0 and end in (I32.limits[1], I64.limits[1]):
+        end = -extent - 1  # To ONNX Runtime these mean "all the way", in either direction.
     return range(extent)[start:end:step]
 
 
