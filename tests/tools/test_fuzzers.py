@@ -5,6 +5,8 @@ import os
 import signal
 from unittest import mock
 
+import jax.numpy as jnp
+import numpy as np
 import pytest
 from tools.fuzz_workers import WrongResult, campaign
 
@@ -12,7 +14,9 @@ import tensorweld as tw
 from support import damage, linalg, program_trials
 from support.contrib import Draft
 from tensorweld.backends.cpu import primitives
+from tensorweld.backends.gpu.grid import Algorithm
 from tensorweld.ir import ops
+from tensorweld.schedule.choices import choosing
 
 
 @pytest.mark.parametrize("source", program_trials.SOURCES)
@@ -84,3 +88,19 @@ def test_an_onnx_node_without_inputs_is_refused_by_name():
     draft = Draft()
     with pytest.raises(tw.ShapeError, match=r"node 'y0_0' \(Mul\)"):
         tw.parse(draft.model(draft.node("Mul"))).graph()
+
+
+def test_a_sorted_scatter_whose_updates_are_all_alike_still_reads_its_keys():
+    def repeated(x, update):
+        return x.at[np.int32([1, 1, 1])].set(jnp.broadcast_to(update, 3))
+
+    def sorted_if_offered(choice):
+        offered = choice.candidates(choice.default)
+        found = [x for x in offered if Algorithm.SORTED in x.values()]
+        chosen.extend(found)
+        return found[0] if found else None
+
+    chosen, arguments = [], (np.float32([5, 6, 7]), np.float32(2))
+    with choosing(sorted_if_offered):
+        assert tw.verify(repeated, *arguments, target="opencl", patterns=())
+    assert chosen

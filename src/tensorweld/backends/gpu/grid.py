@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from enum import StrEnum, auto
+from functools import cached_property
 from typing import NamedTuple
 
 from tensorweld.ir.index import ZERO, Index
 from tensorweld.ir.scalars import Tensor
-from tensorweld.ir.steps import Kernel
+from tensorweld.ir.steps import Kernel, Tensors
 
 
 class Algorithm(StrEnum):
@@ -64,6 +65,12 @@ class Grid(Kernel):
     """An axis of a lone stage, each of whose points takes only its share of the terms."""
     keys: Tensor | None = None
     """For a sorted scatter, its keys."""
+
+    @cached_property
+    def uses(self) -> Tensors:
+        """Runs are found from the keys, even if no update depends on its own number."""
+        loaded = super().uses
+        return (*loaded, self.keys) if self.keys and self.keys not in loaded else loaded
 
 
 def ceil_div(x: int, y: int) -> int:
