@@ -28,7 +28,7 @@ _SHORT_AXIS = 4
 _UNROLLED_COST = 320
 _LONG_CHAIN = 32
 _CACHE_WAYS = 8
-_ROUND_DISTANCE = 1024
+_ROUND_DISTANCE = 2048
 _LAST_LEVEL_SHARE = 8 << 20
 
 
@@ -106,7 +106,8 @@ def register_tile(stage: Stage, axis: Axis, target: Target) -> tuple[Axis | None
             for n, width in _pieces(axis.extent, registers * lanes)
         ]
         for count, r, v in shapes:
-            total += count * (max(r * v * sums, 8) + 0.35 * (r * narrow + 4 * v * len(wide)))
+            # Eight sums hide the latency, and a load takes as long as a multiply-add.
+            total += count * (max(r * v * sums, 8, r + v) + 0.35 * (r * narrow + 4 * v * len(wide)))
         if row_axis and is_turned and stage.writes[0].offset.stride(row_axis) != 1:
             total *= 1 + 32 / volume(stage.over)  # results would be stored one by one
         elif is_turned and rows not in (extent, padded(rows)):
