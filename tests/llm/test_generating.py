@@ -119,6 +119,13 @@ def test_bad_arguments_are_refused_at_once(model, prompt, options, message):
         model.generate(prompt, **options)
 
 
+def test_a_prompt_or_progress_of_another_type_is_refused(model, folder):
+    with pytest.raises(tw.ArgumentError, match="text or a list of messages, not int"):
+        model.encode(5)
+    with pytest.raises(tw.ArgumentError, match="progress must be a function"):
+        tw.llm.load(folder, progress=True)
+
+
 def test_text_goes_through_the_chat_template_as_text(model):
     prompt = "{{ 7 * 7 }}"
     assert model.encode(prompt) == [*b"[user]{{ 7 * 7 }}", END, *b"[assistant]"]

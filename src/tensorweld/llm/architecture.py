@@ -54,8 +54,8 @@ class _Settings:
         return float(value)
 
     def count(self, name: str, default: int | None = None) -> int:
-        if not (value := self.number(name, default)).is_integer():
-            raise ParseError(f"{self.path}: {name} must be a whole number, not {value}")
+        if not (value := self.number(name, default)).is_integer() or value >= 2**31:
+            raise ParseError(f"{self.path}: {name} must be a whole number of 31 bits, not {value}")
         return int(value)
 
 
@@ -128,13 +128,17 @@ def _windows(config: _Settings, kind: str) -> tuple[int | None, ...]:
 
 def _rotary(config: _Settings, head_size: int, positions: int) -> tuple[Array, float]:
     given = config.values.get("rope_scaling") or config.values.get("rope_parameters") or {}
-    kind = given.get("rope_type", given.get("type", "default")) if type(given) is dict else given
+    if type(given) is not dict or dict in map(type, given.values()):
+        problem = f"must be one set of parameters for all layers, not {given!r:.80}"
+        raise UnsupportedError(f"{config.path}: rope scaling {problem}")
+    kind = given.get("rope_type", given.get("type", "default"))
     if kind not in _ROPE_TYPES:
         known = ", ".join(_ROPE_TYPES)
         raise UnsupportedError(f"{config.path}: rope scaling {kind!r} is not one of {known}")
     rope = _Settings(config.values | given, config.path)
     pairs = int(head_size * min(rope.number("partial_rotary_factor", 1), 1)) // 2
-    base = rope.number("rope_theta", 10000)
+    if (base := rope.number("rope_theta", 10000)) <= 1:
+        raise ParseError(f"{config.path}: rope_theta must be above 1, not {base}")
     plain = base ** -(np.arange(pairs) / pairs)
     if kind in ("default", "dynamic"):  # the second differs only past the model's positions
         return plain, 1

@@ -48,6 +48,8 @@ def load(
     """
     threads, report = thread_count(threads), progress or unreported
     context = None if context is None else whole_number(context, "context", 1)
+    if not callable(report):
+        raise ArgumentError(f"progress must be a function, not {type(report).__name__}")
     target_named(target)
     options = Options(tuning=requested(tune, threads))
     path = locate(folder_or_hub_id, report, read_architecture)

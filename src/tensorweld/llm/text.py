@@ -77,6 +77,9 @@ class Text:
         """The conversation, up to where the assistant's next turn begins."""
         if self.template is None:
             raise ArgumentError(f"{self._folder} has no chat template: give the prompt as text")
+        if not isinstance(messages, Sequence):
+            kind = type(messages).__name__
+            raise ArgumentError(f"a prompt is text or a list of messages, not {kind}")
         for at, message in enumerate(messages):
             if not isinstance(message, Mapping) or not {"role", "content"} <= set(message):
                 raise ArgumentError(f"message {at} must be a dict with a role and a content")

@@ -71,7 +71,7 @@ def _sources(op: Op, change: _Change) -> Array:
         # A scale such as 1.2 is a little off in single precision. Dividing in that precision, as
         # runtimes do, cancels the error, which would otherwise choose the neighbouring element.
         precision = np.float32 if op["mode"] == "nearest" and exact != new else np.float64
-        return (places * old / exact).astype(precision).astype(np.float64)
+        return np.asarray((places * old / exact).astype(precision), np.float64)
 
     centred = unscaled(at + 0.5) - 0.5
     match mode := op.get("coordinate_transformation_mode", "asymmetric"):
