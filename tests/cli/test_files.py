@@ -140,3 +140,14 @@ def test_values_may_be_written_out(command):
     line = *RUN[:-1], "x=[0, 1., .2e1, 3]"
     assert command(line, STABLEHLO.encode()) == (0, DOUBLED, "")
     assert "must be f32[4], not f32[]" in command((*RUN[:-1], "x=-inf"), STABLEHLO.encode())[2]
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="it needs a device that is always full")
+@pytest.mark.parametrize("subcommand", ["cache", "patterns"])
+def test_output_that_cannot_be_printed_gets_one_message(subcommand, monkeypatch, capsys):
+    with open("/dev/full", "w") as full:
+        for stream, message in (full, "No space left"), (None, "standard output is closed"):
+            with monkeypatch.context() as patch, pytest.raises(SystemExit, match="2"):
+                patch.setattr(sys, "stdout", stream)
+                main([subcommand])
+            assert message in capsys.readouterr().err

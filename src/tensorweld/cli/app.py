@@ -51,7 +51,7 @@ def _options(
         bool, typer.Option("--version", callback=_print_version, help="Print the version.")
     ] = False,
 ) -> None:
-    """Optimize, compile and run StableHLO programs."""
+    """Optimize, compile and run StableHLO, linalg and ONNX programs, and language models."""
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

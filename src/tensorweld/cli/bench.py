@@ -9,43 +9,30 @@ from typing import Annotated
 
 import typer
 
-from tensorweld.cli.files import (
-    FunctionOption,
-    JsonOption,
-    NumericsOption,
-    ProgramArgument,
-    write_output,
-)
-from tensorweld.cli.inputs import InputOption, SeedOption, ShapeOption
-from tensorweld.cli.reports import (
-    CompiledTargetOption,
-    DonateOption,
-    SpecializeOption,
-    ThreadsOption,
-    read_jobs,
-    show,
-)
+from tensorweld.cli import options
+from tensorweld.cli.files import write_lines
+from tensorweld.cli.reports import read_jobs, show
 from tensorweld.errors import ArgumentError
 from tensorweld.ir.numerics import Numerics
 
 
 def bench(
-    program: ProgramArgument,
+    program: options.Program,
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="A file named *.json gets that form.")
     ] = None,
-    as_json: JsonOption = False,
+    as_json: options.Json = False,
     xla: Annotated[bool, typer.Option("--xla", help="Time XLA on it too.")] = False,
     seconds: Annotated[float, typer.Option(min=0, help="How long to keep calling it.")] = 1.0,
-    inputs: InputOption = None,
-    shapes: ShapeOption = None,
-    seed: SeedOption = 0,
-    donate: DonateOption = None,
-    specialize: SpecializeOption = None,
-    target: CompiledTargetOption = "cpu",
-    threads: ThreadsOption = None,
-    numerics: NumericsOption = Numerics.DEFAULT,
-    function: FunctionOption = None,
+    inputs: options.Input = None,
+    shapes: options.Shape = None,
+    seed: options.Seed = 0,
+    donate: options.Donate = None,
+    specialize: options.Specialize = None,
+    target: options.CompiledTarget = "cpu",
+    threads: options.Threads = None,
+    numerics: options.Numerics = Numerics.DEFAULT,
+    function: options.Function = None,
 ) -> None:
     """Time a program, and each of its kernels against this machine's measured peaks."""
     if xla:
@@ -72,7 +59,6 @@ def bench(
         )
         results.append((benchmark(job, seconds), peer))
     if as_json or (output and output.suffix.lower() == ".json"):
-        lines = (f"{json.dumps(timing_table.as_record(*result))}\n" for result in results)
-        write_output("".join(lines).encode(), output)
+        write_lines((json.dumps(timing_table.as_record(*result)) for result in results), output)
     else:
         show([timing_table.as_table(*result) for result in results], output)

@@ -9,7 +9,8 @@ from typing import Annotated, Any
 
 import typer
 
-from tensorweld.cli.files import JsonOption
+from tensorweld.cli import options
+from tensorweld.cli.files import write_lines
 from tensorweld.errors import ArgumentError
 from tensorweld.runtime.cache_folder import Section, cache_root, entries, exposure
 
@@ -26,7 +27,7 @@ def cache(
         typer.Argument(metavar="[SECTION]...", help="objects, tuning or arrays; all by default."),
     ] = None,
     clear: Annotated[bool, typer.Option("--clear", help="The same as the action clear.")] = False,
-    as_json: JsonOption = False,
+    as_json: options.Json = False,
 ) -> None:
     """Show or clear the cache of compiled programs, tuned schedules and converted weights."""
     from tensorweld.diagnose import wording  # it loads the compiler
@@ -39,17 +40,15 @@ def cache(
     problem = next(filter(None, (exposure(section.folder) for section in sections)), None)
     if as_json:
         totals = {key: sum(row[key] for row in usage.values()) for key in ("entries", "bytes")}
-        print(
-            json.dumps(
-                {"folder": str(cache_root()), **totals, "sections": usage, "problem": problem}
-            )
-        )
+        record = {"folder": str(cache_root()), **totals, "sections": usage, "problem": problem}
+        write_lines([json.dumps(record)])
         return
-    print(f"{cache_root()}{f' is not used: {problem}' if problem else ''}")
+    lines = [f"{cache_root()}{f' is not used: {problem}' if problem else ''}"]
     for section, (name, row) in zip(sections, usage.items()):
         count = wording.counted(row["entries"], "entry", "entries")
         size, capacity = wording.size(row["bytes"]), wording.size(row["capacity"])
-        print(f"  {name:8}{count:>14}{size:>11} of {capacity:10} {section.value}")
+        lines.append(f"  {name:8}{count:>14}{size:>11} of {capacity:10} {section.value}")
+    write_lines(lines)
 
 
 def _section(name: str) -> Section:

@@ -7,33 +7,20 @@ from typing import Annotated
 
 import typer
 
-from tensorweld.cli.files import (
-    FunctionOption,
-    JsonOption,
-    NumericsOption,
-    ProgramArgument,
-    write_output,
-)
-from tensorweld.cli.inputs import InputOption, ShapeOption
-from tensorweld.cli.reports import (
-    CompiledTargetOption,
-    DonateOption,
-    SpecializeOption,
-    ThreadsOption,
-    read_jobs,
-    show,
-)
+from tensorweld.cli import options
+from tensorweld.cli.files import write_lines, write_output
+from tensorweld.cli.reports import read_jobs, show
 from tensorweld.errors import ArgumentError
 from tensorweld.ir.numerics import Numerics
 
 
 def explain(
-    program: ProgramArgument,
+    program: options.Program,
     output: Annotated[
         Path | None,
         typer.Option("--output", "-o", help="A file named *.html or *.json gets that form."),
     ] = None,
-    as_json: JsonOption = False,
+    as_json: options.Json = False,
     as_html: Annotated[
         bool, typer.Option("--html", help="Print a page with the kernel graph and lifetimes.")
     ] = False,
@@ -41,14 +28,14 @@ def explain(
         bool, typer.Option("--stages", help="List each kernel's stages, and all declined fusions.")
     ] = False,
     code: Annotated[bool, typer.Option("--code", help="Print each kernel as pseudo-code.")] = False,
-    inputs: InputOption = None,
-    shapes: ShapeOption = None,
-    donate: DonateOption = None,
-    specialize: SpecializeOption = None,
-    target: CompiledTargetOption = "cpu",
-    threads: ThreadsOption = None,
-    numerics: NumericsOption = Numerics.DEFAULT,
-    function: FunctionOption = None,
+    inputs: options.Input = None,
+    shapes: options.Shape = None,
+    donate: options.Donate = None,
+    specialize: options.Specialize = None,
+    target: options.CompiledTarget = "cpu",
+    threads: options.Threads = None,
+    numerics: options.Numerics = Numerics.DEFAULT,
+    function: options.Function = None,
 ) -> None:
     """Show a program's kernels, copies and memory, and why it was not fused further."""
     from tensorweld.diagnose import page, terminal  # --help need not load the compiler.
@@ -63,8 +50,7 @@ def explain(
     )
     summaries = [survey_of(job).summary for _, job in jobs]
     if as_json or (suffix == ".json" and not as_html):
-        lines = (f"{Explanation(summary).json()}\n" for summary in summaries)
-        write_output("".join(lines).encode(), output)
+        write_lines((Explanation(summary).json() for summary in summaries), output)
     elif as_html or suffix in (".html", ".htm"):
         write_output(page.render(summaries).encode(), output)
     else:

@@ -1,28 +1,17 @@
-"""The options and the file handling that the subcommands share."""
+"""Reading programs and writing results, from and to files or the standard streams."""
 
 from __future__ import annotations
 
+import contextlib
 import sys
+from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
-
-import typer
+from typing import TYPE_CHECKING, BinaryIO
 
 from tensorweld.errors import ArgumentError
-from tensorweld.ir.numerics import Numerics
 
 if TYPE_CHECKING:
     from tensorweld.compiler.module import Module
-
-ProgramArgument = Annotated[
-    str,
-    typer.Argument(help="StableHLO (text or bytecode), linalg or ONNX; - is standard input."),
-]
-FunctionOption = Annotated[
-    str | None, typer.Option(help="The entry function, if it is not @main or the only one.")
-]
-NumericsOption = Annotated[Numerics, typer.Option(help="How far rounding may change.")]
-JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
 
 
 def read_modules(program: str, function: str | None = None) -> list[Module]:
@@ -32,19 +21,44 @@ def read_modules(program: str, function: str | None = None) -> list[Module]:
     function = function and function.removeprefix("@")
     if program != "-":
         return read_path(program, function)
+    return read_all(read_stream(standard_input(), "<stdin>"), "<stdin>", function)
+
+
+def standard_input() -> BinaryIO:
     if sys.stdin is None:
         raise ArgumentError("standard input is closed")
-    return read_all(read_stream(sys.stdin.buffer, "<stdin>"), "<stdin>", function)
+    return sys.stdin.buffer
 
 
-def write_output(data: bytes, path: Path | None) -> None:
+def write_lines(lines: Iterable[str], path: Path | None = None) -> None:
+    write_output("".join(f"{line}\n" for line in lines).encode(errors="surrogateescape"), path)
+
+
+def write_output(data: bytes, path: Path | None = None) -> None:
     """Write finished output, so that a run that fails leaves an older file as it was."""
     if path is None or str(path) == "-":
-        sys.stdout.flush()
-        sys.stdout.buffer.write(data)
-        sys.stdout.buffer.flush()
+        _print(data)
         return
     try:
         path.write_bytes(data)
     except OSError as error:
         raise ArgumentError(f"cannot write {path}: {error.strerror}") from None
+
+
+def _print(data: bytes) -> None:
+    if sys.stdout is None:
+        raise ArgumentError("standard output is closed")
+    try:
+        sys.stdout.flush()
+        sys.stdout.buffer.write(data)
+        sys.stdout.buffer.flush()
+    except BrokenPipeError:
+        raise  # The reader has had enough, and Typer ends quietly.
+    except OSError as error:
+        with contextlib.suppress(OSError):
+            sys.stdout.close()  # or Python would try the same bytes again as it exits
+        raise ArgumentError(f"cannot write to standard output: {error.strerror}") from None
+
+
+def prints_to_terminal() -> bool:
+    return sys.stdout is not None and sys.stdout.isatty()

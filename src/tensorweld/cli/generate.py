@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from tensorweld.cli.files import JsonOption
+from tensorweld.cli import options
+from tensorweld.cli.files import standard_input, write_output
 from tensorweld.errors import LimitError
 
 if TYPE_CHECKING:
@@ -45,9 +46,9 @@ def generate(
     context: Annotated[
         _Count, typer.Option(help="The most tokens in all. By default the model's, up to 8192.")
     ] = None,
-    target: Annotated[str, typer.Option(help="cpu, opencl, cuda, hip or reference.")] = "cpu",
-    threads: Annotated[_Count, typer.Option(help="By default, one for each core.")] = None,
-    as_json: JsonOption = False,
+    target: options.Target = "cpu",
+    threads: options.Threads = None,
+    as_json: options.Json = False,
 ) -> None:
     """Answer a prompt with a language model, printing the text as it comes."""
     from tensorweld import llm
@@ -56,7 +57,7 @@ def generate(
     if raw and system is not None:
         raise typer.BadParameter("--system needs the chat template, which --raw leaves out")
     Sampler(temperature, top_k, top_p, seed)  # refused now, and not after a long load
-    prompt = sys.stdin.buffer.read().decode(errors="surrogateescape") if prompt == "-" else prompt
+    prompt = standard_input().read().decode(errors="surrogateescape") if prompt == "-" else prompt
     messages = [{"role": "system", "content": system}, {"role": "user", "content": prompt}]
     began = time.perf_counter()
     with _progress() as progress:
@@ -88,8 +89,7 @@ def generate(
 
 
 def _show(text: str) -> None:
-    encoding = sys.stdout.encoding or "utf-8"
-    print(text.encode(encoding, "replace").decode(encoding), end="", flush=True)
+    write_output(text.encode(getattr(sys.stdout, "encoding", None) or "utf-8", "replace"))
 
 
 @contextmanager

@@ -6,12 +6,12 @@ import io
 import json
 import os
 import re
+import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import typer
 
 from tensorweld.compiler.made_up import made_up_argument
 from tensorweld.errors import ArgumentError
@@ -20,24 +20,6 @@ from tensorweld.ir.types import Array, Shape, TensorType
 if TYPE_CHECKING:
     from tensorweld.compiler.module import AnyProgram
 
-InputOption = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--input",
-        "-i",
-        metavar="NAME=FILE.npy|NAME=VALUE|FILE.npz",
-        help="An argument, by name or position, or an archive of them. Others are random.",
-    ),
-]
-ShapeOption = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--shape",
-        metavar="NAME=2x3",
-        help="The shape of an argument with open dimensions, or an ONNX dimension's extent.",
-    ),
-]
-SeedOption = Annotated[int, typer.Option(min=0, help="The seed of random arguments.")]
 
 _POSITION = re.compile(r"(?:arg|arr_)?([0-9]{1,9})")
 
@@ -72,6 +54,12 @@ def make_arguments(
             given[at] if at in given else made_up_argument(name, shaped, seed, at, is_sparse)
         )
     return arguments, [name for at, name in enumerate(names) if at not in given]
+
+
+def announce_random(names: Sequence[str], seed: int) -> None:
+    if names:
+        listed = ", ".join(name if name.isprintable() else repr(name) for name in names)
+        print(f"random values (seed {seed}) for {listed}", file=sys.stderr)
 
 
 def position_of(name: str, names: Sequence[str]) -> int:

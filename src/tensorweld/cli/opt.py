@@ -15,15 +15,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import tensorweld
-from tensorweld.cli.files import (
-    FunctionOption,
-    JsonOption,
-    NumericsOption,
-    ProgramArgument,
-    read_modules,
-    write_output,
-)
-from tensorweld.cli.inputs import ShapeOption, position_of, read_input, read_shapes
+from tensorweld.cli import options
+from tensorweld.cli.files import prints_to_terminal, read_modules, write_lines, write_output
+from tensorweld.cli.inputs import position_of, read_input, read_shapes
 from tensorweld.errors import ArgumentError
 from tensorweld.ir.numerics import Numerics
 
@@ -32,31 +26,13 @@ if TYPE_CHECKING:
     from tensorweld.rewrites.report import Report
 
 
-PatternsOption = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--patterns",
-        "-p",
-        metavar="LIST|FILE",
-        help="The rules to run: 'slice_slice<16>;iota_simplify(1024)', or a transform script.",
-    ),
-]
-ExcludeOption = Annotated[
-    list[str] | None, typer.Option("--exclude", "-x", metavar="LIST", help="Rules not to run.")
-]
-RulesOption = Annotated[
-    list[Path] | None,
-    typer.Option(metavar="FILE.py", help="Run this Python file first, to add its rules."),
-]
-
-
 class Emit(StrEnum):
     TEXT = "text"
     ARTIFACT = "artifact"
 
 
 def opt(
-    program: ProgramArgument,
+    program: options.Program,
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="By default, standard output.")
     ] = None,
@@ -64,9 +40,9 @@ def opt(
         Emit | None,
         typer.Option(help="A portable artifact is the default only for a file named *.mlirbc."),
     ] = None,
-    patterns: PatternsOption = None,
-    exclude: ExcludeOption = None,
-    rules: RulesOption = None,
+    patterns: options.Patterns = None,
+    exclude: options.Exclude = None,
+    rules: options.Rules = None,
     specialize: Annotated[
         list[str] | None,
         typer.Option(
@@ -74,14 +50,14 @@ def opt(
             help="Make an argument, by name or position, a constant. It leaves the signature.",
         ),
     ] = None,
-    shapes: ShapeOption = None,
-    numerics: NumericsOption = Numerics.DEFAULT,
+    shapes: options.Shape = None,
+    numerics: options.Numerics = Numerics.DEFAULT,
     counts: Annotated[
         bool, typer.Option("--counts", help="Say how often each rule fired.")
     ] = False,
     trace: Annotated[bool, typer.Option("--trace", help="Show every firing.")] = False,
-    as_json: JsonOption = False,
-    function: FunctionOption = None,
+    as_json: options.Json = False,
+    function: options.Function = None,
 ) -> None:
     """Rewrite a program and print it as StableHLO."""
     to_file = output is not None and str(output) != "-"
@@ -92,7 +68,7 @@ def opt(
     if emit is Emit.ARTIFACT:
         if len(modules) > 1:
             raise ArgumentError(f"a portable artifact holds one program, not {len(modules)}")
-        if not to_file and (as_json or sys.stdout.isatty()):
+        if not to_file and (as_json or prints_to_terminal()):
             raise ArgumentError("a portable artifact is binary: name a file for it with -o")
 
     selected = chosen_patterns(patterns, rules)
@@ -124,7 +100,7 @@ def opt(
     elif to_file or not as_json:
         write_output("// -----\n".join(map(str, results)).encode(), output)
     if as_json:
-        write_output("".join(f"{json.dumps(record)}\n" for record in records).encode(), None)
+        write_lines(map(json.dumps, records))
 
 
 def chosen_patterns(patterns: Sequence[str] | None, rules: Sequence[Path] | None) -> str | None:

@@ -7,14 +7,15 @@ from typing import Annotated
 
 import typer
 
-from tensorweld.cli.files import JsonOption, write_output
+from tensorweld.cli import options
+from tensorweld.cli.files import write_output
 
 
 def patterns(
     words: Annotated[
         list[str] | None, typer.Argument(help="List only rules whose names hold one of these.")
     ] = None,
-    as_json: JsonOption = False,
+    as_json: options.Json = False,
     markdown: Annotated[bool, typer.Option("--markdown", help="Print a reference page.")] = False,
 ) -> None:
     """List the rewrite rules."""
@@ -25,4 +26,4 @@ def patterns(
         text = json.dumps([entry._asdict() for entry in entries]) + "\n"
     else:
         text = catalogue.as_markdown(entries) if markdown else catalogue.as_text(entries)
-    write_output(text.encode(), None)
+    write_output(text.encode())

@@ -1,16 +1,13 @@
-"""What `explain` and `bench` share: how a program is compiled, and how tables are shown."""
+"""What `explain`, `bench` and `tune` share: how a program is compiled, and how tables are shown."""
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
-import typer
-
-from tensorweld.cli.files import read_modules, write_output
-from tensorweld.cli.inputs import make_arguments, position_of
+from tensorweld.cli.files import prints_to_terminal, read_modules, write_lines
+from tensorweld.cli.inputs import announce_random, make_arguments, position_of
 from tensorweld.errors import ArgumentError
 from tensorweld.ir.numerics import Numerics
 
@@ -20,14 +17,6 @@ if TYPE_CHECKING:
     from tensorweld.compiler.module import Module
     from tensorweld.diagnose.jobs import Job
 
-ThreadsOption = Annotated[int | None, typer.Option(help="By default, one for each core.")]
-CompiledTargetOption = Annotated[str, typer.Option(help="cpu, opencl, cuda or hip.")]
-DonateOption = Annotated[
-    list[str] | None, typer.Option(metavar="NAME", help="An argument that may be overwritten.")
-]
-SpecializeOption = Annotated[
-    list[str] | None, typer.Option(metavar="NAME", help="Compile for this argument's value.")
-]
 
 _WIDTH_IN_FILES = 132
 
@@ -46,7 +35,6 @@ def read_jobs(
 ) -> Iterator[tuple[Module, Job]]:
     """Without a seed the program will not be run, and arguments that no file gives are zeros."""
     from tensorweld.diagnose.jobs import module_job  # --help need not load the compiler.
-    from tensorweld.diagnose.wording import visible
 
     for module in read_modules(program, function):
         names = module.program.param_names
@@ -54,9 +42,8 @@ def read_jobs(
         fixed = [position_of(name, names) for name in specialize or ()]
         if missing := [names[at] for at in fixed if names[at] in made_up]:
             raise ArgumentError(f"--specialize {missing[0]} needs its value: give its --input")
-        if made_up and seed is not None:
-            listed = visible(", ".join(made_up))
-            print(f"random values (seed {seed}) for {listed}", file=sys.stderr)
+        if seed is not None:
+            announce_random(made_up, seed)
         options = {
             "target": target,
             "threads": threads,
@@ -73,7 +60,7 @@ def show(reports: Sequence[RenderableType], output: Path | None) -> None:
     from tensorweld.diagnose.terminal import as_text
 
     content = Group(*[part for report in reports for part in (NewLine(), report)][1:])
-    if output is None and sys.stdout.isatty():
+    if output is None and prints_to_terminal():
         Console().print(content)
     else:
-        write_output(f"{as_text(content, _WIDTH_IN_FILES)}\n".encode(), output)
+        write_lines([as_text(content, _WIDTH_IN_FILES)], output)

@@ -10,52 +10,36 @@ import zipfile
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import numpy as np
 import typer
 
 import tensorweld
-from tensorweld.cli.files import (
-    FunctionOption,
-    JsonOption,
-    NumericsOption,
-    ProgramArgument,
-    read_modules,
-    write_output,
-)
-from tensorweld.cli.inputs import InputOption, SeedOption, ShapeOption, make_arguments
+from tensorweld.cli import options
+from tensorweld.cli.files import read_modules, write_lines, write_output
+from tensorweld.cli.inputs import announce_random, make_arguments
 from tensorweld.compiler.saving import CSR_PARTS, as_saved, jsonable, named_results
 from tensorweld.errors import ArgumentError
 from tensorweld.ir.numerics import Numerics
 from tensorweld.ir.types import Array, TensorType, dtype_of
 
-if TYPE_CHECKING:
-    pass
-
-TargetOption = Annotated[
-    str, typer.Option(help="cpu, opencl, cuda, hip, or reference for the interpreter.")
-]
-CheckedOption = Annotated[
-    bool, typer.Option("--checked", help="Test every load and store of the generated code.")
-]
-
 
 def run(
-    program: ProgramArgument,
-    inputs: InputOption = None,
-    shapes: ShapeOption = None,
-    seed: SeedOption = 0,
+    program: options.Program,
+    inputs: options.Input = None,
+    shapes: options.Shape = None,
+    seed: options.Seed = 0,
     output: Annotated[
         Path | None,
         typer.Option("--output", "-o", help="Save the results: as arrays in .npz or .npy."),
     ] = None,
-    as_json: JsonOption = False,
-    target: TargetOption = "cpu",
-    checked: CheckedOption = False,
-    threads: Annotated[int | None, typer.Option(help="By default, one for each core.")] = None,
-    numerics: NumericsOption = Numerics.DEFAULT,
-    function: FunctionOption = None,
+    as_json: options.Json = False,
+    target: options.Target = "cpu",
+    checked: options.Checked = False,
+    threads: options.Threads = None,
+    numerics: options.Numerics = Numerics.DEFAULT,
+    function: options.Function = None,
 ) -> None:
     """Compile a program, run it once and print its results."""
     results: dict[str, Array] = {}
@@ -63,8 +47,7 @@ def run(
     for module in read_modules(program, function):
         executable = tensorweld.compile(module, target, threads, numerics=numerics, checked=checked)
         arguments, random = make_arguments(module.program, inputs or (), shapes or (), seed)
-        if random:
-            print(f"random values (seed {seed}) for {', '.join(random)}", file=sys.stderr)
+        announce_random(random, seed)
         named = dict(named_results(module, executable(*arguments), len(results)))
         results |= named
         reports.append((list(named), dataclasses.asdict(executable.stats)))
@@ -89,7 +72,7 @@ def run(
         lines = [
             _listing(name, result, whole=output is not None) for name, result in results.items()
         ]
-    write_output("".join(f"{line}\n" for line in lines).encode(), None if saves_arrays else output)
+    write_lines(lines, None if saves_arrays else output)
 
 
 def _saved(named: Mapping[str, Array], suffix: str) -> bytes:

@@ -9,22 +9,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from tensorweld.cli.files import (
-    FunctionOption,
-    JsonOption,
-    NumericsOption,
-    ProgramArgument,
-    write_output,
-)
-from tensorweld.cli.inputs import InputOption, ShapeOption
-from tensorweld.cli.reports import (
-    CompiledTargetOption,
-    DonateOption,
-    SpecializeOption,
-    ThreadsOption,
-    read_jobs,
-    show,
-)
+from tensorweld.cli import options
+from tensorweld.cli.files import write_lines
+from tensorweld.cli.reports import read_jobs, show
 from tensorweld.errors import ArgumentError
 from tensorweld.ir.numerics import Numerics
 from tensorweld.tuning.requests import DEFAULT_SECONDS, Report, Request
@@ -34,21 +21,21 @@ if TYPE_CHECKING:
 
 
 def tune(
-    program: ProgramArgument,
+    program: options.Program,
     seconds: Annotated[
         float,
         typer.Option("--budget", "--seconds", help="How many seconds to spend on a program."),
     ] = DEFAULT_SECONDS,
-    target: CompiledTargetOption = "cpu",
-    as_json: JsonOption = False,
+    target: options.CompiledTarget = "cpu",
+    as_json: options.Json = False,
     afresh: Annotated[bool, typer.Option("--afresh", help="Ignore earlier verdicts.")] = False,
-    inputs: InputOption = None,
-    shapes: ShapeOption = None,
-    donate: DonateOption = None,
-    specialize: SpecializeOption = None,
-    threads: ThreadsOption = None,
-    numerics: NumericsOption = Numerics.DEFAULT,
-    function: FunctionOption = None,
+    inputs: options.Input = None,
+    shapes: options.Shape = None,
+    donate: options.Donate = None,
+    specialize: options.Specialize = None,
+    threads: options.Threads = None,
+    numerics: options.Numerics = Numerics.DEFAULT,
+    function: options.Function = None,
 ) -> None:
     """Measure schedules for a program's kernels, and remember the best for later compiles."""
     from tensorweld.compiler.tuning import backend_named, tune_graph  # --help needs no compiler.
@@ -62,12 +49,11 @@ def tune(
         # An argument that no file gives is zeros here, and the tuner makes up a better one.
         given = [array if array.any() else None for array in job.arrays]
         request = Request(seconds, job.threads, given, afresh)
-        options = dataclasses.replace(job.options, tuning=request)
-        backend = backend_named(target, options)
-        reports.append(tune_graph(job.graph, options, backend, Verdicts(backend.device), True))
+        tuned = dataclasses.replace(job.options, tuning=request)
+        backend = backend_named(target, tuned)
+        reports.append(tune_graph(job.graph, tuned, backend, Verdicts(backend.device), True))
     if as_json:
-        lines = (f"{json.dumps(dataclasses.asdict(report))}\n" for report in reports)
-        write_output("".join(lines).encode(), None)
+        write_lines(json.dumps(dataclasses.asdict(report)) for report in reports)
     else:
         show(list(map(_as_table, reports)), None)
 

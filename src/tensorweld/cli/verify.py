@@ -9,28 +9,20 @@ from typing import Annotated
 import typer
 
 import tensorweld
-from tensorweld.cli.files import (
-    FunctionOption,
-    JsonOption,
-    NumericsOption,
-    ProgramArgument,
-    read_modules,
-    write_output,
-)
-from tensorweld.cli.inputs import InputOption, SeedOption, ShapeOption, make_arguments, position_of
-from tensorweld.cli.opt import ExcludeOption, PatternsOption, RulesOption, chosen_patterns
-from tensorweld.cli.reports import DonateOption, SpecializeOption, ThreadsOption
-from tensorweld.cli.run import CheckedOption, TargetOption
+from tensorweld.cli import options
+from tensorweld.cli.files import read_modules, write_lines
+from tensorweld.cli.inputs import announce_random, make_arguments, position_of
+from tensorweld.cli.opt import chosen_patterns
 from tensorweld.ir.numerics import Numerics
 
 FAILED_CHECK = 1
 
 
 def verify(
-    program: ProgramArgument,
-    inputs: InputOption = None,
-    shapes: ShapeOption = None,
-    seed: SeedOption = 0,
+    program: options.Program,
+    inputs: options.Input = None,
+    shapes: options.Shape = None,
+    seed: options.Seed = 0,
     against: Annotated[
         str, typer.Option(help="The reference: interpreter, xla or onnxruntime.")
     ] = "interpreter",
@@ -47,19 +39,19 @@ def verify(
     dump_dir: Annotated[
         Path | None, typer.Option(help="Write every stage there, down to assembly.")
     ] = None,
-    checked: CheckedOption = False,
+    checked: options.Checked = False,
     rtol: Annotated[float | None, typer.Option(help="A fixed relative tolerance.")] = None,
     atol: Annotated[float | None, typer.Option(help="A fixed absolute tolerance.")] = None,
-    as_json: JsonOption = False,
-    target: TargetOption = "cpu",
-    threads: ThreadsOption = None,
-    numerics: NumericsOption = Numerics.DEFAULT,
-    donate: DonateOption = None,
-    specialize: SpecializeOption = None,
-    patterns: PatternsOption = None,
-    exclude: ExcludeOption = None,
-    rules: RulesOption = None,
-    function: FunctionOption = None,
+    as_json: options.Json = False,
+    target: options.Target = "cpu",
+    threads: options.Threads = None,
+    numerics: options.Numerics = Numerics.DEFAULT,
+    donate: options.Donate = None,
+    specialize: options.Specialize = None,
+    patterns: options.Patterns = None,
+    exclude: options.Exclude = None,
+    rules: options.Rules = None,
+    function: options.Function = None,
 ) -> None:
     """Compare a program's compiled results with a reference's, and find out why they differ."""
     if against == "xla":
@@ -76,8 +68,7 @@ def verify(
     for number, module in enumerate(modules, 1):
         names = module.program.param_names
         arguments, random = make_arguments(module.program, inputs or (), shapes or (), seed)
-        if random:
-            progress(f"random values (seed {seed}) for {', '.join(random)}")
+        announce_random(random, seed)
         part = f"program{number}" * (len(modules) > 1)
         found = tensorweld.verify(
             module,
@@ -100,7 +91,7 @@ def verify(
         )
         if found.dumped:
             progress(f"wrote {len(found.dumped)} files into {dump_dir}")
-        write_output(f"{found.json() if as_json else found}\n".encode(), None)
+        write_lines([found.json() if as_json else str(found)])
         all_right &= found.ok
     if not all_right:
         raise typer.Exit(FAILED_CHECK)
