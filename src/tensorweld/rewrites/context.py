@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from tensorweld.ir.node import Node, Value
+from tensorweld.ir.node import MultiOp, Node, Result, Value
 from tensorweld.ir.numerics import Numerics
 from tensorweld.rewrites.uses import RETURNED, Uses
 
@@ -86,6 +86,15 @@ class Context:
         if users is _UNSETTLED:
             raise UsersUnsettledError
         return users and list(users)
+
+    def used_results(self, op: MultiOp) -> set[int] | None:
+        """The results that something reads; None if the op is too new for that to be known.
+
+        Only this may justify dropping a result. Until the users are listed, another op may yet
+        turn out to be this one, and bring its own readers.
+        """
+        users = self.users(op)
+        return None if users is None else {user.index for user in users if isinstance(user, Result)}
 
     def used_once(self, node: Node) -> bool:
         """Whether one op uses the node, and its region does not return it."""

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
 
 from tensorweld.analysis.index_maps import Step
 from tensorweld.analysis.ranges import holds_integers
@@ -12,8 +11,6 @@ from tensorweld.analysis.values import range_of
 from tensorweld.ir import ops
 from tensorweld.ir.node import Result, Value
 from tensorweld.ir.ops import Reduce
-from tensorweld.ir.region import Region, scalar_parameters
-from tensorweld.ir.walk import substitute, topological
 from tensorweld.rewrites.building import applied, reshaping, viewed
 from tensorweld.rewrites.context import Context
 from tensorweld.rewrites.contractions.labels import Labelled, arranged, pays, peeled, reshape_groups
@@ -26,7 +23,7 @@ from tensorweld.rewrites.contractions.monoids import (
     reduced,
     rounds,
 )
-from tensorweld.rewrites.rule import Replacement, rule
+from tensorweld.rewrites.rule import rule
 
 
 @rule(Reduce, benefit=8, aliases=["noop_reduce_op_canon"])
@@ -178,55 +175,3 @@ def reduce_scaled(op: Reduce, context: Context) -> Value | None:
             scale = arranged(source, dict(zip(op.kept, op.types[0].shape)))
             return pays(op.results[0], reduced(monoid, terms, init, op.axes) * scale, context)
     return None
-
-
-def _used_results(op: ops.WithBody, context: Context) -> set[int]:
-    users = context.users(op)
-    if users is None:
-        return set(range(len(op.types)))
-    return {user.index for user in users if isinstance(user, Result)}
-
-
-def _spread(op: ops.WithBody, kept: Sequence[int], results: Sequence[Value]) -> list[Value]:
-    """A value for each of the op's results, though nothing reads those that were not kept."""
-    found = dict(zip(kept, results))
-    return [found.get(at) or ops.splat(0, type_) for at, type_ in enumerate(op.types)]
-
-
-@rule(Reduce, ops.ReduceWindow)
-def reduce_unused_results(op: Reduce | ops.ReduceWindow, context: Context) -> Replacement:
-    """An operand goes if its result is not read, and no result that is read depends on it."""
-    count, body = len(op.xs), op.body
-    if count == 1:
-        return None
-    needed: set[int] = set()
-    pending = _used_results(op, context)
-    while pending:
-        needed |= pending
-        read = set(topological(body.results[at] for at in pending))
-        pending = {at % count for at, param in enumerate(body.params) if param in read} - needed
-    if len(needed) in (0, count):
-        return None
-    kept = sorted(needed)
-    old = [body.params[half + at] for half in (0, count) for at in kept]
-    params = scalar_parameters(param.dtype for param in old)
-    results = substitute([body.results[at] for at in kept], dict(zip(old, params)))
-    xs, inits = (tuple(group[at] for at in kept) for group in (op.xs, op.inits))
-    return _spread(op, kept, op.replace(body=Region(params, results), xs=xs, inits=inits).results)
-
-
-@rule(ops.Sort)
-def sort_simplify(op: ops.Sort, context: Context) -> Replacement:
-    """Rows of one element are sorted, and an operand goes if it is neither a key nor read."""
-    if op.xs[0].shape[op.axis] <= 1:
-        return op.xs
-    if len(op.xs) == 1:
-        return None
-    keys = {at // 2 for at, param in enumerate(op.body.params) if param in op.body.nodes}
-    kept = sorted(keys | _used_results(op, context))
-    if len(kept) in (0, len(op.xs)):
-        return None
-    old = [op.body.params[2 * at + side] for at in kept for side in (0, 1)]
-    params = scalar_parameters(param.dtype for param in old)
-    body = Region(params, substitute(op.body.results, dict(zip(old, params))))
-    return _spread(op, kept, ops.Sort(body, tuple(op.xs[at] for at in kept), op.axis).results)

@@ -13,7 +13,7 @@ from tensorweld.ir.region import Region
 from tensorweld.ir.types import BOOL, scalar_type
 from tensorweld.ir.walk import topological
 from tensorweld.rewrites.control.costs import Literal, is_speculable, op_count, work
-from tensorweld.rewrites.control.drafts import BranchDraft, has_spare_captures, used_results
+from tensorweld.rewrites.control.drafts import BranchDraft, has_spare_captures
 from tensorweld.rewrites.driver import Context
 from tensorweld.rewrites.rule import Replacement, fed_by, rule
 
@@ -48,7 +48,7 @@ def case_to_if(case: Case) -> Replacement:
 @rule(Case, benefit=7)
 def if_remove_unused(case: Case, context: Context) -> Replacement:
     """Results that nothing reads, repeated results and captures that no branch reads go."""
-    used = used_results(case, context)
+    used = context.used_results(case)
     firsts: dict[tuple[Value, ...], int] = {}
     leaders = {
         index: firsts.setdefault(column, index)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from tensorweld.ir.node import Node, Parameter, Result, Value
 from tensorweld.ir.ops import Case, While
 from tensorweld.ir.walk import substitute
-from tensorweld.rewrites.control.drafts import LoopDraft, has_spare_captures, used_results
+from tensorweld.rewrites.control.drafts import LoopDraft, has_spare_captures
 from tensorweld.rewrites.driver import Context
 from tensorweld.rewrites.rule import Replacement, rule
 
@@ -77,7 +77,7 @@ class _Demand:
 @rule(While, benefit=7)
 def while_deadresult(loop: While, context: Context) -> Replacement:
     """A carry goes if neither the test nor a result that is read depends on it."""
-    used = used_results(loop, context)
+    used = context.used_results(loop)
     if used is None or len(used) == len(loop.inits):
         return None
     demand = _Demand(loop)

@@ -11,7 +11,7 @@ from tensorweld.ir.ops import While
 from tensorweld.ir.types import DType
 from tensorweld.ir.walk import topological
 from tensorweld.rewrites.control.costs import is_speculable
-from tensorweld.rewrites.control.drafts import LoopDraft, used_results
+from tensorweld.rewrites.control.drafts import LoopDraft
 from tensorweld.rewrites.driver import Context
 from tensorweld.rewrites.rule import Replacement, rule
 
@@ -54,7 +54,7 @@ def _wanted(loop: While, context: Context, indices: Collection[int]) -> list[int
 
     Unless the trip count is constant their closed forms cost ops, so the whole loop must then go.
     """
-    facts, used = facts_of(loop), used_results(loop, context)
+    facts, used = facts_of(loop), context.used_results(loop)
     if not used or not indices or facts.trips == 0:
         return []
     if facts.trips is None:
@@ -93,7 +93,7 @@ def while_licm(loop: While, context: Context) -> Replacement:
 @rule(While, benefit=4)
 def while_counters_in_step(loop: While, context: Context) -> Replacement:
     """A counter that keeps its distance from the one that the loop tests need not be carried."""
-    facts, used = facts_of(loop), used_results(loop, context)
+    facts, used = facts_of(loop), context.used_results(loop)
     tested = facts.tested
     leaders = {(loop.inits[i].type, c.step): i for i, c in facts.counters.items() if i in tested}
     followers = {

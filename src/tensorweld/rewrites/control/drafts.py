@@ -6,17 +6,10 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from tensorweld.ir.node import MultiOp, Node, Parameter, Result, Value
+from tensorweld.ir.node import Node, Parameter, Value
 from tensorweld.ir.ops import Case, Select, While, broadcast
 from tensorweld.ir.region import Region, parameters
 from tensorweld.ir.walk import substitute, topological
-from tensorweld.rewrites.driver import Context
-
-
-def used_results(op: MultiOp, context: Context) -> set[int] | None:
-    """The results that something reads; None if the op is too new for that to be known."""
-    users = context.users(op)
-    return None if users is None else {user.index for user in users if isinstance(user, Result)}
 
 
 class _Draft:

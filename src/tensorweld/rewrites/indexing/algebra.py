@@ -7,13 +7,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from tensorweld.ir import ops
-from tensorweld.ir.node import Parameter, Result, Value
+from tensorweld.ir.node import Result, Value
 from tensorweld.ir.numerics import Numerics
 from tensorweld.ir.ops import Gather, Scatter, Splat
 from tensorweld.ir.ops.reductions import is_elementwise
 from tensorweld.ir.region import Region, scalar_parameters
 from tensorweld.ir.types import DType
-from tensorweld.ir.walk import substitute, topological
 from tensorweld.rewrites.algebra.guards import lacks_minus_zero
 from tensorweld.rewrites.building import applied, reshaping, viewed
 from tensorweld.rewrites.context import Context
@@ -98,27 +97,6 @@ def _is_neutral(op: type[ops.Binary], value: Value, numerics: Numerics) -> bool:
         return False
     any_zero = not value.dtype.is_float or numerics is Numerics.FAST
     return any_zero or bool(np.signbit(value.value)) == (op is ops.Add)
-
-
-@rule(Scatter, benefit=10)
-def split_variadic_scatter_op(op: Scatter, context: Context) -> Sequence[Value] | None:
-    """A scatter of several tensors drops those whose results nothing needs."""
-    count = len(op.xs)
-    if count == 1:
-        return None
-    kept = {at for at, result in enumerate(op.results) if context.use_count(result)}
-    for _ in range(count):
-        read = topological(op.body.results[at] for at in kept)
-        kept |= {node.index % count for node in read if isinstance(node, Parameter)}
-    if len(kept) in (0, count):
-        return None
-    order = sorted(kept)
-    params = scalar_parameters([op.xs[at].dtype for at in order] * 2)
-    old = [op.body.params[at + half] for half in (0, count) for at in order]
-    results = substitute([op.body.results[at] for at in order], dict(zip(old, params)))
-    xs, updates = (tuple(values[at] for at in order) for values in (op.xs, op.updates))
-    new = dict(zip(order, op.replace(xs=xs, updates=updates, body=Region(params, results)).results))
-    return [new.get(at, x) for at, x in enumerate(op.xs)]
 
 
 @rule(Scatter, benefit=10)
