@@ -217,13 +217,6 @@ def test_a_node_takes_its_inputs_as_a_model_does():
             run("Neg", inputs)
 
 
-def test_only_a_session_returns_a_sequence_of_scalars():
-    proto = model("(float[3] x) => (y) { y = SplitToSequence<keepdims=0>(x) }")
-    assert_same(tw.onnx.InferenceSession(proto).run(None, {"x": B}), [list(map(np.array, B))])
-    with pytest.raises(tw.UnsupportedError, match=r"SplitToSequence.*InferenceSession"):
-        tw.onnx.backend.run_model(proto, [B], target="reference")
-
-
 def test_output_names_are_any_iterable_of_text():
     session = tw.onnx.InferenceSession(model("(float[3] x) => (y) { y = Neg(x) }"))
     for names in (iter(["y"]), np.array(["y"]), []):

@@ -11,8 +11,6 @@ from onnx.backend import base
 
 from tensorweld.errors import ArgumentError, UnsupportedError
 from tensorweld.frontends import onnx as frontend
-from tensorweld.frontends.onnx.items import leaves
-from tensorweld.frontends.onnx.syntax import Node
 from tensorweld.onnx.session import InferenceSession
 
 __all__ = ["Backend", "is_compatible", "prepare", "run_model", "run_node", "supports_device"]
@@ -28,20 +26,7 @@ class PreparedModel(base.BackendRep):
 
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Takes a list, a dict or a single array. The result is indexed by position or by name."""
-        outputs = self.session.run(None, _feed(self._inputs, inputs))
-        for port, output in zip(self.session.get_outputs(), outputs):
-            if isinstance(output, list) and any(np.ndim(x) == 0 for x in leaves(output)):
-                raise self._uncomparable(port.name)
-        return self._outputs(*outputs)
-
-    def _uncomparable(self, name: str) -> UnsupportedError:
-        """onnx's runner walks the rows of a sequence's elements, and crashes on a scalar."""
-        nodes = (Node(x) for x in self.session._model.module.proto.graph.node if name in x.output)
-        place = "".join(f"{node}: " for node in nodes)
-        return UnsupportedError(
-            f"{place}output {name!r} is a sequence with a scalar in it, which the tools of "
-            "onnx.backend cannot take; InferenceSession returns it"
-        )
+        return self._outputs(*self.session.run(None, _feed(self._inputs, inputs)))
 
 
 class Backend(base.Backend):
