@@ -30,8 +30,8 @@ import numpy as np
 import tensorweld as tw
 spin = lambda: tw.compile(tw.parse({SPIN!r}))
 
-def outcome(call, number=signal.SIGINT):
-    threading.Timer(0.3, os.kill, (os.getpid(), number)).start()
+def outcome(call, number=signal.SIGINT, wait=lambda: None):
+    threading.Timer(0.3, lambda: wait() or os.kill(os.getpid(), number)).start()
     try:
         return call()
     except BaseException as error:
@@ -78,6 +78,7 @@ def test_ctrl_c_under_jit():
         lines_of("""
         import jax, jax.numpy as jnp
         from jax import lax
+        from tensorweld.runtime.process import runtime
 
         def relax(x, n):
             step = lambda s: (s[0] % 9 + 1, jnp.roll(s[1], 1) * 0.5 + 1)
@@ -99,9 +100,15 @@ def test_ctrl_c_under_jit():
         def on_xlas_thread(x, n):
             return inner(jnp.sort(x), n)  # its operand is not ready, so XLA runs it later
 
+        def until_presses_count(deadline):
+            while not runtime()._signals.pythons_handler and time.monotonic() < deadline:
+                time.sleep(0.05)
+
         for f in inner, tw.jit(pairs, specialize_argnums=()), nested, on_xlas_thread:
             f(x, 3).block_until_ready()
-            print(outcome(lambda: f(x, -1).block_until_ready()), np.unique(f(x, 3)))
+            deadline = time.monotonic() + 10 * (f is on_xlas_thread)
+            call = lambda: f(x, -1).block_until_ready()
+            print(outcome(call, wait=lambda: until_presses_count(deadline)), np.unique(f(x, 3)))
         """)
         == ["KeyboardInterrupt() [1.75]"] * 4
     )

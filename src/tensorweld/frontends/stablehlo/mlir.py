@@ -217,7 +217,8 @@ class MlirModule:
         _ = self.functions_as_written, self.attributes, self.declarations
         for raw, attribute in list(self._attributes.items()):
             if isinstance(raw, ir.FlatSymbolRefAttr | ir.ArrayAttr | ir.DictAttr):
-                _ = attribute.value
+                with contextlib.suppress(Error, TypeError):  # perhaps nothing will need it
+                    _ = attribute.value
 
     def with_exact_types(self) -> MlirModule:
         """A reading in which `index` and `si32` are foreign types, and not `i64` and `i32`."""
