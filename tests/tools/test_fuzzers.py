@@ -13,10 +13,10 @@ from tools.fuzz_workers import WrongResult, campaign
 import tensorweld as tw
 from support import damage, linalg, program_trials
 from support.contrib import Draft
+from support.gpu_trials import forcing
 from tensorweld.backends.cpu import primitives
 from tensorweld.backends.gpu.grid import Algorithm
 from tensorweld.ir import ops
-from tensorweld.schedule.choices import choosing
 
 
 @pytest.mark.parametrize("source", program_trials.SOURCES)
@@ -90,17 +90,11 @@ def test_an_onnx_node_without_inputs_is_refused_by_name():
         tw.parse(draft.model(draft.node("Mul"))).graph()
 
 
-def test_a_sorted_scatter_whose_updates_are_all_alike_still_reads_its_keys():
+def test_a_sorted_scatter_whose_updates_are_all_alike_still_reads_its_keys(tmp_path):
     def repeated(x, update):
         return x.at[np.int32([1, 1, 1])].set(jnp.broadcast_to(update, 3))
 
-    def sorted_if_offered(choice):
-        offered = choice.candidates(choice.default)
-        found = [x for x in offered if Algorithm.SORTED in x.values()]
-        chosen.extend(found)
-        return found[0] if found else None
-
-    chosen, arguments = [], (np.float32([5, 6, 7]), np.float32(2))
-    with choosing(sorted_if_offered):
-        assert tw.verify(repeated, *arguments, target="opencl", patterns=())
-    assert chosen
+    arguments = np.float32([5, 6, 7]), np.float32(2)
+    with forcing("scatter", {"algorithm": Algorithm.SORTED}):
+        assert tw.verify(repeated, *arguments, target="opencl", dump_dir=tmp_path)
+    assert "= sort" in next(tmp_path.glob("*placed.txt")).read_text()
