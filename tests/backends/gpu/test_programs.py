@@ -36,7 +36,7 @@ def test_a_sample_of_the_conformance_cases(cases):  # noqa: F811
 
 @pytest.mark.parametrize("seed", range(3))
 def test_a_generated_program(seed):
-    assert not program_trials.attempt(program_trials.Plan.of(seed, target="opencl"))
+    assert not program_trials.attempt(program_trials.Plan.of(seed, "general", "opencl"))
 
 
 def exactly(device, function, *inputs):
