@@ -5,6 +5,7 @@ from functools import partial
 import pytest
 
 from tensorweld.compiler import cache
+from tensorweld.rewrites.rule import USERS_RULES
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -13,6 +14,13 @@ def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TENSORWELD_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(autouse=True)
+def no_rules_left_over():
+    """While a user's rule is known, no program is cached."""
+    yield
+    USERS_RULES.clear()
 
 
 @pytest.fixture(autouse=True)

@@ -25,7 +25,6 @@ X = np.linspace(1, 2, 40, dtype=np.float32)
 def compiles(monkeypatch, tmp_path):
     """The graphs that are compiled, starting from an empty cache."""
     monkeypatch.setenv("TENSORWELD_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(sys.modules["tensorweld.rewrites.rule"], "USERS_RULES", set())
     graphs, lower = [], pipeline.lower
     monkeypatch.setattr(pipeline, "lower", lambda g, o: (graphs.append(g), lower(g, o))[1])
     return graphs
