@@ -11,7 +11,7 @@ from tensorweld.fusion.inlining import Inliner, is_step
 from tensorweld.fusion.normalize import normalize
 from tensorweld.fusion.prepare import prepare, use_counts
 from tensorweld.fusion.roots import Recipes, Storage
-from tensorweld.fusion.updates import changes_nothing
+from tensorweld.fusion.updates import beneath_reshapes, changes_nothing
 from tensorweld.ir import ops, remarks
 from tensorweld.ir.index import Coordinates
 from tensorweld.ir.node import Node, Result, Value
@@ -85,8 +85,7 @@ class _BlockBuilder:
     def _whole(self, value: Value) -> Tensor:
         if not value.size:
             return Tensor(value.shape, value.dtype)
-        while isinstance(value, ops.Reshape):
-            value = value.x
+        value = beneath_reshapes(value)
         if isinstance(value, _FREE):
             self._compute(value, Storage.row_major(_new_tensors(value), value.shape), ())
         if isinstance(value, Result) and value not in self._storage:

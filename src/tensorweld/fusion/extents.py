@@ -11,7 +11,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from tensorweld.fusion.combiners import neutral_element
-from tensorweld.fusion.sharing import common_stride, follows, is_digit
+from tensorweld.fusion.digits import common_stride, is_digit
+from tensorweld.fusion.ordering import follows
 from tensorweld.ir import ops
 from tensorweld.ir.decisions import Way, allows
 from tensorweld.ir.index import Axis, Index, Within

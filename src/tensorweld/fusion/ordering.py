@@ -7,7 +7,16 @@ from collections import defaultdict
 from collections.abc import Mapping
 
 from tensorweld.ir.scalars import Tensor
-from tensorweld.ir.steps import Block, Kernel
+from tensorweld.ir.steps import Block, Kernel, Step
+
+
+def follows(later: Step, earlier: Step) -> bool:
+    """Whether the two must keep their order."""
+    if not isinstance(later, Kernel) and not isinstance(earlier, Kernel):
+        return True
+    return not (
+        set(earlier.writes).isdisjoint(later.reads) and set(later.consumes).isdisjoint(earlier.uses)
+    )
 
 
 def readers_first(block: Block, replaced: Mapping[Tensor, Tensor] | None = None) -> Block:

@@ -10,7 +10,9 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
+from tensorweld.fusion.digits import common_stride
 from tensorweld.fusion.jamming import jam
+from tensorweld.fusion.ordering import follows
 from tensorweld.ir.decisions import Way, allows
 from tensorweld.ir.index import Axis, Index, axes_in, volume
 from tensorweld.ir.kernel import Stage
@@ -40,25 +42,13 @@ Join = Callable[[Kernel, Kernel, bool], Kernel | str | None]
 """One kernel for a producer and its reader, or why not; None if it is not for such a pair."""
 
 
-def is_digit(offset: Index, axis: Axis, stride: int) -> bool:
-    """Whether only this axis decides the offset's digit of that stride."""
-    if offset.stride(axis) != stride:
-        return False
-    (terms, low), period, span = offset.parts, stride * axis.extent, 0
-    for term, factor in terms.items():
-        if term is not axis and factor % period:
-            low += min(factor * term.lo, factor * term.hi)
-            span += abs(factor) * (term.hi - term.lo)
-    return low % period + span < stride
-
-
 def _shareable(stage: Stage) -> tuple[Axis, ...]:
     """Sharing an axis of a reduction leaves partial results, which a later stage combines."""
     axes = [
         axis for axis in stage.axes if axis not in stage.ordered and axis not in stage.live_axes
     ]
     if stage.columns:  # weights are streamed, so each task should have its own
-        return tuple(sorted(axes, key=lambda axis: not _picks_weights(stage, axis)))
+        return tuple(sorted(axes, key=lambda axis: axis not in stage.column_axes))
     terms = volume(stage.over)
     if terms < _LONG_REDUCTION or not stage.reorders or stage.live:
         return tuple(axes)
@@ -70,10 +60,6 @@ def _shareable(stage: Stage) -> tuple[Axis, ...]:
         return abs(largest.offset.stride(axis) or 0) if largest else 0
 
     return tuple(sorted([*axes, *stage.over], key=step, reverse=True))
-
-
-def _picks_weights(stage: Stage, axis: Axis) -> bool:
-    return any(axis in load.symbols for load in stage.columns)
 
 
 def alone(stage: Stage) -> Kernel:
@@ -128,15 +114,6 @@ def _align(first: Kernel, second: Kernel, tensor: Tensor) -> tuple[Kernel, Kerne
         if not (found := next(splits, None)):
             return kernels[0], kernels[1]
         kernels[found[0]] = _split(kernels[found[0]], *found[1:])
-
-
-def common_stride(tensor: Tensor, accesses: Sequence[tuple[Index, Axis]]) -> int | None:
-    """The stride of the digit that each axis is in its offset, if that is the same for all."""
-    offset, axis = accesses[0]
-    stride = offset.stride(axis)
-    if not stride or stride < 0 or tensor.size % (stride * axis.extent):
-        return None
-    return stride if all(is_digit(offset, axis, stride) for offset, axis in accesses) else None
 
 
 def _by_tiles(first: Kernel, second: Kernel, in_loop: bool) -> Kernel | str | None:
@@ -282,7 +259,7 @@ def _hinders_streaming(kernel: Kernel) -> str | None:
             return "each tile would read all the weights, for too few rows"
         if not stage.columns:
             continue
-        own = [axis for axis in stage.axes if _picks_weights(stage, axis)]
+        own = stage.column_axes
         kept = [axes[position] for axes in kernel.shared if axes[position] in own]
         if not all(axis in kept for axis in own[: max(len(kept), 1)]):
             return "a tile would not read one stretch of the weights"
@@ -327,14 +304,6 @@ def _drawback(kernel: Kernel, in_loop: bool) -> str | None:
         return "their common axes give too few tiles for the threads"
     fits = _passed(kernel) <= tiles * _LARGEST_TILE
     return None if fits else "a tile along their common axes would not fit in cache"
-
-
-def follows(later: Step, earlier: Step) -> bool:
-    if not isinstance(later, Kernel) and not isinstance(earlier, Kernel):
-        return True
-    return not (
-        set(earlier.writes).isdisjoint(later.reads) and set(later.consumes).isdisjoint(earlier.uses)
-    )
 
 
 def _obstacle(producer: Kernel, reader: Kernel, after: Sequence[Step]) -> str | None:

@@ -10,7 +10,7 @@ import itertools
 from collections.abc import Container
 
 from tensorweld.fusion.jamming import jam
-from tensorweld.fusion.sharing import follows
+from tensorweld.fusion.ordering import follows
 from tensorweld.ir.decisions import Way, allows
 from tensorweld.ir.scalars import Tensor
 from tensorweld.ir.steps import Block, Kernel, Step

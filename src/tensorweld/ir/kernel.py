@@ -163,6 +163,11 @@ class Stage:
         found = (x for reduction in self.reductions for x in reduction.columns)
         return list(dict.fromkeys(x for x in found if isinstance(x, Load) and x.symbols))
 
+    @cached_property
+    def column_axes(self) -> tuple[Axis, ...]:
+        """The axes that choose among quantized weights."""
+        return tuple(axis for axis in self.axes if any(axis in x.symbols for x in self.columns))
+
     @property
     def is_product(self) -> bool:
         return bool(self.factors or self.columns)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tensorweld.fusion.sharing import is_digit
+from tensorweld.fusion.digits import is_digit
 from tensorweld.ir.index import Index, unflatten, volume
 from tensorweld.ir.scalars import Tensor
 from tensorweld.ir.steps import Kernel

@@ -21,13 +21,9 @@ _MOST_ROWS = 8
 """Sums that spill cost less than unpacking again, so this holds with few registers too."""
 
 
-def column_axes(stage: Stage) -> list[Axis]:
-    return [axis for axis in stage.axes if any(axis in x.symbols for x in stage.columns)]
-
-
 def in_panels(stage: Stage, lanes: int, is_free: bool) -> Iterator[Stage]:
     """`is_free` says that the packing will be done only once."""
-    columns = column_axes(stage)
+    columns = stage.column_axes
     if not columns or not (is_free or volume(stage.axes) >= _ROWS_FOR_PANELS * volume(columns)):
         yield stage
         return
@@ -74,7 +70,7 @@ def _run_length(loads: Sequence[Load]) -> int:
 
 def row_tile(stage: Stage) -> tuple[list[Axis], int]:
     """The axes along which unpacked codes serve again, and the step along the last of them."""
-    axes = [axis for axis in stage.axes if axis not in column_axes(stage)]
+    axes = [axis for axis in stage.axes if axis not in stage.column_axes]
     if not axes:
         return [], 1
     extent = axes[-1].extent

@@ -11,7 +11,9 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tensorweld.fusion.sharing import common_stride, follows, is_digit, reads_of
+from tensorweld.fusion.digits import common_stride, is_digit
+from tensorweld.fusion.ordering import follows
+from tensorweld.fusion.sharing import reads_of
 from tensorweld.ir.decisions import Way, allows
 from tensorweld.ir.index import Axis, new_axis, volume
 from tensorweld.ir.kernel import ALWAYS, Stage

@@ -11,7 +11,7 @@ from tensorweld.ir.kernel import Stage
 from tensorweld.ir.loops import padded
 from tensorweld.ir.node import Value
 from tensorweld.ir.scalars import Load
-from tensorweld.schedule.blockwise import column_axes, row_tile
+from tensorweld.schedule.blockwise import row_tile
 from tensorweld.schedule.collapse import collapse
 from tensorweld.schedule.estimate import (
     apparent_stride,
@@ -186,7 +186,7 @@ def plan_stage(stage: Stage, target: Target) -> Plan:
             inner = [*(a for a in inner if a is not row_axis), row_axis]
             if rows == row_axis.extent and inner[-2:-1] not in ([], [vector]):
                 steps[inner[-2]] = _lines_at_once(stage, rows * steps[vector], inner[-2], target)
-    elif vector and vector in column_axes(stage):
+    elif vector and vector in stage.column_axes:
         steps[vector] = min(vector.extent, lanes)
         row_axes, rows = row_tile(stage)
         steps |= dict.fromkeys(row_axes[-1:], rows)

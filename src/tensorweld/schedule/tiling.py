@@ -16,7 +16,6 @@ from tensorweld.ir.fingerprints import fingerprint
 from tensorweld.ir.index import Axis, volume
 from tensorweld.ir.kernel import Stage
 from tensorweld.ir.steps import Block, Kernel, Step
-from tensorweld.schedule.blockwise import column_axes
 from tensorweld.schedule.knobs import Tiling, choose_loops
 from tensorweld.schedule.partials import split_reduction
 from tensorweld.schedule.plan import Plan, axes_outside, plan_stage, stage_cycles, vector_factors
@@ -59,7 +58,7 @@ def _granule(stage: Stage, plan: Plan, axis: Axis) -> tuple[int, int]:
     if axis in stage.over:
         return step, step * _least_summed(stage, axis)
     if stage.columns:  # all rows should pass over a panel while it is in cache
-        return step, step * (1 if axis in column_axes(stage) else 8)
+        return step, step * (1 if axis in stage.column_axes else 8)
     strides = {abs(offset.stride(axis) or 0) for _, offset in stage.accesses} - {0}
     if not stage.factors and min(strides, default=0) > plan.lanes:
         return 1, 1  # a tile's own plan will find a better axis

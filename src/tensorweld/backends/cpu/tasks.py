@@ -76,7 +76,7 @@ def kernel_function(
     nests: Nests,
 ) -> TaskFunction:
     out = FunctionText(module)
-    pointers = {tensor: out.load_pointer(_ARGUMENTS, n + 1) for n, tensor in enumerate(buffers)}
+    pointers = dict(zip(buffers, buffers_of(out, len(buffers))))
     if scratch:
         own = own_scratch(out)
         pointers.update({tensor: out.address(own, "i8", at) for tensor, at in scratch.items()})

@@ -1,0 +1,29 @@
+"""Whether an axis is one digit of an offset, so that a stretch of it owns a part of the tensor."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tensorweld.ir.index import Axis, Index
+from tensorweld.ir.scalars import Tensor
+
+
+def is_digit(offset: Index, axis: Axis, stride: int) -> bool:
+    """Whether only this axis decides the offset's digit of that stride."""
+    if offset.stride(axis) != stride:
+        return False
+    (terms, low), period, span = offset.parts, stride * axis.extent, 0
+    for term, factor in terms.items():
+        if term is not axis and factor % period:
+            low += min(factor * term.lo, factor * term.hi)
+            span += abs(factor) * (term.hi - term.lo)
+    return low % period + span < stride
+
+
+def common_stride(tensor: Tensor, accesses: Sequence[tuple[Index, Axis]]) -> int | None:
+    """The stride of the digit that each axis is in its offset, if that is the same for all."""
+    offset, axis = accesses[0]
+    stride = offset.stride(axis)
+    if not stride or stride < 0 or tensor.size % (stride * axis.extent):
+        return None
+    return stride if all(is_digit(offset, axis, stride) for offset, axis in accesses) else None
