@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import tensorweld as tw
+from support.well_formed import verify
 from support.xla import CASES, op_names, run_on_xla
-from tensorweld.ir.verify import verify
 
 V = "tensor<4xf32>"
 

@@ -20,19 +20,17 @@ def guards(*results):
     return choose_guards(Graph(region_of(results)))
 
 
-def test_a_specialized_parameter_leaves_the_signature_unless_it_is_kept():
+def test_a_specialized_parameter_is_no_longer_read():
     n, x = arg("i32"), arg("f32[8]")
     graph, data = Graph(region_of(masked(x, n))), np.ones(8, np.float32)
-    assert specialize(graph, {0: 3}).main.evaluate(data)[0].sum() == 3
-    kept = specialize(graph, {0: 3}, keep_signature=True)
-    assert kept.main.evaluate(np.int32(7), data)[0].sum() == 3
+    assert specialize(graph, {0: 3}).main.evaluate(np.int32(7), data)[0].sum() == 3
 
 
 def test_a_later_write_to_the_array_does_not_change_the_program():
     data = np.arange(3, dtype=np.float32)
     graph = specialize(Graph(region_of(-arg("f32[3]"))), {0: data})
     data[:] = 9
-    assert graph.main.evaluate()[0].tolist() == [0, -1, -2]
+    assert graph.main.evaluate(data)[0].tolist() == [0, -1, -2]
 
 
 @pytest.mark.parametrize(

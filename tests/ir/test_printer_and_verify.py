@@ -1,12 +1,12 @@
 import pytest
 
+from support.well_formed import InvalidGraphError, verify
 from tensorweld.ir import ops
 from tensorweld.ir.module import Graph
 from tensorweld.ir.node import Forward, Result
 from tensorweld.ir.printer import format_graph
 from tensorweld.ir.region import Region, parameters
 from tensorweld.ir.types import F32, I32, ORDER, TensorType
-from tensorweld.ir.verify import InvalidGraphError, verify
 
 VECTOR = TensorType((3,), F32)
 

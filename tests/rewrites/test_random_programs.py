@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 from support.leeway import AmbiguousError, Expected, run
 from support.programs import programs
 from support.rewriting import arg, region_of, tensor_type
+from support.well_formed import verify
 from tensorweld.ir import ops
 from tensorweld.ir.module import Graph
 from tensorweld.ir.numerics import Numerics
-from tensorweld.ir.verify import verify
 from tensorweld.ir.walk import topological
 from tensorweld.rewrites import optimize_graph
 from tensorweld.rewrites.building import reshaping, viewed

@@ -46,8 +46,10 @@ def test_equal_layers_are_emitted_once_and_keep_their_own_constants(monkeypatch)
     x, counts = native.normal(64, 40), []
     for count in (3, 9):
         weights = native.normal(count, 40, 40) / 6
-        graph = specialize(native.graph_of(layers, x, *weights), dict(enumerate(weights, 1)), False)
-        np.testing.assert_allclose(native.run(graph, [x])[0], layers(x, *weights), atol=1e-4)
+        graph = specialize(native.graph_of(layers, x, *weights), dict(enumerate(weights, 1)))
+        np.testing.assert_allclose(
+            native.run(graph, [x, *weights])[0], layers(x, *weights), atol=1e-4
+        )
         counts.append(len(emitted))
         emitted.clear()
     assert counts[0] == counts[1]

@@ -4,13 +4,13 @@ import jax
 import numpy as np
 
 from support.rewriting import region_of
+from support.well_formed import verify
 from tensorweld.compiler.options import Options
 from tensorweld.compiler.pipeline import lower
 from tensorweld.frontends.stablehlo import parse
 from tensorweld.ir.module import Graph
 from tensorweld.ir.numerics import Numerics
 from tensorweld.ir.region import Region, parameters
-from tensorweld.ir.verify import verify
 from tensorweld.legalize import legalize, resolve_calls
 from tensorweld.runtime.program import LoadedProgram
 

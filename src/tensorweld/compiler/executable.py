@@ -53,8 +53,7 @@ class Variants:
             with no_fork(), self._lock:
                 if key not in self._runners:
                     bound = {at: arrays[at] for at in self.guards} if arrays and key else {}
-                    graph = specialize(self._graph, bound, True) if bound else self._graph
-                    self._runners[key] = self._compile(graph)
+                    self._runners[key] = self._compile(specialize(self._graph, bound))
         return self._runners[key]
 
 
@@ -209,10 +208,10 @@ def compile_for(
     return (Executable if program.is_static else _BindingExecutable)(program, guards, compile_)
 
 
-def _positions(given: object, count: int, option: str) -> tuple[int, ...]:
+def _positions(given: Any, count: int, option: str) -> tuple[int, ...]:
     """Argument positions, which count from the end if they are negative."""
     positions = set()
-    for at in given if isinstance(given, Iterable) and not isinstance(given, str) else [given]:
+    for at in given if np.iterable(given) and not isinstance(given, str) else [given]:
         if isinstance(at, bool) or not isinstance(at, Integral) or not -count <= int(at) < count:
             raise ArgumentError(f"{option}: {at!r} is not the position of one of {count} arguments")
         positions.add(int(at) % count)

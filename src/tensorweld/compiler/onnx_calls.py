@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from tensorweld.compiler.arguments import as_array
-from tensorweld.compiler.decisions import DecisionTree, Walk
 from tensorweld.compiler.executable import Executable, Guards, Variants
+from tensorweld.compiler.questions import DecisionTree, Walk
 from tensorweld.compiler.targets import Runner
 from tensorweld.errors import ArgumentError, ShapeError
 from tensorweld.frontends.onnx.items import leaves, map_leaves, with_leaves

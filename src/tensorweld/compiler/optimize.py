@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike
 
 from tensorweld.compiler import inlining
 from tensorweld.compiler.module import Module, as_stablehlo
+from tensorweld.compiler.options import numerics_named
 from tensorweld.compiler.specialize import as_argument, checked_position
 from tensorweld.errors import ArgumentError, UnsupportedError
 from tensorweld.frontends import stablehlo
@@ -60,8 +61,9 @@ def optimize(
         raise ArgumentError(
             f"optimize takes a Module from parse or load, not {type(module).__name__}"
         )
-    if numerics not in list(Numerics):
-        raise ArgumentError(f"numerics is one of {', '.join(Numerics)}, not {numerics!r}")
+    numerics = numerics_named(numerics)
+    if not isinstance(report, Report | None):
+        raise ArgumentError(f"report must be a Report to fill in, not {type(report).__name__}")
     if not isinstance(specialize, Mapping | None):
         raise ArgumentError("specialize maps the positions of arguments to values, as in {3: 4}")
     if module.program.format == "onnx":
@@ -70,14 +72,14 @@ def optimize(
         raise ArgumentError(
             "only an ONNX model is given shapes: StableHLO keeps its open dimensions"
         )
-    program, report = as_stablehlo(module, Numerics(numerics)), report or Report()
+    program, report = as_stablehlo(module, numerics), report or Report()
     source = program.module.with_exact_types()
     job = _Job(
         source,
         source.functions_as_written[program.entry.name] if program.entry else None,
         {} if specialize is None else _constants(program, source, specialize),
         select_rules(patterns, exclude),
-        Numerics(numerics),
+        numerics,
         report.trace,
         ["" if re.fullmatch(r"arg\d+", name) else name for name in program.written_names],
     )

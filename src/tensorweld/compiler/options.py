@@ -38,9 +38,6 @@ class Options:
         donate: tuple[int, ...] = (),
     ) -> Options:
         """Options from a user's arguments, refused now if they are wrong and not on first use."""
-        if numerics not in list(Numerics):
-            choices = ", ".join(repr(choice.value) for choice in Numerics)
-            raise ArgumentError(f"numerics must be one of {choices}, not {numerics!r}")
         if not isinstance(patterns, Iterable | None) or not isinstance(exclude, Iterable):
             raise ArgumentError("patterns and exclude each take a string or a list of rule names")
         patterns = patterns if isinstance(patterns, str | None) else tuple(patterns)
@@ -49,4 +46,11 @@ class Options:
             from tensorweld.rewrites.selection import select_rules  # the rules are slow to load
 
             select_rules(patterns, exclude)
-        return Options(Numerics(numerics), donate, patterns, exclude)
+        return Options(numerics_named(numerics), donate, patterns, exclude)
+
+
+def numerics_named(name: object) -> Numerics:
+    if not isinstance(name, str) or name not in list(Numerics):
+        choices = ", ".join(repr(choice.value) for choice in Numerics)
+        raise ArgumentError(f"numerics must be one of {choices}, not {name!r}")
+    return Numerics(name)

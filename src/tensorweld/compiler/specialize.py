@@ -14,25 +14,22 @@ from tensorweld.frontends.stablehlo.syntax import admits, describe
 from tensorweld.ir import ops
 from tensorweld.ir.module import Graph
 from tensorweld.ir.node import Node, Parameter, Value
-from tensorweld.ir.region import Region, parameters
+from tensorweld.ir.region import Region
 from tensorweld.ir.types import ORDER, Array, TensorType
+from tensorweld.ir.walk import substitute
 
 
-def specialize(
-    graph: Graph, values: Mapping[int, ArrayLike], keep_signature: bool = False
-) -> Graph:
-    """The graph with these parameters as constants. They stay, unread, with `keep_signature`."""
+def specialize(graph: Graph, values: Mapping[int, ArrayLike]) -> Graph:
+    """The graph with these parameters as constants. They stay in its signature, unread."""
+    if not values:
+        return graph
     main = graph.main
     types = [type_ for type_ in main.param_types if type_ != ORDER]
     bound = {
-        index: ops.constant(as_argument(value, types[checked_position(index, len(types))], index))
-        for index, value in values.items()
+        main.params[checked_position(at, len(types))]: ops.constant(as_argument(x, types[at], at))
+        for at, x in values.items()
     }
-    kept = [index for index in range(len(main.params)) if keep_signature or index not in bound]
-    params = parameters(main.params[index].type for index in kept)
-    arguments: dict[int, Value] = {**dict(zip(kept, params)), **bound}
-    results = main.inline(*[arguments[index] for index in range(len(main.params))])
-    return replace(graph, main=Region(params, results))
+    return replace(graph, main=Region(main.params, substitute(main.results, bound)))
 
 
 def checked_position(position: int, count: int) -> int:

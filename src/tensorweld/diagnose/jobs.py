@@ -80,7 +80,7 @@ def function_job(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) 
     values = {at: value for at in guards if (value := call.value(at - count)) is not None}
     donated = sorted({at + count for at in call.donated} - guards)
     return Job(
-        specialize(graph, values, keep_signature=True) if values else graph,
+        specialize(graph, values),
         replace(settings.options, donate=tuple(donated)),
         thread_count(settings.threads),
         param_names=program.param_names,

@@ -92,7 +92,7 @@ def _places_of_custom_calls(module: Any) -> str:
 def _bound(graph: Graph, values: Mapping[int, Array]) -> Graph:
     from tensorweld.compiler.specialize import specialize
 
-    return specialize(graph, values, keep_signature=True) if values else graph
+    return specialize(graph, values)
 
 
 def unpacked(type_: TensorType) -> TensorType:

@@ -71,6 +71,13 @@ class Stager:
             return call
         return replace_arguments(call, self.static.keys(*call), lambda _: None)
 
+    def leaves_in(self, selection: Selection, call: Call) -> list[int]:
+        """Where the selected arguments lie among the leaves of those that are not static."""
+        chosen = object()
+        choose = partial(jax.tree.map, lambda _: chosen)
+        flags = replace_arguments(self.dynamic(call), selection.keys(*call), choose)
+        return [at for at, leaf in enumerate(jax.tree.leaves(flags)) if leaf is chosen]
+
     def _mark(self, call: Call) -> Call:
         static = self.static.keys(*call)
         for role, selection in ((Role.GUARD, self.specialized), (Role.DONATED, self.donated)):

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +13,10 @@ import numpy as np
 from jax._src import source_info_util
 
 from tensorweld.ir.types import Array
-from tensorweld.jax.arguments import Call, Selection, replace_arguments
+from tensorweld.jax.arguments import Call, Selection
 from tensorweld.jax.settings import Settings
 from tensorweld.jax.staging import Stager
 
-_CHOSEN = object()
 # JAX places an op of its own at the innermost line outside JAX, which must be the user's.
 source_info_util.register_exclusion(str(Path(__file__).parents[1]) + os.sep)
 
@@ -45,18 +43,16 @@ class TracedCall:
 
 def traced_call(stager: Stager, call: Call) -> TracedCall:
     lowered = stager.plain_jit().lower(*call[0], **call[1])
-    dynamic = stager.dynamic(call)
+    leaves = jax.tree.leaves(stager.dynamic(call))
 
     def positions(selection: Selection) -> list[int]:
-        choose = partial(jax.tree.map, lambda _: _CHOSEN)
-        flags = jax.tree.leaves(replace_arguments(dynamic, selection.keys(*call), choose))
-        return [at for at, leaf in enumerate(flags, -len(flags)) if leaf is _CHOSEN]
+        return [at - len(leaves) for at in stager.leaves_in(selection, call)]
 
     return TracedCall(
         lowered.compiler_ir(),
         tuple(lowered._lowering.compile_args["host_callbacks"]),
         stager.settings,
-        jax.tree.leaves(dynamic),
+        leaves,
         positions(stager.donated),
         positions(stager.specialized),
     )

@@ -15,7 +15,7 @@ from tensorweld.compiler.options import MAX_VARIANTS
 from tensorweld.compiler.specialize import choose_guards
 from tensorweld.frontends import stablehlo
 from tensorweld.ir.types import ORDER, Array
-from tensorweld.jax.arguments import Call, replace_arguments
+from tensorweld.jax.arguments import Call
 from tensorweld.jax.staging import Stager
 
 
@@ -69,11 +69,8 @@ class XlaVariants:
 
     def _guards(self, call: Call, leaves: list[Any]) -> list[int]:
         if self._stager.specialized:
-            keys = self._stager.specialized.keys(*call)
-            flags = replace_arguments(
-                self._stager.dynamic(call), keys, partial(jax.tree.map, _chosen)
-            )
-            return [at for at, leaf in enumerate(jax.tree.leaves(flags)) if leaf is _chosen]
+            chosen = self._stager.leaves_in(self._stager.specialized, call)
+            return [at for at in chosen if _has_numbers(jax.typeof(leaves[at]))]
         if not any(map(_could_be_guard, leaves)):
             return []
         module = self._stager.plain_jit().lower(*call[0], **call[1]).compiler_ir()
@@ -98,18 +95,14 @@ class XlaVariants:
         )
 
 
-def _chosen(leaf: Any) -> Any:
-    """Stands in for a leaf that is to be specialized. PRNG keys have no value to read."""
-    aval = jax.typeof(leaf)
-    return (
-        _chosen if isinstance(aval, core.ShapedArray) and isinstance(aval.dtype, np.dtype) else leaf
-    )
+def _has_numbers(aval: Any) -> bool:
+    """PRNG keys have no value to read."""
+    return isinstance(aval, core.ShapedArray) and isinstance(aval.dtype, np.dtype)
 
 
 def _could_be_guard(leaf: Any) -> bool:
     aval = jax.typeof(leaf)
-    is_scalar = isinstance(aval, core.ShapedArray) and aval.shape == ()
-    return is_scalar and isinstance(aval.dtype, np.dtype) and aval.dtype.kind in "biu"
+    return _has_numbers(aval) and aval.shape == () and aval.dtype.kind in "biu"
 
 
 def _constant_like(tracer: Any, value: Array) -> Any:

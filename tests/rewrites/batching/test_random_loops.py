@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from support.loops import random_program
+from support.well_formed import verify_region
 from tensorweld.ir.numerics import Numerics
-from tensorweld.ir.verify import verify_region
 from tensorweld.rewrites.driver import Report, rewrite
 from tensorweld.rewrites.rule import registered_rules
 
