@@ -148,6 +148,16 @@ class IndexMap(NamedTuple):
         return tuple(spans) if fits else None
 
 
+def reshape_groups(old: Shape, new: Shape) -> Iterator[tuple[Shape, Shape]]:
+    """The shortest runs of axes that hold the same elements. Axes of extent 1 are in none."""
+    left, right = ([axis for axis, n in enumerate(shape) if n > 1][::-1] for shape in (old, new))
+    while left:
+        before, after = [left.pop()], [right.pop()]
+        while excess := math.prod(old[a] for a in before) - math.prod(new[a] for a in after):
+            (after if excess > 0 else before).append((right if excess > 0 else left).pop())
+        yield tuple(before), tuple(after)
+
+
 def _extents(digits: Iterable[Digit]) -> Shape:
     return tuple(digit.extent for digit in digits)
 

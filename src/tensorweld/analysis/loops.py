@@ -9,13 +9,13 @@ from functools import cached_property
 from typing import NamedTuple
 
 from tensorweld.analysis.progressions import Progression, Progressions
+from tensorweld.analysis.ranges import MIRRORED
 from tensorweld.ir import ops
 from tensorweld.ir.node import Node, Parameter, Value
 from tensorweld.ir.ops import While
 from tensorweld.ir.region import Region
 from tensorweld.ir.walk import topological, users_of
 
-_MIRRORED = {"LT": "GT", "LE": "GE", "GT": "LT", "GE": "LE", "EQ": "EQ", "NE": "NE"}
 _NEGATED = {"LT": "GE", "LE": "GT", "GT": "LE", "GE": "LT", "EQ": "NE", "NE": "EQ"}
 
 
@@ -218,7 +218,7 @@ def _first_failure(term: Value, known: Progressions) -> tuple[int, bool] | None:
     direction = compare.direction if compare is term else _NEGATED[compare.direction]
     x, y = known.exact(compare.x), known.exact(compare.y)
     if x is None:
-        x, y, direction = y, x, _MIRRORED[direction]
+        x, y, direction = y, x, MIRRORED[direction]
     if x is None:
         return None
     if y is not None:
@@ -235,7 +235,7 @@ def _first_failure(term: Value, known: Progressions) -> tuple[int, bool] | None:
 def _trips_while(difference: Progression, direction: str) -> int | None:
     """The first trip on which `difference <direction> 0` is false."""
     if direction in ("GT", "GE"):
-        difference, direction = difference.times(-1), _MIRRORED[direction]
+        difference, direction = difference.times(-1), MIRRORED[direction]
     start, step = difference
     if direction == "EQ":
         return 0 if start else 1 if step else None

@@ -46,6 +46,8 @@ class Range(NamedTuple):
 
 ANY_FLOAT = Range(-math.inf, math.inf, nan=True)
 FALSE, TRUE, EITHER = Range(0, 0), Range(1, 1), Range(0, 1)
+MIRRORED = {"LT": "GT", "LE": "GE", "GT": "LT", "GE": "LE", "EQ": "EQ", "NE": "NE"}
+"""Each direction of a comparison, with the operands swapped."""
 _IEEE = F16, BF16, F32, F64
 
 
@@ -79,6 +81,11 @@ def _precision(dtype: DType) -> tuple[float, float, float]:
 def holds_integers(dtype: DType, low: int, high: int) -> bool:
     """Whether the float type has every integer from low to high."""
     return dtype in _IEEE and max(-low, high) <= 2 / _precision(dtype)[0]
+
+
+def counts_to(dtype: DType, last: int) -> bool:
+    """Whether an iota of this type is exact up to `last`."""
+    return last <= dtype.limits[1] if dtype.is_integer else holds_integers(dtype, 0, last)
 
 
 def range_of_array(array: Array, dtype: DType) -> Range:

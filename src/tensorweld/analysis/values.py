@@ -139,7 +139,7 @@ def _derive(value: Value, sources: list[Facts]) -> Facts:
 
 def _iota(iota: ops.Iota) -> Facts:
     digits, dtype, last = boxes.plain(iota.shape), iota.dtype, iota.shape[iota.axis] - 1
-    if not (last <= dtype.limits[1] if dtype.is_integer else ranges.holds_integers(dtype, 0, last)):
+    if not ranges.counts_to(dtype, last):
         return Facts.uniform(digits, ranges.full_range(dtype))
     affine = Affine(0, tuple(int(axis == iota.axis and last > 0) for axis in range(iota.rank)))
     return Facts(digits, (Piece.of_affine(whole(iota.shape), affine, dtype.is_float),))

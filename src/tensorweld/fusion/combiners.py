@@ -16,17 +16,6 @@ from tensorweld.ir.region import Region, scalar_parameters
 from tensorweld.ir.types import F32, Array, DType
 
 
-def neutral_element(monoid: type[ops.Binary], dtype: DType) -> ops.Splat:
-    if dtype.is_float:
-        floats = {ops.Add: -0.0, ops.Mul: 1.0, ops.Max: -np.inf, ops.Min: np.inf}
-        return ops.scalar(floats[monoid], dtype)
-    low, high = dtype.limits
-    ones = -1 if dtype.is_signed else high
-    return ops.scalar(
-        {ops.Mul: 1, ops.Max: low, ops.Min: high, ops.And: ones}.get(monoid, 0), dtype
-    )
-
-
 def accumulator_dtype(dtype: DType) -> DType:
     return F32 if dtype.is_float and dtype.is_narrow else dtype
 

@@ -10,7 +10,6 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from tensorweld.fusion.combiners import neutral_element
 from tensorweld.fusion.digits import common_stride, is_digit
 from tensorweld.fusion.ordering import follows
 from tensorweld.ir import ops
@@ -18,6 +17,7 @@ from tensorweld.ir.decisions import Way, allows
 from tensorweld.ir.index import Axis, Index, Within
 from tensorweld.ir.kernel import Reduction, Stage
 from tensorweld.ir.node import Value
+from tensorweld.ir.ops.reductions import neutral_element
 from tensorweld.ir.scalars import Tensor, loads_in
 from tensorweld.ir.steps import Block, Kernel, Step
 

@@ -14,6 +14,7 @@ from tensorweld.ir.index import Axis, Coordinates, Index
 from tensorweld.ir.kernel import Reduction
 from tensorweld.ir.node import Node, Value
 from tensorweld.ir.numerics import Numerics
+from tensorweld.ir.ops.reductions import neutral_element
 from tensorweld.ir.scalars import Variable
 from tensorweld.ir.types import F32, F64, DType, Shape
 
@@ -148,7 +149,7 @@ def describe(
             return Reduction(symmetric or op.body, tuple(inits), (), (), restart)
     dtypes = [widen(init.dtype) for init in inits]
     reorders = all(combiners.may_reorder(monoids[n], t, numerics) for n, t in enumerate(dtypes))
-    neutral = tuple(map(combiners.neutral_element, monoids, dtypes)) if reorders else None
+    neutral = tuple(map(neutral_element, monoids, dtypes)) if reorders else None
     body = combiners.monoid_body(monoids, dtypes)
     reduction = Reduction(body, tuple(map(ops.convert, inits, dtypes)), (), (), neutral)
     contracts = is_product and reduction.is_float_sum and inits[0].dtype is dtypes[0]

@@ -8,6 +8,7 @@ from tensorweld.fusion import combiners
 from tensorweld.ir import ops
 from tensorweld.ir.node import Forward, Node, Value
 from tensorweld.ir.numerics import Numerics
+from tensorweld.ir.ops.reductions import neutral_element
 from tensorweld.ir.types import Shape
 
 _UPDATES_IN_A_GROUP = 1 << 14
@@ -43,7 +44,7 @@ def in_groups(op: ops.Scatter, numerics: Numerics) -> Node:
     if even < lanes:
         rest = [ops.slice_axis(value, 0, even, lanes) for value in (op.indices, updates)]
         x = op.with_operands([x, *rest]).results[0]
-    neutral = combiners.neutral_element(monoid, x.dtype)
+    neutral = neutral_element(monoid, x.dtype)
     window, collapsed, indexed = map(_shifted, (dims.window, dims.collapsed, dims.indexed))
     batched = ops.IndexingDims(window, collapsed, indexed, dims.index_vector + 1, (0,), (0,))
     blank = ops.broadcast(neutral, (groups, *x.shape))

@@ -45,7 +45,8 @@ def _quantized_dot(op: ops.QuantizedDot, context: Context) -> Lowered:
         rows = [_as_words(rows[0], op.bits), stretch(offsets, (*sums.shape, 1))]
         rows.append(for_each_term(peaks))
     dtypes = tuple(y.dtype for y in (*rows, *columns) for _ in range(y.shape[2]))
-    term = (_integer_term if peaks else _float_term)(dtypes, width, op.bits, zero)
+    layout = dtypes, width, op.bits
+    term = _integer_term(*layout) if peaks else _float_term(*layout, zero)
     product: Value = ops.BlockProduct(term, tuple(rows), tuple(columns))
     product = product * (1 / 127) if peaks else product
     return ops.convert(ops.reshape(product, op.shape), op.dtype)
@@ -79,7 +80,7 @@ def _fields(word: Value, bits: int, count: int, mask: int) -> list[Value]:
 
 
 @functools.cache
-def _integer_term(dtypes: tuple[DType, ...], width: int, bits: int, zero: int | None) -> Region:
+def _integer_term(dtypes: tuple[DType, ...], width: int, bits: int) -> Region:
     params, planes, largest = scalar_parameters(dtypes), 8 // bits, 2**bits - 1
     xs, (offset, peak), words, (scale, *zeros) = _split(params, width * planes, 2, width)
     codes = tuple(x for w in words for x in _fields(w, bits, planes, largest * _EVERY_BYTE))

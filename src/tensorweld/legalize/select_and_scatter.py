@@ -7,9 +7,8 @@ import math
 from collections.abc import Sequence
 
 from tensorweld.ir import ops
-from tensorweld.ir.location import located
-from tensorweld.ir.node import Node, Value
-from tensorweld.ir.ops.reductions import is_elementwise
+from tensorweld.ir.node import Value
+from tensorweld.ir.ops.reductions import apply_each, is_elementwise
 from tensorweld.ir.region import Region, scalar_parameters
 from tensorweld.ir.types import Shape
 from tensorweld.legalize.lowering import BEFORE_SPLITTING, Context, Lowered, lowers
@@ -37,7 +36,7 @@ def _select_and_scatter(op: ops.SelectAndScatter, context: Context) -> Lowered:
     # scatter, so it vectorizes and fuses with what reads it.
     for back in itertools.product(*(range(count)[::-1] for count in overlaps)):
         hit = _spread(chosen, op.window, back, op.shape).eq(places)
-        added = _apply_each(op.scatter, result, _spread(op.source, op.window, back, op.shape))
+        (added,) = apply_each(op.scatter, result, _spread(op.source, op.window, back, op.shape))
         result = ops.where(hit, added, result)
     return result
 
@@ -67,15 +66,3 @@ def _spread(
     if not any(low + high):
         return repeated
     return ops.Pad(repeated, ops.scalar(_NOWHERE, repeated.dtype), low, high, (0,) * len(shape))
-
-
-def _apply_each(body: Region, *xs: Value) -> Value:
-    """An elementwise scalar region at every position of these tensors."""
-    lifted: dict[Node, Value] = dict(zip(body.params, xs))
-    for node in body.nodes:
-        with located(node.location):
-            if isinstance(node, ops.Splat):
-                lifted[node] = ops.broadcast(node, xs[0].shape)
-            elif node not in lifted:
-                lifted[node] = node.with_operands(lifted[x] for x in node.operands)
-    return lifted[body.results[0]]

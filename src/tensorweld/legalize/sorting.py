@@ -10,11 +10,10 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from tensorweld.ir import ops
-from tensorweld.ir.node import Node, Value
-from tensorweld.ir.ops.reductions import is_elementwise
+from tensorweld.ir.node import Value
+from tensorweld.ir.ops.reductions import apply_each, is_elementwise
 from tensorweld.ir.region import Region
 from tensorweld.ir.types import BOOL, U32, U64, DType
-from tensorweld.ir.walk import topological
 from tensorweld.legalize.comparators import ordering_of
 from tensorweld.legalize.lowering import Context, lowers
 from tensorweld.legalize.tensors import index_dtype, iota, one_at_a_time, repeat
@@ -67,7 +66,7 @@ def lower_sort(op: ops.Sort, context: Context) -> Sequence[Value]:
     else:
         fields = []
         for key, descending in ordering.keys:
-            value = _on_tensors(key.value, dict(zip(op.body.params[::2], rows)))
+            (value,) = apply_each(Region(op.body.params[::2], (key.value,)), *rows)
             if value.dtype.is_float and not key.total_order:
                 value = ops.where(value.ne(value), math.nan, ops.where(value.eq(0), 0, value))
             fields.append(_Field(value, value.dtype.bits, descending))
@@ -81,18 +80,6 @@ def lower_top_k(op: ops.TopK, context: Context) -> Sequence[Value]:
         return [ops.splat(0, type_) for type_ in op.types]
     field = _Field(op.x, op.x.dtype.bits, descending=True)
     return _sort_by([field], [op.x, iota(op.x.shape, -1)], op.k)
-
-
-def _on_tensors(scalar: Value, arguments: dict[Node, Value]) -> Value:
-    """An elementwise expression of scalar parameters, on tensors of one shape."""
-    shape = next(iter(arguments.values())).shape
-    values = dict(arguments)
-    for node in topological([scalar], arguments):
-        if isinstance(node, ops.Splat):
-            values[node] = ops.broadcast(node, shape)
-        else:
-            values[node] = node.with_operands(values[operand] for operand in node.operands)
-    return values[scalar]
 
 
 def _take(rows: Value, positions: Value) -> Value:
@@ -190,5 +177,5 @@ def _merge_sort(comparator: Region, rows: Sequence[Value]) -> Value:
 
 def _for_tensors(comparator: Region) -> Callable[..., Value]:
     if is_elementwise(comparator):
-        return lambda *xs: _on_tensors(comparator.results[0], dict(zip(comparator.params, xs)))
+        return lambda *xs: apply_each(comparator, *xs)[0]
     return lambda *xs: one_at_a_time(comparator.inline, xs[0].shape, *xs)[0]

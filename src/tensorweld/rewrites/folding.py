@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from tensorweld.analysis.ranges import MIRRORED
 from tensorweld.ir import ops
 from tensorweld.ir.node import MultiOp, Node, Parameter, Value
 from tensorweld.ir.ops import Broadcast, Constant, Elementwise, Iota, Splat, View
@@ -215,12 +216,9 @@ def empty_contraction(op: ops.Dot | ops.Convolution) -> Value | None:
     return ops.splat(0, op.type) if no_terms else None
 
 
-_MIRRORED = {"EQ": "EQ", "NE": "NE", "LT": "GT", "LE": "GE", "GT": "LT", "GE": "LE"}
-
-
 def _swapped(op: ops.Binary) -> Value | None:
     if isinstance(op, ops.Compare):
-        return ops.Compare(op.y, op.x, _MIRRORED[op.direction], op.total_order)
+        return ops.Compare(op.y, op.x, MIRRORED[op.direction], op.total_order)
     # Of two complex numbers that tie or hold a NaN, the extremum is the first.
     picks_first = op.dtype.is_complex and isinstance(op, ops.Max | ops.Min)
     return type(op)(op.y, op.x) if op.commutative and not picks_first else None

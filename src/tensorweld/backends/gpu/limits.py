@@ -12,6 +12,7 @@ from tensorweld.ir import ops
 from tensorweld.ir.index import Axis
 from tensorweld.ir.kernel import Reduction, Stage, Write
 from tensorweld.ir.node import Node
+from tensorweld.ir.ops.reductions import neutral_element
 from tensorweld.ir.region import Region
 from tensorweld.ir.scalars import Load, Substitution, Tensor, new_variable
 from tensorweld.ir.types import F32, F64
@@ -26,7 +27,7 @@ def in_singles(stage: Stage) -> Stage:
     (term,) = reduction.terms
     if write.tensor.dtype is not F32 or not isinstance(term, ops.Convert) or term.dtype is not F64:
         return stage
-    body, zero = combiners.monoid_body([ops.Add], [F32]), combiners.neutral_element(ops.Add, F32)
+    body, zero = combiners.monoid_body([ops.Add], [F32]), neutral_element(ops.Add, F32)
     init = ops.scalar(Region((), reduction.inits).evaluate()[0], F32)
     narrow = Reduction(body, (init,), (ops.convert(term.x, F32),), (total,), (zero,))
     return replace(stage, writes=(replace(write, value=total),), reductions=(narrow,))

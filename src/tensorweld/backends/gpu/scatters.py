@@ -20,6 +20,7 @@ from tensorweld.ir.kernel import ALWAYS, Reduction, Stage, Write
 from tensorweld.ir.loops import Element
 from tensorweld.ir.node import Value
 from tensorweld.ir.numerics import Numerics
+from tensorweld.ir.ops.reductions import neutral_element
 from tensorweld.ir.scalars import Load, Substitution, Tensor, from_index, new_variable
 from tensorweld.ir.types import I32, I64, U32, U64
 from tensorweld.runtime.gpu.abi import DeviceProperties
@@ -91,7 +92,7 @@ def _as_masked(stage: Stage, numerics: Numerics) -> Stage | None:
     if dtype.is_narrow or not combiners.may_reorder(monoid, dtype, numerics):
         return None
     element = index.counter(index.fresh_name(), write.tensor.size)
-    neutral, total = combiners.neutral_element(monoid, dtype), new_variable(dtype)
+    neutral, total = neutral_element(monoid, dtype), new_variable(dtype)
     is_meant = all_of([write.guard, within(write.offset - element, 0, 0)])
     terms, body = (ops.Select(is_meant, update, neutral),), combiners.monoid_body([monoid], [dtype])
     assert write.old

@@ -13,10 +13,10 @@ from tensorweld.errors import UnsupportedError
 from tensorweld.frontends import stablehlo
 from tensorweld.frontends.linalg.syntax import Operation
 from tensorweld.ir import ops
-from tensorweld.ir.node import Node, Value
+from tensorweld.ir.node import Value
+from tensorweld.ir.ops.reductions import apply_each
 from tensorweld.ir.region import Region
 from tensorweld.ir.types import BOOL, F32, F64, I8, I64, U8, DType
-from tensorweld.ir.walk import transform
 
 Function = Callable[..., Value]
 
@@ -106,12 +106,7 @@ def _composite(name: str) -> Function:
 
     def apply(x: Value) -> Value:
         wide = ops.convert(x, F64 if x.dtype is F64 else F32)
-        body = _expansion(name, wide.dtype)
-
-        def at_shape(node: Node) -> Node | None:
-            return ops.broadcast(node, x.shape) if isinstance(node, ops.Splat) else None
-
-        return ops.convert(transform(body.results, at_shape, {body.params[0]: wide})[0], x.dtype)
+        return ops.convert(apply_each(_expansion(name, wide.dtype), wide)[0], x.dtype)
 
     return apply
 

@@ -10,10 +10,9 @@ from typing import NamedTuple
 from tensorweld.frontends.linalg.arithmetic import ignoring_nan
 from tensorweld.frontends.linalg.convolutions import convolve
 from tensorweld.frontends.linalg.spaces import Field, Space
-from tensorweld.fusion.combiners import neutral_element
 from tensorweld.ir import ops
 from tensorweld.ir.node import Node, Value
-from tensorweld.ir.ops.reductions import MONOIDS, combiner
+from tensorweld.ir.ops.reductions import MONOIDS, combiner, neutral_element
 from tensorweld.ir.region import Region, scalar_parameters
 from tensorweld.ir.types import BOOL, DType, Shape
 
@@ -110,7 +109,7 @@ def _total(space: Space, term: Value, kept: Shape, over: Shape, how: Reduction) 
         )
     if over and how.monoid is ops.Add and isinstance(term, ops.Mul) and term.dtype is not BOOL:
         found = convolve(space, term.x, term.y, over) or convolve(space, term.y, term.x, over)
-        if found := found or _dot(space, space.field(term.x), space.field(term.y), over):
+        if found := found or _dot(space.field(term.x), space.field(term.y), over):
             return space.spread(found, kept)
     return fold(space, term, kept, over, how.monoid)
 
@@ -126,7 +125,7 @@ def fold(space: Space, term: Value, kept: Shape, over: Shape, monoid: type[ops.B
     return space.spread(field, kept)
 
 
-def _dot(space: Space, x: Field, y: Field, over: Shape) -> Field | None:
+def _dot(x: Field, y: Field, over: Shape) -> Field | None:
     """None if the sum is no contraction: one factor lacks a summed axis, or the two are alike."""
     if not set(over) <= set(x.axes) & set(y.axes) or x.axes == y.axes:
         return None

@@ -16,7 +16,8 @@ import numpy as np
 from tensorweld.frontends.linalg.walks import since
 from tensorweld.ir import ops
 from tensorweld.ir.node import Node, Parameter, Value
-from tensorweld.ir.region import Region, scalar_parameters
+from tensorweld.ir.ops.reductions import overwriting
+from tensorweld.ir.region import Region
 from tensorweld.ir.types import I64, Array, Shape, TensorType, scalar_type
 
 _ZERO: Value = ops.scalar(0, I64)
@@ -235,7 +236,7 @@ class Space:
         indices, lanes = self._indices([positions[at] for at in indexed])
         offsets = tuple(range(len(lanes), len(lanes) + len(window)))
         dims = ops.IndexingDims(offsets, indexed, indexed, len(lanes))
-        body = combine or Region.of(scalar_parameters([x.dtype] * 2), lambda _, new: new)
+        body = combine or overwriting(x.dtype)
         updates = self.spread(field, [*lanes, *window])
         return ops.Scatter(body, (x,), indices, (updates,), dims, not combine).results[0]
 

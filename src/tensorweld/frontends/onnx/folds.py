@@ -6,9 +6,10 @@ import functools
 import math
 from collections.abc import Iterable, Sequence
 
-from tensorweld.fusion.combiners import neutral_element, pick_extreme
+from tensorweld.fusion.combiners import pick_extreme
 from tensorweld.ir import ops
 from tensorweld.ir.node import Value
+from tensorweld.ir.ops.reductions import neutral_element
 from tensorweld.ir.region import Region, scalar_parameters
 from tensorweld.ir.types import DType
 from tensorweld.legalize.tensors import index_dtype, iota

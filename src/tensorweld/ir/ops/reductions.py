@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tensorweld.ir.node import MultiOp, Node, Parameter, Value
-from tensorweld.ir.ops.constants import Splat
+from tensorweld.ir.ops.constants import Splat, scalar
 from tensorweld.ir.ops.elementwise import (
     Add,
     And,
@@ -31,8 +31,21 @@ from tensorweld.ir.types import BOOL, I32, Array, DType, Shape, TensorType, scal
 MONOIDS = (Add, Mul, Max, Min, And, Or, Xor)
 
 
+def neutral_element(monoid: type[Binary], dtype: DType) -> Splat:
+    """Of a float sum it is -0, which leaves either zero as it is."""
+    low, high = dtype.limits if dtype.is_integer or dtype.is_bool else (-math.inf, math.inf)
+    zero = complex(-0.0, -0.0) if dtype.is_complex else -0.0
+    return scalar({Add: zero, Mul: 1, Max: low, Min: high, And: -1}.get(monoid, 0), dtype)
+
+
 def combiner(op: type[Binary], dtype: DType) -> Region:
     return Region.of(scalar_parameters([dtype, dtype]), op)
+
+
+def overwriting(dtype: DType) -> Region:
+    """The combiner that keeps the new element."""
+    params = scalar_parameters([dtype, dtype])
+    return Region(params, params[1:])
 
 
 def monoids_of(body: Region) -> tuple[type[Binary], ...] | None:
@@ -49,6 +62,20 @@ def monoids_of(body: Region) -> tuple[type[Binary], ...] | None:
 def is_elementwise(body: Region) -> bool:
     simple = Elementwise | Splat | Parameter
     return all(isinstance(node, simple) and node.rank == 0 for node in body.nodes)
+
+
+def apply_each(
+    body: Region, *xs: Value, simplify: Callable[[Value], Value | None] = lambda value: None
+) -> list[Value]:
+    """An elementwise scalar region, as ops on tensors of one shape."""
+    values: dict[Node, Value] = dict(zip(body.params, xs, strict=True))
+    for node in body.nodes:
+        if isinstance(node, Splat):
+            values[node] = Splat(node.bits, node.type.with_shape(xs[0].shape))
+        elif node not in values:
+            made = node.with_operands(values[x] for x in node.operands)
+            values[node] = simplify(made) or made
+    return [values[result] for result in body.results]
 
 
 def evaluate_each(body: Region, *arrays: Array) -> list[Array]:

@@ -8,8 +8,7 @@ from typing import NamedTuple
 from tensorweld.analysis.progressions import Progression
 from tensorweld.ir import ops
 from tensorweld.ir.node import Value
-from tensorweld.ir.region import Region, scalar_parameters
-from tensorweld.ir.types import I64, DType, Shape
+from tensorweld.ir.types import I64, Shape
 from tensorweld.rewrites.batching.batch import (
     Batch,
     Operand,
@@ -142,11 +141,6 @@ def block_indices(
     window = tuple(range(1, len(layout)))
     dims = ops.IndexingDims(window, collapsed, mapped, 1, batched, batched)
     return BlockIndices(indices, dims, layout)
-
-
-def overwrite(dtype: DType) -> Region:
-    params = scalar_parameters([dtype, dtype])
-    return Region(params, params[1:])
 
 
 def fixed_start(first: int, step: int, count: int) -> Operand:

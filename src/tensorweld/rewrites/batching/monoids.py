@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import math
-
 from tensorweld.ir import ops
 from tensorweld.ir.node import Value
 from tensorweld.ir.numerics import Numerics
+from tensorweld.ir.ops.reductions import neutral_element
 from tensorweld.ir.types import DType
 from tensorweld.rewrites.batching.batch import Batch
-
-Monoid = type[ops.Binary]
+from tensorweld.rewrites.contractions.monoids import Monoid
 
 
 def numerics_to_reorder(monoid: Monoid, dtype: DType) -> Numerics | None:
@@ -27,19 +25,11 @@ def numerics_to_reorder(monoid: Monoid, dtype: DType) -> Numerics | None:
     return Numerics.FAST if dtype.is_narrow else Numerics.DEFAULT
 
 
-def neutral(monoid: Monoid, dtype: DType) -> Value:
-    exact = dtype.is_integer or dtype.is_bool
-    low, high = dtype.limits if exact else (-math.inf, math.inf)
-    zero = complex(-0.0, -0.0) if dtype.is_complex else -0.0
-    elements = {ops.Add: zero, ops.Mul: 1, ops.Max: low, ops.Min: high, ops.And: -1}
-    return ops.scalar(elements.get(monoid, 0), dtype)
-
-
 def combined(monoid: Monoid, terms: Batch, start: Value | None = None) -> Value:
     """The members combined, after `start`."""
-    init = neutral(monoid, terms.dtype)
-    if isinstance(start, ops.Splat) and isinstance(init, ops.Splat) and start.value == init.value:
-        init, start = ops.broadcast(start, ()), None
+    init = neutral_element(monoid, terms.dtype)
+    if isinstance(start, ops.Splat) and start.value == init.value:
+        init, start = ops.Splat(start.bits, init.type), None
     at = terms.axes.index(0)
     total = _summed_product(terms.value, at) if monoid is ops.Add else None
     if total is None:

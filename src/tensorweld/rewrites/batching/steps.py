@@ -16,7 +16,7 @@ from tensorweld.analysis.loops import LoopFacts, facts_of
 from tensorweld.ir import ops
 from tensorweld.ir.node import Node, Result, Value
 from tensorweld.ir.numerics import Numerics
-from tensorweld.ir.ops.reductions import MONOIDS
+from tensorweld.ir.ops.reductions import MONOIDS, neutral_element, overwriting
 from tensorweld.ir.region import Region
 from tensorweld.ir.types import Array
 from tensorweld.rewrites.batching.batch import (
@@ -27,16 +27,16 @@ from tensorweld.rewrites.batching.batch import (
     last_member,
     stacked,
 )
-from tensorweld.rewrites.batching.blocks import block_indices, filled_with_blocks, overwrite
-from tensorweld.rewrites.batching.monoids import Monoid, combined, neutral, numerics_to_reorder
+from tensorweld.rewrites.batching.blocks import block_indices, filled_with_blocks
+from tensorweld.rewrites.batching.monoids import combined, numerics_to_reorder
 from tensorweld.rewrites.batching.vmap import batch_node, indexing_dims
+from tensorweld.rewrites.contractions.monoids import IDEMPOTENT, Monoid
 from tensorweld.rewrites.driver import Context
-from tensorweld.rewrites.indexing.access import access_of, is_empty
+from tensorweld.rewrites.indexing.access import access_of, is_empty, overwrites
 
 _MOST_CHECKED = 1 << 16  # elements, to see whether constant indices collide
 _MOST_REPEATED_TERMS = 64
 _LONGEST_CHAIN = 256
-_IDEMPOTENT = (ops.Max, ops.Min, ops.And, ops.Or)
 
 
 class Step(NamedTuple):
@@ -114,7 +114,7 @@ def _step(
                 return Step((x, term, *starts), combine), monoid, {version, old}
             write = functools.partial(_write_in_order, context.native)
             return Step(version.inputs, write, ordered=True), None, {version}
-        case Result(ops.Scatter(xs=[x], updates=[update]) as scatter) if not _reads_old(scatter):
+        case Result(ops.Scatter(xs=[x], updates=[update]) as scatter) if overwrites(scatter):
             write = functools.partial(_scatter_in_order, scatter, context.native)
             return Step((x, update, scatter.indices), write, ordered=True), None, {scatter}
         case Result(ops.Scatter(xs=[x], updates=[update]) as scatter) if scatter.monoid:
@@ -132,10 +132,6 @@ def _step(
         monoid, before, term = found
         return Step((before, term), functools.partial(_combine, version, monoid)), monoid, {version}
     return None
-
-
-def _reads_old(scatter: ops.Scatter) -> bool:
-    return scatter.body.results != scatter.body.params[1:]
 
 
 def _combination(
@@ -160,7 +156,7 @@ def _combine(op: Value, monoid: Monoid, count: int, running: Value, term: Operan
     term = _signed(op, term, count)
     if isinstance(term, Batch):
         return combined(monoid, term, running)
-    if monoid in _IDEMPOTENT or (term.dtype.is_bool and monoid is not ops.Xor):
+    if monoid in IDEMPOTENT or (term.dtype.is_bool and monoid is not ops.Xor):
         return monoid(running, term)
     if monoid is ops.Add and not term.dtype.is_complex:
         return running + term * count
@@ -177,7 +173,7 @@ def _combine_where(
     flag: Operand,
 ) -> Value:
     """A trip that leaves the running value alone contributes the neutral element."""
-    arms = [_signed(op, term, count), ops.broadcast(neutral(monoid, op.dtype), op.shape)]
+    arms = [_signed(op, term, count), ops.broadcast(neutral_element(monoid, op.dtype), op.shape)]
     masked = batch_node(choice, [flag, *arms[:: 1 if op is choice.if_true else -1]], count)
     return _combine(choice, monoid, count, running, masked)
 
@@ -205,14 +201,14 @@ def _combine_blocks(
 def _write_apart(count: int, x: Value, update: Operand, *starts: Operand) -> Value:
     if filled := filled_with_blocks(x, as_batch(update, count), starts):
         return filled
-    scatter = _scatter_blocks(overwrite(x.dtype), count, x, update, *starts)
+    scatter = _scatter_blocks(overwriting(x.dtype), count, x, update, *starts)
     return Result(scatter.replace(unique=True), 0)
 
 
 def _write_in_order(native: bool, count: int, x: Value, update: Operand, *starts: Operand) -> Value:
     if fixed := _all_shared(starts):
         return ops.DynamicUpdateSlice(x, last_member(update), fixed)
-    return _in_order(_scatter_blocks(overwrite(x.dtype), count, x, update, *starts), native)
+    return _in_order(_scatter_blocks(overwriting(x.dtype), count, x, update, *starts), native)
 
 
 def _all_shared(starts: Sequence[Operand]) -> tuple[Value, ...]:

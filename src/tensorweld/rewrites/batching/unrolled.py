@@ -10,9 +10,10 @@ from tensorweld.ir import ops
 from tensorweld.ir.node import Node, Value
 from tensorweld.ir.numerics import Numerics
 from tensorweld.ir.ops.reductions import MONOIDS
-from tensorweld.rewrites.batching.monoids import Monoid, combined, numerics_to_reorder
+from tensorweld.rewrites.batching.monoids import combined, numerics_to_reorder
 from tensorweld.rewrites.batching.stacking import replaced_by_batch
 from tensorweld.rewrites.batching.vmap import folded_into
+from tensorweld.rewrites.contractions.monoids import Monoid
 from tensorweld.rewrites.driver import Context
 from tensorweld.rewrites.rule import Rule, rule
 

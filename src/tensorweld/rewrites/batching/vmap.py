@@ -11,6 +11,7 @@ from tensorweld.analysis.loops import is_movable
 from tensorweld.ir import ops
 from tensorweld.ir.location import located
 from tensorweld.ir.node import MultiOp, Node, Result, Value
+from tensorweld.ir.ops.reductions import overwriting
 from tensorweld.ir.types import BOOL, Shape
 from tensorweld.rewrites.batching.batch import (
     Batch,
@@ -22,7 +23,7 @@ from tensorweld.rewrites.batching.batch import (
     stacked,
     stored,
 )
-from tensorweld.rewrites.batching.blocks import block_indices, overwrite, view_of_blocks
+from tensorweld.rewrites.batching.blocks import block_indices, view_of_blocks
 
 _Form = TypeVar("_Form", bound=Callable[..., Any])
 
@@ -287,7 +288,7 @@ def _dynamic_update_slice(
     sizes = op.update.shape
     indices, dims, axes = block_indices(op.shape, starts, sizes, count, own=True, clamp=True)
     updates = (as_batch(update, count).arranged(axes),)
-    scatter = ops.Scatter(overwrite(op.dtype), (targets,), indices, updates, dims, unique=True)
+    scatter = ops.Scatter(overwriting(op.dtype), (targets,), indices, updates, dims, unique=True)
     return Batch.of(scatter.results[0])
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Hashable, Iterator
 
-from tensorweld.analysis.index_maps import Step
+from tensorweld.analysis.index_maps import Step, reshape_groups
 from tensorweld.ir import ops
 from tensorweld.ir.node import Value
 from tensorweld.ir.numerics import Numerics
@@ -18,7 +18,6 @@ from tensorweld.rewrites.contractions.labels import (
     Labels,
     cheapest,
     peeled,
-    reshape_groups,
 )
 from tensorweld.rewrites.costs import is_no_worse
 from tensorweld.rewrites.rule import fed_by, rule

@@ -6,11 +6,10 @@ result in the order that its users want. It keeps that candidate only if it `pay
 
 from __future__ import annotations
 
-import math
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
-from tensorweld.analysis.index_maps import Step
+from tensorweld.analysis.index_maps import Step, reshape_groups
 from tensorweld.ir import ops
 from tensorweld.ir.node import Value
 from tensorweld.ir.types import Shape
@@ -34,16 +33,6 @@ class Labelled(NamedTuple):
 
     def axes(self, labels: Sequence[Hashable]) -> Shape:
         return tuple(map(self.labels.index, labels))
-
-
-def reshape_groups(old: Shape, new: Shape) -> Iterator[tuple[Shape, Shape]]:
-    """The shortest runs of axes that hold the same elements. Axes of extent 1 are in none."""
-    left, right = ([axis for axis, n in enumerate(shape) if n > 1][::-1] for shape in (old, new))
-    while left:
-        before, after = [left.pop()], [right.pop()]
-        while excess := math.prod(old[a] for a in before) - math.prod(new[a] for a in after):
-            (after if excess > 0 else before).append((right if excess > 0 else left).pop())
-        yield tuple(before), tuple(after)
 
 
 def peeled(x: Labelled) -> Labelled | None:

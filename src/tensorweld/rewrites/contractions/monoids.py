@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from tensorweld.ir import ops
 from tensorweld.ir.node import Value
 from tensorweld.ir.numerics import Numerics
+from tensorweld.ir.ops.reductions import neutral_element
 from tensorweld.ir.types import DType
 from tensorweld.rewrites.building import reshaping, viewed
 from tensorweld.rewrites.folding import folded
@@ -35,12 +36,7 @@ def free_monoid(op: ops.Combining, numerics: Numerics) -> Monoid | None:
 
 def is_neutral(monoid: Monoid, x: Value) -> bool:
     """A sum may count its initial value any number of times, so either zero is neutral."""
-    if not isinstance(x, ops.Splat):
-        return False
-    low, high = (-math.inf, math.inf) if rounds(x.dtype) else x.dtype.limits
-    all_bits = -1 if x.dtype.is_signed else high
-    neutral = {ops.Mul: 1, ops.Max: low, ops.Min: high, ops.And: all_bits}.get(monoid, 0)
-    return bool(x.value == neutral)
+    return isinstance(x, ops.Splat) and bool(x.value == neutral_element(monoid, x.dtype).value)
 
 
 def adds_nothing(monoid: Monoid, x: Value, init: Value) -> bool:

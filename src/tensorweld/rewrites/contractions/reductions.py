@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 
-from tensorweld.analysis.index_maps import Step
+from tensorweld.analysis.index_maps import Step, reshape_groups
 from tensorweld.analysis.ranges import holds_integers
 from tensorweld.analysis.values import range_of
 from tensorweld.ir import ops
@@ -13,7 +13,7 @@ from tensorweld.ir.node import Result, Value
 from tensorweld.ir.ops import Reduce
 from tensorweld.rewrites.building import applied, reshaping, viewed
 from tensorweld.rewrites.context import Context
-from tensorweld.rewrites.contractions.labels import Labelled, arranged, pays, peeled, reshape_groups
+from tensorweld.rewrites.contractions.labels import Labelled, arranged, pays, peeled
 from tensorweld.rewrites.contractions.monoids import (
     IDEMPOTENT,
     adds_nothing,
@@ -65,13 +65,13 @@ def _through_view(op: Reduce, context: Context, *then: Step) -> Value | None:
     )
     repeats = math.prod(x.shape[axis] for axis in op.axes if axis not in source.labels)
     if repeats > 1 and monoid not in IDEMPOTENT:
-        if monoid is not ops.Add or not is_neutral(monoid, init) or not _counts_to(x, repeats):
+        if monoid is not ops.Add or not is_neutral(monoid, init) or not _multiplies_by(x, repeats):
             return None
         total = applied(product := total * repeats, product.inputs)
     return arranged(Labelled(total, kept), dict(zip(op.kept, op.types[0].shape)), *then)
 
 
-def _counts_to(x: Value, count: int) -> bool:
+def _multiplies_by(x: Value, count: int) -> bool:
     """Whether multiplying by the count is as good as adding that many copies."""
     return x.dtype.is_integer or (x.dtype.bits >= 32 and holds_integers(x.dtype, 0, count))
 

@@ -5,8 +5,9 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
+from tensorweld.analysis.blocks import Span, start_values
 from tensorweld.analysis.dependence import Access, Accesses, accesses, tiles
 from tensorweld.analysis.loops import facts_of
 from tensorweld.ir import ops
@@ -23,23 +24,16 @@ from tensorweld.rewrites.driver import Context
 from tensorweld.rewrites.rule import Replacement, rule
 
 
-class _Span(NamedTuple):
+def _span(loop: While, found: Sequence[Access], axis: int, extent: int) -> Span:
     """What all accesses stay within along one axis. The start may be an invariant of the body."""
-
-    start: int | Value
-    size: int
-
-
-def _span(loop: While, found: Sequence[Access], axis: int, extent: int) -> _Span:
     fixed = [(s.start, a.sizes[axis]) for a in found if (s := a.starts[axis]) and not s.step]
     if len(fixed) == len(found):
         first = min(start for start, _ in fixed)
-        return _Span(first, max(map(sum, fixed)) - first)
+        return Span(first, max(map(sum, fixed)) - first, extent)
     places = {(_starts(access.node)[axis], access.sizes[axis]) for access in found}
     start, size = places.pop()
-    return (
-        _Span(start, size) if not places and start in facts_of(loop).invariant else _Span(0, extent)
-    )
+    is_fixed = not places and start in facts_of(loop).invariant
+    return Span(start, size, extent) if is_fixed else Span(0, extent, extent)
 
 
 def _starts(node: Value) -> Sequence[int | Value]:
@@ -47,16 +41,7 @@ def _starts(node: Value) -> Sequence[int | Value]:
     return node.starts
 
 
-def _as_values(starts: Sequence[int | Value]) -> tuple[Value, ...] | None:
-    """Starts that are all of one type, as StableHLO wants them."""
-    dtypes = {start.dtype for start in starts if isinstance(start, Value)} or {I64}
-    dtype = dtypes.pop()
-    if dtypes or any(isinstance(start, int) and start > dtype.limits[1] for start in starts):
-        return None
-    return tuple(ops.scalar(start, dtype) if isinstance(start, int) else start for start in starts)
-
-
-def _in_box(access: Access, box: Sequence[_Span], x: Value, *others: Value) -> Value:
+def _in_box(access: Access, box: Sequence[Span], x: Value, *others: Value) -> Value:
     """The access, made to a tensor x that holds just the box. `others` are its other operands."""
     node = access.node
     if isinstance(node, ops.Slice):
@@ -67,9 +52,9 @@ def _in_box(access: Access, box: Sequence[_Span], x: Value, *others: Value) -> V
     if access.sizes == x.shape:
         return (*update, x)[0]
     moved = []
-    for start, known, span, extent in zip(given, access.starts, box, node.inputs[0].shape):
+    for start, known, span in zip(given, access.starts, box):
         offset = known.start - span.start if known and isinstance(span.start, int) else 0
-        moved.append(start if span.size == extent else ops.scalar(offset, start.dtype))
+        moved.append(start if span.is_whole else ops.scalar(offset, start.dtype))
     made: Value = node.with_operands([x, *update, *moved])
     return made
 
@@ -77,7 +62,7 @@ def _in_box(access: Access, box: Sequence[_Span], x: Value, *others: Value) -> V
 def _narrowed(loop: While, pays: Callable[[Accesses, Shape], bool]) -> Replacement:
     """The loop with each carry that `pays` cut down to the box in which it is accessed."""
     draft = LoopDraft(loop)
-    boxed: dict[Node, tuple[Access, list[_Span]]] = {}
+    boxed: dict[Node, tuple[Access, list[Span]]] = {}
     parts: dict[Value, tuple[Value, tuple[Value, ...]]] = {}
     for index, (whole, init) in enumerate(zip(draft.carries, loop.inits)):
         if not init.size or not (found := accesses(loop, index)):
@@ -85,7 +70,7 @@ def _narrowed(loop: While, pays: Callable[[Accesses, Shape], bool]) -> Replaceme
         every = [*found.writes, *found.reads]
         box = [_span(loop, every, axis, extent) for axis, extent in enumerate(init.shape)]
         shape = tuple(span.size for span in box)
-        starts = _as_values([span.start for span in box])
+        starts = start_values(box, I64)
         if starts and shape != init.shape and pays(found, shape):
             starts = draft.lift(starts)
             parts[whole] = draft.capture(ops.DynamicSlice(init, starts, shape)), starts

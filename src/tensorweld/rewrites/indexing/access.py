@@ -52,6 +52,10 @@ def is_empty(op: Indexing) -> bool:
     return 0 in grid_of(op) or 0 in op.sizes or operand_of(op).size == 0
 
 
+def overwrites(op: ops.Scatter) -> bool:
+    return op.body.results == op.body.params[len(op.xs) :]
+
+
 def last_starts(op: Indexing) -> list[int]:
     """For each component, the greatest start at which the window fits."""
     shape, most = operand_of(op).shape, op.indices.dtype.limits[1]

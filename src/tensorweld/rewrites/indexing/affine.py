@@ -9,13 +9,14 @@ from collections.abc import Iterable, Sequence
 from tensorweld.analysis.index_maps import IndexMap, Step, spell
 from tensorweld.analysis.windows import Window, shape_of, whole, with_axis
 from tensorweld.ir import ops
-from tensorweld.ir.node import Node, Value
-from tensorweld.ir.ops.reductions import is_elementwise
+from tensorweld.ir.node import Value
+from tensorweld.ir.ops.reductions import apply_each, is_elementwise
 from tensorweld.ir.region import Region
 from tensorweld.ir.types import Shape
-from tensorweld.rewrites.building import applied, reshaping, taken, viewed
+from tensorweld.rewrites.building import reshaping, taken, viewed
 from tensorweld.rewrites.context import Context
 from tensorweld.rewrites.costs import HEAVY, change
+from tensorweld.rewrites.folding import folded
 from tensorweld.rewrites.indexing.access import (
     Indexing,
     access_of,
@@ -122,13 +123,7 @@ def gather_to_dynamic_slice(op: ops.Gather, context: Context) -> Value | None:
 
 def combined(body: Region, *operands: Value) -> list[Value]:
     """A scalar region of elementwise ops, applied at each position of the operands."""
-    values: dict[Node, Value] = dict(zip(body.params, operands))
-    for node in body.nodes:
-        if isinstance(node, ops.Splat):
-            values[node] = ops.broadcast(node, operands[0].shape)
-        elif isinstance(node, ops.Elementwise):
-            values[node] = applied(node, (values[x] for x in node.inputs))
-    return [values[result] for result in body.results]
+    return apply_each(body, *operands, simplify=folded)
 
 
 def _block_in(

@@ -10,30 +10,20 @@ from tensorweld.ir import ops
 from tensorweld.ir.node import Result, Value
 from tensorweld.ir.numerics import Numerics
 from tensorweld.ir.ops import Gather, Scatter, Splat
-from tensorweld.ir.ops.reductions import is_elementwise
-from tensorweld.ir.region import Region, scalar_parameters
-from tensorweld.ir.types import DType
+from tensorweld.ir.ops.reductions import is_elementwise, overwriting
+from tensorweld.ir.region import Region
 from tensorweld.rewrites.algebra.guards import lacks_minus_zero
 from tensorweld.rewrites.building import applied, reshaping, viewed
 from tensorweld.rewrites.context import Context
 from tensorweld.rewrites.costs import HEAVY, change
 from tensorweld.rewrites.folding import LARGEST_NEW_CONSTANT
-from tensorweld.rewrites.indexing.access import Indexing, access_of, grid_of, is_empty
+from tensorweld.rewrites.indexing.access import Indexing, access_of, grid_of, is_empty, overwrites
 from tensorweld.rewrites.indexing.affine import combined
 from tensorweld.rewrites.indexing.dimensions import with_unit_windows
 from tensorweld.rewrites.masks.boxes import vanishes_in_products
 from tensorweld.rewrites.rule import fed_by, rule
 
 _MUCH_SMALLER = 4
-
-
-def overwriting(dtype: DType) -> Region:
-    old, new = scalar_parameters([dtype, dtype])
-    return Region((old, new), (new,))
-
-
-def _overwrites(op: Scatter) -> bool:
-    return op.body.results == op.body.params[len(op.xs) :]
 
 
 def _single_scatter(value: Value) -> Scatter | None:
@@ -74,7 +64,7 @@ def scatter_update_computation_const_prop(op: Scatter, context: Context) -> Sequ
     old = ops.broadcast(x, update.shape) if isinstance(x, Splat) else None
     if old and isinstance(update, Splat) and combined(op.body, old, update)[0] is old:
         return op.xs
-    if _overwrites(op):
+    if overwrites(op):
         return None
     if op.body.params[0] not in op.body.nodes:
         (new,) = combined(op.body, update, update)
@@ -106,10 +96,10 @@ def scatter_of_scatter_simplify(op: Scatter, context: Context) -> Sequence[Value
     if inner is None or not _same_places(inner, op) or not context.used_once(op.xs[0]):
         return None
     (x,), (update,) = inner.xs, op.updates
-    if _overwrites(op):
+    if overwrites(op):
         return [_written(op, x, update)]
     earlier = viewed(inner.updates[0], reshaping(update.shape))
-    if _overwrites(inner) and is_elementwise(op.body) and access_of(op).distinct:
+    if overwrites(inner) and is_elementwise(op.body) and access_of(op).distinct:
         return [_written(op, x, combined(op.body, earlier, update)[0], inner.body)]
     rounds = (x.dtype.is_float or x.dtype.is_complex) and op.monoid in (ops.Add, ops.Mul)
     may_reorder = not rounds or (op.monoid is ops.Add and context.numerics.reorders)
@@ -127,7 +117,7 @@ def _reads_back(value: Value, op: Scatter) -> bool:
 @rule(Scatter, benefit=10)
 def scatter_of_gather_identity(op: Scatter) -> Sequence[Value] | None:
     """Storing back what was read from the same places changes nothing."""
-    idle = len(op.xs) == 1 and _overwrites(op) and _reads_back(op.updates[0], op)
+    idle = len(op.xs) == 1 and overwrites(op) and _reads_back(op.updates[0], op)
     return op.xs if idle else None
 
 
@@ -135,7 +125,7 @@ def scatter_of_gather_identity(op: Scatter) -> Sequence[Value] | None:
 def scatter_masked_index_simplify(op: Scatter, context: Context) -> Sequence[Value] | None:
     """Lanes that store the old value back are dropped instead, if no two lanes share a place."""
     update, indices = op.updates[0], op.indices
-    if len(op.xs) > 1 or not _overwrites(op) or not isinstance(update, ops.Select):
+    if len(op.xs) > 1 or not overwrites(op) or not isinstance(update, ops.Select):
         return None
     mask, new, old = update.inputs
     if indices.size != mask.size or op.dims.window or not indices.dtype.is_signed:
@@ -151,7 +141,7 @@ def scatter_masked_index_simplify(op: Scatter, context: Context) -> Sequence[Val
 def gather_of_scatter_simplify(op: Gather) -> Value | None:
     """Reading back gives the updates, if all of them landed and none was overwritten by another."""
     scatter = _single_scatter(op.x)
-    if scatter is None or not _overwrites(scatter) or not _same_places(scatter, op):
+    if scatter is None or not overwrites(scatter) or not _same_places(scatter, op):
         return None
     access, (update,) = access_of(scatter), scatter.updates
     survives = access.inside.constant == 1 and (access.distinct or isinstance(update, Splat))
@@ -176,7 +166,7 @@ def gather_gather(op: Gather, context: Context) -> Value | None:
 def scatter_to_gather(op: Scatter, context: Context) -> Sequence[Value] | None:
     """Overwriting every element, at constant indices, is gathering the updates that win."""
     (x, *others), update = op.xs, op.updates[0]
-    if others or is_empty(op) or not _overwrites(op) or not isinstance(op.indices, ops.Constant):
+    if others or is_empty(op) or not overwrites(op) or not isinstance(op.indices, ops.Constant):
         return None
     if not x.size <= update.size <= max(op.indices.size, LARGEST_NEW_CONSTANT):
         return None
@@ -229,7 +219,7 @@ def unary_elementwise_scatter_simplify(op: ops.Elementwise, context: Context) ->
     if len(varying) != 1 or not (scatter := _single_scatter(x := varying.pop())):
         return None
     (base,), (update,) = scatter.xs, scatter.updates
-    if not isinstance(base, Splat) or not _overwrites(scatter) or update.size > base.size:
+    if not isinstance(base, Splat) or not overwrites(scatter) or update.size > base.size:
         return None
 
     def on(value: Value) -> Value:
@@ -263,7 +253,7 @@ def scatter_add_simplify(op: ops.Binary, context: Context) -> Value | None:
             continue
         regroups = not op.dtype.is_float or (kind is ops.Add and numerics.reorders)
         accumulates = scatter.monoid is kind and (regroups or access_of(scatter).distinct)
-        stores = _overwrites(scatter) and access_of(scatter).distinct
+        stores = overwrites(scatter) and access_of(scatter).distinct
         if (accumulates or stores) and context.used_once(sparse):
             return _written(scatter, y, scatter.updates[0], ops.combiner(kind, op.dtype))
     return None
@@ -277,7 +267,7 @@ def scatter_multiply_simplify(op: ops.Mul, context: Context) -> Value | None:
         return None
     for y, sparse in ((op.x, op.y), (op.y, op.x)):
         scatter = _single_scatter(sparse)
-        if scatter is None or y is sparse or not _overwrites(scatter):
+        if scatter is None or y is sparse or not overwrites(scatter):
             continue
         (zeros,), (update,) = scatter.xs, scatter.updates
         is_sparse = isinstance(zeros, Splat) and zeros.value == 0

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 
+from tensorweld.analysis.ranges import MIRRORED
 from tensorweld.analysis.values import facts_of, range_of
 from tensorweld.ir import ops
 from tensorweld.ir.node import Value
@@ -29,11 +30,6 @@ OUTCOMES = {
 }
 
 
-def mirrored(outcomes: int) -> int:
-    """The outcomes with the operands swapped."""
-    return outcomes & (EQUAL | UNORDERED) | (outcomes & LESS) << 2 | (outcomes & GREATER) >> 2
-
-
 def _possible(op: Compare) -> int:
     unordered = not op.total_order and (range_of(op.x).nan or range_of(op.y).nan)
     return (EQUAL if op.x is op.y else ORDERED) | UNORDERED * unordered
@@ -47,10 +43,6 @@ def _holding_on(op: Compare, outcomes: int, possible: int) -> Value | None:
     matching = (name for name, own in OUTCOMES.items() if own & possible == outcomes)
     direction = next(matching, None)
     return op.replace(direction=direction) if direction else None
-
-
-def _swapped_direction(direction: str) -> str:
-    return next(name for name, own in OUTCOMES.items() if own == mirrored(OUTCOMES[direction]))
 
 
 def negation(mask: Value) -> Value | None:
@@ -164,7 +156,7 @@ def compare_negate_const_simplify(op: Compare, context: Context) -> Value | None
         least = min(range_of(op.x.x).low, range_of(y).low)
         if least == y.dtype.limits[0] or not y.dtype.is_signed:
             return None
-    return Compare(op.x.x, y, _swapped_direction(op.direction))
+    return Compare(op.x.x, y, MIRRORED[op.direction])
 
 
 def _as_line(value: Value) -> tuple[Value, int, int] | None:
@@ -197,7 +189,7 @@ def compare_cleanup(op: Compare, context: Context) -> Value | None:
     least, most = dtype.limits
     if not all(least <= end * factor + term <= most for end in range_of(x)[:2]):
         return None
-    direction = op.direction if factor > 0 else _swapped_direction(op.direction)
+    direction = op.direction if factor > 0 else MIRRORED[op.direction]
     quotient, inexact = bound // factor, bool(bound % factor)
     quotient += inexact and direction in ("LT", "GE")
     if (inexact and equality) or not least <= quotient <= most:
@@ -212,7 +204,7 @@ _LOGIC = {ops.And: int.__and__, ops.Or: int.__or__, ops.Xor: int.__xor__}
 def _same_operands(op: ops.Binary, a: Compare, b: Compare) -> Value | None:
     if a.total_order != b.total_order or {a.x, a.y} != {b.x, b.y}:
         return None
-    other = OUTCOMES[b.direction] if b.x is a.x else mirrored(OUTCOMES[b.direction])
+    other = OUTCOMES[b.direction if b.x is a.x else MIRRORED[b.direction]]
     return _holding_on(a, _LOGIC[type(op)](OUTCOMES[a.direction], other), _possible(a))
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from tensorweld.analysis.boxes import Affine
 from tensorweld.analysis.facts import Facts
 from tensorweld.analysis.index_maps import Digit, IndexMap
-from tensorweld.analysis.ranges import holds_integers, is_discrete
+from tensorweld.analysis.ranges import counts_to, is_discrete
 from tensorweld.analysis.values import facts_of, range_of
 from tensorweld.analysis.windows import shape_of, whole
 from tensorweld.ir import ops
@@ -97,14 +97,10 @@ def idle_mask(op: ops.And | ops.Or) -> Value | None:
     return None
 
 
-def _counts_to(dtype: DType, last: int) -> bool:
-    return last <= dtype.limits[1] if dtype.is_integer else holds_integers(dtype, 0, last)
-
-
 def _iota_sum(dtype: DType, grid: Shape, affine: Affine) -> Value | None:
     type_ = TensorType(grid, dtype)
     moving = [(axis, step) for axis, step in enumerate(affine.steps) if step and grid[axis] > 1]
-    if not all(_counts_to(dtype, grid[axis] - 1) for axis, _ in moving):
+    if not all(counts_to(dtype, grid[axis] - 1) for axis, _ in moving):
         return None
     total: Value | None = ops.splat(affine.offset, type_) if affine.offset else None
     for axis, step in sorted(moving, key=lambda pair: pair[1] == -1):

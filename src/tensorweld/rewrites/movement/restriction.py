@@ -11,7 +11,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 from tensorweld.analysis.blocks import Span, block_of, start_values
-from tensorweld.analysis.index_maps import Step, shortest
+from tensorweld.analysis.index_maps import Step, reshape_groups, shortest
 from tensorweld.analysis.windows import (
     Window,
     meeting,
@@ -54,20 +54,10 @@ def _view(op: ops.View, window: Window) -> Value | None:
     return functools.reduce(viewed, steps, op.x)
 
 
-def _axis_groups(old: Shape, new: Shape) -> Iterator[tuple[list[int], list[int]]]:
-    """The runs of axes that a reshape turns into one another, without those of extent 1."""
-    pending = [[axis for axis, n in enumerate(shape) if n > 1][::-1] for shape in (old, new)]
-    while pending[0]:
-        groups: tuple[list[int], list[int]] = [pending[0].pop()], []
-        while gap := math.prod(old[a] for a in groups[0]) - math.prod(new[a] for a in groups[1]):
-            groups[gap > 0].append(pending[gap > 0].pop())
-        yield groups
-
-
 def _reshape_enclosing(op: ops.Reshape, window: Window) -> Value | None:
     """Cut each run's outermost axis, where rows of the operand and of the result both end."""
     source, computed = whole(op.x.shape), whole(op.shape)
-    for (old, *old_rest), (new, *new_rest) in _axis_groups(op.x.shape, op.shape):
+    for (old, *old_rest), (new, *new_rest) in reshape_groups(op.x.shape, op.shape):
         old_row = math.prod(op.x.shape[axis] for axis in old_rest)
         new_row = math.prod(op.shape[axis] for axis in new_rest)
         unit = math.lcm(old_row, new_row)

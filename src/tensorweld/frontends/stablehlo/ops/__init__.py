@@ -6,7 +6,6 @@ from typing import Any
 
 from tensorweld.frontends.stablehlo.importer import Importer
 from tensorweld.frontends.stablehlo.items import Bounded, Item
-from tensorweld.frontends.stablehlo.opaque import pass_through
 from tensorweld.frontends.stablehlo.ops import (  # noqa: F401  (importing one fills the table)
     bounded,
     calls,
@@ -28,7 +27,7 @@ def translate(importer: Importer, op: Operation, *operands: Item) -> Any:
         name = f"@{op['call_target_name']}"
     handler = HANDLERS.get(name)
     if handler is None or (importer.portable and name in ONE_DEVICE):
-        handler = pass_through
+        raise op.unsupported("is not supported")  # `portable.py` then keeps the op as it is
     if any(type(operand) is Bounded for operand in operands):
         return bounded.translate(importer, op, handler, operands)
     return handler(importer, op, *operands)

@@ -9,7 +9,6 @@ from typing import Any
 from tensorweld.errors import ShapeError
 from tensorweld.frontends.stablehlo.importer import Call, Importer
 from tensorweld.frontends.stablehlo.items import Bounded, Item, as_declared, leaves
-from tensorweld.frontends.stablehlo.opaque import pass_through
 from tensorweld.frontends.stablehlo.ops.shapes import result_shape
 from tensorweld.frontends.stablehlo.ops.table import HANDLERS, handles
 from tensorweld.frontends.stablehlo.syntax import Operation, is_static, tensors_of
@@ -32,7 +31,7 @@ def _call(importer: Importer, op: Operation, *arguments: Item) -> Any:
 @handles("custom_call")
 def _custom_call(importer: Importer, op: Operation, *operands: Item) -> Any:
     if op.get("called_computations"):
-        return pass_through(importer, op, *operands)
+        raise op.unsupported("is not supported with called computations")
     giving_shapes = [int(at) for at in op.get(_SHAPE_OPERANDS, ())]
     xs = leaves([item for at, item in enumerate(operands) if at not in giving_shapes])
     types = _result_types(importer, op, leaves([operands[at] for at in giving_shapes]))
@@ -131,5 +130,5 @@ def _computation(importer: Importer, op: Operation, *items: Item) -> Any:
     (block,) = op.regions
     shards, wholes = tensors_of(block.param_types, op.location), leaves(list(items))
     if any(is_static(shard) and shard != x.type for shard, x in zip(shards, wholes)):
-        return pass_through(importer, op, *items)
+        raise op.unsupported("is not supported on more than one device")
     return importer.run(block, items, importer.values)

@@ -12,10 +12,9 @@ from tensorweld.frontends.stablehlo.ops.table import handles
 from tensorweld.frontends.stablehlo.syntax import OPEN, Block, Operation, tensors_of
 from tensorweld.ir import ops
 from tensorweld.ir.node import Node, Parameter, Value
-from tensorweld.ir.ops.reductions import is_elementwise
+from tensorweld.ir.ops.reductions import apply_each, is_elementwise
 from tensorweld.ir.region import Region, scalar_parameters
 from tensorweld.ir.types import I64, ORDER, Shape
-from tensorweld.ir.walk import transform
 
 
 class _Body(NamedTuple):
@@ -154,13 +153,7 @@ def _map(importer: Importer, op: Operation, *xs: Value) -> Value:
     shape = xs[0].shape
     if not is_elementwise(region):
         return _map_by_loop(region, xs, captures, shape)
-    widened: dict[Node, Node] = {
-        node: ops.broadcast(node, shape) for node in region.nodes if isinstance(node, ops.Splat)
-    }
-    widened.update(zip(region.params, xs))
-    used = zip(region.params[len(xs) :], captures)
-    widened.update((param, ops.broadcast(x, shape)) for param, x in used if x.rank == 0)
-    return transform(region.results, None, widened)[0]
+    return apply_each(region, *xs, *(x if x.rank else ops.broadcast(x, shape) for x in captures))[0]
 
 
 def _map_by_loop(
