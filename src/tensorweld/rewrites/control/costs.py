@@ -17,6 +17,7 @@ _SLOW = ops.Function | ops.Div | ops.Rem
 _KNOWN = (
     Literal | Parameter | Result | ops.View | ops.Elementwise | ops.Concat | ops.Pad | ops.Repack
     | ops.DynamicSlice | ops.DynamicUpdateSlice | ops.Gather | ops.WithBody | ops.TopK
+    | ops.Prefix
 )  # fmt: skip
 
 
@@ -37,6 +38,8 @@ def _work(node: Node) -> float:
             return max(work(branch.nodes) for branch in node.branches)
         case ops.Dot():
             return largest * math.prod(node.lhs.shape[a] for a in node.dims.lhs_contracting)
+        case ops.QuantizedDot():
+            return largest * node.x.shape[-1]
         case ops.Convolution():
             return largest * node.rhs.size / max(node.rhs.shape[node.dims.rhs[0]], 1)
         case ops.ReduceWindow():

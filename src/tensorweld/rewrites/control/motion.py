@@ -113,7 +113,8 @@ def while_sink_last_value(loop: While, context: Context) -> Replacement:
 
 
 def _can_hoist(node: Value, context: Context) -> bool:
-    free = ops.View if context.native else ops.Broadcast
+    # A reduction stops early only where it sees the prefix itself.
+    free = ops.View | ops.Prefix if context.native else ops.Broadcast
     return not isinstance(node, Parameter | Literal | free)
 
 
@@ -124,7 +125,7 @@ def _stored_bytes(region: Region, invariant: set[Node], runs: bool) -> dict[Node
         ready = node in invariant and all(operand in stored for operand in node.operands)
         if ready and (runs or is_speculable(node)):
             size = sum(type_.nbytes for type_ in node.types)
-            if is_light(node) and not isinstance(node, ops.Constant):
+            if is_light(node) and not isinstance(node, ops.Constant | ops.Weight):
                 size = min(size, sum(stored[operand] for operand in set(node.operands)))
             stored[node] = size
     return stored

@@ -8,7 +8,7 @@ from tensorweld.analysis.boxes import Box, outside
 from tensorweld.analysis.values import facts_of
 from tensorweld.analysis.windows import size_of, whole
 from tensorweld.ir import ops
-from tensorweld.ir.node import Parameter, Value
+from tensorweld.ir.node import Value
 from tensorweld.ir.numerics import Numerics
 from tensorweld.ir.types import I32, I64, DType
 from tensorweld.rewrites.building import padded, reshaping, taken, viewed
@@ -37,8 +37,7 @@ def _spellings(rest: Value, block: Value, box: Box) -> Iterator[Value]:
 
 
 def _is_computed(value: Value, context: Context) -> bool:
-    stored = isinstance(value, Parameter | ops.Splat | ops.Constant | ops.Iota)
-    return not stored and context.used_once(value)
+    return bool(value.operands) and context.used_once(value)
 
 
 @rule(ops.Select, aliases=["select_comp_iota_to_dus", "select_pad_to_dus"])
