@@ -4,7 +4,8 @@
 
 MiniLM comes from the Hugging Face hub, and `export_resnets.py` writes the ResNets. The two engines
 take turns, with a pause in which the other's workers stop spinning. A time is the median over the
-rounds of each round's median. The exit status is 1 if any result disagrees.
+rounds of each round's median. The exit status is 1 if any result disagrees; a quantized
+model is judged as given_codes.py says.
 """
 
 import argparse
@@ -22,15 +23,12 @@ import onnxruntime
 from huggingface_hub import hf_hub_download
 
 import tensorweld as tw
+from given_codes import error_on_given_codes, relative_error
 
 MINILM = "Xenova/all-MiniLM-L6-v2"
 TEXT_SHAPES = (1, 16), (1, 128), (1, 512), (8, 32), (8, 128), (32, 64)
 IMAGE_BATCHES = 1, 8
-FLOAT_TOLERANCE = 1e-4
-# A last-bit difference can move a dynamically quantized value to the next integer, and later layers
-# spread that until it is as large as the quantization's own error, 0.2 on these inputs. ONNX
-# Runtime's optimization levels differ from each other by 0.14.
-QUANTIZED_TOLERANCE = 0.2
+TOLERANCE = 1e-4
 ROUND_SECONDS = 0.15
 PAUSE_SECONDS = 0.06
 
@@ -51,17 +49,14 @@ def images(batch):
 
 
 def cases(resnets):
-    """Each case's name, a function that finds its model, its inputs and its tolerance."""
-    for name, file, tolerance in (
-        ("minilm", "model", FLOAT_TOLERANCE),
-        ("minilm-int8", "model_quantized", QUANTIZED_TOLERANCE),
-    ):
+    """Each case's name, a function that finds its model, its inputs and whether it is quantized."""
+    for name, file in (("minilm", "model"), ("minilm-int8", "model_quantized")):
         find = functools.partial(hf_hub_download, MINILM, f"onnx/{file}.onnx")
         for batch, length in TEXT_SHAPES:
-            yield f"{name} {batch}x{length}", find, tokens(batch, length), tolerance
+            yield f"{name} {batch}x{length}", find, tokens(batch, length), file != "model"
     for path in sorted(resnets.glob("resnet*.onnx")) if resnets else ():
         for batch in IMAGE_BATCHES:
-            yield f"{path.stem} {batch}", path.__str__, images(batch), FLOAT_TOLERANCE
+            yield f"{path.stem} {batch}", path.__str__, images(batch), False
 
 
 @functools.lru_cache(maxsize=1)
@@ -92,7 +87,7 @@ def main():
     print("| Model and batch | tensorweld ms | ONNX Runtime ms | Speedup | Error | First call s |")
     print("|---|---|---|---|---|---|")
     agree = True
-    for name, find, feeds, tolerance in cases(arguments.resnets):
+    for name, find, feeds, is_quantized in cases(arguments.resnets):
         if not name.startswith(tuple(arguments.only or [""])):
             continue
         both = sessions(find(), arguments.threads)
@@ -100,11 +95,14 @@ def main():
         found = both[0].run(None, feeds)[0]
         first_call = time.perf_counter() - start
         wanted = both[1].run(None, feeds)[0]
-        error = np.linalg.norm(found - wanted) / np.linalg.norm(wanted)
-        agree &= bool(error <= tolerance)
+        error = end_to_end = relative_error(found, wanted)
+        if is_quantized:
+            error = error_on_given_codes(find(), feeds)
+        agree &= bool(error <= TOLERANCE)
         rounds = [[one_round(session, feeds) for session in both] for _ in range(arguments.rounds)]
         ours, theirs = (statistics.median(times) * 1e3 for times in zip(*rounds))
-        verdict = f"{error:.1e}" + ("" if error <= tolerance else " WRONG")
+        verdict = f"{error:.1e}" + ("" if error <= TOLERANCE else " WRONG")
+        verdict += f" (end to end {end_to_end:.1e})" * is_quantized
         figures = f"{ours:.2f} | {theirs:.2f} | {theirs / ours:.2f}x | {verdict} | {first_call:.1f}"
         print(f"| {name} | {figures} |", flush=True)
     return 0 if agree else 1

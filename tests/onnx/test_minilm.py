@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import tensorweld as tw
+from given_codes import error_on_given_codes
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 onnxruntime = pytest.importorskip("onnxruntime")
@@ -41,3 +42,7 @@ def test_the_quantized_model_agrees_to_within_its_quantization_error():
     """One element that rounds the other way changes all later roundings, in any runtime."""
     ours, theirs = (encode(engine, "model_quantized") for engine in (tw.onnx, onnxruntime))
     assert np.linalg.norm(ours - theirs) < np.linalg.norm(encode(onnxruntime, "model") - theirs)
+
+
+def test_each_quantized_layer_agrees_on_the_same_codes():
+    assert error_on_given_codes(download("model_quantized"), FEED) < 1e-4
