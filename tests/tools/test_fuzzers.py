@@ -26,7 +26,7 @@ def test_generated_programs_are_right_and_a_planted_fault_shows(source):
         assert program_trials.attempt(plan) is None, plan
     with (
         mock.patch.dict(primitives._ON_FLOATS, {ops.Add: "fsub", ops.Mul: "fdiv"}),
-        mock.patch.dict(primitives._ON_INTEGERS, {ops.Add: "sub"}),
+        mock.patch.dict(primitives._ON_INTEGERS, {ops.Mul: "add"}),  # Counters still count.
     ):
         assert any(
             program_trials.attempt(plan) for plan in plans if source != "loops" or plan.rewrites
