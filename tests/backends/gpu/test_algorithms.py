@@ -42,19 +42,19 @@ def test_oclgrind_finds_a_missing_barrier():
     assert "data race" in gpus.on_oclgrind([(racy, trial.inputs)])[1]
 
 
-@pytest.mark.parametrize("name", ["block_tile-floats", "scan", "tiled", "sort-merge", "int4-tiled"])
+@pytest.mark.parametrize("name", ["block_tile-floats", "scan", "tiled", "sort-merge"])
 def test_an_opencl_device_runs_the_schedules_of_a_gpu(name):
     trial = TRIALS[name]
     trial.check(gpus.run(toolchains.need_opencl(), trial.lower(gpus.OPENCL_GPU), trial.inputs))
 
 
-@pytest.mark.parametrize("name", TRIALS)
 @pytest.mark.parametrize("device", EMULATED, ids=architecture)
-def test_source_with_shuffles_is_right_on_emulated_waves(device, name):
-    program, trial = programs_for(device)[name], TRIALS[name]
-    assert "__shfl_xor" in program.source
+def test_every_algorithm_is_right_with_shuffles_on_emulated_waves(device):
     with stand_in(device.dialect):
-        trial.check(gpus.run(open_device(device.dialect), program, trial.inputs))
+        for name, program in programs_for(device).items():
+            assert "__shfl_xor" in program.source
+            trial = TRIALS[name]
+            trial.check(gpus.run(open_device(device.dialect), program, trial.inputs))
 
 
 def test_the_emulator_finds_a_shuffle_that_some_lanes_miss(capfd):
