@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from tensorweld.backends.cpu.text import FunctionText, Register, joined, literal
 from tensorweld.ir.steps import Block, Branch, Call, Kernel, Loop, Step
+from tensorweld.memory.slots import Copy
 from tensorweld.runtime import abi
 
 _POINTS_BETWEEN_POLLS = 1 << 22
@@ -81,7 +82,7 @@ def points_of(step: Step) -> int:
         return sum(stage.points for stage in step.stages)
     if isinstance(step, Call):
         return _POINTS_IN_A_CALLS_ELEMENT * sum(tensor.size for tensor in step.arguments)
-    return 0
+    return step.source.tensor.size if isinstance(step, Copy) else 0
 
 
 def _own_steps(block: Block) -> Iterator[Step]:
