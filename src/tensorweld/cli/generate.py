@@ -58,7 +58,7 @@ def generate(
         raise typer.BadParameter("--system needs the chat template, which --raw leaves out")
     Sampler(temperature, top_k, top_p, seed)  # refused now, and not after a long load
     prompt = standard_input().read().decode(errors="surrogateescape") if prompt == "-" else prompt
-    messages = [{"role": "system", "content": system}, {"role": "user", "content": prompt}]
+    messages = [{"role": "system", "content": system or ""}, {"role": "user", "content": prompt}]
     began = time.perf_counter()
     with _progress() as progress:
         loaded = llm.load(model, threads, context=context, target=target, progress=progress)
