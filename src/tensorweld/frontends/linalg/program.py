@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 
 from tensorweld.errors import ArgumentError, LimitError, ParseError, UnsupportedError
 from tensorweld.frontends import limits
+from tensorweld.frontends.entries import choose_entry, no_entry
 from tensorweld.frontends.linalg import control, tensors  # noqa: F401  (they register their ops)
 from tensorweld.frontends.linalg.destinations import find_destinations
 from tensorweld.frontends.linalg.formats import FORMATS
@@ -51,7 +52,8 @@ class Program:
         self.entry = self.main = _entry(self.module, function)
         if self.main.body is None:
             raise UnsupportedError(f"{self.main.location}: @{self.main.name} has no body")
-        limits.check_inlined(self.main.name, self._callees, self.main.location)
+        find = self.module.functions.get
+        limits.check_inlined(self.main.name, lambda name: _callees(find(name)), self.main.location)
         self._body = self.main.body
         params = self._body.params
         self.param_types = tuple(param.type.tensor for param in params)
@@ -76,12 +78,6 @@ class Program:
         ordered._keeps_order = True
         ordered._static_graph = ordered._import_now()
         return ordered
-
-    def _callees(self, name: str) -> list[str | None]:
-        function = self.module.functions.get(name)
-        return (
-            [op.get("callee") for op in function.body.walk()] if function and function.body else []
-        )
 
     def _import_now(self) -> Graph | None:
         """This verifies the program, if nothing in it waits for the arguments."""
@@ -158,19 +154,14 @@ class Program:
         return Lowered(graph, sparse_results)
 
 
+def _callees(function: Function | None) -> list[str | None]:
+    """One entry for each op."""
+    return [op.get("callee") for op in function.body.walk()] if function and function.body else []
+
+
 def _entry(source: Source, name: str | None) -> Function:
-    """The named function; by default @main, or else the only one that can be the entry."""
-    functions = source.functions
-    if (name or "main") in functions:
-        return functions[name or "main"]
-    listed = ", ".join(f"@{name}" for name in list(functions)[:20])
-    if not functions:
+    if not source.functions:
         raise ParseError(f"{source.file}: the program has no function")
-    if name:
-        raise ArgumentError(f"{source.file}: there is no function @{name}, only {listed}")
-    called = {op.get("callee") for f in functions.values() if f.body for op in f.body.walk()}
-    roots = [f for f in functions.values() if f.name not in called and f.body]
-    for candidates in (roots, [f for f in roots if f.is_public], list(functions.values())):
-        if len(candidates) == 1:
-            return candidates[0]
-    raise ParseError(f"{source.file}: there is no @main, so choose a function among {listed}")
+    if entry := choose_entry(source.functions, name, source.file, _callees):
+        return entry
+    raise no_entry(source.functions, source.file)

@@ -10,6 +10,7 @@ from typing import Literal
 
 from tensorweld.errors import ArgumentError, ParseError, UnsupportedError
 from tensorweld.frontends import limits
+from tensorweld.frontends.entries import choose_entry, no_entry
 from tensorweld.frontends.stablehlo.importer import Importer
 from tensorweld.frontends.stablehlo.items import Bounded, Item, as_declared
 from tensorweld.frontends.stablehlo.mlir import MlirModule
@@ -55,10 +56,7 @@ class Program:
     @property
     def main(self) -> Function:
         if self.entry is None:
-            listed = _listed(self.module)
-            raise ParseError(
-                f"{self.module.file}: there is no @main, so choose a function among {listed}"
-            )
+            raise no_entry(self.module.functions, self.module.file)
         return self.entry
 
     @property
@@ -190,28 +188,13 @@ def _callees(function: Function) -> Iterator[str]:
 
 
 def _entry(module: MlirModule, name: str | None) -> Function | None:
-    """The named function; by default @main, or else the only one that can be the entry."""
-    functions = module.functions
-    if (name or "main") in functions:
-        return functions[name or "main"]
-    if not functions and not any(map(is_module_text, module.declarations)):
+    if not module.functions and not any(map(is_module_text, module.declarations)):
         raise ParseError(f"{module.file}: the program has no function")
-    if name:
-        raise ArgumentError(f"{module.file}: there is no function @{name}, only {_listed(module)}")
-    called = {callee for function in functions.values() for callee in _callees(function)}
-    roots = [f for f in functions.values() if f.name not in called and f.body]
-    for candidates in (roots, [f for f in roots if f.is_public], list(functions.values())):
-        if len(candidates) == 1:
-            return candidates[0]
-    return None
+    return choose_entry(module.functions, name, module.file, _callees)
 
 
 def is_module_text(declaration: str) -> bool:
     return declaration.startswith("module")
-
-
-def _listed(module: MlirModule) -> str:
-    return ", ".join(f"@{name}" for name in list(module.functions)[:20]) or "its modules"
 
 
 def _outputs(items: Sequence[Item]) -> Iterator[Value]:
