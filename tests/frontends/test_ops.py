@@ -149,6 +149,16 @@ EXACT = {
         [X],
         [np.full_like(X, 2.5)],
     ),
+    "chlo.constant_like, complex and infinite": (
+        one_op(
+            "chlo.constant_like",
+            "f32[2,3]",
+            "c64[2,3]",
+            "value = #complex.number<:f32 0x7FF0000000000000, 0.1> : complex<f32>",
+        ),
+        [X],
+        [np.full(X.shape, complex(np.inf, 0.1), np.complex64)],
+    ),
     "chlo.is_neg_inf": (
         one_op("chlo.is_neg_inf", "f32[3]", "i1[3]"),
         [[np.inf, -np.inf, np.nan]],

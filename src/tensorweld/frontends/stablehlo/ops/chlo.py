@@ -15,6 +15,7 @@ import numpy as np
 from tensorweld.errors import Error, ShapeError
 from tensorweld.frontends.stablehlo.importer import Call, Importer
 from tensorweld.frontends.stablehlo.items import leaves
+from tensorweld.frontends.stablehlo.literals import parse_dense
 from tensorweld.frontends.stablehlo.mlir import MlirModule
 from tensorweld.frontends.stablehlo.ops.table import HANDLERS, handles
 from tensorweld.frontends.stablehlo.syntax import Block, Operation, is_static
@@ -105,5 +106,6 @@ def _broadcasting(importer: Importer, op: Operation, *xs: Value) -> Any:
 def _constant_like(importer: Importer, op: Operation, like: Value) -> Value:
     value = op["value"]
     if isinstance(value, str):  # `#complex.number<:f32 1.0, 2.0> : complex<f32>`
-        value = complex(*map(float, value.partition(">")[0].replace(",", "").split()[1:]))
+        parts = value.partition(">")[0].partition(" ")[2]
+        value = parse_dense(parts, scalar_type(op.type.dtype))
     return ops.splat(value, op.type.with_shape(like.shape))
