@@ -88,6 +88,13 @@ def test_the_format_is_told_by_ops_and_not_by_comments_or_names():
         ),
         ("%r = arith.addf %a, %missing : !a", tw.ParseError, "%missing is not defined"),
         ("%r = arith.addf %a : !a", tw.ParseError, "arith.addf"),
+        ("%r = arith.divsi %a, %a : !a", tw.ParseError, "not defined on f32"),
+        (
+            "%i = arith.divf %c0, %c0 : index %r = arith.negf %a : !a",
+            tw.ParseError,
+            "not defined on i64",
+        ),
+        ("%i = arith.constant dense<[255, 256]> : tensor<2xi8>", tw.ParseError, "256 does not fit"),
         ("%a = arith.addf %a, %a : !a", tw.ParseError, "defined twice"),
         ("%r = linalg.add ins(%a, %zero : !a, !a)", tw.ParseError, "%zero is f32"),
         (

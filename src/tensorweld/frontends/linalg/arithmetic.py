@@ -196,7 +196,16 @@ def function(name: str) -> Function:
     return _SAME_TYPE[name]
 
 
+def _reads_floats(name: str) -> bool:
+    if name.startswith("math."):
+        return name.removeprefix("math.") not in ("absi", "ctlz", "ctpop", "cttz", "ipowi")
+    return name.endswith("f") or name.startswith("arith.fp")
+
+
 def apply(op: Operation, *xs: Value) -> Value:
+    takes_any = op.name in ("arith.bitcast", "arith.select")
+    if not takes_any and xs[0].dtype.is_float != _reads_floats(op.name):
+        raise ValueError(f"it is not defined on {xs[0].dtype}")
     if op.get("roundingmode"):
         mode = ROUNDINGS[op["roundingmode"]]
         raise UnsupportedError(f"{op.location}: {op.name} with rounding {mode} is not supported")

@@ -15,7 +15,8 @@ from xdsl.dialects import builtin
 from xdsl.ir import Attribute, Data
 from xdsl.ir.affine import AffineBinaryOpExpr, AffineBinaryOpKind, AffineExpr, AffineMap
 from xdsl.parser import AffineParser, AttrParser, ParserState
-from xdsl.utils.lexer import Input
+from xdsl.utils.exceptions import ParseError as SyntaxProblem
+from xdsl.utils.lexer import Input, Span
 from xdsl.utils.mlir_lexer import MLIRLexer, MLIRToken, MLIRTokenKind
 
 from tensorweld.errors import UnsupportedError
@@ -187,16 +188,19 @@ class AttributeReader(AttrParser):
         tensor = type_.tensor
         if shape and tuple(shape) != tensor.shape and (items or tensor.size):
             self.raise_error(f"a literal of shape {shape} is not a {type_}")
-        array = np.array([_element(x.value, x.span.text, tensor.dtype) for x in items])
+        array = np.array([_element(x.value, x.span, tensor.dtype) for x in items])
         array = array.astype(tensor.dtype.numpy).reshape(tensor.shape if shape else ())
         return _Foreign(Elements(np.broadcast_to(array, tensor.shape), type_))
 
 
-def _element(value: Any, text: str, dtype: DType) -> Array:
-    if dtype.is_float and text.startswith("0x"):
+def _element(value: Any, place: Span, dtype: DType) -> Array:
+    if dtype.is_float and place.text.startswith("0x"):
         return np.array(value, f"u{dtype.itemsize}").view(dtype.numpy)
     if isinstance(value, float) and not dtype.is_float:
-        raise ValueError(f"{text} is not an integer")
+        raise SyntaxProblem(place, f"{place.text} is not an integer")
+    # An integer has no sign of its own, so it may be written with either.
+    if not dtype.is_float and not -(1 << dtype.bits - 1) <= value < 1 << dtype.bits:
+        raise SyntaxProblem(place, f"{value} does not fit {dtype}")
     return ops.scalar(value, dtype).element
 
 
