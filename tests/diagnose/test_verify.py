@@ -271,7 +271,9 @@ def test_a_mistaken_import_shows_only_against_a_peer_and_names_its_node(command)
 )
 def test_every_stage_is_dumped(target, last, tmp_path):
     def program(x):
-        rows = jax.lax.fori_loop(0, 50, lambda i, y: y.at[i].add(y[i + 1]), jnp.sort(x))
+        rows = jax.lax.fori_loop(
+            0, 50, lambda i, y: y.at[i + 1].add(jnp.sin(y[i]) / 2), jnp.sort(x)
+        )
         return jax.lax.cond(x[0, 0] > 0, jnp.tanh, jnp.exp, rows)
 
     assert tw.verify(program, X, target=target, dump_dir=tmp_path)
