@@ -235,7 +235,7 @@ def test_a_portable_artifact_runs_on_xla_and_parses_again():
         ({"specialize": {9: 1}}, "cannot specialize argument 9"),
         ({"specialize": {0: 1}}, "on a value of shape"),
         ({"specialize": [3]}, "maps the positions"),
-        ({"numerics": "quick"}, "strict, default, fast"),
+        ({"numerics": "quick"}, "'strict', 'default', 'fast'"),
     ],
 )
 def test_wrong_options_are_refused(options, message):
