@@ -236,6 +236,7 @@ def test_a_portable_artifact_runs_on_xla_and_parses_again():
         ({"specialize": {0: 1}}, "on a value of shape"),
         ({"specialize": [3]}, "maps the positions"),
         ({"numerics": "quick"}, "'strict', 'default', 'fast'"),
+        ({"report": True}, "report must be a Report"),
     ],
 )
 def test_wrong_options_are_refused(options, message):
