@@ -17,6 +17,7 @@ from support import faults
 from support.contrib import Draft
 from support.native import normal
 from support.stablehlo_text import one_op
+from support.toolchains import need_opencl
 from support.xla import op_names
 from tensorweld.backends.cpu import primitives
 from tensorweld.cli import main
@@ -295,6 +296,13 @@ def test_a_jitted_function_keeps_its_options_keys_and_callbacks():
         found = tw.verify(fast, jax.random.key(0), X[0], 2.0, reduce=True)
     assert not found
     assert "a file cannot hold callbacks" in str(found)
+
+
+def test_a_jitted_function_is_verified_on_its_own_target_unless_another_is_given():
+    need_opencl()
+    on_device = tw.jit(jnp.tanh, target="opencl")
+    found = [tw.verify(on_device, X[0]), tw.verify(on_device, X[0], target="cpu")]
+    assert [(x.ok, x.target) for x in found] == [(True, "opencl"), (True, "cpu")]
 
 
 def test_arguments_come_by_position_by_name_or_from_a_seed():

@@ -52,10 +52,6 @@ def module_job(module: Module, arguments: Sequence[Any], options: Mapping[str, A
     if (target := options.pop("target", "cpu")) == "reference":
         raise ArgumentError("the target 'reference' is an interpreter: it has no kernels")
     if not arguments and not program.sparse_params and all(map(is_static, program.param_types)):
-        if program.sparse_params:
-            raise ArgumentError(
-                "the code for a sparse matrix depends on its entries: pass the arguments"
-            )
         arguments = [np.zeros(type_.shape, type_.dtype.numpy) for type_ in program.param_types]
     try:
         compile_for(module, _intercept, questions_on=target_named(target), **options)(*arguments)

@@ -32,7 +32,7 @@ def verify(
     inputs: Mapping[str, Any] | Sequence[Any] | None = None,
     seed: int = 0,
     against: str = "interpreter",
-    target: str = "cpu",
+    target: str | None = None,
     checked: bool = False,
     rtol: float | None = None,
     atol: float | None = None,
@@ -48,15 +48,13 @@ def verify(
     position or by name; those that a `Module` lacks are random. `against` is "interpreter", "xla"
     or "onnxruntime". If the results are wrong, `bisect` finds the decision at fault, and `reduce`
     writes a minimal program into that folder, or into `reduced`. `options` are those of `compile`.
+    The target is by default that of a function from `jit`, and otherwise "cpu".
     """
     if unknown := sorted(set(options).difference(_OPTIONS)):
         raise ArgumentError(f"verify has no option {unknown[0]!r}")
     if not isinstance(against, str) or _OTHER_NAMES.get(against, against) not in REFERENCES:
         raise ArgumentError(f"against must be one of {list(REFERENCES)}, not {against!r}")
     against = _OTHER_NAMES.get(against, against)
-    target_named(target, checked)
-    if (target, against) == ("reference", "interpreter"):
-        raise ArgumentError("the target 'reference' is the interpreter: compare it with another")
     for name, bound in ("rtol", rtol), ("atol", atol):
         if bound is not None and not (isinstance(bound, Real) and 0 <= bound < math.inf):
             raise ArgumentError(f"{name} must be a number of at least 0, not {bound!r}")
@@ -72,10 +70,14 @@ def verify(
     if isinstance(program, Module):
         trial = Trial(program, _arguments(program, args, named, seed))
     elif callable(program):
-        trial = _function_trial(program, args, named)
+        trial = _function_trial(program, args, named, seed)
     else:
         wanted = "a Module from parse or load, or a JAX function"
         raise ArgumentError(f"verify takes {wanted}, not {type(program).__name__}")
+    target = trial.target if target is None else target
+    target_named(target, checked)
+    if (target, against) == ("reference", "interpreter"):
+        raise ArgumentError("the target 'reference' is the interpreter: compare it with another")
     # An iterator of options would be spent by the first of several compilations.
     options = {k: tuple(x) if _is_iterator(x) else x for k, x in options.items()}
     trial = replace(
@@ -125,7 +127,9 @@ def _arguments(
     return arguments
 
 
-def _function_trial(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Trial:
+def _function_trial(
+    function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], seed: int
+) -> Trial:
     from tensorweld.jax.api import trace_call  # JAX loads only for a function.
 
     call = trace_call(function, (tuple(args), dict(kwargs)))
@@ -135,7 +139,7 @@ def _function_trial(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any
     for at, type_ in enumerate(program.param_types):
         value = call.value(at - count)
         if value is None:
-            value = made_up_argument(program.param_names[at], type_, 0, at)
+            value = made_up_argument(program.param_names[at], type_, seed, at)
         arguments.append(value.astype(type_.dtype.numpy))  # Python's numbers are 64 bits wide.
     options = settings.options
     choices = {
@@ -146,4 +150,4 @@ def _function_trial(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any
         "exclude": options.exclude,
         "specialize_argnums": call.specialized or ("auto" if settings.chooses_guards else ()),
     }
-    return Trial(Module(program), arguments, choices, callbacks=call.callbacks)
+    return Trial(Module(program), arguments, choices, settings.target, callbacks=call.callbacks)
