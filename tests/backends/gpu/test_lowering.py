@@ -206,6 +206,21 @@ def test_a_device_without_f64_refuses_it_and_sums_without_it():
     assert_close(gpus.run(toolchains.need_opencl(), program, [x]), [x.cumsum()])
 
 
+def test_a_batch_of_small_products_fills_its_waves():
+    batch = shaped(50_000, 16, 16)
+    (launch,) = gpus.launches(lowered(jnp.matmul, batch, batch).commands)
+    assert launch.kernel.startswith("tiled")
+    assert launch.workgroup[0] >= GPU.wave_size
+
+
+@pytest.mark.parametrize("function", [jax.nn.softmax, jnp.sort])
+def test_a_launch_with_more_threads_than_the_device_counts_is_refused_with_its_place(function):
+    device = replace(GPU, max_threads=1 << 20)
+    assert lowered(function, shaped(1 << 10, 512), device=device).commands
+    with pytest.raises(tw.LimitError, match=r":\d+.*: a kernel needs \d+ threads, past the limit"):
+        lowered(function, shaped(1 << 15, 512), device=device)
+
+
 def test_what_a_device_cannot_do_is_refused_by_name():
     with pytest.raises(tw.UnsupportedError, match="LAPACK's spotrf"):
         lowered(jnp.linalg.cholesky, shaped(40, 40))

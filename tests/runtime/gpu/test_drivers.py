@@ -56,8 +56,8 @@ def test_properties_are_the_drivers(dialect, machine):
     assert (found.wave_size, found.compute_units) == (gpu.wave_size, gpu.compute_units)
     assert (found.local_bytes, found.memory_bytes) == (gpu.local_bytes, gpu.memory_bytes)
     assert (found.max_workgroup, found.max_workgroup_extents) == (gpu.max_threads, gpu.max_block)
-    # HIP counts a launch's threads in 32 bits.
-    assert found.max_groups == (gpu.max_grid if dialect is CUDA else (2**22 - 1,) * 3)
+    assert found.max_groups == gpu.max_grid
+    assert (found.max_threads < 2**32) == (dialect is not CUDA)  # HIP counts them in 32 bits.
 
 
 def test_pointers_and_integers_are_packed_in_order(dialect, machine):

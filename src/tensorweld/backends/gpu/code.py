@@ -74,6 +74,7 @@ class Code(Expressions):
             ("bytes of local memory", self._local_bytes, device.local_bytes),
             ("threads in a workgroup", self.threads, device.max_workgroup),
             ("workgroups", self._groups, device.max_groups[0]),
+            ("threads", self._groups * self.threads, device.max_threads),
             ("arguments", len(self._params), device.max_pointers),
         ):
             if needed > most:

@@ -108,7 +108,9 @@ class CommandEmitter:
                     printed = self._shared.kernel(step, tensors, tuple(map(distinct.index, places)))
                 yield _launch(printed, distinct, (), location)
             case Sort() if step.keys[0].size and step.rows.length > 1:
-                for printed, ends, integers in self._shared.sorter.launches(step):
+                with located(step.location):
+                    launches = list(self._shared.sorter.launches(step))
+                for printed, ends, integers in launches:
                     yield _launch(printed, self._places_of(*ends), integers, step.location)
             case Copy():
                 yield abi.Transfer(self._place(step.source), self._place(step.destination))

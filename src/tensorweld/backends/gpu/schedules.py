@@ -305,10 +305,12 @@ class Reductions:
         """The largest that fits in a thread's registers and leaves a tile for each compute unit."""
         totals = sum(x.dtype.itemsize for r in self._stage.reductions for x in r.totals) / 4
         is_light = len(self._stage.term_nodes) <= _LIGHT_NODES and not self._device.is_cpu
+        # In a batch of small products, large tiles would leave most lanes of each wave idle.
+        least = 1 if self._device.is_cpu else wave_or_usual(self._device)
         for rows, tile, threads in _TILES:
             plan = self._tiled(rows, tile, usual_threads(self._device, threads))
             fits = plan.depth and rows * tile * totals <= (64 if is_light else 32)
-            if fits and self._tiles(plan) >= self._device.compute_units:
+            if fits and plan.threads >= least and self._tiles(plan) >= self._device.compute_units:
                 break
         return plan
 

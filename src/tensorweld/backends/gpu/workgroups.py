@@ -38,8 +38,8 @@ _MOST_THREADS = 1 << 30
 @contextmanager
 def each_row(code: Code, axes: Sequence[Axis], team: Team) -> Iterator[tuple[Point, Guards]]:
     """For a lone stage, whose every point is a row."""
-    rows, teams = volume(axes), code.threads // team.lanes
-    most = min(_MOST_THREADS // code.threads, code.source.device.max_groups[0])
+    rows, teams, device = volume(axes), code.threads // team.lanes, code.source.device
+    most = min(min(_MOST_THREADS, device.max_threads) // code.threads, device.max_groups[0])
     trips = ceil_div(rows, teams * most)
     group = code.workgroup(ceil_div(rows, teams * trips))
     with code.loop(trips) as trip:

@@ -40,6 +40,8 @@ class DeviceProperties:
     max_workgroup: int = 1024
     max_workgroup_extents: Extents = (1024, 1024, 64)
     max_groups: Extents = (2**31 - 1, 65535, 65535)
+    max_threads: int = 2**63
+    """In all the workgroups of a launch, along one dimension."""
     max_pointers: int = 500
     """How many places one launch may have. Two integers count as one."""
     local_bytes: int = 48 << 10
@@ -47,8 +49,6 @@ class DeviceProperties:
     is_cpu: bool = False
     """Its workgroups are loops on a CPU's cores."""
     has_f64: bool = True
-    has_atomics_64: bool = True
-    """Atomics on 32-bit integers in global and local memory are always there."""
     rounds_correctly: bool = True
     """Division and square root of f32 are correctly rounded."""
     keeps_subnormals: bool = True

@@ -13,7 +13,6 @@ from tensorweld.runtime.gpu.device import Device, Handle, build_failure, choose_
 from tensorweld.runtime.gpu.streams import MAX_POINTERS, Driver, StreamDevice, checked, needing
 
 _MAX_THREADS = 2**32 - 1
-"""In one dimension of a launch."""
 
 
 def open_device(wanted: str) -> Device:
@@ -38,7 +37,7 @@ def _properties(number: int) -> DeviceProperties:
         major, minor = checked(hiprtc.hiprtcVersion)
     device = checked(hip.hipGetDeviceProperties, number)
     x, y, z = device.maxThreadsDim
-    groups = [min(n, _MAX_THREADS // size) for n, size in zip(device.maxGridSize, (x, y, z))]
+    groups = device.maxGridSize
     return DeviceProperties(
         Dialect.HIP,
         device.name,
@@ -48,6 +47,7 @@ def _properties(number: int) -> DeviceProperties:
         max_workgroup=device.maxThreadsPerBlock,
         max_workgroup_extents=(x, y, z),
         max_groups=(groups[0], groups[1], groups[2]),
+        max_threads=_MAX_THREADS,
         max_pointers=MAX_POINTERS,
         local_bytes=device.sharedMemPerBlock,
         compute_units=device.multiProcessorCount,

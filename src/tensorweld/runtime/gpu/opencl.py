@@ -71,7 +71,6 @@ def _properties(device: Any) -> DeviceProperties:
         compute_units=device.max_compute_units,
         is_cpu=not device.type & (cl.device_type.GPU | cl.device_type.ACCELERATOR),
         has_f64="cl_khr_fp64" in extensions,
-        has_atomics_64="cl_khr_int64_base_atomics" in extensions,
         rounds_correctly=bool(floats & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT),
         keeps_subnormals=bool(floats & cl.device_fp_config.DENORM),
         memory_bytes=device.global_mem_size,
