@@ -104,6 +104,10 @@ def _scans():
 
     inputs = normal(3, 301), normal(70, 5), integers(99, 1500)
     yield "scan-lane", Trial(scans, inputs, "lane", "scan")
+    yield (
+        "scan-lane-in-blocks",
+        Trial(lambda x: x.cumsum(1), (normal(2, 4201) + 1,), "lane", "scan"),
+    )
     yield "scan", Trial(scans, inputs, "scan", "scan")
     yield "scan-split", Trial(scans, inputs, "scan", "scan", {"parts": 7})
 

@@ -66,7 +66,9 @@ def reduce_point(
                 values = combiner.add_terms(values, [*map(term, combiner.terms)])
             inner.set(values)
             if stage.running:
-                written = point | point_at(over, trip) | dict(zip(combiner.variables, inner.get()))
+                if inner is not totals:  # it has only the terms of this block
+                    values = combiner.join(totals.get(), values)
+                written = point | point_at(over, trip) | dict(zip(combiner.variables, values))
                 write_point(code, stage, written)
     if stage.running:
         return False
