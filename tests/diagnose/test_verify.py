@@ -208,7 +208,7 @@ def test_large_integers_and_arguments_must_not_change():
         lambda x, w: (x @ w) - (x @ w).mean(),
         lambda x, w: jnp.floor(jnp.tanh(x @ w) * 2**18),
         lambda x, w: ((x @ w).astype(jnp.bfloat16) - 1).astype(jnp.float32) @ w,
-        lambda x, w: jnp.linalg.solve(x[:6, :6], w[:6]),
+        lambda x, w: x[:6, :6] @ jnp.linalg.solve(x[:6, :6], w[:6]) - w[:6],
         lambda x, w: jnp.fft.irfft(jnp.fft.rfft(x)) - x,
     ],
 )
