@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import numpy as np
@@ -10,6 +11,7 @@ import pytest
 
 import tensorweld as tw
 from support.native_programs import halve, run_script
+from tensorweld.cached import cached_property
 from tensorweld.ir import node
 from tensorweld.runtime import llvm
 from tensorweld.runtime.program import LoadedProgram
@@ -44,6 +46,21 @@ for n in range(6):
         os._exit(not (call() and sine(n + 1)()))
     print(os.wait()[1])"""
     assert run_script(BUSY_THREADS + script).split() == ["0"] * 6
+
+
+def test_a_cached_property_that_is_being_computed_holds_up_no_other_instance():
+    class Gate:
+        def __init__(self, work):
+            self.work = work
+
+        @cached_property
+        def value(self):
+            return self.work()
+
+    with ThreadPoolExecutor(1) as pool:
+        outer = Gate(lambda: [pool.submit(lambda: Gate(lambda: 7).value).result(timeout=20)])
+        assert outer.value == [7]
+    assert outer.value is outer.value
 
 
 def test_the_interpreter_exits_while_daemon_threads_call_and_compile():

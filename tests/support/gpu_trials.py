@@ -9,6 +9,7 @@ import numpy as np
 from jax import lax
 
 from support import gpus, native, quantized
+from tensorweld.cached import cached_property
 from tensorweld.frontends.layers import attention
 from tensorweld.ir import ops
 from tensorweld.schedule.choices import choosing
@@ -48,11 +49,11 @@ class Trial:
     launches: str = ""
     """The algorithm that is launched, where `runs` turns into another."""
 
-    @functools.cached_property
+    @cached_property
     def graph(self):
         return self.build(self.function, *self.inputs)
 
-    @functools.cached_property
+    @cached_property
     def expected(self):
         return self.graph.main.evaluate(*self.inputs)
 

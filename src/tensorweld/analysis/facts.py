@@ -6,13 +6,13 @@ import itertools
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, NamedTuple
 
 from tensorweld.analysis import boxes
 from tensorweld.analysis.boxes import Affine, Box, Digits
 from tensorweld.analysis.ranges import EITHER, FALSE, Range, hull
 from tensorweld.analysis.windows import whole, with_axis
+from tensorweld.cached import cached_property
 from tensorweld.ir.types import Shape, row_major_strides
 
 _MOST_PIECES = 32

@@ -5,11 +5,11 @@ from __future__ import annotations
 import weakref
 from collections import Counter
 from collections.abc import Iterable
-from functools import cached_property
 from typing import NamedTuple
 
 from tensorweld.analysis.progressions import Progression, Progressions
 from tensorweld.analysis.ranges import MIRRORED
+from tensorweld.cached import cached_property
 from tensorweld.ir import ops
 from tensorweld.ir.node import Node, Parameter, Value
 from tensorweld.ir.ops import While

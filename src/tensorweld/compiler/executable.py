@@ -112,6 +112,7 @@ class Executable:
         known_as = "" if name == f"arg{at}" else f" ({name})"
         return f"argument {at}{known_as} of @{self._program.main.name}"
 
+    @no_fork()
     def _import(self, shapes: tuple[Shape, ...]) -> Variants:
         types = [declared.with_shape(shape) for declared, shape in zip(self._types, shapes)]
         try:
@@ -170,6 +171,7 @@ def compile(
     return compile_for(module, chosen, *choices, tuning=tuning)
 
 
+@no_fork()
 def compile_for(
     module: Module,
     target: Target,

@@ -13,6 +13,7 @@ from tensorweld.frontends.text import BYTECODE_MAGIC
 from tensorweld.ir.module import Graph
 from tensorweld.ir.numerics import Numerics
 from tensorweld.ir.types import TensorType
+from tensorweld.runtime.forks import no_fork
 
 if TYPE_CHECKING:
     from tensorweld.frontends.linalg.program import Program as LinalgProgram
@@ -47,6 +48,7 @@ class Module:
         return self.program.graph(argument_types)
 
 
+@no_fork()
 def as_stablehlo(module: Module, numerics: Numerics = Numerics.DEFAULT) -> stablehlo.Program:
     from tensorweld.printing import Signature, print_function
 
@@ -106,11 +108,13 @@ def read_path(
     path: str | os.PathLike[str], function: str | None, only_one: bool = False
 ) -> list[Module]:
     if onnx.is_onnx_file(path):
-        return [_model(onnx.load(path), function)]
+        with no_fork():
+            return [_model(onnx.load(path), function)]
     data = read_file(path)
     return read_all(data, os.fsencode(path).decode(errors="backslashreplace"), function, only_one)
 
 
+@no_fork()
 def read_all(
     source: object, file: str, function: str | None, only_one: bool = False
 ) -> list[Module]:

@@ -31,6 +31,7 @@ from tensorweld.rewrites.driver import rewrite
 from tensorweld.rewrites.report import Report
 from tensorweld.rewrites.rule import Rule
 from tensorweld.rewrites.selection import select_rules
+from tensorweld.runtime.forks import no_fork
 
 if TYPE_CHECKING:
     from tensorweld.frontends.onnx.program import Program as OnnxProgram
@@ -40,6 +41,7 @@ _SIGNATURE_ATTRIBUTES = ("sym_name", "sym_visibility", "function_type", "arg_att
 
 
 @collector_paused()
+@no_fork()
 def optimize(
     module: Module,
     patterns: str | Iterable[str | Rule] | None = None,

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any, NamedTuple
 
+from tensorweld.cached import cached_property
 from tensorweld.ir import ops
 from tensorweld.ir.index import Axis, Index, Within, axes_in, counter, fresh_name, linear, volume
 from tensorweld.ir.location import UNKNOWN, Location

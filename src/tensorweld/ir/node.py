@@ -7,7 +7,6 @@ the first, which is all the common-subexpression elimination that the compiler n
 
 from __future__ import annotations
 
-import functools
 import inspect
 import itertools
 import math
@@ -15,6 +14,7 @@ import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, TypeAlias, dataclass_transform
 
+from tensorweld.cached import cached_property
 from tensorweld.errors import ShapeError
 from tensorweld.ir.location import UNKNOWN, Location, current_location
 from tensorweld.ir.types import Array, DType, Shape, TensorType
@@ -116,7 +116,7 @@ class Node(_Derived, metaclass=_Interned):
     def __repr__(self) -> str:
         return f"{type(self).__name__}#{self.serial}{list(self.types)}"
 
-    @functools.cached_property
+    @cached_property
     def signature(self) -> tuple[Any, ...]:
         """Equal for nodes that are the same op on operands of the same types."""
         firsts = (f[0] if type(f) is tuple and f else f for f in self.fields)

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from tensorweld.cached import cached_property
 from tensorweld.ir.node import MultiOp, Node, Parameter, Value
 from tensorweld.ir.types import Array, DType, TensorType, scalar_type
 from tensorweld.ir.walk import substitute, topological, transform

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 
+from tensorweld.cached import cached_property
 from tensorweld.ir import ops
 from tensorweld.ir.index import Axis
 from tensorweld.ir.kernel import Stage

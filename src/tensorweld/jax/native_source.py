@@ -5,12 +5,12 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from jax._src.lib import version_str
 from jax._src.lib.mlir import ir
 
+from tensorweld.cached import cached_property
 from tensorweld.compiler.cache import ProgramCache
 from tensorweld.compiler.options import Options
 from tensorweld.ir.types import F32, I8, Array, TensorType

@@ -9,10 +9,10 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping, Sequence
-from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from tensorweld.cached import cached_property
 from tensorweld.compiler.cache import ProgramCache
 from tensorweld.errors import UnsupportedError
 from tensorweld.frontends.onnx.model import Model

@@ -5,10 +5,10 @@ from __future__ import annotations
 import datetime
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import cached_property
 from pathlib import Path
 from typing import Any, NoReturn
 
+from tensorweld.cached import cached_property
 from tensorweld.errors import ArgumentError, ParseError
 from tensorweld.llm.files import library, read_bytes, read_settings
 

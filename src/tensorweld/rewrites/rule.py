@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from tensorweld.cached import cached_property
 from tensorweld.errors import ArgumentError
 from tensorweld.ir.node import MultiOp, Node, Result, Value
 from tensorweld.ir.numerics import Numerics
@@ -36,7 +37,7 @@ class Rule:
     default: bool = True
     """Whether it runs when the user selects no rules."""
 
-    @functools.cached_property
+    @cached_property
     def takes_context(self) -> bool:
         return len(inspect.signature(self.apply).parameters) > 1
 

@@ -1,4 +1,7 @@
-"""Keeps `fork` away from other threads' compiles, whose locks the child could never get back."""
+"""Keeps `fork` away from other threads' compiles, whose locks the child could never get back.
+
+Those include the lock of any module that a compile is importing for the first time.
+"""
 
 from __future__ import annotations
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from enum import StrEnum, auto
-from functools import cached_property
 from typing import NamedTuple
 
+from tensorweld.cached import cached_property
 from tensorweld.ir.index import ZERO, Index
 from tensorweld.ir.scalars import Tensor
 from tensorweld.ir.steps import Kernel, Tensors

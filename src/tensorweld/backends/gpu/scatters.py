@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Set
 from dataclasses import replace
-from functools import cached_property
 
 from tensorweld.backends.gpu.access import point_at
 from tensorweld.backends.gpu.code import Code
@@ -12,6 +11,7 @@ from tensorweld.backends.gpu.grid import Algorithm, Grid, Plan
 from tensorweld.backends.gpu.schedules import filling, threads_for
 from tensorweld.backends.gpu.totals import Team
 from tensorweld.backends.gpu.workgroups import each_row
+from tensorweld.cached import cached_property
 from tensorweld.fusion import combiners
 from tensorweld.fusion.elements import all_of
 from tensorweld.ir import index, ops

@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Container, Iterable, Iterator
-from functools import cached_property
 
 from tensorweld.backends.gpu.access import (
     broadcast_axis,
@@ -21,6 +20,7 @@ from tensorweld.backends.gpu.grid import Algorithm, Plan, ceil_div, power_above,
 from tensorweld.backends.gpu.products import bytes_for_a_term, tile_shape
 from tensorweld.backends.gpu.totals import exchange_bytes
 from tensorweld.backends.gpu.transposes import crossing, square_bytes
+from tensorweld.cached import cached_property
 from tensorweld.ir.index import Axis, Index, volume
 from tensorweld.ir.kernel import Stage
 from tensorweld.ir.scalars import Tensor

@@ -12,6 +12,7 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
+from tensorweld.cached import cached_property
 from tensorweld.compiler import pipeline
 from tensorweld.compiler.options import Options
 from tensorweld.compiler.targets import TARGETS, Run
@@ -115,13 +116,13 @@ class Case:
         noisy = Disturbance(self.leeway, sample).graph(graph)
         return self.reference[0] if noisy.main == graph.main else self.interpret(noisy, seconds)
 
-    @functools.cached_property
+    @cached_property
     def reference(self) -> tuple[Arrays, float]:
         """The interpreter's results, and how long it took."""
         start = time.perf_counter()
         return self.interpret(self.graph, self.seconds), time.perf_counter() - start
 
-    @functools.cached_property
+    @cached_property
     def expectation(self) -> Expectation:
         results, seconds = self.reference
 

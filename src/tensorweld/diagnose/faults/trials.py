@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from tensorweld.cached import cached_property
 from tensorweld.compiler.executable import compile_for
 from tensorweld.compiler.module import Module
 from tensorweld.compiler.options import Options
@@ -51,7 +52,7 @@ class Trial:
 
         return self._named(compile_for(self.module, target, **self.choices)(*self.arguments))
 
-    @functools.cached_property
+    @cached_property
     def _interpreted(self) -> tuple[Results, float]:
         return _timed(lambda: self.results(lambda case: case.reference[0]))
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any, NamedTuple
 
+from tensorweld.cached import cached_property
 from tensorweld.errors import ShapeError, UnsupportedError
 from tensorweld.frontends.stablehlo.syntax import describe
 from tensorweld.ir.location import Location, current_location

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import copy
-import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 from onnx import printer
 
+from tensorweld.cached import cached_property
 from tensorweld.errors import ArgumentError, ParseError, UnsupportedError
 from tensorweld.frontends import limits
 from tensorweld.frontends.onnx import ops as _registered  # noqa: F401
@@ -98,7 +98,7 @@ class Program:
         program._take([port for port in inputs if port.name not in constants])
         return program
 
-    @functools.cached_property
+    @cached_property
     def static(self) -> Lowered | None:
         """The one graph that serves every call, if there is one."""
         if any(port.wrappers or not is_static(port.type) for port in self.inputs):

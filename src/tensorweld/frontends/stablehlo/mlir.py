@@ -7,7 +7,6 @@ import functools
 import io
 import re
 from collections.abc import Iterable, Iterator
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -15,6 +14,7 @@ from jaxlib.mlir import ir, passmanager
 from jaxlib.mlir._mlir_libs import _jax_mlir_ext
 from jaxlib.mlir.dialects import chlo, mhlo, sdy, stablehlo
 
+from tensorweld.cached import cached_property
 from tensorweld.errors import Error, ParseError, UnsupportedError
 from tensorweld.frontends import limits
 from tensorweld.frontends.stablehlo import literals

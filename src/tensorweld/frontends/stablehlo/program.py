@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Sequence
-from functools import cached_property
 from graphlib import CycleError, TopologicalSorter
 from typing import Literal
 
+from tensorweld.cached import cached_property
 from tensorweld.errors import ArgumentError, ParseError, UnsupportedError
 from tensorweld.frontends import limits
 from tensorweld.frontends.entries import choose_entry, no_entry
