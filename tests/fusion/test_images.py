@@ -86,8 +86,15 @@ def layers(rows):
     return Graph(Region(params, (x,)))
 
 
-@pytest.mark.parametrize(("rows", "kernels"), [(16, 2), (256, 1)])
+@pytest.mark.parametrize(("rows", "kernels"), [(16, 2), (256, 2), (1024, 1)])
 def test_layers_share_rows_only_if_there_are_enough_to_pay_for_the_weights(rows, kernels):
     program = pipeline.lower(layers(rows), Options())
     assert program.stats.kernels == kernels
     assert "llvm.prefetch" in program.llvm
+
+
+@pytest.mark.parametrize(("terms", "is_fetched"), [(32, False), (1024, True)])
+def test_a_panel_is_fetched_ahead_only_if_it_outgrows_the_first_cache(terms, is_fetched):
+    x, w = params = parameters([TensorType((256, terms), F32), TensorType((terms, 512), F32)])
+    graph = Graph(Region(params, (ops.Dot(x, w, ops.DotDims((1,), (0,)), F32),)))
+    assert ("llvm.prefetch" in pipeline.lower(graph, Options()).llvm) == is_fetched

@@ -20,7 +20,7 @@ from tensorweld.schedule.estimate import (
     total_cost,
     transposing_axis,
 )
-from tensorweld.schedule.streams import next_panels, read_ahead
+from tensorweld.schedule.streams import panel_reads, read_ahead
 from tensorweld.schedule.target import Target
 
 _SCALAR_POINTS = 4
@@ -204,7 +204,7 @@ def plan_stage(stage: Stage, target: Target) -> Plan:
     order = *(axis for axis in stage.axes if axis not in inner_axes), *inner_axes
     ahead = read_ahead(stage, vector, steps[vector]) if vector else ()
     if vector in stage.axes and stage.factors:
-        ahead += tuple(next_panels(stage, vector, {a: steps.get(a, 1) for a in inner_axes[1:]}))
+        ahead += tuple(panel_reads(stage, vector, {a: steps.get(a, 1) for a in inner_axes[1:]}))
     return Plan(order, vector, lanes, steps, across is not None, cycles, ahead)
 
 

@@ -1,4 +1,4 @@
-"""Prefetching for the loads that pass once through more memory than any cache holds."""
+"""Prefetching for the loads that pass in order through more memory than a cache holds."""
 
 from __future__ import annotations
 
@@ -12,6 +12,8 @@ from tensorweld.ir.scalars import Load, Substitution
 _STREAMED_FROM_BYTES = 1 << 16
 _WEIGHTS_AHEAD, _CACHE_AHEAD = 8192, 2048
 """In bytes. A cache lies in small pages and short stretches, so less of it is fetched in vain."""
+_PANEL_AHEAD, _WIDEST_PANEL = 2048, 256
+_FIRST_LEVEL_SHARE = 1 << 15
 _LINE = 64
 _LONGEST_ROW = 128
 
@@ -36,10 +38,11 @@ def read_ahead(stage: Stage, vector: Axis, width: int) -> tuple[Load, ...]:
     return tuple(ahead.values())
 
 
-def next_panels(stage: Stage, columns: Axis, row_steps: Mapping[Axis, int]) -> Iterator[Load]:
-    """Each term's part of the next panel of weights, while the rows pass over the present one.
+def panel_reads(stage: Stage, columns: Axis, row_steps: Mapping[Axis, int]) -> Iterator[Load]:
+    """What each term of a product asks for: its panel's later terms, and a part of the next panel.
 
-    A model's weights do not stay in cache between calls. Unaided, the first rows would wait for a
+    Some processors do not keep up with a panel that comes from the second-level cache. And a
+    model's weights do not stay in cache between calls: unaided, the first rows would wait for a
     panel to come from memory, and memory would be idle during all the others.
     """
     term = index.flatten(stage.over, tuple(axis.extent for axis in stage.over))
@@ -48,10 +51,14 @@ def next_panels(stage: Stage, columns: Axis, row_steps: Mapping[Axis, int]) -> I
     width, passes = columns.extent, number.hi + 1
     panel, share = volume(stage.over) * width, -(-width // passes)
     for load in stage.loads:
+        size = load.dtype.itemsize
+        start = Substitution(dict.fromkeys([*stage.over, columns], index.ZERO))(load.offset)
+        if load.offset is not start + term * width + columns:
+            continue
+        if row_steps and panel * size >= _FIRST_LEVEL_SHARE and width * size <= _WIDEST_PANEL:
+            soon = start + term * width + _PANEL_AHEAD // size
+            yield from (Load(load.tensor, soon + x) for x in range(0, width, _LINE // size))
         if load.tensor.is_fixed and load.tensor.nbytes >= _STREAMED_FROM_BYTES:
-            start = Substitution(dict.fromkeys([*stage.over, columns], index.ZERO))(load.offset)
-            if load.offset is start + term * width + columns:
-                start += panel if passes > 1 else _WEIGHTS_AHEAD // load.dtype.itemsize
-                start += number * -(-panel // passes) + term * share
-                lines = range(0, share, _LINE // load.dtype.itemsize)
-                yield from (Load(load.tensor, start + line) for line in lines)
+            start += panel if passes > 1 else _WEIGHTS_AHEAD // size
+            start += number * -(-panel // passes) + term * share
+            yield from (Load(load.tensor, start + x) for x in range(0, share, _LINE // size))
