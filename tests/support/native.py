@@ -14,7 +14,7 @@ from tensorweld.fusion import histograms, sharing
 from tensorweld.ir.numerics import Numerics
 from tensorweld.runtime.host import host_cpu
 from tensorweld.runtime.program import LoadedProgram
-from tensorweld.schedule import nests, packing, tiling
+from tensorweld.schedule import nests, packing, plan, spacing, tiling
 
 _SIZES_FOR_SMALL_PROGRAMS = [
     (histograms, {"_UPDATES_IN_A_GROUP": 2, "_UPDATES_FOR_AN_ELEMENT": 0}),
@@ -22,6 +22,8 @@ _SIZES_FOR_SMALL_PROGRAMS = [
     (tiling, {"_CYCLES_FOR_A_TASK": 8, "_SMALL_STAGE": 1, "_TERMS_IN_A_PARTIAL": 2}),
     (tiling, {"_FIRST_LEVEL_TILE": 128, "_SECOND_LEVEL_TILE": 512}),
     (packing, {"_WORTH_PACKING": 8, "_FIRST_LEVEL_CACHE": 64, "_REUSE_FOR_PANELS": 2}),
+    (plan, {"_ROUND_DISTANCE": 16}),
+    (spacing, {"_FEW_ROWS": 1, "_GAP_BYTES": 24}),
     (nests, {"_TERMS_IN_A_BLOCK": 2, "_UNROLLED_EPILOGUE": 8}),
 ]
 

@@ -32,6 +32,7 @@ from tensorweld.runtime.host import Cpu, address_space_bytes, host_cpu, memory_b
 from tensorweld.schedule.choices import choosing
 from tensorweld.schedule.guests import host_guests
 from tensorweld.schedule.packing import pack_operands
+from tensorweld.schedule.spacing import space_rows
 from tensorweld.schedule.target import ByteDots, Target
 from tensorweld.schedule.tiling import tile_kernels
 from tensorweld.tuning.verdicts import CPU, Verdicts
@@ -142,7 +143,7 @@ def schedule(program: Program, target: Target) -> Program:
     block = hoist_fixed(program.main.transform(readers_first)).transform(stop_early)
     block = hoist_fixed(pack_operands(block, target))
     note_stage("packed", Program(program.params, block))
-    block = share_axes(block).transform(merge_siblings)
+    block = share_axes(block).transform(merge_siblings).transform(space_rows)
     note_stage("fused", program := Program(program.params, block))
     note_stage("tiled", program := tiled(program, target))
     return program

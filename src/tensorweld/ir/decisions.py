@@ -25,7 +25,7 @@ class Way(StrEnum):
     REWRITE = "rewrite"  # the rule's name, the node, and what it becomes
     RESPELL = "respell"  # the node, and what it becomes
     INLINE = "inline"  # the node
-    LAY_OUT = "lay out"  # the node
+    LAY_OUT = "lay out"  # the node, or the tensor whose rows get gaps
     STOP_EARLY = "stop early"  # the stage
     PACK = "pack"  # the stage
     PREPARE = "prepare"  # the kernel that runs when the program is loaded

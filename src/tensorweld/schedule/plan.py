@@ -74,10 +74,10 @@ def _bytes_read(factor: Value) -> int:
     return factor.tensor.nbytes if isinstance(factor, Load) else 0
 
 
-def _aliases(factor: Value, row_axis: Axis) -> bool:
-    """Whether its rows lie a round distance apart, and so compete for a few sets of the cache."""
+def crowded_pitch(factor: Value, row_axis: Axis) -> int:
+    """How far apart its rows lie, if that is so round that they compete for a few cache sets."""
     stride = factor.offset.stride(row_axis) if isinstance(factor, Load) else None
-    return bool(stride and stride * factor.dtype.itemsize % _ROUND_DISTANCE == 0)
+    return abs(stride) if stride and stride * factor.dtype.itemsize % _ROUND_DISTANCE == 0 else 0
 
 
 def _pieces(extent: int, step: int) -> list[tuple[int, int]]:
@@ -112,7 +112,7 @@ def register_tile(stage: Stage, axis: Axis, target: Target) -> tuple[Axis | None
             total *= 1 + 32 / volume(stage.over)  # results would be stored one by one
         elif is_turned and rows not in (extent, padded(rows)):
             total *= 1 + 16 / volume(stage.over)  # or in blocks of several sizes
-        if row_axis and rows > _CACHE_WAYS and any(_aliases(x, row_axis) for x in others):
+        if row_axis and rows > _CACHE_WAYS and any(crowded_pitch(x, row_axis) for x in others):
             total *= 1.25
         return total / extent * (1 + 0.08 * len(shapes))  # each shape is more code to compile
 

@@ -15,7 +15,7 @@ _WORDS = {
     Way.REWRITE: ("rewrite", "the rule {0} turned {1} into {2}"),
     Way.RESPELL: ("fusion", "{0} was respelled as {1}"),
     Way.INLINE: ("fusion", "{0} was inlined into its readers"),
-    Way.LAY_OUT: ("fusion", "{0} was stored with its axes in another order"),
+    Way.LAY_OUT: ("fusion", "{0} was stored in another layout"),
     Way.PACK: ("schedule", "the operands of {0} were packed"),
     Way.STOP_EARLY: ("fusion", "{0} was made to stop at a count known when it runs"),
     Way.PREPARE: ("fusion", "{0} was run once, when the program was loaded"),

@@ -1,0 +1,93 @@
+"""Leaves a gap after each row of a temporary whose rows would compete for one set of the cache.
+
+A product reads a dozen rows side by side. If they lie a round distance apart they evict each other,
+and a tile of fewer rows reads the other factor twice as often.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+
+from tensorweld.ir.decisions import Way, allows
+from tensorweld.ir.index import Index, is_static
+from tensorweld.ir.kernel import Stage
+from tensorweld.ir.scalars import Load, Tensor
+from tensorweld.ir.steps import Block, Kernel, Step
+from tensorweld.schedule.plan import crowded_pitch
+
+_GAP_BYTES = 64
+_FEW_ROWS = 4
+
+
+def space_rows(block: Block) -> Block:
+    """It follows fusion, so that a gap keeps no kernels apart."""
+    stages = (stage for step in block.steps if isinstance(step, Kernel) for stage in step.stages)
+    if not (wanted := dict(found for stage in stages for found in _crowded_factors(stage))):
+        return block
+    touching: dict[Tensor, list[Step]] = defaultdict(list)
+    for step in block.steps:
+        own = step.scratch if isinstance(step, Kernel) else ()
+        for tensor in {*step.reads, *step.writes, *own}:
+            touching[tensor].append(step)
+    seen_outside = {*block.results, *block.free}
+    spaced = {}
+    for tensor in (tensor for tensor in wanted if tensor not in seen_outside):
+        # A convolution with a stride of two takes every other row.
+        pitches = (n for n in (wanted[tensor], wanted[tensor] // 2) if tensor.size % n == 0)
+        pitch = next((n for n in pitches if _may_space(tensor, n, touching[tensor])), None)
+        if pitch and allows(Way.LAY_OUT, tensor):
+            spaced[tensor] = replace(tensor, shape=(tensor.size // pitch, pitch + _gap(tensor)))
+    changed = {step for tensor in spaced for step in touching[tensor]}
+    steps = (
+        _moved(x, spaced) if isinstance(x, Kernel) and x in changed else x for x in block.steps
+    )
+    return Block(tuple(steps), block.results)
+
+
+def _gap(tensor: Tensor) -> int:
+    return _GAP_BYTES // tensor.dtype.itemsize
+
+
+def _crowded_factors(stage: Stage) -> Iterator[tuple[Tensor, int]]:
+    for factor in (x for pair in stage.factors for x in pair if isinstance(x, Load)):
+        rows = [axis for axis in stage.axes if axis in factor.symbols]
+        if rows and rows[-1].extent > _FEW_ROWS and (pitch := crowded_pitch(factor, rows[-1])):
+            yield factor.tensor, pitch
+
+
+def _may_space(tensor: Tensor, pitch: int, steps: Sequence[Step]) -> bool:
+    """Only stages touch it, each offset's row is plain to see, and no tile takes part of a row."""
+    if tensor.base:
+        return False
+    for step in steps:
+        if not isinstance(step, Kernel) or tensor in step.consumes:
+            return False
+        for position, stage in enumerate(step.stages):
+            cuts = [axes[position] for axes in step.shared] if tensor in step.scratch else []
+            for offset in (offset for x, offset in stage.accesses if x is tensor):
+                is_plain = (offset // pitch).parts[0].keys() <= offset.parts[0].keys()
+                if not is_plain or not is_static(offset):
+                    return False
+                if any((offset.stride(axis) or 0) % pitch for axis in cuts):
+                    return False
+    return True
+
+
+def _moved(kernel: Kernel, spaced: Mapping[Tensor, Tensor]) -> Kernel:
+    def place(tensor: Tensor, offset: Index) -> tuple[Tensor, Index]:
+        if tensor not in spaced:
+            return tensor, offset
+        rows = spaced[tensor].shape[0]
+        return spaced[tensor], offset + offset // (tensor.size // rows) * _gap(tensor)
+
+    def move(stage: Stage) -> Stage:
+        loads = (x for x in stage.loads if x.tensor in spaced)
+        stage = stage.substitute({x: Load(*place(x.tensor, x.offset)) for x in loads})
+        places = (place(write.tensor, write.offset) for write in stage.writes)
+        writes = (replace(w, tensor=x, offset=at) for w, (x, at) in zip(stage.writes, places))
+        return replace(stage, writes=tuple(writes))
+
+    scratch = {x: x.size for x in (spaced.get(tensor, tensor) for tensor in kernel.scratch)}
+    return replace(kernel, stages=tuple(map(move, kernel.stages)), scratch=scratch)
