@@ -2,9 +2,10 @@ import re
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
-from support.native import graph_of, normal
+from support.native import check, graph_of, normal
 from support.quantized import Matrix, graph_on
 from tensorweld.compiler.options import Options
 from tensorweld.compiler.pipeline import lower
@@ -65,3 +66,16 @@ BYTE_PRODUCTS = {
 def test_rounded_products_use_the_processors_own_instruction(instruction):
     cpu, graph = BYTE_PRODUCTS[instruction], graph_on(Matrix(64, 256).times, normal(1, 256))
     assert re.search(instruction, assembly(lower(graph, Options(), cpu).llvm, cpu))
+
+
+@pytest.mark.parametrize("length", [5, 6, 7, 11, 15])
+def test_an_odd_stretch_of_a_small_tensor_is_loaded_in_powers_of_two(length):
+    """LLVM may abort on other loads."""
+
+    def stretch(x, start):
+        return jax.lax.dynamic_slice(jnp.tanh(x[::-1]), [start], [length]) * 2
+
+    arrays = normal(16), np.int32(1)
+    check(stretch, *arrays, rewrites=False)
+    text = lower(graph_of(stretch, *arrays), Options(patterns=())).llvm
+    assert {*re.findall(r"load <(\d+) x", text)} <= {"2", "3", "4", "8", "16"}
