@@ -230,3 +230,15 @@ def test_what_a_device_cannot_do_is_refused_by_name():
         lowered(jnp.exp, shaped(1 << 33))
     with pytest.raises(tw.UnsupportedError, match="numerics='strict' needs subnormals"):
         lowered(jnp.exp, shaped(3), device=replace(GPU, keeps_subnormals=False), numerics="strict")
+
+
+def test_a_workgroup_of_one_thread_has_no_barrier():
+    """PoCL aborts on one that follows dead code."""
+
+    def centred(x):
+        return x - x.sum()
+
+    on_cpu = lowered(centred, shaped(26), device=replace(GPU, is_cpu=True))
+    assert [launch.workgroup for launch in on_cpu.commands] == [(1, 1, 1)]
+    assert "__syncthreads" not in on_cpu.source
+    assert "__syncthreads" in lowered(centred, shaped(26)).source

@@ -264,8 +264,9 @@ class Code(Expressions):
         self.line(f"if (!{self.value(condition)}) break;")
 
     def barrier(self) -> None:
-        """Every thread of the workgroup must reach it."""
-        self.line(self.syntax.barrier)
+        """Every thread of the workgroup must reach it. PoCL may abort on one for a lone thread."""
+        if self.threads > 1:
+            self.line(self.syntax.barrier)
 
     def shuffle(self, x: Value, bits: int) -> Variable:
         """Every thread of the workgroup must reach it."""
