@@ -65,16 +65,26 @@ def _run_region(region, arguments):
     return [known[result] for result in region.results]
 
 
+def _run_loop(loop, operands):
+    """A carry that each trip adds to is a sum, whose terms may be reordered."""
+    trips, captures = [operands[: len(loop.inits)]], operands[len(loop.inits) :]
+    while _run_region(loop.cond, trips[-1] + captures)[0].array:
+        trips.append(_run_region(loop.body, trips[-1] + captures))
+    for param, result, values in zip(loop.body.params, loop.body.results, zip(*trips)):
+        is_sum = isinstance(result, ops.Add | ops.Sub) and param in result.inputs
+        if is_sum and result.dtype.is_float and not result.dtype.is_narrow and len(trips) > 2:
+            totals = [value.array for value in values]
+            _require(_holds(result.dtype, 2 * _steps(*totals), 2 * _largest(*totals)))
+    return trips[-1]
+
+
 def _expect(node, operands):
     if isinstance(node, Result):
         return operands[0][node.index]
     if isinstance(node, ops.Case):
         return _run_region(node.branch_for(int(operands[0].array)), operands[1:])
     if isinstance(node, ops.While):
-        carries, captures = operands[: len(node.inits)], operands[len(node.inits) :]
-        while _run_region(node.cond, carries + captures)[0].array:
-            carries = _run_region(node.body, carries + captures)
-        return carries
+        return _run_loop(node, operands)
     arrays = [operand.array for operand in operands]
     signed_zeros = all(operand.signed_zeros for operand in operands)
     _check_signs(node, arrays, signed_zeros)

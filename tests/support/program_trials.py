@@ -106,6 +106,8 @@ class Plan:
         with contextlib.ExitStack() as stack:
             stack.enter_context(steered(Steering(self.accepts)))
             stack.enter_context(warnings.catch_warnings(action="error", category=tw.RewriteWarning))
+            if self.declined:  # A move whose second step is turned down may be undone and retried.
+                warnings.filterwarnings("ignore", "rewriting was stopped")
             cpu = native.narrower_cpu(*self.lacking)
             stack.enter_context(mock.patch.object(pipeline, "host_cpu", lambda: cpu))
             if self.as_if_large:
