@@ -68,14 +68,16 @@ def test_rounded_products_use_the_processors_own_instruction(instruction):
     assert re.search(instruction, assembly(lower(graph, Options(), cpu).llvm, cpu))
 
 
-@pytest.mark.parametrize("length", [5, 6, 7, 11, 15])
-def test_an_odd_stretch_of_a_small_tensor_is_loaded_in_powers_of_two(length):
-    """LLVM may abort on other loads."""
+@pytest.mark.parametrize("length", [5, 7, 12, 15])
+def test_odd_stretches_of_a_tensor_on_the_stack_are_loaded_under_a_mask(length):
+    """LLVM may abort on a plain load of one."""
 
     def stretch(x, start):
         return jax.lax.dynamic_slice(jnp.tanh(x[::-1]), [start], [length]) * 2
 
     arrays = normal(16), np.int32(1)
     check(stretch, *arrays, rewrites=False)
-    text = lower(graph_of(stretch, *arrays), Options(patterns=())).llvm
-    assert {*re.findall(r"load <(\d+) x", text)} <= {"2", "3", "4", "8", "16"}
+    cpu = Cpu("skylake-avx512", frozenset({"avx512f", "avx512bw", "avx2", "fma"}), X86)
+    text = lower(graph_of(stretch, *arrays), Options(patterns=()), cpu).llvm
+    assert f"load <{length} x float>" in text
+    assert re.search(r"\), %[yz]mm\d+ \{%k\d\} \{z\}", assembly(text, cpu))

@@ -19,6 +19,7 @@ from llvmlite import binding
 from tensorweld.runtime.cache import ObjectCache
 from tensorweld.runtime.forks import no_fork
 from tensorweld.runtime.host import Cpu, available_cores, host_cpu
+from tensorweld.runtime.odd_loads import has_odd_loads, with_masked_loads
 from tensorweld.runtime.once import once
 from tensorweld.runtime.splitting import split_module
 from tensorweld.version import __version__
@@ -131,7 +132,12 @@ def _optimized(text: str, cpu: Cpu, level: int = _CODEGEN_LEVEL) -> Iterator[tup
             _run_passes(first, machine, module)
             if "sroa" not in first or _is_valid(module):
                 _run_passes(_PASSES[cut:], machine, module)
-                yield machine, module
+                may_abort = "avx512bw" in cpu.features and has_odd_loads(text)
+                if may_abort and has_odd_loads(left := str(module)):
+                    with binding.parse_assembly(with_masked_loads(left), context) as masked:
+                        yield machine, masked
+                else:
+                    yield machine, module
                 return
 
 

@@ -12,8 +12,6 @@ from tensorweld.ir.node import Node
 from tensorweld.ir.scalars import Substitution
 from tensorweld.ir.types import DType
 
-_SAFE_ODD_LOAD = 3
-"""LLVM 22 may abort on a longer load that is no power of two, so those are two that overlap."""
 _DENSE_ENOUGH = 4
 
 
@@ -101,14 +99,8 @@ class Memory(NamedTuple):
         if zeros.width > count and self.may_mask:
             name = f"llvm.masked.load.{zeros.suffix}.p0"
             return out.call(element, zeros.width, name, [address, _first_lanes(count), zeros])
-        if zeros.width > count > _SAFE_ODD_LOAD:
-            half = zeros.width // 2
-            first, last = (self._load_run(at, half) for at in (start, start + count - half))
-            lanes = integers("i32", [*range(half), *range(3 * half - count, 2 * half)])
-            run = out.compute(element, count, f"shufflevector {first}, {last}, {lanes}")
-        else:
-            load = f"load {vector_type(element, count)}, {address}, align {self.dtype.itemsize}"
-            run = out.compute(element, count, load)
+        load = f"load {vector_type(element, count)}, {address}, align {self.dtype.itemsize}"
+        run = out.compute(element, count, load)
         return (
             run
             if zeros.width == count
