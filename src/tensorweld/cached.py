@@ -18,4 +18,6 @@ else:
         def __get__(self, instance: Any, owner: type | None = None) -> Any:
             if instance is None:
                 return self
-            return instance.__dict__.setdefault(self.attrname, self.func(instance))
+            # This replaces what an override's call of `super()` has stored.
+            value = instance.__dict__[self.attrname] = self.func(instance)
+            return value
