@@ -122,6 +122,30 @@ def test_ctrl_c_under_jit():
     )
 
 
+def test_ctrl_c_stops_a_kernel_whose_every_task_would_take_hours():
+    assert (
+        lines_of("""
+        import jax, jax.numpy as jnp
+        x = np.ones(1 << 14, np.float32)
+        wide = lambda x: x[:, None, None, None] * x[:, None, None] + x[:, None] * x
+        text = jax.jit(lambda x: jnp.sin(wide(x)).sum()).lower(x).as_text()
+        for numerics, threads in ("strict", 2), ("default", 1), ("default", 5):
+            exe = tw.compile(tw.parse(text), numerics=numerics, threads=threads)
+            print(outcome(lambda: exe(x)), spin()(8)[0])
+        """)
+        == ["KeyboardInterrupt() 9"] * 3
+    )
+
+
+def test_a_caller_that_only_waits_for_a_worker_hears_ctrl_c():
+    assert lines_of("""
+        from support.native_programs import endless_on_a_worker
+        from tensorweld.runtime.program import LoadedProgram
+        program = LoadedProgram(endless_on_a_worker(), threads=2)
+        print(outcome(lambda: program(np.zeros((), np.int64))))
+        """) == ["KeyboardInterrupt()"]
+
+
 def test_ctrl_c_ends_the_command_quietly(tmp_path):
     (tmp_path / "spin.mlir").write_text(SPIN)
     script = """if True:

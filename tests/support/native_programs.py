@@ -6,7 +6,7 @@ import sys
 import textwrap
 
 from tensorweld.ir.types import F32, I64, TensorType
-from tensorweld.runtime.abi import Context, NativeProgram
+from tensorweld.runtime.abi import WATCH_WORDS, Context, NativeProgram
 
 
 def entry(body, buffers, definitions=""):
@@ -42,6 +42,33 @@ def task(body, buffers):
     done:
       ret void
     }}"""
+
+
+def endless_on_a_worker():
+    """(flag) -> (): the caller's task ends once a worker has begun one that never does."""
+    definition = """
+    define internal void @task(ptr %flag, i64 %begin, i64 %end, i64 %thread, ptr %runner) {
+      %is.caller = icmp eq i64 %thread, 0
+      br i1 %is.caller, label %wait, label %work
+    wait:
+      %begun = load volatile i64, ptr %flag
+      %has.begun = icmp ne i64 %begun, 0
+      br i1 %has.begun, label %done, label %wait
+    work:
+      store volatile i64 1, ptr %flag
+      %safepoint = load ptr, ptr %runner
+      %status = call i32 %safepoint(ptr %runner)
+      %is.cancelled = icmp ne i32 %status, 0
+      br i1 %is.cancelled, label %done, label %work
+    done:
+      ret void
+    }"""
+    main = f"""
+      %watch = alloca [{WATCH_WORDS} x i64]
+      store [{WATCH_WORDS} x i64] zeroinitializer, ptr %watch
+      %end = call i32 %run_cancellable(ptr %context, ptr %watch, ptr @task, ptr %b0, i64 2, i64 1)
+      ret i32 %end"""
+    return NativeProgram(entry(main, 1, definition), (TensorType((), I64),), ())
 
 
 def tally(capacity):

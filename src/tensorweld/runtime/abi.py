@@ -37,9 +37,10 @@ class Context(IntEnum):
     POLL = 3
     """`i32 (ptr context, ptr watch)` returns 0 unless a signal stops the run. `watch` points to
     `WATCH_WORDS` words of this run's own, which start as zeros."""
-    POLLING_PARALLEL = 4
-    """`i32 (ptr context, ptr watch, ptr task, ptr arguments, i64 count, i64 stride)` is `PARALLEL`
-    with a `POLL` after every `stride` tasks."""
+    RUN_CANCELLABLE = 4
+    """`i32 (ptr context, ptr watch, ptr task, ptr arguments, i64 count, i64 is_threaded)` is
+    `PARALLEL` with the status of a `POLL`. The task takes a last argument, `ptr runner`, whose
+    first word is `i32 (ptr runner)`. It calls that often, and returns unless that gives 0."""
 
 
 @dataclass(frozen=True)

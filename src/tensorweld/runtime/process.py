@@ -54,7 +54,7 @@ def link(*functions: Callable[..., object], variables: Sequence[Variable] = ()) 
 
 class Runtime:
     def __init__(self) -> None:
-        services = entry.run, entry.parallel, entry.host_call, entry.poll, entry.polling_parallel
+        services = entry.run, entry.parallel, entry.host_call, entry.poll, entry.run_cancellable
         others = entry.run_on_arrays, unmap_idle_arenas, count_press
         self.library = link(*services, *others, variables=[signals])
         self.services = {f.__name__: self.library.address(f.__name__) for f in services}

@@ -64,7 +64,8 @@ def fft_function(
     areas = [out.address(scratch, code.element, at * height * lanes) for at in range(4)]
     spare = itertools.cycle(_Panel(_Complex(*areas[at : at + 2]), lanes) for at in (0, 2))
     radices = _radices(n, module.target.registers // 2)
-    with tasks.counting(out) as task:
+    count = panels if columns == 1 else batch * panels
+    with tasks.counting(out, count, over_tasks=True) as task:
         first = out.binary("mul", out.binary("urem", task, panels), lanes)
         if columns == 1:
             # Spare lanes repeat the last signal, and store what its own lane does.
@@ -86,7 +87,7 @@ def fft_function(
             code.exchange(parts, signals, stops[-1], n, inward=False)
     if guard:
         guard(out, start, [*parts, scratch], scratch_bytes)
-    return tasks.define(out, panels if columns == 1 else batch * panels), scratch_bytes
+    return tasks.define(out, count), scratch_bytes
 
 
 def _radices(n: int, largest: int) -> list[int]:
@@ -111,7 +112,7 @@ class _Emitter:
         out, spacing, rest = self._out, n // radix, n // done
         powers = np.outer(range(rest // radix), range(1, radix))
         turns = np.exp(-2j * np.pi * powers / rest).view(float).astype(self._dtype.numpy)
-        with tasks.counting(out, literal("i64", 0), literal("i64", spacing)) as row:
+        with tasks.counting(out, spacing) as row:
             source = self._from_row(source, row)
             results = self._transform([self._load(source, k * spacing) for k in range(radix)])
             group = out.binary("udiv", row, done)
@@ -129,7 +130,7 @@ class _Emitter:
     ) -> None:
         """Copy the signals at these offsets to the panel's columns or back, a square at a time."""
         out, lanes = self._out, self._lanes
-        with tasks.counting(out, literal("i64", 0), literal("i64", -(-n // lanes))) as square:
+        with tasks.counting(out, -(-n // lanes)) as square:
             first = out.binary("mul", square, lanes)
             parts, mask = self.shifted(parts, first), self.lanes_before(n, first)
             outside = [(_Panel(self.shifted(parts, signal), 0, mask), 0) for signal in signals]

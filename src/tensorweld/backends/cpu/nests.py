@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeGuard
 
 from tensorweld import maths
-from tensorweld.backends.cpu import access
+from tensorweld.backends.cpu import access, safepoints
 from tensorweld.backends.cpu.access import fixed_lanes, split_offset
 from tensorweld.backends.cpu.byte_dots import emit_byte_dot, has_instruction
 from tensorweld.backends.cpu.primitives import emit_primitive, gather
@@ -136,11 +136,13 @@ class NestEmitter:
         before, head, latch, after = (out.fresh("b") for _ in range(4))
         phis = [x._replace(name=out.fresh()) for x in (begin, *inits)]
         with self._level() as level:
+            start = out.work
             for symbol, phi in zip((loop.axis, *(carry.inside for carry in loop.carries)), phis):
                 self._define(symbol, phi)
             self.run(loop.body)
             self._load_blocks([carry.next for carry in loop.carries])
             following = [self._operand(c.next, _width(c.inside)) for c in loop.carries]
+            safepoints.end_trip(out, phis[0], loop.axis.extent, out.work - start)
             out.begin_block(latch)
             number = out.binary("add nuw nsw", phis[0], 1)
             out.branch(out.binary("icmp eq", number, end), after, head, then=after)
@@ -276,6 +278,8 @@ class NestEmitter:
     def _store(self, elements: Sequence[Element]) -> None:
         self._load_blocks([element.value for element in elements])
         values = {e: self._operand(e.value, _width(e.offset)) for e in elements}
+        nbytes = sum(x.width * element.tensor.dtype.itemsize for element, x in values.items())
+        self._out.extra_work += nbytes // safepoints.BYTES_IN_AN_INSTRUCTION
         for block in find_blocks(elements):
             xs = [values.pop(element) for element in block.members]
             store_block(self._memory(block.members[0].tensor, block.shared), block, xs)

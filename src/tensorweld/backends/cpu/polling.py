@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from tensorweld.backends.cpu import safepoints
+from tensorweld.backends.cpu.tasks import TaskFunction
 from tensorweld.backends.cpu.text import FunctionText, Register, joined, literal
 from tensorweld.ir.steps import Block, Branch, Call, Kernel, Loop, Step
 from tensorweld.memory.slots import Copy
@@ -12,9 +14,6 @@ from tensorweld.runtime import abi
 _POINTS_BETWEEN_POLLS = 1 << 22
 _POINTS_IN_A_TRIP = 64
 _POINTS_IN_A_CALLS_ELEMENT = 64
-_POINTS_BETWEEN_A_KERNELS_POLLS = 1 << 29
-LONG_KERNEL = 1 << 34
-"""The points of a kernel that polls between its tasks."""
 
 # It saves the integer registers, so that a loop need not keep its values out of a call's way.
 # `preserve_allcc` is no use: LLVM clears the vectors' upper halves after restoring them.
@@ -35,6 +34,7 @@ class Poller:
         self._watch = out.reserve(words := f"[{abi.WATCH_WORDS} x i64]")
         out.add(f"store {words} zeroinitializer, {self._watch}")
         self._refill()
+        self._unpolled_work = 0
 
     def count_trip(self, loop: Loop) -> None:
         out = self._out
@@ -43,20 +43,29 @@ class Poller:
         left = out.binary("sub", out.compute("i64", 1, f"load i64, {self._budget}"), points)
         out.add(f"store {left}, {self._budget}")
         spent, done = out.fresh("b"), out.fresh("b")
-        seldom = '!prof !{!"branch_weights", i32 1, i32 65536}'
-        out.add(f"br {out.binary('icmp slt', left, 0)}, label %{spent}, label %{done}, {seldom}")
+        is_spent = out.binary("icmp slt", left, 0)
+        out.add(f"br {is_spent}, label %{spent}, label %{done}, {safepoints.SELDOM}")
         out.add(f"{spent}:")
         self._refill()
-        out.module.include(_POLL)
-        arguments = joined([self._context, self._watch])
-        _return_unless_zero(out, f"call preserve_mostcc i32 @checkup({arguments})")
+        self._poll()
         out.begin_block(done)
 
-    def launch(self, task: str, arguments: Register, tasks: int, points: int) -> None:
-        stride = max(1, tasks * _POINTS_BETWEEN_A_KERNELS_POLLS // points)
-        counts = literal("i64", tasks), literal("i64", stride)
-        job = self._watch, literal("ptr", task), arguments, *counts
-        call_or_return(self._out, self._context, abi.Context.POLLING_PARALLEL, *job)
+    def count_work(self, work: int) -> None:
+        """Poll after a long run of steps, none of which is long enough to poll for itself."""
+        self._unpolled_work += work
+        if self._unpolled_work > safepoints.LONG:
+            self._unpolled_work = 0
+            self._poll()
+
+    def launch(self, function: TaskFunction, arguments: Register, is_threaded: bool) -> None:
+        numbers = literal("i64", function.tasks), literal("i64", int(is_threaded))
+        job = self._watch, literal("ptr", function.name), arguments, *numbers
+        call_or_return(self._out, self._context, abi.Context.RUN_CANCELLABLE, *job)
+
+    def _poll(self) -> None:
+        self._out.module.include(_POLL)
+        arguments = joined([self._context, self._watch])
+        _return_unless_zero(self._out, f"call preserve_mostcc i32 @checkup({arguments})")
 
     def _refill(self) -> None:
         self._out.add(f"store i64 {_POINTS_BETWEEN_POLLS}, {self._budget}")

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from tensorweld.backends.cpu import tasks
 from tensorweld.backends.cpu.fourier import Guard, fft_function
 from tensorweld.backends.cpu.nests import NestEmitter
-from tensorweld.backends.cpu.polling import LONG_KERNEL, Poller, call_or_return, points_of
+from tensorweld.backends.cpu.polling import Poller, call_or_return, points_of
 from tensorweld.backends.cpu.sorting import Routine, sort_routine
 from tensorweld.backends.cpu.text import (
     FunctionText,
@@ -146,7 +146,6 @@ class ProgramEmitter:
             code = to_tasks(kernel, self.target)
             function = tasks.kernel_function(self._out.module, code, buffers, scratch, nests)
             self._functions[key, nests] = function
-        function = function._replace(points=points_of(kernel))
         self._launch(function, [*map(self._pointer, buffers)], kernel.is_threaded)
 
     def _nests(self, kernel: Kernel) -> tasks.Nests:
@@ -171,14 +170,16 @@ class ProgramEmitter:
         self, function: tasks.TaskFunction, buffers: Sequence[Register], is_threaded: bool
     ) -> None:
         out, arguments = self._out, self._pointer_array([self._scratch, *buffers])
-        if is_threaded and function.points > LONG_KERNEL:
-            self._poller.launch(function.name, arguments, function.tasks, function.points)
-        elif is_threaded and function.tasks > 1:
+        if function.is_cancellable:
+            self._poller.launch(function, arguments, is_threaded)
+            return
+        if is_threaded and function.tasks > 1:
             pool = out.load_pointer(_CONTEXT, abi.Context.PARALLEL).name
             task, count = f"ptr {function.name}", f"i64 {function.tasks}"
             out.add(f"call void {pool}({_CONTEXT}, {task}, {arguments}, {count})")
         else:
             out.add(f"call void {function.name}({arguments}, i64 0, i64 {function.tasks}, i64 0)")
+        self._poller.count_work(function.work)
 
     def _copy(self, copy: Copy) -> None:
         nbytes, ends = (
@@ -224,6 +225,7 @@ class ProgramEmitter:
         out, op, pointers = self._out, call.op, [*map(self._pointer, call.arguments)]
         if isinstance(op, ops.ForeignCall):
             out.add(f"call void {self._link(op.function).name}({joined(pointers)})")
+            self._poller.count_work(points_of(call))
         elif isinstance(op, ops.HostCall):
             self._call_host(op.function, pointers)
         elif isinstance(op, ops.FftColumns):
@@ -240,6 +242,6 @@ class ProgramEmitter:
             self.scratch_bytes = max(self.scratch_bytes, aligned)
             row_bytes = [length * dtype.itemsize for dtype in dtypes]
             function = tasks.row_function(
-                out.module, routine.name, row_bytes, size // length, bool(checked)
+                out.module, routine, row_bytes, size // length, bool(checked)
             )
             self._launch(function, pointers, is_threaded=size >= _THREADED_SORT)

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
+from tensorweld.backends.cpu import safepoints
 from tensorweld.backends.cpu.sorting_network import (
     Entries,
     VectorCode,
@@ -23,20 +24,27 @@ from tensorweld.ir.types import DType
 
 _BLOCK_REGISTERS = 8
 _FILTERED_SHARE = 8  # filter a row that is this many times as long as its candidates
+_INSTRUCTIONS_IN_A_COMPARISON = 2  # of a vector with another, for each key
+_ENTRIES_BETWEEN_SAFEPOINTS = 1 << 16
 
 
 class Routine(NamedTuple):
-    """`llvm` defines `void @name(ptr row, ..., ptr scratch)`, with one row for each key."""
+    """`llvm` defines `void @name(ptr row, ..., ptr scratch)`, with one row for each key.
+
+    If its work is long, the runner for its safepoints comes last.
+    """
 
     name: str
     llvm: str
     scratch_bytes: int
+    work: int
 
 
 def sort_routine(dtypes: tuple[DType, ...], length: int, keep: int, vector_bytes: int) -> Routine:
     """Rows need only their elements' alignment, and scratch that of a vector."""
     sorter = _Sorter(dtypes, length, keep, vector_bytes)
-    return Routine(sorter.name, sorter.write(), len(dtypes) * sorter.plane * sorter.bits // 8)
+    scratch_bytes = len(dtypes) * sorter.plane * sorter.bits // 8
+    return Routine(sorter.name, sorter.write(), scratch_bytes, sorter.work)
 
 
 def _power_of_two(at_least: int) -> int:
@@ -60,6 +68,9 @@ class _Sorter:
         self.count = candidates if self.filters else -(-length // self.block) * self.block
         self.plane = self.count + self.lanes
         self.greatest = (f"splat (i{self.bits} {2 ** (self.bits - 1) - 1})",) * len(dtypes)
+        comparisons = length // self.lanes * self.count.bit_length() ** 2 // 2
+        self.work = comparisons * len(dtypes) * _INSTRUCTIONS_IN_A_COMPARISON
+        self.runner = f", {safepoints.RUNNER}" if self.work > safepoints.LONG else ""
         self.functions: list[str] = []
         self.code = VectorCode(self.lanes, self.bits)
 
@@ -84,6 +95,7 @@ class _Sorter:
     def _function(self, name: str, parameters: str) -> Iterator[None]:
         self.code = VectorCode(self.lanes, self.bits)
         yield
+        parameters += self.runner
         head = f'define internal void @{name}({parameters}) nounwind "min-legal-vector-width"="512"'
         self.functions += [head + " {", *self.code.lines, "  ret void", "}"]
 
@@ -109,6 +121,9 @@ class _Sorter:
             f"{name}.body:",
         )
         yield f"%{name}"
+        if self.runner and isinstance(step, int):
+            period = _ENTRIES_BETWEEN_SAFEPOINTS
+            self.code.add(*safepoints.periodic_safepoint(name, f"%{name}", period, step))
         self.code.add(
             f"br label %{name}.step",
             f"{name}.step:",
@@ -121,7 +136,11 @@ class _Sorter:
         return self.code.emit(f"{op} i64 {x}, {y}")
 
     def _call(self, helper: str, start: int | str, size: int | str) -> None:
-        self.code.add(f"call void @{self.name}.{helper}(ptr %scratch, i64 {start}, i64 {size})")
+        if self.runner:  # Once cancelled, each level of the recursion returns at its next call.
+            is_large = f"icmp uge i64 {size}, {_ENTRIES_BETWEEN_SAFEPOINTS}"
+            self.code.add(*safepoints.safepoint(f"call{len(self.code.lines)}", is_large))
+        arguments = f"ptr %scratch, i64 {start}, i64 {size}{self.runner}"
+        self.code.add(f"call void @{self.name}.{helper}({arguments})")
 
     # Memory
 

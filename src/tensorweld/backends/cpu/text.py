@@ -99,6 +99,10 @@ class ModuleText:
         return "\n".join(self._parts) + "\n"
 
 
+class Safepoint(str):
+    """Lines that a function's body leaves out unless it is cancellable."""
+
+
 class FunctionText:
     """One function's instructions. New ones go on the end of `lines`, which callers may switch."""
 
@@ -106,7 +110,13 @@ class FunctionText:
         self.module = module
         self.entry: list[str] = []
         self.lines: list[str] = []
+        self.extra_work = 0
+        """The instructions that a call executes, beyond each line once."""
         self._numbers = itertools.count()
+
+    @property
+    def work(self) -> int:
+        return len(self.lines) + self.extra_work
 
     def fresh(self, prefix: str = "%v") -> str:
         return f"{prefix}{next(self._numbers)}"
@@ -191,8 +201,9 @@ class FunctionText:
         """End the block, and start the one labelled `then`."""
         self.lines += [f"br {condition}, label %{if_true}, label %{if_false}", f"{then}:"]
 
-    def body(self) -> str:
-        return "{\n" + "\n".join(self.entry + self.lines) + "\n}"
+    def body(self, is_cancellable: bool = False) -> str:
+        lines = [x for x in self.lines if is_cancellable or not isinstance(x, Safepoint)]
+        return "{\n" + "\n".join(self.entry + lines) + "\n}"
 
 
 def joined(registers: Iterable[Register]) -> str:

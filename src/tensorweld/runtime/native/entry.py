@@ -101,6 +101,7 @@ def parallel(program: Program, task: Any, arguments: int, count: int) -> None:
     job.task = task
     job.arguments = arguments
     job.count = count
+    job.while_waiting = 0
     run_job(job)
 
 
@@ -121,33 +122,61 @@ def handle_signals() -> int:
     return STOPPED if raised else 0
 
 
-class PollingJob(Structure):
+class Cancellable(Structure):
+    """A job whose tasks all return early once a poll has given a status."""
+
     _fields_ = tuple(
-        (name, c_int64) for name in ("program", "watch", "task", "arguments", "stride", "status")
+        (name, c_int64) for name in ("program", "watch", "task", "arguments", "status")
     )
 
 
-def polling_parallel(
-    program: Program, watch: Watch, task: int, arguments: int, count: int, stride: int
+class Runner(Structure):
+    """One thread's part in a cancellable job."""
+
+    _fields_ = (("safepoint", c_void_p), ("job", POINTER(Cancellable)), ("thread", c_int64))
+
+
+def run_cancellable(
+    program: Program, watch: Watch, task: int, arguments: int, count: int, is_threaded: int
 ) -> int:
-    job = stack(PollingJob)
-    job.program = program
-    job.watch = watch
-    job.task = task
-    job.arguments = arguments
-    job.stride = stride
-    job.status = poll(program, watch)
-    parallel(program, polling_task, job, count)
-    status: int = job.status
+    cancellable = stack(Cancellable)
+    cancellable.program = program
+    cancellable.watch = watch
+    cancellable.task = task
+    cancellable.arguments = arguments
+    cancellable.status = poll(program, watch)
+    job = stack(Job)
+    job.pool = program.shared.pool
+    job.threads = program.threads if is_threaded else 1
+    job.task = cancellable_task
+    job.arguments = cancellable
+    job.count = count
+    job.while_waiting = poll_job
+    run_job(job)
+    status: int = cancellable.status
     return status
 
 
-def polling_task(job: PollingJob, begin: int, end: int, thread: int) -> None:
-    while begin < end and not job.status:
-        job.task(job.arguments, begin, min(begin + job.stride, end), thread)
-        begin += job.stride
-        if not thread:
-            job.status = poll(job.program, job.watch)
+def cancellable_task(job: Cancellable, begin: int, end: int, thread: int) -> None:
+    runner = stack(Runner)
+    runner.safepoint = safepoint
+    runner.job = job
+    runner.thread = thread
+    if not safepoint(runner):
+        job.task(job.arguments, begin, end, thread, runner)
+
+
+def safepoint(runner: Runner) -> int:
+    """Only the caller's thread can run Python's handlers. The others learn the outcome from it."""
+    if not runner.thread:
+        poll_job(runner.job)
+    status: int = runner.job.status
+    return status
+
+
+def poll_job(job: Cancellable) -> None:
+    if not job.status:
+        job.status = poll(job.program, job.watch)
 
 
 def host_call(program: Program, index: int, buffers: int) -> int:

@@ -89,6 +89,7 @@ class Job(Structure):
         ("task", c_void_p),
         ("arguments", c_void_p),
         ("count", c_int64),
+        ("while_waiting", c_void_p),  # if set, the caller runs it on `arguments` between its naps
     )
 
 
@@ -107,7 +108,7 @@ def run_job(job: Job) -> None:
     for owner in range(threads):
         drain(pool, owner, 0)
     for owner in range(threads):
-        await_share(pool.shares[owner])
+        await_share(job, pool.shares[owner])
     pool.busy = 0
 
 
@@ -160,12 +161,14 @@ def drain(pool: Pool, owner: int, thread: int) -> None:
         fetch_add(ref(share.unfinished), -finished)
 
 
-def await_share(share: Share) -> None:
+def await_share(job: Job, share: Share) -> None:
     waiting = stack(Waiting)
     waiting.spins = 0
     while share.unfinished:
         if not keep_waiting(waiting):
             libc.usleep(NAP_US)
+            if job.while_waiting:
+                job.while_waiting(job.arguments)
 
 
 def start_worker(pool: Pool, thread: int) -> bool:
