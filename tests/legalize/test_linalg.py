@@ -247,3 +247,57 @@ def _qr_call():
 def test_malformed_calls_never_reach_lapack(change, error, message):
     with pytest.raises(error, match=message):
         legalized(graph_of(_qr_call().replace(**change)))
+
+
+def spoiled_batch(order, dtype, value=np.nan):
+    """One in a pivot, one below the diagonal, one under a zero pivot, and a clean matrix."""
+    a = positive_definite((4, order, order), dtype)
+    a[2, :, 0] = a[2, 0, :] = 0
+    a[0, 1, 1] = a[1, -1, 0] = a[2, 1, 0] = value
+    a[2, 0, 1] = 1
+    return a
+
+
+@pytest.mark.parametrize(
+    ("order", "dtype"), [(4, np.float32), (9, np.float64), (100, np.float32), (9, np.complex64)]
+)
+def test_a_nan_reaches_what_depends_on_it_and_no_other_matrix(order, dtype):
+    def results(a):
+        factor = lax.linalg.cholesky(a, symmetrize_input=False)
+        return (
+            jnp.linalg.solve(a, jnp.ones(order, dtype)),
+            jnp.linalg.inv(a),
+            jnp.linalg.det(a / order / 2),
+            factor[..., *np.tril_indices(order)],
+            lax.linalg.eigh(a, symmetrize_input=False)[1],
+        )
+
+    a = spoiled_batch(order, dtype)
+    graph, expected = trace(results, a), on_xla(results, a[3])
+    for run in (interpreted, reference, *[native] * (order == 100)):
+        found = run(graph, a)
+        assert [bool(np.isnan(x[:3]).all()) for x in found] == [True] * 5
+        assert_close([x[3] for x in found], expected, 400)
+
+
+@pytest.mark.parametrize("shape", [(9, 12), (12, 9)])
+def test_a_nan_pivot_spoils_only_what_is_eliminated_after_it(shape):
+    a = normal(shape) + 20 * np.eye(*shape)
+    a[2:, 2] = np.nan
+    expected = np.zeros(shape, bool)
+    expected[3:, 2:] = expected[2, 2] = True
+    factors = interpreted(trace(lax.linalg.lu, a), a)[0]
+    np.testing.assert_array_equal(np.isnan(factors), expected)
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+@pytest.mark.parametrize("lower", [False, True])
+def test_eigh_minds_only_the_triangle_that_it_reads(lower, value):
+    clean = positive_definite((3, 5, 5), np.complex128)
+    a = clean.copy()
+    a[0, 0, 0] = a[1, 4, 0] = a[2, 0, 4] = value
+    a[1:, 2, 2].imag = value
+    eigh = functools.partial(lax.linalg.eigh, lower=lower, symmetrize_input=False)
+    found, unread = interpreted(trace(eigh, a), a), 1 + lower
+    assert all(np.isnan(x[[0, 3 - unread]]).all() for x in found)
+    assert_close([x[unread] for x in found], on_xla(eigh, clean[unread]), 200)

@@ -47,6 +47,12 @@ def transposed(matrices: Value) -> Value:
     return ops.Transpose(matrices, perm)
 
 
+def diagonal_of(matrix: Value) -> Value:
+    count, stride = min(matrix.shape), matrix.shape[1] + 1
+    limit = max((count - 1) * stride + 1, 0)
+    return ops.Slice(ops.reshape(matrix, (matrix.size,)), (0,), (limit,), (stride,))
+
+
 def conjugate(x: Value) -> Value:
     return ops.Complex(ops.Real(x), -ops.Imag(x)) if x.dtype.is_complex else x
 

@@ -31,6 +31,8 @@ class Cholesky(Value):
                 result[at] = np.linalg.cholesky(result[at], upper=not self.lower)
             except np.linalg.LinAlgError:
                 result[at] = np.nan
+            if np.isnan(result[at]).any():  # OpenBLAS may not fail at a NaN pivot.
+                result[at] = np.nan
         return result.astype(a.dtype)
 
 

@@ -13,7 +13,15 @@ from tensorweld.ir.types import F32, I32
 from tensorweld.legalize.linalg import small
 from tensorweld.legalize.linalg.binding import Out, call, out
 from tensorweld.legalize.lowering import BEFORE_SPLITTING, Context, Lowered, lowers
-from tensorweld.legalize.tensors import conjugate, iota, one_at_a_time, stretch, transposed
+from tensorweld.legalize.tensors import (
+    conjugate,
+    diagonal_of,
+    iota,
+    one_at_a_time,
+    reduce,
+    stretch,
+    transposed,
+)
 
 LARGEST_INLINE = 8
 _MANY = 32  # matrices in a batch
@@ -27,6 +35,24 @@ def _is_small(a: Value, context: Context) -> bool:
     return context.native and a.size > 0 and max(a.shape[-2:]) <= limit
 
 
+def _first_nan(x: Value, counts: Value | None = None) -> Value:
+    """The first place on the last axis that has a NaN which counts, or else that axis's extent."""
+    is_nan, extent = x.ne(x) if counts is None else x.ne(x) & counts, x.shape[-1]
+    return reduce(ops.Min, ops.where(is_nan, iota(x.shape, -1), extent), extent, range(x.rank))
+
+
+def _past_nan_pivots(factors: Value) -> Value:
+    """OpenBLAS may pass over a NaN pivot, or prefer a zero to it, and eliminate nothing."""
+    (m, n), least = factors.shape, min(factors.shape)
+    pivots, columns = diagonal_of(factors), ops.slice_axis(factors, 1, 0, least)
+    down, across = iota(columns.shape, 0), iota(columns.shape, 1)
+    is_rival = (down > across) & ops.broadcast(pivots.eq(0), columns.shape)
+    step = ops.broadcast(_first_nan(columns, down.eq(across) | is_rival), (m, n))
+    down, across = iota((m, n), 0), iota((m, n), 1)
+    is_spoiled = (step < least) & (across >= step) & ((down > step) | down.eq(across))
+    return ops.where(is_spoiled, np.nan, factors)
+
+
 def lu(a: Value, context: Context) -> Sequence[Value]:
     if _is_small(a, context):
         return small.lu(a)
@@ -35,7 +61,7 @@ def lu(a: Value, context: Context) -> Sequence[Value]:
     def getrf(matrix: Value) -> Sequence[Value]:
         columns, pivots = Out(transposed(matrix)), out(I32, min(m, n))
         factors, *rest = call("getrf", a.dtype, m, n, columns, max(m, 1), pivots, out(I32))
-        return transposed(factors), *rest
+        return _past_nan_pivots(transposed(factors)), *rest
 
     return one_at_a_time(getrf, a.shape[:-2], a)
 
@@ -49,6 +75,9 @@ def cholesky(a: Value, lower: bool, context: Context) -> Sequence[Value]:
         # OpenBLAS is faster on a lower triangle, which is how it sees our upper one.
         seen = Out(transposed(matrix) if lower else matrix)
         factor, info = call("potrf", a.dtype, "L", n, seen, max(n, 1), out(I32))
+        # LAPACK fails at a NaN pivot, but OpenBLAS goes on, and may leave the rest finite.
+        step = _first_nan(diagonal_of(factor))
+        info = ops.where(info.eq(0) & (step < n), step + 1, info)
         return transposed(factor) if lower else factor, info
 
     return one_at_a_time(potrf, a.shape[:-2], a)

@@ -80,7 +80,10 @@ Routine = Callable[..., Sequence[Value]]
 
 
 def _if_finite(routine: Routine) -> Routine:
-    """These iterations may never end on an infinity or a NaN, so they are given zeros instead."""
+    """These iterations may never end on an infinity or a NaN, so they are given zeros instead.
+
+    Where they do end, they may lose it.
+    """
 
     def guarded(site: _Site, a: Value) -> Sequence[Value]:
         each = ops.IsFinite(parts_of(a)[0]) & ops.IsFinite(parts_of(a)[-1])
@@ -135,6 +138,15 @@ def _svd(site: _Site, a: Value) -> Sequence[Value]:
     if mode == "N":
         results[2:4] = (ops.full(t.shape[-2:], 0, a.dtype) for t in site.op.types[2:4])
     return results
+
+
+def _eigh(site: _Site, a: Value) -> Sequence[Value]:
+    """Neither the other triangle nor the diagonal's imaginary part is read."""
+    site.order(a)
+    down, across = iota(a.shape, 0), iota(a.shape, 1)
+    is_read = down > across if site.letter("uplo", "LU") == "L" else down < across
+    diagonal = ops.where(down.eq(across), ops.convert(parts_of(a)[0], a.dtype), 0)
+    return _if_finite(_syevd)(site, ops.where(is_read, a, diagonal))
 
 
 def _syevd(site: _Site, a: Value) -> Sequence[Value]:
@@ -204,7 +216,7 @@ _ROUTINES: dict[str, tuple[Routine, Shape]] = {
     "ormqr": (_ormqr, (2, 1, 2)),
     "gesdd": (_if_finite(_svd), (2,)),
     "gesvd": (_if_finite(_svd), (2,)),
-    "syevd": (_syevd, (2,)),
+    "syevd": (_eigh, (2,)),
     "geev": (_if_finite(_geev), (2,)),
     "gees": (_if_finite(_gees), (2,)),
     "gehrd": (_gehrd, (2,)),

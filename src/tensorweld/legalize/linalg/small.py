@@ -53,7 +53,7 @@ def _pivot(rows: Value, column: int) -> tuple[Value, Value]:
     number: Value = ops.full(best.shape, 0, I32)
     for at in range(1, rows.shape[-2]):
         size = _rows(total, at, at + 1)
-        larger = size > best
+        larger = (size > best) | (best.eq(0) & size.ne(0))  # A NaN beats only a zero.
         best, number = ops.where(larger, size, best), ops.where(larger, at, number)
         row = ops.where(stretch(larger, row.shape), _rows(rows, at, at + 1), row)
     return row, number
@@ -88,7 +88,7 @@ def cholesky(a: Value, lower: bool) -> tuple[Value, Value]:
     for step in range(a.shape[-1]):
         first = _columns(rest, 0, 1)
         diagonal = parts_of(_rows(first, 0, 1))[0]
-        failures.append(diagonal <= 0)
+        failures.append(~(diagonal > 0))
         root = ops.Sqrt(diagonal)
         below = _rows(first, 1)
         parts = [part / stretch(root, below.shape) for part in parts_of(below)]
