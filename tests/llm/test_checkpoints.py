@@ -6,7 +6,14 @@ from safetensors.numpy import load_file, save_file
 
 import tensorweld as tw
 from support.contrib import integers, normal
-from support.decoders import CONFIG, VOCABULARY, divergence, oracle_logits, write_checkpoint
+from support.decoders import (
+    CONFIG,
+    VOCABULARY,
+    divergence,
+    oracle_logits,
+    tensors_for,
+    write_checkpoint,
+)
 from tensorweld.llm.architecture import read_architecture
 from tensorweld.llm.quantizing import quantize
 
@@ -25,6 +32,20 @@ IDS = integers(0, VOCABULARY, 70, dtype=int).tolist()
 def test_a_checkpoint_is_its_export(shards, changes, tmp_path):
     model = tw.llm.load(write_checkpoint(tmp_path, shards, **changes), target="reference")
     assert divergence(model.logits(IDS), oracle_logits(IDS, **changes)) < 0.005
+
+
+@pytest.mark.parametrize("is_copy", [False, True])
+def test_a_head_in_the_file_is_used_though_the_config_ties_it(is_copy, tmp_path):
+    write_checkpoint(tmp_path, tie_word_embeddings=False)
+    (tmp_path / "config.json").write_text(json.dumps(CONFIG))
+    if is_copy:
+        tensors = tensors_for(CONFIG)
+        tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].copy()
+        save_file(tensors, tmp_path / "model.safetensors")
+    model = tw.llm.load(tmp_path, target="reference")
+    expected = oracle_logits(IDS[:9], tie_word_embeddings=is_copy)
+    assert divergence(model.logits(IDS[:9]), expected) < 0.005
+    assert ("embedding" in model._engine._decoder._arrays) != is_copy
 
 
 def test_weights_are_quantized_once(tmp_path):

@@ -12,7 +12,7 @@ from support import decoders
 from support.contrib import Draft, integers, normal
 from support.decoders import CONFIG, VOCABULARY, divergence, oracle_logits, write_export
 from tensorweld.compiler import cache
-from tensorweld.llm import engine
+from tensorweld.llm import engine, padding
 from tensorweld.runtime import provenance
 
 IDS = integers(0, VOCABULARY, 90, dtype=int).tolist()
@@ -132,3 +132,23 @@ def test_a_model_that_is_no_decoder_is_named(tmp_path):
     onnx.save(draft.model(draft.node("Relu", draft.input(normal(3)))), tmp_path / "model.onnx")
     with pytest.raises(tw.UnsupportedError, match=r"unknown architecture.*no input 'input_ids'"):
         tw.llm.load(tmp_path)
+
+
+def test_grouped_attention_needs_no_trial_unless_a_length_gets_past_it(tmp_path, monkeypatch):
+    path = write_export(tmp_path, "level0", num_hidden_layers=1) / "model.onnx"
+    with monkeypatch.context() as patch:
+        patch.setattr(padding, "Trial", None)
+        assert tw.llm.load(path, target="reference").context == 160
+    proto = onnx.load(path, load_external_data=False)
+    proto.graph.node[-1].output[0] = "unscaled"
+    node = onnx.helper.make_node
+    proto.graph.node.extend(
+        [
+            node("Size", ["attention_mask"], ["length"]),
+            node("Cast", ["length"], ["scale"], to=1),
+            node("Mul", ["unscaled", "scale"], ["logits"]),
+        ]
+    )
+    onnx.save(proto, path)
+    with pytest.raises(tw.UnsupportedError, match="results change when its cache is padded"):
+        tw.llm.load(path, target="reference")

@@ -141,6 +141,23 @@ def test_a_template_is_told_that_there_are_no_tools(tmp_path):
     assert Text(tmp_path).encode_chat([{"role": "user", "content": ""}]) == list(b"True")
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
+def test_text_files_may_be_in_any_unicode_encoding(encoding, tmp_path):
+    write_tokenizer(tmp_path)
+    (tmp_path / "chat_template.jinja").write_text("é{{ messages[0].content }}{{ eos_token }}\r\n")
+    for path in tmp_path.glob("*.j*"):
+        path.write_bytes(path.read_bytes().decode().encode(encoding))
+    assert Text(tmp_path).encode_chat([{"role": "user", "content": "hi"}]) == [*"éhi".encode(), END]
+
+
+@pytest.mark.parametrize("name", ["chat_template.jinja", "tokenizer.json", "tokenizer_config.json"])
+def test_a_file_in_a_legacy_code_page_is_named(name, tmp_path):
+    write_tokenizer(tmp_path)
+    (tmp_path / name).write_text('{"é": 1}', "cp1252")
+    with pytest.raises(tw.ParseError, match=rf"{name}: .* not UTF-8: .* at byte 2"):
+        Text(tmp_path).encode_chat([{"role": "user", "content": "hi"}])
+
+
 def test_a_template_cannot_reach_python(tmp_path):
     write_tokenizer(tmp_path)
     (tmp_path / "chat_template.jinja").write_text("{{ messages.__class__.__mro__ }}")

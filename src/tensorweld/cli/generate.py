@@ -52,12 +52,13 @@ def generate(
 ) -> None:
     """Answer a prompt with a language model, printing the text as it comes."""
     from tensorweld import llm
+    from tensorweld.frontends.text import decode_text
     from tensorweld.llm.sampling import Sampler
 
     if raw and system is not None:
         raise typer.BadParameter("--system needs the chat template, which --raw leaves out")
     Sampler(temperature, top_k, top_p, seed)  # refused now, and not after a long load
-    prompt = standard_input().read().decode(errors="surrogateescape") if prompt == "-" else prompt
+    prompt = decode_text(standard_input().read(), "<stdin>") if prompt == "-" else prompt
     messages = [{"role": "system", "content": system or ""}, {"role": "user", "content": prompt}]
     began = time.perf_counter()
     with _progress() as progress:

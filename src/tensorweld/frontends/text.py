@@ -1,4 +1,4 @@
-"""Program text as editors and shells save it."""
+"""Text as editors and shells save it."""
 
 from __future__ import annotations
 
@@ -20,16 +20,22 @@ def starts_like_text(data: bytes) -> bool:
     return not _CONTROL.search(data[:64].decode(json.detect_encoding(data), "replace"))
 
 
-def decode(data: bytes, place: str) -> str:
+def decode_text(data: bytes, place: str, errors: str = "strict") -> str:
     """UTF-8, UTF-16 or UTF-32, with or without a byte order mark."""
+    try:
+        return data.decode(json.detect_encoding(data), errors)
+    except UnicodeDecodeError as error:
+        raise ParseError(
+            f"{place}: the text is cut off or damaged, or is not {error.encoding.upper()}: "
+            f"{error.reason} at byte {error.start}"
+        ) from None
+
+
+def decode(data: bytes, place: str) -> str:
     if not starts_like_text(data):
         raise ParseError(f"{place}: not a program: it is not text, MLIR bytecode or an ONNX model")
-    encoding = json.detect_encoding(data)
-    try:
-        # MLIR ignores the bytes of a comment, so one in a legacy code page does no harm.
-        return data.decode(encoding, "surrogateescape")
-    except UnicodeDecodeError as error:
-        raise ParseError(f"{place}: the text is cut off or damaged ({error})") from None
+    # MLIR ignores the bytes of a comment, so one in a legacy code page does no harm.
+    return decode_text(data, place, "surrogateescape")
 
 
 def split_sections(text: str) -> list[str]:

@@ -18,7 +18,7 @@ from tensorweld.runtime.cache import ArrayCache
 if TYPE_CHECKING:
     from tensorweld.ir.node import Value
 
-_LAYOUT = "checkpoint 1"
+_LAYOUT = "checkpoint 2"
 """Change it with the names or the meaning of the arrays that are kept in the cache."""
 
 Named = Iterator[tuple[str, Array]]
@@ -62,9 +62,13 @@ class Checkpoint:
         progress("Quantizing", layers, layers + 1)
         yield "norm", _vector(tensors, "model.norm.weight", model.hidden)
         embedding, head = "model.embed_tokens", "lm_head"
-        if not model.ties_embeddings:
-            yield "embedding", tensors.read(f"{embedding}.weight", (model.vocabulary, model.hidden))
-        elif f"{embedding}.weight" in tensors:
+        shape = model.vocabulary, model.hidden
+        names = f"{embedding}.weight", f"{head}.weight"
+        # As in transformers, a head of its own counts for more than the config's word.
+        differ = all(x in tensors for x in names) and not tensors.are_equal(*names, shape)
+        if differ or not model.ties_embeddings:
+            yield "embedding", tensors.read(names[0], shape)
+        elif names[0] in tensors:
             head = embedding
         yield from _linear(tensors, "head", {head: model.vocabulary}, model.hidden)
         progress("Quantizing", layers + 1, layers + 1)

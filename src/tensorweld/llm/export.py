@@ -1,14 +1,9 @@
-"""An ONNX export of a decoder, driven on caches of a fixed capacity.
-
-GroupQueryAttention updates such a cache by itself. Any other attention appends to its past, so it
-is shown the whole cache as a past that is padded on the left, and what it appended is then moved
-into place.
-"""
+"""An ONNX export of a decoder, driven on caches of a fixed capacity."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,12 +12,14 @@ from tensorweld.compiler.cache import ProgramCache
 from tensorweld.errors import UnsupportedError
 from tensorweld.frontends.onnx.model import Model
 from tensorweld.frontends.onnx.signature import Port
+from tensorweld.frontends.onnx.syntax import Body, Node
 from tensorweld.ir import ops
 from tensorweld.ir.node import Value
 from tensorweld.ir.region import Region
 from tensorweld.ir.types import I32, Array, TensorType
 from tensorweld.llm.decoder import Dimensions
 from tensorweld.llm.files import identity
+from tensorweld.llm.stream import CHUNK
 from tensorweld.runtime.stored import decode_types, encode_types
 
 if TYPE_CHECKING:
@@ -67,25 +64,50 @@ class Export:
 
     def forward(self, ids: Value, start: Value, caches: Sequence[Value]) -> Sequence[Value]:
         # Compiled code from the cache needs no graph, nor the modules that build one.
-        from tensorweld.frontends.layers.lookups import take
-        from tensorweld.legalize.tensors import iota
+        from tensorweld.llm.padding import Padding, padded_forward
 
-        def counting(length: int, first: Value) -> Value:
-            return iota((length,), 0) + ops.broadcast(first, (length,))
+        capacity = caches[0].shape[2]
+        name = ProgramCache(self.source).fact(
+            f"padding {capacity}", lambda: self._padding(capacity)
+        )
+        return padded_forward(self._applied, Padding(name), ids, start, caches)
 
-        count, capacity = ids.size, caches[0].shape[2]
-        pasts, mask = caches, iota((capacity,), 0) < ops.broadcast(start + count, (capacity,))
-        if self._appends:
-            pasts = [take(cache, counting(capacity, start - capacity), 2) for cache in caches]
-            mask = counting(capacity + count, start - capacity) >= 0
-        rows = (ops.reshape(x, (1, x.size)) for x in (ids, mask, counting(count, start)))
-        logits, *presents = self._applied(list(rows), pasts)
-        if self._appends:
-            zero = ops.scalar(0, I32)
-            added = (ops.slice_axis(x, 2, capacity, capacity + count) for x in presents)
-            places_at = (zero, zero, start, zero)
-            presents = [ops.DynamicUpdateSlice(x, new, places_at) for x, new in zip(caches, added)]
-        return ops.reshape(logits, logits.shape[-2:]), *presents
+    def _padding(self, capacity: int) -> str:
+        """The first way that changes no result, early in a sequence or at the context's end."""
+        from tensorweld.llm.padding import Padding, Trial
+
+        if not self._appends and not self._reads_lengths():
+            return Padding.SHARED
+        # A range that is taken over a whole chunk makes every token depend a little on the others.
+        shares_scales = any(node.op_type.startswith("DynamicQuantize") for node in self._nodes)
+        pads_ids = not (self.dimensions.last_only or shares_scales)
+        last = max(capacity - CHUNK - 3, 0)
+        starts = dict.fromkeys((min(3, last), last))
+        trials = [Trial(self._applied, self.dimensions, capacity, at, pads_ids) for at in starts]
+        for padding in (Padding.LEFT, Padding.RIGHT) if self._appends else (Padding.SHARED,):
+            if all(trial.passes(padding) for trial in trials):
+                return padding
+        raise UnsupportedError(
+            f"{self._model.file}: its results change when its cache is padded to {capacity} "
+            "positions. It may ignore its attention_mask, take the length of its past for a "
+            "position, let a token see later ones, or have a table too short for this context. "
+            "Export it with GroupQueryAttention, or run it in an InferenceSession"
+        )
+
+    def _reads_lengths(self) -> bool:
+        """Whether the mask or a cache reaches the logits other than through GroupQueryAttention."""
+        reached = {self._names["attention_mask"], *self._caches, *self._caches.values()}
+        for node in self._nodes:
+            reads: Iterable[str] = node.reads
+            if node.op_type == "GroupQueryAttention":
+                reads = *node.inputs[:3], *node.inputs[7:]  # all but the pasts and the lengths
+            if not reached.isdisjoint(reads):
+                reached.update(filter(None, node.outputs))
+        return self._names["logits"] in reached
+
+    @cached_property
+    def _nodes(self) -> Sequence[Node]:
+        return Body(self._model.proto.graph).nodes
 
     @cached_property
     def _program(self) -> Program:
@@ -117,7 +139,9 @@ class Export:
         values = dict(zip(self._caches, pasts))
         for role, value in zip(("input_ids", "attention_mask", "position_ids"), rows):
             if port := program.ports.get(names[role]):
-                values[port.name] = ops.convert(value, port.type.dtype)
+                values[port.name] = ops.convert(
+                    ops.reshape(value, (1, value.size)), port.type.dtype
+                )
         arguments = [values[name] for name in program.param_names]
         results = program.graph([x.type for x in arguments]).main.inline(*arguments)
         outputs = dict(zip((port.name for port in program.outputs), results))
@@ -150,7 +174,6 @@ class Export:
     def _check_interface(self) -> None:
         names, program = self._names, self._program
         needed = [names["input_ids"], names["attention_mask"]]
-        needed += [names["position_ids"]] * (self._appends and bool(self._caches))
         if missing := [name for name in needed if name not in program.param_names]:
             raise self._unknown(f"it has no input {missing[0]!r}")
         if not self._caches:

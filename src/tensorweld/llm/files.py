@@ -12,6 +12,7 @@ from typing import Any
 
 from tensorweld.errors import ArgumentError, ParseError, UnsupportedError
 from tensorweld.frontends.onnx.wire import check_not_lfs_pointer
+from tensorweld.frontends.text import decode_text
 from tensorweld.runtime.cache import ObjectCache
 
 Progress = Callable[[str, int, int], None]
@@ -53,12 +54,16 @@ def read_bytes(path: Path, limit: int = -1) -> bytes:
     return data
 
 
+def read_text(path: Path) -> str:
+    return decode_text(read_bytes(path), str(path))
+
+
 def read_settings(path: Path) -> dict[str, Any]:
     """A JSON object, which is empty if there is no such file."""
     if not path.exists():
         return {}
     try:
-        settings = json.loads(read_bytes(path))
+        settings = json.loads(read_text(path))
     except (ValueError, RecursionError) as error:
         raise ParseError(f"{path} is not valid JSON: {error}") from None
     if not isinstance(settings, dict):

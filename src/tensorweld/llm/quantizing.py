@@ -55,12 +55,19 @@ class TensorFiles:
                 raise UnsupportedError(f"{path}: {name} is {kind}, not one of {', '.join(_FLOATS)}")
             return np.asarray(tensor[rows])
 
+    def are_equal(self, first: str, second: str, shape: Shape) -> bool:
+        return all(map(np.array_equal, self._pieces(first, shape), self._pieces(second, shape)))
+
+    def _pieces(self, name: str, shape: Shape) -> Iterator[Array]:
+        step = max(_ELEMENTS_AT_ONCE // shape[1], 1)
+        for first in range(0, shape[0], step):
+            yield self.read(name, shape, slice(first, min(first + step, shape[0])))
+
     def quantized(self, matrices: dict[str, int], columns: int) -> tuple[Array, Array]:
         """These matrices, each of so many rows, one below the other."""
-        step, parts = max(_ELEMENTS_AT_ONCE // columns, 1), []
+        parts = []
         for name, count in matrices.items():
-            for first in range(0, count, step):
-                rows = self.read(name, (count, columns), slice(first, min(first + step, count)))
+            for rows in self._pieces(name, (count, columns)):
                 parts.append(quantize(rows))
                 if not np.isfinite(parts[-1][1]).all():
                     raise ParseError(f"{self._homes[name]}: {name} holds an infinity or a NaN")

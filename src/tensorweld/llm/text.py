@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 from tensorweld.cached import cached_property
 from tensorweld.errors import ArgumentError, ParseError
-from tensorweld.llm.files import library, read_bytes, read_settings
+from tensorweld.llm.files import library, read_settings, read_text
 
 Messages = Sequence[Mapping[str, Any]]
 
@@ -31,9 +31,9 @@ class Text:
         path = self._folder / "tokenizer.json"
         if not path.exists():
             raise ArgumentError(f"{self._folder} has no tokenizer.json, so it takes only token ids")
-        reader, data = library("tokenizers").Tokenizer, read_bytes(path)
+        reader, text = library("tokenizers").Tokenizer, read_text(path)
         try:
-            return _without_limits(reader.from_str(data.decode()))
+            return _without_limits(reader.from_str(text))
         except Exception as error:  # the library raises nothing narrower
             raise ParseError(f"{path} is not a tokenizer: {error}") from None
 
@@ -50,7 +50,7 @@ class Text:
     @cached_property
     def template(self) -> str | None:
         if (path := self._folder / "chat_template.jinja").exists():
-            return read_bytes(path).decode(errors="replace")
+            return read_text(path)
         found = self._settings.get("chat_template")
         if isinstance(found, list):
             named = {x.get("name"): x.get("template") for x in found if isinstance(x, dict)}

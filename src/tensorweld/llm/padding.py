@@ -1,0 +1,159 @@
+"""How a decoder that was written for a past of any length is run on caches of a fixed capacity.
+
+Nothing in an export says whether it heeds its mask, or takes a length for a position. So each way
+of padding is tried against the export's own results with no padding, on the interpreter.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterable, Sequence
+from enum import StrEnum, auto
+
+import ml_dtypes
+import numpy as np
+
+from tensorweld.cached import cached_property
+from tensorweld.errors import Error
+from tensorweld.frontends.layers.lookups import take
+from tensorweld.ir import ops
+from tensorweld.ir.node import Node, Parameter, Value
+from tensorweld.ir.region import Region, parameters
+from tensorweld.ir.types import I32, Array, TensorType, scalar_type
+from tensorweld.ir.walk import transform
+from tensorweld.legalize.tensors import iota, shift
+from tensorweld.llm.decoder import Dimensions
+
+Apply = Callable[[Sequence[Value], Sequence[Value]], Sequence[Value]]
+"""From the ids, the mask and the positions, and the pasts, to the logits and the presents."""
+
+_TOKENS = 2
+_ROUNDING = 2.0**-13
+"""Well above what another order of summation changes in single precision."""
+
+
+class Padding(StrEnum):
+    SHARED = auto()
+    """GroupQueryAttention takes the cache as a shared buffer, and updates it by itself."""
+    LEFT = auto()
+    """The past ends where the cache does, and what is appended is then moved into place."""
+    RIGHT = auto()
+    """Appending becomes an update in place, so that each key's index is its position."""
+
+
+def _counting(length: int, first: Value) -> Value:
+    return iota((length,), 0) + ops.broadcast(first, (length,))
+
+
+def _at(start: Value) -> tuple[Value, ...]:
+    zero = ops.scalar(0, I32)
+    return zero, zero, start, zero
+
+
+def padded_forward(
+    apply: Apply, padding: Padding, ids: Value, start: Value, caches: Sequence[Value]
+) -> Sequence[Value]:
+    """As `Decoder.forward`."""
+    count, capacity = ids.size, caches[0].shape[2]
+    total = capacity if padding is Padding.SHARED else capacity + count
+    pasts, mask = caches, iota((total,), 0) < ops.broadcast(start + count, (total,))
+    if padding is Padding.LEFT:
+        pasts = [take(cache, _counting(capacity, start - capacity), 2) for cache in caches]
+        mask = _counting(total, start - capacity) >= 0
+
+    def updated(node: Node) -> Value | None:
+        match node:
+            case ops.Concat((past, new), 2) if past in caches:
+                return shift(ops.DynamicUpdateSlice(past, new, _at(start)), 2, 0, new.shape[2])
+        return None
+
+    logits, *presents = results = apply([ids, mask, _counting(count, start)], pasts)
+    if padding is Padding.LEFT:
+        added = (ops.slice_axis(x, 2, capacity, total) for x in presents)
+        presents = [ops.DynamicUpdateSlice(x, new, _at(start)) for x, new in zip(caches, added)]
+    elif padding is Padding.RIGHT:
+        logits, *presents = transform(results, updated)
+        presents = [ops.slice_axis(x, 2, 0, capacity) for x in presents]
+    return ops.reshape(logits, logits.shape[-2:]), *presents
+
+
+class Trial:
+    """A few tokens after `start` positions of random keys and values."""
+
+    def __init__(
+        self, apply: Apply, model: Dimensions, capacity: int, start: int, pads_ids: bool
+    ) -> None:
+        self._apply, self._capacity, self._start = apply, capacity, start
+        self._ids = np.arange(1, _TOKENS + pads_ids + 1, dtype=np.int32) * model.vocabulary // 5
+        self._types, random = model.caches, np.random.default_rng(0)
+        self._contents = {
+            t: random.standard_normal((*t.shape[:2], capacity, t.shape[3]), np.float32)
+            for t in dict.fromkeys(model.caches)
+        }
+
+    def passes(self, padding: Padding) -> bool:
+        expected = self._unpadded
+        with contextlib.suppress(Error):  # It may have a table that is shorter than the cache.
+            error = _distance(self._padded(padding), expected)
+            return error <= _ROUNDING or error <= 4 * self._noise
+        return False
+
+    @cached_property
+    def _unpadded(self) -> list[Array]:
+        return self._exact.evaluate(*self._unpadded_arguments(1))
+
+    @cached_property
+    def _noise(self) -> float:
+        """A model that quantizes its activations makes much of a last bit."""
+        nudge = max(_ROUNDING, *(float(ml_dtypes.finfo(t.dtype.numpy).eps) for t in self._types))
+        return _distance(self._exact.evaluate(*self._unpadded_arguments(1 + nudge)), self._unpadded)
+
+    def _unpadded_arguments(self, scale: float) -> list[Array]:
+        total = self._start + _TOKENS
+        rows = (
+            self._ids[:_TOKENS],
+            np.ones(total, np.int32),
+            np.arange(self._start, total, dtype="i"),
+        )
+        return [*rows, *self._caches(self._start, scale)]
+
+    def _caches(self, length: int, scale: float) -> list[Array]:
+        cut = {
+            t: (x[:, :, :length] * scale).astype(t.dtype.numpy) for t, x in self._contents.items()
+        }
+        return [cut[type_] for type_ in self._types]
+
+    def _cache_types(self, length: int) -> list[TensorType]:
+        return [t.with_shape((*t.shape[:2], length, t.shape[3])) for t in self._types]
+
+    @cached_property
+    def _exact(self) -> Region:
+        rows = (TensorType((n,), I32) for n in (_TOKENS, self._start + _TOKENS, _TOKENS))
+        params = parameters([*rows, *self._cache_types(self._start)])
+        return self._compared(params, self._apply(params[:3], params[3:]))
+
+    def _padded(self, padding: Padding) -> list[Array]:
+        ids = TensorType(self._ids.shape, I32)
+        params = parameters([ids, scalar_type(I32), *self._cache_types(self._capacity)])
+        results = padded_forward(self._apply, padding, params[0], params[1], params[2:])
+        arguments = self._ids, np.array(self._start, np.int32), *self._caches(self._capacity, 1)
+        return self._compared(params, results).evaluate(*arguments)
+
+    def _compared(self, params: tuple[Parameter, ...], results: Sequence[Value]) -> Region:
+        """The tokens' logits, and their keys and values."""
+        logits = ops.reshape(results[0], results[0].shape[-2:])
+        added = (ops.slice_axis(x, 2, self._start, self._start + _TOKENS) for x in results[1:])
+        # A slice alone would be a view, and keep each whole present in memory.
+        copies = (ops.Neg(x) for x in added)
+        return Region(
+            params, (ops.slice_axis(logits, 0, 0, min(logits.shape[0], _TOKENS)), *copies)
+        )
+
+
+def _distance(found: Iterable[Array], expected: Iterable[Array]) -> float:
+    """The largest error of any tensor, relative to that tensor's norm."""
+    errors = []
+    for ours, theirs in zip(found, expected, strict=True):
+        ours, theirs = (np.nan_to_num(x.astype(np.float32)).astype(float) for x in (ours, theirs))
+        errors.append(np.linalg.norm(ours - theirs) / (np.linalg.norm(theirs) or 1))
+    return float(max(errors))
