@@ -18,6 +18,7 @@ from tensorweld.cli.run import run
 from tensorweld.cli.tune import tune
 from tensorweld.cli.verify import verify
 from tensorweld.errors import Error
+from tensorweld.files import keeping_inputs
 from tensorweld.version import __version__
 
 BAD_INPUT = 2
@@ -56,7 +57,8 @@ def _options(
 
 def main(arguments: Sequence[str] | None = None) -> None:
     try:
-        app(arguments, prog_name="tensorweld")
+        with keeping_inputs():
+            app(arguments, prog_name="tensorweld")
     except Error as error:
         print(f"tensorweld: error: {error}", file=sys.stderr)
         sys.exit(BAD_INPUT)

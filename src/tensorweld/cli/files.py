@@ -9,19 +9,30 @@ from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO
 
 from tensorweld.errors import ArgumentError
+from tensorweld.files import note_input, write_files
 
 if TYPE_CHECKING:
     from tensorweld.compiler.module import Module
 
 
-def read_modules(program: str, function: str | None = None) -> list[Module]:
-    """The programs in a file: more than one if `// -----` lines split it."""
+def read_modules(
+    program: str, function: str | None = None, *, may_replace: bool = False
+) -> list[Module]:
+    """The programs in a file: more than one if `// -----` lines split it.
+
+    With `may_replace` the output is the same program, and may take the place of any but a model.
+    """
     from tensorweld.compiler.module import read_all, read_path, read_stream  # --help is quick.
 
     function = function and function.removeprefix("@")
     if program != "-":
-        return read_path(program, function)
-    return read_all(read_stream(standard_input(), "<stdin>"), "<stdin>", function)
+        modules = read_path(program, function)
+    else:
+        modules = read_all(read_stream(standard_input(), "<stdin>"), "<stdin>", function)
+    if not may_replace or any(module.program.format == "onnx" for module in modules):
+        with contextlib.suppress(OSError):  # Standard input need not have a descriptor.
+            note_input(standard_input().fileno() if program == "-" else program)
+    return modules
 
 
 def standard_input() -> BinaryIO:
@@ -38,11 +49,8 @@ def write_output(data: bytes, path: Path | None = None) -> None:
     """Write finished output, so that a run that fails leaves an older file as it was."""
     if path is None or str(path) == "-":
         _print(data)
-        return
-    try:
-        path.write_bytes(data)
-    except OSError as error:
-        raise ArgumentError(f"cannot write {path}: {error.strerror}") from None
+    else:
+        write_files({path: data})
 
 
 def _print(data: bytes) -> None:

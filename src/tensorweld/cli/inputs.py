@@ -15,6 +15,7 @@ import numpy as np
 
 from tensorweld.compiler.made_up import made_up_argument
 from tensorweld.errors import ArgumentError
+from tensorweld.files import note_input
 from tensorweld.ir.types import Array, Shape, TensorType
 
 if TYPE_CHECKING:
@@ -99,6 +100,7 @@ def _literal(text: str) -> Any:
 
 def _read_arrays(path: str) -> dict[str, Any]:
     """A `.npy` file's array has no name."""
+    note_input(os.path.expanduser(path))
     try:
         with open(os.path.expanduser(path), "rb") as file:
             stream = file if file.seekable() else io.BytesIO(file.read())

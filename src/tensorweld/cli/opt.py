@@ -19,6 +19,7 @@ from tensorweld.cli import options
 from tensorweld.cli.files import prints_to_terminal, read_modules, write_lines, write_output
 from tensorweld.cli.inputs import position_of, read_input, read_shapes
 from tensorweld.errors import ArgumentError
+from tensorweld.files import note_input
 from tensorweld.ir.numerics import Numerics
 
 if TYPE_CHECKING:
@@ -64,7 +65,7 @@ def opt(
     emit = emit or (Emit.ARTIFACT if output and output.suffix == ".mlirbc" else Emit.TEXT)
     if output and output.suffix.lower() == ".onnx":
         raise ArgumentError(f"opt writes StableHLO, not ONNX: name another file than {output}")
-    modules = read_modules(program, function)
+    modules = read_modules(program, function, may_replace=True)
     if emit is Emit.ARTIFACT:
         if len(modules) > 1:
             raise ArgumentError(f"a portable artifact holds one program, not {len(modules)}")
@@ -111,6 +112,7 @@ def chosen_patterns(patterns: Sequence[str] | None, rules: Sequence[Path] | None
 
 
 def _add_rules(path: Path) -> None:
+    note_input(path)
     try:
         runpy.run_path(str(path), run_name=path.stem)
     except Exception as error:
@@ -125,6 +127,7 @@ def _list_or_script(text: str) -> str:
     from tensorweld.frontends.text import decode
 
     if re.search(r"[./\\]", text) and "{" not in text:
+        note_input(text)
         return decode(read_file(text), text).removeprefix("\ufeff")
     return text
 

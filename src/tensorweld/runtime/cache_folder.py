@@ -7,7 +7,6 @@ import fcntl
 import os
 import re
 import stat
-import tempfile
 import warnings
 from collections.abc import Iterator
 from enum import Enum
@@ -17,12 +16,16 @@ from typing import BinaryIO
 import platformdirs
 
 from tensorweld.errors import ArgumentError
+from tensorweld.files import DRAFT, replacing
 
 _DEFAULT_SIZE = "16G"
 _SIZE = re.compile(r"([0-9]+(?:\.[0-9]+)?) *([KMGT]?)(?:i?B)?", re.IGNORECASE)
-_DRAFT = "draft-"
-_ENTRY = re.compile(rf"[0-9a-f]{{62,64}}|{_DRAFT}\w{{8}}")
+_ENTRY = re.compile(rf"[0-9a-f]{{62,64}}|{DRAFT}\w{{8}}")
 _OTHERS_WRITE = stat.S_IWGRP | stat.S_IWOTH
+
+
+class _TooLargeError(Exception):
+    """Drops a draft that its writer has no more use for."""
 
 
 class Section(Enum):
@@ -106,18 +109,13 @@ def writing(folder: Path, path: Path, capacity: int) -> Iterator[BinaryIO]:
     for directory in (folder.parent, folder, path.parent):
         directory.mkdir(mode=0o700, parents=True, exist_ok=True)
     _make_room(path.parent, capacity)
-    descriptor, draft = tempfile.mkstemp(prefix=_DRAFT, dir=path.parent)
-    try:
-        with open(descriptor, "w+b") as file:
-            with contextlib.suppress(OSError):  # not every file system has locks
-                fcntl.flock(file, fcntl.LOCK_EX)
-            yield file
-            file.flush()
-            if (size := os.fstat(descriptor).st_size) <= capacity:
-                _make_room(path.parent, capacity - size)
-                os.replace(draft, path)
-    finally:
-        Path(draft).unlink(missing_ok=True)
+    with contextlib.suppress(_TooLargeError), replacing(path, 0o600) as file:
+        with contextlib.suppress(OSError):  # not every file system has locks
+            fcntl.flock(file, fcntl.LOCK_EX)
+        yield file
+        if (size := file.seek(0, os.SEEK_END)) > capacity:
+            raise _TooLargeError
+        _make_room(path.parent, capacity - size)
 
 
 def entries(directory: Path) -> Iterator[tuple[Path, os.stat_result]]:
@@ -131,7 +129,7 @@ def entries(directory: Path) -> Iterator[tuple[Path, os.stat_result]]:
 def _make_room(directory: Path, room: int) -> None:
     """Keep the most recently used entries that fit, and no draft whose writer was killed."""
     for path, status in sorted(entries(directory), key=lambda entry: -entry[1].st_mtime_ns):
-        if path.name.startswith(_DRAFT):
+        if path.name.startswith(DRAFT):
             with (
                 contextlib.suppress(OSError),
                 open(path, "rb", opener=_open_without_waiting) as file,

@@ -18,6 +18,7 @@ from tensorweld.diagnose.faults.inquiry import Inquiry, peer_named
 from tensorweld.diagnose.faults.trials import Trial
 from tensorweld.diagnose.faults.verification import REFERENCES, Verification
 from tensorweld.errors import ArgumentError
+from tensorweld.files import keeping_inputs, note_input
 from tensorweld.frontends import stablehlo
 from tensorweld.frontends.stablehlo.syntax import describe, is_static
 
@@ -89,7 +90,11 @@ def verify(
         peer=peer_named(against),
     )
     reduce_to = _folder("reduced" if reduce is True else reduce or None, "reduce")
-    return Inquiry(trial, against, bisect, reduce_to, _folder(dump_dir, "dump_dir"), progress).run()
+    dump_to = _folder(dump_dir, "dump_dir")
+    with keeping_inputs():
+        if isinstance(program, Module):
+            note_input(program.program.module.file)
+        return Inquiry(trial, against, bisect, reduce_to, dump_to, progress).run()
 
 
 def _is_iterator(x: object) -> bool:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tensorweld.diagnose.faults.descriptions import describe, place_of_decision
 from tensorweld.diagnose.sources import TensorNames, op_name, type_of
-from tensorweld.errors import ArgumentError
+from tensorweld.files import write_files
 from tensorweld.ir.decisions import Steering
 from tensorweld.ir.module import Graph
 from tensorweld.ir.printer import format_graph
@@ -16,14 +16,6 @@ from tensorweld.ir.steps import Block, Branch, Call, Kernel, Loop, Program, Step
 from tensorweld.memory.bufferize import Bufferized
 from tensorweld.memory.slots import Copy, Swap
 from tensorweld.runtime.llvm import assembly
-
-
-def write_file(path: Path, data: bytes) -> None:
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(data)
-    except OSError as error:
-        raise ArgumentError(f"cannot write {path}: {error.strerror}") from None
 
 
 def write_stages(folder: Path, graph: Graph, steering: Steering) -> list[Path]:
@@ -42,9 +34,12 @@ def write_stages(folder: Path, graph: Graph, steering: Steering) -> list[Path]:
         f"{number}. {decision.way.value}: {describe(decision)}  {place_of_decision(decision)}"
         for number, decision in enumerate(steering.answers, 1)
     )
-    for name, text in files.items():
-        write_file(folder / name, f"{text.rstrip()}\n".encode(errors="backslashreplace"))
-    return [folder / name for name in files]
+    contents = {
+        folder / name: f"{text.rstrip()}\n".encode(errors="backslashreplace")
+        for name, text in files.items()
+    }
+    write_files(contents, makes_folders=True)
+    return list(contents)
 
 
 def _text(program: object, name: TensorNames) -> str:

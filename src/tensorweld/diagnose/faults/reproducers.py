@@ -14,7 +14,7 @@ import numpy as np
 
 from tensorweld.compiler.saving import as_saved
 from tensorweld.diagnose.faults.cases import Case
-from tensorweld.diagnose.faults.dumps import write_file
+from tensorweld.files import write_files
 from tensorweld.ir.numerics import Numerics
 from tensorweld.ir.types import Array
 from tensorweld.rewrites.rule import USERS_RULES, registered_rules
@@ -43,9 +43,8 @@ def write_reproducer(
     )
     words = ["tensorweld", "verify", program_path, "--input", inputs_path]
     command = shlex.join([*words, *_options(case, against)])
-    write_file(file, program)
-    write_file(inputs, stream.getvalue())
-    write_file(file.with_name("command.txt"), os.fsencode(f"{command}\n"))
+    script = {file.with_name("command.txt"): os.fsencode(f"{command}\n")}
+    write_files({file: program, inputs: stream.getvalue()} | script, makes_folders=True)
     return str(inputs), command
 
 

@@ -12,6 +12,7 @@ import numpy as np
 from onnx import SparseTensorProto, TensorProto
 
 from tensorweld.errors import ArgumentError, ParseError
+from tensorweld.files import note_input
 from tensorweld.frontends.onnx import tensors
 from tensorweld.frontends.onnx.tensors import Stored
 from tensorweld.frontends.onnx.wire import check_not_lfs_pointer
@@ -81,6 +82,7 @@ class Weights:
 
 
 def _mapped(path: Path) -> Array:
+    note_input(path)
     try:
         if not stat.S_ISREG(path.stat().st_mode):
             raise ParseError(f"the weight file {path} is not a regular file")
