@@ -152,3 +152,12 @@ def test_grouped_attention_needs_no_trial_unless_a_length_gets_past_it(tmp_path,
     onnx.save(proto, path)
     with pytest.raises(tw.UnsupportedError, match="results change when its cache is padded"):
         tw.llm.load(path, target="reference")
+
+
+def test_a_generation_stops_when_its_weights_are_overwritten(tmp_path):
+    folder = write_export(tmp_path, "level0", num_hidden_layers=1)
+    run = tw.llm.load(folder, target="reference").generate(IDS[:2])
+    next(run)
+    (folder / "model.onnx.data").write_bytes(b"")
+    with pytest.raises(tw.ArgumentError, match="has been overwritten"):
+        next(run)

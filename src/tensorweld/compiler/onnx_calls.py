@@ -58,6 +58,7 @@ class ModelExecutable(Executable):
     def __call__(self, *arguments: Any) -> tuple[Any, ...]:
         if len(arguments) != len(self._types):
             raise self._miscounted(len(arguments))
+        self._model.module.weights.check_unchanged()
         names = self._model.param_names
         for x, dtype in zip(arguments, self._dtypes):
             if not (type(x) is np.ndarray and x.dtype is dtype and _is_dense(x)):
@@ -70,6 +71,7 @@ class ModelExecutable(Executable):
 
     def run(self, feeds: Mapping[str, Any]) -> tuple[Any, ...]:
         """`feeds` has every input in order, and then the initializers that it overrides."""
+        self._model.module.weights.check_unchanged()
         given = tuple(_checked(self._model.ports[name], x) for name, x in feeds.items())
         types = map_leaves(given, lambda x: TensorType(x.shape, dtype_of(x.dtype)))
         return self._finish(*self._walk(tuple(feeds), types, leaves(given)))

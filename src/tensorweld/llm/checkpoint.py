@@ -43,6 +43,9 @@ class Checkpoint:
     def weight(self, name: str, capacity: int) -> Array:
         return self._arrays[name] if name in self._arrays else self._weights(capacity)[name]
 
+    def check_weights(self) -> None:
+        """They are a copy in the cache, whose entries are never written in place."""
+
     def _weights(self, capacity: int) -> Mapping[str, Array]:
         if capacity not in self._tables:
             self._tables[capacity] = self._model.rotary_tables(capacity)

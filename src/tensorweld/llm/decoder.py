@@ -31,6 +31,9 @@ class Decoder(Protocol):
     def weight(self, name: str, capacity: int) -> Array:
         """The bytes of a weight in its graph, for caches of this many positions."""
 
+    def check_weights(self) -> None:
+        """Raise if their memory no longer holds what was loaded."""
+
     def forward(self, ids: Value, start: Value, caches: Sequence[Value]) -> Sequence[Value]:
         """The logits `[tokens, vocabulary]` of `ids`, which follow `start` cached positions, and
         then the caches with those tokens added."""

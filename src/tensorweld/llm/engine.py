@@ -69,7 +69,7 @@ class Engine:
         except IndexError:
             # Only a weak reference, so that dropping the model frees its memory at once.
             programs = functools.partial(Engine.program, weakref.proxy(self))
-            stream = Stream(programs, self._cache_types, self.dimensions)
+            stream = Stream(programs, self._cache_types, self._decoder)
         stream.length = 0
         try:
             yield stream

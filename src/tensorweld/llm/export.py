@@ -62,6 +62,9 @@ class Export:
         nodes = Region((), tuple(self._first_tokens)).all_nodes()
         return next(x.literal.array for x in nodes if isinstance(x, ops.Weight) and x.name == name)
 
+    def check_weights(self) -> None:
+        self._model.weights.check_unchanged()
+
     def forward(self, ids: Value, start: Value, caches: Sequence[Value]) -> Sequence[Value]:
         # Compiled code from the cache needs no graph, nor the modules that build one.
         from tensorweld.llm.padding import Padding, padded_forward

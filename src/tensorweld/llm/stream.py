@@ -13,7 +13,7 @@ import numpy as np
 from tensorweld.compiler.targets import Runner
 from tensorweld.errors import LimitError
 from tensorweld.ir.types import Array, TensorType
-from tensorweld.llm.decoder import Dimensions
+from tensorweld.llm.decoder import Decoder
 from tensorweld.runtime.program import LoadedProgram
 
 CHUNK = 64
@@ -41,8 +41,13 @@ Programs = Callable[[Pass], LoadedProgram | Runner]
 class Stream:
     """The logits that it returns last until its next call. Setting `length` forgets tokens."""
 
-    def __init__(self, programs: Programs, types: Sequence[TensorType], model: Dimensions) -> None:
-        self._programs, self._dimensions, self._caches = programs, model, _untouched(types)
+    def __init__(self, programs: Programs, types: Sequence[TensorType], model: Decoder) -> None:
+        self._programs, self._dimensions, self._caches = (
+            programs,
+            model.dimensions,
+            _untouched(types),
+        )
+        self._check_weights = model.check_weights
         self.length = 0
         self._ids = np.zeros(CHUNK, np.int32)
         self._start, self._row = np.zeros((), np.int32), np.zeros((), np.int32)
@@ -79,6 +84,7 @@ class Stream:
         return self._advance(kind, len(chunk))
 
     def _advance(self, kind: Pass, count: int) -> Array:
+        self._check_weights()
         self._start[()] = self.length
         self.length += count
         if kind not in self._calls:

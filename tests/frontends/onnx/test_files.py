@@ -158,3 +158,16 @@ def test_a_sparse_initializer():
     proto.graph.sparse_initializer.append(helper.make_sparse_tensor(*parts, [2, 2]))
     (y,) = tw.compile(tw.parse(proto), "reference")(np.ones((2, 2), np.float32))
     assert y.tolist() == [[1, 6], [8, 1]]
+
+
+@pytest.mark.parametrize("data", [(2 * W).tobytes(), b""], ids=["other weights", "cut off"])
+def test_a_session_outlives_a_replaced_weight_file_and_names_an_overwritten_one(data, tmp_path):
+    replaced, overwritten = (
+        tw.onnx.InferenceSession(external(tmp_path / name), target="reference") for name in "ab"
+    )
+    (tmp_path / "new").write_bytes(data)
+    (tmp_path / "new").replace(tmp_path / "a/w.bin")
+    (tmp_path / "b/w.bin").write_bytes(data)
+    assert_same(replaced.run(None, {"x": X}), [X @ W])
+    with pytest.raises(tw.ArgumentError, match=r"w\.bin has been overwritten"):
+        overwritten.run(None, {"x": X})

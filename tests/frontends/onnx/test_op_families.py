@@ -101,6 +101,26 @@ CASES = [
     case("Det", floats([0, 1, 2], [0, 3, 4], [0, 5, 7])),
     case("Softmax", IMAGE, opset=11, axis=2),
     case("Hardmax", IMAGE, opset=11),
+    case("Clip", floats(np.inf, -np.inf, 1), opset=10, min=0.0),
+    case("Clip", floats(np.inf, -np.inf, 1), None, np.float32(0)),
+    case("Clip", np.float16([np.inf, -np.inf, 1])),
+    case("Pow", floats(-1, -1, -2, 0), longs(2**24 + 1, -(2**31) - 1, 3, 0)),
+    case("Pow", floats(-1, -1, -2, 0), longs(2**24 + 1, 2**24 + 2, -3, 0), fed=2),
+    case("Pow", floats(-1, -2, 3), np.float64([2**24 + 1, 2 + 1e-10, 0.5])),
+    case("Pow", np.int32([0, -1, 3]), longs(2**32, 2**32 + 1, 4), fed=2),
+    case("ReduceMean", np.int32([2**30, 2**30, 2**30 + 3])),
+    *(
+        case(
+            "Resize",
+            IMAGE,
+            floats(),
+            floats(1, 1, 1, 2),
+            opset=11,
+            coordinate_transformation_mode="tf_half_pixel_for_nn",
+            **mode,
+        )
+        for mode in ({"mode": "linear"}, {"nearest_mode": "ceil"})
+    ),
     case("ReduceMean", integers(np.int16, 3, 7).astype(np.int32), opset=11, axes=[-1]),
     case("ReduceLogSumExp", IMAGE * 200, longs(1, 3), keepdims=0),
     case("ArgMin", integers(np.int8, 50, 3) // 64, select_last_index=1),

@@ -131,6 +131,7 @@ class Program:
         self, types: Mapping[str, Any], ask: Ask | None = None, is_staged: bool = True
     ) -> Lowered:
         """`types` has a `TensorType` for each input by name; for a sequence, a tuple of them."""
+        self.module.weights.check_unchanged()
         structure = tuple(types.values())
         params = parameters(leaves(structure))
         names = [name for name, type_ in types.items() for _ in leaves(type_)]

@@ -25,11 +25,25 @@ class Weights:
     def __init__(self, folder: Path | None, model_file: Path | None = None) -> None:
         self._folder, self._model_file = folder, model_file
         self._files: dict[str, Array] = {}
+        self._mapped_as: list[tuple[str, os.stat_result]] = []
 
     @property
     def paths(self) -> list[Path]:
         """The external files that have been read so far."""
         return [self._folder / location for location in self._files] if self._folder else []
+
+    def check_unchanged(self) -> None:
+        """A mapping shows what is written to its file, and faults past the end of a shorter one."""
+        for path, then in self._mapped_as:
+            try:
+                now = os.stat(path)
+            except OSError:
+                continue  # A file that was removed or replaced lives on in its mapping.
+            is_written = (now.st_size, now.st_mtime_ns) != (then.st_size, then.st_mtime_ns)
+            if is_written and os.path.samestat(now, then):
+                raise ArgumentError(
+                    f"the weight file {path} has been overwritten: load the model again"
+                )
 
     def read(self, tensor: TensorProto | SparseTensorProto) -> Stored:
         if isinstance(tensor, SparseTensorProto):
@@ -49,7 +63,8 @@ class Weights:
             given = f"offset {offset!r} and length {length!r}"
             raise ParseError(f"tensor {name!r} takes {size} bytes, but has the external {given}")
         if location not in self._files:
-            self._files[location] = _mapped(self._path(name, location))
+            self._files[location], status = _mapped(path := self._path(name, location))
+            self._mapped_as.append((str(path), status))
         file, end = self._files[location], int(offset) + size
         if len(file) < end:
             raise ParseError(
@@ -81,10 +96,10 @@ class Weights:
         return [Path(os.path.realpath(folder)), *linked]
 
 
-def _mapped(path: Path) -> Array:
+def _mapped(path: Path) -> tuple[Array, os.stat_result]:
     note_input(path)
     try:
-        if not stat.S_ISREG(path.stat().st_mode):
+        if not stat.S_ISREG((status := path.stat()).st_mode):
             raise ParseError(f"the weight file {path} is not a regular file")
         with open(path, "rb") as stream:
             start = stream.read(256)
@@ -94,4 +109,4 @@ def _mapped(path: Path) -> Array:
         raise ArgumentError(f"the weight file {path} is missing") from None
     except OSError as error:
         raise ArgumentError(f"cannot read the weight file {path}: {error.strerror}") from None
-    return np.frombuffer(data, np.uint8)
+    return np.frombuffer(data, np.uint8), status

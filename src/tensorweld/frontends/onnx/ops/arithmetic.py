@@ -6,13 +6,16 @@ import functools
 import math
 from collections.abc import Callable
 
+import numpy as np
+from ml_dtypes import finfo
+
 from tensorweld.frontends.layers.norms import widened
 from tensorweld.frontends.onnx.broadcasting import stretched, together
 from tensorweld.frontends.onnx.op import Op
 from tensorweld.frontends.onnx.table import imports
 from tensorweld.ir import ops
 from tensorweld.ir.node import Value
-from tensorweld.ir.types import BOOL, F64
+from tensorweld.ir.types import BOOL, F64, I64, Array, DType
 
 _SAME: dict[str, Callable[..., Value]] = {
     "Abs": ops.Abs, "Add": ops.Add, "And": ops.And, "BitwiseAnd": ops.And, "BitwiseNot": ops.Not,
@@ -66,10 +69,24 @@ def reciprocal(op: Op) -> Value:
 @imports("Pow")
 def power(op: Op) -> Value:
     x, y = together(*op.inputs)
-    common = F64 if x.dtype.is_integer and y.dtype.is_float else x.dtype
+    common, known = x.dtype, op.constant(op.input(1))
     if x.dtype is not y.dtype and x.dtype.is_narrow:
         common = widened(x).dtype
-    return ops.convert(ops.Pow(ops.convert(x, common), ops.convert(y, common)), x.dtype)
+    is_exact = x.dtype is y.dtype or (known is not None and _holds(common, known))
+    if y.dtype.is_float and (x.dtype.is_integer or (y.dtype is F64 and not is_exact)):
+        common = F64
+    elif x.dtype.is_integer and not is_exact:
+        common = I64
+    base, exponent = ops.convert(x, common), ops.convert(y, common)
+    if is_exact or y.dtype.is_float or x.dtype.is_integer:
+        return ops.convert(ops.Pow(base, exponent), x.dtype)
+    size = ops.Pow(ops.Abs(base), exponent)  # Rounding a large exponent would make it even.
+    return ops.convert(ops.where((y & 1).ne(0), with_sign_of(base, size), size), x.dtype)
+
+
+def _holds(dtype: DType, numbers: Array) -> bool:
+    with np.errstate(all="ignore"):
+        return bool(numbers.astype(dtype.numpy).tolist() == numbers.tolist())
 
 
 def clamped(x: Value, low: float, high: float) -> Value:
@@ -104,6 +121,9 @@ def clip(op: Op) -> Value:
     for at, name, bound_by in ((1, "min", ops.Max), (2, "max", ops.Min)):
         if (bound := op.optional(at)) is not None:
             x = bound_by(x, stretched(bound, x.shape))
+        elif x.dtype.is_float:  # A bound that is not given is the last finite number.
+            last = float(getattr(finfo(x.dtype.numpy), name))
+            x = bound_by(x, ops.splat(op.get(name, last), x.type))
         elif name in op.attributes:
             x = bound_by(x, ops.splat(op[name], x.type))
     return x

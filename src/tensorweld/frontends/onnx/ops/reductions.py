@@ -19,6 +19,11 @@ def _as_float(x: Value) -> Value:
     return x if x.dtype.is_float else ops.convert(x, F64)
 
 
+def _mean(x: Value, axes: Sequence[int]) -> Value:
+    """A mean fits its integer type even where the sum does not."""
+    return folds.mean(x if x.dtype.is_float or x.dtype.bits == 64 else ops.convert(x, I64), axes)
+
+
 def _length(x: Value, axes: Sequence[int]) -> Value:
     return ops.Sqrt(fold(ops.Add, _as_float(x) * _as_float(x), axes))
 
@@ -33,10 +38,10 @@ def _log_sum_exp(x: Value, axes: Sequence[int]) -> Value:
 _REDUCTIONS: dict[str, Callable[[Value, Sequence[int]], Value]] = {
     "ReduceL1": lambda x, axes: fold(ops.Add, ops.Abs(x), axes),
     "ReduceL2": _length,
-    "ReduceLogSum": lambda x, axes: ops.Log(_as_float(fold(ops.Add, x, axes))),
+    "ReduceLogSum": lambda x, axes: ops.Log(fold(ops.Add, _as_float(x), axes)),
     "ReduceLogSumExp": _log_sum_exp,
     "ReduceMax": lambda x, axes: fold(ops.Max, x, axes),
-    "ReduceMean": folds.mean,
+    "ReduceMean": _mean,
     "ReduceMin": lambda x, axes: fold(ops.Min, x, axes),
     "ReduceProd": lambda x, axes: fold(ops.Mul, x, axes),
     "ReduceSum": lambda x, axes: fold(ops.Add, x, axes),

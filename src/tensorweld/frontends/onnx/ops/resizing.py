@@ -133,6 +133,8 @@ def resize(op: Op) -> Value:
         x = widened(x) if x.dtype.is_float else ops.convert(x, F32 if x.dtype.bits < 32 else F64)
     outside = []
     for change in changes:
+        if change.exact == change.old and tuple(change.crop) == (0, 1):
+            continue  # Not even tf_half_pixel_for_nn shifts an axis that is not scaled.
         sources = _sources(op, change)
         if not np.array_equal(sources, np.arange(change.old)):
             x = (_nearest if op["mode"] == "nearest" else _interpolated)(op, x, change, sources)
