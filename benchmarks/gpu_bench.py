@@ -47,7 +47,7 @@ def measure(name: str, target: Dialect, seconds: float) -> dict[str, object]:
     # Products are taken in full precision, where XLA on a GPU would round their operands.
     with jax.default_matmul_precision("highest"), jax.default_device(jax.devices("cpu")[0]):
         module = tw.parse(jax.jit(function, keep_unused=True).lower(*arrays).as_text())
-    job, device, start = module_job(module, arrays, {}), open_device(target), time.perf_counter()
+    job, device, start = module_job(module, *arrays), open_device(target), time.perf_counter()
     try:
         program = LoadedDeviceProgram(
             device, compile_for_device(job.graph, job.options, device.properties)

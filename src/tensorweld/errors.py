@@ -18,7 +18,7 @@ class UnsupportedError(Error):
 
 
 class ArgumentError(Error):
-    """An argument or option has the wrong count, shape, type or value."""
+    """An argument or option has the wrong count, shape, type or value, or fails a check."""
 
 
 class LimitError(Error):

@@ -1,11 +1,13 @@
 """Bit generators against XLA, and `rng` against its distributions."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.stats
 from jax import lax
 
+import tensorweld as tw
 from support.legalizing import RUNNERS, assert_close, graph_of, on_xla, trace
 from support.rewriting import arg
 from tensorweld.ir import ops
@@ -44,7 +46,9 @@ def test_philox_with_a_counter_of_two_words(run):
 
 
 @each_runner
-def test_draws_follow_their_distributions(run):
+def test_draws_follow_their_distributions(run, monkeypatch):
+    monkeypatch.setattr("secrets.randbits", lambda count: 0)  # or one run in 500 would fail
+
     def draw(distribution, a, b, dtype):
         return ops.Rng(distribution, ops.scalar(a, dtype), ops.scalar(b, dtype), (4000,))
 
@@ -71,3 +75,9 @@ def test_every_draw_and_every_trip_gets_other_numbers(run):
     graph = trace(lambda x: (draw(), draw(), lax.scan(outer, x, length=3)[1]), np.float32(1))
     numbers = np.concatenate([result.ravel() for result in run(graph, np.float32(1))])
     assert len(set(numbers)) == numbers.size == 28
+
+
+def test_a_jitted_draw_differs_in_each_call_and_in_each_trip_of_a_loop_of_xlas():
+    draw = tw.jit(lambda: lax.rng_uniform(0.0, 1.0, (2,)))
+    trips = jax.jit(lambda: lax.scan(lambda c, _: (c, (draw(), draw())), 0, length=3)[1])
+    assert len(set(np.concatenate([draw(), draw(), np.ravel(trips()), np.ravel(trips())]))) == 28

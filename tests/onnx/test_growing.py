@@ -48,7 +48,7 @@ def test_a_position_past_the_rotary_tables_is_an_error(path):
         session.run(None, feed | {"input_ids": [[5]], "attention_mask": np.ones((1, total), int)})
 
     step(POSITIONS)
-    with pytest.raises(tw.LimitError, match=f"rotary tables have only {POSITIONS}"):
+    with pytest.raises(tw.ArgumentError, match=f"rotary table .* but is {POSITIONS}"):
         step(POSITIONS + 1)
 
 

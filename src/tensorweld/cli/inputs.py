@@ -7,7 +7,7 @@ import json
 import os
 import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -27,8 +27,8 @@ _POSITION = re.compile(r"(?:arg|arr_)?([0-9]{1,9})")
 
 def make_arguments(
     program: AnyProgram, inputs: Sequence[str], shapes: Sequence[str], seed: int | None
-) -> tuple[list[Array], list[str]]:
-    """One array for each parameter, and the names of those that are random, or else zero."""
+) -> tuple[list[Array], dict[int, str]]:
+    """One array for each parameter, and by position the names of those that are made up."""
     from tensorweld.frontends.stablehlo.syntax import describe, is_static  # --help needs no MLIR.
 
     names, types = program.param_names, program.param_types
@@ -54,12 +54,12 @@ def make_arguments(
         arguments.append(
             given[at] if at in given else made_up_argument(name, shaped, seed, at, is_sparse)
         )
-    return arguments, [name for at, name in enumerate(names) if at not in given]
+    return arguments, {at: name for at, name in enumerate(names) if at not in given}
 
 
-def announce_random(names: Sequence[str], seed: int) -> None:
+def announce_random(names: Mapping[int, str], seed: int) -> None:
     if names:
-        listed = ", ".join(name if name.isprintable() else repr(name) for name in names)
+        listed = ", ".join(name if name.isprintable() else repr(name) for name in names.values())
         print(f"random values (seed {seed}) for {listed}", file=sys.stderr)
 
 

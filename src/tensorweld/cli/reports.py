@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tensorweld.cli.files import prints_to_terminal, read_modules, write_lines
 from tensorweld.cli.inputs import announce_random, make_arguments, position_of
+from tensorweld.compiler.made_up import passing_checks
 from tensorweld.errors import ArgumentError
 from tensorweld.ir.numerics import Numerics
 
@@ -40,7 +42,7 @@ def read_jobs(
         names = module.program.param_names
         arguments, made_up = make_arguments(module.program, inputs or (), shapes or (), seed)
         fixed = [position_of(name, names) for name in specialize or ()]
-        if missing := [names[at] for at in fixed if names[at] in made_up]:
+        if missing := [names[at] for at in fixed if at in made_up]:
             raise ArgumentError(f"--specialize {missing[0]} needs its value: give its --input")
         if seed is not None:
             announce_random(made_up, seed)
@@ -51,7 +53,8 @@ def read_jobs(
             "donate": [position_of(name, names) for name in donate or ()],
             "specialize_argnums": fixed,
         }
-        yield module, module_job(module, arguments, options)
+        call = functools.partial(module_job, module, **options)
+        yield module, passing_checks(call, arguments, made_up)
 
 
 def show(reports: Sequence[RenderableType], output: Path | None) -> None:

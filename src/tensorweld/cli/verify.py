@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -13,6 +14,7 @@ from tensorweld.cli import options
 from tensorweld.cli.files import read_modules, write_lines
 from tensorweld.cli.inputs import announce_random, make_arguments, position_of
 from tensorweld.cli.opt import chosen_patterns
+from tensorweld.compiler.made_up import passing_checks
 from tensorweld.ir.numerics import Numerics
 
 FAILED_CHECK = 1
@@ -70,9 +72,9 @@ def verify(
         arguments, random = make_arguments(module.program, inputs or (), shapes or (), seed)
         announce_random(random, seed)
         part = f"program{number}" * (len(modules) > 1)
-        found = tensorweld.verify(
+        check = functools.partial(
+            tensorweld.verify,
             module,
-            inputs=arguments,
             against=against,
             target=target,
             checked=checked,
@@ -89,6 +91,7 @@ def verify(
             patterns=selected,
             exclude=exclude or (),
         )
+        found = passing_checks(check, arguments, random)
         if found.dumped:
             progress(f"wrote {len(found.dumped)} files into {dump_dir}")
         write_lines([found.json() if as_json else str(found)])

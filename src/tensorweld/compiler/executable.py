@@ -19,6 +19,7 @@ from tensorweld.compiler.targets import Runner, Target, build, target_named
 from tensorweld.errors import ArgumentError, ShapeError, UnsupportedError
 from tensorweld.frontends.stablehlo.syntax import is_static
 from tensorweld.ir.module import Graph
+from tensorweld.ir.ops.random import Seeds
 from tensorweld.ir.types import Array, Shape
 from tensorweld.runtime.abi import Stats
 from tensorweld.runtime.forks import no_fork
@@ -183,18 +184,19 @@ def compile_for(
     specialize_argnums: int | Iterable[int] | Literal["auto"] = (),
     questions_on: Target | None = None,
     tuning: Request | None = None,
+    entropy: int | None = None,
 ) -> Executable:
     """With `questions_on`, that target finds the shapes that depend on data, and `target` gets the
-    whole program as one graph."""
+    whole program as one graph. `entropy` makes unseeded random ops repeat their draws."""
     count = len(module.program.param_types)
     options = Options.checked(numerics, patterns, exclude, _positions(donate, count, "donate"))
-    options = replace(options, tuning=tuning)
+    options = replace(options, tuning=tuning, keeps_subnormals=module.program.format != "stablehlo")
     is_auto = isinstance(specialize_argnums, str) and specialize_argnums == "auto"
     guards: Guards = (
         "auto" if is_auto else _positions(specialize_argnums, count, "specialize_argnums")
     )
     compile_ = functools.partial(
-        build, target=target, options=options, threads=thread_count(threads)
+        build, target=target, options=options, threads=thread_count(threads), seeds=Seeds(entropy)
     )
     if module.program.format == "onnx":
         from tensorweld.compiler.onnx_calls import ModelExecutable

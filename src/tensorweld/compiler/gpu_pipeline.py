@@ -35,7 +35,7 @@ _SUFFIXES = {abi.Dialect.OPENCL: "cl", abi.Dialect.CUDA: "cu", abi.Dialect.HIP: 
 
 def lower(graph: Graph, options: Options, device: abi.DeviceProperties) -> abi.DeviceProgram:
     types = graph.main.param_types, graph.main.result_types
-    lowered = generate(place(graph, options, device), *types, options.numerics, Shared(device))
+    lowered = generate(place(graph, options, device), *types, options, Shared(device))
     note_stage(f"code.{_SUFFIXES[device.dialect]}", lowered.source)
     return lowered
 
@@ -71,14 +71,14 @@ def generate(
     placed: Bufferized,
     params: tuple[TensorType, ...],
     results: tuple[TensorType, ...],
-    numerics: Numerics,
+    options: Options,
     shared: Shared,
 ) -> abi.DeviceProgram:
     device = shared.source.device
     arena_bytes = place_slots(placed.slots, device.alignment, 0)
     check_memory(placed.slots, arena_bytes, (device.memory_bytes, "the device's"))
     commands = CommandEmitter(shared, placed).commands(placed.main)
-    setups, setup_bytes = _setups(shared, Planner(device, numerics), device.alignment)
+    setups, setup_bytes = _setups(shared, Planner(device, options.numerics), device.alignment)
     launches = sum(isinstance(command, abi.Launch) for command in abi.all_commands(commands))
     return abi.DeviceProgram(
         str(shared.source),
@@ -91,7 +91,7 @@ def generate(
         setups,
         tuple(shared.host_functions),
         placed.aliases,
-        flushes_subnormals=numerics is not Numerics.STRICT,
+        flushes_subnormals=options.flushes_subnormals,
         stats=replace(count(placed, len(params), arena_bytes), kernels=launches),
     )
 

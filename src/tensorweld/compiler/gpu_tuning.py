@@ -9,7 +9,7 @@ import numpy as np
 from tensorweld.backends.gpu.planning import KINDS, Planner
 from tensorweld.backends.gpu.program import Shared
 from tensorweld.compiler import gpu_pipeline
-from tensorweld.ir.numerics import Numerics
+from tensorweld.compiler.options import Options
 from tensorweld.ir.steps import Program
 from tensorweld.ir.types import Array
 from tensorweld.memory.bufferize import bufferize
@@ -24,23 +24,23 @@ from tensorweld.tuning.trials import Code, Run
 class GpuBackend:
     kinds: Sequence[str] = KINDS
 
-    def __init__(self, dialect: Dialect, numerics: Numerics) -> None:
-        self._device, self._numerics = open_device(dialect), numerics
+    def __init__(self, dialect: Dialect, options: Options) -> None:
+        self._device, self._options = open_device(dialect), options
         self._properties = properties = self._device.properties
         self.device, self.name = repr(properties), f"{properties.name} ({dialect})"
 
     def schedule(self, program: Program) -> Program:
-        return gpu_pipeline.schedule(program, Planner(self._properties, self._numerics))
+        return gpu_pipeline.schedule(program, Planner(self._properties, self._options.numerics))
 
     def generate(self, program: Program, offers: Mapping[int, Offer], kind: str | None) -> Code:
         if kind:
-            planner = Planner(self._properties, self._numerics)
+            planner = Planner(self._properties, self._options.numerics)
             launches = Program(program.params, planner.launches(program.main))
         else:
             launches = self.schedule(program)
         placed = bufferize(launches, offers)
         code = gpu_pipeline.generate(
-            placed, *program.types, self._numerics, Shared(self._properties)
+            placed, *program.types, self._options, Shared(self._properties)
         )
 
         def load() -> list[Run]:

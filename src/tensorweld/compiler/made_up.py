@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Any
+import contextlib
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 
-from tensorweld.errors import LimitError
-from tensorweld.ir.types import TensorType
+from tensorweld.errors import ArgumentError, LimitError
+from tensorweld.ir.types import TensorType, dtype_of
+
+T = TypeVar("T")
 
 _RANDOM_INTEGERS = 8
 _PIECE = 1 << 20
@@ -43,3 +47,19 @@ def made_up_argument(
         return np.asarray(generator.integers(0, limit, type_.shape)).astype(dtype.numpy)
     except (MemoryError, ValueError):
         raise LimitError(f"{name}, of type {type_}, needs more memory than there is") from None
+
+
+def passing_checks(call: Callable[..., T], arguments: Sequence[Any], made_up: Iterable[int]) -> T:
+    """The call's result. While it fails a run-time check, the arguments at the positions in
+    `made_up` are made tamer: floats positive, and integers 0 or 1, then all 0, then all 1."""
+    arguments = list(arguments)
+    dense = {at: arguments[at] for at in made_up if isinstance(arguments[at], np.ndarray)}
+    for low, high in ((0, 1), (0, 0), (1, 1)) if dense else ():
+        with contextlib.suppress(ArgumentError):
+            return call(*arguments)
+        for at, x in dense.items():
+            dtype = dtype_of(x.dtype)
+            if dtype.is_integer or dtype.is_float:
+                tame = np.abs(x) if dtype.is_float else np.clip(x.astype(int) % 2, low, high)
+                arguments[at] = np.asarray(tame).astype(x.dtype)
+    return call(*arguments)

@@ -25,10 +25,16 @@ class Options:
     patterns: str | tuple[str | Rule, ...] | None = None
     """The rewrite rules to run, as a list or a transform script; None means the default set."""
     exclude: tuple[str, ...] = ()
+    keeps_subnormals: bool = False
+    """In every mode. Only a JAX or StableHLO program may lose them, as it does under XLA."""
     checks_memory: bool = False
     """Checked mode: every load and store is tested before it is made."""
     tuning: Request | None = field(default=None, repr=False, compare=False)
     """Set to look for verdicts first. The code depends on those, and not on this."""
+
+    @property
+    def flushes_subnormals(self) -> bool:
+        return not self.keeps_subnormals and self.numerics is not Numerics.STRICT
 
     @staticmethod
     def checked(

@@ -53,14 +53,14 @@ def lower(graph: Graph, options: Options, cpu: Cpu | None = None) -> NativeProgr
 
 def generate(emitter: ProgramEmitter, graph: Graph, options: Options) -> NativeProgram:
     main = graph.main
-    return _generate(emitter, main.param_types, main.result_types, options.numerics)
+    return _generate(emitter, main.param_types, main.result_types, options)
 
 
 def _generate(
     emitter: ProgramEmitter,
     params: Sequence[TensorType],
     results: Sequence[TensorType],
-    numerics: Numerics,
+    options: Options,
 ) -> NativeProgram:
     placed, llvm = emitter.program, emitter.emit()
     note_stage("code.ll", llvm)
@@ -69,7 +69,7 @@ def _generate(
     def generate_maker(maker: Program) -> NativeProgram:
         with choosing(lambda choice: None):  # It runs once, so no verdict is about it.
             kernels = tiled(Program(maker.params, share_axes(maker.main)), emitter.target)
-        return native_program(kernels, {}, emitter.target, numerics, type(emitter))
+        return native_program(kernels, {}, emitter.target, options, type(emitter))
 
     def describe(x: Tensor) -> Fixed | Prepared:
         return Prepared(*fixed.recipes[x]) if x.contents is None else Fixed(x.contents, x.name)
@@ -83,7 +83,7 @@ def _generate(
         tuple(fixed.positions[x] if isinstance(x, Tensor) else x for x in emitter.linked),
         tuple(emitter.host_functions),
         placed.aliases,
-        flushes_subnormals=numerics is not Numerics.STRICT,
+        flushes_subnormals=options.flushes_subnormals,
         stats=count(placed, len(params), emitter.arena_bytes),
         data=tuple(map(describe, fixed.positions)),
         makers=tuple(map(generate_maker, fixed.makers)),
@@ -158,13 +158,13 @@ def native_program(
     program: Program,
     offers: Mapping[int, Offer],
     target: Target,
-    numerics: Numerics,
+    options: Options,
     emit: type[ProgramEmitter] = ProgramEmitter,
 ) -> NativeProgram:
     """For tiled kernels that stand for no graph."""
     placed = bufferize(program, offers)
     emitter = emit(placed, place_slots(placed.slots), target)
-    return _generate(emitter, *program.types, numerics)
+    return _generate(emitter, *program.types, options)
 
 
 def check_memory(

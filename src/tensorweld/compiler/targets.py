@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, cast
 
 import numpy as np
 
+from tensorweld.compiler.boundary import expose
 from tensorweld.compiler.options import Options
 from tensorweld.errors import ArgumentError, LimitError
 from tensorweld.ir import ops
 from tensorweld.ir.module import Graph
 from tensorweld.ir.node import Value
-from tensorweld.ir.region import Region
-from tensorweld.ir.types import ORDER, Array, TensorType
+from tensorweld.ir.ops.random import Seeds
+from tensorweld.ir.types import Array, TensorType
 from tensorweld.runtime.abi import Stats
 from tensorweld.runtime.gpu.abi import Dialect
 
@@ -98,32 +99,13 @@ def target_named(name: object, checked: bool = False) -> Target:
     return TARGETS[name]
 
 
-def build(graph: Graph, target: Target, options: Options, threads: int | None) -> Runner:
-    """Compile the graph, hiding its order token and cutting bounded results to their sizes."""
-    main = graph.main
-    order = main.results[-1:] if main.param_types[-1:] == (ORDER,) else ()
-    outputs = [_unbounded(result) for result in main.results[: len(main.results) - len(order)]]
-    sizes = [size for _, by_axis in outputs for size in by_axis.values()]
-    if not order and not sizes:
-        return target(graph, options, threads)
-    results = (*(value for value, _ in outputs), *sizes, *order)
-    runner = target(replace(graph, main=Region(main.params, results)), options, threads)
-    tokens = [np.zeros(ORDER.shape, ORDER.dtype.numpy) for _ in order]
-    bounded_axes = [tuple(by_axis) for _, by_axis in outputs]
-    return runner._replace(run=lambda *xs: _cut(runner.run(*xs, *tokens), bounded_axes))
-
-
-def _unbounded(result: Value) -> tuple[Value, dict[int, Value]]:
-    sizes = {}
-    while isinstance(result, ops.SetDimensionSize):
-        sizes[result.axis], result = result.count, result.x
-    return result, sizes
-
-
-def _cut(results: Sequence[Array], bounded_axes: Sequence[Sequence[int]]) -> tuple[Array, ...]:
-    sizes, outputs = iter(results[len(bounded_axes) :]), []
-    for result, axes in zip(results, bounded_axes):
-        for axis in axes:
-            result = result.take(np.arange(int(next(sizes))), axis)
-        outputs.append(result)
-    return tuple(outputs)
+def build(
+    graph: Graph, target: Target, options: Options, threads: int | None, seeds: Seeds
+) -> Runner:
+    """Compile the graph, to be called without its hidden parameters and results."""
+    graph, boundary = expose(graph)
+    runner = target(graph, options, threads)
+    if boundary.hides_nothing:
+        return runner
+    run, hidden, visible = runner.run, boundary.arguments, boundary.results
+    return runner._replace(run=lambda *xs: visible(run(*xs, *hidden(seeds))))

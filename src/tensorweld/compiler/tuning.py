@@ -36,7 +36,7 @@ class CpuBackend:
     kinds: Sequence[str] = PRODUCT, LOOPS
 
     def __init__(self, options: Options) -> None:
-        self._numerics, self._target = options.numerics, pipeline.target_of(None)
+        self._options, self._target = options, pipeline.target_of(None)
         # Verdicts hold for any number of threads, so one that is found with few must not harm more.
         wanted = thread_count(options.tuning and options.tuning.threads)
         self._threads = dict.fromkeys([wanted, max(wanted, available_cores())])
@@ -47,7 +47,7 @@ class CpuBackend:
 
     def generate(self, program: Program, offers: Mapping[int, Offer], kind: str | None) -> Code:
         tiled = pipeline.tiled(program, self._target) if kind == LOOPS else self.schedule(program)
-        native = pipeline.native_program(tiled, offers, self._target, self._numerics)
+        native = pipeline.native_program(tiled, offers, self._target, self._options)
 
         def load() -> list[Run]:
             return [LoadedProgram(native, threads).run_on for threads in self._threads]
@@ -81,4 +81,4 @@ def backend_named(target: str, options: Options) -> Backend:
         raise ArgumentError(f"the target to tune for must be one of {targets}, not {target!r}")
     from tensorweld.compiler.gpu_tuning import GpuBackend
 
-    return GpuBackend(Dialect(target), options.numerics)
+    return GpuBackend(Dialect(target), options)

@@ -23,7 +23,7 @@ def explain(program: Any, /, *args: Any, **kwargs: Any) -> Explanation:
     if isinstance(program, Module):
         if unknown := sorted(set(kwargs).difference(_OPTIONS)):
             raise ArgumentError(f"explain has no option {unknown[0]!r}, only {', '.join(_OPTIONS)}")
-        job = module_job(program, args, kwargs)
+        job = module_job(program, *args, **kwargs)
     elif callable(program):
         job = function_job(program, args, kwargs)
     else:

@@ -30,7 +30,7 @@ class DeviceSurvey(Survey):
             placed,
             job.graph.main.param_types,
             job.graph.main.result_types,
-            job.options.numerics,
+            job.options,
             shared,
         )
         self.commands = shared.commands_of

@@ -46,13 +46,13 @@ def _intercept(graph: Graph, options: Options, threads: int | None) -> Runner:
     return Runner(run, Stats())
 
 
-def module_job(module: Module, arguments: Sequence[Any], options: Mapping[str, Any]) -> Job:
+def module_job(module: Module, /, *arguments: Any, **options: Any) -> Job:
     """Without arguments, a dense program of fixed shapes is taken to be called on zeros."""
-    program, options = module.program, dict(options)
+    program = module.program
     if (target := options.pop("target", "cpu")) == "reference":
         raise ArgumentError("the target 'reference' is an interpreter: it has no kernels")
     if not arguments and not program.sparse_params and all(map(is_static, program.param_types)):
-        arguments = [np.zeros(type_.shape, type_.dtype.numpy) for type_ in program.param_types]
+        arguments = tuple(np.zeros(type_.shape, type_.dtype.numpy) for type_ in program.param_types)
     try:
         compile_for(module, _intercept, questions_on=target_named(target), **options)(*arguments)
     except _Called as called:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from tensorweld.ir.node import Node, Parameter, Result, Value
+from tensorweld.ir.ops import Seed
 from tensorweld.ir.region import Region, parameters
 from tensorweld.ir.types import Array
 from tensorweld.ir.walk import substitute, topological
@@ -40,7 +41,7 @@ class Stages:
             maker = node.op if isinstance(node, Result) else node
             return maker in computed and node not in self._positions
 
-        roots = list(live)
+        roots = [*live, Seed()]  # A call has one seed, so the stage that gets it hands it on.
         later = topological(roots, {*computed, *self._positions})
         read = (*roots, *(operand for node in later for operand in node.inputs))
         results = tuple(dict.fromkeys([value, *filter(is_computed, read)]))

@@ -9,6 +9,9 @@ import numpy as np
 
 from tensorweld.ir.types import TOKEN, DType, Kind, TensorType
 
+CHECK = "tensorweld.check"
+"""The attribute that makes a barrier on a condition and a value a run-time check: its message."""
+
 _BARE_NAME = re.compile(r"[A-Za-z_][\w$.]*", re.ASCII)
 _ESCAPED = re.compile(rb'[^ -~]|["\\]')
 

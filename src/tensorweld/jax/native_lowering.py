@@ -61,7 +61,7 @@ def call_native(program: InnerProgram, settings: Settings) -> Sequence[Any]:
         result_layouts=[_row_major(type_) for type_ in result_types],
         operand_output_aliases={param: result for result, param in site.aliases},
         backend_config={"key": mlir.ir_attribute(np.int64(key))},
-        has_side_effect=ORDER in result_types,
+        has_side_effect=ORDER in result_types or source.draws,
         api_version=4,
     )
     return [_converted(x, type_) for x, type_ in zip(call.results, result_types) if type_ != ORDER]

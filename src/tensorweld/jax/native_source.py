@@ -30,8 +30,11 @@ class NativeSource:
         self._name, self._target = settings.name, settings.target
         self._module, self._entry = program.module, program.entry
         self._constants, self._callbacks = program.constants, program.callbacks
+        text = program.module.operation.get_asm(assume_verified=True)
+        self.draws = "stablehlo.rng " in text
+        """XLA must neither merge such calls nor move them out of loops."""
         self._cache = ProgramCache(
-            program.module.operation.get_asm(assume_verified=True),
+            text,
             repr((version_str, program.entry, _spelled(program.constants))),
             _places_of_custom_calls(program.module) if program.callbacks else "",
             callbacks=program.callbacks,

@@ -25,12 +25,12 @@ from tensorweld.legalize.calls import lower_custom_call
 from tensorweld.legalize.complex_splitting import split_complex
 from tensorweld.legalize.legality import check_legal, is_complex, problem_with
 from tensorweld.legalize.lowering import AFTER_SPLITTING, BEFORE_SPLITTING, Context, Table
-from tensorweld.legalize.random import seed_draws
+from tensorweld.legalize.random import seeded_by_host
 
 
 def lower_ops(graph: Graph, numerics: Numerics) -> Graph:
     main, context = graph.main, Context(numerics, graph.callbacks)
-    main = _lower(seed_draws(main), BEFORE_SPLITTING, context)
+    main = _lower(seeded_by_host(main), BEFORE_SPLITTING, context)
     if any(map(is_complex, itertools.chain(main.params, main.all_nodes()))):
         main = split_complex(main)
     main = _lower(main, AFTER_SPLITTING, context)
@@ -41,7 +41,7 @@ def lower_ops(graph: Graph, numerics: Numerics) -> Graph:
 def lower_calls(graph: Graph) -> Graph:
     context = Context(Numerics.STRICT, graph.callbacks, native=False)
     table: Table = {ops.CustomCall: lower_custom_call}
-    return replace(graph, main=_lower(seed_draws(graph.main), table, context))
+    return replace(graph, main=_lower(seeded_by_host(graph.main), table, context))
 
 
 def _lower(main: Region, table: Table, context: Context) -> Region:

@@ -1,4 +1,4 @@
-"""Gives each `Rng` a seed, which differs on every trip of the loops around it."""
+"""Gives each `Rng` a key, which differs in every call and on every trip of the loops around it."""
 
 from __future__ import annotations
 
@@ -6,9 +6,10 @@ import itertools
 
 from tensorweld.ir import ops
 from tensorweld.ir.node import Forward, Node, Value
+from tensorweld.ir.ops.random import Seeds, split_key
 from tensorweld.ir.region import Region, parameters
 from tensorweld.ir.types import U64
-from tensorweld.ir.walk import transform
+from tensorweld.ir.walk import substitute, transform
 from tensorweld.legalize.lowering import Context, Lowered, lowers
 
 
@@ -17,29 +18,33 @@ def _random_bits(op: ops.RngBitGenerator, context: Context) -> Lowered:
     return op.expand()
 
 
-def _draws(region: Region) -> bool:
-    return any(isinstance(node, ops.Rng) for node in region.all_nodes())
+def draws(region: Region) -> bool:
+    return any(isinstance(node, ops.Rng | ops.Seed) for node in region.all_nodes())
 
 
-def _next_seed(seed: Value, salt: int) -> Value:
-    """A step of a linear congruential generator. Philox makes nearby keys unrelated."""
-    return seed * 6364136223846793005 + (2 * salt + 1)
+def seeded_by_host(main: Region) -> Region:
+    """For a program whose caller passes no seed, such as XLA."""
+    if not draws(main):
+        return main
+    seeds, types = Seeds(), ops.Seed().types
+    function = ops.HostFunction("the random seed", lambda: [seeds()], (), types)
+    return Region(main.params, seeded(main.results, ops.HostCall(function, (), types).results[0]))
 
 
-def seed_draws(main: Region) -> Region:
-    """The region with every `Rng` replaced by arithmetic."""
-    salts = itertools.count(1)
+def seeded(values: tuple[Value, ...], seed: Value) -> tuple[Value, ...]:
+    """The values with this for their `Seed`, and with every `Rng` replaced by arithmetic."""
+    numbers = itertools.count(1)
 
-    def seeded(values: tuple[Value, ...], seed: Value) -> tuple[Value, ...]:
+    def keyed(values: tuple[Value, ...], key: Value) -> tuple[Value, ...]:
         def visit(node: Node) -> Node | None:
             if isinstance(node, ops.Rng):
-                return node.expand(seed)
-            if not any(map(_draws, node.regions)):
+                return node.expand(key)
+            if not any(map(draws, node.regions)):
                 return None
-            own = _next_seed(seed, next(salts))
+            own = split_key(key, ops.scalar(next(numbers), U64))
             if isinstance(node, ops.Case):
                 params = parameters(x.type for x in (own, *node.captures))
-                branches = (seeded(b.inline(*params[1:]), params[0]) for b in node.branches)
+                branches = (keyed(b.inline(*params[1:]), params[0]) for b in node.branches)
                 regions = tuple(Region(params, results) for results in branches)
                 return Forward(ops.Case(node.index, (own, *node.captures), regions).results)
             if not isinstance(node, ops.While):
@@ -48,11 +53,11 @@ def seed_draws(main: Region) -> Region:
             loop = ops.While.of(
                 (own, *node.inits),
                 node.captures,
-                lambda seed, *xs: seeded(cond.inline(*xs), seed)[0],
-                lambda seed, *xs: (_next_seed(seed, 0), *seeded(body.inline(*xs), seed)),
+                lambda key, *xs: keyed(cond.inline(*xs), key)[0],
+                lambda key, *xs: (key + 1, *keyed(body.inline(*xs), key)),
             )
             return Forward(loop.results[1:])
 
         return transform(values, visit)
 
-    return Region(main.params, seeded(main.results, ops.scalar(0, U64))) if _draws(main) else main
+    return substitute(keyed(values, ops.Seed().word(False)), {ops.Seed(): seed})

@@ -7,19 +7,22 @@ import functools
 import threading
 import weakref
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 
+from tensorweld.compiler.boundary import Boundary, expose
 from tensorweld.compiler.cache import ProgramCache
 from tensorweld.compiler.options import Options
 from tensorweld.compiler.targets import Runner, build, target_named
 from tensorweld.ir import ops
 from tensorweld.ir.collector import collector_paused
 from tensorweld.ir.module import Destination, Graph
+from tensorweld.ir.ops.random import Seeds
 from tensorweld.ir.region import Region, parameters
 from tensorweld.ir.types import F32, I32, TensorType, scalar_type
 from tensorweld.llm.background import meanwhile
 from tensorweld.llm.decoder import Decoder
 from tensorweld.llm.files import Progress
-from tensorweld.llm.stream import CHUNK, Pass, Stream
+from tensorweld.llm.stream import CHUNK, InPlace, Pass, Stream
 from tensorweld.runtime.abi import NativeProgram, Stats
 from tensorweld.runtime.program import LoadedProgram
 
@@ -38,7 +41,7 @@ class Engine:
         threads: int,
         options: Options | None = None,
     ) -> None:
-        self._options = options or Options()
+        self._options = replace(options or Options(), keeps_subnormals=True)
         self.context, self.dimensions = context, decoder.dimensions
         self._decoder, self._target, self._threads = decoder, target, threads
         self._capacity = context + CHUNK  # The padding of a last chunk is written too.
@@ -46,7 +49,7 @@ class Engine:
             type_.with_shape((*type_.shape[:2], self._capacity, type_.shape[3]))
             for type_ in self.dimensions.caches
         ]
-        self._programs: dict[Pass, LoadedProgram | Runner] = {}
+        self._programs: dict[Pass, InPlace | Runner] = {}
         self._compiling = threading.Lock()
         self._idle: list[Stream] = []
 
@@ -76,15 +79,16 @@ class Engine:
         finally:
             self._idle[:] = [stream]
 
-    def program(self, kind: Pass) -> LoadedProgram | Runner:
+    def program(self, kind: Pass) -> InPlace | Runner:
         with self._compiling:
             if kind not in self._programs:
                 self._programs[kind] = self._compile(kind)
             return self._programs[kind]
 
-    def _compile(self, kind: Pass) -> LoadedProgram | Runner:
+    def _compile(self, kind: Pass) -> InPlace | Runner:
         if self._target != "cpu":
-            return build(self.graph(kind), target_named(self._target), self._options, self._threads)
+            target = target_named(self._target)
+            return build(self.graph(kind), target, self._options, self._threads, Seeds())
         with contextlib.ExitStack() as pending:
 
             def graph() -> Graph:
@@ -93,16 +97,19 @@ class Engine:
                     pending.enter_context(meanwhile(functools.partial(_cache_decoding, *recipe)))
                 return self.graph(kind)
 
-            return LoadedProgram(self.native(kind, graph), self._threads)
+            program, boundary = self.native(kind, graph)
+            return InPlace(LoadedProgram(program, self._threads), boundary)
 
     def _gains_from_help(self) -> bool:
         is_deep = len(self._cache_types) >= _CACHES_WORTH_A_PROCESS
         return is_deep and self._threads > 1 and not self._options.tuning
 
-    def native(self, kind: Pass, graph: Callable[[], Graph]) -> NativeProgram:
+    def native(self, kind: Pass, graph: Callable[[], Graph]) -> tuple[NativeProgram, Boundary]:
         weights = functools.partial(self._decoder.weight, capacity=self._capacity)
         cache = ProgramCache(self._decoder.source, weights=weights)
-        return cache.program(graph, self._options, f"{kind} {self._capacity}")
+        exposed, variant = functools.cache(lambda: expose(graph())), f"{kind} {self._capacity}"
+        program = cache.program(lambda: exposed()[0], self._options, variant)
+        return program, Boundary(*cache.fact(variant, lambda: exposed()[1]))
 
     @collector_paused()
     def graph(self, kind: Pass) -> Graph:

@@ -7,13 +7,17 @@ import itertools
 import mmap
 from collections.abc import Callable, Sequence
 from enum import Enum, auto
+from typing import NamedTuple
 
 import numpy as np
 
+from tensorweld.compiler.boundary import Boundary
 from tensorweld.compiler.targets import Runner
-from tensorweld.errors import LimitError
+from tensorweld.errors import ArgumentError, LimitError
+from tensorweld.ir.ops.random import Seeds
 from tensorweld.ir.types import Array, TensorType
 from tensorweld.llm.decoder import Decoder
+from tensorweld.runtime.abi import Stats
 from tensorweld.runtime.program import LoadedProgram
 
 CHUNK = 64
@@ -35,7 +39,18 @@ class Pass(Enum):
         return 1 if self is Pass.DECODE else CHUNK
 
 
-Programs = Callable[[Pass], LoadedProgram | Runner]
+class InPlace(NamedTuple):
+    """Native code that is run on the stream's own buffers."""
+
+    program: LoadedProgram
+    boundary: Boundary
+
+    @property
+    def stats(self) -> Stats:
+        return self.program.stats
+
+
+Programs = Callable[[Pass], InPlace | Runner]
 
 
 class Stream:
@@ -81,17 +96,22 @@ class Stream:
     def _feed(self, kind: Pass, chunk: Sequence[int]) -> Array:
         self._ids[: len(chunk)], self._ids[len(chunk) :] = chunk, chunk[-1]
         self._row[()] = len(chunk) - 1
-        return self._advance(kind, len(chunk))
+        try:
+            return self._advance(kind, len(chunk))
+        except ArgumentError:  # It may be only the padding that lies past a table of positions.
+            rows = np.stack([self.step(token).copy() for token in chunk])
+            return rows[-1] if kind is Pass.PREFILL else rows
 
     def _advance(self, kind: Pass, count: int) -> Array:
         self._check_weights()
         self._start[()] = self.length
-        self.length += count
         if kind not in self._calls:
             self._calls[kind] = self._bound(self._programs(kind), self._ids[: kind.tokens])
-        return self._calls[kind]()
+        logits = self._calls[kind]()
+        self.length += count
+        return logits
 
-    def _bound(self, program: LoadedProgram | Runner, ids: Array) -> Callable[[], Array]:
+    def _bound(self, program: InPlace | Runner, ids: Array) -> Callable[[], Array]:
         """A call on buffers that are checked by no one, since they never change."""
         inputs, caches = (ids, self._start, self._row), self._caches
         if isinstance(program, Runner):
@@ -102,12 +122,14 @@ class Stream:
                 return logits
 
             return run
-        logits = np.empty(program.result_types[0].shape, np.float32)
-        buffers = (*inputs, *caches, logits, *caches)
+        (native, boundary), seeds = program, Seeds()
+        first, *hidden = native.result_types[0], *native.result_types[1 + len(caches) :]
+        logits, *rest = (np.empty(type_.shape, type_.dtype.numpy) for type_ in (first, *hidden))
+        arguments, results = (*inputs, *caches), (logits, *caches, *rest)
 
         def run_in_place() -> Array:
-            program.run_on(buffers)
-            return logits
+            native.run_on((*arguments, *boundary.arguments(seeds), *results))
+            return boundary.results(results)[0]
 
         return run_in_place
 

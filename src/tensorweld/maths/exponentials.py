@@ -24,9 +24,13 @@ LN2 = Fraction("0.69314718055994530941723212145817656807550013436")
 
 
 def _clamp_to_range(x: Value, unit: float) -> Value:
-    """Past these ends, 2^(x / unit) is 0 or infinite."""
+    """Past these ends, 2^(x / unit) is 0 or infinite.
+
+    At the lower one `_scale` multiplies by 0 itself. So a masked score of attention does not
+    underflow, which is slow on processors that keep subnormals in microcode.
+    """
     form = format_of(x.dtype)
-    return at_most(at_least(x, -(form.bias + form.mantissa + 1) * unit), (form.bias + 2) * unit)
+    return at_most(at_least(x, -2 * form.bias * unit), (form.bias + 2) * unit)
 
 
 def _scale(x: Value, twice_biased: Value) -> Value:

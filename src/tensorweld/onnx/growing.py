@@ -12,11 +12,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensorweld.errors import LimitError
 from tensorweld.ir.types import Array, Shape
 
 _ATTENTION = "GroupQueryAttention"
-_PASTS, _LENGTHS, _TOTAL, _COSINES, _POSITIONS, _BIAS = (3, 4), 5, 6, 7, 9, 10
+_PASTS, _LENGTHS, _TOTAL, _BIAS = (3, 4), 5, 6, 10
 _DESTINATIONS = {"ReduceSum": _LENGTHS, "Shape": _TOTAL}
 _ON_THE_WAY = "Cast", "Gather", "Reshape", "Slice", "Squeeze", "Sub"
 _LEAST_CAPACITY = 256
@@ -29,17 +28,12 @@ class GrowingCaches(NamedTuple):
     mask: str
     presents: Mapping[str, int]
     """For each past, which output its present is."""
-    positions: int | None
-    """How many the rotary tables have. Compiled code would reuse their last row for any more."""
 
     def padded(self, feed: Mapping[str, Any]) -> tuple[Mapping[str, Any], int | None]:
         """The inputs at a capacity and the true length, unless they are no step on a past."""
         mask, *pasts = (feed.get(name) for name in (self.mask, *self.presents))
         lengths = {x.shape[2] if type(x) is np.ndarray and x.ndim == 4 else 0 for x in pasts}
         total = mask.shape[1] if type(mask) is np.ndarray and mask.ndim == 2 else 0
-        if self.positions is not None and total > self.positions:
-            problem = f"spans {total} positions, but the rotary tables have only {self.positions}"
-            raise LimitError(f"input {self.mask!r} {problem}")
         if len(lengths) != 1 or not 0 < lengths.pop() < total:
             return feed, None
         capacity = max(1 << (total - 1).bit_length(), _LEAST_CAPACITY)
@@ -94,14 +88,8 @@ def growing_caches(graph: Any) -> GrowingCaches | None:
     presents = {past: outputs.index(present) for past, present in pairs.items()}
     for mask in (port.name for port in graph.input if _is_open(port, 1)):
         if _places_reached(mask, readers, outputs) == 2 * len(attentions):
-            return GrowingCaches(mask, presents, _table_rows(graph, attentions))
+            return GrowingCaches(mask, presents)
     return None
-
-
-def _table_rows(graph: Any, attentions: Sequence[Any]) -> int | None:
-    counting = (x for x in attentions if not any(x.input[_POSITIONS:]))
-    tables = {name for x in counting for name in x.input[_COSINES : _COSINES + 1]}
-    return min((x.dims[0] for x in graph.initializer if x.name in tables and x.dims), default=None)
 
 
 def _is_open(port: Any, axis: int) -> bool:

@@ -5,17 +5,31 @@ from __future__ import annotations
 from tensorweld.ir import ops
 from tensorweld.ir.node import Node, Value
 from tensorweld.ir.region import Region
-from tensorweld.ir.types import I64, U64
+from tensorweld.ir.spelling import CHECK, mlir_string
+from tensorweld.ir.types import I64, ORDER, U64
+from tensorweld.legalize.checks import as_checks, defer_checks, has_checks
 
 
 def conform(region: Region) -> Region:
-    return region.transform(_conforming)
+    return (_with_checks_last(region) if has_checks(region) else region).transform(_conforming)
+
+
+def _with_checks_last(region: Region) -> Region:
+    """StableHLO has no check. Here, outside all loops, XLA drops them and tensorweld finds them."""
+    results, status, failures = defer_checks(region.results)
+    return Region(region.params, (*results, as_checks(ops.AfterAll((), ORDER), status, failures)))
 
 
 def _conforming(node: Node) -> Node | None:
     match node:
         case ops.Abbreviation():
             return node.spelled_out()
+        case ops.Check(order, holds, shown, message):
+            types, mark = (holds.type, shown.type, ORDER), f"{CHECK} = {mlir_string(message)}"
+            name = "stablehlo.optimization_barrier"
+            return ops.Opaque(name, (holds, shown), types, mark, "", (order,)).results[-1]
+        case ops.Seed():
+            return ops.Rng("UNIFORM", ops.scalar(0, U64), ops.scalar(U64.limits[1], U64), (2,))
         case ops.Weight(_, literal):
             return ops.Constant(literal)
         case ops.Abs(x) if x.dtype.is_integer and not x.dtype.is_signed:

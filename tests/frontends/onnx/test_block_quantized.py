@@ -141,7 +141,7 @@ def test_gather_block_quantized(dtype, bits, axes, has_zeros, target):
     table = (40, 3) if axes[1] else (3, 48)
     codes = integers(info.min, info.max + 1, 40, 48 // each, dtype=dtype)
     zeros = integers(info.min, info.max + 1, table[0], -(-table[1] // each), dtype=dtype)
-    indices = draft.input(np.array([[0, 39, -1], [-40, 17, 1000]]))
+    indices = draft.input(np.array([[0, 39, -1], [-40, 17, 3]]))
     operands = codes, indices, normal(*table), zeros if has_zeros else None
     options = {"bits": bits, "block_size": 16, "gather_axis": axes[0], "quantize_axis": axes[1]}
     draft.assert_agrees(draft.node("ms.GatherBlockQuantized", *operands, **options), target)

@@ -260,10 +260,11 @@ def test_attention_of_opset_23_broadcasts_a_mask_over_the_keys():
 
 def test_random_tensors_have_their_distributions():
     like = np.zeros(20_000, np.float32)
-    (drawn,) = run("RandomNormalLike", like, mean=3.0, scale=2.0)
+    (drawn,) = run("RandomNormalLike", like, mean=3.0, scale=2.0, seed=1.0)
     np.testing.assert_allclose([drawn.mean(), drawn.std()], [3, 2], atol=0.05)
-    assert run("Bernoulli", like + np.float32(0.3))[0].mean() == pytest.approx(0.3, abs=0.02)
-    (chosen,) = run("Multinomial", np.log(floats([0.1, 0.6, 0.3])), sample_size=like.size)
+    (hits,) = run("Bernoulli", like + np.float32(0.3), seed=1.0)
+    assert hits.mean() == pytest.approx(0.3, abs=0.02)
+    (chosen,) = run("Multinomial", np.log(floats([0.1, 0.6, 0.3])), sample_size=like.size, seed=1.0)
     np.testing.assert_allclose(np.bincount(chosen[0]) / like.size, [0.1, 0.6, 0.3], atol=0.02)
 
 

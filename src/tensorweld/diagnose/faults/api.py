@@ -10,7 +10,7 @@ from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
 
-from tensorweld.compiler.made_up import made_up_argument
+from tensorweld.compiler.made_up import made_up_argument, passing_checks
 from tensorweld.compiler.module import Module
 from tensorweld.compiler.targets import target_named
 from tensorweld.diagnose.faults.comparison import Tolerance
@@ -90,11 +90,18 @@ def verify(
         peer=peer_named(against),
     )
     reduce_to = _folder("reduced" if reduce is True else reduce or None, "reduce")
-    dump_to = _folder(dump_dir, "dump_dir")
+    settings = against, bisect, reduce_to, _folder(dump_dir, "dump_dir"), progress
+
+    def inquire(*arguments: Any) -> Verification:
+        return Inquiry(replace(trial, arguments=arguments), *settings).run()
+
     with keeping_inputs():
-        if isinstance(program, Module):
-            note_input(program.program.module.file)
-        return Inquiry(trial, against, bisect, reduce_to, dump_to, progress).run()
+        if not isinstance(program, Module):
+            return inquire(*trial.arguments)
+        note_input(program.program.module.file)
+        names = program.program.param_names[: len(trial.arguments)]
+        made_up = [at for at, name in enumerate(names) if at >= len(args) and name not in named]
+        return passing_checks(inquire, trial.arguments, made_up)
 
 
 def _is_iterator(x: object) -> bool:

@@ -50,7 +50,8 @@ class Trial:
             rest = options, self.target, threads, self.tolerance, leeway
             return Runner(lambda *arrays: tuple(run(Case(graph, arrays, *rest))), Stats())
 
-        return self._named(compile_for(self.module, target, **self.choices)(*self.arguments))
+        executable = compile_for(self.module, target, entropy=0, **self.choices)
+        return self._named(executable(*self.arguments))
 
     @cached_property
     def _interpreted(self) -> tuple[Results, float]:

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from tensorweld.frontends import limits
 from tensorweld.frontends.linalg import arithmetic
 from tensorweld.frontends.linalg.attributes import Elements
-from tensorweld.frontends.linalg.importer import Importer, Item, handles, mixed
+from tensorweld.frontends.linalg.importer import Importer, Item, all_of, handles, mixed
 from tensorweld.frontends.linalg.regions import close, counted_loop
 from tensorweld.frontends.linalg.syntax import Block, Name, Operation, misfit, unsupported
 from tensorweld.ir import ops
@@ -36,13 +36,42 @@ def _affine(importer: Importer, op: Operation, *xs: Value) -> Value:
 
 @handles("cf.assert")
 def _assert(importer: Importer, op: Operation, condition: Value) -> Sequence[Value]:
-    """Front ends assert that shapes agree, which is known by now."""
+    """One on shapes is settled by now. One on data is checked in each call."""
     holds = importer.sizes.settled(condition)
     if holds is None:
-        raise unsupported("cf.assert on a condition that depends on data")
-    if not holds:
+        message = f"{op.location}: the assertion fails: {op['msg']}; the value tested is"
+        importer.checks.append(ops.Check(all_of(()), condition, _tested(condition), message))
+    elif not holds:
         raise misfit(f"the assertion fails: {op['msg']}")
     return ()
+
+
+def _tested(condition: Value) -> Value:
+    """The first number that the condition compares and that is no constant."""
+    while condition.dtype.is_bool and isinstance(condition, ops.Elementwise):
+        varying = (x for x in condition.inputs if not isinstance(x, ops.Splat))
+        condition = next(varying, condition.inputs[0])
+    return condition
+
+
+def _with_checks(
+    importer: Importer, loop: Callable[..., Sequence[Value]], inits: Sequence[Value]
+) -> Sequence[Value]:
+    """Runs `loop` on the carries. If there may be checks, one more keeps `_trip`'s live."""
+    if not importer.has_assertions:
+        return loop(inits)
+    *results, passed = loop([*inits, all_of(())])
+    importer.checks.append(passed)
+    return results
+
+
+def _trip(
+    importer: Importer, body: Block, counters: Sequence[Value], carried: Sequence[Value]
+) -> Sequence[Value]:
+    if not importer.has_assertions:
+        return importer.run(body, [*counters, *carried])
+    results, checks = importer.apart(importer.run, body, [*counters, *carried[:-1]])
+    return [*results, all_of([carried[-1], *checks])]
 
 
 @handles("func.call", sparse=True)
@@ -74,9 +103,12 @@ def _for(importer: Importer, op: Operation, *operands: Value) -> Sequence[Value]
         bounds = tuple(map(arithmetic.unsigned, bounds))
 
     def trip(counter: Value, carried: Sequence[Value]) -> Sequence[Value]:
-        return importer.run(body, [importer.sizes.folded(ops.convert(counter, dtype)), *carried])
+        return _trip(importer, body, [importer.sizes.folded(ops.convert(counter, dtype))], carried)
 
-    return counted_loop(importer.sizes, bounds, operands[3:], importer.captures(body), trip)
+    def loop(inits: Sequence[Value]) -> Sequence[Value]:
+        return counted_loop(importer.sizes, bounds, inits, importer.captures(body), trip)
+
+    return _with_checks(importer, loop, operands[3:])
 
 
 @handles("scf.forall")
@@ -89,7 +121,7 @@ def _forall(importer: Importer, op: Operation, *operands: Value) -> Sequence[Val
 
     def nest(counters: Sequence[Value], shared: Sequence[Value]) -> Sequence[Value]:
         if len(counters) == len(bounds):
-            return importer.run(body, [*counters, *shared])
+            return _trip(importer, body, counters, shared)
         return counted_loop(
             importer.sizes,
             bounds[len(counters)],
@@ -98,7 +130,7 @@ def _forall(importer: Importer, op: Operation, *operands: Value) -> Sequence[Val
             lambda counter, carried: nest([*counters, counter], carried),
         )
 
-    return nest([], list(rest))
+    return _with_checks(importer, functools.partial(nest, []), list(rest))
 
 
 def _in_sequence(body: Block, counters: int) -> Block:
@@ -129,21 +161,35 @@ def _if(importer: Importer, op: Operation, condition: Value) -> Sequence[Value]:
     sizes = importer.sizes
     if (known := sizes.settled(condition)) is not None:
         return importer.run(op.regions[0 if known else 1], ())
-    yes, no = (importer.run(arm, ()) for arm in op.regions)
+    (yes, yes_checks), (no, no_checks) = (
+        importer.apart(importer.run, arm, ()) for arm in op.regions
+    )
     if [x.shape for x in yes] != [x.shape for x in no]:
-        return yes if sizes.static(condition) else no
+        results, checks = (yes, yes_checks) if sizes.static(condition) else (no, no_checks)
+        importer.checks += checks
+        return results
     if all(map(_is_scalar_code, op.regions)):  # nothing in it can trap
+        for skips, checks in (~condition, yes_checks), (condition, no_checks):
+            importer.checks += [x.replace(holds=x.inputs[1] | skips) for x in checks]
         return [ops.Select(condition, x, y) for x, y in zip(yes, no)]
+    count = len(yes)
+    if yes_checks or no_checks:
+        yes, no = [*yes, all_of(yes_checks)], [*no, all_of(no_checks)]
     captures, arms = close((), importer.captures(*op.regions), no, yes)
-    return ops.Case(condition, captures, tuple(arms)).results
+    results = list(ops.Case(condition, captures, tuple(arms)).results)
+    importer.checks += results[count:]
+    return results[:count]
 
 
 @handles("scf.while")
 def _while(importer: Importer, op: Operation, *inits: Value) -> Sequence[Value]:
     """The loop carries the test's verdict and the values that it passes on."""
     before, after = op.regions
-    first = importer.run(before, inits)
-    inner = parameters(x.type for x in first)
-    following = importer.run(before, importer.run(after, inner[1:]))
-    captures, regions = close(inner, importer.captures(before, after), inner[:1], following)
-    return ops.While(tuple(first), captures, *regions).results[1:]
+
+    def loop(first: Sequence[Value]) -> Sequence[Value]:
+        inner = parameters(x.type for x in first)
+        following = _trip(importer, before, (), _trip(importer, after, (), inner[1:]))
+        captures, regions = close(inner, importer.captures(before, after), inner[:1], following)
+        return ops.While(tuple(first), captures, *regions).results[1:]
+
+    return _with_checks(importer, loop, importer.run(before, inits))

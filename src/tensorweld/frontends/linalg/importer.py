@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
+from tensorweld.cached import cached_property
 from tensorweld.errors import ParseError, UnsupportedError
 from tensorweld.frontends import limits
 from tensorweld.frontends.linalg.sizes import Sizes
@@ -14,8 +16,9 @@ from tensorweld.frontends.stablehlo.syntax import admits
 from tensorweld.ir import ops
 from tensorweld.ir.location import located
 from tensorweld.ir.node import Value
-from tensorweld.ir.types import I64
+from tensorweld.ir.types import BOOL, I64
 
+T = TypeVar("T")
 Item: TypeAlias = Value | Sparse
 Handler = Callable[..., Item | Sequence[Item]]
 """Takes the importer, the op and its operands."""
@@ -40,6 +43,10 @@ def mixed(numbers: Sequence[int], operands: Iterator[Value]) -> list[Value]:
         raise ValueError("it has too few operands for its dynamic entries") from None
 
 
+def all_of(checks: Sequence[Value]) -> Value:
+    return functools.reduce(ops.And, checks) if checks else ops.scalar(True, BOOL)
+
+
 class Importer:
     def __init__(self, functions: Mapping[str, Function], sizes: Sizes, keeps_order: bool) -> None:
         self.functions, self.sizes = functions, sizes
@@ -49,7 +56,22 @@ class Importer:
         self.loops: Sequence[Value] = ()
         """What `linalg.index` gives."""
         self.calls: list[str] = []
+        self.checks: list[Value] = []
+        """The run-time checks of the region so far. Each is true, unless it fails the call."""
         self._op_count = 0
+
+    @cached_property
+    def has_assertions(self) -> bool:
+        bodies = (function.body for function in self.functions.values() if function.body)
+        return any(op.name == "cf.assert" for body in bodies for op in body.walk())
+
+    def apart(self, run: Callable[..., T], *arguments: Any) -> tuple[T, list[Value]]:
+        """For code that runs in a region of its own: what it gives, and its checks."""
+        outer, self.checks = self.checks, []
+        try:
+            return run(*arguments), self.checks
+        finally:
+            self.checks = outer
 
     def run(self, block: Block, arguments: Sequence[Item]) -> list[Any]:
         if len(arguments) != len(block.params):

@@ -25,7 +25,9 @@ from tensorweld.ir.module import Graph
 from tensorweld.ir.node import Value
 from tensorweld.ir.numerics import Numerics
 from tensorweld.ir.region import Region, parameters
-from tensorweld.ir.types import Array, Shape, TensorType
+from tensorweld.ir.types import ORDER, Array, Shape, TensorType
+from tensorweld.ir.walk import substitute
+from tensorweld.legalize.checks import as_checks, defer_checks
 
 
 class SparseResult(NamedTuple):
@@ -150,8 +152,21 @@ class Program:
             if (found := sparse_results.get(hint.result)) is None or found.like == hint.param
             if (found is None) == (hint.param not in entries)
         )
-        graph = Graph(Region(params, tuple(results)), self.main.name, destinations=destinations)
+        main = _with_checks(Region(params, tuple(results)), importer.checks)
+        graph = Graph(main, self.main.name, destinations=destinations)
         return Lowered(graph, sparse_results)
+
+
+def _with_checks(main: Region, checks: Sequence[Value]) -> Region:
+    """An assertion has no result, so it is the order token that keeps it live."""
+    if not checks:
+        return main
+    results, status, failures = defer_checks([*checks, *main.results])
+    params = parameters([*main.param_types, ORDER])
+    results = *results[len(checks) :], as_checks(params[-1], status, failures)
+    if not failures:
+        return Region(main.params, results[:-1])
+    return Region(params, substitute(results, dict(zip(main.params, params))))
 
 
 def _callees(function: Function | None) -> list[str | None]:

@@ -131,7 +131,7 @@ class Space:
             return self.read(node.x, node.starts)
         if sliced := as_element(node):
             return self.field(sliced)
-        if not isinstance(node, ops.Elementwise) or node.rank:
+        if not isinstance(node, ops.Elementwise | ops.Check) or node.rank:
             raise NotPointwise
         if node.dtype is I64:
             self._linear[node] = self._combine(node)

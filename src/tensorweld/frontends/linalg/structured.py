@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from xdsl.ir.affine import AffineDimExpr, AffineExpr, AffineMap
 
 from tensorweld.frontends.linalg import arithmetic, named, nests, sparse
-from tensorweld.frontends.linalg.importer import Importer, Item, handles
+from tensorweld.frontends.linalg.importer import Importer, Item, all_of, handles
 from tensorweld.frontends.linalg.nests import Nest, Output
 from tensorweld.frontends.linalg.spaces import Space, element, new_loops
 from tensorweld.frontends.linalg.sparse import Sparse
@@ -18,7 +18,8 @@ from tensorweld.ir.node import Value
 from tensorweld.ir.ops.reductions import combiner
 from tensorweld.ir.ops.shape import are_axes, other_axes
 from tensorweld.ir.region import parameters
-from tensorweld.ir.types import TensorType, scalar_type
+from tensorweld.ir.types import BOOL, TensorType, scalar_type
+from tensorweld.legalize.tensors import reduce
 
 Body = Callable[..., Sequence[Value]]
 
@@ -76,13 +77,15 @@ def _structured(
             reads.append(sparse.Read(scalars[at], operand, places[at]))
         else:
             scalars[at] = element(operand, places[at])
-    news = _inside(importer, loops, lambda: body(*scalars))
+    news, checks = importer.apart(_inside, importer, loops, lambda: body(*scalars))
     if [new.type for new in news] != [old.type for old in scalars[count:]]:
         raise misfit(f"{op.name} must yield one element for each of its outs")
     tensors = [x.values if isinstance(x, Sparse) else x for x in outs]
     nest = Nest(loops, list(map(Output, tensors, places[count:], scalars[count:], news)))
     if not any(isinstance(operand, Sparse) for operand in operands):
-        return nests.lower(nest, importer.sizes, importer.keeps_order)
+        return _lower(importer, nest, checks)
+    if checks:
+        raise unsupported(f"cf.assert in a {op.name} on sparse tensors")
     results: list[Item] = []
     for out, output in zip(outs, nest.outputs):
         if output.new in nest.dependents([x.old for x in nest.outputs if x is not output])[0]:
@@ -105,12 +108,23 @@ def _inside(importer: Importer, loops: Iterable[Value], body: Body) -> Sequence[
         importer.loops = outer
 
 
+def _lower(importer: Importer, nest: Nest, checks: Sequence[Value]) -> Sequence[Value]:
+    """The body's checks are one more output, with an element for each point."""
+    if not checks:
+        return nests.lower(nest, importer.sizes, importer.keeps_order)
+    (old,), shape = parameters([scalar_type(BOOL)]), tuple(nest.loops.values())
+    output = Output(ops.Undefined(TensorType(shape, BOOL)), tuple(nest.loops), old, all_of(checks))
+    *results, passed = _lower(importer, Nest(nest.loops, [*nest.outputs, output]), ())
+    importer.checks.append(reduce(ops.And, passed, True, range(passed.rank)))
+    return results
+
+
 def generate(importer: Importer, type_: TensorType, block: Block) -> Value:
     """A tensor whose elements the block computes from their positions."""
-    loops = new_loops(type_.shape)
-    (old,), (new,) = parameters([scalar_type(type_.dtype)]), importer.run(block, list(loops))
+    loops, (old,) = new_loops(type_.shape), parameters([scalar_type(type_.dtype)])
+    (new,), checks = importer.apart(importer.run, block, list(loops))
     output = Output(ops.Undefined(type_), tuple(loops), old, new)
-    return nests.lower(Nest(loops, [output]), importer.sizes, importer.keeps_order)[0]
+    return _lower(importer, Nest(loops, [output]), checks)[0]
 
 
 def _projection(rank: int, axes: Iterable[int]) -> AffineMap:

@@ -215,8 +215,8 @@ def _pad(importer: Importer, op: Operation, x: Value, *operands: Value) -> Value
     low, high = (_extents(importer, mixed(op[f"static_{side}"], rest)) for side in ("low", "high"))
     shape = tuple(map(sum, zip(low, x.shape, high, strict=True)))
     (block,), loops = op.regions, new_loops(shape)
-    (fill,) = importer.run(block, list(loops))
-    if not set(block.params).intersection(
+    (fill,), checks = importer.apart(importer.run, block, list(loops))
+    if not checks and not set(block.params).intersection(
         block.results + [name for inner in block.walk() for name in inner.operands]
     ):
         return ops.Pad(x, fill, low, high, (0,) * x.rank)

@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from tensorweld.ir.node import MultiOp, Node, Parameter, Value
-from tensorweld.ir.ops import Compare
+from tensorweld.ir.ops import Check, Compare, Seed
 from tensorweld.ir.types import Array
 from tensorweld.ir.walk import topological
 
@@ -37,7 +37,7 @@ class Unasked(Exception):
 
 class Folder:
     def __init__(self, params: Sequence[Parameter], oracle: Oracle) -> None:
-        self._params, self._oracle = frozenset(params), oracle
+        self._params, self._oracle = frozenset([*params, Seed()]), oracle
         self._sources: dict[Node, frozenset[Node]] = {}
         self._arrays: dict[Node, Any] = {}
         self._limits: dict[Node, Value | None] = {}
@@ -63,10 +63,10 @@ class Folder:
             del self._limits[counter]
 
     def sources(self, value: Node) -> frozenset[Node]:
-        """The parameters that a value depends on."""
+        """The parameters, and the seed, that a value depends on."""
         known = self._sources
         for node in topological([value], known):
-            found: frozenset[Node] = frozenset([node] if isinstance(node, Parameter) else ())
+            found: frozenset[Node] = frozenset([node] if isinstance(node, Parameter | Seed) else ())
             for operand in node.operands:
                 if not known[operand] <= found:
                     found = found | known[operand] if found else known[operand]
@@ -108,7 +108,12 @@ class Folder:
         trips = []
         for trip in range(count):
             for node in moving:
-                arrays[node] = np.array(trip) if node is counter else self._evaluate(node, arrays)
+                if isinstance(node, Check):  # The loop may end before this trip.
+                    arrays[node] = arrays[node.x]
+                else:
+                    arrays[node] = (
+                        np.array(trip) if node is counter else self._evaluate(node, arrays)
+                    )
             trips.append([arrays[value] for value in values])
         return trips
 
@@ -135,4 +140,8 @@ def _is_data(node: Node, wanted: Value) -> bool:
 
     Through mere arithmetic on shapes, a graph is specialized on the inputs themselves.
     """
-    return not _is_small(node) or (wanted.dtype.is_bool and isinstance(node, Compare))
+    return (
+        not _is_small(node)
+        or node is Seed()
+        or (wanted.dtype.is_bool and isinstance(node, Compare))
+    )

@@ -75,6 +75,8 @@ class Importer:
         self._serials = itertools.count()
         self._count = 0
         self._open: list[Scope] = []
+        self.counters: list[Value] = []
+        """Those of the loops around the node being imported."""
 
     def run_main(self, inputs: Mapping[str, Item]) -> list[Item]:
         try:
@@ -102,6 +104,11 @@ class Importer:
             if scope.body.last_reads.get(name, -1) >= scope.position
             for value in tensors_in(item)
         ]
+
+    def place(self) -> str:
+        """The node being imported, after those that hold or call it, as errors name it."""
+        own = (scope.body.nodes[scope.position] for scope in self._open if not scope.caller)
+        return ": ".join([self.model.file, *map(str, own)])
 
     def graph(self, op: Op, name: str) -> Body:
         return op.node.bodies.get(name) or Body(op[name])

@@ -57,7 +57,12 @@ class Loop:
     def _trip(
         self, counter: Value, given: Sequence[Item]
     ) -> tuple[Value, tuple[Item, ...], list[Value]]:
-        condition, *rest = self.op.sized(tuple(self.step(counter, given)))
+        counters = self.op.scope.importer.counters
+        counters.append(counter)
+        try:
+            condition, *rest = self.op.sized(tuple(self.step(counter, given)))
+        finally:
+            counters.pop()
         carries, rows = rest[: len(self.carries)], rest[len(self.carries) :]
         is_flag = isinstance(condition, Value) and condition.dtype.is_bool
         self.op.require(is_flag, "the body's first output must be a boolean")

@@ -149,6 +149,21 @@ class Op:
         """The outputs of the function that ONNX defines this op by."""
         return self.scope.importer.expand(self)
 
+    # Run-time checks
+
+    def checked(self, x: Value, holds: Value, shown: Value, problem: str) -> Value:
+        """x, but a call fails unless all of `holds` is true. `shown` completes the message."""
+        if (known := self.constant(holds)) is not None and known.all():
+            return x
+        return ops.Check(x, holds, shown, f"{self.scope.importer.place()}: {problem}")
+
+    def within(self, x: Value, low: int, high: int, role: str) -> Value:
+        """These integers, each of which a call must keep from `low` to `high`."""
+        self.require(x.dtype.is_integer, f"{role} must be an integer, not {x.dtype}")
+        least, most = x.dtype.limits
+        holds = (x >= max(low, least)) & (x <= min(high, most))
+        return self.checked(x, holds, x, f"{role} must be from {low} to {high}, but is")
+
     # Refusals
 
     def unsupported(self, problem: str) -> UnsupportedError:

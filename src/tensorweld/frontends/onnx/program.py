@@ -141,7 +141,8 @@ class Program:
                 return ask(stages.question(value, [*live, *importer.live()]))
             read = (node for node in topological([value]) if isinstance(node, Parameter))
             listed = ", ".join(dict.fromkeys(repr(names[param.index]) for param in read))
-            raise NeedsValues(f"its shapes depend on the values of the input {listed}")
+            cause = f"the values of the input {listed}" if listed else "random numbers"
+            raise NeedsValues(f"its shapes depend on {cause}")
 
         folder = Folder(params, oracle)
         importer, stages = Importer(self.module, self._body, folder), Stages(params, folder.sources)

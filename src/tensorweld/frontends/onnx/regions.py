@@ -25,7 +25,8 @@ def closed(
     results = [result for body in bodies for result in body]
     inside = topological(results, outside)
     # An importer that looks through its input's producer reaches values that have no name here.
-    outside.update(x for x in inside if isinstance(x, Parameter | ops.Weight) and x not in params)
+    leaves = Parameter | ops.Weight | ops.Seed
+    outside.update(x for x in inside if isinstance(x, leaves) and x not in params)
     read = (*(operand for node in inside for operand in node.inputs), *results)
     captures = tuple(dict.fromkeys(x for x in read if x in outside))
     own = parameters(x.type for x in (*params, *captures))

@@ -30,7 +30,7 @@ from tensorweld.ir import ops
 from tensorweld.ir.location import located
 from tensorweld.ir.node import Result, Value
 from tensorweld.ir.region import Region, parameters
-from tensorweld.ir.spelling import foreign_type, mlir_name, mlir_type
+from tensorweld.ir.spelling import CHECK, foreign_type, mlir_name, mlir_type
 from tensorweld.ir.types import ORDER, TOKEN, Array, TensorType
 
 _UNDERSTOOD_ATTRIBUTES = frozenset(
@@ -167,6 +167,7 @@ def _keep(importer: Importer, op: Operation, xs: tuple[Value, ...]) -> Sequence[
     bodies = [_closed(importer, op, block, outside, captures) for block in op.regions]
     types = tuple(map(graph_type, op.types))
     is_pure = op.name in HANDLERS and op.name not in ONE_DEVICE | _MAY_HAVE_EFFECTS
+    is_pure = is_pure and CHECK not in op.attributes
     if is_pure := is_pure and all(body.results[-1] is body.params[-1] for body in bodies):
         bodies = [Region(body.params[:-1], body.results[:-1]) for body in bodies]
     else:

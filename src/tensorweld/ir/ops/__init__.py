@@ -19,6 +19,7 @@ from tensorweld.ir.ops.calls import (
     ForeignCall,
     HostCall,
 )
+from tensorweld.ir.ops.checks import Check
 from tensorweld.ir.ops.constants import (
     Constant,
     Iota,
@@ -105,7 +106,7 @@ from tensorweld.ir.ops.indexing import (
 )
 from tensorweld.ir.ops.linalg import Cholesky, Fft, TriangularSolve
 from tensorweld.ir.ops.opaque import Composite, Opaque
-from tensorweld.ir.ops.random import Rng, RngBitGenerator
+from tensorweld.ir.ops.random import Rng, RngBitGenerator, Seed
 from tensorweld.ir.ops.reductions import (
     Combining,
     Reduce,
@@ -151,6 +152,7 @@ __all__ = [
     "Case",
     "Cbrt",
     "Ceil",
+    "Check",
     "Cholesky",
     "Clamp",
     "Combining",
@@ -224,6 +226,7 @@ __all__ = [
     "RoundEven",
     "Rsqrt",
     "Scatter",
+    "Seed",
     "Select",
     "SelectAndScatter",
     "SetDimensionSize",

@@ -6,7 +6,9 @@ Salmon, Moraes, Dror and Shaw, "Parallel random numbers: as easy as 1, 2, 3".
 
 from __future__ import annotations
 
+import itertools
 import math
+import secrets
 from collections.abc import Iterable, Sequence
 
 import ml_dtypes
@@ -137,6 +139,36 @@ class RngBitGenerator(MultiOp):
         return Region(params, self.with_operands(params).expand()).evaluate(state)
 
 
+class Seed(Value):
+    """Two words that differ from call to call: fresh entropy, and how many calls came before."""
+
+    def infer(self) -> TensorType:
+        return TensorType((2,), U64)
+
+    def evaluate(self) -> Array:
+        return Seeds()()
+
+    def word(self, is_reproducible: bool) -> Value:
+        return reshape(slice_axis(self, 0, int(is_reproducible), is_reproducible + 1), ())
+
+
+class Seeds:
+    """Gives `Seed` its value in each call of one executable. Pinned entropy makes runs repeat."""
+
+    def __init__(self, entropy: int | None = None) -> None:
+        self._entropy, self._calls = entropy, itertools.count()
+
+    def __call__(self) -> Array:
+        # The system's generator has no state in this process for a forked child to repeat.
+        entropy = secrets.randbits(64) if self._entropy is None else self._entropy
+        return np.array([entropy, next(self._calls)], np.uint64)
+
+
+def split_key(key: Value, number: Value) -> Value:
+    """The key of one trip of a loop, or of one of several loops."""
+    return whole(*threefry(halves(key), halves(convert(number, U64))))
+
+
 class Rng(Value):
     """UNIFORM in [a, b), or NORMAL with mean a and deviation b."""
 
@@ -183,5 +215,5 @@ class Rng(Value):
 
     def evaluate(self, a: Array, b: Array) -> Array:
         params = parameters([self.a.type] * 2)
-        drawn = self.with_operands(params).expand(scalar(0, U64))
+        drawn = self.with_operands(params).expand(Seed().word(False))
         return np.asarray(Region(params, (drawn,)).evaluate(a, b)[0])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from ml_dtypes import finfo
@@ -19,7 +19,7 @@ from tensorweld.ir.types import BOOL, F64, I64, Array, DType
 
 _SAME: dict[str, Callable[..., Value]] = {
     "Abs": ops.Abs, "Add": ops.Add, "And": ops.And, "BitwiseAnd": ops.And, "BitwiseNot": ops.Not,
-    "BitwiseOr": ops.Or, "BitwiseXor": ops.Xor, "Cos": ops.Cos, "Div": ops.Div, "Exp": ops.Exp,
+    "BitwiseOr": ops.Or, "BitwiseXor": ops.Xor, "Cos": ops.Cos, "Exp": ops.Exp,
     "Expm1": ops.Expm1, "Log1p": ops.Log1p, "Mul": ops.Mul, "Neg": ops.Neg,
     "Not": ops.Not, "Or": ops.Or, "Sigmoid": ops.Logistic, "Sign": ops.Sign, "Sin": ops.Sin,
     "Sqrt": ops.Sqrt, "Sub": ops.Sub, "Tan": ops.Tan, "Tanh": ops.Tanh, "Where": ops.Select,
@@ -98,9 +98,21 @@ def with_sign_of(sign: Value, size: Value) -> Value:
     return ops.where(ops.bitcast(sign, sign.dtype.signed) < 0, -size, size)
 
 
+def _division(op: Op) -> Sequence[Value]:
+    x, y = op.inputs
+    if y.dtype.is_integer and x.size:
+        y = op.checked(y, y.ne(0), y, "it divides an integer by")
+    return together(x, y)
+
+
+@imports("Div")
+def divide(op: Op) -> Value:
+    return ops.Div(*_division(op))
+
+
 @imports("Mod")
 def modulo(op: Op) -> Value:
-    x, y = together(*op.inputs)
+    x, y = _division(op)
     rest: Value = ops.Rem(x, y)
     if op["fmod"] or not (x.dtype.is_signed or x.dtype.is_float):
         return rest

@@ -68,6 +68,7 @@ def _masked(op: Op, scores: Value, past: int) -> Value:
             scores += stretched(ops.convert(mask, scores.dtype), shape)
     if lengths is not None:
         op.require(op.optional(4) is None, "nonpad_kv_seqlen does not go with a past")
+        lengths = op.within(lengths, 0, shape[3], "nonpad_kv_seqlen")
         seen.append(key_at < _by_row(lengths, shape))
         query_at += _by_row(lengths, shape) - shape[2]
     reach = shape[2] + shape[3]
@@ -132,4 +133,4 @@ def _is_padding(op: Op, mask: Value, shape: Shape) -> Value:
         return ops.broadcast(mask <= 0, shape, (0, 3) if mask.rank == 2 else (0, 2, 3))
     if mask.size != shape[0]:
         raise op.unsupported("a key_padding_mask of cumulative lengths is not supported")
-    return iota(shape, 3) >= _by_row(mask, shape)
+    return iota(shape, 3) >= _by_row(op.within(mask, 0, shape[3], "a length in the mask"), shape)

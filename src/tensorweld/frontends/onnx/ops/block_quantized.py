@@ -20,6 +20,7 @@ from tensorweld.frontends.layers.packing import (
 from tensorweld.frontends.onnx.broadcasting import stretched
 from tensorweld.frontends.onnx.contrib import MICROSOFT, admit
 from tensorweld.frontends.onnx.op import Op
+from tensorweld.frontends.onnx.ops.indexing import positions
 from tensorweld.frontends.onnx.table import imports
 from tensorweld.ir import ops
 from tensorweld.ir.node import Value
@@ -89,8 +90,7 @@ def gather_block_quantized(op: Op) -> Value:
     extents = list(data.shape)
     extents[blocked] = math.ceil(extents[blocked] * (8 // bits if is_bytes else 1) / block)
     op.require(list(scales.shape) == extents, f"the scales must be {extents}, not {scales.type}")
-    extent = data.shape[gathered]
-    indices = ops.where(indices < 0, indices + extent, indices)
+    indices = positions(op, indices, [data.shape[gathered]])
     block_at = indices / block if gathered == blocked else indices
     codes, scales = take(data, indices, gathered), take(scales, block_at, gathered)
     if zeros is None:
@@ -106,9 +106,7 @@ def gather_block_quantized(op: Op) -> Value:
         axis = blocked + (indices.rank - 1) * (blocked > gathered)
         codes = unpack(codes, bits) if is_bytes else codes
         rows = dequantize(codes, widened(scales), zeros, axis, block)
-    lanes = range(gathered, gathered + indices.rank)
-    exists = ops.broadcast((indices >= 0) & (indices < extent), rows.shape, lanes)
-    return ops.convert(ops.where(exists, rows, 0), scales.dtype)
+    return ops.convert(rows, scales.dtype)
 
 
 def quantized_product(op: Op, x: Value, at: int, is_transposed: bool = False) -> Value | None:

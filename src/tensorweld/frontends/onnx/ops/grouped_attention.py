@@ -14,6 +14,7 @@ from tensorweld.frontends.layers.norms import rms_norm
 from tensorweld.frontends.layers.rotary import Rotation, positions_from
 from tensorweld.frontends.onnx.contrib import MICROSOFT, admit
 from tensorweld.frontends.onnx.op import Op
+from tensorweld.frontends.onnx.ops.rotary import in_table
 from tensorweld.frontends.onnx.table import imports
 from tensorweld.ir import ops
 from tensorweld.ir.node import Value
@@ -44,13 +45,15 @@ def group_query_attention(op: Op) -> list[Value]:
     batch, _, count, _ = query.shape
     total = op.array(TOTAL).item()
     op.require(total >= count, f"total_sequence_length is {total}, with {count} new tokens")
-    lengths = ops.convert(ops.reshape(op.input(LENGTHS), (batch,)), I32) + 1
+    cache = Cache(_past(op, PAST_KEYS, keys, total), _past(op, PAST_VALUES, values, total))
     is_first = count == total  # Only then may rows be padded.
+    lasts = ops.reshape(op.input(LENGTHS), (batch,))
+    lasts = op.within(lasts, 0 if is_first else count - 1, cache.keys.shape[2] - 1, "seqlens_k")
+    lengths = ops.convert(lasts, I32) + 1
     starts = ops.full((batch,), 0, I32) if is_first else lengths - count
     if op.get("do_rotary"):
         rotation = _rotation(op, starts, count, total)
         query, keys = rotation.apply(query), rotation.apply(keys)
-    cache = Cache(_past(op, PAST_KEYS, keys, total), _past(op, PAST_VALUES, values, total))
     cache = cache.with_tokens(keys, values, starts)
     scoring = _scoring(op, cache.keys.shape[2])
     mixed = cached_attention(query, cache, starts, scoring, lengths if is_first else None)
@@ -78,13 +81,13 @@ def _projections(op: Op) -> tuple[Value, Value, Value]:
 def _rotation(op: Op, starts: Value, count: int, total: int) -> Rotation:
     positions, cos = op.optional(POSITIONS), op.input(COS)
     if positions is None:
-        # Later tokens may be a chunk's padding, which is free to lie past the table.
         fits = count < total or count <= cos.shape[0]
         op.require(fits, f"cos_cache has fewer rows than the {count} tokens")
         positions = positions_from(starts, count)
     elif count == total:
         first = ops.slice_axis(ops.reshape(positions, (positions.size,)), 0, 0, 1)
         positions = positions_from(first, count)
+    positions = in_table(op, positions, cos)
     return Rotation.at(positions, cos, op.input(SIN), bool(op.get("rotary_interleaved")))
 
 

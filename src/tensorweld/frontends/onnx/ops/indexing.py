@@ -1,4 +1,4 @@
-"""Ops whose positions are data. An index that is out of range is clamped, or its update dropped."""
+"""Ops whose positions are data. An index that is out of range fails the call."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from tensorweld.legalize.tensors import iota
 _REDUCTIONS = {"add": ops.Add, "mul": ops.Mul, "max": ops.Max, "min": ops.Min}
 
 
-def _positions(op: Op, indices: Value, extents: Sequence[int]) -> Value:
+def positions(op: Op, indices: Value, extents: Sequence[int]) -> Value:
     """Negative indices count from the end. With several `extents`, the last axis runs over them."""
     op.require(indices.dtype.is_integer, f"the indices are {indices.type}, not integers")
     if (known := op.constant(indices)) is not None:
@@ -28,9 +28,14 @@ def _positions(op: Op, indices: Value, extents: Sequence[int]) -> Value:
         if known.min(initial=0) >= 0:
             return indices
     op.require(min(extents, default=1) or not indices.size, "it indexes an empty axis")
-    wide = ops.convert(indices, I64) if max(extents, default=0) >= 2**31 else indices
+    wide = (
+        ops.convert(indices, I64) if max(extents, default=0) > indices.dtype.limits[1] else indices
+    )
     ends = along(ops.convert(ops.constant(extents), wide.dtype), -1, wide.shape)
-    return ops.where(wide < 0, wide + ends, wide)
+    places = ops.where(wide < 0, wide + ends, wide)
+    ranges = " or ".join(f"from {-n} to {n - 1}" for n in extents)
+    problem = f"an index must be {ranges}{', by its axis' * (len(extents) > 1)}, but is"
+    return op.checked(places, (places >= 0) & (places < ends), indices, problem)
 
 
 def _take_along(x: Value, indices: Value, axis: int) -> Value:
@@ -60,7 +65,7 @@ def _by_tuples(x: Value, indices: Value, batch: int = 0) -> ops.IndexingDims:
 def gather(op: Op) -> Value:
     x, indices = op.inputs
     axis = op.axis(op["axis"], x.rank)
-    places = _positions(op, indices, [x.shape[axis]])
+    places = positions(op, indices, [x.shape[axis]])
     if isinstance(places, ops.Splat) and places.size == 1:
         part = ops.slice_axis(x, axis, places.value, places.value + 1)
         return ops.reshape(part, (*x.shape[:axis], *places.shape, *x.shape[axis + 1 :]))
@@ -72,7 +77,7 @@ def gather_elements(op: Op) -> Value:
     x, indices = op.inputs
     axis = op.axis(op["axis"], x.rank)
     op.require(indices.rank == x.rank, f"{x.type} and the indices {indices.type} differ in rank")
-    return _take_along(x, _positions(op, indices, [x.shape[axis]]), axis)
+    return _take_along(x, positions(op, indices, [x.shape[axis]]), axis)
 
 
 @imports("GatherND")
@@ -80,7 +85,7 @@ def gather_nd(op: Op) -> Value:
     (x, indices), batch = op.inputs, op.get("batch_dims", 0)
     end = batch + indices.shape[-1]
     op.require(end <= x.rank, f"{x.type} has too few axes for the indices {indices.type}")
-    places = _positions(op, indices, x.shape[batch:end])
+    places = positions(op, indices, x.shape[batch:end])
     if not x.size or not indices.size:
         return ops.full((*indices.shape[:-1], *x.shape[end:]), 0, x.dtype)
     return ops.Gather(x, places, _by_tuples(x, indices, batch), (*[1] * end, *x.shape[end:]))
@@ -91,7 +96,7 @@ def scatter_elements(op: Op) -> Value:
     x, indices, updates = op.inputs
     axis = op.axis(op["axis"], x.rank)
     op.require(indices.shape == updates.shape, "the indices and the updates differ in shape")
-    places, corner = _positions(op, indices, [x.shape[axis]]), _corner(x, indices, axis)
+    places, corner = positions(op, indices, [x.shape[axis]]), _corner(x, indices, axis)
     result = _scattered(op, corner, places, updates, _elementwise(x, axis))
     origin = (ops.scalar(0, I64),) * x.rank
     return result if corner is x else ops.DynamicUpdateSlice(x, result, origin)
@@ -105,7 +110,7 @@ def scatter_nd(op: Op) -> Value:
         return ops.reshape(_scattered(op, whole, zeros, updates, _by_tuples(whole, zeros)), x.shape)
     wanted = *indices.shape[:-1], *x.shape[indices.shape[-1] :]
     op.require(updates.shape == wanted, f"the updates must have the shape {list(wanted)}")
-    places = _positions(op, indices, x.shape[: indices.shape[-1]])
+    places = positions(op, indices, x.shape[: indices.shape[-1]])
     return _scattered(op, x, places, updates, _by_tuples(x, indices))
 
 
@@ -154,7 +159,7 @@ def reverse_sequence(op: Op) -> Value:
     if not x.size:
         return x
     steps = iota(x.shape[:2], time, lengths.dtype)
-    ends = along(lengths, batch, steps.shape)
+    ends = along(op.within(lengths, 0, x.shape[time], "a length"), batch, steps.shape)
     dims = ops.IndexingDims(tuple(range(2, x.rank)), (time,), (time,), 2, (batch,), (batch,))
     return ops.Gather(
         x, ops.where(steps < ends, ends - 1 - steps, steps), dims, (1, 1, *x.shape[2:])
@@ -173,7 +178,9 @@ def tensor_scatter(op: Op) -> Value:
     )
     op.require(update.shape == shape, f"{update.type} does not fit into {cache.type}")
     steps = iota((shape[0], shape[axis]), 1, I64)
-    places = steps + along(op.optional(2) or ops.scalar(0, I64), 0, steps.shape)
+    last = I64.limits[1] - shape[axis] if mode == "circular" else cache.shape[axis] - shape[axis]
+    starts = op.within(op.optional(2) or ops.scalar(0, I64), 0, last, "a write index")
+    places = steps + along(starts, 0, steps.shape)
     if mode == "circular":
         places = ops.Rem(places, ops.splat(cache.shape[axis], places.type))
     dims = ops.IndexingDims(ops.other_axes(cache.rank, (0, axis)), (axis,), (axis,), 2, (0,), (0,))

@@ -40,6 +40,8 @@ def loop(op: Op) -> list[Item]:
         return op.scope.importer.run_graph(op, "body", [*leading, *carries])
 
     limit = limit and ops.reshape(limit, ())
+    if limit and (known := op.constant(limit)) is not None:
+        limit = ops.constant(known)
     rows = 1 + len(carries)
     whole = Loop(op, step, limit, condition, carries, lambda: _declared_rows(op, rows))
     body = op.scope.importer.graph(op, "body")

@@ -97,5 +97,6 @@ def max_unpool(op: Op) -> Value:
     window = zip(stated_window(op, op["kernel_shape"]), x.shape[2:], strict=True)
     extents = ((n - 1) * w.stride + w.size - w.low - w.high for w, n in window)
     shape = op.ints(2) or (*x.shape[:2], *extents)
+    places = op.within(places, 0, math.prod(shape) - 1, "an index")
     places, x = (ops.reshape(y, [x.size]) for y in (places, x))
     return ops.reshape(placed(places, x, math.prod(shape)), shape)

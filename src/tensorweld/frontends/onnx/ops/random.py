@@ -1,8 +1,9 @@
-"""Random tensors. Each node has its own stream, which starts afresh in every call."""
+"""Random tensors. A node with a seed has a reproducible stream, and any other a fresh one."""
 
 from __future__ import annotations
 
-import zlib
+import functools
+import hashlib
 from collections.abc import Sequence
 
 from tensorweld.frontends.layers.norms import widened
@@ -11,14 +12,17 @@ from tensorweld.frontends.onnx.op import Op
 from tensorweld.frontends.onnx.table import imports
 from tensorweld.ir import ops
 from tensorweld.ir.node import Value
+from tensorweld.ir.ops.random import split_key
 from tensorweld.ir.types import BOOL, F32, DType
 
 
 def _draw(op: Op, kind: str, a: float, b: float, shape: Sequence[int], dtype: DType) -> Value:
-    seed = op.get("seed")
-    stream = op.scope.importer.weight_name(op.type) if seed is None else repr(seed)
-    first, second = ops.scalar(a, dtype), ops.scalar(b, dtype)
-    return ops.Rng(kind, first, second, tuple(shape), zlib.crc32(stream.encode()))
+    """The key comes from the call and the trip, so a loop draws alike whether it is unrolled."""
+    importer, seed = op.scope.importer, op.get("seed")
+    stream = importer.weight_name(op.type) if seed is None else repr(seed)
+    key = functools.reduce(split_key, importer.counters, ops.Seed().word(seed is not None))
+    site = int.from_bytes(hashlib.sha256(stream.encode()).digest()[:7])
+    return ops.Rng(kind, ops.scalar(a, dtype), ops.scalar(b, dtype), tuple(shape), site).expand(key)
 
 
 @imports("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike")
@@ -53,5 +57,5 @@ def multinomial(op: Op) -> Value:
 def dropout(op: Op) -> list[Value]:
     x, ratio, is_training = op.input(0), op.optional(1), op.optional(2)
     if is_training and op.known(is_training) and (ratio is None or op.known(ratio)):
-        raise op.unsupported("training mode is not supported: every call would drop the same")
+        raise op.unsupported("training mode is not supported")
     return [x, ops.full(x.shape, 1, BOOL if op.opset >= 10 else x.dtype)]

@@ -131,7 +131,8 @@ def _one_direction(op: Op, direction: int, backwards: bool, cell: _Cell) -> Sequ
     input_bias, state_bias = _split(own(3, 2 * width), 2)
     xs = _project(x, own(1, width, x.shape[2]))
     xs += ops.broadcast(input_bias, xs.shape)
-    limits = ops.convert(lengths or ops.full([batch], steps, I32), I32)
+    limits = op.within(lengths or ops.full([batch], steps, I32), 0, steps, "a sequence length")
+    limits = ops.convert(limits, I32)
     states = [own(at, batch, hidden) for at in ((5, 6) if op.type == "LSTM" else (5,))]
     stack = ops.Undefined(x.type.with_shape((steps, batch, hidden)))
     captures = xs, limits, own(2, width, hidden), state_bias, own(7, 3 * hidden)

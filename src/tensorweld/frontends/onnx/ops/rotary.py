@@ -11,6 +11,10 @@ from tensorweld.ir import ops
 from tensorweld.ir.node import Value
 
 
+def in_table(op: Op, positions: Value, cos: Value) -> Value:
+    return op.within(positions, 0, cos.shape[0] - 1, "a position in the rotary table")
+
+
 def _rotated(op: Op, cos: Value, sin: Value, heads: int) -> Value:
     """`cos` and `sin` have a row for each token."""
     given = op.input(0)
@@ -26,7 +30,7 @@ def _rotated(op: Op, cos: Value, sin: Value, heads: int) -> Value:
 def rotary_embedding(op: Op) -> Value:
     cos, sin, positions = op.input(1), op.input(2), op.optional(3)
     if positions is not None:
-        cos, sin, _ = Rotation.at(positions, cos, sin)
+        cos, sin, _ = Rotation.at(in_table(op, positions, cos), cos, sin)
     return _rotated(op, cos, sin, op.get("num_heads", 0))
 
 
@@ -37,7 +41,7 @@ def contrib_rotary_embedding(op: Op) -> Value:
     x, positions = op.input(0), op.input(1)
     if positions.size == 1:  # the first token's
         positions = positions_from(ops.reshape(positions, (1,)), x.shape[-2])
-    cos, sin, _ = Rotation.at(positions, op.input(2), op.input(3))
+    cos, sin, _ = Rotation.at(in_table(op, positions, op.input(2)), op.input(2), op.input(3))
     heads = op.get("num_heads", 0)
     if not heads and not op.get("rotary_embedding_dim"):
         heads = x.shape[-1] // (2 * cos.shape[-1])

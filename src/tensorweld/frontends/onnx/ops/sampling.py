@@ -109,6 +109,7 @@ def grid_sample(op: Op) -> Value:
 def region_align(op: Op) -> Value:
     x, regions, images = widened(op.input(0)), widened(op.input(1)), op.input(2)
     op.require(x.rank == 4 and regions.shape == (images.size, 4), "it takes images and boxes")
+    images = op.within(images, 0, x.shape[0] - 1, "a batch index")
     is_centred = op.get("coordinate_transformation_mode") == "half_pixel"
     corners = regions * op["spatial_scale"] - 0.5 * is_centred
     bins, starts, widths, counts = (op["output_height"], op["output_width"]), [], [], []

@@ -12,6 +12,7 @@ from tensorweld.frontends.stablehlo.syntax import Operation
 from tensorweld.ir import ops
 from tensorweld.ir.node import Parameter, Value
 from tensorweld.ir.region import Region, parameters
+from tensorweld.ir.spelling import CHECK
 from tensorweld.ir.types import I64, ORDER, Shape
 
 
@@ -27,6 +28,11 @@ def _get_tuple_element(importer: Importer, op: Operation, parts: list[Item]) -> 
 
 @handles("optimization_barrier")
 def _barrier(importer: Importer, op: Operation, *items: Item) -> Sequence[Item]:
+    if CHECK in op.attributes:
+        if len(values := leaves(list(items))) != 2:
+            raise op.unsupported(f"with {CHECK} must take a condition and a value")
+        importer.order = ops.Check(importer.order, values[0], values[1], str(op[CHECK]))
+        return items
     return with_leaves(list(items), ops.Barrier(tuple(leaves(list(items)))).results)
 
 
