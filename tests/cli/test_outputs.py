@@ -56,6 +56,7 @@ def status_of(line):
         "explain m.mlir --html -o ./m.mlir",
         "bench m.mlir --seconds 0 --json -o m.mlir",
         "opt net.pb -o net.pb",
+        "opt m.mlir --function main -o m.mlir",
         "opt m.mlir --specialize w=w.npz -o w.npz",
         "opt m.mlir --rules r.py -o r.py",
         "opt m.mlir -p rules.txt -o rules.txt",

@@ -13,6 +13,7 @@ from support.contrib import Draft, integers, normal
 from support.decoders import CONFIG, VOCABULARY, divergence, oracle_logits, write_export
 from tensorweld.compiler import cache
 from tensorweld.llm import engine, padding
+from tensorweld.llm.export import Export
 from tensorweld.runtime import provenance
 
 IDS = integers(0, VOCABULARY, 90, dtype=int).tolist()
@@ -161,3 +162,19 @@ def test_a_generation_stops_when_its_weights_are_overwritten(tmp_path):
     (folder / "model.onnx.data").write_bytes(b"")
     with pytest.raises(tw.ArgumentError, match="has been overwritten"):
         next(run)
+
+
+@pytest.mark.parametrize("is_masked", [True, False])
+def test_a_trial_goes_as_deep_as_layers_differ(is_masked, tmp_path, monkeypatch):
+    path = write_export(tmp_path, "appending", num_hidden_layers=5) / "model.onnx"
+    counts, telling = [], padding._telling
+    monkeypatch.setattr(padding, "_telling", lambda *xs: counts.append(telling(*xs)) or counts[-1])
+    if is_masked:
+        assert (Export(path, {})._padding(128), counts) == ("left", [6, 6])
+        return
+    proto = onnx.load(path, load_external_data=False)
+    last = [node for node in proto.graph.node if node.op_type == "MultiHeadAttention"][-1]
+    last.input[4] = ""
+    onnx.save(proto, path)
+    with pytest.raises(tw.UnsupportedError, match="results change when its cache is padded"):
+        tw.llm.load(path, target="reference")

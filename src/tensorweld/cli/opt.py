@@ -65,7 +65,7 @@ def opt(
     emit = emit or (Emit.ARTIFACT if output and output.suffix == ".mlirbc" else Emit.TEXT)
     if output and output.suffix.lower() == ".onnx":
         raise ArgumentError(f"opt writes StableHLO, not ONNX: name another file than {output}")
-    modules = read_modules(program, function, may_replace=True)
+    modules = read_modules(program, function, may_replace=function is None)
     if emit is Emit.ARTIFACT:
         if len(modules) > 1:
             raise ArgumentError(f"a portable artifact holds one program, not {len(modules)}")

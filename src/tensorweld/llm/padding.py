@@ -6,7 +6,6 @@ of padding is tried against the export's own results with no padding, on the int
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable, Iterable, Sequence
 from enum import StrEnum, auto
 
@@ -20,7 +19,7 @@ from tensorweld.ir import ops
 from tensorweld.ir.node import Node, Parameter, Value
 from tensorweld.ir.region import Region, parameters
 from tensorweld.ir.types import I32, Array, TensorType, scalar_type
-from tensorweld.ir.walk import transform
+from tensorweld.ir.walk import topological, transform
 from tensorweld.legalize.tensors import iota, shift
 from tensorweld.llm.decoder import Dimensions
 
@@ -28,6 +27,8 @@ Apply = Callable[[Sequence[Value], Sequence[Value]], Sequence[Value]]
 """From the ids, the mask and the positions, and the pasts, to the logits and the presents."""
 
 _TOKENS = 2
+_LEAST_RESULTS = 6
+"""The keys and values of a third layer have been through two whole ones."""
 _ROUNDING = 2.0**-13
 """Well above what another order of summation changes in single precision."""
 
@@ -92,30 +93,26 @@ class Trial:
         }
 
     def passes(self, padding: Padding) -> bool:
-        expected = self._unpadded
-        with contextlib.suppress(Error):  # It may have a table that is shorter than the cache.
-            error = _distance(self._padded(padding), expected)
-            return error <= _ROUNDING or error <= 4 * self._noise
-        return False
-
-    @cached_property
-    def _unpadded(self) -> list[Array]:
-        return self._exact.evaluate(*self._unpadded_arguments(1))
-
-    @cached_property
-    def _noise(self) -> float:
-        """A model that quantizes its activations makes much of a last bit."""
+        exact = self._exact
+        try:
+            padded = self._padded(padding)
+            count = _telling(padded, exact)
+            exact, padded = (Region(x.params, x.results[:count]) for x in (exact, padded))
+            start = np.array(self._start, np.int32)
+            found = padded.evaluate(start, self._ids, *self._caches(self._capacity, 1))
+        except Error:  # It may have a table that is shorter than the cache.
+            return False
+        expected = self._unpadded(exact, 1)
+        if (error := _distance(found, expected)) <= _ROUNDING:
+            return True
+        # A model that quantizes its activations makes much of a last bit.
         nudge = max(_ROUNDING, *(float(ml_dtypes.finfo(t.dtype.numpy).eps) for t in self._types))
-        return _distance(self._exact.evaluate(*self._unpadded_arguments(1 + nudge)), self._unpadded)
+        return error <= 4 * _distance(self._unpadded(exact, 1 + nudge), expected)
 
-    def _unpadded_arguments(self, scale: float) -> list[Array]:
-        total = self._start + _TOKENS
-        rows = (
-            self._ids[:_TOKENS],
-            np.ones(total, np.int32),
-            np.arange(self._start, total, dtype="i"),
-        )
-        return [*rows, *self._caches(self._start, scale)]
+    def _unpadded(self, exact: Region, scale: float) -> list[Array]:
+        positions = np.arange(self._start + _TOKENS, dtype=np.int32)
+        rows = self._ids[:_TOKENS], np.ones_like(positions), positions[self._start :]
+        return exact.evaluate(*rows, *self._caches(self._start, scale))
 
     def _caches(self, length: int, scale: float) -> list[Array]:
         cut = {
@@ -132,22 +129,45 @@ class Trial:
         params = parameters([*rows, *self._cache_types(self._start)])
         return self._compared(params, self._apply(params[:3], params[3:]))
 
-    def _padded(self, padding: Padding) -> list[Array]:
-        ids = TensorType(self._ids.shape, I32)
-        params = parameters([ids, scalar_type(I32), *self._cache_types(self._capacity)])
-        results = padded_forward(self._apply, padding, params[0], params[1], params[2:])
-        arguments = self._ids, np.array(self._start, np.int32), *self._caches(self._capacity, 1)
-        return self._compared(params, results).evaluate(*arguments)
+    def _padded(self, padding: Padding) -> Region:
+        types = scalar_type(I32), TensorType(self._ids.shape, I32)
+        start, ids, *caches = params = parameters([*types, *self._cache_types(self._capacity)])
+        return self._compared(params, padded_forward(self._apply, padding, ids, start, caches))
 
     def _compared(self, params: tuple[Parameter, ...], results: Sequence[Value]) -> Region:
-        """The tokens' logits, and their keys and values."""
+        """The tokens' keys and values, layer by layer, and then their logits."""
         logits = ops.reshape(results[0], results[0].shape[-2:])
+        logits = ops.slice_axis(logits, 0, 0, min(logits.shape[0], _TOKENS))
         added = (ops.slice_axis(x, 2, self._start, self._start + _TOKENS) for x in results[1:])
         # A slice alone would be a view, and keep each whole present in memory.
-        copies = (ops.Neg(x) for x in added)
-        return Region(
-            params, (ops.slice_axis(logits, 0, 0, min(logits.shape[0], _TOKENS)), *copies)
-        )
+        return Region(params, (*map(ops.Neg, added), logits))
+
+
+def _telling(padded: Region, exact: Region) -> int:
+    """How many results show all that padding changes. Later layers repeat the earlier ones.
+
+    A layer is new if it reads a mask or a position, or works along the cache, as none did before.
+    """
+    _, ids, *caches = padded.params
+    capacity, common = caches[0].shape[2], set(exact.nodes)
+    lengths = {capacity, capacity + ids.size}
+    data, changed, seen = set[Node]([ids, *caches]), set[Node](), set[Node]()
+    uses, count = set[object](), _LEAST_RESULTS
+    for number, result in enumerate(padded.results, 1):
+        for node in topological([result], seen):
+            seen.add(node)
+            if node not in data and data.isdisjoint(node.operands):
+                is_new_leaf = not node.operands and node not in common
+                if is_new_leaf or not changed.isdisjoint(node.operands):
+                    changed.add(node)
+                continue
+            data.add(node)
+            is_along_cache = isinstance(node, Value) and not lengths.isdisjoint(node.shape)
+            if is_along_cache or not changed.isdisjoint(node.operands):
+                use = type(node), *(x if x in changed else type(x) for x in node.operands)
+                count = count if use in uses else max(count, number)
+                uses.add(use)
+    return count
 
 
 def _distance(found: Iterable[Array], expected: Iterable[Array]) -> float:
