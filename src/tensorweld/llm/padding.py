@@ -22,6 +22,7 @@ from tensorweld.ir.types import I32, Array, TensorType, scalar_type
 from tensorweld.ir.walk import topological, transform
 from tensorweld.legalize.tensors import iota, shift
 from tensorweld.llm.decoder import Dimensions
+from tensorweld.llm.stream import CHUNK
 
 Apply = Callable[[Sequence[Value], Sequence[Value]], Sequence[Value]]
 """From the ids, the mask and the positions, and the pasts, to the logits and the presents."""
@@ -68,7 +69,10 @@ def padded_forward(
                 return shift(ops.DynamicUpdateSlice(past, new, _at(start)), 2, 0, new.shape[2])
         return None
 
-    logits, *presents = results = apply([ids, mask, _counting(count, start)], pasts)
+    positions = _counting(count, start)
+    if count == CHUNK:  # Its padding may lie past the context, and so past a table of positions.
+        positions = ops.Min(positions, ops.splat(capacity - CHUNK - 1, positions.type))
+    logits, *presents = results = apply([ids, mask, positions], pasts)
     if padding is Padding.LEFT:
         added = (ops.slice_axis(x, 2, capacity, total) for x in presents)
         presents = [ops.DynamicUpdateSlice(x, new, _at(start)) for x, new in zip(caches, added)]
