@@ -10,14 +10,17 @@ import numpy as np
 from tensorweld.compiler.options import Options
 from tensorweld.compiler.pipeline import lower
 from tensorweld.frontends.stablehlo import parse
-from tensorweld.fusion import histograms, sharing
+from tensorweld.fusion import accumulators, histograms, sharing
 from tensorweld.ir.numerics import Numerics
+from tensorweld.legalize import trees
 from tensorweld.runtime.host import host_cpu
 from tensorweld.runtime.program import LoadedProgram
 from tensorweld.schedule import nests, packing, plan, spacing, tiling
 
 _SIZES_FOR_SMALL_PROGRAMS = [
     (histograms, {"_UPDATES_IN_A_GROUP": 2, "_UPDATES_FOR_AN_ELEMENT": 0}),
+    (accumulators, {"_WORTH_A_TREE": 5, "_FEW_OUTPUTS": 64, "_MANY_UPDATES": 8}),
+    (trees, {"_LONGEST_CHAIN": 6, "_BLOCK": 4}),
     (sharing, {"_TINY": 2, "_LONG_REDUCTION": 5}),
     (tiling, {"_CYCLES_FOR_A_TASK": 8, "_SMALL_STAGE": 1, "_TERMS_IN_A_PARTIAL": 2}),
     (tiling, {"_FIRST_LEVEL_TILE": 128, "_SECOND_LEVEL_TILE": 512}),

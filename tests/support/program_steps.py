@@ -40,16 +40,16 @@ def step(weight):
 class Scope:
     """The values of one region. A nested scope gets its inputs from its parent, as captures."""
 
-    def __init__(self, rng, max_extent, dtypes, kinds, parent=None):
+    def __init__(self, rng, max_extent, dtypes, kinds, parent=None, long_extent=0):
         self.rng, self.max_extent, self.dtypes, self.kinds = rng, max_extent, dtypes, kinds
-        self.parent = parent
+        self.parent, self.long_extent = parent, long_extent
         self.depth = parent.depth + 1 if parent else 0
-        self.max_size = max(400, 3 * max_extent**2)
+        self.max_size = max(400, 3 * max_extent**2, 12 * long_extent)
         self.pool, self.params, self.captures, self.counters = [], [], [], []
         self.pick, self.between = rng.choice, rng.randint
 
     def nested(self):
-        return Scope(self.rng, self.max_extent, self.dtypes, self.kinds, self)
+        return Scope(self.rng, self.max_extent, self.dtypes, self.kinds, self, self.long_extent)
 
     def chance(self, probability):
         return self.rng.random() < probability
@@ -74,6 +74,8 @@ class Scope:
     def extent(self):
         if self.chance(0.015):
             return 0
+        if self.long_extent and self.chance(0.4):
+            return self.between(self.long_extent // 3, self.long_extent)
         return self.between(1, self.max_extent if self.chance(0.6) else 4)
 
     def shape(self, least_rank=0):

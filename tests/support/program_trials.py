@@ -15,7 +15,17 @@ from unittest import mock
 import numpy as np
 
 import tensorweld as tw
-from support import gpus, leeway, loops, native, programs, programs_linalg, programs_onnx, schedules
+from support import (
+    gpus,
+    leeway,
+    loops,
+    native,
+    programs,
+    programs_folds,
+    programs_linalg,
+    programs_onnx,
+    schedules,
+)
 from support.masks import MaskPrograms
 from support.movement import Movements
 from support.programs_decoder import decoder_layer
@@ -39,7 +49,8 @@ from tensorweld.printing import print_module
 from tensorweld.schedule.choices import choosing
 
 SOURCES = {
-    "general": 43,
+    "general": 37,
+    "folds": 6,
     "numerical": 4,
     "loops": 6,
     "masks": 6,
@@ -173,9 +184,13 @@ def _with_exact_oracle(seed, make_region):
 
 def _graph_program(plan):
     seed, rng = plan.seed, random.Random(f"size {plan.seed}")
+    if plan.source == "folds":
+        return programs_folds.generate(seed)
     if plan.source == "general":
         dtypes = programs.DTYPES + (C64,) * (rng.random() < 0.1)
         options = {"max_extent": rng.choice([6, 20, 20, 70]), "kinds": programs.ALL_KINDS}
+        if rng.random() < 0.15:
+            options["long_extent"] = rng.choice([300, 1000, 5000])
         return programs.generate(seed, rng.randint(4, 14), dtypes=dtypes, **options)
 
     def views(seed):
@@ -203,6 +218,8 @@ def _with_weights(program, rng):
 
 
 def _from_graph(plan):
+    if plan.source == "folds":  # Strict numerics keep the chain, and so its errors.
+        plan = replace(plan, numerics=Numerics.DEFAULT)
     program, rng = _graph_program(plan), random.Random(f"weights {plan.seed}")
     if plan.through == "graph" and rng.random() < 0.3:
         program = _with_weights(program, rng)

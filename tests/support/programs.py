@@ -59,9 +59,12 @@ def programs(max_steps=10, **options):
     return st.builds(lambda seed, count: generate(seed, count, **options), seeds, steps)
 
 
-def generate(seed, steps=10, *, max_extent=6, dtypes=DTYPES, kinds=KINDS):
-    """A program of about `steps` operations of these kinds, each with the nodes that feed it."""
-    scope = Scope(random.Random(seed), max_extent, dtypes, kinds)
+def generate(seed, steps=10, *, max_extent=6, long_extent=0, dtypes=DTYPES, kinds=KINDS):
+    """A program of about `steps` operations of these kinds, each with the nodes that feed it.
+
+    With `long_extent`, some axes have hundreds or thousands of elements, up to that many.
+    """
+    scope = Scope(random.Random(seed), max_extent, dtypes, kinds, long_extent=long_extent)
     data = np.random.default_rng(seed)
     special = seed % 3 > 0
     known, used = {}, set()
@@ -84,6 +87,7 @@ def generate(seed, steps=10, *, max_extent=6, dtypes=DTYPES, kinds=KINDS):
     params = parameters(param.type for param in read)
     main = Region(params, substitute(results, dict(zip(read, params))))
     options = {"max_extent": (max_extent, 6), "dtypes": (dtypes, DTYPES), "kinds": (kinds, KINDS)}
+    options["long_extent"] = long_extent, 0
     changed = "".join(f", {name}={new}" for name, (new, old) in options.items() if new != old)
     return Program(
         Graph(main),

@@ -49,7 +49,7 @@ def place(graph: Graph, options: Options, device: abi.DeviceProperties) -> Buffe
             f"which {device.name} does not have"
         )
     offers, planner = offers_of(graph, options.donate), Planner(device, options.numerics)
-    program = to_steps(simplify(graph, options), options.numerics, offers)
+    program = to_steps(simplify(graph, options, device.has_f64), options.numerics, offers)
     note_stage("inlined", program)
     with Verdicts(repr(device)).in_force():
         note_stage("fused", program := schedule(program, planner))

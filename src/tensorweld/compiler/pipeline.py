@@ -7,6 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 from tensorweld.backends.cpu.program import ProgramEmitter
 from tensorweld.compiler.options import Options
 from tensorweld.errors import LimitError
+from tensorweld.fusion.accumulators import accumulate_safely
 from tensorweld.fusion.blocks import to_steps
 from tensorweld.fusion.extents import stop_early
 from tensorweld.fusion.hoisting import FixedTensors, hoist_fixed
@@ -113,7 +114,7 @@ def _byte_dots(cpu: Cpu) -> ByteDots | None:
     return ByteDots.ARM if "dotprod" in cpu.features else None
 
 
-def simplify(graph: Graph, options: Options) -> Region:
+def simplify(graph: Graph, options: Options, has_f64: bool = True) -> Region:
     """The graph as the back end gets it."""
 
     def optimize(graph: Graph) -> Graph:
@@ -122,11 +123,10 @@ def simplify(graph: Graph, options: Options) -> Region:
     optimized = optimize(graph)
     note_stage("rewritten", optimized)
     legal = legalize(optimized, options.numerics)
-    if legal.main == optimized.main:
-        return legal.main
-    note_stage("legalized", legal)
-    note_stage("rewritten again", optimized := optimize(legal))
-    return optimized.main
+    if legal.main != optimized.main:
+        note_stage("legalized", legal)
+        note_stage("rewritten again", optimized := optimize(legal))
+    return accumulate_safely(optimized.main, options.numerics, has_f64)
 
 
 def to_kernels(

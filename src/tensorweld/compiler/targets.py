@@ -50,9 +50,11 @@ def _viewed_as(array: Array, type_: TensorType) -> Array:
 
 
 def _reference(graph: Graph, options: Options, threads: int | None) -> Runner:
+    from tensorweld.ir.precise import precise_region
     from tensorweld.legalize import resolve_calls  # A cached native program needs no stage.
 
     main = resolve_calls(graph).main
+    main = precise_region(main) if options.numerics.reorders else main
 
     def run(*arguments: Array) -> tuple[Array, ...]:
         try:

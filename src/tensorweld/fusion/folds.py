@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 from tensorweld.fusion import combiners
 from tensorweld.fusion.elements import Element, Need, Site, each, padded
-from tensorweld.ir import index, ops
+from tensorweld.ir import accumulation, index, ops
 from tensorweld.ir.index import Axis, Coordinates, Index
 from tensorweld.ir.kernel import Reduction
 from tensorweld.ir.node import Node, Value
@@ -191,18 +191,7 @@ def folded_element(
 
 
 def cumulative_axis(op: Node) -> tuple[int, bool] | None:
-    """If each window runs from one end of an axis to its own place: the axis, and if backwards."""
-    if not isinstance(op, ops.ReduceWindow) or len(op.xs) > 1 or not needs_a_loop(op):
-        return None
-    moving = [axis for axis, window in enumerate(op.window) if window != ops.WindowAxis(1)]
-    init = op.inits[0]
-    if len(moving) != 1 or not isinstance(init, ops.Splat):
-        return None
-    # Padding holds the init value, so it must be one that can be combined in any number of times.
-    if op.body.evaluate(init.element, init.element)[0] != init.element:
-        return None
-    extent = op.xs[0].shape[moving[0]]
-    for backwards, window in enumerate([{"low": extent - 1}, {"high": extent - 1}]):
-        if op.window[moving[0]] == ops.WindowAxis(extent, **window):
-            return moving[0], bool(backwards)
-    return None
+    """The axis along which a stage can carry the op's accumulators, and whether backwards."""
+    along = accumulation.cumulative_axis(op)
+    # Strict numerics take a variadic window's terms from the left, which only a forward scan does.
+    return None if along and along[1] and len(op.types) > 1 else along

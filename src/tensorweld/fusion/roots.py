@@ -6,6 +6,7 @@ import itertools
 import math
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from tensorweld.fusion import combiners, folds
 from tensorweld.fusion.borders import Bordered
@@ -19,17 +20,18 @@ from tensorweld.fusion.elements import (
     element,
     indexed_place,
 )
-from tensorweld.ir import index, ops
+from tensorweld.ir import accumulation, index, ops
 from tensorweld.ir.index import Coordinates, Index, axes_in
 from tensorweld.ir.kernel import Stage, Write
 from tensorweld.ir.node import Node, Value
 from tensorweld.ir.numerics import Numerics
-from tensorweld.ir.region import Region
 from tensorweld.ir.scalars import Tensor, new_variable
 from tensorweld.ir.types import F32, F64, DType, Shape, row_major_strides
 
 _SCALAR_WEIGHT = 2
 _PIECES_AT_ONCE = 16
+_LONG_NARROW_SCAN = 1 << 13
+"""Past this many terms, the drift of an f32 accumulator can show in an f16 sum."""
 
 
 @dataclass(frozen=True)
@@ -144,19 +146,20 @@ class Recipes:
     def _cumulative(
         self, op: ops.ReduceWindow, storage: Storage, axis: int, backwards: bool
     ) -> Element:
-        dtype, extent = op.xs[0].dtype, op.xs[0].shape[axis]
+        extent = op.xs[0].shape[axis]
         start, site = _space(op, op.xs[0].shape)
         at = list(start)
         at[axis] = at[axis] * -1 + (extent - 1) if backwards else at[axis]
         terms = yield from each(op.xs, tuple(at), site.inside())
         widen: Callable[[DType], DType] = combiners.accumulator_dtype
-        if op.monoid is ops.Add and dtype is F32 and self.numerics.reorders:
-            widen = {F32: F64}.__getitem__  # it cannot be summed in blocks, and must not drift
+        drifts = any(x.dtype is F32 for x in op.xs) or extent > _LONG_NARROW_SCAN
+        if ops.Add in (ops.monoids_of(op.body) or ()) and drifts and self.numerics.reorders:
+            widen = partial(accumulation.at_least, least=F64)  # it cannot be summed in blocks
         inits = yield from each(op.inits, (), site)
         described = folds.describe(op, inits, self.numerics, (), widen)
         if backwards and not op.monoid:  # each term stands to the left of the total so far
-            swapped = Region(op.body.params, op.body.inline(*op.body.params[::-1]))
-            described = replace(described, body=swapped)
+            described = replace(described, body=accumulation.swapped(op.body))
         fold = folds.with_terms(described, terms, [start[axis]])
-        writes = storage.writes(at, ops.convert(fold.reduction.totals[0], dtype))
+        totals = zip(fold.reduction.totals, op.xs)
+        writes = storage.writes(at, [ops.convert(total, x.dtype) for total, x in totals])
         return [Stage(tuple(a for a in site.axes if a not in fold.over), writes, running=True)]

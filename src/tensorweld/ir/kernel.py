@@ -60,8 +60,8 @@ class Reduction:
 
     @property
     def is_float_sum(self) -> bool:
-        result = self.body.results[0]
-        return self.neutral is not None and isinstance(result, ops.Add) and result.dtype.is_float
+        sums = (x for x in self.body.results if isinstance(x, ops.Add) and x.dtype.is_float)
+        return self.neutral is not None and any(sums)
 
 
 class Knobs(NamedTuple):

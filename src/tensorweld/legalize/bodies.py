@@ -12,12 +12,13 @@ from typing import Any
 
 import numpy as np
 
-from tensorweld.ir import ops
+from tensorweld.ir import accumulation, ops
 from tensorweld.ir.location import located
 from tensorweld.ir.node import Node, Parameter, Result, Value
 from tensorweld.ir.ops.reductions import is_elementwise
 from tensorweld.ir.region import Region
-from tensorweld.ir.types import I64, U64, Array
+from tensorweld.ir.types import F32, F64, I64, U64, Array
+from tensorweld.legalize import trees
 from tensorweld.legalize.lowering import BEFORE_SPLITTING, Context, Lowered, lowers
 from tensorweld.legalize.tensors import (
     flat_positions,
@@ -84,6 +85,8 @@ def _simplify_body(op: ops.WithBody, context: Context) -> Lowered:
         return simplified.results
     if any(x.size == 0 for x in op.inputs) and isinstance(op, ops.Scatter | ops.Sort):
         return op.xs
+    if context.numerics.reorders and (results := _without_stalling(op)):
+        return results
     match op:
         case ops.Reduce(body, xs, inits, axes):
             sizes = [n if axis in axes else 1 for axis, n in enumerate(xs[0].shape)]
@@ -94,6 +97,19 @@ def _simplify_body(op: ops.WithBody, context: Context) -> Lowered:
         case ops.Scatter():
             return _scatter_in_turn(op)
     return None  # a merge sort runs any comparator
+
+
+def _without_stalling(op: ops.WithBody) -> Lowered:
+    """Once it is a loop, `fusion.accumulators` no longer sees the op."""
+    if not isinstance(op, ops.Combining) or not accumulation.rounds(op.body):
+        return None
+    results: Sequence[Value] = ()
+    is_long = trees.is_long(op)
+    if is_long and isinstance(op, accumulation.Reducing) and accumulation.is_associative(op):
+        results = trees.as_tree(accumulation.widened(op, F32))
+    elif (wide := accumulation.widened(op, F64 if is_long else F32)).types != op.types:
+        results = wide.results
+    return [ops.convert(x, type_.dtype) for x, type_ in zip(results, op.types)]
 
 
 def _combine_at(

@@ -12,6 +12,7 @@ from tensorweld.analysis.ranges import MIRRORED
 from tensorweld.ir import ops
 from tensorweld.ir.node import MultiOp, Node, Parameter, Value
 from tensorweld.ir.ops import Broadcast, Constant, Elementwise, Iota, Splat, View
+from tensorweld.ir.precise import precise
 from tensorweld.ir.types import Array
 from tensorweld.rewrites.context import Context
 from tensorweld.rewrites.rule import Replacement, Rule, fed_by, rule
@@ -112,6 +113,7 @@ def _fold(op: Value | MultiOp, context: Context) -> Replacement:
     runs_alone = all(isinstance(node, Elementwise | View | Splat | Parameter) for node in inner)
     small = all(type_.size <= limit for type_ in op.types)
     if runs_alone and small and all(map(is_known, op.inputs)) and _is_quick(op):
+        op = precise(op) if context.numerics.reorders else op
         return [ops.constant(np.array(x)) for x in _run(op, [_array(x) for x in op.inputs])]
     return None
 

@@ -248,7 +248,7 @@ class NestBuilder:
     ) -> Folded:
         """A long sum is taken in blocks, so that small terms are not lost against a large total."""
         reductions = self._stage.reductions
-        sums = [r.totals[0].dtype for r in reductions if r.is_float_sum]
+        sums = [x.dtype for r in reductions if r.is_float_sum for x in r.totals]
         limit = _TERMS_IN_A_BLOCK * (4 if self._stage.factors else 1) * (1 if F32 in sums else 256)
         if not sums or not self._stage.reorders or trips * inner_terms <= 2 * limit or trips < 4:
             return _loop(trips, live, trip, totals)

@@ -11,7 +11,7 @@ from tensorweld.fusion.normalize import temporary
 from tensorweld.ir import ops
 from tensorweld.ir.index import Axis
 from tensorweld.ir.kernel import Reduction, Stage, Write
-from tensorweld.ir.node import Node
+from tensorweld.ir.node import Node, Value
 from tensorweld.ir.ops.reductions import neutral_element
 from tensorweld.ir.region import Region
 from tensorweld.ir.scalars import Load, Substitution, Tensor, new_variable
@@ -20,17 +20,29 @@ from tensorweld.ir.walk import transform
 
 
 def in_singles(stage: Stage) -> Stage:
-    """A cumulative sum of f32 that does without the f64 in which it is usually carried."""
-    if not stage.running:
+    """A cumulative sum that does without the f64 in which it is usually carried."""
+    if not stage.running or any(write.tensor.dtype is F64 for write in stage.writes):
         return stage
-    (reduction,), (write,), total = stage.reductions, stage.writes, new_variable(F32)
-    (term,) = reduction.terms
-    if write.tensor.dtype is not F32 or not isinstance(term, ops.Convert) or term.dtype is not F64:
+    (reduction,) = stage.reductions
+    monoids = ops.monoids_of(reduction.body)
+    if not monoids or all(total.dtype is not F64 for total in reduction.totals):
         return stage
-    body, zero = combiners.monoid_body([ops.Add], [F32]), neutral_element(ops.Add, F32)
-    init = ops.scalar(Region((), reduction.inits).evaluate()[0], F32)
-    narrow = Reduction(body, (init,), (ops.convert(term.x, F32),), (total,), (zero,))
-    return replace(stage, writes=(replace(write, value=total),), reductions=(narrow,))
+
+    def single(x: Value) -> Value:
+        if x.dtype is not F64:
+            return x
+        if isinstance(x, ops.Convert) and not isinstance(x.x, ops.Splat):
+            return ops.convert(x.x, F32)
+        return ops.scalar(Region((), (x,)).evaluate()[0], F32)
+
+    inits, terms = tuple(map(single, reduction.inits)), tuple(map(single, reduction.terms))
+    dtypes = [init.dtype for init in inits]
+    totals, neutral = tuple(map(new_variable, dtypes)), tuple(map(neutral_element, monoids, dtypes))
+    narrow = Reduction(combiners.monoid_body(monoids, dtypes), inits, terms, totals, neutral)
+    writes = (
+        replace(w, value=ops.convert(x, w.tensor.dtype)) for w, x in zip(stage.writes, totals)
+    )
+    return replace(stage, writes=tuple(writes), reductions=(narrow,))
 
 
 def with_few_tensors(stage: Stage, most: int) -> Iterator[Stage]:

@@ -29,6 +29,7 @@ from tensorweld.ir import ops
 from tensorweld.ir.decisions import Steering, steered
 from tensorweld.ir.module import Graph
 from tensorweld.ir.numerics import Numerics
+from tensorweld.ir.precise import precise_region
 from tensorweld.ir.types import Array, TensorType
 from tensorweld.legalize import resolve_calls
 from tensorweld.rewrites import optimize_graph
@@ -113,6 +114,8 @@ class Case:
 
     def disturbed(self, sample: int, seconds: float) -> Arrays:
         graph = resolve_calls(self.graph)
+        if self.options.numerics.reorders:
+            graph = replace(graph, main=precise_region(graph.main))
         noisy = Disturbance(self.leeway, sample).graph(graph)
         return self.reference[0] if noisy.main == graph.main else self.interpret(noisy, seconds)
 

@@ -157,7 +157,6 @@ class Gather(Value):
 class Scatter(Combining):
     """Combines each update into its place, in order. A window that is partly outside is dropped."""
 
-    xs: tuple[Value, ...]
     indices: Value
     updates: tuple[Value, ...]
     dims: IndexingDims

@@ -131,6 +131,8 @@ class WithBody(MultiOp):
 class Combining(WithBody):
     """`body` takes the running values and then the new elements, and returns running values."""
 
+    xs: tuple[Value, ...]
+
     def check_combiner(self, xs: Sequence[Value], others: Sequence[Value]) -> None:
         self.require(xs and all(x.shape == xs[0].shape for x in xs), "the shapes differ")
         self.require([x.dtype for x in xs] == [o.dtype for o in others], "element types differ")
@@ -146,7 +148,6 @@ class Combining(WithBody):
 
 
 class Reduce(Combining):
-    xs: tuple[Value, ...]
     inits: tuple[Value, ...]
     axes: Shape
 
@@ -162,12 +163,12 @@ class Reduce(Combining):
         return other_axes(self.xs[0].rank, self.axes)
 
     def evaluate(self, *arrays: Array) -> Sequence[Array]:
-        xs, inits = arrays[: len(self.xs)], arrays[len(self.xs) :]
-        length = math.prod(xs[0].shape[axis] for axis in self.axes)
-        rows = [
-            x.transpose(self.axes + self.kept).reshape(length, *self.types[0].shape) for x in xs
-        ]
-        return _fold(self.body, inits, rows)
+        return _fold(self.body, arrays[len(self.xs) :], self.rows(arrays[: len(self.xs)]))
+
+    def rows(self, xs: Sequence[Array]) -> list[Array]:
+        """The operands with their reduction axes as one, which comes first."""
+        shape = math.prod(xs[0].shape[axis] for axis in self.axes), *self.types[0].shape
+        return [x.transpose(self.axes + self.kept).reshape(shape) for x in xs]
 
 
 class WindowAxis(NamedTuple):
@@ -203,17 +204,23 @@ def _window_elements(x: Array, fill: Array, window: Sequence[WindowAxis]) -> Ite
         yield np.asarray(padded[tuple(map(WindowAxis.taken, window, offsets, steps))])
 
 
-def _slide(op: Binary, runs: Array, window: WindowAxis, steps: int) -> Array:
-    """Windows along the first axis, from runs that double, so a running total is not quadratic."""
-    parts, covered = [], 0
-    for bit in range(window.size.bit_length()):
-        if bit:
-            shift = window.dilation << bit - 1
-            runs = op.compute(runs[:-shift], runs[shift:])
-        if window.size >> bit & 1:
-            parts.append(runs[window.taken(covered, steps)])
-            covered += 1 << bit
-    return functools.reduce(op.compute, parts)
+def slide(
+    combine: Callable[..., Sequence[Array]], padded: Sequence[Array], window: Sequence[WindowAxis]
+) -> Sequence[Array]:
+    """Each window's elements in order, from runs that double, so that a scan is not quadratic."""
+    for axis, w in reversed(list(enumerate(window))):
+        runs: Sequence[Array] = [x.swapaxes(0, axis) for x in padded]
+        steps = w._replace(low=0, high=0, base_dilation=1).steps(len(runs[0]))
+        parts: list[Sequence[Array]] = []
+        for bit in range(w.size.bit_length()):
+            if bit:
+                shift = w.dilation << bit - 1
+                runs = combine(*[x[:-shift] for x in runs], *[x[shift:] for x in runs])
+            if w.size >> bit & 1:
+                parts.append([x[w.taken(w.size % (1 << bit), steps)] for x in runs])
+        totals = functools.reduce(lambda left, right: combine(*left, *right), parts)
+        padded = [x.swapaxes(0, axis) for x in totals]
+    return padded
 
 
 def _check_window(op: Node, x: Value, window: Sequence[WindowAxis]) -> Shape:
@@ -225,7 +232,6 @@ def _check_window(op: Node, x: Value, window: Sequence[WindowAxis]) -> Shape:
 class ReduceWindow(Combining):
     """Padding and the holes of a dilated operand hold the init value."""
 
-    xs: tuple[Value, ...]
     inits: tuple[Value, ...]
     window: tuple[WindowAxis, ...]
 
@@ -239,17 +245,18 @@ class ReduceWindow(Combining):
         totals = [np.broadcast_to(init, self.types[0].shape) for init in inits]
         if totals[0].size == 0:
             return totals
-        op = self.body.results[0]
-        if self.monoid and isinstance(op, Binary):
-            terms = _precisely(pad_for_windows(xs[0], inits[0], self.window), op.dtype)
-            for axis, (window, steps) in enumerate(zip(self.window, totals[0].shape)):
-                terms = _slide(op, terms.swapaxes(0, axis), window, steps).swapaxes(0, axis)
-            total = op.compute(_precisely(totals[0], op.dtype), terms)
-            return [np.asarray(total).astype(op.dtype.numpy)]
+        if monoids_of(self.body):
+            return list(map(self._by_monoid, self.body.results, xs, inits))
         walks = [_window_elements(x, init, self.window) for x, init in zip(xs, inits)]
         for elements in zip(*walks):
             totals = evaluate_each(self.body, *totals, *elements)
         return totals
+
+    def _by_monoid(self, op: Value, x: Array, init: Array) -> Array:
+        assert isinstance(op, Binary)
+        terms = _precisely(pad_for_windows(x, init, self.window), op.dtype)
+        (terms,) = slide(lambda left, right: [op.compute(left, right)], [terms], self.window)
+        return np.asarray(op.compute(_precisely(init, op.dtype), terms)).astype(op.dtype.numpy)
 
 
 class SelectAndScatter(Value):
