@@ -152,6 +152,8 @@ def _telling(padded: Region, exact: Region) -> int:
 
     A layer is new if it reads a mask or a position, or works along the cache, as none did before.
     """
+    # A check names its node, which would make each layer's positions look new.
+    padded, exact = (x.transform(_unchecked) for x in (padded, exact))
     _, ids, *caches = padded.params
     capacity, common = caches[0].shape[2], set(exact.nodes)
     lengths = {capacity, capacity + ids.size}
@@ -172,6 +174,10 @@ def _telling(padded: Region, exact: Region) -> int:
                 count = count if use in uses else max(count, number)
                 uses.add(use)
     return count
+
+
+def _unchecked(node: Node) -> Value | None:
+    return node.x if isinstance(node, ops.Check) else None
 
 
 def _distance(found: Iterable[Array], expected: Iterable[Array]) -> float:
