@@ -9,8 +9,9 @@ APT := $(if $(filter 0,$(shell id -u)),,sudo) env DEBIAN_FRONTEND=noninteractive
 demo: $(READY)
 	$(BIN)/python examples/nbody.py
 
+# TESTS is for pytest, as in `make test TESTS=tests/jax`.
 test: $(READY)
-	$(BIN)/python -m pytest -n auto -q
+	$(BIN)/python -m pytest -n auto -q $(TESTS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -1,11 +1,22 @@
 """Settings for every test."""
 
 from functools import partial
+from pathlib import Path
 
 import pytest
 
 from tensorweld.compiler import cache
 from tensorweld.rewrites.rule import USERS_RULES
+
+
+def pytest_addoption(parser):
+    parser.addoption("--list-skipped", type=Path, help="list the skipped tests, for `pytest @FILE`")
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    if path := config.getoption("--list-skipped"):
+        skipped = sorted({report.nodeid for report in terminalreporter.stats.get("skipped", ())})
+        path.write_text("".join(f"{name}\n" for name in skipped))
 
 
 @pytest.fixture(autouse=True, scope="session")

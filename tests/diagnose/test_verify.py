@@ -271,6 +271,9 @@ def test_a_mistaken_import_shows_only_against_a_peer_and_names_its_node(command)
     ("target", "last"), [("cpu", ["code.ll", "assembly.s"]), ("opencl", ["code.cl"])]
 )
 def test_every_stage_is_dumped(target, last, tmp_path):
+    if target == "opencl":
+        need_opencl()
+
     def program(x):
         rows = jax.lax.fori_loop(
             0, 50, lambda i, y: y.at[i + 1].add(jnp.sin(y[i]) / 2), jnp.sort(x)

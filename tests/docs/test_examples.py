@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from support import manual
+from support.toolchains import need_opencl
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -19,6 +20,8 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
     ids=lambda page: page.name,
 )
 def test_a_page(page, tmp_path):
+    if any("opencl" in x.code for x in manual.examples(page.read_text(encoding="utf-8"))):
+        need_opencl()
     done = subprocess.run(
         [sys.executable, "-P", manual.__file__, page],
         cwd=tmp_path,

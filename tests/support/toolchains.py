@@ -29,7 +29,7 @@ HIP_DEVICES = tuple(
 
 
 def missing(what):
-    """`.ci/run` installs everything and sets the variable, so there nothing may be skipped."""
+    """`.ci/run` runs the skipped tests again, with everything installed and the variable set."""
     if os.environ.get("TENSORWELD_REQUIRE_TOOLCHAINS"):
         pytest.fail(f"needs {what}", pytrace=False)
     pytest.skip(f"needs {what}")
@@ -97,6 +97,7 @@ sys.stdout.buffer.write(compile_source(sys.stdin.read(), sys.argv[1], True))
 def compile_with_hiprtc(device, source):
     """What the HIP runtime itself makes of it, in a process that has not loaded the stand-in."""
     need_module("hip", "hip")
+    need_program("hipcc", "hipcc")
     # Debian's ROCm 5.2 has hipRTC inside the runtime's library.
     found = [*Path("/usr/lib").glob("*/libhiprtc.so"), *Path("/usr/lib").glob("*/libamdhip64.so")]
     with tempfile.TemporaryDirectory() as root:

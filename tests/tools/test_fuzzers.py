@@ -14,6 +14,7 @@ import tensorweld as tw
 from support import damage, linalg, program_trials
 from support.contrib import Draft
 from support.gpu_trials import forcing
+from support.toolchains import need_opencl
 from tensorweld.backends.cpu import primitives
 from tensorweld.backends.gpu.grid import Algorithm
 from tensorweld.ir import ops
@@ -94,6 +95,7 @@ def test_a_sorted_scatter_whose_updates_are_all_alike_still_reads_its_keys(tmp_p
     def repeated(x, update):
         return x.at[np.int32([1, 1, 1])].set(jnp.broadcast_to(update, 3))
 
+    need_opencl()
     arguments = np.float32([5, 6, 7]), np.float32(2)
     with forcing("scatter", {"algorithm": Algorithm.SORTED}):
         assert tw.verify(repeated, *arguments, target="opencl", dump_dir=tmp_path)
