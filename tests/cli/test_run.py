@@ -145,3 +145,8 @@ def test_native_code_runs_without_jax_itself(command):
     source = Path(tensorweld.__file__).parents[1]
     subprocess.run([sys.executable, "-c", script, *arguments], check=True, cwd=source)
     np.testing.assert_array_equal(np.load("out.npy"), X - Y)
+
+
+def test_a_missing_program_is_a_usage_error(command):
+    status, _, messages = command("")
+    assert status == 2 and "Missing argument" in messages

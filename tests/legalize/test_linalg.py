@@ -44,6 +44,16 @@ def positive_definite(shape, dtype):
     return (a @ a.conj().mT + shape[-1] * np.eye(shape[-1])).astype(dtype)
 
 
+def schur_invariants(a):
+    """The phases of complex Schur vectors are free, and jaxlib's releases choose different ones."""
+    form, vectors = lax.linalg.schur(a)
+    (alone,) = lax.linalg.schur(a, compute_schur_vectors=False)
+    if not jnp.iscomplexobj(a):
+        return form, vectors, alone
+    eigenvalues = [jnp.diagonal(x, 0, -2, -1) for x in (form, alone)]
+    return abs(form), abs(vectors), abs(alone), eigenvalues, vectors @ form @ vectors.conj().mT
+
+
 def square_routines(a):
     linalg = lax.linalg
     return (
@@ -51,8 +61,7 @@ def square_routines(a):
         linalg.eigh(a, lower=False, symmetrize_input=False),
         linalg.eig(a),
         linalg.eig(a, compute_left_eigenvectors=False, compute_right_eigenvectors=False),
-        linalg.schur(a),
-        linalg.schur(a, compute_schur_vectors=False),
+        schur_invariants(a),
         linalg.hessenberg(a),
         linalg.tridiagonal(a),
         linalg.tridiagonal(a, lower=False),

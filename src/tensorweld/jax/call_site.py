@@ -15,7 +15,7 @@ from tensorweld.compiler.options import MAX_VARIANTS, Options
 from tensorweld.errors import LimitError, UnsupportedError
 from tensorweld.ir.collector import collector_paused
 from tensorweld.ir.types import Array
-from tensorweld.jax import failures, ffi, handler
+from tensorweld.jax import failures, handler
 from tensorweld.jax.native_source import NativeSource, unpacked
 from tensorweld.jax.settings import Settings
 from tensorweld.runtime.abi import NativeProgram
@@ -130,7 +130,6 @@ class _Handler:
     """The native handler, linked and made known to XLA."""
 
     def __init__(self) -> None:
-        major, minor = ffi.api_version()
         library = link(handler.handle, handler.publish, variables=[handler.registry])
         site, variant = ctypes.POINTER(handler.Site), ctypes.POINTER(handler.Variant)
         signature = ctypes.CFUNCTYPE(None, site, variant, ctypes.c_int64)
@@ -139,7 +138,6 @@ class _Handler:
         self._lock = threading.Lock()
         registry = handler.Registry.from_address(library.address(handler.registry.name))
         registry.slots = self._slots
-        registry.api_major, registry.api_minor = major, minor
         registry.owner = id(failures.recent)
         registry.add_variant = _add_variant
         registry.describe_failure = failures.describe_failure

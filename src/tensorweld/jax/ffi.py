@@ -2,27 +2,13 @@
 
 from __future__ import annotations
 
-import re
 from ctypes import POINTER, Structure, c_int32, c_int64, c_size_t, c_void_p
-from pathlib import Path
 
-import jax
-
-from tensorweld.errors import UnsupportedError
-
+API_MAJOR, API_MINOR = 0, 3
+"""The version that these records are laid out for. XLA refuses one that it no longer supports."""
 METADATA_EXTENSION = 1
 UNKNOWN_ERROR = 2
 _HEAD = (("struct_size", c_size_t), ("extension", c_void_p))
-
-
-def api_version() -> tuple[int, int]:
-    """The version that this jaxlib expects a handler to report."""
-    header = Path(jax.ffi.include_dir(), "xla/ffi/api/c_api.h").read_text()
-    found = dict(re.findall(r"#define XLA_FFI_API_(MAJOR|MINOR) (\d+)", header))
-    major, minor = int(found["MAJOR"]), int(found["MINOR"])
-    if major:  # minor versions only add to the ends of records
-        raise UnsupportedError(f"jax {jax.__version__} has FFI version {major}.{minor}, not 0.x")
-    return major, minor
 
 
 class Version(Structure):

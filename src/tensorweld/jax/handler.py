@@ -55,8 +55,6 @@ class Slot(Structure):
 class Registry(Structure):
     _fields_ = (
         ("slots", POINTER(Slot)),  # a key lies within PROBES of its remainder by MAX_SITES
-        ("api_major", c_int64),
-        ("api_minor", c_int64),
         ("owner", c_void_p),
         ("add_variant", c_void_p),
         ("describe_failure", c_void_p),
@@ -70,8 +68,8 @@ registry = variable("registry", Registry)
 def handle(frame: ffi.CallFrame) -> int:
     extension = view(ffi.MetadataExtension, frame.extension)
     if extension and extension.type == ffi.METADATA_EXTENSION:
-        extension.metadata.version.major = registry.api_major
-        extension.metadata.version.minor = registry.api_minor
+        extension.metadata.version.major = ffi.API_MAJOR
+        extension.metadata.version.minor = ffi.API_MINOR
         extension.metadata.traits = 0
         return 0
     key = frame.attributes.items[0].value[0]

@@ -33,7 +33,7 @@ int %(name)s(W a, W b, W c, W d, W e, W f, W g, W h, W i, W j, W k) {
 }}"""
 _FIND = """
 extern "C" int cuGetProcAddress_v2(const char *name, void **found, int, long, int *) {
-  *found = %s nullptr;
+  *found = !__builtin_strcmp(name, "cuGetProcAddress") ? (void *)cuGetProcAddress_v2 : %s nullptr;
   return 0;
 }"""
 

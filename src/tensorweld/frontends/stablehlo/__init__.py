@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from tensorweld.errors import ArgumentError, ParseError
 from tensorweld.frontends import limits
 from tensorweld.frontends.text import BYTECODE_MAGIC, decode, split_sections
+from tensorweld.jax_compat import check_version
 
 if TYPE_CHECKING:
     from tensorweld.frontends.stablehlo.program import Program
@@ -16,9 +17,10 @@ __all__ = ["Program", "only_section", "parse", "sections"]
 
 def parse(source: object, file: str = "<input>", function: str | None = None) -> Program:
     """Read text, bytecode, a portable artifact or a jaxlib `ir.Module`, which is left unchanged."""
+    section = only_section(source, file)
     from tensorweld.frontends.stablehlo.program import Program
 
-    return Program(only_section(source, file), file, function)
+    return Program(section, file, function)
 
 
 def only_section(source: object, file: str) -> object:
@@ -31,6 +33,9 @@ def only_section(source: object, file: str) -> object:
 
 def sections(source: object, file: str) -> list[object]:
     """The programs in a source, which `// -----` lines may split. Text comes back as UTF-8."""
+    import jaxlib
+
+    check_version("jaxlib", jaxlib.__version__)
     from tensorweld.frontends.stablehlo.mlir import is_module
 
     if is_module(source):
