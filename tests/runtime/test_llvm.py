@@ -57,7 +57,7 @@ def test_a_feature_that_the_machine_hides_is_not_used():
     ("cpu", "register"), [(SKYLAKE, "mxcsr"), (GRAVITON, "FPCR"), (APPLE, "FPCR")]
 )
 def test_the_native_runtime_compiles_for(cpu, register):
-    code = llvm.assembly(translate([entry.run, entry.polling_parallel, entry.host_call], cpu), cpu)
+    code = llvm.assembly(translate([entry.run, entry.run_cancellable, entry.host_call], cpu), cpu)
     assert register in code
     assert "pthread_create" in code
 
