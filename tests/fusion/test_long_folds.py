@@ -174,3 +174,50 @@ def test_constants_are_folded_without_stalling():
 
     (result,) = simplify(native.graph_of(total), Options()).results
     assert result.literal.array.tolist() == [192, 0]
+
+
+@pytest.mark.parametrize(("dtype", "count"), [(jnp.bfloat16, 4096), (np.float32, 1 << 18)])
+def test_xla_is_given_wide_accumulators(dtype, count):
+    def totals(x):
+        windows = lax.reduce_window(x, np.zeros((), dtype), lax.add, (count - 1,), (1,), "VALID")
+        return windows, jax.ops.segment_sum(x, (x > 1).astype(np.int32), 1)
+
+    x = np.full(count, 0.1, dtype)
+    for total in tw.jit(totals, backend="xla")(x):
+        np.testing.assert_allclose(np.asarray(total, float), float(x[0]) * count, rtol=1e-5)
+
+
+_NORM = """
+func.func @main(%x: tensor<{n}x{t}>, %start: tensor<{t}>) -> tensor<{t}> {{
+  %r = linalg.reduce ins(%x : tensor<{n}x{t}>) outs(%start : tensor<{t}>) dimensions = [0]
+    (%term: {t}, %total: {t}) {{
+      %a = arith.mulf %total, %total : {t}
+      %b = arith.addf %a, %term : {t}
+      %c = math.sqrt %b : {t}
+      linalg.yield %c : {t}
+    }}
+  return %r : tensor<{t}>
+}}
+"""
+
+
+@pytest.mark.parametrize(("dtype", "count"), [(BF16, 4096), (F32, 1 << 20)])
+def test_a_linalg_body_runs_in_order_without_stalling(dtype, count):
+    module = tw.parse(_NORM.format(n=count, t=dtype))
+    arguments = np.ones(count, dtype.numpy), np.zeros((), dtype.numpy)
+    assert tw.compile(module)(*arguments)[0] == count**0.5
+    assert tw.compile(module, numerics="strict")(*arguments)[0] != count**0.5
+
+
+def test_a_few_updates_do_not_widen_a_large_table():
+    def add(table, rows, updates):
+        return table.at[rows].add(updates)
+
+    table, updates = np.ones((4000, 64), jnp.bfloat16), np.full((40, 64), 2**-9, jnp.bfloat16)
+    arguments = table, np.array([7] * 32 + [4000] * 8, np.int32), updates
+    graph = native.graph_of(add, *arguments)
+    values = (type_ for node in simplify(graph, Options()).nodes for type_ in node.types)
+    assert max(type_.size for type_ in values if type_.dtype is F32) == updates.size
+    expected = table.copy()
+    expected[7] = 1.0625
+    np.testing.assert_array_equal(native.run(graph, arguments, checked=True)[0], expected)

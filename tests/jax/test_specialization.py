@@ -29,13 +29,13 @@ def compiled(backend, monkeypatch):
     if backend == "cpu":
         compiles = record_compiles(monkeypatch)
     else:
-        compiles, optimize = [], xla_lowering.optimize
+        compiles, optimize = [], xla_lowering.optimize_for_xla
 
         def recording(module, *args, **options):
             compiles.append((module.graph(), options))
             return optimize(module, *args, **options)
 
-        monkeypatch.setattr(xla_lowering, "optimize", recording)
+        monkeypatch.setattr(xla_lowering, "optimize_for_xla", recording)
     return lambda: [len(set(g.main.params) & set(g.main.nodes)) for g, _ in compiles]
 
 

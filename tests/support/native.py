@@ -19,7 +19,7 @@ from tensorweld.schedule import nests, packing, plan, spacing, tiling
 
 _SIZES_FOR_SMALL_PROGRAMS = [
     (histograms, {"_UPDATES_IN_A_GROUP": 2, "_UPDATES_FOR_AN_ELEMENT": 0}),
-    (accumulators, {"_WORTH_A_TREE": 5, "_FEW_OUTPUTS": 64, "_MANY_UPDATES": 8}),
+    (accumulators, {"_WORTH_A_TREE": 5, "_FEW_OUTPUTS": 64, "_CROWDED": 1}),
     (trees, {"_LONGEST_CHAIN": 6, "_BLOCK": 4}),
     (sharing, {"_TINY": 2, "_LONG_REDUCTION": 5}),
     (tiling, {"_CYCLES_FOR_A_TASK": 8, "_SMALL_STAGE": 1, "_TERMS_IN_A_PARTIAL": 2}),

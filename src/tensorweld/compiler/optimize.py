@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import operator
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -13,7 +14,7 @@ from numpy.typing import ArrayLike
 
 from tensorweld.compiler import inlining
 from tensorweld.compiler.module import Module, as_stablehlo
-from tensorweld.compiler.options import numerics_named
+from tensorweld.compiler.options import Options, numerics_named
 from tensorweld.compiler.specialize import as_argument, checked_position
 from tensorweld.errors import ArgumentError, UnsupportedError
 from tensorweld.frontends import stablehlo
@@ -21,6 +22,7 @@ from tensorweld.frontends.stablehlo.mlir import MlirModule
 from tensorweld.frontends.stablehlo.portable import attribute_entries, import_function
 from tensorweld.frontends.stablehlo.program import is_module_text
 from tensorweld.frontends.stablehlo.syntax import Function
+from tensorweld.fusion.accumulators import widen_for_xla
 from tensorweld.ir.collector import collector_paused
 from tensorweld.ir.numerics import Numerics
 from tensorweld.ir.region import Region
@@ -75,19 +77,38 @@ def optimize(
             "only an ONNX model is given shapes: StableHLO keeps its open dimensions"
         )
     program, report = as_stablehlo(module, numerics), report or Report()
-    source = program.module.with_exact_types()
-    job = _Job(
-        source,
-        source.functions_as_written[program.entry.name] if program.entry else None,
-        {} if specialize is None else _constants(program, source, specialize),
-        select_rules(patterns, exclude),
-        numerics,
-        report.trace,
-        ["" if re.fullmatch(r"arg\d+", name) else name for name in program.written_names],
-    )
-    outcome = _best_outcome(job)
+    job = _job(program, specialize, select_rules(patterns, exclude), numerics)
+    outcome = _best_outcome(job._replace(trace=report.trace))
     report.add(outcome.report)
     return Module(stablehlo.parse(outcome.text, program.module.file))
+
+
+@collector_paused()
+@no_fork()
+def optimize_for_xla(
+    program: stablehlo.Program, options: Options, values: Mapping[int, ArrayLike], has_f64: bool
+) -> stablehlo.Program:
+    """As `optimize`, for a program that XLA will run: the results are then ours to get right."""
+    job = _job(program, values, select_rules(options.patterns, options.exclude), options.numerics)
+    finish = partial(widen_for_xla, numerics=options.numerics, has_f64=has_f64)
+    return stablehlo.parse(_best_outcome(job._replace(finish=finish)).text, program.module.file)
+
+
+def _job(
+    program: stablehlo.Program,
+    values: Mapping[int, ArrayLike] | None,
+    stages: list[list[Rule]],
+    numerics: Numerics,
+) -> _Job:
+    source = program.module.with_exact_types()
+    return _Job(
+        source,
+        source.functions_as_written[program.entry.name] if program.entry else None,
+        {} if values is None else _constants(program, source, values),
+        stages,
+        numerics,
+        ["" if re.fullmatch(r"arg\d+", name) else name for name in program.written_names],
+    )
 
 
 def _narrowed(
@@ -128,8 +149,9 @@ class _Job(NamedTuple):
     constants: Mapping[int, Array]
     stages: list[list[Rule]]
     numerics: Numerics
-    trace: bool
     param_names: list[str]
+    trace: bool = False
+    finish: Callable[[Region], Region] = lambda region: region
 
 
 @dataclass
@@ -211,7 +233,7 @@ def _optimize_function(
     if is_entry:
         kept = [name for at, name in enumerate(job.param_names) if at not in constants]
         signature = replace(signature, name="main", visibility="public", param_names=kept)
-    printed = print_function(after, signature)
+    printed = print_function(job.finish(after), signature)
     outcome.op_count += printed.op_count
     outcome.changes.append((before, after))
     return printed.text

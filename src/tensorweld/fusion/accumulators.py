@@ -6,79 +6,129 @@ nothing. A tree keeps the two alike in size. Where the order is fixed, a wider a
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
+from typing import cast
 
 from tensorweld.fusion.combiners import as_arg_extreme
 from tensorweld.ir import accumulation, ops
 from tensorweld.ir.accumulation import SHORT_CHAIN, Reducing, chain_length, rounds, widened
 from tensorweld.ir.node import Forward, Node, Value
 from tensorweld.ir.numerics import Numerics
-from tensorweld.ir.ops.reductions import overwriting
+from tensorweld.ir.ops.reductions import is_elementwise, overwriting
 from tensorweld.ir.region import Region
-from tensorweld.ir.types import F32, F64, DType
+from tensorweld.ir.types import F32, F64, DType, TensorType
 from tensorweld.legalize import trees
+from tensorweld.legalize.tensors import flat_positions, lands
 
 _FEW_OUTPUTS = 8
 """So few chains fill no vector, and a tree is faster even where nothing is rounded."""
 _WORTH_A_TREE = 2048
 _CROWDED = 1 << 10
-"""A scatter needs f64 if the mean number of updates to an element is past this,"""
-_MANY_UPDATES = 1 << 17
-"""or if this many might all land on one."""
+"""A scatter needs f64 if the mean number of updates to an element is past this."""
 
 
 def accumulate_safely(main: Region, numerics: Numerics, has_f64: bool = True) -> Region:
-    if not numerics.reorders or not any(map(_may_change, main.all_nodes())):
-        return main
+    return _replacing(main, numerics, has_f64, _stalls_natively, _reduction)
+
+
+def widen_for_xla(main: Region, numerics: Numerics, has_f64: bool) -> Region:
+    """Wider accumulators alone, since XLA runs the variadic scans of a tree in quadratic time."""
+    return _replacing(main, numerics, has_f64, _stalls_in_xla, _chain)
+
+
+def _replacing(
+    main: Region,
+    numerics: Numerics,
+    has_f64: bool,
+    stalls: Callable[[ops.Combining], bool],
+    reduction: Callable[[Reducing, DType], Sequence[Value]],
+) -> Region:
     widest = F64 if has_f64 else F32
 
-    def visit(op: Node) -> Node | None:
-        if not _may_change(op):
+    def is_wanted(op: Node) -> bool:
+        is_long = isinstance(op, ops.Combining) and chain_length(op) > SHORT_CHAIN
+        return is_long and op.types[0].size > 0 and stalls(cast(ops.Combining, op))
+
+    def visit(op: Reducing | ops.Scatter) -> Node | None:
+        if not is_wanted(op):
             return None
-        assert isinstance(op, Reducing | ops.Scatter)
-        results = _scatter(op, widest) if isinstance(op, ops.Scatter) else _reduction(op, widest)
+        results = _scatter(op, widest) if isinstance(op, ops.Scatter) else reduction(op, widest)
         return Forward(tuple(ops.convert(x, type_.dtype) for x, type_ in zip(results, op.types)))
 
-    return main.transform(visit)
+    changes = numerics.reorders and any(map(is_wanted, main.all_nodes()))
+    return main.transform(visit) if changes else main
 
 
-def _may_change(op: Node) -> bool:
+def _stalls_natively(op: ops.Combining) -> bool:
     """Back ends take the reductions of known monoids in blocks themselves."""
-    if not isinstance(op, ops.Combining) or chain_length(op) <= SHORT_CHAIN or not op.types[0].size:
-        return False
     if isinstance(op, ops.Scatter):
         return rounds(op.body)
     return not ops.monoids_of(op.body) and not as_arg_extreme(op.body)
 
 
+def _stalls_in_xla(op: ops.Combining) -> bool:
+    """It makes its own trees for a reduction or a scan of one operand."""
+    if not is_elementwise(op.body):  # it may hold ops that only XLA knows
+        return False
+    has_tree = isinstance(op, ops.Reduce) or accumulation.cumulative_axis(op)
+    return rounds(op.body) and not (has_tree and len(op.xs) == 1)
+
+
+def _chain(op: Reducing, widest: DType) -> Sequence[Value]:
+    return widened(op, widest if trees.is_long(op) else F32).results
+
+
 def _reduction(op: Reducing, widest: DType) -> Sequence[Value]:
-    is_long = trees.is_long(op)
-    if rounds(op.body):
-        if is_long and accumulation.is_associative(op):
-            return trees.as_tree(widened(op, F32))
-        return widened(op, widest if is_long else F32).results
     is_serial = chain_length(op) >= _WORTH_A_TREE and op.types[0].size <= _FEW_OUTPUTS
-    if is_long and is_serial and accumulation.is_associative(op):
-        return trees.as_tree(op)
-    return op.results
+    if trees.is_long(op) and (rounds(op.body) or is_serial) and accumulation.is_associative(op):
+        return trees.as_tree(widened(op, F32) if rounds(op.body) else op)
+    return _chain(op, widest) if rounds(op.body) else op.results
 
 
 def _scatter(op: ops.Scatter, widest: DType) -> Sequence[Value]:
     """Its body need not be associative, and which updates meet is known only at run time."""
     size, updates = op.xs[0].size, op.updates[0].size
-    is_long = chain_length(op) > _MANY_UPDATES or updates > _CROWDED * size
+    is_long = chain_length(op) > accumulation.DRIFTING_CHAIN or updates > _CROWDED * size
     wide = widened(op, widest if is_long else F32)
-    if wide.types == op.types or size <= 2 * updates:
-        return wide.results
+    return wide.results if wide.types == op.types or size <= updates else _compactly(op, wide)
 
-    def copied(targets: Sequence[Value], sources: Sequence[Value]) -> list[Value]:
-        """Only the elements that the indices name. Those that collide write the same value."""
-        copies: list[Value] = []
-        for target, source in zip(targets, sources):
-            named = ops.convert(ops.Gather(source, op.indices, op.dims, op.sizes), target.dtype)
-            body = overwriting(target.dtype)
-            copies += ops.Scatter(body, (target,), op.indices, (named,), op.dims).results
-        return copies
 
-    accumulators = copied([ops.Undefined(type_) for type_ in wide.types], op.xs)
-    return copied(op.xs, wide.replace(xs=tuple(accumulators)).results)
+def _compactly(op: ops.Scatter, wide: ops.Scatter) -> Sequence[Value]:
+    """For an operand too large to widen whole: accumulators only for the rows that are updated.
+
+    A row is what a window covers along the axes that no index moves. Each update of a row gets an
+    accumulator, and all of them use that of the last.
+    """
+    dims, shape, grid = op.dims, op.xs[0].shape, op.updates[0].shape
+    moved = sorted((*dims.indexed, *dims.operand_batch))
+    still = [at for at, axis in zip(dims.window, dims.windowed(len(shape))) if axis not in moved]
+    sliding = (at for at in dims.window if at not in still)
+    order = *ops.other_axes(len(grid), dims.window), *sliding, *still
+    width = math.prod(grid[at] for at in still)
+    count = math.prod(grid) // width
+
+    def as_rows(x: Value) -> Value:
+        return ops.reshape(ops.transpose(x, order), (count, width))
+
+    def updated(x: Value) -> Value:
+        return ops.Gather(x, op.indices, dims, op.sizes)
+
+    numbers = flat_positions(tuple(shape[axis] for axis in moved))
+    rows = ops.where(lands(op), updated(ops.broadcast(numbers, shape, moved)), -1)
+    rows = ops.reshape(ops.slice_axis(as_rows(rows), 1, 0, 1), (count,))
+    each, by_element = flat_positions((count,)), ops.IndexingDims((), (0,), (0,), 1)
+    blank = ops.Undefined(TensorType((numbers.size,), each.dtype))
+    (lasts,) = ops.Scatter(overwriting(each.dtype), (blank,), rows, (each,), by_element).results
+    slots = ops.where(rows >= 0, ops.Gather(lasts, rows, by_element, (1,)), -1)
+
+    by_row = ops.IndexingDims((1,), (0,), (0,), 1)
+    starts = (ops.convert(as_rows(updated(x)), y.dtype) for x, y in zip(op.xs, wide.xs))
+    totals = ops.Scatter(wide.body, tuple(starts), slots, tuple(map(as_rows, wide.updates)), by_row)
+    results: list[Value] = []
+    for x, total in zip(op.xs, totals.results):
+        new = ops.convert(ops.Gather(total, slots, by_row, (1, width)), x.dtype)
+        new = ops.reshape(new, (grid[at] for at in order))
+        new = ops.transpose(new, map(order.index, range(len(grid))))
+        results += ops.Scatter(overwriting(x.dtype), (x,), op.indices, (new,), dims).results
+    return results

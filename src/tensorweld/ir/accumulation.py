@@ -26,10 +26,14 @@ _C = TypeVar("_C", bound=ops.Combining)
 
 SHORT_CHAIN = 4
 """Up to this many terms are combined exactly as the program says."""
+DRIFTING_CHAIN = 1 << 17
+"""Past this many terms a chain needs f64: one in f32 may be off by a few parts in a thousand."""
 _SAMPLES = 1024
 _SAMPLES_ONE_BY_ONE = 16
 _TOLERANCE = 1e-6
 
+_NOT_TO_BE_TRIED = ops.While | ops.HostCall | ops.ForeignCall | ops.CustomCall
+"""On made-up values a loop may never end, and a call may do anything."""
 _SELECTING = (
     Parameter, ops.Splat, ops.Select, ops.Max, ops.Min, ops.Clamp, ops.Abs, ops.Neg, ops.Bitcast,
     ops.Real, ops.Imag, ops.Complex, ops.View, ops.Concat, ops.Case, Result,
@@ -181,8 +185,8 @@ def swapped(body: Region) -> Region:
 @functools.lru_cache(maxsize=256)
 def _probe(body: Region, operands: tuple[_Operand, ...]) -> tuple[bool, bool]:
     """Whether the body seems associative, and whether the init may stand on either side."""
-    if any(isinstance(node, ops.While) for node in body.all_nodes()):
-        return True, False  # it may never end on made-up values
+    if any(isinstance(node, _NOT_TO_BE_TRIED) for node in body.all_nodes()):
+        return True, False
     wide, rng = widened_body(body, F64), np.random.default_rng(0)
     count = _SAMPLES if is_elementwise(body) else _SAMPLES_ONE_BY_ONE
     # A body changes its ways near the constants that it holds, so samples have their sizes too.

@@ -9,23 +9,20 @@ from jax._src.interpreters import mlir
 from jax._src.lib.mlir import ir
 from jax._src.lib.mlir.dialects import func
 
-from tensorweld.compiler.module import Module, as_stablehlo
-from tensorweld.compiler.optimize import optimize
+from tensorweld.compiler.optimize import optimize_for_xla
 from tensorweld.frontends import stablehlo
 from tensorweld.jax.inner_program import InnerProgram
 from tensorweld.jax.settings import Settings
 
+_WITH_F64 = frozenset(["cpu", "cuda", "rocm"])
+
 
 def call_rewritten(program: InnerProgram, settings: Settings) -> Sequence[Any]:
     options, context = settings.options, program.ctx.module_context
-    rewritten = optimize(
-        Module(stablehlo.parse(program.module, settings.name, program.entry)),
-        options.patterns,
-        options.exclude,
-        program.constants,
-        numerics=options.numerics,
-    )
-    module = ir.Module.parse(as_stablehlo(rewritten).module.bytecode())
+    source = stablehlo.parse(program.module, settings.name, program.entry)
+    has_f64 = _WITH_F64.issuperset(context.platforms)
+    rewritten = optimize_for_xla(source, options, program.constants, has_f64)
+    module = ir.Module.parse(rewritten.module.bytecode())
     result_types = ir.SymbolTable(module.operation)["main"].type.results
     name = mlir.merge_mlir_modules(context.module, "rewritten", module, context.symbol_table)
     operands = [x for at, x in enumerate(program.operands) if at not in program.constants]

@@ -17,13 +17,13 @@ from tensorweld.ir.location import located
 from tensorweld.ir.node import Node, Parameter, Result, Value
 from tensorweld.ir.ops.reductions import is_elementwise
 from tensorweld.ir.region import Region
-from tensorweld.ir.types import F32, F64, I64, U64, Array
+from tensorweld.ir.types import F32, F64, Array
 from tensorweld.legalize import trees
 from tensorweld.legalize.lowering import BEFORE_SPLITTING, Context, Lowered, lowers
 from tensorweld.legalize.tensors import (
     flat_positions,
     item,
-    reduce,
+    lands,
     repeat,
     shift,
     with_item,
@@ -147,15 +147,9 @@ def _slide(
 def _scatter_in_turn(op: ops.Scatter) -> Sequence[Value]:
     """One trip for each update. Those that are dropped go to a spare element past the end."""
     dims, shape, size = op.dims, op.xs[0].shape, op.xs[0].size
-    places: Value = ops.Gather(flat_positions(shape), op.indices, dims, op.sizes)
-    starts = ops.convert(op.indices, I64)
-    if dims.index_vector == starts.rank:
-        starts = ops.reshape(starts, (*starts.shape, 1))
-    last = ops.constant(np.array([shape[axis] - op.sizes[axis] for axis in dims.indexed], "u8"))
-    fits = ops.bitcast(starts, U64) <= ops.broadcast(last, starts.shape, [dims.index_vector])
-    inside = reduce(ops.And, fits, True, [dims.index_vector])
-    inside = ops.broadcast(inside, places.shape, ops.other_axes(places.rank, dims.window))
-    places = ops.where(inside, places, size)
+    places = ops.where(
+        lands(op), ops.Gather(flat_positions(shape), op.indices, dims, op.sizes), size
+    )
 
     def step(trip: Value, totals: Sequence[Value], lists: Sequence[Value]) -> Iterable[Value]:
         at, *updates = (item(values, trip) for values in lists)

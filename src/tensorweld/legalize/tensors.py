@@ -5,10 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Sequence
 
+import numpy as np
+
 from tensorweld.ir import ops
 from tensorweld.ir.node import Value
 from tensorweld.ir.region import Region, parameters
-from tensorweld.ir.types import I32, I64, DType, Shape, TensorType
+from tensorweld.ir.types import I32, I64, U64, DType, Shape, TensorType
 
 
 def index_dtype(count: int) -> DType:
@@ -67,6 +69,17 @@ def parts_of(x: Value) -> tuple[Value, ...]:
 def reduce(op: type[ops.Binary], x: Value, init: float, axes: Iterable[int]) -> Value:
     body = ops.combiner(op, x.dtype)
     return ops.Reduce(body, (x,), (ops.scalar(init, x.dtype),), tuple(axes)).results[0]
+
+
+def lands(op: ops.Scatter) -> Value:
+    """For each element of the updates, whether its window is inside the operand."""
+    dims, shape, starts = op.dims, op.xs[0].shape, ops.convert(op.indices, I64)
+    if dims.index_vector == starts.rank:
+        starts = ops.reshape(starts, (*starts.shape, 1))
+    last = ops.constant(np.array([shape[axis] - op.sizes[axis] for axis in dims.indexed], "u8"))
+    fits = ops.bitcast(starts, U64) <= ops.broadcast(last, starts.shape, [dims.index_vector])
+    inside, updates = reduce(ops.And, fits, True, [dims.index_vector]), op.updates[0]
+    return ops.broadcast(inside, updates.shape, ops.other_axes(updates.rank, dims.window))
 
 
 def _starts(x: Value, index: Value) -> tuple[Value, ...]:

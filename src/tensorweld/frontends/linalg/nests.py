@@ -13,13 +13,14 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from tensorweld.frontends.linalg import reductions, selections
-from tensorweld.frontends.linalg.regions import counted_loop
+from tensorweld.frontends.linalg.regions import close, counted_loop
 from tensorweld.frontends.linalg.sizes import Sizes
 from tensorweld.frontends.linalg.spaces import NotPointwise, Space, element
 from tensorweld.frontends.linalg.walks import dependents, replace_in
-from tensorweld.ir import ops
+from tensorweld.ir import accumulation, ops
 from tensorweld.ir.node import Node, Value
-from tensorweld.ir.types import I64
+from tensorweld.ir.region import parameters
+from tensorweld.ir.types import F32, F64, I64, scalar_type
 
 
 class Output(NamedTuple):
@@ -83,9 +84,31 @@ def _lower_group(nest: Nest, sizes: Sizes, keeps_order: bool) -> Sequence[Value]
         if selected := _selected(nest, space):
             return selected
         apart = [{p for p in output.positions if p in nest.loops} for output in nest.outputs]
-        return _in_order(nest, [c for c in nest.loops if any(c not in x for x in apart)], sizes)
+        sequential = [c for c in nest.loops if any(c not in x for x in apart)]
+        terms = math.prod(nest.loops[counter] for counter in sequential)
+        finals = _in_order(nest if keeps_order else _widened(nest, terms), sequential, sizes)
+        return [ops.convert(x, output.tensor.dtype) for x, output in zip(finals, nest.outputs)]
     except NotPointwise:
         return _in_order(nest, list(nest.loops), sizes)
+
+
+def _widened(nest: Nest, terms: int) -> Nest:
+    """The body need not be associative, so only wider accumulators can prevent a stall."""
+    tensors, places, olds, news = zip(*nest.outputs)
+    least = F64 if terms > accumulation.DRIFTING_CHAIN else F32
+    dtypes = [accumulation.at_least(old.dtype, least) for old in olds]
+    if terms <= accumulation.SHORT_CHAIN or dtypes == [old.dtype for old in olds]:
+        return nest
+    captures, (body,) = close(olds, dependents(olds, news)[1], news)
+    if not accumulation.rounds(body):
+        return nest
+    body = accumulation.widened_body(body, least)
+    wide = parameters(map(scalar_type, dtypes))
+    given = (ops.convert(x, param.dtype) for x, param in zip(captures, body.params[len(olds) :]))
+    outputs = map(
+        Output, map(ops.convert, tensors, dtypes), places, wide, body.inline(*wide, *given)
+    )
+    return replace(nest, outputs=list(outputs))
 
 
 def _selected(nest: Nest, space: Space) -> list[Value] | None:
