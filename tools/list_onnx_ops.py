@@ -9,7 +9,7 @@ from pathlib import Path
 
 from onnx import defs
 
-from tensorweld.frontends.onnx import ops, table  # noqa: F401
+from tensorweld.frontends.onnx import ops, schemas, table  # noqa: F401
 from tensorweld.frontends.onnx.functions import has_body
 
 PAGE = Path(__file__).parent.parent / "docs" / "ops.md"
@@ -27,8 +27,8 @@ def markdown():
         module = versions[max(versions)].__module__.rpartition(".")[2]
         families[module.replace("_", " ").capitalize()].add(spelled(*key))
     rows = sorted(families.items())
-    schemas = (s for s in defs.get_all_schemas() if s.since_version <= table.NEWEST_OPSET)
-    others = {(s.domain, s.name): s for s in schemas if (s.domain, s.name) not in table.HANDLERS}
+    known = (s for s in defs.get_all_schemas() if s.since_version <= schemas.NEWEST_OPSET)
+    others = {(s.domain, s.name): s for s in known if (s.domain, s.name) not in table.HANDLERS}
     by_body = {key for key, schema in others.items() if has_body(schema)}
     refused = {key for key in others.keys() - by_body if not key[0]}
     for name, keys in (("From their function bodies", by_body), ("Refused", refused)):

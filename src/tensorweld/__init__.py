@@ -26,7 +26,10 @@ if TYPE_CHECKING:
     from tensorweld.compiler.executable import Executable, compile
     from tensorweld.compiler.module import Module, load, parse
     from tensorweld.compiler.optimize import optimize
-    from tensorweld.diagnose import Explanation, Verification, explain, verify
+    from tensorweld.diagnose.api import explain
+    from tensorweld.diagnose.explanation import Explanation
+    from tensorweld.diagnose.faults.api import verify
+    from tensorweld.diagnose.faults.verification import Verification
     from tensorweld.jax import jit
     from tensorweld.rewrites.report import Report, RewriteWarning
     from tensorweld.rewrites.rule import rule
@@ -60,19 +63,19 @@ __all__ = [
 
 _DEFINED_IN = {
     "Executable": "compiler.executable",
-    "Explanation": "diagnose",
+    "Explanation": "diagnose.explanation",
     "Module": "compiler.module",
     "Report": "rewrites.report",
     "RewriteWarning": "rewrites.report",
-    "Verification": "diagnose",
+    "Verification": "diagnose.faults.verification",
     "compile": "compiler.executable",
-    "explain": "diagnose",
+    "explain": "diagnose.api",
     "jit": "jax",
     "load": "compiler.module",
     "optimize": "compiler.optimize",
     "parse": "compiler.module",
     "rule": "rewrites.rule",
-    "verify": "diagnose",
+    "verify": "diagnose.faults.api",
 }
 
 

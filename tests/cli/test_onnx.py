@@ -66,7 +66,7 @@ def test_opt_prints_stablehlo(command):
         ("run m.onnx", "x is f32[?,3]: give its --input or its --shape"),
         ("run m.onnx --shape rows=2", "no input or dimension 'rows'; the model has x, b, batch"),
         ("run m.onnx --shape x=2x4", "input 'x' must be f32[?,3], not f32[2,4]"),
-        ("opt m.onnx", "input 'x' has the open shape f32[?,3]"),
+        ("opt m.onnx", "input 'x' has the dynamic shape f32[?,3]"),
         ("opt m.onnx --shape batch=1 -o m.onnx", "opt writes StableHLO, not ONNX"),
     ],
 )

@@ -27,7 +27,7 @@ def function(body, header="@main", attributes=""):
 def optimized(text, **options):
     module = tw.parse(text)
     if module.program.entry:
-        verify(module.program.graph(portable=True))
+        verify(module.program.portable_graph())
     return str(tw.optimize(module, **options))
 
 

@@ -70,7 +70,7 @@ def test_a_declared_extent_is_checked():
 
 
 def test_a_graph_needs_the_open_sizes():
-    with pytest.raises(tw.ArgumentError, match=r"open shape f32\[\?\]"):
+    with pytest.raises(tw.ArgumentError, match=r"dynamic shape f32\[\?\]"):
         tw.parse(one_op("negate", "f32[?]", "f32[?]")).graph()
 
 

@@ -8,7 +8,7 @@ from jax import lax
 
 import tensorweld as tw
 from support.jitting import assert_same, record_compiles
-from tensorweld.compiler.options import MAX_VARIANTS
+from tensorweld.compiler.guards import MAX_VARIANTS
 from tensorweld.jax import xla_lowering
 
 X = np.arange(1, 17, dtype=np.float32)

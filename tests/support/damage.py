@@ -18,7 +18,7 @@ import tensorweld as tw
 from support import decoders, programs, programs_linalg, programs_onnx
 from tensorweld.cli.inputs import make_arguments
 from tensorweld.compiler.module import read_all
-from tensorweld.frontends.stablehlo.syntax import is_static
+from tensorweld.frontends.declared import is_static
 from tensorweld.ir.types import TensorType
 from tensorweld.llm.checkpoint import Checkpoint
 from tensorweld.llm.text import Text

@@ -47,6 +47,6 @@ def count_compiles(monkeypatch):
 
     graphs, build = [], executable.build
     monkeypatch.setattr(
-        executable, "build", lambda graph, **rest: graphs.append(graph) or build(graph, **rest)
+        executable, "build", lambda graph, *rest: graphs.append(graph) or build(graph, *rest)
     )
     return graphs

@@ -22,17 +22,18 @@ def read_modules(
 
     With `may_replace` the output is the same program, and may take the place of any but a model.
     """
-    from tensorweld.compiler.module import read_all, read_path, read_stream  # --help is quick.
+    from tensorweld.compiler.module import Module  # --help is quick.
+    from tensorweld.frontends.reading import read_all, read_path, read_stream
 
     function = function and function.removeprefix("@")
     if program != "-":
-        modules = read_path(program, function)
+        programs = read_path(program, function)
     else:
-        modules = read_all(read_stream(standard_input(), "<stdin>"), "<stdin>", function)
-    if not may_replace or any(module.program.format == "onnx" for module in modules):
+        programs = read_all(read_stream(standard_input(), "<stdin>"), "<stdin>", function)
+    if not may_replace or not all(x.is_mlir for x in programs):
         with contextlib.suppress(OSError):  # Standard input need not have a descriptor.
             note_input(standard_input().fileno() if program == "-" else program)
-    return modules
+    return list(map(Module, programs))
 
 
 def standard_input() -> BinaryIO:

@@ -13,23 +13,23 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tensorweld.compiler.made_up import made_up_argument
+from tensorweld.diagnose.sample_inputs import sample_argument
 from tensorweld.errors import ArgumentError
 from tensorweld.files import note_input
 from tensorweld.ir.types import Array, Shape, TensorType
 
 if TYPE_CHECKING:
-    from tensorweld.compiler.module import AnyProgram
+    from tensorweld.frontends.protocol import SourceProgram
 
 
 _POSITION = re.compile(r"(?:arg|arr_)?([0-9]{1,9})")
 
 
 def make_arguments(
-    program: AnyProgram, inputs: Sequence[str], shapes: Sequence[str], seed: int | None
+    program: SourceProgram, inputs: Sequence[str], shapes: Sequence[str], seed: int | None
 ) -> tuple[list[Array], dict[int, str]]:
     """One array for each parameter, and by position the names of those that are made up."""
-    from tensorweld.frontends.stablehlo.syntax import describe, is_static  # --help needs no MLIR.
+    from tensorweld.frontends.declared import describe, is_static  # --help needs no MLIR.
 
     names, types = program.param_names, program.param_types
     given: dict[int, Array] = {}
@@ -38,21 +38,17 @@ def make_arguments(
             raise ArgumentError(f"--input gives the argument {names[at]} twice")
         given[at] = _as_declared(array, types[at], name)
     stated = read_shapes(shapes, names)
-    if program.format == "onnx":
-        known = {names[at]: array.shape for at, array in given.items()} | stated
-        types = program.narrowed(known).param_types
-        stated = {name: shape for name, shape in stated.items() if name in names}
-    fixed = {position_of(name, names): shape for name, shape in stated.items()}
+    fixed = {position_of(name, names): x for name, x in stated.items() if name in names}
+    types = program.types_with({names[at]: array.shape for at, array in given.items()} | stated)
     arguments = []
     for at, (name, type_) in enumerate(zip(names, types)):
         if at in given and fixed.get(at, given[at].shape) != given[at].shape:
             raise ArgumentError(f"--shape gives {name} {fixed[at]}, but its file {given[at].shape}")
-        if at not in given and at not in fixed and not is_static(type_):
+        if at not in given and not is_static(type_):
             raise ArgumentError(f"{name} is {describe(type_)}: give its --input or its --shape")
-        shaped = type_.with_shape(fixed.get(at, type_.shape))
         is_sparse = at in program.sparse_params
         arguments.append(
-            given[at] if at in given else made_up_argument(name, shaped, seed, at, is_sparse)
+            given[at] if at in given else sample_argument(name, type_, seed, at, is_sparse)
         )
     return arguments, {at: name for at, name in enumerate(names) if at not in given}
 
@@ -132,7 +128,7 @@ def _is_file(text: str) -> bool:
 
 def _as_declared(array: Any, declared: TensorType, name: str) -> Any:
     """Numbers have no type, and NumPy saves bf16, f8 and 4-bit elements as nameless bytes."""
-    from tensorweld.compiler.arguments import as_array  # --help needs no MLIR.
+    from tensorweld.frontends.arguments import as_array  # --help needs no MLIR.
 
     if not hasattr(array, "dtype"):
         return as_array(array, declared, name)
@@ -144,7 +140,9 @@ def _as_declared(array: Any, declared: TensorType, name: str) -> Any:
 def read_shapes(texts: Sequence[str], names: Sequence[str]) -> dict[str, Shape]:
     """By the argument's name. Any other name may be that of a dimension in an ONNX model."""
     return {
-        names[position_of(name, names)] if _POSITION.fullmatch(name) else name.strip(): shape
+        names[position_of(name, names)]
+        if _POSITION.fullmatch(name)
+        else name.strip().removeprefix("%"): shape
         for name, shape in map(_read_shape, texts)
     }
 

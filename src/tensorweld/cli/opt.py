@@ -123,7 +123,7 @@ def _add_rules(path: Path) -> None:
 
 def _list_or_script(text: str) -> str:
     """No list of names has a dot or a slash, and no script is one line without braces."""
-    from tensorweld.compiler.module import read_file  # --help needs no MLIR.
+    from tensorweld.frontends.reading import read_file  # --help needs no MLIR.
     from tensorweld.frontends.text import decode
 
     if re.search(r"[./\\]", text) and "{" not in text:

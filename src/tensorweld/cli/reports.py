@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from tensorweld.cli.files import prints_to_terminal, read_modules, write_lines
 from tensorweld.cli.inputs import announce_random, make_arguments, position_of
-from tensorweld.compiler.made_up import passing_checks
+from tensorweld.diagnose.sample_inputs import passing_checks
 from tensorweld.errors import ArgumentError
 from tensorweld.ir.numerics import Numerics
 

@@ -19,8 +19,8 @@ import tensorweld
 from tensorweld.cli import options
 from tensorweld.cli.files import read_modules, write_lines, write_output
 from tensorweld.cli.inputs import announce_random, make_arguments
-from tensorweld.compiler.made_up import passing_checks
-from tensorweld.compiler.saving import CSR_PARTS, as_saved, jsonable, named_results
+from tensorweld.diagnose.results import CSR_PARTS, as_saved, jsonable, named_results
+from tensorweld.diagnose.sample_inputs import passing_checks
 from tensorweld.errors import ArgumentError
 from tensorweld.ir.numerics import Numerics
 from tensorweld.ir.types import Array, TensorType, dtype_of

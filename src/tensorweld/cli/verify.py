@@ -14,7 +14,7 @@ from tensorweld.cli import options
 from tensorweld.cli.files import read_modules, write_lines
 from tensorweld.cli.inputs import announce_random, make_arguments, position_of
 from tensorweld.cli.opt import chosen_patterns
-from tensorweld.compiler.made_up import passing_checks
+from tensorweld.diagnose.sample_inputs import passing_checks
 from tensorweld.ir.numerics import Numerics
 
 FAILED_CHECK = 1

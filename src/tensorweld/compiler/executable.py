@@ -2,96 +2,147 @@
 
 from __future__ import annotations
 
-import functools
-import threading
-from collections.abc import Callable, Iterable
-from dataclasses import replace
+import dataclasses
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
 from numbers import Integral
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from tensorweld.compiler.arguments import as_array
-from tensorweld.compiler.module import AnyProgram, Module
-from tensorweld.compiler.options import MAX_VARIANTS, Options
+from tensorweld.compiler.guards import Guard, GuardedCache, Trace, value_guard
+from tensorweld.compiler.module import Module
+from tensorweld.compiler.options import Options
 from tensorweld.compiler.specialize import choose_guards, specialize
 from tensorweld.compiler.targets import Runner, Target, build, target_named
 from tensorweld.errors import ArgumentError, ShapeError, UnsupportedError
-from tensorweld.frontends.stablehlo.syntax import is_static
+from tensorweld.frontends.graph_breaks import Subgraph
+from tensorweld.frontends.protocol import Imported, Signature, SourceProgram
 from tensorweld.ir.module import Graph
 from tensorweld.ir.ops.random import Seeds
-from tensorweld.ir.types import Array, Shape
+from tensorweld.ir.types import Array
 from tensorweld.runtime.abi import Stats
 from tensorweld.runtime.forks import no_fork
 from tensorweld.runtime.host import thread_count
-from tensorweld.tuning.requests import Request, requested
-
-if TYPE_CHECKING:
-    from tensorweld.frontends.linalg.program import Program as LinalgProgram
-    from tensorweld.frontends.stablehlo.program import Program
-
-_KEPT_SHAPES = 64
-
-Guards = tuple[int, ...] | Literal["auto"]
-"""The arguments whose values choose a variant."""
+from tensorweld.tuning.requests import requested
 
 
-class Variants:
-    """The code for one set of shapes: a few variants for the values of its guards, and general."""
+@dataclass(frozen=True)
+class Settings:
+    """All that `compile` is told besides the program."""
 
-    def __init__(self, graph: Graph, guards: Guards, compile_: Callable[[Graph], Runner]) -> None:
-        self.guards = choose_guards(graph) if guards == "auto" else guards
-        self._graph, self._compile = graph, compile_
-        self._runners: dict[tuple[bytes, ...], Runner] = {}
-        self._lock = threading.Lock()
+    target: Target
+    options: Options
+    threads: int
+    specialized: tuple[int, ...] | Literal["auto"]
+    seeds: Seeds = field(default_factory=Seeds)
 
-    def runner(self, arrays: list[Array] | None = None) -> Runner:
-        """The code for these arguments, or without them the general code."""
-        key = tuple(arrays[at].tobytes() for at in self.guards) if arrays and self.guards else ()
-        if key not in self._runners and len(self._runners) - (() in self._runners) >= MAX_VARIANTS:
-            key = ()
-        if key not in self._runners:
-            with no_fork(), self._lock:
-                if key not in self._runners:
-                    bound = {at: arrays[at] for at in self.guards} if arrays and key else {}
-                    self._runners[key] = self._compile(specialize(self._graph, bound))
-        return self._runners[key]
+    @staticmethod
+    def checked(
+        program: SourceProgram,
+        target: Target,
+        threads: int | None = None,
+        donate: int | Iterable[int] = (),
+        numerics: str = "default",
+        patterns: str | Iterable[str] | None = None,
+        exclude: str | Iterable[str] = (),
+        specialize_argnums: int | Iterable[int] | Literal["auto"] = (),
+    ) -> Settings:
+        count = len(program.param_types)
+        options = Options.checked(numerics, patterns, exclude, _positions(donate, count, "donate"))
+        options = replace(options, keeps_subnormals=program.keeps_subnormals)
+        is_auto = isinstance(specialize_argnums, str) and specialize_argnums == "auto"
+        chosen = () if is_auto else _positions(specialize_argnums, count, "specialize_argnums")
+        if (options.donate or chosen or is_auto) and program.takes_sequences:
+            raise UnsupportedError("donate and specialize_argnums need inputs that are all tensors")
+        return Settings(target, options, thread_count(threads), "auto" if is_auto else chosen)
+
+    def build(self, graph: Graph) -> Runner:
+        return build(graph, self.target, self.options, self.threads, self.seeds)
+
+    def guarded_params(self, graph: Graph) -> tuple[int, ...]:
+        return choose_guards(graph) if self.specialized == "auto" else self.specialized
+
+
+class CallGuards(NamedTuple):
+    """Tells a front end the values that decide its shapes, and guards the code on them."""
+
+    trace: Trace
+    settings: Settings
+    breaks_graph: bool = True
+
+    def argument(self, position: int) -> Array:
+        self.trace.guard(lambda: value_guard([position], None))
+        return np.array(self.trace.arrays[position])
+
+    def result(self, subgraph: Subgraph) -> Array:
+        def compiled() -> Guard:
+            options = replace(self.settings.options, donate=(), tuning=None)
+            runner = replace(self.settings, options=options).build(Graph(subgraph.region))
+            run, operands = runner.run, subgraph.operands
+
+            def test(arrays: list[Array]) -> bytes:
+                arrays += (results := run(*[arrays[at] for at in operands]))
+                return results[0].tobytes()
+
+            return Guard(test, stats=runner.stats)
+
+        outcome, type_ = self.trace.guard(compiled), subgraph.region.result_types[0]
+        assert isinstance(outcome, bytes)
+        return np.frombuffer(outcome, type_.dtype.numpy).reshape(type_.shape)
+
+
+def import_for_call(program: SourceProgram, signature: Signature, guards: CallGuards) -> Imported:
+    try:
+        return program.import_graph(signature, guards.settings.options.numerics, guards)
+    except ShapeError as error:
+        given = (f"{name}: {list(x or ())}" for name, x in zip(program.param_names, signature))
+        raise ArgumentError(f"the arguments ({', '.join(given)}) do not fit: {error}") from None
+
+
+def specialize_for_call(imported: Imported, trace: Trace, settings: Settings) -> Graph:
+    """The graph for the values of its guarded parameters, unless they have had too many."""
+    params = settings.guarded_params(imported.graph)
+    positions = [imported.operands[at] if imported.operands else at for at in params]
+    if not params or trace.guard(lambda: value_guard(positions)) is None:
+        return imported.graph
+    return specialize(imported.graph, {at: trace.arrays[n] for at, n in zip(params, positions)})
+
+
+class _Code(NamedTuple):
+    imported: Imported
+    runner: Runner
+    stats: Stats
+    """With those of the subgraphs that run before it."""
 
 
 class Executable:
     """A compiled program. Call it with one array for each parameter, from any number of threads.
 
-    A program with open dimensions is compiled for each new set of shapes, when it is called.
+    A sequence is a list of arrays, and an empty optional is None. A program with dynamic
+    dimensions is compiled for each new set of shapes, when it is called.
     """
 
-    _program: AnyProgram
-
-    def __init__(
-        self, program: Program | LinalgProgram, guards: Guards, compile_: Callable[[Graph], Runner]
-    ):
-        self._program, self._guards, self._compile = program, guards, compile_
-        self._types = program.param_types
-        # An open shape is checked once, when the program is imported for it.
-        self._exact = [(t.shape if is_static(t) else None, t.dtype.numpy) for t in self._types]
-        self._variants_for = functools.lru_cache(_KEPT_SHAPES)(self._import)
-        self._static = Variants(program.graph(), guards, compile_) if program.is_static else None
-        self._latest = self._static.runner() if self._static and not self._static.guards else None
+    @no_fork()
+    def __init__(self, program: SourceProgram, settings: Settings) -> None:
+        self._program, self._settings = program, settings
+        self._cache: GuardedCache[_Code] = GuardedCache()
+        self._latest: _Code | None = None
+        self._static: Imported | None = None
+        self._declared = tuple(type_.shape for type_ in program.param_types)
+        if program.is_static:
+            self._static = program.import_graph(self._declared, settings.options.numerics, None)
+            if not settings.guarded_params(self._static.graph):
+                self._latest = self._cache.lookup(self._declared, [], self._compile)
 
     def __repr__(self) -> str:
         return f"<tensorweld.Executable @{self._program.main.name}>"
 
-    def __call__(self, *arguments: Any) -> tuple[Array, ...]:
-        if len(arguments) != len(self._types):
-            raise self._miscounted(len(arguments))
-        arrays = list(arguments)
-        for at, (shape, dtype) in enumerate(self._exact):
-            x = arrays[at]
-            is_ready = type(x) is np.ndarray and x.dtype is dtype and x.flags.carray
-            if not is_ready or (x.shape != shape and shape is not None):
-                arrays[at] = as_array(x, self._types[at], self._name(at))
-        variants = self._static or self._variants_for(tuple(array.shape for array in arrays))
-        self._latest = runner = variants.runner(arrays)
-        return runner.run(*arrays)
+    def __call__(self, *arguments: Any) -> tuple[Any, ...]:
+        binding = self._program.bind(arguments)
+        self._latest = code = self._cache.lookup(binding.signature, binding.arrays, self._compile)
+        imported = code.imported
+        return imported.results(code.runner.run(*imported.arguments(binding)), binding)
 
     @property
     def stats(self) -> Stats:
@@ -99,45 +150,20 @@ class Executable:
         if self._latest:
             return self._latest.stats
         if self._static:
-            return self._static.runner().stats
+            return self._settings.build(self._static.graph).stats
         raise ArgumentError(
-            "the program has open or sparse tensors, so it has no stats until it is called"
+            "the program has dynamic or sparse tensors, so it has no stats until it is called"
         )
 
-    def _miscounted(self, count: int) -> ArgumentError:
-        wanted = f"{len(self._types)} argument{'s' * (len(self._types) != 1)}"
-        return ArgumentError(f"@{self._program.main.name} takes {wanted}, not {count}")
-
-    def _name(self, at: int) -> str:
-        name = self._program.param_names[at]
-        known_as = "" if name == f"arg{at}" else f" ({name})"
-        return f"argument {at}{known_as} of @{self._program.main.name}"
-
-    @no_fork()
-    def _import(self, shapes: tuple[Shape, ...]) -> Variants:
-        types = [declared.with_shape(shape) for declared, shape in zip(self._types, shapes)]
-        try:
-            return Variants(self._program.graph(types), self._guards, self._compile)
-        except ShapeError as error:
-            raise ArgumentError(f"arguments of the types {types} do not fit: {error}") from None
-
-
-class _BindingExecutable(Executable):
-    """For linalg whose graph waits for the arguments: their shapes, entries or values."""
-
-    def __init__(self, program: LinalgProgram, guards: Guards, compile_: Callable[[Graph], Runner]):
-        from tensorweld.compiler.binding import Binder  # SciPy loads only for these programs.
-
-        super().__init__(program, guards, compile_)
-        self._binder, self._names = Binder(program), list(map(self._name, range(len(self._types))))
-        self._variants = functools.lru_cache(_KEPT_SHAPES)(lambda g: Variants(g, guards, compile_))
-
-    def __call__(self, *arguments: Any) -> tuple[Array, ...]:
-        if len(arguments) != len(self._types):
-            raise self._miscounted(len(arguments))
-        binding = self._binder.bind(arguments, self._names)
-        self._latest = runner = self._variants(binding.graph).runner(binding.arrays)
-        return binding.results(runner.run(*binding.arrays))
+    def _compile(self, trace: Trace) -> _Code:
+        signature, settings = trace.signature, self._settings
+        imported = self._static if signature == self._declared else None
+        imported = imported or import_for_call(
+            self._program, signature, CallGuards(trace, settings)
+        )
+        runner = settings.build(specialize_for_call(imported, trace, settings))
+        parts = map(dataclasses.astuple, (runner.stats, *(guard.stats for guard in trace.guards)))
+        return _Code(imported, runner, Stats(*map(sum, zip(*parts))))
 
 
 def compile(
@@ -168,48 +194,11 @@ def compile(
     chosen = target_named(target, checked)
     if (tuning := requested(tune, threads)) and target == "reference":
         raise ArgumentError("the target 'reference' is an interpreter: it has no schedules to tune")
-    choices = threads, donate, numerics, patterns, exclude, specialize_argnums
-    return compile_for(module, chosen, *choices, tuning=tuning)
-
-
-@no_fork()
-def compile_for(
-    module: Module,
-    target: Target,
-    threads: int | None = None,
-    donate: int | Iterable[int] = (),
-    numerics: str = "default",
-    patterns: str | Iterable[str] | None = None,
-    exclude: str | Iterable[str] = (),
-    specialize_argnums: int | Iterable[int] | Literal["auto"] = (),
-    questions_on: Target | None = None,
-    tuning: Request | None = None,
-    entropy: int | None = None,
-) -> Executable:
-    """With `questions_on`, that target finds the shapes that depend on data, and `target` gets the
-    whole program as one graph. `entropy` makes unseeded random ops repeat their draws."""
-    count = len(module.program.param_types)
-    options = Options.checked(numerics, patterns, exclude, _positions(donate, count, "donate"))
-    options = replace(options, tuning=tuning, keeps_subnormals=module.program.format != "stablehlo")
-    is_auto = isinstance(specialize_argnums, str) and specialize_argnums == "auto"
-    guards: Guards = (
-        "auto" if is_auto else _positions(specialize_argnums, count, "specialize_argnums")
-    )
-    compile_ = functools.partial(
-        build, target=target, options=options, threads=thread_count(threads), seeds=Seeds(entropy)
-    )
-    if module.program.format == "onnx":
-        from tensorweld.compiler.onnx_calls import ModelExecutable
-
-        if (options.donate or guards) and any(port.wrappers for port in module.program.inputs):
-            raise UnsupportedError("donate and specialize_argnums need inputs that are all tensors")
-        kept = replace(options, donate=(), tuning=None)
-        ask = functools.partial(compile_, target=questions_on or target, options=kept)
-        return ModelExecutable(module.program, guards, compile_, ask, questions_on is None)
-    if module.program.format == "stablehlo":
-        return Executable(module.program, guards, compile_)
-    program = module.program.under(options.numerics)
-    return (Executable if program.is_static else _BindingExecutable)(program, guards, compile_)
+    with no_fork():
+        choices = threads, donate, numerics, patterns, exclude, specialize_argnums
+        settings = Settings.checked(module.program, chosen, *choices)
+    settings = replace(settings, options=replace(settings.options, tuning=tuning))
+    return Executable(module.program, settings)
 
 
 def _positions(given: Any, count: int, option: str) -> tuple[int, ...]:

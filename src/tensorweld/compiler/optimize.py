@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -15,28 +15,25 @@ from numpy.typing import ArrayLike
 from tensorweld.compiler import inlining
 from tensorweld.compiler.module import Module, as_stablehlo
 from tensorweld.compiler.options import Options, numerics_named
-from tensorweld.compiler.specialize import as_argument, checked_position
 from tensorweld.errors import ArgumentError, UnsupportedError
 from tensorweld.frontends import stablehlo
+from tensorweld.frontends.arguments import as_constant, checked_position
 from tensorweld.frontends.stablehlo.mlir import MlirModule
 from tensorweld.frontends.stablehlo.portable import attribute_entries, import_function
-from tensorweld.frontends.stablehlo.program import is_module_text
+from tensorweld.frontends.stablehlo.program import StablehloProgram, is_module_text
 from tensorweld.frontends.stablehlo.syntax import Function
 from tensorweld.fusion.accumulators import widen_for_xla
 from tensorweld.ir.collector import collector_paused
 from tensorweld.ir.numerics import Numerics
 from tensorweld.ir.region import Region
 from tensorweld.ir.spelling import mlir_name
-from tensorweld.ir.types import Array, TensorType
+from tensorweld.ir.types import Array, Shape, TensorType
 from tensorweld.printing import Signature, print_function
 from tensorweld.rewrites.driver import rewrite
 from tensorweld.rewrites.report import Report
 from tensorweld.rewrites.rule import Rule
 from tensorweld.rewrites.selection import select_rules
 from tensorweld.runtime.forks import no_fork
-
-if TYPE_CHECKING:
-    from tensorweld.frontends.onnx.program import Program as OnnxProgram
 
 _SYMBOL = re.compile(r'@([\w$.]+|"[^"]*")')
 _SIGNATURE_ATTRIBUTES = ("sym_name", "sym_visibility", "function_type", "arg_attrs", "res_attrs")
@@ -70,13 +67,8 @@ def optimize(
         raise ArgumentError(f"report must be a Report to fill in, not {type(report).__name__}")
     if not isinstance(specialize, Mapping | None):
         raise ArgumentError("specialize maps the positions of arguments to values, as in {3: 4}")
-    if module.program.format == "onnx":
-        module, specialize = Module(_narrowed(module.program, shapes or {}, specialize or {})), None
-    elif shapes:
-        raise ArgumentError(
-            "only an ONNX model is given shapes: StableHLO keeps its open dimensions"
-        )
-    program, report = as_stablehlo(module, numerics), report or Report()
+    narrowed, specialize = module.program.narrowed(_shapes(shapes or {}), specialize or {})
+    program, report = as_stablehlo(narrowed, numerics), report or Report()
     job = _job(program, specialize, select_rules(patterns, exclude), numerics)
     outcome = _best_outcome(job._replace(trace=report.trace))
     report.add(outcome.report)
@@ -86,8 +78,8 @@ def optimize(
 @collector_paused()
 @no_fork()
 def optimize_for_xla(
-    program: stablehlo.Program, options: Options, values: Mapping[int, ArrayLike], has_f64: bool
-) -> stablehlo.Program:
+    program: StablehloProgram, options: Options, values: Mapping[int, ArrayLike], has_f64: bool
+) -> StablehloProgram:
     """As `optimize`, for a program that XLA will run: the results are then ours to get right."""
     job = _job(program, values, select_rules(options.patterns, options.exclude), options.numerics)
     finish = partial(widen_for_xla, numerics=options.numerics, has_f64=has_f64)
@@ -95,8 +87,8 @@ def optimize_for_xla(
 
 
 def _job(
-    program: stablehlo.Program,
-    values: Mapping[int, ArrayLike] | None,
+    program: StablehloProgram,
+    values: Mapping[int, ArrayLike],
     stages: list[list[Rule]],
     numerics: Numerics,
 ) -> _Job:
@@ -104,17 +96,14 @@ def _job(
     return _Job(
         source,
         source.functions_as_written[program.entry.name] if program.entry else None,
-        {} if values is None else _constants(program, source, values),
+        _constants(program, source, values),
         stages,
         numerics,
         ["" if re.fullmatch(r"arg\d+", name) else name for name in program.written_names],
     )
 
 
-def _narrowed(
-    model: OnnxProgram, shapes: Mapping[str, int | Iterable[int]], values: Mapping[int, ArrayLike]
-) -> OnnxProgram:
-    """The values may decide shapes, so they are bound before there is any StableHLO."""
+def _shapes(shapes: Mapping[str, int | Iterable[int]]) -> dict[str, Shape]:
     try:
         listed = {name: np.atleast_1d(np.array(x, object)) for name, x in shapes.items()}
         fixed = {name: tuple(map(operator.index, extents)) for name, extents in listed.items()}
@@ -122,16 +111,11 @@ def _narrowed(
         fixed = {"": (-1,)}
     if any(extent < 0 for shape in fixed.values() for extent in shape):
         raise ArgumentError("shapes maps names to extents, as in {'x': (1, 3), 'batch': 1}")
-    constants = {}
-    for position, value in values.items():
-        port = model.inputs[checked_position(position, len(model.inputs))]
-        type_ = port.type.with_shape(np.shape(value)) if port.dims is None else port.type
-        constants[port.name] = as_argument(value, type_, position)
-    return model.narrowed(fixed, constants)
+    return fixed
 
 
 def _constants(
-    program: stablehlo.Program, source: MlirModule, values: Mapping[int, ArrayLike]
+    program: StablehloProgram, source: MlirModule, values: Mapping[int, ArrayLike]
 ) -> dict[int, Array]:
     constants = {}
     for position, value in values.items():
@@ -139,7 +123,7 @@ def _constants(
         type_ = declared[checked_position(position, len(declared))]
         if not isinstance(type_, TensorType):
             raise ArgumentError(f"cannot specialize argument {position}: it is not a plain tensor")
-        constants[int(position)] = as_argument(value, type_, position)
+        constants[int(position)] = as_constant(value, type_, position)
     return constants
 
 

@@ -13,9 +13,6 @@ if TYPE_CHECKING:
     from tensorweld.rewrites.rule import Rule
     from tensorweld.tuning.requests import Request
 
-MAX_VARIANTS = 8
-"""How many values of its specialized arguments a program is compiled for, before general code."""
-
 
 @dataclass(frozen=True)
 class Options:

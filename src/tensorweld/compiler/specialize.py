@@ -6,16 +6,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-import numpy as np
 from numpy.typing import ArrayLike
 
-from tensorweld.errors import ArgumentError
-from tensorweld.frontends.stablehlo.syntax import admits, describe
+from tensorweld.frontends.arguments import as_constant, checked_position
 from tensorweld.ir import ops
 from tensorweld.ir.module import Graph
 from tensorweld.ir.node import Node, Parameter, Value
 from tensorweld.ir.region import Region
-from tensorweld.ir.types import ORDER, Array, TensorType
+from tensorweld.ir.types import ORDER
 from tensorweld.ir.walk import substitute
 
 
@@ -26,34 +24,10 @@ def specialize(graph: Graph, values: Mapping[int, ArrayLike]) -> Graph:
     main = graph.main
     types = [type_ for type_ in main.param_types if type_ != ORDER]
     bound = {
-        main.params[checked_position(at, len(types))]: ops.constant(as_argument(x, types[at], at))
+        main.params[checked_position(at, len(types))]: ops.constant(as_constant(x, types[at], at))
         for at, x in values.items()
     }
     return replace(graph, main=Region(main.params, substitute(main.results, bound)))
-
-
-def checked_position(position: int, count: int) -> int:
-    if not isinstance(position, int | np.integer) or not 0 <= position < count:
-        raise ArgumentError(f"cannot specialize argument {position!r}: there are {count}")
-    return int(position)
-
-
-def as_argument(value: ArrayLike, type_: TensorType, position: int) -> Array:
-    """A copy of the value in this type. Only a float may be rounded on the way."""
-    problem = f"cannot specialize argument {position}, of type {describe(type_)}"
-    try:
-        given, dtype = np.asarray(value), type_.dtype
-    except ValueError:
-        raise ArgumentError(f"{problem}, on a ragged list") from None
-    if type_.is_token or not admits(type_, type_.with_shape(given.shape)):
-        raise ArgumentError(f"{problem}, on a value of shape {given.shape}")
-    if given.dtype.kind in "OSUmM" or (given.dtype.kind == "c" and not dtype.is_complex):
-        raise ArgumentError(f"{problem}, on {value!r}")
-    with np.errstate(all="ignore"):
-        array = given.astype(dtype.numpy)
-    if not (dtype.is_float or dtype.is_complex) and array.tolist() != given.tolist():
-        raise ArgumentError(f"{problem}, on {value!r}: the type does not hold that value")
-    return array
 
 
 class _Known(NamedTuple):

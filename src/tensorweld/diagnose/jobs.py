@@ -4,21 +4,27 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 
-from tensorweld.compiler.executable import compile_for
+from tensorweld.compiler.boundary import expose
+from tensorweld.compiler.executable import (
+    CallGuards,
+    Settings,
+    import_for_call,
+    specialize_for_call,
+)
+from tensorweld.compiler.guards import Trace
 from tensorweld.compiler.module import Module
 from tensorweld.compiler.options import Options
 from tensorweld.compiler.specialize import choose_guards, specialize
-from tensorweld.compiler.targets import Runner, target_named
+from tensorweld.compiler.targets import target_named
 from tensorweld.errors import ArgumentError
 from tensorweld.frontends import stablehlo
-from tensorweld.frontends.stablehlo.syntax import is_static
+from tensorweld.frontends.declared import is_static
 from tensorweld.ir.module import Graph
 from tensorweld.ir.types import Array
-from tensorweld.runtime.abi import Stats
 from tensorweld.runtime.host import thread_count
 
 
@@ -34,18 +40,6 @@ class Job:
     target: str = "cpu"
 
 
-class _Called(Exception):
-    def __init__(self, job: Job) -> None:
-        self.job = job
-
-
-def _intercept(graph: Graph, options: Options, threads: int | None) -> Runner:
-    def run(*arrays: Array) -> NoReturn:
-        raise _Called(Job(graph, options, thread_count(threads), arrays))
-
-    return Runner(run, Stats())
-
-
 def module_job(module: Module, /, *arguments: Any, **options: Any) -> Job:
     """Without arguments, a dense program of fixed shapes is taken to be called on zeros."""
     program = module.program
@@ -53,14 +47,18 @@ def module_job(module: Module, /, *arguments: Any, **options: Any) -> Job:
         raise ArgumentError("the target 'reference' is an interpreter: it has no kernels")
     if not arguments and not program.sparse_params and all(map(is_static, program.param_types)):
         arguments = tuple(np.zeros(type_.shape, type_.dtype.numpy) for type_ in program.param_types)
-    try:
-        compile_for(module, _intercept, questions_on=target_named(target), **options)(*arguments)
-    except _Called as called:
-        own_file = program.module.file.__eq__
-        return replace(
-            called.job, param_names=program.param_names, may_quote=own_file, target=target
-        )
-    raise AssertionError("an executable did not run its code")
+    settings, binding = (
+        Settings.checked(program, target_named(target), **options),
+        program.bind(arguments),
+    )
+    count, trace = len(binding.arrays), Trace((binding.signature,), [], binding.arrays)
+    imported = import_for_call(program, binding.signature, CallGuards(trace, settings, False))
+    graph, boundary = expose(specialize_for_call(imported, trace, settings))
+    arrays = [*imported.arguments(binding)[:count], *boundary.arguments(settings.seeds)]
+    is_own = program.module.file.__eq__
+    return Job(
+        graph, settings.options, settings.threads, arrays, program.param_names, is_own, target
+    )
 
 
 def function_job(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Job:

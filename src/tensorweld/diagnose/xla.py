@@ -13,11 +13,10 @@ import numpy as np
 from jax._src.lib import xla_client
 from jax.extend.backend import get_backend
 
-from tensorweld.compiler.arguments import as_array
 from tensorweld.compiler.module import Module, as_stablehlo
 from tensorweld.diagnose.timing import Times, time_calls
 from tensorweld.errors import UnsupportedError
-from tensorweld.frontends.stablehlo.syntax import is_static
+from tensorweld.frontends.declared import is_static
 from tensorweld.ir.types import Array
 
 _PLATFORMS = {"cuda": "cuda", "hip": "rocm"}
@@ -37,10 +36,10 @@ def _compiled(
     module: Module, arguments: Sequence[Array], platform: str = "cpu"
 ) -> Iterator[tuple[Any, Any]]:
     """XLA's executable and its device. What XLA refuses meanwhile becomes an error of ours."""
-    model = module.program
-    if model.format == "onnx":
-        shapes = {name: x.shape for name, x in zip(model.param_names, arguments)}
-        module = Module(as_stablehlo(Module(model.narrowed(shapes))))
+    program = module.program
+    if not program.is_static and not program.sparse_params:
+        given = [type_.with_shape(x.shape) for type_, x in zip(program.param_types, arguments)]
+        module = Module(as_stablehlo(program, types=given))
     main, types = module.program.main, module.program.param_types
     if module.program.sparse_params or not all(is_static(t) and not t.is_token for t in types):
         raise UnsupportedError(f"@{main.name}: XLA takes no open shapes, tokens or sparse tensors")
@@ -61,7 +60,7 @@ def _compiled(
 
 
 def run_on_xla(module: Module, arguments: Sequence[Any]) -> list[Array]:
-    arrays = list(map(as_array, arguments, module.program.param_types, module.program.param_names))
+    arrays = module.program.bind(arguments).arrays
     with _compiled(module, arrays) as (executable, device):
         results = executable.execute([jax.device_put(x.copy(), device) for x in arrays])
         return list(map(np.asarray, results))

@@ -7,11 +7,12 @@ import threading
 import weakref
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import jax
 
-from tensorweld.compiler.options import MAX_VARIANTS, Options
+from tensorweld.compiler.guards import GuardedCache, Trace, value_guard
+from tensorweld.compiler.options import Options
 from tensorweld.errors import LimitError, UnsupportedError
 from tensorweld.ir.collector import collector_paused
 from tensorweld.ir.types import Array
@@ -46,8 +47,7 @@ class CallSite:
         self._options = options
         self._guards = guards
         self._settings = settings
-        self._lock = threading.Lock()
-        self._compiled: dict[bytes | None, object] = {}
+        self._variants: GuardedCache[object] = GuardedCache()
         self._record = handler.Site(
             owner=id(self),
             param_count=len(source.param_types),
@@ -60,7 +60,7 @@ class CallSite:
         else:
             program = source.compile(options, {})
             self.aliases = program.aliases
-            self._load(program, None)
+            self._variants.lookup((), [], lambda trace: self._load(program, None))
             del self._source
         _handler().register(self, self._record, key)
 
@@ -74,15 +74,14 @@ class CallSite:
     @collector_paused()
     def add_variant(self, buffers: Any) -> None:
         types = self._source.param_types
-        values = {at: array_at(buffers[at], types[at]).copy() for at in self._guards}
-        key = b"".join(value.tobytes() for value in values.values())
-        with self._lock:
-            if key in self._compiled or None in self._compiled:
-                return
-            if len(self._compiled) == MAX_VARIANTS:
-                self._load(self._lower({}), None)
-            else:
-                self._load(self._lower(values), key)
+        values = [array_at(buffers[at], types[at]).copy() for at in self._guards]
+
+        def compile_(trace: Trace) -> object:
+            found = cast(bytes | None, trace.guard(lambda: value_guard(range(len(values)))))
+            bound = {} if found is None else dict(zip(self._guards, values))
+            return self._load(self._lower(bound), found)
+
+        self._variants.lookup((), values, compile_)
 
     def _lower(self, values: dict[int, Array]) -> NativeProgram:
         donate = {param for _, param in self.aliases}
@@ -94,7 +93,8 @@ class CallSite:
                 return program
             donate -= unexpected
 
-    def _load(self, program: NativeProgram, guard_values: bytes | None) -> None:
+    def _load(self, program: NativeProgram, guard_values: bytes | None) -> object:
+        """Gives the handler a variant, and returns what must outlive its runs."""
         loaded = LoadedProgram(program, self._settings.threads)
         values = ctypes.create_string_buffer(guard_values or b"")
         variant = handler.Variant(
@@ -103,8 +103,8 @@ class CallSite:
             copied=self._operands([at for _, at in set(self.aliases) - set(program.aliases)]),
             stats_number=self._settings.log.add(loaded.stats),
         )
-        self._compiled[guard_values] = (loaded, values, variant)
         _handler().publish(self._record, variant, guard_values is None)
+        return loaded, values, variant
 
     def _operands(self, indices: Sequence[int]) -> handler.Operands:
         types = self._source.param_types

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ctypes import POINTER, Structure, c_char, c_int32, c_int64, c_void_p, sizeof
 
-from tensorweld.compiler.options import MAX_VARIANTS
+from tensorweld.compiler.guards import MAX_VARIANTS
 from tensorweld.jax import ffi
 from tensorweld.runtime.native.entry import OUT_OF_MEMORY, STOPPED, Program, call_python
 from tensorweld.runtime.native.primitives import Words, int32, libc, stack, variable, view

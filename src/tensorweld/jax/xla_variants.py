@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -11,7 +10,7 @@ import jax
 import numpy as np
 from jax._src import core
 
-from tensorweld.compiler.options import MAX_VARIANTS
+from tensorweld.compiler.guards import GuardedCache, Trace, value_guard
 from tensorweld.compiler.specialize import choose_guards
 from tensorweld.frontends import stablehlo
 from tensorweld.ir.types import ORDER, Array
@@ -23,18 +22,11 @@ class _HasGuards(Exception):
     pass
 
 
-@dataclass
-class _Signature:
-    guards: list[int]
-    """Positions among the leaves of the arguments that are not static."""
-    variants: dict[bytes, Any] = field(default_factory=dict)
-
-
 class XlaVariants:
     def __init__(self, stager: Stager, general: Any) -> None:
         self._stager = stager
         self._general = general
-        self._signatures: dict[Hashable, _Signature] = {}
+        self._variants: GuardedCache[Any] = GuardedCache(is_bounded=False)  # as JAX's own
         # Until a call turns out to have guards, JAX's own dispatch is all there is.
         self._unguarded = None if stager.specialized else stager.jit(self._refuse_guards)
 
@@ -52,29 +44,27 @@ class XlaVariants:
         leaves, tree = jax.tree.flatten(self._stager.dynamic(call))
         static = self._stager.static.values(*call)
         try:
-            key = (tree, static, *map(jax.typeof, leaves))
-            signature = self._signatures.get(key)
+            hash(signature := (tree, static, *map(jax.typeof, leaves)))
         except TypeError:  # JAX has the better message for arguments that it cannot take
             return self._general
-        if signature is None:
-            signature = self._signatures[key] = _Signature(self._guards(call, leaves))
-        if not signature.guards:
+        return self._variants.lookup(signature, leaves, partial(self._variant, call))
+
+    def _variant(self, call: Call, trace: Trace) -> Any:
+        positions = self._guards(call, trace.arrays)
+        if not positions or trace.guard(lambda: value_guard(positions)) is None:
             return self._general
-        values = {at: np.asarray(leaves[at]) for at in signature.guards}
-        bits = b"".join(value.tobytes() for value in values.values())
-        if bits not in signature.variants and len(signature.variants) < MAX_VARIANTS:
-            copies = {at: value.copy() for at, value in values.items()}
-            signature.variants[bits] = self._stager.jit(partial(self._bind, copies))
-        return signature.variants.get(bits, self._general)
+        values = {at: np.array(trace.arrays[at]) for at in positions}
+        return self._stager.jit(partial(self._bind, values))
 
     def _guards(self, call: Call, leaves: list[Any]) -> list[int]:
+        """Positions among the leaves of the arguments that are not static."""
         if self._stager.specialized:
             chosen = self._stager.leaves_in(self._stager.specialized, call)
             return [at for at in chosen if _has_numbers(jax.typeof(leaves[at]))]
         if not any(map(_could_be_guard, leaves)):
             return []
         module = self._stager.plain_jit().lower(*call[0], **call[1]).compiler_ir()
-        graph = stablehlo.parse(module, self._stager.settings.name).graph(portable=True)
+        graph = stablehlo.parse(module, self._stager.settings.name).portable_graph()
         first_leaf = sum(type_ != ORDER for type_ in graph.main.param_types) - len(leaves)
         return [at - first_leaf for at in choose_guards(graph) if at >= first_leaf]
 

@@ -23,7 +23,7 @@ from tensorweld.llm.stream import CHUNK
 from tensorweld.runtime.stored import decode_types, encode_types
 
 if TYPE_CHECKING:
-    from tensorweld.frontends.onnx.program import Program
+    from tensorweld.frontends.onnx.program import OnnxProgram
 
 _NAMES = {
     "input_ids": "input_ids",
@@ -113,10 +113,10 @@ class Export:
         return Body(self._model.proto.graph).nodes
 
     @cached_property
-    def _program(self) -> Program:
-        from tensorweld.frontends.onnx.program import Program
+    def _program(self) -> OnnxProgram:
+        from tensorweld.frontends.onnx.program import OnnxProgram
 
-        return Program(self._model)
+        return OnnxProgram(self._model)
 
     @cached_property
     def _caches(self) -> dict[str, str]:

@@ -5,11 +5,11 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from tensorweld.compiler.executable import compile
 from tensorweld.compiler.module import Module
-from tensorweld.compiler.onnx_calls import ModelExecutable
 from tensorweld.errors import ArgumentError, UnsupportedError
 from tensorweld.frontends import onnx
 from tensorweld.onnx.growing import growing_caches
@@ -77,10 +77,12 @@ class InferenceSession:
         self._target = _target_for(providers) if target is None else target
         if threads is None:
             threads = getattr(sess_options, "intra_op_num_threads", None) or None
-        module = Module(self._model)
-        executable = compile(module, self._target, threads, tune=tune, numerics=numerics)
-        assert isinstance(executable, ModelExecutable)
-        self._executable = executable
+        self._compile = partial(
+            compile, target=self._target, threads=threads, tune=tune, numerics=numerics
+        )
+        self._latest = self._compile(Module(self._model))
+        self._executables = {self._model.param_names: self._latest}
+        """By the names of their inputs: a run may feed initializers too."""
         self._caches = growing_caches(self._model.module.proto.graph)
         self._input_names = frozenset(self._model.param_names)
         self._positions = {port.name: at for at, port in enumerate(self._model.outputs)}
@@ -100,11 +102,11 @@ class InferenceSession:
             kind = type(input_feed).__name__
             raise ArgumentError(f"the inputs must be a dict from names to arrays, not {kind}")
         input_feed, total = self._caches.padded(input_feed) if self._caches else (input_feed, None)
-        results: Sequence[Any]
-        if input_feed.keys() == self._input_names:
-            results = self._executable(*[input_feed[name] for name in self._model.param_names])
-        else:
-            results = self._executable.run(self._completed(input_feed))
+        names = self._model.param_names
+        if input_feed.keys() != self._input_names:
+            names = self._inputs_for(input_feed)
+        self._latest = executable = self._executables[names]
+        results: Sequence[Any] = executable(*map(input_feed.get, names))
         if self._caches and total:
             results = self._caches.cut(results, total)
         return [results[at] for at in positions] if positions else list(results)
@@ -133,7 +135,7 @@ class InferenceSession:
     @property
     def stats(self) -> Stats:
         """Kernels, allocations, copies and scratch bytes, of the latest run's code."""
-        return self._executable.stats
+        return self._latest.stats
 
     def _output_positions(self, given: Iterable[str]) -> list[int]:
         is_listed = isinstance(given, Iterable) and not isinstance(given, str | Mapping)
@@ -145,7 +147,7 @@ class InferenceSession:
             raise ArgumentError(f"{self._model.module.file} {problem}")
         return [self._positions[name] for name in names]
 
-    def _completed(self, feed: Mapping[str, Any]) -> dict[str, Any]:
+    def _inputs_for(self, feed: Mapping[str, Any]) -> tuple[str, ...]:
         model = self._model
         if unknown := [name for name in feed if name not in model.ports]:
             problem = f"has no input {_listed(unknown)}, only {_listed(model.param_names)}"
@@ -153,8 +155,11 @@ class InferenceSession:
         required = (port.name for port in model.inputs if port.wrappers[:1] != ("optional",))
         if missing := [name for name in required if name not in feed]:
             raise ArgumentError(f"{model.module.file} also needs the input {_listed(missing)}")
-        inputs = {name: feed.get(name) for name in model.param_names}
-        return inputs | {name: feed[name] for name in model.ports if name in feed}
+        names = tuple(dict.fromkeys([*model.param_names, *filter(feed.__contains__, model.ports)]))
+        if names not in self._executables:
+            program = model.with_inputs(model.ports[name] for name in names)
+            self._executables[names] = self._compile(Module(program))
+        return names
 
 
 def _target_for(providers: Sequence[str | tuple[str, Any]] | None) -> str:

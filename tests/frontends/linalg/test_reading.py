@@ -141,7 +141,7 @@ except tw.UnsupportedError as error: print(error)"""
 def test_open_shapes_have_no_stablehlo_form():
     module = tw.load(CASES / "01_unread_outs_chain.mlir")
     assert "linalg.generic" in str(module)
-    with pytest.raises(tw.UnsupportedError, match="no StableHLO form"):
+    with pytest.raises(tw.UnsupportedError, match="a StableHLO form only for fixed shapes"):
         tw.optimize(module)
 
 

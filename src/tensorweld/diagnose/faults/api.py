@@ -10,17 +10,17 @@ from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
 
-from tensorweld.compiler.made_up import made_up_argument, passing_checks
 from tensorweld.compiler.module import Module
 from tensorweld.compiler.targets import target_named
 from tensorweld.diagnose.faults.comparison import Tolerance
 from tensorweld.diagnose.faults.inquiry import Inquiry, peer_named
 from tensorweld.diagnose.faults.trials import Trial
 from tensorweld.diagnose.faults.verification import REFERENCES, Verification
+from tensorweld.diagnose.sample_inputs import passing_checks, sample_argument
 from tensorweld.errors import ArgumentError
 from tensorweld.files import keeping_inputs, note_input
 from tensorweld.frontends import stablehlo
-from tensorweld.frontends.stablehlo.syntax import describe, is_static
+from tensorweld.frontends.declared import describe, is_static
 
 _OPTIONS = ("threads", "donate", "numerics", "patterns", "exclude", "specialize_argnums")
 _OTHER_NAMES = {"reference": "interpreter", "ort": "onnxruntime"}
@@ -133,7 +133,7 @@ def _arguments(
         if name in named:
             arguments.append(named[name])
         elif is_static(type_):
-            arguments.append(made_up_argument(name, type_, seed, at, at in program.sparse_params))
+            arguments.append(sample_argument(name, type_, seed, at, at in program.sparse_params))
         else:
             raise ArgumentError(f"{name} is {describe(type_)}: pass an array to fix its shape")
     return arguments
@@ -151,7 +151,7 @@ def _function_trial(
     for at, type_ in enumerate(program.param_types):
         value = call.value(at - count)
         if value is None:
-            value = made_up_argument(program.param_names[at], type_, seed, at)
+            value = sample_argument(program.param_names[at], type_, seed, at)
         arguments.append(value.astype(type_.dtype.numpy))  # Python's numbers are 64 bits wide.
     options = settings.options
     choices = {

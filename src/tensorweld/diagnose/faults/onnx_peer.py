@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import numpy as np
 
@@ -15,6 +15,8 @@ from tensorweld.errors import ArgumentError, UnsupportedError
 
 if TYPE_CHECKING:
     from onnx import ModelProto
+
+    from tensorweld.frontends.onnx.program import OnnxProgram
 
 _QUIET = 4
 
@@ -27,9 +29,7 @@ class WrongNode(NamedTuple):
 
 
 def run_on_onnxruntime(module: Module, arguments: Sequence[Any]) -> Sequence[Any]:
-    program = module.program
-    if program.format != "onnx":
-        raise ArgumentError(f"ONNX Runtime runs only ONNX, and {program.module.file} is not that")
+    program = _model(module)
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     try:
         import onnxruntime
@@ -53,12 +53,19 @@ def run_on_onnxruntime(module: Module, arguments: Sequence[Any]) -> Sequence[Any
         raise UnsupportedError(f"ONNX Runtime cannot run {file}: {reason}") from None
 
 
+def _model(module: Module) -> OnnxProgram:
+    if module.program.is_mlir:
+        raise ArgumentError(
+            f"ONNX Runtime runs only ONNX, and {module.program.module.file} is not that"
+        )
+    return cast("OnnxProgram", module.program)
+
+
 def _whole(module: Module) -> ModelProto:
     """The model with its weights back in it."""
     import onnx
 
-    assert module.program.format == "onnx"
-    model, proto = module.program.module, onnx.ModelProto()
+    model, proto = _model(module).module, onnx.ModelProto()
     proto.CopyFrom(model.proto)
     for tensor in proto.graph.initializer:
         array = model.weight(tensor.name).array()

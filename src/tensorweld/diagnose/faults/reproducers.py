@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from tensorweld.compiler.saving import as_saved
 from tensorweld.diagnose.faults.cases import Case
+from tensorweld.diagnose.results import as_saved
 from tensorweld.files import write_files
 from tensorweld.ir.numerics import Numerics
 from tensorweld.ir.types import Array

@@ -11,15 +11,16 @@ from typing import Any
 import numpy as np
 
 from tensorweld.cached import cached_property
-from tensorweld.compiler.executable import compile_for
+from tensorweld.compiler.executable import Executable, Settings
 from tensorweld.compiler.module import Module
 from tensorweld.compiler.options import Options
-from tensorweld.compiler.saving import CSR_PARTS, named_results
 from tensorweld.compiler.targets import Runner
 from tensorweld.diagnose.faults.cases import Arrays, Case, finishing, patience
 from tensorweld.diagnose.faults.comparison import Expectation, Results, Tolerance
+from tensorweld.diagnose.results import CSR_PARTS, named_results
 from tensorweld.ir.module import Graph
 from tensorweld.ir.numerics import Numerics
+from tensorweld.ir.ops.random import Seeds
 from tensorweld.ir.types import Array
 from tensorweld.runtime.abi import Stats
 
@@ -32,7 +33,7 @@ class Trial:
     module: Module
     arguments: Sequence[Any]
     choices: Mapping[str, Any] = field(default_factory=dict)
-    """The options of `compile_for`."""
+    """The options of `compile`."""
     target: str = "cpu"
     checked: bool = False
     tolerance: Tolerance = field(default_factory=Tolerance)
@@ -50,7 +51,8 @@ class Trial:
             rest = options, self.target, threads, self.tolerance, leeway
             return Runner(lambda *arrays: tuple(run(Case(graph, arrays, *rest))), Stats())
 
-        executable = compile_for(self.module, target, entropy=0, **self.choices)
+        settings = Settings.checked(self.module.program, target, **self.choices)
+        executable = Executable(self.module.program, replace(settings, seeds=Seeds(entropy=0)))
         return self._named(executable(*self.arguments))
 
     @cached_property

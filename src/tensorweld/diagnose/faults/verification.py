@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from tensorweld.compiler.saving import jsonable
 from tensorweld.diagnose.faults.bisection import Culprit
 from tensorweld.diagnose.faults.comparison import Comparison, Element
 from tensorweld.diagnose.faults.reproducers import Reproducer
+from tensorweld.diagnose.results import jsonable
 from tensorweld.diagnose.wording import counted, visible
 
 REFERENCES = {"interpreter": "the interpreter", "xla": "XLA", "onnxruntime": "ONNX Runtime"}

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from tensorweld.errors import UnsupportedError
 
 if TYPE_CHECKING:
-    from tensorweld.frontends.linalg.program import Program
+    from tensorweld.frontends.linalg.program import LinalgProgram
 
 __all__ = ["is_linalg", "parse"]
 
@@ -30,12 +30,12 @@ def is_linalg(text: bytes) -> bool:
     return b"sparse_tensor.encoding" in text or _mentions(text, _COMPANIONS)
 
 
-def parse(text: str, file: str, function: str | None = None) -> Program:
+def parse(text: str, file: str, function: str | None = None) -> LinalgProgram:
     try:
-        from tensorweld.frontends.linalg.program import Program
+        from tensorweld.frontends.linalg.program import LinalgProgram
     except ModuleNotFoundError as error:
         if (error.name or "").partition(".")[0] != "xdsl":
             raise
         advice = "install the `linalg` extra: pip install '.[linalg]' in a clone"
         raise UnsupportedError(f"{file}: reading linalg needs xDSL; {advice}") from None
-    return Program(text, file, function)
+    return LinalgProgram(text, file, function)

@@ -21,8 +21,8 @@ from xdsl.utils.mlir_lexer import MLIRLexer, MLIRToken, MLIRTokenKind
 
 from tensorweld.errors import UnsupportedError
 from tensorweld.frontends import limits
+from tensorweld.frontends.declared import DYNAMIC
 from tensorweld.frontends.linalg.syntax import Type
-from tensorweld.frontends.stablehlo.syntax import OPEN
 from tensorweld.ir import ops
 from tensorweld.ir.location import Location
 from tensorweld.ir.types import DTYPES, I64, Array, DType, TensorType
@@ -164,7 +164,7 @@ class AttributeReader(AttrParser):
         place, given = self.location(), self.parse_type()
         if isinstance(given, builtin.VectorType):  # as strides and dilations are often written
             given = builtin.TensorType(given.element_type, given.get_shape())
-        if OPEN in (type_ := _as_type(given, place)).tensor.shape or type_.is_sparse:
+        if DYNAMIC in (type_ := _as_type(given, place)).tensor.shape or type_.is_sparse:
             self.raise_error("a literal needs a dense type with a static shape")
         return type_
 
@@ -226,7 +226,7 @@ def _as_dtype(element: Attribute, place: Location) -> DType:
 def _as_type(given: Attribute, place: Location) -> Type:
     if not isinstance(given, builtin.TensorType):
         return Type(TensorType((), _as_dtype(given, place)), is_scalar=True)
-    shape = tuple(max(extent, OPEN) for extent in given.get_shape())
+    shape = tuple(max(extent, DYNAMIC) for extent in given.get_shape())
     limits.check_rank(len(shape), place)
     tensor = TensorType(shape, _as_dtype(given.element_type, place))
     if isinstance(given.encoding, builtin.NoneAttr):

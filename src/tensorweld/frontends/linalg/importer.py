@@ -9,10 +9,17 @@ from typing import Any, TypeAlias, TypeVar
 from tensorweld.cached import cached_property
 from tensorweld.errors import ParseError, UnsupportedError
 from tensorweld.frontends import limits
+from tensorweld.frontends.declared import admits
 from tensorweld.frontends.linalg.sizes import Sizes
 from tensorweld.frontends.linalg.sparse import Sparse
-from tensorweld.frontends.linalg.syntax import DYNAMIC, Block, Function, Name, Operation, misfit
-from tensorweld.frontends.stablehlo.syntax import admits
+from tensorweld.frontends.linalg.syntax import (
+    NEXT_OPERAND,
+    Block,
+    Function,
+    Name,
+    Operation,
+    misfit,
+)
 from tensorweld.ir import ops
 from tensorweld.ir.location import located
 from tensorweld.ir.node import Value
@@ -38,7 +45,7 @@ def handles(*names: str, sparse: bool = False) -> Callable[[Handler], Handler]:
 
 def mixed(numbers: Sequence[int], operands: Iterator[Value]) -> list[Value]:
     try:
-        return [next(operands) if n == DYNAMIC else ops.scalar(n, I64) for n in numbers]
+        return [next(operands) if n == NEXT_OPERAND else ops.scalar(n, I64) for n in numbers]
     except StopIteration:
         raise ValueError("it has too few operands for its dynamic entries") from None
 

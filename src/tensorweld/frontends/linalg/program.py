@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Mapping, Sequence
-from typing import Literal, NamedTuple
+from typing import Any
 
 from tensorweld.errors import ArgumentError, LimitError, ParseError, UnsupportedError
 from tensorweld.frontends import limits
+from tensorweld.frontends.declared import is_static
 from tensorweld.frontends.entries import choose_entry, no_entry
+from tensorweld.frontends.graph_breaks import Guards
 from tensorweld.frontends.linalg import control, tensors  # noqa: F401  (they register their ops)
 from tensorweld.frontends.linalg.destinations import find_destinations
 from tensorweld.frontends.linalg.formats import FORMATS
@@ -17,41 +18,27 @@ from tensorweld.frontends.linalg.reader import read
 from tensorweld.frontends.linalg.sizes import SizedByArguments, Sizes
 from tensorweld.frontends.linalg.sparse import Pattern, Sparse
 from tensorweld.frontends.linalg.syntax import Function, Source
-from tensorweld.frontends.stablehlo.program import check_arguments
-from tensorweld.frontends.stablehlo.syntax import is_static
+from tensorweld.frontends.protocol import Binding, Imported, Signature, SourceProgram
 from tensorweld.ir import ops
 from tensorweld.ir.location import located
 from tensorweld.ir.module import Graph
 from tensorweld.ir.node import Value
 from tensorweld.ir.numerics import Numerics
 from tensorweld.ir.region import Region, parameters
-from tensorweld.ir.types import ORDER, Array, Shape, TensorType
+from tensorweld.ir.types import ORDER, Array, TensorType
 from tensorweld.ir.walk import substitute
 from tensorweld.legalize.checks import as_checks, defer_checks
 
 
-class SparseResult(NamedTuple):
-    shape: Shape
-    like: int | None
-    """The argument whose pattern it has. Without one, its rows and columns are extra results."""
-
-
-class Lowered(NamedTuple):
-    """A sparse tensor's values stand in its place. Its rows, columns and row starts come last."""
-
-    graph: Graph
-    sparse_results: Mapping[int, SparseResult]
-
-
-class Program:
+class LinalgProgram(SourceProgram):
     """One function of a module, with all that it calls."""
 
-    format: Literal["linalg"] = "linalg"
+    module: Source
 
     def __init__(self, text: str, file: str, function: str | None = None) -> None:
         self._text = text
         self.module = read(text, file, FORMATS)
-        self.entry = self.main = _entry(self.module, function)
+        self._main = _entry(self.module, function)
         if self.main.body is None:
             raise UnsupportedError(f"{self.main.location}: @{self.main.name} has no body")
         find = self.module.functions.get
@@ -62,60 +49,68 @@ class Program:
         self.param_names = tuple(param.text.removeprefix("%") for param in params)
         self.sparse_params = tuple(at for at, param in enumerate(params) if param.type.is_sparse)
         self._has_sparse = any(name.type.is_sparse for name in params + self._body.results)
-        self._keeps_order = False
-        self._static_graph = self._import_now()
+        self._static = self._import_now()
 
     def __str__(self) -> str:
         return self._text
 
     @property
+    def main(self) -> Function:
+        return self._main
+
+    @property
     def is_static(self) -> bool:
-        return self._static_graph is not None
+        return self._static is not None
 
-    def under(self, numerics: Numerics) -> Program:
-        """Unless sums may be reordered, each starts from its `outs` and goes in order."""
-        if numerics.reorders:
-            return self
-        ordered = copy.copy(self)
-        ordered._keeps_order = True
-        ordered._static_graph = ordered._import_now()
-        return ordered
-
-    def _import_now(self) -> Graph | None:
+    def _import_now(self) -> Imported | None:
         """This verifies the program, if nothing in it waits for the arguments."""
         if self._has_sparse or not all(map(is_static, self.param_types)):
             return None
         try:
-            return self.lower(self.param_types).graph
+            return self._import(self.param_types, {}, {}, False)
         except SizedByArguments:
             return None
 
-    def graph(self, argument_types: Sequence[TensorType] | None = None) -> Graph:
-        """For a program whose shapes follow from those of its arguments, which are all dense."""
-        types = self.param_types if argument_types is None else tuple(argument_types)
-        place = f"{self.main.location}: @{self.main.name}"
-        check_arguments(place, self.param_types, types)
-        if self._static_graph:
-            return self._static_graph
-        if self._has_sparse:
-            raise UnsupportedError(
-                f"{place} has sparse tensors, so it can only be compiled and run"
-            )
-        try:
-            return self.lower(types).graph
-        except SizedByArguments as error:
-            names = ", ".join(f"%{self.param_names[at]}" for at in sorted(error.positions))
-            raise ArgumentError(f"{place}: its shapes depend on the values of {names}") from None
+    def bind(self, arguments: Sequence[Any]) -> Binding:
+        if not self.sparse_params:
+            return super().bind(arguments)
+        from tensorweld.frontends.linalg import csr
 
-    def lower(
+        self.check_count(len(arguments))
+        return csr.bind(self, arguments)
+
+    def import_graph(
+        self, signature: Signature, numerics: Numerics, guards: Guards | None
+    ) -> Imported:
+        """Unless sums may be reordered, each starts from its `outs` and goes in order."""
+        place = f"{self.main.location}: @{self.main.name}"
+        if self._has_sparse and not guards:
+            raise ArgumentError(f"{place} has sparse tensors")
+        entries = {at: signature[at].columns for at in self.sparse_params}
+        shapes = (x.shape if at in entries else x for at, x in enumerate(signature))
+        types = [self.type_for(at, shape) for at, shape in enumerate(shapes)]
+        if self._static and numerics.reorders:
+            return self._static
+        values: dict[int, Array] = {}
+        while True:
+            try:
+                return self._import(types, entries, values, not numerics.reorders)
+            except SizedByArguments as error:
+                positions = sorted(error.positions)
+            if not guards:
+                names = ", ".join(f"%{self.param_names[at]}" for at in positions)
+                raise ArgumentError(f"{place}: its shapes depend on the values of {names}")
+            values |= {at: guards.argument(at) for at in positions}
+
+    def _import(
         self,
         types: Sequence[TensorType],
-        coordinates: Sequence[TensorType] = (),
-        values: Mapping[int, Array] | None = None,
-    ) -> Lowered:
-        """`coordinates` has the type of each sparse argument's columns. The arguments in `values`
+        entries: Mapping[int, TensorType],
+        values: Mapping[int, Array],
+        keeps_order: bool,
+    ) -> Imported:
+        """`entries` has the type of each sparse argument's columns. The arguments in `values`
         become constants; `SizedByArguments` names any others that must."""
-        entries = dict(zip(self.sparse_params, coordinates, strict=True))
         stored = [
             t.with_shape(entries[at].shape) if at in entries else t for at, t in enumerate(types)
         ]
@@ -131,10 +126,10 @@ class Program:
             }
             for at, pattern in patterns.items():
                 items[at] = Sparse(pattern, params[at])
-            for at, array in (values or {}).items():
-                items[at] = ops.constant(array.copy())
+            for at, array in values.items():
+                items[at] = ops.constant(array)
             dense = [param for at, param in enumerate(params[: len(types)]) if at not in entries]
-            importer = Importer(self.module.functions, Sizes(dense), self._keeps_order)
+            importer = Importer(self.module.functions, Sizes(dense), keeps_order)
             try:
                 outputs = importer.run(self._body, items)
             except RecursionError:
@@ -144,17 +139,21 @@ class Program:
         for at, output in enumerate(outputs):
             if isinstance(output, Sparse):
                 like = next((n for n, x in patterns.items() if x == output.pattern), None)
-                sparse_results[at] = SparseResult(output.shape, like)
+                sparse_results[at] = output.shape, like
                 results += output.parts[1:3] if like is None else ()
         destinations = tuple(
             hint
             for hint in find_destinations(self.main, self.module.functions)
-            if (found := sparse_results.get(hint.result)) is None or found.like == hint.param
+            if (found := sparse_results.get(hint.result)) is None or found[1] == hint.param
             if (found is None) == (hint.param not in entries)
         )
         main = _with_checks(Region(params, tuple(results)), importer.checks)
         graph = Graph(main, self.main.name, destinations=destinations)
-        return Lowered(graph, sparse_results)
+        if not self._has_sparse:
+            return Imported(graph)
+        from tensorweld.frontends.linalg import csr
+
+        return csr.SparseImported(graph, None, sparse_results)
 
 
 def _with_checks(main: Region, checks: Sequence[Value]) -> Region:

@@ -12,7 +12,7 @@ from tensorweld.errors import LimitError, ParseError, UnsupportedError
 from tensorweld.frontends import limits
 from tensorweld.frontends.linalg.attributes import AttributeReader
 from tensorweld.frontends.linalg.syntax import (
-    DYNAMIC,
+    NEXT_OPERAND,
     Block,
     Function,
     Name,
@@ -101,7 +101,7 @@ class Reader(AttributeReader):
             if not self.token.startswith("%"):
                 return self.parse_integer()
             op.operands.append(self.operand())
-            return DYNAMIC
+            return NEXT_OPERAND
 
         return tuple(self.listed(opener, item))
 

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 from tensorweld.cached import cached_property
 from tensorweld.errors import ShapeError, UnsupportedError
-from tensorweld.frontends.stablehlo.syntax import describe
+from tensorweld.frontends.declared import describe
 from tensorweld.ir.location import Location, current_location
 from tensorweld.ir.types import TensorType
 
-DYNAMIC = -(1 << 63)
+NEXT_OPERAND = -(1 << 63)
 """In a list of offsets, sizes or strides, stands for the next operand."""
 
 

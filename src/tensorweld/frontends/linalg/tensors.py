@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 
+from tensorweld.frontends.declared import DYNAMIC
 from tensorweld.frontends.linalg.importer import Importer, Item, handles, mixed
 from tensorweld.frontends.linalg.spaces import (
     Field,
@@ -16,8 +17,7 @@ from tensorweld.frontends.linalg.spaces import (
 )
 from tensorweld.frontends.linalg.sparse import Sparse
 from tensorweld.frontends.linalg.structured import generate
-from tensorweld.frontends.linalg.syntax import DYNAMIC, Operation, misfit, unsupported
-from tensorweld.frontends.stablehlo.syntax import OPEN
+from tensorweld.frontends.linalg.syntax import NEXT_OPERAND, Operation, misfit, unsupported
 from tensorweld.ir import ops
 from tensorweld.ir.node import Value
 from tensorweld.ir.types import I64, Shape, TensorType
@@ -32,9 +32,9 @@ def _extents(importer: Importer, sizes: Sequence[Value]) -> Shape:
 
 def _sized(importer: Importer, op: Operation, sizes: Sequence[Value]) -> TensorType:
     """The op's type, with these sizes for its open dimensions."""
-    if len(sizes) != op.type.shape.count(OPEN):
+    if len(sizes) != op.type.shape.count(DYNAMIC):
         raise ValueError("it needs one size for each open dimension")
-    written = [DYNAMIC if extent == OPEN else extent for extent in op.type.shape]
+    written = [NEXT_OPERAND if extent == DYNAMIC else extent for extent in op.type.shape]
     return op.type.with_shape(_extents(importer, mixed(written, iter(sizes))))
 
 
@@ -190,9 +190,9 @@ def _expand(importer: Importer, op: Operation, x: Value, *sizes: Value) -> Value
     else:
         shape = list(op.type.shape)
         for extent, group in zip(x.shape, op["reassociation"]):
-            known = math.prod(shape[axis] for axis in group if shape[axis] != OPEN)
+            known = math.prod(shape[axis] for axis in group if shape[axis] != DYNAMIC)
             for axis in group:
-                shape[axis] = extent // max(known, 1) if shape[axis] == OPEN else shape[axis]
+                shape[axis] = extent // max(known, 1) if shape[axis] == DYNAMIC else shape[axis]
     if _merged(op, tuple(shape)) != x.shape:
         raise misfit(f"{x.type} does not expand to {shape}")
     return ops.reshape(x, shape)
@@ -245,7 +245,7 @@ def _tiling(
 
 @handles("linalg.pack")
 def _pack(importer: Importer, op: Operation, x: Value, out: Value, *rest: Value) -> Value:
-    has_fill = len(rest) > op["static_inner_tiles"].count(DYNAMIC)
+    has_fill = len(rest) > op["static_inner_tiles"].count(NEXT_OPERAND)
     padded, split, order = _tiling(importer, op, x.shape, iter(rest[has_fill:]))
     if padded != x.shape:
         fill, none = rest[0] if has_fill else ops.scalar(0, x.dtype), (0,) * x.rank

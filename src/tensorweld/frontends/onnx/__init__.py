@@ -6,12 +6,12 @@ import importlib.util
 import os
 from typing import TYPE_CHECKING, Any
 
-from tensorweld.errors import UnsupportedError
+from tensorweld.errors import ArgumentError, UnsupportedError
 from tensorweld.frontends.onnx.wire import check_not_lfs_pointer, starts_like_model
 from tensorweld.frontends.text import BYTECODE_MAGIC, starts_like_text
 
 if TYPE_CHECKING:
-    from tensorweld.frontends.onnx.program import Program
+    from tensorweld.frontends.onnx.program import OnnxProgram
 
 __all__ = ["is_onnx", "is_onnx_file", "load", "parse"]
 
@@ -41,23 +41,25 @@ def is_onnx_file(path: object) -> bool:
     return starts_like_model(start) or (may_be_damaged and not start.startswith(BYTECODE_MAGIC))
 
 
-def parse(source: Any, file: str = "<input>") -> Program:
-    _require_onnx(file)
+def parse(source: Any, file: str = "<input>", function: str | None = None) -> OnnxProgram:
+    _check(file, function)
     from tensorweld.frontends.onnx.model import Model
-    from tensorweld.frontends.onnx.program import Program
+    from tensorweld.frontends.onnx.program import OnnxProgram
 
-    return Program(Model.parse(source, file))
+    return OnnxProgram(Model.parse(source, file))
 
 
-def load(path: str | os.PathLike[str]) -> Program:
-    _require_onnx(os.fspath(path))
+def load(path: str | os.PathLike[str], function: str | None = None) -> OnnxProgram:
+    _check(os.fspath(path), function)
     from tensorweld.frontends.onnx.model import Model
-    from tensorweld.frontends.onnx.program import Program
+    from tensorweld.frontends.onnx.program import OnnxProgram
 
-    return Program(Model.load(path))
+    return OnnxProgram(Model.load(path))
 
 
-def _require_onnx(file: str) -> None:
+def _check(file: str, function: str | None) -> None:
     if importlib.util.find_spec("onnx") is None:
         advice = "install the `onnx` extra: pip install '.[onnx]' in a clone"
         raise UnsupportedError(f"{file}: reading a model needs the onnx package; {advice}")
+    if function not in (None, "main"):
+        raise ArgumentError(f"{file}: an ONNX model has no entry but its graph")

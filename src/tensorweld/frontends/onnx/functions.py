@@ -3,18 +3,15 @@
 from __future__ import annotations
 
 import functools
-from typing import TYPE_CHECKING
 
 from onnx import FunctionProto, NodeProto, TypeProto, helper
 
 from tensorweld.frontends.onnx.items import Item
+from tensorweld.frontends.onnx.op import Op
+from tensorweld.frontends.onnx.schemas import Schema
 from tensorweld.frontends.onnx.syntax import Body
-from tensorweld.frontends.onnx.table import Schema
 from tensorweld.frontends.onnx.tensors import element_code
 from tensorweld.ir.node import Value
-
-if TYPE_CHECKING:
-    from tensorweld.frontends.onnx.op import Op
 
 
 def has_body(schema: Schema | None) -> bool:

@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
 from onnx import AttributeProto, FunctionProto, defs, helper
 
-from tensorweld.errors import Error, LimitError, ParseError, ShapeError, UnsupportedError
+from tensorweld.errors import Error, LimitError, ShapeError, UnsupportedError
 from tensorweld.frontends import limits
-from tensorweld.frontends.onnx import functions, table
+from tensorweld.frontends.onnx import functions, schemas, table
 from tensorweld.frontends.onnx.folding import Folder
 from tensorweld.frontends.onnx.items import Item, tensors_in
 from tensorweld.frontends.onnx.model import Model
-from tensorweld.frontends.onnx.op import Op
+from tensorweld.frontends.onnx.op import Op, Scope
 from tensorweld.frontends.onnx.support import is_standard, obstacle, refusal
 from tensorweld.frontends.onnx.syntax import Body, FunctionKey, Node, opsets_of
 from tensorweld.ir.location import Location, current_location
@@ -27,44 +27,6 @@ class _Refused(UnsupportedError):
 
     def __init__(self, problems: Sequence[str]) -> None:
         self.problems = problems
-
-
-@dataclass(eq=False)
-class Scope:
-    """The names of one graph or function, in one use of it."""
-
-    importer: Importer
-    body: Body
-    opsets: Mapping[str, int]
-    parent: Scope | None = None
-    attributes: Mapping[str, AttributeProto] | None = None
-    """In a function, those of the node that calls it."""
-    caller: str = ""
-    """In a standard op's function, the node whose name everything in it takes."""
-    depth: int = 0
-    items: dict[str, Item] = field(default_factory=dict)
-    producers: dict[str, Op] = field(default_factory=dict)
-    position: int = 0
-    """That of the node being imported."""
-
-    def _owner(self, name: str) -> Scope:
-        scope: Scope | None = self
-        while scope:
-            if name in scope.items or name in scope.body.initializers:
-                return scope
-            scope = scope.parent
-        raise ParseError(f"nothing defines {name!r}")
-
-    def lookup(self, name: str) -> Item:
-        if name in self.items:
-            return self.items[name]
-        owner = self._owner(name)
-        if name not in owner.items:
-            owner.items[name] = self.importer.initializer(owner.body, name)
-        return owner.items[name]
-
-    def producer(self, name: str) -> Op | None:
-        return self._owner(name).producers.get(name) if name else None
 
 
 class Importer:
@@ -130,14 +92,14 @@ class Importer:
         self, scope: Scope, op_type: str, inputs: Sequence[Item], attributes: Mapping[str, Any]
     ) -> Value:
         node = Node(helper.make_node(op_type, [], ["result"], **attributes))
-        newest = {"": min(table.NEWEST_OPSET, defs.onnx_opset_version())}
+        newest = {"": min(schemas.NEWEST_OPSET, defs.onnx_opset_version())}
         op = Op(node, inputs, replace(scope, opsets=newest, attributes=None))
         result: Value = op.sized(self._outputs(op)[0])
         return result
 
     def expand(self, op: Op) -> list[Item]:
         assert op.schema
-        described = table.attributes_of(op.schema)
+        described = schemas.attributes_of(op.schema)
         defaults = {name: a.default_value for name, a in described.items() if a.default_value.type}
         return self._call(op, functions.body_of(op), defaults, current_location.get().name)
 

@@ -3,21 +3,77 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, field
+from typing import Any, Protocol
 
 from onnx import AttributeProto, helper
 
 from tensorweld.errors import ParseError, ShapeError, UnsupportedError
+from tensorweld.frontends.onnx.folding import Folder
 from tensorweld.frontends.onnx.items import Bounded, Item, map_leaves
-from tensorweld.frontends.onnx.syntax import Node
-from tensorweld.frontends.onnx.table import attributes_of, schema_for
+from tensorweld.frontends.onnx.model import Model
+from tensorweld.frontends.onnx.schemas import attributes_of, schema_for
+from tensorweld.frontends.onnx.syntax import Body, Node
 from tensorweld.frontends.onnx.tensors import element_code, element_type
 from tensorweld.ir import ops
 from tensorweld.ir.node import Value
 from tensorweld.ir.types import Array, DType
 
-if TYPE_CHECKING:
-    from tensorweld.frontends.onnx.importer import Scope
+
+class Context(Protocol):
+    """What an op needs of the importer that is walking the model."""
+
+    model: Model
+    folder: Folder
+    counters: list[Value]
+
+    def place(self) -> str: ...
+    def graph(self, op: Op, name: str) -> Body: ...
+    def run_graph(self, op: Op, name: str, inputs: Sequence[Item]) -> list[Item]: ...
+    def initializer(self, body: Body, name: str) -> Value: ...
+    def weight_name(self, name: str) -> str: ...
+    def expand(self, op: Op) -> list[Item]: ...
+    def apply(
+        self, scope: Scope, op_type: str, inputs: Sequence[Item], attributes: Mapping[str, Any]
+    ) -> Value: ...
+
+
+@dataclass(eq=False)
+class Scope:
+    """The names of one graph or function, in one use of it."""
+
+    importer: Context
+    body: Body
+    opsets: Mapping[str, int]
+    parent: Scope | None = None
+    attributes: Mapping[str, AttributeProto] | None = None
+    """In a function, those of the node that calls it."""
+    caller: str = ""
+    """In a standard op's function, the node whose name everything in it takes."""
+    depth: int = 0
+    items: dict[str, Item] = field(default_factory=dict)
+    producers: dict[str, Op] = field(default_factory=dict)
+    position: int = 0
+    """That of the node being imported."""
+
+    def _owner(self, name: str) -> Scope:
+        scope: Scope | None = self
+        while scope:
+            if name in scope.items or name in scope.body.initializers:
+                return scope
+            scope = scope.parent
+        raise ParseError(f"nothing defines {name!r}")
+
+    def lookup(self, name: str) -> Item:
+        if name in self.items:
+            return self.items[name]
+        owner = self._owner(name)
+        if name not in owner.items:
+            owner.items[name] = self.importer.initializer(owner.body, name)
+        return owner.items[name]
+
+    def producer(self, name: str) -> Op | None:
+        return self._owner(name).producers.get(name) if name else None
 
 
 class Op:

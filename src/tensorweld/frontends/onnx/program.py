@@ -3,14 +3,20 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Literal, NamedTuple
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
+import numpy as np
+from numpy.typing import ArrayLike
 from onnx import printer
 
 from tensorweld.cached import cached_property
 from tensorweld.errors import ArgumentError, ParseError, UnsupportedError
 from tensorweld.frontends import limits
+from tensorweld.frontends.arguments import as_constant, checked_position
+from tensorweld.frontends.declared import is_static
+from tensorweld.frontends.graph_breaks import GraphBreaks, Guards
 from tensorweld.frontends.onnx import ops as _registered  # noqa: F401
 from tensorweld.frontends.onnx.folding import Folder
 from tensorweld.frontends.onnx.importer import Importer
@@ -19,50 +25,51 @@ from tensorweld.frontends.onnx.model import Model
 from tensorweld.frontends.onnx.signature import Port, with_shapes
 from tensorweld.frontends.onnx.support import refusal, unsupported_nodes
 from tensorweld.frontends.onnx.syntax import Body
-from tensorweld.frontends.stablehlo.syntax import describe, is_static
-from tensorweld.frontends.stages import Ask, Stages
+from tensorweld.frontends.protocol import Binding, Imported, Signature, SourceProgram
 from tensorweld.ir import ops
 from tensorweld.ir.collector import collector_paused
 from tensorweld.ir.location import Location, located
 from tensorweld.ir.module import Graph
 from tensorweld.ir.node import Parameter, Value
+from tensorweld.ir.numerics import Numerics
 from tensorweld.ir.region import parameters
-from tensorweld.ir.types import I32, Array, Shape, TensorType
+from tensorweld.ir.types import I32, Array, Shape, TensorType, dtype_of
 from tensorweld.ir.walk import topological
 
 
-class NeedsValues(ArgumentError):
+class _NeedsValues(ArgumentError):
     """The values of some inputs decide a shape, so there is no graph without them."""
 
 
-class Lowered(NamedTuple):
-    graph: Graph
-    """Its parameters and results are the tensors of the inputs and outputs, in order."""
-    operands: tuple[int, ...]
-    """As in a `Stage`: if questions were asked, some of their results are further parameters."""
-    outputs: tuple[Any, ...]
-    """The structure of the outputs, as `items.with_leaves` takes it."""
+@dataclass(frozen=True, eq=False)
+class _Nested(Imported):
+    """Some output is a sequence or an empty optional."""
+
+    outputs: tuple[Any, ...] = ()
+
+    def results(self, arrays: tuple[Array, ...], binding: Binding) -> tuple[Any, ...]:
+        return tuple(map(_listed, with_leaves(self.outputs, arrays)))
 
 
-class Entry(NamedTuple):
+class _Entry(NamedTuple):
     name: str
     location: Location
 
 
-class Program:
+class OnnxProgram(SourceProgram):
     """Its parameters are the inputs that have no initializer."""
 
-    format: Literal["onnx"] = "onnx"
-    sparse_params: tuple[int, ...] = ()
+    module: Model
+    is_mlir = False
 
     def __init__(self, model: Model) -> None:
         self.module = model
-        self.main = self.entry = Entry("main", Location(name=model.file))
         graph = model.proto.graph
         self.ports = {info.name: Port.of(info) for info in graph.input}
         """Every input, and so also the initializers that a call may override."""
         self.inputs = [port for port in self.ports.values() if port.name not in model.initializers]
         self.outputs = [Port.of(info) for info in graph.output]
+        self.result_names = [port.name for port in self.outputs]
         with model.naming_errors():
             for port in self.inputs:
                 limits.check_rank(len(port.dims or ()), f"input {port.name!r}")
@@ -78,80 +85,107 @@ class Program:
         """In ONNX's text form, without the large weights."""
         return printer.to_text(self.module.proto)
 
+    @property
+    def main(self) -> _Entry:
+        return _Entry("main", Location(name=self.module.file))
+
     def _take(self, inputs: list[Port]) -> None:
         self.inputs, self.ports = inputs, self.ports | {port.name: port for port in inputs}
         self.param_names = tuple(port.name for port in inputs)
         self.param_types = tuple(port.type for port in inputs)
-        vars(self).pop("static", None)
+        self.takes_sequences = any(port.wrappers for port in inputs)
+        for derived in "_static", "_dtypes":
+            vars(self).pop(derived, None)
 
-    def narrowed(
-        self, shapes: Mapping[str, Shape], values: Mapping[str, Array] | None = None
-    ) -> Program:
-        """The model for these shapes, as `with_shapes` takes them, with these inputs constant."""
-        constants = {name: ops.constant(array) for name, array in (values or {}).items()}
-        with self.module.naming_errors():
-            inputs = with_shapes(
-                self.inputs, {**shapes, **{k: x.shape for k, x in constants.items()}}
-            )
+    def with_inputs(self, inputs: Iterable[Port]) -> OnnxProgram:
         program = copy.copy(self)
-        program._constants = self._constants | constants
-        program._take([port for port in inputs if port.name not in constants])
+        program._take(list(inputs))
         return program
 
+    def narrowed(
+        self, shapes: Mapping[str, Shape], values: Mapping[int, ArrayLike]
+    ) -> tuple[OnnxProgram, Mapping[int, ArrayLike]]:
+        constants = {}
+        for position, value in values.items():
+            port = self.inputs[checked_position(position, len(self.inputs))]
+            type_ = port.type.with_shape(np.shape(value)) if port.dims is None else port.type
+            constants[port.name] = ops.constant(as_constant(value, type_, position))
+        with self.module.naming_errors():
+            fixed = {**shapes, **{name: x.shape for name, x in constants.items()}}
+            inputs = with_shapes(self.inputs, fixed)
+        program = self.with_inputs(port for port in inputs if port.name not in constants)
+        program._constants = self._constants | constants
+        return program, {}
+
+    def types_with(self, shapes: Mapping[str, Shape]) -> tuple[TensorType, ...]:
+        return self.narrowed(shapes, {})[0].param_types
+
+    def describe_param(self, at: int) -> str:
+        return f"input {self.param_names[at]!r}"
+
+    def bind(self, arguments: Sequence[Any]) -> Binding:
+        self.module.weights.check_unchanged()
+        if not self.takes_sequences:
+            return super().bind(arguments)
+        self.check_count(len(arguments))
+        given = tuple(port.as_arrays(x) for port, x in zip(self.inputs, arguments))
+        types = map_leaves(given, lambda x: TensorType(x.shape, dtype_of(x.dtype)))
+        shapes = (x if port.wrappers else x.shape for port, x in zip(self.inputs, types))
+        return Binding(tuple(shapes), leaves(given))
+
+    def as_array(self, at: int, argument: Any) -> Array:
+        array: Array = self.inputs[at].as_arrays(argument)
+        return array
+
+    def checked_type(self, at: int, type_: TensorType) -> TensorType:
+        self.inputs[at].check(type_)
+        return type_
+
     @cached_property
-    def static(self) -> Lowered | None:
-        """The one graph that serves every call, if there is one."""
-        if any(port.wrappers or not is_static(port.type) for port in self.inputs):
+    def _static(self) -> Imported | None:
+        if self.takes_sequences or not all(map(is_static, self.param_types)):
             return None
         try:
-            return self.lower(dict(zip(self.param_names, self.param_types)))
-        except NeedsValues:
+            return self._import(self.param_types, None)
+        except _NeedsValues:
             return None
 
     @property
     def is_static(self) -> bool:
-        return self.static is not None
+        return self._static is not None
 
-    def graph(self, argument_types: Sequence[TensorType] | None = None) -> Graph:
-        """The model for inputs of these types, which only open dimensions make necessary."""
-        types = self.param_types if argument_types is None else tuple(argument_types)
-        with self.module.naming_errors():
-            if len(types) != len(self.inputs):
-                raise ArgumentError(f"the model takes {len(self.inputs)} inputs, not {len(types)}")
-            for port, type_ in zip(self.inputs, types):
-                if not is_static(type_):
-                    problem = f"has the open shape {describe(type_)}, so its size must be given"
-                    raise ArgumentError(f"input {port.name!r} {problem}")
-                port.check(type_)
-        static = self.static if types == self.param_types else None
-        return (static or self.lower(dict(zip(self.param_names, types)))).graph
+    def import_graph(
+        self, signature: Signature, numerics: Numerics, guards: Guards | None
+    ) -> Imported:
+        ports = enumerate(zip(self.inputs, signature))
+        types = tuple(x if port.wrappers else self.type_for(at, x) for at, (port, x) in ports)
+        return (self._static if types == self.param_types else None) or self._import(types, guards)
 
     @collector_paused()
-    def lower(
-        self, types: Mapping[str, Any], ask: Ask | None = None, is_staged: bool = True
-    ) -> Lowered:
-        """`types` has a `TensorType` for each input by name; for a sequence, a tuple of them."""
+    def _import(self, types: tuple[Any, ...], guards: Guards | None) -> Imported:
+        """`types` has a `TensorType` for each input; for a sequence, a tuple of them."""
         self.module.weights.check_unchanged()
-        structure = tuple(types.values())
-        params = parameters(leaves(structure))
-        names = [name for name, type_ in types.items() for _ in leaves(type_)]
+        params = parameters(leaves(types))
+        names = [name for name, type_ in zip(self.param_names, types) for _ in leaves(type_)]
 
         def oracle(value: Value, live: Sequence[Value]) -> Array:
-            if ask:
-                return ask(stages.question(value, [*live, *importer.live()]))
+            if guards:
+                return breaks.guard(value, [*live, *importer.live()], guards)
             read = (node for node in topological([value]) if isinstance(node, Parameter))
             listed = ", ".join(dict.fromkeys(repr(names[param.index]) for param in read))
             cause = f"the values of the input {listed}" if listed else "random numbers"
-            raise NeedsValues(f"its shapes depend on {cause}")
+            raise _NeedsValues(f"its shapes depend on {cause}")
 
         folder = Folder(params, oracle)
-        importer, stages = Importer(self.module, self._body, folder), Stages(params, folder.sources)
-        inputs = dict(zip(types, with_leaves(structure, params))) | self._constants
+        importer = Importer(self.module, self._body, folder)
+        breaks = GraphBreaks(params, folder.sources)
+        inputs = dict(zip(self.param_names, with_leaves(types, params))) | self._constants
         with self.module.naming_errors():
             outputs = tuple(importer.run_main(inputs))
-        results = tuple(map(_result, leaves(outputs)))
-        main, operands = (stages if is_staged else Stages(params, folder.sources)).last(results)
-        return Lowered(Graph(main), operands, map_leaves(outputs, lambda _: True))
+        main, operands = breaks.last(tuple(map(_result, leaves(outputs))), guards)
+        if all(isinstance(output, Value | Bounded) for output in outputs):
+            return Imported(Graph(main), operands)
+        return _Nested(Graph(main), operands, map_leaves(outputs, lambda _: True))
 
     def _unsupported_inputs(self) -> Iterator[str]:
         for port in self.inputs:
@@ -168,3 +202,7 @@ def _result(item: Value | Bounded) -> Value:
         return item
     with located(item.count.location):
         return ops.SetDimensionSize(item.padded, ops.convert(item.count, I32), item.axis)
+
+
+def _listed(output: Any) -> Any:
+    return list(map(_listed, output)) if isinstance(output, tuple) else output

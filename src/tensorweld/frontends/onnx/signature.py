@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 from onnx import TypeProto, ValueInfoProto
 
 from tensorweld.errors import ArgumentError, UnsupportedError
+from tensorweld.frontends.arguments import as_array
+from tensorweld.frontends.declared import DYNAMIC, admits, describe
 from tensorweld.frontends.onnx.tensors import element_name, element_type
-from tensorweld.frontends.stablehlo.syntax import OPEN, admits, describe
 from tensorweld.ir.types import Shape, TensorType
 
 
@@ -50,11 +52,11 @@ class Port(NamedTuple):
 
     @property
     def type(self) -> TensorType:
-        """Its tensors' type. A dimension may be `OPEN`, and an open rank counts as one such."""
+        """Its tensors' type. A dimension may be `DYNAMIC`, and an open rank counts as one such."""
         if others := set(self.wrappers) - {"seq", "optional"}:
             raise UnsupportedError(f"a {others.pop()} is not supported")
         dims = (None,) if self.dims is None else self.dims
-        shape = tuple(dim if isinstance(dim, int) else OPEN for dim in dims)
+        shape = tuple(dim if isinstance(dim, int) else DYNAMIC for dim in dims)
         return TensorType(shape, element_type(self.element))
 
     def check(self, type_: TensorType) -> None:
@@ -62,6 +64,24 @@ class Port(NamedTuple):
         if self.wrappers or not admits(declared, type_):
             wanted = self.spelled if self.wrappers else describe(declared)
             raise ArgumentError(f"input {self.name!r} must be {wanted}, not {type_}")
+
+    def as_arrays(self, given: Any, depth: int = 0) -> Any:
+        """An argument as an array, or as tuples of them, or None."""
+        name = f"input {self.name!r}"
+        if depth == len(self.wrappers):
+            if self.dims is not None:
+                return as_array(given, self.type, name)
+            rank = getattr(given, "ndim", None)
+            rank = np.array(given, object).ndim if rank is None else rank
+            return as_array(given, self.type.with_shape([DYNAMIC] * rank), name)
+        if self.wrappers[depth] == "optional":
+            return None if given is None else self.as_arrays(given, depth + 1)
+        if not isinstance(given, list | tuple):
+            raise ArgumentError(
+                f"{name} is {self.spelled}: pass a list, not {type(given).__name__}"
+            )
+        # The shape that a sequence declares binds none of its elements in ONNX Runtime.
+        return tuple(self._replace(dims=None).as_arrays(part, depth + 1) for part in given)
 
 
 def with_shapes(ports: Sequence[Port], shapes: Mapping[str, Shape]) -> list[Port]:

@@ -8,7 +8,7 @@ from graphlib import CycleError, TopologicalSorter
 from onnx import defs
 
 from tensorweld.errors import ParseError, UnsupportedError
-from tensorweld.frontends.onnx import table
+from tensorweld.frontends.onnx import schemas, table
 from tensorweld.frontends.onnx.functions import has_body
 from tensorweld.frontends.onnx.model import Model
 from tensorweld.frontends.onnx.syntax import Body, FunctionKey, Node, opsets_of
@@ -50,20 +50,20 @@ def unsupported_nodes(model: Model, main: Body) -> Iterator[str]:
 
 def is_standard(node: Node, opsets: Mapping[str, int]) -> bool:
     """A model's own function takes the place of any op but a standard one."""
-    return not node.domain and table.schema_for("", node.op_type, opsets.get("", 1)) is not None
+    return not node.domain and schemas.schema_for("", node.op_type, opsets.get("", 1)) is not None
 
 
 def obstacle(node: Node, opsets: Mapping[str, int]) -> str | None:
     opset = opsets.get(node.domain, 1)
-    schema = table.schema_for(node.domain, node.op_type, opset)
+    schema = schemas.schema_for(node.domain, node.op_type, opset)
     if not node.domain and opset > defs.onnx_opset_version():
         return (
             f"opset {opset} is newer than the onnx package, which has {defs.onnx_opset_version()}"
         )
-    if not node.domain and opset < table.OLDEST_OPSET:
-        oldest = table.schema_for("", node.op_type, table.OLDEST_OPSET)
+    if not node.domain and opset < schemas.OLDEST_OPSET:
+        oldest = schemas.schema_for("", node.op_type, schemas.OLDEST_OPSET)
         if not schema or not oldest or schema.since_version != oldest.since_version:
-            return f"opset {opset} is older than {table.OLDEST_OPSET}; use onnx.version_converter"
+            return f"opset {opset} is older than {schemas.OLDEST_OPSET}; use onnx.version_converter"
     if not schema and defs.has(node.op_type, node.domain):
         return f"opset {opset} has no such op"
     if table.handler_for(node.domain, node.op_type, opset) or has_body(schema):
@@ -74,9 +74,9 @@ def obstacle(node: Node, opsets: Mapping[str, int]) -> str | None:
 def _check_against_schema(node: Node, opsets: Mapping[str, int]) -> None:
     """An attribute that the op does not have would be ignored, and the result not be as meant."""
     opset = opsets.get(node.domain, 1)
-    if (schema := table.schema_for(node.domain, node.op_type, opset)) is None:
+    if (schema := schemas.schema_for(node.domain, node.op_type, opset)) is None:
         return
-    described = table.attributes_of(schema)
+    described = schemas.attributes_of(schema)
     for name, attribute in node.attributes.items():
         if name not in described and not name.startswith("__"):
             raise ParseError(f"{node}: in opset {opset} the op has no attribute {name!r}")

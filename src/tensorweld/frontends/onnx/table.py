@@ -1,22 +1,15 @@
-"""The table from ops to their importers, and ONNX's own description of each op."""
+"""The table from ops to their importers."""
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
+from typing import TypeAlias, TypeVar
 
-from onnx import defs
+from tensorweld.frontends.onnx.items import Item
+from tensorweld.frontends.onnx.op import Op
+from tensorweld.frontends.onnx.schemas import NEWEST_OPSET, schema_for
 
-if TYPE_CHECKING:
-    from tensorweld.frontends.onnx.items import Item
-    from tensorweld.frontends.onnx.op import Op
-
-OLDEST_OPSET, NEWEST_OPSET = 7, 29
-
-Schema: TypeAlias = Any
-"""A `defs.OpSchema`, most of which its stubs leave out."""
-Handler: TypeAlias = "Callable[[Op], Item | list[Item] | Sequence[Item]]"
+Handler: TypeAlias = Callable[[Op], "Item | list[Item] | Sequence[Item]"]
 """Returns the node's outputs as a list or tuple, or its only one. Unwanted ones may be None."""
 _H = TypeVar("_H", bound=Handler)
 
@@ -43,17 +36,3 @@ def handler_for(domain: str, op_type: str, opset: int) -> Handler | None:
         return None  # Its meaning may have changed.
     versions = HANDLERS.get((domain, op_type), {})
     return versions.get(max((since for since in versions if since <= opset), default=0))
-
-
-@functools.cache
-def schema_for(domain: str, op_type: str, opset: int) -> Schema | None:
-    try:
-        return defs.get_schema(op_type, opset, domain)
-    except (defs.SchemaError, TypeError):
-        return None
-
-
-@functools.cache
-def attributes_of(schema: Schema) -> dict[str, Any]:
-    """Each read of a schema's own property copies them all."""
-    return dict(schema.attributes)

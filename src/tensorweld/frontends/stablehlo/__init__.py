@@ -10,17 +10,27 @@ from tensorweld.frontends.text import BYTECODE_MAGIC, decode, split_sections
 from tensorweld.jax_compat import check_version
 
 if TYPE_CHECKING:
-    from tensorweld.frontends.stablehlo.program import Program
+    from tensorweld.frontends.stablehlo.program import StablehloProgram
 
-__all__ = ["Program", "only_section", "parse", "sections"]
+__all__ = ["only_section", "parse", "parse_untrusted", "sections"]
 
 
-def parse(source: object, file: str = "<input>", function: str | None = None) -> Program:
+def parse(source: object, file: str = "<input>", function: str | None = None) -> StablehloProgram:
     """Read text, bytecode, a portable artifact or a jaxlib `ir.Module`, which is left unchanged."""
     section = only_section(source, file)
-    from tensorweld.frontends.stablehlo.program import Program
+    from tensorweld.frontends.stablehlo.program import StablehloProgram
 
-    return Program(section, file, function)
+    return StablehloProgram(section, file, function)
+
+
+def parse_untrusted(section: object, file: str, function: str | None) -> StablehloProgram:
+    """One of `sections`, which may be damaged bytecode that would crash MLIR's reader."""
+    from tensorweld.frontends.stablehlo.program import StablehloProgram
+    from tensorweld.frontends.stablehlo.trial import made_safe
+
+    return StablehloProgram(
+        made_safe(section, file) if isinstance(section, bytes) else section, file, function
+    )
 
 
 def only_section(source: object, file: str) -> object:
@@ -54,11 +64,3 @@ def sections(source: object, file: str) -> list[object]:
     for text in encoded:
         limits.check_text(text, file)
     return list(encoded)
-
-
-def __getattr__(name: str) -> object:
-    if name != "Program":
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from tensorweld.frontends.stablehlo.program import Program
-
-    return Program

@@ -13,8 +13,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensorweld.errors import ShapeError
+from tensorweld.frontends.declared import admits, describe
 from tensorweld.frontends.stablehlo.items import Bounded, Item, map_leaves
-from tensorweld.frontends.stablehlo.syntax import Block, Function, Operation, admits, describe
+from tensorweld.frontends.stablehlo.syntax import Block, Function, Operation
 from tensorweld.ir import ops
 from tensorweld.ir.location import Location, current_location, located
 from tensorweld.ir.node import MultiOp, Node, Parameter, Result, Value

@@ -17,9 +17,9 @@ from jaxlib.mlir.dialects import chlo, mhlo, sdy, stablehlo
 from tensorweld.cached import cached_property
 from tensorweld.errors import Error, ParseError, UnsupportedError
 from tensorweld.frontends import limits
+from tensorweld.frontends.declared import DYNAMIC
 from tensorweld.frontends.stablehlo import literals
 from tensorweld.frontends.stablehlo.syntax import (
-    OPEN,
     Attribute,
     Block,
     Declared,
@@ -273,8 +273,8 @@ class MlirModule:
         encoding = "" if raw.encoding is None else str(raw.encoding)
         if dtype is None or (encoding and not encoding.startswith("#stablehlo.bounds")):
             return ForeignType(str(raw))
-        bounds = stablehlo.TypeExtensions(raw.encoding).bounds if encoding else [OPEN] * raw.rank
-        shape = tuple(max(extent, bound, OPEN) for extent, bound in zip(raw.shape, bounds))
+        bounds = stablehlo.TypeExtensions(raw.encoding).bounds if encoding else [DYNAMIC] * raw.rank
+        shape = tuple(max(extent, bound, DYNAMIC) for extent, bound in zip(raw.shape, bounds))
         return TensorType(shape, dtype, tuple(a for a, bound in enumerate(bounds) if bound >= 0))
 
     def read_attributes(self, named: Any) -> dict[str, Attribute]:

@@ -13,18 +13,17 @@ from dataclasses import dataclass
 from typing import Any
 
 from tensorweld.errors import Error, UnsupportedError
+from tensorweld.frontends.declared import DYNAMIC, is_static
 from tensorweld.frontends.stablehlo.importer import Importer
 from tensorweld.frontends.stablehlo.ops import translate
 from tensorweld.frontends.stablehlo.ops.table import HANDLERS, ONE_DEVICE
 from tensorweld.frontends.stablehlo.syntax import (
-    OPEN,
     Attribute,
     Block,
     Declared,
     ForeignType,
     Function,
     Operation,
-    is_static,
 )
 from tensorweld.ir import ops
 from tensorweld.ir.location import located
@@ -94,7 +93,7 @@ def import_function(
 
 
 def _is_open(declared: Declared) -> bool:
-    return isinstance(declared, TensorType) and OPEN in declared.shape and not declared.bounded
+    return isinstance(declared, TensorType) and DYNAMIC in declared.shape and not declared.bounded
 
 
 def _can_refine(body: Block, functions: Mapping[str, Function], bound: Container[int]) -> bool:

@@ -5,30 +5,25 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Sequence
 from graphlib import CycleError, TopologicalSorter
-from typing import Literal
 
 from tensorweld.cached import cached_property
-from tensorweld.errors import ArgumentError, ParseError, UnsupportedError
+from tensorweld.errors import ParseError, UnsupportedError
 from tensorweld.frontends import limits
+from tensorweld.frontends.declared import is_static
 from tensorweld.frontends.entries import choose_entry, no_entry
+from tensorweld.frontends.graph_breaks import Guards
+from tensorweld.frontends.protocol import Imported, Signature, SourceProgram
 from tensorweld.frontends.stablehlo.importer import Importer
 from tensorweld.frontends.stablehlo.items import Bounded, Item, as_declared
 from tensorweld.frontends.stablehlo.mlir import MlirModule
 from tensorweld.frontends.stablehlo.ops import translate
 from tensorweld.frontends.stablehlo.portable import import_function
-from tensorweld.frontends.stablehlo.syntax import (
-    Block,
-    Function,
-    Operation,
-    admits,
-    describe,
-    is_static,
-    tensors_of,
-)
+from tensorweld.frontends.stablehlo.syntax import Block, Function, Operation, tensors_of
 from tensorweld.ir import ops
 from tensorweld.ir.location import Location, located
 from tensorweld.ir.module import Destination, Graph
 from tensorweld.ir.node import Value
+from tensorweld.ir.numerics import Numerics
 from tensorweld.ir.region import Region, parameters
 from tensorweld.ir.types import ORDER, TensorType
 
@@ -36,11 +31,11 @@ _VALUE_NAME = re.compile(rb"%([A-Za-z_][\w.$-]*)")
 _WRITABLE = re.compile(r"[{ ]bufferization\.writable = true[,}]")
 
 
-class Program:
+class StablehloProgram(SourceProgram):
     """One function of a module, with all that it calls. Tuples in its signature are flattened."""
 
-    format: Literal["stablehlo"] = "stablehlo"
-    sparse_params: tuple[int, ...] = ()
+    module: MlirModule
+    keeps_subnormals = False
 
     def __init__(self, source: object, file: str, function: str | None = None) -> None:
         self.module = module = MlirModule(source, file)
@@ -68,12 +63,11 @@ class Program:
         return str(self.module)
 
     @cached_property
-    def param_types(self) -> tuple[TensorType, ...]:
-        """As declared: a dimension may be `OPEN` or bounded."""
+    def param_types(self) -> tuple[TensorType, ...]:  # type: ignore[override]
         return tuple(tensors_of(self.body.param_types, self.main.location))
 
     @cached_property
-    def param_names(self) -> tuple[str, ...]:
+    def param_names(self) -> tuple[str, ...]:  # type: ignore[override]
         """As JAX or the text names them, and else `arg0` and so on."""
         names = self.written_names
         if len(names) == len(self.param_types) == len(set(names) - {""}):
@@ -84,17 +78,14 @@ class Program:
     def is_static(self) -> bool:
         return all(map(is_static, self.param_types))
 
-    def graph(
-        self, argument_types: Sequence[TensorType] | None = None, *, portable: bool = False
-    ) -> Graph:
-        """The program for arguments of these types, which only open dimensions make necessary.
+    def portable_graph(self) -> Graph:
+        """It does not assume one device: it keeps shardings and device ids."""
+        return Graph(import_function(self.module.functions_as_written, self.main.name))
 
-        A `portable` graph does not assume one device: it keeps shardings and device ids.
-        """
-        if portable:
-            return Graph(import_function(self.module.functions_as_written, self.main.name))
-        types = self.param_types if argument_types is None else tuple(argument_types)
-        check_arguments(f"{self.main.location}: @{self.main.name}", self.param_types, types)
+    def import_graph(
+        self, signature: Signature, numerics: Numerics, guards: Guards | None
+    ) -> Imported:
+        types = [self.type_for(at, shape) for at, shape in enumerate(signature)]
         with located(self.main.location):
             *params, order = parameters((*types, ORDER))
             importer = Importer(self.module.functions, translate, False, not self.is_static, order)
@@ -103,7 +94,7 @@ class Program:
         if importer.order is not order:
             params, results = [*params, order], [*results, importer.order]
         main = Region(tuple(params), tuple(results))
-        return Graph(main, self.main.name, destinations=self._destinations(main))
+        return Imported(Graph(main, self.main.name, destinations=self._destinations(main)))
 
     def _destinations(self, main: Region) -> tuple[Destination, ...]:
         """An argument marked `bufferization.writable = true` may become any result of its type."""
@@ -144,21 +135,6 @@ class Program:
             walked = [(op.callee, depth + bool(op.regions)) for op, depth in _walk(function)]
             depths[function.name] = max((d + depths.get(f, 0) for f, d in walked), default=0)
             limits.allow_nesting(depths[function.name], function.location)
-
-
-def check_arguments(
-    place: str, declared: Sequence[TensorType], given: Sequence[TensorType]
-) -> None:
-    if len(given) != len(declared):
-        raise ArgumentError(f"{place} takes {len(declared)} arguments, not {len(given)}")
-    for index, (wanted, type_) in enumerate(zip(declared, given)):
-        if not is_static(type_):
-            problem = f"has the open shape {describe(type_)}, so its size must be given"
-            raise ArgumentError(f"{place}: argument {index} {problem}")
-        if not admits(wanted, type_):
-            raise ArgumentError(
-                f"{place}: argument {index} must be {describe(wanted)}, not {type_}"
-            )
 
 
 def _parameter_names(function: Function, source: object, file: str) -> list[str]:

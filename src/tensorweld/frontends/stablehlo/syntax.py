@@ -10,9 +10,6 @@ from tensorweld.errors import UnsupportedError
 from tensorweld.ir.location import Location
 from tensorweld.ir.types import TensorType
 
-OPEN = -1
-"""The extent of a dimension written `?` that has no bound."""
-
 
 @dataclass(frozen=True)
 class ForeignType:
@@ -122,19 +119,3 @@ def tensors_of(declared: Declared, place: object) -> Iterator[TensorType]:
             yield from tensors_of(part, place)
     else:
         yield declared
-
-
-def is_static(declared: TensorType) -> bool:
-    return not declared.bounded and OPEN not in declared.shape
-
-
-def admits(declared: TensorType, actual: TensorType) -> bool:
-    """Whether a tensor of the actual type is one of the declared type."""
-    return (declared.dtype, declared.rank) == (actual.dtype, actual.rank) and all(
-        extent <= wanted if axis in declared.bounded else wanted in (OPEN, extent)
-        for axis, (wanted, extent) in enumerate(zip(declared.shape, actual.shape))
-    )
-
-
-def describe(declared: TensorType) -> str:
-    return str(declared).replace(str(OPEN), "?")

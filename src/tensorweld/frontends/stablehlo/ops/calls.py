@@ -7,11 +7,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from tensorweld.errors import ShapeError
+from tensorweld.frontends.declared import is_static
 from tensorweld.frontends.stablehlo.importer import Call, Importer
 from tensorweld.frontends.stablehlo.items import Bounded, Item, as_declared, leaves
 from tensorweld.frontends.stablehlo.ops.shapes import result_shape
 from tensorweld.frontends.stablehlo.ops.table import HANDLERS, handles
-from tensorweld.frontends.stablehlo.syntax import Operation, is_static, tensors_of
+from tensorweld.frontends.stablehlo.syntax import Operation, tensors_of
 from tensorweld.ir import ops
 from tensorweld.ir.node import Node, Value
 from tensorweld.ir.types import ORDER, TOKEN, TensorType

@@ -13,12 +13,13 @@ from typing import Any
 import numpy as np
 
 from tensorweld.errors import Error, ShapeError
+from tensorweld.frontends.declared import is_static
 from tensorweld.frontends.stablehlo.importer import Call, Importer
 from tensorweld.frontends.stablehlo.items import leaves
 from tensorweld.frontends.stablehlo.literals import parse_dense
 from tensorweld.frontends.stablehlo.mlir import MlirModule
 from tensorweld.frontends.stablehlo.ops.table import HANDLERS, handles
-from tensorweld.frontends.stablehlo.syntax import Block, Operation, is_static
+from tensorweld.frontends.stablehlo.syntax import Block, Operation
 from tensorweld.ir import ops
 from tensorweld.ir.location import UNKNOWN
 from tensorweld.ir.node import Value

@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from tensorweld.frontends.declared import DYNAMIC
 from tensorweld.frontends.stablehlo.importer import Closure, Importer
 from tensorweld.frontends.stablehlo.items import leaves
 from tensorweld.frontends.stablehlo.ops.contractions import padding_of, window_of
 from tensorweld.frontends.stablehlo.ops.table import handles
-from tensorweld.frontends.stablehlo.syntax import OPEN, Block, Operation, tensors_of
+from tensorweld.frontends.stablehlo.syntax import Block, Operation, tensors_of
 from tensorweld.ir import ops
 from tensorweld.ir.node import Node, Parameter, Value
 from tensorweld.ir.ops.reductions import apply_each, is_elementwise
@@ -141,7 +142,7 @@ def _approximate_top_k(importer: Importer, op: Operation, *operands: Value) -> S
     config, count = op["mhlo.backend_config"], len(op.results)
     axis, block = config["reduction_dim"], importer.body_of(op, op["called_computations"][0])
     k = op.type.shape[axis]
-    if k == OPEN:
+    if k == DYNAMIC:
         k = config.get("top_k") or importer.integers(op, operands[2 * count], "k")[0]
     ordered = _sorted(importer, op, block, operands[:count], axis)
     return tuple(ops.slice_axis(x, axis, 0, k) for x in ordered)

@@ -5,9 +5,10 @@ from __future__ import annotations
 import numpy as np
 
 from tensorweld.errors import ShapeError
+from tensorweld.frontends.declared import is_static
 from tensorweld.frontends.stablehlo.importer import Importer
 from tensorweld.frontends.stablehlo.ops.table import handles
-from tensorweld.frontends.stablehlo.syntax import Operation, is_static
+from tensorweld.frontends.stablehlo.syntax import Operation
 from tensorweld.ir import ops
 from tensorweld.ir.node import Value
 from tensorweld.ir.types import I32, I64, Shape, TensorType

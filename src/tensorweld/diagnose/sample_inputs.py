@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
@@ -14,10 +15,11 @@ from tensorweld.ir.types import TensorType, dtype_of
 T = TypeVar("T")
 
 _RANDOM_INTEGERS = 8
+_ENTRIES_IN_A_ROW = 8
 _PIECE = 1 << 20
 
 
-def made_up_argument(
+def sample_argument(
     name: str, type_: TensorType, seed: int | None, position: int, is_sparse: bool = False
 ) -> Any:
     """Normal floats, and integers small enough to serve as indices and trip counts.
@@ -25,9 +27,7 @@ def made_up_argument(
     Without a seed, a dense argument is zeros.
     """
     if is_sparse:
-        from tensorweld.compiler.binding import made_up_matrix  # SciPy loads only for these.
-
-        return made_up_matrix(type_, (seed or 0, position))
+        return _sample_matrix(type_, (seed or 0, position))
     generator, dtype = np.random.default_rng((seed or 0, position)), type_.dtype
     try:
         if seed is None:
@@ -47,6 +47,21 @@ def made_up_argument(
         return np.asarray(generator.integers(0, limit, type_.shape)).astype(dtype.numpy)
     except (MemoryError, ValueError):
         raise LimitError(f"{name}, of type {type_}, needs more memory than there is") from None
+
+
+def _sample_matrix(type_: TensorType, seed: Sequence[int]) -> Any:
+    """Normal values, a few in each row, for a sparse argument that nobody gave."""
+    import scipy.sparse  # It is slow to load, and seldom needed.
+
+    generator = np.random.default_rng(seed)
+    density = min(_ENTRIES_IN_A_ROW / max(type_.shape[1], 1), 0.5)
+    count = math.ceil(density * type_.size)
+    places = tuple(generator.integers(0, max(extent, 1), count) for extent in type_.shape)
+    try:
+        values = generator.standard_normal(count).astype(type_.dtype.numpy)
+        return scipy.sparse.csr_array((values, places), type_.shape)
+    except ValueError:
+        raise ArgumentError(f"SciPy has no sparse matrix of the type {type_}") from None
 
 
 def passing_checks(call: Callable[..., T], arguments: Sequence[Any], made_up: Iterable[int]) -> T:

@@ -18,10 +18,10 @@ CSR_PARTS = ("indptr", "indices", "data")
 def named_results(
     module: Module, results: Sequence[Any], first: int = 0
 ) -> Iterator[tuple[str, Array]]:
-    """ONNX names its results. Of a sequence each tensor is one, and an empty optional is none."""
-    program = module.program
+    """Of a sequence each tensor is one, and an empty optional is none."""
+    names = module.program.result_names
     for at, result in enumerate(results):
-        name = program.outputs[at].name if program.format == "onnx" else f"result{first + at}"
+        name = names[at] if names else f"result{first + at}"
         if isinstance(result, list):
             yield from ((f"{name}[{index}]", part) for index, part in enumerate(result))
         elif result is not None:

@@ -7,9 +7,10 @@ import ctypes
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from tensorweld.errors import ArgumentError
-from tensorweld.frontends.stablehlo.syntax import admits, describe
+from tensorweld.frontends.declared import admits, describe
 from tensorweld.ir.types import DTYPES, Array, TensorType
 
 _PYTHON_DATA = (bool, int, float, complex, list, tuple)
@@ -68,3 +69,27 @@ def _python_data(value: Any, declared: TensorType) -> Array:
             raise ValueError(f"{number} is out of that type's range")
     with np.errstate(over="ignore"):
         return np.array(numbers, dtype.numpy).reshape(given.shape)
+
+
+def checked_position(position: int, count: int) -> int:
+    if not isinstance(position, int | np.integer) or not 0 <= position < count:
+        raise ArgumentError(f"cannot specialize argument {position!r}: there are {count}")
+    return int(position)
+
+
+def as_constant(value: ArrayLike, type_: TensorType, position: int) -> Array:
+    """A copy of the value in this type. Only a float may be rounded on the way."""
+    problem = f"cannot specialize argument {position}, of type {describe(type_)}"
+    try:
+        given, dtype = np.asarray(value), type_.dtype
+    except ValueError:
+        raise ArgumentError(f"{problem}, on a ragged list") from None
+    if type_.is_token or not admits(type_, type_.with_shape(given.shape)):
+        raise ArgumentError(f"{problem}, on a value of shape {given.shape}")
+    if given.dtype.kind in "OSUmM" or (given.dtype.kind == "c" and not dtype.is_complex):
+        raise ArgumentError(f"{problem}, on {value!r}")
+    with np.errstate(all="ignore"):
+        array = given.astype(dtype.numpy)
+    if not (dtype.is_float or dtype.is_complex) and array.tolist() != given.tolist():
+        raise ArgumentError(f"{problem}, on {value!r}: the type does not hold that value")
+    return array

@@ -1,0 +1,169 @@
+"""What the compiler needs of a program, whatever its format. Defaults suit dense tensors."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from tensorweld.cached import cached_property
+from tensorweld.errors import ArgumentError
+from tensorweld.frontends.arguments import as_array
+from tensorweld.frontends.declared import admits, describe, is_static
+from tensorweld.frontends.graph_breaks import Guards
+from tensorweld.ir.location import Location
+from tensorweld.ir.module import Graph
+from tensorweld.ir.numerics import Numerics
+from tensorweld.ir.types import Array, Shape, TensorType
+
+Signature = tuple[Any, ...]
+"""For each argument, what its graph depends on besides guards. For a tensor, that is its shape."""
+
+
+class Binding(NamedTuple):
+    """One call's arguments."""
+
+    signature: Signature
+    arrays: list[Array]
+    matrices: Mapping[int, Any] = {}
+    """The sparse ones, by position."""
+
+
+@dataclass(frozen=True, eq=False)
+class Imported:
+    """A graph for one signature, and its calling convention."""
+
+    graph: Graph
+    operands: Sequence[int] | None = None
+    """After a graph break, the positions of its operands among the call's arrays."""
+
+    def arguments(self, binding: Binding) -> Sequence[Array]:
+        arrays = binding.arrays
+        return arrays if self.operands is None else [arrays[at] for at in self.operands]
+
+    def results(self, arrays: tuple[Array, ...], binding: Binding) -> tuple[Any, ...]:
+        """The program's results, from the graph's."""
+        return arrays
+
+
+class Entry(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def location(self) -> Location: ...
+
+
+class SourceFile(Protocol):
+    @property
+    def file(self) -> str: ...
+
+    @property
+    def op_count(self) -> int: ...
+
+
+class SourceProgram(ABC):
+    """A parsed program with its entry function. `str` gives it in its own syntax."""
+
+    module: SourceFile
+    param_names: tuple[str, ...]
+    param_types: tuple[TensorType, ...]
+    """As declared: a dimension may be dynamic or bounded."""
+    sparse_params: tuple[int, ...] = ()
+    result_names: Sequence[str] = ()
+    keeps_subnormals = True
+    """As the format's own runtime does."""
+    is_mlir = True
+    """Whether StableHLO may take its place in a file."""
+    takes_sequences = False
+    """Whether an argument may be several arrays, so that positions among the arrays differ."""
+
+    @property
+    @abstractmethod
+    def main(self) -> Entry: ...
+
+    @property
+    @abstractmethod
+    def is_static(self) -> bool:
+        """Whether one graph serves every call."""
+
+    @abstractmethod
+    def import_graph(
+        self, signature: Signature, numerics: Numerics, guards: Guards | None
+    ) -> Imported:
+        """Without `guards`, a shape that depends on values is an `ArgumentError`."""
+
+    def narrowed(
+        self, shapes: Mapping[str, Shape], values: Mapping[int, ArrayLike]
+    ) -> tuple[SourceProgram, Mapping[int, ArrayLike]]:
+        """The program with the named shapes fixed, and those of the arguments' values that it has
+        not bound. A format binds them itself if they may decide shapes."""
+        if shapes:
+            raise ArgumentError("only an ONNX model is given shapes: MLIR keeps its dynamic ones")
+        return self, values
+
+    def types_with(self, shapes: Mapping[str, Shape]) -> tuple[TensorType, ...]:
+        """The parameters' types, given the shapes of some, by name."""
+        if unknown := [name for name in shapes if name not in self.param_names]:
+            listed = ", ".join(self.param_names) or "none"
+            raise ArgumentError(f"there is no argument {unknown[0]!r}; the program has {listed}")
+        declared = zip(self.param_names, self.param_types)
+        return tuple(t.with_shape(shapes[name]) if name in shapes else t for name, t in declared)
+
+    def graph(
+        self, types: Sequence[TensorType] | None = None, numerics: Numerics = Numerics.DEFAULT
+    ) -> Graph:
+        """For dense arguments of these types, which only dynamic dimensions make necessary."""
+        types = self.param_types if types is None else types
+        self.check_count(len(types))
+        for at, type_ in enumerate(types):
+            if not is_static(type_):
+                problem = f"has the dynamic shape {describe(type_)}, so its size must be given"
+                raise ArgumentError(f"{self.describe_param(at)} {problem}")
+            self.checked_type(at, type_)
+        return self.import_graph(tuple(type_.shape for type_ in types), numerics, None).graph
+
+    def bind(self, arguments: Sequence[Any]) -> Binding:
+        """Shapes are not checked here, but once for each signature, by `import_graph`."""
+        if len(arguments) != len(self._dtypes):
+            self.check_count(len(arguments))
+        arrays = list(arguments)
+        for at, dtype in enumerate(self._dtypes):
+            x = arrays[at]
+            if not (type(x) is np.ndarray and x.dtype is dtype and _is_dense(x)):
+                arrays[at] = self.as_array(at, x)
+        return Binding(tuple([x.shape for x in arrays]), arrays)
+
+    @cached_property
+    def _dtypes(self) -> list[Hashable]:
+        return [None if type_.is_token else type_.dtype.numpy for type_ in self.param_types]
+
+    def as_array(self, at: int, argument: Any) -> Array:
+        return as_array(argument, self.param_types[at], self.describe_param(at))
+
+    def checked_type(self, at: int, type_: TensorType) -> TensorType:
+        if not admits(declared := self.param_types[at], type_):
+            wanted = f"must be {describe(declared)}, not {type_}"
+            raise ArgumentError(f"{self.describe_param(at)} {wanted}")
+        return type_
+
+    def type_for(self, at: int, shape: Shape) -> TensorType:
+        return self.checked_type(at, self.param_types[at].with_shape(shape))
+
+    def check_count(self, count: int) -> None:
+        if count != (wanted := len(self.param_types)):
+            plural = "s" * (wanted != 1)
+            raise ArgumentError(f"@{self.main.name} takes {wanted} argument{plural}, not {count}")
+
+    def describe_param(self, at: int) -> str:
+        name = self.param_names[at]
+        return f"argument {at}{f' ({name})' * (name != f'arg{at}')} of @{self.main.name}"
+
+
+def _is_dense(x: Array) -> bool:
+    flags = x.flags
+    return flags.c_contiguous and flags.aligned
