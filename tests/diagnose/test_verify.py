@@ -24,7 +24,7 @@ from tensorweld.cli import main
 from tensorweld.compiler import targets
 from tensorweld.diagnose.faults import cases
 from tensorweld.frontends.onnx.ops import arithmetic
-from tensorweld.fusion import jamming
+from tensorweld.fusion import jamming, roots
 from tensorweld.ir import ops
 from tensorweld.memory import arena
 
@@ -92,6 +92,7 @@ def test_a_bad_fusion_and_an_unsafe_overwrite_are_named_and_reduced(
         found = tw.verify(faults.mixed_rows, X, W, bisect=True, reduce="small")
         assert (found.ok, found.culprit.stage, found.culprit.decision) == (False, stage, decision)
         assert "faults.py:" in found.culprit.place
+        assert ("kernels are wrong on the interpreter" in str(found)) == (stage == "fusion")
         assert_small_and_reproduced(found, command)
     assert command(found.reduced.command)[0] == 0
 
@@ -132,6 +133,37 @@ def test_a_fault_in_no_optional_decision_is_said_to_be_so():
         found = tw.verify(faults.mixed_rows, X, W, bisect=True)
     assert (found.culprit.stage, found.culprit.decision) == ("code generation", None)
     assert "No optional decision is at fault" in str(found)
+
+
+@pytest.mark.parametrize("target", ["cpu", "opencl"])
+def test_a_fault_in_fusion_is_told_from_one_in_code_generation(target):
+    """Both turn a subtraction round, and need no optional decision to show."""
+    if target == "opencl":
+        need_opencl()
+    real = roots.element
+
+    def swapped(node, at, site):
+        return real(ops.Sub(node.y, node.x) if isinstance(node, ops.Sub) else node, at, site)
+
+    module = tw.parse(one_op("subtract", "f32[40] f32[40]", "f32[40]"))
+    with mock.patch.object(roots, "element", swapped):
+        culprit = tw.verify(module, target=target, bisect=True).culprit
+    assert (culprit.stage, culprit.decision) == ("fusion", None)
+    if target == "cpu":
+        with mock.patch.dict(primitives._ON_FLOATS, {ops.Sub: "fadd"}):
+            assert tw.verify(module, bisect=True).culprit.stage == "code generation"
+
+
+def test_a_decision_that_only_exposes_a_fault_in_code_generation_is_not_blamed_on_fusion():
+    real = primitives.FunctionText.intrinsic
+
+    def swapped(out, name, *xs):
+        return real(out, name, *(xs[::-1] if name == "fma" else xs))
+
+    with mock.patch.object(primitives.FunctionText, "intrinsic", swapped):
+        found = tw.verify(lambda x, y, z: x * y + z, X[0], X[1], X[2], bisect=True)
+    assert (found.culprit.stage, found.culprit.decision) == ("code generation", "respell")
+    assert "finds no fault in the kernels" in str(found)
 
 
 def test_an_exception_in_the_compiler_is_bisected_too():

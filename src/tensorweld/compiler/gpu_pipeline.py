@@ -52,7 +52,7 @@ def place(graph: Graph, options: Options, device: abi.DeviceProperties) -> Buffe
     program = to_steps(simplify(graph, options, device.has_f64), options.numerics, offers)
     note_stage("inlined", program)
     with Verdicts(repr(device)).in_force():
-        note_stage("fused", program := schedule(program, planner))
+        program = schedule(program, planner)
     note_stage("placed", placed := bufferize(program, offers))
     return placed
 
@@ -60,11 +60,14 @@ def place(graph: Graph, options: Options, device: abi.DeviceProperties) -> Buffe
 def schedule(program: Program, planner: Planner) -> Program:
     """From kernels of one stage each to launches."""
     block = program.main.transform(expand_transforms).transform(readers_first)
-    return Program(program.params, _in_launches(hoist_fixed(block).transform(stop_early), planner))
+    block = _fused(hoist_fixed(block).transform(stop_early), planner)
+    note_stage("fused", Program(program.params, block))
+    note_stage("planned", program := Program(program.params, planner.plan(block)))
+    return program
 
 
-def _in_launches(block: Block, planner: Planner) -> Block:
-    return planner.plan(share_axes(block.transform(planner.adapt)).transform(merge_siblings))
+def _fused(block: Block, planner: Planner) -> Block:
+    return share_axes(block.transform(planner.adapt)).transform(merge_siblings)
 
 
 def generate(
@@ -100,7 +103,7 @@ def _setups(shared: Shared, planner: Planner, alignment: int) -> tuple[tuple[abi
     """What makes the fixed tensors that the program reads, and the arena that this needs."""
     fixed, setups = FixedTensors(shared.fixed), []
     with choosing(lambda choice: None):  # they run once, so nothing is gained by tuning them
-        blocks = [_in_launches(maker.main, planner) for maker in fixed.makers]
+        blocks = [planner.plan(_fused(maker.main, planner)) for maker in fixed.makers]
     makers = [bufferize(Program(x.params, block), {}) for x, block in zip(fixed.makers, blocks)]
     arena_bytes = max((place_slots(maker.slots, alignment, 0) for maker in makers), default=0)
     places = [shared.fixed_place(tensor) for tensor in fixed.positions]

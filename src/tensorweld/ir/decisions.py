@@ -53,6 +53,7 @@ class Steering:
     """In order. A question that is asked again keeps its number and its answer."""
     stages: list[tuple[str, object]] = field(default_factory=list)
     """The program after each stage of the pipeline."""
+    stop_after: str | None = None
 
 
 _steering: ContextVar[Steering | None] = ContextVar("steering", default=None)
@@ -84,3 +85,22 @@ def allows(way: Way, *subjects: Hashable) -> bool:
 def note_stage(name: str, program: object) -> None:
     if steering := _steering.get():
         steering.stages.append((name, program))
+        if name == steering.stop_after:
+            raise _StopAfter
+
+
+class _StopAfter(Exception):
+    pass
+
+
+def program_after(name: str, compile_: Callable[[], object]) -> object:
+    """Like LLVM's `-stop-after`. It is None if the pipeline has no such stage."""
+    with steered(_steering.get() or Steering()) as steering:
+        steering.stop_after = name
+        try:
+            compile_()
+        except _StopAfter:
+            return steering.stages[-1][1]
+        finally:
+            steering.stop_after = None
+    return None

@@ -3,16 +3,27 @@
 from __future__ import annotations
 
 import bisect
+import functools
 import itertools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from tensorweld.diagnose.faults.cases import Case, Depth
+from tensorweld.diagnose.faults.cases import GRAPH_DEPTHS, Case, Depth, Fault
 from tensorweld.diagnose.faults.descriptions import STAGES, describe, place_of_decision
+from tensorweld.diagnose.faults.isolation import Hung
 from tensorweld.ir.decisions import Decision, Steering, Way
 from tensorweld.rewrites.rule import USERS_RULES, registered_rules
 
 _WAYS = list(Way)
+_INTERPRETED: dict[Depth, tuple[str, str]] = {
+    Case.rewritten: ("rewrite", "it goes wrong even though no rule fires"),
+    Case.legalized: ("legalize", "the graph is right until its ops are lowered to simpler ones"),
+    Case.inlined: ("fusion", "the graph is right, and the kernels that are made from it are not"),
+    Case.fused: ("fusion", "the kernels are right until they are packed and fused"),
+    Case.tiled: ("schedule", "the kernels are right until they are tiled"),
+}
+"""In pipeline order: the stage to blame if this is the first wrong program, and what is known."""
+_PLAINEST = "the kernels are right on the interpreter, and the plainest code for them is not"
 
 
 @dataclass(frozen=True)
@@ -30,8 +41,17 @@ class Culprit:
 
 
 def first_wrong_depth(case: Case) -> Depth:
-    """The interpreter runs graphs, so it can clear the stages that make them."""
-    return next((d for d in (Case.rewritten, Case.legalized) if case.fault(d)), Case.compiled)
+    """The interpreters run graphs and kernels, so they can clear the stages that make those."""
+    hangs = functools.cache(lambda: _is_hang(case.fault(Case.compiled)))
+    for depth in _INTERPRETED:
+        # An interpreter that runs out of time may only be slow.
+        if (fault := case.fault(depth)) and (not _is_hang(fault) or hangs()):
+            return depth
+    return Case.compiled
+
+
+def _is_hang(fault: Fault | None) -> bool:
+    return fault is not None and fault.kind == Hung.__name__
 
 
 def find_culprit(case: Case, depth: Depth, progress: Callable[[str], None]) -> Culprit:
@@ -44,11 +64,11 @@ def find_culprit(case: Case, depth: Depth, progress: Callable[[str], None]) -> C
     if depth is Case.legalized:
         case.fault(Case.rewritten, cleared := Steering())
         least = len(cleared.answers)
-    elif depth is Case.compiled:
+    elif depth is not Case.rewritten:
         case.fault(depth, everything := Steering())
         ways = sorted({Way.REWRITE, *(d.way for d in everything.answers)}, key=_WAYS.index)
     if fails(Way.REWRITE, least):
-        return _mandatory(depth)
+        return Culprit(*_INTERPRETED.get(depth, ("code generation", _PLAINEST)))
     way = ways[bisect.bisect_left(ways, True, hi=len(ways) - 1, key=lambda w: fails(w, _ALL))]
     case.fault(depth, steering := _up_to(way, _ALL))
     among = len(_of_kind(steering, way))
@@ -59,8 +79,8 @@ def find_culprit(case: Case, depth: Depth, progress: Callable[[str], None]) -> C
         return Culprit("unknown", "the fault comes and goes, as a race or unset memory would")
     decision = _of_kind(steering, way)[:number][-1]
     rule = str(decision.subjects[0]) if way is Way.REWRITE else None
-    notes = tuple(_notes_on(rule, case, depth)) if rule else ()
-    stage = "code generation" if rule and depth is Case.compiled else STAGES[way]
+    notes = (*_evidence(case, depth, steering), *(_notes_on(rule, case) if rule else ()))
+    stage = _stage_at_fault(way, depth)
     place = place_of_decision(decision)
     return Culprit(stage, describe(decision), way.value, rule, place, number, among, notes)
 
@@ -82,20 +102,24 @@ def _of_kind(steering: Steering, way: Way) -> list[Decision]:
     return [decision for decision in steering.answers if decision.way is way]
 
 
-def _mandatory(depth: Depth) -> Culprit:
-    if depth is Case.rewritten:
-        return Culprit("rewrite", "it goes wrong even though no rule fires")
-    if depth is Case.legalized:
-        return Culprit("legalize", "the graph is right until its ops are lowered to simpler ones")
-    return Culprit(
-        "code generation",
-        "it goes wrong with every rewrite, fusion, tile, vector and in-place update turned off",
-    )
-
-
-def _notes_on(rule: str, case: Case, depth: Depth) -> Iterable[str]:
+def _stage_at_fault(way: Way, depth: Depth) -> str:
+    """A decision whose result is right on an interpreter only exposes a later stage's fault."""
     if depth is Case.compiled:
-        yield "The rewrite is right on the interpreter: the fault is in how its result is compiled."
+        return "memory" if STAGES[way] == "memory" else "code generation"
+    is_cleared = way is Way.REWRITE and depth not in GRAPH_DEPTHS
+    return _INTERPRETED[depth][0] if is_cleared else STAGES[way]
+
+
+def _evidence(case: Case, depth: Depth, steering: Steering) -> Iterable[str]:
+    if depth is Case.compiled:
+        yield "The interpreter finds no fault in the kernels, so it is in how they are compiled."
+    elif depth not in GRAPH_DEPTHS:
+        yield f"The {depth.__name__} kernels are wrong on the interpreter, before any code is made."
+        if (fault := case.fault(depth, steering)) and fault.message:
+            yield f"There, {fault.message}."
+
+
+def _notes_on(rule: str, case: Case) -> Iterable[str]:
     if rule in USERS_RULES and (code := getattr(registered_rules()[rule].apply, "__code__", None)):
         yield f"The rule is your own, from {code.co_filename}:{code.co_firstlineno}."
     without = Steering(lambda d: d.way is not Way.REWRITE or d.subjects[0] != rule)

@@ -24,12 +24,14 @@ from tensorweld.diagnose.faults.comparison import (
 )
 from tensorweld.diagnose.faults.isolation import Stopped, isolated
 from tensorweld.diagnose.faults.rounding import Disturbance
-from tensorweld.errors import CheckError, Error
+from tensorweld.errors import CheckError, Error, UnsupportedError
 from tensorweld.ir import ops
-from tensorweld.ir.decisions import Steering, steered
+from tensorweld.ir.decisions import Steering, program_after, steered
+from tensorweld.ir.interpreter import interpret
 from tensorweld.ir.module import Graph
 from tensorweld.ir.numerics import Numerics
 from tensorweld.ir.precise import precise_region
+from tensorweld.ir.steps import Loop, Program
 from tensorweld.ir.types import Array, TensorType
 from tensorweld.legalize import resolve_calls
 from tensorweld.rewrites import optimize_graph
@@ -148,6 +150,24 @@ class Case:
         results = self.interpret(replace(self.graph, main=main), seconds)
         return _viewed(results, self.graph.main.result_types)
 
+    def inlined(self, seconds: float) -> Arrays:
+        return self._kernels_after("inlined", seconds)
+
+    def fused(self, seconds: float) -> Arrays:
+        return self._kernels_after("fused", seconds)
+
+    def tiled(self, seconds: float) -> Arrays:
+        return self._kernels_after("tiled", seconds)
+
+    def _kernels_after(self, stage: str, seconds: float) -> Arrays:
+        compile_ = functools.partial(TARGETS[self.target], self.graph, self.options, self.threads)
+        if not isinstance(program := program_after(stage, compile_), Program):
+            raise UnsupportedError(f"the target {self.target} has no {stage} kernels")
+        arrays = _viewed(self.arrays, program.types[0])
+        may_not_end = any(isinstance(step, Loop) for step in program.main.all_steps())
+        results = self.safely(lambda: interpret(program, arrays), seconds if may_not_end else None)
+        return _viewed(results, self.graph.main.result_types)
+
     def compiled(self, seconds: float | None) -> Arrays:
         run = TARGETS[self.target](self.graph, self.options, self.threads).run
         # A device's driver does not survive `fork`.
@@ -179,6 +199,7 @@ class Case:
 
 Depth = Callable[[Case, float], Arrays]
 """How far the compiler takes a graph before it is run, within some seconds."""
+GRAPH_DEPTHS = Case.rewritten, Case.legalized
 
 
 def finishing(runs: Iterable[Callable[[], T]]) -> Iterable[T]:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from tensorweld.compiler.module import parse
 from tensorweld.diagnose.faults.bisection import Culprit, find_culprit, first_wrong_depth
-from tensorweld.diagnose.faults.cases import Arrays, Case, Depth, judge
+from tensorweld.diagnose.faults.cases import GRAPH_DEPTHS, Arrays, Case, Depth, judge
 from tensorweld.diagnose.faults.dumps import write_stages
 from tensorweld.diagnose.faults.onnx_peer import first_wrong_node, run_on_onnxruntime
 from tensorweld.diagnose.faults.reduction import count_ops, reduce_case
@@ -77,6 +77,8 @@ class Inquiry:
         depth = first_wrong_depth(case)
         if self.bisects:
             found = replace(found, culprit=find_culprit(case, depth, self.progress))
+        # The kernel interpreter also rejects illegal kernels whose code happens to work.
+        depth = depth if depth in GRAPH_DEPTHS else Case.compiled
         return self._with_reduced(found, case, depth, "interpreter")
 
     def _blame_either_side(self, found: Verification, case: Case) -> Verification:
