@@ -10,7 +10,6 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax._src.lib import xla_client
 from jax.extend.backend import get_backend
 
 from tensorweld.compiler.module import Module, as_stablehlo
@@ -18,6 +17,7 @@ from tensorweld.diagnose.timing import Times, time_calls
 from tensorweld.errors import UnsupportedError
 from tensorweld.frontends.declared import is_static
 from tensorweld.ir.types import Array
+from tensorweld.jax_compat import xla_client
 
 _PLATFORMS = {"cuda": "cuda", "hip": "rocm"}
 """XLA has no OpenCL back end, so that target is set beside XLA:CPU."""

@@ -10,9 +10,9 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax._src.array import ArrayImpl
 
 from tensorweld.errors import ArgumentError
+from tensorweld.jax_compat import ArrayImpl
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 NEVER_SWAPPED = frozenset({ArrayImpl, bool, int, float})

@@ -7,11 +7,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from jax._src import core, shard_map, sharding_impls
-
 from tensorweld.jax.primitive import all_equations, weld_p
 from tensorweld.jax.settings import Settings
 from tensorweld.jax.transformations import ClosedJaxpr
+from tensorweld.jax_compat import core, shard_map, sharding_impls
 
 
 def split_at_collectives(call_jaxpr: Any, settings: Settings, axis_context: Any) -> Any:

@@ -7,13 +7,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from jax._src import core, effects
-from jax._src.interpreters import mlir
 
 from tensorweld.errors import UnsupportedError
 from tensorweld.ir.types import Array
 from tensorweld.jax.primitive import Role, is_small_constant, marked, weld_p
 from tensorweld.jax.settings import Settings
+from tensorweld.jax_compat import core, effects, mlir
 
 
 @dataclass(frozen=True)

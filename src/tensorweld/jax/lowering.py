@@ -5,8 +5,6 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-from jax._src.interpreters import mlir
-
 from tensorweld.errors import UnsupportedError
 from tensorweld.ir.collector import collector_paused
 from tensorweld.jax.collectives import split_at_collectives
@@ -14,6 +12,7 @@ from tensorweld.jax.inner_program import import_call, lower_as_plain_call
 from tensorweld.jax.native_lowering import call_native, check_platform
 from tensorweld.jax.primitive import all_equations, weld_p
 from tensorweld.jax.settings import Settings
+from tensorweld.jax_compat import mlir
 
 
 def register_lowering() -> None:

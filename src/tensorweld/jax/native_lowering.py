@@ -12,9 +12,6 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax._src.interpreters import mlir
-from jax._src.lib.mlir import ir
-from jax._src.lib.mlir.dialects import hlo
 
 from tensorweld.errors import UnsupportedError
 from tensorweld.ir.types import ORDER, TensorType
@@ -23,6 +20,7 @@ from tensorweld.jax.inner_program import InnerProgram
 from tensorweld.jax.native_source import NativeSource, unpacked
 from tensorweld.jax.primitive import Role
 from tensorweld.jax.settings import Settings
+from tensorweld.jax_compat import ir, mlir, stablehlo
 
 _SHARED_CALLS: defaultdict[str, Iterator[int]] = defaultdict(itertools.count)
 
@@ -83,13 +81,13 @@ def _new_key(axis_context: Any, description: str) -> int:
 
 def _mlir_type(type_: TensorType) -> Any:
     if type_.is_token:
-        return hlo.TokenType.get()
+        return stablehlo.TokenType.get()
     return ir.RankedTensorType.get(type_.shape, mlir.dtype_to_ir_type(type_.dtype.numpy))
 
 
 def _converted(value: Any, type_: TensorType) -> Any:
     wanted = _mlir_type(type_)
-    return value if value.type == wanted else hlo.convert(wanted, value)
+    return value if value.type == wanted else stablehlo.convert(wanted, value)
 
 
 def _row_major(type_: TensorType) -> tuple[int, ...]:

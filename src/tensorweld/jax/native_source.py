@@ -7,15 +7,13 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from jax._src.lib import version_str
-from jax._src.lib.mlir import ir
-
 from tensorweld.cached import cached_property
 from tensorweld.compiler.cache import ProgramCache
 from tensorweld.compiler.options import Options
 from tensorweld.ir.types import F32, I8, Array, TensorType
 from tensorweld.jax.inner_program import InnerProgram
 from tensorweld.jax.settings import Settings
+from tensorweld.jax_compat import ir, version
 from tensorweld.runtime.abi import NativeProgram
 from tensorweld.runtime.stored import decode_types, encode_types
 
@@ -35,7 +33,7 @@ class NativeSource:
         """XLA must neither merge such calls nor move them out of loops."""
         self._cache = ProgramCache(
             text,
-            repr((version_str, program.entry, _spelled(program.constants))),
+            repr((version.__version__, program.entry, _spelled(program.constants))),
             _places_of_custom_calls(program.module) if program.callbacks else "",
             callbacks=program.callbacks,
         )

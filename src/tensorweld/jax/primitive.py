@@ -14,11 +14,10 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax._src import checkify, core, dispatch
-from jax._src.interpreters import ad, batching, mlir
 
 from tensorweld.jax.settings import Settings
 from tensorweld.jax.transformations import ClosedJaxpr, register_call_rules
+from tensorweld.jax_compat import ad, batching, checkify, core, dispatch, mlir
 
 EMBEDDED_BYTES = 1 << 16
 """Closed-over arrays up to this size are constants of the program. Larger ones are operands."""

@@ -8,11 +8,11 @@ from functools import partial
 from typing import Any
 
 import jax
-from jax._src import core
 
 from tensorweld.jax.arguments import Call, Selection, replace_arguments
 from tensorweld.jax.primitive import Role, mark_p, weld
 from tensorweld.jax.settings import Settings
+from tensorweld.jax_compat import core
 
 
 class Stager:

@@ -10,12 +10,12 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax._src import source_info_util
 
 from tensorweld.ir.types import Array
 from tensorweld.jax.arguments import Call, Selection
 from tensorweld.jax.settings import Settings
 from tensorweld.jax.staging import Stager
+from tensorweld.jax_compat import host_callbacks, source_info_util
 
 # JAX places an op of its own at the innermost line outside JAX, which must be the user's.
 source_info_util.register_exclusion(str(Path(__file__).parents[1]) + os.sep)
@@ -50,7 +50,7 @@ def traced_call(stager: Stager, call: Call) -> TracedCall:
 
     return TracedCall(
         lowered.compiler_ir(),
-        tuple(lowered._lowering.compile_args["host_callbacks"]),
+        host_callbacks(lowered),
         stager.settings,
         leaves,
         positions(stager.donated),

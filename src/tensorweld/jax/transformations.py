@@ -1,32 +1,33 @@
 """How a primitive that calls its `call_jaxpr` is differentiated, batched and pruned.
 
-Newer versions of JAX offer these rules to any such primitive. For the others they are here.
+JAX provides these rules from 0.11.1. Those here are for the releases before it.
 """
 
 from __future__ import annotations
 
-import importlib
-import sys
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import jax
-from jax._src import core, effects, source_info_util
-from jax._src.interpreters import ad, batching
-from jax._src.interpreters import partial_eval as pe
-from jax._src.state import discharge
+
+from tensorweld.jax_compat import (
+    ad,
+    batching,
+    core,
+    discharge,
+    effects,
+    eval_jaxpr,
+    source_info_util,
+)
+from tensorweld.jax_compat import partial_eval as pe
 
 ClosedJaxpr = getattr(core, "ClosedJaxpr", core.Jaxpr)
-"""Newer versions have one class for both."""
+"""Later releases have one class for both."""
 
 
 def register_call_rules(primitive: Any) -> None:
-    # The public module takes longer to import than a cached program takes to load.
-    home = sys.modules.get("jax._src.lax.eval_jaxpr")
-    if not hasattr(home, "register_call_primitive_rules"):
-        home = importlib.import_module("jax.extend.core")
-    if offered := getattr(home, "register_call_primitive_rules", None):
+    if offered := getattr(eval_jaxpr, "register_call_primitive_rules", None):
         offered(primitive)
         return
     primitive.multiple_results = True

@@ -5,14 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from jax._src.interpreters import mlir
-from jax._src.lib.mlir import ir
-from jax._src.lib.mlir.dialects import func
-
 from tensorweld.compiler.optimize import optimize_for_xla
 from tensorweld.frontends import stablehlo
 from tensorweld.jax.inner_program import InnerProgram
 from tensorweld.jax.settings import Settings
+from tensorweld.jax_compat import func, ir, mlir
 
 _WITH_F64 = frozenset(["cpu", "cuda", "rocm"])
 

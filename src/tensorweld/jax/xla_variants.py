@@ -8,7 +8,6 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax._src import core
 
 from tensorweld.compiler.guards import GuardedCache, Trace, value_guard
 from tensorweld.compiler.specialize import choose_guards
@@ -16,6 +15,7 @@ from tensorweld.frontends import stablehlo
 from tensorweld.ir.types import ORDER, Array
 from tensorweld.jax.arguments import Call
 from tensorweld.jax.staging import Stager
+from tensorweld.jax_compat import core
 
 
 class _HasGuards(Exception):

@@ -9,10 +9,10 @@ import jax
 import numpy as np
 from jax.extend import backend
 from jax.interpreters import mlir
-from jaxlib.xla_client import DeviceList
 
 from tensorweld.ir import ops
 from tensorweld.ir.types import ORDER, Array, TensorType
+from tensorweld.jax_compat import xla_client
 from tensorweld.legalize.lowering import refusal
 
 _ABOUT_THE_WHOLE_PROGRAM = "mhlo.sharding", "sdy."
@@ -56,7 +56,7 @@ def compile_with_xla(
     """A function of the call's operands, in which None stands for a token."""
     client: Any = backend.get_backend("cpu")
     device = client.local_devices()[0]
-    devices = DeviceList((device,))
+    devices = xla_client.DeviceList((device,))
     options = backend.get_compile_options(num_replicas=1, num_partitions=1)
     module = mlir.ir.Module.parse(_module_text(op), mlir.make_ir_context())
     try:

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 from tensorweld.errors import ArgumentError, ParseError
 from tensorweld.frontends import limits
 from tensorweld.frontends.text import BYTECODE_MAGIC, decode, split_sections
-from tensorweld.jax_compat import check_version
 
 if TYPE_CHECKING:
     from tensorweld.frontends.stablehlo.program import StablehloProgram
@@ -17,10 +16,9 @@ __all__ = ["only_section", "parse", "parse_untrusted", "sections"]
 
 def parse(source: object, file: str = "<input>", function: str | None = None) -> StablehloProgram:
     """Read text, bytecode, a portable artifact or a jaxlib `ir.Module`, which is left unchanged."""
-    section = only_section(source, file)
     from tensorweld.frontends.stablehlo.program import StablehloProgram
 
-    return StablehloProgram(section, file, function)
+    return StablehloProgram(only_section(source, file), file, function)
 
 
 def parse_untrusted(section: object, file: str, function: str | None) -> StablehloProgram:
@@ -43,9 +41,6 @@ def only_section(source: object, file: str) -> object:
 
 def sections(source: object, file: str) -> list[object]:
     """The programs in a source, which `// -----` lines may split. Text comes back as UTF-8."""
-    import jaxlib
-
-    check_version("jaxlib", jaxlib.__version__)
     from tensorweld.frontends.stablehlo.mlir import is_module
 
     if is_module(source):

@@ -10,9 +10,6 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
-from jaxlib.mlir import ir, passmanager
-from jaxlib.mlir._mlir_libs import _jax_mlir_ext
-from jaxlib.mlir.dialects import chlo, mhlo, sdy, stablehlo
 
 from tensorweld.cached import cached_property
 from tensorweld.errors import Error, ParseError, UnsupportedError
@@ -32,6 +29,7 @@ from tensorweld.frontends.text import BYTECODE_MAGIC
 from tensorweld.ir.location import UNKNOWN, Location
 from tensorweld.ir.ops import ConvDims, DotDims, IndexingDims
 from tensorweld.ir.types import DTYPES, I64, TOKEN, Array, TensorType
+from tensorweld.jax_compat import _jax_mlir_ext, chlo, ir, mhlo, passmanager, sdy, stablehlo
 
 _ARTIFACT_PRODUCER = b"StableHLO_v"
 _UNNAMED_FILE = "-"
