@@ -19,10 +19,10 @@ from tensorweld.ir.module import Destination, Graph
 from tensorweld.ir.ops.random import Seeds
 from tensorweld.ir.region import Region, parameters
 from tensorweld.ir.types import F32, I32, TensorType, scalar_type
-from tensorweld.llm.background import meanwhile
 from tensorweld.llm.decoder import Decoder
 from tensorweld.llm.files import Progress
 from tensorweld.llm.stream import CHUNK, InPlace, Pass, Stream
+from tensorweld.processes import in_background
 from tensorweld.runtime.abi import NativeProgram, Stats
 from tensorweld.runtime.program import LoadedProgram
 
@@ -94,7 +94,8 @@ class Engine:
             def graph() -> Graph:
                 if kind is Pass.PREFILL and self._gains_from_help():  # DECODE will be missing too
                     recipe = self._decoder, self.context, self._options
-                    pending.enter_context(meanwhile(functools.partial(_cache_decoding, *recipe)))
+                    work = functools.partial(_cache_decoding, *recipe)
+                    pending.enter_context(in_background(work))
                 return self.graph(kind)
 
             program, boundary = self.native(kind, graph)

@@ -22,7 +22,6 @@ from tensorweld.diagnose.faults.comparison import (
     Results,
     Tolerance,
 )
-from tensorweld.diagnose.faults.isolation import Stopped, isolated
 from tensorweld.diagnose.faults.rounding import Disturbance
 from tensorweld.errors import CheckError, Error, UnsupportedError
 from tensorweld.ir import ops
@@ -34,6 +33,7 @@ from tensorweld.ir.precise import precise_region
 from tensorweld.ir.steps import Loop, Program
 from tensorweld.ir.types import Array, TensorType
 from tensorweld.legalize import resolve_calls
+from tensorweld.processes import ChildDied, isolated
 from tensorweld.rewrites import optimize_graph
 from tensorweld.runtime.process import runtime
 
@@ -67,7 +67,7 @@ def judge(
     """An error that refuses the program is no fault, and is left to the caller."""
     try:
         actual = run()
-    except (Stopped, CheckError, ArgumentWritten) as error:
+    except (ChildDied, CheckError, ArgumentWritten) as error:
         return Fault(type(error).__name__, str(error)), ()
     except Error:
         raise
@@ -207,5 +207,5 @@ def finishing(runs: Iterable[Callable[[], T]]) -> Iterable[T]:
     for run in runs:
         try:
             yield run()
-        except (Stopped, Error):
+        except (ChildDied, Error):
             return

@@ -8,13 +8,13 @@ from dataclasses import replace
 from typing import Any
 
 from tensorweld.diagnose.faults.cases import Case, Depth
-from tensorweld.diagnose.faults.isolation import Stopped
 from tensorweld.errors import Error
 from tensorweld.ir import ops
 from tensorweld.ir.node import Forward, MultiOp, Node, Parameter, Result, Value
 from tensorweld.ir.region import Region, parameters
 from tensorweld.ir.types import ORDER, Array
 from tensorweld.ir.walk import substitute, topological, transform
+from tensorweld.processes import ChildDied
 
 Values = Sequence[Value]
 
@@ -91,7 +91,7 @@ class _Reducer:
             if not case.graph.main.results or self._size(case) >= self._size(self._case):
                 return False
             fault = case.fault(self._depth)
-        except (Error, Stopped):  # The move made a program that is invalid or does not end.
+        except (Error, ChildDied):  # The move made a program that is invalid or does not end.
             return False
         if not fault or fault.kind != self._kind:
             return False
