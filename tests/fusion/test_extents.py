@@ -17,7 +17,6 @@ from tensorweld.fusion.extents import stop_early
 from tensorweld.ir import ops
 from tensorweld.ir.numerics import Numerics
 from tensorweld.ir.types import F32
-from tensorweld.legalize.tensors import reduce
 
 
 def live_stages(graph):
@@ -71,7 +70,7 @@ def test_attention_touches_no_page_past_the_fill():
 def test_a_count_may_be_anything(axis, large):
     def total(x, count):
         prefix = ops.Prefix(ops.Exp(x), axis, count, ops.scalar(0, F32))
-        return reduce(ops.Add, prefix, 0, [axis])
+        return ops.reduce(ops.Add, prefix, [axis])
 
     x = native.normal(70, 37)
     graph = graph_on(total, x, np.int64(0))
@@ -86,7 +85,7 @@ def test_a_count_may_be_anything(axis, large):
 def test_what_is_also_read_whole_is_computed_whole():
     def both(x, count):
         y = ops.Exp(x)
-        return reduce(ops.Max, ops.Prefix(y, 0, count, ops.scalar(-np.inf, F32)), -np.inf, [0]), y
+        return ops.reduce(ops.Max, ops.Prefix(y, 0, count, ops.scalar(-np.inf, F32)), [0]), y
 
     x = native.normal(500)
     graph = graph_on(both, x, np.int32(0))
@@ -96,11 +95,11 @@ def test_what_is_also_read_whole_is_computed_whole():
 
 def test_a_count_that_depends_on_another_is_known_in_time():
     def total(x, count):
-        prefix = ops.Prefix(reduce(ops.Add, x, 0, [1]), 0, count, ops.scalar(0, x.dtype))
-        return reduce(ops.Add, prefix, 0, [0])
+        prefix = ops.Prefix(ops.reduce(ops.Add, x, [1]), 0, count, ops.scalar(0, x.dtype))
+        return ops.reduce(ops.Add, prefix, [0])
 
     def nested(x, y, ones):
-        return total(x, total(y, reduce(ops.Add, ones, 0, [0])))
+        return total(x, total(y, ops.reduce(ops.Add, ones, [0])))
 
     inputs = native.normal(100, 20), np.ones((100, 16), np.int32), np.ones(5, np.int32)
     program = to_steps(graph_on(nested, *inputs).main, Numerics.DEFAULT)
@@ -112,7 +111,7 @@ def test_a_count_that_depends_on_another_is_known_in_time():
 
 def test_a_fill_that_counts_is_not_skipped():
     def total(x, count):
-        return reduce(ops.Add, ops.Prefix(x, 0, count, ops.scalar(1, F32)), 0, [0])
+        return ops.reduce(ops.Add, ops.Prefix(x, 0, count, ops.scalar(1, F32)), [0])
 
     graph = graph_on(total, np.zeros(500, np.float32), np.int32(0))
     assert live_stages(graph) == 0

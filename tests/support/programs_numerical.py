@@ -7,7 +7,6 @@ import numpy as np
 from support.quantized import graph_on
 from tensorweld.ir import ops
 from tensorweld.ir.types import BF16, F16
-from tensorweld.legalize.tensors import reduce, stretch
 
 _EXTENTS = (1, 2, 3, 4, 5, 7, 8, 12, 16, 17, 30, 33)
 _BATCHED = (0,), (0,)
@@ -21,10 +20,12 @@ def _function(rng, x, y):
 
 def _normalized(rng, x, y):
     if rng.random() < 0.5:
-        weights = ops.Exp(x - stretch(reduce(ops.Max, x, -np.inf, (2,)), x.shape))
-        return weights / stretch(reduce(ops.Add, weights, 0, (2,)), x.shape)
-    centred = x - stretch(reduce(ops.Add, x, 0, (2,)) / x.shape[2], x.shape)
-    return centred * stretch(ops.Rsqrt(reduce(ops.Add, centred * centred, 0, (2,)) + 1), x.shape)
+        weights = ops.Exp(x - ops.broadcast_leading(ops.reduce(ops.Max, x, (2,)), x.shape))
+        return weights / ops.broadcast_leading(ops.reduce(ops.Add, weights, (2,)), x.shape)
+    centred = x - ops.broadcast_leading(ops.reduce(ops.Add, x, (2,)) / x.shape[2], x.shape)
+    return centred * ops.broadcast_leading(
+        ops.Rsqrt(ops.reduce(ops.Add, centred * centred, (2,)) + 1), x.shape
+    )
 
 
 def _rounded(rng, x, y):

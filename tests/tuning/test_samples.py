@@ -11,7 +11,6 @@ from tensorweld.fusion.blocks import to_steps
 from tensorweld.ir import ops
 from tensorweld.ir.numerics import Numerics
 from tensorweld.ir.types import F32
-from tensorweld.legalize.tensors import reduce
 from tensorweld.tuning.samples import Sampler, index_limits
 
 
@@ -23,7 +22,7 @@ def samples(graph):
 
 def sum_of_a_prefix():
     def total(x, count):
-        return reduce(ops.Add, ops.Prefix(x, 0, count, ops.scalar(0, F32)), 0, [0])
+        return ops.reduce(ops.Add, ops.Prefix(x, 0, count, ops.scalar(0, F32)), [0])
 
     return graph_on(total, normal(600, 100), np.int32(0))
 

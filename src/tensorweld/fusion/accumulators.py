@@ -19,7 +19,6 @@ from tensorweld.ir.ops.reductions import is_elementwise, overwriting
 from tensorweld.ir.region import Region
 from tensorweld.ir.types import F32, F64, DType, TensorType
 from tensorweld.legalize import trees
-from tensorweld.legalize.tensors import flat_positions, lands
 
 _FEW_OUTPUTS = 8
 """So few chains fill no vector, and a tree is faster even where nothing is rounded."""
@@ -114,10 +113,10 @@ def _compactly(op: ops.Scatter, wide: ops.Scatter) -> Sequence[Value]:
     def updated(x: Value) -> Value:
         return ops.Gather(x, op.indices, dims, op.sizes)
 
-    numbers = flat_positions(tuple(shape[axis] for axis in moved))
-    rows = ops.where(lands(op), updated(ops.broadcast(numbers, shape, moved)), -1)
+    numbers = ops.linear_indices(tuple(shape[axis] for axis in moved))
+    rows = ops.where(ops.scatter_mask(op), updated(ops.broadcast(numbers, shape, moved)), -1)
     rows = ops.reshape(ops.slice_axis(as_rows(rows), 1, 0, 1), (count,))
-    each, by_element = flat_positions((count,)), ops.IndexingDims((), (0,), (0,), 1)
+    each, by_element = ops.linear_indices((count,)), ops.IndexingDims((), (0,), (0,), 1)
     blank = ops.Undefined(TensorType((numbers.size,), each.dtype))
     (lasts,) = ops.Scatter(overwriting(each.dtype), (blank,), rows, (each,), by_element).results
     slots = ops.where(rows >= 0, ops.Gather(lasts, rows, by_element, (1,)), -1)

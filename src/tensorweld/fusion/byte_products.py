@@ -9,7 +9,6 @@ from tensorweld.ir import ops
 from tensorweld.ir.node import Value
 from tensorweld.ir.region import Region, scalar_parameters
 from tensorweld.ir.types import I8, I32, U8, U32, Shape
-from tensorweld.legalize.tensors import iota, reduce, shift
 
 _WORDS_IN_A_TERM = 8
 _BYTES_IN_A_TERM = 4 * _WORDS_IN_A_TERM
@@ -40,7 +39,7 @@ def _lines(x: Value, order: Shape, length: int) -> Value:
 
 
 def _sums(lines: Value) -> Value:
-    return reduce(ops.Add, ops.convert(lines, I32), 0, [1])
+    return ops.reduce(ops.Add, ops.convert(lines, I32), [1])
 
 
 def _words(lines: Value, flipped: int) -> Value:
@@ -48,9 +47,9 @@ def _words(lines: Value, flipped: int) -> Value:
     wide = ops.convert(ops.bitcast(lines, U8), U32)
     wide = wide ^ flipped if flipped else wide
     if rest := -lines.shape[1] % _BYTES_IN_A_TERM:
-        wide = shift(wide, 1, 0, rest)
+        wide = ops.pad_axis(wide, 1, 0, rest)
     shape = lines.shape[0], wide.shape[1] // _BYTES_IN_A_TERM, _WORDS_IN_A_TERM, 4
-    return reduce(ops.Or, ops.reshape(wide, shape) << iota(shape, 3, U32) * 8, 0, [3])
+    return ops.reduce(ops.Or, ops.reshape(wide, shape) << ops.iota(shape, 3, U32) * 8, [3])
 
 
 @functools.cache

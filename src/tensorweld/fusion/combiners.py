@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from tensorweld.ir import ops
-from tensorweld.ir.node import Parameter, Value
+from tensorweld.ir.node import Parameter
 from tensorweld.ir.numerics import Numerics
 from tensorweld.ir.ops.reductions import evaluate_each
 from tensorweld.ir.region import Region, scalar_parameters
@@ -28,15 +28,6 @@ def monoid_body(monoids: Sequence[type[ops.Binary]], dtypes: Sequence[DType]) ->
 
 def may_reorder(monoid: type[ops.Binary], dtype: DType, numerics: Numerics) -> bool:
     return numerics.reorders or not dtype.is_float or monoid in (ops.Max, ops.Min)
-
-
-def pick_extreme(direction: str, a: Value, i: Value, b: Value, j: Value) -> tuple[Value, Value]:
-    """The better of two values, NaN being best, with ties going to the lower position."""
-    beats, ties = a > b if direction == "GT" else a < b, a.eq(b)
-    if a.dtype.is_float:
-        beats, ties = beats | a.ne(a) & b.eq(b), ties | a.ne(a) & b.ne(b)
-    first = beats | ties & (i < j)
-    return ops.Select(first, a, b), ops.Select(first, i, j)
 
 
 @functools.lru_cache(maxsize=256)
@@ -68,7 +59,7 @@ def as_arg_extreme(body: Region) -> Region | None:
         return np.array([x.astype(np.float64) for x in evaluate_each(region, *inputs)])
 
     for direction in ("GT", "LT"):
-        symmetric = Region.of(body.params, functools.partial(pick_extreme, direction))
+        symmetric = Region.of(body.params, functools.partial(ops.pick_extreme, direction))
         if np.array_equal(table(body), table(symmetric), equal_nan=True):
             return symmetric
     return None

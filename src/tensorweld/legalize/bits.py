@@ -7,7 +7,6 @@ import functools
 from tensorweld.ir import ops
 from tensorweld.ir.node import Value
 from tensorweld.legalize.lowering import Context, Lowered, lowers
-from tensorweld.legalize.tensors import iota, stretch
 
 
 def _unsigned(x: Value) -> Value:
@@ -18,7 +17,7 @@ def _unsigned(x: Value) -> Value:
 def _repack(op: ops.Repack, context: Context) -> Lowered:
     bits, old, new = _unsigned(op.x), op.x.dtype.bits, op.dtype.bits
     if new < old:
-        pieces = stretch(bits, op.shape) >> iota(op.shape, -1, bits.dtype) * new
+        pieces = ops.broadcast_leading(bits, op.shape) >> ops.iota(op.shape, -1, bits.dtype) * new
         if op.dtype.is_bool:
             return (pieces & 1).ne(0)
         return ops.bitcast(ops.convert(pieces, op.dtype.unsigned), op.dtype)

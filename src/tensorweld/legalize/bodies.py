@@ -20,14 +20,6 @@ from tensorweld.ir.region import Region
 from tensorweld.ir.types import F32, F64, Array
 from tensorweld.legalize import trees
 from tensorweld.legalize.lowering import BEFORE_SPLITTING, Context, Lowered, lowers
-from tensorweld.legalize.tensors import (
-    flat_positions,
-    item,
-    lands,
-    repeat,
-    shift,
-    with_item,
-)
 
 _LARGEST_UNROLLED = 16  # elements
 _LEAVES = Parameter | ops.Splat | ops.Constant | ops.Iota
@@ -115,8 +107,8 @@ def _without_stalling(op: ops.WithBody) -> Lowered:
 def _combine_at(
     body: Region, totals: Sequence[Value], at: Value, elements: Iterable[Value]
 ) -> list[Value]:
-    combined = body.inline(*[item(total, at) for total in totals], *elements)
-    return [with_item(total, at, new) for total, new in zip(totals, combined)]
+    combined = body.inline(*[ops.dynamic_index(total, at) for total in totals], *elements)
+    return [ops.dynamic_update_index(total, at, new) for total, new in zip(totals, combined)]
 
 
 def _slide(
@@ -140,22 +132,23 @@ def _slide(
         blocks = (ops.DynamicSlice(x, tuple(starts), (1,) * x.rank) for x in sources)
         return _combine_at(op.body, totals, trip / area, (ops.reshape(b, ()) for b in blocks))
 
-    totals = repeat(count * area, [ops.broadcast(init, (count,)) for init in inits], padded, step)
+    totals = ops.fori_loop(
+        count * area, [ops.broadcast(init, (count,)) for init in inits], padded, step
+    )
     return [ops.reshape(total, op.types[0].shape) for total in totals]
 
 
 def _scatter_in_turn(op: ops.Scatter) -> Sequence[Value]:
     """One trip for each update. Those that are dropped go to a spare element past the end."""
     dims, shape, size = op.dims, op.xs[0].shape, op.xs[0].size
-    places = ops.where(
-        lands(op), ops.Gather(flat_positions(shape), op.indices, dims, op.sizes), size
-    )
+    places: Value = ops.Gather(ops.linear_indices(shape), op.indices, dims, op.sizes)
+    places = ops.where(ops.scatter_mask(op), places, size)
 
     def step(trip: Value, totals: Sequence[Value], lists: Sequence[Value]) -> Iterable[Value]:
-        at, *updates = (item(values, trip) for values in lists)
+        at, *updates = (ops.dynamic_index(values, trip) for values in lists)
         return _combine_at(op.body, totals, at, updates)
 
     lists = [ops.reshape(values, (places.size,)) for values in (places, *op.updates)]
-    totals = [shift(ops.reshape(x, (size,)), 0, 0, 1) for x in op.xs]
-    results = repeat(places.size, totals, lists, step)
+    totals = [ops.pad_axis(ops.reshape(x, (size,)), 0, 0, 1) for x in op.xs]
+    results = ops.fori_loop(places.size, totals, lists, step)
     return [ops.reshape(ops.slice_axis(result, 0, 0, size), shape) for result in results]

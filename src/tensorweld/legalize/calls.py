@@ -14,7 +14,6 @@ from tensorweld.legalize import host
 from tensorweld.legalize.linalg import routines
 from tensorweld.legalize.linalg.tridiagonal import solve_perturbed
 from tensorweld.legalize.lowering import BEFORE_SPLITTING, Context, lowers, refusal
-from tensorweld.legalize.tensors import iota, item, one_at_a_time, repeat, stretch, with_item
 
 Native = Callable[[ops.CustomCall, Context], Sequence[Value]]
 _F = TypeVar("_F", bound=Native)
@@ -90,11 +89,11 @@ def _pivots_to_permutation(op: ops.CustomCall, context: Context) -> Sequence[Val
     def undo(trip: Value, rows: Sequence[Value], swaps: Sequence[Value]) -> Sequence[Value]:
         at = count - 1 - trip
         starts = (*[ops.scalar(0, I32)] * (pivots.rank - 1), at)
-        other = stretch(ops.DynamicSlice(swaps[0], starts, (*shape[:-1], 1)), shape)
+        other = ops.broadcast_leading(ops.DynamicSlice(swaps[0], starts, (*shape[:-1], 1)), shape)
         own = ops.broadcast(at, shape)
         return [ops.where(rows[0].eq(own), other, ops.where(rows[0].eq(other), own, rows[0]))]
 
-    return repeat(count, [iota(shape, -1)], [pivots], undo)
+    return ops.fori_loop(count, [ops.iota(shape, -1)], [pivots], undo)
 
 
 @_native("tridiagonal_solve_perturbed_ffi", operands=4)
@@ -103,7 +102,7 @@ def _tridiagonal_solve(op: ops.CustomCall, context: Context) -> Sequence[Value]:
     fits = b.rank >= 2 and all(band.type == b.type.with_shape(b.shape[:-1]) for band in bands)
     op.require(fits, "the diagonals do not fit the right-hand side")
     op.require(b.dtype.real in (F32, F64), "it needs single or double precision")
-    return one_at_a_time(solve_perturbed, b.shape[:-2], *op.xs) if b.size else [b]
+    return ops.map_loop(solve_perturbed, b.shape[:-2], *op.xs) if b.size else [b]
 
 
 @_native("cpu_csr_sparse_dense_ffi", operands=4)
@@ -118,14 +117,16 @@ def _sparse_times_dense(op: ops.CustomCall, context: Context) -> Sequence[Value]
 
     def add_entry(at: Value, total: Value, end: Value, *xs: Value) -> Sequence[Value]:
         values, columns, dense = xs
-        scale = ops.broadcast(item(values, at), total.shape)
-        return at + 1, total + scale * item(dense, item(columns, at))
+        scale = ops.broadcast(ops.dynamic_index(values, at), total.shape)
+        return at + 1, total + scale * ops.dynamic_index(dense, ops.dynamic_index(columns, at))
 
     def fill_row(row: Value, done: Sequence[Value], xs: Sequence[Value]) -> Sequence[Value]:
         first, last = (ops.scalar(n, row_starts.dtype) for n in (0, values.size))
-        start, end = (ops.Clamp(first, item(xs[0], at), last) for at in (row, row + 1))
+        start, end = (ops.Clamp(first, ops.dynamic_index(xs[0], at), last) for at in (row, row + 1))
         inits = start, ops.full(product.shape[1:], 0, values.dtype)
         entries = ops.While.of(inits, (end, *xs[1:]), lambda at, _, end, *xs: at < end, add_entry)
-        return [with_item(done[0], row, entries.results[1])]
+        return [ops.dynamic_update_index(done[0], row, entries.results[1])]
 
-    return repeat(product.shape[0], [product], (row_starts, values, columns, dense), fill_row)
+    return ops.fori_loop(
+        product.shape[0], [product], (row_starts, values, columns, dense), fill_row
+    )

@@ -19,7 +19,6 @@ from tensorweld.ir.node import Forward, Node, Value
 from tensorweld.ir.region import Region, parameters
 from tensorweld.ir.types import DTYPES, F32, I32, I64, U64, Array, DType
 from tensorweld.ir.walk import transform
-from tensorweld.legalize.tensors import flat_positions, item, reduce
 
 
 class Status(NamedTuple):
@@ -132,9 +131,9 @@ def _after(status: Status, check: ops.Check, number: int) -> Status:
     if size == 1:
         fails, shown = ~ops.reshape(holds, ()), ops.reshape(shown, ())
     else:
-        places = ops.where(holds, size, flat_positions(holds.shape))
-        first = reduce(ops.Min, places, size, range(holds.rank))
-        fails, shown = first < size, item(ops.reshape(shown, (size,)), first)
+        places = ops.where(holds, size, ops.linear_indices(holds.shape))
+        first = ops.reduce(ops.Min, places, range(holds.rank), init=size)
+        fails, shown = first < size, ops.dynamic_index(ops.reshape(shown, (size,)), first)
     dtype = _shown_type(shown.dtype)
     bits = ops.convert(ops.bitcast(ops.convert(shown, dtype), dtype.unsigned), U64)
     is_first = status.number.eq(0) & fails

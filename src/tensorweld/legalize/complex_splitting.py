@@ -19,7 +19,6 @@ from tensorweld.ir.types import F32, U32, U64, DType, Shape, TensorType
 from tensorweld.ir.walk import topological, transform
 from tensorweld.legalize.complex_functions import FUNCTIONS, Pair, compare, modulus
 from tensorweld.legalize.lowering import refusal
-from tensorweld.legalize.tensors import parts_of
 
 _MOVES = (ops.View, ops.Concat, ops.Pad, ops.DynamicSlice, ops.DynamicUpdateSlice, ops.Gather)
 
@@ -50,7 +49,7 @@ def _part_types(types: Iterable[TensorType]) -> list[TensorType]:
 
 
 def _flatten(values: Iterable[Value]) -> tuple[Value, ...]:
-    return tuple(part for value in values for part in parts_of(value))
+    return tuple(part for value in values for part in ops.complex_parts(value))
 
 
 def _regroup(parts: Iterable[Value], types: Iterable[TensorType]) -> tuple[Value, ...]:
@@ -88,7 +87,7 @@ def _from_interleaved(pairs: Value, type_: TensorType) -> Value:
 
 
 def _pair(x: Value) -> Pair:
-    re, im, *_ = *parts_of(x), ops.splat(0, x.type.with_dtype(x.dtype.real))
+    re, im, *_ = *ops.complex_parts(x), ops.splat(0, x.type.with_dtype(x.dtype.real))
     return Pair(re, im)
 
 
@@ -137,7 +136,9 @@ def _split_value(op: Value) -> Value | Pair:
         case ops.Dot() | ops.Convolution():
             return _contract(op)
     if isinstance(op, (*_MOVES, ops.Select)):
-        return Pair(*(op.with_operands(parts_of(x)[at] for x in op.inputs) for at in (0, -1)))
+        return Pair(
+            *(op.with_operands(ops.complex_parts(x)[at] for x in op.inputs) for at in (0, -1))
+        )
     if type(op) not in FUNCTIONS:
         raise refusal(op, f"{type(op).__name__} is not supported on complex numbers")
     return FUNCTIONS[type(op)](*map(_pair, op.inputs))
@@ -146,7 +147,7 @@ def _split_value(op: Value) -> Value | Pair:
 def _convert(x: Value, dtype: DType) -> Value | Pair:
     if dtype.is_bool:
         return ~_pair(x).equals(0)
-    parts = [ops.convert(part, dtype.real) for part in parts_of(x)]
+    parts = [ops.convert(part, dtype.real) for part in ops.complex_parts(x)]
     if not dtype.is_complex:
         return parts[0]
     return Pair(*parts) if len(parts) == 2 else _pair(parts[0])
@@ -159,7 +160,7 @@ def _bitcast(x: Value, dtype: DType) -> Value | Pair:
     if dtype.is_complex:
         low, high = halves(ops.bitcast(x, U64))
         return Pair(ops.bitcast(low, F32), ops.bitcast(high, F32))
-    return ops.bitcast(whole(*(ops.bitcast(part, U32) for part in parts_of(x))), dtype)
+    return ops.bitcast(whole(*(ops.bitcast(part, U32) for part in ops.complex_parts(x))), dtype)
 
 
 def _recast(x: Value, shape: Shape, dtype: DType) -> Value:
@@ -177,7 +178,7 @@ def _contract(op: ops.Dot | ops.Convolution) -> Value | Pair:
         result: Value = op.replace(lhs=lhs, rhs=rhs, dtype=op.dtype.real)
         return result
 
-    lhs, rhs = parts_of(op.lhs), parts_of(op.rhs)
+    lhs, rhs = ops.complex_parts(op.lhs), ops.complex_parts(op.rhs)
     terms = [product(left, right) for left in lhs for right in rhs]
     if len(terms) == 1 or not op.dtype.is_complex:
         return _convert(terms[0], op.dtype)

@@ -15,7 +15,6 @@ from tensorweld.ir.node import Value
 from tensorweld.ir.ops.fourier import small_factors
 from tensorweld.ir.types import Array
 from tensorweld.legalize.lowering import BEFORE_SPLITTING, Context, Lowered, lowers
-from tensorweld.legalize.tensors import conjugate, iota, shift
 
 _LONGEST_COLUMN = 1024
 """A vector's worth of such columns, twice over, fills a quarter of a MiB."""
@@ -109,7 +108,7 @@ def _by_convolution(z: Value) -> Value:
     padded = min(odd << ((2 * n - 2) // odd).bit_length() for odd in (1, 3, 5))
     chirp = _roots(np.arange(n) ** 2 % (2 * n), 2 * n)
     kernel = np.concatenate([chirp, np.zeros(padded - 2 * n + 1), chirp[:0:-1]]).conj()
-    spectrum = _forward(shift(_times(z, chirp, 1), 1, 0, padded - n), 1)
+    spectrum = _forward(ops.pad_axis(_times(z, chirp, 1), 1, 0, padded - n), 1)
     convolved = _backward(_times(spectrum, np.fft.fft(kernel) / padded, 1), 1)
     return _times(ops.slice_axis(convolved, 1, 0, n), chirp, 1)
 
@@ -131,10 +130,10 @@ def _from_real(x: Value) -> Value:
 def _to_real(z: Value, n: int) -> Value:
     """The inverse of `_from_real`, but for its scale. What must be real is taken to be."""
     last, half = z.rank - 1, n // 2
-    place = iota(z.shape, last)
+    place = ops.iota(z.shape, last)
     z = ops.Complex(ops.Real(z), ops.where(place.eq(0) | (place * 2).eq(n), 0, ops.Imag(z)))
     if n % 2:
-        mirrored = conjugate(ops.Reverse(ops.slice_axis(z, last, 1, half + 1), (last,)))
+        mirrored = ops.conjugate(ops.Reverse(ops.slice_axis(z, last, 1, half + 1), (last,)))
         return ops.Real(_backward(ops.concat([z, mirrored], last), last))
     z = _with_mirror_image(z, 1j * _roots(-np.arange(half + 1), n))
     z = _backward(ops.slice_axis(z, last, 0, half), last)
@@ -143,5 +142,5 @@ def _to_real(z: Value, n: int) -> Value:
 
 
 def _with_mirror_image(z: Value, turns: Array) -> Value:
-    mirrored = conjugate(ops.Reverse(z, (z.rank - 1,)))
+    mirrored = ops.conjugate(ops.Reverse(z, (z.rank - 1,)))
     return z + mirrored + _times(z - mirrored, turns, z.rank - 1)

@@ -12,7 +12,6 @@ from tensorweld.ir.node import Value
 from tensorweld.ir.region import Region, scalar_parameters
 from tensorweld.ir.types import F32, I32, U32, DType
 from tensorweld.legalize.lowering import Context, Lowered, lowers
-from tensorweld.legalize.tensors import reduce, stretch
 
 _INTEGERS_IN_A_TERM = 32
 _FLOATS_IN_A_TERM = 16
@@ -29,7 +28,7 @@ def _quantized_dot(op: ops.QuantizedDot, context: Context) -> Lowered:
     terms = blocks * block_words // width
 
     def for_each_term(x: Value) -> Value:
-        repeated = stretch(x, (*x.shape, block_words // width))
+        repeated = ops.broadcast_leading(x, (*x.shape, block_words // width))
         return ops.reshape(repeated, (x.shape[0], terms, 1))
 
     columns = [ops.reshape(op.words, (count, terms, width)), for_each_term(op.scales)]
@@ -40,9 +39,9 @@ def _quantized_dot(op: ops.QuantizedDot, context: Context) -> Lowered:
     rows = [ops.reshape(x, (x.shape[0], terms, width * 32 // op.bits))]
     if peaks:
         # The zero point is taken out of a term all at once, through the sum of x.
-        sums = reduce(ops.Add, rows[0], 0, [2])
+        sums = ops.reduce(ops.Add, rows[0], [2])
         offsets = -sums if zero is None else ops.convert(sums * -zero, I32)
-        rows = [_as_words(rows[0], op.bits), stretch(offsets, (*sums.shape, 1))]
+        rows = [_as_words(rows[0], op.bits), ops.broadcast_leading(offsets, (*sums.shape, 1))]
         rows.append(for_each_term(peaks))
     dtypes = tuple(y.dtype for y in (*rows, *columns) for _ in range(y.shape[2]))
     layout = dtypes, width, op.bits
@@ -66,7 +65,7 @@ def _as_words(x: Value, bits: int) -> Value:
     shifts = ops.broadcast(ops.constant(np.arange(0, 32, 8, dtype=np.uint32)), values.shape, [3])
     # Adding 1.5 * 2**23 leaves a small whole number in the low bits of a float.
     placed = (ops.bitcast(values + 1.5 * 2**23, U32) & 0xFF) << shifts
-    return ops.reshape(reduce(ops.Or, placed, 0, [3]), (rows, terms, length // 4))
+    return ops.reshape(ops.reduce(ops.Or, placed, [3]), (rows, terms, length // 4))
 
 
 def _split(params: Sequence[Value], *counts: int) -> list[Sequence[Value]]:

@@ -12,7 +12,6 @@ from tensorweld.ir.ops.reductions import apply_each, is_elementwise
 from tensorweld.ir.region import Region, scalar_parameters
 from tensorweld.ir.types import Shape
 from tensorweld.legalize.lowering import BEFORE_SPLITTING, Context, Lowered, lowers
-from tensorweld.legalize.tensors import flat_positions
 
 _NOWHERE = -1
 _MOST_OVERLAPS = 9  # windows over one element; past this, asking each costs more than a scatter
@@ -23,7 +22,7 @@ def _select_and_scatter(op: ops.SelectAndScatter, context: Context) -> Lowered:
     result = ops.broadcast(op.init, op.shape)
     if op.source.size == 0 or op.size == 0:
         return result
-    places = flat_positions(op.shape)
+    places = ops.linear_indices(op.shape)
     chosen = _chosen_places(op, places)
     overlaps = [-(-w.size // w.stride) for w in op.window]
     plain = all(w.dilation == w.base_dilation == 1 for w in op.window)
@@ -65,4 +64,4 @@ def _spread(
     high = tuple(n - before - extent for n, before, extent in zip(shape, low, extents))
     if not any(low + high):
         return repeated
-    return ops.Pad(repeated, ops.scalar(_NOWHERE, repeated.dtype), low, high, (0,) * len(shape))
+    return ops.pad(repeated, low, high, _NOWHERE)

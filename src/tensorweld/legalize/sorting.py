@@ -16,7 +16,6 @@ from tensorweld.ir.region import Region
 from tensorweld.ir.types import BOOL, U32, U64, DType
 from tensorweld.legalize.comparators import ordering_of
 from tensorweld.legalize.lowering import Context, lowers
-from tensorweld.legalize.tensors import index_dtype, iota, one_at_a_time, repeat
 from tensorweld.maths import ordered_bits
 
 _WORD_BITS, _MOST_WORDS = 64, 2
@@ -79,7 +78,7 @@ def lower_top_k(op: ops.TopK, context: Context) -> Sequence[Value]:
     if op.types[0].size == 0:
         return [ops.splat(0, type_) for type_ in op.types]
     field = _Field(op.x, op.x.dtype.bits, descending=True)
-    return _sort_by([field], [op.x, iota(op.x.shape, -1)], op.k)
+    return _sort_by([field], [op.x, ops.iota(op.x.shape, -1)], op.k)
 
 
 def _take(rows: Value, positions: Value) -> Value:
@@ -102,7 +101,7 @@ def _sort_by(
         return [found[x] for x in rows]
 
     # Keys too long for one pass take several, the least significant first.
-    positions = iota(shape, -1, index_dtype(shape[-1]).unsigned)
+    positions = ops.iota(shape, -1, ops.index_dtype(shape[-1]).unsigned)
     width = max(shape[-1] - 1, 1).bit_length()
     pending, order = list(fields), None
     while pending or order is None:
@@ -147,7 +146,7 @@ def _sort_words(fields: Sequence[_Field], keep: int) -> dict[Value, Value]:
 def _merge_sort(comparator: Region, rows: Sequence[Value]) -> Value:
     """Each row's positions in sorted order, which are a permutation whatever the comparator."""
     *batch, length = shape = rows[0].shape
-    dtype, column = index_dtype(2 * length), (*batch, 1)
+    dtype, column = ops.index_dtype(2 * length), (*batch, 1)
     is_less = _for_tensors(comparator)
 
     def spread(scalar: Value) -> Value:
@@ -170,12 +169,14 @@ def _merge_sort(comparator: Region, rows: Sequence[Value]) -> Value:
     def merge_runs(level: Value, state: Sequence[Value], xs: Sequence[Value]) -> Iterable[Value]:
         run = ops.scalar(1, dtype) << ops.convert(level, dtype)
         blank = ops.full(shape, 0, dtype), ops.full(column, 0, dtype)
-        return repeat(length, blank, (run, *state, *xs), place_one)[:1]
+        return ops.fori_loop(length, blank, (run, *state, *xs), place_one)[:1]
 
-    return repeat((length - 1).bit_length(), [iota(shape, -1, dtype)], rows, merge_runs)[0]
+    return ops.fori_loop((length - 1).bit_length(), [ops.iota(shape, -1, dtype)], rows, merge_runs)[
+        0
+    ]
 
 
 def _for_tensors(comparator: Region) -> Callable[..., Value]:
     if is_elementwise(comparator):
         return lambda *xs: apply_each(comparator, *xs)[0]
-    return lambda *xs: one_at_a_time(comparator.inline, xs[0].shape, *xs)[0]
+    return lambda *xs: ops.map_loop(comparator.inline, xs[0].shape, *xs)[0]

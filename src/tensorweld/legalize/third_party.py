@@ -11,33 +11,24 @@ from jax.extend import backend
 from jax.interpreters import mlir
 
 from tensorweld.ir import ops
-from tensorweld.ir.types import ORDER, Array, TensorType
+from tensorweld.ir.spelling import mlir_string, mlir_type
+from tensorweld.ir.types import ORDER, Array
 from tensorweld.jax_compat import xla_client
 from tensorweld.legalize.lowering import refusal
 
 _ABOUT_THE_WHOLE_PROGRAM = "mhlo.sharding", "sdy."
 
 
-def _quoted(text: str) -> str:
-    return '"' + "".join(f"\\{byte:02X}" for byte in text.encode()) + '"'
-
-
-def _spelled(type_: TensorType) -> str:
-    if type_.is_token:
-        return "!stablehlo.token"
-    return f"tensor<{''.join(f'{extent}x' for extent in type_.shape)}{type_.dtype}>"
-
-
 def _module_text(op: ops.CustomCall) -> str:
     """Tokens are made and dropped inside the module: the order of calls is the caller's matter."""
     operands = [x.type for x in op.xs if x.type != ORDER]
     results = [type_ for type_ in op.types if type_ != ORDER]
-    params = [f"%x{at}: {_spelled(t)}" for at, t in enumerate(operands) if not t.is_token]
+    params = [f"%x{at}: {mlir_type(t)}" for at, t in enumerate(operands) if not t.is_token]
     arguments = ["%token" if t.is_token else f"%x{at}" for at, t in enumerate(operands)]
-    returned = {f"%r#{at}": _spelled(t) for at, t in enumerate(results) if not t.is_token}
+    returned = {f"%r#{at}": mlir_type(t) for at, t in enumerate(results) if not t.is_token}
     attributes = [
-        f"{_quoted(name)} = {text}"
-        for name, text in (("call_target_name", _quoted(op.target)), *op.attributes)
+        f"{mlir_string(name)} = {text}"
+        for name, text in (("call_target_name", mlir_string(op.target)), *op.attributes)
         if not name.startswith(_ABOUT_THE_WHOLE_PROGRAM)
     ]
     return f"""
@@ -45,7 +36,7 @@ def _module_text(op: ops.CustomCall) -> str:
       %token = stablehlo.create_token : !stablehlo.token
       {f"%r:{len(results)} =" if results else ""} "stablehlo.custom_call"({", ".join(arguments)})
         {{{", ".join(attributes)}}}
-        : ({", ".join(map(_spelled, operands))}) -> ({", ".join(map(_spelled, results))})
+        : ({", ".join(map(mlir_type, operands))}) -> ({", ".join(map(mlir_type, results))})
       "func.return"({", ".join(returned)}) : ({", ".join(returned.values())}) -> ()
     }}"""
 

@@ -18,7 +18,6 @@ from tensorweld.ir.node import Value
 from tensorweld.ir.ops.reductions import apply_each, is_elementwise
 from tensorweld.ir.region import Region, scalar_parameters
 from tensorweld.ir.types import BOOL, Shape
-from tensorweld.legalize.tensors import index_dtype, iota
 
 _LONGEST_CHAIN = 512
 """As in the sums that back ends take in blocks themselves."""
@@ -186,7 +185,7 @@ class _Tree:
 
 def _unfolded(x: Value, axis: int, window: ops.WindowAxis) -> Value:
     """The axis becomes two: the windows, and the elements of each."""
-    shape, dtype = (window.steps(x.shape[axis]), window.size), index_dtype(x.shape[axis])
-    places = iota(shape, 0, dtype) * window.stride + iota(shape, 1, dtype) * window.dilation
+    shape, dtype = (window.steps(x.shape[axis]), window.size), ops.index_dtype(x.shape[axis])
+    places = ops.iota(shape, 0, dtype) * window.stride + ops.iota(shape, 1, dtype) * window.dilation
     dims = ops.IndexingDims(ops.other_axes(x.rank + 1, (axis, axis + 1)), (axis,), (axis,), 2)
     return ops.Gather(x, places, dims, (*x.shape[:axis], 1, *x.shape[axis + 1 :]))

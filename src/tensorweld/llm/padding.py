@@ -20,7 +20,6 @@ from tensorweld.ir.node import Node, Parameter, Value
 from tensorweld.ir.region import Region, parameters
 from tensorweld.ir.types import I32, Array, TensorType, scalar_type
 from tensorweld.ir.walk import topological, transform
-from tensorweld.legalize.tensors import iota, shift
 from tensorweld.llm.decoder import Dimensions
 from tensorweld.llm.stream import CHUNK
 
@@ -44,7 +43,7 @@ class Padding(StrEnum):
 
 
 def _counting(length: int, first: Value) -> Value:
-    return iota((length,), 0) + ops.broadcast(first, (length,))
+    return ops.iota((length,), 0) + ops.broadcast(first, (length,))
 
 
 def _at(start: Value) -> tuple[Value, ...]:
@@ -58,7 +57,7 @@ def padded_forward(
     """As `Decoder.forward`."""
     count, capacity = ids.size, caches[0].shape[2]
     total = capacity if padding is Padding.SHARED else capacity + count
-    pasts, mask = caches, iota((total,), 0) < ops.broadcast(start + count, (total,))
+    pasts, mask = caches, ops.iota((total,), 0) < ops.broadcast(start + count, (total,))
     if padding is Padding.LEFT:
         pasts = [take(cache, _counting(capacity, start - capacity), 2) for cache in caches]
         mask = _counting(total, start - capacity) >= 0
@@ -66,7 +65,9 @@ def padded_forward(
     def updated(node: Node) -> Value | None:
         match node:
             case ops.Concat((past, new), 2) if past in caches:
-                return shift(ops.DynamicUpdateSlice(past, new, _at(start)), 2, 0, new.shape[2])
+                return ops.pad_axis(
+                    ops.DynamicUpdateSlice(past, new, _at(start)), 2, 0, new.shape[2]
+                )
         return None
 
     positions = _counting(count, start)

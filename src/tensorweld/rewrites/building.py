@@ -60,11 +60,6 @@ def taken(x: Value, window: Window) -> Value:
     return viewed(x, cutting(window)) if all(window) else cutting(window).on(x)
 
 
-def filled(fill: Value, shape: Shape) -> Value:
-    """A tensor whose every element is this scalar."""
-    return ops.broadcast(fill, shape, ())
-
-
 def padded(x: Value, fill: Value, places: Window, shape: Shape) -> Value:
     """A tensor of this shape that has x at `places` and the scalar `fill` elsewhere."""
     if shape == x.shape:

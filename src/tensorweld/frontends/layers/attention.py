@@ -15,7 +15,6 @@ from tensorweld.frontends.layers.norms import widened
 from tensorweld.frontends.layers.rotary import positions_from
 from tensorweld.ir import ops
 from tensorweld.ir.node import Value
-from tensorweld.legalize.tensors import iota, reduce, stretch
 
 _BY_HEAD = (0, 1)
 
@@ -63,11 +62,11 @@ def weighted_sum(weights: Value, values: Value) -> Value:
 
 def softmax(scores: Value) -> Value:
     """Over the keys. A query that sees no key gets zeros."""
-    peak = reduce(ops.Max, scores, -math.inf, (3,))
+    peak = ops.reduce(ops.Max, scores, (3,))
     is_blind = peak.eq(-math.inf)
-    weights = ops.Exp(scores - stretch(ops.where(is_blind, 0, peak), scores.shape))
-    total = ops.where(is_blind, 1, reduce(ops.Add, weights, 0, (3,)))
-    return weights / stretch(total, scores.shape)
+    weights = ops.Exp(scores - ops.broadcast_leading(ops.where(is_blind, 0, peak), scores.shape))
+    total = ops.where(is_blind, 1, ops.reduce(ops.Add, weights, (3,)))
+    return weights / ops.broadcast_leading(total, scores.shape)
 
 
 class Cache(NamedTuple):
@@ -114,7 +113,7 @@ def cached_attention(
     """
     batch, _, count, _ = query.shape
     ends = starts + count if lengths is None else lengths
-    filled = ops.reshape(ends, ()) if batch == 1 else reduce(ops.Max, ends, 0, (0,))
+    filled = ops.reshape(ends, ()) if batch == 1 else ops.reduce(ops.Max, ends, (0,), init=0)
 
     def live(x: Value, axis: int, fill: float) -> Value:
         return ops.Prefix(x, axis, filled, ops.scalar(fill, x.dtype))
@@ -123,24 +122,26 @@ def cached_attention(
     if scoring.bias is not None:
         scores += ops.broadcast(ops.convert(scoring.bias, scores.dtype), scores.shape)
     shape, values = scores.shape, widened(cache.values)
-    key_at = iota(shape, 3, starts.dtype)
+    key_at = ops.iota(shape, 3, starts.dtype)
     query_at = ops.broadcast(positions_from(starts, count), shape, (0, 2))
     if lengths is not None:
-        query_at = ops.Min(query_at, stretch(lengths - 1, shape))
+        query_at = ops.Min(query_at, ops.broadcast_leading(lengths - 1, shape))
     if count > 1 or batch > 1:  # or else the filled part is just what the one query sees
         scores = ops.where(key_at <= query_at, scores, -math.inf)
     if scoring.window is not None and scoring.window < shape[3]:
         scores = ops.where(key_at > query_at - scoring.window, scores, -math.inf)
     if batch > 1:  # a weight of 0 would not hide a NaN in the unwritten part of a shorter row
-        is_written = iota(values.shape, 2, ends.dtype) < stretch(ends, values.shape)
+        is_written = ops.iota(values.shape, 2, ends.dtype) < ops.broadcast_leading(
+            ends, values.shape
+        )
         values = ops.where(is_written, values, 0)
 
-    peak = reduce(ops.Max, live(scores, 3, -math.inf), -math.inf, (3,))
+    peak = ops.reduce(ops.Max, live(scores, 3, -math.inf), (3,))
     if scoring.sinks is not None:
         sinks = ops.broadcast(ops.convert(scoring.sinks, peak.dtype), peak.shape, (1,))
         peak = ops.Max(peak, sinks)
-    weights = ops.Exp(scores - stretch(peak, shape))
-    total = reduce(ops.Add, live(weights, 3, 0), 0, (3,))
+    weights = ops.Exp(scores - ops.broadcast_leading(peak, shape))
+    total = ops.reduce(ops.Add, live(weights, 3, 0), (3,))
     if scoring.sinks is not None:
         total = total + ops.Exp(sinks - peak)
     # The prefix must be the product's own operand, so the heads are grouped before it is taken.
@@ -149,4 +150,4 @@ def cached_attention(
     dims = ops.DotDims((4,), (2,), _BY_HEAD, _BY_HEAD)
     mixed: Value = ops.Dot(live(grouped, 4, 0), live(values, 2, 0), dims, weights.dtype)
     mixed = ops.reshape(mixed, (*shape[:3], values.shape[3]))
-    return ops.convert(mixed / stretch(total, mixed.shape), query.dtype)
+    return ops.convert(mixed / ops.broadcast_leading(total, mixed.shape), query.dtype)

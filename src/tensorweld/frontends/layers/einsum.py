@@ -11,7 +11,6 @@ from tensorweld.errors import ShapeError
 from tensorweld.ir import ops
 from tensorweld.ir.node import Value
 from tensorweld.ir.types import DType
-from tensorweld.legalize.tensors import reduce
 
 _TERM = re.compile(r"([a-zA-Z]*)(\.\.\.)?([a-zA-Z]*)")
 
@@ -30,7 +29,7 @@ class Factor(NamedTuple):
     def keeping(self, kept: Collection[Hashable]) -> Factor:
         """Summed over every other label."""
         gone = [axis for axis, label in enumerate(self.labels) if label not in kept]
-        total = reduce(ops.Add, self.value, 0, gone) if gone else self.value
+        total = ops.reduce(ops.Add, self.value, gone)
         return Factor(total, tuple(x for x in self.labels if x in kept))
 
     def beside(self, other: Factor) -> Factor:

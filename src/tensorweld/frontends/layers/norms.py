@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import math
 from typing import NamedTuple
 
 from tensorweld.ir import ops
 from tensorweld.ir.node import Value
 from tensorweld.ir.types import F32
-from tensorweld.legalize.tensors import reduce, stretch
 
 
 class Normalized(NamedTuple):
@@ -29,13 +27,13 @@ def normalize(x: Value, epsilon: float, *, centres: bool, axis: int = -1) -> Nor
     x, axis = widened(x), axis % x.rank
 
     def mean_of(terms: Value) -> Value:
-        return reduce(ops.Add, terms, 0, range(axis, x.rank)) / math.prod(x.shape[axis:])
+        return ops.mean(terms, range(axis, x.rank))
 
     mean = mean_of(x) if centres else ops.full(x.shape[:axis], 0, x.dtype)
     if centres:
-        x = x - stretch(mean, x.shape)
+        x = x - ops.broadcast_leading(mean, x.shape)
     inverse = ops.Rsqrt(mean_of(x * x) + epsilon)
-    return Normalized(x * stretch(inverse, x.shape), mean, inverse)
+    return Normalized(x * ops.broadcast_leading(inverse, x.shape), mean, inverse)
 
 
 def scale_and_shift(x: Value, gain: Value, bias: Value | None = None) -> Value:

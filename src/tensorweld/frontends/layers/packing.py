@@ -7,7 +7,6 @@ import math
 from tensorweld.ir import ops
 from tensorweld.ir.node import Value
 from tensorweld.ir.types import BF16, F32, U16, U32, Shape
-from tensorweld.legalize.tensors import iota, reduce, stretch
 from tensorweld.runtime.linking import release_pages
 
 
@@ -17,7 +16,9 @@ def unpack(packed: Value, bits: int) -> Value:
     if each == 1:
         return packed
     shape = (*packed.shape, each)
-    codes = (stretch(packed, shape) >> iota(shape, -1, packed.dtype) * bits) & (2**bits - 1)
+    codes = (ops.broadcast_leading(packed, shape) >> ops.iota(shape, -1, packed.dtype) * bits) & (
+        2**bits - 1
+    )
     return ops.reshape(codes, (*packed.shape[:-1], packed.shape[-1] * each))
 
 
@@ -25,8 +26,8 @@ def pack(codes: Value, bits: int) -> Value:
     """Codes from 0 to 2**bits - 1 along the last axis, which they must fill whole words of."""
     each = U32.bits // bits
     shape = (*codes.shape[:-1], codes.shape[-1] // each, each)
-    placed = ops.reshape(ops.convert(codes, U32), shape) << iota(shape, -1, U32) * bits
-    return reduce(ops.Or, placed, 0, (len(shape) - 1,))
+    placed = ops.reshape(ops.convert(codes, U32), shape) << ops.iota(shape, -1, U32) * bits
+    return ops.reduce(ops.Or, placed, (len(shape) - 1,))
 
 
 def as_words(packed: Value, shape: Shape) -> Value:

@@ -8,7 +8,6 @@ from tensorweld.frontends.layers.lookups import take
 from tensorweld.frontends.layers.norms import widened
 from tensorweld.ir import ops
 from tensorweld.ir.node import Value
-from tensorweld.legalize.tensors import iota
 
 
 class Rotation(NamedTuple):
@@ -47,4 +46,4 @@ class Rotation(NamedTuple):
 def positions_from(starts: Value, count: int) -> Value:
     """`[batch, count]`, counting up from each row's start."""
     shape = (starts.shape[0], count)
-    return ops.broadcast(starts, shape, (0,)) + iota(shape, 1, starts.dtype)
+    return ops.broadcast(starts, shape, (0,)) + ops.iota(shape, 1, starts.dtype)

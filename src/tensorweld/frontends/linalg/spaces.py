@@ -18,7 +18,7 @@ from tensorweld.ir import ops
 from tensorweld.ir.node import Node, Parameter, Value
 from tensorweld.ir.ops.reductions import overwriting
 from tensorweld.ir.region import Region
-from tensorweld.ir.types import I64, Array, Shape, TensorType, scalar_type
+from tensorweld.ir.types import I64, Array, Shape, scalar_type
 
 _ZERO: Value = ops.scalar(0, I64)
 
@@ -93,7 +93,7 @@ class Space:
         """None for what is the same at every point."""
         self._linear: dict[Node, Linear | None] = {}
         for axis, (counter, extent) in enumerate(loops.items()):
-            self._fields[counter] = Field(ops.Iota(TensorType((extent,), I64), 0), (axis,))
+            self._fields[counter] = Field(ops.iota((extent,), 0, I64), (axis,))
             self._linear[counter] = Linear({axis: 1}, _ZERO)
 
     def bind(self, scalar: Value, field: Field) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterable, Sequence
 
 from xdsl.ir.affine import AffineDimExpr, AffineExpr, AffineMap
@@ -15,11 +14,9 @@ from tensorweld.frontends.linalg.sparse import Sparse
 from tensorweld.frontends.linalg.syntax import Block, Operation, misfit, unsupported
 from tensorweld.ir import ops
 from tensorweld.ir.node import Value
-from tensorweld.ir.ops.reductions import combiner
 from tensorweld.ir.ops.shape import are_axes, other_axes
 from tensorweld.ir.region import parameters
 from tensorweld.ir.types import BOOL, TensorType, scalar_type
-from tensorweld.legalize.tensors import reduce
 
 Body = Callable[..., Sequence[Value]]
 
@@ -115,7 +112,7 @@ def _lower(importer: Importer, nest: Nest, checks: Sequence[Value]) -> Sequence[
     (old,), shape = parameters([scalar_type(BOOL)]), tuple(nest.loops.values())
     output = Output(ops.Undefined(TensorType(shape, BOOL)), tuple(nest.loops), old, all_of(checks))
     *results, passed = _lower(importer, Nest(nest.loops, [*nest.outputs, output]), ())
-    importer.checks.append(reduce(ops.And, passed, True, range(passed.rank)))
+    importer.checks.append(ops.reduce(ops.And, passed, range(passed.rank)))
     return results
 
 
@@ -187,10 +184,8 @@ def _softmax(importer: Importer, op: Operation, x: Value, out: Value) -> Value:
     if x.type != out.type or not 0 <= axis < x.rank:
         raise misfit(f"there is no softmax from {x.type} to {out.type} along axis {axis}")
 
-    def along_axis(monoid: type[ops.Binary], start: float, terms: Value) -> Value:
-        inits = (ops.scalar(start, x.dtype),)
-        (total,) = ops.Reduce(combiner(monoid, x.dtype), (terms,), inits, (axis,)).results
-        return ops.broadcast(total, x.shape, other_axes(x.rank, (axis,)))
+    def along_axis(monoid: type[ops.Binary], terms: Value) -> Value:
+        return ops.broadcast_over(ops.reduce(monoid, terms, [axis]), [axis], x)
 
-    weights = ops.Exp(x - along_axis(ops.Max, -math.inf, x))
-    return weights / along_axis(ops.Add, 0, weights)
+    weights = ops.Exp(x - along_axis(ops.Max, x))
+    return weights / along_axis(ops.Add, weights)

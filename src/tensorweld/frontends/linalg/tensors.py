@@ -219,7 +219,7 @@ def _pad(importer: Importer, op: Operation, x: Value, *operands: Value) -> Value
     if not checks and not set(block.params).intersection(
         block.results + [name for inner in block.walk() for name in inner.operands]
     ):
-        return ops.Pad(x, fill, low, high, (0,) * x.rank)
+        return ops.pad(x, low, high, fill)
     border = generate(importer, x.type.with_shape(shape), block)
     return update_block(border, x, [ops.scalar(start, I64) for start in low])
 
@@ -249,7 +249,7 @@ def _pack(importer: Importer, op: Operation, x: Value, out: Value, *rest: Value)
     padded, split, order = _tiling(importer, op, x.shape, iter(rest[has_fill:]))
     if padded != x.shape:
         fill, none = rest[0] if has_fill else ops.scalar(0, x.dtype), (0,) * x.rank
-        x = ops.Pad(x, fill, none, tuple(map(int.__sub__, padded, x.shape)), none)
+        x = ops.pad(x, none, map(int.__sub__, padded, x.shape), fill)
     packed = ops.transpose(ops.reshape(x, split), order)
     if packed.type != out.type:
         raise misfit(f"packing gives a {packed.type}, not a {out.type}")

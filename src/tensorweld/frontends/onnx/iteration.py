@@ -18,7 +18,6 @@ from tensorweld.ir import ops
 from tensorweld.ir.node import Parameter, Value
 from tensorweld.ir.region import parameters
 from tensorweld.ir.types import I64, TensorType
-from tensorweld.legalize.tensors import with_item
 
 MOST_UNROLLED = 10_000
 _SPARE_BYTES = 1 << 24
@@ -80,7 +79,9 @@ class Loop:
 
         def loop(limit: Value | None, stacks: Sequence[Value]) -> tuple[Value, ...]:
             places = parameters(stack.type for stack in stacks)
-            filled = [with_item(stack, counter, row) for stack, row in zip(places, rows)]
+            filled = [
+                ops.dynamic_update_index(stack, counter, row) for stack, row in zip(places, rows)
+            ]
             body = counter + 1, condition, *leaves(carries), *filled
             test = going if limit is None else counter < limit
             test = test if runs_out or limit is None else test & going

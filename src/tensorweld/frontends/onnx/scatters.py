@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from tensorweld.frontends.onnx.folds import fold, running
 from tensorweld.ir import ops
 from tensorweld.ir.node import Value
 from tensorweld.ir.region import Region, scalar_parameters
 from tensorweld.ir.types import I64
-from tensorweld.legalize.tensors import iota
 
 Monoid = type[ops.Binary] | None
 """How an update joins the element that is there. Without one, it takes that element's place."""
@@ -30,10 +28,12 @@ def placed(places: Value, updates: Value, extent: int, monoid: Monoid = None) ->
 
 def numbered(mask: Value) -> Value:
     """For each element of a vector, how many up to it are true, less one."""
-    return running(ops.Add, ops.convert(mask, I64), 0) - 1
+    return ops.cumulative(ops.Add, ops.convert(mask, I64), 0) - 1
 
 
 def true_positions(mask: Value) -> tuple[Value, Value]:
     """Those of a vector, followed by zeros, and how many they are."""
-    count = fold(ops.Add, ops.convert(mask, I64), [0])
-    return placed(ops.where(mask, numbered(mask), -1), iota(mask.shape, 0, I64), mask.size), count
+    count = ops.reduce(ops.Add, ops.convert(mask, I64), [0])
+    return placed(
+        ops.where(mask, numbered(mask), -1), ops.iota(mask.shape, 0, I64), mask.size
+    ), count

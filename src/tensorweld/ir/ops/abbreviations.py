@@ -6,12 +6,11 @@ from collections.abc import Callable
 from typing import ClassVar
 
 from tensorweld.ir.node import Value
-from tensorweld.ir.ops.build import broadcast, convert, reshape, slice_axis, where
-from tensorweld.ir.ops.constants import Iota, scalar, splat
+from tensorweld.ir.ops.build import broadcast, convert, pad_axis, reshape, slice_axis, where
+from tensorweld.ir.ops.build_reductions import reduce
+from tensorweld.ir.ops.constants import Iota, splat
 from tensorweld.ir.ops.contractions import Dot, DotDims
 from tensorweld.ir.ops.elementwise import Abs, Max, RoundEven
-from tensorweld.ir.ops.reductions import Reduce, combiner
-from tensorweld.ir.ops.shape import Pad
 from tensorweld.ir.region import Region, parameters
 from tensorweld.ir.types import F32, I64, U32, Array, TensorType
 
@@ -85,14 +84,13 @@ class QuantizedDot(Abbreviation):
         *rows, length = self.x.shape
         x, blocks = convert(self.x, F32), self.words.shape[1]
         if spare := blocks * self.block - length:
-            none = (0,) * x.rank
-            x = Pad(x, scalar(0, F32), none, (*none[1:], spare), none)
+            x = pad_axis(x, -1, 0, spare)
         return reshape(x, (self.x.type.with_shape(rows).size, blocks, self.block))
 
     def rounded_x(self) -> tuple[Value, Value]:
         """`blocks_of_x` as whole numbers up to 127, and what 127 stands for in each block."""
         x = self.blocks_of_x()
-        (peaks,) = Reduce(combiner(Max, F32), (Abs(x),), (scalar(_LEAST_PEAK, F32),), (2,)).results
+        peaks = reduce(Max, Abs(x), [2], _LEAST_PEAK)
         return RoundEven(x * broadcast(127 / peaks, x.shape, (0, 1))), peaks
 
     def spelled_out(self) -> Value:

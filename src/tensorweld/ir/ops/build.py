@@ -1,14 +1,30 @@
-"""Short ways to make common nodes. Each returns its operand when there is nothing to do."""
+"""Graph builders for elementwise and shape ops. Most return the operand in place of a no-op."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Sequence
 
 from tensorweld.ir.node import Operand, Value
-from tensorweld.ir.ops.constants import Splat, splat
-from tensorweld.ir.ops.elementwise import Bitcast, Convert, Select
-from tensorweld.ir.ops.shape import Broadcast, Concat, Reshape, Slice, Transpose
-from tensorweld.ir.types import DType
+from tensorweld.ir.ops.constants import Iota, Splat, scalar, splat
+from tensorweld.ir.ops.elementwise import Bitcast, Complex, Convert, Imag, Real, Select
+from tensorweld.ir.ops.indexing import DynamicSlice, DynamicUpdateSlice
+from tensorweld.ir.ops.shape import Broadcast, Concat, Pad, Reshape, Slice, Transpose
+from tensorweld.ir.types import I32, I64, DType, Shape, TensorType
+
+
+def index_dtype(count: int) -> DType:
+    return I32 if count < 2**31 else I64
+
+
+def iota(shape: Shape, axis: int, dtype: DType = I32) -> Value:
+    return Iota(TensorType(shape, dtype), axis % len(shape))
+
+
+def linear_indices(shape: Shape) -> Value:
+    """Each element's index in row-major order."""
+    size = math.prod(shape)
+    return reshape(iota((size,), 0, index_dtype(size)), shape)
 
 
 def broadcast(x: Value, shape: Iterable[int], dims: Iterable[int] | None = None) -> Value:
@@ -20,6 +36,11 @@ def broadcast(x: Value, shape: Iterable[int], dims: Iterable[int] | None = None)
     return x if shape == x.shape and dims == tuple(range(x.rank)) else Broadcast(x, shape, dims)
 
 
+def broadcast_leading(x: Value, shape: Shape) -> Value:
+    """The axes of x become the first ones."""
+    return broadcast(x, shape, range(x.rank))
+
+
 def reshape(x: Value, shape: Iterable[int]) -> Value:
     shape = tuple(shape)
     return x if shape == x.shape else Reshape(x, shape)
@@ -28,6 +49,19 @@ def reshape(x: Value, shape: Iterable[int]) -> Value:
 def transpose(x: Value, perm: Iterable[int]) -> Value:
     perm = tuple(perm)
     return x if perm == tuple(range(x.rank)) else Transpose(x, perm)
+
+
+def matrix_transpose(x: Value) -> Value:
+    perm = (*range(x.rank - 2), x.rank - 1, x.rank - 2)
+    if isinstance(x, Splat):
+        return broadcast(x, (x.shape[axis] for axis in perm))
+    return x.x if isinstance(x, Transpose) and x.perm == perm else Transpose(x, perm)
+
+
+def diagonal(matrix: Value) -> Value:
+    count, stride = min(matrix.shape), matrix.shape[1] + 1
+    limit = max((count - 1) * stride + 1, 0)
+    return Slice(reshape(matrix, (matrix.size,)), (0,), (limit,), (stride,))
 
 
 def slice_box(x: Value, starts: Iterable[int], limits: Iterable[int]) -> Value:
@@ -41,6 +75,30 @@ def slice_axis(x: Value, axis: int, start: int, limit: int) -> Value:
     return slice_box(x, starts, limits)
 
 
+def dynamic_index(x: Value, index: Value) -> Value:
+    """x[index]."""
+    starts = index, *[scalar(0, index.dtype)] * (x.rank - 1)
+    return reshape(DynamicSlice(x, starts, (1, *x.shape[1:])), x.shape[1:])
+
+
+def dynamic_update_index(x: Value, index: Value, new: Value) -> Value:
+    """x with x[index] replaced."""
+    starts = index, *[scalar(0, index.dtype)] * new.rank
+    return DynamicUpdateSlice(x, reshape(new, (1, *new.shape)), starts)
+
+
+def pad(x: Value, low: Iterable[int], high: Iterable[int], fill: Operand = 0) -> Value:
+    """Edge padding. Negative amounts cut elements off."""
+    fill = fill if isinstance(fill, Value) else scalar(fill, x.dtype)
+    return Pad(x, fill, tuple(low), tuple(high), (0,) * x.rank)
+
+
+def pad_axis(x: Value, axis: int, low: int, high: int, fill: Operand = 0) -> Value:
+    lows, highs = [0] * x.rank, [0] * x.rank
+    lows[axis], highs[axis] = low, high
+    return pad(x, lows, highs, fill)
+
+
 def concat(parts: Sequence[Value], axis: int) -> Value:
     return parts[0] if len(parts) == 1 else Concat(tuple(parts), axis)
 
@@ -51,6 +109,17 @@ def convert(x: Value, dtype: DType) -> Value:
 
 def bitcast(x: Value, dtype: DType) -> Value:
     return x if x.dtype is dtype else Bitcast(x, dtype)
+
+
+def complex_parts(x: Value) -> tuple[Value, ...]:
+    """The real and imaginary parts of a complex value; any other value alone."""
+    if isinstance(x, Complex):
+        return x.x, x.y
+    return (Real(x), Imag(x)) if x.dtype.is_complex else (x,)
+
+
+def conjugate(x: Value) -> Value:
+    return Complex(Real(x), -Imag(x)) if x.dtype.is_complex else x
 
 
 def where(condition: Value, if_true: Operand, if_false: Operand) -> Value:

@@ -13,15 +13,6 @@ from tensorweld.ir.types import F32, I32
 from tensorweld.legalize.linalg import small
 from tensorweld.legalize.linalg.binding import Out, call, out
 from tensorweld.legalize.lowering import BEFORE_SPLITTING, Context, Lowered, lowers
-from tensorweld.legalize.tensors import (
-    conjugate,
-    diagonal_of,
-    iota,
-    one_at_a_time,
-    reduce,
-    stretch,
-    transposed,
-)
 
 LARGEST_INLINE = 8
 _MANY = 32  # matrices in a batch
@@ -38,17 +29,19 @@ def _is_small(a: Value, context: Context) -> bool:
 def _first_nan(x: Value, counts: Value | None = None) -> Value:
     """The first place on the last axis that has a NaN which counts, or else that axis's extent."""
     is_nan, extent = x.ne(x) if counts is None else x.ne(x) & counts, x.shape[-1]
-    return reduce(ops.Min, ops.where(is_nan, iota(x.shape, -1), extent), extent, range(x.rank))
+    return ops.reduce(
+        ops.Min, ops.where(is_nan, ops.iota(x.shape, -1), extent), range(x.rank), init=extent
+    )
 
 
 def _past_nan_pivots(factors: Value) -> Value:
     """OpenBLAS may pass over a NaN pivot, or prefer a zero to it, and eliminate nothing."""
     (m, n), least = factors.shape, min(factors.shape)
-    pivots, columns = diagonal_of(factors), ops.slice_axis(factors, 1, 0, least)
-    down, across = iota(columns.shape, 0), iota(columns.shape, 1)
+    pivots, columns = ops.diagonal(factors), ops.slice_axis(factors, 1, 0, least)
+    down, across = ops.iota(columns.shape, 0), ops.iota(columns.shape, 1)
     is_rival = (down > across) & ops.broadcast(pivots.eq(0), columns.shape)
     step = ops.broadcast(_first_nan(columns, down.eq(across) | is_rival), (m, n))
-    down, across = iota((m, n), 0), iota((m, n), 1)
+    down, across = ops.iota((m, n), 0), ops.iota((m, n), 1)
     is_spoiled = (step < least) & (across >= step) & ((down > step) | down.eq(across))
     return ops.where(is_spoiled, np.nan, factors)
 
@@ -59,11 +52,11 @@ def lu(a: Value, context: Context) -> Sequence[Value]:
     m, n = a.shape[-2:]
 
     def getrf(matrix: Value) -> Sequence[Value]:
-        columns, pivots = Out(transposed(matrix)), out(I32, min(m, n))
+        columns, pivots = Out(ops.matrix_transpose(matrix)), out(I32, min(m, n))
         factors, *rest = call("getrf", a.dtype, m, n, columns, max(m, 1), pivots, out(I32))
-        return _past_nan_pivots(transposed(factors)), *rest
+        return _past_nan_pivots(ops.matrix_transpose(factors)), *rest
 
-    return one_at_a_time(getrf, a.shape[:-2], a)
+    return ops.map_loop(getrf, a.shape[:-2], a)
 
 
 def cholesky(a: Value, lower: bool, context: Context) -> Sequence[Value]:
@@ -73,14 +66,14 @@ def cholesky(a: Value, lower: bool, context: Context) -> Sequence[Value]:
 
     def potrf(matrix: Value) -> Sequence[Value]:
         # OpenBLAS is faster on a lower triangle, which is how it sees our upper one.
-        seen = Out(transposed(matrix) if lower else matrix)
+        seen = Out(ops.matrix_transpose(matrix) if lower else matrix)
         factor, info = call("potrf", a.dtype, "L", n, seen, max(n, 1), out(I32))
         # LAPACK fails at a NaN pivot, but OpenBLAS goes on, and may leave the rest finite.
-        step = _first_nan(diagonal_of(factor))
+        step = _first_nan(ops.diagonal(factor))
         info = ops.where(info.eq(0) & (step < n), step + 1, info)
-        return transposed(factor) if lower else factor, info
+        return ops.matrix_transpose(factor) if lower else factor, info
 
-    return one_at_a_time(potrf, a.shape[:-2], a)
+    return ops.map_loop(potrf, a.shape[:-2], a)
 
 
 def _widened(x: Value) -> Value:
@@ -90,9 +83,11 @@ def _widened(x: Value) -> Value:
 @lowers(ops.Cholesky, table=BEFORE_SPLITTING)
 def _cholesky(op: ops.Cholesky, context: Context) -> Lowered:
     factor, info = cholesky(_widened(op.a), op.lower, context)
-    down, across = iota(op.shape, -2), iota(op.shape, -1)
+    down, across = ops.iota(op.shape, -2), ops.iota(op.shape, -1)
     factor = ops.where(down >= across if op.lower else down <= across, factor, 0)
-    return ops.convert(ops.where(stretch(info.eq(0), op.shape), factor, np.nan), op.dtype)
+    return ops.convert(
+        ops.where(ops.broadcast_leading(info.eq(0), op.shape), factor, np.nan), op.dtype
+    )
 
 
 @lowers(ops.TriangularSolve, table=BEFORE_SPLITTING)
@@ -101,15 +96,15 @@ def _triangular_solve(op: ops.TriangularSolve, context: Context) -> Lowered:
         return op.b
     a, b = _widened(op.a), _widened(op.b)
     if not _is_small(a, context):
-        (x,) = one_at_a_time(lambda a, b: _solve_with_blas(op, a, b), a.shape[:-2], a, b)
+        (x,) = ops.map_loop(lambda a, b: _solve_with_blas(op, a, b), a.shape[:-2], a, b)
         return ops.convert(x, op.dtype)
     if op.transpose == "ADJOINT":
-        a = conjugate(a)
+        a = ops.conjugate(a)
     # x a = b is the transpose of a' x' = b'.
     flipped = (op.transpose != "NO_TRANSPOSE") == op.left_side
-    a, b = transposed(a) if flipped else a, b if op.left_side else transposed(b)
+    a, b = ops.matrix_transpose(a) if flipped else a, b if op.left_side else ops.matrix_transpose(b)
     x = small.substitute(a, b, op.lower != flipped, op.unit_diagonal)
-    return ops.convert(x if op.left_side else transposed(x), op.dtype)
+    return ops.convert(x if op.left_side else ops.matrix_transpose(x), op.dtype)
 
 
 def _solve_with_blas(op: ops.TriangularSolve, a: Value, b: Value) -> Sequence[Value]:

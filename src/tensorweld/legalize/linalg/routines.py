@@ -22,7 +22,6 @@ from tensorweld.legalize.linalg.binding import (
     scratch,
 )
 from tensorweld.legalize.lowering import Context, refusal
-from tensorweld.legalize.tensors import iota, one_at_a_time, parts_of, reduce, shift, transposed
 
 TARGET = re.compile(r"lapack_([sdcz])(\w+)_ffi")
 _REAL_NAMES = {"ungqr": "orgqr", "unmqr": "ormqr", "heevd": "syevd", "hetrd": "sytrd"}
@@ -57,12 +56,12 @@ class _Site:
     def call(self, *arguments: Argument) -> list[Value]:
         """Call the routine with `info` appended. Matrices are turned to and from column-major."""
         results = call(self.name, self.op.xs[0].dtype, *map(_column_major, arguments), out(I32))
-        return [transposed(result) if result.rank == 2 else result for result in results]
+        return [ops.matrix_transpose(result) if result.rank == 2 else result for result in results]
 
 
 def _column_major(argument: Argument) -> Argument:
     if isinstance(argument, Out | Scratch) and argument.initial.rank == 2:
-        return type(argument)(transposed(argument.initial))
+        return type(argument)(ops.matrix_transpose(argument.initial))
     return argument
 
 
@@ -86,8 +85,8 @@ def _if_finite(routine: Routine) -> Routine:
     """
 
     def guarded(site: _Site, a: Value) -> Sequence[Value]:
-        each = ops.IsFinite(parts_of(a)[0]) & ops.IsFinite(parts_of(a)[-1])
-        finite = reduce(ops.And, each, True, (0, 1))
+        each = ops.IsFinite(ops.complex_parts(a)[0]) & ops.IsFinite(ops.complex_parts(a)[-1])
+        finite = ops.reduce(ops.And, each, (0, 1))
         *results, info = routine(site, ops.where(ops.broadcast(finite, a.shape), a, 0))
         return *results, ops.where(finite, info, _NOT_FINITE)
 
@@ -143,9 +142,9 @@ def _svd(site: _Site, a: Value) -> Sequence[Value]:
 def _eigh(site: _Site, a: Value) -> Sequence[Value]:
     """Neither the other triangle nor the diagonal's imaginary part is read."""
     site.order(a)
-    down, across = iota(a.shape, 0), iota(a.shape, 1)
+    down, across = ops.iota(a.shape, 0), ops.iota(a.shape, 1)
     is_read = down > across if site.letter("uplo", "LU") == "L" else down < across
-    diagonal = ops.where(down.eq(across), ops.convert(parts_of(a)[0], a.dtype), 0)
+    diagonal = ops.where(down.eq(across), ops.convert(ops.complex_parts(a)[0], a.dtype), 0)
     return _if_finite(_syevd)(site, ops.where(is_read, a, diagonal))
 
 
@@ -172,8 +171,8 @@ def _geev(site: _Site, a: Value) -> Sequence[Value]:
 def _unpack_conjugates(packed: Value, imaginary_eigenvalues: Value) -> Value:
     """Two columns hold the parts of the vector whose eigenvalue has a positive imaginary part."""
     side = ops.broadcast(imaginary_eigenvalues, packed.shape)
-    re = ops.where(side < 0, shift(packed, 1, 1, -1), packed)
-    im = ops.where(side > 0, shift(packed, 1, -1, 1), ops.where(side < 0, -packed, 0))
+    re = ops.where(side < 0, ops.pad_axis(packed, 1, 1, -1), packed)
+    im = ops.where(side > 0, ops.pad_axis(packed, 1, -1, 1), ops.where(side < 0, -packed, 0))
     return ops.Complex(re, im)
 
 
@@ -203,9 +202,11 @@ def _sytrd(site: _Site, a: Value) -> Sequence[Value]:
 def _gtsv(site: _Site, lower: Value, diagonal: Value, upper: Value, b: Value) -> Sequence[Value]:
     """JAX pads the lower diagonal at its start, and the upper one at its end."""
     site.require(lower.type == diagonal.type == upper.type == b.type.with_shape(b.shape[:1]))
-    bands = Out(shift(lower, 0, -1, 1)), Out(diagonal), Out(upper)
+    bands = Out(ops.pad_axis(lower, 0, -1, 1)), Out(diagonal), Out(upper)
     factored, *results = site.call(*b.shape, *bands, Out(b), _stride(b))
-    return ops.where(iota(lower.shape, 0).eq(0), lower, shift(factored, 0, 1, -1)), *results
+    return ops.where(
+        ops.iota(lower.shape, 0).eq(0), lower, ops.pad_axis(factored, 0, 1, -1)
+    ), *results
 
 
 # Each routine on one item of the batch, and the ranks of that item's operands.
@@ -248,7 +249,7 @@ def lower_lapack_call(op: ops.CustomCall, context: Context) -> Sequence[Value]:
     batch = op.xs[0].shape[: -ranks[0]]
     site.require([x.rank for x in op.xs] == [len(batch) + rank for rank in ranks])
     site.require(all(x.shape[: len(batch)] == batch for x in op.xs))
-    return one_at_a_time(functools.partial(routine, site), batch, *op.xs)
+    return ops.map_loop(functools.partial(routine, site), batch, *op.xs)
 
 
 def _trsm(site: _Site) -> Value:

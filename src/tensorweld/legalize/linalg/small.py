@@ -11,7 +11,6 @@ from collections.abc import Sequence
 from tensorweld.ir import ops
 from tensorweld.ir.node import Value
 from tensorweld.ir.types import I32
-from tensorweld.legalize.tensors import conjugate, iota, parts_of, stretch, transposed
 
 
 def _rows(a: Value, start: int, limit: int | None = None) -> Value:
@@ -24,12 +23,16 @@ def _columns(a: Value, start: int, limit: int | None = None) -> Value:
 
 def _outer(column: Value, row: Value) -> Value:
     shape = (*column.shape[:-1], row.shape[-1])
-    return stretch(column, shape) * stretch(row, shape)
+    return ops.broadcast_leading(column, shape) * ops.broadcast_leading(row, shape)
 
 
 def _divided(x: Value, pivot: Value) -> Value:
     """A complex division is long, so it is done once. A real one is exact where rows repeat."""
-    return x * stretch(1 / pivot, x.shape) if x.dtype.is_complex else x / stretch(pivot, x.shape)
+    return (
+        x * ops.broadcast_leading(1 / pivot, x.shape)
+        if x.dtype.is_complex
+        else x / ops.broadcast_leading(pivot, x.shape)
+    )
 
 
 def _join(parts: Sequence[Value], axis: int) -> Value:
@@ -47,7 +50,7 @@ def _first_failure(failures: Sequence[Value]) -> Value:
 
 def _pivot(rows: Value, column: int) -> tuple[Value, Value]:
     """The first row that is largest in this column, and its number. Sizes are |re| + |im|."""
-    sizes, *others = map(ops.Abs, parts_of(_columns(rows, column, column + 1)))
+    sizes, *others = map(ops.Abs, ops.complex_parts(_columns(rows, column, column + 1)))
     total = sum(others, sizes)
     best, row = _rows(total, 0, 1), _rows(rows, 0, 1)
     number: Value = ops.full(best.shape, 0, I32)
@@ -55,7 +58,7 @@ def _pivot(rows: Value, column: int) -> tuple[Value, Value]:
         size = _rows(total, at, at + 1)
         larger = (size > best) | (best.eq(0) & size.ne(0))  # A NaN beats only a zero.
         best, number = ops.where(larger, size, best), ops.where(larger, at, number)
-        row = ops.where(stretch(larger, row.shape), _rows(rows, at, at + 1), row)
+        row = ops.where(ops.broadcast_leading(larger, row.shape), _rows(rows, at, at + 1), row)
     return row, number
 
 
@@ -69,11 +72,11 @@ def lu(a: Value) -> tuple[Value, Value, Value]:
         pivots.append(number + (step + 1))
         failures.append(pivot.eq(0))
         first, rest = _rows(rest, 0, 1), _rows(rest, 1)
-        swapped = (iota(rest.shape, -2) + 1).eq(stretch(number, rest.shape))
-        rest = ops.where(swapped, stretch(first, rest.shape), rest)
+        swapped = (ops.iota(rest.shape, -2) + 1).eq(ops.broadcast_leading(number, rest.shape))
+        rest = ops.where(swapped, ops.broadcast_leading(first, rest.shape), rest)
         factors = _divided(_columns(rest, step, step + 1), ops.where(failures[-1], 1, pivot))
-        across = iota(rest.shape, -1)
-        kept = ops.where(across.eq(step), stretch(factors, rest.shape), rest)
+        across = ops.iota(rest.shape, -1)
+        kept = ops.where(across.eq(step), ops.broadcast_leading(factors, rest.shape), rest)
         rest = ops.where(across > step, rest - _outer(factors, row), kept)
     numbers = ops.reshape(_join(pivots, -1), (*a.shape[:-2], len(pivots)))
     return _join([*done, rest], -2), numbers, _first_failure(failures)
@@ -82,20 +85,24 @@ def lu(a: Value) -> tuple[Value, Value, Value]:
 def cholesky(a: Value, lower: bool) -> tuple[Value, Value]:
     """What `potrf` returns: the matrix with one triangle replaced by its factor, and info."""
     if not lower:
-        factor, info = cholesky(transposed(a), True)
-        return transposed(factor), info
+        factor, info = cholesky(ops.matrix_transpose(a), True)
+        return ops.matrix_transpose(factor), info
     rest, columns, failures = a, [], []
     for step in range(a.shape[-1]):
         first = _columns(rest, 0, 1)
-        diagonal = parts_of(_rows(first, 0, 1))[0]
+        diagonal = ops.complex_parts(_rows(first, 0, 1))[0]
         failures.append(~(diagonal > 0))
         root = ops.Sqrt(diagonal)
         below = _rows(first, 1)
-        parts = [part / stretch(root, below.shape) for part in parts_of(below)]
+        parts = [
+            part / ops.broadcast_leading(root, below.shape) for part in ops.complex_parts(below)
+        ]
         below = ops.Complex(*parts) if a.dtype.is_complex else parts[0]
         above = _rows(_columns(a, step, step + 1), 0, step)
         columns.append(_join([above, ops.convert(root, a.dtype), below], -2))
-        rest = _rows(_columns(rest, 1), 1) - _outer(below, transposed(conjugate(below)))
+        rest = _rows(_columns(rest, 1), 1) - _outer(
+            below, ops.matrix_transpose(ops.conjugate(below))
+        )
     return _join(columns, -1), _first_failure(failures)
 
 

@@ -14,7 +14,6 @@ from tensorweld.ir import ops
 from tensorweld.ir.node import Value
 from tensorweld.ir.ops import Abs, where
 from tensorweld.ir.types import I32
-from tensorweld.legalize.tensors import item, parts_of, reduce, repeat, shift, with_item
 
 _BANDS = 3  # A row of the upper factor is these many entries, followed by its right-hand sides.
 
@@ -35,23 +34,23 @@ def _bands_and_sides(rows: Value) -> tuple[Value, Value]:
 def _moved_left(row: Value) -> Value:
     """The row as seen from the next column, once its first entry is zero."""
     bands, sides = _bands_and_sides(row)
-    return ops.concat([shift(bands, 0, -1, 1), sides], 0)
+    return ops.concat([ops.pad_axis(bands, 0, -1, 1), sides], 0)
 
 
 def _weight(row: Value) -> Value:
-    return reduce(ops.Add, Abs(_bands_and_sides(row)[0]), 0, [0])
+    return ops.reduce(ops.Add, Abs(_bands_and_sides(row)[0]), [0])
 
 
 def _eliminate(at: Value, state: Sequence[Value], captures: Sequence[Value]) -> Sequence[Value]:
     factor, current, weight = state
-    below = item(captures[0], at + 1)
+    below = ops.dynamic_index(captures[0], at + 1)
     own, other = _entry(current, 0), _entry(below, 0)
     swap = other.ne(0) & (own.eq(0) | (Abs(other) / _weight(below) > Abs(own) / weight))
     swapped = ops.broadcast(swap, current.shape)
     top, rest = where(swapped, below, current), where(swapped, current, below)
     ratio = where(other.eq(0), 0, _entry(rest, 0) / _entry(top, 0))
     rest = _moved_left(rest - ops.broadcast(ratio, top.shape) * top)
-    return with_item(factor, at, top), rest, _weight(where(swapped, rest, below))
+    return ops.dynamic_update_index(factor, at, top), rest, _weight(where(swapped, rest, below))
 
 
 def _safe_pivot(pivot: Value, largest: Value, nudge: Value) -> Value:
@@ -64,31 +63,33 @@ def _safe_pivot(pivot: Value, largest: Value, nudge: Value) -> Value:
     def push(pivot: Value, nudge: Value, largest: Value) -> Sequence[Value]:
         return pivot + ops.convert(nudge, pivot.dtype), nudge * 2
 
-    outward = where(parts_of(pivot)[0] < 0, -nudge, nudge)
+    outward = where(ops.complex_parts(pivot)[0] < 0, -nudge, nudge)
     return ops.While.of((pivot, outward), (largest,), overflows, push).results[0]
 
 
 def _substitute(trip: Value, state: Sequence[Value], captures: Sequence[Value]) -> Sequence[Value]:
     (solution, near, far), (factor, nudge) = state, captures
     at = factor.shape[0] - 1 - trip
-    bands, sides = _bands_and_sides(item(factor, at))
+    bands, sides = _bands_and_sides(ops.dynamic_index(factor, at))
     for band, known in ((1, near), (2, far)):
         sides -= ops.broadcast(_entry(bands, band), sides.shape) * known
-    pivot = _safe_pivot(_entry(bands, 0), reduce(ops.Max, Abs(sides), 0, [0]), nudge)
+    pivot = _safe_pivot(_entry(bands, 0), ops.reduce(ops.Max, Abs(sides), [0], init=0), nudge)
     found = sides / ops.broadcast(pivot, sides.shape)
-    return with_item(solution, at, found), found, near
+    return ops.dynamic_update_index(solution, at, found), found, near
 
 
 def solve_perturbed(lower: Value, diagonal: Value, upper: Value, b: Value) -> Sequence[Value]:
     """The first element of `lower` and the last of `upper` lie outside the matrix."""
     n = diagonal.size
-    upper = shift(ops.slice_axis(upper, 0, 0, n - 1), 0, 0, 1)
+    upper = ops.pad_axis(ops.slice_axis(upper, 0, 0, n - 1), 0, 0, 1)
     rows = ops.concat([_column(lower), _column(diagonal), _column(upper), b], 1)
-    first = _moved_left(item(rows, ops.scalar(0, I32)))
+    first = _moved_left(ops.dynamic_index(rows, ops.scalar(0, I32)))
     start = ops.splat(0, rows.type), first, _weight(first)
-    factor, last, _ = repeat(n - 1, start, [rows], _eliminate)
-    factor = with_item(factor, ops.scalar(n - 1, I32), last)
-    largest = reduce(ops.Max, Abs(_bands_and_sides(factor)[0]), 0, [0, 1])
+    factor, last, _ = ops.fori_loop(n - 1, start, [rows], _eliminate)
+    factor = ops.dynamic_update_index(factor, ops.scalar(n - 1, I32), last)
+    largest = ops.reduce(ops.Max, Abs(_bands_and_sides(factor)[0]), [0, 1], init=0)
     nudge = largest * float(np.finfo(b.dtype.numpy).eps)
     nothing = ops.full(b.shape[1:], 0, b.dtype)
-    return repeat(n, [ops.splat(0, b.type), nothing, nothing], [factor, nudge], _substitute)[:1]
+    return ops.fori_loop(n, [ops.splat(0, b.type), nothing, nothing], [factor, nudge], _substitute)[
+        :1
+    ]

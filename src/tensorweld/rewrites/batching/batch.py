@@ -46,7 +46,7 @@ class Batch:
     @staticmethod
     def counting(terms: Progression, count: int, type_: TensorType) -> Batch:
         roomy = type_.dtype if count <= type_.dtype.limits[1] else I64
-        value = ops.convert(ops.Iota(TensorType((count,), roomy), 0), type_.dtype)
+        value = ops.convert(ops.iota((count,), 0, roomy), type_.dtype)
         value = value if terms.step == 1 else value * terms.step
         value = value + terms.start if terms.start else value
         exact = terms.within(*type_.dtype.limits, count - 1)

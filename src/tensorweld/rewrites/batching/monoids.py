@@ -32,9 +32,7 @@ def combined(monoid: Monoid, terms: Batch, start: Value | None = None) -> Value:
         init, start = ops.Splat(start.bits, init.type), None
     at = terms.axes.index(0)
     total = _summed_product(terms.value, at) if monoid is ops.Add else None
-    if total is None:
-        body = ops.combiner(monoid, terms.dtype)
-        total = ops.Reduce(body, (terms.value,), (init,), (at,)).results[0]
+    total = total or ops.reduce(monoid, terms.value, [at], init)
     rest = (*terms.axes[:at], *terms.axes[at + 1 :])
     total = Batch(total, rest, terms.shape).arranged(range(1, len(terms.shape)))
     return total if start is None else monoid(start, total)

@@ -54,4 +54,4 @@ def reduced(monoid: Monoid, x: Value, init: Value, axes: Iterable[int]) -> Value
             return only
         combined = monoid(only, ops.broadcast(init, shape))
         return folded(combined) or combined
-    return ops.Reduce(ops.combiner(monoid, x.dtype), (x,), (init,), axes).results[0]
+    return ops.reduce(monoid, x, axes, init)

@@ -10,7 +10,7 @@ from tensorweld.analysis.windows import size_of, whole
 from tensorweld.ir import ops
 from tensorweld.ir.node import Value
 from tensorweld.ir.numerics import Numerics
-from tensorweld.ir.types import I32, I64, DType
+from tensorweld.ir.types import DType
 from tensorweld.rewrites.building import padded, reshaping, taken, viewed
 from tensorweld.rewrites.context import Context
 from tensorweld.rewrites.costs import HEAVY, SMALL, change, computes
@@ -23,7 +23,7 @@ def pasted(x: Value, block: Value, box: Box) -> Value:
         return block
     if isinstance(x, ops.Splat):
         return padded(block, ops.broadcast(x, (), ()), box, x.shape)
-    dtype = I32 if max(x.shape) < 2**31 else I64
+    dtype = ops.index_dtype(max(x.shape))
     return ops.DynamicUpdateSlice(x, block, tuple(ops.scalar(span.start, dtype) for span in box))
 
 

@@ -13,7 +13,7 @@ from tensorweld.analysis.windows import relative, shape_of, whole, window_of, wi
 from tensorweld.ir import ops
 from tensorweld.ir.node import Value
 from tensorweld.ir.types import I64, DType, scalar_type
-from tensorweld.rewrites.building import filled, padded, taken, viewed
+from tensorweld.rewrites.building import padded, taken, viewed
 from tensorweld.rewrites.context import Context
 from tensorweld.rewrites.costs import change, improves
 from tensorweld.rewrites.movement.commuting import commuted
@@ -89,7 +89,7 @@ def pieces_of(x: Value, context: Context, depth: int, always: int = 0) -> list[P
 
 def value_of(origin: Origin, box: Box) -> Value:
     if origin.shift is None:
-        return filled(origin.source, shape_of(box))
+        return ops.broadcast(origin.source, shape_of(box))
     return taken(origin.source, origin.window(box))
 
 

@@ -12,7 +12,7 @@ from tensorweld.ir import ops
 from tensorweld.ir.node import Value
 from tensorweld.ir.numerics import Numerics
 from tensorweld.ir.ops import Concat, DynamicUpdateSlice, Elementwise, Pad
-from tensorweld.rewrites.building import applied, filled, padded
+from tensorweld.rewrites.building import applied, padded
 from tensorweld.rewrites.context import Context
 from tensorweld.rewrites.costs import change, improves
 from tensorweld.rewrites.folding import is_known
@@ -111,7 +111,9 @@ def _inside_padding(op: Elementwise, context: Context) -> Value | None:
         return None
     fills = [x.fill if isinstance(x, Pad) else fill_of(x) or x for x in op.inputs]
     pairs = zip(op.inputs, fills)
-    inner = applied(op, (x.x if isinstance(x, Pad) else filled(c, first.x.shape) for x, c in pairs))
+    inner = applied(
+        op, (x.x if isinstance(x, Pad) else ops.broadcast(c, first.x.shape) for x, c in pairs)
+    )
     new: Value = first.replace(x=inner, fill=applied(op, fills))
     return new if improves(op, new, context) else None
 
@@ -126,7 +128,9 @@ def _interleaved(op: Elementwise, context: Context) -> Value | None:
     if not shown or not all(constant in origins for origins in shown) or op.dtype.is_complex:
         return None
     pieces = [(box, pair[pair[0] == constant]) for box, pair in cells if pair in shown]
-    return reassembled(op, pieces, context, lambda x: op.with_operands([x, filled(fill, op.shape)]))
+    return reassembled(
+        op, pieces, context, lambda x: op.with_operands([x, ops.broadcast(fill, op.shape)])
+    )
 
 
 def _has(op: Elementwise, *kinds: type[Value]) -> bool:
@@ -225,11 +229,13 @@ def add_pad_pad_to_concat(op: ops.Add, context: Context) -> Value | None:
     for term, box in zip(terms, boxes):
         if (gap := box[axis].start - end) < 0:
             return None
-        parts += [filled(fill, shape_of(with_axis(box, axis, range(gap))))] * (gap > 0) + [term.x]
+        parts += [ops.broadcast(fill, shape_of(with_axis(box, axis, range(gap))))] * (gap > 0) + [
+            term.x
+        ]
         end = box[axis].stop
     joined: Value = Concat(tuple(parts), axis)
     if not op.dtype.is_integer:
-        joined += filled(fill, joined.shape)  # which turns -0 into 0
+        joined += ops.broadcast(fill, joined.shape)  # which turns -0 into 0
     new = padded(joined, fill, around, op.shape)
     delta = change(op, new, context)
     return (

@@ -9,7 +9,7 @@ from tensorweld.analysis.windows import whole
 from tensorweld.ir import ops
 from tensorweld.ir.node import Value
 from tensorweld.ir.ops import Concat, DynamicUpdateSlice, Pad
-from tensorweld.rewrites.building import filled, padded
+from tensorweld.rewrites.building import padded
 from tensorweld.rewrites.context import Context
 from tensorweld.rewrites.costs import is_no_worse, leads_to_work
 from tensorweld.rewrites.movement.assembly import (
@@ -28,7 +28,7 @@ from tensorweld.rewrites.rule import Rule, rule
 def pad_simplify(op: Pad) -> Value | None:
     """A pad that adds nothing is its operand, and a pad of nothing is its fill."""
     if not op.x.size:
-        return filled(op.fill, op.shape)
+        return ops.broadcast(op.fill, op.shape)
     if min(op.low + op.high, default=0) < 0:
         return None
     return padded(op.x, op.fill, places_of(op), op.shape)

@@ -26,7 +26,7 @@ from tensorweld.ir import ops
 from tensorweld.ir.node import Node, Result, Value
 from tensorweld.ir.ops.shape import dilated
 from tensorweld.ir.types import Shape
-from tensorweld.rewrites.building import applied, cutting, filled, padded, reshaping, taken, viewed
+from tensorweld.rewrites.building import applied, cutting, padded, reshaping, taken, viewed
 
 _WIDEST_WINDOW = 16
 
@@ -116,7 +116,7 @@ def _pad(op: ops.Pad, window: Window) -> Value:
     met = list(map(meeting, window, places_of(op)))
     places, source = tuple(at for at, _ in met), tuple(at for _, at in met)
     if not all(places):
-        return filled(op.fill, shape_of(window))
+        return ops.broadcast(op.fill, shape_of(window))
     return padded(taken(op.x, source), op.fill, places, shape_of(window))
 
 

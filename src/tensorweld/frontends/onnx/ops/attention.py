@@ -19,7 +19,6 @@ from tensorweld.frontends.onnx.table import imports
 from tensorweld.ir import ops
 from tensorweld.ir.node import Value
 from tensorweld.ir.types import F64, I32, Shape
-from tensorweld.legalize.tensors import iota, shift, stretch
 
 
 def _after_past(op: Op, first: int, keys: Value, values: Value) -> tuple[Value, Value]:
@@ -29,7 +28,7 @@ def _after_past(op: Op, first: int, keys: Value, values: Value) -> tuple[Value, 
 
 
 def _by_row(x: Value, shape: Shape) -> Value:
-    return stretch(ops.convert(ops.reshape(x, (x.size,)), I32), shape)
+    return ops.broadcast_leading(ops.convert(ops.reshape(x, (x.size,)), I32), shape)
 
 
 @imports("Attention")
@@ -55,13 +54,13 @@ def attention(op: Op) -> list[Value]:
 
 def _masked(op: Op, scores: Value, past: int) -> Value:
     shape, mask, lengths = scores.shape, op.optional(3), op.optional(6)
-    key_at, query_at = iota(shape, 3), iota(shape, 2) + past
+    key_at, query_at = ops.iota(shape, 3), ops.iota(shape, 2) + past
     seen = []
     if mask is not None:
         # Before opset 24 a last extent of 1 is broadcast. From then on it is padded like any other.
         if mask.rank and mask.shape[-1] < shape[3] and (op.opset >= 24 or mask.shape[-1] != 1):
             seen.append(key_at < mask.shape[-1])
-            mask = shift(mask, mask.rank - 1, 0, shape[3] - mask.shape[-1])
+            mask = ops.pad_axis(mask, mask.rank - 1, 0, shape[3] - mask.shape[-1])
         if mask.dtype.is_bool:
             seen.append(stretched(mask, shape))
         else:
@@ -99,8 +98,8 @@ def multi_head_attention(op: Op) -> list[Value]:
     if op.get("unidirectional") and shape[2] > 1:
         if new_keys != shape[2]:
             raise op.unsupported("unidirectional attention needs one new key for each query")
-        query_at = iota(shape, 2) + (shape[3] - new_keys)
-        scores = ops.where(iota(shape, 3) <= query_at, scores, -math.inf)
+        query_at = ops.iota(shape, 2) + (shape[3] - new_keys)
+        scores = ops.where(ops.iota(shape, 3) <= query_at, scores, -math.inf)
     mixed = ops.convert(weighted_sum(softmax(scores), values), query.dtype)
     return [merge_heads(mixed), keys, values]
 
@@ -133,4 +132,6 @@ def _is_padding(op: Op, mask: Value, shape: Shape) -> Value:
         return ops.broadcast(mask <= 0, shape, (0, 3) if mask.rank == 2 else (0, 2, 3))
     if mask.size != shape[0]:
         raise op.unsupported("a key_padding_mask of cumulative lengths is not supported")
-    return iota(shape, 3) >= _by_row(op.within(mask, 0, shape[3], "a length in the mask"), shape)
+    return ops.iota(shape, 3) >= _by_row(
+        op.within(mask, 0, shape[3], "a length in the mask"), shape
+    )

@@ -25,7 +25,6 @@ from tensorweld.frontends.onnx.table import imports
 from tensorweld.ir import ops
 from tensorweld.ir.node import Value
 from tensorweld.ir.types import I32, U8, U32
-from tensorweld.legalize.tensors import shift
 
 _WIDTHS = 2, 4, 8
 _ROUNDS_ACTIVATIONS = 4
@@ -144,7 +143,7 @@ def quantized_product(op: Op, x: Value, at: int, is_transposed: bool = False) ->
             return ops.broadcast(ops.reshape(table, (table.size,)), (rows, blocks), (0,))
         return per_element(ops.transpose(table, order), 1, math.ceil(span / block), blocks)
 
-    unsigned = shift(ops.convert(codes, I32) - lowest, 1, 0, blocks * block - depth)
+    unsigned = ops.pad_axis(ops.convert(codes, I32) - lowest, 1, 0, blocks * block - depth)
     words = pack(ops.reshape(unsigned, (rows, blocks, block)), bits)
     if isinstance(zeros, ops.Splat):
         zeros = ops.full((rows, blocks), int(zeros.value) - lowest, U8)

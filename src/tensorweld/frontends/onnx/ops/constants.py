@@ -11,7 +11,6 @@ from tensorweld.frontends.onnx.table import imports
 from tensorweld.ir import ops
 from tensorweld.ir.node import Value
 from tensorweld.ir.types import F32, I64
-from tensorweld.legalize.tensors import iota
 
 
 @imports("Constant")
@@ -51,7 +50,7 @@ def range_(op: Op) -> Value:
     op.require(delta != 0, "its step is 0")
     count = -((start - limit) // delta) if dtype.is_integer else math.ceil((limit - start) / delta)
     wide = op.dtype("stash_type", F32) if dtype.is_narrow else dtype
-    steps = iota((max(count, 0),), 0, wide)
+    steps = ops.iota((max(count, 0),), 0, wide)
     return ops.convert(steps * delta + start, dtype)
 
 
@@ -59,5 +58,5 @@ def range_(op: Op) -> Value:
 def eye_like(op: Op) -> Value:
     x = op.input(0)
     op.require(x.rank == 2, f"{x.type} is no matrix")
-    rows, columns = (iota(x.shape, axis, I64) for axis in (0, 1))
+    rows, columns = (ops.iota(x.shape, axis, I64) for axis in (0, 1))
     return ops.convert((columns - rows).eq(op["k"]), op.dtype("dtype", x.dtype))

@@ -21,7 +21,6 @@ from tensorweld.ir import ops
 from tensorweld.ir.node import Value
 from tensorweld.ir.ops.shape import dilated
 from tensorweld.ir.types import F32, DType
-from tensorweld.legalize.tensors import index_dtype, iota
 
 
 def _summed_type(op: Op) -> DType:
@@ -83,7 +82,7 @@ def transposed_convolution(op: Op) -> Value:
             low, high = split_padding(excess, mode) if excess > 0 else (0, excess)
         ends.append((-low, extra[axis] - high))
     lows, highs = zip(*ends)
-    return _biased(op, ops.Pad(y, ops.scalar(0, y.dtype), lows, highs, (0,) * y.rank))
+    return _biased(op, ops.pad(y, lows, highs))
 
 
 @imports("Col2Im")
@@ -94,10 +93,10 @@ def columns_to_image(op: Op) -> Value:
     batch, channels, blocks = x.shape[0], x.shape[1] // math.prod(sizes), grid[len(sizes) :]
     op.require(x.shape[2:] == (math.prod(blocks),), f"the image has {math.prod(blocks)} blocks")
     padded = [w.low + n + w.high for w, n in zip(window, extents)]
-    dtype = index_dtype(math.prod(padded))
+    dtype = ops.index_dtype(math.prod(padded))
     places: Value = ops.full(grid, 0, dtype)
     for axis, (w, extent) in enumerate(zip(window, padded)):
-        offsets, steps = iota(grid, axis, dtype), iota(grid, axis + len(sizes), dtype)
+        offsets, steps = ops.iota(grid, axis, dtype), ops.iota(grid, axis + len(sizes), dtype)
         places = places * extent + offsets * w.dilation + steps * w.stride
     columns = ops.reshape(x, (batch, channels, places.size))
     image = placed(ops.reshape(places, [places.size]), columns, math.prod(padded), ops.Add)

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 
 from tensorweld.frontends.layers.lookups import take
 from tensorweld.frontends.onnx.broadcasting import along
-from tensorweld.frontends.onnx.folds import fold
 from tensorweld.frontends.onnx.items import Bounded
 from tensorweld.frontends.onnx.op import Op
 from tensorweld.frontends.onnx.scatters import true_positions
@@ -15,7 +14,6 @@ from tensorweld.frontends.onnx.table import imports
 from tensorweld.ir import ops
 from tensorweld.ir.node import Value
 from tensorweld.ir.types import I32, I64
-from tensorweld.legalize.tensors import iota, stretch, with_item
 
 
 def _edges(op: Op, boxes: Value) -> list[Value]:
@@ -42,14 +40,21 @@ def _take_best(count: Value, picks: Value, is_left: Value, *captures: Value) -> 
     """Each class takes its best box, or -1 if it has none left, and drops those too near it."""
     scores, limit, *edges = captures
     shape = scores.shape
-    top = fold(ops.Max, ops.where(is_left, scores, -math.inf), [2])
-    is_top = is_left & scores.eq(stretch(top, shape))
-    best = fold(ops.Min, ops.where(is_top, iota(shape, 2), shape[2]), [2])
-    is_best = iota(shape, 2).eq(stretch(best, shape))
+    top = ops.reduce(ops.Max, ops.where(is_left, scores, -math.inf), [2])
+    is_top = is_left & scores.eq(ops.broadcast_leading(top, shape))
+    best = ops.reduce(ops.Min, ops.where(is_top, ops.iota(shape, 2), shape[2]), [2])
+    is_best = ops.iota(shape, 2).eq(ops.broadcast_leading(best, shape))
     every = [ops.broadcast(edge, shape, (0, 2)) for edge in edges]
-    own = [stretch(fold(ops.Add, ops.where(is_best, edge, 0), [2]), shape) for edge in every]
+    own = [
+        ops.broadcast_leading(ops.reduce(ops.Add, ops.where(is_best, edge, 0), [2]), shape)
+        for edge in every
+    ]
     is_left &= ~(is_best | (_overlap(own, every) > along(limit, 0, shape)))
-    return count + 1, with_item(picks, count, ops.where(best < shape[2], best, -1)), is_left
+    return (
+        count + 1,
+        ops.dynamic_update_index(picks, count, ops.where(best < shape[2], best, -1)),
+        is_left,
+    )
 
 
 @imports("NonMaxSuppression")
@@ -65,11 +70,11 @@ def non_maximum_suppression(op: Op) -> Value | Bounded:
     loop = ops.While.of(
         (ops.scalar(0, I32), ops.full((most, images, classes), -1, I32), is_left),
         (scores, limit, *_edges(op, boxes)),
-        lambda count, _, is_left, *rest: (count < most) & fold(ops.Or, is_left, range(3)),
+        lambda count, _, is_left, *rest: (count < most) & ops.reduce(ops.Or, is_left, range(3)),
         _take_best,
     )
     picks = ops.transpose(loop.results[1], (1, 2, 0))
-    columns = iota(picks.shape, 0), iota(picks.shape, 1), picks
+    columns = ops.iota(picks.shape, 0), ops.iota(picks.shape, 1), picks
     table = ops.concat([ops.reshape(column, (picks.size, 1)) for column in columns], 1)
     rows, total = true_positions(ops.reshape(picks, [picks.size]) >= 0)
     return Bounded(ops.convert(take(table, rows), I64), total)

@@ -8,7 +8,6 @@ import itertools
 from tensorweld.frontends.layers.norms import normalize, scale_and_shift, widened
 from tensorweld.frontends.onnx.broadcasting import stretched
 from tensorweld.frontends.onnx.contrib import MICROSOFT, admit
-from tensorweld.frontends.onnx.folds import fold
 from tensorweld.frontends.onnx.op import Op
 from tensorweld.frontends.onnx.ops.attention import multi_head_attention
 from tensorweld.frontends.onnx.products import matmul
@@ -16,7 +15,6 @@ from tensorweld.frontends.onnx.table import imports
 from tensorweld.ir import ops
 from tensorweld.ir.node import Value
 from tensorweld.ir.types import I32
-from tensorweld.legalize.tensors import iota
 
 
 @imports("Attention", domain=MICROSOFT)
@@ -42,7 +40,7 @@ def normalized_embedding(op: Op) -> list[Value]:
     """The results are the embeddings, each row's length, and the embeddings before the norm."""
     admit(op, "epsilon mask_index_type", 9)
     words, mask, dtype = op.input(0), op.optional(7), op.input(2).dtype
-    lookups = (3, op.optional(8) or iota(words.shape, 1)), (4, op.optional(1))
+    lookups = (3, op.optional(8) or ops.iota(words.shape, 1)), (4, op.optional(1))
     total = widened(op.apply("Gather", op.input(2), words))
     for at, indices in lookups:
         if indices is not None:
@@ -50,7 +48,7 @@ def normalized_embedding(op: Op) -> list[Value]:
     y = normalize(total, op.get("epsilon", 1e-12), centres=True).value
     counted = ops.full(words.shape, 0, I32) if mask is None else ops.convert(mask.eq(1), I32)
     y = ops.convert(scale_and_shift(y, op.input(5), op.input(6)), dtype)
-    return [y, fold(ops.Add, counted, [1]), ops.convert(total, dtype)]
+    return [y, ops.reduce(ops.Add, counted, [1]), ops.convert(total, dtype)]
 
 
 @imports("FusedConv", domain=MICROSOFT)

@@ -19,7 +19,6 @@ from tensorweld.frontends.onnx.table import imports
 from tensorweld.ir import ops
 from tensorweld.ir.node import Value
 from tensorweld.ir.types import F32, I32
-from tensorweld.legalize.tensors import shift
 
 _ATTRIBUTES = (
     "num_heads kv_num_heads scale softcap local_window_size smooth_softmax do_rotary "
@@ -98,7 +97,7 @@ def _past(op: Op, at: int, new: Value, total: int) -> Value:
         return ops.full((batch, heads, total, channels), 0, new.dtype)
     fits = past.rank == 4 and (*past.shape[:2], past.shape[3]) == (batch, heads, channels)
     op.require(fits, f"input {at} must be [{batch}, {heads}, past, {channels}], not {past.type}")
-    return past if past.shape[2] >= total else shift(past, 2, 0, total - past.shape[2])
+    return past if past.shape[2] >= total else ops.pad_axis(past, 2, 0, total - past.shape[2])
 
 
 def _scoring(op: Op, capacity: int) -> Scoring:
@@ -108,6 +107,6 @@ def _scoring(op: Op, capacity: int) -> Scoring:
         sinks = ops.full((1,), 0, F32)
     if bias is not None:
         op.require(bias.rank == 4, f"attention_bias must have 4 axes, but is {bias.type}")
-        bias = shift(bias, 3, 0, capacity - bias.shape[3])
+        bias = ops.pad_axis(bias, 3, 0, capacity - bias.shape[3])
     scale, softcap = op.get("scale") or None, op.get("softcap", 0.0)
     return Scoring(scale, softcap, None if window == -1 else window, bias, sinks)

@@ -12,7 +12,6 @@ from tensorweld.frontends.onnx.table import imports
 from tensorweld.ir import ops
 from tensorweld.ir.node import Value
 from tensorweld.ir.types import F64, I64, U64
-from tensorweld.legalize.tensors import iota
 
 _REDUCTIONS = {"add": ops.Add, "mul": ops.Mul, "max": ops.Max, "min": ops.Min}
 
@@ -158,7 +157,7 @@ def reverse_sequence(op: Op) -> Value:
     op.require(lengths.shape == (x.shape[batch],), "it takes one length for each sequence")
     if not x.size:
         return x
-    steps = iota(x.shape[:2], time, lengths.dtype)
+    steps = ops.iota(x.shape[:2], time, lengths.dtype)
     ends = along(op.within(lengths, 0, x.shape[time], "a length"), batch, steps.shape)
     dims = ops.IndexingDims(tuple(range(2, x.rank)), (time,), (time,), 2, (batch,), (batch,))
     return ops.Gather(
@@ -177,7 +176,7 @@ def tensor_scatter(op: Op) -> Value:
         *cache.shape[axis + 1 :],
     )
     op.require(update.shape == shape, f"{update.type} does not fit into {cache.type}")
-    steps = iota((shape[0], shape[axis]), 1, I64)
+    steps = ops.iota((shape[0], shape[axis]), 1, I64)
     last = I64.limits[1] - shape[axis] if mode == "circular" else cache.shape[axis] - shape[axis]
     starts = op.within(op.optional(2) or ops.scalar(0, I64), 0, last, "a write index")
     places = steps + along(starts, 0, steps.shape)

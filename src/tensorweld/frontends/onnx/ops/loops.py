@@ -16,7 +16,6 @@ from tensorweld.frontends.onnx.table import imports
 from tensorweld.ir import ops
 from tensorweld.ir.node import Value
 from tensorweld.ir.types import BOOL, I64, TensorType
-from tensorweld.legalize.tensors import item
 
 _TRUE = ops.scalar(True, BOOL)
 
@@ -88,7 +87,7 @@ def _with_unit(x: Value) -> Value:
 
 
 def _row(x: Value, at: Value) -> Value:
-    return item(x, at) if x.shape[0] else ops.full(x.shape[1:], 0, x.dtype)
+    return ops.dynamic_index(x, at) if x.shape[0] else ops.full(x.shape[1:], 0, x.dtype)
 
 
 def _scanned(

@@ -8,7 +8,6 @@ from tensorweld.frontends.layers.einsum import einsum
 from tensorweld.frontends.layers.norms import widened
 from tensorweld.frontends.onnx.broadcasting import stretched
 from tensorweld.frontends.onnx.contrib import MICROSOFT, admit
-from tensorweld.frontends.onnx.folds import fold, place_of_extreme, spread
 from tensorweld.frontends.onnx.op import Op
 from tensorweld.frontends.onnx.ops.block_quantized import quantized_product
 from tensorweld.frontends.onnx.products import matmul
@@ -16,11 +15,10 @@ from tensorweld.frontends.onnx.table import imports
 from tensorweld.ir import ops
 from tensorweld.ir.node import Value
 from tensorweld.ir.types import F32, F64
-from tensorweld.legalize.tensors import iota, repeat, stretch, transposed
 
 
 def _turned(x: Value, turns: int) -> Value:
-    return transposed(x) if turns and x.rank > 1 else x
+    return ops.matrix_transpose(x) if turns and x.rank > 1 else x
 
 
 def _scaled(x: Value, factor: float) -> Value:
@@ -72,18 +70,26 @@ def _eliminate(step: Value, carries: Sequence[Value], _: Sequence[Value]) -> Seq
     down, across = a.rank - 2, a.rank - 1
 
     def line(x: Value, axis: int, at: Value) -> Value:
-        return fold(ops.Add, ops.where(iota(x.shape, axis).eq(stretch(at, x.shape)), x, 0), [axis])
+        return ops.reduce(
+            ops.Add,
+            ops.where(ops.iota(x.shape, axis).eq(ops.broadcast_leading(at, x.shape)), x, 0),
+            [axis],
+        )
 
     column = line(a, across, step)
-    is_left = iota(column.shape, -1) >= stretch(step, column.shape)
-    best = place_of_extreme(ops.Max, ops.where(is_left, ops.Abs(column), -1), down)
-    pivot, pivot_row = line(column, down, best), spread(line(a, down, best), [down], a)
-    is_best = iota(a.shape, down).eq(stretch(best, a.shape))
-    a = ops.where(is_best, spread(line(a, down, step), [down], a), a)
-    ratios = line(a, across, step) / stretch(ops.where(pivot.eq(0), 1, pivot), column.shape)
-    is_below = iota(a.shape, down) > stretch(step, a.shape)
-    a = ops.where(is_below, a - stretch(ratios, a.shape) * pivot_row, a)
-    return a, determinant * ops.where(best.eq(stretch(step, best.shape)), pivot, -pivot)
+    is_left = ops.iota(column.shape, -1) >= ops.broadcast_leading(step, column.shape)
+    best = ops.arg_extreme(ops.Max, ops.where(is_left, ops.Abs(column), -1), down)
+    pivot, pivot_row = line(column, down, best), ops.broadcast_over(line(a, down, best), [down], a)
+    is_best = ops.iota(a.shape, down).eq(ops.broadcast_leading(best, a.shape))
+    a = ops.where(is_best, ops.broadcast_over(line(a, down, step), [down], a), a)
+    ratios = line(a, across, step) / ops.broadcast_leading(
+        ops.where(pivot.eq(0), 1, pivot), column.shape
+    )
+    is_below = ops.iota(a.shape, down) > ops.broadcast_leading(step, a.shape)
+    a = ops.where(is_below, a - ops.broadcast_leading(ratios, a.shape) * pivot_row, a)
+    return a, determinant * ops.where(
+        best.eq(ops.broadcast_leading(step, best.shape)), pivot, -pivot
+    )
 
 
 @imports("Det")
@@ -91,4 +97,4 @@ def determinant(op: Op) -> Value:
     x = op.input(0)
     op.require(x.rank >= 2 and x.shape[-1] == x.shape[-2], f"{x.type} is not square")
     start = widened(x), ops.full(x.shape[:-2], 1, widened(x).dtype)
-    return ops.convert(repeat(x.shape[-1], start, (), _eliminate)[1], x.dtype)
+    return ops.convert(ops.fori_loop(x.shape[-1], start, (), _eliminate)[1], x.dtype)

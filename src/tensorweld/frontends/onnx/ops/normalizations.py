@@ -8,15 +8,12 @@ from ml_dtypes import finfo
 
 from tensorweld.frontends.layers.norms import normalize, scale_and_shift, widened
 from tensorweld.frontends.layers.packing import per_element
-from tensorweld.frontends.onnx import folds
 from tensorweld.frontends.onnx.broadcasting import stretched
-from tensorweld.frontends.onnx.folds import fold, spread
 from tensorweld.frontends.onnx.op import Op
 from tensorweld.frontends.onnx.table import imports
 from tensorweld.ir import ops
 from tensorweld.ir.node import Value
 from tensorweld.ir.types import F32, F64
-from tensorweld.legalize.tensors import iota
 
 
 def _rows(op: Op) -> tuple[Value, int]:
@@ -35,22 +32,26 @@ def _like_input(op: Op, y: Value) -> Value:
 @imports("Softmax", "LogSoftmax")
 def softmax(op: Op) -> Value:
     x, axis = _rows(op)
-    x -= spread(fold(ops.Max, x, [axis]), [axis], x)
+    x -= ops.broadcast_over(ops.reduce(ops.Max, x, [axis]), [axis], x)
     if op.type == "LogSoftmax":
-        return _like_input(op, x - spread(folds.log_of_exp_sum(x, [axis]), [axis], x))
+        return _like_input(op, x - ops.broadcast_over(ops.log_sum_exp(x, [axis]), [axis], x))
     if (dtype := op.input(0).dtype).is_narrow:
         # Each step rounds, as in the function that defines the op, but the sum cannot overflow.
         terms = widened(ops.Exp(ops.convert(x, dtype)))
-        total = ops.ReducePrecision(fold(ops.Add, terms, [axis]), 8, finfo(dtype.numpy).nmant)
-        return _like_input(op, terms / spread(total, [axis], x))
-    return _like_input(op, ops.Exp(x) * spread(1 / fold(ops.Add, ops.Exp(x), [axis]), [axis], x))
+        total = ops.ReducePrecision(ops.reduce(ops.Add, terms, [axis]), 8, finfo(dtype.numpy).nmant)
+        return _like_input(op, terms / ops.broadcast_over(total, [axis], x))
+    return _like_input(
+        op, ops.Exp(x) * ops.broadcast_over(1 / ops.reduce(ops.Add, ops.Exp(x), [axis]), [axis], x)
+    )
 
 
 @imports("Hardmax")
 def hardmax(op: Op) -> Value:
     x, axis = _rows(op)
-    first = folds.place_of_extreme(ops.Max, x, axis)
-    return _like_input(op, iota(x.shape, axis, first.dtype).eq(spread(first, [axis], x)))
+    first = ops.arg_extreme(ops.Max, x, axis)
+    return _like_input(
+        op, ops.iota(x.shape, axis, first.dtype).eq(ops.broadcast_over(first, [axis], x))
+    )
 
 
 @imports("LayerNormalization", "RMSNormalization")
@@ -61,7 +62,7 @@ def layer_normalization(op: Op) -> list[Value]:
     wide = ops.convert(x, F64) if stash is F64 else x
     value, *statistics = normalize(wide, op["epsilon"], centres=centres, axis=axis)
     y = scale_and_shift(value, stretched(gain, x.shape), bias and stretched(bias, x.shape))
-    kept = (folds.with_unit_axes(s, range(axis, x.rank), x) for s in statistics)
+    kept = (ops.keep_dims(s, range(axis, x.rank), x) for s in statistics)
     return [ops.convert(y, gain.dtype), *(ops.convert(s, stash) for s in kept)]
 
 
@@ -80,9 +81,9 @@ def batch_normalization(op: Op) -> list[Value]:
     updated = []
     if op.get("training_mode", any(map(op.wants, range(1, op.output_count)))):
         axes, momentum = (0, *range(mean.rank + 1, x.rank)), op["momentum"]
-        own_mean = folds.mean(x, axes)
-        x -= spread(own_mean, axes, x)
-        own_variance = folds.mean(x * x, axes)
+        own_mean = ops.mean(x, axes)
+        x -= ops.broadcast_over(own_mean, axes, x)
+        own_variance = ops.mean(x * x, axes)
         for old, new in ((mean, own_mean), (variance, own_variance)):
             updated.append(ops.convert(old * momentum + new * (1 - momentum), op.input(3).dtype))
         mean, variance = ops.splat(0, mean.type), own_variance
@@ -98,18 +99,18 @@ def _in_groups(op: Op, x: Value, groups: int, gain: Value, bias: Value) -> Value
     space, each = range(2, x.rank), channels // groups
 
     def group_means(terms: Value) -> Value:
-        sums = ops.reshape(fold(ops.Add, terms, space), (batch, groups, each))
-        means = fold(ops.Add, sums, [2]) / (each * math.prod(x.shape[2:]))
+        sums = ops.reshape(ops.reduce(ops.Add, terms, space), (batch, groups, each))
+        means = ops.reduce(ops.Add, sums, [2]) / (each * math.prod(x.shape[2:]))
         return per_element(means, 1, each, channels)
 
     def for_channels(values: Value) -> Value:
         op.require(values.shape in ((groups,), (channels,)), f"{values.type} does not fit {x.type}")
         return per_element(ops.convert(values, x.dtype), 0, channels // values.size, channels)
 
-    centred = x - spread(group_means(x), space, x)
+    centred = x - ops.broadcast_over(group_means(x), space, x)
     scale: Value = ops.Rsqrt(group_means(centred * centred) + op["epsilon"])
     scale *= ops.broadcast(for_channels(gain), scale.shape)
-    return centred * spread(scale, space, x) + _per_channel(op, for_channels(bias), x)
+    return centred * ops.broadcast_over(scale, space, x) + _per_channel(op, for_channels(bias), x)
 
 
 @imports("InstanceNormalization", "GroupNormalization")
@@ -128,7 +129,7 @@ def local_response_normalization(op: Op) -> Value:
     x, size = widened(op.input(0)), op["size"]
     window = [ops.WindowAxis(1)] * x.rank
     window[1] = ops.WindowAxis(size, low=(size - 1) // 2, high=size // 2)
-    base = folds.sliding(ops.Add, x * x, window) * (op["alpha"] / size) + op["bias"]
+    base = ops.reduce_window(ops.Add, x * x, window) * (op["alpha"] / size) + op["bias"]
     return _like_input(op, x * ops.Pow(base, ops.splat(-op["beta"], x.type)))
 
 
@@ -137,6 +138,10 @@ def lp_normalization(op: Op) -> Value:
     x = widened(op.input(0))
     axes = [op.axis(op["axis"], x.rank)]
     op.require(op["p"] in (1, 2), "p must be 1 or 2")
-    norm = fold(ops.Add, ops.Abs(x), axes) if op["p"] == 1 else ops.Sqrt(fold(ops.Add, x * x, axes))
-    norm = spread(norm, axes, x)
+    norm = (
+        ops.reduce(ops.Add, ops.Abs(x), axes)
+        if op["p"] == 1
+        else ops.Sqrt(ops.reduce(ops.Add, x * x, axes))
+    )
+    norm = ops.broadcast_over(norm, axes, x)
     return _like_input(op, ops.where(norm.eq(0), 0, x / norm))

@@ -7,7 +7,6 @@ import math
 import numpy as np
 
 from tensorweld.frontends.layers.norms import widened
-from tensorweld.frontends.onnx import folds
 from tensorweld.frontends.onnx.op import Op
 from tensorweld.frontends.onnx.scatters import placed
 from tensorweld.frontends.onnx.table import imports
@@ -16,7 +15,6 @@ from tensorweld.ir import ops
 from tensorweld.ir.node import Value
 from tensorweld.ir.ops.shape import dilated
 from tensorweld.ir.types import I64
-from tensorweld.legalize.tensors import flat_positions
 
 
 def _windows(op: Op, x: Value) -> tuple[Window, Window]:
@@ -37,8 +35,8 @@ def _windows(op: Op, x: Value) -> tuple[Window, Window]:
 def _pooled(op: Op, monoid: type[ops.Binary], x: Value) -> Value:
     if op.type.startswith("Global"):
         axes = range(2, x.rank)
-        return folds.with_unit_axes(folds.fold(monoid, x, axes), axes, x)
-    return folds.sliding(monoid, x, _windows(op, x)[1])
+        return ops.keep_dims(ops.reduce(monoid, x, axes), axes, x)
+    return ops.reduce_window(monoid, x, _windows(op, x)[1])
 
 
 @imports("MaxPool", "GlobalMaxPool")
@@ -46,7 +44,7 @@ def max_pool(op: Op) -> list[Value]:
     x = op.input(0)
     if not op.wants(1):
         return [_pooled(op, ops.Max, x)]
-    choice = folds.choosing(ops.Max, x, flat_positions(x.shape))
+    choice = ops.arg_reducer(ops.Max, x, ops.linear_indices(x.shape))
     best, place = ops.ReduceWindow(*choice, _windows(op, x)[1]).results
     if op["storage_order"]:  # Within an image, the first axis moves fastest.
         rest, place = place, ops.splat(0, place.type)

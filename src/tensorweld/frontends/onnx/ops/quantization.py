@@ -6,7 +6,6 @@ from tensorweld.frontends.layers.norms import widened
 from tensorweld.frontends.layers.packing import per_element
 from tensorweld.frontends.onnx.broadcasting import along, stretched
 from tensorweld.frontends.onnx.contrib import MICROSOFT
-from tensorweld.frontends.onnx.folds import fold, with_unit_axes
 from tensorweld.frontends.onnx.op import Op
 from tensorweld.frontends.onnx.ops.casts import to_small_float
 from tensorweld.frontends.onnx.products import matmul
@@ -68,7 +67,7 @@ def dequantize(op: Op) -> Value:
 def quantize_dynamically(op: Op) -> list[Value]:
     x = op.input(0)
     origin = ops.scalar(0, x.dtype)
-    low, high = (end(fold(end, x, range(x.rank)), origin) for end in (ops.Min, ops.Max))
+    low, high = (end(ops.reduce(end, x, range(x.rank)), origin) for end in (ops.Min, ops.Max))
     scale = ops.where(high.eq(low), 1, (high - low) / 255)
     zero = _rounded(-low / scale, None, U8)
     y = _rounded(x / ops.broadcast(scale, x.shape), ops.broadcast(zero, x.shape), U8)
@@ -94,7 +93,7 @@ def _integer_product(a: Value, b: Value, a_zero: Value | None, b_zero: Value | N
     for zero, other, axis in ((a_zero, _centred(b, b_zero), -2), (b_zero, _centred(a, None), -1)):
         if zero is not None:
             axes = [axis % other.rank]
-            sums = with_unit_axes(fold(ops.Add, other, axes), axes, other)
+            sums = ops.keep_dims(ops.reduce(ops.Add, other, axes), axes, other)
             total -= stretched(ops.convert(zero, I32), total.shape) * stretched(sums, total.shape)
     return total
 

@@ -10,7 +10,6 @@ from tensorweld.frontends.onnx.table import imports
 from tensorweld.ir import ops
 from tensorweld.ir.node import Value
 from tensorweld.ir.types import F32
-from tensorweld.legalize.tensors import transposed
 
 _ATTRIBUTES = {
     "QLinearAdd": "",
@@ -73,7 +72,7 @@ def product_to_floats(op: Op) -> Value:
 def quantized_general_product(op: Op) -> Value:
     admit(op, "alpha transA transB", 9)
     sides = zip(map(op.input, (0, 3)), "AB")
-    a, b = (transposed(x) if op.get(f"trans{side}") else x for x, side in sides)
+    a, b = (ops.matrix_transpose(x) if op.get(f"trans{side}") else x for x, side in sides)
     total = op.apply("MatMulInteger", a, b, op.optional(2), op.optional(5))
     if (bias := op.optional(6)) is not None:
         total += stretched(bias, total.shape)

@@ -7,7 +7,6 @@ import hashlib
 from collections.abc import Sequence
 
 from tensorweld.frontends.layers.norms import widened
-from tensorweld.frontends.onnx import folds
 from tensorweld.frontends.onnx.op import Op
 from tensorweld.frontends.onnx.table import imports
 from tensorweld.ir import ops
@@ -49,7 +48,7 @@ def multinomial(op: Op) -> Value:
     batch, classes = logits.shape
     shape = batch, op["sample_size"], classes
     noise = -ops.Log(-ops.Log(_draw(op, "UNIFORM", 0, 1, shape, logits.dtype)))
-    chosen = folds.place_of_extreme(ops.Max, ops.broadcast(logits, shape, (0, 2)) + noise, 2)
+    chosen = ops.arg_extreme(ops.Max, ops.broadcast(logits, shape, (0, 2)) + noise, 2)
     return ops.convert(chosen, op.dtype("dtype"))
 
 

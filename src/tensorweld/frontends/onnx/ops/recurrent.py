@@ -13,7 +13,6 @@ from tensorweld.frontends.onnx.table import imports
 from tensorweld.ir import ops
 from tensorweld.ir.node import Value
 from tensorweld.ir.types import I32
-from tensorweld.legalize.tensors import item, repeat, stretch, with_item
 
 Activation = Callable[[Value], Value]
 
@@ -120,13 +119,17 @@ def _one_direction(op: Op, direction: int, backwards: bool, cell: _Cell) -> Sequ
     def step(count: Value, carries: Sequence[Value], captures: Sequence[Value]) -> Sequence[Value]:
         (stack, *states), (xs, limits, *parameters) = carries, captures
         time = (steps - 1) - count if backwards else count
-        following = getattr(cell, op.type.lower())(item(xs, time), *parameters, *states)
+        following = getattr(cell, op.type.lower())(
+            ops.dynamic_index(xs, time), *parameters, *states
+        )
         output = following[0]
         if lengths is not None:
-            is_running = stretch(stretch(time, limits.shape) < limits, output.shape)
+            is_running = ops.broadcast_leading(
+                ops.broadcast_leading(time, limits.shape) < limits, output.shape
+            )
             following = [ops.Select(is_running, *pair) for pair in zip(following, states)]
             output = ops.where(is_running, output, 0)
-        return with_item(stack, time, output), *following
+        return ops.dynamic_update_index(stack, time, output), *following
 
     input_bias, state_bias = _split(own(3, 2 * width), 2)
     xs = _project(x, own(1, width, x.shape[2]))
@@ -136,8 +139,10 @@ def _one_direction(op: Op, direction: int, backwards: bool, cell: _Cell) -> Sequ
     states = [own(at, batch, hidden) for at in ((5, 6) if op.type == "LSTM" else (5,))]
     stack = ops.Undefined(x.type.with_shape((steps, batch, hidden)))
     captures = xs, limits, own(2, width, hidden), state_bias, own(7, 3 * hidden)
-    outputs, *last = repeat(steps, (stack, *states), captures, step)
-    return outputs, *(ops.where(stretch(limits > 0, state.shape), state, 0) for state in last)
+    outputs, *last = ops.fori_loop(steps, (stack, *states), captures, step)
+    return outputs, *(
+        ops.where(ops.broadcast_leading(limits > 0, state.shape), state, 0) for state in last
+    )
 
 
 @imports(*_GATES)

@@ -5,14 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from tensorweld.frontends.layers.norms import widened
-from tensorweld.frontends.onnx import folds
-from tensorweld.frontends.onnx.folds import fold
 from tensorweld.frontends.onnx.op import Op
 from tensorweld.frontends.onnx.table import imports
 from tensorweld.ir import ops
 from tensorweld.ir.node import Value
 from tensorweld.ir.types import F64, I64
-from tensorweld.legalize.tensors import shift
 
 
 def _as_float(x: Value) -> Value:
@@ -21,31 +18,31 @@ def _as_float(x: Value) -> Value:
 
 def _mean(x: Value, axes: Sequence[int]) -> Value:
     """A mean fits its integer type even where the sum does not."""
-    return folds.mean(x if x.dtype.is_float or x.dtype.bits == 64 else ops.convert(x, I64), axes)
+    return ops.mean(x if x.dtype.is_float or x.dtype.bits == 64 else ops.convert(x, I64), axes)
 
 
 def _length(x: Value, axes: Sequence[int]) -> Value:
-    return ops.Sqrt(fold(ops.Add, _as_float(x) * _as_float(x), axes))
+    return ops.Sqrt(ops.reduce(ops.Add, _as_float(x) * _as_float(x), axes))
 
 
 def _log_sum_exp(x: Value, axes: Sequence[int]) -> Value:
     x = _as_float(x)
-    top = fold(ops.Max, x, axes)
+    top = ops.reduce(ops.Max, x, axes)
     top = ops.where(ops.IsFinite(top), top, 0)
-    return folds.log_of_exp_sum(x - folds.spread(top, axes, x), axes) + top
+    return ops.log_sum_exp(x - ops.broadcast_over(top, axes, x), axes) + top
 
 
 _REDUCTIONS: dict[str, Callable[[Value, Sequence[int]], Value]] = {
-    "ReduceL1": lambda x, axes: fold(ops.Add, ops.Abs(x), axes),
+    "ReduceL1": lambda x, axes: ops.reduce(ops.Add, ops.Abs(x), axes),
     "ReduceL2": _length,
-    "ReduceLogSum": lambda x, axes: ops.Log(fold(ops.Add, _as_float(x), axes)),
+    "ReduceLogSum": lambda x, axes: ops.Log(ops.reduce(ops.Add, _as_float(x), axes)),
     "ReduceLogSumExp": _log_sum_exp,
-    "ReduceMax": lambda x, axes: fold(ops.Max, x, axes),
+    "ReduceMax": lambda x, axes: ops.reduce(ops.Max, x, axes),
     "ReduceMean": _mean,
-    "ReduceMin": lambda x, axes: fold(ops.Min, x, axes),
-    "ReduceProd": lambda x, axes: fold(ops.Mul, x, axes),
-    "ReduceSum": lambda x, axes: fold(ops.Add, x, axes),
-    "ReduceSumSquare": lambda x, axes: fold(ops.Add, x * x, axes),
+    "ReduceMin": lambda x, axes: ops.reduce(ops.Min, x, axes),
+    "ReduceProd": lambda x, axes: ops.reduce(ops.Mul, x, axes),
+    "ReduceSum": lambda x, axes: ops.reduce(ops.Add, x, axes),
+    "ReduceSumSquare": lambda x, axes: ops.reduce(ops.Add, x * x, axes),
 }
 
 
@@ -54,7 +51,7 @@ def _reduced(op: Op, x: Value, reduce: Callable[[Value, Sequence[int]], Value]) 
     if not axes and not op.get("noop_with_empty_axes"):
         axes = list(range(x.rank))
     total = ops.convert(reduce(widened(x) if x.dtype.is_float else x, axes), x.dtype)
-    return folds.with_unit_axes(total, axes, x) if op["keepdims"] else total
+    return ops.keep_dims(total, axes, x) if op["keepdims"] else total
 
 
 @imports(*_REDUCTIONS)
@@ -68,7 +65,7 @@ def logarithm(op: Op) -> Value:
     total = op.producer(0)
     terms = total.producer(0) if total and total.type == "ReduceSum" else None
     if total and terms and terms.type == "Exp" and not total.node.domain + terms.node.domain:
-        return _reduced(total, terms.input(0), folds.log_of_exp_sum)
+        return _reduced(total, terms.input(0), ops.log_sum_exp)
     return ops.Log(op.input(0))
 
 
@@ -78,10 +75,10 @@ def place_of_extreme(op: Op) -> Value:
     axis = op.axis(op["axis"], x.rank)
     op.require(x.shape[axis], f"axis {axis} is empty")
     if op.get("select_last_index"):
-        place = (x.shape[axis] - 1) - folds.place_of_extreme(monoid, ops.Reverse(x, (axis,)), axis)
+        place = (x.shape[axis] - 1) - ops.arg_extreme(monoid, ops.Reverse(x, (axis,)), axis)
     else:
-        place = folds.place_of_extreme(monoid, x, axis)
-    return ops.convert(folds.with_unit_axes(place, [axis], x) if op["keepdims"] else place, I64)
+        place = ops.arg_extreme(monoid, x, axis)
+    return ops.convert(ops.keep_dims(place, [axis], x) if op["keepdims"] else place, I64)
 
 
 @imports("CumSum", "CumProd")
@@ -90,8 +87,8 @@ def cumulative(op: Op) -> Value:
     axis = op.axis(op.array(1).item(), x.rank)
     if op["exclusive"] and x.size:
         step = -1 if op["reverse"] else 1
-        x = shift(x, axis, step, -step, 0 if is_sum else 1)
-    return folds.running(ops.Add if is_sum else ops.Mul, x, axis, op["reverse"])
+        x = ops.pad_axis(x, axis, step, -step, 0 if is_sum else 1)
+    return ops.cumulative(ops.Add if is_sum else ops.Mul, x, axis, op["reverse"])
 
 
 @imports("TopK")

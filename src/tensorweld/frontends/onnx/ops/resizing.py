@@ -11,7 +11,6 @@ import numpy as np
 from tensorweld.frontends.layers.lookups import take
 from tensorweld.frontends.layers.norms import widened
 from tensorweld.frontends.layers.packing import per_element
-from tensorweld.frontends.onnx.folds import fold
 from tensorweld.frontends.onnx.op import Op
 from tensorweld.frontends.onnx.table import imports
 from tensorweld.ir import ops
@@ -118,7 +117,9 @@ def _interpolated(op: Op, x: Value, change: _Change, sources: Array) -> Value:
     weights /= np.where(totals == 0, 1, totals)
     terms = take(x, ops.constant(np.clip(places, 0, old - 1).astype(np.int32).T), axis)
     factors = ops.constant(weights.astype(x.dtype.numpy).T)
-    return fold(ops.Add, terms * ops.broadcast(factors, terms.shape, (axis, axis + 1)), [axis])
+    return ops.reduce(
+        ops.Add, terms * ops.broadcast(factors, terms.shape, (axis, axis + 1)), [axis]
+    )
 
 
 @imports("Resize", "Upsample")

@@ -11,7 +11,6 @@ from typing import NamedTuple
 from tensorweld.frontends.layers.einsum import einsum
 from tensorweld.frontends.layers.norms import widened
 from tensorweld.frontends.onnx.broadcasting import along
-from tensorweld.frontends.onnx.folds import fold
 from tensorweld.frontends.onnx.op import Op
 from tensorweld.frontends.onnx.ops.arithmetic import clamped
 from tensorweld.frontends.onnx.ops.functions import relu
@@ -20,7 +19,6 @@ from tensorweld.frontends.onnx.windows import window_over
 from tensorweld.ir import ops
 from tensorweld.ir.node import Value
 from tensorweld.ir.types import F32, I32
-from tensorweld.legalize.tensors import iota, stretch
 
 _CUBIC = -0.75
 
@@ -63,8 +61,10 @@ def _weighted(x: Value, images: Value, taps: Sequence[Sequence[_Tap]]) -> Iterat
         pixels = ops.Gather(x, indices, dims, sizes)
         weight = functools.reduce(ops.Mul, (tap.weight for tap in chosen))
         tests = ((tap.place >= 0) & (tap.place < n) for tap, n in zip(chosen, x.shape[2:]))
-        inside = stretch(functools.reduce(ops.And, tests), pixels.shape)
-        yield ops.where(inside, pixels * stretch(ops.convert(weight, x.dtype), pixels.shape), 0)
+        inside = ops.broadcast_leading(functools.reduce(ops.And, tests), pixels.shape)
+        yield ops.where(
+            inside, pixels * ops.broadcast_leading(ops.convert(weight, x.dtype), pixels.shape), 0
+        )
 
 
 def _sample(x: Value, images: Value, taps: Sequence[Sequence[_Tap]]) -> Value:
@@ -102,7 +102,7 @@ def grid_sample(op: Op) -> Value:
         else:
             taps.append(_taps(_bordered(place, extent, padding, aligns), mode))
     wide = widened(x) if x.dtype.is_float else x if mode == "nearest" else ops.convert(x, F32)
-    return ops.convert(_channels_first(_sample(wide, iota(grid.shape[:-1], 0), taps)), x.dtype)
+    return ops.convert(_channels_first(_sample(wide, ops.iota(grid.shape[:-1], 0), taps)), x.dtype)
 
 
 @imports("RoiAlign")
@@ -122,19 +122,21 @@ def region_align(op: Op) -> Value:
     shape = (images.size, *bins, *(_most_samples(op, count) for count in counts))
     taps, taken = [], []
     for axis, extent in enumerate(x.shape[2:]):
-        start, width, count = (stretch(each[axis], shape) for each in (starts, widths, counts))
-        cell, step = iota(shape, 1 + axis, start.dtype), iota(shape, 3 + axis, start.dtype)
+        start, width, count = (
+            ops.broadcast_leading(each[axis], shape) for each in (starts, widths, counts)
+        )
+        cell, step = ops.iota(shape, 1 + axis, start.dtype), ops.iota(shape, 3 + axis, start.dtype)
         place = start + cell * width + (step + 0.5) * width / count
         is_near = (place >= -1) & (place <= extent)
         taps.append(_taps(ops.where(is_near, clamped(place, 0, extent - 1), -2), "linear"))
         taken.append(step < count)
-    terms = _weighted(x, stretch(images, shape), taps)
+    terms = _weighted(x, ops.broadcast_leading(images, shape), taps)
     is_mean = op["mode"] == "avg"
     monoid = ops.Add if is_mean else ops.Max
     samples = functools.reduce(monoid, terms)
-    is_taken = stretch(taken[0] & taken[1], samples.shape)
-    y = fold(monoid, ops.where(is_taken, samples, 0 if is_mean else -math.inf), (3, 4))
-    area = stretch(ops.convert(counts[0] * counts[1], y.dtype), y.shape)
+    is_taken = ops.broadcast_leading(taken[0] & taken[1], samples.shape)
+    y = ops.reduce(monoid, ops.where(is_taken, samples, 0 if is_mean else -math.inf), (3, 4))
+    area = ops.broadcast_leading(ops.convert(counts[0] * counts[1], y.dtype), y.shape)
     y = ops.where(area > 0, y / area if is_mean else y, 0)
     return ops.convert(_channels_first(y), op.input(0).dtype)
 
@@ -143,7 +145,7 @@ def _most_samples(op: Op, counts: Value) -> int:
     """Where the regions decide, it is a power of two, so that few variants are compiled."""
     if op["sampling_ratio"] > 0:
         return int(op["sampling_ratio"])
-    most = ops.Max(ops.convert(fold(ops.Max, counts, [0]), I32), ops.scalar(1, I32))
+    most = ops.Max(ops.convert(ops.reduce(ops.Max, counts, [0]), I32), ops.scalar(1, I32))
     return 1 << int(op.known(32 - ops.CountLeadingZeros(most - 1)))
 
 
@@ -158,13 +160,15 @@ def deformable_convolution(op: Op) -> Value:
     offsets = ops.reshape(offsets, (batch * parts, *sizes, rank, *steps))
     taps = []
     for axis, w in enumerate(window):
-        regular = iota(shape, 1 + axis) * w.dilation + iota(shape, 1 + rank + axis) * w.stride
+        regular = (
+            ops.iota(shape, 1 + axis) * w.dilation + ops.iota(shape, 1 + rank + axis) * w.stride
+        )
         own = ops.reshape(ops.slice_axis(offsets, 1 + rank, axis, axis + 1), shape)
         taps.append(_taps(ops.convert(regular - w.low, own.dtype) + own, "linear"))
     x = ops.reshape(x, (batch * parts, channels // parts, *extents))
-    columns = _sample(x, iota(shape, 0), taps)
+    columns = _sample(x, ops.iota(shape, 0), taps)
     if (mask := op.optional(4)) is not None:
-        columns *= stretch(ops.reshape(widened(mask), shape), columns.shape)
+        columns *= ops.broadcast_leading(ops.reshape(widened(mask), shape), columns.shape)
     terms = inputs * math.prod(sizes)
     columns = ops.reshape(_channels_first(columns), (batch, groups, terms, math.prod(steps)))
     kernel = ops.reshape(kernel, (groups, outputs // groups, terms))

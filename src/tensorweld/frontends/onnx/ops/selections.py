@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 
 from tensorweld.frontends.layers.lookups import take
-from tensorweld.frontends.onnx.folds import fold
 from tensorweld.frontends.onnx.items import Bounded, Item
 from tensorweld.frontends.onnx.op import Op
 from tensorweld.frontends.onnx.scatters import numbered, placed, true_positions
@@ -14,11 +13,10 @@ from tensorweld.ir import ops
 from tensorweld.ir.node import Value
 from tensorweld.ir.region import Region, scalar_parameters
 from tensorweld.ir.types import BOOL, F32, I64
-from tensorweld.legalize.tensors import iota
 
 
 def _counting(count: int) -> Value:
-    return iota((count,), 0, I64)
+    return ops.iota((count,), 0, I64)
 
 
 @imports("NonZero")
@@ -82,7 +80,7 @@ def unique(op: Op) -> list[Item]:
     order, steps = _in_lexical_order(rows), _counting(size)
     ordered = take(rows, order, 0)
     differs = ops.Compare(ordered, take(ordered, steps - 1, 0), "NE", x.dtype.is_float)
-    is_first = fold(ops.Or, differs, [1]) | steps.eq(0)
+    is_first = ops.reduce(ops.Or, differs, [1]) | steps.eq(0)
     (starts, count), groups = true_positions(is_first), numbered(is_first)
     firsts = take(order, starts, 0)
     if not op["sorted"]:

@@ -10,7 +10,6 @@ from tensorweld.frontends.onnx.table import imports
 from tensorweld.ir import ops
 from tensorweld.ir.node import Value
 from tensorweld.ir.types import F64
-from tensorweld.legalize.tensors import iota, parts_of, shift
 
 
 def _transform(op: Op, x: Value, length: int, inverts: bool) -> Value:
@@ -20,7 +19,7 @@ def _transform(op: Op, x: Value, length: int, inverts: bool) -> Value:
     is_half = op["onesided"]
     taken = length // 2 + 1 if is_half and inverts else length
     # A signal's mean can dwarf its other bins, and ONNX expects those to be accurate all the same.
-    wide = shift(widened(x) if inverts else ops.convert(x, F64), -2, 0, taken - x.shape[-2])
+    wide = ops.pad_axis(widened(x) if inverts else ops.convert(x, F64), -2, 0, taken - x.shape[-2])
     parts = [ops.slice_axis(wide, x.rank - 1, n, n + 1) for n in range(x.shape[-1])]
     real, *others = (ops.reshape(part, wide.shape[:-1]) for part in parts)
     if is_half and not inverts:
@@ -29,7 +28,9 @@ def _transform(op: Op, x: Value, length: int, inverts: bool) -> Value:
     else:
         signal = ops.Complex(real, others[0] if others else ops.splat(0, real.type))
         y = ops.Fft(signal, "IRFFT" if is_half else "IFFT" if inverts else "FFT", (length,))
-    stacked = ops.concat([ops.reshape(part, (*y.shape, 1)) for part in parts_of(y)], y.rank)
+    stacked = ops.concat(
+        [ops.reshape(part, (*y.shape, 1)) for part in ops.complex_parts(y)], y.rank
+    )
     return ops.convert(stacked, x.dtype)
 
 
@@ -52,7 +53,7 @@ def short_time_transform(op: Op) -> Value:
     (length,) = op.ints(3) or [x.shape[1] if window is None else window.size]
     op.require(step > 0 and length <= x.shape[1], f"{x.type} has no frames of {length}")
     shape = (x.shape[1] - length) // step + 1, length
-    frames = take(x, iota(shape, 0) * step + iota(shape, 1), 1)
+    frames = take(x, ops.iota(shape, 0) * step + ops.iota(shape, 1), 1)
     if window is not None:
         frames *= along(window, 2, frames.shape)
     return _transform(op, frames, length, inverts=False)
@@ -65,9 +66,9 @@ def mel_weights(op: Op) -> Value:
     shape = length // 2 + 1, filters
     rate, low, high = (along(ops.convert(op.input(at), F64), 0, shape) for at in (2, 3, 4))
     low, high = ops.Log1p(low / 700), ops.Log1p(high / 700)
-    pitches = (low + (high - low) * (iota(shape, 1, F64) + n) / (filters + 2) for n in range(3))
+    pitches = (low + (high - low) * (ops.iota(shape, 1, F64) + n) / (filters + 2) for n in range(3))
     left, peak, right = (ops.Floor(ops.Expm1(x) * 700 * (length + 1) / rate) for x in pitches)
-    at = iota(shape, 0, F64)
+    at = ops.iota(shape, 0, F64)
     slope = ops.where(at < peak, (at - left) / (peak - left), (right - at) / (right - peak))
     weights = ops.where(at.eq(peak), 1, ops.Max(slope, ops.splat(0, slope.type)))
     return ops.convert(weights, op.dtype("output_datatype"))

@@ -5,7 +5,6 @@ from __future__ import annotations
 from tensorweld.frontends.layers.norms import normalize, scale_and_shift, widened
 from tensorweld.frontends.onnx.broadcasting import stretched
 from tensorweld.frontends.onnx.contrib import MICROSOFT, admit
-from tensorweld.frontends.onnx.folds import with_unit_axes
 from tensorweld.frontends.onnx.op import Op
 from tensorweld.frontends.onnx.table import imports
 from tensorweld.ir import ops
@@ -19,7 +18,7 @@ def simplified_layer_normalization(op: Op) -> list[Value]:
     axis = op.axis(op.get("axis", -1), x.rank)
     y, _, inverse = normalize(x, op.get("epsilon", 1e-5), centres=False, axis=axis)
     y = scale_and_shift(y, stretched(gain, x.shape))
-    return [ops.convert(y, gain.dtype), with_unit_axes(inverse, range(axis, x.rank), x)]
+    return [ops.convert(y, gain.dtype), ops.keep_dims(inverse, range(axis, x.rank), x)]
 
 
 @imports("SkipLayerNormalization", "SkipSimplifiedLayerNormalization", domain=MICROSOFT)
@@ -32,5 +31,5 @@ def skip_layer_normalization(op: Op) -> list[Value]:
         total += stretched(widened(bias), x.shape)
     y, mean, inverse = normalize(total, op.get("epsilon", 1e-12), centres=centres)
     y = ops.convert(scale_and_shift(y, op.input(2), shift), x.dtype)
-    statistics = (with_unit_axes(value, [x.rank - 1], x) for value in (mean, inverse))
+    statistics = (ops.keep_dims(value, [x.rank - 1], x) for value in (mean, inverse))
     return [y, *statistics, ops.convert(total, x.dtype)]

@@ -12,7 +12,6 @@ from tensorweld.frontends.onnx.table import imports
 from tensorweld.ir import ops
 from tensorweld.ir.node import Value
 from tensorweld.ir.types import I32, I64
-from tensorweld.legalize.tensors import iota
 
 
 def joined(op: Op, parts: Sequence[Value], axis: int) -> Value:
@@ -124,7 +123,7 @@ def pad(op: Op) -> Value:
         fill = (
             ops.reshape(fill, ()) if fill and fill.size else ops.scalar(op.get("value", 0), x.dtype)
         )
-        return ops.Pad(x, fill, tuple(low), tuple(high), (0,) * x.rank)
+        return ops.pad(x, low, high, fill)
     for axis, (before, after) in enumerate(zip(low, high)):
         kept = np.arange(max(-before, 0), x.shape[axis] - max(-after, 0))
         total = before + x.shape[axis] + after
@@ -157,6 +156,6 @@ def _runs(x: Value, axis: int, sources: list[int]) -> Iterator[Value]:
 def trilu(op: Op) -> Value:
     x, k = op.input(0), op.optional(1) or ops.scalar(0, I64)
     op.require(x.rank >= 2, f"{x.type} holds no matrix")
-    rows, columns = (iota(x.shape, axis, I64) for axis in (-2, -1))
+    rows, columns = (ops.iota(x.shape, axis, I64) for axis in (-2, -1))
     diagonal, edge = columns - rows, ops.broadcast(ops.reshape(k, ()), x.shape)
     return ops.where(diagonal >= edge if op["upper"] else diagonal <= edge, x, 0)

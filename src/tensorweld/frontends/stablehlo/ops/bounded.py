@@ -71,7 +71,7 @@ def _fit(x: Value, axis: int, capacity: int) -> Value:
         return x
     zeros = (0,) * x.rank
     high = (*zeros[:axis], capacity - x.shape[axis], *zeros[axis + 1 :])
-    return ops.Pad(x, ops.scalar(0, x.dtype), zeros, high, zeros)
+    return ops.pad(x, zeros, high)
 
 
 def _masked(x: Value, sizes: Sizes, fill: Value) -> Value:

@@ -9,7 +9,6 @@ from tensorweld.frontends.stablehlo.ops.table import handles
 from tensorweld.frontends.stablehlo.syntax import Operation
 from tensorweld.ir import ops
 from tensorweld.ir.node import Value
-from tensorweld.legalize.tensors import reduce
 
 
 class _Features:
@@ -24,7 +23,7 @@ class _Features:
         return ops.broadcast(vector, self.shape, (self.axis,))
 
     def sum(self, x: Value) -> Value:
-        return reduce(ops.Add, x, 0, self.others) if self.others else x
+        return ops.reduce(ops.Add, x, self.others) if self.others else x
 
     def deviation(self, variance: Value) -> Value:
         return self.spread(ops.Sqrt(variance + self.epsilon))

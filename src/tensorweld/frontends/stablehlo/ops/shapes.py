@@ -11,7 +11,7 @@ from tensorweld.frontends.stablehlo.ops.table import handles
 from tensorweld.frontends.stablehlo.syntax import Operation
 from tensorweld.ir import ops
 from tensorweld.ir.node import Value
-from tensorweld.ir.types import I32, I64, Shape, TensorType
+from tensorweld.ir.types import I32, I64, Shape
 
 
 def result_shape(importer: Importer, op: Operation, shape: Value | None = None) -> Shape:
@@ -117,7 +117,7 @@ def _real_dynamic_slice(
         return ops.DynamicSlice(x, tuple(_component(starts, a) for a in range(x.rank)), shape)
     for axis, extent in enumerate(shape):
         start, step = (_per_position(vector, axis, extent) for vector in (starts, strides))
-        x = _take(x, axis, start + step * ops.Iota(TensorType((extent,), I64), 0))
+        x = _take(x, axis, start + step * ops.iota((extent,), 0, I64))
     return x
 
 
@@ -137,7 +137,7 @@ def _dynamic_pad(
     zeros = (0,) * x.rank
     padded: Value = ops.Pad(x, fill, zeros, (1,) * x.rank, zeros)
     for axis, extent in enumerate(result_shape(importer, op)):
-        offset = ops.Iota(TensorType((extent,), I64), 0) - _per_position(low, axis, extent)
+        offset = ops.iota((extent,), 0, I64) - _per_position(low, axis, extent)
         step = _per_position(gaps, axis, extent) + 1
         is_element = (offset >= 0) & ops.Rem(offset, step).eq(0)
         padded = _take(padded, axis, ops.where(is_element, offset / step, x.shape[axis]))
