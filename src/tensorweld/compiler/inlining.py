@@ -11,6 +11,7 @@ from tensorweld.frontends.stablehlo.portable import is_hint
 from tensorweld.frontends.stablehlo.syntax import Function
 from tensorweld.ir import ops
 from tensorweld.ir.region import Region
+from tensorweld.rewrites.costs import cost_of
 
 OPTS_OUT = "enzymexla.disable_hlo_opts"
 """No rule touches a function that has this attribute."""
@@ -68,17 +69,13 @@ def _must_stay(function: Function) -> bool:
 
 
 def saves_work(changes: Iterable[tuple[Region, Region]]) -> bool:
-    """Whether the rules removed a loop, or at least half of the elements that are computed."""
+    """Whether the rules removed a loop, or at least half of the work."""
     for before, after in changes:
-        if _loops(after) < _loops(before) or _elements(after) <= _WORTHWHILE * _elements(before):
+        old, new = (1 + cost_of(region.nodes).work for region in (before, after))
+        if _loops(after) < _loops(before) or new <= _WORTHWHILE * old:
             return True
     return False
 
 
 def _loops(region: Region) -> int:
     return sum(isinstance(node, ops.While) for node in region.all_nodes())
-
-
-def _elements(region: Region) -> int:
-    computing = ops.Elementwise | ops.Gather | ops.Dot | ops.Convolution
-    return 1 + sum(node.size for node in region.all_nodes() if isinstance(node, computing))

@@ -1,4 +1,4 @@
-"""What a replacement would save, counting the nodes that it adds and those that die with the op.
+"""The cost model of the graph: the work of an op, and what replacing one would save.
 
 Rules that build a candidate and keep it only if it `improves` the program cannot undo one another:
 each lowers the work or the number of ops, and raises neither.
@@ -11,6 +11,7 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from tensorweld.analysis.loops import facts_of, is_movable
 from tensorweld.ir import ops
 from tensorweld.ir.node import Node, Parameter, Result, Value
 from tensorweld.rewrites.context import Context
@@ -20,12 +21,24 @@ SMALL = 1 << 12
 HEAVY = 4096
 """From this many lanes on, the work that an op does matters more than the count of ops."""
 _MOST_FREED = 256  # nodes, beyond which a saving is not worth counting
+_EXPENSIVE_WORK = 16  # additions; about the length of an elementary function's polynomial
+_ASSUMED_TRIPS = 32  # of a loop whose trip count has no bound
+
+Literal = ops.Splat | ops.Constant | ops.Weight | ops.Iota | ops.Undefined
+"""The ops that are known at compile time."""
+Expensive = ops.Function | ops.Div | ops.Rem
+_Free = Literal | Parameter | Result | ops.View
+_Bounded = (
+    _Free | ops.Elementwise | ops.Concat | ops.Pad | ops.Repack | ops.DynamicSlice | ops.Gather
+    | ops.DynamicUpdateSlice | ops.WithBody | ops.TopK | ops.Abbreviation | ops.Dot
+    | ops.Convolution
+)  # fmt: skip
 
 
 class Cost(NamedTuple):
     ops: int
     work: int
-    """Elements computed."""
+    """Of the ops that compute."""
     copied: int
     """Elements moved into place. Views move none, since their readers absorb them."""
 
@@ -48,13 +61,68 @@ def leads_to_work(x: Node, depth: int = 4) -> bool:
     return depth > 0 and any(leads_to_work(y, depth - 1) for y in x.inputs[:4] if y.rank)
 
 
+def work(*nodes: Node) -> int:
+    """Roughly how many operations as cheap as an addition these nodes take."""
+    return sum(map(_work, nodes))
+
+
 def _work(node: Node) -> int:
+    if isinstance(node, _Free):
+        return 0
+    size = max((type_.size for type_ in node.types), default=0)
     match node:
-        case ops.Dot(lhs, _, dims):
-            return node.size * math.prod(lhs.shape[axis] for axis in dims.lhs_contracting)
         case ops.Elementwise():
-            return node.size
-    return max(type_.size for x in (node, *node.inputs) for type_ in x.types) * computes(node)
+            return size * _EXPENSIVE_WORK if isinstance(node, Expensive) else size
+        case ops.While():
+            trips = facts_of(node).most_trips
+            return (_ASSUMED_TRIPS if trips is None else trips) * work(*node.body.nodes)
+        case ops.Case():
+            return max(work(*branch.nodes) for branch in node.branches)
+        case ops.Dot():
+            return size * math.prod(node.lhs.shape[axis] for axis in node.dims.lhs_contracting)
+        case ops.QuantizedDot():
+            return size * node.x.shape[-1]
+        case ops.Convolution():
+            return size * node.rhs.size // max(node.rhs.shape[node.dims.rhs[0]], 1)
+        case ops.ReduceWindow() | ops.SelectAndScatter():
+            windows = size if isinstance(node, ops.ReduceWindow) else node.source.size
+            return max(size, windows * math.prod(axis.size for axis in node.window))
+        case ops.Cholesky(a) | ops.TriangularSolve(a):
+            return size * a.shape[-1]
+        case ops.Fft():
+            return size * math.prod(node.lengths).bit_length()
+        case ops.Gather() | ops.DynamicSlice() | ops.DynamicUpdateSlice():
+            return size
+    return max(size, sum(x.size for x in node.inputs if x.rank))
+
+
+def has_bounded_work(node: Node) -> bool:
+    """Whether `work` is more than a guess, as it is for a call or an unknown trip count."""
+    if isinstance(node, ops.While) and not (trips := facts_of(node).most_trips):
+        return trips == 0
+    if isinstance(node, ops.While | ops.Case):
+        return all(has_bounded_work(x) for region in node.regions for x in region.nodes)
+    return isinstance(node, _Bounded)
+
+
+def is_speculable(node: Node) -> bool:
+    """Whether it may run where the program would not have run it: it ends, and cannot fail."""
+    return is_movable(node) and has_bounded_work(node)
+
+
+def is_light(node: Node) -> bool:
+    """Whether recomputing an element costs about as much as loading it."""
+    light = Literal | ops.View | ops.Elementwise | ops.Concat | ops.Pad | ops.DynamicSlice
+    return isinstance(node, light) and not isinstance(node, Expensive)
+
+
+def op_count(nodes: Iterable[Node]) -> int:
+    """How many ops the nodes print as, with those of their regions."""
+    return sum(
+        1 + sum(op_count(region.nodes) + 1 for region in node.regions)
+        for node in nodes
+        if not isinstance(node, Parameter | Result)
+    )
 
 
 def _copied(node: Node) -> int:
@@ -71,7 +139,7 @@ def _copied(node: Node) -> int:
 
 def cost_of(nodes: Iterable[Node]) -> Cost:
     real = [node for node in nodes if not isinstance(node, Parameter | Result)]
-    return Cost(len(real), sum(map(_work, real)), sum(map(_copied, real)))
+    return Cost(len(real), work(*filter(computes, real)), sum(map(_copied, real)))
 
 
 def new_nodes(new: Value, context: Context) -> tuple[list[Node], set[Node]]:

@@ -11,8 +11,8 @@ from tensorweld.ir.ops import While
 from tensorweld.ir.types import I64
 from tensorweld.rewrites.batching.batch import UnbatchableError, reshaped, stacked
 from tensorweld.rewrites.batching.trips import AllTrips
-from tensorweld.rewrites.control.costs import work
 from tensorweld.rewrites.control.drafts import LoopDraft
+from tensorweld.rewrites.costs import work
 from tensorweld.rewrites.driver import Context
 from tensorweld.rewrites.rule import Replacement, rule
 
@@ -79,5 +79,5 @@ def _saving(node: Node, invariant: set[Node]) -> float:
         own, free = (
             (node.rhs, node.rhs_free) if node.lhs in invariant else (node.lhs, node.lhs_free)
         )
-        return work([node]) if math.prod(own.shape[axis] for axis in free) <= _FEW_ROWS else 0
-    return work([node]) if isinstance(node, ops.Elementwise) and node.size <= _NARROW else 0
+        return work(node) if math.prod(own.shape[axis] for axis in free) <= _FEW_ROWS else 0
+    return work(node) if isinstance(node, ops.Elementwise) and node.size <= _NARROW else 0

@@ -12,8 +12,8 @@ from tensorweld.ir.ops import Case
 from tensorweld.ir.region import Region
 from tensorweld.ir.types import BOOL, scalar_type
 from tensorweld.ir.walk import topological
-from tensorweld.rewrites.control.costs import Literal, is_speculable, op_count, work
 from tensorweld.rewrites.control.drafts import BranchDraft, has_spare_captures
+from tensorweld.rewrites.costs import Literal, is_speculable, op_count, work
 from tensorweld.rewrites.driver import Context
 from tensorweld.rewrites.rule import Replacement, fed_by, rule
 
@@ -169,7 +169,7 @@ def _absorb(results: Sequence[Value], view: Value) -> bool:
 def speculated(case: Case, most_work: float) -> list[Value] | None:
     """The results as selects among all the branches, unless that is unsafe or too much work."""
     nodes = [node for branch in case.branches for node in branch.nodes]
-    if work(nodes) > most_work or not all(map(is_speculable, nodes)):
+    if work(*nodes) > most_work or not all(map(is_speculable, nodes)):
         return None
     *others, last = (branch.inline(*case.captures) for branch in case.branches)
     results = list(last)

@@ -11,7 +11,7 @@ from tensorweld.ir.ops import While
 from tensorweld.ir.region import Region
 from tensorweld.ir.types import Array
 from tensorweld.ir.walk import topological
-from tensorweld.rewrites.control.costs import Literal, is_light, op_count, work
+from tensorweld.rewrites.costs import Literal, has_bounded_work, is_light, op_count, work
 from tensorweld.rewrites.driver import Context
 from tensorweld.rewrites.rule import Replacement, rule
 
@@ -119,4 +119,5 @@ def _data(node: Node) -> tuple[Node, ...]:
 
 def _fuses(node: Node) -> bool:
     joins = isinstance(node, ops.Elementwise | ops.Gather) or is_light(node)
-    return not isinstance(node, While) and (joins or work([node]) <= _SMALL_WORK)
+    is_small = has_bounded_work(node) and work(node) <= _SMALL_WORK
+    return joins or (is_small and not isinstance(node, While))

@@ -8,11 +8,10 @@ from tensorweld.ir.node import Value
 from tensorweld.ir.ops import Broadcast, Elementwise
 from tensorweld.rewrites.building import applied, cutting, reshaping, viewed
 from tensorweld.rewrites.context import Context
-from tensorweld.rewrites.costs import change
+from tensorweld.rewrites.costs import Expensive, change
 from tensorweld.rewrites.rule import fed_by, rule
 
-_COSTLY = ops.Function, ops.Div, ops.Rem
-_WORTH_AN_OP = 1 << 16  # elements that need not be computed
+_WORTH_AN_OP = 1 << 16  # of work saved
 
 
 def _varying_axes(x: Value) -> set[int] | None:
@@ -64,5 +63,5 @@ def elementwise_broadcast(op: Elementwise, context: Context) -> Value | None:
         return new
     delta = change(op, new, context)
     # Cheap arithmetic on iotas is all but free wherever it is fused.
-    saves_much = (isinstance(op, _COSTLY) or layouts) and -delta.work >= _WORTH_AN_OP
+    saves_much = (isinstance(op, Expensive) or layouts) and -delta.work >= _WORTH_AN_OP
     return new if delta.ops <= 0 or saves_much else None
