@@ -86,10 +86,10 @@ def compile_graph(graph: Graph, options: Options) -> NativeProgram:
 
 
 def compile_as(form: Form[P], graph: Graph, options: Options) -> P:
-    from tensorweld.ir.digest import digest
+    from tensorweld.ir.hashing import hash_graph
     from tensorweld.ir.ops import Weight
 
-    source = digest(graph, ObjectCache.default().shard_bytes)
+    source = hash_graph(graph, ObjectCache.default().shard_bytes)
     if source is None:
         return _uncached(form, graph, options)
     weights = {x.name: x.literal.array for x in graph.main.all_nodes() if isinstance(x, Weight)}
