@@ -6,7 +6,6 @@ from pathlib import Path
 import pytest
 
 from tensorweld.compiler import cache
-from tensorweld.rewrites.rule import USERS_RULES
 
 
 def pytest_addoption(parser):
@@ -25,13 +24,6 @@ def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TENSORWELD_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
         yield
-
-
-@pytest.fixture(autouse=True)
-def no_rules_left_over():
-    """While a user's rule is known, no program is cached."""
-    yield
-    USERS_RULES.clear()
 
 
 @pytest.fixture(autouse=True)

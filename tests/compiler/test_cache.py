@@ -4,6 +4,7 @@ import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import jax
@@ -12,11 +13,11 @@ import numpy as np
 import pytest
 
 import tensorweld as tw
+from support.faults import forgetting_rules
 from support.jitting import assert_same
 from support.native_programs import run_script
 from tensorweld.compiler import pipeline
 from tensorweld.ir import ops
-from tensorweld.rewrites.rule import _RULES
 
 X = np.linspace(1, 2, 40, dtype=np.float32)
 
@@ -96,14 +97,49 @@ def test_a_hit_calls_its_own_callback(compiles):
 
 
 @both_ways
-def test_a_users_rule_is_never_bypassed_or_remembered(run, compiles):
+def test_a_user_rule_is_neither_bypassed_nor_left_to_others(run, compiles):
+    with forgetting_rules():
+        for op, function in [(ops.Cos, jnp.cos), (ops.Tanh, jnp.tanh)] * 2:
+            tw.rule(ops.Sin, name="replace_sine")(lambda sine, _, op=op: op(sine.x))
+            assert_same(run(jnp.sin, X), function(X))
+        assert len(compiles) == 2
     assert_same(run(jnp.sin, X), jnp.sin(X))
-    tw.rule(ops.Sin, name="sine_to_cosine")(lambda op: ops.Cos(op.inputs[0]))
-    try:
-        assert_same(run(jnp.sin, X), jnp.cos(X))
-    finally:
-        del _RULES["sine_to_cosine"]
-    assert_same(run(jnp.sin, X), jnp.sin(X))
+    with forgetting_rules():
+        tw.rule(ops.Sin, name="replace_sine")(lambda sine: -sine.x)
+        assert_same(run(jnp.sin, X), -X)
+
+
+@both_ways
+def test_a_user_rule_may_fire_only_on_what_legalization_makes(run, compiles):
+    def real_of_product(x):
+        return (jax.lax.complex(x, x + 1) * jax.lax.complex(x + 2, x)).real
+
+    usual = run(real_of_product, X)
+    with forgetting_rules():
+        tw.rule(ops.Sub, name="drop_subtrahend")(lambda op: op.x)
+        assert_same(run(real_of_product, X), X * (X + 2))
+    assert_same(run(real_of_product, X), usual)
+
+
+@both_ways
+def test_a_user_rule_that_is_not_selected_changes_no_key(run, compiles):
+    run(jnp.sin, X)
+    with forgetting_rules():
+        tw.rule(ops.Sin, name="replace_sine", default=False)(lambda sine: -sine.x)
+        assert_same(run(jnp.sin, X), jnp.sin(X))
+    assert len(compiles) == 1
+
+
+def test_a_hit_under_a_user_rule_finds_its_own_callbacks_and_lapack(compiles):
+    def solve(scale, x):
+        y = jax.pure_callback(lambda x: x * np.float32(scale), x, x)
+        return jnp.linalg.solve(jnp.diag(x), y)
+
+    with forgetting_rules():
+        tw.rule(ops.Sin, name="never_fires")(lambda op: None)
+        for scale in (2, 3):
+            assert_same(by_jit(partial(solve, scale), X), jnp.full(40, scale, jnp.float32))
+    assert len(compiles) == 1
 
 
 @both_ways

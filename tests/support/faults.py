@@ -57,10 +57,7 @@ def forgetting_rules():
     """Rules that are defined inside are gone afterwards."""
     rule.registered_rules()
     with mock.patch.dict(rule._RULES):
-        try:
-            yield
-        finally:
-            rule.USERS_RULES.intersection_update(())
+        yield
 
 
 @contextlib.contextmanager

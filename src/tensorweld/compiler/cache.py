@@ -67,8 +67,10 @@ class ProgramCache:
     def program_as(
         self, form: Form[P], graph: Callable[[], Graph], options: Options, variant: str
     ) -> P:
-        if _runs_users_rules(options) or has_chooser():
+        if has_chooser():
             return _uncached(form, graph(), options)
+        if _selects_user_rules(options):
+            return compile_as(form, graph(), options)
         disk, key = ObjectCache.default(), cache_key(self._key, form.device, repr(options), variant)
         graph, verdicts = functools.cache(graph), Verdicts(form.device)
         _tune_once(graph, options, form.target, verdicts, key)
@@ -89,11 +91,19 @@ def compile_as(form: Form[P], graph: Graph, options: Options) -> P:
     from tensorweld.ir.hashing import hash_graph
     from tensorweld.ir.ops import Weight
 
+    callbacks = graph.callbacks
+    if _selects_user_rules(options):
+        # What a user's function does cannot be put in a key, but what it made of the graph can.
+        from tensorweld.compiler.pipeline import rewrite_and_legalize
+
+        graph = replace(graph, legalized=rewrite_and_legalize(graph, options), callbacks=())
+        options = replace(options, patterns=(), exclude=())
     source = hash_graph(graph, ObjectCache.default().shard_bytes)
     if source is None:
         return _uncached(form, graph, options)
-    weights = {x.name: x.literal.array for x in graph.main.all_nodes() if isinstance(x, Weight)}
-    cache = ProgramCache(source, weights=weights.__getitem__)
+    nodes = (graph.legalized or graph.main).all_nodes()
+    weights = {x.name: x.literal.array for x in nodes if isinstance(x, Weight)}
+    cache = ProgramCache(source, callbacks=callbacks, weights=weights.__getitem__)
     return cache.program_as(form, lambda: graph, options, "")
 
 
@@ -134,9 +144,13 @@ def _to_native(graph: Graph, options: Options) -> NativeProgram:
 _NATIVE = Form(CPU, CPU, _to_native, stored.to_bytes, stored.from_bytes)
 
 
-def _runs_users_rules(options: Options) -> bool:
-    """What someone else's function does cannot be put in a key."""
+def _selects_user_rules(options: Options) -> bool:
     if isinstance(options.patterns, tuple) and not all(type(p) is str for p in options.patterns):
         return True
     registry = sys.modules.get("tensorweld.rewrites.rule")  # without it, nobody has made a rule
-    return bool(getattr(registry, "USERS_RULES", ()))
+    if registry is None or not registry.user_rules():
+        return False
+    from tensorweld.rewrites.selection import select_rules
+
+    stages = select_rules(options.patterns, options.exclude)
+    return not all(rule.is_built_in for rules in stages for rule in rules)

@@ -116,7 +116,11 @@ def _byte_dots(cpu: Cpu) -> ByteDots | None:
 
 def simplify(graph: Graph, options: Options, has_f64: bool = True) -> Region:
     """The graph as the back end gets it."""
+    main = graph.legalized or rewrite_and_legalize(graph, options)
+    return accumulate_safely(main, options.numerics, has_f64)
 
+
+def rewrite_and_legalize(graph: Graph, options: Options) -> Region:
     def optimize(graph: Graph) -> Graph:
         return optimize_graph(graph, options.numerics, options.patterns, options.exclude, True)
 
@@ -126,7 +130,7 @@ def simplify(graph: Graph, options: Options, has_f64: bool = True) -> Region:
     if legal.main != optimized.main:
         note_stage("legalized", legal)
         note_stage("rewritten again", optimized := optimize(legal))
-    return accumulate_safely(optimized.main, options.numerics, has_f64)
+    return optimized.main
 
 
 def to_kernels(

@@ -33,3 +33,5 @@ class Graph:
     callbacks: Sequence[Callable[..., Any]] = field(default=(), repr=False)
     """The Python callables that callback custom calls refer to by index."""
     destinations: tuple[Destination, ...] = ()
+    legalized: Region | None = None
+    """`main` after rewriting and legalization, if the cache had to run them to find its key."""

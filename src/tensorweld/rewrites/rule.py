@@ -41,6 +41,10 @@ class Rule:
     def takes_context(self) -> bool:
         return len(inspect.signature(self.apply).parameters) > 1
 
+    @cached_property
+    def is_built_in(self) -> bool:
+        return str(self.apply.__module__).startswith(f"{__package__}.")
+
     def may_read(self, operands: Iterable[type[Node]]) -> bool:
         """Whether it can fire on an op whose operands are of these classes."""
         kinds = getattr(self.apply, "fed_by", None)
@@ -58,8 +62,10 @@ def fed_by(*kinds: type[Node]) -> Callable[[_Function], _Function]:
 
 
 _RULES: dict[str, Rule] = {}
-USERS_RULES: set[str] = set()
-"""The names of those that were defined outside this package."""
+
+
+def user_rules() -> dict[str, Rule]:
+    return {name: rule for name, rule in _RULES.copy().items() if not rule.is_built_in}
 
 
 def rule(
@@ -82,8 +88,6 @@ def rule(
         if (owner := _RULES.get(called, made).apply.__module__) != function.__module__:
             raise ArgumentError(f"{owner} already has a rule named {called!r}")
         _RULES[called] = made
-        if not str(function.__module__).startswith(f"{__package__}."):
-            USERS_RULES.add(called)
         return made
 
     return register

@@ -12,7 +12,7 @@ from tensorweld.diagnose.faults.cases import GRAPH_DEPTHS, Case, Depth, Fault
 from tensorweld.diagnose.faults.descriptions import STAGES, describe, place_of_decision
 from tensorweld.diagnose.faults.isolation import Hung
 from tensorweld.ir.decisions import Decision, Steering, Way
-from tensorweld.rewrites.rule import USERS_RULES, registered_rules
+from tensorweld.rewrites.rule import user_rules
 
 _WAYS = list(Way)
 _INTERPRETED: dict[Depth, tuple[str, str]] = {
@@ -120,7 +120,7 @@ def _evidence(case: Case, depth: Depth, steering: Steering) -> Iterable[str]:
 
 
 def _notes_on(rule: str, case: Case) -> Iterable[str]:
-    if rule in USERS_RULES and (code := getattr(registered_rules()[rule].apply, "__code__", None)):
+    if (own := user_rules().get(rule)) and (code := getattr(own.apply, "__code__", None)):
         yield f"The rule is your own, from {code.co_filename}:{code.co_firstlineno}."
     without = Steering(lambda d: d.way is not Way.REWRITE or d.subjects[0] != rule)
     if case.fault(Case.compiled, without):

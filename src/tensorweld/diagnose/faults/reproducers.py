@@ -17,7 +17,7 @@ from tensorweld.diagnose.results import as_saved
 from tensorweld.files import write_files
 from tensorweld.ir.numerics import Numerics
 from tensorweld.ir.types import Array
-from tensorweld.rewrites.rule import USERS_RULES, registered_rules
+from tensorweld.rewrites.rule import user_rules
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ def _options(case: Case, against: str) -> Iterator[str]:
     }
     pairs = [(option, value) for option, value in values.items() if value is not None]
     pairs += [("--donate", f"arg{at}") for at in options.donate]
-    codes = (getattr(registered_rules()[name].apply, "__code__", None) for name in USERS_RULES)
+    codes = (getattr(rule.apply, "__code__", None) for rule in user_rules().values())
     files = sorted({code.co_filename for code in codes if code})
     pairs += [("--rules", file) for file in files if os.path.isfile(file)]
     yield from (str(word) for pair in pairs for word in pair)
