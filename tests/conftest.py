@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from support.rule_coverage import RuleCoverage
 from tensorweld.compiler import cache
 
 
@@ -16,6 +17,10 @@ def pytest_terminal_summary(terminalreporter, config):
     if path := config.getoption("--list-skipped"):
         skipped = sorted({report.nodeid for report in terminalreporter.stats.get("skipped", ())})
         path.write_text("".join(f"{name}\n" for name in skipped))
+
+
+def pytest_configure(config):
+    config.pluginmanager.register(RuleCoverage())
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -1,55 +1,33 @@
-"""The convention is stated in support/rewriting.py."""
+"""support/rule_coverage.py makes the check as a whole run ends. This shows that it can fail."""
 
-import ast
-import functools
+import os
+import shutil
+import subprocess
+import sys
 from pathlib import Path
 
-import pytest
+import tensorweld
 
-from tensorweld.rewrites.rule import registered_rules
-
-
-def mentions(tree):
-    found = set()
-    for node in ast.walk(tree):
-        match node:
-            case ast.Name(word) | ast.Attribute(_, word) | ast.Constant(str(word)):
-                found.add(word)
-    return found
+ONE_RULE = """
+from support.rewriting import arg, assert_rewrites, assert_unchanged
+x = arg("f32[2]")
+def test_fires(): assert_rewrites("mul_simplify", x * 1)
+def test_declines(): assert_unchanged("mul_simplify", x * 2)
+def test_only_declines(): assert_unchanged("add_simplify", x + 1)
+"""
 
 
-def mentions_of_each_test(source):
-    defined = {}
-    for statement in ast.parse(source).body:
-        match statement:
-            case ast.FunctionDef(name) | ast.ClassDef(name) | ast.Assign([ast.Name(name)]):
-                defined[name] = mentions(statement)
-    for name in defined:
-        if name.lower().startswith("test"):
-            words, pending = set(), [name]
-            while pending:
-                new = defined.get(pending.pop(), set()) - words
-                words |= new
-                pending += new
-            yield words
-
-
-@functools.cache
-def all_tests():
-    files = Path(__file__).parents[1].rglob("test_*.py")
-    return [words for file in files for words in mentions_of_each_test(file.read_text())]
-
-
-@pytest.mark.parametrize("kind", ["rewrites", "unchanged"])
-def test_every_rule_has_a_test(kind):
-    tested = set().union(*(words for words in all_tests() if f"assert_{kind}" in words))
-    rules = registered_rules().values()
-    built_in = {rule.name for rule in rules if rule.apply.__module__.startswith("tensorweld.")}
-    assert sorted(built_in - tested) == []
-
-
-def test_a_test_includes_the_tables_that_it_mentions():
-    source = "A = ['one']\nB = ['two']\n@cases(A)\ndef test_it(rule): check(rule)"
-    (words,) = mentions_of_each_test(source)
-    assert {"one", "check"} <= words
-    assert "two" not in words
+def test_a_whole_run_names_the_rules_that_no_test_saw_fire(tmp_path):
+    tests = Path(__file__).parents[1]
+    shutil.copytree(tests / "support", tmp_path / "support")
+    shutil.copy(tests / "conftest.py", tmp_path)
+    (tmp_path / "rewrites").mkdir()
+    (tmp_path / "rewrites/test_one.py").write_text(ONE_RULE)
+    environment = os.environ | {"PYTHONPATH": str(Path(tensorweld.__file__).parents[1])}
+    command = [sys.executable, "-m", "pytest", "-n", "1"]
+    run = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert run.returncode == 1
+    assert "3 passed" in run.stdout
+    assert "add_simplify fired in no test" in run.stdout
+    assert " add_simplify declined" not in run.stdout
+    assert " mul_simplify " not in run.stdout

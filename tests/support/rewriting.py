@@ -7,10 +7,7 @@
 An expression is a `Value`, a `MultiOp` (all its results) or a sequence of those. A rule is a `Rule`
 or its name. A list of rules runs together, and the first is the one under test.
 
-Every registered rule needs both kinds of test, which tests/rewrites/test_every_rule_is_tested.py
-checks by reading the sources: the rule's name must appear, as an identifier or a whole string, in
-a test that calls `assert_rewrites` and in one that calls `assert_unchanged`. A test includes its
-decorators and the module-level tables and helpers that it mentions.
+Every registered rule needs both kinds of test, which rule_coverage.py checks.
 """
 
 import re
@@ -19,6 +16,7 @@ from dataclasses import replace
 import ml_dtypes
 import numpy as np
 
+from support.rule_coverage import recorded
 from tensorweld.ir.node import MultiOp, Node, Parameter
 from tensorweld.ir.numerics import Numerics
 from tensorweld.ir.region import Region
@@ -163,6 +161,7 @@ def assert_rewrites(
             f"{rule.name} gave\n{_listing(after.results)}\nand not\n{_listing(wanted)}"
         )
     assert_evaluate_alike(before, after, numerics, inputs)
+    recorded.append(("fired", rule.name))
     return after.results
 
 
@@ -170,3 +169,4 @@ def assert_unchanged(rule, expression, *, numerics=None, parameter=None, native=
     """The rule does not fire."""
     rule, _, _, after, fired = _run(rule, expression, numerics, parameter, native)
     assert not fired, f"{rule.name} fired, and gave\n{_listing(after.results)}"
+    recorded.append(("declined", rule.name))
