@@ -22,7 +22,8 @@ from tensorweld.ir.numerics import Numerics
 from tensorweld.ir.region import Region
 from tensorweld.ir.types import DTYPES, TensorType
 from tensorweld.ir.walk import topological
-from tensorweld.rewrites.driver import Report, rewrite
+from tensorweld.rewrites.driver import rewrite
+from tensorweld.rewrites.report import Report
 from tensorweld.rewrites.rule import registered_rules
 
 _TRIALS = 8

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tensorweld.analysis.ranges import EITHER, Range, compare
 from tensorweld.ir import ops
 from tensorweld.ir.node import Node, Value
 from tensorweld.ir.types import DType
@@ -137,10 +138,8 @@ class Progressions:
         difference = x.minus(y)
         if difference.step and self.last is None:
             return None
-        low, high = difference.span(self.last or 0)
-        holds = getattr(operator, direction.lower())
-        outcomes = {bool(holds(point, 0)) for point in (low, high, min(max(0, low), high))}
-        return outcomes.pop() if len(outcomes) == 1 else None
+        found = compare(direction, Range(*difference.span(self.last or 0)), Range(0, 0))
+        return None if found == EITHER else bool(found.low)
 
     def _extremum(self, x: Progression, y: Progression, greatest: bool) -> Progression | None:
         if self._compare(x, y, "GE"):

@@ -22,7 +22,7 @@ from tensorweld.ir import ops
 from tensorweld.ir.node import Result, Value
 from tensorweld.ir.region import Region
 from tensorweld.ir.types import Shape
-from tensorweld.ir.walk import topological
+from tensorweld.ir.walk import on_demand, topological
 
 
 class Analysis:
@@ -37,14 +37,8 @@ class Analysis:
         known = self._known
         if found := known.get(value):
             return found
-        pending: list[tuple[Value, Sequence[Value] | None]] = [(value, None)]
-        while pending:
-            node, sources = pending.pop()
-            if sources is not None:
-                known[node] = _derive(node, [known[source] for source in sources])
-            elif node not in known:
-                sources = _sources(node)
-                pending += [(node, sources), *((source, None) for source in sources)]
+        for node, sources in on_demand(value, known, _sources):
+            known[node] = _derive(node, [known[source] for source in sources])
         return known[value]
 
 

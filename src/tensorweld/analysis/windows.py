@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
 
 from tensorweld.ir.ops import Slice
 from tensorweld.ir.types import Shape
@@ -13,10 +12,6 @@ Window = tuple[range, ...]
 
 def whole(shape: Shape) -> Window:
     return tuple(map(range, shape))
-
-
-def block(starts: Iterable[int], shape: Iterable[int]) -> Window:
-    return tuple(range(start, start + extent) for start, extent in zip(starts, shape))
 
 
 def window_of(op: Slice) -> Window:
@@ -58,12 +53,6 @@ def relative(outer: Window, window: Window) -> Window:
     return tuple(
         range(o.index(w[0]), o.index(w[-1]) + 1, w.step // o.step if len(w) > 1 else 1)
         for o, w in zip(outer, window)
-    )
-
-
-def holds(outer: Window, window: Window) -> bool:
-    return all(
-        w[0] in o and w[-1] in o and (len(w) == 1 or w[1] in o) for o, w in zip(outer, window)
     )
 
 

@@ -51,13 +51,12 @@ def _block_size(extent: int) -> int:
     return min(even, key=lambda n: (-math.gcd(n, 16), abs(n - wanted)), default=wanted)
 
 
-def _placed(rank: int, axis: int, amount: int) -> Shape:
-    return tuple(amount if at == axis else 0 for at in range(rank))
-
-
 def _padded(xs: Values, fills: Values, axis: int, low: int, high: int) -> Values:
-    amounts = [_placed(xs[0].rank, axis, amount) for amount in (low, high, 0)]
-    return [ops.Pad(x, fill, *amounts) for x, fill in zip(xs, fills)] if low or high else xs
+    return (
+        [ops.pad_axis(x, axis, low, high, fill) for x, fill in zip(xs, fills)]
+        if low or high
+        else xs
+    )
 
 
 def _in_blocks(xs: Values, fills: Values, axis: int) -> Values:

@@ -26,8 +26,6 @@ from tensorweld.rewrites.report import Report, RewriteWarning
 from tensorweld.rewrites.rule import Rule
 from tensorweld.rewrites.uses import Uses
 
-__all__ = ["Context", "Report", "rewrite"]
-
 _ROUNDS = 100
 
 

@@ -8,7 +8,7 @@ from tensorweld.ir import ops
 from tensorweld.ir.node import Value
 from tensorweld.ir.region import Region, scalar_parameters
 from tensorweld.ir.walk import substitute, topological
-from tensorweld.rewrites.driver import Context
+from tensorweld.rewrites.context import Context
 from tensorweld.rewrites.rule import Replacement, rule
 
 

@@ -8,7 +8,8 @@ import pytest
 from support.loops import random_program
 from support.well_formed import verify_region
 from tensorweld.ir.numerics import Numerics
-from tensorweld.rewrites.driver import Report, rewrite
+from tensorweld.rewrites.driver import rewrite
+from tensorweld.rewrites.report import Report
 from tensorweld.rewrites.rule import registered_rules
 
 pytestmark = pytest.mark.filterwarnings("error::tensorweld.rewrites.report.RewriteWarning")

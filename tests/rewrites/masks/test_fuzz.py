@@ -7,9 +7,10 @@ import pytest
 from support.masks import MaskPrograms
 from support.rewriting import assert_evaluate_alike, region_of
 from tensorweld.ir.numerics import Numerics
-from tensorweld.rewrites.driver import Report, rewrite
+from tensorweld.rewrites.driver import rewrite
 from tensorweld.rewrites.indexing import affine, algebra, layouts, live_lanes
 from tensorweld.rewrites.masks import boxes, known
+from tensorweld.rewrites.report import Report
 from tensorweld.rewrites.selection import select_rules
 
 (ALL_RULES,) = select_rules()

@@ -7,7 +7,8 @@ from support.rewriting import assert_evaluate_alike, region_of
 from tensorweld.ir.numerics import Numerics
 from tensorweld.ir.types import F32, I32
 from tensorweld.rewrites.costs import cost_of
-from tensorweld.rewrites.driver import Report, rewrite
+from tensorweld.rewrites.driver import rewrite
+from tensorweld.rewrites.report import Report
 from tensorweld.rewrites.selection import select_rules
 
 FAMILIES = ("movement", "views", "folding")

@@ -26,7 +26,8 @@ from tensorweld.ir import ops
 from tensorweld.ir.numerics import Numerics
 from tensorweld.ir.ops import WindowAxis
 from tensorweld.ir.types import F32, U8
-from tensorweld.rewrites.driver import Report, rewrite
+from tensorweld.rewrites.driver import rewrite
+from tensorweld.rewrites.report import Report
 from tensorweld.rewrites.selection import select_rules
 
 x, y, u = arg("f32[6,8]"), arg("f32[6,8]"), arg("f32[3,4]")

@@ -66,6 +66,10 @@ class Transpose(View):
         self.require(fits, f"{self.perm} does not permute its axes")
         return self.x.type.with_shape(self.x.shape[axis] for axis in self.perm)
 
+    @property
+    def inverse(self) -> Shape:
+        return tuple(map(self.perm.index, range(self.rank)))
+
     def evaluate(self, x: Array) -> Array:
         return x.transpose(self.perm)
 

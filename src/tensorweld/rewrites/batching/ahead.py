@@ -11,9 +11,9 @@ from tensorweld.ir.ops import While
 from tensorweld.ir.types import I64
 from tensorweld.rewrites.batching.batch import UnbatchableError, reshaped, stacked
 from tensorweld.rewrites.batching.trips import AllTrips
+from tensorweld.rewrites.context import Context
 from tensorweld.rewrites.control.drafts import LoopDraft
 from tensorweld.rewrites.costs import work
-from tensorweld.rewrites.driver import Context
 from tensorweld.rewrites.rule import Replacement, rule
 
 _FEWEST_TRIPS = 32

@@ -13,8 +13,8 @@ from tensorweld.ir.walk import topological
 from tensorweld.rewrites.batching.batch import UnbatchableError, last_member
 from tensorweld.rewrites.batching.steps import Steps, steps_of
 from tensorweld.rewrites.batching.trips import AllTrips
+from tensorweld.rewrites.context import Context
 from tensorweld.rewrites.control.drafts import LoopDraft
-from tensorweld.rewrites.driver import Context
 from tensorweld.rewrites.rule import Replacement, rule
 
 

@@ -9,7 +9,7 @@ from tensorweld.rewrites.batching.batch import Batch, UnbatchableError
 from tensorweld.rewrites.batching.budget import fits, largest
 from tensorweld.rewrites.batching.stacking import from_slices
 from tensorweld.rewrites.batching.vmap import batch_node
-from tensorweld.rewrites.driver import Context
+from tensorweld.rewrites.context import Context
 from tensorweld.rewrites.rule import Replacement, rule
 
 _FEWEST, _MOST = 3, 256

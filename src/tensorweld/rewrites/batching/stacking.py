@@ -16,8 +16,8 @@ from tensorweld.rewrites.batching.batch import Batch, UnbatchableError, reshaped
 from tensorweld.rewrites.batching.blocks import fixed_start, view_of_blocks
 from tensorweld.rewrites.batching.budget import fits, largest
 from tensorweld.rewrites.batching.vmap import batch_node
+from tensorweld.rewrites.context import Context
 from tensorweld.rewrites.costs import op_count
-from tensorweld.rewrites.driver import Context
 
 Members = tuple[Node, ...]
 _SMALL_CONSTANT = 1024

@@ -30,8 +30,8 @@ from tensorweld.rewrites.batching.batch import (
 from tensorweld.rewrites.batching.blocks import block_indices, filled_with_blocks
 from tensorweld.rewrites.batching.monoids import combined, numerics_to_reorder
 from tensorweld.rewrites.batching.vmap import batch_node, indexing_dims
+from tensorweld.rewrites.context import Context
 from tensorweld.rewrites.contractions.monoids import IDEMPOTENT, Monoid
-from tensorweld.rewrites.driver import Context
 from tensorweld.rewrites.indexing.access import access_of, is_empty, overwrites
 
 _MOST_CHECKED = 1 << 16  # elements, to see whether constant indices collide

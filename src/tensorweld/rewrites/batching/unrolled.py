@@ -13,8 +13,8 @@ from tensorweld.ir.ops.reductions import MONOIDS
 from tensorweld.rewrites.batching.monoids import combined, numerics_to_reorder
 from tensorweld.rewrites.batching.stacking import replaced_by_batch
 from tensorweld.rewrites.batching.vmap import folded_into
+from tensorweld.rewrites.context import Context
 from tensorweld.rewrites.contractions.monoids import Monoid
-from tensorweld.rewrites.driver import Context
 from tensorweld.rewrites.rule import Rule, rule
 
 _FEWEST_NATIVE_TERMS = 8  # fewer fuse into their reader as they are

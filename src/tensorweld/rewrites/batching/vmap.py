@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from tensorweld.analysis.loops import is_movable
 from tensorweld.ir import ops
@@ -24,8 +24,6 @@ from tensorweld.rewrites.batching.batch import (
     stored,
 )
 from tensorweld.rewrites.batching.blocks import block_indices, view_of_blocks
-
-_Form = TypeVar("_Form", bound=Callable[..., Any])
 
 
 def batch_node(node: Node, operands: Sequence[Any], count: int) -> Any:
@@ -47,15 +45,6 @@ def batched_form(op: Node, count: int, *operands: Any) -> Any:
     raise UnbatchableError
 
 
-def _form(*kinds: type[Node]) -> Callable[[_Form], _Form]:
-    def register(function: _Form) -> _Form:
-        for kind in kinds:
-            batched_form.register(kind, function)
-        return function
-
-    return register
-
-
 def _shared(*operands: Operand) -> list[Value]:
     values = [operand for operand in operands if isinstance(operand, Value)]
     if len(values) < len(operands):
@@ -69,19 +58,19 @@ def _common_layout(operands: Sequence[Operand], count: int, *more: int) -> list[
     return leader.layout([*more, *(axis for x in operands for axis in as_batch(x, count).axes)])
 
 
-@_form(ops.Elementwise)
-def _elementwise(op: Value, count: int, *operands: Operand) -> Batch:
+@batched_form.register
+def _elementwise(op: ops.Elementwise, count: int, *operands: Operand) -> Batch:
     layout = _common_layout(operands, count)
     result = op.with_operands(as_batch(x, count).arranged(layout) for x in operands)
     return Batch(result, tuple(layout), (count, *op.shape))
 
 
-@_form(ops.Broadcast)
+@batched_form.register
 def _broadcast(op: ops.Broadcast, count: int, x: Batch) -> Batch:
     return x.relabelled(dict(enumerate(op.dims)), op.shape)
 
 
-@_form(ops.Transpose)
+@batched_form.register
 def _transpose(op: ops.Transpose, count: int, x: Batch) -> Batch:
     return x.relabelled({old: new for new, old in enumerate(op.perm)}, op.shape)
 
@@ -90,7 +79,7 @@ def _long_axes(shape: Shape) -> dict[int, int]:
     return {axis: extent for axis, extent in enumerate(shape) if extent != 1}
 
 
-@_form(ops.Reshape)
+@batched_form.register
 def _reshape(op: ops.Reshape, count: int, x: Batch) -> Batch:
     old, new = _long_axes(op.x.shape), _long_axes(op.shape)
     if list(old.values()) == list(new.values()) or x.axes == (0,):
@@ -98,27 +87,27 @@ def _reshape(op: ops.Reshape, count: int, x: Batch) -> Batch:
     return Batch.of(reshaped(x.stacked, (count, *op.shape)))
 
 
-@_form(ops.Slice)
+@batched_form.register
 def _slice(op: ops.Slice, count: int, x: Batch) -> Batch:
     fields = (0, *op.starts), (count, *op.limits), (1, *op.strides)
     starts, limits, strides = (tuple(field[axis] for axis in x.axes) for field in fields)
     return Batch.of(ops.Slice(x.value, starts, limits, strides), x.axes, (count, *op.shape))
 
 
-@_form(ops.Reverse)
+@batched_form.register
 def _reverse(op: ops.Reverse, count: int, x: Batch) -> Batch:
     axes = tuple(at for at, axis in enumerate(x.axes) if axis - 1 in op.axes)
     return Batch(ops.Reverse(x.value, axes), x.axes, x.shape)
 
 
-@_form(ops.Concat)
+@batched_form.register
 def _concat(op: ops.Concat, count: int, *parts: Operand) -> Batch:
     layout = _common_layout(parts, count, op.axis + 1)
     arranged = [as_batch(part, count).arranged(layout) for part in parts]
     return Batch.of(ops.concat(arranged, layout.index(op.axis + 1)), layout, (count, *op.shape))
 
 
-@_form(ops.Pad)
+@batched_form.register
 def _pad(op: ops.Pad, count: int, x: Operand, fill: Operand) -> Batch:
     if isinstance(fill, Value):
         widths = (0, *op.low), (0, *op.high), (0, *op.interior)
@@ -129,8 +118,8 @@ def _pad(op: ops.Pad, count: int, x: Operand, fill: Operand) -> Batch:
     return _elementwise(ops.Select(inside, op, op), count, inside, padded, fills)
 
 
-@_form(ops.Repack, ops.Cholesky, ops.Fft)
-def _on_last_axes(op: Value, count: int, x: Batch) -> Batch:
+@batched_form.register
+def _on_last_axes(op: ops.Repack | ops.Cholesky | ops.Fft, count: int, x: Batch) -> Batch:
     return Batch.of(op.with_operands([x.stacked]))
 
 
@@ -138,17 +127,17 @@ def _all_stacked(op: MultiOp) -> list[Batch]:
     return [Batch.of(result) for result in op.results]
 
 
-@_form(ops.TopK)
+@batched_form.register
 def _top_k(op: ops.TopK, count: int, x: Batch) -> list[Batch]:
     return _all_stacked(op.replace(x=x.stacked))
 
 
-@_form(ops.Sort)
+@batched_form.register
 def _sort(op: ops.Sort, count: int, *xs: Operand) -> list[Batch]:
     return _all_stacked(op.replace(xs=tuple(stacked(x, count) for x in xs), axis=op.axis + 1))
 
 
-@_form(ops.Reduce)
+@batched_form.register
 def _reduce(op: ops.Reduce, count: int, *operands: Operand) -> list[Batch]:
     xs, inits = operands[: len(op.xs)], _shared(*operands[len(op.xs) :])
     layout = _common_layout(xs, count, *shifted(op.axes))
@@ -161,7 +150,7 @@ def _reduce(op: ops.Reduce, count: int, *operands: Operand) -> list[Batch]:
     return [Batch.of(result, kept, (count, *op.types[0].shape)) for result in results]
 
 
-@_form(ops.ReduceWindow)
+@batched_form.register
 def _reduce_window(op: ops.ReduceWindow, count: int, *operands: Operand) -> list[Batch]:
     xs, inits = operands[: len(op.xs)], tuple(_shared(*operands[len(op.xs) :]))
     window = ops.WindowAxis(1), *op.window
@@ -169,7 +158,7 @@ def _reduce_window(op: ops.ReduceWindow, count: int, *operands: Operand) -> list
     return _all_stacked(op.replace(xs=xs, inits=inits, window=window))
 
 
-@_form(ops.SelectAndScatter)
+@batched_form.register
 def _select_and_scatter(
     op: ops.SelectAndScatter, count: int, x: Operand, source: Operand, init: Operand
 ) -> Batch:
@@ -177,7 +166,7 @@ def _select_and_scatter(
     return Batch.of(op.replace(**operands, window=(ops.WindowAxis(1), *op.window)))
 
 
-@_form(ops.Dot)
+@batched_form.register
 def _dot(op: ops.Dot, count: int, lhs: Operand, rhs: Operand) -> Batch:
     """Axes are named by their place in the result; contracted ones get negative names."""
     dims, shape = op.dims, (count, *op.shape)
@@ -230,7 +219,7 @@ def _unfolded_from(x: Value, axis: int, count: int) -> Batch:
     return Batch.of(reshaped(x, (*member[:axis], count, *member[axis:])), layout, (count, *member))
 
 
-@_form(ops.Convolution)
+@batched_form.register
 def _convolution(op: ops.Convolution, count: int, lhs: Operand, rhs: Operand) -> Batch:
     dims = op.dims
     if isinstance(lhs, Batch) and isinstance(rhs, Value) and op.batch_groups == 1:
@@ -245,7 +234,7 @@ def _convolution(op: ops.Convolution, count: int, lhs: Operand, rhs: Operand) ->
     return _unfolded_from(result, dims.out[1], count)
 
 
-@_form(ops.TriangularSolve)
+@batched_form.register
 def _triangular_solve(op: ops.TriangularSolve, count: int, a: Operand, b: Operand) -> Batch:
     if isinstance(a, Batch):
         return Batch.of(op.replace(a=a.stacked, b=stacked(b, count)))
@@ -259,7 +248,7 @@ def _block_starts(starts: Sequence[Operand]) -> tuple[Value, ...] | None:
     return (ops.scalar(0, shared[0].dtype), *shared) if len(shared) == len(starts) else None
 
 
-@_form(ops.DynamicSlice)
+@batched_form.register
 def _dynamic_slice(op: ops.DynamicSlice, count: int, x: Operand, *starts: Operand) -> Operand:
     if op.shape == op.x.shape:
         return x
@@ -276,7 +265,7 @@ def _dynamic_slice(op: ops.DynamicSlice, count: int, x: Operand, *starts: Operan
     return Batch.of(ops.Gather(source, indices, dims, sizes), axes, (count, *op.shape))
 
 
-@_form(ops.DynamicUpdateSlice)
+@batched_form.register
 def _dynamic_update_slice(
     op: ops.DynamicUpdateSlice, count: int, x: Operand, update: Operand, *starts: Operand
 ) -> Operand:
@@ -315,7 +304,7 @@ def _stacked_if_batched(x: Operand) -> Value:
     return x.stacked if isinstance(x, Batch) else x
 
 
-@_form(ops.Gather)
+@batched_form.register
 def _gather(op: ops.Gather, count: int, x: Operand, indices: Operand) -> Batch:
     own_tensor, own_indices = isinstance(x, Batch), isinstance(indices, Batch)
     sizes = (1 if own_indices else count, *op.sizes) if own_tensor else op.sizes
@@ -323,7 +312,7 @@ def _gather(op: ops.Gather, count: int, x: Operand, indices: Operand) -> Batch:
     return Batch.of(ops.Gather(_stacked_if_batched(x), _stacked_if_batched(indices), dims, sizes))
 
 
-@_form(ops.Scatter)
+@batched_form.register
 def _scatter(op: ops.Scatter, count: int, *operands: Operand) -> list[Batch]:
     xs, indices, updates = operands[: len(op.xs)], operands[len(op.xs)], operands[len(op.xs) + 1 :]
     allowance = 2 * math.prod(op.updates[0].shape)

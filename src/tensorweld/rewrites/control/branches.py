@@ -12,9 +12,9 @@ from tensorweld.ir.ops import Case
 from tensorweld.ir.region import Region
 from tensorweld.ir.types import BOOL, scalar_type
 from tensorweld.ir.walk import topological
+from tensorweld.rewrites.context import Context
 from tensorweld.rewrites.control.drafts import BranchDraft, has_spare_captures
 from tensorweld.rewrites.costs import Literal, is_speculable, op_count, work
-from tensorweld.rewrites.driver import Context
 from tensorweld.rewrites.rule import Replacement, fed_by, rule
 
 SPECULATED_WORK = 4096

@@ -17,10 +17,10 @@ from tensorweld.ir.ops import While
 from tensorweld.ir.region import Region
 from tensorweld.ir.types import I64, Shape
 from tensorweld.ir.walk import rebuild, substitute
+from tensorweld.rewrites.context import Context
 from tensorweld.rewrites.control.branches import SPECULATED_WORK, speculated
 from tensorweld.rewrites.control.drafts import LoopDraft
 from tensorweld.rewrites.costs import Literal
-from tensorweld.rewrites.driver import Context
 from tensorweld.rewrites.rule import Replacement, rule
 
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from tensorweld.ir.node import Node, Parameter, Result, Value
 from tensorweld.ir.ops import Case, While
 from tensorweld.ir.walk import substitute
+from tensorweld.rewrites.context import Context
 from tensorweld.rewrites.control.drafts import LoopDraft, has_spare_captures
-from tensorweld.rewrites.driver import Context
 from tensorweld.rewrites.rule import Replacement, rule
 
 _REFINEMENTS = 4

@@ -10,9 +10,9 @@ from tensorweld.ir.node import Node, Parameter, Value
 from tensorweld.ir.ops import While
 from tensorweld.ir.types import DType
 from tensorweld.ir.walk import topological
+from tensorweld.rewrites.context import Context
 from tensorweld.rewrites.control.drafts import LoopDraft
 from tensorweld.rewrites.costs import is_speculable
-from tensorweld.rewrites.driver import Context
 from tensorweld.rewrites.rule import Replacement, rule
 
 

@@ -12,9 +12,9 @@ from tensorweld.ir.node import Node, Parameter, Value
 from tensorweld.ir.ops import Case, While
 from tensorweld.ir.region import Region
 from tensorweld.ir.walk import substitute, topological
+from tensorweld.rewrites.context import Context
 from tensorweld.rewrites.control.drafts import LoopDraft, draft_of, parameter_readers
 from tensorweld.rewrites.costs import Literal, is_light, is_speculable
-from tensorweld.rewrites.driver import Context
 from tensorweld.rewrites.rule import Replacement, rule
 
 _HELD_FACTOR = 4

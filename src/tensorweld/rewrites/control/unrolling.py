@@ -11,8 +11,8 @@ from tensorweld.ir.ops import While
 from tensorweld.ir.region import Region
 from tensorweld.ir.types import Array
 from tensorweld.ir.walk import topological
+from tensorweld.rewrites.context import Context
 from tensorweld.rewrites.costs import Literal, has_bounded_work, is_light, op_count, work
-from tensorweld.rewrites.driver import Context
 from tensorweld.rewrites.rule import Replacement, rule
 
 _MOST_TRIPS = 16

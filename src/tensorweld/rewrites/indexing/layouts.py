@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from tensorweld.analysis.index_maps import Step
 from tensorweld.ir import ops
 from tensorweld.ir.node import Result, Value
-from tensorweld.ir.types import Shape
 from tensorweld.rewrites.building import taken, viewed
 from tensorweld.rewrites.context import Context
 from tensorweld.rewrites.costs import HEAVY, change
@@ -79,16 +78,12 @@ def gather_of_view(op: ops.Gather) -> Value | None:
     return None
 
 
-def _inverse(perm: Shape) -> Shape:
-    return tuple(map(perm.index, range(len(perm))))
-
-
 @rule(ops.Transpose, benefit=2)
 def transpose_gather(op: ops.Transpose, context: Context) -> Value | None:
     """A gather can put its window axes anywhere among its lanes."""
     if not isinstance(op.x, ops.Gather) or not context.used_once(op.x):
         return None
-    dims = on_grid_axes(op.x.dims, _inverse(op.perm))
+    dims = on_grid_axes(op.x.dims, op.inverse)
     return ops.Gather(op.x.x, op.x.indices, dims, op.x.sizes) if dims else None
 
 
@@ -121,7 +116,7 @@ def transpose_scatter(op: ops.Transpose, context: Context) -> Value | None:
     """A scatter into a constant, or into the opposite transpose, writes its result transposed."""
     match op.x:
         case Result(ops.Scatter(xs=(x,)) as scatter) if op.size:
-            dims = on_operand_axes(scatter.dims, dict(enumerate(_inverse(op.perm))), op.rank)
+            dims = on_operand_axes(scatter.dims, dict(enumerate(op.inverse)), op.rank)
             if dims and context.used_once(op.x):
                 new: Value = scatter.replace(xs=(viewed(x, Step.of(op)),), dims=dims).results[0]
                 return new if change(op, new, context).ops < 0 else None

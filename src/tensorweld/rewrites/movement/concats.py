@@ -179,10 +179,7 @@ def _one_reshape(op: Concat, reach: _Reach) -> Value | None:
 
 def _one_broadcast(op: Concat, reach: _Reach) -> Value | None:
     views = [part for part in op.parts if isinstance(part, ops.Broadcast | ops.Transpose)]
-    placings = {
-        x.dims if isinstance(x, ops.Broadcast) else tuple(map(x.perm.index, range(x.rank)))
-        for x in views
-    }
+    placings = {x.dims if isinstance(x, ops.Broadcast) else x.inverse for x in views}
     if len(views) < len(op.parts) or len(placings) > 1 or op.axis not in (dims := placings.pop()):
         return None
     axis = dims.index(op.axis)

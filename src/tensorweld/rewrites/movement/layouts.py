@@ -135,7 +135,7 @@ _lifting_rule("transpose_like_broadcast_elementwise", ops.Broadcast, Elementwise
 
 def _undoing(view: View) -> Step:
     if isinstance(view, Transpose):
-        return Step(Transpose, (tuple(map(view.perm.index, range(view.rank))),))
+        return Step(Transpose, (view.inverse,))
     return reshaping(view.x.shape) if isinstance(view, Reshape) else Step.of(view)
 
 
