@@ -27,6 +27,10 @@ class ChildDied(Exception):
     """The child crashed or ran out of time."""
 
 
+class TimedOut(ChildDied):
+    pass
+
+
 class Child:
     """Runs one call at a time, until it is killed or dropped.
 
@@ -61,7 +65,7 @@ class Child:
         except (EOFError, ConnectionError, pickle.UnpicklingError):
             status = self.kill() or 0
             if -status in _TIMERS:
-                raise ChildDied(f"it was still running after {self._seconds:.0f} s") from None
+                raise TimedOut(f"it was still running after {self._seconds:.0f} s") from None
             cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
             raise ChildDied(f"it crashed ({cause})") from None
         if error:

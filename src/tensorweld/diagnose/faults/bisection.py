@@ -10,8 +10,8 @@ from dataclasses import dataclass
 
 from tensorweld.diagnose.faults.cases import GRAPH_DEPTHS, Case, Depth, Fault
 from tensorweld.diagnose.faults.descriptions import STAGES, describe, place_of_decision
-from tensorweld.diagnose.faults.isolation import Hung
 from tensorweld.ir.decisions import Decision, Steering, Way
+from tensorweld.processes import TimedOut
 from tensorweld.rewrites.rule import user_rules
 
 _WAYS = list(Way)
@@ -51,7 +51,7 @@ def first_wrong_depth(case: Case) -> Depth:
 
 
 def _is_hang(fault: Fault | None) -> bool:
-    return fault is not None and fault.kind == Hung.__name__
+    return fault is not None and fault.kind == TimedOut.__name__
 
 
 def find_culprit(case: Case, depth: Depth, progress: Callable[[str], None]) -> Culprit:
