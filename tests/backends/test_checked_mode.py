@@ -11,9 +11,9 @@ import tensorweld as tw
 from support import native
 from support.stablehlo_text import one_op
 from tensorweld.backends.cpu import access, fourier, sorting
-from tensorweld.compiler.pipeline import target_of
 from tensorweld.fusion import elements, roots
 from tensorweld.memory import arena
+from tensorweld.runtime.host import host_machine
 from tensorweld.schedule import tasks
 
 X = native.normal(90, 37)
@@ -42,7 +42,7 @@ def test_a_load_that_is_wider_than_its_elements_is_caught():
 
 
 def test_a_store_whose_mask_is_too_long_is_caught():
-    if not target_of(None).has_masks:
+    if not host_machine().has_masks:
         pytest.skip("this processor has no masked stores")
     first_lanes = access._first_lanes
     with (

@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from support.native import graph_of, load, narrower_cpu, normal
+from support.native import graph_of, load, narrower_machine, normal
 from tensorweld.ir import ops
 from tensorweld.ir.numerics import Numerics
 from tensorweld.legalize import legalize
@@ -49,8 +49,8 @@ def test_every_kind_of_transform(case):
 
 
 def test_narrow_vectors_without_masks():
-    cpu = narrower_cpu("avx512f", "avx2")
-    assert_transforms(complex_normal((64, 14), np.float32), 2, ["fftn"], cpu=cpu)
+    cpu = narrower_machine("avx512f", "avx2")
+    assert_transforms(complex_normal((64, 14), np.float32), 2, ["fftn"], machine=cpu)
 
 
 def test_a_row_of_nan_spoils_no_other():

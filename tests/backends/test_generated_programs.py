@@ -34,10 +34,10 @@ def test_native_code_agrees_with_the_interpreter(program, numerics, rewrites, ch
 @given(programs(max_extent=20, kinds=ALL_KINDS), NARROWER, st.sets(st.integers(0, 7)), CHECKED)
 def test_tiles_vector_widths_and_donation_change_no_result(program, missing, donated, checked):
     options = {
-        "cpu": native.narrower_cpu(*missing),
+        "machine": native.small_machine(*missing),
         "donate": sorted(n for n in donated if n < len(program.inputs)),
         "threads": 3,
         "checked": checked,
     }
-    with native.as_if_large():
+    with native.short_chains():
         program.check(native.run(program.graph, program.inputs, **options))

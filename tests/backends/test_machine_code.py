@@ -9,14 +9,14 @@ from support.native import check, graph_of, normal
 from support.quantized import Matrix, graph_on
 from tensorweld.compiler.options import Options
 from tensorweld.compiler.pipeline import lower
-from tensorweld.runtime.host import Cpu
+from tensorweld.ir.machine import Machine
 from tensorweld.runtime.llvm import assembly
 
 X86 = "x86_64-unknown-linux-gnu"
 PROCESSORS = {
-    r"vfmadd\w+ps.*%zmm": Cpu("skylake-avx512", frozenset({"avx512f", "avx2", "fma"}), X86),
-    r"vfmadd\w+ps.*%ymm": Cpu("haswell", frozenset({"avx2", "fma"}), X86),
-    r"fmla\s+v\d+\.4s": Cpu("neoverse-n1", frozenset({"neon"}), "aarch64-unknown-linux-gnu"),
+    r"vfmadd\w+ps.*%zmm": Machine("skylake-avx512", frozenset({"avx512f", "avx2", "fma"}), X86),
+    r"vfmadd\w+ps.*%ymm": Machine("haswell", frozenset({"avx2", "fma"}), X86),
+    r"fmla\s+v\d+\.4s": Machine("neoverse-n1", frozenset({"neon"}), "aarch64-unknown-linux-gnu"),
 }
 PROGRAMS = {
     "product": (lambda a, b: a @ b, normal(100, 64), normal(64, 112)),
@@ -55,10 +55,10 @@ def test_equal_kernels_are_compiled_once():
 
 
 BYTE_PRODUCTS = {
-    r"vpdpbusd.*%zmm": Cpu("znver4", frozenset({"avx512f", "avx512vl", "avx512vnni"}), X86),
-    r"vpdpbusd.*%ymm": Cpu("alderlake", frozenset({"avx2", "fma", "avxvnni"}), X86),
-    r"vpmaddubsw.*%ymm": Cpu("haswell", frozenset({"avx2", "fma", "ssse3"}), X86),
-    r"sdot\s+v\d+\.4s": Cpu("neoverse-n1", frozenset({"dotprod"}), "aarch64-unknown-linux-gnu"),
+    r"vpdpbusd.*%zmm": Machine("znver4", frozenset({"avx512f", "avx512vl", "avx512vnni"}), X86),
+    r"vpdpbusd.*%ymm": Machine("alderlake", frozenset({"avx2", "fma", "avxvnni"}), X86),
+    r"vpmaddubsw.*%ymm": Machine("haswell", frozenset({"avx2", "fma", "ssse3"}), X86),
+    r"sdot\s+v\d+\.4s": Machine("neoverse-n1", frozenset({"dotprod"}), "aarch64-unknown-linux-gnu"),
 }
 
 
@@ -77,7 +77,7 @@ def test_odd_stretches_of_a_tensor_on_the_stack_are_loaded_under_a_mask(length):
 
     arrays = normal(16), np.int32(1)
     check(stretch, *arrays, rewrites=False)
-    cpu = Cpu("skylake-avx512", frozenset({"avx512f", "avx512bw", "avx2", "fma"}), X86)
+    cpu = Machine("skylake-avx512", frozenset({"avx512f", "avx512bw", "avx2", "fma"}), X86)
     text = lower(graph_of(stretch, *arrays), Options(patterns=()), cpu).llvm
     assert f"load <{length} x float>" in text
     assert re.search(r"\), %[yz]mm\d+ \{%k\d\} \{z\}", assembly(text, cpu))

@@ -18,6 +18,8 @@ from support.jitting import assert_same
 from support.native_programs import run_script
 from tensorweld.compiler import pipeline
 from tensorweld.ir import ops
+from tensorweld.ir.machine import Machine
+from tensorweld.runtime import provenance
 
 X = np.linspace(1, 2, 40, dtype=np.float32)
 
@@ -179,14 +181,23 @@ def test_a_new_process_loads_no_stage_until_the_source_changes(tmp_path):
     assert "rewrites" in loaded_packages()
 
 
+def test_other_cache_sizes_give_another_key(monkeypatch):
+    monkeypatch.setattr(provenance, "_environment", provenance._environment.__wrapped__)
+    keys = set()
+    for machine in (Machine(), Machine(l2_bytes=1 << 21), Machine(line_bytes=128), Machine()):
+        monkeypatch.setattr(provenance, "host_machine", lambda machine=machine: machine)
+        keys.add(provenance.cache_key("program"))
+    assert len(keys) == 3
+
+
 def test_another_processor_finds_nothing(compiles):
     """Neither level of the cache may hand it instructions that it lacks."""
     script = """
         import dataclasses, os
         import numpy as np
         from tensorweld.runtime import host
-        cpu = host.host_cpu()
-        host.host_cpu = lambda: dataclasses.replace(cpu, name=os.environ["MODEL"] or cpu.name)
+        cpu = host.host_machine()
+        host.host_machine = lambda: dataclasses.replace(cpu, name=os.environ["MODEL"] or cpu.name)
         from tensorweld.runtime.cache import ObjectCache
         found, get = [], ObjectCache.get
         ObjectCache.get = lambda *xs: found.append(get(*xs)) or found[-1]

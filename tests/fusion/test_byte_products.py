@@ -26,5 +26,5 @@ def test_a_product_of_bytes_is_exact(left, right, missing):
     a, b = extremes_and_noise(left, (11, 101)), extremes_and_noise(right, (37, 101))
     params = parameters([TensorType(a.shape, left), TensorType(b.shape, right)])
     graph = Graph(Region(params, (ops.Dot(*params, ops.DotDims((1,), (1,)), I32),)))
-    (product,) = native.run(graph, [a, b], cpu=native.narrower_cpu(*missing), checked=True)
+    (product,) = native.run(graph, [a, b], machine=native.narrower_machine(*missing), checked=True)
     np.testing.assert_array_equal(product, a.astype(np.int32) @ b.astype(np.int32).T, strict=True)

@@ -1,6 +1,5 @@
 """Loops that stop at a count which is known only at run time."""
 
-import contextlib
 import ctypes
 import mmap
 
@@ -15,6 +14,7 @@ from tensorweld.frontends.layers.attention import Cache, Scoring, cached_attenti
 from tensorweld.fusion.blocks import to_steps
 from tensorweld.fusion.extents import stop_early
 from tensorweld.ir import ops
+from tensorweld.ir.machine import Machine
 from tensorweld.ir.numerics import Numerics
 from tensorweld.ir.types import F32
 
@@ -74,8 +74,7 @@ def test_a_count_may_be_anything(axis, large):
 
     x = native.normal(70, 37)
     graph = graph_on(total, x, np.int64(0))
-    with native.as_if_large() if large else contextlib.nullcontext():
-        program = native.load(graph)
+    program = native.load(graph, machine=native.small_machine() if large else None)
     assert live_stages(graph) == 1
     for count in (-(2**63), -1, 0, 1, 17, 36, 37, 70, 2**63 - 1):
         expected = np.exp(x).take(range(min(max(count, 0), x.shape[axis])), axis).sum(axis)
@@ -102,7 +101,7 @@ def test_a_count_that_depends_on_another_is_known_in_time():
         return total(x, total(y, ops.reduce(ops.Add, ones, [0])))
 
     inputs = native.normal(100, 20), np.ones((100, 16), np.int32), np.ones(5, np.int32)
-    program = to_steps(graph_on(nested, *inputs).main, Numerics.DEFAULT)
+    program = to_steps(graph_on(nested, *inputs).main, Numerics.DEFAULT, Machine())
     known = set(program.params)
     for step in stop_early(program.main).steps:
         assert known.issuperset(step.reads)

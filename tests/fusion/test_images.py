@@ -55,8 +55,7 @@ ARRAYS = normal(2, 3, 7, 7), normal(24, 3, 3, 3), normal(24, 24, 3, 3)
 
 @pytest.mark.parametrize("function", [residual, two_paddings, returned_and_joined, cropped])
 def test_chains_of_convolutions_are_right(function):
-    with native.as_if_large():
-        native.check(function, *ARRAYS, rtol=1e-4, checked=True)
+    native.check(function, *ARRAYS, rtol=1e-4, checked=True, machine=native.small_machine())
 
 
 def test_a_convolution_writes_its_channels_into_the_next_ones_padding():

@@ -10,15 +10,16 @@ import pytest
 from jax import lax
 
 from support import patterns
-from support.native import as_if_large, check, graph_of, load, normal
+from support.native import check, graph_of, load, normal, small_machine
 from support.patterns import attention, attention_arguments
 from tensorweld.compiler.options import Options
 from tensorweld.compiler.pipeline import place
 from tensorweld.ir.steps import Kernel
 
 
-def kernels_of(function, *arrays, rewrites=True):
-    placed = place(graph_of(function, *arrays), Options(patterns=None if rewrites else ()))
+def kernels_of(function, *arrays, rewrites=True, machine=None):
+    options = Options(patterns=None if rewrites else ())
+    placed = place(graph_of(function, *arrays), options, machine)
     return [step for step in placed.main.all_steps() if isinstance(step, Kernel)]
 
 
@@ -114,10 +115,9 @@ def test_operands_kept_in_scratch_are_remade_for_each_head_and_thread(threads):
         return patterns.softmax(scores) @ v
 
     arrays = *attention_arguments(3, 5, 5, 67, 23, 20)[:3], normal(5) / 9, np.arange(23) * 5
-    with as_if_large():
-        kernel = kernels_of(biased, *arrays)[-1]
-        assert kernel.is_threaded and len(kernel.cuts_of(0)) < len(kernel.cuts)
-        check(biased, *arrays, threads=threads)
+    kernel = kernels_of(biased, *arrays, machine=small_machine())[-1]
+    assert kernel.is_threaded and len(kernel.cuts_of(0)) < len(kernel.cuts)
+    check(biased, *arrays, threads=threads, machine=small_machine())
 
 
 def cancelling_views(generator):

@@ -81,7 +81,7 @@ def test_every_kind_of_byte_product_is_exact_at_its_extremes(lacking, bits):
     scales, zeros = ops.full((48, 4), 1, F32), ops.full((48, 4), 0, U8)
     x = np.full((2, 128), 127, np.float32) * np.float32([[1], [-1]])
     graph = graph_on(lambda x: ops.QuantizedDot(x, words, scales, zeros, bits, True), x)
-    (y,) = native.run(graph, [x], cpu=native.narrower_cpu(*lacking))
+    (y,) = native.run(graph, [x], machine=native.narrower_machine(*lacking))
     np.testing.assert_allclose(y, np.repeat(x.sum(1, keepdims=True), 48, 1) * (2**bits - 1), 1e-6)
 
 

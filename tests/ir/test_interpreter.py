@@ -1,6 +1,7 @@
 """The kernel interpreter against the graph's, and the illegal kernels that it must reject."""
 
 import functools
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,7 @@ from support import native, programs
 from support.native import graph_of, normal
 from support.programs_decoder import decoder_layer
 from support.programs_numerical import numerical_chain
+from tensorweld.compiler import pipeline
 from tensorweld.compiler.options import Options
 from tensorweld.compiler.pipeline import place
 from tensorweld.diagnose.faults.cases import Case
@@ -29,14 +31,18 @@ STAGES = "inlined", "fused", "tiled"
 
 
 def kernels_after(stage, graph, options):
-    with native.as_if_large():
-        return program_after(stage, functools.partial(place, graph, options))
+    lowering = functools.partial(place, graph, options, native.small_machine())
+    with native.short_chains():
+        return program_after(stage, lowering)
 
 
 def assert_right_after_each_stage(graph, inputs, numerics=Numerics.DEFAULT):
     case = Case(graph, inputs, Options(numerics), "cpu", 1, Tolerance(), numerics)
     for depth in Case.inlined, Case.fused, Case.tiled:
-        with native.as_if_large():
+        with (
+            native.short_chains(),
+            mock.patch.object(pipeline, "host_machine", native.small_machine),
+        ):
             results = depth(case, None)
         found = case.expectation.compare({f"result{n}": x for n, x in enumerate(results)})
         assert all(comparison.ok for comparison in found), (depth.__name__, found)

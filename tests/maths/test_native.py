@@ -22,7 +22,7 @@ from support.accuracy import (
 from tensorweld.ir import ops
 from tensorweld.ir.numerics import Numerics
 from tensorweld.ir.types import BF16, DTYPES, F16, F32, F64, I4, I8, I32, I64, U8, U64
-from tensorweld.runtime.host import host_cpu
+from tensorweld.runtime.host import host_machine
 
 each_function = pytest.mark.parametrize("op", PRECISE, ids=lambda op: op.__name__)
 each_float = pytest.mark.parametrize("dtype", [F32, F64], ids=str)
@@ -92,10 +92,12 @@ def test_narrow_conversions_and_arithmetic(dtype):
 
 @pytest.mark.parametrize("hidden", [set(), {"f16c"}], ids=["by instruction", "by integers"])
 def test_subnormal_halves_survive_flushing(hidden):
-    cpu = replace(host_cpu(), features=host_cpu().features - hidden)
+    cpu = replace(host_machine(), features=host_machine().features - hidden)
     x = every_value(F16)
 
     def build(x):
         return x * 0.3 + x
 
-    assert_identical(native(build, x, numerics=Numerics.DEFAULT, cpu=cpu), interpreted(build, x))
+    assert_identical(
+        native(build, x, numerics=Numerics.DEFAULT, machine=cpu), interpreted(build, x)
+    )

@@ -1,6 +1,5 @@
 """Hints and donations say where results go. They must never change what the results are."""
 
-import contextlib
 import random
 from dataclasses import replace
 
@@ -24,7 +23,7 @@ from tensorweld.memory.slots import Copy
 BUFFER = normal(300, 70)
 
 
-def run_with_random_destinations(graph, inputs, rng):
+def run_with_random_destinations(graph, inputs, rng, machine):
     """Returns the results, and how many of them are in arguments."""
     params, results = graph.main.params, graph.main.results
     pairs = [(n, at) for n in range(len(results)) for at in range(len(params))]
@@ -32,7 +31,8 @@ def run_with_random_destinations(graph, inputs, rng):
     rng.shuffle(hints)
     donated = [at for at in range(len(params)) if rng.random() < 0.3]
     hinted = replace(graph, destinations=tuple(hints))
-    program = native.load(hinted, donate=donated, rewrites=rng.random() < 0.5, threads=2)
+    rewrites = rng.random() < 0.5
+    program = native.load(hinted, donate=donated, rewrites=rewrites, threads=2, machine=machine)
     arguments = [np.array(x, order="C") for x in inputs]
     found = program(*arguments)
     reused = 0
@@ -104,9 +104,9 @@ def test_no_hint_or_donation_changes_an_exact_result(make, seeds):
     for seed in range(seeds):
         (main, inputs), rng = make(seed), random.Random(seed)
         expected = main.evaluate(*inputs)
-        with native.as_if_large() if seed % 2 else contextlib.nullcontext():
-            results, count = run_with_random_destinations(Graph(main), inputs, rng)
-            erased = native.run(Graph(main), inputs) if seed % 4 == 0 else results
+        machine = native.small_machine() if seed % 2 else None
+        results, count = run_with_random_destinations(Graph(main), inputs, rng, machine)
+        erased = native.run(Graph(main), inputs, machine=machine) if seed % 4 == 0 else results
         reused += count
         for actual, plain, wanted in zip(results, erased, expected, strict=True):
             np.testing.assert_array_equal([actual, plain], [wanted] * 2, f"{make.__name__}({seed})")

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from tensorweld.errors import ArgumentError
-from tensorweld.runtime.host import Cpu, available_cores, memory_bytes, thread_count
+from tensorweld.ir.machine import Machine
+from tensorweld.runtime.host import available_cores, cache_geometry, memory_bytes, thread_count
 
 
 @pytest.mark.parametrize(
@@ -19,7 +20,7 @@ from tensorweld.runtime.host import Cpu, available_cores, memory_bytes, thread_c
     ],
 )
 def test_vector_width_and_registers(features, triple, expected):
-    cpu = Cpu("generic", frozenset(features), triple)
+    cpu = Machine("generic", frozenset(features), triple)
     assert (cpu.vector_bytes, cpu.vector_registers) == expected
 
 
@@ -65,3 +66,25 @@ def test_cores_follow_the_quota(tmp_path, monkeypatch, cgroup, files, expected):
 def test_memory_follows_the_limit(tmp_path):
     files = {"memory.max": "max", "job/memory.max": "1048576"}
     assert memory_bytes(machine(tmp_path, "0::/job", files)) == 1 << 20
+
+
+def caches(root, *entries):
+    names = "level", "type", "size", "ways_of_associativity", "coherency_line_size"
+    for number, entry in enumerate(entries):
+        folder = root / f"sys/devices/system/cpu/cpu0/cache/index{number}"
+        folder.mkdir(parents=True)
+        for name, text in zip(names, entry.split()):
+            (folder / name).write_text(text + "\n")
+    return Machine(**cache_geometry(root))
+
+
+def test_data_caches_are_read(tmp_path):
+    levels = "1 Data 48K 12 128", "1 Instruction 32K 8 64", "2 Unified 1280K 20 64"
+    found = caches(tmp_path, *levels, "3 Unified 55296K 12 64", "4 Unified 131072K 16 64")
+    sizes = {"l1_bytes": 48 << 10, "l2_bytes": 1280 << 10, "l3_bytes": 54 << 20}
+    assert found == Machine(l1_ways=12, line_bytes=128, **sizes)
+
+
+@pytest.mark.parametrize("entries", [[], ["1 Data", "2 Unified 0K 0 0", "3"]])
+def test_caches_that_are_not_reported_keep_their_defaults(entries, tmp_path):
+    assert caches(tmp_path, *entries) == Machine()

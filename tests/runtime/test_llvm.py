@@ -7,15 +7,15 @@ from pathlib import Path
 
 import pytest
 
+from tensorweld.ir.machine import Machine
 from tensorweld.runtime import llvm, splitting
-from tensorweld.runtime.host import Cpu
 from tensorweld.runtime.native import entry
 from tensorweld.runtime.native.translate import translate
 
 LINUX = "x86_64-unknown-linux-gnu"
-SKYLAKE = Cpu("skylake-avx512", frozenset({"avx512f", "avx2", "fma"}), LINUX)
-GRAVITON = Cpu("neoverse-n1", frozenset({"neon"}), "aarch64-unknown-linux-gnu")
-APPLE = Cpu("apple-m1", frozenset({"neon"}), "arm64-apple-darwin23.0.0")
+SKYLAKE = Machine("skylake-avx512", frozenset({"avx512f", "avx2", "fma"}), LINUX)
+GRAVITON = Machine("neoverse-n1", frozenset({"neon"}), "aarch64-unknown-linux-gnu")
+APPLE = Machine("apple-m1", frozenset({"neon"}), "arm64-apple-darwin23.0.0")
 
 MULTIPLY_ADD = """
 define void @f(ptr %p, ptr %q) {
@@ -49,7 +49,7 @@ def test_a_multiply_and_an_add_are_never_contracted(cpu, plain, fused):
 
 
 def test_a_feature_that_the_machine_hides_is_not_used():
-    hidden = Cpu(SKYLAKE.name, frozenset({"avx2"}), LINUX, missing=frozenset({"avx512f"}))
+    hidden = Machine(SKYLAKE.name, frozenset({"avx2"}), LINUX, missing=frozenset({"avx512f"}))
     assert "zmm" not in llvm.assembly(MULTIPLY_ADD, hidden)
 
 

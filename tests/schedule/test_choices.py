@@ -17,8 +17,8 @@ from tensorweld.schedule.choices import choosing
 @pytest.mark.parametrize("seed", range(24))
 def test_generated_programs_under_random_schedules(seed):
     program = generate(seed, 6, max_extent=40)
-    with native.as_if_large(), choosing(at_random(random.Random(seed))):
-        program.check(native.run(program.graph, program.inputs))
+    with choosing(at_random(random.Random(seed))):
+        program.check(native.run(program.graph, program.inputs, machine=native.small_machine()))
 
 
 @pytest.mark.parametrize("seed", range(8))

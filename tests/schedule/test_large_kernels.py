@@ -30,7 +30,7 @@ def test_products(subscripts, left, right, missing):
     def product(a, b):
         return jnp.einsum(subscripts, a, b)
 
-    check(product, normal(*left), normal(*right), cpu=native.narrower_cpu(*missing))
+    check(product, normal(*left), normal(*right), machine=native.narrower_machine(*missing))
 
 
 @pytest.mark.parametrize(
@@ -61,9 +61,8 @@ def test_reductions_along_every_axis(shape):
 
 
 def test_a_last_tile_may_hold_a_single_term():
-    with native.as_if_large():
-        for rows in range(17, 34):
-            check(lambda x: jnp.exp(x).sum(0), normal(rows, 3))
+    for rows in range(17, 34):
+        check(lambda x: jnp.exp(x).sum(0), normal(rows, 3), machine=native.small_machine())
 
 
 def test_a_long_cumulative_sum_does_not_drift():

@@ -63,10 +63,12 @@ def expanded(build, *arrays):
     return evaluate_each(expanded_region(build, *arrays), *arrays)[0]
 
 
-def compiled(build, *arrays, numerics=Numerics.STRICT, cpu=None):
+def compiled(build, *arrays, numerics=Numerics.STRICT, machine=None):
     """A native function of arrays like these. It returns a list."""
     params = parameters(TensorType(array.shape, dtype_of(array.dtype)) for array in arrays)
-    return LoadedProgram(lower(Graph(Region.of(params, build)), Options(numerics), cpu), threads=1)
+    return LoadedProgram(
+        lower(Graph(Region.of(params, build)), Options(numerics), machine), threads=1
+    )
 
 
 def assert_identical(actual, expected):

@@ -10,48 +10,61 @@ import numpy as np
 from tensorweld.compiler.options import Options
 from tensorweld.compiler.pipeline import lower
 from tensorweld.frontends.stablehlo import parse
-from tensorweld.fusion import accumulators, histograms, sharing
+from tensorweld.fusion import accumulators
+from tensorweld.ir.costs import Thresholds
 from tensorweld.ir.numerics import Numerics
 from tensorweld.legalize import trees
-from tensorweld.runtime.host import host_cpu
+from tensorweld.runtime.host import host_machine
 from tensorweld.runtime.program import LoadedProgram
-from tensorweld.schedule import nests, packing, plan, spacing, tiling
 
-_SIZES_FOR_SMALL_PROGRAMS = [
-    (histograms, {"_UPDATES_IN_A_GROUP": 2, "_UPDATES_FOR_AN_ELEMENT": 0}),
-    (accumulators, {"_WORTH_A_TREE": 5, "_FEW_OUTPUTS": 64, "_CROWDED": 1}),
-    (trees, {"_LONGEST_CHAIN": 6, "_BLOCK": 4}),
-    (sharing, {"_TINY": 2, "_LONG_REDUCTION": 5}),
-    (tiling, {"_CYCLES_FOR_A_TASK": 8, "_SMALL_STAGE": 1, "_TERMS_IN_A_PARTIAL": 2}),
-    (tiling, {"_FIRST_LEVEL_TILE": 128, "_SECOND_LEVEL_TILE": 512}),
-    (packing, {"_WORTH_PACKING": 8, "_FIRST_LEVEL_CACHE": 64, "_REUSE_FOR_PANELS": 2}),
-    (plan, {"_ROUND_DISTANCE": 16}),
-    (spacing, {"_FEW_ROWS": 1, "_GAP_BYTES": 24}),
-    (nests, {"_TERMS_IN_A_BLOCK": 2, "_UNROLLED_EPILOGUE": 8}),
-]
+_SMALL = Thresholds(
+    task_cycles=8,
+    tiny_points=2,
+    partial_length=2,
+    sum_block=2,
+    panel_reuse=2,
+    epilogue_cycles=8,
+    group_updates=2,
+    element_updates=0,
+)
+
+
+def narrower_machine(*features):
+    """The host, as the scheduler would see it without these features."""
+    machine = host_machine()
+    return replace(machine, features=machine.features - set(features))
+
+
+def small_machine(*lacking):
+    """Small programs take the paths of large ones on it: tiles, threads, panels and blocks."""
+    caches = {"l1_bytes": 64, "l2_bytes": 2048, "l1_ways": 2, "line_bytes": 24}
+    return replace(narrower_machine(*lacking), thresholds=_SMALL, **caches)
 
 
 @contextlib.contextmanager
-def as_if_large():
-    """Makes small programs take the paths of large ones: tiles, threads, panels and blocks."""
-    with contextlib.ExitStack() as stack:
-        for module, sizes in _SIZES_FOR_SMALL_PROGRAMS:
-            stack.enter_context(mock.patch.multiple(module, **sizes))
+def short_chains():
+    """Small graphs get the trees and wide accumulators that long reductions do."""
+    sizes = {"_WORTH_A_TREE": 5, "_FEW_OUTPUTS": 64, "_CROWDED": 1}
+    with (
+        mock.patch.multiple(accumulators, **sizes),
+        mock.patch.multiple(trees, _LONGEST_CHAIN=6, _BLOCK=4),
+    ):
         yield
 
 
-def narrower_cpu(*features):
-    """The host, as the scheduler would see it without these features."""
-    cpu = host_cpu()
-    return replace(cpu, features=cpu.features - set(features))
-
-
 def load(
-    graph, *, rewrites=False, numerics="default", donate=(), cpu=None, threads=None, checked=False
+    graph,
+    *,
+    rewrites=False,
+    numerics="default",
+    donate=(),
+    machine=None,
+    threads=None,
+    checked=False,
 ):
     patterns = None if rewrites else ()
     options = Options(Numerics(numerics), tuple(donate), patterns, checks_memory=checked)
-    return LoadedProgram(lower(graph, options, cpu), threads)
+    return LoadedProgram(lower(graph, options, machine), threads)
 
 
 def run(graph, inputs, **options):

@@ -31,7 +31,7 @@ from support.movement import Movements
 from support.programs_decoder import decoder_layer
 from support.programs_numerical import numerical_chain
 from support.rewriting import random_array, region_of
-from tensorweld.compiler import pipeline
+from tensorweld.compiler import gpu_pipeline, pipeline
 from tensorweld.compiler.options import Options
 from tensorweld.diagnose.faults.cases import Case, named
 from tensorweld.diagnose.faults.comparison import Tolerance
@@ -119,11 +119,13 @@ class Plan:
             stack.enter_context(warnings.catch_warnings(action="error", category=tw.RewriteWarning))
             if self.declined:  # A move whose second step is turned down may be undone and retried.
                 warnings.filterwarnings("ignore", "rewriting was stopped")
-            cpu = native.narrower_cpu(*self.lacking)
-            stack.enter_context(mock.patch.object(pipeline, "host_cpu", lambda: cpu))
+            describe_host = native.small_machine if self.as_if_large else native.narrower_machine
+            machine = describe_host(*self.lacking)
+            stack.enter_context(mock.patch.object(pipeline, "host_machine", lambda: machine))
             if self.as_if_large:
-                stack.enter_context(native.as_if_large())
+                stack.enter_context(native.short_chains())
             if self.as_if_large and self.target == "opencl":
+                stack.enter_context(mock.patch.object(gpu_pipeline, "MACHINE", machine))
                 stack.enter_context(gpus.as_if_large())
                 stack.enter_context(gpus.opencl_as_gpu())
             if self.other_schedules:

@@ -9,13 +9,14 @@ from tensorweld.compiler import pipeline
 from tensorweld.compiler.options import Options
 from tensorweld.fusion.blocks import to_steps
 from tensorweld.ir import ops
+from tensorweld.ir.machine import Machine
 from tensorweld.ir.numerics import Numerics
 from tensorweld.ir.types import F32
 from tensorweld.tuning.samples import Sampler, index_limits
 
 
 def samples(graph):
-    program = to_steps(pipeline.simplify(graph, Options()), Numerics.DEFAULT)
+    program = to_steps(pipeline.simplify(graph, Options()), Numerics.DEFAULT, Machine())
     sampler = Sampler(index_limits(step.stages[0] for step in program.main.steps))
     return [sampler.sample(param) for param in program.params]
 

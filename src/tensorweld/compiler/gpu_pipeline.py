@@ -18,6 +18,7 @@ from tensorweld.fusion.sharing import share_axes
 from tensorweld.fusion.siblings import merge_siblings
 from tensorweld.ir.decisions import note_stage
 from tensorweld.ir.fingerprints import fingerprint
+from tensorweld.ir.machine import Machine
 from tensorweld.ir.module import Graph
 from tensorweld.ir.numerics import Numerics
 from tensorweld.ir.steps import Block, Kernel, Program
@@ -31,6 +32,8 @@ from tensorweld.schedule.choices import choosing
 from tensorweld.tuning.verdicts import Verdicts
 
 _SUFFIXES = {abi.Dialect.OPENCL: "cl", abi.Dialect.CUDA: "cu", abi.Dialect.HIP: "hip"}
+MACHINE = Machine()
+"""For the passes shared with the CPU, so that a device's code does not depend on its host."""
 
 
 def lower(graph: Graph, options: Options, device: abi.DeviceProperties) -> abi.DeviceProgram:
@@ -49,7 +52,8 @@ def place(graph: Graph, options: Options, device: abi.DeviceProperties) -> Buffe
             f"which {device.name} does not have"
         )
     offers, planner = offers_of(graph, options.donate), Planner(device, options.numerics)
-    program = to_steps(simplify(graph, options, device.has_f64), options.numerics, offers)
+    main = simplify(graph, options, device.has_f64)
+    program = to_steps(main, options.numerics, MACHINE, offers)
     note_stage("inlined", program)
     with Verdicts(repr(device)).in_force():
         program = schedule(program, planner)
@@ -67,7 +71,7 @@ def schedule(program: Program, planner: Planner) -> Program:
 
 
 def _fused(block: Block, planner: Planner) -> Block:
-    return share_axes(block.transform(planner.adapt)).transform(merge_siblings)
+    return share_axes(block.transform(planner.adapt), MACHINE).transform(merge_siblings)
 
 
 def generate(

@@ -23,6 +23,7 @@ from tensorweld.tuning.trials import Code, Run
 
 class GpuBackend:
     kinds: Sequence[str] = KINDS
+    machine = gpu_pipeline.MACHINE
 
     def __init__(self, dialect: Dialect, options: Options) -> None:
         self._device, self._options = open_device(dialect), options

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from tensorweld.backends.cpu.program import ProgramEmitter
 from tensorweld.compiler.options import Options
@@ -15,8 +15,8 @@ from tensorweld.fusion.ordering import readers_first
 from tensorweld.fusion.sharing import share_axes
 from tensorweld.fusion.siblings import merge_siblings
 from tensorweld.ir.decisions import note_stage
+from tensorweld.ir.machine import Machine
 from tensorweld.ir.module import Graph
-from tensorweld.ir.numerics import Numerics
 from tensorweld.ir.region import Region
 from tensorweld.ir.scalars import Tensor
 from tensorweld.ir.steps import Program
@@ -29,18 +29,18 @@ from tensorweld.memory.offers import Offer, offers_of
 from tensorweld.memory.slots import Home, Slot
 from tensorweld.rewrites import optimize_graph
 from tensorweld.runtime.abi import Fixed, NativeProgram, Prepared
-from tensorweld.runtime.host import Cpu, address_space_bytes, host_cpu, memory_bytes
+from tensorweld.runtime.host import address_space_bytes, host_machine, memory_bytes
 from tensorweld.schedule.choices import choosing
 from tensorweld.schedule.guests import host_guests
 from tensorweld.schedule.packing import pack_operands
 from tensorweld.schedule.spacing import space_rows
-from tensorweld.schedule.target import ByteDots, Target
 from tensorweld.schedule.tiling import tile_kernels
 from tensorweld.tuning.verdicts import CPU, Verdicts
 
 
-def lower(graph: Graph, options: Options, cpu: Cpu | None = None) -> NativeProgram:
-    placed = place(graph, options, cpu)
+def lower(graph: Graph, options: Options, machine: Machine | None = None) -> NativeProgram:
+    machine = machine or host_machine()
+    placed = place(graph, options, machine)
     arena_bytes = place_slots(placed.slots)
     check_memory(placed.slots, arena_bytes)
     note_stage("placed", placed)
@@ -49,7 +49,7 @@ def lower(graph: Graph, options: Options, cpu: Cpu | None = None) -> NativeProgr
         from tensorweld.backends.cpu.checked import CheckedEmitter
 
         emitter = CheckedEmitter
-    return generate(emitter(placed, arena_bytes, target_of(cpu)), graph, options)
+    return generate(emitter(placed, arena_bytes, machine), graph, options)
 
 
 def generate(emitter: ProgramEmitter, graph: Graph, options: Options) -> NativeProgram:
@@ -63,14 +63,14 @@ def _generate(
     results: Sequence[TensorType],
     options: Options,
 ) -> NativeProgram:
-    placed, llvm = emitter.program, emitter.emit()
+    placed, machine, llvm = emitter.program, emitter.machine, emitter.emit()
     note_stage("code.ll", llvm)
     fixed = FixedTensors(x for x in emitter.linked if isinstance(x, Tensor))
 
     def generate_maker(maker: Program) -> NativeProgram:
         with choosing(lambda choice: None):  # It runs once, so no verdict is about it.
-            kernels = tiled(Program(maker.params, share_axes(maker.main)), emitter.target)
-        return native_program(kernels, {}, emitter.target, options, type(emitter))
+            kernels = tiled(Program(maker.params, share_axes(maker.main, machine)), machine)
+        return native_program(kernels, {}, machine, options, type(emitter))
 
     def describe(x: Tensor) -> Fixed | Prepared:
         return Prepared(*fixed.recipes[x]) if x.contents is None else Fixed(x.contents, x.name)
@@ -91,27 +91,14 @@ def _generate(
     )
 
 
-def place(graph: Graph, options: Options, cpu: Cpu | None = None) -> Bufferized:
+def place(graph: Graph, options: Options, machine: Machine | None = None) -> Bufferized:
     """The program as tiled kernels on slots."""
-    offers = offers_of(graph, options.donate)
-    kernels = to_kernels(simplify(graph, options), options.numerics, target_of(cpu), offers)
-    return bufferize(kernels, offers)
-
-
-def target_of(cpu: Cpu | None) -> Target:
-    cpu = cpu or host_cpu()
-    vectors = cpu.vector_bytes, cpu.vector_registers
-    return Target(*vectors, cpu.converts_halves, not cpu.is_x86, _byte_dots(cpu))
-
-
-def _byte_dots(cpu: Cpu) -> ByteDots | None:
-    """The instruction must exist at every width up to the processor's own."""
-    is_wide = "avx512f" in cpu.features
-    if cpu.features >= ({"avx512vnni", "avx512vl"} if is_wide else {"avxvnni"}):
-        return ByteDots.VNNI
-    if ("avx512bw" if is_wide else "ssse3") in cpu.features:
-        return ByteDots.PAIRS
-    return ByteDots.ARM if "dotprod" in cpu.features else None
+    offers, machine = offers_of(graph, options.donate), machine or host_machine()
+    program = to_steps(simplify(graph, options), options.numerics, machine, offers)
+    note_stage("inlined", program)
+    with Verdicts(CPU).in_force():
+        program = schedule(program, machine)
+    return bufferize(program, offers)
 
 
 def simplify(graph: Graph, options: Options, has_f64: bool = True) -> Region:
@@ -133,41 +120,33 @@ def rewrite_and_legalize(graph: Graph, options: Options) -> Region:
     return optimized.main
 
 
-def to_kernels(
-    main: Region, numerics: Numerics, target: Target, writable: Collection[int] = ()
-) -> Program:
-    program = to_steps(main, numerics, writable)
-    note_stage("inlined", program)
-    with Verdicts(CPU).in_force():
-        return schedule(program, target)
-
-
-def schedule(program: Program, target: Target) -> Program:
+def schedule(program: Program, machine: Machine) -> Program:
     """From kernels of one stage each to fused and tiled ones."""
     block = hoist_fixed(program.main.transform(readers_first)).transform(stop_early)
-    block = hoist_fixed(pack_operands(block, target))
+    block = hoist_fixed(pack_operands(block, machine))
     note_stage("packed", Program(program.params, block))
-    block = share_axes(block).transform(merge_siblings).transform(space_rows)
+    block = share_axes(block, machine).transform(merge_siblings)
+    block = block.transform(lambda x: space_rows(x, machine))
     note_stage("fused", program := Program(program.params, block))
-    note_stage("tiled", program := tiled(program, target))
+    note_stage("tiled", program := tiled(program, machine))
     return program
 
 
-def tiled(program: Program, target: Target) -> Program:
-    block = program.main.transform(lambda x: host_guests(tile_kernels(x, target), target))
+def tiled(program: Program, machine: Machine) -> Program:
+    block = program.main.transform(lambda x: host_guests(tile_kernels(x, machine), machine))
     return Program(program.params, block)
 
 
 def native_program(
     program: Program,
     offers: Mapping[int, Offer],
-    target: Target,
+    machine: Machine,
     options: Options,
     emit: type[ProgramEmitter] = ProgramEmitter,
 ) -> NativeProgram:
     """For tiled kernels that stand for no graph."""
     placed = bufferize(program, offers)
-    emitter = emit(placed, place_slots(placed.slots), target)
+    emitter = emit(placed, place_slots(placed.slots), machine)
     return _generate(emitter, *program.types, options)
 
 

@@ -18,7 +18,7 @@ from tensorweld.ir.steps import Program
 from tensorweld.ir.types import Array
 from tensorweld.memory.offers import Offer, offers_of
 from tensorweld.runtime.gpu.abi import Dialect
-from tensorweld.runtime.host import available_cores, host_cpu, thread_count
+from tensorweld.runtime.host import available_cores, host_machine, thread_count
 from tensorweld.runtime.program import LoadedProgram, aligned_copy
 from tensorweld.schedule.knobs import LOOPS
 from tensorweld.schedule.products import PRODUCT
@@ -36,18 +36,18 @@ class CpuBackend:
     kinds: Sequence[str] = PRODUCT, LOOPS
 
     def __init__(self, options: Options) -> None:
-        self._options, self._target = options, pipeline.target_of(None)
+        self._options, self.machine = options, host_machine()
         # Verdicts hold for any number of threads, so one that is found with few must not harm more.
         wanted = thread_count(options.tuning and options.tuning.threads)
         self._threads = dict.fromkeys([wanted, max(wanted, available_cores())])
-        self.name = f"{host_cpu().name}, {wanted} thread{'s' * (wanted > 1)}"
+        self.name = f"{self.machine.name}, {wanted} thread{'s' * (wanted > 1)}"
 
     def schedule(self, program: Program) -> Program:
-        return pipeline.schedule(program, self._target)
+        return pipeline.schedule(program, self.machine)
 
     def generate(self, program: Program, offers: Mapping[int, Offer], kind: str | None) -> Code:
-        tiled = pipeline.tiled(program, self._target) if kind == LOOPS else self.schedule(program)
-        native = pipeline.native_program(tiled, offers, self._target, self._options)
+        tiled = pipeline.tiled(program, self.machine) if kind == LOOPS else self.schedule(program)
+        native = pipeline.native_program(tiled, offers, self.machine, self._options)
 
         def load() -> list[Run]:
             return [LoadedProgram(native, threads).run_on for threads in self._threads]
@@ -64,7 +64,9 @@ def tune_graph(
     assert options.tuning
     with collector_paused():
         offers = offers_of(graph, options.donate)
-        program = to_steps(pipeline.simplify(graph, options), options.numerics, offers)
+        program = to_steps(
+            pipeline.simplify(graph, options), options.numerics, backend.machine, offers
+        )
     with progress(options.tuning.seconds, in_lines) as show:
         is_strict = options.numerics is Numerics.STRICT
         setting = tuner.Setting(backend, options.tuning, verdicts, is_strict, show, CLOCK)

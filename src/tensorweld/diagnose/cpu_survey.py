@@ -14,7 +14,7 @@ from tensorweld.ir.kernel import Stage
 from tensorweld.ir.remarks import listening
 from tensorweld.ir.steps import Kernel
 from tensorweld.memory.arena import place_slots
-from tensorweld.runtime.host import host_cpu
+from tensorweld.runtime.host import host_machine
 from tensorweld.schedule.collapse import collapse
 from tensorweld.schedule.plan import plan_stage
 from tensorweld.schedule.tasks import on_first_tile
@@ -22,13 +22,13 @@ from tensorweld.schedule.tasks import on_first_tile
 
 class CpuSurvey(Survey):
     def _build(self) -> Built:
-        job, self._target = self._job, pipeline.target_of(None)
+        job, self._machine = self._job, host_machine()
         with listening() as remarks:
             placed = pipeline.place(job.graph, job.options)
-        emitter = ProgramEmitter(placed, place_slots(placed.slots), self._target)
+        emitter = ProgramEmitter(placed, place_slots(placed.slots), self._machine)
         self.native = native = pipeline.generate(emitter, job.graph, job.options)
         memory = native.arena_bytes, job.threads * native.scratch_bytes
-        return Built(placed, remarks, host_cpu().name, job.threads, native.stats, *memory)
+        return Built(placed, remarks, self._machine.name, job.threads, native.stats, *memory)
 
     def _schedule(self, kernel: Kernel, record: StepRecord) -> None:
         record.tasks, record.threaded = math.prod(kernel.cuts.values()), kernel.is_threaded
@@ -37,7 +37,7 @@ class CpuSurvey(Survey):
     def _lanes(self, kernel: Kernel, position: int) -> tuple[Sequence[Axis], int]:
         part, whole = on_first_tile(kernel, position)
         merged = collapse(part)
-        plan = plan_stage(merged, self._target)
+        plan = plan_stage(merged, self._machine)
         along = [whole[axis] for axis in _parts_of(plan.vector, merged, part)]
         return along, min(plan.lanes, plan.vector.extent) if plan.vector else 1
 

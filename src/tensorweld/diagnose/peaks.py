@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from tensorweld.runtime.host import host_cpu, memory_bytes
+from tensorweld.runtime.host import host_machine, memory_bytes
 from tensorweld.runtime.llvm import Library
 
 _CHAINS = 12
@@ -59,7 +59,7 @@ ret void
 
 @functools.cache
 def _library() -> Library:
-    nbytes = host_cpu().vector_bytes
+    nbytes = host_machine().vector_bytes
     words = f"<{nbytes // 8} x i64>"
 
     def read(n: int) -> str:
@@ -106,7 +106,7 @@ def _trips_a_second(name: str, buffers: Sequence[np.ndarray], trips: int) -> flo
 @functools.cache
 def flop_peak(bits: int, threads: int) -> float:
     buffers = [np.zeros(2 * _PAGE, np.uint8) for _ in range(threads)]
-    lanes = 8 * host_cpu().vector_bytes // bits
+    lanes = 8 * host_machine().vector_bytes // bits
     return 2 * lanes * _CHAINS * _trips_a_second(f"f{bits}", buffers, 1024)
 
 
@@ -122,7 +122,7 @@ def bandwidth_peak(nbytes: int, threads: int) -> float:
 
 @functools.cache
 def _bandwidth(nbytes: int, threads: int) -> float:
-    trip = _CHAINS * host_cpu().vector_bytes
+    trip = _CHAINS * host_machine().vector_bytes
     trips = max(nbytes // threads // trip, 1)
     buffers = [np.ones(trips * trip + _PAGE, np.uint8) for _ in range(threads)]
     reading, updating = (_trips_a_second(name, buffers, trips) for name in ("read", "update"))

@@ -11,19 +11,19 @@ import numpy as np
 from tensorweld.backends.cpu.program import ProgramEmitter
 from tensorweld.backends.cpu.tasks import TaskFunction
 from tensorweld.backends.cpu.text import Register, literal
+from tensorweld.ir.machine import Machine
 from tensorweld.ir.scalars import Tensor
 from tensorweld.ir.steps import Block, Branch, Call, Kernel, Loop, Step
 from tensorweld.ir.types import I64
 from tensorweld.memory.bufferize import Bufferized
 from tensorweld.memory.slots import SMALL, Copy
-from tensorweld.schedule.target import Target
 
 
 class Stopwatch(ProgramEmitter):
     """Kernels that are emitted in line take less time than the clock does, and are left alone."""
 
-    def __init__(self, program: Bufferized, arena_bytes: int, target: Target) -> None:
-        super().__init__(program, arena_bytes, target)
+    def __init__(self, program: Bufferized, arena_bytes: int, machine: Machine) -> None:
+        super().__init__(program, arena_bytes, machine)
         steps = list(program.main.all_steps())
         blocks = [program.main, *(block for step in steps for block in step.blocks)]
         self._position = {owner: at for at, owner in enumerate([*steps, *blocks])}

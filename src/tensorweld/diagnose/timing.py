@@ -17,7 +17,7 @@ from tensorweld.diagnose.records import StepRecord
 from tensorweld.diagnose.stopwatch import Stopwatch
 from tensorweld.ir.types import Array
 from tensorweld.runtime.abi import Stats
-from tensorweld.runtime.host import available_cores
+from tensorweld.runtime.host import available_cores, host_machine
 from tensorweld.runtime.program import LoadedProgram, aligned_copy
 
 _FEWEST_RUNS, _MOST_RUNS = 3, 100_000
@@ -87,7 +87,7 @@ def benchmark(job: Job, seconds: float) -> Benchmark:
     plain = LoadedProgram(survey.native, job.threads)
     whole = time_calls(lambda: plain(*arrays), seconds, restore)
 
-    watch = Stopwatch(survey.placed, survey.native.arena_bytes, pipeline.target_of(None))
+    watch = Stopwatch(survey.placed, survey.native.arena_bytes, host_machine())
     watched = LoadedProgram(pipeline.generate(watch, job.graph, job.options), job.threads)
     readings: list[Array] = []
 

@@ -14,6 +14,7 @@ from tensorweld.fusion.roots import Recipes, Storage
 from tensorweld.fusion.updates import beneath_reshapes, changes_nothing
 from tensorweld.ir import ops, remarks
 from tensorweld.ir.index import Coordinates
+from tensorweld.ir.machine import Machine
 from tensorweld.ir.node import Node, Result, Value
 from tensorweld.ir.numerics import Numerics
 from tensorweld.ir.region import Region
@@ -25,10 +26,12 @@ _FREE = ops.Splat | ops.Iota | ops.Undefined
 """These are never loaded, and each step that changes one in place gets its own."""
 
 
-def to_steps(main: Region, numerics: Numerics, writable: Collection[int] = ()) -> Program:
+def to_steps(
+    main: Region, numerics: Numerics, machine: Machine, writable: Collection[int] = ()
+) -> Program:
     """`writable` has the positions of the parameters that may be overwritten."""
     params = tuple(Tensor(param.shape, param.dtype) for param in main.params)
-    return Program(params, _BlockBuilder(numerics, {}).build(main, params, writable))
+    return Program(params, _BlockBuilder(numerics, machine, {}).build(main, params, writable))
 
 
 def _new_tensors(node: Node) -> Tensors:
@@ -46,9 +49,8 @@ def _needed(steps: Sequence[Step], results: Tensors) -> tuple[Step, ...]:
 
 
 class _BlockBuilder:
-    def __init__(self, numerics: Numerics, constants: dict[Node, Tensor]) -> None:
-        self._numerics = numerics
-        self._constants = constants
+    def __init__(self, numerics: Numerics, machine: Machine, constants: dict[Node, Tensor]) -> None:
+        self._numerics, self._machine, self._constants = numerics, machine, constants
         self._steps: list[Step] = []
         self._storage: dict[Node, Storage] = {}
         self._outputs: dict[Node, Tensors] = {}
@@ -57,10 +59,12 @@ class _BlockBuilder:
     def build(
         self, region: Region, arguments: Sequence[Tensor], writable: Collection[int]
     ) -> Block:
-        region = prepare(region, self._numerics)
+        region = prepare(region, self._numerics, self._machine.thresholds)
         used_once = {node for node, count in use_counts(region).items() if count == 1}
         self._recipes = Recipes(self._numerics, used_once)
-        inliner = Inliner(region, self._recipes, {region.params[n] for n in writable})
+        inliner = Inliner(
+            region, self._recipes, {region.params[n] for n in writable}, self._machine
+        )
         for param, tensor in zip(region.params, arguments):
             self._bind(param, tensor)
         for node in region.nodes:
@@ -127,9 +131,8 @@ class _BlockBuilder:
         return answer
 
     def _nested(self, region: Region, arguments: Sequence[Tensor], carries: int = 0) -> Block:
-        return _BlockBuilder(self._numerics, self._constants).build(
-            region, arguments, range(carries)
-        )
+        builder = _BlockBuilder(self._numerics, self._machine, self._constants)
+        return builder.build(region, arguments, range(carries))
 
     def _run(self, op: Node, operands: Tensors) -> Tensors:
         outputs = _new_tensors(op)

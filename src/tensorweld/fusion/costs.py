@@ -8,10 +8,9 @@ from collections.abc import Container, Mapping, Sequence
 from tensorweld import maths
 from tensorweld.fusion import folds
 from tensorweld.ir import ops
+from tensorweld.ir.costs import CHEAP, ELEMENT_GATHER
 from tensorweld.ir.node import MultiOp, Node, Result
 
-CHEAP = 8
-"""A shared value that costs more than this is expected to be stored."""
 _CAP = 10_000
 
 
@@ -36,7 +35,7 @@ def _own_cost(node: Node) -> int:
         case ops.Concat():
             return len(node.parts) - 1
         case ops.Gather():
-            return 8 if node.sizes[-1:] == (1,) else 1
+            return ELEMENT_GATHER if node.sizes[-1:] == (1,) else 1
     return 1
 
 

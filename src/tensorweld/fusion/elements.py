@@ -11,7 +11,7 @@ from collections.abc import Generator, Iterable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from tensorweld.fusion.splices import Splice
-from tensorweld.ir import index, ops
+from tensorweld.ir import costs, index, ops
 from tensorweld.ir.index import ZERO, Axis, Coordinates, Index, clip, within
 from tensorweld.ir.kernel import ALWAYS
 from tensorweld.ir.node import Node, Result, Value
@@ -204,6 +204,8 @@ def element(node: Node, at: Coordinates, site: Site) -> Element:
         case ops.Gather(x, indices, dims, sizes) if x.size:
             place, _ = yield from indexed_place(dims, indices, x.shape, sizes, at, site)
             scattered = sizes[-1:] == (1,) and not index.is_static(place[-1])
-            return (yield Need(x, place, site._replace(weight=4) if scattered else site))
+            return (
+                yield Need(x, place, site._replace(weight=costs.IN_GATHER) if scattered else site)
+            )
     assert isinstance(node, ops.Gather | ops.Undefined), f"{node} was not legalized"
     return ops.Splat(bytes(node.dtype.itemsize), scalar_type(node.dtype))

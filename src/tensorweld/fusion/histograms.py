@@ -6,13 +6,12 @@ import math
 
 from tensorweld.fusion import combiners
 from tensorweld.ir import ops
+from tensorweld.ir.costs import Thresholds
 from tensorweld.ir.node import Forward, Node, Value
 from tensorweld.ir.numerics import Numerics
 from tensorweld.ir.ops.reductions import neutral_element
 from tensorweld.ir.types import Shape
 
-_UPDATES_IN_A_GROUP = 1 << 14
-_UPDATES_FOR_AN_ELEMENT = 2
 _MOST_GROUPS = 8
 _WIDE_WINDOW = 32
 """From here on, threads can each take a part of every window instead."""
@@ -22,7 +21,7 @@ def _shifted(axes: Shape) -> Shape:
     return tuple(axis + 1 for axis in axes)
 
 
-def in_groups(op: ops.Scatter, numerics: Numerics) -> Node:
+def in_groups(op: ops.Scatter, numerics: Numerics, thresholds: Thresholds) -> Node:
     monoid, dims, x, updates = op.monoid, op.dims, op.xs[0], op.updates[0]
     if not monoid or x.dtype.is_narrow or not combiners.may_reorder(monoid, x.dtype, numerics):
         return op
@@ -30,7 +29,7 @@ def in_groups(op: ops.Scatter, numerics: Numerics) -> Node:
     if not is_plain or not updates.rank or 0 in (dims.index_vector, x.size, *dims.window):
         return op
     lanes = updates.shape[0]
-    least = max(_UPDATES_IN_A_GROUP, _UPDATES_FOR_AN_ELEMENT * x.size)
+    least = max(thresholds.group_updates, thresholds.element_updates * x.size)
     most = min(updates.size // least, lanes, _MOST_GROUPS)
     if most < 2:
         return op

@@ -8,15 +8,17 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 
-from tensorweld.fusion import costs, folds, updates
+from tensorweld.fusion import folds, updates
 from tensorweld.fusion.borders import Bordered
+from tensorweld.fusion.costs import recomputation_costs
 from tensorweld.fusion.elements import Element, Need, Site, concat_spans
 from tensorweld.fusion.layout import channel_axes, choose_strides
 from tensorweld.fusion.roots import Recipes, Storage
 from tensorweld.fusion.splices import Splice
-from tensorweld.ir import ops
+from tensorweld.ir import costs, ops
 from tensorweld.ir.decisions import Way, allows
 from tensorweld.ir.index import Axis, Clip, Coordinates, FloorDiv, Index, Mod, Position, volume
+from tensorweld.ir.machine import Machine
 from tensorweld.ir.node import MultiOp, Node, Parameter, Result, Value
 from tensorweld.ir.region import Region
 from tensorweld.ir.remarks import note_stored
@@ -30,10 +32,7 @@ _MOST_PLACES = 64
 _DEEPEST = 400
 """LLVM's time grows faster than a function does, so a longer chain of ops is cut."""
 _MOST_INDEX_STEPS = 24
-_TINY = 64
 _WORTH_A_LOOP = 16
-_CHEAP_MASK = 4
-"""Loading booleans and turning them into a mask costs about this much."""
 _WHOLE = "a result, loop, branch, call or update takes it whole"
 
 
@@ -119,16 +118,20 @@ def _of_weights(nodes: Iterable[Node]) -> set[Node]:
     return found
 
 
-def _store_cost(nbytes: int) -> int:
-    return 3 if nbytes < 1 << 20 else 5 if nbytes < 1 << 26 else 30
+def _store_cost(nbytes: int, machine: Machine) -> int:
+    if nbytes < machine.cache_bytes(2):
+        return costs.STORE_IN_L2
+    return costs.STORE_IN_L3 if nbytes < 2 * machine.cache_bytes(3) else costs.STORE_IN_MEMORY
 
 
 class Inliner:
-    def __init__(self, region: Region, recipes: Recipes, writable: Collection[Node]) -> None:
+    def __init__(
+        self, region: Region, recipes: Recipes, writable: Collection[Node], machine: Machine
+    ) -> None:
         self.storage: dict[Node, Storage] = {}
         """For each stored node that stages compute."""
         self.bases: dict[Node, tuple[Value, ...]] = {}
-        self._recipes = recipes
+        self._recipes, self._machine = recipes, machine
         self._users = users_of(region.nodes)
         self._whole: set[Node] = set(region.results)
         self._wanted: set[Node] = set()
@@ -145,9 +148,7 @@ class Inliner:
         self._of_weights = _of_weights(region.nodes)
         self._channels = channel_axes(region.nodes)
         self._epilogues = _epilogues(region.nodes, self._users)
-        self._costs = costs.recomputation_costs(
-            region.nodes, self._users, {*self.bases, *self._whole}
-        )
+        self._costs = recomputation_costs(region.nodes, self._users, {*self.bases, *self._whole})
         for node in reversed(region.nodes):
             self._visit(node, self._demands.pop(node, {}))
 
@@ -185,13 +186,17 @@ class Inliner:
             return "a convolution reads it with a border"
         if folds.cumulative_axis(node):
             return "each element builds on the one before"
-        size, cost = node.types[0].size, self._costs[node]
+        size, cost, tiny = (
+            node.types[0].size,
+            self._costs[node],
+            self._machine.thresholds.tiny_points,
+        )
         is_far = self._depth(node) > _DEEPEST or (
             not isinstance(node, ops.Elementwise) and any(_is_tangled(at) for at, _ in demands)
         )
-        if is_far and size <= max(sum(volume(site.axes) for _, site in demands), _TINY):
+        if is_far and size <= max(sum(volume(site.axes) for _, site in demands), tiny):
             return "the chain of ops that read it is too long for one stage"
-        if _has_seams_in_rows(node) and size > _TINY:
+        if _has_seams_in_rows(node) and size > tiny:
             sliding = (site for at, site in demands if _slides(at[-1]))
             if 4 * sum(volume(site.axes) for site in sliding) > size:
                 return "its pieces would meet at places that are known only at run time"
@@ -205,19 +210,19 @@ class Inliner:
             fits = all(s.takes_reductions and all(map(_is_regular, at)) for at, s in demands)
             return None if fits else "it is a reduction, read inside another or at uneven places"
         evaluations = sum(_evaluations(*demand) for demand in demands)
-        if node in self._epilogues and sum(volume(site.axes) for _, site in demands) > size > _TINY:
+        if node in self._epilogues and sum(volume(site.axes) for _, site in demands) > size > tiny:
             return "it finishes a product, whose own result would otherwise be stored"
         if isinstance(node, ops.Concat) and evaluations * 4 > size:
             mixed = max(self._parts_reached(node, at) for at, _ in demands)
-            if mixed > 1 and (cost > costs.CHEAP or size <= _TINY):
+            if mixed > 1 and (cost > costs.CHEAP or size <= tiny):
                 return "a reader would compute every part of the concatenation for each element"
         if len(demands) > _MOST_PLACES and evaluations * _MOST_PLACES > size:
             return "its code would be repeated in too many places" if cost > 1 else None
-        if node.types[0].dtype.is_bool and cost <= _CHEAP_MASK:
+        if node.types[0].dtype.is_bool and cost <= costs.MASK_LOAD:
             return None
-        storing = size * _store_cost(node.types[0].nbytes) + evaluations
+        storing = size * _store_cost(node.types[0].nbytes, self._machine) + evaluations
         repeated = evaluations - size
-        pays = cost > 1 and repeated > 0 if size <= _TINY else cost * repeated > storing
+        pays = cost > 1 and repeated > 0 if size <= tiny else cost * repeated > storing
         return "computing it for each read would cost more than storing it" if pays else None
 
     def _depth(self, node: Node) -> int:

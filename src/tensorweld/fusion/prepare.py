@@ -11,6 +11,7 @@ from tensorweld.fusion.histograms import in_groups
 from tensorweld.fusion.layout import channel_axes
 from tensorweld.fusion.splices import as_splice
 from tensorweld.ir import ops
+from tensorweld.ir.costs import Thresholds
 from tensorweld.ir.decisions import Way, allows
 from tensorweld.ir.location import located
 from tensorweld.ir.node import Node, Value
@@ -28,7 +29,7 @@ def use_counts(region: Region) -> Counter[Node]:
     return uses
 
 
-def prepare(region: Region, numerics: Numerics) -> Region:
+def prepare(region: Region, numerics: Numerics, thresholds: Thresholds) -> Region:
     """Place fused multiply-adds, and respell what fuses better so, in this region alone."""
     uses = use_counts(region)
     borders = worth_bordering(region.nodes, channel_axes(region.nodes))
@@ -45,7 +46,7 @@ def prepare(region: Region, numerics: Numerics) -> Region:
             elif isinstance(node, ops.Concat):
                 node = as_splice(node)
             elif isinstance(node, ops.Scatter):
-                node = in_groups(node, numerics)
+                node = in_groups(node, numerics, thresholds)
             elif isinstance(node, ops.Constant) and node.dtype in (I32, I64):
                 node = _as_positions(node)
             if (pad := borders.get(old)) and isinstance(node, Value):

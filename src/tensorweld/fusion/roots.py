@@ -20,7 +20,7 @@ from tensorweld.fusion.elements import (
     element,
     indexed_place,
 )
-from tensorweld.ir import accumulation, index, ops
+from tensorweld.ir import accumulation, costs, index, ops
 from tensorweld.ir.index import Coordinates, Index, axes_in
 from tensorweld.ir.kernel import Stage, Write
 from tensorweld.ir.node import Node, Value
@@ -28,7 +28,6 @@ from tensorweld.ir.numerics import Numerics
 from tensorweld.ir.scalars import Tensor, new_variable
 from tensorweld.ir.types import F32, F64, DType, Shape, row_major_strides
 
-_SCALAR_WEIGHT = 2
 _PIECES_AT_ONCE = 16
 _LONG_NARROW_SCAN = 1 << 13
 """Past this many terms, the drift of an f32 accumulator can show in an f16 sum."""
@@ -131,7 +130,7 @@ class Recipes:
         # What is one step from a gather, as in a sparse product, gains nothing from vectors.
         gathers = any(isinstance(x, ops.Gather) for x in op.updates[0].operands)
         if math.prod(op.sizes) < 4 and not op.unique and not gathers:
-            site = site._replace(weight=_SCALAR_WEIGHT)
+            site = site._replace(weight=costs.IN_SCATTER)
         place, inside = yield from indexed_place(dims, op.indices, shape, op.sizes, at, site)
         updates = yield from each(op.updates, at, site)
         olds = [new_variable(x.dtype) for x in op.xs]

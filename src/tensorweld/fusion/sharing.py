@@ -9,40 +9,45 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 from tensorweld.fusion.digits import common_stride
 from tensorweld.fusion.jamming import jam
 from tensorweld.fusion.ordering import follows
+from tensorweld.ir import costs
 from tensorweld.ir.decisions import Way, allows
 from tensorweld.ir.index import Axis, Index, axes_in, volume
 from tensorweld.ir.kernel import Stage
+from tensorweld.ir.machine import Machine
 from tensorweld.ir.remarks import note_apart
 from tensorweld.ir.scalars import Load, Tensor
-from tensorweld.ir.steps import Block, Branch, Kernel, Loop, Step, count_touches
+from tensorweld.ir.steps import Block, Kernel, Loop, Step, count_touches
 
 _LOOK_BACK = 48
 _MOST_STAGES = 64
 _MOST_NODES = 6000
-_TINY = 64
 _ENOUGH_TILES = 8
-_WORK_FOR_A_TILE = 1 << 17
-_WORK_FOR_ONE_THREAD = 1 << 21
-_LARGEST_TILE = 1 << 19
-_LONG_REDUCTION = 32
 _SHORTEST_RUN = 16
 _NARROWEST_PANEL = 32
-_WORTH_AN_AXIS = 4
 _MUCH_MORE = 16
 _ROWS_TO_SHARE = 1024
-_SELDOM_FULL = 8
 _MOST_COLUMNS_IN_A_TILE = 64
 _NO_COMMON_AXIS = "they have no outer axis in common, so each tile would need other tiles' results"
 
-Join = Callable[[Kernel, Kernel, bool], Kernel | str | None]
+
+class _Context(NamedTuple):
+    machine: Machine
+    in_loop: bool
+
+    def is_tiny(self, kernel: Kernel) -> bool:
+        return all(stage.points <= self.machine.thresholds.tiny_points for stage in kernel.stages)
+
+
+Join = Callable[[Kernel, Kernel, _Context], Kernel | str | None]
 """One kernel for a producer and its reader, or why not; None if it is not for such a pair."""
 
 
-def _shareable(stage: Stage) -> tuple[Axis, ...]:
+def _shareable(stage: Stage, machine: Machine) -> tuple[Axis, ...]:
     """Sharing an axis of a reduction leaves partial results, which a later stage combines."""
     axes = [
         axis for axis in stage.axes if axis not in stage.ordered and axis not in stage.live_axes
@@ -50,7 +55,7 @@ def _shareable(stage: Stage) -> tuple[Axis, ...]:
     if stage.columns:  # weights are streamed, so each task should have its own
         return tuple(sorted(axes, key=lambda axis: axis not in stage.column_axes))
     terms = volume(stage.over)
-    if terms < _LONG_REDUCTION or not stage.reorders or stage.live:
+    if terms < 2 * machine.thresholds.partial_length or not stage.reorders or stage.live:
         return tuple(axes)
     if stage.factors:
         return (*axes, *stage.over) if volume(stage.axes) * 16 <= terms else tuple(axes)
@@ -62,8 +67,8 @@ def _shareable(stage: Stage) -> tuple[Axis, ...]:
     return tuple(sorted([*axes, *stage.over], key=step, reverse=True))
 
 
-def alone(stage: Stage) -> Kernel:
-    return Kernel((stage,), tuple((axis,) for axis in _shareable(stage)))
+def alone(stage: Stage, machine: Machine) -> Kernel:
+    return Kernel((stage,), tuple((axis,) for axis in _shareable(stage, machine)))
 
 
 def _written(kernel: Kernel, tensor: Tensor) -> list[tuple[int, Index]]:
@@ -116,15 +121,15 @@ def _align(first: Kernel, second: Kernel, tensor: Tensor) -> tuple[Kernel, Kerne
         kernels[found[0]] = _split(kernels[found[0]], *found[1:])
 
 
-def _by_tiles(first: Kernel, second: Kernel, in_loop: bool) -> Kernel | str | None:
+def _by_tiles(first: Kernel, second: Kernel, context: _Context) -> Kernel | str | None:
     if first.stages[-1].is_packing or second.stages[-1].is_packing:
         return None
     if _extends_a_cache(first, second):
         return None
-    if _is_tiny(second) and (in_loop or not _is_tiny(first)):
+    if context.is_tiny(second) and (context.in_loop or not context.is_tiny(first)):
         return "the reader is too small to gain from tiles"
-    joined = _join(first, second, in_loop)
-    return _keeping_tiles(second, joined) if _is_operand(first, second) else joined
+    joined = _join(first, second, context)
+    return _keeping_tiles(second, joined) if _is_operand(first, second, context.machine) else joined
 
 
 def _extends_a_cache(first: Kernel, second: Kernel) -> bool:
@@ -135,23 +140,27 @@ def _extends_a_cache(first: Kernel, second: Kernel) -> bool:
     return any(load.tensor in first.writes for load in loads)
 
 
-def _with_caches(first: Kernel, second: Kernel, in_loop: bool) -> Kernel | str | None:
+def _with_caches(first: Kernel, second: Kernel, context: _Context) -> Kernel | str | None:
     if not _extends_a_cache(first, second):
         return None
-    joined = _join(first, second, in_loop)
+    joined = _join(first, second, context)
     if joined is not _NO_COMMON_AXIS:
         return joined
     one_head = Kernel(first.stages + second.stages)
-    return _drawback(one_head, in_loop) or one_head
+    return _drawback(one_head, context) or one_head
 
 
-def _with_tiny_readers(first: Kernel, second: Kernel, in_loop: bool) -> Kernel | str | None:
+def _with_tiny_readers(first: Kernel, second: Kernel, context: _Context) -> Kernel | str | None:
     """Last, since they must cost no larger join its axes. In a loop they are left to registers."""
-    if in_loop or first.stages[-1].is_packing or second.stages[0].points > _TINY:
+    if (
+        context.in_loop
+        or first.stages[-1].is_packing
+        or second.stages[0].points > context.machine.thresholds.tiny_points
+    ):
         return None
-    if not first.shared and any(stage.live for stage in first.stages) and _is_tiny(second):
+    if not first.shared and any(stage.live for stage in first.stages) and context.is_tiny(second):
         return Kernel(first.stages + second.stages)  # one head, as above
-    joined = _join(first, second, in_loop)
+    joined = _join(first, second, context)
     if isinstance(joined, str) or any(_is_summed(joined.stages, axes) for axes in joined.shared):
         return None
     return joined
@@ -161,13 +170,15 @@ def _is_summed(stages: Sequence[Stage], axes: Sequence[Axis]) -> bool:
     return any(axis in stage.over for stage, axis in zip(stages, axes))
 
 
-def _with_operands(first: Kernel, second: Kernel, in_loop: bool) -> Kernel | str | None:
+def _with_operands(first: Kernel, second: Kernel, context: _Context) -> Kernel | str | None:
     if second.stages[-1].is_packing:
         return "the reader only lays it out for a later kernel"
-    if first.stages[-1].is_packing or (_is_operand(first, second) and not _is_tiny(second)):
-        return _join(first, second, in_loop)
+    if first.stages[-1].is_packing or (
+        _is_operand(first, second, context.machine) and not context.is_tiny(second)
+    ):
+        return _join(first, second, context)
     if second.stages[0].is_packing:  # only now is there more to it than packing
-        return _keeping_tiles(first, _join(first, second, in_loop))
+        return _keeping_tiles(first, _join(first, second, context))
     return None
 
 
@@ -176,14 +187,14 @@ def _keeping_tiles(kernel: Kernel, joined: Kernel | str) -> Kernel | str:
     return "the larger of them would have to be cut into coarser tiles" if is_coarser else joined
 
 
-def _is_operand(first: Kernel, second: Kernel) -> bool:
+def _is_operand(first: Kernel, second: Kernel, machine: Machine) -> bool:
     """Whether it is elementwise work that each task of the second could do for itself."""
     if first.reduces or not second.reduces:
         return False
     ours, theirs = (max(stage.points for stage in kernel.stages) for kernel in (first, second))
     made, read = (sum(t.nbytes for t in tensors) for tensors in (first.writes, first.uses))
     is_mask = len(first.writes) == 1 and _MUCH_MORE * read <= made and _MUCH_MORE * ours <= theirs
-    return is_mask or (made <= _LARGEST_TILE and ours < theirs)
+    return is_mask or (made <= machine.max_tile_bytes and ours < theirs)
 
 
 def _is_across_a_panel(stage: Stage, axis: Axis) -> bool:
@@ -210,19 +221,23 @@ def _walks(length: int, stage: Stage) -> bool:
     return length % stage.points == 0 or length in (volume(stage.axes), volume(stage.over))
 
 
-def _as_one_row(first: Kernel, second: Kernel, in_loop: bool) -> Kernel | str | None:
+def _as_one_row(first: Kernel, second: Kernel, context: _Context) -> Kernel | str | None:
     """Stages that all walk one row, which some of them reduce, are a single tile."""
     stages = first.stages + second.stages
     length = next((volume(stage.over) for stage in stages if stage.over and not stage.axes), 0)
-    if not length or any(stage.columns for stage in stages) or (in_loop and _is_tiny(second)):
+    if (
+        not length
+        or any(stage.columns for stage in stages)
+        or (context.in_loop and context.is_tiny(second))
+    ):
         return None
     if not all(map(partial(_walks, length), stages)):
         return None
     joined = Kernel(stages)
-    return "the row is long enough to share among threads" if _drawback(joined, in_loop) else joined
+    return "the row is long enough to share among threads" if _drawback(joined, context) else joined
 
 
-def _join(first: Kernel, second: Kernel, in_loop: bool) -> Kernel | str:
+def _join(first: Kernel, second: Kernel, context: _Context) -> Kernel | str:
     between = [tensor for tensor in first.writes if tensor in second.uses]
     for tensor in between:
         first, second = _align(first, second, tensor)
@@ -243,19 +258,19 @@ def _join(first: Kernel, second: Kernel, in_loop: bool) -> Kernel | str:
     if not shared:
         return _NO_COMMON_AXIS
     joined = Kernel(stages, shared)
-    if reason := _hinders_streaming(joined):
+    if reason := _hinders_streaming(joined, context.machine):
         return reason
     passed = sum(bytes_written(first, tensor) for tensor in between)
     for side in () if _extends_a_cache(first, second) else (first, second):
-        if len(shared) < len(side.shared) and _passed(side) > _WORTH_AN_AXIS * passed:
+        if len(shared) < len(side.shared) and _passed(side) > costs.AXIS_VALUE * passed:
             return "it would cost an axis that keeps a much larger tensor in cache"
-    return _drawback(joined, in_loop) or joined
+    return _drawback(joined, context) or joined
 
 
-def _hinders_streaming(kernel: Kernel) -> str | None:
+def _hinders_streaming(kernel: Kernel, machine: Machine) -> str | None:
     """A product with few rows is as fast as its weights can be read, by all threads at once."""
     for position, stage in enumerate(kernel.stages):
-        if _rereads_weights(stage, [axes[position] for axes in kernel.shared]):
+        if _rereads_weights(stage, [axes[position] for axes in kernel.shared], machine):
             return "each tile would read all the weights, for too few rows"
         if not stage.columns:
             continue
@@ -268,11 +283,11 @@ def _hinders_streaming(kernel: Kernel) -> str | None:
     return None
 
 
-def _rereads_weights(stage: Stage, shared: Sequence[Axis]) -> bool:
+def _rereads_weights(stage: Stage, shared: Sequence[Axis], machine: Machine) -> bool:
     factors = (x for pair in stage.factors for x in pair if isinstance(x, Load))
     return any(
         x.tensor.is_fixed
-        and x.tensor.nbytes >= _LARGEST_TILE
+        and x.tensor.nbytes >= machine.max_tile_bytes
         and x.symbols.isdisjoint(shared)
         and stage.points < _ROWS_TO_SHARE * volume(x.symbols)
         for x in factors
@@ -289,20 +304,26 @@ def bytes_written(kernel: Kernel, tensor: Tensor) -> int:
     stages = [kernel.stages[n] for n, _ in _written(kernel, tensor)]
     if not tensor.base:
         return tensor.nbytes // (
-            _SELDOM_FULL if set(stages[0].live_axes) & {*stages[0].axes} else 1
+            costs.DYNAMIC_SLACK if set(stages[0].live_axes) & {*stages[0].axes} else 1
         )
     return min(sum(volume(stage.axes) for stage in stages), tensor.size) * tensor.dtype.itemsize
 
 
-def _drawback(kernel: Kernel, in_loop: bool) -> str | None:
+def _drawback(kernel: Kernel, context: _Context) -> str | None:
     """It must still have enough tiles for threads, each small enough to stay in cache."""
     tiles = _tiles(kernel)
-    work = sum(x.points * len(x.nodes) // (_SELDOM_FULL if x.live else 1) for x in kernel.stages)
+    work = sum(
+        x.points * len(x.nodes) // (costs.DYNAMIC_SLACK if x.live else 1) for x in kernel.stages
+    )
     # Outside loops, more threads are worth their barriers only for much more work.
-    needed = work // _WORK_FOR_A_TILE if in_loop else (work / _WORK_FOR_ONE_THREAD) ** (1 / 3)
+    needed = (
+        work // costs.TILE_WORK
+        if context.in_loop
+        else (work / costs.SERIAL_WORK) ** costs.TILE_GROWTH
+    )
     if tiles < min(_ENOUGH_TILES, needed):
         return "their common axes give too few tiles for the threads"
-    fits = _passed(kernel) <= tiles * _LARGEST_TILE
+    fits = _passed(kernel) <= tiles * context.machine.max_tile_bytes
     return None if fits else "a tile along their common axes would not fit in cache"
 
 
@@ -319,7 +340,7 @@ def _obstacle(producer: Kernel, reader: Kernel, after: Sequence[Step]) -> str | 
     return None if allows(Way.SHARE, producer, reader) else "sharing was turned off"
 
 
-def _absorb(steps: list[Step], at: int, join: Join, in_loop: bool) -> int | None:
+def _absorb(steps: list[Step], at: int, join: Join, context: _Context) -> int | None:
     """Join the kernel at this place with one of its producers, and return its new place."""
     reader = steps[at]
     assert isinstance(reader, Kernel)
@@ -330,7 +351,7 @@ def _absorb(steps: list[Step], at: int, join: Join, in_loop: bool) -> int | None
         if isinstance(step := steps[place], Kernel) and (passed := used.intersection(step.writes))
     ]
     for _, place, producer in sorted(candidates, key=lambda found: found[:2], reverse=True):
-        joined = join(producer, reader, in_loop)
+        joined = join(producer, reader, context)
         if isinstance(joined, Kernel):
             before: list[Step] = []
             after: list[Step] = []
@@ -346,34 +367,29 @@ def _absorb(steps: list[Step], at: int, join: Join, in_loop: bool) -> int | None
     return None
 
 
-def _is_tiny(kernel: Kernel) -> bool:
-    return all(stage.points <= _TINY for stage in kernel.stages)
-
-
-def _sweep(given: Sequence[Step], join: Join, in_loop: bool) -> list[Step]:
+def _sweep(given: Sequence[Step], join: Join, context: _Context) -> list[Step]:
     steps: list[Step] = []
     for step in given:
         steps.append(step)
         at = len(steps) - 1 if isinstance(step, Kernel) else None
         while at is not None:
-            at = _absorb(steps, at, join, in_loop)
+            at = _absorb(steps, at, join, context)
     return steps
 
 
-def _prepared(step: Step, in_loop: bool) -> Step:
-    if isinstance(step, Loop):
-        return replace(step, test=share_axes(step.test, True), body=share_axes(step.body, True))
-    if isinstance(step, Branch):
-        return replace(step, arms=tuple(share_axes(arm, in_loop) for arm in step.arms))
-    return alone(step.stages[0]) if isinstance(step, Kernel) else step
+def _prepared(step: Step, machine: Machine, in_loop: bool) -> Step:
+    if isinstance(step, Kernel):
+        return alone(step.stages[0], machine)
+    in_loop = in_loop or isinstance(step, Loop)
+    return step.with_blocks([share_axes(block, machine, in_loop) for block in step.blocks])
 
 
-def share_axes(block: Block, in_loop: bool = False) -> Block:
+def share_axes(block: Block, machine: Machine, in_loop: bool = False) -> Block:
     """Join kernels in this block and in those inside it."""
-    steps = [_prepared(step, in_loop) for step in block.steps]
+    steps = [_prepared(step, machine, in_loop) for step in block.steps]
     # The later ways would cost a kernel the axes on which it can join its neighbours.
     for join in (_by_tiles, _with_caches, _with_operands, _as_one_row, _with_tiny_readers):
-        steps = _sweep(steps, join, in_loop)
+        steps = _sweep(steps, join, _Context(machine, in_loop))
     touching = count_touches(steps, block.results)
     for at, step in enumerate(steps):
         if isinstance(step, Kernel):

@@ -10,6 +10,7 @@ from tensorweld.cached import cached_property
 from tensorweld.ir import ops
 from tensorweld.ir.index import Axis, Index, Within, axes_in, counter, fresh_name, linear, volume
 from tensorweld.ir.location import UNKNOWN, Location
+from tensorweld.ir.machine import Machine
 from tensorweld.ir.node import Node, Value
 from tensorweld.ir.region import Region
 from tensorweld.ir.scalars import Load, Substitution, Tensor, Variable
@@ -140,6 +141,12 @@ class Stage:
     @property
     def points(self) -> int:
         return volume(self.axes) * volume(self.over)
+
+    def lanes(self, machine: Machine) -> int:
+        """How many of its elements fill a vector register."""
+        dtypes = {n.dtype for n in self.nodes if isinstance(n, Value) and not isinstance(n, Index)}
+        floats = [max(dtype.itemsize, 4) for dtype in dtypes if dtype.is_float]
+        return machine.vector_bytes // max(floats or [dtype.itemsize for dtype in dtypes])
 
     @property
     def reorders(self) -> bool:

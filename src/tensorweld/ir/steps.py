@@ -93,6 +93,11 @@ class Kernel(Step):
     def reduces(self) -> bool:
         return any(stage.reductions for stage in self.stages)
 
+    @property
+    def work(self) -> int:
+        """Scalar operations: a cheap stand-in for cycles."""
+        return sum(stage.points * len(stage.nodes) for stage in self.stages)
+
     @cached_property
     def cuts(self) -> dict[int, int]:
         """For each shared axis that has several tiles, how many."""

@@ -6,51 +6,19 @@ import math
 import os
 import resource
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import cache
 from numbers import Integral
 from pathlib import Path
+from typing import Any
 
 from tensorweld.errors import ArgumentError
+from tensorweld.ir.machine import Machine
 
 MAX_THREADS = 1024
 
 
-@dataclass(frozen=True)
-class Cpu:
-    """A processor to generate code for, in LLVM's names."""
-
-    name: str
-    features: frozenset[str]
-    """The features that it has, such as "avx2"."""
-    triple: str
-    missing: frozenset[str] = frozenset()
-    """Features known to be absent. A virtual machine may hide some that `name` implies."""
-
-    @property
-    def is_x86(self) -> bool:
-        return self.triple.startswith("x86_64")
-
-    @property
-    def vector_bytes(self) -> int:
-        return 64 if "avx512f" in self.features else 32 if "avx2" in self.features else 16
-
-    @property
-    def vector_registers(self) -> int:
-        return 16 if self.is_x86 and "avx512f" not in self.features else 32
-
-    @property
-    def converts_halves(self) -> bool:
-        return "f16c" in self.features or self.triple.startswith(("aarch64", "arm64"))
-
-    @property
-    def feature_flags(self) -> str:
-        absent = [f"-{feature}" for feature in sorted(self.missing)]
-        return ",".join(absent + [f"+{feature}" for feature in sorted(self.features)])
-
-
 @cache
-def host_cpu() -> Cpu:
+def host_machine() -> Machine:
     from llvmlite import binding  # loading LLVM takes a while, and only this needs it
 
     flags = binding.get_host_cpu_features()
@@ -60,7 +28,20 @@ def host_cpu() -> Cpu:
         triple.startswith("aarch64") and "asimddp" in _read(Path("/proc/cpuinfo")).split()
     ):
         present |= {"dotprod"}  # LLVM leaves it out of its list
-    return Cpu(binding.get_host_cpu_name(), present, triple, frozenset(flags) - present)
+    name = binding.get_host_cpu_name()
+    return Machine(name, present, triple, frozenset(flags) - present, **cache_geometry())
+
+
+def cache_geometry(root: Path = Path("/")) -> dict[str, Any]:
+    """The fields of `Machine` that Linux reports: for the first core, whichever one is running."""
+    found = {}
+    for folder in root.glob("sys/devices/system/cpu/cpu0/cache/index*"):
+        files = "level", "type", "size", "ways_of_associativity", "coherency_line_size"
+        level, kind, size, ways, line = (_read(folder / file).strip() for file in files)
+        if kind in ("Data", "Unified") and level in ("1", "2", "3"):
+            found[f"l{level}_bytes"] = size.removesuffix("K"), 1024
+            found |= {"l1_ways": (ways, 1), "line_bytes": (line, 1)} if level == "1" else {}
+    return {key: int(n) * unit for key, (n, unit) in found.items() if n.isdecimal() and int(n)}
 
 
 def thread_count(requested: object = None) -> int:

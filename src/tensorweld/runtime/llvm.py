@@ -16,9 +16,10 @@ from typing import Any
 import llvmlite
 from llvmlite import binding
 
+from tensorweld.ir.machine import Machine
 from tensorweld.runtime.cache import ObjectCache
 from tensorweld.runtime.forks import no_fork
-from tensorweld.runtime.host import Cpu, available_cores, host_cpu
+from tensorweld.runtime.host import available_cores, host_machine
 from tensorweld.runtime.odd_loads import has_odd_loads, with_masked_loads
 from tensorweld.runtime.once import once
 from tensorweld.runtime.splitting import split_module
@@ -68,9 +69,9 @@ def _unmap(tracker: Any, linker: Any) -> None:
         tracker.close()
 
 
-def assembly(text: str, cpu: Cpu | None = None) -> str:
+def assembly(text: str, cpu: Machine | None = None) -> str:
     """The machine code for any processor, as text."""
-    with _optimized(text, cpu or host_cpu()) as (machine, module):
+    with _optimized(text, cpu or host_machine()) as (machine, module):
         return str(machine.emit_assembly(module))
 
 
@@ -88,7 +89,7 @@ def compile_objects(text: str) -> tuple[bytes, ...]:
 def compile_object(
     text: str, level: int = _CODEGEN_LEVEL, objects: ObjectCache | None = None
 ) -> bytes:
-    cpu = host_cpu()
+    cpu = host_machine()
     compiler = (__version__, llvmlite.__version__, binding.llvm_version_info)
     recipe = (compiler, _PASSES, level, cpu.triple, cpu.name, cpu.feature_flags)
     key = hashlib.sha256(f"{recipe}\n{text}".encode()).hexdigest()
@@ -115,7 +116,7 @@ def _emit_object(machine: Any, module: Any) -> bytes:
 
 
 @contextmanager
-def _optimized(text: str, cpu: Cpu, level: int = _CODEGEN_LEVEL) -> Iterator[tuple[Any, Any]]:
+def _optimized(text: str, cpu: Machine, level: int = _CODEGEN_LEVEL) -> Iterator[tuple[Any, Any]]:
     # LLVM 22's SROA may join vector stores before one of them is computed, if they are not in
     # address order (llvm-project pull request 189680). Such a program keeps its stack slots.
     cut = _PASSES.index("sroa") + 1
@@ -163,7 +164,7 @@ def _is_valid(module: Any) -> bool:
     return True
 
 
-def _target_machine(cpu: Cpu, level: int) -> Any:
+def _target_machine(cpu: Machine, level: int) -> Any:
     _initialize()
     return binding.Target.from_triple(cpu.triple).create_target_machine(
         cpu.name, cpu.feature_flags, opt=level, reloc="pic", codemodel="small"

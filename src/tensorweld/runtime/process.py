@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tensorweld.runtime.host import host_cpu
+from tensorweld.runtime.host import host_machine
 from tensorweld.runtime.host_calls import python_callback
 from tensorweld.runtime.llvm import Library, compile_object
 from tensorweld.runtime.native import entry
@@ -44,7 +44,7 @@ def link(*functions: Callable[..., object], variables: Sequence[Variable] = ()) 
         from tensorweld.runtime.native.translate import translate
 
         # This code waits on memory and on the kernel. Optimizing it would slow the first compile.
-        return compile_object(translate(functions, host_cpu()), level=0)
+        return compile_object(translate(functions, host_machine()), level=0)
 
     exports = [f.__name__ for f in functions] + [variable.name for variable in variables]
     library = Library([remembered(cache_key("runtime", *exports), compile_)], exports)

@@ -14,7 +14,7 @@ from tensorweld.errors import ArgumentError, LimitError
 from tensorweld.ir.outside import ForeignFunction
 from tensorweld.ir.types import Array, TensorType
 from tensorweld.runtime.abi import ALIGNMENT, ENTRY, NativeProgram
-from tensorweld.runtime.host import host_cpu, thread_count
+from tensorweld.runtime.host import host_machine, thread_count
 from tensorweld.runtime.host_calls import call_host_function, take_failure
 from tensorweld.runtime.linking import linked_arrays
 from tensorweld.runtime.llvm import Library
@@ -69,7 +69,7 @@ class LoadedProgram:
             shared=ctypes.pointer(process.shared),
             threads=self.threads,
             arena_bytes=program.arena_bytes + scratch_bytes,
-            float_mode=float_mode_for(host_cpu(), program.flushes_subnormals),
+            float_mode=float_mode_for(host_machine(), program.flushes_subnormals),
             buffer_count=len(fresh_bytes),
             fresh_bytes=_words(fresh_bytes),
             call_host_function=call_host_function,

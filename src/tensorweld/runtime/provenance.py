@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import hashlib
 import os
 import sys
 from collections.abc import Callable, Iterator
+from dataclasses import astuple
 from functools import cache
 
 import llvmlite
 import numpy as np
 
 from tensorweld.runtime.cache import ObjectCache
-from tensorweld.runtime.host import address_space_bytes, host_cpu, memory_bytes
+from tensorweld.runtime.host import address_space_bytes, host_machine, memory_bytes
 from tensorweld.version import __version__
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
@@ -35,9 +35,9 @@ _SOURCE_AT_IMPORT = list(_source_files())
 
 @cache
 def _environment() -> bytes:
-    cpu = [sorted(x) if isinstance(x, frozenset) else x for x in dataclasses.astuple(host_cpu())]
+    machine = [sorted(x) if isinstance(x, frozenset) else x for x in astuple(host_machine())]
     versions = __version__, sys.version, llvmlite.__version__, np.__version__
-    return repr((versions, _SOURCE_AT_IMPORT, cpu, memory_bytes())).encode()
+    return repr((versions, _SOURCE_AT_IMPORT, machine, memory_bytes())).encode()
 
 
 def cache_key(*parts: str | bytes) -> str:

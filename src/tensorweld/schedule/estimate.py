@@ -6,7 +6,7 @@ import math
 from collections.abc import Container, Iterable
 
 from tensorweld import maths
-from tensorweld.ir import ops
+from tensorweld.ir import costs, ops
 from tensorweld.ir.index import Affine, Axis, Clip, FloorDiv, Index, Mod, volume
 from tensorweld.ir.kernel import ALWAYS, Stage
 from tensorweld.ir.node import Node
@@ -14,7 +14,6 @@ from tensorweld.ir.scalars import Load, Variable
 
 _HOISTED = 16
 """What takes no more different values than this is computed once, outside the loops."""
-_LATENCY = 3
 
 
 def stride_between_cuts(x: Index, axis: Axis) -> int | None:
@@ -49,11 +48,13 @@ def _access_cost(stage: Stage, offset: Index, axis: Axis, width: int, is_store: 
     if stride in (0, 1) or width == 1:
         return 1
     if stride is None:
-        return 1.5 * width
+        return costs.GATHERED_LANE * width
     if (across := transposing_axis(stage, offset, axis)) and (is_store or not stage.factors):
         count = min(across.extent, width, 4 if stage.factors else width)
-        return (1 if count == stride else width / count) + 1.5 * math.log2(count) + is_store
-    return 2 * abs(stride) if stride == -1 or (abs(stride) <= 4 and not is_store) else 1.2 * width
+        moves = 1 if count == stride else width / count
+        return moves + costs.TRANSPOSE_ROUND * math.log2(count) + is_store
+    is_short = stride == -1 or (abs(stride) <= 4 and not is_store)
+    return costs.SHUFFLED_LOAD * abs(stride) if is_short else costs.STRIDED_LANE * width
 
 
 def scalar_cost(node: Node) -> int:
@@ -61,7 +62,7 @@ def scalar_cost(node: Node) -> int:
         return maths.cost(node)
     if isinstance(node, Axis | Affine | Variable | ops.Splat):
         return 0
-    return 3 if isinstance(node, FloorDiv | Mod) else 1
+    return costs.INDEX_DIVISION if isinstance(node, FloorDiv | Mod) else 1
 
 
 def total_cost(nodes: Iterable[Node]) -> int:
@@ -82,7 +83,7 @@ def estimate(stage: Stage, axis: Axis | None, lanes: int, dense: Container[Node]
     """`dense` are expressions to be counted as if they were loads of neighbours."""
     extent = axis.extent if axis else 1
     width = min(extent, lanes)
-    vectors = math.ceil(extent / width) + 0.25 * ((extent % width or width).bit_count() > 1)
+    vectors = -(-extent // width) + costs.RAGGED_TAIL * ((extent % width or width).bit_count() > 1)
     is_across = axis in stage.over
 
     def cost(nodes: Iterable[Node], points: int, is_term: bool) -> float:
@@ -98,9 +99,8 @@ def estimate(stage: Stage, axis: Axis | None, lanes: int, dense: Container[Node]
             elif is_across and not is_term:
                 total += unit * points
             else:
-                # Tiles of registers reuse a contraction's operands.
-                reuse = 0.2 if is_term and stage.factors and isinstance(node, Load) else 1
-                unit *= 1 if unit > 1 or is_across else reuse
+                is_operand = is_term and stage.factors and isinstance(node, Load)
+                unit *= costs.OPERAND_REUSE if is_operand and unit <= 1 and not is_across else 1
                 total += unit * points / extent * (vectors if varies or is_term else 1)
         return total
 
@@ -108,7 +108,7 @@ def estimate(stage: Stage, axis: Axis | None, lanes: int, dense: Container[Node]
     total = cost(stage.term_nodes, stage.points, True) + cost(stage.write_nodes, outputs, False)
     for reduction in stage.reductions:
         combining = total_cost(reduction.body.nodes) - len(reduction.body.params)
-        each = max(combining - reduction.contracts, 0 if axis else _LATENCY)
+        each = max(combining - reduction.contracts, 0 if axis else costs.LATENCY)
         total += each * stage.points / extent * vectors
         total += is_across * outputs * (combining + 2) * math.log2(2 * width)
     for write in stage.writes:

@@ -14,23 +14,19 @@ from dataclasses import replace
 from tensorweld.fusion.digits import common_stride, is_digit
 from tensorweld.fusion.ordering import follows
 from tensorweld.fusion.sharing import reads_of
+from tensorweld.ir import costs
 from tensorweld.ir.decisions import Way, allows
 from tensorweld.ir.index import Axis, new_axis, volume
 from tensorweld.ir.kernel import ALWAYS, Stage
+from tensorweld.ir.machine import Machine
 from tensorweld.ir.remarks import note_apart
 from tensorweld.ir.steps import Block, Kernel, Step, count_touches
 from tensorweld.schedule.plan import stage_cycles
-from tensorweld.schedule.target import Target
 
 _LOOK_BACK = 48
-_SMALL_PANEL = 256 << 10
-_SMALL_SHARE = 8
-_BARRIER_CYCLES = 3_000
-_FRESH_STARTS = 8
-"""About how often threads take a new range of tasks, and so start with nothing in scratch."""
 
 
-def host_guests(block: Block, target: Target) -> Block:
+def host_guests(block: Block, machine: Machine) -> Block:
     touching = count_touches(block.steps, block.results)
     steps: list[Step] = []
     for step in block.steps:
@@ -46,7 +42,7 @@ def host_guests(block: Block, target: Target) -> Block:
                     and not any(follows(later, guest) for later in steps[at + 1 :])
                     and set(step.consumes).isdisjoint(guest.uses + guest.writes)
                 ):
-                    hosted = _with_operand(step, guest.stages[0], target)
+                    hosted = _with_operand(step, guest.stages[0], machine)
                     if isinstance(hosted, str):
                         note_apart(guest, step, hosted)
                     elif allows(Way.HOST, guest, step):
@@ -86,7 +82,7 @@ def _with_digit(stage: Stage, stride: int, extent: int) -> tuple[Stage, Axis] | 
     return next(((stage, axis) for axis in found), None)
 
 
-def _with_operand(host: Kernel, guest: Stage, target: Target) -> Kernel | str:
+def _with_operand(host: Kernel, guest: Stage, machine: Machine) -> Kernel | str:
     """The host with the guest as its first stage, or the reason why not."""
     tensor = guest.writes[0].tensor
     reads = reads_of(host, tensor)
@@ -99,7 +95,7 @@ def _with_operand(host: Kernel, guest: Stage, target: Target) -> Kernel | str:
     elements = tensor.size // volume(own.values()) * math.prod(host.tile[at] for at in own)
     panels, tasks = math.prod(counts[at] for at in own), math.prod(counts)
     passed = max((t.nbytes for t in host.scratch), default=0)
-    room = max(_SMALL_PANEL, tensor.nbytes // 2, passed // _SMALL_SHARE)
+    room = max(machine.tile_bytes(2), tensor.nbytes // 2, passed // costs.MINOR)
     if tasks > 1 and elements * tensor.dtype.itemsize > room:
         return "every tile reads all of it, and a copy for each thread would be too large"
     # The first guest has the axes along which it stays the same put innermost.
@@ -107,11 +103,10 @@ def _with_operand(host: Kernel, guest: Stage, target: Target) -> Kernel | str:
     if len(host.cuts_of(0)) == len(host.cuts):
         order = sorted(order, key=lambda at: at not in own)
     moving = max((n + 1 for n, at in enumerate(order) if at in own), default=0)
-    made = min(math.prod(counts[at] for at in order[:moving]) + _FRESH_STARTS, tasks)
-    extra = made > panels and stage_cycles(guest, target) * (made / panels - 1) - _BARRIER_CYCLES
-    if extra > 0 and extra * _SMALL_SHARE > sum(
-        stage_cycles(stage, target) for stage in host.stages
-    ):
+    made = min(math.prod(counts[at] for at in order[:moving]) + costs.TASK_RANGES, tasks)
+    extra = stage_cycles(guest, machine) * (made / panels - 1) if made > panels else 0
+    excess = (extra - costs.BARRIER_CYCLES) * costs.MINOR
+    if excess > 0 and excess > sum(stage_cycles(stage, machine) for stage in host.stages):
         return "many tiles read it, and making it again for them would cost too much"
     shared = [(own.get(at) or new_axis(x[0].extent), *x) for at, x in enumerate(host.shared)]
     return replace(
@@ -131,7 +126,7 @@ def _with_remainder(host: Step, guest: Step) -> Kernel | None:
     if follows(guest, host) or host.consumes:
         return None
     ours, theirs = (sum(stage.points for stage in kernel.stages) for kernel in (guest, host))
-    if guest.is_threaded and (not host.is_threaded or ours * _SMALL_SHARE > theirs):
+    if guest.is_threaded and (not host.is_threaded or ours * costs.MINOR > theirs):
         return None
     shared = tuple((*axes, *[new_axis(axes[0].extent)] * len(guest.stages)) for axes in host.shared)
     return replace(host, stages=host.stages + guest.stages, shared=shared)

@@ -12,19 +12,19 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 
+from tensorweld.ir import costs
 from tensorweld.ir.index import Axis, volume
 from tensorweld.ir.kernel import Stage
+from tensorweld.ir.machine import Machine
 from tensorweld.ir.steps import Kernel
 from tensorweld.schedule.choices import Choice, Schedule, choose
 from tensorweld.schedule.collapse import collapse
 from tensorweld.schedule.estimate import total_cost
 from tensorweld.schedule.plan import best_vector_axis, plan_stage, stage_cycles
-from tensorweld.schedule.target import Target
 
 LOOPS = "loops"
 _FEWEST_TASKS, _MOST_TASKS = 8, 1 << 12
 _CYCLES_FOR_ONE_THREAD = 100_000
-_TERMS_IN_A_PARTIAL = 16
 _MOST_UNROLLED_COST = 4000
 _HOPELESS = 3
 """A vector axis that the cost model finds this much slower than its best is not tried."""
@@ -36,10 +36,10 @@ Tiling = tuple[tuple[int, ...], bool]
 
 
 def choose_loops(
-    kernel: Kernel, target: Target, usual: Callable[[Kernel], Tiling]
+    kernel: Kernel, machine: Machine, usual: Callable[[Kernel], Tiling]
 ) -> tuple[Kernel, tuple[int, ...], bool]:
     """The kernel with the knobs that were chosen for its stages, and its tiling."""
-    schedule = choose(Choice(LOOPS, kernel, {}, partial(_neighbours, kernel, target, usual)))
+    schedule = choose(Choice(LOOPS, kernel, {}, partial(_neighbours, kernel, machine, usual)))
     return _applied(kernel, schedule, usual)
 
 
@@ -58,24 +58,24 @@ def _applied(
 
 
 def _neighbours(
-    kernel: Kernel, target: Target, usual: Callable[[Kernel], Tiling], best: Schedule
+    kernel: Kernel, machine: Machine, usual: Callable[[Kernel], Tiling], best: Schedule
 ) -> Iterator[Schedule]:
     """Each family of changes takes its turn, so that a short search tries some of every kind."""
     kernel, tile, is_threaded = _applied(kernel, best, usual)
-    cycles = [stage_cycles(stage, target) for stage in kernel.stages]
+    cycles = [stage_cycles(stage, machine) for stage in kernel.stages]
     heaviest = sorted(range(len(cycles)), key=lambda n: -cycles[n])[:_STAGES_TUNED]
-    main = [n for n in heaviest if cycles[n] * 8 >= max(cycles)]
+    main = [n for n in heaviest if cycles[n] * costs.MINOR >= max(cycles)]
     families = [
-        _tile_changes(kernel, target, main[0], (tile, is_threaded), sum(cycles)),
-        *(_stage_changes(kernel.stages[n], n, target) for n in main),
+        _tile_changes(kernel, machine, main[0], (tile, is_threaded), sum(cycles)),
+        *(_stage_changes(kernel.stages[n], n, machine) for n in main),
     ]
     for changes in itertools.zip_longest(*families):
         yield from ({**best, **change} for change in changes if change)
 
 
-def _stage_changes(stage: Stage, position: int, target: Target) -> Iterator[Schedule]:
-    stage, lanes = collapse(stage), target.lanes(stage)
-    plan, cost = plan_stage(stage, target), total_cost(stage.nodes) + 1
+def _stage_changes(stage: Stage, position: int, machine: Machine) -> Iterator[Schedule]:
+    stage, lanes = collapse(stage), stage.lanes(machine)
+    plan, cost = plan_stage(stage, machine), total_cost(stage.nodes) + 1
     registers = math.ceil(plan.steps.get(plan.vector, 1) / lanes) if plan.vector else 1
     copies = math.prod(n for axis, n in plan.steps.items() if axis is not plan.vector) * registers
 
@@ -109,13 +109,13 @@ def _stage_changes(stage: Stage, position: int, target: Target) -> Iterator[Sche
 
 
 def _tile_changes(
-    kernel: Kernel, target: Target, main: int, tiling: Tiling, cycles: float
+    kernel: Kernel, machine: Machine, main: int, tiling: Tiling, cycles: float
 ) -> Iterator[Schedule]:
     (tile, is_threaded), extents = tiling, tuple(axes[0].extent for axes in kernel.shared)
     # Giving up threads wins whenever the machine happens to be busy, which a verdict would outlast.
     needs_threads = is_threaded and cycles > _CYCLES_FOR_ONE_THREAD
     fewest = min(math.prod(_counts(kernel, tile)), _FEWEST_TASKS) if needs_threads else 1
-    steps = plan_stage(kernel.stages[main], target).steps
+    steps = plan_stage(kernel.stages[main], machine).steps
 
     def scaled(factors: dict[int, float]) -> tuple[int, ...]:
         return tuple(
@@ -131,7 +131,7 @@ def _tile_changes(
     trades = ({a: 4.0, b: 0.25} for a, b in itertools.permutations(positions, 2))
     near, far = (({at: f} for f in factors for at in positions) for factors in _FACTORS)
     for new in dict.fromkeys(map(scaled, (*near, *trades, *far))):
-        if new != tile and _is_reasonable(kernel, new, fewest):
+        if new != tile and _is_reasonable(kernel, new, fewest, machine):
             change = {f"tile{at}": n for at, n in enumerate(new)}
             yield change | {"threaded": 1} if tile == extents else change
 
@@ -147,13 +147,13 @@ def _counts(kernel: Kernel, tile: tuple[int, ...]) -> list[int]:
     return [math.ceil(axes[0].extent / n) for axes, n in zip(kernel.shared, tile)]
 
 
-def _is_reasonable(kernel: Kernel, tile: tuple[int, ...], fewest: int) -> bool:
+def _is_reasonable(kernel: Kernel, tile: tuple[int, ...], fewest: int, machine: Machine) -> bool:
     """It has a fair number of tasks, and no partial result that stands for only a few terms."""
     counts = _counts(kernel, tile)
     for position, stage in enumerate(kernel.stages):
         parts = math.prod(
             n for axes, n in zip(kernel.shared, counts) if axes[position] in stage.over
         )
-        if parts > 1 and parts * _TERMS_IN_A_PARTIAL > volume(stage.over):
+        if parts > 1 and parts * machine.thresholds.partial_length > volume(stage.over):
             return False
     return fewest <= math.prod(counts) <= _MOST_TASKS

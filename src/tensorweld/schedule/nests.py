@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from tensorweld.ir import index, ops
+from tensorweld.ir.costs import Thresholds
 from tensorweld.ir.index import Axis, Clip, Index, Within
 from tensorweld.ir.kernel import Reduction, Stage
 from tensorweld.ir.loops import (
@@ -30,8 +31,6 @@ from tensorweld.schedule.estimate import stride_between_cuts, total_cost
 from tensorweld.schedule.plan import Plan
 
 _MOST_CUTS = 8
-_UNROLLED_EPILOGUE = 160
-_TERMS_IN_A_BLOCK = 256
 
 Point = dict[Any, Value]
 """What each axis and variable stands for in one unrolled copy of the body."""
@@ -74,7 +73,8 @@ def _across(reduction: Reduction, vectors: Sequence[Value], width: int) -> Seque
 
 
 class NestBuilder:
-    def __init__(self, stage: Stage, plan: Plan) -> None:
+    def __init__(self, stage: Stage, plan: Plan, thresholds: Thresholds) -> None:
+        self._thresholds = thresholds
         stops_exactly = len(stage.live_axes) == 1 and all(
             axis is not plan.vector and plan.steps.get(axis, 1) == 1 for axis in stage.live_axes
         )
@@ -189,7 +189,7 @@ class NestBuilder:
         moving = [a for a in self._stage.axes if points[0][a] is not points[-1][a]]
         registers = math.ceil(width / self._plan.lanes)
         cost = len(points) * registers * total_cost(self._stage.write_nodes)
-        if cost <= _UNROLLED_EPILOGUE or len(moving) != 1:
+        if cost <= self._thresholds.epilogue_cycles or len(moving) != 1:
             return self._write(points, width)
         row, point = index.new_axis(len(points)), dict(points[0])
         point[moving[0]] += row
@@ -249,7 +249,8 @@ class NestBuilder:
         """A long sum is taken in blocks, so that small terms are not lost against a large total."""
         reductions = self._stage.reductions
         sums = [x.dtype for r in reductions if r.is_float_sum for x in r.totals]
-        limit = _TERMS_IN_A_BLOCK * (4 if self._stage.factors else 1) * (1 if F32 in sums else 256)
+        limit = self._thresholds.sum_block * (4 if self._stage.factors else 1)
+        limit *= 1 if F32 in sums else 256
         if not sums or not self._stage.reorders or trips * inner_terms <= 2 * limit or trips < 4:
             return _loop(trips, live, trip, totals)
         most = max(limit // inner_terms, 1, math.isqrt(trips) * (inner_terms < limit))

@@ -6,9 +6,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from tensorweld.fusion.normalize import temporary
+from tensorweld.ir import costs
 from tensorweld.ir.decisions import Way, allows
 from tensorweld.ir.index import Axis, axes_in, is_static, volume
 from tensorweld.ir.kernel import Stage, Write
+from tensorweld.ir.machine import Machine
 from tensorweld.ir.node import Value
 from tensorweld.ir.scalars import Load, Tensor, loads_in
 from tensorweld.ir.steps import Block, Branch, Kernel, Loop, Step
@@ -17,13 +19,8 @@ from tensorweld.schedule.blockwise import in_panels
 from tensorweld.schedule.estimate import estimate, may_vectorize
 from tensorweld.schedule.plan import best_vector_axis, register_tile, vector_factors
 from tensorweld.schedule.products import shape_product
-from tensorweld.schedule.target import Target
 
-_WORTH_PACKING = 128
-_FIRST_LEVEL_CACHE = 1 << 15
-_REUSE_FOR_PANELS = 12
-_SECOND_LEVEL_CACHE = 1 << 20
-_FAR_APART = 1 << 11
+_HALF_A_PAGE = 1 << 11
 _PANELS_FOR_ROWS = 4
 _MOST_GROWTH = 16
 _MUCH_REUSE = 32
@@ -31,7 +28,7 @@ _MUCH_REUSE = 32
 IsInvariant = Callable[[Tensor], bool]
 
 
-def pack_operands(block: Block, target: Target, varying: set[Tensor] | None = None) -> Block:
+def pack_operands(block: Block, machine: Machine, varying: set[Tensor] | None = None) -> Block:
     """`varying` is set in a loop's body. Packing that needs none of it moves out of the loop."""
 
     def is_invariant(tensor: Tensor) -> bool:
@@ -40,20 +37,20 @@ def pack_operands(block: Block, target: Target, varying: set[Tensor] | None = No
     steps: list[Step] = []
     for step in block.steps:
         if isinstance(step, Kernel):
-            for shaped in shape_product(step, target, is_invariant):
-                stages = tuple(_pack(shaped, target, is_invariant))
+            for shaped in shape_product(step, machine, is_invariant):
+                stages = tuple(_pack(shaped, machine, is_invariant))
                 is_packed = len(stages) > 1 and allows(Way.PACK, shaped)
                 steps += [Kernel((stage,)) for stage in (stages if is_packed else [shaped])]
             continue
         if isinstance(step, Loop):
             inside = {*step.carried, *(t for inner in step.body.steps for t in inner.writes)}
-            body = pack_operands(step.body, target, inside)
+            body = pack_operands(step.body, machine, inside)
             hoisted = [inner for inner in body.steps if _is_free_packing(inner, inside)]
             kept = Block(tuple(s for s in body.steps if s not in hoisted), body.results)
             steps += hoisted
-            step = replace(step, test=pack_operands(step.test, target), body=kept)
+            step = replace(step, test=pack_operands(step.test, machine), body=kept)
         elif isinstance(step, Branch):
-            step = replace(step, arms=tuple(pack_operands(arm, target) for arm in step.arms))
+            step = replace(step, arms=tuple(pack_operands(arm, machine) for arm in step.arms))
         steps.append(step)
     return Block(tuple(steps), block.results)
 
@@ -69,28 +66,27 @@ def _packing_stage(stage: Stage, factor: Value, innermost: tuple[Axis, ...]) -> 
     return Stage(axes, (write,), is_packing=True, location=stage.location)
 
 
-def _cost_if_packed(stage: Stage, axis: Axis, lanes: int, is_invariant: IsInvariant) -> float:
-    wide = vector_factors(stage, axis)
+def _cost_if_packed(stage: Stage, axis: Axis, machine: Machine, is_invariant: IsInvariant) -> float:
+    wide, lanes = vector_factors(stage, axis), stage.lanes(machine)
     total = estimate(stage, axis, lanes, dense=set(topological(wide)))
     for factor in wide:
         sources = [load.tensor for load in loads_in([factor])]
         size = volume(factor.symbols)
-        if size > _MOST_GROWTH * max([_FIRST_LEVEL_CACHE, *(t.size for t in sources)]):
+        if size > _MOST_GROWTH * max([machine.cache_bytes(1), *(t.size for t in sources)]):
             return float("inf")
         _, cycles = best_vector_axis(_packing_stage(stage, factor, (axis,)), lanes)
-        total += cycles / 16 if all(map(is_invariant, sources)) else cycles + 20
+        is_hoisted = all(map(is_invariant, sources))
+        total += cycles / costs.PACKED_USES if is_hoisted else cycles + costs.PACKING_SETUP
     return total
 
 
-def _wants_panels(stage: Stage, axis: Axis, width: int, is_invariant: IsInvariant) -> bool:
+def _wants_panels(stage: Stage, axis: Axis, machine: Machine, is_invariant: IsInvariant) -> bool:
     """Rows of a wide matrix lie far apart, which wastes most of the cache and the TLB."""
-    return width < axis.extent and any(
+    most = stage.points / machine.thresholds.panel_reuse
+    return any(
         isinstance(factor, Load)
-        and volume(factor.symbols) * factor.dtype.itemsize > _FIRST_LEVEL_CACHE
-        and (
-            is_invariant(factor.tensor)
-            or stage.points >= _REUSE_FOR_PANELS * volume(factor.symbols)
-        )
+        and volume(factor.symbols) * factor.dtype.itemsize > machine.cache_bytes(1)
+        and (is_invariant(factor.tensor) or volume(factor.symbols) <= most)
         for factor in vector_factors(stage, axis)
     )
 
@@ -103,9 +99,9 @@ def _with_dense_operands(stage: Stage, lanes: int) -> Iterator[Stage]:
         if is_static(load.offset) and lanes < volume(load.symbols) <= stage.points // _MUCH_REUSE
     ]
     axes = [axis for axis in (*stage.axes, *stage.over) if reused and may_vectorize(stage, axis)]
-    costs = {axis: estimate(stage, axis, lanes, reused) for axis in reversed(axes)}
-    best = min(costs, key=costs.__getitem__, default=None)
-    if best and costs[best] < 0.9 * best_vector_axis(stage, lanes)[1]:
+    cycles = {axis: estimate(stage, axis, lanes, reused) for axis in reversed(axes)}
+    best = min(cycles, key=cycles.__getitem__, default=None)
+    if best and cycles[best] < costs.PACKING_GAIN * best_vector_axis(stage, lanes)[1]:
         replacements = {}
         for load in reused:
             if load.offset.stride(best) not in (0, 1):
@@ -122,40 +118,41 @@ def _is_channelwise(stage: Stage, lanes: int) -> bool:
     return axis is not None and axis.extent >= lanes and is_shared and not stage.live
 
 
-def _pack(stage: Stage, target: Target, is_invariant: IsInvariant) -> Iterator[Stage]:
-    if stage.points < _WORTH_PACKING or stage.knobs.panels == 1:
+def _pack(stage: Stage, machine: Machine, is_invariant: IsInvariant) -> Iterator[Stage]:
+    if stage.points < 2 * machine.thresholds.tiny_points or stage.knobs.panels == 1:
         yield stage
         return
     if stage.columns:
         is_free = all(is_invariant(load.tensor) for load in stage.columns)
-        yield from in_panels(stage, target.vector_bytes // 4, is_free)
+        yield from in_panels(stage, machine.vector_bytes // 4, is_free)
         return
     if stage.live and not stage.factors:
         yield stage
         return
     if not stage.factors:
-        yield from _with_dense_operands(stage, target.lanes(stage))
+        yield from _with_dense_operands(stage, stage.lanes(machine))
         return
-    lanes = target.lanes(stage)
+    lanes = stage.lanes(machine)
     if _is_channelwise(stage, lanes):
         *packings, stage = _with_dense_operands(stage, lanes)
         yield from packings
     plain_axis, plain_cycles = best_vector_axis(stage, lanes)
-    costs = {
-        axis: _cost_if_packed(stage, axis, lanes, is_invariant)
+    cycles = {
+        axis: _cost_if_packed(stage, axis, machine, is_invariant)
         for axis in stage.axes[::-1]
         if may_vectorize(stage, axis)
         and all((axis in x.symbols) != (axis in y.symbols) for x, y in stage.factors)
         and all(x.symbols.isdisjoint(stage.live_axes) for x in vector_factors(stage, axis))
     }
-    best = min(costs, key=costs.__getitem__, default=None)
-    is_faster = best is not None and costs[best] < plain_cycles
-    if stage.knobs.panels and costs:
-        best = sorted(costs, key=costs.__getitem__)[: stage.knobs.panels - 1][-1]
-        is_faster = costs[best] < float("inf")
-    axis = best if is_faster else plain_axis if plain_axis in costs else None
-    width = register_tile(stage, axis, target)[2] if axis else 0
-    if not axis or not (is_faster or _wants_panels(stage, axis, width, is_invariant)):
+    best = min(cycles, key=cycles.__getitem__, default=None)
+    is_faster = best is not None and cycles[best] < plain_cycles
+    if stage.knobs.panels and cycles:
+        best = sorted(cycles, key=cycles.__getitem__)[: stage.knobs.panels - 1][-1]
+        is_faster = cycles[best] < float("inf")
+    axis = best if is_faster else plain_axis if plain_axis in cycles else None
+    width = register_tile(stage, axis, machine)[2] if axis else 0
+    is_wide = axis and width < axis.extent and _wants_panels(stage, axis, machine, is_invariant)
+    if not axis or not (is_faster or is_wide):
         yield stage
         return
     rest = axis.extent % width
@@ -163,19 +160,19 @@ def _pack(stage: Stage, target: Target, is_invariant: IsInvariant) -> Iterator[S
         if extent:
             part, columns = stage.narrow(axis, start, extent)
             yield from (
-                _in_wide_panels(part, columns, width, target)
+                _in_wide_panels(part, columns, width, machine)
                 if isinstance(columns, Axis)
                 else [part]
             )
 
 
-def _in_wide_panels(stage: Stage, columns: Axis, width: int, target: Target) -> Iterator[Stage]:
+def _in_wide_panels(stage: Stage, columns: Axis, width: int, machine: Machine) -> Iterator[Stage]:
     stage, _, inner = stage.split(columns, min(width, columns.extent))
     (within_panel,) = axes_in([inner])
     innermost = dict.fromkeys(vector_factors(stage, within_panel), within_panel)
-    row_axis, rows, _ = register_tile(stage, within_panel, target)
+    row_axis, rows, _ = register_tile(stage, within_panel, machine)
     is_reused = columns.extent >= _PANELS_FOR_ROWS * width and rows > 1
-    pays = is_reused and row_axis and _skips_pages(stage, row_axis)
+    pays = is_reused and row_axis and _skips_pages(stage, row_axis, machine)
     is_wanted = (pays, False, rows > 1)[stage.knobs.row_panels]
     if is_wanted and not stage.live and row_axis and row_axis.extent % rows == 0:
         stage, _, row = stage.split(row_axis, rows)
@@ -196,13 +193,11 @@ def _in_wide_panels(stage: Stage, columns: Axis, width: int, target: Target) -> 
     yield replace(stage, reductions=reductions)
 
 
-def _skips_pages(stage: Stage, row_axis: Axis) -> bool:
+def _skips_pages(stage: Stage, row_axis: Axis, machine: Machine) -> bool:
     """Whether each term takes its few rows from a new part of a matrix too large for the cache."""
     return all(
-        isinstance(factor, Load)
-        and (factor.offset.stride(stage.over[-1]) or 0) * factor.dtype.itemsize >= _FAR_APART
-        and _SECOND_LEVEL_CACHE
-        < volume(factor.symbols) * factor.dtype.itemsize
-        <= factor.tensor.nbytes
-        for factor in vector_factors(stage, row_axis)
+        isinstance(x, Load)
+        and (x.offset.stride(stage.over[-1]) or 0) * x.dtype.itemsize >= _HALF_A_PAGE
+        and machine.cache_bytes(2) < volume(x.symbols) * x.dtype.itemsize <= x.tensor.nbytes
+        for x in vector_factors(stage, row_axis)
     )

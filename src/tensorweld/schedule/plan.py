@@ -6,9 +6,11 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from tensorweld.ir import costs
 from tensorweld.ir.index import Axis, Clip, Within, volume
 from tensorweld.ir.kernel import Stage
 from tensorweld.ir.loops import padded
+from tensorweld.ir.machine import Machine
 from tensorweld.ir.node import Value
 from tensorweld.ir.scalars import Load
 from tensorweld.schedule.blockwise import row_tile
@@ -21,15 +23,11 @@ from tensorweld.schedule.estimate import (
     transposing_axis,
 )
 from tensorweld.schedule.streams import panel_reads, read_ahead
-from tensorweld.schedule.target import Target
 
 _SCALAR_POINTS = 4
 _SHORT_AXIS = 4
 _UNROLLED_COST = 320
 _LONG_CHAIN = 32
-_CACHE_WAYS = 8
-_ROUND_DISTANCE = 2048
-_LAST_LEVEL_SHARE = 8 << 20
 
 
 @dataclass(frozen=True)
@@ -56,8 +54,8 @@ def best_vector_axis(stage: Stage, lanes: int) -> tuple[Axis | None, float]:
     return ranked[min(stage.knobs.vector, len(options))]
 
 
-def stage_cycles(stage: Stage, target: Target) -> float:
-    return best_vector_axis(collapse(stage), target.lanes(stage))[1]
+def stage_cycles(stage: Stage, machine: Machine) -> float:
+    return best_vector_axis(collapse(stage), stage.lanes(machine))[1]
 
 
 def axes_outside(stage: Stage, factors: Sequence[Value]) -> list[Axis]:
@@ -70,14 +68,10 @@ def vector_factors(stage: Stage, axis: Axis) -> list[Value]:
     return list(dict.fromkeys(x for pair in stage.factors for x in pair if axis in x.symbols))
 
 
-def _bytes_read(factor: Value) -> int:
-    return factor.tensor.nbytes if isinstance(factor, Load) else 0
-
-
-def crowded_pitch(factor: Value, row_axis: Axis) -> int:
+def crowded_pitch(factor: Value, row_axis: Axis, machine: Machine) -> int:
     """How far apart its rows lie, if that is so round that they compete for a few cache sets."""
-    stride = factor.offset.stride(row_axis) if isinstance(factor, Load) else None
-    return abs(stride) if stride and stride * factor.dtype.itemsize % _ROUND_DISTANCE == 0 else 0
+    stride = abs(factor.offset.stride(row_axis) or 0) if isinstance(factor, Load) else 0
+    return 0 if stride * factor.dtype.itemsize % machine.critical_stride else stride
 
 
 def _pieces(extent: int, step: int) -> list[tuple[int, int]]:
@@ -85,17 +79,18 @@ def _pieces(extent: int, step: int) -> list[tuple[int, int]]:
     return [(n, size) for n, size in ((extent // step, step), (1, extent % step)) if n * size]
 
 
-def register_tile(stage: Stage, axis: Axis, target: Target) -> tuple[Axis | None, int, int]:
+def register_tile(stage: Stage, axis: Axis, machine: Machine) -> tuple[Axis | None, int, int]:
     """For a contraction: an axis of rows, and how many rows and lanes to accumulate at once."""
-    lanes, sums = target.lanes(stage), len(stage.reductions)
+    lanes, sums = stage.lanes(machine), len(stage.reductions)
     wide = vector_factors(stage, axis)
     others = {x for pair in stage.factors for x in pair}.difference(wide)
     # Each panel makes a pass over the other factor, which is dear once it is out of cache.
-    narrow = sum(1 + 2 * (_bytes_read(x) > _LAST_LEVEL_SHARE) for x in others)
+    sizes = (x.tensor.nbytes if isinstance(x, Load) else 0 for x in others)
+    narrow = sum(costs.MEMORY_LOAD if 4 * n > machine.cache_bytes(3) else 1 for n in sizes)
     is_across = axis in stage.over
     reused = wide if not is_across else [min(wide, key=lambda x: volume(x.symbols))]
     row_axes = axes_outside(stage, reused)[::-1]
-
+    conflicting = {a for a in row_axes if any(crowded_pitch(x, a, machine) for x in others)}
     is_turned = not is_across and stage.writes[0].offset.stride(axis) != 1
 
     def cycles(row_axis: Axis | None, rows: int, registers: int) -> float:
@@ -106,22 +101,22 @@ def register_tile(stage: Stage, axis: Axis, target: Target) -> tuple[Axis | None
             for n, width in _pieces(axis.extent, registers * lanes)
         ]
         for count, r, v in shapes:
-            # Eight sums hide the latency, and a load takes as long as a multiply-add.
-            total += count * (max(r * v * sums, 8, r + v) + 0.35 * (r * narrow + 4 * v * len(wide)))
+            loads = costs.BROADCAST_LOAD * (r * narrow + costs.PANEL_LOAD * v * len(wide))
+            total += count * (max(r * v * sums, costs.IN_FLIGHT, r + v) + loads)
         if row_axis and is_turned and stage.writes[0].offset.stride(row_axis) != 1:
-            total *= 1 + 32 / volume(stage.over)  # results would be stored one by one
+            total *= 1 + costs.SCALAR_STORES / volume(stage.over)
         elif is_turned and rows not in (extent, padded(rows)):
-            total *= 1 + 16 / volume(stage.over)  # or in blocks of several sizes
-        if row_axis and rows > _CACHE_WAYS and any(crowded_pitch(x, row_axis) for x in others):
-            total *= 1.25
-        return total / extent * (1 + 0.08 * len(shapes))  # each shape is more code to compile
+            total *= 1 + costs.MIXED_STORES / volume(stage.over)
+        if rows > machine.conflict_free_rows and row_axis in conflicting:
+            total *= costs.SET_CONFLICTS
+        return total / extent * (1 + costs.CODE_SIZE * len(shapes))
 
     options = [
         (row_axis, rows, registers)
         for row_axis in row_axes or (None,)
         for registers in (1, 2, 4, 8)
         for rows in range(1, min(row_axis.extent if row_axis else 1, 4 if is_across else 14) + 1)
-        if (rows * sums + len(wide) * (rows > 1)) * registers <= target.registers - 2
+        if (rows * sums + len(wide) * (rows > 1)) * registers <= machine.vector_registers - 2
         and not (is_across and registers == 8)
     ]
     knobs = stage.knobs
@@ -135,11 +130,11 @@ def register_tile(stage: Stage, axis: Axis, target: Target) -> tuple[Axis | None
     return row_axis, rows, min(registers * lanes, axis.extent)
 
 
-def _lines_at_once(stage: Stage, elements: int, axis: Axis, target: Target) -> int:
+def _lines_at_once(stage: Stage, elements: int, axis: Axis, machine: Machine) -> int:
     """Where a whole line of rows leaves half the registers unused, a tile takes several lines."""
-    registers = math.ceil(elements / target.lanes(stage)) * len(stage.reductions)
+    registers = math.ceil(elements / stage.lanes(machine)) * len(stage.reductions)
     is_small = stage.knobs.rows or stage.live or volume(stage.over) < _LONG_CHAIN
-    return 1 if is_small else max(min((target.registers - 4) // registers, axis.extent), 1)
+    return 1 if is_small else max(min((machine.vector_registers - 4) // registers, axis.extent), 1)
 
 
 def _is_dense(stage: Stage, axis: Axis) -> bool:
@@ -168,8 +163,8 @@ def _registers_at_once(stage: Stage, axis: Axis, lanes: int) -> int:
     return wanted
 
 
-def plan_stage(stage: Stage, target: Target) -> Plan:
-    stage, lanes = stage.unguarded, target.lanes(stage)
+def plan_stage(stage: Stage, machine: Machine) -> Plan:
+    stage, lanes = stage.unguarded, stage.lanes(machine)
     vector, cycles = best_vector_axis(stage, lanes)
     steps: dict[Axis, int] = {}
     offsets = [x for _, x in stage.accesses if vector and x.hi - x.lo >= lanes]
@@ -178,14 +173,14 @@ def plan_stage(stage: Stage, target: Target) -> Plan:
     )
     inner = [vector] if vector in stage.axes else []
     if vector and stage.factors and vector_factors(stage, vector):
-        row_axis, rows, steps[vector] = register_tile(stage, vector, target)
+        row_axis, rows, steps[vector] = register_tile(stage, vector, machine)
         if row_axis:
             steps[row_axis] = rows
             # All rows pass over one panel of the wide factor while it is in cache.
             inner += axes_outside(stage, vector_factors(stage, vector))
             inner = [*(a for a in inner if a is not row_axis), row_axis]
             if rows == row_axis.extent and inner[-2:-1] not in ([], [vector]):
-                steps[inner[-2]] = _lines_at_once(stage, rows * steps[vector], inner[-2], target)
+                steps[inner[-2]] = _lines_at_once(stage, rows * steps[vector], inner[-2], machine)
     elif vector and vector in stage.column_axes:
         steps[vector] = min(vector.extent, lanes)
         row_axes, rows = row_tile(stage)
@@ -202,9 +197,10 @@ def plan_stage(stage: Stage, target: Target) -> Plan:
         _unroll_short_axes(stage, vector, steps, lanes)
     inner_axes = [axis for axis in inner if axis]
     order = *(axis for axis in stage.axes if axis not in inner_axes), *inner_axes
-    ahead = read_ahead(stage, vector, steps[vector]) if vector else ()
+    ahead = read_ahead(stage, vector, steps[vector], machine) if vector else ()
     if vector in stage.axes and stage.factors:
-        ahead += tuple(panel_reads(stage, vector, {a: steps.get(a, 1) for a in inner_axes[1:]}))
+        row_steps = {axis: steps.get(axis, 1) for axis in inner_axes[1:]}
+        ahead += tuple(panel_reads(stage, vector, row_steps, machine))
     return Plan(order, vector, lanes, steps, across is not None, cycles, ahead)
 
 

@@ -9,11 +9,11 @@ from functools import partial
 from tensorweld.ir.decisions import Way, allows
 from tensorweld.ir.index import axes_in, volume
 from tensorweld.ir.kernel import Knobs, Stage
+from tensorweld.ir.machine import Machine
 from tensorweld.ir.scalars import Tensor
 from tensorweld.ir.steps import Kernel
 from tensorweld.schedule.choices import Choice, Schedule, choose
 from tensorweld.schedule.partials import split_reduction
-from tensorweld.schedule.target import Target
 
 PRODUCT = "product"
 _WORTH_A_CHOICE = 1 << 13
@@ -26,14 +26,14 @@ _ROWS = 8, 6, 4, 12, 2, 16, 3, 1
 
 
 def shape_product(
-    kernel: Kernel, target: Target, is_invariant: Callable[[Tensor], bool]
+    kernel: Kernel, machine: Machine, is_invariant: Callable[[Tensor], bool]
 ) -> list[Stage]:
     """The kernel's one stage with the knobs that were chosen, and perhaps one that finishes it."""
     (stage,) = kernel.stages
     if not stage.factors or stage.live or stage.points < _WORTH_A_CHOICE:
         return [stage]
     invariant = tuple(filter(is_invariant, kernel.uses))
-    neighbours = partial(_neighbours, stage, target)
+    neighbours = partial(_neighbours, stage, machine)
     schedule = choose(Choice(PRODUCT, kernel, _usual(stage), neighbours, invariant))
     if not schedule:
         return [stage]
@@ -74,12 +74,12 @@ def _part_counts(stage: Stage) -> Iterator[int]:
             yield min(counts, key=lambda n: abs(terms / n - wanted))
 
 
-def _neighbours(stage: Stage, target: Target, best: Schedule) -> Iterator[Schedule]:
+def _neighbours(stage: Stage, machine: Machine, best: Schedule) -> Iterator[Schedule]:
     parts = [{"parts": n} for n in (*_part_counts(stage), *[1] * ("parts" in best))]
     early = 2 * (volume(stage.over) >= _LONG_SUM)
     panels = [{"panels": n} for n in (2, 1, 3)]
-    room = (target.registers - 2) // len(stage.reductions)
-    lanes = target.lanes(stage)
+    room = (machine.vector_registers - 2) // len(stage.reductions)
+    lanes = stage.lanes(machine)
 
     def divides(step: int) -> bool:
         return any(axis.extent % step == 0 for axis in stage.axes)

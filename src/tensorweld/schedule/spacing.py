@@ -13,18 +13,16 @@ from dataclasses import replace
 from tensorweld.ir.decisions import Way, allows
 from tensorweld.ir.index import Index, is_static
 from tensorweld.ir.kernel import Stage
+from tensorweld.ir.machine import Machine
 from tensorweld.ir.scalars import Load, Tensor
 from tensorweld.ir.steps import Block, Kernel, Step
 from tensorweld.schedule.plan import crowded_pitch
 
-_GAP_BYTES = 64
-_FEW_ROWS = 4
 
-
-def space_rows(block: Block) -> Block:
+def space_rows(block: Block, machine: Machine) -> Block:
     """It follows fusion, so that a gap keeps no kernels apart."""
     stages = (stage for step in block.steps if isinstance(step, Kernel) for stage in step.stages)
-    if not (wanted := dict(found for stage in stages for found in _crowded_factors(stage))):
+    if not (wanted := dict(x for stage in stages for x in _crowded_factors(stage, machine))):
         return block
     touching: dict[Tensor, list[Step]] = defaultdict(list)
     for step in block.steps:
@@ -38,7 +36,8 @@ def space_rows(block: Block) -> Block:
         pitches = (n for n in (wanted[tensor], wanted[tensor] // 2) if tensor.size % n == 0)
         pitch = next((n for n in pitches if _may_space(tensor, n, touching[tensor])), None)
         if pitch and allows(Way.LAY_OUT, tensor):
-            spaced[tensor] = replace(tensor, shape=(tensor.size // pitch, pitch + _gap(tensor)))
+            gap = machine.line_bytes // tensor.dtype.itemsize
+            spaced[tensor] = replace(tensor, shape=(tensor.size // pitch, pitch + gap))
     changed = {step for tensor in spaced for step in touching[tensor]}
     steps = (
         _moved(x, spaced) if isinstance(x, Kernel) and x in changed else x for x in block.steps
@@ -46,14 +45,11 @@ def space_rows(block: Block) -> Block:
     return Block(tuple(steps), block.results)
 
 
-def _gap(tensor: Tensor) -> int:
-    return _GAP_BYTES // tensor.dtype.itemsize
-
-
-def _crowded_factors(stage: Stage) -> Iterator[tuple[Tensor, int]]:
+def _crowded_factors(stage: Stage, machine: Machine) -> Iterator[tuple[Tensor, int]]:
     for factor in (x for pair in stage.factors for x in pair if isinstance(x, Load)):
         rows = [axis for axis in stage.axes if axis in factor.symbols]
-        if rows and rows[-1].extent > _FEW_ROWS and (pitch := crowded_pitch(factor, rows[-1])):
+        is_tall = rows and 2 * rows[-1].extent > machine.conflict_free_rows
+        if is_tall and (pitch := crowded_pitch(factor, rows[-1], machine)):
             yield factor.tensor, pitch
 
 
@@ -79,8 +75,9 @@ def _moved(kernel: Kernel, spaced: Mapping[Tensor, Tensor]) -> Kernel:
     def place(tensor: Tensor, offset: Index) -> tuple[Tensor, Index]:
         if tensor not in spaced:
             return tensor, offset
-        rows = spaced[tensor].shape[0]
-        return spaced[tensor], offset + offset // (tensor.size // rows) * _gap(tensor)
+        rows, padded = spaced[tensor].shape
+        pitch = tensor.size // rows
+        return spaced[tensor], offset + offset // pitch * (padded - pitch)
 
     def move(stage: Stage) -> Stage:
         loads = (x for x in stage.loads if x.tensor in spaced)

@@ -7,18 +7,16 @@ from collections.abc import Iterator, Mapping
 from tensorweld.ir import index
 from tensorweld.ir.index import Axis, volume
 from tensorweld.ir.kernel import Stage
+from tensorweld.ir.machine import Machine
 from tensorweld.ir.scalars import Load, Substitution
 
-_STREAMED_FROM_BYTES = 1 << 16
 _WEIGHTS_AHEAD, _CACHE_AHEAD = 8192, 2048
 """In bytes. A cache lies in small pages and short stretches, so less of it is fetched in vain."""
 _PANEL_AHEAD, _WIDEST_PANEL = 2048, 256
-_FIRST_LEVEL_SHARE = 1 << 15
-_LINE = 64
 _LONGEST_ROW = 128
 
 
-def read_ahead(stage: Stage, vector: Axis, width: int) -> tuple[Load, ...]:
+def read_ahead(stage: Stage, vector: Axis, width: int, machine: Machine) -> tuple[Load, ...]:
     """Places in quantized weights or a cache that later trips will read, one for each line."""
     loads, distance = stage.columns, _WEIGHTS_AHEAD
     if stage.live_axes:
@@ -30,15 +28,17 @@ def read_ahead(stage: Stage, vector: Axis, width: int) -> tuple[Load, ...]:
     distance = stage.knobs.ahead or distance
     for load in loads if distance > 0 else ():
         size = load.dtype.itemsize
-        if load.offset.stride(vector) == 1 and load.tensor.nbytes >= _STREAMED_FROM_BYTES:
-            for start in range(0, width * size, _LINE):
-                line = (load.offset.parts[1] * size + start) // _LINE
+        if load.offset.stride(vector) == 1 and load.tensor.nbytes >= 2 * machine.cache_bytes(1):
+            for start in range(0, width * size, machine.line_bytes):
+                line = (load.offset.parts[1] * size + start) // machine.line_bytes
                 later = Load(load.tensor, load.offset + (distance + start) // size)
                 ahead.setdefault((load.tensor, line), later)
     return tuple(ahead.values())
 
 
-def panel_reads(stage: Stage, columns: Axis, row_steps: Mapping[Axis, int]) -> Iterator[Load]:
+def panel_reads(
+    stage: Stage, columns: Axis, row_steps: Mapping[Axis, int], machine: Machine
+) -> Iterator[Load]:
     """What each term of a product asks for: its panel's later terms, and a part of the next panel.
 
     Some processors do not keep up with a panel that comes from the second-level cache. And a
@@ -51,14 +51,14 @@ def panel_reads(stage: Stage, columns: Axis, row_steps: Mapping[Axis, int]) -> I
     width, passes = columns.extent, number.hi + 1
     panel, share = volume(stage.over) * width, -(-width // passes)
     for load in stage.loads:
-        size = load.dtype.itemsize
+        size, line = load.dtype.itemsize, machine.line_bytes // load.dtype.itemsize
         start = Substitution(dict.fromkeys([*stage.over, columns], index.ZERO))(load.offset)
         if load.offset is not start + term * width + columns:
             continue
-        if row_steps and panel * size >= _FIRST_LEVEL_SHARE and width * size <= _WIDEST_PANEL:
+        if row_steps and panel * size >= machine.cache_bytes(1) and width * size <= _WIDEST_PANEL:
             soon = start + term * width + _PANEL_AHEAD // size
-            yield from (Load(load.tensor, soon + x) for x in range(0, width, _LINE // size))
-        if load.tensor.is_fixed and load.tensor.nbytes >= _STREAMED_FROM_BYTES:
+            yield from (Load(load.tensor, soon + x) for x in range(0, width, line))
+        if load.tensor.is_fixed and load.tensor.nbytes >= 2 * machine.cache_bytes(1):
             start += panel if passes > 1 else _WEIGHTS_AHEAD // size
             start += number * -(-panel // passes) + term * share
-            yield from (Load(load.tensor, start + x) for x in range(0, share, _LINE // size))
+            yield from (Load(load.tensor, start + x) for x in range(0, share, line))

@@ -13,25 +13,25 @@ from tensorweld.ir.decisions import Way, allows
 from tensorweld.ir.index import Axis, Index
 from tensorweld.ir.kernel import Stage
 from tensorweld.ir.loops import If, Statement, Tasks
+from tensorweld.ir.machine import Machine
 from tensorweld.ir.scalars import Load, Substitution, Tensor
 from tensorweld.ir.steps import Kernel
 from tensorweld.schedule.collapse import collapse
 from tensorweld.schedule.nests import NestBuilder, seams
 from tensorweld.schedule.plan import plan_stage
-from tensorweld.schedule.target import Target
 
 Tile = Mapping[int, tuple[Index, int]]
 """For each cut axis, the tile's number and its extent."""
 
 
-def to_tasks(kernel: Kernel, target: Target) -> Tasks:
+def to_tasks(kernel: Kernel, machine: Machine) -> Tasks:
     counts = tuple(kernel.cuts.values())
     task, first = (index.counter(name, math.prod(counts)) for name in ("task", "first"))
     numbers = dict(zip(kernel.cuts, index.unflatten(task, counts)))
     body: list[Statement] = []
     for cuts, group in itertools.groupby(range(len(kernel.stages)), kernel.cuts_of):
         positions = list(group)
-        statements = list(_each_shape(kernel, positions, {at: numbers[at] for at in cuts}, target))
+        statements = list(_each_shape(kernel, positions, {at: numbers[at] for at in cuts}, machine))
         unchanged = math.prod(n for at, n in kernel.cuts.items() if at > max(cuts, default=-1))
         if unchanged > 1:
             is_new = index.within(task % unchanged, 0, 0)
@@ -61,7 +61,7 @@ def _alike_tiles(
 
 
 def _each_shape(
-    kernel: Kernel, positions: Sequence[int], numbers: Mapping[int, Index], target: Target
+    kernel: Kernel, positions: Sequence[int], numbers: Mapping[int, Index], machine: Machine
 ) -> Iterator[Statement]:
     kinds = [
         [(number, *run) for run in _alike_tiles(kernel, positions, at)]
@@ -72,10 +72,10 @@ def _each_shape(
         statements: list[Statement] = []
         for position in positions:
             part = collapse(_on_tile(kernel, position, dict(zip(numbers, tile))))
-            plan = plan_stage(part, target)
+            plan = plan_stage(part, machine)
             if plan.steps and not allows(Way.VECTORIZE, kernel.stages[position]):
                 plan = replace(plan, order=part.axes, vector=None, steps={}, transposes=False)
-            statements.append(NestBuilder(part, plan).build())
+            statements.append(NestBuilder(part, plan, machine.thresholds).build())
         for number, low, high, _ in choice:
             if (low, high) != (number.lo, number.hi):
                 statements = [If(index.within(number, low, high), statements)]

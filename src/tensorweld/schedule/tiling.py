@@ -11,52 +11,51 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from tensorweld.fusion.sharing import alone, bytes_written
+from tensorweld.ir import costs
 from tensorweld.ir.decisions import Way, allows
 from tensorweld.ir.fingerprints import fingerprint
 from tensorweld.ir.index import Axis, volume
 from tensorweld.ir.kernel import Stage
+from tensorweld.ir.machine import Machine
 from tensorweld.ir.steps import Block, Kernel, Step
 from tensorweld.schedule.knobs import Tiling, choose_loops
 from tensorweld.schedule.partials import split_reduction
 from tensorweld.schedule.plan import Plan, axes_outside, plan_stage, stage_cycles, vector_factors
-from tensorweld.schedule.target import Target
 
-_CYCLES_FOR_A_TASK = 8_000
 _MOST_TASKS = 64
-_FIRST_LEVEL_TILE = 24 << 10
-_SECOND_LEVEL_TILE = 256 << 10
-_TERMS_IN_A_PARTIAL = 16
-_SMALL_STAGE = 512
 _LIVE_TENSORS = 4
 
 
-def tile_kernels(block: Block, target: Target) -> Block:
+def tile_kernels(block: Block, machine: Machine) -> Block:
     known: dict[str, Tiling] = {}
 
     def usual(kernel: Kernel) -> Tiling:
         if (key := fingerprint(kernel).key) not in known:
-            cycles = [stage_cycles(stage, target) for stage in kernel.stages]
-            known[key] = _choose_tile(kernel, target, cycles), sum(cycles) >= 2 * _CYCLES_FOR_A_TASK
+            cycles = [stage_cycles(stage, machine) for stage in kernel.stages]
+            tasks = min(max(sum(cycles) / machine.thresholds.task_cycles, 1), _MOST_TASKS)
+            known[key] = (
+                _choose_tile(kernel, machine, cycles, 2 ** int(math.log2(tasks))),
+                tasks >= 2,
+            )
         return known[key]
 
     steps: list[Step] = []
     for step in block.steps:
-        steps += _tile(step, target, usual) if isinstance(step, Kernel) else [step]
+        steps += _tile(step, machine, usual) if isinstance(step, Kernel) else [step]
     return Block(tuple(steps), block.results)
 
 
-def _least_summed(stage: Stage, axis: Axis) -> int:
+def _least_summed(stage: Stage, axis: Axis, machine: Machine) -> int:
     """A partial result must stand for enough terms to be worth storing."""
-    if axis not in stage.over:
-        return 1
-    return math.ceil(_TERMS_IN_A_PARTIAL / math.sqrt(volume(stage.over) / axis.extent))
+    others = math.sqrt(volume(stage.over) / axis.extent)
+    return math.ceil(machine.thresholds.partial_length / others) if axis in stage.over else 1
 
 
-def _granule(stage: Stage, plan: Plan, axis: Axis) -> tuple[int, int]:
+def _granule(stage: Stage, plan: Plan, axis: Axis, machine: Machine) -> tuple[int, int]:
     """What a tile's extent should be a multiple of, and the least that is efficient."""
     step = plan.steps.get(axis, 1)
     if axis in stage.over:
-        return step, step * _least_summed(stage, axis)
+        return step, step * _least_summed(stage, axis, machine)
     if stage.columns:  # all rows should pass over a panel while it is in cache
         return step, step * (1 if axis in stage.column_axes else 8)
     strides = {abs(offset.stride(axis) or 0) for _, offset in stage.accesses} - {0}
@@ -95,36 +94,38 @@ def _footprint(kernel: Kernel, axes: Sequence[Axis]) -> int:
     return sum(sorted(sizes, reverse=True)[:_LIVE_TENSORS])
 
 
-def _choose_tile(kernel: Kernel, target: Target, cycles: Sequence[float]) -> tuple[int, ...]:
+def _choose_tile(
+    kernel: Kernel, machine: Machine, cycles: Sequence[float], tasks: int
+) -> tuple[int, ...]:
     extents = [axes[0].extent for axes in kernel.shared]
-    tasks = 2 ** int(math.log2(min(max(sum(cycles) / _CYCLES_FOR_A_TASK, 1), _MOST_TASKS)))
     footprints = [_footprint(kernel, axes) for axes in kernel.shared]
-    if tasks == 1 and max(footprints, default=0) <= _SECOND_LEVEL_TILE:
+    if tasks == 1 and max(footprints, default=0) <= machine.tile_bytes(2):
         return tuple(extents)
-    # A stage that takes little of the time has no say in the tile's shape.
-    main = [n for n, own in enumerate(cycles) if own * 8 >= max(cycles)]
-    plans = {n: plan_stage(kernel.stages[n], target) for n in main}
+    main = [n for n, own in enumerate(cycles) if own * costs.MINOR >= max(cycles)]
+    plans = {n: plan_stage(kernel.stages[n], machine) for n in main}
     is_heavy = any(kernel.stages[n].is_product and volume(kernel.stages[n].over) > 16 for n in main)
     tile = list(extents)
     for position, axes in enumerate(kernel.shared):
         made = math.prod(extents) / math.prod(tile)
         is_summed = any(axis in stage.over for stage, axis in zip(kernel.stages, axes))
-        room = _SECOND_LEVEL_TILE if is_heavy or (is_summed and made > 1) else _FIRST_LEVEL_TILE
+        room = machine.tile_bytes(2 if is_heavy or (is_summed and made > 1) else 1)
         cuts = max(tasks / made if made < 8 else 1, footprints[position] / made / room, 1)
-        multiples, leasts = zip(*(_granule(kernel.stages[n], plans[n], axes[n]) for n in main))
-        wanted = max(extents[position] / cuts, *leasts, *map(_least_summed, kernel.stages, axes))
+        granules = (_granule(kernel.stages[n], plans[n], axes[n], machine) for n in main)
+        multiples, leasts = zip(*granules)
+        summed = (_least_summed(*pair, machine) for pair in zip(kernel.stages, axes))
+        wanted = max(extents[position] / cuts, *leasts, *summed)
         if made == 1 and tasks > 1 and position == len(extents) - 1:
             wanted = min(wanted, max(extents[position] / 2, *multiples))
         tile[position] = _tile_extent(extents[position], wanted, max(multiples))
     return tuple(tile)
 
 
-def _tile(kernel: Kernel, target: Target, usual: Callable[[Kernel], Tiling]) -> Iterator[Kernel]:
+def _tile(kernel: Kernel, machine: Machine, usual: Callable[[Kernel], Tiling]) -> Iterator[Kernel]:
     extents = tuple(axes[0].extent for axes in kernel.shared)
-    if sum(stage.points * len(stage.nodes) for stage in kernel.stages) <= 8 * _SMALL_STAGE:
+    if kernel.work <= machine.thresholds.tiny_points**2:
         yield replace(kernel, tile=extents, scratch={})
         return
-    kernel, tile, wants_threads = choose_loops(kernel, target, usual)
+    kernel, tile, wants_threads = choose_loops(kernel, machine, usual)
     tile = tile if tile == extents or allows(Way.TILE, kernel) else extents
     stages, finishers = [], []
     for position, stage in enumerate(kernel.stages):
@@ -138,4 +139,4 @@ def _tile(kernel: Kernel, target: Target, usual: Callable[[Kernel], Tiling]) -> 
     is_threaded = is_cut and wants_threads
     yield Kernel(tuple(stages), kernel.shared, tile, scratch if is_cut else {}, is_threaded)
     for finisher in finishers:
-        yield from _tile(alone(finisher), target, usual)
+        yield from _tile(alone(finisher, machine), machine, usual)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from tensorweld.ir.collector import collector_paused
+from tensorweld.ir.machine import Machine
 from tensorweld.ir.steps import Program
 from tensorweld.ir.types import Array
 from tensorweld.memory.offers import Offer
@@ -34,6 +35,7 @@ class Backend(Protocol):
     device: str
     """Tells its verdicts from those of other devices."""
     name: str
+    machine: Machine
     kinds: Sequence[str]
     """Those of its choices, in the order in which it makes them."""
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from tensorweld.backends.cpu.text import FunctionText, Register, integers, literal, vector_type
 from tensorweld.ir import ops
-from tensorweld.schedule.target import ByteDots, Target
+from tensorweld.ir.machine import ByteDots, Machine
 
 _LEAST_LANES = 4
 _LOW_HALVES = 0x0F0F0F0F
@@ -19,12 +19,12 @@ _X86_NAMES = {
 }
 
 
-def has_instruction(target: Target, width: int) -> bool:
-    return target.byte_dots is not None and width >= _LEAST_LANES
+def has_instruction(machine: Machine, width: int) -> bool:
+    return machine.byte_dots is not None and width >= _LEAST_LANES
 
 
 def emit_byte_dot(out: FunctionText, op: ops.ByteDot, operands: Sequence[Register]) -> Register:
-    width, lanes = operands[0].width, out.module.target.vector_bytes // 4
+    width, lanes = operands[0].width, out.module.machine.vector_bytes // 4
     if width > lanes:
         halves = (range(width // 2), range(width // 2, width))
         low, high = (emit_byte_dot(out, op, [out.pick(x, at) for x in operands]) for at in halves)
@@ -33,7 +33,7 @@ def emit_byte_dot(out: FunctionText, op: ops.ByteDot, operands: Sequence[Registe
         )
     total, *words = operands
     codes, xs = words[: len(op.codes)], words[len(op.codes) :]
-    if op.largest <= 127 or out.module.target.byte_dots is ByteDots.VNNI:
+    if op.largest <= 127 or out.module.machine.byte_dots is ByteDots.VNNI:
         return _in_one_register(out, total, codes, xs, op.largest)
     # The other instructions are not exact for codes past 127, so those go a half at a time.
     lows = [out.binary("and", word, _LOW_HALVES) for word in codes]
@@ -53,10 +53,10 @@ def _in_one_register(
         [out.compute("i8", 4 * width, f"bitcast {word} to {as_bytes}") for word in pair]
         for pair in zip(codes, xs)
     ]
-    if out.module.target.byte_dots is ByteDots.PAIRS:
+    if out.module.machine.byte_dots is ByteDots.PAIRS:
         return _by_pairs(out, total, pairs, largest)
     name = f"llvm.x86.avx512.vpdpbusd.{32 * width}"
-    if out.module.target.byte_dots is ByteDots.ARM:
+    if out.module.machine.byte_dots is ByteDots.ARM:
         name = "llvm.aarch64.neon.sdot.v4i32.v16i8"
     for pair in pairs:
         total = out.call("i32", width, name, [total, *pair])

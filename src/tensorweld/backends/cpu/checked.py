@@ -28,6 +28,7 @@ from tensorweld.backends.cpu.text import FunctionText, Register, literal
 from tensorweld.ir import ops
 from tensorweld.ir.location import Location
 from tensorweld.ir.loops import Statement, Tasks
+from tensorweld.ir.machine import Machine
 from tensorweld.ir.scalars import Tensor
 from tensorweld.ir.steps import Allocate, Block, Call, Kernel, Step
 from tensorweld.ir.types import I64, Array, TensorType
@@ -36,7 +37,6 @@ from tensorweld.memory.bufferize import Bufferized
 from tensorweld.memory.slots import Copy, Home, Slot
 from tensorweld.runtime.abi import ALIGNMENT
 from tensorweld.runtime.native import checks
-from tensorweld.schedule.target import Target
 
 _POISON = -1
 """Bytes of all ones, which are NaN in the usual float types."""
@@ -72,14 +72,14 @@ def _cut_short(step: Step) -> set[Tensor]:
 
 
 class CheckedEmitter(ProgramEmitter):
-    def __init__(self, program: Bufferized, arena_bytes: int, target: Target) -> None:
+    def __init__(self, program: Bufferized, arena_bytes: int, machine: Machine) -> None:
         self._params, self._moved = program.param_count, dict[Slot, int]()
         for slot in program.slots:
             if slot.nbytes and (slot.home is Home.STACK or self._is_result(slot)):
                 self._moved[slot] = arena_bytes
                 arena_bytes += slot.nbytes + -slot.nbytes % ALIGNMENT
         self._shadow = arena_bytes
-        super().__init__(program, 2 * arena_bytes + _RECORD_BYTES, target)
+        super().__init__(program, 2 * arena_bytes + _RECORD_BYTES, machine)
         self._tags = {slot: _tag(n) for n, slot in enumerate(program.slots)}
         self._sites, self._born = Sites(), set[Tensor]()
         self._record = self._out.address(ARENA, "i8", 2 * arena_bytes)

@@ -55,7 +55,7 @@ def fft_function(
     """A function of the real and the imaginary parts, and the bytes of scratch that it needs."""
     (batch, n, columns), out = type_.shape, FunctionText(module)
     side_by_side, itemsize = batch if columns == 1 else columns, type_.dtype.itemsize
-    lanes = min(module.target.vector_bytes // itemsize, padded(side_by_side))
+    lanes = min(module.machine.vector_bytes // itemsize, padded(side_by_side))
     panels = -(-side_by_side // lanes)
     height = n + -n % lanes + _STAGGER
     code = _Emitter(out, type_.dtype, lanes)
@@ -63,7 +63,7 @@ def fft_function(
     start, scratch_bytes = len(out.lines), 4 * height * lanes * itemsize
     areas = [out.address(scratch, code.element, at * height * lanes) for at in range(4)]
     spare = itertools.cycle(_Panel(_Complex(*areas[at : at + 2]), lanes) for at in (0, 2))
-    radices = _radices(n, module.target.registers // 2)
+    radices = _radices(n, module.machine.vector_registers // 2)
     count = panels if columns == 1 else batch * panels
     with tasks.counting(out, count, over_tasks=True) as task:
         first = out.binary("mul", out.binary("urem", task, panels), lanes)
@@ -193,7 +193,7 @@ class _Emitter:
         """The places share a mask. Where masks are slow, only a ragged vector uses it."""
         out, mask = self._out, places[0][0].mask
         whole, ragged, done = (out.fresh("b") for _ in range(3))
-        if mask and not out.module.target.has_masks:
+        if mask and not out.module.machine.has_masks:
             out.branch(out.pick(mask, [self._lanes - 1]), whole, ragged, then=whole)
             self._store_rows([(panel._replace(mask=None), row) for panel, row in places], rows)
             out.lines += [f"br label %{done}", f"{ragged}:"]

@@ -203,7 +203,7 @@ class NestEmitter:
 
     def _needs(self, node: Node) -> Sequence[Any]:
         if isinstance(node, ops.Elementwise) and not self._is_byte_dot(node):
-            expansion = maths.expand(node, self._out.module.target.converts_halves)
+            expansion = maths.expand(node, self._out.module.machine.converts_halves)
             return node.operands if expansion is node else [expansion]
         if isinstance(node, Load):
             shared, rest = split_offset(node.offset)
@@ -218,8 +218,8 @@ class NestEmitter:
 
     def _is_byte_dot(self, node: Node) -> TypeGuard[ops.ByteDot]:
         """Whether it is one that the processor does itself."""
-        target = self._out.module.target
-        return isinstance(node, ops.ByteDot) and has_instruction(target, _width(node))
+        machine = self._out.module.machine
+        return isinstance(node, ops.ByteDot) and has_instruction(machine, _width(node))
 
     def _depth(self, node: Node) -> int:
         return max((self._values[s][1] for s in node.symbols if s in self._values), default=0)
@@ -240,7 +240,7 @@ class NestEmitter:
         assert isinstance(node, ops.Elementwise), f"{node} is not defined here"
         if self._is_byte_dot(node):
             return emit_byte_dot(out, node, [self._operand(x, width) for x in node.inputs])
-        if not maths.is_primitive(node, out.module.target.converts_halves):
+        if not maths.is_primitive(node, out.module.machine.converts_halves):
             return self._operand(needs[0], width)
         xs = [self._operand(x, width) for x in node.inputs]
         if isinstance(node, ops.Rarely):
@@ -304,7 +304,7 @@ class NestEmitter:
         position, element = self._value(offset), memory_type(tensor.dtype)
         first = self._hoisted(needs, needs, lambda: out.address(base, element, position))
         return access.Memory(
-            out, first, tensor.dtype, out.module.target.has_masks and tensor.nbytes > SMALL
+            out, first, tensor.dtype, out.module.machine.has_masks and tensor.nbytes > SMALL
         )
 
     def _load(self, tensor: Tensor, offset: Index) -> Register:

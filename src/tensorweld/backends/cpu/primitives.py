@@ -97,7 +97,7 @@ def _float_extremum(out: FunctionText, node: ops.Binary, xs: Sequence[Register])
             wins_ties = bound.value == 0 and (math.copysign(1, bound.value) > 0) == is_max
             test = f"fcmp o{'l' if is_max else 'g'}{'e' if wins_ties else 't'}"
             return out.select(out.binary(test, x, limit), limit, x)
-    if out.module.target.has_exact_extrema:
+    if not out.module.machine.is_x86:  # one instruction keeps NaN and orders the zeros
         return out.intrinsic("maximum" if is_max else "minimum", *xs)
     # Both orders agree except on NaN, which survives an `or`, and in the sign of two zeros.
     test, bits = "fcmp ogt" if is_max else "fcmp olt", f"i{node.dtype.bits}"

@@ -19,13 +19,13 @@ from tensorweld.backends.cpu.text import (
 )
 from tensorweld.ir import ops
 from tensorweld.ir.fingerprints import fingerprint
+from tensorweld.ir.machine import Machine
 from tensorweld.ir.scalars import Tensor
 from tensorweld.ir.steps import Block, Branch, Call, Kernel, Loop
 from tensorweld.memory.arena import place_scratch
 from tensorweld.memory.bufferize import Bufferized
 from tensorweld.memory.slots import Copy, Home, Slot, Swap
 from tensorweld.runtime import abi
-from tensorweld.schedule.target import Target
 from tensorweld.schedule.tasks import to_tasks
 
 _CONTEXT, _BUFFERS, ARENA = (Register("ptr", 1, f"%{n}") for n in ("context", "buffers", "arena"))
@@ -41,12 +41,12 @@ _ALIGNED_LOOP = '!0 = distinct !{!0, !{!"llvm.loop.align", i32 64}}'
 
 
 class ProgramEmitter:
-    def __init__(self, program: Bufferized, arena_bytes: int, target: Target) -> None:
+    def __init__(self, program: Bufferized, arena_bytes: int, machine: Machine) -> None:
         self.scratch_bytes = 0
         self.linked: list[Tensor | ops.ForeignFunction] = []
         self.host_functions: list[ops.HostFunction] = []
-        self.program, self.arena_bytes, self.target = program, arena_bytes, target
-        self._out = out = FunctionText(ModuleText(target))
+        self.program, self.arena_bytes, self.machine = program, arena_bytes, machine
+        self._out = out = FunctionText(ModuleText(machine))
         self._scratch = out.address(ARENA, "i8", arena_bytes)
         self._links = out.load_pointer(_CONTEXT, abi.Context.LINKED)
         self._pointers = {slot: self._locate(slot) for slot in program.slots}
@@ -135,7 +135,7 @@ class ProgramEmitter:
         nests = self._nests(kernel)
         has_room = len(self._out.lines) < min(self._loop_start + _INLINED_LINES, _LONGEST_ENTRY)
         if has_room and not kernel.cuts and all(s.points <= _INLINED_POINTS for s in kernel.stages):
-            code = to_tasks(kernel, self.target)
+            code = to_tasks(kernel, self.machine)
             nests(self._out, self._pointer).run_tasks(code, literal("i64", 0), literal("i64", 1))
             return
         key, tensors, _ = fingerprint(kernel)
@@ -143,7 +143,7 @@ class ProgramEmitter:
         if not (function := self._functions.get((key, nests))):
             scratch, nbytes = place_scratch(kernel)
             self.scratch_bytes = max(self.scratch_bytes, nbytes)
-            code = to_tasks(kernel, self.target)
+            code = to_tasks(kernel, self.machine)
             function = tasks.kernel_function(self._out.module, code, buffers, scratch, nests)
             self._functions[key, nests] = function
         self._launch(function, [*map(self._pointer, buffers)], kernel.is_threaded)
@@ -234,7 +234,7 @@ class ProgramEmitter:
             self._launch(function, pointers, is_threaded=op.re.size >= _THREADED_FFT)
         elif size := op.keys[0].size:
             dtypes, length = tuple(key.dtype for key in op.keys), op.keys[0].shape[-1]
-            routine = sort_routine(dtypes, length, op.keep, self.target.vector_bytes)
+            routine = sort_routine(dtypes, length, op.keep, self.machine.vector_bytes)
             checked = self._checked_sort(call, routine)
             routine = checked or routine
             out.module.include(routine.llvm)

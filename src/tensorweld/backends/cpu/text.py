@@ -7,8 +7,8 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from tensorweld.ir.loops import padded
+from tensorweld.ir.machine import Machine
 from tensorweld.ir.types import F32, F64, Array, DType
-from tensorweld.schedule.target import Target
 
 _FLOATS = {F32: "float", F64: "double"}
 _MANGLED = {"float": "f32", "double": "f64", "ptr": "p0"}
@@ -69,8 +69,8 @@ def from_bits(bits: bytes, dtype: DType) -> Register:
 
 
 class ModuleText:
-    def __init__(self, target: Target) -> None:
-        self.target = target
+    def __init__(self, machine: Machine) -> None:
+        self.machine = machine
         self._names: dict[str, str] = {}
         self._parts: dict[str, None] = {}
         self.tables: dict[str, Array] = {}

@@ -7,7 +7,7 @@ from signal import SIGINT
 from typing import Any
 
 from tensorweld.runtime.abi import Context
-from tensorweld.runtime.host import host_cpu
+from tensorweld.runtime.host import host_machine
 from tensorweld.runtime.native.arenas import (
     Arenas,
     acquire_arena,
@@ -39,7 +39,7 @@ INTERRUPTED = -2
 STOPPED = -4
 """By a signal, whose exception Python raises by itself."""
 
-ORDINARY_FLOAT_MODE = float_mode_for(host_cpu(), flush_subnormals=False)
+ORDINARY_FLOAT_MODE = float_mode_for(host_machine(), flush_subnormals=False)
 TUPLE_ITEMS = tuple.__basicsize__
 ARRAY_DATA = object.__basicsize__  # NumPy's ABI puts the data pointer first
 

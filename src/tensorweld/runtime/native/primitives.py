@@ -6,7 +6,7 @@ import ctypes
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from tensorweld.runtime.host import Cpu
+from tensorweld.ir.machine import Machine
 
 libc = ctypes.CDLL(None)
 
@@ -58,7 +58,7 @@ class Primitive(Form):
     body: str
     aarch64_body: str = ""
 
-    def definition(self, cpu: Cpu) -> str:
+    def definition(self, cpu: Machine) -> str:
         params = ", ".join(f"i64 %{name}" for name in "abc"[: self.arity])
         body = self.body if cpu.is_x86 else self.aarch64_body or self.body
         return f"define internal i64 @{self.name}({params}) alwaysinline {{\n{body}\n}}"
@@ -120,7 +120,7 @@ set_float_mode = Primitive(
 )
 
 
-def float_mode_for(cpu: Cpu, flush_subnormals: bool) -> int:
+def float_mode_for(cpu: Machine, flush_subnormals: bool) -> int:
     """The control register that rounds to nearest and traps nothing."""
     ordinary, flushing = (0x1F80, 0x8040) if cpu.is_x86 else (0, 1 << 24)
     return ordinary | flushing if flush_subnormals else ordinary

@@ -19,7 +19,7 @@ from functools import cache
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
-from tensorweld.runtime.host import Cpu
+from tensorweld.ir.machine import Machine
 from tensorweld.runtime.native import primitives
 from tensorweld.runtime.native.primitives import Primitive, Variable
 
@@ -32,7 +32,7 @@ _COMPARISONS: dict[type, str] = {
 }  # fmt: skip
 
 
-def translate(functions: Sequence[Callable[..., object]], cpu: Cpu) -> str:
+def translate(functions: Sequence[Callable[..., object]], cpu: Machine) -> str:
     module = _Module(cpu, functions)
     for function in functions:
         module.symbol(function)
@@ -40,7 +40,7 @@ def translate(functions: Sequence[Callable[..., object]], cpu: Cpu) -> str:
 
 
 class _Module:
-    def __init__(self, cpu: Cpu, exported: Sequence[object]) -> None:
+    def __init__(self, cpu: Machine, exported: Sequence[object]) -> None:
         self.cpu = cpu
         self.exported = exported
         self.definitions: dict[object, str] = {}

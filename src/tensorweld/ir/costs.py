@@ -1,0 +1,56 @@
+"""The weights of the CPU cost model. They were fitted on Zen 5 and Ice Lake.
+
+A cycle is the time of one vector addition. Work is a count of scalar operations.
+"""
+
+from typing import NamedTuple
+
+# Inlining, in cycles for each vector of elements.
+STORE_IN_L2, STORE_IN_L3, STORE_IN_MEMORY = 3, 5, 30  # a temporary's store and its cache misses
+CHEAP = 8  # a shared value that costs more is expected to be stored
+MASK_LOAD = 4  # loading booleans and widening them to a mask
+ELEMENT_GATHER = 8  # a gather of single elements has a load for each lane
+IN_GATHER, IN_SCATTER = 4, 2  # factors on what is inlined there, and so loses its dense vectors
+
+# The choice of a vector axis, in cycles.
+GATHERED_LANE = 1.5  # for each lane whose address must be computed and extracted
+STRIDED_LANE = 1.2  # for each lane at a fixed stride: a load and an insert
+SHUFFLED_LOAD = 2  # for each register that a short stride spans: a load and a shuffle
+TRANSPOSE_ROUND = 1.5  # for each halving in a transpose in registers
+INDEX_DIVISION = 3  # by a constant: a multiplication, a shift and a correction
+LATENCY = 3  # of a scalar accumulator, which nothing hides
+RAGGED_TAIL = 0.25  # of one iteration, for a last vector that is not a power of two wide
+OPERAND_REUSE = 0.2  # the share of a contraction's loads that a register tile leaves
+PACKING_SETUP = 20  # for one more loop nest
+PACKED_USES = 16  # runs over which the packing of a loop-invariant operand is amortized
+PACKING_GAIN = 0.9  # the ratio of cycles to beat, as the estimate omits the copy itself
+
+# Register tiles, in multiply-adds for each reduction step.
+IN_FLIGHT = 8  # the least: two units, each with a latency of four cycles
+BROADCAST_LOAD = 0.35  # a row's scalar competes with the multiply-adds for issue slots
+PANEL_LOAD, MEMORY_LOAD = 4, 3  # factors on that, for a vector from L2 and a scalar from memory
+SCALAR_STORES, MIXED_STORES = 32, 16  # steps, to transpose results one by one or in uneven blocks
+SET_CONFLICTS = 1.25  # a factor, where the rows evict each other from L1
+CODE_SIZE = 0.08  # a share for each shape of tile, which is more code to compile
+
+# Tiles and threads.
+BARRIER_CYCLES = 3_000  # to start the threads on a kernel and wait for the last
+TASK_RANGES = 8  # times in a kernel that a thread takes new tasks, with nothing in its scratch
+MINOR = 8  # what takes this many times fewer cycles or bytes than its kernel has no say
+TILE_WORK = 1 << 17  # in a loop, where threads stay awake, fusion keeps a tile for this much
+SERIAL_WORK, TILE_GROWTH = 1 << 21, 1 / 3  # outside loops, (work / this) ** growth tiles
+AXIS_VALUE = 4  # the ratio of bytes above which fusing one tensor must not cost another an axis
+DYNAMIC_SLACK = 8  # a loop with a dynamic bound is expected to run 1/8 of its extent
+
+
+class Thresholds(NamedTuple):
+    """The sizes from which a transformation pays. Lower ones let small programs reach each."""
+
+    task_cycles: int = 8_000  # in a task, to amortize handing it to a thread
+    tiny_points: int = 64  # a stage with no more is unrolled, and its tensors stay in registers
+    partial_length: int = 16  # summands in a partial result, to amortize its store and load
+    sum_block: int = 256  # f32 summands for one accumulator, before rounding errors add up
+    panel_reuse: int = 12  # reads of each element, to amortize packing it in every call
+    epilogue_cycles: int = 160  # above this, code size matters more than spilling accumulators
+    group_updates: int = 1 << 14  # updates in a privatized scatter's group, to be worth a task
+    element_updates: int = 2  # and for each element, to amortize merging the private copies

@@ -1,0 +1,97 @@
+"""The processor that code is generated for. `runtime.host` describes the one that is running."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from tensorweld.ir.costs import Thresholds
+
+
+class ByteDots(Enum):
+    """Instructions that multiply bytes and add the products."""
+
+    VNNI = auto()
+    PAIRS = auto()
+    """x86 without VNNI adds two products at a time, in 16 bits."""
+    ARM = auto()
+
+
+def _power_below(n: int) -> int:
+    return 1 << n.bit_length() - 1
+
+
+@dataclass(frozen=True)
+class Machine:
+    """Names are LLVM's. It has no count of cores, so results cannot depend on one."""
+
+    name: str = "generic"
+    features: frozenset[str] = frozenset()
+    triple: str = ""
+    missing: frozenset[str] = frozenset()
+    """Features known to be absent. A virtual machine may hide some that `name` implies."""
+    l1_bytes: int = 32 << 10
+    l2_bytes: int = 1 << 20
+    l3_bytes: int = 32 << 20
+    l1_ways: int = 8
+    line_bytes: int = 64
+    thresholds: Thresholds = Thresholds()  # noqa: RUF009 (it is immutable)
+
+    @property
+    def feature_flags(self) -> str:
+        absent = [f"-{feature}" for feature in sorted(self.missing)]
+        return ",".join(absent + [f"+{feature}" for feature in sorted(self.features)])
+
+    @property
+    def is_x86(self) -> bool:
+        return self.triple.startswith("x86_64")
+
+    @property
+    def vector_bytes(self) -> int:
+        return 64 if "avx512f" in self.features else 32 if "avx2" in self.features else 16
+
+    @property
+    def vector_registers(self) -> int:
+        return 16 if self.is_x86 and "avx512f" not in self.features else 32
+
+    @property
+    def has_masks(self) -> bool:
+        """Whether masked loads and stores are fast."""
+        return "avx512f" in self.features
+
+    @property
+    def converts_halves(self) -> bool:
+        return "f16c" in self.features or self.triple.startswith(("aarch64", "arm64"))
+
+    @property
+    def byte_dots(self) -> ByteDots | None:
+        """The instruction must exist at every width up to the processor's own."""
+        is_wide = "avx512f" in self.features
+        if self.features >= ({"avx512vnni", "avx512vl"} if is_wide else {"avxvnni"}):
+            return ByteDots.VNNI
+        if ("avx512bw" if is_wide else "ssse3") in self.features:
+            return ByteDots.PAIRS
+        return ByteDots.ARM if "dotprod" in self.features else None
+
+    def cache_bytes(self, level: int) -> int:
+        """Rounded down to a power of two, which is how most tensors and tiles are sized."""
+        return _power_below((self.l1_bytes, self.l2_bytes, self.l3_bytes)[level - 1])
+
+    def tile_bytes(self, level: int) -> int:
+        """A tile's budget in L1 or L2. The rest holds what streams past it, such as panels."""
+        return self.cache_bytes(level) * (3 if level == 1 else 1) // 4
+
+    @property
+    def max_tile_bytes(self) -> int:
+        """Past this, a tile's producer evicts it from L2 before its consumer runs."""
+        return self.cache_bytes(2) // 2
+
+    @property
+    def critical_stride(self) -> int:
+        """Addresses that are a multiple of this many bytes apart share one or two sets of L1."""
+        return self.l1_bytes // self.l1_ways // 2
+
+    @property
+    def conflict_free_rows(self) -> int:
+        """How many rows at the critical stride stay in L1, beside the other operand."""
+        return _power_below(self.l1_ways)
