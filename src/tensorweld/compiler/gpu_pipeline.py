@@ -71,7 +71,7 @@ def schedule(program: Program, planner: Planner) -> Program:
 
 
 def _fused(block: Block, planner: Planner) -> Block:
-    return share_axes(block.transform(planner.adapt), MACHINE).transform(merge_siblings)
+    return share_axes(block.transform(planner.adapt), MACHINE).transform(merge_siblings, MACHINE)
 
 
 def generate(

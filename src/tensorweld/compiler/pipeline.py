@@ -125,15 +125,16 @@ def schedule(program: Program, machine: Machine) -> Program:
     block = hoist_fixed(program.main.transform(readers_first)).transform(stop_early)
     block = hoist_fixed(pack_operands(block, machine))
     note_stage("packed", Program(program.params, block))
-    block = share_axes(block, machine).transform(merge_siblings)
-    block = block.transform(lambda x: space_rows(x, machine))
+    block = (
+        share_axes(block, machine).transform(merge_siblings, machine).transform(space_rows, machine)
+    )
     note_stage("fused", program := Program(program.params, block))
     note_stage("tiled", program := tiled(program, machine))
     return program
 
 
 def tiled(program: Program, machine: Machine) -> Program:
-    block = program.main.transform(lambda x: host_guests(tile_kernels(x, machine), machine))
+    block = program.main.transform(tile_kernels, machine).transform(host_guests, machine)
     return Program(program.params, block)
 
 

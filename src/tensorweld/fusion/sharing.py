@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import NamedTuple
 
 from tensorweld.fusion.digits import common_stride
@@ -121,65 +120,75 @@ def _align(first: Kernel, second: Kernel, tensor: Tensor) -> tuple[Kernel, Kerne
         kernels[found[0]] = _split(kernels[found[0]], *found[1:])
 
 
-def _by_tiles(first: Kernel, second: Kernel, context: _Context) -> Kernel | str | None:
-    if first.stages[-1].is_packing or second.stages[-1].is_packing:
-        return None
-    if _extends_a_cache(first, second):
+def _for_locality(first: Kernel, second: Kernel, context: _Context) -> Kernel | str | None:
+    """Pairs that keep a tensor in cache, which have the first claim on each kernel's axes."""
+    if any(x.stages[-1].is_packing for x in (first, second)) or _overlap_little(first, second):
         return None
     if context.is_tiny(second) and (context.in_loop or not context.is_tiny(first)):
         return "the reader is too small to gain from tiles"
     joined = _join(first, second, context)
-    return _keeping_tiles(second, joined) if _is_operand(first, second, context.machine) else joined
+    return _keeping_tiles(second, joined) if _is_operand(first, second, context) else joined
 
 
-def _extends_a_cache(first: Kernel, second: Kernel) -> bool:
-    """Whether it writes something whole or in place, of which the second reads the filled part."""
-    if first.reduces or any(stage.live for stage in first.stages):
-        return False
-    loads = (x for s in second.stages for x in s.loads if not x.symbols.isdisjoint(s.live_axes))
-    return any(load.tensor in first.writes for load in loads)
+def _for_barriers(first: Kernel, second: Kernel, context: _Context) -> Kernel | str | None:
+    """Cheap producers, whose fusion saves a barrier, take the axes that are left."""
+    if second.stages[-1].is_packing:
+        return "the reader only lays it out for a later kernel"
+    if _overlap_little(first, second):
+        joined, untiled = _join(first, second, context), Kernel(first.stages + second.stages)
+        is_small = sum(x.work for x in untiled.stages if not x.live) <= costs.TILE_WORK
+        is_serial = joined is _NO_COMMON_AXIS and is_small  # one tile needs no common axis
+        return drawback(untiled, *context) or untiled if is_serial else joined
+    is_operand = _is_operand(first, second, context) and not context.is_tiny(second)
+    if first.stages[-1].is_packing or is_operand:
+        return _join(first, second, context)
+    if second.stages[0].is_packing:  # only now is there more to it than packing
+        return _keeping_tiles(first, _join(first, second, context))
+    return None
 
 
-def _with_caches(first: Kernel, second: Kernel, context: _Context) -> Kernel | str | None:
-    if not _extends_a_cache(first, second):
+def _as_one_row(first: Kernel, second: Kernel, context: _Context) -> Kernel | str | None:
+    """Stages that all traverse one row, by elements or by blocks, are a single tile."""
+    joined = Kernel(stages := first.stages + second.stages)
+    row = next((volume(stage.over) for stage in stages if stage.over and not stage.axes), 0)
+    if not row or any(x.columns for x in stages) or (context.in_loop and context.is_tiny(second)):
         return None
-    joined = _join(first, second, context)
-    if joined is not _NO_COMMON_AXIS:
-        return joined
-    one_head = Kernel(first.stages + second.stages)
-    return _drawback(one_head, context) or one_head
+    if not all(row % x.points == 0 or row in map(volume, (x.axes, x.over)) for x in stages):
+        return None
+    return "the row is long enough to share among threads" if drawback(joined, *context) else joined
 
 
 def _with_tiny_readers(first: Kernel, second: Kernel, context: _Context) -> Kernel | str | None:
     """Last, since they must cost no larger join its axes. In a loop they are left to registers."""
-    if (
-        context.in_loop
-        or first.stages[-1].is_packing
-        or second.stages[0].points > context.machine.thresholds.tiny_points
-    ):
+    is_tiny = second.stages[0].points <= context.machine.thresholds.tiny_points
+    if context.in_loop or first.stages[-1].is_packing or not is_tiny:
         return None
-    if not first.shared and any(stage.live for stage in first.stages) and context.is_tiny(second):
-        return Kernel(first.stages + second.stages)  # one head, as above
+    if not first.shared and context.is_tiny(second) and not second.stages[0].is_product:
+        return Kernel(first.stages + second.stages)
     joined = _join(first, second, context)
     if isinstance(joined, str) or any(_is_summed(joined.stages, axes) for axes in joined.shared):
         return None
     return joined
 
 
+def _overlap_little(first: Kernel, second: Kernel) -> bool:
+    """Whether the reader needs only a prefix of elementwise results, or far more than an update."""
+    if first.reduces or any(stage.live for stage in first.stages):
+        return False
+    reads = ((x, s) for s in second.stages for x in s.loads if x.tensor in first.writes)
+    return any(
+        not x.symbols.isdisjoint(stage.live_axes)
+        or (x.tensor.base and _MUCH_MORE * bytes_written(first, x.tensor) <= _bytes_read(x))
+        for x, stage in reads
+    )
+
+
+def _bytes_read(load: Load) -> int:
+    return min(volume(load.symbols), load.tensor.size) * load.dtype.itemsize
+
+
 def _is_summed(stages: Sequence[Stage], axes: Sequence[Axis]) -> bool:
     return any(axis in stage.over for stage, axis in zip(stages, axes))
-
-
-def _with_operands(first: Kernel, second: Kernel, context: _Context) -> Kernel | str | None:
-    if second.stages[-1].is_packing:
-        return "the reader only lays it out for a later kernel"
-    if first.stages[-1].is_packing or (
-        _is_operand(first, second, context.machine) and not context.is_tiny(second)
-    ):
-        return _join(first, second, context)
-    if second.stages[0].is_packing:  # only now is there more to it than packing
-        return _keeping_tiles(first, _join(first, second, context))
-    return None
 
 
 def _keeping_tiles(kernel: Kernel, joined: Kernel | str) -> Kernel | str:
@@ -187,14 +196,14 @@ def _keeping_tiles(kernel: Kernel, joined: Kernel | str) -> Kernel | str:
     return "the larger of them would have to be cut into coarser tiles" if is_coarser else joined
 
 
-def _is_operand(first: Kernel, second: Kernel, machine: Machine) -> bool:
+def _is_operand(first: Kernel, second: Kernel, context: _Context) -> bool:
     """Whether it is elementwise work that each task of the second could do for itself."""
     if first.reduces or not second.reduces:
         return False
     ours, theirs = (max(stage.points for stage in kernel.stages) for kernel in (first, second))
     made, read = (sum(t.nbytes for t in tensors) for tensors in (first.writes, first.uses))
     is_mask = len(first.writes) == 1 and _MUCH_MORE * read <= made and _MUCH_MORE * ours <= theirs
-    return is_mask or (made <= machine.max_tile_bytes and ours < theirs)
+    return is_mask or (made <= context.machine.max_tile_bytes and ours < theirs)
 
 
 def _is_across_a_panel(stage: Stage, axis: Axis) -> bool:
@@ -214,27 +223,6 @@ def _tiles(kernel: Kernel) -> int:
             count = min(count, axes[stage].extent // _NARROWEST_PANEL)
         tiles *= max(count, 1)
     return tiles
-
-
-def _walks(length: int, stage: Stage) -> bool:
-    """Whether it takes a row's elements, or its blocks, one by one."""
-    return length % stage.points == 0 or length in (volume(stage.axes), volume(stage.over))
-
-
-def _as_one_row(first: Kernel, second: Kernel, context: _Context) -> Kernel | str | None:
-    """Stages that all walk one row, which some of them reduce, are a single tile."""
-    stages = first.stages + second.stages
-    length = next((volume(stage.over) for stage in stages if stage.over and not stage.axes), 0)
-    if (
-        not length
-        or any(stage.columns for stage in stages)
-        or (context.in_loop and context.is_tiny(second))
-    ):
-        return None
-    if not all(map(partial(_walks, length), stages)):
-        return None
-    joined = Kernel(stages)
-    return "the row is long enough to share among threads" if _drawback(joined, context) else joined
 
 
 def _join(first: Kernel, second: Kernel, context: _Context) -> Kernel | str:
@@ -261,10 +249,10 @@ def _join(first: Kernel, second: Kernel, context: _Context) -> Kernel | str:
     if reason := _hinders_streaming(joined, context.machine):
         return reason
     passed = sum(bytes_written(first, tensor) for tensor in between)
-    for side in () if _extends_a_cache(first, second) else (first, second):
+    for side in () if _overlap_little(first, second) else (first, second):
         if len(shared) < len(side.shared) and _passed(side) > costs.AXIS_VALUE * passed:
             return "it would cost an axis that keeps a much larger tensor in cache"
-    return _drawback(joined, context) or joined
+    return drawback(joined, *context) or joined
 
 
 def _hinders_streaming(kernel: Kernel, machine: Machine) -> str | None:
@@ -309,21 +297,14 @@ def bytes_written(kernel: Kernel, tensor: Tensor) -> int:
     return min(sum(volume(stage.axes) for stage in stages), tensor.size) * tensor.dtype.itemsize
 
 
-def _drawback(kernel: Kernel, context: _Context) -> str | None:
+def drawback(kernel: Kernel, machine: Machine, in_loop: bool = False) -> str | None:
     """It must still have enough tiles for threads, each small enough to stay in cache."""
     tiles = _tiles(kernel)
-    work = sum(
-        x.points * len(x.nodes) // (costs.DYNAMIC_SLACK if x.live else 1) for x in kernel.stages
-    )
-    # Outside loops, more threads are worth their barriers only for much more work.
-    needed = (
-        work // costs.TILE_WORK
-        if context.in_loop
-        else (work / costs.SERIAL_WORK) ** costs.TILE_GROWTH
-    )
+    work = sum(x.work // (costs.DYNAMIC_SLACK if x.live else 1) for x in kernel.stages)
+    needed = work // costs.TILE_WORK if in_loop else (work / costs.SERIAL_WORK) ** costs.TILE_GROWTH
     if tiles < min(_ENOUGH_TILES, needed):
         return "their common axes give too few tiles for the threads"
-    fits = _passed(kernel) <= tiles * context.machine.max_tile_bytes
+    fits = _passed(kernel) <= tiles * machine.max_tile_bytes
     return None if fits else "a tile along their common axes would not fit in cache"
 
 
@@ -388,7 +369,7 @@ def share_axes(block: Block, machine: Machine, in_loop: bool = False) -> Block:
     """Join kernels in this block and in those inside it."""
     steps = [_prepared(step, machine, in_loop) for step in block.steps]
     # The later ways would cost a kernel the axes on which it can join its neighbours.
-    for join in (_by_tiles, _with_caches, _with_operands, _as_one_row, _with_tiny_readers):
+    for join in (_for_locality, _for_barriers, _as_one_row, _with_tiny_readers):
         steps = _sweep(steps, join, _Context(machine, in_loop))
     touching = count_touches(steps, block.results)
     for at, step in enumerate(steps):

@@ -1,63 +1,54 @@
-"""Merges elementwise kernels that make a block's results, or updates, from the same elements.
+"""Sibling fusion: merges independent elementwise kernels that read the same tensor.
 
-Each element is then loaded once, before any result is stored, so that all of them can take their
-operands' places: (x + y, x - y) needs no third buffer.
+A merged kernel holds all its inputs and outputs at once, so it must need no more memory. Updates in
+place allocate nothing. Results can take their operands' buffers if one loop loads each element
+before it stores any: (x + y, x - y) needs no third buffer.
 """
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Container
 
 from tensorweld.fusion.jamming import jam
 from tensorweld.fusion.ordering import follows
+from tensorweld.fusion.sharing import drawback
 from tensorweld.ir.decisions import Way, allows
+from tensorweld.ir.machine import Machine
 from tensorweld.ir.scalars import Tensor
 from tensorweld.ir.steps import Block, Kernel, Step
 
 _MOST_WRITES = 8
 
 
-def merge_siblings(block: Block) -> Block:
+def merge_siblings(block: Block, machine: Machine) -> Block:
     steps: list[Step] = []
     results = set(block.results)
     for step in block.steps:
-        if steps and (merged := _merged(steps[-1], step, results)):
+        if steps and (merged := _merged(steps[-1], step, results, machine)):
             steps[-1] = merged
         else:
             steps.append(step)
     return Block(tuple(steps), block.results)
 
 
-def _merged(first: Step, second: Step, results: Container[Tensor]) -> Kernel | None:
+def _merged(first: Step, second: Step, results: set[Tensor], machine: Machine) -> Kernel | None:
     if not isinstance(first, Kernel) or not isinstance(second, Kernel):
         return None
-    stages, writes = first.stages + second.stages, first.writes + second.writes
-    if all(write.tensor.base for stage in stages for write in stage.writes):
-        return _updating_together(first, second)
-    if len(stages) > 2 or len(writes) > _MOST_WRITES or first.shared != second.shared:
-        return None
-    if any(stage.reductions for stage in stages) or not set(first.writes).isdisjoint(second.uses):
-        return None
-    if not all(x in results and not x.base and x.size == stages[0].points for x in writes):
-        return None
-    if not any(
-        x.tensor.size >= stages[0].points for x in set(stages[0].loads) & set(stages[1].loads)
-    ):
-        return None
-    merged = jam(Kernel(stages, tuple(axes * 2 for axes in first.shared)), ())
-    return merged if len(merged.stages) == 1 else None
-
-
-def _updating_together(first: Kernel, second: Kernel) -> Kernel | None:
-    """Blocks that are cut from one tensor and put into two, such as new keys and values."""
     if follows(second, first) or follows(first, second) or set(first.uses).isdisjoint(second.uses):
         return None
     if first.reduces or second.reduces or not set(first.consumes).isdisjoint(second.consumes):
         return None
     pairs = zip(first.shared, second.shared)
     alike = itertools.takewhile(lambda pair: pair[0][0].extent == pair[1][0].extent, pairs)
-    shared = tuple(ours + theirs for ours, theirs in alike)
-    if not shared or not allows(Way.SHARE, first, second):
+    stages, writes = first.stages + second.stages, first.writes + second.writes
+    merged = Kernel(stages, tuple(ours + theirs for ours, theirs in alike))
+    if all(write.tensor.base for stage in stages for write in stage.writes):
+        pays = merged.shared and not drawback(merged, machine)
+        return merged if pays and allows(Way.SHARE, first, second) else None
+    if len(stages) > 2 or len(writes) > _MOST_WRITES or first.shared != second.shared:
         return None
-    return Kernel(first.stages + second.stages, shared)
+    size, common = stages[0].points, set(stages[0].loads).intersection(stages[1].loads)
+    are_results = all(x in results and not x.base and x.size == size for x in writes)
+    if not are_results or all(load.tensor.size < size for load in common):
+        return None
+    return merged if len((merged := jam(merged, ())).stages) == 1 else None

@@ -142,6 +142,11 @@ class Stage:
     def points(self) -> int:
         return volume(self.axes) * volume(self.over)
 
+    @property
+    def work(self) -> int:
+        """Scalar operations: a cheap stand-in for cycles."""
+        return self.points * len(self.nodes)
+
     def lanes(self, machine: Machine) -> int:
         """How many of its elements fill a vector register."""
         dtypes = {n.dtype for n in self.nodes if isinstance(n, Value) and not isinstance(n, Index)}

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import TypeVarTuple
 
 from tensorweld.cached import cached_property
 from tensorweld.ir import ops
@@ -14,6 +15,7 @@ from tensorweld.ir.scalars import Tensor
 from tensorweld.ir.types import TensorType
 
 Tensors = tuple[Tensor, ...]
+Extra = TypeVarTuple("Extra")
 
 
 def _distinct(tensors: Iterable[Tensor]) -> Tensors:
@@ -70,10 +72,10 @@ class Block:
             for block in step.blocks:
                 yield from block.all_steps()
 
-    def transform(self, change: Callable[[Block], Block]) -> Block:
+    def transform(self, change: Callable[[Block, *Extra], Block], *extra: *Extra) -> Block:
         """Apply a change to every block, innermost first."""
-        steps = (x.with_blocks([y.transform(change) for y in x.blocks]) for x in self.steps)
-        return change(Block(tuple(steps), self.results))
+        steps = (x.with_blocks([y.transform(change, *extra) for y in x.blocks]) for x in self.steps)
+        return change(Block(tuple(steps), self.results), *extra)
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,11 +94,6 @@ class Kernel(Step):
     @property
     def reduces(self) -> bool:
         return any(stage.reductions for stage in self.stages)
-
-    @property
-    def work(self) -> int:
-        """Scalar operations: a cheap stand-in for cycles."""
-        return sum(stage.points * len(stage.nodes) for stage in self.stages)
 
     @cached_property
     def cuts(self) -> dict[int, int]:

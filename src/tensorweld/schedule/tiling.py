@@ -122,7 +122,7 @@ def _choose_tile(
 
 def _tile(kernel: Kernel, machine: Machine, usual: Callable[[Kernel], Tiling]) -> Iterator[Kernel]:
     extents = tuple(axes[0].extent for axes in kernel.shared)
-    if kernel.work <= machine.thresholds.tiny_points**2:
+    if sum(stage.work for stage in kernel.stages) <= machine.thresholds.tiny_points**2:
         yield replace(kernel, tile=extents, scratch={})
         return
     kernel, tile, wants_threads = choose_loops(kernel, machine, usual)

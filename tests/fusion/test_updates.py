@@ -1,0 +1,64 @@
+"""Fusion around updates in place and loops with dynamic bounds."""
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+from support import native
+from support.native import check, normal
+from support.quantized import graph_on
+from tensorweld.ir import ops
+from tensorweld.ir.types import F32
+from tensorweld.legalize.tensors import reduce
+
+AT = np.int32(5)
+
+
+def filter_step(history, sample, taps, at):
+    """Each channel's ring buffer gets a sample, and is read by a bank of filters."""
+    history = lax.dynamic_update_slice(history, sample[:, None], (at * 0, at))
+    outputs = jnp.tanh(history[:, None] * taps)
+    return history, outputs / jnp.abs(outputs).sum(-1, keepdims=True)
+
+
+def test_a_ring_buffer_is_updated_by_the_tiles_that_read_it():
+    stats = check(filter_step, normal(96, 512), normal(96), normal(6, 512), AT, donate=(0,))
+    assert (stats.kernels, stats.copies) == (1, 0)
+
+
+@pytest.mark.parametrize(("rows", "kernels"), [(40, 1), (4000, 2)])
+def test_an_update_with_no_common_axis_joins_only_a_reader_too_small_for_threads(rows, kernels):
+    def row_sums(table, row, at):
+        table = lax.dynamic_update_slice(table, row[None], (at, at * 0))
+        return table, jnp.cumsum(table, 1)
+
+    stats = check(row_sums, normal(rows, 96), normal(96), AT, donate=(0,))
+    assert (stats.kernels, stats.copies) == (kernels, 0)
+
+
+@pytest.mark.parametrize("series", [1, 12])
+def test_a_log_is_appended_to_and_its_filled_part_reduced_in_one_kernel(series):
+    def running_totals(log, entry, at, count):
+        zero = ops.scalar(0, at.dtype)
+        log = ops.DynamicUpdateSlice(log, entry, (zero, at, zero))
+        return log, reduce(ops.Add, ops.Prefix(log, 1, count, ops.scalar(0, F32)), 0, [1, 2])
+
+    inputs = normal(series, 900, 24), normal(series, 1, 24), np.array(AT), np.array(AT + 1)
+    graph = graph_on(running_totals, *inputs)
+    program = native.load(graph, donate=(0,), checked=True)
+    assert (program.stats.kernels, program.stats.copies) == (1, 0)
+    for actual, expected in zip(program(*map(np.copy, inputs)), graph.main.evaluate(*inputs)):
+        np.testing.assert_allclose(actual, expected, atol=1e-4)
+
+
+@pytest.mark.parametrize(("systems", "size", "kernels"), [(2, 3000, 1), (2, 3 << 19, 2)])
+def test_sibling_updates_merge_if_their_common_axes_give_enough_tiles(systems, size, kernels):
+    def record(positions, energies, state, at):
+        parts = state[:, None, : size // 3], state[:, None, size // 3 :] ** 2
+        logs = zip((positions, energies), parts)
+        return [lax.dynamic_update_slice(log, x, (at * 0, at, at * 0)) for log, x in logs]
+
+    logs = (np.zeros((systems, 2, n * size // 3), np.float32) for n in (1, 2))
+    stats = check(record, *logs, normal(systems, size), AT, donate=(0, 1))
+    assert (stats.kernels, stats.copies) == (kernels, 0)
