@@ -4,13 +4,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from tensorweld.legalize.tensors import reduce
 
 from support import native
 from support.native import check, normal
 from support.quantized import graph_on
 from tensorweld.ir import ops
 from tensorweld.ir.types import F32
-from tensorweld.legalize.tensors import reduce
 
 AT = np.int32(5)
 

@@ -100,7 +100,7 @@ class _BlockBuilder:
         if bases and changes_nothing(node):
             storage = replace(storage, tensors=tuple(map(self._whole, bases)))
         elif isinstance(node, ops.Undefined):
-            self._steps.append(Allocate(storage.tensors[0]))
+            self._steps.append(Allocate(storage.tensors))
         else:
             for tensor, base in zip(storage.tensors, bases):
                 tensor.base = self._whole(base)

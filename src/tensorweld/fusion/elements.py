@@ -53,10 +53,6 @@ def all_of(conditions: Iterable[Value]) -> Value:
     return result
 
 
-def is_false(condition: Value) -> bool:
-    return isinstance(condition, ops.Splat) and not condition.value
-
-
 def view_coordinates(view: ops.View, at: Coordinates) -> Coordinates:
     match view:
         case ops.Broadcast(x, _, dims):
@@ -126,9 +122,9 @@ def concat_spans(op: ops.Concat) -> list[tuple[Value, int, int]]:
 def _concatenated(op: ops.Concat, at: Coordinates, site: Site) -> Element:
     place, result = at[op.axis], None
     for part, first, last in concat_spans(op):
-        if not is_false(inside := within(place, first, last)):
+        if first <= place.hi and place.lo <= last:
             source = (*at[: op.axis], clip(place - first, 0, last - first), *at[op.axis + 1 :])
-            value = yield Need(part, source, site)
+            value, inside = (yield Need(part, source, site)), within(place, first, last)
             result = value if result is None else ops.Select(inside, value, result)
     return result
 

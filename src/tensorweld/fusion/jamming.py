@@ -24,7 +24,7 @@ def jam(kernel: Kernel, private: Container[Tensor]) -> Kernel:
         return kernel
     members: list[_Member] = []
     for position, given in enumerate(kernel.stages):
-        member = given, tuple(axes[position] for axes in kernel.shared)
+        member = given, kernel.axes_of(position)
         loaded = {load.tensor for load in member[0].loads}
         for at in reversed(range(len(members))):
             if (merged := _merge(members[at], member)) and allows(Way.JAM, members[at][0], given):
@@ -66,9 +66,7 @@ def _merge(earlier: _Member, later: _Member) -> Stage | None:
     if len(first.nodes) + len(second.nodes) > _MOST_NODES:
         return None
     second = second if second.axes == first.axes else second.substitute(same)
-    if second.live is not first.live and not set(first.live_axes + second.live_axes) <= {
-        *first.over
-    }:
+    if second.live is not first.live and {*first.live_axes, *second.live_axes} - {*first.over}:
         return None
     values = {(write.tensor, write.offset): write.value for write in first.writes}
     written = {write.tensor for write in first.writes}

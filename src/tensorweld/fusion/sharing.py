@@ -19,7 +19,7 @@ from tensorweld.ir.index import Axis, Index, axes_in, volume
 from tensorweld.ir.kernel import Stage
 from tensorweld.ir.machine import Machine
 from tensorweld.ir.remarks import note_apart
-from tensorweld.ir.scalars import Load, Tensor
+from tensorweld.ir.scalars import Tensor
 from tensorweld.ir.steps import Block, Kernel, Loop, Step, count_touches
 
 _LOOK_BACK = 48
@@ -92,13 +92,8 @@ def _spans(kernel: Kernel, access: tuple[int, Index]) -> Iterator[tuple[int, int
 def _split(kernel: Kernel, position: int, inner_extent: int) -> Kernel:
     pairs = zip(kernel.stages, kernel.shared[position])
     stages, outer, inner = zip(*[stage.split(axis, inner_extent) for stage, axis in pairs])
-    shared = (
-        *kernel.shared[:position],
-        axes_in(outer),
-        axes_in(inner),
-        *kernel.shared[position + 1 :],
-    )
-    return Kernel(stages, shared)
+    before, after = kernel.shared[:position], kernel.shared[position + 1 :]
+    return Kernel(stages, (*before, axes_in(outer), axes_in(inner), *after))
 
 
 def _align(first: Kernel, second: Kernel, tensor: Tensor) -> tuple[Kernel, Kernel]:
@@ -175,16 +170,15 @@ def _overlap_little(first: Kernel, second: Kernel) -> bool:
     """Whether the reader needs only a prefix of elementwise results, or far more than an update."""
     if first.reduces or any(stage.live for stage in first.stages):
         return False
-    reads = ((x, s) for s in second.stages for x in s.loads if x.tensor in first.writes)
-    return any(
-        not x.symbols.isdisjoint(stage.live_axes)
-        or (x.tensor.base and _MUCH_MORE * bytes_written(first, x.tensor) <= _bytes_read(x))
-        for x, stage in reads
-    )
-
-
-def _bytes_read(load: Load) -> int:
-    return min(volume(load.symbols), load.tensor.size) * load.dtype.itemsize
+    for stage in second.stages:
+        for x in (load for load in stage.loads if load.tensor in first.writes):
+            read = min(volume(x.symbols) * x.dtype.itemsize, x.tensor.nbytes)
+            if (
+                x.symbols & {*stage.live_axes}
+                or _MUCH_MORE * bytes_written(first, x.tensor) <= read
+            ):
+                return True
+    return False
 
 
 def _is_summed(stages: Sequence[Stage], axes: Sequence[Axis]) -> bool:
@@ -206,11 +200,6 @@ def _is_operand(first: Kernel, second: Kernel, context: _Context) -> bool:
     return is_mask or (made <= context.machine.max_tile_bytes and ours < theirs)
 
 
-def _is_across_a_panel(stage: Stage, axis: Axis) -> bool:
-    factors = (x for pair in stage.factors for x in pair if isinstance(x, Load))
-    return axis in stage.axes and any(x.offset.stride(axis) == 1 for x in factors)
-
-
 def _tiles(kernel: Kernel) -> int:
     """The most that it can be cut into, without cutting vectors of its largest tensor."""
     writes = [(n, write) for n, stage in enumerate(kernel.stages) for write in stage.writes]
@@ -219,7 +208,8 @@ def _tiles(kernel: Kernel) -> int:
     for axes in kernel.shared:
         step = abs(write.offset.stride(axes[stage]) or _SHORTEST_RUN)
         count = axes[stage].extent * min(step, _SHORTEST_RUN) // _SHORTEST_RUN
-        if any(map(_is_across_a_panel, kernel.stages, axes)):
+        parallel = ((x, axis) for x, axis in zip(kernel.stages, axes) if axis in x.axes)
+        if any(load.offset.stride(axis) == 1 for x, axis in parallel for load in x.factor_loads):
             count = min(count, axes[stage].extent // _NARROWEST_PANEL)
         tiles *= max(count, 1)
     return tiles
@@ -258,28 +248,20 @@ def _join(first: Kernel, second: Kernel, context: _Context) -> Kernel | str:
 def _hinders_streaming(kernel: Kernel, machine: Machine) -> str | None:
     """A product with few rows is as fast as its weights can be read, by all threads at once."""
     for position, stage in enumerate(kernel.stages):
-        if _rereads_weights(stage, [axes[position] for axes in kernel.shared], machine):
-            return "each tile would read all the weights, for too few rows"
+        axes = kernel.axes_of(position)
+        for x in stage.factor_loads:
+            is_large = x.tensor.is_fixed and x.tensor.nbytes >= machine.max_tile_bytes
+            has_few_rows = stage.points < _ROWS_TO_SHARE * volume(x.symbols)
+            if is_large and has_few_rows and x.symbols.isdisjoint(axes):
+                return "each tile would read all the weights, for too few rows"
         if not stage.columns:
             continue
-        own = stage.column_axes
-        kept = [axes[position] for axes in kernel.shared if axes[position] in own]
+        own, kept = stage.column_axes, [axis for axis in axes if axis in stage.column_axes]
         if not all(axis in kept for axis in own[: max(len(kept), 1)]):
             return "a tile would not read one stretch of the weights"
         if volume(own) > volume(kept) * _MOST_COLUMNS_IN_A_TILE:
             return "too few tiles would share the reading of the weights"
     return None
-
-
-def _rereads_weights(stage: Stage, shared: Sequence[Axis], machine: Machine) -> bool:
-    factors = (x for pair in stage.factors for x in pair if isinstance(x, Load))
-    return any(
-        x.tensor.is_fixed
-        and x.tensor.nbytes >= machine.max_tile_bytes
-        and x.symbols.isdisjoint(shared)
-        and stage.points < _ROWS_TO_SHARE * volume(x.symbols)
-        for x in factors
-    )
 
 
 def _passed(kernel: Kernel) -> int:
@@ -291,9 +273,8 @@ def bytes_written(kernel: Kernel, tensor: Tensor) -> int:
     """Of a buffer that is updated in place, only the new part; of one that ends early, a guess."""
     stages = [kernel.stages[n] for n, _ in _written(kernel, tensor)]
     if not tensor.base:
-        return tensor.nbytes // (
-            costs.DYNAMIC_SLACK if set(stages[0].live_axes) & {*stages[0].axes} else 1
-        )
+        is_dynamic = set(stages[0].live_axes).intersection(stages[0].axes)
+        return tensor.nbytes // (costs.DYNAMIC_SLACK if is_dynamic else 1)
     return min(sum(volume(stage.axes) for stage in stages), tensor.size) * tensor.dtype.itemsize
 
 
@@ -358,16 +339,13 @@ def _sweep(given: Sequence[Step], join: Join, context: _Context) -> list[Step]:
     return steps
 
 
-def _prepared(step: Step, machine: Machine, in_loop: bool) -> Step:
-    if isinstance(step, Kernel):
-        return alone(step.stages[0], machine)
-    in_loop = in_loop or isinstance(step, Loop)
-    return step.with_blocks([share_axes(block, machine, in_loop) for block in step.blocks])
-
-
 def share_axes(block: Block, machine: Machine, in_loop: bool = False) -> Block:
     """Join kernels in this block and in those inside it."""
-    steps = [_prepared(step, machine, in_loop) for step in block.steps]
+    steps: list[Step] = []
+    for step in block.steps:
+        nested = in_loop or isinstance(step, Loop)
+        step = step.with_blocks([share_axes(inner, machine, nested) for inner in step.blocks])
+        steps.append(alone(step.stages[0], machine) if isinstance(step, Kernel) else step)
     # The later ways would cost a kernel the axes on which it can join its neighbours.
     for join in (_for_locality, _for_barriers, _as_one_row, _with_tiny_readers):
         steps = _sweep(steps, join, _Context(machine, in_loop))

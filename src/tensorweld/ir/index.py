@@ -105,10 +105,6 @@ class Affine(Index):
     def parts(self) -> tuple[dict[Index, int], int]:
         return dict(zip(self.terms, self.coefficients)), self.offset
 
-    def __repr__(self) -> str:
-        products = [f"{factor}*({term})" for term, factor in zip(self.terms, self.coefficients)]
-        return " + ".join([*products, str(self.offset)])
-
 
 class FloorDiv(Index):
     """x is never negative, here or in `Mod`."""
@@ -119,9 +115,6 @@ class FloorDiv(Index):
     def bounds(self) -> tuple[int, int]:
         return self.x.lo // self.divisor, self.x.hi // self.divisor
 
-    def __repr__(self) -> str:
-        return f"({self.x}) // {self.divisor}"
-
 
 class Mod(Index):
     x: Index
@@ -129,9 +122,6 @@ class Mod(Index):
 
     def bounds(self) -> tuple[int, int]:
         return 0, self.divisor - 1
-
-    def __repr__(self) -> str:
-        return f"({self.x}) % {self.divisor}"
 
 
 class Clip(Index):
@@ -141,9 +131,6 @@ class Clip(Index):
 
     def bounds(self) -> tuple[int, int]:
         return self.low, self.high
-
-    def __repr__(self) -> str:
-        return f"clip({self.x}, {self.low}, {self.high})"
 
 
 class Position(Index):

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from tensorweld.cached import cached_property
 from tensorweld.ir import ops
-from tensorweld.ir.index import Axis, Index, Within, axes_in, counter, fresh_name, linear, volume
+from tensorweld.ir.index import Axis, Index, Within, axes_in, counter, fresh_name, volume
 from tensorweld.ir.location import UNKNOWN, Location
+from tensorweld.ir.loops import strip_mine
 from tensorweld.ir.machine import Machine
 from tensorweld.ir.node import Node, Value
 from tensorweld.ir.region import Region
@@ -197,6 +198,10 @@ class Stage:
             found.append((term.x, term.y))
         return found
 
+    @property
+    def factor_loads(self) -> list[Load]:
+        return [x for pair in self.factors for x in pair if isinstance(x, Load)]
+
     def substitute(self, replacements: Mapping[Any, Value], **changes: Any) -> Stage:
         new = Substitution(replacements)
         writes = tuple(write.substitute(new) for write in self.writes)
@@ -221,10 +226,11 @@ class Stage:
         """The stage with two axes in the place of one, and those two. The split must be even."""
         outer = counter(fresh_name(), axis.extent // inner_extent)
         inner = counter(fresh_name(), inner_extent)
-        position = linear([(outer, inner_extent), (inner, 1)])
+        position = outer * inner_extent + inner
         return self.reindex({axis: position}, {axis: (outer, inner)}), outer, inner
 
-    def narrow(self, axis: Axis, start: int, extent: int) -> tuple[Stage, Index]:
-        """The stage on a stretch of one axis, and the new axis."""
-        part = counter(fresh_name(), extent)
-        return self.reindex({axis: part + start}, {axis: (part,)}), part
+    def peel(self, axis: Axis, step: int) -> Iterator[tuple[Stage, Index]]:
+        """The stage on the whole steps of an axis and on the remainder, each with its new axis."""
+        for start, count, size in strip_mine(0, axis.extent, step):
+            part = counter(fresh_name(), count * size)
+            yield self.reindex({axis: part + start}, {axis: (part,)}), part

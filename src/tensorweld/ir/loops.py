@@ -28,6 +28,12 @@ def padded(width: int) -> int:
     return 1 << (width - 1).bit_length()
 
 
+def strip_mine(start: int, end: int, step: int) -> list[tuple[int, int, int]]:
+    """The start, trip count and step of the main loop and of the remainder, where they exist."""
+    trips, rest = divmod(end - start, step)
+    return [loop for loop in ((start, trips, step), (end - rest, 1, rest)) if loop[1] * loop[2]]
+
+
 def width_of(node: Node) -> int:
     for symbol in node.symbols:
         if type(symbol) is Lane:

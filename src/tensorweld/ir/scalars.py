@@ -41,6 +41,10 @@ class Tensor:
         return self.contents is not None or bool(self.makers)
 
     @property
+    def type(self) -> TensorType:
+        return TensorType(self.shape, self.dtype)
+
+    @property
     def size(self) -> int:
         return math.prod(self.shape)
 

@@ -30,7 +30,7 @@ class Step:
 
     @property
     def writes(self) -> Tensors:
-        return ()
+        return getattr(self, "outputs", ())
 
     @property
     def consumes(self) -> Tensors:
@@ -95,10 +95,17 @@ class Kernel(Step):
     def reduces(self) -> bool:
         return any(stage.reductions for stage in self.stages)
 
+    @property
+    def extents(self) -> tuple[int, ...]:
+        return tuple(axes[0].extent for axes in self.shared)
+
+    def axes_of(self, position: int) -> tuple[Axis, ...]:
+        return tuple(axes[position] for axes in self.shared)
+
     @cached_property
     def cuts(self) -> dict[int, int]:
         """For each shared axis that has several tiles, how many."""
-        counts = (-(-axes[0].extent // n) for axes, n in zip(self.shared, self.tile))
+        counts = (-(-extent // n) for extent, n in zip(self.extents, self.tile))
         return {at: count for at, count in enumerate(counts) if count > 1}
 
     @cached_property
@@ -124,11 +131,11 @@ class Kernel(Step):
 
 @dataclass(frozen=True, eq=False)
 class Loop(Step):
-    """`carried` hold `inits`, then the body's results after each trip, and end as `finals`."""
+    """`carried` hold `inits`, then the body's results after each trip, and end as `outputs`."""
 
     inits: Tensors
     carried: Tensors
-    finals: Tensors
+    outputs: Tensors
     test: Block
     body: Block
     op: ops.While | None = None
@@ -138,10 +145,6 @@ class Loop(Step):
     def uses(self) -> Tensors:
         carried = set(self.carried)
         return _distinct(t for t in self.test.free + self.body.free if t not in carried)
-
-    @property
-    def writes(self) -> Tensors:
-        return self.finals
 
     @property
     def consumes(self) -> Tensors:
@@ -161,15 +164,11 @@ class Branch(Step):
 
     index: Tensor
     arms: tuple[Block, ...]
-    finals: Tensors
+    outputs: Tensors
 
     @cached_property
     def uses(self) -> Tensors:
         return _distinct((self.index, *(t for arm in self.arms for t in arm.free)))
-
-    @property
-    def writes(self) -> Tensors:
-        return self.finals
 
     @cached_property
     def consumes(self) -> Tensors:
@@ -196,20 +195,12 @@ class Call(Step):
     def uses(self) -> Tensors:
         return tuple(tensor for tensor in self.arguments if tensor not in self.outputs)
 
-    @property
-    def writes(self) -> Tensors:
-        return self.outputs
-
 
 @dataclass(frozen=True, eq=False)
 class Allocate(Step):
     """Defines a tensor whose contents do not matter."""
 
-    tensor: Tensor
-
-    @property
-    def writes(self) -> Tensors:
-        return (self.tensor,)
+    outputs: Tensors
 
 
 @dataclass(frozen=True, eq=False)
@@ -220,8 +211,4 @@ class Program:
     @property
     def types(self) -> tuple[tuple[TensorType, ...], tuple[TensorType, ...]]:
         """Of its parameters, and of its results."""
-        params, results = (
-            tuple(TensorType(x.shape, x.dtype) for x in tensors)
-            for tensors in (self.params, self.main.results)
-        )
-        return params, results
+        return tuple(x.type for x in self.params), tuple(x.type for x in self.main.results)

@@ -281,7 +281,7 @@ class _Bufferizer:
     def _loop(self, frame: _Frame, loop: Loop) -> Loop:
         first = origins(loop.body)
         for init, carried, result, final in zip(
-            loop.inits, loop.carried, loop.body.results, loop.finals
+            loop.inits, loop.carried, loop.body.results, loop.outputs
         ):
             if self._slot(init).home is Home.ARGUMENT and final in self._moving:
                 slot = self._copy_of(
@@ -298,7 +298,7 @@ class _Bufferizer:
         self._slot(test.results[0]).last = self._clock
         self._clock += 1
         body = self._block(loop.body, loop.carried, slots)
-        for result, slot, final in zip(loop.body.results, slots, loop.finals):
+        for result, slot, final in zip(loop.body.results, slots, loop.outputs):
             # An argument's memory cannot be swapped, so it only suits a carry that never moves.
             if slot.home is Home.ARGUMENT and self._slot(result) is not slot:
                 self._moving.add(final)
@@ -310,7 +310,7 @@ class _Bufferizer:
         self._clock += 1
         slots: list[Slot] = []
         arms = []
-        hints = [frame.hints.get(final) for final in branch.finals]
+        hints = [frame.hints.get(final) for final in branch.outputs]
         hints = [x if x and (frame.is_free(x) or frame.holder[x] in owned) else None for x in hints]
         for arm in branch.arms:
             inner = self._block(arm, owned, slots or hints)
@@ -320,6 +320,6 @@ class _Bufferizer:
                     slot if slot in inner.holder and slot not in slots else self._new_slot(tensor)
                 )
             arms.append(self._move(inner, arm.results, slots))
-        for final, slot in zip(branch.finals, slots):
+        for final, slot in zip(branch.outputs, slots):
             self._hold(frame, final, slot)
         return replace(branch, arms=tuple(arms))

@@ -27,12 +27,8 @@ def in_panels(stage: Stage, lanes: int, is_free: bool) -> Iterator[Stage]:
     if not columns or not (is_free or volume(stage.axes) >= _ROWS_FOR_PANELS * volume(columns)):
         yield stage
         return
-    axis = columns[-1]
-    rest = axis.extent % lanes
-    for start, extent in ((0, axis.extent - rest), (axis.extent - rest, rest)):
-        if extent:
-            part, new = stage.narrow(axis, start, extent)
-            yield from _packed(part, new, lanes) if isinstance(new, Axis) else [part]
+    for part, axis in stage.peel(columns[-1], lanes):
+        yield from _packed(part, axis, lanes) if isinstance(axis, Axis) else [part]
 
 
 def _packed(stage: Stage, axis: Axis, lanes: int) -> Iterator[Stage]:

@@ -35,17 +35,13 @@ Tiling = tuple[tuple[int, ...], bool]
 """A tile's extents, and whether threads share the tiles."""
 
 
-def choose_loops(
-    kernel: Kernel, machine: Machine, usual: Callable[[Kernel], Tiling]
-) -> tuple[Kernel, tuple[int, ...], bool]:
-    """The kernel with the knobs that were chosen for its stages, and its tiling."""
+def choose_loops(kernel: Kernel, machine: Machine, usual: Callable[[Kernel], Tiling]) -> Kernel:
+    """The kernel with the tile, the threading and the stages' knobs that were chosen."""
     schedule = choose(Choice(LOOPS, kernel, {}, partial(_neighbours, kernel, machine, usual)))
     return _applied(kernel, schedule, usual)
 
 
-def _applied(
-    kernel: Kernel, schedule: Schedule, usual: Callable[[Kernel], Tiling]
-) -> tuple[Kernel, tuple[int, ...], bool]:
+def _applied(kernel: Kernel, schedule: Schedule, usual: Callable[[Kernel], Tiling]) -> Kernel:
     for name, value in schedule.items():
         position, _, knob = name.partition(".")
         if knob:
@@ -54,19 +50,19 @@ def _applied(
             kernel = replace(kernel, stages=tuple(stages))
     tile, is_threaded = usual(kernel)
     tile = tuple(int(schedule.get(f"tile{at}", extent)) for at, extent in enumerate(tile))
-    return kernel, tile, bool(schedule.get("threaded", is_threaded))
+    return replace(kernel, tile=tile, is_threaded=bool(schedule.get("threaded", is_threaded)))
 
 
 def _neighbours(
     kernel: Kernel, machine: Machine, usual: Callable[[Kernel], Tiling], best: Schedule
 ) -> Iterator[Schedule]:
     """Each family of changes takes its turn, so that a short search tries some of every kind."""
-    kernel, tile, is_threaded = _applied(kernel, best, usual)
+    kernel = _applied(kernel, best, usual)
     cycles = [stage_cycles(stage, machine) for stage in kernel.stages]
     heaviest = sorted(range(len(cycles)), key=lambda n: -cycles[n])[:_STAGES_TUNED]
     main = [n for n in heaviest if cycles[n] * costs.MINOR >= max(cycles)]
     families = [
-        _tile_changes(kernel, machine, main[0], (tile, is_threaded), sum(cycles)),
+        _tile_changes(kernel, machine, main[0], sum(cycles)),
         *(_stage_changes(kernel.stages[n], n, machine) for n in main),
     ]
     for changes in itertools.zip_longest(*families):
@@ -108,13 +104,11 @@ def _stage_changes(stage: Stage, position: int, machine: Machine) -> Iterator[Sc
         yield from ({f"{position}.{knob}": n} for knob, n in zip(knobs, values) if n)
 
 
-def _tile_changes(
-    kernel: Kernel, machine: Machine, main: int, tiling: Tiling, cycles: float
-) -> Iterator[Schedule]:
-    (tile, is_threaded), extents = tiling, tuple(axes[0].extent for axes in kernel.shared)
+def _tile_changes(kernel: Kernel, machine: Machine, main: int, cycles: float) -> Iterator[Schedule]:
+    tile, is_threaded, extents = kernel.tile, kernel.is_threaded, kernel.extents
     # Giving up threads wins whenever the machine happens to be busy, which a verdict would outlast.
     needs_threads = is_threaded and cycles > _CYCLES_FOR_ONE_THREAD
-    fewest = min(math.prod(_counts(kernel, tile)), _FEWEST_TASKS) if needs_threads else 1
+    fewest = min(math.prod(kernel.cuts.values()), _FEWEST_TASKS) if needs_threads else 1
     steps = plan_stage(kernel.stages[main], machine).steps
 
     def scaled(factors: dict[int, float]) -> tuple[int, ...]:
@@ -131,7 +125,7 @@ def _tile_changes(
     trades = ({a: 4.0, b: 0.25} for a, b in itertools.permutations(positions, 2))
     near, far = (({at: f} for f in factors for at in positions) for factors in _FACTORS)
     for new in dict.fromkeys(map(scaled, (*near, *trades, *far))):
-        if new != tile and _is_reasonable(kernel, new, fewest, machine):
+        if new != tile and _is_reasonable(replace(kernel, tile=new), fewest, machine):
             change = {f"tile{at}": n for at, n in enumerate(new)}
             yield change | {"threaded": 1} if tile == extents else change
 
@@ -143,17 +137,11 @@ def _near(extent: int, wanted: float, multiple: int) -> int:
     return min(size + -size % multiple, extent)
 
 
-def _counts(kernel: Kernel, tile: tuple[int, ...]) -> list[int]:
-    return [math.ceil(axes[0].extent / n) for axes, n in zip(kernel.shared, tile)]
-
-
-def _is_reasonable(kernel: Kernel, tile: tuple[int, ...], fewest: int, machine: Machine) -> bool:
+def _is_reasonable(tiled: Kernel, fewest: int, machine: Machine) -> bool:
     """It has a fair number of tasks, and no partial result that stands for only a few terms."""
-    counts = _counts(kernel, tile)
-    for position, stage in enumerate(kernel.stages):
-        parts = math.prod(
-            n for axes, n in zip(kernel.shared, counts) if axes[position] in stage.over
-        )
+    for position, stage in enumerate(tiled.stages):
+        axes = tiled.axes_of(position)
+        parts = math.prod(n for at, n in tiled.cuts.items() if axes[at] in stage.over)
         if parts > 1 and parts * machine.thresholds.partial_length > volume(stage.over):
             return False
-    return fewest <= math.prod(counts) <= _MOST_TASKS
+    return fewest <= math.prod(tiled.cuts.values()) <= _MOST_TASKS

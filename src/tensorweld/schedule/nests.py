@@ -5,25 +5,13 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-from tensorweld.ir import index, ops
+from tensorweld.ir import index, loops, ops
 from tensorweld.ir.costs import Thresholds
 from tensorweld.ir.index import Axis, Clip, Index, Within
 from tensorweld.ir.kernel import Reduction, Stage
-from tensorweld.ir.loops import (
-    Carry,
-    Element,
-    For,
-    If,
-    Part,
-    Prefetch,
-    Read,
-    Scope,
-    Statement,
-    Store,
-    lanes,
-)
+from tensorweld.ir.loops import Carry, Element, For, If, Part, Scope, Statement, Store, lanes
 from tensorweld.ir.node import Value
 from tensorweld.ir.scalars import Load, Substitution, Tensor, new_variable
 from tensorweld.ir.types import F32
@@ -37,12 +25,6 @@ Point = dict[Any, Value]
 Totals = dict[tuple[int, int, int], Sequence[Value]]
 """Running values, by vector width, point and reduction."""
 Folded = tuple[list[Statement], Totals]
-
-
-class _Stretch(NamedTuple):
-    start: int
-    trips: int
-    step: int
 
 
 def seams(stage: Stage, axis: Axis) -> list[int]:
@@ -86,24 +68,20 @@ class NestBuilder:
     def build(self) -> Statement:
         return Scope(self._nest(self._plan.order, [{}], 1))
 
-    def _stretches(self, axis: Axis) -> Iterator[_Stretch]:
+    def _stretches(self, axis: Axis) -> Iterator[tuple[int, int, int, Index | None]]:
+        """Each loop's start, trip count and step, and its dynamic trip count if it has one."""
         cuts = [0, *(self._seams if axis is self._plan.vector else ()), axis.extent]
-        step = self._plan.steps.get(axis, 1)
-        for start, end in itertools.pairwise(cuts):
-            trips, rest = divmod(end - start, step)
-            if trips:
-                yield _Stretch(start, trips, step)
-            if rest:
-                yield _Stretch(end - rest, 1, rest)
+        for span in itertools.pairwise(cuts):
+            for start, trips, step in loops.strip_mine(*span, self._plan.steps.get(axis, 1)):
+                yield start, trips, step, self._live_trips(axis, start, trips, step)
 
-    def _live_trips(self, axis: Axis, stretch: _Stretch) -> Index | None:
-        """How many of the trips reach a point that is live, if that may not be all."""
+    def _live_trips(self, axis: Axis, start: int, trips: int, step: int) -> Index | None:
         live, axes = self._stage.live, self._stage.live_axes
         if not live or axis not in axes or not all((live.stride(x) or 0) < 0 for x in axes):
             return None
         stride = -(live.stride(axis) or 0)
-        last = Substitution(dict.fromkeys(axes, index.ZERO))(live) - stretch.start * stride
-        return index.clip(last // (stretch.step * stride) + 1, 0, stretch.trips)
+        last = Substitution(dict.fromkeys(axes, index.ZERO))(live) - start * stride
+        return index.clip(last // (step * stride) + 1, 0, trips)
 
     def _places(self, axis: Axis, first: Index, step: int) -> list[Index]:
         if axis is self._plan.vector:
@@ -112,14 +90,9 @@ class NestBuilder:
 
     def _nest(self, axes: Sequence[Axis], points: list[Point], width: int) -> list[Statement]:
         if not axes:
-            return (
-                self._reduce(points, width)
-                if self._stage.reductions
-                else self._write(points, width)
-            )
+            return (self._reduce if self._stage.reductions else self._write)(points, width)
         axis, statements = axes[0], list[Statement]()
-        for stretch in self._stretches(axis):
-            (start, trips, step), live = stretch, self._live_trips(axis, stretch)
+        for start, trips, step, live in self._stretches(axis):
             trip = index.new_axis(trips)
             places = self._places(axis, trip * step + start, step)
             copies = [{**point, axis: place} for point in points for place in places]
@@ -134,7 +107,7 @@ class NestBuilder:
             olds = {w.old: new_variable(w.old.dtype, [lanes(width)]) for w in writes if w.old}
             at = Substitution({**point, **olds})
             body: list[Statement] = [
-                Read(olds[w.old], w.tensor, at(w.offset)) for w in writes if w.old
+                loops.Read(olds[w.old], w.tensor, at(w.offset)) for w in writes if w.old
             ]
             body.append(Store(tuple(Element(w.tensor, at(w.offset), at(w.value)) for w in writes)))
             guard = at(writes[0].guard)
@@ -155,7 +128,7 @@ class NestBuilder:
         reductions, vector = self._stage.reductions, self._plan.vector
         widths = [width]
         if vector and self._is_across:
-            widths = list(dict.fromkeys(stretch.step for stretch in self._stretches(vector)))
+            widths = list(dict.fromkeys(step for _, _, step, _ in self._stretches(vector)))
         places = [Substitution(point) for point in points]
         totals: Totals = {
             (w, p, r): tuple(map(at, (self._is_across and reduction.neutral) or reduction.inits))
@@ -209,7 +182,9 @@ class NestBuilder:
             totals, ahead = dict(totals), dict[Statement, None]()
             for p, point in enumerate(points):
                 at = Substitution(point)
-                ahead.update({Prefetch(x.tensor, at(x.offset)): None for x in self._plan.ahead})
+                ahead.update(
+                    {loops.Prefetch(x.tensor, at(x.offset)): None for x in self._plan.ahead}
+                )
                 for r, reduction in enumerate(self._stage.reductions):
                     terms = [at(term) for term in reduction.terms]
                     totals[width, p, r] = reduction.combine(totals[width, p, r], terms)
@@ -218,8 +193,7 @@ class NestBuilder:
             return list(ahead), totals
         axis, statements = over[0], list[Statement]()
         inner_terms = math.prod(a.extent // self._lanes_along(a) for a in over[1:])
-        for stretch in self._stretches(axis):
-            (start, trips, step), live = stretch, self._live_trips(axis, stretch)
+        for start, trips, step, live in self._stretches(axis):
 
             def trip(number: Index, totals: Totals, start: int = start, step: int = step) -> Folded:
                 body: list[Statement] = []

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
 from tensorweld.fusion.normalize import temporary
@@ -13,7 +13,7 @@ from tensorweld.ir.kernel import Stage, Write
 from tensorweld.ir.machine import Machine
 from tensorweld.ir.node import Value
 from tensorweld.ir.scalars import Load, Tensor, loads_in
-from tensorweld.ir.steps import Block, Branch, Kernel, Loop, Step
+from tensorweld.ir.steps import Block, Kernel, Loop, Step
 from tensorweld.ir.walk import topological
 from tensorweld.schedule.blockwise import in_panels
 from tensorweld.schedule.estimate import estimate, may_vectorize
@@ -45,18 +45,15 @@ def pack_operands(block: Block, machine: Machine, varying: set[Tensor] | None = 
         if isinstance(step, Loop):
             inside = {*step.carried, *(t for inner in step.body.steps for t in inner.writes)}
             body = pack_operands(step.body, machine, inside)
-            hoisted = [inner for inner in body.steps if _is_free_packing(inner, inside)]
+            packings = (x for x in body.steps if isinstance(x, Kernel) and x.stages[0].is_packing)
+            hoisted = [packing for packing in packings if inside.isdisjoint(packing.uses)]
             kept = Block(tuple(s for s in body.steps if s not in hoisted), body.results)
             steps += hoisted
             step = replace(step, test=pack_operands(step.test, machine), body=kept)
-        elif isinstance(step, Branch):
-            step = replace(step, arms=tuple(pack_operands(arm, machine) for arm in step.arms))
+        else:
+            step = step.with_blocks([pack_operands(arm, machine) for arm in step.blocks])
         steps.append(step)
     return Block(tuple(steps), block.results)
-
-
-def _is_free_packing(step: Step, varying: set[Tensor]) -> bool:
-    return isinstance(step, Kernel) and step.stages[0].is_packing and varying.isdisjoint(step.uses)
 
 
 def _packing_stage(stage: Stage, factor: Value, innermost: tuple[Axis, ...]) -> Stage:
@@ -118,20 +115,18 @@ def _is_channelwise(stage: Stage, lanes: int) -> bool:
     return axis is not None and axis.extent >= lanes and is_shared and not stage.live
 
 
-def _pack(stage: Stage, machine: Machine, is_invariant: IsInvariant) -> Iterator[Stage]:
+def _pack(stage: Stage, machine: Machine, is_invariant: IsInvariant) -> Iterable[Stage]:
     if stage.points < 2 * machine.thresholds.tiny_points or stage.knobs.panels == 1:
-        yield stage
-        return
+        return [stage]
     if stage.columns:
         is_free = all(is_invariant(load.tensor) for load in stage.columns)
-        yield from in_panels(stage, machine.vector_bytes // 4, is_free)
-        return
-    if stage.live and not stage.factors:
-        yield stage
-        return
-    if not stage.factors:
-        yield from _with_dense_operands(stage, stage.lanes(machine))
-        return
+        return in_panels(stage, machine.vector_bytes // 4, is_free)
+    if stage.factors:
+        return _pack_factors(stage, machine, is_invariant)
+    return [stage] if stage.live else _with_dense_operands(stage, stage.lanes(machine))
+
+
+def _pack_factors(stage: Stage, machine: Machine, is_invariant: IsInvariant) -> Iterator[Stage]:
     lanes = stage.lanes(machine)
     if _is_channelwise(stage, lanes):
         *packings, stage = _with_dense_operands(stage, lanes)
@@ -155,15 +150,8 @@ def _pack(stage: Stage, machine: Machine, is_invariant: IsInvariant) -> Iterator
     if not axis or not (is_faster or is_wide):
         yield stage
         return
-    rest = axis.extent % width
-    for start, extent in ((0, axis.extent - rest), (axis.extent - rest, rest)):
-        if extent:
-            part, columns = stage.narrow(axis, start, extent)
-            yield from (
-                _in_wide_panels(part, columns, width, machine)
-                if isinstance(columns, Axis)
-                else [part]
-            )
+    for part, own in stage.peel(axis, width):
+        yield from _in_wide_panels(part, own, width, machine) if isinstance(own, Axis) else [part]
 
 
 def _in_wide_panels(stage: Stage, columns: Axis, width: int, machine: Machine) -> Iterator[Stage]:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from tensorweld.ir import costs
 from tensorweld.ir.index import Axis, Clip, Within, volume
 from tensorweld.ir.kernel import Stage
-from tensorweld.ir.loops import padded
+from tensorweld.ir.loops import padded, strip_mine
 from tensorweld.ir.machine import Machine
 from tensorweld.ir.node import Value
 from tensorweld.ir.scalars import Load
@@ -74,11 +74,6 @@ def crowded_pitch(factor: Value, row_axis: Axis, machine: Machine) -> int:
     return 0 if stride * factor.dtype.itemsize % machine.critical_stride else stride
 
 
-def _pieces(extent: int, step: int) -> list[tuple[int, int]]:
-    """The count and size of the full steps, and of the rest."""
-    return [(n, size) for n, size in ((extent // step, step), (1, extent % step)) if n * size]
-
-
 def register_tile(stage: Stage, axis: Axis, machine: Machine) -> tuple[Axis | None, int, int]:
     """For a contraction: an axis of rows, and how many rows and lanes to accumulate at once."""
     lanes, sums = stage.lanes(machine), len(stage.reductions)
@@ -97,8 +92,8 @@ def register_tile(stage: Stage, axis: Axis, machine: Machine) -> tuple[Axis | No
         extent, total = row_axis.extent if row_axis else 1, 0.0
         shapes = [
             (m * n, r, math.ceil(padded(width) / lanes))
-            for m, r in _pieces(extent, rows)
-            for n, width in _pieces(axis.extent, registers * lanes)
+            for _, m, r in strip_mine(0, extent, rows)
+            for _, n, width in strip_mine(0, axis.extent, registers * lanes)
         ]
         for count, r, v in shapes:
             loads = costs.BROADCAST_LOAD * (r * narrow + costs.PANEL_LOAD * v * len(wide))
@@ -214,10 +209,6 @@ def _unroll_as_asked(stage: Stage, vector: Axis | None, steps: dict[Axis, int]) 
             steps[free[-1]] = min(count, free[-1].extent)
 
 
-def _after(axis: Axis, axes: tuple[Axis, ...]) -> tuple[Axis, ...]:
-    return axes[axes.index(axis) + 1 :] if axis in axes else ()
-
-
 def _unroll_short_axes(
     stage: Stage, vector: Axis | None, steps: dict[Axis, int], lanes: int
 ) -> None:
@@ -236,7 +227,8 @@ def _unroll_short_axes(
     for axis in axes:
         is_jammed = axis in stage.axes and stage.reductions and copies > 2
         fits = copies * axis.extent * cost <= 2 * _UNROLLED_COST
-        is_inner = all(a is vector or steps.get(a) == a.extent for a in _after(axis, stage.axes))
+        inside = stage.axes[stage.axes.index(axis) + 1 :] if axis in stage.axes else ()
+        is_inner = all(a is vector or steps.get(a) == a.extent for a in inside)
         pays = (is_inner or axis in tested) and fits and not is_jammed
         if axis.extent <= _SHORT_AXIS and axis not in steps and pays:
             steps[axis] = axis.extent

@@ -46,7 +46,7 @@ def space_rows(block: Block, machine: Machine) -> Block:
 
 
 def _crowded_factors(stage: Stage, machine: Machine) -> Iterator[tuple[Tensor, int]]:
-    for factor in (x for pair in stage.factors for x in pair if isinstance(x, Load)):
+    for factor in stage.factor_loads:
         rows = [axis for axis in stage.axes if axis in factor.symbols]
         is_tall = rows and 2 * rows[-1].extent > machine.conflict_free_rows
         if is_tall and (pitch := crowded_pitch(factor, rows[-1], machine)):
@@ -61,7 +61,7 @@ def _may_space(tensor: Tensor, pitch: int, steps: Sequence[Step]) -> bool:
         if not isinstance(step, Kernel) or tensor in step.consumes:
             return False
         for position, stage in enumerate(step.stages):
-            cuts = [axes[position] for axes in step.shared] if tensor in step.scratch else []
+            cuts = step.axes_of(position) if tensor in step.scratch else ()
             for offset in (offset for x, offset in stage.accesses if x is tensor):
                 is_plain = (offset // pitch).parts[0].keys() <= offset.parts[0].keys()
                 if not is_plain or not is_static(offset):

@@ -97,10 +97,10 @@ def _footprint(kernel: Kernel, axes: Sequence[Axis]) -> int:
 def _choose_tile(
     kernel: Kernel, machine: Machine, cycles: Sequence[float], tasks: int
 ) -> tuple[int, ...]:
-    extents = [axes[0].extent for axes in kernel.shared]
+    extents = kernel.extents
     footprints = [_footprint(kernel, axes) for axes in kernel.shared]
     if tasks == 1 and max(footprints, default=0) <= machine.tile_bytes(2):
-        return tuple(extents)
+        return extents
     main = [n for n, own in enumerate(cycles) if own * costs.MINOR >= max(cycles)]
     plans = {n: plan_stage(kernel.stages[n], machine) for n in main}
     is_heavy = any(kernel.stages[n].is_product and volume(kernel.stages[n].over) > 16 for n in main)
@@ -121,12 +121,12 @@ def _choose_tile(
 
 
 def _tile(kernel: Kernel, machine: Machine, usual: Callable[[Kernel], Tiling]) -> Iterator[Kernel]:
-    extents = tuple(axes[0].extent for axes in kernel.shared)
+    extents = kernel.extents
     if sum(stage.work for stage in kernel.stages) <= machine.thresholds.tiny_points**2:
         yield replace(kernel, tile=extents, scratch={})
         return
-    kernel, tile, wants_threads = choose_loops(kernel, machine, usual)
-    tile = tile if tile == extents or allows(Way.TILE, kernel) else extents
+    given, kernel = kernel, choose_loops(kernel, machine, usual)
+    tile = kernel.tile if kernel.tile == extents or allows(Way.TILE, given) else extents
     stages, finishers = [], []
     for position, stage in enumerate(kernel.stages):
         cut = {axes[position]: n for axes, n in zip(kernel.shared, tile) if n < axes[0].extent}
@@ -136,7 +136,7 @@ def _tile(kernel: Kernel, machine: Machine, usual: Callable[[Kernel], Tiling]) -
         stages.append(stage)
     scratch = {t: t.size // math.prod(extents) * math.prod(tile) for t in kernel.scratch}
     is_cut = tile != extents
-    is_threaded = is_cut and wants_threads
+    is_threaded = is_cut and kernel.is_threaded
     yield Kernel(tuple(stages), kernel.shared, tile, scratch if is_cut else {}, is_threaded)
     for finisher in finishers:
         yield from _tile(alone(finisher, machine), machine, usual)

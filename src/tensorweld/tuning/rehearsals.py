@@ -85,7 +85,7 @@ class Rehearsal:
         # The old condition stays a result, so that the kernels that make it stay as they are.
         test = Block((*test.steps, more), (*more.writes, *test.results))
         body = Block((*body.steps, step), (*body.results, *step.writes))
-        carries = (*loop.inits, *start.writes), (*loop.carried, count), (*loop.finals, final)
+        carries = (*loop.inits, *start.writes), (*loop.carried, count), (*loop.outputs, final)
         return [start, Loop(*carries, test, body)]
 
 

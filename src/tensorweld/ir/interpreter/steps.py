@@ -43,11 +43,11 @@ class _Interpreter:
         defined: set[Tensor] = set()  # Several steps may each write a piece of one tensor.
         for step, dying in zip(block.steps, self._dying(block)):
             if isinstance(step, Loop):
-                self._bind(step.finals, self._loop(step))
+                self._bind(step.outputs, self._loop(step))
             elif isinstance(step, Branch):
                 index = int(self._buffer(step.index).data[0])
                 arm = step.arms[index if 0 <= index < len(step.arms) else -1]
-                self._bind(step.finals, self.run(arm))
+                self._bind(step.outputs, self.run(arm))
             else:
                 for tensor in set(step.writes) - defined:
                     self._allocate(tensor)
