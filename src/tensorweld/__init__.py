@@ -17,7 +17,7 @@ from tensorweld.errors import (
     ShapeError,
     UnsupportedError,
 )
-from tensorweld.ir.collector import collector_paused
+from tensorweld.ir.gc import gc_paused
 from tensorweld.version import __version__
 
 if TYPE_CHECKING:
@@ -88,7 +88,7 @@ def __getattr__(name: str) -> object:
         return importlib.import_module(f"{__name__}.{name}")
     if name not in _DEFINED_IN:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    with collector_paused():
+    with gc_paused():
         found = getattr(importlib.import_module(f"{__name__}.{_DEFINED_IN[name]}"), name)
     globals()[name] = found
     return found

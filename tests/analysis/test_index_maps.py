@@ -5,7 +5,7 @@ import pytest
 
 from support.movement import VIEWS, random_shape
 from support.rewriting import arg, region_of
-from tensorweld.analysis.index_maps import Step, compose, shortest
+from tensorweld.analysis.index_maps import ViewStep, canonicalize, compose
 from tensorweld.ir import ops
 from tensorweld.rewrites.views import apply_steps
 
@@ -16,7 +16,7 @@ def random_chain(seed):
     steps = []
     for _ in range(rng.randint(1, 4)):
         view = rng.choice(VIEWS)(rng, view)
-        steps.append(Step.of(view))
+        steps.append(ViewStep.of(view))
     return x, view, tuple(steps)
 
 
@@ -32,7 +32,7 @@ def test_a_map_and_its_shortest_spelling_read_what_the_views_read():
             wanted = positions(x, view)
             assert found.shape == view.shape
             assert [found.position(n) for n in range(view.size)] == wanted.ravel().tolist()
-            if (short := shortest(x.shape, steps)) is not None:
+            if (short := canonicalize(x.shape, steps)) is not None:
                 np.testing.assert_array_equal(positions(x, apply_steps(x, short)), wanted)
                 spelled += 1
     assert spelled > 700
@@ -41,7 +41,7 @@ def test_a_map_and_its_shortest_spelling_read_what_the_views_read():
 def test_one_view_is_spelled_as_at_most_one():
     for seed in range(750):
         x, _, steps = random_chain(seed)
-        assert len(shortest(x.shape, steps[:1])) <= 1
+        assert len(canonicalize(x.shape, steps[:1])) <= 1
 
 
 @pytest.mark.parametrize("shape", [(4, 6), (2, 2, 6)])
@@ -49,5 +49,5 @@ def test_a_reshape_across_transposed_axes_cannot_be_transposed_again(shape):
     turned = ops.Transpose(arg("f32[4,6]"), (1, 0))
     cut = ops.Reshape(turned, shape)
     again = ops.Transpose(cut, tuple(reversed(range(len(shape)))))
-    assert compose((4, 6), tuple(map(Step.of, [turned, cut]))) is not None
-    assert compose((4, 6), tuple(map(Step.of, [turned, cut, again]))) is None
+    assert compose((4, 6), tuple(map(ViewStep.of, [turned, cut]))) is not None
+    assert compose((4, 6), tuple(map(ViewStep.of, [turned, cut, again]))) is None

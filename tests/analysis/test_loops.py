@@ -3,7 +3,7 @@ import operator
 
 import pytest
 
-from tensorweld.analysis.loops import CountedLoop, carry_ranges, counted, facts_of
+from tensorweld.analysis.loops import CountedLoop, counted_loop, induction_ranges, loop_info
 from tensorweld.ir import ops
 from tensorweld.ir.region import parameters
 from tensorweld.ir.types import BOOL, I8, I32, I64, U8, scalar_type
@@ -28,7 +28,7 @@ def test_trip_counts_agree_with_running_the_loop(dtype, direction):
         bound = ops.scalar(limit, dtype)
         loop = counting(start, step, lambda i, b=bound: ops.Compare(i, b, direction), dtype)
         wraps = not low <= i <= high
-        assert counted(loop) == (None if wraps else CountedLoop(0, start, step, trips))
+        assert counted_loop(loop) == (None if wraps else CountedLoop(0, start, step, trips))
 
 
 def test_limit_and_step_may_be_captured_or_carried_constants():
@@ -36,38 +36,38 @@ def test_limit_and_step_may_be_captured_or_carried_constants():
     loop = ops.While.of(
         [two, three], [limit], lambda step, i, n: n > i, lambda step, i, n: [step, step + i]
     )
-    assert counted(loop) == CountedLoop(1, 3, 2, 8)
-    assert carry_ranges(loop) == {1: (3, 17)}
+    assert counted_loop(loop) == CountedLoop(1, 3, 2, 8)
+    assert induction_ranges(loop) == {1: (3, 17)}
 
 
 def test_the_test_may_be_negated_shifted_and_widened():
     loop = counting(0, 1, lambda i: ~(ops.Convert(i + 1, I64) >= 10))
-    assert counted(loop) == CountedLoop(0, 0, 1, 9)
+    assert counted_loop(loop) == CountedLoop(0, 0, 1, 9)
 
 
 def test_a_limit_that_moves_is_followed():
     inits = [ops.scalar(0, I32), ops.scalar(10, I32)]
     loop = ops.While.of(inits, [], lambda i, n: i < n, lambda i, n: [i + 1, n - 1])
-    assert counted(loop).trips == 5
-    assert carry_ranges(loop) == {0: (0, 4), 1: (6, 10)}
+    assert counted_loop(loop).trip_count == 5
+    assert induction_ranges(loop) == {0: (0, 4), 1: (6, 10)}
 
 
 def test_a_second_counter_that_wraps_has_no_range():
     inits = [ops.scalar(0, I32), ops.scalar(120, I8)]
     loop = ops.While.of(inits, [], lambda i, j: i < 20, lambda i, j: [i + 1, j + 1])
-    assert carry_ranges(loop) == {0: (0, 19)}
+    assert induction_ranges(loop) == {0: (0, 19)}
 
 
 def test_an_early_exit_gives_a_range_but_no_count():
     loop = counting(0, 1, lambda i, flag: (i < 100) & flag, captures=[FLAG])
-    assert counted(loop) is None
-    assert carry_ranges(loop) == {0: (0, 99)}
+    assert counted_loop(loop) is None
+    assert induction_ranges(loop) == {0: (0, 99)}
 
 
 def test_a_run_time_limit_bounds_only_a_counter_that_cannot_jump_past_the_end():
-    assert carry_ranges(counting(0, 1, operator.lt, captures=[LIMIT])) == {0: (0, 2**31 - 2)}
-    assert carry_ranges(counting(0, 2, operator.lt, captures=[LIMIT])) == {}
-    assert carry_ranges(counting(0, 1, operator.le, captures=[LIMIT])) == {}
+    assert induction_ranges(counting(0, 1, operator.lt, captures=[LIMIT])) == {0: (0, 2**31 - 2)}
+    assert induction_ranges(counting(0, 2, operator.lt, captures=[LIMIT])) == {}
+    assert induction_ranges(counting(0, 1, operator.le, captures=[LIMIT])) == {}
 
 
 def test_index_wrapping_around_a_counter_is_seen_through():
@@ -75,4 +75,4 @@ def test_index_wrapping_around_a_counter_is_seen_through():
         return [i + 1, ops.Select(i * 4 < 0, i * 4 + 64, i * 4)]
 
     loop = ops.While.of([ops.scalar(0, I32), LIMIT], [], lambda i, j: i < 16, body)
-    assert facts_of(loop).progressions.exact(loop.body.results[1]) == (0, 4)
+    assert loop_info(loop).scev.exact(loop.body.results[1]) == (0, 4)

@@ -5,9 +5,9 @@ import pytest
 
 from support.masks import MaskPrograms, iota
 from support.rewriting import arg, random_array, region_of
-from tensorweld.analysis.boxes import Affine
-from tensorweld.analysis.ranges import Range
-from tensorweld.analysis.values import Analysis, facts_of, range_of
+from tensorweld.analysis.boxes import AffineExpr
+from tensorweld.analysis.intervals import Interval
+from tensorweld.analysis.value_ranges import RangeAnalysis, facts_of, range_of
 from tensorweld.ir import ops
 from tensorweld.ir.node import Value
 from tensorweld.ir.region import Region
@@ -52,22 +52,22 @@ def test_facts_hold_on_random_programs(first):
 
 def test_iota_arithmetic_is_affine():
     index = iota("i32[6,8]") * 16 - iota("i32[6,8]", 1) + 7
-    assert facts_of(index).affine == Affine(7, (16, -1))
-    assert range_of(index) == Range(0, 87)
+    assert facts_of(index).affine == AffineExpr(7, (16, -1))
+    assert range_of(index) == Interval(0, 87)
 
 
 def test_a_folded_iota_is_as_good_as_an_iota():
     folded = ops.constant(np.add.outer(np.arange(3) * 8, np.arange(4)))
-    assert facts_of(folded).affine == Affine(0, (8, 1))
+    assert facts_of(folded).affine == AffineExpr(0, (8, 1))
 
 
 def test_arithmetic_that_wraps_for_some_elements_is_not_affine():
     assert facts_of(iota("i8[100]") * 2).affine is None
-    assert range_of(iota("i8[100]") * 2) == Range(-128, 127)
+    assert range_of(iota("i8[100]") * 2) == Interval(-128, 127)
 
 
 def test_arithmetic_that_wraps_for_all_elements_is_affine():
-    assert facts_of(iota("ui8[10]") - 20).affine == Affine(236, (1,))
+    assert facts_of(iota("ui8[10]") - 20).affine == AffineExpr(236, (1,))
 
 
 def test_comparisons_are_true_on_a_box():
@@ -97,7 +97,7 @@ def test_flattened_lanes_are_split_into_digits(fold):
 
 def test_wrapping_negative_indices_leaves_them_in_range():
     remainder = ops.Rem(arg("i32[5]"), ops.full([5], 4, I32))
-    assert range_of(ops.Select(remainder < 0, remainder + 4, remainder)) == Range(0, 3)
+    assert range_of(ops.Select(remainder < 0, remainder + 4, remainder)) == Interval(0, 3)
 
 
 def test_signs_and_finiteness_of_floats():
@@ -111,12 +111,12 @@ def test_signs_and_finiteness_of_floats():
 
 def test_assumptions_bound_a_parameter_in_one_analysis_only():
     counter = arg("i32[]")
-    assert Analysis({counter: Range(0, 9)}).facts(counter * 4 + 1).range == Range(1, 37)
-    assert range_of(counter * 4 + 1) == Range(-(2**31), 2**31 - 1)
+    assert RangeAnalysis({counter: Interval(0, 9)}).facts(counter * 4 + 1).range == Interval(1, 37)
+    assert range_of(counter * 4 + 1) == Interval(-(2**31), 2**31 - 1)
 
 
 def test_a_long_chain_needs_no_recursion():
     value = iota("i64[3]")
     for _ in range(3000):
         value += 1
-    assert facts_of(value).affine == Affine(3000, (1,))
+    assert facts_of(value).affine == AffineExpr(3000, (1,))

@@ -16,7 +16,7 @@ from tensorweld.ir.module import Graph
 from tensorweld.ir.numerics import Numerics
 from tensorweld.ir.walk import topological
 from tensorweld.rewrites import optimize_graph
-from tensorweld.rewrites.building import reshaping, viewed
+from tensorweld.rewrites.builders import reshape_step, view_of
 from tensorweld.rewrites.report import Report
 from tensorweld.rewrites.rule import registered_rules
 
@@ -44,7 +44,7 @@ def test_no_rule_relies_on_another_having_run(program, seed):
 
 
 def test_an_empty_tensor_can_be_viewed():
-    assert viewed(arg("i32[0,4]"), reshaping((4, 0))).shape == (4, 0)
+    assert view_of(arg("i32[0,4]"), reshape_step((4, 0))).shape == (4, 0)
 
 
 def expect(build, data):

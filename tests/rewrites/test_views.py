@@ -1,7 +1,7 @@
 import pytest
 
 from support.rewriting import arg, assert_rewrites, assert_unchanged
-from support.spelling import at, by_rule, cut, flip, iota, shaped, spread, turn
+from support.shorthand import at, by_rule, cut, flip, iota, shaped, spread, turn
 from tensorweld.ir import ops
 
 x, row, line = arg("f32[2,3,5]"), arg("f32[3,1,5]"), arg("f32[24]")

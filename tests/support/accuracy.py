@@ -53,7 +53,7 @@ def expanded_region(build, *arrays):
     while pending:
         for node in pending.pop().all_nodes():
             assert maths.is_primitive(node), node
-            if isinstance(node, ops.Rarely):
+            if isinstance(node, ops.SlowPath):
                 pending.append(node.slow)
     return region
 

@@ -1,1 +1,1 @@
-"""Facts about programs, computed without changing them."""
+"""Analyses of the graph: value ranges, index maps, induction variables and dependences."""

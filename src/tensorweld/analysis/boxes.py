@@ -1,4 +1,4 @@
-"""Boxes of positions, affine functions of a position, and grids that split an axis into digits."""
+"""Boxes of indices, affine expressions of an index, and delinearized axes (grids of digits)."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ Box = tuple[range, ...]
 """One interval for each axis. A box of rank 0 holds one position, so "nowhere" is None."""
 
 Digits = tuple[Shape, ...]
-"""For each axis, extents whose product is its own: position 8i + j of 48 is (i, j) of (6, 8)."""
+"""A mixed-radix basis for each axis: index 8i + j of 48 has the digits (i, j) in (6, 8)."""
 
 
 def intersection(a: Box, b: Box) -> Box | None:
@@ -28,7 +28,7 @@ def intersection(a: Box, b: Box) -> Box | None:
     return tuple(common)
 
 
-def enclosing(boxes: Sequence[Box]) -> Box | None:
+def bounding_box(boxes: Sequence[Box]) -> Box | None:
     if not boxes:
         return None
     return tuple(
@@ -37,7 +37,7 @@ def enclosing(boxes: Sequence[Box]) -> Box | None:
     )
 
 
-def outside(box: Box, hole: Box) -> list[Box]:
+def subtract(box: Box, hole: Box) -> list[Box]:
     """Disjoint boxes that cover `box` less `hole`, which lies within it."""
     rest = []
     for axis, (span, inner) in enumerate(zip(box, hole)):
@@ -46,7 +46,7 @@ def outside(box: Box, hole: Box) -> list[Box]:
     return rest
 
 
-class Affine(NamedTuple):
+class AffineExpr(NamedTuple):
     """offset + sum(step * position), in unbounded integers."""
 
     offset: int
@@ -63,20 +63,20 @@ class Affine(NamedTuple):
                 low, high = low + min(first, last), high + max(first, last)
         return low, high
 
-    def plus(self, other: Affine, factor: int = 1) -> Affine:
+    def plus(self, other: AffineExpr, factor: int = 1) -> AffineExpr:
         steps = tuple(mine + factor * theirs for mine, theirs in zip(self.steps, other.steps))
-        return Affine(self.offset + factor * other.offset, steps)
+        return AffineExpr(self.offset + factor * other.offset, steps)
 
-    def times(self, factor: int) -> Affine:
-        return Affine(self.offset * factor, tuple(step * factor for step in self.steps))
+    def times(self, factor: int) -> AffineExpr:
+        return AffineExpr(self.offset * factor, tuple(step * factor for step in self.steps))
 
-    def shifted(self, amount: int) -> Affine:
-        return Affine(self.offset + amount, self.steps)
+    def shifted(self, amount: int) -> AffineExpr:
+        return AffineExpr(self.offset + amount, self.steps)
 
-    def within(self, box: Box) -> Affine:
+    def within(self, box: Box) -> AffineExpr:
         """The same function of a position counted from the box's corner."""
         steps = tuple(step if len(span) > 1 else 0 for step, span in zip(self.steps, box))
-        return Affine(self.at(span.start for span in box), steps)
+        return AffineExpr(self.at(span.start for span in box), steps)
 
     def cut_at_zero(self, box: Box) -> list[Box]:
         """Split the box, peeling off the slabs in which the function is, or is not, negative."""
@@ -97,7 +97,7 @@ class Affine(NamedTuple):
         return [*slabs, box]
 
 
-def plain(shape: Iterable[int]) -> Digits:
+def unsplit(shape: Iterable[int]) -> Digits:
     """One digit for each axis."""
     return tuple((extent,) for extent in shape)
 
@@ -116,7 +116,7 @@ def common_grid(*grids: Shape) -> Shape | None:
 
 
 def group(grid: Shape, shape: Shape) -> Digits:
-    """Share out the axes of a `common_grid` among those of `shape`. A unit axis gets none."""
+    """Distribute the axes of a `common_grid` among those of `shape`. A unit axis gets none."""
     remaining = iter(grid)
     groups = []
     for extent in shape:
@@ -143,5 +143,5 @@ def split_span(span: range, digits: Shape) -> list[Box]:
 
 def join_spans(box: Box, digits: Shape) -> range | None:
     """The interval that a box of digits is, if it has no gap."""
-    first, last = Affine(0, row_major_strides(digits)).bounds(box)
+    first, last = AffineExpr(0, row_major_strides(digits)).bounds(box)
     return range(first, last + 1) if last + 1 - first == size_of(box) else None

@@ -1,4 +1,4 @@
-"""What is known of a tensor: a few disjoint boxes, each with a range and perhaps an affine form."""
+"""The lattice of range analysis: disjoint boxes, each with an interval and maybe an affine form."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from tensorweld.analysis import boxes
-from tensorweld.analysis.boxes import Affine, Box, Digits
-from tensorweld.analysis.ranges import EITHER, FALSE, Range, hull
+from tensorweld.analysis.boxes import AffineExpr, Box, Digits
+from tensorweld.analysis.intervals import EITHER, FALSE, Interval, hull
 from tensorweld.analysis.windows import whole, with_axis
 from tensorweld.cached import cached_property
 from tensorweld.ir.types import Shape, row_major_strides
@@ -20,23 +20,25 @@ _MOST_PIECES = 32
 
 class Piece(NamedTuple):
     box: Box
-    range: Range
-    affine: Affine | None = None
+    range: Interval
+    affine: AffineExpr | None = None
     """The elements exactly, after any wrapping. On floats it gives whole numbers, and never -0."""
 
     @staticmethod
-    def of_affine(box: Box, affine: Affine, real: bool = False) -> Piece:
+    def of_affine(box: Box, affine: AffineExpr, real: bool = False) -> Piece:
         low, high = affine.bounds(box)
-        return Piece(box, Range(float(low), float(high)) if real else Range(low, high), affine)
+        return Piece(
+            box, Interval(float(low), float(high)) if real else Interval(low, high), affine
+        )
 
     @staticmethod
-    def of_range(box: Box, range_: Range) -> Piece:
+    def of_range(box: Box, range_: Interval) -> Piece:
         low = range_.low
         known = low == range_.high and not range_.nan and low % 1 == 0
         known = known and not (low == 0 and range_.minus_zero)
-        return Piece(box, range_, Affine(int(low), (0,) * len(box)) if known else None)
+        return Piece(box, range_, AffineExpr(int(low), (0,) * len(box)) if known else None)
 
-    def moved(self, box: Box, affine: Affine | None) -> Piece:
+    def moved(self, box: Box, affine: AffineExpr | None) -> Piece:
         """Some of the same elements, in another place."""
         if affine is None or (self.range.low == self.range.high and not any(affine.steps)):
             return Piece(box, self.range, affine)
@@ -55,19 +57,19 @@ class Facts:
     pieces: tuple[Piece, ...]
 
     @staticmethod
-    def uniform(digits: Digits, range_: Range) -> Facts:
+    def uniform(digits: Digits, range_: Interval) -> Facts:
         return Facts(digits, (Piece.of_range(whole(boxes.flatten(digits)), range_),))
 
     @staticmethod
     def of(digits: Digits, pieces: Sequence[Piece]) -> Facts:
-        """Joins pieces that say the same, and gives up the detail if too many remain."""
+        """Coalesces equal pieces, and widens to one interval if too many remain."""
         pieces = _coalesced(pieces) if len(pieces) > 1 else pieces
         if len(pieces) > _MOST_PIECES:
             return Facts.uniform(digits, hull(piece.range for piece in pieces))
         return Facts(digits, tuple(pieces))
 
     @cached_property
-    def range(self) -> Range:
+    def range(self) -> Interval:
         return hull(piece.range for piece in self.pieces)
 
     @property
@@ -91,11 +93,11 @@ class Facts:
         return int(self.range.low) if affine and self.range.low == self.range.high else None
 
     @property
-    def affine(self) -> Affine | None:
+    def affine(self) -> AffineExpr | None:
         """The elements as a function of the tensor's own axes."""
-        return self.plain().affine_in(whole(self.shape))
+        return self.unsplit().affine_in(whole(self.shape))
 
-    def affine_in(self, box: Box) -> Affine | None:
+    def affine_in(self, box: Box) -> AffineExpr | None:
         """The elements within a box of the grid, as a function of the position in that box."""
         inside = self.within(box)
         if any(piece.affine is None for piece in inside):
@@ -112,9 +114,9 @@ class Facts:
             at([*corner[:axis], span.start + 1, *corner[axis + 1 :]]) - first if span[1:] else 0
             for axis, span in enumerate(box)
         )
-        fitted = Affine(first - Affine(0, steps).at(corner), steps)
+        fitted = AffineExpr(first - AffineExpr(0, steps).at(corner), steps)
         fits = all(p.affine and p.affine.within(p.box) == fitted.within(p.box) for p in inside)
-        return Affine(first, steps) if fits else None
+        return AffineExpr(first, steps) if fits else None
 
     def within(self, box: Box) -> list[Piece]:
         cut = ((piece, boxes.intersection(piece.box, box)) for piece in self.pieces)
@@ -122,7 +124,7 @@ class Facts:
 
     def box_around(self, value: bool) -> Box | None:
         """The box of the grid outside which no boolean is `value`; None if none is anywhere."""
-        return boxes.enclosing([p.box for p in self.pieces if value in p.range[:2]])
+        return boxes.bounding_box([p.box for p in self.pieces if value in p.range[:2]])
 
     def exact_box(self, value: bool) -> Box | None:
         """The box of the grid, if there is one, that holds just the booleans that are `value`."""
@@ -137,10 +139,10 @@ class Facts:
         if (box := self.box_around(True)) is None:
             return Facts.uniform(digits, FALSE)
         box = tuple(span for span, axis in zip(box, owners) if axis not in axes)
-        rest = boxes.outside(whole(boxes.flatten(digits)), box)
+        rest = boxes.subtract(whole(boxes.flatten(digits)), box)
         return Facts(digits, (Piece(box, EITHER), *(Piece.of_range(b, FALSE) for b in rest)))
 
-    def plain(self, axes: Iterable[int] | None = None) -> Facts:
+    def unsplit(self, axes: Iterable[int] | None = None) -> Facts:
         """The facts with one digit for each of these axes, or for all."""
         axes = range(len(self.digits)) if axes is None else tuple(axes)
         digits = ((math.prod(d),) if axis in axes else d for axis, d in enumerate(self.digits))
@@ -149,7 +151,7 @@ class Facts:
     def reshaped(self, shape: Shape) -> Facts:
         grid = None if self.is_uniform else boxes.common_grid(self.grid, shape)
         if grid is None:
-            return self.on(boxes.plain(shape))
+            return self.on(boxes.unsplit(shape))
         return self.on(tuple(digits or (1,) for digits in boxes.group(grid, shape)))
 
     def on(self, digits: Digits) -> Facts:
@@ -189,7 +191,7 @@ def _split(piece: Piece, digits: Digits) -> list[Piece]:
     affine = piece.affine
     if affine:
         steps = (s * n for s, split in zip(affine.steps, digits) for n in row_major_strides(split))
-        affine = Affine(affine.offset, tuple(steps))
+        affine = AffineExpr(affine.offset, tuple(steps))
     choices = itertools.product(*map(boxes.split_span, piece.box, digits))
     return [piece.moved(tuple(itertools.chain(*spans)), affine) for spans in choices]
 
@@ -207,7 +209,9 @@ def _joined(piece: Piece, digits: Digits) -> Piece | None:
     if piece.affine is None:
         return Piece(box, piece.range)
     own = piece.affine.within(piece.box)
-    affine = Affine(own.offset - Affine(0, tuple(steps)).at(s.start for s in box), tuple(steps))
+    affine = AffineExpr(
+        own.offset - AffineExpr(0, tuple(steps)).at(s.start for s in box), tuple(steps)
+    )
     (again,) = _split(Piece(box, piece.range, affine), digits)
     fits = again.affine is not None and again.affine.within(piece.box) == own
     return Piece(box, piece.range, affine if fits else None)

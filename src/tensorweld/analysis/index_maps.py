@@ -1,8 +1,7 @@
 """Index maps: what any chain of views does, and the shortest chain that does the same.
 
-Counting through a view in row-major order counts through its digits as an odometer does, and each
-digit moves by a stride through the flattened source. Equal views have equal maps, however they
-were spelled.
+A view's row-major index is delinearized into mixed-radix digits, and each digit has a stride in the
+flattened source. The map is canonical: equal views have equal maps, whichever ops made them.
 """
 
 from __future__ import annotations
@@ -19,21 +18,21 @@ from tensorweld.ir.ops import Broadcast, Reshape, Reverse, Slice, Transpose, Vie
 from tensorweld.ir.types import Shape, row_major_strides
 
 
-class Step(NamedTuple):
+class ViewStep(NamedTuple):
     """A view without its operand."""
 
     kind: Callable[..., View]
     attributes: tuple[Shape, ...]
 
     @staticmethod
-    def of(view: View) -> Step:
-        return Step(type(view), view.fields[1:])
+    def of(view: View) -> ViewStep:
+        return ViewStep(type(view), view.fields[1:])
 
     def on(self, x: Value) -> View:
         return self.kind(x, *self.attributes)
 
 
-Steps = tuple[Step, ...]
+ViewSteps = tuple[ViewStep, ...]
 
 
 class Digit(NamedTuple):
@@ -81,7 +80,7 @@ class IndexMap(NamedTuple):
             axes.append(own)
         return axes
 
-    def then(self, step: Step) -> IndexMap | None:
+    def then(self, step: ViewStep) -> IndexMap | None:
         first, offset = step.attributes[0], self.offset
         if step.kind is Reshape:
             return self._replace(shape=first)
@@ -122,7 +121,7 @@ class IndexMap(NamedTuple):
         for digits in guesses if own == others else ():
             line = IndexMap.of((length + more,), digits)
             halves = (
-                line.then(Step(Slice, ((start,), (limit,), (1,))))
+                line.then(ViewStep(Slice, ((start,), (limit,), (1,))))
                 for start, limit in ((0, length), (length, length + more))
             )
             wanted = IndexMap.of((length,), first), IndexMap.of((more,), second, distance)
@@ -177,7 +176,7 @@ def _outermost_first(digits: Iterable[Digit]) -> list[Digit]:
 
 
 @functools.lru_cache(maxsize=1 << 14)
-def compose(source: Shape, steps: Steps) -> IndexMap | None:
+def compose(source: Shape, steps: ViewSteps) -> IndexMap | None:
     """The map of these views, applied first to last. A few have none."""
     if not steps:
         return IndexMap.of(source, [Digit(math.prod(source), 1)])
@@ -186,20 +185,20 @@ def compose(source: Shape, steps: Steps) -> IndexMap | None:
 
 
 @functools.lru_cache(maxsize=1 << 14)
-def shortest(source: Shape, steps: Steps) -> Steps | None:
+def canonicalize(source: Shape, steps: ViewSteps) -> ViewSteps | None:
     """The fewest views found that do what these do: slices first and broadcasts last."""
     wanted = compose(source, steps)
-    return wanted and spell(source, wanted)
+    return wanted and canonical_steps(source, wanted)
 
 
 @functools.lru_cache(maxsize=1 << 14)
-def spell(source: Shape, wanted: IndexMap) -> Steps | None:
-    guesses = sorted(_spellings(source, wanted), key=len)
+def canonical_steps(source: Shape, wanted: IndexMap) -> ViewSteps | None:
+    guesses = sorted(_candidates(source, wanted), key=len)
     return next((guess for guess in guesses if compose(source, guess) == wanted), None)
 
 
-def _spellings(source: Shape, wanted: IndexMap) -> Iterator[Steps]:
-    """Well-formed guesses: take the elements, then arrange them. `shortest` checks each."""
+def _candidates(source: Shape, wanted: IndexMap) -> Iterator[ViewSteps]:
+    """Well-formed chains that slice and then arrange. `canonical_steps` checks each."""
     moving = _outermost_first(wanted.digits)
     backward = sum((extent - 1) * stride for extent, stride in wanted.digits if stride < 0)
     taken = IndexMap.of(_extents(moving), moving, wanted.offset + backward)
@@ -208,21 +207,21 @@ def _spellings(source: Shape, wanted: IndexMap) -> Iterator[Steps]:
     forward = IndexMap.of(wanted.shape, digits)
     corner = sum((d.extent - 1) * d.stride for d, w in zip(digits, wanted.digits) if w.stride < 0)
     flipped = tuple(a for a, own in enumerate(wanted.axes() or ()) if own and own[0].stride < 0)
-    for staged in dict.fromkeys([source, _staging(math.prod(source), taken)]):
+    for staged in dict.fromkeys([source, _split_shape(math.prod(source), taken)]):
         if (window := taken.window_in(staged)) is None:
             continue
-        cut = () if window == whole(staged) else (Step(Slice, slice_fields(window)),)
+        cut = () if window == whole(staged) else (ViewStep(Slice, slice_fields(window)),)
         head, shape = _reshaping(source, staged) + cut, shape_of(window)
         early = tuple(axis for axis, at in enumerate(_unravel(corner, shape)) if at)
         for tail in _arrangements(shape, forward):
             if backward:
-                yield (*head, Step(Reverse, (early,)), *tail)
-                yield (*head, *tail, Step(Reverse, (flipped,)))
+                yield (*head, ViewStep(Reverse, (early,)), *tail)
+                yield (*head, *tail, ViewStep(Reverse, (flipped,)))
             else:
                 yield head + tail
 
 
-def _staging(size: int, taken: IndexMap) -> Shape:
+def _split_shape(size: int, taken: IndexMap) -> Shape:
     """A shape in which each digit has an axis of its own."""
     bounds = [size, *(digit.stride for digit in taken.digits)]
     if any(outer % inner for outer, inner in itertools.pairwise(bounds)):
@@ -230,12 +229,12 @@ def _staging(size: int, taken: IndexMap) -> Shape:
     return tuple(outer // inner for outer, inner in zip(bounds, [*bounds[1:-1], 1]))
 
 
-def _reshaping(old: Shape, new: Shape) -> Steps:
-    return () if old == new else (Step(Reshape, (new,)),)
+def _reshaping(old: Shape, new: Shape) -> ViewSteps:
+    return () if old == new else (ViewStep(Reshape, (new,)),)
 
 
-def _arrangements(source: Shape, wanted: IndexMap) -> Iterator[Steps]:
-    """Guesses at a view that reads all of its source forward: a broadcast between reshapes."""
+def _arrangements(source: Shape, wanted: IndexMap) -> Iterator[ViewSteps]:
+    """Candidates for a view that reads all of its source forward: a broadcast between reshapes."""
     if wanted.digits == IndexMap.of(source, [Digit(math.prod(source), 1)]).digits:
         yield _reshaping(source, wanted.shape)
         return
@@ -260,7 +259,7 @@ def _arrangements(source: Shape, wanted: IndexMap) -> Iterator[Steps]:
                 yield (*_reshaping(source, start), placing, *_reshaping(middle, wanted.shape))
 
 
-def _placing(source: Shape, shape: Shape, axes: Sequence[Sequence[Digit]]) -> Step | None:
+def _placing(source: Shape, shape: Shape, axes: Sequence[Sequence[Digit]]) -> ViewStep | None:
     """The one transpose or broadcast that gives each axis of the result these digits."""
     places = {own[0]: axis for axis, own in enumerate(axes) if len(own) == 1}
     spare = [axis for axis, own in enumerate(axes) if not any(digit.stride for digit in own)]
@@ -274,5 +273,5 @@ def _placing(source: Shape, shape: Shape, axes: Sequence[Sequence[Digit]]) -> St
         else:
             return None
     if sorted(source) == sorted(shape):
-        return Step(Transpose, (tuple(map(dims.index, range(len(dims)))),))
-    return Step(Broadcast, (shape, tuple(dims)))
+        return ViewStep(Transpose, (tuple(map(dims.index, range(len(dims)))),))
+    return ViewStep(Broadcast, (shape, tuple(dims)))

@@ -1,13 +1,13 @@
-"""Reads facts out of constants, so that folding an iota or a mask loses nothing."""
+"""Infers ranges and affine forms from constants, so that folding an iota or a mask loses none."""
 
 from __future__ import annotations
 
 import numpy as np
 
 from tensorweld.analysis import boxes
-from tensorweld.analysis.boxes import Affine, Box
+from tensorweld.analysis.boxes import AffineExpr, Box
 from tensorweld.analysis.facts import Facts, Piece
-from tensorweld.analysis.ranges import EITHER, full_range, range_of_array
+from tensorweld.analysis.intervals import EITHER, full_range, range_of_array
 from tensorweld.analysis.windows import size_of, whole, with_axis
 from tensorweld.ir.types import Array, DType, Shape
 
@@ -19,7 +19,7 @@ _PEELS = 4
 
 
 def facts_of_array(array: Array, dtype: DType) -> Facts:
-    digits = boxes.plain(array.shape)
+    digits = boxes.unsplit(array.shape)
     if array.size > MOST_READ:
         return Facts.uniform(digits, full_range(dtype))
     range_ = range_of_array(array, dtype)
@@ -30,10 +30,10 @@ def facts_of_array(array: Array, dtype: DType) -> Facts:
         return Facts.uniform(digits, range_)
     array = array.astype(np.int64)
     if dtype.is_integer:
-        grid = _progressions(array.ravel())
+        grid = _affine_grid(array.ravel())
         if affine := fit_affine(array.reshape(grid)):
             piece = Piece.of_affine(whole(grid), affine)
-            return Facts(boxes.plain(grid), (piece,)).reshaped(array.shape)
+            return Facts(boxes.unsplit(grid), (piece,)).reshaped(array.shape)
     live = array != (array.flat[-1] if dtype.is_integer else 0)
     digits = tuple(_periods(_profile(live, axis)) for axis in range(array.ndim))
     return Facts.of(digits, _peel(array.reshape(boxes.flatten(digits)), dtype))
@@ -45,7 +45,7 @@ def _first_run(line: Array) -> int:
     return int(np.argmax(steps != steps[0])) + 1
 
 
-def _progressions(line: Array) -> Shape:
+def _affine_grid(line: Array) -> Shape:
     """The only grid on which the line could be affine: each digit is as long as its first run."""
     grid: Shape = ()
     while len(line) > 1:
@@ -55,14 +55,14 @@ def _progressions(line: Array) -> Shape:
     return grid
 
 
-def fit_affine(array: Array) -> Affine | None:
+def fit_affine(array: Array) -> AffineExpr | None:
     steps = []
     for axis in range(array.ndim):
         differences = np.diff(array, axis=axis)
         steps.append(int(differences.flat[0]) if differences.size else 0)
         if (differences != steps[-1]).any():
             return None
-    return Affine(int(array.flat[0]), tuple(steps))
+    return AffineExpr(int(array.flat[0]), tuple(steps))
 
 
 def _profile(mask: Array, axis: int) -> Array:
@@ -96,7 +96,7 @@ def _affine_piece(array: Array, box: Box, real: bool = False) -> Piece | None:
     affine = fit_affine(_part(array, box))
     if affine is None:
         return None
-    corner = Affine(0, affine.steps).at(span.start for span in box)
+    corner = AffineExpr(0, affine.steps).at(span.start for span in box)
     return Piece.of_affine(box, affine.shifted(-corner), real)
 
 
@@ -130,7 +130,7 @@ def _peel(array: Array, dtype: DType) -> list[Piece]:
             break
         inner = tuple(span[within.start : within.stop] for span, within in zip(box, inner))
         margin = range_of_array(np.asarray(fill), dtype)
-        pieces += [Piece.of_range(rest, margin) for rest in boxes.outside(box, inner)]
+        pieces += [Piece.of_range(rest, margin) for rest in boxes.subtract(box, inner)]
         box = inner
     part = _part(array, box)
     return [*pieces, Piece.of_range(box, range_of_array(part, dtype))]

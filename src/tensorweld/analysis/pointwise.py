@@ -1,14 +1,14 @@
-"""Facts through elementwise ops, one piece at a time."""
+"""The transfer functions of range analysis for elementwise ops, applied piece by piece."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
 
-from tensorweld.analysis import boxes, ranges
-from tensorweld.analysis.boxes import Affine, Box
+from tensorweld.analysis import boxes, intervals
+from tensorweld.analysis.boxes import AffineExpr, Box
 from tensorweld.analysis.facts import Facts, Piece, aligned
-from tensorweld.analysis.ranges import Range
+from tensorweld.analysis.intervals import Interval
 from tensorweld.ir import ops
 from tensorweld.ir.node import Value
 
@@ -32,7 +32,7 @@ def through_elementwise(op: ops.Elementwise, operands: Sequence[Facts]) -> Facts
             if (common := boxes.intersection(box, piece.box)) is not None
         ]
         if len(cells) > _MOST_CELLS:
-            return Facts.uniform(facts.digits, ranges.apply(op, [x.range for x in operands]))
+            return Facts.uniform(facts.digits, intervals.apply(op, [x.range for x in operands]))
     pieces = [
         _apply(op, part, [piece.restricted(part) for piece in found])
         for box, found in cells
@@ -52,7 +52,7 @@ def _parts(op: ops.Elementwise, box: Box, operands: Sequence[Piece]) -> list[Box
     elif isinstance(op, ops.Div | ops.Rem) and (x := operands[0].affine):
         divisor = _divisor(op, _count(op, operands[1]))
         low, high = x.bounds(box)
-        # Indices that go once around a ring cross one multiple of the divisor.
+        # The indices of a rotation cross one multiple of the divisor.
         if divisor and high // divisor == low // divisor + 1 and sum(map(bool, x.steps)) == 1:
             parts = x.shifted(-(high // divisor * divisor)).cut_at_zero(box)
     return parts
@@ -63,7 +63,7 @@ def _count(op: ops.Elementwise, piece: Piece) -> int | None:
     return int(piece.range.low) if known else None
 
 
-def _difference(x: Piece, y: Piece) -> Affine | None:
+def _difference(x: Piece, y: Piece) -> AffineExpr | None:
     return x.affine.plus(y.affine, -1) if x.affine and y.affine else None
 
 
@@ -76,7 +76,7 @@ def _apply(op: ops.Elementwise, box: Box, operands: list[Piece]) -> Piece:
                 return no
             return Piece.of_range(box, _narrowed_choices(op, yes.range, no.range))
         case ops.Compare(), [x, y] if gap := _difference(x, y):
-            answer = ranges.compare(op.direction, Range(*gap.bounds(box)), Range(0, 0))
+            answer = intervals.compare(op.direction, Interval(*gap.bounds(box)), Interval(0, 0))
             return Piece.of_range(box, answer)
         case ops.Min() | ops.Max(), [x, y] if op.dtype.is_integer:
             gap = _difference(x, y)
@@ -86,15 +86,15 @@ def _apply(op: ops.Elementwise, box: Box, operands: list[Piece]) -> Piece:
                 return x if (above if isinstance(op, ops.Max) else below) else y
     if affine := _affine(op, box, *operands):
         bounds = affine.bounds(box)
-        if op.dtype.is_float and ranges.holds_integers(op.dtype, *bounds):
+        if op.dtype.is_float and intervals.holds_integers(op.dtype, *bounds):
             return Piece.of_affine(box, affine, real=True)
-        shift = ranges.wrap_shift(*bounds, op.dtype) if op.dtype.is_integer else None
+        shift = intervals.wrap_shift(*bounds, op.dtype) if op.dtype.is_integer else None
         if shift == 0 or (shift is not None and not op.inputs[0].dtype.is_float):
             return Piece.of_affine(box, affine.shifted(shift))
-    return Piece.of_range(box, ranges.apply(op, [piece.range for piece in operands]))
+    return Piece.of_range(box, intervals.apply(op, [piece.range for piece in operands]))
 
 
-def _affine(op: ops.Elementwise, box: Box, *operands: Piece) -> Affine | None:
+def _affine(op: ops.Elementwise, box: Box, *operands: Piece) -> AffineExpr | None:
     """The result in unbounded integers."""
     first, last = operands[0], operands[-1]
     x, y = first.affine, last.affine
@@ -129,7 +129,7 @@ def _affine(op: ops.Elementwise, box: Box, *operands: Piece) -> Affine | None:
     divisor = _divisor(op, count)
     if divisor is None or first.range.low < 0:
         return None
-    quotient = Affine(0, tuple(0 if step % divisor else step // divisor for step in x.steps))
+    quotient = AffineExpr(0, tuple(0 if step % divisor else step // divisor for step in x.steps))
     low, high = x.plus(quotient, -divisor).bounds(box)
     if low // divisor != high // divisor:
         return None
@@ -175,7 +175,7 @@ def _offset_from(value: Value, base: Value) -> int | None:
     return 0 if value is base else None
 
 
-def _narrowed_choices(op: ops.Select, yes: Range, no: Range) -> Range:
+def _narrowed_choices(op: ops.Select, yes: Interval, no: Interval) -> Interval:
     """The range of a select. In `where(i < 0, i + n, i)`, each choice sees only a part of i."""
     match op.condition:
         case ops.Compare(x, ops.Splat() as bound, "LT" | "LE" | "GT" | "GE" as direction) if (
@@ -187,8 +187,10 @@ def _narrowed_choices(op: ops.Select, yes: Range, no: Range) -> Range:
             least, most = x.dtype.limits
             # The sums must not wrap on the side of the split that is chosen.
             if (shift := _offset_from(lower, x)) is not None and 0 <= shift <= most - split + 1:
-                below = Range(min(below.low, split - 1 + shift), min(below.high, split - 1 + shift))
+                below = Interval(
+                    min(below.low, split - 1 + shift), min(below.high, split - 1 + shift)
+                )
             if (shift := _offset_from(upper, x)) is not None and least - split <= shift <= 0:
-                above = Range(max(above.low, split + shift), max(above.high, split + shift))
-            return ranges.hull((below, above))
-    return ranges.hull((yes, no))
+                above = Interval(max(above.low, split + shift), max(above.high, split + shift))
+            return intervals.hull((below, above))
+    return intervals.hull((yes, no))

@@ -30,8 +30,8 @@ def with_axis(window: Window, axis: int, span: range) -> Window:
     return (*window[:axis], span, *window[axis + 1 :])
 
 
-def tight(span: range) -> range:
-    """The one spelling of these positions: it ends after the last, and has no needless step."""
+def normalized(span: range) -> range:
+    """The canonical range: it ends right after its last position, and has no needless step."""
     if not span:
         return range(0)
     return range(span[0], span[-1] + 1, span.step if len(span) > 1 else 1)
@@ -39,24 +39,24 @@ def tight(span: range) -> range:
 
 def slice_fields(window: Window) -> tuple[Shape, Shape, Shape]:
     """The starts, limits and strides of the slice that takes this window."""
-    spans = [tight(span) for span in window]
+    spans = [normalized(span) for span in window]
     return tuple(s.start for s in spans), tuple(s.stop for s in spans), tuple(s.step for s in spans)
 
 
-def within(outer: Window, inner: Window) -> Window:
+def subwindow(outer: Window, inner: Window) -> Window:
     """The window of a tensor that is the `inner` window of its `outer` window."""
-    return tuple(tight(o[i.start : i.stop : i.step]) for o, i in zip(outer, inner))
+    return tuple(normalized(o[i.start : i.stop : i.step]) for o, i in zip(outer, inner))
 
 
 def relative(outer: Window, window: Window) -> Window:
-    """Where `window` lies in `outer`, which holds all of it. It undoes `within`."""
+    """Where `window` lies in `outer`, which holds all of it. It undoes `subwindow`."""
     return tuple(
         range(o.index(w[0]), o.index(w[-1]) + 1, w.step // o.step if len(w) > 1 else 1)
         for o, w in zip(outer, window)
     )
 
 
-def enclosing(first: Window, second: Window) -> Window:
+def window_hull(first: Window, second: Window) -> Window:
     """The least window that holds both. A stride survives if both lie on its grid."""
     spans = []
     for a, b in zip(first, second):
@@ -65,7 +65,7 @@ def enclosing(first: Window, second: Window) -> Window:
     return tuple(spans)
 
 
-def meeting(span: range, other: range) -> tuple[range, range]:
+def overlap(span: range, other: range) -> tuple[range, range]:
     """The positions that two spans share, counted along the first and along the second."""
     step = math.lcm(span.step, other.step)
     skipped = max(0, -((span.start - other.start) // span.step))

@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from tensorweld.compiler.options import Options
-from tensorweld.ir.collector import collector_paused
+from tensorweld.ir.gc import gc_paused
 from tensorweld.runtime import stored
 from tensorweld.runtime.abi import NativeProgram
 from tensorweld.runtime.cache import ObjectCache
@@ -127,7 +127,7 @@ def _tune_once(
 
 
 def _compile(form: Form[P], graph: Graph, options: Options, verdicts: Verdicts) -> P:
-    with collector_paused(), verdicts.in_force():
+    with gc_paused(), verdicts.in_force():
         return form.lower(graph, options)
 
 

@@ -23,10 +23,10 @@ from tensorweld.frontends.stablehlo.portable import attribute_entries, import_fu
 from tensorweld.frontends.stablehlo.program import StablehloProgram, is_module_text
 from tensorweld.frontends.stablehlo.syntax import Function
 from tensorweld.fusion.accumulators import widen_for_xla
-from tensorweld.ir.collector import collector_paused
+from tensorweld.ir.gc import gc_paused
+from tensorweld.ir.mlir_syntax import mlir_name
 from tensorweld.ir.numerics import Numerics
 from tensorweld.ir.region import Region
-from tensorweld.ir.spelling import mlir_name
 from tensorweld.ir.types import Array, Shape, TensorType
 from tensorweld.printing import Signature, print_function
 from tensorweld.rewrites.driver import rewrite
@@ -39,7 +39,7 @@ _SYMBOL = re.compile(r'@([\w$.]+|"[^"]*")')
 _SIGNATURE_ATTRIBUTES = ("sym_name", "sym_visibility", "function_type", "arg_attrs", "res_attrs")
 
 
-@collector_paused()
+@gc_paused()
 @no_fork()
 def optimize(
     module: Module,
@@ -75,7 +75,7 @@ def optimize(
     return Module(stablehlo.parse(outcome.text, program.module.file))
 
 
-@collector_paused()
+@gc_paused()
 @no_fork()
 def optimize_for_xla(
     program: StablehloProgram, options: Options, values: Mapping[int, ArrayLike], has_f64: bool

@@ -11,7 +11,7 @@ from tensorweld.compiler import pipeline
 from tensorweld.compiler.options import Options
 from tensorweld.errors import ArgumentError
 from tensorweld.fusion.blocks import to_steps
-from tensorweld.ir.collector import collector_paused
+from tensorweld.ir.gc import gc_paused
 from tensorweld.ir.module import Graph
 from tensorweld.ir.numerics import Numerics
 from tensorweld.ir.steps import Program
@@ -62,7 +62,7 @@ def tune_graph(
     graph: Graph, options: Options, backend: Backend, verdicts: Verdicts, in_lines: bool = False
 ) -> Report:
     assert options.tuning
-    with collector_paused():
+    with gc_paused():
         offers = offers_of(graph, options.donate)
         program = to_steps(
             pipeline.simplify(graph, options), options.numerics, backend.machine, offers

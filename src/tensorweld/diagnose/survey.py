@@ -22,7 +22,7 @@ from tensorweld.diagnose.sources import (
     type_of,
 )
 from tensorweld.ir import ops
-from tensorweld.ir.collector import collector_paused
+from tensorweld.ir.gc import gc_paused
 from tensorweld.ir.index import Axis
 from tensorweld.ir.remarks import Remarks
 from tensorweld.ir.scalars import Tensor
@@ -53,7 +53,7 @@ class Built(NamedTuple):
 
 
 class Survey(ABC):
-    @collector_paused()
+    @gc_paused()
     def __init__(self, job: Job) -> None:
         self._job = job
         built = self._build()

@@ -9,10 +9,10 @@ from collections.abc import Mapping
 from enum import Enum
 from typing import Any
 
+from tensorweld.ir.external import ForeignFunction, HostFunction
 from tensorweld.ir.module import Graph
 from tensorweld.ir.node import Node, Parameter
 from tensorweld.ir.ops.constants import Literal, Weight
-from tensorweld.ir.outside import ForeignFunction, HostFunction
 from tensorweld.ir.types import DType
 from tensorweld.ir.walk import topological
 

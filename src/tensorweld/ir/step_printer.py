@@ -69,10 +69,10 @@ class _StagePrinter:
     def _loop(self, axes: Sequence[Axis], body: list[str]) -> list[str]:
         ranges = ", ".join(f"{self._texts[axis]} < {axis.extent}" for axis in axes)
         if (live := self._stage.live) and not live.symbols.isdisjoint(axes):
-            ranges += f" while {self._spelled(live)} >= 0"
+            ranges += f" while {self._inline_text(live)} >= 0"
         return [f"for {ranges}:", *_indented(body)] if axes else body
 
-    def _spelled(self, root: Value) -> str:
+    def _inline_text(self, root: Value) -> str:
         """On one line, whatever has been given a name."""
         named, self._texts = self._texts, dict(self._axes.items())
         for node in topological([root], self._texts):

@@ -14,7 +14,7 @@ import jax
 from tensorweld.compiler.guards import GuardedCache, Trace, value_guard
 from tensorweld.compiler.options import Options
 from tensorweld.errors import LimitError, UnsupportedError
-from tensorweld.ir.collector import collector_paused
+from tensorweld.ir.gc import gc_paused
 from tensorweld.ir.types import Array
 from tensorweld.jax import failures, handler
 from tensorweld.jax.native_source import NativeSource, unpacked
@@ -71,7 +71,7 @@ class CallSite:
         name = self._settings.name
         raise UnsupportedError(f"{name}: native code belongs to this process and cannot be stored")
 
-    @collector_paused()
+    @gc_paused()
     def add_variant(self, buffers: Any) -> None:
         types = self._source.param_types
         values = [array_at(buffers[at], types[at]).copy() for at in self._guards]

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from tensorweld.errors import UnsupportedError
-from tensorweld.ir.collector import collector_paused
+from tensorweld.ir.gc import gc_paused
 from tensorweld.jax.collectives import split_at_collectives
 from tensorweld.jax.inner_program import import_call, lower_as_plain_call
 from tensorweld.jax.native_lowering import call_native, check_platform
@@ -19,7 +19,7 @@ def register_lowering() -> None:
     mlir.register_lowering(weld_p, _lower)
 
 
-@collector_paused()
+@gc_paused()
 def _lower(ctx: Any, *args: Any, call_jaxpr: Any, settings: Settings) -> Any:
     if settings.native:
         check_platform(ctx, settings)

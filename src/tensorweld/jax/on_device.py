@@ -9,8 +9,8 @@ from tensorweld.compiler.options import Options
 from tensorweld.compiler.targets import target_named
 from tensorweld.errors import ArgumentError
 from tensorweld.ir import ops
+from tensorweld.ir.external import HostFunction
 from tensorweld.ir.module import Graph
-from tensorweld.ir.outside import HostFunction
 from tensorweld.ir.region import Region, parameters
 from tensorweld.runtime.abi import NativeProgram
 from tensorweld.runtime.gpu.abi import Dialect

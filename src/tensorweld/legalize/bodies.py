@@ -83,11 +83,11 @@ def _simplify_body(op: ops.WithBody, context: Context) -> Lowered:
         case ops.Reduce(body, xs, inits, axes):
             sizes = [n if axis in axes else 1 for axis, n in enumerate(xs[0].shape)]
             window = [ops.WindowAxis(size) for size in sizes]
-            return _slide(op, xs, inits, window)
+            return _window_loop(op, xs, inits, window)
         case ops.ReduceWindow(body, xs, inits, window):
-            return _slide(op, xs, inits, window)
+            return _window_loop(op, xs, inits, window)
         case ops.Scatter():
-            return _scatter_in_turn(op)
+            return _scatter_loop(op)
     return None  # a merge sort runs any comparator
 
 
@@ -111,26 +111,31 @@ def _combine_at(
     return [ops.dynamic_update_index(total, at, new) for total, new in zip(totals, combined)]
 
 
-def _slide(
+def _window_loop(
     op: ops.WithBody, xs: Sequence[Value], inits: Sequence[Value], window: Sequence[ops.WindowAxis]
 ) -> Sequence[Value]:
-    """One trip for each element of each window."""
+    """One iteration for each element of each window."""
     low, high = tuple(w.low for w in window), tuple(w.high for w in window)
     holes = tuple(w.base_dilation - 1 for w in window)
     padded = [ops.Pad(x, init, low, high, holes) for x, init in zip(xs, inits)]
     count, area = op.types[0].size, math.prod(w.size for w in window)
 
-    def step(trip: Value, totals: Sequence[Value], sources: Sequence[Value]) -> Iterable[Value]:
-        position = trip / area
-        offset = trip - position * area
+    def step(
+        iteration: Value, totals: Sequence[Value], sources: Sequence[Value]
+    ) -> Iterable[Value]:
+        position = iteration / area
+        offset = iteration - position * area
         starts: list[Value] = []
         for w, extent in zip(window[::-1], xs[0].shape[::-1]):
-            steps, size = ops.splat(w.steps(extent), trip.type), ops.splat(w.size, trip.type)
+            steps, size = (
+                ops.splat(w.steps(extent), iteration.type),
+                ops.splat(w.size, iteration.type),
+            )
             start = ops.Rem(position, steps) * w.stride + ops.Rem(offset, size) * w.dilation
             starts.insert(0, start)
             position, offset = position / steps, offset / size
         blocks = (ops.DynamicSlice(x, tuple(starts), (1,) * x.rank) for x in sources)
-        return _combine_at(op.body, totals, trip / area, (ops.reshape(b, ()) for b in blocks))
+        return _combine_at(op.body, totals, iteration / area, (ops.reshape(b, ()) for b in blocks))
 
     totals = ops.fori_loop(
         count * area, [ops.broadcast(init, (count,)) for init in inits], padded, step
@@ -138,14 +143,14 @@ def _slide(
     return [ops.reshape(total, op.types[0].shape) for total in totals]
 
 
-def _scatter_in_turn(op: ops.Scatter) -> Sequence[Value]:
-    """One trip for each update. Those that are dropped go to a spare element past the end."""
+def _scatter_loop(op: ops.Scatter) -> Sequence[Value]:
+    """One iteration for each update. Those that are dropped go to a spare element past the end."""
     dims, shape, size = op.dims, op.xs[0].shape, op.xs[0].size
     places: Value = ops.Gather(ops.linear_indices(shape), op.indices, dims, op.sizes)
     places = ops.where(ops.scatter_mask(op), places, size)
 
-    def step(trip: Value, totals: Sequence[Value], lists: Sequence[Value]) -> Iterable[Value]:
-        at, *updates = (ops.dynamic_index(values, trip) for values in lists)
+    def step(iteration: Value, totals: Sequence[Value], lists: Sequence[Value]) -> Iterable[Value]:
+        at, *updates = (ops.dynamic_index(values, iteration) for values in lists)
         return _combine_at(op.body, totals, at, updates)
 
     lists = [ops.reshape(values, (places.size,)) for values in (places, *op.updates)]

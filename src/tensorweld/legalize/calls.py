@@ -59,7 +59,7 @@ def _annotation(op: ops.CustomCall, context: Context) -> Sequence[Value]:
 
 @_native("dce_sink|InspectSharding|shape_assertion|xla.sdy.ShardingGroup")
 def _remark(op: ops.CustomCall, context: Context) -> Sequence[Value]:
-    """These speak to a compiler. The importer has already checked the shape assertions."""
+    """Hints to a compiler. The importer has already checked the shape assertions."""
     return ()
 
 
@@ -86,8 +86,8 @@ def _pivots_to_permutation(op: ops.CustomCall, context: Context) -> Sequence[Val
     op.require(pivots.rank and len(op.types) == 1, "it makes one permutation from a list of swaps")
     shape, count = op.types[0].shape, pivots.shape[-1]
 
-    def undo(trip: Value, rows: Sequence[Value], swaps: Sequence[Value]) -> Sequence[Value]:
-        at = count - 1 - trip
+    def undo(iteration: Value, rows: Sequence[Value], swaps: Sequence[Value]) -> Sequence[Value]:
+        at = count - 1 - iteration
         starts = (*[ops.scalar(0, I32)] * (pivots.rank - 1), at)
         other = ops.broadcast_leading(ops.DynamicSlice(swaps[0], starts, (*shape[:-1], 1)), shape)
         own = ops.broadcast(at, shape)

@@ -71,7 +71,7 @@ def as_checks(token: Value, status: Status, failures: Sequence[Failure]) -> Valu
 def _threaded(
     values: Sequence[Value], status: Status, failures: dict[Failure, int]
 ) -> tuple[tuple[Value, ...], Status]:
-    tested: set[Value] = set()
+    read_by_cond: set[Value] = set()
 
     def inside(region: Region, given: Sequence[Value]) -> tuple[Value, ...]:
         """The region with a status as its first parameters and results."""
@@ -81,21 +81,25 @@ def _threaded(
     def visit(node: Node) -> Node | None:
         nonlocal status
         if isinstance(node, ops.Check):
-            if node.holds.size and node.holds not in tested:  # layers repeat each other's checks
-                tested.add(node.holds)
+            if (
+                node.holds.size and node.holds not in read_by_cond
+            ):  # layers repeat each other's checks
+                read_by_cond.add(node.holds)
                 failure = Failure(node.message, _shown_type(node.shown.dtype).name)
                 status = _after(status, node, failures.setdefault(failure, len(failures) + 1))
             return node.x
         if not isinstance(node, ops.While | ops.Case):
             return None
-        if not any(map(has_checks, node.regions)) and (status is _PASSED or _ends(node)):
+        if not any(map(has_checks, node.regions)) and (
+            status is _PASSED or _has_static_trip_counts(node)
+        ):
             return None
         if isinstance(node, ops.Case):
             params = parameters(x.type for x in (*status, *node.captures))
             branches = tuple(Region(params, inside(branch, params)) for branch in node.branches)
             results = ops.Case(node.index, (*status, *node.captures), branches).results
         else:
-            test = functools.partial(_test, node)
+            test = functools.partial(_cond_unless_failed, node)
             body = node.body
             results = ops.While.of(
                 (*status, *node.inits), node.captures, test, lambda *xs: inside(body, xs)
@@ -106,20 +110,20 @@ def _threaded(
     return transform(values, visit), status
 
 
-def _ends(node: Node) -> bool:
+def _has_static_trip_counts(node: Node) -> bool:
     """Whether bad data cannot prolong it, as every loop in it has a constant trip count."""
-    from tensorweld.analysis.loops import facts_of  # Only a program with loops loads it.
+    from tensorweld.analysis.loops import loop_info  # Only a program with loops loads it.
 
     inner = (x for region in node.regions for x in region.all_nodes())
     loops = (x for x in (node, *inner) if isinstance(x, ops.While))
-    return all(facts_of(loop).trips is not None for loop in loops)
+    return all(loop_info(loop).trip_count is not None for loop in loops)
 
 
-def _test(loop: ops.While, number: Value, bits: Value, *xs: Value) -> Value:
-    from tensorweld.analysis.loops import facts_of
+def _cond_unless_failed(loop: ops.While, number: Value, bits: Value, *xs: Value) -> Value:
+    from tensorweld.analysis.loops import loop_info
 
     (goes_on,) = loop.cond.inline(*xs)
-    return goes_on & number.eq(0) if facts_of(loop).trips is None else goes_on
+    return goes_on & number.eq(0) if loop_info(loop).trip_count is None else goes_on
 
 
 def _shown_type(dtype: DType) -> DType:

@@ -1,4 +1,4 @@
-"""Finds the keys that a sort's comparator orders by, however its logic is spelled."""
+"""Finds the keys that a sort's comparator orders by, however its logic is written."""
 
 from __future__ import annotations
 

@@ -75,11 +75,11 @@ def _along_columns(z: Value) -> Value:
     if n == 1:
         return z
     if not small_factors(n):
-        return _by_convolution(z)
+        return _bluestein(z)
     rows = _middle_divisor(n)
     fills_lanes = (batch if columns == 1 else columns) >= _FEWEST_LANES
     if n > _LONGEST_COLUMN or (not fills_lanes and rows * columns >= _FEWEST_LANES):
-        return _in_two_steps(z, rows)
+        return _cooley_tukey(z, rows)
     return ops.Complex(*ops.FftColumns(ops.Real(z), ops.Imag(z)).results)
 
 
@@ -87,12 +87,12 @@ def _middle_divisor(n: int) -> int:
     return next(divisor for divisor in range(math.isqrt(n), 0, -1) if n % divisor == 0)
 
 
-def _in_two_steps(z: Value, rows: int) -> Value:
-    """Each column as a matrix: transform its columns, turn each entry, and transform its rows."""
+def _cooley_tukey(z: Value, rows: int) -> Value:
+    """Each column as a matrix: transform its columns, apply twiddles, and transform its rows."""
     batch, n, columns = z.shape
     width = n // rows
     z = _forward(ops.reshape(z, (batch, rows, width, columns)), 1)
-    # A large table of turns is the product of two small ones.
+    # A large table of twiddle factors is the product of two small ones.
     groups = _middle_divisor(width) if n > _LARGEST_TABLE else 1
     z, down = ops.reshape(z, (batch, rows, groups, width // groups, columns)), np.arange(rows)
     z = _times(z, _roots(np.outer(down, range(width // groups)), n), 1, 3)
@@ -102,7 +102,7 @@ def _in_two_steps(z: Value, rows: int) -> Value:
     return ops.reshape(_forward(z, 1), (batch, n, columns))
 
 
-def _by_convolution(z: Value) -> Value:
+def _bluestein(z: Value) -> Value:
     """Bluestein's method for any length: a convolution with a chirp, at a convenient length."""
     n = z.shape[1]
     padded = min(odd << ((2 * n - 2) // odd).bit_length() for odd in (1, 3, 5))
@@ -141,6 +141,6 @@ def _to_real(z: Value, n: int) -> Value:
     return ops.reshape(ops.concat(parts, z.rank), (*z.shape[:-1], n))
 
 
-def _with_mirror_image(z: Value, turns: Array) -> Value:
+def _with_mirror_image(z: Value, twiddles: Array) -> Value:
     mirrored = ops.conjugate(ops.Reverse(z, (z.rank - 1,)))
-    return z + mirrored + _times(z - mirrored, turns, z.rank - 1)
+    return z + mirrored + _times(z - mirrored, twiddles, z.rank - 1)

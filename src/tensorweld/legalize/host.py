@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tensorweld.ir import ops
-from tensorweld.ir.outside import checked_function
+from tensorweld.ir.external import checked_function
 from tensorweld.legalize.lowering import (
     Context,
     place_of,

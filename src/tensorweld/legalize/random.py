@@ -1,4 +1,4 @@
-"""Gives each `Rng` a key, which differs in every call and on every trip of the loops around it."""
+"""Gives each `Rng` a key, which differs in every call and every iteration of enclosing loops."""
 
 from __future__ import annotations
 

@@ -14,7 +14,7 @@ from tensorweld.ir.types import Shape
 from tensorweld.legalize.lowering import BEFORE_SPLITTING, Context, Lowered, lowers
 
 _NOWHERE = -1
-_MOST_OVERLAPS = 9  # windows over one element; past this, asking each costs more than a scatter
+_MOST_OVERLAPS = 9  # windows over one element; past this, testing each costs more than a scatter
 
 
 @lowers(ops.SelectAndScatter, table=BEFORE_SPLITTING)
@@ -31,7 +31,7 @@ def _select_and_scatter(op: ops.SelectAndScatter, context: Context) -> Lowered:
         flat = ops.reshape(result, (op.size,))
         scattered = ops.Scatter(op.scatter, (flat,), chosen, (op.source,), dims)
         return ops.reshape(scattered.results[0], op.shape)
-    # Each element asks the windows over it, earliest first, whether they chose it. That needs no
+    # Each element gathers from the windows over it that selected it, earliest first. That needs no
     # scatter, so it vectorizes and fuses with what reads it.
     for back in itertools.product(*(range(count)[::-1] for count in overlaps)):
         hit = _spread(chosen, op.window, back, op.shape).eq(places)

@@ -11,7 +11,7 @@ from jax.extend import backend
 from jax.interpreters import mlir
 
 from tensorweld.ir import ops
-from tensorweld.ir.spelling import mlir_string, mlir_type
+from tensorweld.ir.mlir_syntax import mlir_string, mlir_type
 from tensorweld.ir.types import ORDER, Array
 from tensorweld.jax_compat import xla_client
 from tensorweld.legalize.lowering import refusal

@@ -14,7 +14,7 @@ from tensorweld.compiler.cache import ProgramCache
 from tensorweld.compiler.options import Options
 from tensorweld.compiler.targets import Runner, build, target_named
 from tensorweld.ir import ops
-from tensorweld.ir.collector import collector_paused
+from tensorweld.ir.gc import gc_paused
 from tensorweld.ir.module import Destination, Graph
 from tensorweld.ir.ops.random import Seeds
 from tensorweld.ir.region import Region, parameters
@@ -112,7 +112,7 @@ class Engine:
         program = cache.program(lambda: exposed()[0], self._options, variant)
         return program, Boundary(*cache.fact(variant, lambda: exposed()[1]))
 
-    @collector_paused()
+    @gc_paused()
     def graph(self, kind: Pass) -> Graph:
         """Its results are the logits and the caches, each of which must replace its parameter."""
         scalars = [scalar_type(I32)] * 2

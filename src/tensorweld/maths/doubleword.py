@@ -1,4 +1,4 @@
-"""Numbers held as the sum of two floats, for steps that need about twice the precision."""
+"""Double-word arithmetic: a number as the sum of two floats, for about twice the precision."""
 
 from __future__ import annotations
 
@@ -20,20 +20,20 @@ class DoubleWord(NamedTuple):
         if isinstance(other, DoubleWord):
             high, low = self.times(other.high)
             return DoubleWord(high, fma(self.high, other.low, low))
-        high, low = exact_product(self.high, other)
+        high, low = two_product(self.high, other)
         return DoubleWord(high, fma(self.low, other, low))
 
     def plus_smaller(self, other: DoubleWord) -> DoubleWord:
-        high, low = exact_sum(self.high, other.high)
+        high, low = fast_two_sum(self.high, other.high)
         return DoubleWord(high, low + (self.low + other.low))
 
 
-def exact_sum(larger: Value, smaller: Value) -> DoubleWord:
+def fast_two_sum(larger: Value, smaller: Value) -> DoubleWord:
     """`larger` is 0, or has no smaller an exponent than `smaller`."""
     high = larger + smaller
     return DoubleWord(high, smaller - (high - larger))
 
 
-def exact_product(x: Value, y: Value) -> DoubleWord:
+def two_product(x: Value, y: Value) -> DoubleWord:
     high = x * y
     return DoubleWord(high, fma(x, y, -high))

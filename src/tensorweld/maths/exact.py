@@ -11,8 +11,8 @@ from tensorweld.ir.ops import (
     Abs,
     Compare,
     Floor,
-    Rarely,
     ReducePrecision,
+    SlowPath,
     While,
     bitcast,
     convert,
@@ -95,7 +95,7 @@ def remainder(x: Value, y: Value) -> Value:
     size, divisor = Abs(x), Abs(y)
     long = (size / divisor >= _exact_quotients(x)) & (divisor > 0) & (size < math.inf)
     slow = Region.of(scalar_parameters([x.dtype] * 2), _long_remainder)
-    rest = Rarely(long, _short_remainder(size, divisor), (size, divisor), slow)
+    rest = SlowPath(long, _short_remainder(size, divisor), (size, divisor), slow)
     return flip_sign(rest, sign_of(x))
 
 

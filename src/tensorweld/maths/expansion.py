@@ -80,8 +80,10 @@ def expansion_of(node: Value, converts_halves: bool = False) -> Region:
 @functools.cache
 def _expansion(op: ops.Elementwise, converts_halves: bool) -> Region:
     def expand_all(node: Node) -> Node:
-        if isinstance(node, ops.Rarely):
-            return ops.Rarely(node.condition, node.usual, node.xs, node.slow.transform(expand_all))
+        if isinstance(node, ops.SlowPath):
+            return ops.SlowPath(
+                node.condition, node.usual, node.xs, node.slow.transform(expand_all)
+            )
         return expand(node, converts_halves) if isinstance(node, Value) else node
 
     params = scalar_parameters(x.dtype for x in op.inputs)

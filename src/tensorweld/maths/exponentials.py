@@ -7,7 +7,7 @@ from fractions import Fraction
 from tensorweld.ir.node import Value
 from tensorweld.ir.ops import Abs, bitcast, where
 from tensorweld.maths.coefficients import EXP, EXP2, EXPM1, TANH
-from tensorweld.maths.doubleword import DoubleWord, exact_sum
+from tensorweld.maths.doubleword import DoubleWord, fast_two_sum
 from tensorweld.maths.floats import (
     at_least,
     at_most,
@@ -17,7 +17,7 @@ from tensorweld.maths.floats import (
     like,
     polynomial,
     power_of_two,
-    reduce_by,
+    reduce_argument,
 )
 
 LN2 = Fraction("0.69314718055994530941723212145817656807550013436")
@@ -42,7 +42,7 @@ def _scale(x: Value, twice_biased: Value) -> Value:
 
 
 def _reduce_whole_range(x: Value) -> tuple[Value, Value]:
-    return reduce_by(_clamp_to_range(x, float(LN2)), LN2, 2, 2 * format_of(x.dtype).bias)
+    return reduce_argument(_clamp_to_range(x, float(LN2)), LN2, 2, 2 * format_of(x.dtype).bias)
 
 
 def _reduce_to_fraction(x: Value, offset: int) -> tuple[Value, Value]:
@@ -63,7 +63,7 @@ def exp_precisely(x: DoubleWord) -> Value:
     r, n = _reduce_whole_range(x.high)
     # Where x was clamped, its low word means nothing.
     low = where(Abs(x.high) < format_of(r.dtype).bias, x.low, 0)
-    head = exact_sum(like(1, r), r)
+    head = fast_two_sum(like(1, r), r)
     curve = r * r * polynomial(r, EXPM1)
     return _scale(head.high + (fma(low, head.high + curve, head.low) + curve), n)
 
@@ -81,7 +81,7 @@ def one_minus_exp2(x: Value) -> Value:
 def expm1(x: Value) -> Value:
     form = format_of(x.dtype)
     inside = at_most(at_least(x, -form.mantissa), (form.bias + 1.25) * float(LN2))
-    r, n = reduce_by(inside, LN2, 2, form.bias - 1)
+    r, n = reduce_argument(inside, LN2, 2, form.bias - 1)
     half_scale = power_of_two(n, x.dtype)  # 2^n itself may overflow where the result does not
     half = fma(fma(r * r, polynomial(r, EXPM1), r), half_scale, half_scale - 0.5)
     return where(Abs(x) < 2.0 ** -(form.mantissa + 2), x, half + half)
@@ -92,7 +92,7 @@ def logistic(x: Value) -> Value:
     form = format_of(x.dtype)
     lift = form.mantissa + 8
     inside = at_most(at_least(x, -(form.bias + form.mantissa + 1) * float(LN2)), form.mantissa)
-    r, n = reduce_by(inside, LN2, 2, form.bias + lift)
+    r, n = reduce_argument(inside, LN2, 2, form.bias + lift)
     mirrored = {x.dtype.bits: [-c * (-1) ** k for k, c in enumerate(EXP[x.dtype.bits])]}
     scale = power_of_two(n, x.dtype)
     return scale / (scale + fma(polynomial(r, mirrored, 2.0**lift), r, 2.0**lift))
@@ -103,7 +103,7 @@ def tanh(x: Value) -> Value:
     form = format_of(x.dtype)
     saturated = form.mantissa / 2
     # One part of the period is enough: its error grows with n, but the slope falls much faster.
-    r, n = reduce_by(at_most(at_least(x, -saturated), saturated), LN2 / 2, 1, form.bias)
+    r, n = reduce_argument(at_most(at_least(x, -saturated), saturated), LN2 / 2, 1, form.bias)
     square = r * r
     small = r * fma(polynomial(square, TANH), square, 1)
     scale = power_of_two(n, x.dtype)

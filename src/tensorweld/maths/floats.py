@@ -104,8 +104,8 @@ def split(number: Fraction, dtype: DType, parts: int = 2) -> list[float]:
     return found
 
 
-def reduce_by(x: Value, period: Fraction, parts: int, offset: int = 0) -> tuple[Value, Value]:
-    """The remainder r in x = n * period + r, for the nearest n; and a word ending in n + offset."""
+def reduce_argument(x: Value, period: Fraction, parts: int, offset: int = 0) -> tuple[Value, Value]:
+    """Cody-Waite: r in x = n * period + r, for the nearest n; and a word ending in n + offset."""
     rounder = format_of(x.dtype).rounder + offset
     shifted = fma(x, float(1 / period), rounder)
     n = shifted - rounder

@@ -9,7 +9,7 @@ from tensorweld.ir.node import Value
 from tensorweld.ir.ops import Convert, bitcast, where
 from tensorweld.ir.types import F32, I32
 from tensorweld.maths.coefficients import LOG1P, LOG_RATIO, LOG_RATIO_TAIL
-from tensorweld.maths.doubleword import DoubleWord, exact_sum
+from tensorweld.maths.doubleword import DoubleWord, fast_two_sum
 from tensorweld.maths.exponentials import LN2
 from tensorweld.maths.floats import bits, fma, format_of, like, pattern, polynomial, split
 
@@ -45,7 +45,7 @@ def _log_near_one(f: Value) -> Value:
     return fma(s, fma(polynomial(square, LOG_RATIO), square, -f), f)
 
 
-def with_edges(x: Value, logarithm: Value) -> Value:
+def with_special_cases(x: Value, logarithm: Value) -> Value:
     """Extend a logarithm of positive finite x to all others."""
     edge = where(x.eq(0), -math.inf, like(math.nan, x))
     return where(x > 0, where(x < math.inf, logarithm, x), edge)
@@ -53,12 +53,12 @@ def with_edges(x: Value, logarithm: Value) -> Value:
 
 def log(x: Value) -> Value:
     f, k = _normalize(x)
-    return with_edges(x, fma(k, -float(LN2), _log_near_one(f)))
+    return with_special_cases(x, fma(k, -float(LN2), _log_near_one(f)))
 
 
 def log2(x: Value) -> Value:
     f, k = _normalize(x)
-    return with_edges(x, fma(_log_near_one(f), float(1 / LN2), -k))
+    return with_special_cases(x, fma(_log_near_one(f), float(1 / LN2), -k))
 
 
 def log1p(x: Value) -> Value:
@@ -67,7 +67,7 @@ def log1p(x: Value) -> Value:
     addend, k = _shift_toward_one(rounded)
     four_scales = bitcast(addend + pattern(4, x.dtype), x.dtype)  # 2^k itself may be subnormal
     f = bitcast(bits(x) + addend, x.dtype) - fma(four_scales, -0.25, 1)
-    return with_edges(rounded, fma(k, -float(LN2), _log_near_one(f)))
+    return with_special_cases(rounded, fma(k, -float(LN2), _log_near_one(f)))
 
 
 def log_precisely(x: Value) -> DoubleWord:
@@ -79,7 +79,7 @@ def log_precisely(x: Value) -> DoubleWord:
     square = s.times(s)
     two_thirds, rest = split(Fraction(2, 3), x.dtype)
     tail = fma(polynomial(square.high, LOG_RATIO_TAIL), square.high, rest)
-    curve = square.times(s).times(exact_sum(like(two_thirds, x), tail))
+    curve = square.times(s).times(fast_two_sum(like(two_thirds, x), tail))
     near_one = DoubleWord(s.high * 2, s.low * 2).plus_smaller(curve)
     whole = DoubleWord(*(like(-part, x) for part in split(LN2, x.dtype))).times(k)
-    return exact_sum(*whole.plus_smaller(near_one))
+    return fast_two_sum(*whole.plus_smaller(near_one))

@@ -7,7 +7,7 @@ import math
 import operator
 
 from tensorweld.ir.node import Value
-from tensorweld.ir.ops import Abs, Floor, Rarely, Splat, Sqrt, While, bitcast, where
+from tensorweld.ir.ops import Abs, Floor, SlowPath, Splat, Sqrt, While, bitcast, where
 from tensorweld.ir.region import Region, scalar_parameters
 from tensorweld.maths.exponentials import exp_precisely
 from tensorweld.maths.floats import (
@@ -20,7 +20,7 @@ from tensorweld.maths.floats import (
     pattern,
     sign_of,
 )
-from tensorweld.maths.logarithms import log_precisely, with_edges
+from tensorweld.maths.logarithms import log_precisely, with_special_cases
 
 _SHORT_EXPONENTS = {-3, -2, -1.5, -1, -0.5, 0.5, 1, 1.5, 2, 2.5, 3, 4}  # three roundings at most
 _UNROLLED_BITS = 6  # any larger power of 2 or more overflows, so programs seldom ask for one
@@ -73,7 +73,9 @@ def _short_power(x: Value, exponent: float) -> Value:
 def _float_power(x: Value, y: Value) -> Value:
     size = Abs(x)
     logarithm = log_precisely(size)
-    result = exp_precisely(logarithm._replace(high=with_edges(size, logarithm.high)).times(y))
+    result = exp_precisely(
+        logarithm._replace(high=with_special_cases(size, logarithm.high)).times(y)
+    )
     result = where(size.eq(1) | y.eq(0), 1, result)
     fractional = Floor(y).ne(y)
     odd = Floor(y * 0.5).ne(y * 0.5) & ~fractional
@@ -96,5 +98,5 @@ def _integer_power(x: Value, y: Value) -> Value:
     for _ in range(_UNROLLED_BITS):
         state = _square_and_multiply(*state)
     slow = Region.of(scalar_parameters([x.dtype, count.dtype]), _power_by_loop)
-    result = Rarely(state[2].ne(0), state[0], (x, count), slow)
+    result = SlowPath(state[2].ne(0), state[0], (x, count), slow)
     return where((y < 0) & Abs(x).ne(1), 0, result) if y.dtype.is_signed else result

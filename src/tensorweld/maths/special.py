@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable
 
 from tensorweld.ir.node import Value
-from tensorweld.ir.ops import Abs, Floor, Log, Rarely, RoundEven, convert, where
+from tensorweld.ir.ops import Abs, Floor, Log, RoundEven, SlowPath, convert, where
 from tensorweld.ir.region import Region, scalar_parameters
 from tensorweld.ir.types import F64, I64
 from tensorweld.maths.coefficients import (
@@ -21,11 +21,11 @@ from tensorweld.maths.coefficients import (
     LGAMMA_FAR,
     LGAMMA_NEAR,
 )
-from tensorweld.maths.doubleword import DoubleWord, exact_product, exact_sum
+from tensorweld.maths.doubleword import DoubleWord, fast_two_sum, two_product
 from tensorweld.maths.exponentials import one_minus_exp2
 from tensorweld.maths.floats import at_most, bits, flip_sign, fma, like, polynomial, sign_of, split
 from tensorweld.maths.logarithms import log_precisely
-from tensorweld.maths.quarter_turns import HALF_PI
+from tensorweld.maths.payne_hanek import HALF_PI
 from tensorweld.maths.trigonometry import sin_in_quadrant, tan_in_quadrant
 
 _DIGAMMA_ROOT = 1.4616321449683622, 9.549995429965697e-17
@@ -52,7 +52,7 @@ def _on_both_sides(
 ) -> Value:
     wide = convert(x, F64)
     slow = Region.of(scalar_parameters([F64]), negative)
-    return convert(Rarely(wide < 0, positive(wide), (wide,), slow), x.dtype)
+    return convert(SlowPath(wide < 0, positive(wide), (wide,), slow), x.dtype)
 
 
 def _positive_lgamma(x: Value) -> Value:
@@ -61,7 +61,7 @@ def _positive_lgamma(x: Value) -> Value:
     # Under 1, lgamma(x) = lgamma(x + 1) - log(x). The zeros at 1 and 2 are exact factors.
     under_one = x < 1
     t = where(under_one, x - 1, x - 2)
-    zeros = exact_product(t, where(under_one, x, x - 1))
+    zeros = two_product(t, where(under_one, x, x - 1))
     high, low = zeros.times(polynomial(t, LGAMMA_NEAR))
     near = where(under_one, (high - logarithm.high) + (low - logarithm.low), high + low)
 
@@ -80,7 +80,7 @@ def _times_pi(x: Value) -> tuple[DoubleWord, Value]:
 
 def _negative_lgamma(x: Value) -> Value:
     """gamma(x) gamma(1 - x) = pi / sin(pi x)"""
-    mirrored = exact_sum(where(x < -1, -x, 1), where(x < -1, 1, -x))
+    mirrored = fast_two_sum(where(x < -1, -x, 1), where(x < -1, 1, -x))
     slope = Log(mirrored.high - 0.44)  # near enough to digamma, for what rounding 1 - x lost
     reflected = fma(slope, mirrored.low, _positive_lgamma(mirrored.high))
     angle, quadrant = _times_pi(x)

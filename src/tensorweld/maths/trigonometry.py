@@ -1,4 +1,4 @@
-"""sin, cos and tan write x as n quarter turns and a remainder; sin and cos share nearly all."""
+"""sin, cos and tan reduce x to a quadrant and a remainder; sin and cos share nearly all ops."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 
 from tensorweld.ir.node import Value
-from tensorweld.ir.ops import Abs, Rarely, convert, where
+from tensorweld.ir.ops import Abs, SlowPath, convert, where
 from tensorweld.ir.region import Region, scalar_parameters
 from tensorweld.ir.types import F64
 from tensorweld.maths.coefficients import ATAN, COS, SIN, TAN
@@ -16,11 +16,11 @@ from tensorweld.maths.floats import (
     format_of,
     is_negative,
     polynomial,
-    reduce_by,
+    reduce_argument,
     sign_of,
     split,
 )
-from tensorweld.maths.quarter_turns import HALF_PI, reduce_huge
+from tensorweld.maths.payne_hanek import HALF_PI, reduce_huge
 
 # Up to here, three floats hold enough of pi / 2 for the argument nearest to any multiple of it.
 _MODERATE = {32: 2.0**18, 64: 2.0**40}
@@ -31,9 +31,9 @@ def _periodic(x: Value, finish: Callable[[Value, Value], Value]) -> Value:
         r, quadrant = reduce_huge(convert(x, F64))
         return finish(convert(r, x.dtype), convert(quadrant, x.dtype.unsigned))
 
-    usual = finish(*reduce_by(x, HALF_PI, 3))
+    usual = finish(*reduce_argument(x, HALF_PI, 3))
     slow = Region.of(scalar_parameters([x.dtype]), huge)
-    return Rarely(Abs(x) > _MODERATE[x.dtype.bits], usual, (x,), slow)
+    return SlowPath(Abs(x) > _MODERATE[x.dtype.bits], usual, (x,), slow)
 
 
 def _sine(r: Value) -> Value:

@@ -1,11 +1,11 @@
-"""The graph allows a little more than StableHLO does. This says the same within its rules."""
+"""Legalizes a graph to StableHLO, which allows a little less."""
 
 from __future__ import annotations
 
 from tensorweld.ir import ops
+from tensorweld.ir.mlir_syntax import CHECK, mlir_string
 from tensorweld.ir.node import Node, Value
 from tensorweld.ir.region import Region
-from tensorweld.ir.spelling import CHECK, mlir_string
 from tensorweld.ir.types import I64, ORDER, U64
 from tensorweld.legalize.checks import as_checks, defer_checks, has_checks
 
@@ -22,8 +22,8 @@ def _with_checks_last(region: Region) -> Region:
 
 def _conforming(node: Node) -> Node | None:
     match node:
-        case ops.Abbreviation():
-            return node.spelled_out()
+        case ops.Decomposable():
+            return node.decompose()
         case ops.Check(order, holds, shown, message):
             types, mark = (holds.type, shown.type, ORDER), f"{CHECK} = {mlir_string(message)}"
             name = "stablehlo.optimization_barrier"

@@ -15,9 +15,9 @@ import numpy as np
 
 from tensorweld.ir import ops
 from tensorweld.ir.location import Location
+from tensorweld.ir.mlir_syntax import mlir_name, mlir_string, mlir_type
 from tensorweld.ir.node import Node, Parameter, Result, Value
 from tensorweld.ir.region import Region
-from tensorweld.ir.spelling import mlir_name, mlir_string, mlir_type
 from tensorweld.ir.types import I64, ORDER, TensorType
 from tensorweld.printing.conform import conform
 from tensorweld.printing.operations import attributes_of, name_of
@@ -172,16 +172,16 @@ def _bindings(node: Node, region: Region) -> Iterator[tuple[Parameter, Value]]:
 def _operands(node: Node) -> list[Value]:
     match node:
         case ops.Select(condition, if_true, if_false):
-            return [_scalar_if_stretched(condition), if_true, if_false]
+            return [_scalar_if_broadcast(condition), if_true, if_false]
         case ops.Clamp(low, x, high):
-            return [_scalar_if_stretched(low), x, _scalar_if_stretched(high)]
+            return [_scalar_if_broadcast(low), x, _scalar_if_broadcast(high)]
         case ops.Rng(_, a, b, shape):
             return [a, b, ops.constant(np.array(shape, I64.numpy))]
     inputs = node.inputs
     return _visible(inputs[: len(inputs) - len(_captures(node))])
 
 
-def _scalar_if_stretched(value: Value) -> Value:
+def _scalar_if_broadcast(value: Value) -> Value:
     return value.x if isinstance(value, ops.Broadcast) and value.x.rank == 0 else value
 
 
@@ -197,7 +197,7 @@ def _needed(node: Node) -> Sequence[Node]:
 
 
 def _printed_nodes(region: Region) -> list[Node]:
-    """Operands first. A stretched scalar or an idle capture may turn out not to be needed."""
+    """Operands first. A broadcast scalar or an unused capture may turn out not to be needed."""
     needed: set[Node] = set(region.results)
     backward: list[Node] = []
     for node in reversed(region.nodes):

@@ -10,8 +10,8 @@ import numpy as np
 
 from tensorweld.errors import UnsupportedError
 from tensorweld.ir import ops
+from tensorweld.ir.mlir_syntax import mlir_name, mlir_string, mlir_type
 from tensorweld.ir.node import Node, Value
-from tensorweld.ir.spelling import mlir_name, mlir_string, mlir_type
 from tensorweld.ir.types import Array
 
 _NAMES: dict[type[Node], str] = {
@@ -97,13 +97,15 @@ def attributes_of(node: Node) -> str:
     """The entries of its attribute dictionary."""
     if isinstance(node, ops.Opaque):
         return node.attributes
-    entries = [f"{mlir_name(name)} = {_spell(value)}" for name, value in _attributes(node).items()]
+    entries = [
+        f"{mlir_name(name)} = {_serialize(value)}" for name, value in _attributes(node).items()
+    ]
     if isinstance(node, ops.Dot | ops.Convolution) and node.precision:
         entries.append(node.precision)
     return ", ".join(entries)
 
 
-def _spell(value: str | bool | int | Sequence[int]) -> str:
+def _serialize(value: str | bool | int | Sequence[int]) -> str:
     if isinstance(value, str):
         return value
     if isinstance(value, bool | np.bool_):
@@ -202,8 +204,8 @@ def _enum(kind: str, value: str) -> str:
 
 
 def _record(kind: str, names: Sequence[str], dims: Sequence[Any]) -> str:
-    spelled = (f"[{_listed(field)}]" if isinstance(field, tuple) else field for field in dims)
-    return f"#stablehlo.{kind}<{_listed(f'{name} = {text}' for name, text in zip(names, spelled))}>"
+    texts = (f"[{_listed(field)}]" if isinstance(field, tuple) else field for field in dims)
+    return f"#stablehlo.{kind}<{_listed(f'{name} = {text}' for name, text in zip(names, texts))}>"
 
 
 def _window(window: Sequence[ops.WindowAxis], base: str = "", own: str = "") -> dict[str, Any]:

@@ -34,7 +34,7 @@ class Entry(NamedTuple):
     aliases: tuple[str, ...]
 
     @property
-    def spelling(self) -> str:
+    def syntax(self) -> str:
         benefit = "" if self.benefit == 1 else f"<{self.benefit}>"
         return self.name + benefit + ("" if self.parameter is None else f"({self.parameter})")
 
@@ -74,9 +74,9 @@ def _entry(rule: Rule) -> Entry:
 
 def as_text(listed: Sequence[Entry]) -> str:
     """One line for each rule, to suit `grep`."""
-    width = max(len(entry.spelling) for entry in listed)
+    width = max(len(entry.syntax) for entry in listed)
     return "".join(
-        f"{entry.spelling:{width}}  {entry.description}"
+        f"{entry.syntax:{width}}  {entry.description}"
         + (f" Also: {', '.join(entry.aliases)}\n" if entry.aliases else "\n")
         for entry in listed
     )
@@ -91,6 +91,6 @@ def as_markdown(listed: Sequence[Entry]) -> str:
         for entry in group:
             description = entry.description.replace("|", r"\|").replace("*", r"\*")
             aliases = ", ".join(f"`{alias}`" for alias in entry.aliases)
-            lines.append(f"| `{entry.spelling}` | {description} | {aliases} |")
+            lines.append(f"| `{entry.syntax}` | {description} | {aliases} |")
         lines.append("")
     return "\n".join(lines)

@@ -11,24 +11,24 @@ from tensorweld.rewrites.uses import RETURNED, Uses
 
 _MOST_USERS = 256
 """A value's users are listed only up to this many, or each of n users would look at all n."""
-_UNSETTLED = object()
+_PENDING = object()
 
 T = TypeVar("T")
-Answers = dict[tuple[Callable[["Survey", Node], Any], Node], Any]
-"""What a rule has asked about uses, and what it was told."""
+UseQueries = dict[tuple[Callable[["UseInfo", Node], Any], Node], Any]
+"""A rule's queries about uses, and their results."""
 
 
-class UsersUnsettledError(BaseException):
+class UsersPendingError(BaseException):
     """The users cannot be listed just now. The driver catches this and tries the rule later."""
 
 
-class Survey:
+class UseInfo:
     """The uses in a region, as one sweep presents them to rules."""
 
     def __init__(self, uses: Uses, lists_users: bool) -> None:
         self._users = uses.users
         self._lists_users = lists_users
-        self.unsettled: set[Node] = set()
+        self.pending: set[Node] = set()
         """Replacements whose users still name the node that was replaced."""
         self.former_users: dict[Node, list[Node]] = {}
         """Users that a rule has replaced. It must decide alike on those that remain."""
@@ -40,7 +40,7 @@ class Survey:
         former = self.former_users.get(node, [])
         if isinstance(node, Value) and len(users) + len(former) > _MOST_USERS:
             return None
-        return (*former, *users) if self._lists_users and node not in self.unsettled else _UNSETTLED
+        return (*former, *users) if self._lists_users and node not in self.pending else _PENDING
 
     def used_once(self, node: Node) -> bool:
         users = self._users.get(node, {})
@@ -50,41 +50,41 @@ class Survey:
         count = len(self._users.get(node, ()))
         return count and count + len(self.former_users.get(node, ()))
 
-    def repeats(self, answers: Answers) -> bool:
-        """Whether it would give the same answers now."""
-        return all(ask(self, node) == answer for (ask, node), answer in answers.items())
+    def is_unchanged(self, queries: UseQueries) -> bool:
+        """Whether these queries would have the same results now."""
+        return all(query(self, node) == result for (query, node), result in queries.items())
 
 
-def listed_in(answers: Answers) -> set[Node]:
+def listed_in(queries: UseQueries) -> set[Node]:
     """The nodes whose users were asked for."""
-    return {node for ask, node in answers if ask is Survey.users}
+    return {node for query, node in queries if query is UseInfo.users}
 
 
-def is_waiting(answers: Answers) -> bool:
-    return _UNSETTLED in answers.values()
+def is_waiting(queries: UseQueries) -> bool:
+    return _PENDING in queries.values()
 
 
 class Context:
     """The options of this run, and the uses in the region that holds the op."""
 
-    def __init__(self, numerics: Numerics, native: bool, survey: Survey) -> None:
+    def __init__(self, numerics: Numerics, native: bool, use_info: UseInfo) -> None:
         self.numerics = numerics
         self.native = native
         """Whether the result goes to our back end rather than to text."""
         self.parameter: int | None = None
         """The rule's own parameter, as the user may have set it."""
-        self.survey = survey
-        self.answers: Answers = {}
+        self.use_info = use_info
+        self.queries: UseQueries = {}
 
-    def _ask(self, question: Callable[[Survey, Node], T], node: Node) -> T:
-        answer = self.answers[question, node] = question(self.survey, node)
-        return answer
+    def _query(self, query: Callable[[UseInfo, Node], T], node: Node) -> T:
+        result = self.queries[query, node] = query(self.use_info, node)
+        return result
 
     def users(self, node: Node) -> Sequence[Node] | None:
         """The node's distinct users; None if it is returned, new, or used by very many."""
-        users: Sequence[Node] | None = self._ask(Survey.users, node)
-        if users is _UNSETTLED:
-            raise UsersUnsettledError
+        users: Sequence[Node] | None = self._query(UseInfo.users, node)
+        if users is _PENDING:
+            raise UsersPendingError
         return users and list(users)
 
     def used_results(self, op: MultiOp) -> set[int] | None:
@@ -98,8 +98,8 @@ class Context:
 
     def used_once(self, node: Node) -> bool:
         """Whether one op uses the node, and its region does not return it."""
-        return self._ask(Survey.used_once, node)
+        return self._query(UseInfo.used_once, node)
 
     def use_count(self, node: Node) -> int:
         """How many ops use the node, counting its region's return. Zero for a new node."""
-        return self._ask(Survey.use_count, node)
+        return self._query(UseInfo.use_count, node)

@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from tensorweld.analysis.loops import facts_of, is_movable
+from tensorweld.analysis.loops import is_pure, loop_info
 from tensorweld.ir import ops
 from tensorweld.ir.node import Node, Parameter, Result, Value
 from tensorweld.rewrites.context import Context
@@ -22,15 +22,15 @@ HEAVY = 4096
 """From this many lanes on, the work that an op does matters more than the count of ops."""
 _MOST_FREED = 256  # nodes, beyond which a saving is not worth counting
 _EXPENSIVE_WORK = 16  # additions; about the length of an elementary function's polynomial
-_ASSUMED_TRIPS = 32  # of a loop whose trip count has no bound
+_ASSUMED_TRIP_COUNT = 32  # of a loop whose trip count has no bound
 
-Literal = ops.Splat | ops.Constant | ops.Weight | ops.Iota | ops.Undefined
+ConstantLike = ops.Splat | ops.Constant | ops.Weight | ops.Iota | ops.Undefined
 """The ops that are known at compile time."""
 Expensive = ops.Function | ops.Div | ops.Rem
-_Free = Literal | Parameter | Result | ops.View
+_Free = ConstantLike | Parameter | Result | ops.View
 _Bounded = (
     _Free | ops.Elementwise | ops.Concat | ops.Pad | ops.Repack | ops.DynamicSlice | ops.Gather
-    | ops.DynamicUpdateSlice | ops.WithBody | ops.TopK | ops.Abbreviation | ops.Dot
+    | ops.DynamicUpdateSlice | ops.WithBody | ops.TopK | ops.Decomposable | ops.Dot
     | ops.Convolution
 )  # fmt: skip
 
@@ -43,7 +43,7 @@ class Cost(NamedTuple):
     """Elements moved into place. Views move none, since their readers absorb them."""
 
 
-def moves_only(node: Node) -> bool:
+def is_data_movement(node: Node) -> bool:
     """Whether each element of the result is an element of an operand."""
     return isinstance(
         node, ops.View | ops.Pad | ops.Concat | ops.DynamicSlice | ops.DynamicUpdateSlice
@@ -51,12 +51,12 @@ def moves_only(node: Node) -> bool:
 
 
 def computes(node: Node) -> bool:
-    return bool(node.operands) and not moves_only(node)
+    return bool(node.operands) and not is_data_movement(node)
 
 
 def leads_to_work(x: Node, depth: int = 4) -> bool:
     """Whether x is computed, or moved by at most `depth` ops from something that is."""
-    if not moves_only(x):
+    if not is_data_movement(x):
         return computes(x)
     return depth > 0 and any(leads_to_work(y, depth - 1) for y in x.inputs[:4] if y.rank)
 
@@ -74,8 +74,10 @@ def _work(node: Node) -> int:
         case ops.Elementwise():
             return size * _EXPENSIVE_WORK if isinstance(node, Expensive) else size
         case ops.While():
-            trips = facts_of(node).most_trips
-            return (_ASSUMED_TRIPS if trips is None else trips) * work(*node.body.nodes)
+            trip_count = loop_info(node).max_trip_count
+            return (_ASSUMED_TRIP_COUNT if trip_count is None else trip_count) * work(
+                *node.body.nodes
+            )
         case ops.Case():
             return max(work(*branch.nodes) for branch in node.branches)
         case ops.Dot():
@@ -98,8 +100,8 @@ def _work(node: Node) -> int:
 
 def has_bounded_work(node: Node) -> bool:
     """Whether `work` is more than a guess, as it is for a call or an unknown trip count."""
-    if isinstance(node, ops.While) and not (trips := facts_of(node).most_trips):
-        return trips == 0
+    if isinstance(node, ops.While) and not (trip_count := loop_info(node).max_trip_count):
+        return trip_count == 0
     if isinstance(node, ops.While | ops.Case):
         return all(has_bounded_work(x) for region in node.regions for x in region.nodes)
     return isinstance(node, _Bounded)
@@ -107,12 +109,12 @@ def has_bounded_work(node: Node) -> bool:
 
 def is_speculable(node: Node) -> bool:
     """Whether it may run where the program would not have run it: it ends, and cannot fail."""
-    return is_movable(node) and has_bounded_work(node)
+    return is_pure(node) and has_bounded_work(node)
 
 
-def is_light(node: Node) -> bool:
+def is_cheap(node: Node) -> bool:
     """Whether recomputing an element costs about as much as loading it."""
-    light = Literal | ops.View | ops.Elementwise | ops.Concat | ops.Pad | ops.DynamicSlice
+    light = ConstantLike | ops.View | ops.Elementwise | ops.Concat | ops.Pad | ops.DynamicSlice
     return isinstance(node, light) and not isinstance(node, Expensive)
 
 
@@ -156,7 +158,9 @@ def new_nodes(new: Value, context: Context) -> tuple[list[Node], set[Node]]:
     return added, needed
 
 
-def change(op: Value, new: Value, context: Context, ignored: tuple[type[Node], ...] = ()) -> Cost:
+def cost_delta(
+    op: Value, new: Value, context: Context, ignored: tuple[type[Node], ...] = ()
+) -> Cost:
     """The cost of the program with `new` in place of op, less its cost now, but for `ignored`."""
     if new is op:
         return Cost(0, 0, 0)
@@ -176,12 +180,12 @@ def change(op: Value, new: Value, context: Context, ignored: tuple[type[Node], .
 
 def is_no_worse(op: Value, new: Value, context: Context) -> bool:
     """For rules that move an op in one direction only, and so need no saving in order to end."""
-    return max(change(op, new, context)) <= 0
+    return max(cost_delta(op, new, context)) <= 0
 
 
 def improves(op: Value, new: Value, context: Context) -> bool:
     """Text may trade a little copying for fewer ops; native code gains nothing by that."""
-    delta = change(op, new, context)
+    delta = cost_delta(op, new, context)
     allowed = 0 if context.native or delta.ops >= 0 else max(SMALL, op.size // 8)
     saves = (delta.ops, delta.work, delta.copied) < (0, 0, 0)
     return saves and delta.work <= 0 and delta.copied <= allowed

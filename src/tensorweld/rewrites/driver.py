@@ -1,4 +1,4 @@
-"""Applies rules to a region and those nested in it until none fires.
+"""The greedy rewrite driver: applies rules to a region, and those nested in it, to a fixpoint.
 
 Sweeps alternate in direction, and each also rewrites the replacements that it makes, so a chain of
 any length takes one sweep. Going forward, operands are rewritten before their users, which carries
@@ -14,13 +14,13 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tensorweld.ir.collector import collector_paused
+from tensorweld.ir.gc import gc_paused
 from tensorweld.ir.location import UNKNOWN, current_location, located
 from tensorweld.ir.node import Forward, Node, Result, Value
 from tensorweld.ir.numerics import Numerics
 from tensorweld.ir.region import Region
 from tensorweld.ir.walk import rebuild, topological
-from tensorweld.rewrites.context import Context, Survey, listed_in
+from tensorweld.rewrites.context import Context, UseInfo, listed_in
 from tensorweld.rewrites.matcher import Matcher
 from tensorweld.rewrites.report import Report, RewriteWarning
 from tensorweld.rewrites.rule import Rule
@@ -39,8 +39,8 @@ def rewrite(
     report = report or Report()
     stopped_before = report.unfinished
     matcher = Matcher(region, [rule for rule in rules if numerics.permits(rule.needs)], report)
-    with located(UNKNOWN), collector_paused():
-        region = _Driver(matcher, numerics, native).settle(region)
+    with located(UNKNOWN), gc_paused():
+        region = _Driver(matcher, numerics, native).to_fixpoint(region)
     if report.unfinished != stopped_before:
         message = (
             f"rewriting was stopped while these rules kept firing: {', '.join(report.unfinished)}"
@@ -53,31 +53,31 @@ class _Driver:
     def __init__(self, matcher: Matcher, numerics: Numerics, native: bool) -> None:
         self._matcher = matcher
         self._options = numerics, native
-        self._settled: dict[Region, Region] = {}
+        self._fixpoints: dict[Region, Region] = {}
 
-    def settle(self, given: Region) -> Region:
-        if given in self._settled:
-            return self._settled[given]
+    def to_fixpoint(self, given: Region) -> Region:
+        if given in self._fixpoints:
+            return self._fixpoints[given]
         region = given
         seen: set[Region] = set()
         while True:
             region = self._forward(region)
             if region in seen or len(seen) == _ROUNDS:
-                self._matcher.blame_latest()
+                self._matcher.note_recent_divergence()
                 break
             seen.add(Region(region.params, region.results))  # without its cached list of nodes
             if not (replaced := self._backward(region)):
                 break
             region = Region(region.params, _substitute_repeatedly(region.results, replaced))
-        self._settled[given] = self._settled[region] = region
+        self._fixpoints[given] = self._fixpoints[region] = region
         return region
 
     def _rebuilt(self, node: Node, operands: Sequence[Node]) -> Node:
-        """The node on these operands, with its regions settled."""
+        """The node on these operands, with its regions rewritten to a fixpoint."""
         current_location.set(node.location)
         rebuilt = rebuild(node, operands)
         if rebuilt.regions:
-            regions = tuple(map(self.settle, rebuilt.regions))
+            regions = tuple(map(self.to_fixpoint, rebuilt.regions))
             if regions != rebuilt.regions:
                 current_location.set(node.location)
                 return rebuilt.with_regions(regions)
@@ -85,7 +85,7 @@ class _Driver:
 
     def _forward(self, region: Region) -> Region:
         uses = Uses(region)
-        context = Context(*self._options, Survey(uses, lists_users=False))
+        context = Context(*self._options, UseInfo(uses, lists_users=False))
         final: dict[Node, Any] = {}
         becoming: dict[Node, tuple[Node, str | None]] = {}  # the successor, and the rule for it
         stack = region.nodes[::-1]
@@ -106,7 +106,7 @@ class _Driver:
             fresh = topological([successor], final)
             becoming[node] = successor, match.rule.name if match else None
             if again := next((new for new in fresh if new in becoming), None):
-                self._matcher.blame(_rules_since(again, becoming))
+                self._matcher.note_divergence(_rules_since(again, becoming))
                 del becoming[node]
                 final[node] = node
                 continue
@@ -123,38 +123,38 @@ class _Driver:
         if not any(map(self._matcher.candidates, region.nodes)):
             return replaced
         uses = Uses(region)
-        survey = Survey(uses, lists_users=True)
-        context = Context(*self._options, survey)
-        queue = _DeepestFirst(region.nodes)
+        use_info = UseInfo(uses, lists_users=True)
+        context = Context(*self._options, use_info)
+        queue = _Worklist(region.nodes)
         closed: set[Node] = set()  # a replacement was made for just the users that these had
         while node := queue.pop():
             if node not in uses.users:
                 continue
             if not (match := self._matcher.match(node, context, uses.users)):
                 continue
-            replacement = self._with_settled_regions(match.replacement, uses)
+            replacement = self._with_rewritten_regions(match.replacement, uses)
             moves = _moves(node, replacement, uses)
             fresh = topological(moves.values(), uses.users)
             mentioned = {*moves.values(), *fresh, *(x for new in fresh for x in new.operands)}
             if node in mentioned or not mentioned.isdisjoint(moves):
-                self._matcher.blame([match.rule.name])
+                self._matcher.note_divergence([match.rule.name])
                 continue
             if not closed.isdisjoint(mentioned):
                 continue  # it is tried again in the next round, on the rebuilt graph
             self._matcher.commit(node, match)
-            listed = listed_in(match.answers)
+            listed = listed_in(match.queries)
             closed.update(moves, [node], listed if node in listed else ())
             for shared in listed.intersection(node.operands):
                 if len(uses.users.get(shared, ())) > 1:
-                    survey.former_users.setdefault(shared, []).append(node)
+                    use_info.former_users.setdefault(shared, []).append(node)
             for old, new in moves.items():
                 uses.move(old, new)
             replaced.update(moves)
-            survey.unsettled.update(moves.values())
+            use_info.pending.update(moves.values())
             queue.add(fresh)
         return replaced
 
-    def _with_settled_regions(self, root: Node, uses: Uses) -> Node:
+    def _with_rewritten_regions(self, root: Node, uses: Uses) -> Node:
         new: dict[Node, Node] = {}
         for node in topological([root], uses.users):
             new[node] = self._rebuilt(node, [new.get(x, x) for x in node.operands])
@@ -174,13 +174,13 @@ def _moves(node: Node, replacement: Node, uses: Uses) -> dict[Node, Node]:
     return {result: replacement.values[result.index] for result in results}
 
 
-class _DeepestFirst:
-    """Hands out users before their operands. New nodes wait for those of the present depth."""
+class _Worklist:
+    """Yields users before their operands. New nodes wait for those of the present depth."""
 
     def __init__(self, nodes: Sequence[Node]) -> None:
         self._depths: dict[Node, int] = {}
         self._heap: list[tuple[int, int, Node]] = []
-        self._tickets = itertools.count()
+        self._sequence = itertools.count()
         self._present = len(nodes)
         self.add(nodes)
 
@@ -190,7 +190,7 @@ class _DeepestFirst:
         for node in nodes:
             depths[node] = 1 + max(map(depths.__getitem__, node.operands), default=0)
         for node in reversed(nodes):
-            entry = -min(depths[node], self._present), next(self._tickets), node
+            entry = -min(depths[node], self._present), next(self._sequence), node
             heapq.heappush(self._heap, entry)
 
     def pop(self) -> Node | None:

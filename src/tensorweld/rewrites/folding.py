@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorweld.analysis.ranges import MIRRORED
+from tensorweld.analysis.intervals import MIRRORED
 from tensorweld.ir import ops
 from tensorweld.ir.node import MultiOp, Node, Parameter, Value
 from tensorweld.ir.ops import Broadcast, Constant, Elementwise, Iota, Splat, View
@@ -24,8 +24,8 @@ _MOST_STEPS = 1 << 8  # of an op that the interpreter runs in a Python loop
 _LONGEST_IOTA = 1 << 20  # a view reads a larger tensor in place, but counts out all of an iota
 
 
-def is_known(value: Value) -> bool:
-    """Whether the elements can be had without running anything."""
+def is_constant(value: Value) -> bool:
+    """Whether the elements are known at compile time."""
     source = value.x if isinstance(value, Broadcast) else value
     return isinstance(source, Splat | Constant | Iota)
 
@@ -39,7 +39,7 @@ def _run(op: Value | MultiOp, arrays: Sequence[Array]) -> Any:
         return op.evaluate(*arrays)
 
 
-def _uniform(op: Value) -> Splat | None:
+def _as_splat(op: Value) -> Splat | None:
     """The result as a splat, of any size, if all that op can read is one element."""
     read: Sequence[Value]
     match op:
@@ -78,19 +78,19 @@ def _is_quick(op: Node) -> bool:
     return in_one_step or all(x.size <= _MOST_STEPS for x in op.inputs)
 
 
-def folded(op: Value, limit: int = LARGEST_NEW_CONSTANT) -> Value | None:
+def try_fold(op: Value, limit: int = LARGEST_NEW_CONSTANT) -> Value | None:
     """The op's result as a constant, if it is a splat or has at most `limit` elements."""
     if op.type.bounded or not op.operands:
         return None
-    if uniform := _uniform(op):
+    if uniform := _as_splat(op):
         return uniform
-    if op.size <= limit and all(map(is_known, op.inputs)) and _is_quick(op):
+    if op.size <= limit and all(map(is_constant, op.inputs)) and _is_quick(op):
         return ops.constant(np.array(_run(op, [_array(x) for x in op.inputs])))
     return None
 
 
 def _rounds_a_sum(op: Node) -> bool:
-    """Whether the interpreter takes float terms in its own order and precision."""
+    """Whether the interpreter would reassociate a float reduction, or widen its accumulator."""
     if not any(type_.dtype.is_float or type_.dtype.is_complex for type_ in op.types):
         return False
     if isinstance(op, ops.Reduce | ops.ReduceWindow):
@@ -99,20 +99,20 @@ def _rounds_a_sum(op: Node) -> bool:
 
 
 def _fold(op: Value | MultiOp, context: Context) -> Replacement:
-    if not is_known(op.inputs[0]) or (not context.numerics.reorders and _rounds_a_sum(op)):
+    if not is_constant(op.inputs[0]) or (not context.numerics.reorders and _rounds_a_sum(op)):
         return None
     limit = context.parameter or 0
     for x in op.inputs:
         if isinstance(x, Constant) and x.size <= _LARGEST_READ and context.used_once(x):
             limit = max(limit, x.type.nbytes // op.types[0].dtype.itemsize)
     if isinstance(op, Broadcast) and context.native:
-        limit = min(limit, op.x.size)  # the back end reads through a broadcast for nothing
+        limit = min(limit, op.x.size)  # the back end reads through a broadcast for free
     if isinstance(op, Value):
-        return folded(op, limit)
+        return try_fold(op, limit)
     inner = (node for region in op.regions for node in region.all_nodes())
     runs_alone = all(isinstance(node, Elementwise | View | Splat | Parameter) for node in inner)
     small = all(type_.size <= limit for type_ in op.types)
-    if runs_alone and small and all(map(is_known, op.inputs)) and _is_quick(op):
+    if runs_alone and small and all(map(is_constant, op.inputs)) and _is_quick(op):
         op = precise(op) if context.numerics.reorders else op
         return [ops.constant(np.array(x)) for x in _run(op, [_array(x) for x in op.inputs])]
     return None

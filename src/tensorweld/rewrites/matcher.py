@@ -12,7 +12,7 @@ from tensorweld.ir.location import current_location
 from tensorweld.ir.node import Forward, Node, Value
 from tensorweld.ir.region import Region
 from tensorweld.ir.walk import topological
-from tensorweld.rewrites.context import Answers, Context, UsersUnsettledError, is_waiting
+from tensorweld.rewrites.context import Context, UseQueries, UsersPendingError, is_waiting
 from tensorweld.rewrites.report import Report, RewriteWarning, sketch
 from tensorweld.rewrites.rule import Rule
 
@@ -29,11 +29,11 @@ class Match(NamedTuple):
     rule: Rule
     replacement: Node
     """A `Forward`, for a `MultiOp`."""
-    answers: Answers
+    queries: UseQueries
 
 
-_Attempt = tuple[Rule, Answers | None]
-"""A rule, and what it was told when it last declined."""
+_Attempt = tuple[Rule, UseQueries | None]
+"""A rule, and the queries that it made when it last declined."""
 
 
 class Matcher:
@@ -71,21 +71,21 @@ class Matcher:
         current_location.set(node.location)
         again: list[_Attempt] = []
         waiting: Rule | None = None
-        for rule, answers in attempts:
+        for rule, queries in attempts:
             if waiting and rule.benefit < waiting.benefit:
-                again.append((rule, answers))
+                again.append((rule, queries))
                 continue
-            if answers is None or not context.survey.repeats(answers):
+            if queries is None or not context.use_info.is_unchanged(queries):
                 context.parameter = rule.parameter
-                context.answers = answers = {}
+                context.queries = queries = {}
                 if (replacement := _apply(rule, node, context)) is not None:
                     if self._largest_of(topological([replacement], known)) > self._budget:
                         self._report.over_budget[rule.name] += 1
                     elif allows(Way.REWRITE, rule.name, node, replacement):
-                        return Match(rule, replacement, answers)
-            if answers:
-                again.append((rule, answers))
-                waiting = rule if is_waiting(answers) else waiting
+                        return Match(rule, replacement, queries)
+            if queries:
+                again.append((rule, queries))
+                waiting = rule if is_waiting(queries) else waiting
         self._untried[node] = again
         return None
 
@@ -94,15 +94,15 @@ class Matcher:
         self._recent.append(match.rule.name)
         self._fuel -= 1
         if self._fuel == 0:
-            self.blame(self._recent)
+            self.note_divergence(self._recent)
 
-    def blame(self, rules: Iterable[str]) -> None:
+    def note_divergence(self, rules: Iterable[str]) -> None:
         """Note that these rules reached no fixed point."""
         self._report.unfinished = tuple(sorted({*self._report.unfinished, *rules}))
 
-    def blame_latest(self) -> None:
+    def note_recent_divergence(self) -> None:
         if not self._report.unfinished:
-            self.blame(self._recent)
+            self.note_divergence(self._recent)
 
     def _largest_of(self, nodes: Sequence[Node]) -> int:
         largest = 0
@@ -132,7 +132,7 @@ def _apply(rule: Rule, node: Node, context: Context) -> Node | None:
             return None if values[0] is node else values[0]
         unchanged = all(value.fields == (node, at) for at, value in enumerate(values))
         return None if unchanged else Forward(values)
-    except UsersUnsettledError:
+    except UsersPendingError:
         return None
     except Exception as error:
         problem = f"{type(error).__name__}: {error}"

@@ -1,4 +1,4 @@
-"""Who uses what in a region, kept right while its nodes are replaced."""
+"""The use-def edges of a region, kept up to date while its nodes are replaced."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ class Uses:
                 self.users[operand][node] = None
 
     def move(self, old: Node, new: Node) -> None:
-        """Give the users of `old` to `new`, and forget whatever only `old` needed."""
+        """Replace all uses of `old` with `new`, and erase whatever becomes dead."""
         if old is new or old not in self.users:
             return
         self._link(topological([new], self.users))

@@ -1,6 +1,6 @@
 """Transposes, reshapes, broadcasts, reversals and slices of one another.
 
-Each chain becomes its shortest spelling. A view that only adds or moves axes of extent 1 is a
+Each chain becomes its canonical form. A view that only adds or moves axes of extent 1 is a
 reshape, and a broadcast that only permutes is a transpose.
 """
 
@@ -8,28 +8,28 @@ from __future__ import annotations
 
 import functools
 
-from tensorweld.analysis.index_maps import Step, Steps, compose, shortest
+from tensorweld.analysis.index_maps import ViewStep, ViewSteps, canonicalize, compose
 from tensorweld.analysis.windows import slice_fields, window_of
 from tensorweld.ir.node import Value
 from tensorweld.ir.ops import Broadcast, Iota, Reshape, Reverse, Slice, Transpose, View
 from tensorweld.rewrites.context import Context
 from tensorweld.rewrites.rule import Rule, fed_by, rule
 
-_LONGEST_CHAIN = 5  # no shortest spelling is longer
+_LONGEST_CHAIN = 5  # no canonical chain is longer
 
 
-def apply_steps(x: Value, steps: Steps) -> Value:
+def apply_steps(x: Value, steps: ViewSteps) -> Value:
     return functools.reduce(lambda value, step: step.on(value), steps, x)
 
 
-def _respelled(op: View) -> Value | None:
-    steps = shortest(op.x.shape, (Step.of(op),)) if op.size else None
+def _canonicalized(op: View) -> Value | None:
+    steps = canonicalize(op.x.shape, (ViewStep.of(op),)) if op.size else None
     return None if steps is None or len(steps) > 1 else apply_steps(op.x, steps)
 
 
 @rule(Slice, benefit=16)
 def noop_slice(op: Slice) -> Value | None:
-    """A slice of everything is its operand; other slices get one spelling, so equal ones merge."""
+    """A slice of everything is its operand; others are canonicalized, so equal ones merge."""
     if op.shape == op.x.shape:
         return op.x
     fields = slice_fields(window_of(op))
@@ -54,7 +54,7 @@ def noop_reshape(op: Reshape) -> Value | None:
 @rule(Transpose, benefit=16)
 def transpose_is_reshape(op: Transpose) -> Value | None:
     """A transpose that moves only axes of extent 1 is a reshape, or nothing."""
-    new = _respelled(op)
+    new = _canonicalized(op)
     return new if new is op.x or isinstance(new, Reshape) else None
 
 
@@ -65,13 +65,13 @@ def transpose_is_reshape(op: Transpose) -> Value | None:
 )
 def broadcast_to_reshape(op: Broadcast) -> Value | None:
     """A broadcast that repeats nothing is a reshape, a transpose, or nothing."""
-    new = _respelled(op) if op.size == op.x.size else None
+    new = _canonicalized(op) if op.size == op.x.size else None
     return None if new is op else new
 
 
 def _shortened(op: View, context: Context, depth: int) -> Value | None:
     """The `depth` views that end in op, as fewer. One that others use is not saved."""
-    steps: Steps = ()
+    steps: ViewSteps = ()
     x: Value = op
     saved = 0
     for level in range(depth):
@@ -79,8 +79,8 @@ def _shortened(op: View, context: Context, depth: int) -> Value | None:
             return None
         if level == saved and (x is op or context.used_once(x)):
             saved += 1
-        steps, x = (Step.of(x), *steps), x.x
-    new = shortest(x.shape, steps)
+        steps, x = (ViewStep.of(x), *steps), x.x
+    new = canonicalize(x.shape, steps)
     if new is None or len(new) > min(saved, depth - 1):
         return None
     cuts_later = steps[0].kind is Slice and any(step.kind is Slice for step in new[1:])
@@ -151,10 +151,10 @@ def view_chain(op: View, context: Context) -> Value | None:
     return None
 
 
-def view_of_iota(iota: Iota, steps: Steps) -> Iota | None:
+def view_of_iota(iota: Iota, steps: ViewSteps) -> Iota | None:
     """The view as an iota, if it still counts from zero along one axis."""
     extent = iota.shape[iota.axis]
-    view = compose((extent,), (Step(Broadcast, (iota.shape, (iota.axis,))), *steps))
+    view = compose((extent,), (ViewStep(Broadcast, (iota.shape, (iota.axis,))), *steps))
     if view is None or view.offset or (axes := view.axes()) is None:
         return None
     match [(axis, own) for axis, own in enumerate(axes) if any(digit.stride for digit in own)]:
@@ -166,7 +166,9 @@ def view_of_iota(iota: Iota, steps: Steps) -> Iota | None:
 def _iota_rule(kind: type[View]) -> Rule:
     @fed_by(Iota)
     def absorb(op: View) -> Value | None:
-        return view_of_iota(op.x, (Step.of(op),)) if isinstance(op.x, Iota) and op.size else None
+        return (
+            view_of_iota(op.x, (ViewStep.of(op),)) if isinstance(op.x, Iota) and op.size else None
+        )
 
     name = kind.__name__.lower()
     absorb.__doc__ = f"A {name} of an iota is an iota, if it still counts from zero along one axis."

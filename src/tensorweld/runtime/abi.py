@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import NamedTuple
 
-from tensorweld.ir.outside import ForeignFunction, HostFunction
+from tensorweld.ir.external import ForeignFunction, HostFunction
 from tensorweld.ir.types import Array, TensorType
 
 ENTRY = "tensorweld_main"

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tensorweld.errors import CheckError, HostCallError, LimitError
-from tensorweld.ir.outside import HostFunction
+from tensorweld.ir.external import HostFunction
 from tensorweld.ir.types import Array, TensorType
 from tensorweld.runtime.native.entry import INTERRUPTED, OUT_OF_MEMORY, STOPPED
 

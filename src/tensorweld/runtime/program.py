@@ -11,7 +11,7 @@ from functools import partial
 import numpy as np
 
 from tensorweld.errors import ArgumentError, LimitError
-from tensorweld.ir.outside import ForeignFunction
+from tensorweld.ir.external import ForeignFunction
 from tensorweld.ir.types import Array, TensorType
 from tensorweld.runtime.abi import ALIGNMENT, ENTRY, NativeProgram
 from tensorweld.runtime.host import host_machine, thread_count

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorweld.ir.outside import ForeignFunction, HostFunction, checked_function, lapack_routine
+from tensorweld.ir.external import ForeignFunction, HostFunction, checked_function, lapack_routine
 from tensorweld.ir.types import DTYPES, ORDER, TOKEN, Array, TensorType
 from tensorweld.runtime.abi import ALIGNMENT, Fixed, NativeProgram, Prepared, Stats
 

@@ -11,7 +11,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from tensorweld.analysis.loops import facts_of
+from tensorweld.analysis.loops import loop_info
 from tensorweld.ir import index, ops
 from tensorweld.ir.kernel import Stage, Write
 from tensorweld.ir.node import Value
@@ -95,7 +95,7 @@ def _scalar(value: Value) -> Kernel:
 
 def _likely_trips(loop: Loop) -> int:
     """A number that its test compares a counter with may be only a limit that is never reached."""
-    if loop.op and (trips := facts_of(loop.op).trips) is not None:
+    if loop.op and (trips := loop_info(loop.op).trip_count) is not None:
         return trips
     kernels = (step for step in loop.test.steps if isinstance(step, Kernel))
     nodes = (node for kernel in kernels for stage in kernel.stages for node in stage.nodes)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
-from tensorweld.ir.collector import collector_paused
+from tensorweld.ir.gc import gc_paused
 from tensorweld.ir.machine import Machine
 from tensorweld.ir.steps import Program
 from tensorweld.ir.types import Array
@@ -58,7 +58,7 @@ def choices_in(
         found.append(choice)
         return answer(choice.key)
 
-    with collector_paused(), choosing(chooser):
+    with gc_paused(), choosing(chooser):
         backend.schedule(program)
     return found
 
@@ -73,7 +73,7 @@ class Subject:
     kind: str | None = None
 
     def generate(self, schedules: Schedules) -> Code:
-        with collector_paused(), choosing(lambda choice: schedules.get(choice.key)):
+        with gc_paused(), choosing(lambda choice: schedules.get(choice.key)):
             return self.backend.generate(self.program, self.offers, self.kind)
 
 

@@ -9,7 +9,7 @@ from support.rewriting import assert_evaluate_alike, region_of
 from tensorweld.ir.numerics import Numerics
 from tensorweld.rewrites.driver import rewrite
 from tensorweld.rewrites.indexing import affine, algebra, layouts, live_lanes
-from tensorweld.rewrites.masks import boxes, known
+from tensorweld.rewrites.masks import boxes, ranges
 from tensorweld.rewrites.report import Report
 from tensorweld.rewrites.selection import select_rules
 
@@ -24,7 +24,7 @@ def check(seed, report=None):
     with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings():
         warnings.simplefilter("error")
         if seed % 3 == 0:
-            for module in (affine, algebra, boxes, known, layouts, live_lanes):
+            for module in (affine, algebra, boxes, ranges, layouts, live_lanes):
                 patch.setattr(module, "HEAVY", 4)
             patch.setattr(affine, "_FEWEST_CUT", 4)
         after = rewrite(before, rules, Numerics.STRICT, seed % 5 == 0, report or Report())

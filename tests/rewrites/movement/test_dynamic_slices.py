@@ -1,7 +1,7 @@
 import pytest
 
 from support.rewriting import arg, assert_rewrites, assert_unchanged
-from support.spelling import at, by_rule, cut, iota, join, read, same, shaped, spread, turn, write
+from support.shorthand import at, by_rule, cut, iota, join, read, same, shaped, spread, turn, write
 from tensorweld.ir import ops
 
 x, cube = arg("f32[6,8]"), arg("f32[4,5,6]")

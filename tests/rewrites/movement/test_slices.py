@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from support.rewriting import arg, assert_rewrites, assert_unchanged, region_of
-from support.spelling import (
+from support.shorthand import (
     at,
     by_rule,
     cut,

@@ -13,7 +13,7 @@ from support import device_programs as by_hand
 from support.device_programs import VECTOR, X, argument, axpy, constant, prepared, temporary
 from support.stand_in.libraries import stand_in
 from support.toolchains import need_opencl
-from tensorweld.ir.outside import checked_function
+from tensorweld.ir.external import checked_function
 from tensorweld.runtime.gpu import abi
 from tensorweld.runtime.gpu.arrays import DeviceArray, to_device
 from tensorweld.runtime.gpu.devices import open_device

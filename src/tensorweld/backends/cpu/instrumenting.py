@@ -15,8 +15,8 @@ import numpy as np
 
 from tensorweld.backends.cpu.text import FunctionText, Register, integers, joined, literal
 from tensorweld.errors import CheckError
+from tensorweld.ir.external import ForeignFunction
 from tensorweld.ir.location import UNKNOWN, Location
-from tensorweld.ir.outside import ForeignFunction
 from tensorweld.ir.scalars import Tensor
 from tensorweld.ir.types import Array, TensorType, dtype_of
 from tensorweld.runtime.native import checks

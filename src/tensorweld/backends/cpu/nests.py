@@ -243,7 +243,7 @@ class NestEmitter:
         if not maths.is_primitive(node, out.module.machine.converts_halves):
             return self._operand(needs[0], width)
         xs = [self._operand(x, width) for x in node.inputs]
-        if isinstance(node, ops.Rarely):
+        if isinstance(node, ops.SlowPath):
             return emit_rarely(out, node, xs)
         if not isinstance(node, ops.Convert):
             xs = [out.resize(x, "i64") if isinstance(n, Index) else x for n, x in zip(needs, xs)]

@@ -19,7 +19,7 @@ from tensorweld.ir.node import Node, Result
 from tensorweld.ir.region import Region
 
 
-def emit_rarely(out: FunctionText, node: ops.Rarely, xs: Sequence[Register]) -> Register:
+def emit_rarely(out: FunctionText, node: ops.SlowPath, xs: Sequence[Register]) -> Register:
     condition, usual = xs[:2]
     is_needed = condition
     if condition.width > 1:
@@ -88,7 +88,7 @@ def _emit_region(
             values[node] = xs[0][node.index]
         elif isinstance(node, ops.While):
             values[node] = _emit_loop(out, node, xs)
-        elif isinstance(node, ops.Rarely):
+        elif isinstance(node, ops.SlowPath):
             values[node] = emit_rarely(out, node, xs)
         else:
             assert isinstance(node, ops.Elementwise), f"{node} cannot be in a slow path"

@@ -125,7 +125,7 @@ class Expressions:
             return xs[0]
         if not isinstance(node, ops.Convert | ops.Compare):
             xs = [f"((i64){x})" if isinstance(n, Index) else x for n, x in zip(needs, xs)]
-        if isinstance(node, ops.Rarely):
+        if isinstance(node, ops.SlowPath):
             text = f"{xs[0]} ? {self._slow_function(node.slow)}({', '.join(xs[2:])}) : {xs[1]}"
         elif isinstance(node, ops.Lookup):
             text = f"{self._table(node.table)}[{_clipped(xs[0], 0, node.table.array.size - 1)}]"

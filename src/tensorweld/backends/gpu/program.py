@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
-from tensorweld.analysis.loops import facts_of
+from tensorweld.analysis.loops import loop_info
 from tensorweld.backends.gpu.code import Code, Printed
 from tensorweld.backends.gpu.expressions import Source
 from tensorweld.backends.gpu.grid import Algorithm, Grid
@@ -134,7 +134,7 @@ class CommandEmitter:
 def _known_trips(loop: Loop) -> int | None:
     """Only if the test has no effect, since it is then never run."""
     is_pure = not any(isinstance(step, Call) for step in loop.test.all_steps())
-    return facts_of(loop.op).trips if is_pure and loop.op else None
+    return loop_info(loop.op).trip_count if is_pure and loop.op else None
 
 
 def _launch(

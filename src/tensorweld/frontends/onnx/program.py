@@ -27,7 +27,7 @@ from tensorweld.frontends.onnx.support import refusal, unsupported_nodes
 from tensorweld.frontends.onnx.syntax import Body
 from tensorweld.frontends.protocol import Binding, Imported, Signature, SourceProgram
 from tensorweld.ir import ops
-from tensorweld.ir.collector import collector_paused
+from tensorweld.ir.gc import gc_paused
 from tensorweld.ir.location import Location, located
 from tensorweld.ir.module import Graph
 from tensorweld.ir.node import Parameter, Value
@@ -161,7 +161,7 @@ class OnnxProgram(SourceProgram):
         types = tuple(x if port.wrappers else self.type_for(at, x) for at, (port, x) in ports)
         return (self._static if types == self.param_types else None) or self._import(types, guards)
 
-    @collector_paused()
+    @gc_paused()
     def _import(self, types: tuple[Any, ...], guards: Guards | None) -> Imported:
         """`types` has a `TensorType` for each input; for a sequence, a tuple of them."""
         self.module.weights.check_unchanged()

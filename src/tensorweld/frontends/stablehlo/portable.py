@@ -27,9 +27,9 @@ from tensorweld.frontends.stablehlo.syntax import (
 )
 from tensorweld.ir import ops
 from tensorweld.ir.location import located
+from tensorweld.ir.mlir_syntax import CHECK, foreign_type, mlir_name, mlir_type
 from tensorweld.ir.node import Result, Value
 from tensorweld.ir.region import Region, parameters
-from tensorweld.ir.spelling import CHECK, foreign_type, mlir_name, mlir_type
 from tensorweld.ir.types import ORDER, TOKEN, Array, TensorType
 
 _UNDERSTOOD_ATTRIBUTES = frozenset(

@@ -3,8 +3,7 @@
 # ruff: noqa: F401
 # mypy: implicit-reexport
 
-from tensorweld.ir.ops.abbreviations import Abbreviation, Prefix, QuantizedDot
-from tensorweld.ir.ops.blocks import BlockProduct, ByteDot
+from tensorweld.ir.external import ForeignFunction, HostFunction
 from tensorweld.ir.ops.build import (
     bitcast,
     broadcast,
@@ -44,6 +43,7 @@ from tensorweld.ir.ops.build_reductions import (
 )
 from tensorweld.ir.ops.calls import AfterAll, CustomCall, ForeignCall, HostCall
 from tensorweld.ir.ops.checks import Check
+from tensorweld.ir.ops.composites import Decomposable, Prefix, QuantizedDot
 from tensorweld.ir.ops.constants import (
     Constant,
     Iota,
@@ -128,8 +128,10 @@ from tensorweld.ir.ops.indexing import (
     IndexingDims,
     Scatter,
 )
+from tensorweld.ir.ops.intrinsics import Lookup, SlowPath
 from tensorweld.ir.ops.linalg import Cholesky, Fft, TriangularSolve
 from tensorweld.ir.ops.opaque import Composite, Opaque
+from tensorweld.ir.ops.quantized import BlockProduct, ByteDot
 from tensorweld.ir.ops.random import Rng, RngBitGenerator, Seed
 from tensorweld.ir.ops.reductions import (
     Combining,
@@ -157,5 +159,3 @@ from tensorweld.ir.ops.shape import (
     other_axes,
 )
 from tensorweld.ir.ops.sorting import SortKeys
-from tensorweld.ir.ops.support import Lookup, Rarely
-from tensorweld.ir.outside import ForeignFunction, HostFunction

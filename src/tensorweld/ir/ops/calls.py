@@ -11,8 +11,8 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from tensorweld.errors import UnsupportedError
+from tensorweld.ir.external import ForeignFunction, HostFunction
 from tensorweld.ir.node import MultiOp, Value
-from tensorweld.ir.outside import ForeignFunction, HostFunction
 from tensorweld.ir.types import Array, TensorType
 
 

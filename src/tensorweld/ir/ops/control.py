@@ -38,7 +38,7 @@ class While(MultiOp):
         if self.body.result_types != carried:
             self.require(False, f"the body is {self.body}")
         if self.cond.result_types != (scalar_type(BOOL),):
-            self.require(False, f"the test is {self.cond}")
+            self.require(False, f"the condition is {self.cond}")
         return carried
 
     @property

@@ -13,7 +13,7 @@ import ml_dtypes
 import numpy as np
 
 from tensorweld.ir.node import Value
-from tensorweld.ir.ops.fused import fused_multiply_add
+from tensorweld.ir.ops.fma import fused_multiply_add
 from tensorweld.ir.types import (
     BOOL,
     C64,

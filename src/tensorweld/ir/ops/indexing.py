@@ -185,7 +185,7 @@ class Scatter(Combining):
         return tuple(self.updates[0].shape[window[a]] if a in window else 1 for a in range(rank))
 
     def places(self, indices: Array) -> tuple[Array, Array]:
-        """The flat positions of the updates that land, and of where they do, lane by lane."""
+        """The flat positions of the in-bounds updates, and of their targets, lane by lane."""
         shape, grid = self.xs[0].shape, self.updates[0].shape
         inside, places = np.ones(grid, bool), np.zeros(grid, np.int64)
         starts, offsets = self.dims.positions(len(shape), indices, grid)

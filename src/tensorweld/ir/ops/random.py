@@ -165,7 +165,7 @@ class Seeds:
 
 
 def split_key(key: Value, number: Value) -> Value:
-    """The key of one trip of a loop, or of one of several loops."""
+    """The key of one iteration of a loop, or of one of several loops."""
     return whole(*threefry(halves(key), halves(convert(number, U64))))
 
 
@@ -177,7 +177,7 @@ class Rng(Value):
     b: Value
     shape: Shape
     site: int = 0
-    """Tells apart draws that are alike in all else, which must not become one node."""
+    """Distinguishes draws that are otherwise equal, which CSE must not merge."""
 
     def infer(self) -> TensorType:
         known = self.distribution in ("UNIFORM", "NORMAL")

@@ -129,7 +129,7 @@ class WithBody(MultiOp):
 
 
 class Combining(WithBody):
-    """`body` takes the running values and then the new elements, and returns running values."""
+    """`body` takes the accumulators and then the new elements, and returns accumulators."""
 
     xs: tuple[Value, ...]
 

@@ -10,9 +10,9 @@ import numpy as np
 
 from tensorweld.errors import LimitError
 from tensorweld.ir import ops
+from tensorweld.ir.external import lapack_routine
 from tensorweld.ir.location import current_location
 from tensorweld.ir.node import Value
-from tensorweld.ir.outside import lapack_routine
 from tensorweld.ir.types import C64, C128, F32, F64, I32, U8, DType, TensorType
 
 PREFIXES = {F32: "s", F64: "d", C64: "c", C128: "z"}

@@ -29,7 +29,7 @@ _NOT_FINITE = -4  # the info that jaxlib reports
 
 
 @dataclass(frozen=True)
-class _Site:
+class _LapackCall:
     """One custom call. Its checks keep a malformed one from reaching LAPACK's memory accesses."""
 
     op: ops.CustomCall
@@ -84,43 +84,43 @@ def _if_finite(routine: Routine) -> Routine:
     Where they do end, they may lose it.
     """
 
-    def guarded(site: _Site, a: Value) -> Sequence[Value]:
+    def guarded(lapack: _LapackCall, a: Value) -> Sequence[Value]:
         each = ops.IsFinite(ops.complex_parts(a)[0]) & ops.IsFinite(ops.complex_parts(a)[-1])
         finite = ops.reduce(ops.And, each, (0, 1))
-        *results, info = routine(site, ops.where(ops.broadcast(finite, a.shape), a, 0))
+        *results, info = routine(lapack, ops.where(ops.broadcast(finite, a.shape), a, 0))
         return *results, ops.where(finite, info, _NOT_FINITE)
 
     return guarded
 
 
-def _geqrf(site: _Site, a: Value) -> Sequence[Value]:
+def _geqrf(lapack: _LapackCall, a: Value) -> Sequence[Value]:
     taus = out(a.dtype, min(a.shape))
-    return site.call(*a.shape, Out(a), _stride(a), taus, Workspace(a.dtype))[:-1]
+    return lapack.call(*a.shape, Out(a), _stride(a), taus, Workspace(a.dtype))[:-1]
 
 
-def _geqp3(site: _Site, a: Value, pivots: Value) -> Sequence[Value]:
-    site.require(pivots.shape == a.shape[1:] and pivots.dtype is I32)
+def _geqp3(lapack: _LapackCall, a: Value, pivots: Value) -> Sequence[Value]:
+    lapack.require(pivots.shape == a.shape[1:] and pivots.dtype is I32)
     taus, work = out(a.dtype, min(a.shape)), _work(a, 2 * a.shape[1])
-    return site.call(*a.shape, Out(a), _stride(a), Out(pivots), taus, *work)[:-1]
+    return lapack.call(*a.shape, Out(a), _stride(a), Out(pivots), taus, *work)[:-1]
 
 
-def _orgqr(site: _Site, a: Value, taus: Value) -> Sequence[Value]:
-    site.require(a.shape[0] >= a.shape[1] >= taus.size and taus.dtype is a.dtype)
-    return site.call(*a.shape, taus.size, Out(a), _stride(a), taus, Workspace(a.dtype))[:-1]
+def _orgqr(lapack: _LapackCall, a: Value, taus: Value) -> Sequence[Value]:
+    lapack.require(a.shape[0] >= a.shape[1] >= taus.size and taus.dtype is a.dtype)
+    return lapack.call(*a.shape, taus.size, Out(a), _stride(a), taus, Workspace(a.dtype))[:-1]
 
 
-def _ormqr(site: _Site, a: Value, taus: Value, c: Value) -> Sequence[Value]:
-    left = site.number("left")
-    site.require(a.shape[0] == c.shape[0 if left else 1] and taus.size <= min(a.shape))
-    site.require(a.dtype is taus.dtype is c.dtype)
-    transpose = "N" if not site.number("transpose") else "C" if a.dtype.is_complex else "T"
+def _ormqr(lapack: _LapackCall, a: Value, taus: Value, c: Value) -> Sequence[Value]:
+    left = lapack.number("left")
+    lapack.require(a.shape[0] == c.shape[0 if left else 1] and taus.size <= min(a.shape))
+    lapack.require(a.dtype is taus.dtype is c.dtype)
+    transpose = "N" if not lapack.number("transpose") else "C" if a.dtype.is_complex else "T"
     reflectors = taus.size, Scratch(a), _stride(a), taus  # it writes to a, and then restores it
     product = Out(c), _stride(c), Workspace(a.dtype)
-    return site.call("L" if left else "R", transpose, *c.shape, *reflectors, *product)[:-1]
+    return lapack.call("L" if left else "R", transpose, *c.shape, *reflectors, *product)[:-1]
 
 
-def _svd(site: _Site, a: Value) -> Sequence[Value]:
-    (m, n), mode = a.shape, site.letter("mode", "ASN")
+def _svd(lapack: _LapackCall, a: Value) -> Sequence[Value]:
+    (m, n), mode = a.shape, lapack.letter("mode", "ASN")
     least, most = sorted(a.shape)
     u_shape, v_shape = ((m, m), (n, n)) if mode == "A" else ((m, least), (least, n))
     if mode == "N":
@@ -128,30 +128,30 @@ def _svd(site: _Site, a: Value) -> Sequence[Value]:
     u, v = out(a.dtype, *u_shape), out(a.dtype, *v_shape)
     arguments = m, n, Out(a), _stride(a), out(a.dtype.real, least)
     vectors = u, _stride(u.initial), v, _stride(v.initial)
-    if site.name == "gesvd":
-        results = site.call(mode, mode, *arguments, *vectors, *_work(a, 5 * least))
+    if lapack.name == "gesvd":
+        results = lapack.call(mode, mode, *arguments, *vectors, *_work(a, 5 * least))
     else:
         real = 7 if mode == "N" else max(5 * least + 5, 2 * (most + least) + 1)
         work = [*_work(a, least * real), scratch(I32, 8 * least)]
-        results = site.call(mode, *arguments, *vectors, *work)
+        results = lapack.call(mode, *arguments, *vectors, *work)
     if mode == "N":
-        results[2:4] = (ops.full(t.shape[-2:], 0, a.dtype) for t in site.op.types[2:4])
+        results[2:4] = (ops.full(t.shape[-2:], 0, a.dtype) for t in lapack.op.types[2:4])
     return results
 
 
-def _eigh(site: _Site, a: Value) -> Sequence[Value]:
+def _eigh(lapack: _LapackCall, a: Value) -> Sequence[Value]:
     """Neither the other triangle nor the diagonal's imaginary part is read."""
-    site.order(a)
+    lapack.order(a)
     down, across = ops.iota(a.shape, 0), ops.iota(a.shape, 1)
-    is_read = down > across if site.letter("uplo", "LU") == "L" else down < across
+    is_read = down > across if lapack.letter("uplo", "LU") == "L" else down < across
     diagonal = ops.where(down.eq(across), ops.convert(ops.complex_parts(a)[0], a.dtype), 0)
-    return _if_finite(_syevd)(site, ops.where(is_read, a, diagonal))
+    return _if_finite(_syevd)(lapack, ops.where(is_read, a, diagonal))
 
 
-def _syevd(site: _Site, a: Value) -> Sequence[Value]:
-    n, options = site.order(a), (site.letter("mode", "VN"), site.letter("uplo", "LU"))
+def _syevd(lapack: _LapackCall, a: Value) -> Sequence[Value]:
+    n, options = lapack.order(a), (lapack.letter("mode", "VN"), lapack.letter("uplo", "LU"))
     work = map(Workspace, dict.fromkeys((a.dtype, a.dtype.real, I32)))
-    return site.call(*options, n, Out(a), _stride(a), out(a.dtype.real, n), *work)
+    return lapack.call(*options, n, Out(a), _stride(a), out(a.dtype.real, n), *work)
 
 
 def _eigenvalues(a: Value) -> list[Out]:
@@ -159,10 +159,13 @@ def _eigenvalues(a: Value) -> list[Out]:
     return [out(a.dtype, a.shape[0])] * (1 if a.dtype.is_complex else 2)
 
 
-def _geev(site: _Site, a: Value) -> Sequence[Value]:
-    n, sides = site.order(a), [site.letter(key, "VN") for key in ("compute_left", "compute_right")]
+def _geev(lapack: _LapackCall, a: Value) -> Sequence[Value]:
+    n, sides = (
+        lapack.order(a),
+        [lapack.letter(key, "VN") for key in ("compute_left", "compute_right")],
+    )
     vectors, work = (out(a.dtype, n, n), _stride(a)) * 2, _work(a, 2 * n)
-    results = site.call(*sides, n, Scratch(a), _stride(a), *_eigenvalues(a), *vectors, *work)
+    results = lapack.call(*sides, n, Scratch(a), _stride(a), *_eigenvalues(a), *vectors, *work)
     if not a.dtype.is_complex:
         results[2:4] = (_unpack_conjugates(packed, results[1]) for packed in results[2:4])
     return results
@@ -176,34 +179,38 @@ def _unpack_conjugates(packed: Value, imaginary_eigenvalues: Value) -> Value:
     return ops.Complex(re, im)
 
 
-def _gees(site: _Site, a: Value) -> Sequence[Value]:
-    n, unused_selector = site.order(a), 0
-    options = site.letter("mode", "VN"), site.letter("sort", "N"), unused_selector
+def _gees(lapack: _LapackCall, a: Value) -> Sequence[Value]:
+    n, unused_selector = lapack.order(a), 0
+    options = lapack.letter("mode", "VN"), lapack.letter("sort", "N"), unused_selector
     outputs: list[Argument] = [Out(a), _stride(a), out(I32), *_eigenvalues(a)]
     outputs += out(a.dtype, n, n), _stride(a)
     work = [*_work(a, n), scratch(I32, n)]
-    form, selected, *values, vectors, info = site.call(*options, n, *outputs, *work)
+    form, selected, *values, vectors, info = lapack.call(*options, n, *outputs, *work)
     return form, vectors, *values, selected, info
 
 
-def _gehrd(site: _Site, a: Value) -> Sequence[Value]:
-    n, low, high = site.order(a), site.number("low"), site.number("high")
-    site.require(1 <= low <= max(n, 1) and min(low, n) <= high <= n)
+def _gehrd(lapack: _LapackCall, a: Value) -> Sequence[Value]:
+    n, low, high = lapack.order(a), lapack.number("low"), lapack.number("high")
+    lapack.require(1 <= low <= max(n, 1) and min(low, n) <= high <= n)
     taus = out(a.dtype, max(n - 1, 0))
-    return site.call(n, low, high, Out(a), _stride(a), taus, Workspace(a.dtype))
+    return lapack.call(n, low, high, Out(a), _stride(a), taus, Workspace(a.dtype))
 
 
-def _sytrd(site: _Site, a: Value) -> Sequence[Value]:
-    n, real = site.order(a), a.dtype.real
+def _sytrd(lapack: _LapackCall, a: Value) -> Sequence[Value]:
+    n, real = lapack.order(a), a.dtype.real
     outputs = out(real, n), out(real, max(n - 1, 0)), out(a.dtype, max(n - 1, 0))
-    return site.call(site.letter("uplo", "LU"), n, Out(a), _stride(a), *outputs, Workspace(a.dtype))
+    return lapack.call(
+        lapack.letter("uplo", "LU"), n, Out(a), _stride(a), *outputs, Workspace(a.dtype)
+    )
 
 
-def _gtsv(site: _Site, lower: Value, diagonal: Value, upper: Value, b: Value) -> Sequence[Value]:
+def _gtsv(
+    lapack: _LapackCall, lower: Value, diagonal: Value, upper: Value, b: Value
+) -> Sequence[Value]:
     """JAX pads the lower diagonal at its start, and the upper one at its end."""
-    site.require(lower.type == diagonal.type == upper.type == b.type.with_shape(b.shape[:1]))
+    lapack.require(lower.type == diagonal.type == upper.type == b.type.with_shape(b.shape[:1]))
     bands = Out(ops.pad_axis(lower, 0, -1, 1)), Out(diagonal), Out(upper)
-    factored, *results = site.call(*b.shape, *bands, Out(b), _stride(b))
+    factored, *results = lapack.call(*b.shape, *bands, Out(b), _stride(b))
     return ops.where(
         ops.iota(lower.shape, 0).eq(0), lower, ops.pad_axis(factored, 0, 1, -1)
     ), *results
@@ -230,41 +237,41 @@ def lower_lapack_call(op: ops.CustomCall, context: Context) -> Sequence[Value]:
     found = TARGET.fullmatch(op.target)
     assert found
     prefix, name = found.groups()
-    site = _Site(op, name)
-    site.require(bool(op.xs) and PREFIXES.get(op.xs[0].dtype) == prefix)
+    lapack = _LapackCall(op, name)
+    lapack.require(bool(op.xs) and PREFIXES.get(op.xs[0].dtype) == prefix)
     _check_column_major(op)
     if name == "trsm":
-        return [_trsm(site)]
+        return [_trsm(lapack)]
     if name in ("getrf", "potrf"):
-        site.require(len(op.xs) == 1 and op.xs[0].rank >= 2)
+        lapack.require(len(op.xs) == 1 and op.xs[0].rank >= 2)
         if name == "getrf":
             return direct.lu(op.xs[0], context)
-        site.order(op.xs[0])
-        return direct.cholesky(op.xs[0], site.letter("uplo", "LU") == "L", context)
+        lapack.order(op.xs[0])
+        return direct.cholesky(op.xs[0], lapack.letter("uplo", "LU") == "L", context)
     real_name = _REAL_NAMES.get(name, name)
     hermitian = real_name in _REAL_NAMES.values() and prefix in "cz"
     if real_name not in _ROUTINES or hermitian != (name in _REAL_NAMES):
         raise refusal(op, f"custom call {op.target!r} is not a LAPACK routine that JAX calls")
     routine, ranks = _ROUTINES[real_name]
     batch = op.xs[0].shape[: -ranks[0]]
-    site.require([x.rank for x in op.xs] == [len(batch) + rank for rank in ranks])
-    site.require(all(x.shape[: len(batch)] == batch for x in op.xs))
-    return ops.map_loop(functools.partial(routine, site), batch, *op.xs)
+    lapack.require([x.rank for x in op.xs] == [len(batch) + rank for rank in ranks])
+    lapack.require(all(x.shape[: len(batch)] == batch for x in op.xs))
+    return ops.map_loop(functools.partial(routine, lapack), batch, *op.xs)
 
 
-def _trsm(site: _Site) -> Value:
-    site.require(len(site.op.xs) in (2, 3))
-    a, b, *scales = site.op.xs  # older exports pass a scale for b
+def _trsm(lapack: _LapackCall) -> Value:
+    lapack.require(len(lapack.op.xs) in (2, 3))
+    a, b, *scales = lapack.op.xs  # older exports pass a scale for b
     for scale in scales:
         b *= ops.broadcast(scale, b.shape)
     transpose = {"N": "NO_TRANSPOSE", "T": "TRANSPOSE", "C": "ADJOINT"}
     return ops.TriangularSolve(
         a,
         b,
-        left_side=site.letter("side", "LR") == "L",
-        lower=site.letter("uplo", "LU") == "L",
-        unit_diagonal=site.letter("diag", "UN") == "U",
-        transpose=transpose[site.letter("trans_x", "NTC")],
+        left_side=lapack.letter("side", "LR") == "L",
+        lower=lapack.letter("uplo", "LU") == "L",
+        unit_diagonal=lapack.letter("diag", "UN") == "U",
+        transpose=transpose[lapack.letter("trans_x", "NTC")],
     )
 
 

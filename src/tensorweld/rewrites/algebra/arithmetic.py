@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from tensorweld.analysis.values import range_of
+from tensorweld.analysis.value_ranges import range_of
 from tensorweld.ir.node import Value
 from tensorweld.ir.ops import (
     Abs,
@@ -24,17 +24,6 @@ from tensorweld.ir.ops import (
     splat,
 )
 from tensorweld.ir.ops.elementwise import BITS, FLOATS, INEXACT, INTEGERS
-from tensorweld.rewrites.algebra.guards import (
-    greatest,
-    has_clear_sign,
-    has_normal_inverse,
-    is_finite,
-    is_nonzero,
-    is_power_of_two,
-    lacks_minus_zero,
-    lies_in,
-    scales_up_exactly,
-)
 from tensorweld.rewrites.algebra.identities import (
     NONE,
     REALS,
@@ -47,6 +36,17 @@ from tensorweld.rewrites.algebra.identities import (
     real,
     ring,
     table,
+)
+from tensorweld.rewrites.algebra.predicates import (
+    greatest,
+    has_clear_sign,
+    has_normal_inverse,
+    is_finite,
+    is_nonzero,
+    is_power_of_two,
+    lacks_minus_zero,
+    lies_in,
+    scales_up_exactly,
 )
 
 _SIGNED_REALS = SIGNED | FLOATS

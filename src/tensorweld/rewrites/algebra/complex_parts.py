@@ -1,6 +1,6 @@
 """Complex numbers that are put together only to be taken apart.
 
-A conjugate is such a one, except on its way to text, where it stays one op.
+A conjugate is imported as its parts, except on its way to text, where it stays one op.
 """
 
 from __future__ import annotations
@@ -8,7 +8,7 @@ from __future__ import annotations
 from tensorweld.ir import ops
 from tensorweld.ir.node import Value
 from tensorweld.ir.ops import Abs, Complex, Convert, Imag, Neg, Real
-from tensorweld.rewrites.building import applied
+from tensorweld.rewrites.builders import clone_or_fold
 from tensorweld.rewrites.context import Context
 from tensorweld.rewrites.costs import improves
 from tensorweld.rewrites.rule import fed_by, rule
@@ -27,7 +27,7 @@ def _conjugated(z: Value) -> Value | None:
 
 
 def _known_part(kind: type[Real | Imag], z: Value) -> Value | None:
-    """The part, if it is there to be had without taking z apart."""
+    """The part, if it is available without a `Real` or `Imag` of z."""
     if isinstance(z, Complex):
         return z.x if kind is Real else z.y
     if kind is Real and (w := _conjugated(z)):
@@ -40,7 +40,7 @@ def _known_part(kind: type[Real | Imag], z: Value) -> Value | None:
 
 
 def _part(kind: type[Real | Imag], z: Value) -> Value:
-    return _known_part(kind, z) or applied(kind(z), [z])
+    return _known_part(kind, z) or clone_or_fold(kind(z), [z])
 
 
 @rule(Real, benefit=16, aliases=["real_conj_simplify", "real_convert_simplify"])
@@ -71,7 +71,7 @@ def part_of_sum(op: Real | Imag, context: Context) -> Value | None:
     """A part of a sum is the sum of that part of each term, where that takes fewer ops."""
     if not isinstance(op.x, _PARTWISE) or not op.x.dtype.is_complex:
         return None
-    new = applied(op.x, [_part(type(op), z) for z in op.x.inputs])
+    new = clone_or_fold(op.x, [_part(type(op), z) for z in op.x.inputs])
     return new if improves(op, new, context) else None
 
 
@@ -81,7 +81,7 @@ def sum_by_parts(op: ops.Elementwise, context: Context) -> Value | None:
     """Numbers made from their parts are added or negated part by part, where that is shorter."""
     if not op.dtype.is_complex or not any(isinstance(z, Complex) for z in op.inputs):
         return None
-    parts = [applied(op, [_part(kind, z) for z in op.inputs]) for kind in (Real, Imag)]
+    parts = [clone_or_fold(op, [_part(kind, z) for z in op.inputs]) for kind in (Real, Imag)]
     new = Complex(*(x.x.x if isinstance(x, Neg) and isinstance(x.x, Neg) else x for x in parts))
     return new if improves(op, new, context) else None
 
@@ -108,7 +108,7 @@ def conj_complex_simplify(op: Value, context: Context) -> Value | None:
     """A conjugate does nothing to a real number, and cancels another or a negated part."""
     match op:
         case ops.Composite("chlo.conj", (Complex(x, y),)):
-            new = Complex(x, y.x if isinstance(y, Neg) else applied(-y, [y]))
+            new = Complex(x, y.x if isinstance(y, Neg) else clone_or_fold(-y, [y]))
             return new if improves(op, new, context) else None
         case ops.Composite("chlo.conj", (z,)):
             return _conjugated(z) if z.dtype.is_complex else z

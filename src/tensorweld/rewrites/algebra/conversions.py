@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import ml_dtypes
 
-from tensorweld.analysis.ranges import holds_integers, is_discrete
-from tensorweld.analysis.values import range_of
+from tensorweld.analysis.intervals import holds_integers, is_discrete
+from tensorweld.analysis.value_ranges import range_of
 from tensorweld.ir import ops
 from tensorweld.ir.node import Value
 from tensorweld.ir.numerics import Numerics
@@ -13,7 +13,7 @@ from tensorweld.ir.ops import Bitcast, Convert, ReducePrecision, Repack
 from tensorweld.ir.types import BF16, F16, F32, F64, DType
 from tensorweld.rewrites.context import Context
 from tensorweld.rewrites.costs import improves
-from tensorweld.rewrites.folding import folded
+from tensorweld.rewrites.folding import try_fold
 from tensorweld.rewrites.rule import rule
 
 
@@ -94,8 +94,8 @@ def _is_alike_in(op: Value, narrow: DType, native: bool) -> bool:
 def _narrowed(x: Value, dtype: DType) -> Value | None:
     if isinstance(x, Convert) and x.x.dtype is dtype:
         return x.x
-    if isinstance(x, ops.Splat) and (narrow := folded(Convert(x, dtype))):
-        return narrow if dtype.is_integer or folded(Convert(narrow, x.dtype)) is x else None
+    if isinstance(x, ops.Splat) and (narrow := try_fold(Convert(x, dtype))):
+        return narrow if dtype.is_integer or try_fold(Convert(narrow, x.dtype)) is x else None
     return None
 
 

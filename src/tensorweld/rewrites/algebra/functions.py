@@ -6,8 +6,8 @@ from tensorweld.ir import ops
 from tensorweld.ir.node import Value
 from tensorweld.ir.ops import Abs, Cos, Exp, Expm1, Log, Log1p, Pow, Rsqrt, Sqrt, splat
 from tensorweld.ir.ops.elementwise import FLOATS
-from tensorweld.rewrites.algebra.guards import has_clear_sign, is_nonzero
 from tensorweld.rewrites.algebra.identities import Identity, floating, inexact, real, table
+from tensorweld.rewrites.algebra.predicates import has_clear_sign, is_nonzero
 from tensorweld.rewrites.rule import rule
 
 

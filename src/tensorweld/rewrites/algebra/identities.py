@@ -19,13 +19,13 @@ from tensorweld.ir.ops.elementwise import BITS, FLOATS, INEXACT, INTEGERS
 from tensorweld.ir.types import F32, I32, DType, Kind, scalar_type
 from tensorweld.ir.walk import transform
 from tensorweld.rewrites.context import Context
-from tensorweld.rewrites.costs import change
-from tensorweld.rewrites.folding import LARGEST_NEW_CONSTANT, folded
+from tensorweld.rewrites.costs import cost_delta
+from tensorweld.rewrites.folding import LARGEST_NEW_CONSTANT, try_fold
 from tensorweld.rewrites.rule import Rule, rule
 
 T = TypeVar("T")
 Kinds = frozenset[Kind]
-Guard = Callable[..., object]
+Predicate = Callable[..., object]
 Bindings = dict[Node, Value]
 
 NONE: Kinds = frozenset()
@@ -42,9 +42,9 @@ class Identity:
     after: Callable[..., Value | float]
     exact_on: Kinds
     fast_on: Kinds = NONE
-    when: Guard | None = None
+    when: Predicate | None = None
     """A condition without which it does not hold at all."""
-    proof: Guard | None = None
+    proof: Predicate | None = None
     """A condition under which it is exact on floats too."""
 
     @property
@@ -65,7 +65,7 @@ class Identity:
                 new = self.after(*values)
                 if not isinstance(new, Value):
                     return ops.splat(new, op.type)
-                return transform([new], folded, {value: value for value in values})[0]
+                return transform([new], try_fold, {value: value for value in values})[0]
         return None
 
     def _holds(self, dtype: DType, values: Sequence[Value], numerics: Numerics) -> bool:
@@ -123,10 +123,10 @@ def _matches(pattern: Value, value: Value, bound: Bindings) -> Iterator[Bindings
             yield bound
     else:
         for inputs in _orders(pattern, value.inputs):
-            ways = [bound]
+            matches = [bound]
             for part, x in zip(pattern.inputs, inputs):
-                ways = [longer for way in ways for longer in _matches(part, x, way)]
-            yield from ways
+                matches = [longer for partial in matches for longer in _matches(part, x, partial)]
+            yield from matches
 
 
 TABLES: dict[str, tuple[Identity, ...]] = {}
@@ -150,7 +150,7 @@ def table(
     def apply(op: Value, context: Context) -> Value | None:
         for identity in candidates(type(op), op.dtype, *map(type, op.operands)):
             new = identity.apply(op, context.numerics)
-            if new and change(op, new, context).work <= 0:
+            if new and cost_delta(op, new, context).work <= 0:
                 return new
         return None
 

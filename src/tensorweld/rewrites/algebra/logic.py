@@ -14,8 +14,8 @@ from tensorweld.ir.ops import (
     ShiftRightLogical,
     splat,
 )
-from tensorweld.rewrites.algebra.guards import greatest, lies_in
 from tensorweld.rewrites.algebra.identities import bitwise, integer, table
+from tensorweld.rewrites.algebra.predicates import greatest, lies_in
 from tensorweld.rewrites.rule import rule
 
 _ALL_BITS = -1

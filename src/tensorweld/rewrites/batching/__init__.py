@@ -1,1 +1,1 @@
-"""The same ops on many slices, in a loop or written out, become one op with an extra axis."""
+"""Vectorization: the same ops on many slices, in a loop or unrolled, get a batch axis."""

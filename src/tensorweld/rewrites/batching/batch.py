@@ -1,4 +1,4 @@
-"""One tensor that holds a value for each member of a batch."""
+"""A batched value, as in vmap. Its members are iterations of a loop, or isomorphic ops."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
-from tensorweld.analysis.progressions import Progression
+from tensorweld.analysis.scalar_evolution import AddRec
 from tensorweld.ir import ops
 from tensorweld.ir.node import Value
 from tensorweld.ir.types import I64, DType, Shape, TensorType
@@ -34,7 +34,7 @@ class Batch:
     value: Value
     axes: Shape
     shape: Shape
-    progression: Progression | None = None
+    recurrence: AddRec | None = None
     """What member t holds, if it is an integer that is affine in t and never wraps."""
 
     @staticmethod
@@ -44,7 +44,7 @@ class Batch:
         return Batch(reshaped(value, kept.values()), tuple(kept), shape or value.shape)
 
     @staticmethod
-    def counting(terms: Progression, count: int, type_: TensorType) -> Batch:
+    def counting(terms: AddRec, count: int, type_: TensorType) -> Batch:
         roomy = type_.dtype if count <= type_.dtype.limits[1] else I64
         value = ops.convert(ops.iota((count,), 0, roomy), type_.dtype)
         value = value if terms.step == 1 else value * terms.step
@@ -71,7 +71,7 @@ class Batch:
 
     @property
     def stacked(self) -> Value:
-        """The members one after another."""
+        """The members, stacked along axis 0."""
         return self.arranged(range(len(self.shape)))
 
     def layout(self, wanted: Iterable[int] | None = None) -> list[int]:
@@ -116,7 +116,7 @@ def stacked(x: Operand, count: int) -> Value:
     return as_batch(x, count).stacked
 
 
-def stored(x: Operand, count: int, allowance: int = 1) -> Value:
+def materialized(x: Operand, count: int, allowance: int = 1) -> Value:
     """For an op that works in a copy of x. Only a shared value that is trivial may be repeated."""
     if isinstance(x, ops.Undefined):
         return ops.Undefined(x.type.with_shape((count, *x.shape)))

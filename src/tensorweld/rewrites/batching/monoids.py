@@ -25,7 +25,7 @@ def numerics_to_reorder(monoid: Monoid, dtype: DType) -> Numerics | None:
     return Numerics.FAST if dtype.is_narrow else Numerics.DEFAULT
 
 
-def combined(monoid: Monoid, terms: Batch, start: Value | None = None) -> Value:
+def reduce_batch(monoid: Monoid, terms: Batch, start: Value | None = None) -> Value:
     """The members combined, after `start`."""
     init = neutral_element(monoid, terms.dtype)
     if isinstance(start, ops.Splat) and start.value == init.value:

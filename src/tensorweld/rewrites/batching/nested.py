@@ -5,11 +5,17 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from tensorweld.analysis.loops import facts_of
+from tensorweld.analysis.loops import loop_info
 from tensorweld.ir import ops
 from tensorweld.ir.node import Node, Parameter, Value
 from tensorweld.ir.region import Region, parameters
-from tensorweld.rewrites.batching.batch import Batch, Operand, UnbatchableError, reshaped, stored
+from tensorweld.rewrites.batching.batch import (
+    Batch,
+    Operand,
+    UnbatchableError,
+    materialized,
+    reshaped,
+)
 from tensorweld.rewrites.batching.vmap import batch_node, batched_form
 from tensorweld.rewrites.control.branches import SPECULATED_WORK, speculated
 
@@ -33,7 +39,7 @@ def _passed_in(
     values = tuple(x.value if isinstance(x, Batch) else x for x in operands)
     params = parameters(value.type for value in values)
     inside: list[Operand] = [
-        Batch(param, x.axes, x.shape, x.progression) if isinstance(x, Batch) else param
+        Batch(param, x.axes, x.shape, x.recurrence) if isinstance(x, Batch) else param
         for x, param in zip(operands, params)
     ]
     return values, params, inside
@@ -41,7 +47,7 @@ def _passed_in(
 
 def _returned(results: Sequence[Operand], own: Sequence[bool], count: int) -> tuple[Value, ...]:
     return tuple(
-        x if isinstance(x, Value) and not is_own else stored(x, count)
+        x if isinstance(x, Value) and not is_own else materialized(x, count)
         for x, is_own in zip(results, own)
     )
 
@@ -72,22 +78,24 @@ def _suits_lockstep(node: Node, count: int) -> bool:
 
 @batched_form.register
 def _while(op: ops.While, count: int, *operands: Operand) -> Sequence[Operand]:
-    """The members step together, which needs a test that is the same for all."""
+    """The members run in lockstep, which needs a uniform condition."""
     params = op.body.params
-    varying = facts_of(op).reached_from(p for p, x in zip(params, operands) if isinstance(x, Batch))
-    if any(params[index] in varying for index in facts_of(op).tested):
+    varying = loop_info(op).reached_from(
+        p for p, x in zip(params, operands) if isinstance(x, Batch)
+    )
+    if any(params[index] in varying for index in loop_info(op).read_by_cond):
         raise UnbatchableError
     if not all(_suits_lockstep(node, count) for node in varying):
         raise UnbatchableError
     carried = len(op.inits)
     own = [param in varying for param in params[:carried]]
-    inits = [Batch.of(stored(x, count)) if is_own else x for x, is_own in zip(operands, own)]
+    inits = [Batch.of(materialized(x, count)) if is_own else x for x, is_own in zip(operands, own)]
     values, new_params, inside = _passed_in([*inits, *operands[carried:]])
     nexts = vmap_region(op.body, inside, count)
-    (test,) = vmap_region(op.cond, inside, count)
-    assert isinstance(test, Value)
+    (proceed,) = vmap_region(op.cond, inside, count)
+    assert isinstance(proceed, Value)
     body = tuple(map(reshaped, _returned(nexts, own, count), (p.shape for p in new_params)))
-    cond = Region(new_params, (test,))
+    cond = Region(new_params, (proceed,))
     loop = ops.While(values[:carried], values[carried:], cond, Region(new_params, body))
     return [
         Batch(result, x.axes, x.shape) if isinstance(x, Batch) else result

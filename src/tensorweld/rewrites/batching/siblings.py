@@ -7,7 +7,7 @@ from tensorweld.ir.node import MultiOp, Node, Value
 from tensorweld.ir.walk import topological
 from tensorweld.rewrites.batching.batch import Batch, UnbatchableError
 from tensorweld.rewrites.batching.budget import fits, largest
-from tensorweld.rewrites.batching.stacking import from_slices
+from tensorweld.rewrites.batching.slp_tree import from_slices
 from tensorweld.rewrites.batching.vmap import batch_node
 from tensorweld.rewrites.context import Context
 from tensorweld.rewrites.rule import Replacement, rule

@@ -7,7 +7,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tensorweld.analysis.loops import is_movable
+from tensorweld.analysis.loops import is_pure
 from tensorweld.ir import ops
 from tensorweld.ir.location import located
 from tensorweld.ir.node import MultiOp, Node, Result, Value
@@ -18,12 +18,12 @@ from tensorweld.rewrites.batching.batch import (
     Operand,
     UnbatchableError,
     as_batch,
+    materialized,
     reshaped,
     shifted,
     stacked,
-    stored,
 )
-from tensorweld.rewrites.batching.blocks import block_indices, view_of_blocks
+from tensorweld.rewrites.batching.dynamic_slices import block_indices, view_of_blocks
 
 
 def batch_node(node: Node, operands: Sequence[Any], count: int) -> Any:
@@ -34,7 +34,7 @@ def batch_node(node: Node, operands: Sequence[Any], count: int) -> Any:
         if not any(isinstance(operand, Batch) for operand in operands):
             shared = node.with_operands(operands)
             return shared.results if isinstance(shared, MultiOp) else shared
-        if not is_movable(node) or not all(t.size for x in (node, *node.operands) for t in x.types):
+        if not is_pure(node) or not all(t.size for x in (node, *node.operands) for t in x.types):
             raise UnbatchableError
         return batched_form(node, count, *operands)
 
@@ -154,7 +154,7 @@ def _reduce(op: ops.Reduce, count: int, *operands: Operand) -> list[Batch]:
 def _reduce_window(op: ops.ReduceWindow, count: int, *operands: Operand) -> list[Batch]:
     xs, inits = operands[: len(op.xs)], tuple(_shared(*operands[len(op.xs) :]))
     window = ops.WindowAxis(1), *op.window
-    xs = tuple(stored(x, count) for x in xs)
+    xs = tuple(materialized(x, count) for x in xs)
     return _all_stacked(op.replace(xs=xs, inits=inits, window=window))
 
 
@@ -271,7 +271,7 @@ def _dynamic_update_slice(
 ) -> Operand:
     if op.update.shape == op.shape:
         return update
-    targets = stored(x, count, allowance=2 * op.update.size)
+    targets = materialized(x, count, allowance=2 * op.update.size)
     if shared := _block_starts(starts):
         return Batch.of(ops.DynamicUpdateSlice(targets, stacked(update, count), shared))
     sizes = op.update.shape
@@ -318,7 +318,7 @@ def _scatter(op: ops.Scatter, count: int, *operands: Operand) -> list[Batch]:
     allowance = 2 * math.prod(op.updates[0].shape)
     return _all_stacked(
         op.replace(
-            xs=tuple(stored(x, count, allowance) for x in xs),
+            xs=tuple(materialized(x, count, allowance) for x in xs),
             indices=_stacked_if_batched(indices),
             updates=tuple(stacked(update, count) for update in updates),
             dims=indexing_dims(op.dims, True, isinstance(indices, Batch)),

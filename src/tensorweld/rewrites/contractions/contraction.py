@@ -1,4 +1,4 @@
-"""A contraction as two labelled operands, and the ways to spell one as a `Dot`."""
+"""A contraction as two labelled operands, and the ways to build one as a `Dot`."""
 
 from __future__ import annotations
 
@@ -8,19 +8,19 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from tensorweld.analysis.index_maps import Step
+from tensorweld.analysis.index_maps import ViewStep
 from tensorweld.ir import ops
 from tensorweld.ir.node import Value
 from tensorweld.ir.numerics import Numerics
 from tensorweld.ir.ops import Dot, DotDims
 from tensorweld.ir.types import DType
-from tensorweld.rewrites.building import applied
+from tensorweld.rewrites.builders import clone_or_fold
 from tensorweld.rewrites.contractions.labels import (
     Extents,
     Labelled,
     Labels,
     arranged,
-    peeled,
+    peel_view,
 )
 from tensorweld.rewrites.contractions.monoids import distributes, is_neutral, reduced
 
@@ -52,13 +52,13 @@ class Contraction(NamedTuple):
     def variants(self, *kinds: type[Value]) -> Iterator[Contraction]:
         """This with a view of one of these kinds peeled off either operand, or off both."""
         choices = [
-            [x, *filter(None, [peeled(x) if isinstance(x.value, kinds) else None])]
+            [x, *filter(None, [peel_view(x) if isinstance(x.value, kinds) else None])]
             for x in (self.lhs, self.rhs)
         ]
         for lhs, rhs in itertools.islice(itertools.product(*choices), 1, None):
             yield self._replace(lhs=lhs, rhs=rhs)
 
-    def built(self, numerics: Numerics, *then: Step) -> list[Value]:
+    def built(self, numerics: Numerics, *then: ViewStep) -> list[Value]:
         """The ways to compute it, followed by these views."""
         lhs, rhs = self.lhs, self.rhs
         if any(
@@ -86,7 +86,7 @@ class Contraction(NamedTuple):
         free = [at for at in lhs.labels + rhs.labels if at not in batch + summed]
         return Labelled(Dot(lhs.value, rhs.value, dims, self.dtype, precision), (*batch, *free))
 
-    def _factored(self, numerics: Numerics, *then: Step) -> list[Value]:
+    def _factored(self, numerics: Numerics, *then: ViewStep) -> list[Value]:
         """An operand that ignores a summed axis multiplies the other's sum along it."""
         lhs, rhs = self.lhs, self.rhs
         if {lhs.value.dtype, rhs.value.dtype} != {self.dtype} or self.dtype.is_bool:
@@ -105,7 +105,9 @@ class Contraction(NamedTuple):
         named = self.lhs.labels + self.rhs.labels
         repeats = math.prod(n for at, n in self.summed.items() if at not in named)
         if repeats > 1:
-            lhs = Labelled(applied(product := lhs.value * repeats, product.inputs), lhs.labels)
+            lhs = Labelled(
+                clone_or_fold(product := lhs.value * repeats, product.inputs), lhs.labels
+            )
         return self._replace(lhs=lhs, rhs=rhs, summed=shared).built(numerics, *then)
 
 

@@ -5,19 +5,19 @@ from __future__ import annotations
 import itertools
 from collections.abc import Hashable, Iterator
 
-from tensorweld.analysis.index_maps import Step, reshape_groups
+from tensorweld.analysis.index_maps import ViewStep, reshape_groups
 from tensorweld.ir import ops
 from tensorweld.ir.node import Value
 from tensorweld.ir.numerics import Numerics
 from tensorweld.ir.ops import Dot
-from tensorweld.rewrites.building import reshaping
+from tensorweld.rewrites.builders import reshape_step
 from tensorweld.rewrites.context import Context
 from tensorweld.rewrites.contractions.contraction import Contraction, has_elements
 from tensorweld.rewrites.contractions.labels import (
     Labelled,
     Labels,
     cheapest,
-    peeled,
+    peel_view,
 )
 from tensorweld.rewrites.costs import is_no_worse
 from tensorweld.rewrites.rule import fed_by, rule
@@ -62,7 +62,7 @@ def dot_general_reshape(op: Dot, context: Context) -> Value | None:
 
 
 def _reshaped_after(op: Dot, context: Context) -> Value | None:
-    """In text such a reshape drifts down for nothing, to where the result's users cancel it."""
+    """In text such a reshape sinks for free, to where the result's users cancel it."""
     if context.native or not has_elements(op) or context.used_once(op):
         return None
     for variant in Contraction.of(op).variants(ops.Reshape):
@@ -80,7 +80,7 @@ def transpose_dot_reorder(op: ops.View, context: Context) -> Value | None:
     if not isinstance(op.x, Dot) or not has_elements(op.x) or not op.size:
         return None
     contraction = Contraction.of(op.x)
-    if source := peeled(Labelled(op, tuple(("out", axis) for axis in range(op.rank)))):
+    if source := peel_view(Labelled(op, tuple(("out", axis) for axis in range(op.rank)))):
         inner = dict(zip(source.labels, contraction.out))
         out = {inner.get(("out", axis), ("out", axis)): n for axis, n in enumerate(op.shape)}
         contraction = contraction._replace(out=out)
@@ -105,7 +105,7 @@ def _ungrouped(x: Labelled) -> tuple[Labelled, dict[Labels, dict[Hashable, int]]
     return Labelled(view.x, tuple(labels)), regrouped
 
 
-def _through_reshapes(op: Dot, sides: tuple[bool, bool], *then: Step) -> Iterator[Value]:
+def _through_reshapes(op: Dot, sides: tuple[bool, bool], *then: ViewStep) -> Iterator[Value]:
     whole = Contraction.of(op)
     (lhs, left), (rhs, right) = (
         _ungrouped(x) if peel else (x, {}) for x, peel in zip((whole.lhs, whole.rhs), sides)
@@ -128,13 +128,13 @@ def _through_reshapes(op: Dot, sides: tuple[bool, bool], *then: Step) -> Iterato
             return
     if left or right:
         regrouped = whole._replace(lhs=lhs, rhs=rhs, out=out, summed=summed)
-        yield from regrouped.built(Numerics.STRICT, reshaping(op.shape), *then)
+        yield from regrouped.built(Numerics.STRICT, reshape_step(op.shape), *then)
 
 
 @rule(Dot, ops.Reshape)
 def dot_reshape_dot(op: Dot | ops.Reshape, context: Context) -> Value | None:
     """Axes need not be merged or split for a contraction, which takes any number of them."""
-    dot, then = (op, ()) if isinstance(op, Dot) else (op.x, (Step.of(op),))
+    dot, then = (op, ()) if isinstance(op, Dot) else (op.x, (ViewStep.of(op),))
     # The back end tiles one long axis better than several short ones.
     if not isinstance(dot, Dot) or not has_elements(dot) or context.native:
         return None

@@ -1,18 +1,18 @@
-"""Contractions shed the terms, factors and padding that they need not multiply."""
+"""Algebraic simplification of contractions: zeros, scalar factors, padding and distributivity."""
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Hashable
 
-from tensorweld.analysis.values import facts_of, range_of
+from tensorweld.analysis.value_ranges import facts_of, range_of
 from tensorweld.ir import ops
 from tensorweld.ir.node import Value
 from tensorweld.ir.numerics import Numerics
 from tensorweld.ir.ops import Dot
 from tensorweld.ir.types import DType
 from tensorweld.rewrites.algebra.conversions import keeps_values
-from tensorweld.rewrites.building import applied, padded, taken
+from tensorweld.rewrites.builders import clone_or_fold, pad_into, slice_of
 from tensorweld.rewrites.context import Context
 from tensorweld.rewrites.contractions.contraction import Contraction, has_elements
 from tensorweld.rewrites.contractions.labels import (
@@ -20,11 +20,11 @@ from tensorweld.rewrites.contractions.labels import (
     Labelled,
     arranged,
     cheapest,
-    pays,
-    peeled,
+    if_profitable,
+    peel_view,
 )
 from tensorweld.rewrites.contractions.monoids import distributes, is_neutral, rounds
-from tensorweld.rewrites.costs import SMALL, change
+from tensorweld.rewrites.costs import SMALL, cost_delta
 from tensorweld.rewrites.rule import fed_by, rule
 
 _FULL_PRECISION = (
@@ -62,7 +62,7 @@ def dot_general_to_multiply(op: Dot, context: Context) -> Value | None:
     product = arranged(contraction.lhs, contraction.out) * arranged(
         contraction.rhs, contraction.out
     )
-    return product if context.native or change(op, product, context).ops <= 0 else None
+    return product if context.native or cost_delta(op, product, context).ops <= 0 else None
 
 
 @rule(Dot)
@@ -80,7 +80,7 @@ def _scale_of(x: Value) -> tuple[Value, Value | None]:
     """x without a scalar factor, and that factor."""
     if isinstance(x, ops.Mul):
         for rest, factor in (x.inputs, x.inputs[::-1]):
-            source = peeled(Labelled(factor, tuple(range(x.rank))))
+            source = peel_view(Labelled(factor, tuple(range(x.rank))))
             if source and source.value.rank == 0:
                 return rest, source.value
     return x, None
@@ -92,12 +92,12 @@ def factor_scalars_in_dot_general(op: Dot, context: Context) -> Value | None:
     if {x.dtype for x in op.inputs} != {op.dtype}:
         return None
     if isinstance(op.lhs, ops.Neg) and isinstance(op.rhs, ops.Neg) and not op.dtype.is_complex:
-        return applied(op, (op.lhs.x, op.rhs.x))
+        return clone_or_fold(op, (op.lhs.x, op.rhs.x))
     (lhs, left), (rhs, right) = map(_scale_of, op.inputs)
-    scale = applied(left * right, (left, right)) if left and right else left or right
+    scale = clone_or_fold(left * right, (left, right)) if left and right else left or right
     if scale is None or not distributes(op.dtype, context.numerics):
         return None
-    return pays(op, op.replace(lhs=lhs, rhs=rhs) * ops.broadcast(scale, op.shape), context)
+    return if_profitable(op, op.replace(lhs=lhs, rhs=rhs) * ops.broadcast(scale, op.shape), context)
 
 
 @rule(ops.Add, ops.Sub, aliases=["dot_general_subtract_distributive_simplify"])
@@ -112,9 +112,9 @@ def dot_general_add_distributive_simplify(op: ops.Add | ops.Sub, context: Contex
     }:
         return None
     if x.lhs is y.lhs and x.rhs.shape == y.rhs.shape:
-        return pays(op, x.replace(rhs=applied(op, (x.rhs, y.rhs))), context)
+        return if_profitable(op, x.replace(rhs=clone_or_fold(op, (x.rhs, y.rhs))), context)
     if x.rhs is y.rhs and x.lhs.shape == y.lhs.shape:
-        return pays(op, x.replace(lhs=applied(op, (x.lhs, y.lhs))), context)
+        return if_profitable(op, x.replace(lhs=clone_or_fold(op, (x.lhs, y.lhs))), context)
     return None
 
 
@@ -139,7 +139,7 @@ def _unpadded(x: Labelled, live: dict[Hashable, range]) -> Value:
         amounts = [tuple(0 if gone else n for n, gone in zip(a, done)) for a in value.fields[2:]]
         value = ops.Pad(value.x, value.fill, *amounts) if any(map(any, amounts)) else value.x
     spans = zip(x.labels, done, value.shape)
-    return taken(
+    return slice_of(
         value, tuple(range(n) if gone else live.get(at, range(n)) for at, gone, n in spans)
     )
 
@@ -155,9 +155,11 @@ def pad_dot_general(op: Dot, context: Context) -> Value | None:
         if not _vanishes_by_zero(y.value, op.dtype, context.numerics):
             live = {label: span for label, span in live.items() if others.get(label) == span}
         if live:
-            small = applied(op, (_unpadded(whole.lhs, live), _unpadded(whole.rhs, live)))
+            small = clone_or_fold(op, (_unpadded(whole.lhs, live), _unpadded(whole.rhs, live)))
             places = tuple(live.get(label, range(n)) for label, n in whole.out.items())
-            if new := pays(op, padded(small, ops.scalar(0, op.dtype), places, op.shape), context):
+            if new := if_profitable(
+                op, pad_into(small, ops.scalar(0, op.dtype), places, op.shape), context
+            ):
                 return new
     return None
 
@@ -177,11 +179,11 @@ def dot_general_only_diagonal_access(op: ops.Gather, context: Context) -> Value 
     if facts_of(op.indices).affine != (0, (1, 0)):
         return None
     rows = dot.replace(dims=dot.dims._replace(lhs_batch=dot.lhs_free, rhs_batch=dot.rhs_free))
-    return pays(op, ops.reshape(rows, op.shape), context)
+    return if_profitable(op, ops.reshape(rows, op.shape), context)
 
 
 def _as_contractions(op: ops.Reduce, product: Value, context: Context) -> list[Value]:
-    """The ways to spell the sum of this product, along the op's axes, as a contraction."""
+    """The ways to build the sum of this product, along the op's axes, as a contraction."""
     dtype = product.dtype
     if op.monoid is not ops.Add or not is_neutral(ops.Add, op.inits[0]) or not product.size:
         return []

@@ -1,7 +1,7 @@
 """Tensors whose axes have labels, as in an einsum. Views then only relabel their operand.
 
 A rule peels the views off an op's operands, builds the op on what is left, and `arranged` puts the
-result in the order that its users want. It keeps that candidate only if it `pays`.
+result in the order that its users want. It keeps that candidate only if it is profitable.
 """
 
 from __future__ import annotations
@@ -9,13 +9,13 @@ from __future__ import annotations
 from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
-from tensorweld.analysis.index_maps import Step, reshape_groups
+from tensorweld.analysis.index_maps import ViewStep, reshape_groups
 from tensorweld.ir import ops
 from tensorweld.ir.node import Value
 from tensorweld.ir.types import Shape
-from tensorweld.rewrites.building import reshaping, viewed
+from tensorweld.rewrites.builders import reshape_step, view_of
 from tensorweld.rewrites.context import Context
-from tensorweld.rewrites.costs import SMALL, change, improves
+from tensorweld.rewrites.costs import SMALL, cost_delta, improves
 
 Labels = tuple[Hashable, ...]
 Extents = dict[Hashable, int]
@@ -35,7 +35,7 @@ class Labelled(NamedTuple):
         return tuple(map(self.labels.index, labels))
 
 
-def peeled(x: Labelled) -> Labelled | None:
+def peel_view(x: Labelled) -> Labelled | None:
     """The source of a view that keeps each axis whole. Its unmatched unit axes get new labels."""
     view, sources = x.value, {}
     match view:
@@ -58,26 +58,28 @@ def peeled(x: Labelled) -> Labelled | None:
     return Labelled(view.x, tuple(labels))
 
 
-def arranged(x: Labelled, wanted: Mapping[Hashable, int], *then: Step) -> Value:
+def arranged(x: Labelled, wanted: Mapping[Hashable, int], *then: ViewStep) -> Value:
     """x with these labels and extents, in their order. Any other label of x has extent 1."""
     kept = [label for label, extent in x.extents.items() if extent > 1]
-    placing = Step(ops.Broadcast, (tuple(wanted.values()), tuple(map(list(wanted).index, kept))))
-    return viewed(x.value, reshaping(wanted[label] for label in kept), placing, *then)
+    placing = ViewStep(
+        ops.Broadcast, (tuple(wanted.values()), tuple(map(list(wanted).index, kept)))
+    )
+    return view_of(x.value, reshape_step(wanted[label] for label in kept), placing, *then)
 
 
-def pays(op: Value, new: Value | None, context: Context) -> Value | None:
+def if_profitable(op: Value, new: Value | None, context: Context) -> Value | None:
     """The candidate, if it is shorter or saves enough work to be worth a few more ops."""
     if new is None or improves(op, new, context):
         return new
-    delta = change(op, new, context)
+    delta = cost_delta(op, new, context)
     return new if -delta.work > SMALL * max(delta.ops, 1) and delta.copied <= -delta.work else None
 
 
 def cheapest(op: Value, candidates: Sequence[Value | None], context: Context) -> Value | None:
-    paying = [new for new in candidates if new and pays(op, new, context)]
+    paying = [new for new in candidates if new and if_profitable(op, new, context)]
     return min(paying, key=lambda new: _by_work(op, new, context), default=None)
 
 
 def _by_work(op: Value, new: Value, context: Context) -> tuple[int, int]:
-    delta = change(op, new, context)
+    delta = cost_delta(op, new, context)
     return delta.work, delta.ops

@@ -10,8 +10,8 @@ from tensorweld.ir.node import Value
 from tensorweld.ir.numerics import Numerics
 from tensorweld.ir.ops.reductions import neutral_element
 from tensorweld.ir.types import DType
-from tensorweld.rewrites.building import reshaping, viewed
-from tensorweld.rewrites.folding import folded
+from tensorweld.rewrites.builders import reshape_step, view_of
+from tensorweld.rewrites.folding import try_fold
 
 Monoid = type[ops.Binary]
 IDEMPOTENT = ops.Max, ops.Min, ops.And, ops.Or
@@ -49,9 +49,9 @@ def reduced(monoid: Monoid, x: Value, init: Value, axes: Iterable[int]) -> Value
     axes = tuple(sorted(axes))
     shape = [x.shape[axis] for axis in ops.other_axes(x.rank, axes)]
     if math.prod(shape) == x.size:
-        only = viewed(x, reshaping(shape))
+        only = view_of(x, reshape_step(shape))
         if is_neutral(monoid, init):
             return only
         combined = monoid(only, ops.broadcast(init, shape))
-        return folded(combined) or combined
+        return try_fold(combined) or combined
     return ops.reduce(monoid, x, axes, init)

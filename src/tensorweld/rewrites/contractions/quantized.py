@@ -1,4 +1,4 @@
-"""Quantized products: computing only the rows that are read."""
+"""Quantized matmuls: computing only the rows that are read."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from tensorweld.rewrites.rule import fed_by, rule
 @rule(Slice, DynamicSlice)
 @fed_by(QuantizedDot, Reshape)
 def slice_quantized_rows(op: Slice | DynamicSlice, context: Context) -> Value | None:
-    """Some whole rows of a quantized product come from just those rows of its operand."""
+    """Some whole rows of a quantized matmul come from just those rows of its operand."""
     product = op.x.x if isinstance(op.x, Reshape) else op.x
     if not isinstance(product, QuantizedDot) or not op.rank or op.size == product.size:
         return None

@@ -5,15 +5,15 @@ from __future__ import annotations
 import functools
 import math
 
-from tensorweld.analysis.index_maps import Step, reshape_groups
-from tensorweld.analysis.ranges import holds_integers
-from tensorweld.analysis.values import range_of
+from tensorweld.analysis.index_maps import ViewStep, reshape_groups
+from tensorweld.analysis.intervals import holds_integers
+from tensorweld.analysis.value_ranges import range_of
 from tensorweld.ir import ops
 from tensorweld.ir.node import Result, Value
 from tensorweld.ir.ops import Reduce
-from tensorweld.rewrites.building import applied, reshaping, viewed
+from tensorweld.rewrites.builders import clone_or_fold, reshape_step, view_of
 from tensorweld.rewrites.context import Context
-from tensorweld.rewrites.contractions.labels import Labelled, arranged, pays, peeled
+from tensorweld.rewrites.contractions.labels import Labelled, arranged, if_profitable, peel_view
 from tensorweld.rewrites.contractions.monoids import (
     IDEMPOTENT,
     adds_nothing,
@@ -38,14 +38,16 @@ def reduce_to_reshape(op: Reduce, context: Context) -> Value | None:
     return reduced(monoid, x, op.inits[0], op.axes)
 
 
-def _through_view(op: Reduce, context: Context, *then: Step) -> Value | None:
+def _through_view(op: Reduce, context: Context, *then: ViewStep) -> Value | None:
     """The reduction on the source of its operand's view, followed by these views."""
     monoid, x, init = free_monoid(op, context.numerics), op.xs[0], op.inits[0]
     if monoid is None:
         return None
     if isinstance(x, ops.Reverse):
         flipped = tuple(op.kept.index(axis) for axis in x.axes if axis in op.kept)
-        return viewed(reduced(monoid, x.x, init, op.axes), Step(ops.Reverse, (flipped,)), *then)
+        return view_of(
+            reduced(monoid, x.x, init, op.axes), ViewStep(ops.Reverse, (flipped,)), *then
+        )
     if isinstance(x, ops.Reshape):
         axes: list[int] = []
         for old, new in reshape_groups(x.x.shape, x.shape):
@@ -56,8 +58,8 @@ def _through_view(op: Reduce, context: Context, *then: Step) -> Value | None:
         units = [axis for axis, extent in enumerate(x.x.shape) if extent == 1]
         shape = then[-1].on(op.results[0]).shape if then else op.types[0].shape
         axes += units if 1 not in shape else ()
-        return viewed(reduced(monoid, x.x, init, axes), reshaping(op.types[0].shape), *then)
-    if not (source := peeled(Labelled(x, tuple(range(x.rank))))):
+        return view_of(reduced(monoid, x.x, init, axes), reshape_step(op.types[0].shape), *then)
+    if not (source := peel_view(Labelled(x, tuple(range(x.rank))))):
         return None
     kept = tuple(label for label in source.labels if label in op.kept)
     total = reduced(
@@ -67,7 +69,7 @@ def _through_view(op: Reduce, context: Context, *then: Step) -> Value | None:
     if repeats > 1 and monoid not in IDEMPOTENT:
         if monoid is not ops.Add or not is_neutral(monoid, init) or not _multiplies_by(x, repeats):
             return None
-        total = applied(product := total * repeats, product.inputs)
+        total = clone_or_fold(product := total * repeats, product.inputs)
     return arranged(Labelled(total, kept), dict(zip(op.kept, op.types[0].shape)), *then)
 
 
@@ -79,7 +81,7 @@ def _multiplies_by(x: Value, count: int) -> bool:
 def _absorbing(op: Reduce, context: Context, *kinds: type[Value]) -> Value | None:
     if not isinstance(op.xs[0], kinds):
         return None
-    return pays(op.results[0], _through_view(op, context), context)
+    return if_profitable(op.results[0], _through_view(op, context), context)
 
 
 @rule(Reduce)
@@ -109,8 +111,8 @@ def transpose_reduce(op: ops.View, context: Context) -> Value | None:
     if isinstance(op, ops.Reshape) and len(inner.xs) == 1 and op.rank == op.x.rank - len(units):
         (total,) = inner.replace(axes=tuple(sorted((*inner.axes, *units)))).results
         if total.shape == op.shape:
-            return pays(op, total, context)
-    return pays(op, _through_view(inner, context, Step.of(op)), context)
+            return if_profitable(op, total, context)
+    return if_profitable(op, _through_view(inner, context, ViewStep.of(op)), context)
 
 
 @rule(Reduce)
@@ -124,7 +126,7 @@ def reduce_reduce(op: Reduce, context: Context) -> Value | None:
     if (rounds(x.dtype) and x.dtype.is_narrow and monoid not in IDEMPOTENT) or not inner.xs[0].size:
         return None
     axes = (*inner.axes, *(inner.kept[axis] for axis in op.axes))
-    return pays(op.results[0], reduced(monoid, inner.xs[0], init, axes), context)
+    return if_profitable(op.results[0], reduced(monoid, inner.xs[0], init, axes), context)
 
 
 @rule(Reduce)
@@ -138,7 +140,7 @@ def reduce_pad(op: Reduce, context: Context) -> Value | None:
     total = reduced(monoid, pad.x, init, op.axes)
     amounts = [tuple(each[axis] for axis in op.kept) for each in (pad.low, pad.high, pad.interior)]
     new = ops.Pad(total, init, *amounts) if any(map(any, amounts)) else total
-    return pays(op.results[0], new, context)
+    return if_profitable(op.results[0], new, context)
 
 
 @rule(Reduce)
@@ -154,7 +156,7 @@ def reduce_concat(op: Reduce, context: Context) -> Value | None:
     if not parts or rounds_each or not adds_nothing(monoid, init, init):
         return None
     totals = [reduced(monoid, part, init, op.axes) for part in parts]
-    return pays(op.results[0], functools.reduce(monoid, totals), context)
+    return if_profitable(op.results[0], functools.reduce(monoid, totals), context)
 
 
 @rule(Reduce, aliases=["reduce_max_min_mul_positive_scalar"])
@@ -167,11 +169,13 @@ def reduce_scaled(op: Reduce, context: Context) -> Value | None:
     if not distributes(x.dtype, context.numerics):
         return None
     for terms, factor in (x.inputs, x.inputs[::-1]):
-        source = peeled(Labelled(factor, tuple(range(x.rank))))
+        source = peel_view(Labelled(factor, tuple(range(x.rank))))
         if not source or any(n > 1 for label, n in source.extents.items() if label in op.axes):
             continue
         keeps_order = x.dtype.is_float and range_of(factor).low > 0 and monoid in IDEMPOTENT
         if monoid is ops.Add or keeps_order:
             scale = arranged(source, dict(zip(op.kept, op.types[0].shape)))
-            return pays(op.results[0], reduced(monoid, terms, init, op.axes) * scale, context)
+            return if_profitable(
+                op.results[0], reduced(monoid, terms, init, op.axes) * scale, context
+            )
     return None

@@ -8,17 +8,17 @@ from tensorweld.ir import ops
 from tensorweld.ir.node import Value
 from tensorweld.ir.ops import Convolution, ReduceWindow, Transpose, WindowAxis
 from tensorweld.ir.types import Shape
-from tensorweld.rewrites.building import reshaping, viewed
+from tensorweld.rewrites.builders import reshape_step, view_of
 from tensorweld.rewrites.context import Context
-from tensorweld.rewrites.contractions.labels import Labelled, pays, peeled
+from tensorweld.rewrites.contractions.labels import Labelled, if_profitable, peel_view
 from tensorweld.rewrites.contractions.monoids import adds_nothing, free_monoid, is_neutral, reduced
 from tensorweld.rewrites.rule import rule
 
 
 def _permutation(x: Value) -> Shape | None:
-    """The source's axis for each axis of x, if x only reorders them, however that is spelled."""
+    """The source's axis for each axis of x, if x only reorders them, by whichever op."""
     source = (
-        peeled(Labelled(x, tuple(range(x.rank)))) if isinstance(x, ops.View) and x.size else None
+        peel_view(Labelled(x, tuple(range(x.rank)))) if isinstance(x, ops.View) and x.size else None
     )
     if source is None or set(source.labels) != set(range(x.rank)):
         return None
@@ -43,7 +43,7 @@ def transpose_convolution(op: ops.View, context: Context) -> Value | None:
     if not isinstance(op.x, Convolution) or not (perm := _permutation(op)):
         return None
     dims = op.x.dims._replace(out=tuple(map(perm.index, op.x.dims.out)))
-    return pays(op, op.x.replace(dims=dims), context)
+    return if_profitable(op, op.x.replace(dims=dims), context)
 
 
 def _over_padding(
@@ -67,7 +67,7 @@ def convolution_pad(op: Convolution, context: Context) -> Value | None:
     if not isinstance(pad, ops.Pad) or not is_neutral(ops.Add, pad.fill):
         return None
     window = _over_padding(op.window, pad, op.dims.lhs[2:])
-    return pays(op, op.replace(lhs=pad.x, window=window), context) if window else None
+    return if_profitable(op, op.replace(lhs=pad.x, window=window), context) if window else None
 
 
 @rule(ReduceWindow)
@@ -80,7 +80,7 @@ def reduce_window_pad(op: ReduceWindow, context: Context) -> Value | None:
     window = _over_padding(op.window, pad, tuple(range(pad.rank)))
     if not window or not adds_nothing(monoid, pad.fill, pad.fill):
         return None
-    return pays(op.results[0], op.replace(xs=(pad.x,), window=window).results[0], context)
+    return if_profitable(op.results[0], op.replace(xs=(pad.x,), window=window).results[0], context)
 
 
 @rule(ReduceWindow)
@@ -91,4 +91,4 @@ def trivial_reduce_window_to_reduce_op(op: ReduceWindow, context: Context) -> Va
     if not monoid or not all(spans or w == WindowAxis(1) for spans, w in zip(whole, op.window)):
         return None
     total = reduced(monoid, x, op.inits[0], (a for a, spans in enumerate(whole) if spans))
-    return viewed(total, reshaping(op.types[0].shape))
+    return view_of(total, reshape_step(op.types[0].shape))

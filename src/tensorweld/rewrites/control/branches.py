@@ -1,11 +1,11 @@
-"""Branches that are known, alike, unread, or cheap enough to compute all."""
+"""Branches: constant conditions, dead results, code sinking and if-conversion."""
 
 from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
 
-from tensorweld.analysis.loops import computed_from, is_movable
+from tensorweld.analysis.loops import computed_from, is_pure
 from tensorweld.ir import ops
 from tensorweld.ir.node import Node, Parameter, Result, Value
 from tensorweld.ir.ops import Case
@@ -13,8 +13,8 @@ from tensorweld.ir.region import Region
 from tensorweld.ir.types import BOOL, scalar_type
 from tensorweld.ir.walk import topological
 from tensorweld.rewrites.context import Context
-from tensorweld.rewrites.control.drafts import BranchDraft, has_spare_captures
-from tensorweld.rewrites.costs import Literal, is_speculable, op_count, work
+from tensorweld.rewrites.control.editors import BranchEditor, has_redundant_captures
+from tensorweld.rewrites.costs import ConstantLike, is_speculable, op_count, work
 from tensorweld.rewrites.rule import Replacement, fed_by, rule
 
 SPECULATED_WORK = 4096
@@ -56,9 +56,9 @@ def if_remove_unused(case: Case, context: Context) -> Replacement:
         if used is None or index in used
     }
     spare = [index for index in range(len(case.types)) if leaders.get(index) != index]
-    if not spare and not has_spare_captures(case):
+    if not spare and not has_redundant_captures(case):
         return None
-    results = BranchDraft(case).results({index: Result(case, index) for index in spare})
+    results = BranchEditor(case).results({index: Result(case, index) for index in spare})
     return [results[leaders.get(index, index)] for index in range(len(results))]
 
 
@@ -81,43 +81,43 @@ def if_pred_propagation(case: Case) -> Replacement:
 
 @rule(Case, benefit=5, aliases=["if_op_lift_common_ops"])
 def if_same_result(case: Case) -> Replacement:
-    """A result that every branch computes alike is computed outside."""
-    draft = BranchDraft(case)
+    """A result that every branch computes alike is hoisted out."""
+    editor = BranchEditor(case)
     movable = computed_from(case.branches[0], case.branches[0].params)
     alike = {
         index: column[0]
-        for index, column in enumerate(zip(*draft.branches))
+        for index, column in enumerate(zip(*editor.branches))
         if len(set(column)) == 1 and column[0] in movable
     }
     if not alike:
         return None
-    lifted = draft.lift(alike.values())
-    draft.replace({x: draft.capture(y) for x, y in zip(alike.values(), lifted) if x.operands})
-    return draft.results(dict(zip(alike, lifted)))
+    lifted = editor.hoist(alike.values())
+    editor.replace({x: editor.capture(y) for x, y in zip(alike.values(), lifted) if x.operands})
+    return editor.results(dict(zip(alike, lifted)))
 
 
 @rule(Case, benefit=5)
 def if_op_lift_common_ops(case: Case) -> Replacement:
-    """The op with which every branch ends is applied to the result instead."""
-    draft = BranchDraft(case)
+    """The op with which every branch ends is sunk below the branch."""
+    editor = BranchEditor(case)
     uses = [
         Counter([*branch, *(x for node in topological(branch) for x in node.operands)])
-        for branch in draft.branches
+        for branch in editor.branches
     ]
     endings = {
         index: (column[0], position)
-        for index, column in enumerate(zip(*draft.branches))
+        for index, column in enumerate(zip(*editor.branches))
         if all(used[x] == 1 for x, used in zip(column, uses))
         and (position := _only_difference(column)) is not None
     }
     if not endings:
         return None
-    for branch in draft.branches:
+    for branch in editor.branches:
         for index, (_, position) in endings.items():
             branch[index] = branch[index].inputs[position]
-    results = draft.results()
+    results = editor.results()
     for index, (ending, position) in endings.items():
-        operands = [draft.outside.get(x, x) for x in ending.inputs]
+        operands = [editor.bindings.get(x, x) for x in ending.inputs]
         operands[position] = results[index]
         results[index] = ending.with_operands(operands)
     return results
@@ -126,7 +126,7 @@ def if_op_lift_common_ops(case: Case) -> Replacement:
 def _only_difference(column: Sequence[Value]) -> int | None:
     """The one operand in which these ops differ, if the others come from outside."""
     first = column[0]
-    if isinstance(first, Result | ops.Broadcast) or not is_movable(first):
+    if isinstance(first, Result | ops.Broadcast) or not is_pure(first):
         return None
     if len({value.signature for value in column}) > 1:
         return None
@@ -135,7 +135,7 @@ def _only_difference(column: Sequence[Value]) -> int | None:
     own = [
         position
         for position, operands in enumerate(zip(*(value.inputs for value in column)))
-        if len(set(operands)) > 1 or not isinstance(operands[0], Parameter | Literal)
+        if len(set(operands)) > 1 or not isinstance(operands[0], Parameter | ConstantLike)
     ]
     return own[0] if len(own) == 1 and first.inputs[own[0]].size <= first.size else None
 
@@ -185,7 +185,7 @@ def speculated(case: Case, most_work: float) -> list[Value] | None:
 
 @rule(Case, aliases=["speculate_if_pad_to_select"])
 def if_to_select(case: Case, context: Context) -> Replacement:
-    """Branches that do little work are all computed, and a select chooses."""
+    """If-conversion: cheap branches are all speculated, and a select chooses."""
     if context.native:
         # A branch hands on a large tensor in place, where a select would copy it.
         copied = sum(type_.size for type_ in case.types)

@@ -7,9 +7,9 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tensorweld.analysis.blocks import Span, start_values
-from tensorweld.analysis.dependence import Access, Accesses, accesses, tiles
-from tensorweld.analysis.loops import facts_of
+from tensorweld.analysis.dependence import Access, Accesses, accesses, covers
+from tensorweld.analysis.dynamic_windows import Span, start_values
+from tensorweld.analysis.loops import loop_info
 from tensorweld.ir import ops
 from tensorweld.ir.location import located
 from tensorweld.ir.node import Node, Parameter, Result, Value
@@ -19,8 +19,8 @@ from tensorweld.ir.types import I64, Shape
 from tensorweld.ir.walk import rebuild, substitute
 from tensorweld.rewrites.context import Context
 from tensorweld.rewrites.control.branches import SPECULATED_WORK, speculated
-from tensorweld.rewrites.control.drafts import LoopDraft
-from tensorweld.rewrites.costs import Literal
+from tensorweld.rewrites.control.editors import LoopEditor
+from tensorweld.rewrites.costs import ConstantLike
 from tensorweld.rewrites.rule import Replacement, rule
 
 
@@ -32,7 +32,7 @@ def _span(loop: While, found: Sequence[Access], axis: int, extent: int) -> Span:
         return Span(first, max(map(sum, fixed)) - first, extent)
     places = {(_starts(access.node)[axis], access.sizes[axis]) for access in found}
     start, size = places.pop()
-    is_fixed = not places and start in facts_of(loop).invariant
+    is_fixed = not places and start in loop_info(loop).invariant
     return Span(start, size, extent) if is_fixed else Span(0, extent, extent)
 
 
@@ -59,21 +59,21 @@ def _in_box(access: Access, box: Sequence[Span], x: Value, *others: Value) -> Va
     return made
 
 
-def _narrowed(loop: While, pays: Callable[[Accesses, Shape], bool]) -> Replacement:
-    """The loop with each carry that `pays` cut down to the box in which it is accessed."""
-    draft = LoopDraft(loop)
+def _narrowed(loop: While, is_profitable: Callable[[Accesses, Shape], bool]) -> Replacement:
+    """The loop with each carry that `is_profitable` cut down to the box in which it is accessed."""
+    editor = LoopEditor(loop)
     boxed: dict[Node, tuple[Access, list[Span]]] = {}
     parts: dict[Value, tuple[Value, tuple[Value, ...]]] = {}
-    for index, (whole, init) in enumerate(zip(draft.carries, loop.inits)):
+    for index, (whole, init) in enumerate(zip(editor.carries, loop.inits)):
         if not init.size or not (found := accesses(loop, index)):
             continue
         every = [*found.writes, *found.reads]
         box = [_span(loop, every, axis, extent) for axis, extent in enumerate(init.shape)]
         shape = tuple(span.size for span in box)
         starts = start_values(box, I64)
-        if starts and shape != init.shape and pays(found, shape):
-            starts = draft.lift(starts)
-            parts[whole] = draft.capture(ops.DynamicSlice(init, starts, shape)), starts
+        if starts and shape != init.shape and is_profitable(found, shape):
+            starts = editor.hoist(starts)
+            parts[whole] = editor.capture(ops.DynamicSlice(init, starts, shape)), starts
             boxed |= {access.node: (access, box) for access in every}
     if not parts:
         return None
@@ -85,11 +85,11 @@ def _narrowed(loop: While, pays: Callable[[Accesses, Shape], bool]) -> Replaceme
                 new[node] = (
                     _in_box(*boxed[node], *operands) if node in boxed else rebuild(node, operands)
                 )
-    draft.nexts = {new.get(param, param): new[value] for param, value in draft.nexts.items()}
-    finals = draft.close()
+    editor.nexts = {new.get(param, param): new[value] for param, value in editor.nexts.items()}
+    finals = editor.close()
     for whole, (part, starts) in parts.items():
         finals[whole] = ops.DynamicUpdateSlice(finals[whole], finals[part], starts)
-    return [finals[param] for param in draft.carries]
+    return [finals[param] for param in editor.carries]
 
 
 @rule(
@@ -99,15 +99,15 @@ def _narrowed(loop: While, pays: Callable[[Accesses, Shape], bool]) -> Replaceme
 )
 def while_dus(loop: While, context: Context) -> Replacement:
     """A loop that only ever replaces one block of a tensor carries that block."""
-    invariant = facts_of(loop).invariant
+    invariant = loop_info(loop).invariant
 
-    def pays(found: Accesses, shape: Shape) -> bool:
+    def is_profitable(found: Accesses, shape: Shape) -> bool:
         # The block is cut out before the loop, which in text must save an op inside.
         saves = any(read.sizes == shape for read in found.reads)
         saves = saves or found.writes[-1].node.inputs[1] in invariant or context.native
         return saves and all(write.sizes == shape for write in found.writes)
 
-    return _narrowed(loop, pays)
+    return _narrowed(loop, is_profitable)
 
 
 @rule(
@@ -126,27 +126,27 @@ def while_induction_reduction(loop: While) -> Replacement:
     aliases=["while_concat", "while_extend", "while_pad_induction_reduction", "while_wrap"],
 )
 def hoist_slice(loop: While) -> Replacement:
-    """Where each trip adds a halo and the next cuts it off again, the core is carried as well."""
-    facts = facts_of(loop)
-    cores = {
-        cut: (index, core)
+    """Where each iteration adds a halo and the next slices it off, the interior is carried too."""
+    info = loop_info(loop)
+    interiors = {
+        cut: (index, interior)
         for index, (param, whole) in enumerate(zip(loop.body.params, loop.body.results))
-        if len(users := facts.users.get(param, [])) == 1
+        if len(users := info.users.get(param, [])) == 1
         and isinstance(cut := users[0], ops.Slice)
-        and (core := _core(whole, cut))
+        and (interior := _interior(whole, cut))
     }
-    if not cores:
+    if not interiors:
         return None
-    draft = LoopDraft(loop)
+    editor = LoopEditor(loop)
     carries = {}
-    for cut, (index, core) in cores.items():
-        carries[cut] = draft.capture(cut.replace(x=loop.inits[index]))
-        draft.nexts[carries[cut]] = core
-    draft.replace(carries)
-    return draft.results()
+    for cut, (index, interior) in interiors.items():
+        carries[cut] = editor.capture(cut.replace(x=loop.inits[index]))
+        editor.nexts[carries[cut]] = interior
+    editor.replace(carries)
+    return editor.results()
 
 
-def _core(whole: Value, cut: ops.Slice) -> Value | None:
+def _interior(whole: Value, cut: ops.Slice) -> Value | None:
     """The operand of a pad or a concatenation that this slice would take from it."""
     parts: list[tuple[Shape, Value]] = []
     if isinstance(whole, ops.Pad) and not any(whole.interior):
@@ -162,44 +162,49 @@ def _core(whole: Value, cut: ops.Slice) -> Value | None:
 
 @rule(While, benefit=2, aliases=["transpose_while"])
 def while_transpose(loop: While) -> Replacement:
-    """A carry that the body transposes or reshapes, and turns back at its end, stays turned."""
-    facts = facts_of(loop)
-    turned: dict[int, tuple[ops.View, ops.View]] = {}
+    """A carry that the body transposes or reshapes, and restores at its end, keeps that layout."""
+    info = loop_info(loop)
+    relaid: dict[int, tuple[ops.View, ops.View]] = {}
     for index, (param, back) in enumerate(zip(loop.body.params, loop.body.results)):
-        match facts.users.get(param), back:
+        match info.users.get(param), back:
             case [ops.Transpose() as forth], ops.Transpose():
                 undoes = [forth.perm[axis] for axis in back.perm] == list(range(param.rank))
             case [ops.Reshape() as forth], ops.Reshape():
                 undoes = forth.shape == back.x.shape
             case _:
                 continue
-        if undoes and forth is not back and index not in facts.tested and not facts.returned[param]:
-            turned[index] = forth, back
-    if not turned:
+        if (
+            undoes
+            and forth is not back
+            and index not in info.read_by_cond
+            and not info.returned[param]
+        ):
+            relaid[index] = forth, back
+    if not relaid:
         return None
-    draft = LoopDraft(loop)
+    editor = LoopEditor(loop)
     carries = {}
-    for index, (first, last) in turned.items():
-        carries[first] = draft.capture(first.replace(x=loop.inits[index]))
-        draft.nexts[carries[first]] = last.x
-        del draft.nexts[draft.carries[index]]
-    draft.replace(carries)
-    finals = draft.close()
-    for index, (first, last) in turned.items():
-        finals[draft.carries[index]] = last.replace(x=finals[carries[first]])
-    return [finals[param] for param in draft.carries]
+    for index, (first, last) in relaid.items():
+        carries[first] = editor.capture(first.replace(x=loop.inits[index]))
+        editor.nexts[carries[first]] = last.x
+        del editor.nexts[editor.carries[index]]
+    editor.replace(carries)
+    finals = editor.close()
+    for index, (first, last) in relaid.items():
+        finals[editor.carries[index]] = last.replace(x=finals[carries[first]])
+    return [finals[param] for param in editor.carries]
 
 
 @rule(While, benefit=4)
 def while_guarded_update(loop: While) -> Replacement:
-    """A block that is written only if a flag says so is always written: anew, or as it was."""
+    """A conditional update becomes an unconditional one, of a select of the new and old block."""
     guarded: dict[Node, Value] = {}
     for index, result in enumerate(loop.body.results):
         choice = result
         if isinstance(result, Result) and isinstance(case := result.op, ops.Case):
             in_place = result.size if len(case.types) == 1 else -math.inf
             choice = (speculated(case, SPECULATED_WORK + in_place) or [result])[0]
-        if written := _always_written(choice, loop.body.params[index]):
+        if written := _unconditional_update(choice, loop.body.params[index]):
             guarded[result] = written
     if not guarded:
         return None
@@ -208,7 +213,7 @@ def while_guarded_update(loop: While) -> Replacement:
     return changed.results
 
 
-def _always_written(choice: Value, x: Value) -> Value | None:
+def _unconditional_update(choice: Value, x: Value) -> Value | None:
     if not isinstance(choice, ops.Select) or not isinstance(choice.condition, ops.Broadcast):
         return None
     flag, arms = choice.condition.x, [choice.if_true, choice.if_false]
@@ -229,12 +234,16 @@ def _always_written(choice: Value, x: Value) -> Value | None:
 @rule(While, benefit=0)
 def while_overwritten_init(loop: While, context: Context) -> Replacement:
     """A carry that the loop overwrites everywhere, and never reads, needs no initial contents."""
-    trips, inits = facts_of(loop).trips or 0, list(loop.inits)
+    trip_count, inits = loop_info(loop).trip_count or 0, list(loop.inits)
     for index, init in enumerate(inits):
-        if isinstance(init, ops.Undefined if context.native else Literal | Parameter):
+        if isinstance(init, ops.Undefined if context.native else ConstantLike | Parameter):
             continue
         found = accesses(loop, index)
-        if found and not found.reads and any(tiles(w, init.shape, trips) for w in found.writes):
+        if (
+            found
+            and not found.reads
+            and any(covers(w, init.shape, trip_count) for w in found.writes)
+        ):
             inits[index] = ops.Undefined(init.type) if context.native else ops.splat(0, init.type)
     changed = loop.replace(inits=tuple(inits))
     return None if changed is loop else changed.results

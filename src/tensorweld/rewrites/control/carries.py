@@ -1,4 +1,4 @@
-"""Carry only what changes and is needed."""
+"""Removes invariant, dead and duplicate carries."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from tensorweld.ir.node import Node, Parameter, Result, Value
 from tensorweld.ir.ops import Case, While
 from tensorweld.ir.walk import substitute
 from tensorweld.rewrites.context import Context
-from tensorweld.rewrites.control.drafts import LoopDraft, has_spare_captures
+from tensorweld.rewrites.control.editors import LoopEditor, has_redundant_captures
 from tensorweld.rewrites.rule import Replacement, rule
 
 _REFINEMENTS = 4
@@ -24,15 +24,15 @@ def while_simplify(loop: While) -> Replacement:
         or (captured.get(following) if isinstance(following, Parameter) else None) is init
         or (following is init and not init.operands and not isinstance(init, Parameter))
     ]
-    if not fixed and not has_spare_captures(loop):
+    if not fixed and not has_redundant_captures(loop):
         return None
-    draft = LoopDraft(loop)
+    editor = LoopEditor(loop)
     for param in fixed:
-        del draft.nexts[param]
-    return draft.results()
+        del editor.nexts[param]
+    return editor.results()
 
 
-class _Demand:
+class _Liveness:
     """Which inputs of a loop or branch its results depend on, found one result at a time."""
 
     def __init__(self, op: While | Case) -> None:
@@ -41,7 +41,7 @@ class _Demand:
         self._op = op
         self._inputs = op.inputs if isinstance(op, While) else op.captures
         self._seen: set[Node] = set()
-        self._nested: dict[Node, _Demand] = {}
+        self._nested: dict[Node, _Liveness] = {}
 
     def add(self, index: int) -> list[Value]:
         """The inputs that this result needs and no earlier one did."""
@@ -62,7 +62,7 @@ class _Demand:
             self._seen.add(node)
             if isinstance(node, Result) and isinstance(node.op, While | Case):
                 if node.op not in self._nested:
-                    self._nested[node.op] = _Demand(node.op)
+                    self._nested[node.op] = _Liveness(node.op)
                 pending += self._nested[node.op].add(node.index)
             elif not isinstance(node, Parameter):
                 pending += node.operands
@@ -76,20 +76,20 @@ class _Demand:
 
 @rule(While, benefit=7)
 def while_deadresult(loop: While, context: Context) -> Replacement:
-    """A carry goes if neither the test nor a result that is read depends on it."""
+    """A carry is dead if neither the condition nor a live result depends on it."""
     used = context.used_results(loop)
     if used is None or len(used) == len(loop.inits):
         return None
-    demand = _Demand(loop)
+    liveness = _Liveness(loop)
     for index in used:
-        demand.add(index)
-    dead = [index for index in range(len(loop.inits)) if index not in demand.needed]
+        liveness.add(index)
+    dead = [index for index in range(len(loop.inits)) if index not in liveness.needed]
     if not dead:
         return None
-    draft = LoopDraft(loop)
+    editor = LoopEditor(loop)
     for index in dead:
-        del draft.nexts[draft.carries[index]]
-    return draft.results()
+        del editor.nexts[editor.carries[index]]
+    return editor.results()
 
 
 @rule(While, benefit=6)
@@ -103,11 +103,11 @@ def while_duplicate_carried(loop: While) -> Replacement:
             return None
         refined = _first_equal(list(zip(leaders, substitute(loop.body.results, merged))))
         if refined == leaders:
-            draft = LoopDraft(loop)
+            editor = LoopEditor(loop)
             for param in merged:
-                del draft.nexts[param]
-            draft.replace(merged)
-            results = draft.results()
+                del editor.nexts[param]
+            editor.replace(merged)
+            results = editor.results()
             return [results[leader] for leader in leaders]
         leaders = refined
     return None

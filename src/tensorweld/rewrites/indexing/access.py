@@ -1,4 +1,4 @@
-"""Which elements a gather reads or a scatter writes, as far as the value facts tell."""
+"""Which elements a gather reads or a scatter writes, as far as range analysis tells."""
 
 from __future__ import annotations
 
@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensorweld.analysis.boxes import plain
+from tensorweld.analysis.boxes import unsplit
 from tensorweld.analysis.facts import Facts, aligned
 from tensorweld.analysis.index_maps import Digit, IndexMap
+from tensorweld.analysis.intervals import TRUE
 from tensorweld.analysis.literals import MOST_READ
-from tensorweld.analysis.ranges import TRUE
-from tensorweld.analysis.values import facts_of
+from tensorweld.analysis.value_ranges import facts_of
 from tensorweld.analysis.windows import whole
 from tensorweld.ir import ops
 from tensorweld.ir.node import Value
@@ -98,19 +98,19 @@ def _access(op: Indexing) -> Access:
                 ops.Clamp(ops.splat(0, start.type), start, ops.splat(last, start.type))
             )
         starts.append(facts_of(start))
-    inside = facts_of(mask) if mask else Facts.uniform(plain(lanes_of(op)), TRUE)
+    inside = facts_of(mask) if mask else Facts.uniform(unsplit(lanes_of(op)), TRUE)
     starts = aligned(starts) if starts else []
     digits, offset, complete = _affine_part(op, starts)
     viewed = complete and (reads or inside.constant == 1)
     address = IndexMap.of(grid_of(op), digits, offset) if viewed else None
-    return Access(starts, inside, address, never_meet(digits) or _listed_once(op))
+    return Access(starts, inside, address, is_injective(digits) or _listed_once(op))
 
 
 def _affine_part(op: Indexing, starts: list[Facts]) -> tuple[list[Digit], int, bool]:
     """The digits and offset of the address, over the operand's axes whose starts are affine."""
     dims, shape, lanes = op.dims, operand_of(op).shape, lanes_of(op)
     strides = list(row_major_strides(shape))
-    splits = starts[0].digits if starts else plain(lanes)
+    splits = starts[0].digits if starts else unsplit(lanes)
     steps, offset = [0] * sum(map(len, splits)), 0
     for axis, facts in zip(dims.indexed, starts):
         if affine := facts.affine_in(whole(facts.grid)):
@@ -130,7 +130,7 @@ def _affine_part(op: Indexing, starts: list[Facts]) -> tuple[list[Digit], int, b
     return [digit for own in axes for digit in own], offset, all(strides)
 
 
-def never_meet(digits: list[Digit] | tuple[Digit, ...]) -> bool:
+def is_injective(digits: list[Digit] | tuple[Digit, ...]) -> bool:
     """Whether each digit steps over all that the smaller ones can reach."""
     reach = 0
     for extent, stride in sorted(digits, key=lambda digit: abs(digit.stride)):

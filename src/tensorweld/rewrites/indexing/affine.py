@@ -6,29 +6,29 @@ import itertools
 import math
 from collections.abc import Iterable, Sequence
 
-from tensorweld.analysis.index_maps import IndexMap, Step, spell
+from tensorweld.analysis.index_maps import IndexMap, ViewStep, canonical_steps
 from tensorweld.analysis.windows import Window, shape_of, whole, with_axis
 from tensorweld.ir import ops
 from tensorweld.ir.node import Value
 from tensorweld.ir.ops.reductions import apply_each, is_elementwise
 from tensorweld.ir.region import Region
 from tensorweld.ir.types import Shape
-from tensorweld.rewrites.building import reshaping, taken, viewed
+from tensorweld.rewrites.builders import reshape_step, slice_of, view_of
 from tensorweld.rewrites.context import Context
-from tensorweld.rewrites.costs import HEAVY, change
-from tensorweld.rewrites.folding import folded
+from tensorweld.rewrites.costs import HEAVY, cost_delta
+from tensorweld.rewrites.folding import try_fold
 from tensorweld.rewrites.indexing.access import (
     Indexing,
     access_of,
     components,
     grid_of,
     is_empty,
+    is_injective,
     lanes_of,
-    never_meet,
 )
-from tensorweld.rewrites.masks.boxes import pasted
-from tensorweld.rewrites.movement.assembly import JOINS
-from tensorweld.rewrites.movement.restriction import restricted
+from tensorweld.rewrites.masks.boxes import insert_slice
+from tensorweld.rewrites.movement.piecewise_builder import JOINS
+from tensorweld.rewrites.movement.slice_producers import slice_producer
 from tensorweld.rewrites.rule import rule
 
 _MOST_VIEWS = 9
@@ -41,9 +41,9 @@ def _speed_matters(op: Indexing, context: Context) -> bool:
     return context.native or math.prod(grid_of(op)) >= HEAVY
 
 
-def _pays(op: Indexing, new: Value, context: Context, allowed: int = 0) -> bool:
+def _is_profitable(op: Indexing, new: Value, context: Context, allowed: int = 0) -> bool:
     old = op if isinstance(op, ops.Gather) else op.results[0]
-    return _speed_matters(op, context) or change(old, new, context).ops <= allowed
+    return _speed_matters(op, context) or cost_delta(old, new, context).ops <= allowed
 
 
 def _band(size: int, address: IndexMap) -> tuple[Window, IndexMap] | None:
@@ -60,28 +60,28 @@ def _band(size: int, address: IndexMap) -> tuple[Window, IndexMap] | None:
     return (range(first, first + span),), address._replace(offset=address.offset - first)
 
 
-def _view_of(x: Value, address: IndexMap) -> Value | None:
-    if not never_meet([digit for digit in address.digits if digit.stride]):
+def _view_at(x: Value, address: IndexMap) -> Value | None:
+    if not is_injective([digit for digit in address.digits if digit.stride]):
         return None
-    if (steps := spell(x.shape, address)) is not None:
-        return viewed(x, *steps)
+    if (steps := canonical_steps(x.shape, address)) is not None:
+        return view_of(x, *steps)
     band = _band(x.size, address)
-    return band and _view_of(taken(viewed(x, reshaping([x.size])), band[0]), band[1])
+    return band and _view_at(slice_of(view_of(x, reshape_step([x.size])), band[0]), band[1])
 
 
 def _as_views(op: ops.Gather, most: int) -> Value | None:
     """The gather as a view or, where indices wrap or stop at an edge, as a few side by side."""
     access = access_of(op)
     if access.address:
-        return _view_of(op.x, access.address)
-    pieces = [piece for start in access.starts for piece in start.plain().pieces]
+        return _view_at(op.x, access.address)
+    pieces = [piece for start in access.starts for piece in start.unsplit().pieces]
     if not all(piece.affine for piece in pieces):
         return None
     for lane, axis in enumerate(ops.other_axes(op.rank, op.dims.window)):
         cuts = sorted({0, *(piece.box[lane].stop for piece in pieces)})
         spans = list(itertools.starmap(range, itertools.pairwise(cuts)))
         if 1 < len(spans) <= most:
-            gathers = (restricted(op, with_axis(whole(op.shape), axis, span)) for span in spans)
+            gathers = (slice_producer(op, with_axis(whole(op.shape), axis, span)) for span in spans)
             parts = [_as_views(g, most // len(spans)) for g in gathers if isinstance(g, ops.Gather)]
             views = [part for part in parts if part]
             return ops.concat(views, axis) if len(views) == len(spans) else None
@@ -92,7 +92,7 @@ def _as_views(op: ops.Gather, most: int) -> Value | None:
 def gather_op_canon(op: ops.Gather, context: Context) -> Value | None:
     """A gather whose clamped indices are affine is a slice, perhaps among other views."""
     new = None if is_empty(op) else _as_views(op, _MOST_VIEWS if op.size >= _FEWEST_CUT else 1)
-    return new if new and _pays(op, new, context) else None
+    return new if new and _is_profitable(op, new, context) else None
 
 
 def _scalar_components(op: Indexing) -> list[Value]:
@@ -100,9 +100,9 @@ def _scalar_components(op: Indexing) -> list[Value]:
     if op.dims.index_vector == op.indices.rank:
         parts = components(op)
     else:
-        line = viewed(op.indices, reshaping([op.indices.size]))
-        parts = [taken(line, (range(at, at + 1),)) for at in range(line.size)]
-    return [viewed(part, reshaping(())) for part in parts]
+        line = view_of(op.indices, reshape_step([op.indices.size]))
+        parts = [slice_of(line, (range(at, at + 1),)) for at in range(line.size)]
+    return [view_of(part, reshape_step(())) for part in parts]
 
 
 def _starts(op: Indexing, scalars: Iterable[Value]) -> tuple[Value, ...]:
@@ -117,18 +117,18 @@ def gather_to_dynamic_slice(op: ops.Gather, context: Context) -> Value | None:
     if is_empty(op) or math.prod(lanes_of(op)) > 1 or op.indices.dtype.bits < 32:
         return None
     block = ops.DynamicSlice(op.x, _starts(op, _scalar_components(op)), op.sizes)
-    new = viewed(block, reshaping(op.shape))
-    return new if _pays(op, new, context) else None
+    new = view_of(block, reshape_step(op.shape))
+    return new if _is_profitable(op, new, context) else None
 
 
-def combined(body: Region, *operands: Value) -> list[Value]:
+def apply_combiner(body: Region, *operands: Value) -> list[Value]:
     """A scalar region of elementwise ops, applied at each position of the operands."""
-    return apply_each(body, *operands, simplify=folded)
+    return apply_each(body, *operands, simplify=try_fold)
 
 
 def _block_in(
     shape: Shape, address: IndexMap, strided: bool
-) -> tuple[Shape, Window, list[Step]] | None:
+) -> tuple[Shape, Window, list[ViewStep]] | None:
     """A shape of the operand in which the elements are a box, and how the updates become that."""
     digits = address.digits
     order = tuple(sorted(range(len(digits)), key=lambda at: -abs(digits[at].stride)))
@@ -142,8 +142,15 @@ def _block_in(
     for candidate in (shape, staged, (size,)):
         box = block.window_in(candidate) if math.prod(candidate) == size else None
         if box is not None and (strided or all(span.step == 1 for span in box)):
-            steps = [reshaping(digit.extent for digit in digits), Step(ops.Reverse, (backward,))]
-            return candidate, box, [*steps, Step(ops.Transpose, (order,)), reshaping(shape_of(box))]
+            steps = [
+                reshape_step(digit.extent for digit in digits),
+                ViewStep(ops.Reverse, (backward,)),
+            ]
+            return (
+                candidate,
+                box,
+                [*steps, ViewStep(ops.Transpose, (order,)), reshape_step(shape_of(box))],
+            )
     return None
 
 
@@ -153,28 +160,32 @@ def _updated(op: ops.Scatter, xs: Sequence[Value], address: IndexMap) -> list[Va
     # A constant can be padded between elements, while an update has no strides.
     if found := _block_in(shape, address, all(isinstance(x, ops.Splat) for x in xs)):
         staged, box, steps = found
-        xs = [viewed(x, reshaping(staged)) for x in xs]
-        updates = (viewed(update, *steps) for update in op.updates)
-        blocks = combined(op.body, *(taken(x, box) for x in xs), *updates)
+        xs = [view_of(x, reshape_step(staged)) for x in xs]
+        updates = (view_of(update, *steps) for update in op.updates)
+        blocks = apply_combiner(op.body, *(slice_of(x, box) for x in xs), *updates)
     elif band := _band(size, address):
-        box, xs = band[0], [viewed(x, reshaping([size])) for x in xs]
-        blocks = _updated(op, [taken(x, box) for x in xs], band[1]) or []
+        box, xs = band[0], [view_of(x, reshape_step([size])) for x in xs]
+        blocks = _updated(op, [slice_of(x, box) for x in xs], band[1]) or []
     else:
         return None
-    return [viewed(pasted(x, block, box), reshaping(shape)) for x, block in zip(xs, blocks)] or None
+    return [
+        view_of(insert_slice(x, block, box), reshape_step(shape)) for x, block in zip(xs, blocks)
+    ] or None
 
 
 def updated_at(op: ops.Scatter, scalars: Iterable[Value]) -> list[Value]:
-    """The results of a scatter whose one lane has these components, and lands inside."""
+    """The results of a scatter whose one lane has these components, and is in bounds."""
     starts = _starts(op, scalars)
     olds = (ops.DynamicSlice(x, starts, op.sizes) for x in op.xs)
-    blocks = combined(op.body, *olds, *(viewed(u, reshaping(op.sizes)) for u in op.updates))
+    blocks = apply_combiner(
+        op.body, *olds, *(view_of(u, reshape_step(op.sizes)) for u in op.updates)
+    )
     return [ops.DynamicUpdateSlice(x, block, starts) for x, block in zip(op.xs, blocks)]
 
 
 @rule(ops.Scatter, benefit=8, aliases=["scatter_op_canon"])
 def scatter_to_dynamic_update_slice(op: ops.Scatter, context: Context) -> list[Value] | None:
-    """A scatter whose lanes all land, side by side and once each, updates a block."""
+    """A scatter whose indices are in bounds, contiguous and unique, updates a block."""
     if is_empty(op) or not is_elementwise(op.body):
         return None
     access, one_lane = access_of(op), math.prod(lanes_of(op)) == 1
@@ -183,14 +194,14 @@ def scatter_to_dynamic_update_slice(op: ops.Scatter, context: Context) -> list[V
     new = access.address and _updated(op, op.xs, access.address)
     if not new and one_lane and op.indices.dtype.bits >= 32:
         new = updated_at(op, _scalar_components(op))
-    return new if new and _pays(op, new[0], context, _spare_ops(op, one_lane)) else None
+    return new if new and _is_profitable(op, new[0], context, _spare_ops(op, one_lane)) else None
 
 
 def _spare_ops(op: ops.Scatter, one_lane: bool) -> int:
-    """How many more ops than `change` counts for a small scatter its replacement may have."""
+    """How many more ops than `cost_delta` counts for a small scatter its replacement may have."""
     may_join = isinstance(op.xs[0], (ops.Splat, *JOINS))
     if isinstance(op.body.results[0], ops.Elementwise):
-        return 1 + (may_join or not one_lane)  # `change` does not see the combiner
+        return 1 + (may_join or not one_lane)  # `cost_delta` does not see the combiner
     # The views of the block may yet cancel against what makes the updates or the operand.
     if not one_lane and (may_join or op.updates[0].operands):
         return _OPS_FOR_A_SCATTER + 1

@@ -12,13 +12,13 @@ from tensorweld.ir.numerics import Numerics
 from tensorweld.ir.ops import Gather, Scatter, Splat
 from tensorweld.ir.ops.reductions import is_elementwise, overwriting
 from tensorweld.ir.region import Region
-from tensorweld.rewrites.algebra.guards import lacks_minus_zero
-from tensorweld.rewrites.building import applied, reshaping, viewed
+from tensorweld.rewrites.algebra.predicates import lacks_minus_zero
+from tensorweld.rewrites.builders import clone_or_fold, reshape_step, view_of
 from tensorweld.rewrites.context import Context
-from tensorweld.rewrites.costs import HEAVY, change
+from tensorweld.rewrites.costs import HEAVY, cost_delta
 from tensorweld.rewrites.folding import LARGEST_NEW_CONSTANT
 from tensorweld.rewrites.indexing.access import Indexing, access_of, grid_of, is_empty, overwrites
-from tensorweld.rewrites.indexing.affine import combined
+from tensorweld.rewrites.indexing.affine import apply_combiner
 from tensorweld.rewrites.indexing.dimensions import with_unit_windows
 from tensorweld.rewrites.masks.boxes import vanishes_in_products
 from tensorweld.rewrites.rule import fed_by, rule
@@ -62,14 +62,14 @@ def scatter_update_computation_const_prop(op: Scatter, context: Context) -> Sequ
         return None
     (x,), (update,) = op.xs, op.updates
     old = ops.broadcast(x, update.shape) if isinstance(x, Splat) else None
-    if old and isinstance(update, Splat) and combined(op.body, old, update)[0] is old:
+    if old and isinstance(update, Splat) and apply_combiner(op.body, old, update)[0] is old:
         return op.xs
     if overwrites(op):
         return None
     if op.body.params[0] not in op.body.nodes:
-        (new,) = combined(op.body, update, update)
+        (new,) = apply_combiner(op.body, update, update)
     elif old and access_of(op).distinct:
-        (new,) = combined(op.body, old, update)
+        (new,) = apply_combiner(op.body, old, update)
         new = update if op.monoid and _is_neutral(op.monoid, old, context.numerics) else new
     else:
         return None
@@ -98,9 +98,9 @@ def scatter_of_scatter_simplify(op: Scatter, context: Context) -> Sequence[Value
     (x,), (update,) = inner.xs, op.updates
     if overwrites(op):
         return [_written(op, x, update)]
-    earlier = viewed(inner.updates[0], reshaping(update.shape))
+    earlier = view_of(inner.updates[0], reshape_step(update.shape))
     if overwrites(inner) and is_elementwise(op.body) and access_of(op).distinct:
-        return [_written(op, x, combined(op.body, earlier, update)[0], inner.body)]
+        return [_written(op, x, apply_combiner(op.body, earlier, update)[0], inner.body)]
     rounds = (x.dtype.is_float or x.dtype.is_complex) and op.monoid in (ops.Add, ops.Mul)
     may_reorder = not rounds or (op.monoid is ops.Add and context.numerics.reorders)
     if op.monoid and op.monoid is inner.monoid and may_reorder and not x.dtype.is_complex:
@@ -132,33 +132,33 @@ def scatter_masked_index_simplify(op: Scatter, context: Context) -> Sequence[Val
         return None
     if not _reads_back(old, op) or not access_of(op).distinct or not context.used_once(update):
         return None
-    masked = ops.where(viewed(mask, reshaping(indices.shape)), indices, -1)
+    masked = ops.where(view_of(mask, reshape_step(indices.shape)), indices, -1)
     (result,) = op.replace(indices=masked, updates=(new,), unique=False).results
     return [result] if context.used_once(old) else None
 
 
 @rule(Gather, benefit=10)
 def gather_of_scatter_simplify(op: Gather) -> Value | None:
-    """Reading back gives the updates, if all of them landed and none was overwritten by another."""
+    """Reading back gives the updates, if all were in bounds and none overwrote another."""
     scatter = _single_scatter(op.x)
     if scatter is None or not overwrites(scatter) or not _same_places(scatter, op):
         return None
     access, (update,) = access_of(scatter), scatter.updates
     survives = access.inside.constant == 1 and (access.distinct or isinstance(update, Splat))
-    return viewed(update, reshaping(op.shape)) if survives else None
+    return view_of(update, reshape_step(op.shape)) if survives else None
 
 
 @rule(Gather)
 def gather_gather(op: Gather, context: Context) -> Value | None:
-    """Picking from single elements that were picked is picking from their indices."""
+    """A gather of a gather of single elements gathers the inner one's indices instead."""
     inner = op.x
     if not isinstance(inner, Gather) or is_empty(op) or is_empty(inner) or op.size > inner.size:
         return None
     if inner.dims.window or inner.dims.operand_batch or len(inner.dims.indexed) != 1:
         return None
-    indices = applied(op, [viewed(inner.indices, reshaping(inner.shape)), op.indices])
+    indices = clone_or_fold(op, [view_of(inner.indices, reshape_step(inner.shape)), op.indices])
     new = Gather(inner.x, indices, inner.dims._replace(index_vector=op.rank), inner.sizes)
-    delta = change(op, new, context)
+    delta = cost_delta(op, new, context)
     return new if delta.ops < 0 or (delta.ops == 0 and delta.work < 0) else None
 
 
@@ -176,8 +176,8 @@ def scatter_to_gather(op: Scatter, context: Context) -> Sequence[Value] | None:
         return None
     winners = ops.constant(landing[::-1][last].reshape(x.shape))
     dims = ops.IndexingDims((), (0,), (0,), x.rank)
-    new = Gather(viewed(update, reshaping([update.size])), winners, dims, (1,))
-    return [new] if context.native or change(op.results[0], new, context).ops <= 0 else None
+    new = Gather(view_of(update, reshape_step([update.size])), winners, dims, (1,))
+    return [new] if context.native or cost_delta(op.results[0], new, context).ops <= 0 else None
 
 
 @rule(Gather)
@@ -186,9 +186,9 @@ def gather_elementwise(op: Gather, context: Context) -> Value | None:
     x = op.x
     if not isinstance(x, ops.Elementwise) or not 0 < op.size < x.size or not context.used_once(x):
         return None
-    new = applied(x, (applied(op, [operand, op.indices]) for operand in x.inputs))
+    new = clone_or_fold(x, (clone_or_fold(op, [operand, op.indices]) for operand in x.inputs))
     spares_work = op.size * _MUCH_SMALLER <= x.size and (context.native or x.size >= HEAVY)
-    return new if spares_work or change(op, new, context).ops <= 0 else None
+    return new if spares_work or cost_delta(op, new, context).ops <= 0 else None
 
 
 @rule(ops.Elementwise)
@@ -206,9 +206,11 @@ def elementwise_gather(op: ops.Elementwise, context: Context) -> Value | None:
         if x.x.shape != first.x.shape or not context.used_once(x):
             return None
         tables[x] = x.x
-    table = applied(op, (tables.get(x) or ops.broadcast(x, first.x.shape, ()) for x in op.inputs))
+    table = clone_or_fold(
+        op, (tables.get(x) or ops.broadcast(x, first.x.shape, ()) for x in op.inputs)
+    )
     new = Gather(table, first.indices, first.dims, first.sizes)
-    return new if change(op, new, context).ops <= 0 else None
+    return new if cost_delta(op, new, context).ops <= 0 else None
 
 
 @rule(ops.Elementwise)
@@ -223,12 +225,12 @@ def unary_elementwise_scatter_simplify(op: ops.Elementwise, context: Context) ->
         return None
 
     def on(value: Value) -> Value:
-        return applied(
+        return clone_or_fold(
             op, (value if y is x else ops.broadcast(y, value.shape, ()) for y in op.inputs)
         )
 
     new = _written(scatter, on(base), on(update), overwriting(op.dtype))
-    return new if context.used_once(x) and change(op, new, context).ops <= 0 else None
+    return new if context.used_once(x) and cost_delta(op, new, context).ops <= 0 else None
 
 
 @rule(
@@ -262,7 +264,7 @@ def scatter_add_simplify(op: ops.Binary, context: Context) -> Value | None:
 @rule(ops.Mul)
 @fed_by(Scatter)
 def scatter_multiply_simplify(op: ops.Mul, context: Context) -> Value | None:
-    """A product with what was scattered over zeros is computed only where that landed."""
+    """A product with what was scattered over zeros is computed only at its indices."""
     if not vanishes_in_products(op.dtype, context.numerics) or op.size < HEAVY:
         return None
     for y, sparse in ((op.x, op.y), (op.y, op.x)):

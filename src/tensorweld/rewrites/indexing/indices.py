@@ -1,16 +1,16 @@
-"""Plainer indices: no idle clamp, conversion, reshape or component."""
+"""Simpler indices: no redundant clamp, conversion, reshape or component."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from typing import Any
 
-from tensorweld.analysis.values import range_of
+from tensorweld.analysis.value_ranges import range_of
 from tensorweld.analysis.windows import whole, with_axis
 from tensorweld.ir import ops
 from tensorweld.ir.node import Value
 from tensorweld.rewrites.algebra.conversions import keeps_values
-from tensorweld.rewrites.building import reshaping, taken, viewed
+from tensorweld.rewrites.builders import reshape_step, slice_of, view_of
 from tensorweld.rewrites.context import Context
 from tensorweld.rewrites.indexing.access import (
     Indexing,
@@ -115,7 +115,7 @@ def idle_index_component(op: Indexing) -> Replacement:
                 operand_batch=tuple(own for own, _ in pairs),
                 indices_batch=tuple(paired for _, paired in pairs),
             )
-        rest = taken(indices, with_axis(whole(indices.shape), dims.index_vector, kept))
+        rest = slice_of(indices, with_axis(whole(indices.shape), dims.index_vector, kept))
         return changed(op, indices=rest, dims=new)
     return None
 
@@ -133,7 +133,7 @@ def gather_broadcast_indices(op: ops.Gather, context: Context) -> Value | None:
         return None
     first = tuple(range(1 if a in repeated else n) for a, n in enumerate(indices.shape))
     layout = with_lanes(op, tuple(() if a in repeated else (indices.shape[a],) for a in lanes))
-    fewer = viewed(taken(indices, first), reshaping(layout.indices))
+    fewer = view_of(slice_of(indices, first), reshape_step(layout.indices))
     dropped = [at for at, a in zip(ops.other_axes(op.rank, dims.window), lanes) if a in repeated]
     part = ops.Gather(op.x, fewer, layout.dims, op.sizes)
     return ops.Broadcast(part, op.shape, ops.other_axes(op.rank, tuple(dropped)))

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from tensorweld.analysis.index_maps import Step
+from tensorweld.analysis.index_maps import ViewStep
 from tensorweld.ir import ops
 from tensorweld.ir.node import Result, Value
-from tensorweld.rewrites.building import taken, viewed
+from tensorweld.rewrites.builders import slice_of, view_of
 from tensorweld.rewrites.context import Context
-from tensorweld.rewrites.costs import HEAVY, change
+from tensorweld.rewrites.costs import HEAVY, cost_delta
 from tensorweld.rewrites.indexing.access import is_empty
 from tensorweld.rewrites.indexing.dimensions import (
     on_grid,
@@ -61,8 +61,8 @@ def gather_of_broadcast_indexed_dims(op: ops.Gather, context: Context) -> Value 
         indices_batch=tuple(lane for _, lane in pairs),
     )
     sizes = tuple(1 if axis in repeated else size for axis, size in enumerate(op.sizes))
-    new = ops.broadcast(ops.Gather(taken(copies, first), op.indices, dims, sizes), op.shape)
-    return new if copies.size >= HEAVY or change(op, new, context).ops <= 0 else None
+    new = ops.broadcast(ops.Gather(slice_of(copies, first), op.indices, dims, sizes), op.shape)
+    return new if copies.size >= HEAVY or cost_delta(op, new, context).ops <= 0 else None
 
 
 @rule(ops.Gather, benefit=2)
@@ -93,7 +93,7 @@ def reshape_gather(op: ops.Reshape, context: Context) -> Value | None:
     if not isinstance(op.x, ops.Gather) or not (fields := on_grid(op.x, op.shape)):
         return None
     new: Value = op.x.replace(**fields)
-    return new if context.used_once(op.x) and change(op, new, context).ops < 0 else None
+    return new if context.used_once(op.x) and cost_delta(op, new, context).ops < 0 else None
 
 
 @rule(ops.Scatter, benefit=2)
@@ -108,7 +108,7 @@ def scatter_of_viewed_updates(op: ops.Scatter, context: Context) -> list[Value] 
     if not fields:
         return None
     (new,) = op.replace(updates=(update,), **fields).results
-    return [new] if change(op.results[0], new, context).ops < 0 else None
+    return [new] if cost_delta(op.results[0], new, context).ops < 0 else None
 
 
 @rule(ops.Transpose, benefit=2)
@@ -118,6 +118,8 @@ def transpose_scatter(op: ops.Transpose, context: Context) -> Value | None:
         case Result(ops.Scatter(xs=(x,)) as scatter) if op.size:
             dims = on_operand_axes(scatter.dims, dict(enumerate(op.inverse)), op.rank)
             if dims and context.used_once(op.x):
-                new: Value = scatter.replace(xs=(viewed(x, Step.of(op)),), dims=dims).results[0]
-                return new if change(op, new, context).ops < 0 else None
+                new: Value = scatter.replace(xs=(view_of(x, ViewStep.of(op)),), dims=dims).results[
+                    0
+                ]
+                return new if cost_delta(op, new, context).ops < 0 else None
     return None

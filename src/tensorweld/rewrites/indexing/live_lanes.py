@@ -1,4 +1,4 @@
-"""Lanes whose results nobody needs: dropped or neutral updates, and elements sliced away."""
+"""Dead lanes: dropped or neutral updates, and elements sliced away."""
 
 from __future__ import annotations
 
@@ -7,26 +7,26 @@ from collections.abc import Sequence
 
 from tensorweld.analysis.boxes import Box
 from tensorweld.analysis.facts import Facts
-from tensorweld.analysis.values import facts_of
+from tensorweld.analysis.value_ranges import facts_of
 from tensorweld.analysis.windows import Window, relative, shape_of, whole, window_of
 from tensorweld.ir import ops
 from tensorweld.ir.node import Value
 from tensorweld.ir.numerics import Numerics
-from tensorweld.rewrites.algebra.guards import lacks_minus_zero
-from tensorweld.rewrites.building import applied, cutting, reshaping, taken, viewed
+from tensorweld.rewrites.algebra.predicates import lacks_minus_zero
+from tensorweld.rewrites.builders import clone_or_fold, reshape_step, slice_of, slice_step, view_of
 from tensorweld.rewrites.context import Context
 from tensorweld.rewrites.costs import HEAVY
 from tensorweld.rewrites.indexing.access import access_of, is_empty, lanes_of
 from tensorweld.rewrites.indexing.dimensions import lane_windows, on_grid, with_lanes
-from tensorweld.rewrites.masks.boxes import pasted
-from tensorweld.rewrites.movement.restriction import restricted
+from tensorweld.rewrites.masks.boxes import insert_slice
+from tensorweld.rewrites.movement.slice_producers import slice_producer
 from tensorweld.rewrites.movement.slices import demanded
 from tensorweld.rewrites.rule import fed_by, rule
 
 
 @rule(ops.Scatter, benefit=17)
 def scatter_out_of_bounds_noop(op: ops.Scatter) -> Sequence[Value] | None:
-    """A scatter none of whose updates can land leaves its operand as it is."""
+    """A scatter none of whose updates is in bounds leaves its operand as it is."""
     return op.xs if is_empty(op) or access_of(op).inside.constant == 0 else None
 
 
@@ -38,17 +38,17 @@ def _only_lanes(op: ops.Scatter, facts: Facts, box: Box) -> list[Value]:
     for axis in dims.window:
         spans.insert(axis, range(grid[axis]))
     smaller = op.replace(
-        xs=tuple(taken(x, written) for x in op.xs),
-        indices=taken(viewed(op.indices, reshaping(indices)), read),
-        updates=tuple(taken(viewed(u, reshaping(grid)), tuple(spans)) for u in op.updates),
+        xs=tuple(slice_of(x, written) for x in op.xs),
+        indices=slice_of(view_of(op.indices, reshape_step(indices)), read),
+        updates=tuple(slice_of(view_of(u, reshape_step(grid)), tuple(spans)) for u in op.updates),
         dims=dims,
     )
-    return [pasted(x, part, written) for x, part in zip(op.xs, smaller.results)]
+    return [insert_slice(x, part, written) for x, part in zip(op.xs, smaller.results)]
 
 
 def _with_plain_batches(op: ops.Scatter, facts: Facts) -> Facts:
     lanes = op.dims.lane_axes(op.indices.rank)
-    return facts.plain(lanes.index(axis) for axis in op.dims.indices_batch)
+    return facts.unsplit(lanes.index(axis) for axis in op.dims.indices_batch)
 
 
 @rule(ops.Scatter, benefit=9)
@@ -89,7 +89,7 @@ def scatter_neutral_update_slice(op: ops.Scatter, context: Context) -> Sequence[
     return _only_lanes(op, facts, box) if box and halves else None
 
 
-@restricted.register
+@slice_producer.register
 def _gather(op: ops.Gather, window: Window) -> Value | None:
     """Lanes come from the indices. A window is cut only where no start is clamped along it."""
     dims = op.dims
@@ -106,9 +106,9 @@ def _gather(op: ops.Gather, window: Window) -> Value | None:
     if shape_of(tuple(computed)) == op.shape or not op.x.size:
         return None
     part = ops.Gather(
-        taken(op.x, tuple(operand)), taken(op.indices, tuple(read)), dims, tuple(sizes)
+        slice_of(op.x, tuple(operand)), slice_of(op.indices, tuple(read)), dims, tuple(sizes)
     )
-    return taken(part, relative(tuple(computed), window))
+    return slice_of(part, relative(tuple(computed), window))
 
 
 @rule(ops.Slice)
@@ -133,5 +133,7 @@ def slice_split_lanes(op: ops.Slice, context: Context) -> Value | None:
         return None
     if isinstance(x, ops.Gather):
         fields = on_grid(x, split.shape)
-        return restricted(x.replace(**fields), window) if fields else None
-    return applied(x, (viewed(y, reshaping(split.shape), cutting(window)) for y in x.inputs))
+        return slice_producer(x.replace(**fields), window) if fields else None
+    return clone_or_fold(
+        x, (view_of(y, reshape_step(split.shape), slice_step(window)) for y in x.inputs)
+    )

@@ -1,1 +1,1 @@
-"""Comparisons, selects and iotas, simplified by what the value facts prove."""
+"""Comparisons, selects and iotas, simplified by what value range analysis proves."""

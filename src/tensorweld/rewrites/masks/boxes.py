@@ -4,35 +4,35 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from tensorweld.analysis.boxes import Box, outside
-from tensorweld.analysis.values import facts_of
+from tensorweld.analysis.boxes import Box, subtract
+from tensorweld.analysis.value_ranges import facts_of
 from tensorweld.analysis.windows import size_of, whole
 from tensorweld.ir import ops
 from tensorweld.ir.node import Value
 from tensorweld.ir.numerics import Numerics
 from tensorweld.ir.types import DType
-from tensorweld.rewrites.building import padded, reshaping, taken, viewed
+from tensorweld.rewrites.builders import pad_into, reshape_step, slice_of, view_of
 from tensorweld.rewrites.context import Context
-from tensorweld.rewrites.costs import HEAVY, SMALL, change, computes
+from tensorweld.rewrites.costs import HEAVY, SMALL, computes, cost_delta
 from tensorweld.rewrites.rule import rule
 
 
-def pasted(x: Value, block: Value, box: Box) -> Value:
+def insert_slice(x: Value, block: Value, box: Box) -> Value:
     """x with the block in place of the elements in a box."""
     if block.shape == x.shape:
         return block
     if isinstance(x, ops.Splat):
-        return padded(block, ops.broadcast(x, (), ()), box, x.shape)
+        return pad_into(block, ops.broadcast(x, (), ()), box, x.shape)
     dtype = ops.index_dtype(max(x.shape))
     return ops.DynamicUpdateSlice(x, block, tuple(ops.scalar(span.start, dtype) for span in box))
 
 
-def _spellings(rest: Value, block: Value, box: Box) -> Iterator[Value]:
-    yield pasted(rest, block, box)
-    match outside(whole(rest.shape), box):
+def _candidates(rest: Value, block: Value, box: Box) -> Iterator[Value]:
+    yield insert_slice(rest, block, box)
+    match subtract(whole(rest.shape), box):
         case [other]:
             axis = next(axis for axis in range(rest.rank) if other[axis] != box[axis])
-            parts = [block, taken(rest, other)]
+            parts = [block, slice_of(rest, other)]
             yield ops.concat(parts[::-1] if box[axis].start else parts, axis)
 
 
@@ -51,17 +51,17 @@ def select_comp_iota_const_simplify(op: ops.Select, context: Context) -> Value |
         if not (box := facts.exact_box(holds)):
             continue
         block, rest = (
-            taken(viewed(inner, reshaping(facts.grid)), box),
-            viewed(outer, reshaping(facts.grid)),
+            slice_of(view_of(inner, reshape_step(facts.grid)), box),
+            view_of(outer, reshape_step(facts.grid)),
         )
         spares_work = op.size >= max(HEAVY, 2 * size_of(box)) and _is_computed(inner, context)
         # Cutting up a large computation keeps its parts from fusing, which fewer ops do not repay.
         is_fused = op.size > SMALL and _is_computed(inner, context) and computes(inner)
         if not spares_work and (context.native or is_fused):
             continue
-        for spelling in _spellings(rest, block, box):
-            new = ops.reshape(spelling, op.shape)
-            growth = change(op, new, context).ops
+        for candidate in _candidates(rest, block, box):
+            new = ops.reshape(candidate, op.shape)
+            growth = cost_delta(op, new, context).ops
             if spares_work or growth < 0:
                 candidates.append((not spares_work, growth, len(candidates), new))
     return min(candidates)[-1] if candidates else None
@@ -78,8 +78,12 @@ def select_live_box(op: ops.Select, context: Context) -> Value | None:
         if not box or 2 * size_of(box) > op.size or facts.exact_box(holds):
             continue
         if _is_computed(inner, context):
-            block = ops.Select(*(taken(viewed(x, reshaping(facts.grid)), box) for x in op.inputs))
-            return ops.reshape(pasted(viewed(outer, reshaping(facts.grid)), block, box), op.shape)
+            block = ops.Select(
+                *(slice_of(view_of(x, reshape_step(facts.grid)), box) for x in op.inputs)
+            )
+            return ops.reshape(
+                insert_slice(view_of(outer, reshape_step(facts.grid)), block, box), op.shape
+            )
     return None
 
 
@@ -97,6 +101,10 @@ def mul_live_box(op: ops.Mul, context: Context) -> Value | None:
         facts = facts_of(mask.ne(0))
         box = facts.box_around(True)
         if box and 2 * size_of(box) <= op.size and _is_computed(x, context):
-            block = ops.Mul(*(taken(viewed(y, reshaping(facts.grid)), box) for y in op.inputs))
-            return ops.reshape(pasted(ops.full(facts.grid, 0, op.dtype), block, box), op.shape)
+            block = ops.Mul(
+                *(slice_of(view_of(y, reshape_step(facts.grid)), box) for y in op.inputs)
+            )
+            return ops.reshape(
+                insert_slice(ops.full(facts.grid, 0, op.dtype), block, box), op.shape
+            )
     return None

@@ -5,8 +5,8 @@ from __future__ import annotations
 import functools
 import itertools
 
-from tensorweld.analysis.ranges import MIRRORED
-from tensorweld.analysis.values import facts_of, range_of
+from tensorweld.analysis.intervals import MIRRORED
+from tensorweld.analysis.value_ranges import facts_of, range_of
 from tensorweld.ir import ops
 from tensorweld.ir.node import Value
 from tensorweld.ir.numerics import Numerics
@@ -14,7 +14,7 @@ from tensorweld.ir.ops import Compare, Splat
 from tensorweld.ir.types import DType
 from tensorweld.rewrites.algebra.conversions import keeps_values
 from tensorweld.rewrites.context import Context
-from tensorweld.rewrites.folding import folded
+from tensorweld.rewrites.folding import try_fold
 from tensorweld.rewrites.rule import fed_by, rule
 
 # A comparison is the set of outcomes on which it holds.
@@ -46,7 +46,7 @@ def _holding_on(op: Compare, outcomes: int, possible: int) -> Value | None:
 
 
 def negation(mask: Value) -> Value | None:
-    """`not mask` in no more ops than the mask itself has, if there is such a spelling."""
+    """`not mask` in no more ops than the mask itself has, if there is such a form."""
     match mask:
         case ops.Not(x):
             return x
@@ -102,7 +102,7 @@ def compare_bool_const(op: Compare) -> Value | None:
         found = op.x, ops.splat(True, op.type), ops.splat(False, op.type)
     if not found:
         return None
-    yes, no = (folded(op.replace(x=choice)) for choice in found[1:])
+    yes, no = (try_fold(op.replace(x=choice)) for choice in found[1:])
     assert isinstance(yes, Splat)
     return yes if yes is no else found[0] if yes.value else ~found[0]
 
@@ -112,7 +112,7 @@ def _before_conversion(value: Value, dtype: DType) -> Value | None:
         case ops.Convert(x) if x.dtype is dtype and keeps_values(x, value.dtype):
             return x
         case Splat():
-            narrow = folded(ops.Convert(value, dtype))
+            narrow = try_fold(ops.Convert(value, dtype))
             assert isinstance(narrow, Splat)
             normal = range_of(narrow).low == range_of(narrow).high
             return narrow if normal and narrow.value == value.value else None
@@ -149,7 +149,13 @@ def compare_negate_const_simplify(op: Compare, context: Context) -> Value | None
     """-x < c is x > -c, and -x < -y is x > y. The least integer is its own negation."""
     if not isinstance(op.x, ops.Neg) or op.total_order or op.x.dtype.is_complex:
         return None
-    y = op.y.x if isinstance(op.y, ops.Neg) else folded(-op.y) if isinstance(op.y, Splat) else None
+    y = (
+        op.y.x
+        if isinstance(op.y, ops.Neg)
+        else try_fold(-op.y)
+        if isinstance(op.y, Splat)
+        else None
+    )
     if y is None or not context.used_once(op.x):
         return None
     if y.dtype.is_integer and op.direction not in ("EQ", "NE"):
@@ -225,9 +231,9 @@ def _constant_bounds(op: ops.Binary, a: Compare, b: Compare) -> Value | None:
     wanted = _LOGIC[type(op)](table(bounds[0], a.direction), table(bounds[1], b.direction))
     if wanted in (0, (1 << len(near)) - 1):
         return ops.splat(bool(wanted), op.type)
-    spellings = [(bounds[0], a.direction), (bounds[1], b.direction)]
-    spellings += [(bound, direction) for bound in (*bounds, *near) for direction in OUTCOMES]
-    for bound, direction in spellings:
+    forms = [(bounds[0], a.direction), (bounds[1], b.direction)]
+    forms += [(bound, direction) for bound in (*bounds, *near) for direction in OUTCOMES]
+    for bound, direction in forms:
         # A bound at the edge of `near` would also speak of the values beyond it.
         covered = {min(max(bound + step, least), most) for step in (-1, 0, 1)} <= set(near)
         if covered and table(bound, direction) == wanted:
@@ -290,7 +296,7 @@ def reshuffle_ands_compares(op: ops.And | ops.Or, context: Context) -> Value | N
 
 @rule(ops.And, benefit=2)
 def floor_divide_sign_test(op: ops.And) -> Value | None:
-    """Flooring asks if the signs differ and something remains: the remainder is then negative."""
+    """The sign test of a floor division by a positive number is `remainder < 0`."""
     for signs, remains in ((op.x, op.y), (op.y, op.x)):
         match signs, remains:
             case (

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from tensorweld.analysis.values import facts_of, range_of
+from tensorweld.analysis.value_ranges import facts_of, range_of
 from tensorweld.ir import ops
 from tensorweld.ir.node import Value
 from tensorweld.ir.numerics import Numerics
 from tensorweld.ir.ops import Compare, Select, Splat
 from tensorweld.rewrites.context import Context
-from tensorweld.rewrites.costs import change
-from tensorweld.rewrites.folding import folded
+from tensorweld.rewrites.costs import cost_delta
+from tensorweld.rewrites.folding import try_fold
 from tensorweld.rewrites.masks.comparisons import EQUAL, LESS, OUTCOMES, negation, two_valued
 from tensorweld.rewrites.rule import fed_by, rule
 
@@ -55,7 +55,7 @@ def select_select_same_cond(op: Select) -> Value | None:
 
 @rule(Select)
 def select_known_predicate_operand(op: Select, context: Context) -> Value | None:
-    """A choice that is computed from the condition, or from a select on it, knows how it fell."""
+    """Within each choice, the condition and the selects on it are known and fold."""
 
     def knowing(x: Value, holds: bool) -> Value:
         known = _implied(x, op.condition, holds) if x.dtype.is_bool else None
@@ -160,8 +160,8 @@ def add_selects(op: ops.Binary, context: Context) -> Value | None:
     if x.inputs[1:] == y.inputs[:0:-1] and op.commutative and not op.dtype.is_complex:
         return type(op)(x.if_true, x.if_false)
     yes, no = (op.with_operands(pair) for pair in zip(x.inputs[1:], y.inputs[1:]))
-    new = Select(x.condition, folded(yes, 0) or yes, folded(no, 0) or no)
-    return new if change(op, new, context).ops < 0 else None
+    new = Select(x.condition, try_fold(yes, 0) or yes, try_fold(no, 0) or no)
+    return new if cost_delta(op, new, context).ops < 0 else None
 
 
 @rule(ops.Elementwise)
@@ -172,10 +172,10 @@ def elementwise_select_const(op: ops.Elementwise, context: Context) -> Value | N
     if len(varying) != 1 or not (found := two_valued(x := varying.pop())):
         return None
     mask, *choices = found
-    yes, no = (folded(op.with_operands(c if v is x else v for v in op.inputs)) for c in choices)
+    yes, no = (try_fold(op.with_operands(c if v is x else v for v in op.inputs)) for c in choices)
     assert yes and no
     new = Select(mask, yes, no)
-    growth = change(op, new, context).ops
+    growth = cost_delta(op, new, context).ops
     return new if growth < 0 or (growth == 0 and isinstance(x, Select)) else None
 
 

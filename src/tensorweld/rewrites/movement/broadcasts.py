@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from tensorweld.analysis.index_maps import Step
+from tensorweld.analysis.index_maps import ViewStep
 from tensorweld.ir import ops
 from tensorweld.ir.node import Value
 from tensorweld.ir.ops import Broadcast, Elementwise
-from tensorweld.rewrites.building import applied, cutting, reshaping, viewed
+from tensorweld.rewrites.builders import clone_or_fold, reshape_step, slice_step, view_of
 from tensorweld.rewrites.context import Context
-from tensorweld.rewrites.costs import Expensive, change
+from tensorweld.rewrites.costs import Expensive, cost_delta
 from tensorweld.rewrites.rule import fed_by, rule
 
 _WORTH_AN_OP = 1 << 16  # of work saved
@@ -50,18 +50,18 @@ def elementwise_broadcast(op: Elementwise, context: Context) -> Value | None:
     full = [x for x in op.inputs if isinstance(x, Broadcast) and _varying_axes(x) == varying]
     shape, dims = (full[0].x.shape, full[0].dims) if full else (extents, tuple(axes))
     steps = (
-        cutting(tuple(range(n if axis in varying else 1) for axis, n in enumerate(op.shape))),
-        reshaping(extents),
-        Step(Broadcast, (shape, tuple(map(dims.index, axes)))),
+        slice_step(tuple(range(n if axis in varying else 1) for axis, n in enumerate(op.shape))),
+        reshape_step(extents),
+        ViewStep(Broadcast, (shape, tuple(map(dims.index, axes)))),
     )
     repeats = any(n > 1 and axis not in varying for axis, n in enumerate(op.shape))
     layouts = {(x.x.shape, x.dims) for x in op.inputs if isinstance(x, Broadcast)}
     if not repeats and (context.native or not full or len(layouts) > 1):
         return None
-    new = Broadcast(applied(op, (viewed(x, *steps) for x in op.inputs)), op.shape, dims)
+    new = Broadcast(clone_or_fold(op, (view_of(x, *steps) for x in op.inputs)), op.shape, dims)
     if repeats and context.native:
         return new
-    delta = change(op, new, context)
+    delta = cost_delta(op, new, context)
     # Cheap arithmetic on iotas is all but free wherever it is fused.
     saves_much = (isinstance(op, Expensive) or layouts) and -delta.work >= _WORTH_AN_OP
     return new if delta.ops <= 0 or saves_much else None

@@ -8,14 +8,14 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from tensorweld.analysis.index_maps import IndexMap, Step, compose, spell
+from tensorweld.analysis.index_maps import IndexMap, ViewStep, canonical_steps, compose
 from tensorweld.ir import ops
 from tensorweld.ir.node import Result, Value
 from tensorweld.ir.ops import Concat
-from tensorweld.rewrites.building import applied, reshaping, sources, viewed
+from tensorweld.rewrites.builders import clone_or_fold, reshape_step, view_of, view_sources
 from tensorweld.rewrites.context import Context
 from tensorweld.rewrites.costs import improves, is_no_worse
-from tensorweld.rewrites.folding import folded, is_known
+from tensorweld.rewrites.folding import is_constant, try_fold
 from tensorweld.rewrites.rule import rule
 from tensorweld.rewrites.views import apply_steps
 
@@ -31,15 +31,15 @@ def concatenate_op_canon(op: Concat) -> Value | None:
 
 def _with_constants_merged(parts: Sequence[Value], axis: int) -> list[Value]:
     merged: list[Value] = []
-    for constant, group in itertools.groupby(parts, is_known):
+    for constant, group in itertools.groupby(parts, is_constant):
         run = list(group)
         if constant and len(run) > 1:
-            if whole := folded(Concat(tuple(run), axis)):
+            if whole := try_fold(Concat(tuple(run), axis)):
                 run = [whole]
             else:
                 equal = itertools.groupby(run, lambda x: x.bits if isinstance(x, ops.Splat) else x)
                 joins = (ops.concat(list(same), axis) for _, same in equal)
-                run = [folded(join, 0) or join for join in joins]
+                run = [try_fold(join, 0) or join for join in joins]
         merged += run
     return merged
 
@@ -71,7 +71,7 @@ def concat_fuse(op: Concat, context: Context) -> Value | None:
 
 def _reading(part: Value) -> tuple[Value, IndexMap]:
     """The furthest tensor that the part is a view of, and how."""
-    maps = ((source, compose(source.shape, steps)) for source, steps in sources(part))
+    maps = ((source, compose(source.shape, steps)) for source, steps in view_sources(part))
     return [(source, view) for source, view in maps if view and view.axes() is not None][-1]
 
 
@@ -88,11 +88,14 @@ def _with_views_merged(
         else:
             runs.append((source, view, [part]))
     for source, view, run in runs:
-        steps = spell(source.shape, view) if len(run) > 1 else None
+        steps = canonical_steps(source.shape, view) if len(run) > 1 else None
         if steps is None:
             yield from ((part, [part]) for part in run)
         else:
-            yield (viewed(source, *steps) if is_known(source) else apply_steps(source, steps)), run
+            yield (
+                (view_of(source, *steps) if is_constant(source) else apply_steps(source, steps)),
+                run,
+            )
 
 
 @rule(
@@ -125,7 +128,7 @@ def concat_slice(op: Concat, context: Context) -> Value | None:
 
 
 def _views(x: Value) -> Sequence[object]:
-    return list(sources(x))[1:]
+    return list(view_sources(x))[1:]
 
 
 class _Reach(NamedTuple):
@@ -143,10 +146,10 @@ def _joined(parts: Sequence[Value], axis: int, reach: _Reach) -> Value:
         return merged[0][0]
     plain = Concat(tuple(parts), axis)
     if reach.depth and (reach.shared or all(map(reach.context.used_once, parts))):
-        for way in _WAYS:
-            if new := way(plain, reach._replace(depth=reach.depth - 1)):
+        for merger in _MERGERS:
+            if new := merger(plain, reach._replace(depth=reach.depth - 1)):
                 return new
-    return folded(plain) or plain
+    return try_fold(plain) or plain
 
 
 def _attributes(x: Value) -> tuple[object, ...]:
@@ -162,7 +165,7 @@ def _one_elementwise(op: Concat, reach: _Reach) -> Value | None:
     if not isinstance(first, ops.Elementwise) or len(set(map(_attributes, op.parts))) > 1:
         return None
     columns = zip(*(part.inputs for part in op.parts))
-    return applied(first, (_joined(column, op.axis, reach) for column in columns))
+    return clone_or_fold(first, (_joined(column, op.axis, reach) for column in columns))
 
 
 def _one_reshape(op: Concat, reach: _Reach) -> Value | None:
@@ -173,7 +176,7 @@ def _one_reshape(op: Concat, reach: _Reach) -> Value | None:
     rows = math.prod(op.shape[: op.axis])
     for axis in range(xs[0].rank):
         if _agree_off_axis(xs, axis) and math.prod(xs[0].shape[:axis]) == rows:
-            return viewed(_joined(xs, axis, reach), reshaping(op.shape))
+            return view_of(_joined(xs, axis, reach), reshape_step(op.shape))
     return None
 
 
@@ -188,7 +191,7 @@ def _one_broadcast(op: Concat, reach: _Reach) -> Value | None:
     if stretched or not _agree_off_axis(xs, axis):
         return None
     inner = _joined(xs, axis, reach)
-    return viewed(inner, Step(ops.Broadcast, (op.shape, dims)))
+    return view_of(inner, ViewStep(ops.Broadcast, (op.shape, dims)))
 
 
 def _one_reduction(op: Concat, reach: _Reach) -> Value | None:
@@ -220,16 +223,22 @@ def _one_dot(op: Concat, reach: _Reach) -> Value | None:
     return joined
 
 
-_Way = Callable[[Concat, _Reach], Value | None]
-_WAYS: tuple[_Way, ...] = _one_elementwise, _one_reshape, _one_broadcast, _one_reduction, _one_dot
+_Merger = Callable[[Concat, _Reach], Value | None]
+_MERGERS: tuple[_Merger, ...] = (
+    _one_elementwise,
+    _one_reshape,
+    _one_broadcast,
+    _one_reduction,
+    _one_dot,
+)
 
 
-def _merged(op: Concat, way: _Way, context: Context) -> Value | None:
+def _merged(op: Concat, merger: _Merger, context: Context) -> Value | None:
     """The concatenation, with each run of like parts merged in this way."""
     runs = [tuple(run) for _, run in itertools.groupby(op.parts, _kind)]
     like = [run for run in runs if len(run) > 1 and all(part.size for part in run)]
     for limits in _REACHES:
-        merged = {run: way(Concat(run, op.axis), _Reach(context, *limits)) for run in like}
+        merged = {run: merger(Concat(run, op.axis), _Reach(context, *limits)) for run in like}
         if not any(merged.values()) or _is_an_index(op, context):
             break
         parts = [part for run in runs for part in _as_parts(run, merged.get(run))]

@@ -6,26 +6,26 @@ import itertools
 from collections.abc import Sequence
 
 from tensorweld.analysis.boxes import Box, intersection
-from tensorweld.analysis.pieces import Origin, Piece, bounds, visible
+from tensorweld.analysis.piecewise import Origin, Piece, bounds, visible
 from tensorweld.analysis.windows import shape_of, whole, with_axis
 from tensorweld.ir import ops
 from tensorweld.ir.node import Value
 from tensorweld.ir.numerics import Numerics
 from tensorweld.ir.ops import Concat, DynamicUpdateSlice, Elementwise, Pad
-from tensorweld.rewrites.building import applied, padded
+from tensorweld.rewrites.builders import clone_or_fold, pad_into
 from tensorweld.rewrites.context import Context
-from tensorweld.rewrites.costs import change, improves
-from tensorweld.rewrites.folding import is_known
-from tensorweld.rewrites.movement.assembly import (
+from tensorweld.rewrites.costs import cost_delta, improves
+from tensorweld.rewrites.folding import is_constant
+from tensorweld.rewrites.movement.piecewise_builder import (
     MOST_PIECES,
     behind_view,
     dies_with_its_user,
     fill_of,
     pieces_of,
-    reassembled,
+    rebuilt_from_pieces,
     value_of,
 )
-from tensorweld.rewrites.movement.restriction import places_of
+from tensorweld.rewrites.movement.slice_producers import places_of
 from tensorweld.rewrites.rule import fed_by, rule
 
 _MOST_TERMS = 1024
@@ -84,10 +84,10 @@ def _distributed(op: Elementwise, context: Context, loose: bool = False) -> Valu
     for origins in shown:
         fills = [origin.source if origin.shift is None else None for origin in origins]
         if all(fills):
-            found[origins] = Origin(applied(op, filter(None, fills)), None)
+            found[origins] = Origin(clone_or_fold(op, filter(None, fills)), None)
         elif (at := _deciding_operand(op, fills, loose)) is not None:
             found[origins] = origins[at]
-    if not found and not any(all(is_known(o.source) for o in origins) for origins in shown):
+    if not found and not any(all(is_constant(o.source) for o in origins) for origins in shown):
         return None
     pieces: list[Piece] = []
     for box, origins in cells:
@@ -95,10 +95,10 @@ def _distributed(op: Elementwise, context: Context, loose: bool = False) -> Valu
             pieces.append((box, found[origins]))
         elif origins in shown:
             place = bounds(shown[origins])
-            part = applied(op, (value_of(origin, place) for origin in origins))
+            part = clone_or_fold(op, (value_of(origin, place) for origin in origins))
             if inside := intersection(box, place):
                 pieces.append((inside, Origin(part, tuple(-span.start for span in place))))
-    return reassembled(op, pieces, context)
+    return rebuilt_from_pieces(op, pieces, context)
 
 
 def _inside_padding(op: Elementwise, context: Context) -> Value | None:
@@ -111,10 +111,10 @@ def _inside_padding(op: Elementwise, context: Context) -> Value | None:
         return None
     fills = [x.fill if isinstance(x, Pad) else fill_of(x) or x for x in op.inputs]
     pairs = zip(op.inputs, fills)
-    inner = applied(
+    inner = clone_or_fold(
         op, (x.x if isinstance(x, Pad) else ops.broadcast(c, first.x.shape) for x, c in pairs)
     )
-    new: Value = first.replace(x=inner, fill=applied(op, fills))
+    new: Value = first.replace(x=inner, fill=clone_or_fold(op, fills))
     return new if improves(op, new, context) else None
 
 
@@ -128,7 +128,7 @@ def _interleaved(op: Elementwise, context: Context) -> Value | None:
     if not shown or not all(constant in origins for origins in shown) or op.dtype.is_complex:
         return None
     pieces = [(box, pair[pair[0] == constant]) for box, pair in cells if pair in shown]
-    return reassembled(
+    return rebuilt_from_pieces(
         op, pieces, context, lambda x: op.with_operands([x, ops.broadcast(fill, op.shape)])
     )
 
@@ -161,9 +161,9 @@ def elementwise_pad(op: Elementwise, context: Context) -> Value | None:
     """An elementwise op on padding is computed once, on the fill."""
     if not _has(op, Pad):
         return None
-    ways = _inside_padding, _interleaved, _distributed
-    found = [new for way in ways if (new := way(op, context))]
-    return min(found, key=lambda new: change(op, new, context), default=None)
+    strategies = _inside_padding, _interleaved, _distributed
+    found = [new for strategy in strategies if (new := strategy(op, context))]
+    return min(found, key=lambda new: cost_delta(op, new, context), default=None)
 
 
 @rule(Elementwise, aliases=["concat_push_binop_add", "concat_push_binop_mul", "convert_concat"])
@@ -236,8 +236,8 @@ def add_pad_pad_to_concat(op: ops.Add, context: Context) -> Value | None:
     joined: Value = Concat(tuple(parts), axis)
     if not op.dtype.is_integer:
         joined += ops.broadcast(fill, joined.shape)  # which turns -0 into 0
-    new = padded(joined, fill, around, op.shape)
-    delta = change(op, new, context)
+    new = pad_into(joined, fill, around, op.shape)
+    delta = cost_delta(op, new, context)
     return (
         new if max(delta.work, delta.copied) <= 0 and (context.native or delta.ops <= 0) else None
     )

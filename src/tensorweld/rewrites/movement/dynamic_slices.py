@@ -5,27 +5,33 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 
-from tensorweld.analysis.blocks import Block, Span, block_of, start_values, static_window
-from tensorweld.analysis.index_maps import Step
+from tensorweld.analysis.dynamic_windows import (
+    DynamicWindow,
+    Span,
+    dynamic_window,
+    start_values,
+    static_window,
+)
+from tensorweld.analysis.index_maps import ViewStep
 from tensorweld.analysis.windows import window_of
 from tensorweld.ir import ops
 from tensorweld.ir.node import Value
 from tensorweld.ir.ops import DynamicSlice, DynamicUpdateSlice, Slice
 from tensorweld.ir.types import I64, DType
-from tensorweld.rewrites.building import applied, reshaping, taken, viewed
+from tensorweld.rewrites.builders import clone_or_fold, reshape_step, slice_of, view_of
 from tensorweld.rewrites.context import Context
-from tensorweld.rewrites.costs import change, improves, is_no_worse
-from tensorweld.rewrites.folding import is_known
+from tensorweld.rewrites.costs import cost_delta, improves, is_no_worse
+from tensorweld.rewrites.folding import is_constant
 from tensorweld.rewrites.movement.slices import demanded
 from tensorweld.rewrites.rule import fed_by, rule
 
 _LONGEST_HISTORY = 32  # updates to look back through, so that n reads of n updates stay linear
 
 
-def _read_by(op: Value) -> Block | None:
+def _read_by(op: Value) -> DynamicWindow | None:
     """The block that a dynamic slice, or a static one without strides, takes."""
     if isinstance(op, DynamicSlice):
-        return block_of(op)
+        return dynamic_window(op)
     if isinstance(op, Slice) and all(len(s) == 1 or s.step == 1 for s in window_of(op)):
         return tuple(map(Span, op.starts, op.shape, op.x.shape))
     return None
@@ -36,7 +42,9 @@ def _index_type(*candidates: Value) -> DType:
     return next((op.starts[0].dtype for op in dynamic if op.starts), I64)
 
 
-def _each(pair: Callable[[Span, Span], Span | None], first: Block, second: Block) -> Block | None:
+def _each(
+    pair: Callable[[Span, Span], Span | None], first: DynamicWindow, second: DynamicWindow
+) -> DynamicWindow | None:
     spans = tuple(span for span in itertools.takewhile(bool, map(pair, first, second)) if span)
     return spans if len(spans) == len(first) else None
 
@@ -46,7 +54,7 @@ def _read(x: Value, block: Iterable[Span] | None, dtype: DType) -> Value | None:
         return None
     block = tuple(block)
     if (window := static_window(block)) is not None:
-        return taken(x, window)
+        return slice_of(x, window)
     shape = tuple(span.size for span in block)
     if isinstance(x, ops.Splat):
         return ops.Splat(x.bits, x.type.with_shape(shape))
@@ -57,21 +65,21 @@ def _read(x: Value, block: Iterable[Span] | None, dtype: DType) -> Value | None:
 @rule(DynamicSlice, benefit=16)
 def dynamic_slice_to_static(op: DynamicSlice) -> Value | None:
     """A dynamic slice whose clamped starts are all known is a slice."""
-    window = static_window(block_of(op))
-    return None if window is None else taken(op.x, window)
+    window = static_window(dynamic_window(op))
+    return None if window is None else slice_of(op.x, window)
 
 
 @rule(DynamicSlice, DynamicUpdateSlice, benefit=8, aliases=["dus_to_i32"])
 def clamp_starts(op: DynamicSlice | DynamicUpdateSlice, context: Context) -> Value | None:
     """Constant starts are clamped now, and the start of a whole axis is zero."""
-    starts = start_values(block_of(op), _index_type(op))
+    starts = start_values(dynamic_window(op), _index_type(op))
     if starts is None or starts == op.starts:
         return None
     new: Value = op.replace(starts=starts)
     return new if context.native or is_no_worse(op, new, context) else None
 
 
-def _through_unit_axes(op: ops.Reshape, block: Block) -> Block | None:
+def _through_unit_axes(op: ops.Reshape, block: DynamicWindow) -> DynamicWindow | None:
     """The same block of the operand, if the reshape only adds and drops axes of extent 1."""
     spans = [span for span in block if span.extent > 1]
     if [span.extent for span in spans] != [extent for extent in op.x.shape if extent > 1]:
@@ -90,7 +98,7 @@ def _merged_read(op: Slice | DynamicSlice, kind: type[Value], context: Context) 
     if outer is None or first is None:
         return None
     new = _read(inner.inputs[0], _each(Span.part, first, outer), _index_type(op, inner))
-    new = new and viewed(new, reshaping(op.shape))
+    new = new and view_of(new, reshape_step(op.shape))
     return new if new and is_no_worse(op, new, context) else None
 
 
@@ -115,7 +123,7 @@ def dynamic_slice_dynamic_slice(op: DynamicSlice, context: Context) -> Value | N
 @rule(DynamicSlice, aliases=["dynamic_slice_iota"])
 def dynamic_slice_broadcast(op: DynamicSlice, context: Context) -> Value | None:
     """A start along which the operand repeats does not matter, so the source is read instead."""
-    x, block = op.x, block_of(op)
+    x, block = op.x, dynamic_window(op)
     if isinstance(x, ops.Iota) and block[x.axis].positions is not None:
         anywhere = [span if a == x.axis else span._replace(start=0) for a, span in enumerate(block)]
         return _read(x, anywhere, I64)
@@ -123,7 +131,7 @@ def dynamic_slice_broadcast(op: DynamicSlice, context: Context) -> Value | None:
         return None
     spans = (block[axis] if n > 1 else Span(0, 1, 1) for axis, n in zip(x.dims, x.x.shape))
     part = _read(x.x, spans, _index_type(op))
-    new = part and viewed(part, Step(ops.Broadcast, (op.shape, x.dims)))
+    new = part and view_of(part, ViewStep(ops.Broadcast, (op.shape, x.dims)))
     return new if new and (context.native or is_no_worse(op, new, context)) else None
 
 
@@ -133,9 +141,9 @@ def dynamic_slice_transpose(op: DynamicSlice, context: Context) -> Value | None:
     x = op.x
     if not isinstance(x, ops.Transpose) or not op.size or not context.used_once(x):
         return None
-    block = block_of(op)
+    block = dynamic_window(op)
     part = _read(x.x, (block[x.perm.index(axis)] for axis in range(x.rank)), _index_type(op))
-    return part and viewed(part, Step.of(x))
+    return part and view_of(part, ViewStep.of(x))
 
 
 @rule(DynamicSlice)
@@ -146,12 +154,12 @@ def dynamic_slice_elementwise(op: DynamicSlice, context: Context) -> Value | Non
         return None
     if len(context.users(x) or ()) != 1:
         return None
-    parts = [part for y in x.inputs if (part := _read(y, block_of(op), _index_type(op)))]
+    parts = [part for y in x.inputs if (part := _read(y, dynamic_window(op), _index_type(op)))]
     if len(parts) < len(x.inputs):
         return None
-    new = applied(x, parts)
-    pays = context.native or 2 * op.size <= x.size or change(op, new, context).ops <= 0
-    return new if pays else None
+    new = clone_or_fold(x, parts)
+    is_profitable = context.native or 2 * op.size <= x.size or cost_delta(op, new, context).ops <= 0
+    return new if is_profitable else None
 
 
 def _history(x: Value) -> Iterator[DynamicUpdateSlice]:
@@ -164,12 +172,12 @@ def _history(x: Value) -> Iterator[DynamicUpdateSlice]:
 
 
 def _forwarded(op: Slice | DynamicSlice, context: Context) -> Value | None:
-    """A read of what one update wrote, or of what none of the latest updates touched."""
+    """Store-to-load forwarding, from the update that wrote it or past those that did not."""
     if not isinstance(op.x, DynamicUpdateSlice) or not op.size or not (block := _read_by(op)):
         return None
     source: Value = op.x
     for update in _history(op.x):
-        written = block_of(update)
+        written = dynamic_window(update)
         if inside := _each(Span.inside, block, written):
             return _read(update.update, inside, _index_type(op))
         if not any(map(Span.misses, block, written)):
@@ -177,7 +185,7 @@ def _forwarded(op: Slice | DynamicSlice, context: Context) -> Value | None:
         source = update.x
     else:
         # Reading the older tensor keeps it alive, which would stop a native update in place.
-        keeps_in_place = not context.native or is_known(source)
+        keeps_in_place = not context.native or is_constant(source)
         if keeps_in_place and not isinstance(source, DynamicUpdateSlice):
             return _read(source, block, _index_type(op))
     if source is not op.x and context.used_once(op.x):
@@ -213,11 +221,11 @@ def dus_of_same_block(op: DynamicUpdateSlice, context: Context) -> Value | None:
     """Writing back a block that was just read changes only what was changed in it."""
     update = op.update
     read = update.x if isinstance(update, DynamicUpdateSlice) else update
-    if read.inputs[:1] != (op.x,) or _read_by(read) != (block := block_of(op)):
+    if read.inputs[:1] != (op.x,) or _read_by(read) != (block := dynamic_window(op)):
         return None
     if not isinstance(update, DynamicUpdateSlice):
         return op.x
-    inner = _each(Span.part, block, block_of(update))
+    inner = _each(Span.part, block, dynamic_window(update))
     starts = inner and start_values(inner, _index_type(op))
     new = DynamicUpdateSlice(op.x, update.update, starts) if starts else None
     return new if new and is_no_worse(op, new, context) else None
@@ -225,14 +233,14 @@ def dus_of_same_block(op: DynamicUpdateSlice, context: Context) -> Value | None:
 
 @rule(DynamicUpdateSlice, benefit=8, aliases=["dus_dus_subsuming"])
 def dus_dus(op: DynamicUpdateSlice, context: Context) -> Value | None:
-    """An update is dropped if a later one covers it wherever both are clamped to."""
+    """An update is dead if a later one covers it, however both are clamped."""
     if not isinstance(op.x, DynamicUpdateSlice):
         return None
-    block, later = block_of(op), [op]
+    block, later = dynamic_window(op), [op]
     for earlier in _history(op.x):
         if earlier is not op.x and not context.used_once(later[-1]):
             break
-        if _each(Span.inside, block_of(earlier), block):
+        if _each(Span.inside, dynamic_window(earlier), block):
             if not context.used_once(earlier):
                 break
             result = earlier.x
@@ -249,15 +257,15 @@ def dus_dus_adjacent(op: DynamicUpdateSlice, context: Context) -> Value | None:
     earlier = op.x
     if not isinstance(earlier, DynamicUpdateSlice) or not op.update.size:
         return None
-    first, second = block_of(earlier), block_of(op)
+    first, second = dynamic_window(earlier), dynamic_window(op)
     apart = [axis for axis in range(op.rank) if first[axis] != second[axis]]
     if len(apart) != 1:
         return None
     (axis,) = apart
     for low, high in ((earlier, op), (op, earlier)):
-        below, above = block_of(low)[axis].positions, block_of(high)[axis].positions
+        below, above = dynamic_window(low)[axis].positions, dynamic_window(high)[axis].positions
         if below and above and below.stop == above.start:
-            if (starts := start_values(block_of(low), _index_type(low))) is None:
+            if (starts := start_values(dynamic_window(low), _index_type(low))) is None:
                 return None
             halves = low.update, high.update
             parts = (part for half in halves for part in _parts_along(half, axis))

@@ -4,23 +4,23 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from tensorweld.analysis.pieces import Piece
+from tensorweld.analysis.piecewise import Piece
 from tensorweld.analysis.windows import whole
 from tensorweld.ir import ops
 from tensorweld.ir.node import Value
 from tensorweld.ir.ops import Concat, DynamicUpdateSlice, Pad
-from tensorweld.rewrites.building import padded
+from tensorweld.rewrites.builders import pad_into
 from tensorweld.rewrites.context import Context
 from tensorweld.rewrites.costs import is_no_worse, leads_to_work
-from tensorweld.rewrites.movement.assembly import (
+from tensorweld.rewrites.movement.piecewise_builder import (
     JOINS,
     MOST_PIECES,
     behind_view,
     fill_of,
     pieces_of,
-    reassembled,
+    rebuilt_from_pieces,
 )
-from tensorweld.rewrites.movement.restriction import places_of, restricted
+from tensorweld.rewrites.movement.slice_producers import places_of, slice_producer
 from tensorweld.rewrites.rule import Rule, rule
 
 
@@ -31,7 +31,7 @@ def pad_simplify(op: Pad) -> Value | None:
         return ops.broadcast(op.fill, op.shape)
     if min(op.low + op.high, default=0) < 0:
         return None
-    return padded(op.x, op.fill, places_of(op), op.shape)
+    return pad_into(op.x, op.fill, places_of(op), op.shape)
 
 
 @rule(Pad, benefit=16)
@@ -39,9 +39,9 @@ def negative_pad_to_slice(op: Pad, context: Context) -> Value | None:
     """Negative padding is a slice, which can go on to shrink what makes the operand."""
     if not op.size or min(op.low + op.high, default=0) >= 0:
         return None
-    new = restricted(op, whole(op.shape))
-    pays = new and (context.native or leads_to_work(op.x) or is_no_worse(op, new, context))
-    return new if pays else None
+    new = slice_producer(op, whole(op.shape))
+    is_profitable = new and (context.native or leads_to_work(op.x) or is_no_worse(op, new, context))
+    return new if is_profitable else None
 
 
 @rule(Pad, benefit=15)
@@ -64,7 +64,7 @@ _OPERAND_TESTS: dict[type[Value], list[_Test]] = {}
 
 
 def _ends_a_long_series(op: Value) -> bool:
-    """Its pieces are too many to weigh at each step. `dus_dus_adjacent` shortens such a series."""
+    """Its pieces are too many to cost at each step. `dus_dus_adjacent` shortens such a series."""
     for _ in range(MOST_PIECES - 1):
         if not isinstance(op, DynamicUpdateSlice):
             return False
@@ -73,7 +73,7 @@ def _ends_a_long_series(op: Value) -> bool:
 
 
 def _is_shortest(op: Value, pieces: Sequence[Piece]) -> bool:
-    """Unrelated parts side by side, perhaps padded across the row, have no shorter spelling."""
+    """Unrelated parts side by side, perhaps padded across the row, have no shorter form."""
     row = op.x if isinstance(op, Pad) else op
     if not isinstance(row, Concat) or any(isinstance(behind_view(x), JOINS) for x in row.parts):
         return False
@@ -89,7 +89,7 @@ def _rejoined(op: Value, context: Context, always: int) -> Value | None:
     for depth in MOST_PIECES, always:
         if pieces := pieces_of(op, context, depth, always):
             stays = pieces[0][1].source is op or _is_shortest(op, pieces)
-            return None if stays else reassembled(op, pieces, context)
+            return None if stays else rebuilt_from_pieces(op, pieces, context)
     return None
 
 
@@ -109,7 +109,7 @@ def _join_rule(name: str, kind: type[Value], fits: _Test, what: str, *aliases: s
         shared = shared and not context.used_once(op.inputs[0])
         return _rejoined(op, context, 1) or (_rejoined(op, context, 2) if shared else None)
 
-    rejoin.__doc__ = f"{what} is put together from its pieces with fewer ops."
+    rejoin.__doc__ = f"{what} is rebuilt from its pieces with fewer ops."
     return rule(kind, name=name, aliases=aliases)(rejoin)
 
 

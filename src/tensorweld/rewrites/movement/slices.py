@@ -1,4 +1,4 @@
-"""Demanded regions: a value that is read only through slices is computed only where they read.
+"""Demanded elements: a value that is read only through slices is computed only where they read.
 
 Each rule moves slices one op up. The driver's backward sweep meets a value after all its users, so
 one sweep carries a demand through the whole graph that feeds it.
@@ -8,14 +8,20 @@ from __future__ import annotations
 
 import functools
 
-from tensorweld.analysis.windows import enclosing, relative, size_of, window_of
+from tensorweld.analysis.windows import relative, size_of, window_hull, window_of
 from tensorweld.ir import ops
 from tensorweld.ir.node import Node, Result, Value
 from tensorweld.ir.ops import Slice
-from tensorweld.rewrites.building import taken
+from tensorweld.rewrites.builders import slice_of
 from tensorweld.rewrites.context import Context
-from tensorweld.rewrites.costs import change, computes, is_no_worse, leads_to_work, moves_only
-from tensorweld.rewrites.movement.restriction import restricted
+from tensorweld.rewrites.costs import (
+    computes,
+    cost_delta,
+    is_data_movement,
+    is_no_worse,
+    leads_to_work,
+)
+from tensorweld.rewrites.movement.slice_producers import slice_producer
 from tensorweld.rewrites.rule import Rule, fed_by, rule
 
 _LARGE = 1 << 16  # elements, whose saving is worth a few more ops
@@ -27,7 +33,7 @@ def _saves_enough(x: Value, size: int, context: Context) -> bool:
     """Whether shrinking x to `size` elements is worth more slices."""
     if not x.operands or (not context.native and size > x.size * _WORTH_AN_OP):
         return False
-    if not moves_only(x) or (not isinstance(x, ops.View) and x.size - size > _LARGE):
+    if not is_data_movement(x) or (not isinstance(x, ops.View) and x.size - size > _LARGE):
         return True
     return any(leads_to_work(y) for y in x.inputs if y.rank)
 
@@ -41,21 +47,21 @@ def demanded(op: Slice, context: Context) -> Value | None:
     windows = [window_of(user) for user in users if isinstance(user, Slice) and user.size]
     if window not in windows or len(windows) < len(users):
         return None
-    hull = functools.reduce(enclosing, windows)
+    hull = functools.reduce(window_hull, windows)
     apart = sum(map(size_of, windows))
     if computes(x) and len(windows) <= _MOST_COPIES and 2 * apart + _LARGE < size_of(hull):
-        return restricted(x, window)
-    if size_of(hull) == x.size or (part := restricted(x, hull)) is None:
+        return slice_producer(x, window)
+    if size_of(hull) == x.size or (part := slice_producer(x, hull)) is None:
         return None
-    is_free = len(windows) == 1 and change(op, part, context).ops <= 0
+    is_free = len(windows) == 1 and cost_delta(op, part, context).ops <= 0
     if is_free or _saves_enough(x, size_of(hull), context):
-        return taken(part, relative(hull, window))
+        return slice_of(part, relative(hull, window))
     return None
 
 
 def _narrowed(op: Slice, context: Context) -> Value | None:
     if not computes(op.x):
-        alone = restricted(op.x, window_of(op))
+        alone = slice_producer(op.x, window_of(op))
         if alone is None or is_no_worse(op, alone, context):
             return alone
     return demanded(op, context)

@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from enum import StrEnum, auto
 
-from tensorweld.ir.outside import HostFunction
+from tensorweld.ir.external import HostFunction
 from tensorweld.ir.types import Array, TensorType
 from tensorweld.runtime.abi import Stats
 

@@ -22,9 +22,9 @@ from tensorweld.frontends.stablehlo.ops.table import HANDLERS, handles
 from tensorweld.frontends.stablehlo.syntax import Block, Operation
 from tensorweld.ir import ops
 from tensorweld.ir.location import UNKNOWN
+from tensorweld.ir.mlir_syntax import mlir_type
 from tensorweld.ir.node import Value
 from tensorweld.ir.region import Region, scalar_parameters
-from tensorweld.ir.spelling import mlir_type
 from tensorweld.ir.types import TensorType, scalar_type
 
 _EXPANDED = (

@@ -10,9 +10,9 @@ from tensorweld.frontends.stablehlo.ops.combining import pure_body
 from tensorweld.frontends.stablehlo.ops.table import handles
 from tensorweld.frontends.stablehlo.syntax import Operation
 from tensorweld.ir import ops
+from tensorweld.ir.mlir_syntax import CHECK
 from tensorweld.ir.node import Parameter, Value
 from tensorweld.ir.region import Region, parameters
-from tensorweld.ir.spelling import CHECK
 from tensorweld.ir.types import I64, ORDER, Shape
 
 

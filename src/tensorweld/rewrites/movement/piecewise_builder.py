@@ -1,23 +1,31 @@
-"""Takes pads, concatenations and static updates apart into pieces, and puts pieces together."""
+"""Decomposes pads, concatenations and static updates into pieces, and rebuilds from pieces."""
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 
-from tensorweld.analysis.blocks import block_of, static_window
 from tensorweld.analysis.boxes import Box
-from tensorweld.analysis.index_maps import Step
-from tensorweld.analysis.pieces import Origin, Piece, bounds, clipped, moved, uncovered, visible
+from tensorweld.analysis.dynamic_windows import dynamic_window, static_window
+from tensorweld.analysis.index_maps import ViewStep
+from tensorweld.analysis.piecewise import (
+    Origin,
+    Piece,
+    bounds,
+    clipped,
+    translated,
+    uncovered,
+    visible,
+)
 from tensorweld.analysis.windows import relative, shape_of, whole, window_of, with_axis
 from tensorweld.ir import ops
 from tensorweld.ir.node import Value
 from tensorweld.ir.types import I64, DType, scalar_type
-from tensorweld.rewrites.building import padded, taken, viewed
+from tensorweld.rewrites.builders import pad_into, slice_of, view_of
 from tensorweld.rewrites.context import Context
-from tensorweld.rewrites.costs import change, improves
-from tensorweld.rewrites.movement.commuting import commuted
-from tensorweld.rewrites.movement.restriction import places_of
+from tensorweld.rewrites.costs import cost_delta, improves
+from tensorweld.rewrites.movement.propagation import commuted
+from tensorweld.rewrites.movement.slice_producers import places_of
 
 MOST_PIECES = 10
 JOINS = ops.Pad, ops.Concat, ops.DynamicUpdateSlice
@@ -43,11 +51,13 @@ def _parts(x: Value) -> list[tuple[Box, Value]] | None:
             ends = itertools.accumulate((part.shape[axis] for part in parts), initial=0)
             spans = itertools.starmap(range, itertools.pairwise(ends))
             return [(with_axis(whole(x.shape), axis, s), part) for s, part in zip(spans, parts)]
-        case ops.DynamicUpdateSlice(base, update) if box := static_window(block_of(x)):
+        case ops.DynamicUpdateSlice(base, update) if box := static_window(dynamic_window(x)):
             return [(whole(x.shape), base), (box, update)]
         case ops.Reshape(join) | ops.Transpose(join) if isinstance(join, JOINS):
-            way = commuted(join, Step.of(x))
-            return way and _parts(way.build([viewed(*operand) for operand in way.operands]))
+            commuting = commuted(join, ViewStep.of(x))
+            return commuting and _parts(
+                commuting.build([view_of(*operand) for operand in commuting.operands])
+            )
     return None
 
 
@@ -80,7 +90,7 @@ def pieces_of(x: Value, context: Context, depth: int, always: int = 0) -> list[P
             pieces.append((region, _origin(value, box)))
             continue
         for place, part in reversed(parts):
-            place = moved(place, (span.start for span in box))
+            place = translated(place, (span.start for span in box))
             pending += [
                 (place, left, part, levels - 1) for left, _ in clipped([(place, 0)], region)
             ]
@@ -90,20 +100,20 @@ def pieces_of(x: Value, context: Context, depth: int, always: int = 0) -> list[P
 def value_of(origin: Origin, box: Box) -> Value:
     if origin.shift is None:
         return ops.broadcast(origin.source, shape_of(box))
-    return taken(origin.source, origin.window(box))
+    return slice_of(origin.source, origin.window(box))
 
 
-class _Assembler:
+class _Builder:
     def __init__(self, index_type: DType) -> None:
         self._index_type = index_type
         self._firsts: dict[tuple[Box, tuple[Piece, ...]], Value | None] = {}
 
     def first(self, region: Box, pieces: Sequence[Piece]) -> Value | None:
         if (key := (region, tuple(pieces))) not in self._firsts:
-            self._firsts[key] = next(self.ways(region, pieces), None)
+            self._firsts[key] = next(self.candidates(region, pieces), None)
         return self._firsts[key]
 
-    def ways(self, region: Box, pieces: Sequence[Piece]) -> Iterator[Value]:
+    def candidates(self, region: Box, pieces: Sequence[Piece]) -> Iterator[Value]:
         """Values of the region, which the pieces cover, the likeliest to be shortest first."""
         pieces = clipped(pieces, region)
         shown = visible(pieces[-1:] if pieces and pieces[-1][0] == region else pieces)
@@ -120,7 +130,7 @@ class _Assembler:
         }
         for origin, inner in backgrounds.items():
             if origin.shift is None and (x := self.first(inner, pieces)):
-                yield padded(x, origin.source, relative(region, inner), shape_of(region))
+                yield pad_into(x, origin.source, relative(region, inner), shape_of(region))
         yield from self._concatenations(region, pieces, list(reach.values()))
         for origin, inner in backgrounds.items():
             if origin.shift is not None:
@@ -154,7 +164,7 @@ class _Assembler:
             yield ops.DynamicUpdateSlice(base, update, starts)
 
 
-def reassembled(
+def rebuilt_from_pieces(
     op: Value,
     pieces: Sequence[Piece],
     context: Context,
@@ -162,9 +172,7 @@ def reassembled(
 ) -> Value | None:
     """The cheapest value made of these pieces and then finished, if it is better than op."""
     updates = (x for x in (op, *op.inputs) if isinstance(x, ops.DynamicUpdateSlice))
-    assembler = _Assembler(
-        next((start.dtype for update in updates for start in update.starts), I64)
-    )
-    ways = map(finish, dict.fromkeys(assembler.ways(whole(op.shape), pieces)))
-    better = [new for new in ways if improves(op, new, context)]
-    return min(better, key=lambda new: change(op, new, context), default=None)
+    builder = _Builder(next((start.dtype for update in updates for start in update.starts), I64))
+    candidates = map(finish, dict.fromkeys(builder.candidates(whole(op.shape), pieces)))
+    better = [new for new in candidates if improves(op, new, context)]
+    return min(better, key=lambda new: cost_delta(op, new, context), default=None)

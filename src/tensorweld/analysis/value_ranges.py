@@ -1,4 +1,4 @@
-"""The forward analysis: the facts of each value, from those of its operands.
+"""Value range analysis: a forward dataflow analysis, run on demand.
 
 range_of(x)                      # .low .high .nan .is_finite .sign_is_clear .within(low, high)
 facts_of(x).affine               # offset and one step for each axis, or None
@@ -11,12 +11,12 @@ import math
 import weakref
 from collections.abc import Mapping, MutableMapping, Sequence
 
-from tensorweld.analysis import boxes, ranges
-from tensorweld.analysis.boxes import Affine, Digits
+from tensorweld.analysis import boxes, intervals
+from tensorweld.analysis.boxes import AffineExpr, Digits
 from tensorweld.analysis.facts import Facts, Piece, aligned
+from tensorweld.analysis.intervals import Interval
 from tensorweld.analysis.literals import facts_of_array
 from tensorweld.analysis.pointwise import through_elementwise
-from tensorweld.analysis.ranges import Range
 from tensorweld.analysis.windows import whole, with_axis
 from tensorweld.ir import ops
 from tensorweld.ir.node import Result, Value
@@ -25,13 +25,13 @@ from tensorweld.ir.types import Shape
 from tensorweld.ir.walk import on_demand, topological
 
 
-class Analysis:
-    """Finds facts on demand and keeps them. `assumed` bounds some values, such as loop counters."""
+class RangeAnalysis:
+    """Caches its facts. `assumed` bounds some values, such as induction variables."""
 
-    def __init__(self, assumed: Mapping[Value, Range] | None = None) -> None:
+    def __init__(self, assumed: Mapping[Value, Interval] | None = None) -> None:
         self._known: MutableMapping[Value, Facts] = weakref.WeakKeyDictionary()
         for value, range_ in (assumed or {}).items():
-            self._known[value] = Facts.uniform(boxes.plain(value.shape), range_)
+            self._known[value] = Facts.uniform(boxes.unsplit(value.shape), range_)
 
     def facts(self, value: Value) -> Facts:
         known = self._known
@@ -42,11 +42,11 @@ class Analysis:
         return known[value]
 
 
-facts_of = Analysis().facts
+facts_of = RangeAnalysis().facts
 """What holds of a value whatever the parameters are."""
 
 
-def range_of(value: Value) -> Range:
+def range_of(value: Value) -> Interval:
     return facts_of(value).range
 
 
@@ -56,7 +56,7 @@ def _sources(value: Value) -> Sequence[Value]:
         return ()
     sources: Sequence[Value] = ()
     match value:
-        case ops.Rarely() | ops.Lookup() | ops.Fma():
+        case ops.SlowPath() | ops.Lookup() | ops.Fma():
             pass
         case ops.Compare(ops.Min() | ops.Max(), ops.Splat()) if both := _each_compared(value):
             sources = (both,)
@@ -99,20 +99,20 @@ def _only_picks(body: Region, index: int) -> bool:
 
 
 def _derive(value: Value, sources: list[Facts]) -> Facts:
-    digits = boxes.plain(value.shape)
+    digits = boxes.unsplit(value.shape)
     if value.size == 0 or value.type.bounded:
-        return Facts.uniform(digits, ranges.full_range(value.dtype))
+        return Facts.uniform(digits, intervals.full_range(value.dtype))
     match value:
         case ops.Splat():
-            return Facts.uniform(digits, ranges.range_of_array(value.element, value.dtype))
+            return Facts.uniform(digits, intervals.range_of_array(value.element, value.dtype))
         case ops.Constant():
             return facts_of_array(value.literal.array, value.dtype)
         case ops.Iota():
             return _iota(value)
         case Result(ops.TopK() as op, 1):
-            return Facts.uniform(digits, Range(0, op.inputs[0].shape[-1] - 1))
+            return Facts.uniform(digits, Interval(0, op.inputs[0].shape[-1] - 1))
         case _ if not sources:
-            return Facts.uniform(digits, ranges.full_range(value.dtype))
+            return Facts.uniform(digits, intervals.full_range(value.dtype))
         case ops.Compare() if len(sources) == 1:
             return sources[0]
         case ops.Elementwise():
@@ -128,27 +128,27 @@ def _derive(value: Value, sources: list[Facts]) -> Facts:
             return _update(value, *sources)
         case Result(ops.Reduce() as op) if op.monoid is ops.Add and not value.dtype.is_bool:
             return Facts.uniform(digits, _sum(op, sources[0].range, sources[1].range))
-    return Facts.uniform(digits, ranges.hull(source.range for source in sources))
+    return Facts.uniform(digits, intervals.hull(source.range for source in sources))
 
 
 def _iota(iota: ops.Iota) -> Facts:
-    digits, dtype, last = boxes.plain(iota.shape), iota.dtype, iota.shape[iota.axis] - 1
-    if not ranges.counts_to(dtype, last):
-        return Facts.uniform(digits, ranges.full_range(dtype))
-    affine = Affine(0, tuple(int(axis == iota.axis and last > 0) for axis in range(iota.rank)))
+    digits, dtype, last = boxes.unsplit(iota.shape), iota.dtype, iota.shape[iota.axis] - 1
+    if not intervals.counts_to(dtype, last):
+        return Facts.uniform(digits, intervals.full_range(dtype))
+    affine = AffineExpr(0, tuple(int(axis == iota.axis and last > 0) for axis in range(iota.rank)))
     return Facts(digits, (Piece.of_affine(whole(iota.shape), affine, dtype.is_float),))
 
 
-def _sum(op: ops.Reduce, term: Range, init: Range) -> Range:
+def _sum(op: ops.Reduce, term: Interval, init: Interval) -> Interval:
     dtype = op.xs[0].dtype
     if dtype.is_integer and init == (0, 0, False, False):
         count = math.prod(op.xs[0].shape[axis] for axis in op.axes)
-        total = Range(term.low * count, term.high * count)
+        total = Interval(term.low * count, term.high * count)
         if total.within(*dtype.limits):
             return total
     elif dtype.is_float and term.low >= 0 and init.sign_is_clear:
-        return Range(0.0, math.inf, term.nan or init.nan or dtype.bits < 16, term.minus_zero)
-    return ranges.full_range(dtype)
+        return Interval(0.0, math.inf, term.nan or init.nan or dtype.bits < 16, term.minus_zero)
+    return intervals.full_range(dtype)
 
 
 def _view(view: ops.View, x: Facts) -> Facts:
@@ -183,14 +183,14 @@ def _rearranged(x: Facts, shape: Shape, sources: Sequence[int | None]) -> Facts:
         moved = tuple(span if at is None else box[at] for span, at in zip(everything, origins))
         if affine:
             steps = tuple(0 if at is None else affine.steps[at] for at in origins)
-            affine = Affine(affine.offset, steps)
+            affine = AffineExpr(affine.offset, steps)
         pieces.append(Piece(moved, range_, affine))
     return Facts(digits, tuple(pieces))
 
 
 def _reindexed(x: Facts, axis: int, extent: int, start: int, stride: int = 1) -> Facts:
     """Position i along the axis is position `start + stride * i` of x. What x lacks is left out."""
-    x = x.plain([axis])
+    x = x.unsplit([axis])
     at = len(boxes.flatten(x.digits[:axis]))
     pieces = []
     for piece in x.pieces:
@@ -200,7 +200,7 @@ def _reindexed(x: Facts, axis: int, extent: int, start: int, stride: int = 1) ->
         affine = piece.affine
         if affine:
             steps = (*affine.steps[:at], affine.steps[at] * stride, *affine.steps[at + 1 :])
-            affine = Affine(affine.offset + affine.steps[at] * start, steps)
+            affine = AffineExpr(affine.offset + affine.steps[at] * start, steps)
         if span:
             pieces.append(piece.moved(with_axis(piece.box, at, span), affine))
     digits: Digits = (*x.digits[:axis], (extent,), *x.digits[axis + 1 :])
@@ -223,18 +223,20 @@ def _update(op: ops.DynamicUpdateSlice, x: Facts, block: Facts, *starts: Facts) 
     corners = [[min(max(end, 0), last) for end in at.range[:2]] for at, last in zip(starts, lasts)]
     if op.update.size and all(low == high for low, high in corners):
         return _overlaid(x, block, [low for low, _ in corners])
-    return Facts.uniform(boxes.plain(op.shape), ranges.hull((x.range, block.range)))
+    return Facts.uniform(boxes.unsplit(op.shape), intervals.hull((x.range, block.range)))
 
 
 def _overlaid(base: Facts, block: Facts, corner: Sequence[int]) -> Facts:
     """The base with a block over it, which may overhang."""
     moved = [a for a, at in enumerate(corner) if at or block.shape[a] != base.shape[a]]
-    base, block = aligned([base.plain(moved), block.plain(moved)], skip=moved)
+    base, block = aligned([base.unsplit(moved), block.unsplit(moved)], skip=moved)
     for axis in moved:
         block = _reindexed(block, axis, base.shape[axis], -corner[axis])
         if not block.pieces:
             return base
-    covered = boxes.enclosing([piece.box for piece in block.pieces])
+    covered = boxes.bounding_box([piece.box for piece in block.pieces])
     assert covered is not None
-    rest = (piece for box in boxes.outside(whole(base.grid), covered) for piece in base.within(box))
+    rest = (
+        piece for box in boxes.subtract(whole(base.grid), covered) for piece in base.within(box)
+    )
     return Facts.of(base.digits, [*block.pieces, *rest])

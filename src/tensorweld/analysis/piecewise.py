@@ -1,15 +1,15 @@
-"""Piecewise values: a tensor as boxes painted one over another, each from a tensor or a scalar."""
+"""Piecewise values: a tensor as boxes, later ones on top, each from a tensor or a scalar."""
 
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Sequence
 from typing import NamedTuple, TypeVar
 
-from tensorweld.analysis.boxes import Box, enclosing, intersection, outside
+from tensorweld.analysis.boxes import Box, bounding_box, intersection, subtract
 from tensorweld.ir.node import Value
 from tensorweld.ir.types import Shape
 
-Paint = TypeVar("Paint", bound=Hashable)
+Source = TypeVar("Source", bound=Hashable)
 
 
 class Origin(NamedTuple):
@@ -19,7 +19,7 @@ class Origin(NamedTuple):
     shift: Shape | None
 
     def window(self, box: Box) -> Box:
-        return moved(box, self.shift or ())
+        return translated(box, self.shift or ())
 
     def reaches(self, box: Box) -> bool:
         """Whether it has an element for every place in the box."""
@@ -30,37 +30,37 @@ class Origin(NamedTuple):
 Piece = tuple[Box, Origin]
 
 
-def moved(box: Box, offsets: Iterable[int]) -> Box:
+def translated(box: Box, offsets: Iterable[int]) -> Box:
     return tuple(range(span.start + by, span.stop + by) for span, by in zip(box, offsets))
 
 
 def bounds(boxes: Iterable[Box]) -> Box:
     """The least box around one or more."""
-    return enclosing(list(boxes)) or ()
+    return bounding_box(list(boxes)) or ()
 
 
-def _outside(box: Box, cover: Box) -> list[Box]:
+def _difference(box: Box, cover: Box) -> list[Box]:
     hole = intersection(box, cover)
-    return [box] if hole is None else outside(box, hole)
+    return [box] if hole is None else subtract(box, hole)
 
 
 def uncovered(box: Box, covers: Iterable[Box]) -> list[Box]:
     rest = [box]
     for cover in covers:
-        rest = [part for left in rest for part in _outside(left, cover)]
+        rest = [part for left in rest for part in _difference(left, cover)]
     return rest
 
 
-def visible(pieces: Sequence[tuple[Box, Paint]]) -> dict[Paint, list[Box]]:
-    """Where each paint shows, in disjoint boxes. One that is hidden everywhere is left out."""
-    shown: dict[Paint, list[Box]] = {}
-    for at, (box, paint) in enumerate(pieces):
+def visible(pieces: Sequence[tuple[Box, Source]]) -> dict[Source, list[Box]]:
+    """Where each source is on top, in disjoint boxes. One that is wholly covered is left out."""
+    shown: dict[Source, list[Box]] = {}
+    for at, (box, source) in enumerate(pieces):
         if parts := uncovered(box, (later for later, _ in pieces[at + 1 :])):
-            shown.setdefault(paint, []).extend(parts)
+            shown.setdefault(source, []).extend(parts)
     return shown
 
 
-def clipped(pieces: Iterable[tuple[Box, Paint]], region: Box) -> list[tuple[Box, Paint]]:
+def clipped(pieces: Iterable[tuple[Box, Source]], region: Box) -> list[tuple[Box, Source]]:
     return [
-        (part, paint) for box, paint in pieces if (part := intersection(box, region)) is not None
+        (part, source) for box, source in pieces if (part := intersection(box, region)) is not None
     ]

@@ -1,4 +1,4 @@
-"""Batching without a loop: like values that are concatenated, or combined one by one."""
+"""Seeds for SLP vectorization: concatenations, and reductions that were unrolled."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ from tensorweld.ir import ops
 from tensorweld.ir.node import Node, Value
 from tensorweld.ir.numerics import Numerics
 from tensorweld.ir.ops.reductions import MONOIDS
-from tensorweld.rewrites.batching.monoids import combined, numerics_to_reorder
-from tensorweld.rewrites.batching.stacking import replaced_by_batch
+from tensorweld.rewrites.batching.monoids import numerics_to_reorder, reduce_batch
+from tensorweld.rewrites.batching.slp_tree import replaced_by_batch
 from tensorweld.rewrites.batching.vmap import folded_into
 from tensorweld.rewrites.context import Context
 from tensorweld.rewrites.contractions.monoids import Monoid
@@ -101,7 +101,7 @@ def _fuse_terms(op: ops.Binary, context: Context) -> Value | None:
     totals: dict[Value, Value | None] = {}
     for run in runs:
         if len(run) >= (_FEWEST_NATIVE_TERMS if context.native else 2):
-            finish = functools.partial(combined, monoid)
+            finish = functools.partial(reduce_batch, monoid)
             if total := replaced_by_batch(run, tree, len(run) - 1, finish, context):
                 totals |= dict.fromkeys(run) | {run[0]: total}
     if not totals:
@@ -140,7 +140,7 @@ def _fusion_rule(monoid: Monoid) -> Rule:
         return _fuse_terms(op, context)
 
     name = monoid.__name__.lower()
-    fuse.__doc__ = f"The {name} of a tensor's slices, or of like values of them, is a reduction."
+    fuse.__doc__ = f"The {name} of a tensor's slices, or of isomorphic ops on them, is a reduction."
     return rule(monoid, name=f"{name}_reduce_slice_fusion")(fuse)
 
 

@@ -1,6 +1,6 @@
-"""The remainder of any double by pi / 2, after Payne and Hanek.
+"""Payne-Hanek argument reduction: the remainder of any double by pi / 2.
 
-x is an integer times a power of two. Of 2 / pi, the bits that make whole turns of it and the bits
+x is an integer times a power of two. Of 2 / pi, the bits that make whole periods of it and the bits
 too small to matter are left out, and the window between them is multiplied in integers.
 """
 
@@ -14,7 +14,7 @@ import numpy as np
 from tensorweld.ir.node import Value
 from tensorweld.ir.ops import Convert, Literal, Lookup, bitcast
 from tensorweld.ir.types import F64, I32, I64
-from tensorweld.maths.doubleword import DoubleWord, exact_sum
+from tensorweld.maths.doubleword import DoubleWord, fast_two_sum
 from tensorweld.maths.floats import bits, flip_sign, like, sign_of, split
 
 _LIMB = 28  # bits: two products of limbs and a carry fit one word
@@ -65,7 +65,7 @@ def reduce_huge(x: Value) -> tuple[Value, Value]:
     turns = DoubleWord(Convert(top - (quadrant << point), F64) * 2.0**-point, like(0, x))
     for place, limb in enumerate(product[:1:-1], 1):
         term = Convert(bitcast(limb, I64), F64) * 2.0 ** -(point + place * _LIMB)
-        high, low = exact_sum(turns.high, term)
+        high, low = fast_two_sum(turns.high, term)
         turns = DoubleWord(high, turns.low + low)
     r = turns.times(DoubleWord(*(like(part, x) for part in split(HALF_PI, F64)))).rounded
     negated = bitcast(x, I64) >> 63

@@ -1,4 +1,4 @@
-"""For each op, one window of its result, computed from just the windows of operands that it needs.
+"""Swaps a slice with its producer: a window of an op's result, from windows of its operands.
 
 Where only an enclosing window can be computed, the wanted one is sliced from that. Every function
 here returns None unless something shrinks.
@@ -10,48 +10,55 @@ import functools
 import math
 from collections.abc import Iterator, Sequence
 
-from tensorweld.analysis.blocks import Span, block_of, start_values
-from tensorweld.analysis.index_maps import Step, reshape_groups, shortest
+from tensorweld.analysis.dynamic_windows import Span, dynamic_window, start_values
+from tensorweld.analysis.index_maps import ViewStep, canonicalize, reshape_groups
 from tensorweld.analysis.windows import (
     Window,
-    meeting,
+    overlap,
     relative,
     shape_of,
+    subwindow,
     whole,
     window_of,
     with_axis,
-    within,
 )
 from tensorweld.ir import ops
 from tensorweld.ir.node import Node, Result, Value
 from tensorweld.ir.ops.shape import dilated
 from tensorweld.ir.types import Shape
-from tensorweld.rewrites.building import applied, cutting, padded, reshaping, taken, viewed
+from tensorweld.rewrites.builders import (
+    clone_or_fold,
+    pad_into,
+    reshape_step,
+    slice_of,
+    slice_step,
+    view_of,
+)
 
 _WIDEST_WINDOW = 16
 
 
 @functools.singledispatch
-def restricted(op: Node, window: Window) -> Value | None:
-    """`window` has elements. An op with several results is restricted through `Result`."""
+def slice_producer(op: Node, window: Window) -> Value | None:
+    """`window` has elements. An op with several results is sliced through `Result`."""
     return None
 
 
 def _rest(part: Value, computed: Window, window: Window, shape: Shape) -> Value | None:
-    return None if shape_of(computed) == shape else taken(part, relative(computed, window))
+    return None if shape_of(computed) == shape else slice_of(part, relative(computed, window))
 
 
-@restricted.register
+@slice_producer.register
 def _elementwise(op: ops.Elementwise, window: Window) -> Value:
-    return applied(op, (taken(x, window) for x in op.inputs))
+    return clone_or_fold(op, (slice_of(x, window) for x in op.inputs))
 
 
-@restricted.register
+@slice_producer.register
 def _view(op: ops.View, window: Window) -> Value | None:
-    steps = shortest(op.x.shape, (Step.of(op), cutting(window)))
+    steps = canonicalize(op.x.shape, (ViewStep.of(op), slice_step(window)))
     if steps is None or any(step.kind is ops.Slice for step in steps[1:]):
         return _reshape_enclosing(op, window) if isinstance(op, ops.Reshape) else None
-    return functools.reduce(viewed, steps, op.x)
+    return functools.reduce(view_of, steps, op.x)
 
 
 def _reshape_enclosing(op: ops.Reshape, window: Window) -> Value | None:
@@ -65,18 +72,18 @@ def _reshape_enclosing(op: ops.Reshape, window: Window) -> Value | None:
         limit = -(-(window[new][-1] + 1) * new_row // unit) * unit
         source = with_axis(source, old, range(first // old_row, limit // old_row))
         computed = with_axis(computed, new, range(first // new_row, limit // new_row))
-    part = viewed(taken(op.x, source), reshaping(shape_of(computed)))
+    part = view_of(slice_of(op.x, source), reshape_step(shape_of(computed)))
     return _rest(part, computed, window, op.shape)
 
 
-@restricted.register
+@slice_producer.register
 def _iota(op: ops.Iota, window: Window) -> Value | None:
     span = window[op.axis]
     line = ops.Iota(op.type.with_shape([span[-1] + 1]), 0)
     if line is op:
         return None
-    counts = applied(cutting((span,)).on(line), [line])
-    return viewed(counts, Step(ops.Broadcast, (shape_of(window), (op.axis,))))
+    counts = clone_or_fold(slice_step((span,)).on(line), [line])
+    return view_of(counts, ViewStep(ops.Broadcast, (shape_of(window), (op.axis,))))
 
 
 def _parts_read(op: ops.Concat, window: Window) -> Iterator[tuple[Value, Window]]:
@@ -86,7 +93,7 @@ def _parts_read(op: ops.Concat, window: Window) -> Iterator[tuple[Value, Window]
         if start <= wanted[0] and wanted[-1] < limit:
             span = range(wanted.start - start, wanted.stop - start, wanted.step)
         elif start <= wanted[-1] and wanted[0] < limit:
-            _, span = meeting(wanted, range(start, limit))
+            _, span = overlap(wanted, range(start, limit))
         else:
             span = range(0)
         if span:
@@ -94,15 +101,15 @@ def _parts_read(op: ops.Concat, window: Window) -> Iterator[tuple[Value, Window]
         start = limit
 
 
-@restricted.register
+@slice_producer.register
 def _concat(op: ops.Concat, window: Window) -> Value:
     # An unrolled shift register nests as deep as it is wide, so go down without making nodes.
     while len(read := list(_parts_read(op, window))) == 1:
         ((part, window),) = read
         if not isinstance(part, ops.Slice) or not isinstance(part.x, ops.Concat):
             break
-        op, window = part.x, within(window_of(part), window)
-    return ops.concat([taken(*part) for part in read], op.axis)
+        op, window = part.x, subwindow(window_of(part), window)
+    return ops.concat([slice_of(*part) for part in read], op.axis)
 
 
 def places_of(op: ops.Pad) -> Window:
@@ -111,39 +118,39 @@ def places_of(op: ops.Pad) -> Window:
     return tuple(range(low, low + dilated(n, gap + 1), gap + 1) for low, n, gap in spans)
 
 
-@restricted.register
+@slice_producer.register
 def _pad(op: ops.Pad, window: Window) -> Value:
-    met = list(map(meeting, window, places_of(op)))
+    met = list(map(overlap, window, places_of(op)))
     places, source = tuple(at for at, _ in met), tuple(at for _, at in met)
     if not all(places):
         return ops.broadcast(op.fill, shape_of(window))
-    return padded(taken(op.x, source), op.fill, places, shape_of(window))
+    return pad_into(slice_of(op.x, source), op.fill, places, shape_of(window))
 
 
-@restricted.register
+@slice_producer.register
 def _update(op: ops.DynamicUpdateSlice, window: Window) -> Value | None:
     computed, source, block = [], [], []
-    for wanted, span in zip(window, block_of(op)):
+    for wanted, span in zip(window, dynamic_window(op)):
         if span.positions is None:
             computed.append(range(span.extent))
             source.append(range(span.size))
             block.append(span)
             continue
-        places, read = meeting(wanted, span.positions)
+        places, read = overlap(wanted, span.positions)
         if not places:
-            return taken(op.x, window)
+            return slice_of(op.x, window)
         computed.append(wanted)
         source.append(read)
         block.append(Span(places.start, len(places), len(wanted)))
-    part = taken(op.update, tuple(source))
+    part = slice_of(op.update, tuple(source))
     if not all(span.is_whole for span in block):
         if (starts := start_values(block, op.starts[0].dtype)) is None:
             return None
-        part = ops.DynamicUpdateSlice(taken(op.x, tuple(computed)), part, starts)
+        part = ops.DynamicUpdateSlice(slice_of(op.x, tuple(computed)), part, starts)
     return _rest(part, tuple(computed), window, op.shape)
 
 
-@restricted.register
+@slice_producer.register
 def _dot(op: ops.Dot, window: Window) -> Value:
     batch, free = len(op.dims.lhs_batch), len(op.lhs_free)
     left = dict(zip(op.dims.lhs_batch + op.lhs_free, window))
@@ -153,10 +160,10 @@ def _dot(op: ops.Dot, window: Window) -> Value:
 
 
 def _cut(x: Value, spans: dict[int, range]) -> Value:
-    return taken(x, tuple(spans.get(axis, range(n)) for axis, n in enumerate(x.shape)))
+    return slice_of(x, tuple(spans.get(axis, range(n)) for axis, n in enumerate(x.shape)))
 
 
-@restricted.register
+@slice_producer.register
 def _repack(op: ops.Repack, window: Window) -> Value | None:
     shared = window[: op.x.rank]
     computed = (*shared, *whole(op.shape)[len(shared) :])
@@ -186,7 +193,7 @@ def _sliding(
     return tuple(new), tuple(source), tuple(computed)
 
 
-@restricted.register
+@slice_producer.register
 def _convolution(op: ops.Convolution, window: Window) -> Value | None:
     batch, features, *space = (window[axis] for axis in op.dims.out)
     sizes = [op.lhs.shape[axis] for axis in op.dims.lhs[2:]]
@@ -202,7 +209,7 @@ def _convolution(op: ops.Convolution, window: Window) -> Value | None:
     return _rest(part, spans, window, op.shape)
 
 
-@restricted.register
+@slice_producer.register
 def _result(value: Result, window: Window) -> Value | None:
     op, computed = value.op, window
     match op:
@@ -210,10 +217,10 @@ def _result(value: Result, window: Window) -> Value | None:
             op = op.replace(xs=tuple(_cut(x, dict(zip(op.kept, window))) for x in op.xs))
         case ops.ReduceWindow():
             axes, source, computed = _sliding(op.window, op.xs[0].shape, window)
-            op = op.replace(xs=tuple(taken(x, source) for x in op.xs), window=axes)
+            op = op.replace(xs=tuple(slice_of(x, source) for x in op.xs), window=axes)
         case ops.Sort():
             computed = with_axis(window, op.axis, range(value.shape[op.axis]))
-            op = op.replace(xs=tuple(taken(x, computed) for x in op.xs))
+            op = op.replace(xs=tuple(slice_of(x, computed) for x in op.xs))
         case _:
             return None
     return _rest(op.results[value.index], computed, window, value.shape)

@@ -1,21 +1,21 @@
-"""Values that the facts give outright, and bounds that never bind."""
+"""Folds by value range: constants, affine values, and redundant minima, maxima and clamps."""
 
 from __future__ import annotations
 
-from tensorweld.analysis.boxes import Affine
+from tensorweld.analysis.boxes import AffineExpr
 from tensorweld.analysis.facts import Facts
 from tensorweld.analysis.index_maps import Digit, IndexMap
-from tensorweld.analysis.ranges import counts_to, is_discrete
-from tensorweld.analysis.values import facts_of, range_of
+from tensorweld.analysis.intervals import counts_to, is_discrete
+from tensorweld.analysis.value_ranges import facts_of, range_of
 from tensorweld.analysis.windows import shape_of, whole
 from tensorweld.ir import ops
 from tensorweld.ir.node import Result, Value
 from tensorweld.ir.numerics import Numerics
 from tensorweld.ir.types import BOOL, DType, Shape, TensorType
 from tensorweld.ir.walk import topological
-from tensorweld.rewrites.building import padded
+from tensorweld.rewrites.builders import pad_into
 from tensorweld.rewrites.context import Context
-from tensorweld.rewrites.costs import HEAVY, change
+from tensorweld.rewrites.costs import HEAVY, cost_delta
 from tensorweld.rewrites.folding import LARGEST_NEW_CONSTANT
 from tensorweld.rewrites.rule import rule
 
@@ -67,7 +67,7 @@ def min_max_by_range(op: ops.Min | ops.Max) -> Value | None:
 
 @rule(ops.Clamp, aliases=["clamp_iota_const_simplify"])
 def clamp_by_range(op: ops.Clamp) -> Value | None:
-    """A clamp loses each bound that cannot bind."""
+    """A clamp loses each bound that its operand's range makes redundant."""
     if raised := _decided(ops.Max(op.x, op.low)):
         return ops.Min(raised, op.high)
     raised = ops.Max(op.x, op.low)
@@ -97,7 +97,7 @@ def idle_mask(op: ops.And | ops.Or) -> Value | None:
     return None
 
 
-def _iota_sum(dtype: DType, grid: Shape, affine: Affine) -> Value | None:
+def _iota_sum(dtype: DType, grid: Shape, affine: AffineExpr) -> Value | None:
     type_ = TensorType(grid, dtype)
     moving = [(axis, step) for axis, step in enumerate(affine.steps) if step and grid[axis] > 1]
     if not all(counts_to(dtype, grid[axis] - 1) for axis, _ in moving):
@@ -122,9 +122,9 @@ def affine_value(type_: TensorType, facts: Facts) -> Value | None:
     grids = [(tuple(d.extent for d in merged), tuple(d.stride for d in merged))]
     if own := facts.affine:
         grids.insert(0, (type_.shape, own.steps))
-    sums = (_iota_sum(type_.dtype, grid, Affine(affine.offset, steps)) for grid, steps in grids)
-    spellings = [ops.reshape(total, type_.shape) for total in sums if total]
-    best = min(spellings, key=lambda value: len(topological([value])), default=None)
+    sums = (_iota_sum(type_.dtype, grid, AffineExpr(affine.offset, steps)) for grid, steps in grids)
+    forms = [ops.reshape(total, type_.shape) for total in sums if total]
+    best = min(forms, key=lambda value: len(topological([value])), default=None)
     # Float arithmetic may round, or make -0, where integer arithmetic does not.
     return best if best and facts_of(best).affine_in(whole(facts_of(best).grid)) else None
 
@@ -133,14 +133,14 @@ def _box_mask(op: Value, facts: Facts) -> Value | None:
     for inside in (True, False):
         if box := facts.exact_box(inside):
             fill, block = ops.scalar(not inside, BOOL), ops.full(shape_of(box), inside, BOOL)
-            return ops.reshape(padded(block, fill, box, facts.grid), op.shape)
+            return ops.reshape(pad_into(block, fill, box, facts.grid), op.shape)
     return None
 
 
 def _if_shorter(op: Value, new: Value | None, context: Context) -> Value | None:
     if new is None:
         return None
-    delta = change(op, new, context)
+    delta = cost_delta(op, new, context)
     affordable = delta.work <= 0 or (op.size < HEAVY and not context.native)
     return new if delta.ops < 0 and affordable else None
 
@@ -154,7 +154,7 @@ def _if_shorter(op: Value, new: Value | None, context: Context) -> Value | None:
     aliases=["convert_iota_simplify", "broadcast_iota_simplify"],
 )
 def iota_arithmetic(op: Value, context: Context) -> Value | None:
-    """An affine function of the position gets its shortest spelling."""
+    """An affine function of the position is rebuilt from iotas with the fewest ops."""
     counting = op.dtype.is_integer or (isinstance(op, ops.Convert) and op.x.dtype.is_integer)
     if not counting or facts_of(op).is_uniform:
         return None
@@ -172,7 +172,7 @@ def compare_iota_const_simplify(op: Value, context: Context) -> Value | None:
 
 @rule(ops.Constant, parameter=LARGEST_NEW_CONSTANT)
 def recognize_from_constant(op: ops.Constant, context: Context) -> Value | None:
-    """A constant that is too large to come from folding, and only counts, is an iota."""
+    """A constant that is too large to come from folding, and counts along an axis, is an iota."""
     if op.size <= (context.parameter or 0) or not op.dtype.is_integer:
         return None
     new = affine_value(op.type, facts_of(op))
@@ -191,9 +191,11 @@ def reduce_min_max_iota_like(op: ops.Reduce, context: Context) -> list[Value] | 
     ends = (affine.steps[axis] * (x.shape[axis] - 1) for axis in op.axes)
     offset = affine.offset + sum(max(end, 0) if greatest else min(end, 0) for end in ends)
     (type_,) = op.types
-    best = _iota_sum(x.dtype, type_.shape, Affine(offset, tuple(affine.steps[a] for a in op.kept)))
+    best = _iota_sum(
+        x.dtype, type_.shape, AffineExpr(offset, tuple(affine.steps[a] for a in op.kept))
+    )
     if best is None:
         return None
     both = (ops.Max if greatest else ops.Min)(best, ops.broadcast(init, type_.shape))
     new = _decided(both) or both
-    return [new] if change(op.results[0], new, context).ops <= 0 else None
+    return [new] if cost_delta(op.results[0], new, context).ops <= 0 else None

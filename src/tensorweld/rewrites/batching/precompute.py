@@ -1,22 +1,22 @@
-"""In a loop that must stay, do for all trips beforehand what each does with its own input."""
+"""Partial fission of a sequential loop: its independent work is batched before it."""
 
 from __future__ import annotations
 
 import math
 
-from tensorweld.analysis.loops import counted, facts_of
+from tensorweld.analysis.loops import counted_loop, loop_info
 from tensorweld.ir import ops
 from tensorweld.ir.node import Node, Value
 from tensorweld.ir.ops import While
 from tensorweld.ir.types import I64
 from tensorweld.rewrites.batching.batch import UnbatchableError, reshaped, stacked
-from tensorweld.rewrites.batching.trips import AllTrips
+from tensorweld.rewrites.batching.vectorized_loop import VectorizedLoop
 from tensorweld.rewrites.context import Context
-from tensorweld.rewrites.control.drafts import LoopDraft
+from tensorweld.rewrites.control.editors import LoopEditor
 from tensorweld.rewrites.costs import work
 from tensorweld.rewrites.rule import Replacement, rule
 
-_FEWEST_TRIPS = 32
+_MIN_TRIP_COUNT = 32
 _NARROW = 4  # elements; so few leave most of a vector idle
 _FEW_ROWS = 4  # a product with so few is bound by loading the other operand
 _WORTH_STORING = 16  # operations for each element
@@ -28,38 +28,42 @@ def while_batch_ahead(loop: While, context: Context) -> Replacement:
 
     Batched, the first fill vectors and the second reuse the matrix. Wider work gains nothing.
     """
-    counter = counted(loop) if context.native else None
-    if counter is None or counter.trips < _FEWEST_TRIPS or not (chosen := _worth_storing(loop)):
+    counted = counted_loop(loop) if context.native else None
+    if (
+        counted is None
+        or counted.trip_count < _MIN_TRIP_COUNT
+        or not (chosen := _worth_storing(loop))
+    ):
         return None
-    trips = AllTrips(loop)
+    vectorized = VectorizedLoop(loop)
     try:
-        tables = [stacked(x, counter.trips) for x in trips.values(chosen)]
+        tables = [stacked(x, counted.trip_count) for x in vectorized.values(chosen)]
     except UnbatchableError:
         return None
-    if not trips.within_budget(tables, native=True):
+    if not vectorized.within_budget(tables, native=True):
         return None
-    draft = LoopDraft(loop)
-    trip = draft.carries[counter.counter]
-    if counter.start or counter.step != 1:
-        trip = (ops.convert(trip, I64) - counter.start) / counter.step
+    editor = LoopEditor(loop)
+    iteration = editor.carries[counted.induction]
+    if counted.start or counted.step != 1:
+        iteration = (ops.convert(iteration, I64) - counted.start) / counted.step
     rows = {}
     for value, table in zip(chosen, tables):
-        starts = trip, *[ops.scalar(0, trip.dtype)] * value.rank
-        row = ops.DynamicSlice(draft.capture(table), starts, (1, *value.shape))
+        starts = iteration, *[ops.scalar(0, iteration.dtype)] * value.rank
+        row = ops.DynamicSlice(editor.capture(table), starts, (1, *value.shape))
         rows[value] = reshaped(row, value.shape)
-    draft.replace(rows)
-    return draft.results()
+    editor.replace(rows)
+    return editor.results()
 
 
 def _worth_storing(loop: While) -> list[Value]:
-    """The last values that need no general carry, and whose batching saves enough."""
-    facts = facts_of(loop)
-    ready = facts.independent
+    """The last values with no loop-carried dependence, where batching saves enough."""
+    info = loop_info(loop)
+    ready = info.independent
     saved: dict[Node, float] = {}
     for node in loop.body.nodes:
-        if node in ready and node not in facts.invariant and node not in facts.progressions.modular:
+        if node in ready and node not in info.invariant and node not in info.scev.modular:
             inherited = max((saved.get(operand, 0) for operand in node.operands), default=0)
-            saved[node] = inherited + _saving(node, facts.invariant)
+            saved[node] = inherited + _saving(node, info.invariant)
     read: set[Node] = set(loop.body.results)
     chosen = []
     for node in reversed(loop.body.nodes):

@@ -1,4 +1,4 @@
-"""Types and strings as MLIR spells them."""
+"""Types and strings in MLIR's syntax."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ def foreign_type(text: str) -> TensorType:
 
 @functools.lru_cache(maxsize=4096)
 def mlir_type(type_: TensorType) -> str:
-    """A negative extent is open."""
+    """A negative extent is dynamic."""
     if type_.is_token:
         return "!stablehlo.token" if type_ == TOKEN else type_.dtype.name
     axes = list(enumerate(type_.shape))

@@ -1,4 +1,4 @@
-"""Code outside the program that the program calls: Python functions, and SciPy's LAPACK."""
+"""External functions: Python functions, and SciPy's LAPACK."""
 
 from __future__ import annotations
 

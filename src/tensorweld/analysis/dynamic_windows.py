@@ -1,4 +1,4 @@
-"""Where a dynamic slice or update lies along each axis, once its start has been clamped."""
+"""The window of a dynamic slice or update along each axis, with its start clamped."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
-from tensorweld.analysis.values import range_of
+from tensorweld.analysis.value_ranges import range_of
 from tensorweld.ir import ops
 from tensorweld.ir.node import Value
 from tensorweld.ir.types import DType
@@ -66,7 +66,7 @@ class Span(NamedTuple):
         return Span(0, self.size, outer.size) if self == outer or outer._is_never_clamped else None
 
     def part(self, inner: Span) -> Span | None:
-        """The span `inner` of this one, if one clamp does the work of both."""
+        """The span `inner` of this one, composed into one span if clamping allows it."""
         if self.is_whole or inner.is_whole:
             return inner if self.is_whole else self
         if not (self._is_never_clamped and inner._is_never_clamped):
@@ -79,16 +79,16 @@ class Span(NamedTuple):
         return Span(start, inner.size, self.extent)
 
 
-Block = tuple[Span, ...]
+DynamicWindow = tuple[Span, ...]
 
 
-_BLOCKS: WeakKeyDictionary[Value, Block] = WeakKeyDictionary()
+_WINDOWS: WeakKeyDictionary[Value, DynamicWindow] = WeakKeyDictionary()
 
 
-def block_of(op: ops.DynamicSlice | ops.DynamicUpdateSlice) -> Block:
-    if (block := _BLOCKS.get(op)) is None:
+def dynamic_window(op: ops.DynamicSlice | ops.DynamicUpdateSlice) -> DynamicWindow:
+    if (block := _WINDOWS.get(op)) is None:
         sizes = op.shape if isinstance(op, ops.DynamicSlice) else op.update.shape
-        block = _BLOCKS[op] = tuple(map(_clamped, map(Span, op.starts, sizes, op.x.shape)))
+        block = _WINDOWS[op] = tuple(map(_clamped, map(Span, op.starts, sizes, op.x.shape)))
     return block
 
 
@@ -97,7 +97,7 @@ def _clamped(span: Span) -> Span:
     return span._replace(start=reach.start) if reach.stop - reach.start == span.size else span
 
 
-def static_window(block: Block) -> tuple[range, ...] | None:
+def static_window(block: DynamicWindow) -> tuple[range, ...] | None:
     window = tuple(span.positions for span in block if span.positions is not None)
     return window if len(window) == len(block) else None
 

@@ -1,4 +1,4 @@
-"""What an identity may need to know of its variables."""
+"""Predicates on the variables of an identity."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import math
 
 import ml_dtypes
 
-from tensorweld.analysis.values import range_of
+from tensorweld.analysis.value_ranges import range_of
 from tensorweld.ir import ops
 from tensorweld.ir.node import Result, Value
 

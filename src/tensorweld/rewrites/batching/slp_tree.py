@@ -1,4 +1,4 @@
-"""Finding the loop in code that was written out: values that the same ops compute, as one batch."""
+"""Bottom-up SLP vectorization: a tree of isomorphic ops becomes one op for each group."""
 
 from __future__ import annotations
 
@@ -13,8 +13,8 @@ from tensorweld.ir import ops
 from tensorweld.ir.node import MultiOp, Node, Parameter, Result, Value
 from tensorweld.ir.walk import topological
 from tensorweld.rewrites.batching.batch import Batch, UnbatchableError, reshaped
-from tensorweld.rewrites.batching.blocks import fixed_start, view_of_blocks
 from tensorweld.rewrites.batching.budget import fits, largest
+from tensorweld.rewrites.batching.dynamic_slices import fixed_start, view_of_blocks
 from tensorweld.rewrites.batching.vmap import batch_node
 from tensorweld.rewrites.context import Context
 from tensorweld.rewrites.costs import op_count
@@ -23,7 +23,7 @@ Members = tuple[Node, ...]
 _SMALL_CONSTANT = 1024
 
 
-class _Plan(NamedTuple):
+class _Tree(NamedTuple):
     computed: list[Members]
     """The groups that become one op each, users first."""
     known: dict[Members, Any]
@@ -44,7 +44,7 @@ def replaced_by_batch(
     """
     root, count = tuple(members), len(members)
     try:
-        computed, known, dead = _plan(root, readers, context)
+        computed, known, dead = _build_tree(root, readers, context)
         for group in reversed(computed):
             operands = [known[column] for column in zip(*(node.operands for node in group))]
             known[group] = batch_node(group[0], operands, count)
@@ -61,9 +61,9 @@ def replaced_by_batch(
     return result
 
 
-def _plan(root: Members, readers: set[Node], context: Context) -> _Plan:
+def _build_tree(root: Members, readers: set[Node], context: Context) -> _Tree:
     """Go up from the members for as long as they are the same op and nothing else reads them."""
-    plan = _Plan([], {}, set())
+    tree = _Tree([], {}, set())
     tickets = itertools.count()
     # Each member is younger than its operand, so a group comes out after all that read it.
     heap = [(0, next(tickets), root)]
@@ -72,26 +72,26 @@ def _plan(root: Members, readers: set[Node], context: Context) -> _Plan:
         group = heapq.heappop(heap)[2]
         if len(set(group)) == 1:
             first = group[0]
-            plan.known[group] = first.results if isinstance(first, MultiOp) else first
+            tree.known[group] = first.results if isinstance(first, MultiOp) else first
             continue
-        unread = [node for node in group if _only_read_by(node, readers, plan.dead, context)]
+        unread = [node for node in group if _only_read_by(node, readers, tree.dead, context)]
         values = [node for node in group if isinstance(node, Value)]
         if values and (batch := from_slices(values) or _from_constants(values)):
-            plan.known[group] = batch
-            plan.dead.update(unread)
-        elif len(unread) == len(group) and _same_op(group) and plan.dead.isdisjoint(group):
-            plan.computed.append(group)
-            plan.dead.update(group)
+            tree.known[group] = batch
+            tree.dead.update(unread)
+        elif len(unread) == len(group) and _same_op(group) and tree.dead.isdisjoint(group):
+            tree.computed.append(group)
+            tree.dead.update(group)
             for column in zip(*(node.operands for node in group)):
                 if column not in seen:
                     seen.add(column)
                     age = -min(node.serial for node in column)
                     heapq.heappush(heap, (age, next(tickets), column))
         elif values and group is not root and not context.native:
-            plan.known[group] = _joined(values)
+            tree.known[group] = _joined(values)
         else:
             raise UnbatchableError
-    return plan
+    return tree
 
 
 def _only_read_by(node: Node, readers: set[Node], dead: set[Node], context: Context) -> bool:

@@ -1,4 +1,4 @@
-"""Ops that stand for a few others, and keep together what a back end must see whole."""
+"""Composite ops: each decomposes into a few others, but a back end does better with it whole."""
 
 from __future__ import annotations
 
@@ -18,19 +18,19 @@ _LEAST_PEAK = 1e-30
 """A block of zeros still needs a scale that can be inverted."""
 
 
-class Abbreviation(Value):
-    spelled_out: ClassVar[Callable[..., Value]]
+class Decomposable(Value):
+    decompose: ClassVar[Callable[..., Value]]
     """The same value in StableHLO's ops."""
 
     def evaluate(self, *arrays: Array) -> Array:
         params = parameters(x.type for x in self.inputs)
-        return Region(params, (self.with_operands(params).spelled_out(),)).evaluate(*arrays)[0]
+        return Region(params, (self.with_operands(params).decompose(),)).evaluate(*arrays)[0]
 
 
-class Prefix(Abbreviation):
-    """x where the index along an axis is below `count`, and `fill` elsewhere.
+class Prefix(Decomposable):
+    """A length mask: x where the index along an axis is below `count`, and `fill` elsewhere.
 
-    A reduction to which the fill makes no difference stops at the count.
+    A reduction for which the fill is neutral takes the count as a dynamic loop bound.
     """
 
     x: Value
@@ -44,12 +44,12 @@ class Prefix(Abbreviation):
         self.require(self.fill.type == self.x.type.with_shape(()), "the fill is not one element")
         return self.x.type
 
-    def spelled_out(self) -> Value:
+    def decompose(self) -> Value:
         count = broadcast(convert(self.count, I64), self.shape)
         return where(Iota(count.type, self.axis) < count, self.x, broadcast(self.fill, self.shape))
 
 
-class QuantizedDot(Abbreviation):
+class QuantizedDot(Decomposable):
     """`x[..., K] @ W.T`, where each block of a row of W is `(codes - zero) * scale`.
 
     `words` is [N, blocks, words in a block], with the first code in a word's lowest bits. Codes
@@ -93,7 +93,7 @@ class QuantizedDot(Abbreviation):
         peaks = reduce(Max, Abs(x), [2], _LEAST_PEAK)
         return RoundEven(x * broadcast(127 / peaks, x.shape, (0, 1))), peaks
 
-    def spelled_out(self) -> Value:
+    def decompose(self) -> Value:
         x = self.blocks_of_x()
         if self.rounds:
             x, peaks = self.rounded_x()

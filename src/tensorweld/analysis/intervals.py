@@ -1,4 +1,4 @@
-"""Bounds on elements, and how each elementwise op moves them."""
+"""Interval arithmetic for the elementwise ops."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from tensorweld.ir import ops
 from tensorweld.ir.types import BF16, F16, F32, F64, Array, DType
 
 
-class Range(NamedTuple):
+class Interval(NamedTuple):
     """Every element that is not NaN lies in [low, high]. Booleans count as 0 and 1."""
 
     low: Any
@@ -44,8 +44,8 @@ class Range(NamedTuple):
         return not self.nan and bool(low <= self.low and self.high <= high)
 
 
-ANY_FLOAT = Range(-math.inf, math.inf, nan=True)
-FALSE, TRUE, EITHER = Range(0, 0), Range(1, 1), Range(0, 1)
+ANY_FLOAT = Interval(-math.inf, math.inf, nan=True)
+FALSE, TRUE, EITHER = Interval(0, 0), Interval(1, 1), Interval(0, 1)
 MIRRORED = {"LT": "GT", "LE": "GE", "GT": "LT", "GE": "LE", "EQ": "EQ", "NE": "NE"}
 """Each direction of a comparison, with the operands swapped."""
 _IEEE = F16, BF16, F32, F64
@@ -56,13 +56,13 @@ def is_discrete(dtype: DType) -> bool:
 
 
 @functools.cache
-def full_range(dtype: DType) -> Range:
-    return Range(*dtype.limits) if is_discrete(dtype) else ANY_FLOAT
+def full_range(dtype: DType) -> Interval:
+    return Interval(*dtype.limits) if is_discrete(dtype) else ANY_FLOAT
 
 
-def hull(ranges: Iterable[Range]) -> Range:
+def hull(ranges: Iterable[Interval]) -> Interval:
     lows, highs, nans, zeros = zip(*ranges)
-    return Range(min(lows), max(highs), any(nans), any(zeros))
+    return Interval(min(lows), max(highs), any(nans), any(zeros))
 
 
 def wrap_shift(low: int, high: int, dtype: DType) -> int | None:
@@ -88,10 +88,10 @@ def counts_to(dtype: DType, last: int) -> bool:
     return last <= dtype.limits[1] if dtype.is_integer else holds_integers(dtype, 0, last)
 
 
-def range_of_array(array: Array, dtype: DType) -> Range:
+def range_of_array(array: Array, dtype: DType) -> Interval:
     if is_discrete(dtype):
         array = ops.elementwise.widen(array, dtype)
-        return Range(int(array.min()), int(array.max()))
+        return Interval(int(array.min()), int(array.max()))
     if dtype not in _IEEE:
         return ANY_FLOAT
     with np.errstate(invalid="ignore"):
@@ -100,11 +100,11 @@ def range_of_array(array: Array, dtype: DType) -> Range:
     if not numbers.size:
         return ANY_FLOAT
     low, high = float(numbers.min()), float(numbers.max())
-    exact = Range(low, high, numbers.size < array.size, bool(np.signbit(numbers).any()))
+    exact = Interval(low, high, numbers.size < array.size, bool(np.signbit(numbers).any()))
     return _rounded(exact, dtype, ulps=0)
 
 
-def _rounded(real: Range, dtype: DType, ulps: int = 8) -> Range:
+def _rounded(real: Interval, dtype: DType, ulps: int = 8) -> Interval:
     """Widen for rounding, approximate functions, contraction, overflow and flushed subnormals."""
     eps, tiny, huge = _precision(dtype)
 
@@ -115,10 +115,10 @@ def _rounded(real: Range, dtype: DType, ulps: int = 8) -> Range:
             return -tiny if bound < 0 else 0.0
         return -math.inf if bound < -huge else bound
 
-    return Range(down(real.low), 0.0 - down(-real.high), real.nan, not real.sign_is_clear)
+    return Interval(down(real.low), 0.0 - down(-real.high), real.nan, not real.sign_is_clear)
 
 
-def compare(direction: str, x: Range, y: Range) -> Range:
+def compare(direction: str, x: Interval, y: Interval) -> Interval:
     if direction in ("GT", "GE"):
         direction, x, y = "L" + direction[1], y, x
     if direction == "LT":
@@ -133,7 +133,7 @@ def compare(direction: str, x: Range, y: Range) -> Range:
     return TRUE if always else FALSE if never else EITHER
 
 
-def apply(op: ops.Elementwise, operands: list[Range]) -> Range:
+def apply(op: ops.Elementwise, operands: list[Interval]) -> Interval:
     """The range of the op's result, given those of its operands."""
     source, target = op.inputs[0].dtype, op.dtype
     if isinstance(op, ops.Select):
@@ -166,19 +166,19 @@ def apply(op: ops.Elementwise, operands: list[Range]) -> Range:
     return full_range(target) if bounds is None else _wrapped(*bounds, target)
 
 
-def _wrapped(low: int, high: int, dtype: DType) -> Range:
+def _wrapped(low: int, high: int, dtype: DType) -> Interval:
     shift = wrap_shift(low, high, dtype)
-    return full_range(dtype) if shift is None else Range(low + shift, high + shift)
+    return full_range(dtype) if shift is None else Interval(low + shift, high + shift)
 
 
-def _extremum(greater: bool, x: Range, y: Range) -> Range:
+def _extremum(greater: bool, x: Interval, y: Interval) -> Interval:
     pick = max if greater else min
     clear = pick(x.sign_is_clear, y.sign_is_clear)
     signed_zero = isinstance(x.low, float) and not clear
-    return Range(pick(x.low, y.low), pick(x.high, y.high), x.nan or y.nan, signed_zero)
+    return Interval(pick(x.low, y.low), pick(x.high, y.high), x.nan or y.nan, signed_zero)
 
 
-def _convert(x: Range, source: DType, target: DType) -> Range:
+def _convert(x: Interval, source: DType, target: DType) -> Interval:
     if target.is_bool:
         return compare("NE", x, FALSE)
     if target.is_float:
@@ -190,10 +190,10 @@ def _convert(x: Range, source: DType, target: DType) -> Range:
         return _wrapped(x.low, x.high, target)
     least, most = target.limits
     low, high = (math.trunc(min(max(bound, least), most)) for bound in x[:2])
-    return hull((Range(low, high), FALSE)) if x.nan else Range(low, high)
+    return hull((Interval(low, high), FALSE)) if x.nan else Interval(low, high)
 
 
-def _logical(op: ops.Elementwise, x: Range, y: Range = EITHER) -> tuple[int, int] | None:
+def _logical(op: ops.Elementwise, x: Interval, y: Interval = EITHER) -> tuple[int, int] | None:
     match op:
         case ops.And() | ops.Mul():
             return x.low & y.low, x.high & y.high
@@ -202,11 +202,11 @@ def _logical(op: ops.Elementwise, x: Range, y: Range = EITHER) -> tuple[int, int
     return None
 
 
-def _magnitudes(x: Range) -> tuple[Any, Any]:
+def _magnitudes(x: Interval) -> tuple[Any, Any]:
     return max(x.low, -x.high, 0), max(-x.low, x.high)
 
 
-def _products(op: ops.Mul, x: Range, y: Range) -> tuple[Any, Any]:
+def _products(op: ops.Mul, x: Interval, y: Interval) -> tuple[Any, Any]:
     if op.x is op.y:
         least, most = _magnitudes(x)
         return least * least, most * most
@@ -214,7 +214,7 @@ def _products(op: ops.Mul, x: Range, y: Range) -> tuple[Any, Any]:
     return min(corners), max(corners)
 
 
-def _integer(op: ops.Elementwise, x: Range, y: Range = EITHER) -> tuple[int, int] | None:
+def _integer(op: ops.Elementwise, x: Interval, y: Interval = EITHER) -> tuple[int, int] | None:
     """Bounds on the result before it wraps."""
     bits = op.dtype.bits
     counted = y.within(0, bits - 1)
@@ -255,19 +255,19 @@ def _integer(op: ops.Elementwise, x: Range, y: Range = EITHER) -> tuple[int, int
     return None
 
 
-def _negated(x: Range) -> Range:
-    return Range(-x.high, -x.low, x.nan, x.high >= 0)
+def _negated(x: Interval) -> Interval:
+    return Interval(-x.high, -x.low, x.nan, x.high >= 0)
 
 
-def _sum(x: Range, y: Range) -> Range:
+def _sum(x: Interval, y: Interval) -> Interval:
     opposed = (x.high == math.inf and y.low == -math.inf) or (
         y.high == math.inf and x.low == -math.inf
     )
     signed_zero = not x.sign_is_clear and not y.sign_is_clear
-    return Range(x.low + y.low, x.high + y.high, x.nan or y.nan or opposed, signed_zero)
+    return Interval(x.low + y.low, x.high + y.high, x.nan or y.nan or opposed, signed_zero)
 
 
-def _real(op: ops.Elementwise, x: Range, y: Range = FALSE) -> Range | None:
+def _real(op: ops.Elementwise, x: Interval, y: Interval = FALSE) -> Interval | None:
     """Bounds on a float op before rounding. No low bound is +inf, and no high bound is -inf."""
     signed = not (x.sign_is_clear and y.sign_is_clear)
     nan = x.nan or y.nan
@@ -280,34 +280,36 @@ def _real(op: ops.Elementwise, x: Range, y: Range = FALSE) -> Range | None:
             return _negated(x)
         case ops.Abs():
             low, high = _magnitudes(x)
-            return Range(low, high, nan)
+            return Interval(low, high, nan)
         case ops.Sign():
-            return Range(-1.0 if x.low < 0 else 0.0, 1.0 if x.high > 0 else 0.0, nan, signed)
+            return Interval(-1.0 if x.low < 0 else 0.0, 1.0 if x.high > 0 else 0.0, nan, signed)
         case ops.Mul():
             square = op.x is op.y
             zero_by_infinity = (x.has_zero and y.has_infinity) or (y.has_zero and x.has_infinity)
             low, high = _products(op, x, y)
-            return Range(low, high, nan or (zero_by_infinity and not square), signed and not square)
+            return Interval(
+                low, high, nan or (zero_by_infinity and not square), signed and not square
+            )
         case ops.Div() if not y.has_zero and not x.has_infinity:
             corners = [a / b for a in x[:2] for b in y[:2]]
-            return Range(min(corners), max(corners), nan, signed)
+            return Interval(min(corners), max(corners), nan, signed)
         case ops.Div() | ops.Pow() if x.sign_is_clear and (not signed or isinstance(op, ops.Pow)):
-            return Range(0.0, math.inf, nan=True)
+            return Interval(0.0, math.inf, nan=True)
         case ops.Floor() | ops.Ceil() | ops.RoundEven() | ops.RoundAway():
-            return Range(float(np.floor(x.low)), float(np.ceil(x.high)), nan, signed)
+            return Interval(float(np.floor(x.low)), float(np.ceil(x.high)), nan, signed)
         case ops.Sqrt():
             low, high = (math.sqrt(max(bound, 0)) for bound in x[:2])
-            return Range(low, high, nan or x.low < 0, signed)
+            return Interval(low, high, nan or x.low < 0, signed)
         case ops.Rsqrt() if not signed:
-            return Range(0.0, x.low**-0.5 if x.low else math.inf, nan)
+            return Interval(0.0, x.low**-0.5 if x.low else math.inf, nan)
         case ops.Exp() | ops.Exp2():
-            return Range(0.0, math.exp(max(x.high, 0)) * 2 if x.high < 700 else math.inf, nan)
+            return Interval(0.0, math.exp(max(x.high, 0)) * 2 if x.high < 700 else math.inf, nan)
         case ops.Log() | ops.Log2() if x.low >= 0:
-            return Range(-1100.0 if x.low else -math.inf, max(x.high, 1.0), nan)
+            return Interval(-1100.0 if x.low else -math.inf, max(x.high, 1.0), nan)
         case ops.Logistic():
-            return Range(0.0, 1.0, nan)
+            return Interval(0.0, 1.0, nan)
         case ops.Tanh() | ops.Erf():
-            return Range(-1.0 if x.low < 0 else 0.0, 1.0, nan, signed)
+            return Interval(-1.0 if x.low < 0 else 0.0, 1.0, nan, signed)
         case ops.Sin() | ops.Cos():
-            return Range(-1.0, 1.0, not x.is_finite)
+            return Interval(-1.0, 1.0, not x.is_finite)
     return None

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 
 @contextmanager
-def collector_paused() -> Iterator[None]:
+def gc_paused() -> Iterator[None]:
     """Graphs have no cycles, so scanning their nodes again and again finds nothing to free."""
     was_running = gc.isenabled()
     gc.disable()

@@ -1,4 +1,4 @@
-"""Loops and branches opened up for editing."""
+"""Mutable copies of loops and branches, from which the edited op is rebuilt."""
 
 from __future__ import annotations
 
@@ -12,28 +12,28 @@ from tensorweld.ir.region import Region, parameters
 from tensorweld.ir.walk import substitute, topological
 
 
-class _Draft:
+class _Editor:
     """Regions over one set of parameters, each of which is bound to a value outside."""
 
     def __init__(self, params: Sequence[Parameter], values: Sequence[Value]) -> None:
-        self.outside: dict[Node, Value] = dict(zip(params, values))
+        self.bindings: dict[Node, Value] = dict(zip(params, values))
 
     def capture(self, value: Value) -> Value:
-        """What stands for an outside value inside."""
+        """A new parameter that is bound to this outer value."""
         (param,) = parameters([value.type])
-        self.outside[param] = value
+        self.bindings[param] = value
         return param
 
-    def lift(self, values: Iterable[Value]) -> tuple[Value, ...]:
-        """Inside values, computed outside from what the parameters are bound to."""
-        return substitute(list(values), self.outside)
+    def hoist(self, values: Iterable[Value]) -> tuple[Value, ...]:
+        """Inner values, computed outside the op from the parameters' bindings."""
+        return substitute(list(values), self.bindings)
 
     def _close(
         self, carries: Sequence[Value], bodies: Sequence[Sequence[Value]]
     ) -> tuple[tuple[Value, ...], list[Region]]:
         """The distinct captures that are still read, and the closed regions."""
         read = set(topological(value for body in bodies for value in body)).difference(carries)
-        captured = {param: value for param, value in self.outside.items() if param in read}
+        captured = {param: value for param, value in self.bindings.items() if param in read}
         captures = tuple(dict.fromkeys(captured.values()))
         params = parameters(value.type for value in (*carries, *captures))
         param_of = dict(zip(captures, params[len(carries) :]))
@@ -42,46 +42,48 @@ class _Draft:
         return captures, [Region(params, substitute(body, renamed)) for body in bodies]
 
 
-class LoopDraft(_Draft):
+class LoopEditor(_Editor):
     """A parameter is a carry while it has an entry in `nexts`, and a capture otherwise."""
 
     def __init__(self, loop: While) -> None:
         super().__init__(loop.body.params, loop.inputs)
         self.carries: tuple[Value, ...] = loop.body.params[: len(loop.inits)]
-        """The loop's carries as it came."""
+        """The original loop's carries."""
         self.nexts: dict[Value, Value] = dict(zip(self.carries, loop.body.results))
-        (self.test,) = loop.cond.inline(*loop.body.params)
+        (self.cond,) = loop.cond.inline(*loop.body.params)
 
     @property
     def roots(self) -> tuple[Value, ...]:
-        return self.test, *self.nexts.values()
+        return self.cond, *self.nexts.values()
 
     def replace(self, replacements: Mapping[Any, Value]) -> None:
-        self.test, *nexts = substitute(self.roots, replacements)
+        self.cond, *nexts = substitute(self.roots, replacements)
         self.nexts = dict(zip(self.nexts, nexts))
 
-    def if_it_ran(self, value: Value, index: int) -> Value:
-        """The value, or the carry's first if the loop makes no trip."""
-        (runs,) = self.lift([self.test])
-        return Select(broadcast(runs, value.shape), value, self.outside[self.carries[index]])
+    def if_entered(self, value: Value, index: int) -> Value:
+        """The value, or the carry's init if the trip count is zero."""
+        (runs,) = self.hoist([self.cond])
+        return Select(broadcast(runs, value.shape), value, self.bindings[self.carries[index]])
 
     def close(self) -> dict[Value, Value]:
-        """What each parameter holds once the loop has ended."""
-        finals = {param: value for param, value in self.outside.items() if isinstance(param, Value)}
+        """Each parameter's exit value."""
+        finals = {
+            param: value for param, value in self.bindings.items() if isinstance(param, Value)
+        }
         if self.nexts:
             carries = list(self.nexts)
-            captures, (cond, body) = self._close(carries, [[self.test], list(self.nexts.values())])
+            captures, (cond, body) = self._close(carries, [[self.cond], list(self.nexts.values())])
             loop = While(tuple(finals[param] for param in carries), captures, cond, body)
             finals |= zip(carries, loop.results)
         return finals
 
     def results(self, given: Mapping[int, Value] | None = None) -> list[Value]:
-        """A value for each result of the loop as it came: the one given, or its carry's last."""
+        """A value for each result of the original loop: the one given, or its exit value."""
         finals = self.close()
         return [(given or {}).get(i) or finals[param] for i, param in enumerate(self.carries)]
 
 
-class BranchDraft(_Draft):
+class BranchEditor(_Editor):
     def __init__(self, case: Case) -> None:
         params = case.branches[0].params
         super().__init__(params, case.captures)
@@ -105,8 +107,8 @@ class BranchDraft(_Draft):
         return [found[index] for index in range(count)]
 
 
-def draft_of(op: While | Case) -> LoopDraft | BranchDraft:
-    return LoopDraft(op) if isinstance(op, While) else BranchDraft(op)
+def editor_of(op: While | Case) -> LoopEditor | BranchEditor:
+    return LoopEditor(op) if isinstance(op, While) else BranchEditor(op)
 
 
 def parameter_readers(op: While | Case) -> Counter[int]:
@@ -115,7 +117,7 @@ def parameter_readers(op: While | Case) -> Counter[int]:
     return Counter(node.index for node in nodes if isinstance(node, Parameter))
 
 
-def has_spare_captures(op: While | Case) -> bool:
+def has_redundant_captures(op: While | Case) -> bool:
     """Whether a capture is repeated, or read by no region."""
     count, readers = len(op.regions[0].params), parameter_readers(op)
     unread = any(not readers[index] for index in range(count - len(op.captures), count))

@@ -1,4 +1,4 @@
-"""Short spellings of the ops that move data, for tables of cases."""
+"""Shorthand for the ops that move data, for tables of cases."""
 
 import numpy as np
 

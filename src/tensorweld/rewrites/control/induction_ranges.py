@@ -1,4 +1,4 @@
-"""The counters' ranges, carried into everything that a loop's body computes from them."""
+"""The value ranges of induction variables, propagated through a loop's body."""
 
 from __future__ import annotations
 
@@ -6,9 +6,9 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from tensorweld.analysis.loops import carry_ranges, facts_of
-from tensorweld.analysis.ranges import Range, full_range
-from tensorweld.analysis.values import Analysis
+from tensorweld.analysis.intervals import Interval, full_range
+from tensorweld.analysis.loops import induction_ranges, loop_info
+from tensorweld.analysis.value_ranges import RangeAnalysis
 from tensorweld.ir import ops
 from tensorweld.ir.location import located
 from tensorweld.ir.node import Forward, Node, Value
@@ -32,18 +32,18 @@ def while_counter_ranges(loop: While) -> Replacement:
     return None if narrowed is loop else narrowed.results
 
 
-def _within_loop(loop: While, given: Mapping[int, Range]) -> While:
-    facts = facts_of(loop)
-    ranges = {index: given[index] for index in facts.fixed if index in given}
-    ranges |= {index: Range(*span) for index, span in carry_ranges(loop).items()}
-    regular = facts.invariant | facts.progressions.modular.keys()
+def _within_loop(loop: While, given: Mapping[int, Interval]) -> While:
+    info = loop_info(loop)
+    ranges = {index: given[index] for index in info.invariant_inputs if index in given}
+    ranges |= {index: Interval(*span) for index, span in induction_ranges(loop).items()}
+    regular = info.invariant | info.scev.modular.keys()
     narrowed: While = loop.replace(body=_within(loop.body, ranges, regular)) if ranges else loop
     return narrowed
 
 
-def _within(region: Region, ranges: Mapping[int, Range], regular: set[Node] | None) -> Region:
+def _within(region: Region, ranges: Mapping[int, Interval], regular: set[Node] | None) -> Region:
     """`regular` holds the indices that a dependence test can follow; None stands for all."""
-    analysis = Analysis({region.params[index]: range_ for index, range_ in ranges.items()})
+    analysis = RangeAnalysis({region.params[index]: range_ for index, range_ in ranges.items()})
     informed: set[Node] = {region.params[index] for index in ranges}
     new: dict[Node, Any] = {}
     for node in region.nodes:
@@ -63,7 +63,9 @@ def _within(region: Region, ranges: Mapping[int, Range], regular: set[Node] | No
     return Region(region.params, tuple(new[result] for result in region.results))
 
 
-def _within_nested(old: Node, new: While | Case, informed: set[Node], analysis: Analysis) -> Node:
+def _within_nested(
+    old: Node, new: While | Case, informed: set[Node], analysis: RangeAnalysis
+) -> Node:
     inputs = old.captures if isinstance(old, Case) else old.inputs
     found = {i: analysis.facts(x).range for i, x in enumerate(inputs) if x in informed and x.size}
     given = {i: range_ for i, range_ in found.items() if range_ != full_range(inputs[i].dtype)}
@@ -82,7 +84,7 @@ def _components(indices: Value) -> list[Value]:
     return [x.x if isinstance(x, ops.Reshape | ops.Broadcast) else x for x in parts]
 
 
-def _lands_as_a_block(op: ops.Scatter, analysis: Analysis, regular: set[Node] | None) -> bool:
+def _lands_as_a_block(op: ops.Scatter, analysis: RangeAnalysis, regular: set[Node] | None) -> bool:
     if is_empty(op) or math.prod(lanes_of(op)) > 1 or not is_elementwise(op.body):
         return False
     # A scatter at an index that no test can follow batches as it is, and an update would not.

@@ -1,24 +1,24 @@
-"""Move invariant work out of loops, and what is free to recompute into loops and branches.
+"""Loop-invariant code motion (LICM), and sinking what is free to rematerialize.
 
 The temporaries that a loop captures stay alive throughout it. Hoisting stops where they would
-total more than `_HELD_FACTOR` times the loop's largest operand plus `_HELD_FLOOR` bytes.
+total more than `_LIVE_FACTOR` times the loop's largest operand plus `_LIVE_FLOOR` bytes.
 """
 
 from __future__ import annotations
 
-from tensorweld.analysis.loops import computed_from, facts_of
+from tensorweld.analysis.loops import computed_from, loop_info
 from tensorweld.ir import ops
 from tensorweld.ir.node import Node, Parameter, Value
 from tensorweld.ir.ops import Case, While
 from tensorweld.ir.region import Region
 from tensorweld.ir.walk import substitute, topological
 from tensorweld.rewrites.context import Context
-from tensorweld.rewrites.control.drafts import LoopDraft, draft_of, parameter_readers
-from tensorweld.rewrites.costs import Literal, is_light, is_speculable
+from tensorweld.rewrites.control.editors import LoopEditor, editor_of, parameter_readers
+from tensorweld.rewrites.costs import ConstantLike, is_cheap, is_speculable
 from tensorweld.rewrites.rule import Replacement, rule
 
-_HELD_FACTOR = 4
-_HELD_FLOOR = 1 << 20
+_LIVE_FACTOR = 4
+_LIVE_FLOOR = 1 << 20
 _TINY_BYTES = 256
 _SMALL_CONSTANT = 4096  # elements
 
@@ -34,15 +34,15 @@ _LICM_PATTERNS = tuple(
 
 @rule(While, Case, benefit=9)
 def sink_literals_and_broadcasts(op: While | Case, context: Context) -> Replacement:
-    """A captured splat, iota, small constant or broadcast is made where it is read."""
+    """A captured splat, iota, small constant or broadcast is rematerialized where it is read."""
     params = op.regions[0].params[len(op.regions[0].params) - len(op.captures) :]
     readers = parameter_readers(op)
     sunk = {p: x for p, x in zip(params, op.captures) if _sinks(x, readers[p.index], context)}
     if not sunk:
         return None
-    draft = draft_of(op)
-    draft.replace({p: x.with_operands(map(draft.capture, x.inputs)) for p, x in sunk.items()})
-    return draft.results()
+    editor = editor_of(op)
+    editor.replace({p: x.with_operands(map(editor.capture, x.inputs)) for p, x in sunk.items()})
+    return editor.results()
 
 
 def _sinks(value: Value, readers: int, context: Context) -> bool:
@@ -55,18 +55,18 @@ def _sinks(value: Value, readers: int, context: Context) -> bool:
 
 @rule(While, benefit=2, aliases=_LICM_PATTERNS)
 def hoist_invariants(loop: While, context: Context) -> Replacement:
-    """What every trip computes alike is computed once, unless making it is cheaper than loading."""
-    facts = facts_of(loop)
-    in_test = computed_from(loop.cond, (loop.cond.params[index] for index in facts.fixed))
-    if not any(node.operands for node in facts.invariant | in_test):
+    """Loop-invariant ops are hoisted, unless rematerializing is cheaper than loading."""
+    info = loop_info(loop)
+    in_cond = computed_from(loop.cond, (loop.cond.params[index] for index in info.invariant_inputs))
+    if not any(node.operands for node in info.invariant | in_cond):
         return None
-    draft = LoopDraft(loop)
-    inside = Region(loop.body.params, draft.roots)
-    invariant = computed_from(inside, (loop.body.params[index] for index in facts.fixed))
-    stored = _stored_bytes(inside, invariant, runs=bool(facts.trips))
-    held = sum(x.type.nbytes for x in loop.captures if not isinstance(x, Parameter | Literal))
+    editor = LoopEditor(loop)
+    inside = Region(loop.body.params, editor.roots)
+    invariant = computed_from(inside, (loop.body.params[index] for index in info.invariant_inputs))
+    stored = _stored_bytes(inside, invariant, runs=bool(info.trip_count))
+    held = sum(x.type.nbytes for x in loop.captures if not isinstance(x, Parameter | ConstantLike))
     largest = max(x.type.nbytes for x in loop.inputs)
-    room = _HELD_FLOOR + _HELD_FACTOR * largest - held
+    room = _LIVE_FLOOR + _LIVE_FACTOR * largest - held
     read: set[Node] = set(inside.results)
     hoisted = []
     for node in reversed(inside.nodes):
@@ -81,51 +81,55 @@ def hoist_invariants(loop: While, context: Context) -> Replacement:
         read.update(node.operands)
     if not hoisted:
         return None
-    draft.replace(dict(zip(hoisted, map(draft.capture, draft.lift(hoisted)))))
-    return draft.results()
+    editor.replace(dict(zip(hoisted, map(editor.capture, editor.hoist(hoisted)))))
+    return editor.results()
 
 
 @rule(While, benefit=2, aliases=["sink_dus"])
 def while_sink_last_value(loop: While, context: Context) -> Replacement:
-    """A carry that no trip reads, and that follows from the others, is computed afterwards."""
-    facts, params, nexts = facts_of(loop), loop.body.params, loop.body.results
-    read = {i for i, param in enumerate(params) if param in facts.users or i in facts.tested}
+    """A carry that the loop never reads, and that follows from the others, is sunk below it."""
+    info, params, nexts = loop_info(loop), loop.body.params, loop.body.results
+    read = {i for i, param in enumerate(params) if param in info.users or i in info.read_by_cond}
     # Without a trip count the result needs a select, which in text is one more op.
-    if read.issuperset(range(len(nexts))) or not (facts.trips or context.native):
+    if read.issuperset(range(len(nexts))) or not (info.trip_count or context.native):
         return None
     sources = {nexts[index]: params[index] for index in read if index < len(nexts)}
-    ready = computed_from(loop.body, [*sources, *(params[index] for index in facts.fixed)])
+    ready = computed_from(
+        loop.body, [*sources, *(params[index] for index in info.invariant_inputs)]
+    )
     staying = set(topological(sources))
     sunk = [i for i, x in enumerate(nexts) if i not in read and x in ready and x not in staying]
     made = topological((nexts[index] for index in sunk), sources)
-    if not sunk or not (facts.trips or all(map(is_speculable, made))):
+    if not sunk or not (info.trip_count or all(map(is_speculable, made))):
         return None
-    draft = LoopDraft(loop)
+    editor = LoopEditor(loop)
     for index in sunk:
-        del draft.nexts[params[index]]
-    finals = draft.close()
-    known: dict[Node, Value] = {params[index]: finals[params[index]] for index in facts.fixed}
+        del editor.nexts[params[index]]
+    finals = editor.close()
+    known: dict[Node, Value] = {
+        params[index]: finals[params[index]] for index in info.invariant_inputs
+    }
     known |= {following: finals[param] for following, param in sources.items()}
     values = substitute([nexts[index] for index in sunk], known)
     for index, value in zip(sunk, values):
-        finals[params[index]] = value if facts.trips else draft.if_it_ran(value, index)
-    return [finals[param] for param in draft.carries]
+        finals[params[index]] = value if info.trip_count else editor.if_entered(value, index)
+    return [finals[param] for param in editor.carries]
 
 
 def _can_hoist(node: Value, context: Context) -> bool:
     # A reduction stops early only where it sees the prefix itself.
     free = ops.View | ops.Prefix if context.native else ops.Broadcast
-    return not isinstance(node, Parameter | Literal | free)
+    return not isinstance(node, Parameter | ConstantLike | free)
 
 
 def _stored_bytes(region: Region, invariant: set[Node], runs: bool) -> dict[Node, int]:
-    """For each node that may leave: the bytes to load if only its light ops stayed in the loop."""
+    """For each hoistable node: the bytes to load if only its cheap ops stayed in the loop."""
     stored: dict[Node, int] = {}
     for node in region.nodes:
         ready = node in invariant and all(operand in stored for operand in node.operands)
         if ready and (runs or is_speculable(node)):
             size = sum(type_.nbytes for type_ in node.types)
-            if is_light(node) and not isinstance(node, ops.Constant | ops.Weight):
+            if is_cheap(node) and not isinstance(node, ops.Constant | ops.Weight):
                 size = min(size, sum(stored[operand] for operand in set(node.operands)))
             stored[node] = size
     return stored

@@ -1,7 +1,7 @@
 import pytest
 
 from support.rewriting import arg, assert_rewrites, assert_unchanged
-from support.spelling import flip, pad, shaped, turn, write
+from support.shorthand import flip, pad, shaped, turn, write
 from tensorweld.ir import ops
 
 x, y = arg("f32[2,3]"), arg("f32[2,3]")

@@ -1,11 +1,11 @@
-"""Reading and writing one block for each member: as a view if they line up, else by index."""
+"""Batched dynamic slices and updates: views if they are strided, else gathers and scatters."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tensorweld.analysis.progressions import Progression
+from tensorweld.analysis.scalar_evolution import AddRec
 from tensorweld.ir import ops
 from tensorweld.ir.node import Value
 from tensorweld.ir.types import I64, Shape
@@ -19,29 +19,29 @@ from tensorweld.rewrites.batching.batch import (
 )
 
 
-class _Track(NamedTuple):
+class _StridedAccess(NamedTuple):
     """Blocks that move along one axis only, by a fixed step, and are never clamped."""
 
     axis: int
     first: int
     step: int
-    """Positive: a track that runs backwards is given from its far end."""
+    """Positive: an access that runs backwards is given from its far end."""
     backwards: bool
     others: list[Value]
     """The starts, with zero for `axis`."""
 
 
-def _track(shape: Shape, starts: Sequence[Operand], sizes: Shape) -> _Track | None:
+def _strided_access(shape: Shape, starts: Sequence[Operand], sizes: Shape) -> _StridedAccess | None:
     moving = [(a, s) for a, s in enumerate(starts) if isinstance(s, Batch) and sizes[a] < shape[a]]
     if len(moving) != 1:
         return None
     axis, start = moving[0]
-    places, last = start.progression, start.count - 1
+    places, last = start.recurrence, start.count - 1
     if places is None or not places.step or not places.within(0, shape[axis] - sizes[axis], last):
         return None
     zero = ops.scalar(0, start.dtype)
     others = [zero if isinstance(s, Batch) else s for s in starts]
-    return _Track(axis, places.span(last)[0], abs(places.step), places.step < 0, others)
+    return _StridedAccess(axis, places.span(last)[0], abs(places.step), places.step < 0, others)
 
 
 def _with(items: Sequence[int], at: int, *new: int) -> Shape:
@@ -53,9 +53,9 @@ def _split_axes(rank: int, axis: int) -> Shape:
     return _with(shifted(range(rank)), axis, 0, axis + 1)
 
 
-def _starts_at(track: _Track, first: int) -> tuple[Value, ...]:
-    starts = list(track.others)
-    starts[track.axis] = ops.scalar(first, starts[track.axis].dtype)
+def _starts_at(access: _StridedAccess, first: int) -> tuple[Value, ...]:
+    starts = list(access.others)
+    starts[access.axis] = ops.scalar(first, starts[access.axis].dtype)
     return tuple(starts)
 
 
@@ -69,41 +69,43 @@ def _block(x: Value, starts: Sequence[Value], sizes: Shape) -> Value:
 
 def view_of_blocks(x: Value, starts: Sequence[Operand], sizes: Shape, count: int) -> Batch | None:
     """Each member's block of x, if slices and a reshape can give them."""
-    track = _track(x.shape, starts, sizes)
-    if track is None:
+    access = _strided_access(x.shape, starts, sizes)
+    if access is None:
         return None
-    axis, step, size = track.axis, track.step, sizes[track.axis]
+    axis, step, size = access.axis, access.step, sizes[access.axis]
     if size == 1:
-        span = _block(x, _starts_at(track, track.first), _with(sizes, axis, (count - 1) * step + 1))
+        span = _block(
+            x, _starts_at(access, access.first), _with(sizes, axis, (count - 1) * step + 1)
+        )
         if step > 1:
             strides = _with([1] * x.rank, axis, step)
             span = ops.Slice(span, (0,) * x.rank, span.shape, strides)
         rows = reshaped(span, _with(sizes, axis, count, 1))
     else:
         # Whole steps are cut out, beginning early if the last would pass the end.
-        early = max(0, track.first + count * step - x.shape[axis])
-        if size > step or early > track.first:
+        early = max(0, access.first + count * step - x.shape[axis])
+        if size > step or early > access.first:
             return None
-        span = _block(x, _starts_at(track, track.first - early), _with(sizes, axis, count * step))
+        span = _block(x, _starts_at(access, access.first - early), _with(sizes, axis, count * step))
         rows = reshaped(span, _with(sizes, axis, count, step))
         rows = ops.slice_axis(rows, axis + 1, early, early + size)
     blocks = Batch.of(rows, _split_axes(x.rank, axis), (count, *sizes))
-    return blocks.reversed() if track.backwards else blocks
+    return blocks.reversed() if access.backwards else blocks
 
 
 def filled_with_blocks(x: Value, blocks: Batch, starts: Sequence[Operand]) -> Value | None:
     """x with each member's block written into it, if together they make one block."""
     sizes = blocks.shape[1:]
-    track = _track(x.shape, starts, sizes)
-    if track is None or track.step != sizes[track.axis]:
+    access = _strided_access(x.shape, starts, sizes)
+    if access is None or access.step != sizes[access.axis]:
         return None
-    rows = (blocks.reversed() if track.backwards else blocks).arranged(
-        _split_axes(x.rank, track.axis)
+    rows = (blocks.reversed() if access.backwards else blocks).arranged(
+        _split_axes(x.rank, access.axis)
     )
-    joined = reshaped(rows, _with(sizes, track.axis, blocks.count * track.step))
+    joined = reshaped(rows, _with(sizes, access.axis, blocks.count * access.step))
     if joined.shape == x.shape:
         return joined
-    return ops.DynamicUpdateSlice(x, joined, _starts_at(track, track.first))
+    return ops.DynamicUpdateSlice(x, joined, _starts_at(access, access.first))
 
 
 class BlockIndices(NamedTuple):
@@ -127,7 +129,7 @@ def block_indices(
     for axis in indexed:
         start, room = as_batch(starts[axis], count), shape[axis] - sizes[axis]
         column = start.stacked
-        if clamp and not (start.progression and start.progression.within(0, room, count - 1)):
+        if clamp and not (start.recurrence and start.recurrence.within(0, room, count - 1)):
             low, high = (ops.splat(n, column.type) for n in (0, min(room, column.dtype.limits[1])))
             column = ops.Clamp(low, column, high)
         columns.append(column)
@@ -146,4 +148,4 @@ def block_indices(
 def fixed_start(first: int, step: int, count: int) -> Operand:
     """A start that is known for each member."""
     start = ops.scalar(first, I64)
-    return Batch.counting(Progression(first, step), count, start.type) if step else start
+    return Batch.counting(AddRec(first, step), count, start.type) if step else start

@@ -12,7 +12,7 @@ from tensorweld.ir.region import Region
 from tensorweld.ir.types import Array, TensorType, dtype_of
 
 
-class Rarely(Elementwise):
+class SlowPath(Elementwise):
     """`slow(*xs)` where the condition holds, and `usual` elsewhere.
 
     `slow` is compiled once, out of line, and called for single lanes. It may hold scalar loops.

@@ -1,6 +1,6 @@
-"""Carries that a loop only writes into or accumulates onto, and how to do so for all trips at once.
+"""Vectorizes the carries that a loop only stores into or reduces onto.
 
-Each version of such a carry stays a single tensor: the one in which every trip has done that step.
+Each version of such a carry stays a single tensor: the one after that update of every iteration.
 """
 
 from __future__ import annotations
@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensorweld.analysis.dependence import accesses, trips_commute
-from tensorweld.analysis.loops import LoopFacts, facts_of
+from tensorweld.analysis.dependence import accesses, can_distribute
+from tensorweld.analysis.loops import LoopInfo, loop_info
 from tensorweld.ir import ops
 from tensorweld.ir.node import Node, Result, Value
 from tensorweld.ir.numerics import Numerics
@@ -27,8 +27,8 @@ from tensorweld.rewrites.batching.batch import (
     last_member,
     stacked,
 )
-from tensorweld.rewrites.batching.blocks import block_indices, filled_with_blocks
-from tensorweld.rewrites.batching.monoids import combined, numerics_to_reorder
+from tensorweld.rewrites.batching.dynamic_slices import block_indices, filled_with_blocks
+from tensorweld.rewrites.batching.monoids import numerics_to_reorder, reduce_batch
 from tensorweld.rewrites.batching.vmap import batch_node, indexing_dims
 from tensorweld.rewrites.context import Context
 from tensorweld.rewrites.contractions.monoids import IDEMPOTENT, Monoid
@@ -39,109 +39,113 @@ _MOST_REPEATED_TERMS = 64
 _LONGEST_CHAIN = 256
 
 
-class Step(NamedTuple):
-    """How one version of a carry is made, for all trips, from the version before."""
+class Update(NamedTuple):
+    """How one version of a carry is made, for all iterations, from the version before."""
 
     inputs: tuple[Value, ...]
     """The version before, and then the body's values that `apply` needs batched."""
     apply: Callable[..., Value]
     """Takes the trip count and the inputs."""
     ordered: bool = False
-    """Whether the trips must stay in their order."""
+    """Whether the iterations must stay in their order."""
 
 
-Steps = dict[Node, Step]
+Updates = dict[Node, Update]
 
 
-def steps_of(loop: ops.While, index: int, context: Context) -> Steps | None:
-    trips = facts_of(loop).trips or 0
+def updates_of(loop: ops.While, index: int, context: Context) -> Updates | None:
+    trip_count = loop_info(loop).trip_count or 0
     found = accesses(loop, index)
-    if found and trips_commute(found, trips):
-        return {write.node: Step(write.node.inputs, _write_apart) for write in found.writes}
-    return _unread_steps(loop, index, context)
+    if found and can_distribute(found, trip_count):
+        return {write.node: Update(write.node.inputs, _write_disjoint) for write in found.writes}
+    return _unread_updates(loop, index, context)
 
 
-def _unread_steps(loop: ops.While, index: int, context: Context) -> Steps | None:
-    """Steps whose results nothing else reads, so that only the last version has to be right."""
-    facts, steps = facts_of(loop), Steps()
+def _unread_updates(loop: ops.While, index: int, context: Context) -> Updates | None:
+    """Updates whose results nothing else reads, so that only the last version has to be right."""
+    info, updates = loop_info(loop), Updates()
     version, monoids = loop.body.results[index], []
     readers: set[Node] = set()
-    running = _sole_users(loop.body.params[index], facts)
+    accumulator = _sole_users(loop.body.params[index], info)
     while True:
-        if set(facts.users[version]) != readers or facts.returned[version] > (not steps):
+        if set(info.users[version]) != readers or info.returned[version] > (not updates):
             return None
         if version is loop.body.params[index]:
             break
-        if not (match := _step(version, running, facts, context)):
+        if not (match := _match_update(version, accumulator, info, context)):
             return None
-        steps[version], monoid, readers = match
+        updates[version], monoid, readers = match
         monoids.append(monoid)
-        version, *terms = steps[version].inputs
+        version, *terms = updates[version].inputs
         if version in terms:
             return None
     if len(set(monoids)) != 1:
         return None
     if monoids[0] is None:
-        return steps if len(steps) == 1 else None
+        return updates if len(updates) == 1 else None
     needed = numerics_to_reorder(monoids[0], version.dtype)
-    if needed is Numerics.DEFAULT and any(s.inputs[1] in facts.invariant for s in steps.values()):
-        # Adding one number over and over drifts, and programs count on how.
-        short = len(steps) == 1 and (facts.trips or 0) <= _MOST_REPEATED_TERMS
+    if needed is Numerics.DEFAULT and any(s.inputs[1] in info.invariant for s in updates.values()):
+        # Repeated addition of one number accumulates rounding error, which programs rely on.
+        short = len(updates) == 1 and (info.trip_count or 0) <= _MOST_REPEATED_TERMS
         needed = needed if short else Numerics.FAST
-    return steps if needed and context.numerics.permits(needed) else None
+    return updates if needed and context.numerics.permits(needed) else None
 
 
-def _sole_users(node: Node, facts: LoopFacts) -> set[Node]:
+def _sole_users(node: Node, info: LoopInfo) -> set[Node]:
     """The node, its only user, that one's only user, and so on, while they could accumulate."""
     chain = {node}
-    while len(users := facts.users.get(node, [])) == 1 and len(chain) <= _LONGEST_CHAIN:
+    while len(users := info.users.get(node, [])) == 1 and len(chain) <= _LONGEST_CHAIN:
         chain.add(node := users[0])
     return chain
 
 
-def _step(
-    version: Value, running: set[Node], facts: LoopFacts, context: Context
-) -> tuple[Step, Monoid | None, set[Node]] | None:
-    """The step that makes a version, how it combines, and the ops that read the version before."""
+def _match_update(
+    version: Value, accumulator: set[Node], info: LoopInfo, context: Context
+) -> tuple[Update, Monoid | None, set[Node]] | None:
+    """The update that makes a version, its monoid, and the readers of the version before."""
     match version:
         case ops.DynamicUpdateSlice(x, update, starts):
             old = ops.DynamicSlice(x, starts, update.shape)
-            if old in facts.users and (found := _combination(update, lambda value: value is old)):
+            if old in info.users and (found := _combination(update, lambda value: value is old)):
                 monoid, _, term = found
-                if any(len(facts.users[v]) > 1 or facts.returned[v] for v in (old, update)):
+                if any(len(info.users[v]) > 1 or info.returned[v] for v in (old, update)):
                     return None
                 combine = functools.partial(_combine_blocks, update, monoid)
-                return Step((x, term, *starts), combine), monoid, {version, old}
+                return Update((x, term, *starts), combine), monoid, {version, old}
             write = functools.partial(_write_in_order, context.native)
-            return Step(version.inputs, write, ordered=True), None, {version}
+            return Update(version.inputs, write, ordered=True), None, {version}
         case Result(ops.Scatter(xs=[x], updates=[update]) as scatter) if overwrites(scatter):
             write = functools.partial(_scatter_in_order, scatter, context.native)
-            return Step((x, update, scatter.indices), write, ordered=True), None, {scatter}
+            return Update((x, update, scatter.indices), write, ordered=True), None, {scatter}
         case Result(ops.Scatter(xs=[x], updates=[update]) as scatter) if scatter.monoid:
             combine = functools.partial(_scatter, scatter, scatter.monoid)
-            return Step((x, update, scatter.indices), combine), scatter.monoid, {scatter}
+            return Update((x, update, scatter.indices), combine), scatter.monoid, {scatter}
         case ops.Select(flag, yes, no):
             for changed, before in ((yes, no), (no, yes)):
                 if found := _combination(changed, {before}.__contains__):
-                    if len(facts.users[changed]) > 1 or facts.returned[changed]:
+                    if len(info.users[changed]) > 1 or info.returned[changed]:
                         return None
                     monoid, _, term = found
                     combine = functools.partial(_combine_where, version, changed, monoid)
-                    return Step((before, term, flag), combine), monoid, {version, changed}
-    if found := _combination(version, running.__contains__):
+                    return Update((before, term, flag), combine), monoid, {version, changed}
+    if found := _combination(version, accumulator.__contains__):
         monoid, before, term = found
-        return Step((before, term), functools.partial(_combine, version, monoid)), monoid, {version}
+        return (
+            Update((before, term), functools.partial(_combine, version, monoid)),
+            monoid,
+            {version},
+        )
     return None
 
 
 def _combination(
-    op: Value, is_running: Callable[[Value], bool]
+    op: Value, is_accumulator: Callable[[Value], bool]
 ) -> tuple[Monoid, Value, Value] | None:
-    """The monoid, the running value and the term. A subtraction adds its negated term."""
-    if isinstance(op, ops.Sub) and is_running(op.x) and not is_running(op.y):
+    """The monoid, the accumulator and the term. A subtraction adds its negated term."""
+    if isinstance(op, ops.Sub) and is_accumulator(op.x) and not is_accumulator(op.y):
         return ops.Add, op.x, op.y
-    if isinstance(op, MONOIDS) and is_running(op.x) != is_running(op.y):
-        return (type(op), op.x, op.y) if is_running(op.x) else (type(op), op.y, op.x)
+    if isinstance(op, MONOIDS) and is_accumulator(op.x) != is_accumulator(op.y):
+        return (type(op), op.x, op.y) if is_accumulator(op.x) else (type(op), op.y, op.x)
     return None
 
 
@@ -152,14 +156,14 @@ def _signed(op: Value, term: Operand, count: int) -> Operand:
     return negated
 
 
-def _combine(op: Value, monoid: Monoid, count: int, running: Value, term: Operand) -> Value:
+def _combine(op: Value, monoid: Monoid, count: int, accumulator: Value, term: Operand) -> Value:
     term = _signed(op, term, count)
     if isinstance(term, Batch):
-        return combined(monoid, term, running)
+        return reduce_batch(monoid, term, accumulator)
     if monoid in IDEMPOTENT or (term.dtype.is_bool and monoid is not ops.Xor):
-        return monoid(running, term)
+        return monoid(accumulator, term)
     if monoid is ops.Add and not term.dtype.is_complex:
-        return running + term * count
+        return accumulator + term * count
     raise UnbatchableError
 
 
@@ -168,14 +172,14 @@ def _combine_where(
     op: Value,
     monoid: Monoid,
     count: int,
-    running: Value,
+    accumulator: Value,
     term: Operand,
     flag: Operand,
 ) -> Value:
-    """A trip that leaves the running value alone contributes the neutral element."""
+    """An iteration that leaves the accumulator alone contributes the neutral element."""
     arms = [_signed(op, term, count), ops.broadcast(neutral_element(monoid, op.dtype), op.shape)]
     masked = batch_node(choice, [flag, *arms[:: 1 if op is choice.if_true else -1]], count)
-    return _combine(choice, monoid, count, running, masked)
+    return _combine(choice, monoid, count, accumulator, masked)
 
 
 def _scatter_blocks(
@@ -198,7 +202,7 @@ def _combine_blocks(
     return _scatter_blocks(body, count, x, _signed(op, term, count), *starts).results[0]
 
 
-def _write_apart(count: int, x: Value, update: Operand, *starts: Operand) -> Value:
+def _write_disjoint(count: int, x: Value, update: Operand, *starts: Operand) -> Value:
     if filled := filled_with_blocks(x, as_batch(update, count), starts):
         return filled
     scatter = _scatter_blocks(overwriting(x.dtype), count, x, update, *starts)
@@ -228,7 +232,7 @@ def _scatter(
         return _all_lanes(op, x, update, at).results[0]
     if not isinstance(update, Batch):
         raise UnbatchableError
-    return Result(op.with_operands([x, at, combined(monoid, update)]), 0)
+    return Result(op.with_operands([x, at, reduce_batch(monoid, update)]), 0)
 
 
 def _scatter_in_order(

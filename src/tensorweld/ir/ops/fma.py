@@ -1,7 +1,7 @@
 """An exact fused multiply-add on arrays, which NumPy lacks.
 
-Error-free sums settle nearly every element at NumPy's speed. The C library does the few for which
-they might round twice, overflow or underflow.
+Error-free transformations settle nearly every element at NumPy's speed. The C library does the few
+for which they might round twice, overflow or underflow.
 """
 
 from __future__ import annotations
