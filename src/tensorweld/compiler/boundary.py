@@ -22,7 +22,7 @@ from tensorweld.legalize import checks, random
 
 
 class Boundary(NamedTuple):
-    """JSON can hold it."""
+    """A graph's calling convention. It is cached as JSON."""
 
     takes_seed: bool
     takes_order: bool
@@ -31,7 +31,7 @@ class Boundary(NamedTuple):
     failures: Sequence[checks.Failure]
 
     @property
-    def hides_nothing(self) -> bool:
+    def is_trivial(self) -> bool:
         return not (self.takes_seed or self.takes_order or self.failures or any(self.bounded_axes))
 
     def arguments(self, seeds: Seeds) -> list[Array]:
@@ -50,7 +50,7 @@ class Boundary(NamedTuple):
 
 
 def expose(graph: Graph) -> tuple[Graph, Boundary]:
-    """The graph with all that is hidden in its signature, and how to call it."""
+    """The graph with its hidden parameters and results made explicit, and how to call it."""
     main = graph.main
     takes_seed, takes_order = random.draws(main), main.param_types[-1:] == (ORDER,)
     params, results = list(main.params), main.results

@@ -1,6 +1,6 @@
-"""Compiled programs on disk, found by their source, so that a hit needs no stage of the compiler.
+"""Compiled programs on disk, keyed by their source, so that a hit runs no pass.
 
-Not even their modules are imported, which takes longer than most compiles.
+A hit does not even import the passes, which takes longer than most compiles.
 """
 
 from __future__ import annotations
@@ -31,8 +31,8 @@ P = TypeVar("P")
 
 
 @dataclass(frozen=True)
-class Form(Generic[P]):
-    """How one target's programs are made, stored and read back."""
+class ProgramFormat(Generic[P]):
+    """How one target's programs are compiled, serialized and deserialized."""
 
     target: str
     device: str
@@ -43,7 +43,7 @@ class Form(Generic[P]):
 
 
 class ProgramCache:
-    """What is on disk for one program. `source` is all that its graph depends on."""
+    """The cache entries of one program. `source` is all that its graph depends on."""
 
     def __init__(
         self,
@@ -55,39 +55,39 @@ class ProgramCache:
         self._key = cache_key(*source)
         self._callbacks, self._weights = callbacks, weights
 
-    def fact(self, name: str, work_out: Callable[[], Any]) -> Any:
-        """Something about the program that JSON can hold."""
+    def metadata(self, name: str, compute: Callable[[], Any]) -> Any:
+        """A JSON value that is computed once and cached beside the program's code."""
         key = cache_key(self._key, name)
-        return json.loads(remembered(key, lambda: json.dumps(work_out()).encode()))
+        return json.loads(remembered(key, lambda: json.dumps(compute()).encode()))
 
     def program(self, graph: Callable[[], Graph], options: Options, variant: str) -> NativeProgram:
-        """`variant` tells the graphs that are made from this source apart."""
-        return self.program_as(_NATIVE, graph, options, variant)
+        """`variant` names one of the graphs that are imported from this source."""
+        return self.program_as(_CPU_FORMAT, graph, options, variant)
 
     def program_as(
-        self, form: Form[P], graph: Callable[[], Graph], options: Options, variant: str
+        self, fmt: ProgramFormat[P], graph: Callable[[], Graph], options: Options, variant: str
     ) -> P:
         if has_chooser():
-            return _uncached(form, graph(), options)
+            return _uncached(fmt, graph(), options)
         if _selects_user_rules(options):
-            return compile_as(form, graph(), options)
-        disk, key = ObjectCache.default(), cache_key(self._key, form.device, repr(options), variant)
-        graph, verdicts = functools.cache(graph), Verdicts(form.device)
-        _tune_once(graph, options, form.target, verdicts, key)
+            return compile_as(fmt, graph(), options)
+        disk, key = ObjectCache.default(), cache_key(self._key, fmt.device, repr(options), variant)
+        graph, verdicts = functools.cache(graph), Verdicts(fmt.device)
+        _tune_once(graph, options, fmt.target, verdicts, key)
         if (found := verdicts.key_of_code(key)) and (data := disk.get(found)) is not None:
-            return form.from_bytes(data, self._callbacks, self._weights)
-        program = _compile(form, graph(), options, verdicts)
-        if data := form.to_bytes(program, disk.shard_bytes):
+            return fmt.from_bytes(data, self._callbacks, self._weights)
+        program = _compile(fmt, graph(), options, verdicts)
+        if data := fmt.to_bytes(program, disk.shard_bytes):
             remember(verdicts.key_for_new_code(key), data)
         return program
 
 
 def compile_graph(graph: Graph, options: Options) -> NativeProgram:
     """For a program that has been imported already."""
-    return compile_as(_NATIVE, graph, options)
+    return compile_as(_CPU_FORMAT, graph, options)
 
 
-def compile_as(form: Form[P], graph: Graph, options: Options) -> P:
+def compile_as(fmt: ProgramFormat[P], graph: Graph, options: Options) -> P:
     from tensorweld.ir.hashing import hash_graph
     from tensorweld.ir.ops import Weight
 
@@ -100,17 +100,17 @@ def compile_as(form: Form[P], graph: Graph, options: Options) -> P:
         options = replace(options, patterns=(), exclude=())
     source = hash_graph(graph, ObjectCache.default().shard_bytes)
     if source is None:
-        return _uncached(form, graph, options)
+        return _uncached(fmt, graph, options)
     nodes = (graph.legalized or graph.main).all_nodes()
     weights = {x.name: x.literal.array for x in nodes if isinstance(x, Weight)}
     cache = ProgramCache(source, callbacks=callbacks, weights=weights.__getitem__)
-    return cache.program_as(form, lambda: graph, options, "")
+    return cache.program_as(fmt, lambda: graph, options, "")
 
 
-def _uncached(form: Form[P], graph: Graph, options: Options) -> P:
-    verdicts = Verdicts(form.device)
-    _tune_once(lambda: graph, options, form.target, verdicts, None)
-    return _compile(form, graph, options, verdicts)
+def _uncached(fmt: ProgramFormat[P], graph: Graph, options: Options) -> P:
+    verdicts = Verdicts(fmt.device)
+    _tune_once(lambda: graph, options, fmt.target, verdicts, None)
+    return _compile(fmt, graph, options, verdicts)
 
 
 def _tune_once(
@@ -126,9 +126,9 @@ def _tune_once(
             verdicts.put(key, Verdict(None, options.tuning.seconds, False))
 
 
-def _compile(form: Form[P], graph: Graph, options: Options, verdicts: Verdicts) -> P:
+def _compile(fmt: ProgramFormat[P], graph: Graph, options: Options, verdicts: Verdicts) -> P:
     with gc_paused(), verdicts.in_force():
-        return form.lower(graph, options)
+        return fmt.lower(graph, options)
 
 
 def _to_native(graph: Graph, options: Options) -> NativeProgram:
@@ -141,7 +141,7 @@ def _to_native(graph: Graph, options: Options) -> NativeProgram:
     return compiled(pipeline.lower(graph, options))
 
 
-_NATIVE = Form(CPU, CPU, _to_native, stored.to_bytes, stored.from_bytes)
+_CPU_FORMAT = ProgramFormat(CPU, CPU, _to_native, stored.to_bytes, stored.from_bytes)
 
 
 def _selects_user_rules(options: Options) -> bool:

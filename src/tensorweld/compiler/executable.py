@@ -101,7 +101,7 @@ def import_for_call(program: SourceProgram, signature: Signature, guards: CallGu
 
 
 def specialize_for_call(imported: Imported, trace: Trace, settings: Settings) -> Graph:
-    """The graph for the values of its guarded parameters, unless they have had too many."""
+    """The graph specialized on its guarded parameters, or the general one past `MAX_VARIANTS`."""
     params = settings.guarded_params(imported.graph)
     positions = [imported.operands[at] if imported.operands else at for at in params]
     if not params or trace.guard(lambda: value_guard(positions)) is None:
@@ -113,7 +113,7 @@ class _Code(NamedTuple):
     imported: Imported
     runner: Runner
     stats: Stats
-    """With those of the subgraphs that run before it."""
+    """Including the subgraphs that run before it."""
 
 
 class Executable:

@@ -1,10 +1,10 @@
-"""Device programs on disk, so that a hit needs no stage of the compiler."""
+"""Device programs on disk, so that a hit runs no pass."""
 
 from __future__ import annotations
 
 from dataclasses import replace
 
-from tensorweld.compiler.cache import Form, compile_as
+from tensorweld.compiler.cache import ProgramFormat, compile_as
 from tensorweld.compiler.options import Options
 from tensorweld.ir.module import Graph
 from tensorweld.runtime.gpu import stored
@@ -19,5 +19,5 @@ def compile_for_device(graph: Graph, options: Options, device: DeviceProperties)
         program = gpu_pipeline.lower(graph, options, device)
         return replace(program, result_types=graph.main.result_types)
 
-    form = Form(device.dialect, repr(device), lower, stored.to_bytes, stored.from_bytes)
-    return compile_as(form, graph, options)
+    fmt = ProgramFormat(device.dialect, repr(device), lower, stored.to_bytes, stored.from_bytes)
+    return compile_as(fmt, graph, options)

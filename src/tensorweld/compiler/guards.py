@@ -28,7 +28,7 @@ class Guard:
     test: Callable[[list[Any]], Hashable]
     """Takes the call's arrays. If it runs a subgraph, it appends the results to them."""
     limit: int | None = None
-    """Past this many distinct outcomes, every other is None."""
+    """After this many distinct outcomes, any new one is reported as None."""
     stats: Stats = field(default_factory=Stats)
     seen: set[Hashable] = field(default_factory=set)
 

@@ -55,7 +55,7 @@ def optimize(
 
     `patterns` selects rules, as a list (`"slice_slice<16>;iota_simplify(1024)"`) or a transform
     script, and `exclude` leaves some out. `specialize` maps positions of arguments to values;
-    those arguments leave the signature. `shapes` fixes the open dimensions of an ONNX model, by the
+    those arguments leave the signature. `shapes` fixes an ONNX model's dynamic dimensions, by the
     name of an input or of a dimension. `report` is filled in with what the rules did.
     """
     if not isinstance(module, Module):
@@ -67,8 +67,8 @@ def optimize(
         raise ArgumentError(f"report must be a Report to fill in, not {type(report).__name__}")
     if not isinstance(specialize, Mapping | None):
         raise ArgumentError("specialize maps the positions of arguments to values, as in {3: 4}")
-    narrowed, specialize = module.program.narrowed(_shapes(shapes or {}), specialize or {})
-    program, report = as_stablehlo(narrowed, numerics), report or Report()
+    specialized, specialize = module.program.specialized(_shapes(shapes or {}), specialize or {})
+    program, report = as_stablehlo(specialized, numerics), report or Report()
     job = _job(program, specialize, select_rules(patterns, exclude), numerics)
     outcome = _best_outcome(job._replace(trace=report.trace))
     report.add(outcome.report)
@@ -80,7 +80,7 @@ def optimize(
 def optimize_for_xla(
     program: StablehloProgram, options: Options, values: Mapping[int, ArrayLike], has_f64: bool
 ) -> StablehloProgram:
-    """As `optimize`, for a program that XLA will run: the results are then ours to get right."""
+    """As `optimize`, for a program that XLA will run: it also widens long accumulations."""
     job = _job(program, values, select_rules(options.patterns, options.exclude), options.numerics)
     finish = partial(widen_for_xla, numerics=options.numerics, has_f64=has_f64)
     return stablehlo.parse(_best_outcome(job._replace(finish=finish)).text, program.module.file)
@@ -89,7 +89,7 @@ def optimize_for_xla(
 def _job(
     program: StablehloProgram,
     values: Mapping[int, ArrayLike],
-    stages: list[list[Rule]],
+    phases: list[list[Rule]],
     numerics: Numerics,
 ) -> _Job:
     source = program.module.with_exact_types()
@@ -97,7 +97,7 @@ def _job(
         source,
         source.functions_as_written[program.entry.name] if program.entry else None,
         _constants(program, source, values),
-        stages,
+        phases,
         numerics,
         ["" if re.fullmatch(r"arg\d+", name) else name for name in program.written_names],
     )
@@ -131,7 +131,7 @@ class _Job(NamedTuple):
     module: MlirModule
     entry: Function | None
     constants: Mapping[int, Array]
-    stages: list[list[Rule]]
+    phases: list[list[Rule]]
     numerics: Numerics
     param_names: list[str]
     trace: bool = False
@@ -148,15 +148,15 @@ class _Outcome:
 
 
 def _best_outcome(job: _Job) -> _Outcome:
-    """Inlining lets rules see across calls, but it must pay for the ops that it repeats."""
+    """Inlining lets rules match across calls. Code growth is accepted only if it saves work."""
     functions = job.module.functions_as_written
-    calls = inlining.survey(functions)
-    if not calls.costly or calls.worth_trying:
-        inlined = _optimize_module(job, calls.fixed)
+    calls = inlining.plan_inlining(functions)
+    if not calls.costly or calls.may_inline_all:
+        inlined = _optimize_module(job, calls.no_inline)
         small = inlined.op_count <= calls.op_count
         if not calls.costly or small or inlining.saves_work(inlined.changes):
             return inlined
-    return _optimize_module(job, calls.fixed | calls.costly)
+    return _optimize_module(job, calls.no_inline | calls.costly)
 
 
 def _optimize_module(job: _Job, kept_calls: frozenset[str]) -> _Outcome:
@@ -211,7 +211,7 @@ def _optimize_function(
         header = re.compile(rf"func\.func (\w+ )?{_SYMBOL.pattern}")
         return header.sub("func.func public @main", text, count=1) if is_entry else text
     after = before
-    for rules in () if inlining.OPTS_OUT in function.attributes else job.stages:
+    for rules in () if inlining.DISABLE_OPTS in function.attributes else job.phases:
         after = rewrite(after, rules, job.numerics, report=outcome.report)
     signature = _signature(function, constants)
     if is_entry:

@@ -1,4 +1,4 @@
-"""Binding parameters to constants, and choosing the ones that are worth binding."""
+"""Specializing a graph on the values of parameters, and choosing which to guard on."""
 
 from __future__ import annotations
 
@@ -30,18 +30,17 @@ def specialize(graph: Graph, values: Mapping[int, ArrayLike]) -> Graph:
     return replace(graph, main=Region(main.params, substitute(main.results, bound)))
 
 
-class _Known(NamedTuple):
+class _Const(NamedTuple):
     """A value that is a constant once these parameters are."""
 
     params: frozenset[int]
-    uniform: bool
-    """Whether all its elements are equal."""
+    is_splat: bool
 
 
 def choose_guards(graph: Graph) -> tuple[int, ...]:
     """The integer and boolean scalar parameters that bound a mask or choose a branch."""
-    known: list[_Known | None] = [
-        _Known(frozenset({index}), True)
+    known: list[_Const | None] = [
+        _Const(frozenset({index}), True)
         if param.rank == 0 and (param.dtype.is_integer or param.dtype.is_bool)
         else None
         for index, param in enumerate(graph.main.params)
@@ -50,40 +49,40 @@ def choose_guards(graph: Graph) -> tuple[int, ...]:
     pending = [(graph.main, known)] if any(known) else []
     while pending:
         region, known = pending.pop()
-        facts: dict[Node, _Known | None] = dict(zip(region.params, known))
+        constants: dict[Node, _Const | None] = dict(zip(region.params, known))
         for node in region.nodes:
-            operands = [facts[operand] for operand in node.operands]
+            operands = [constants[operand] for operand in node.operands]
             if not isinstance(node, Parameter):
-                facts[node] = _propagate(node, operands)
-            guards.update(*(fact.params for fact in _deciding(node, operands) if fact))
+                constants[node] = _propagate(node, operands)
+            guards.update(*(const.params for const in _to_guard(node, operands) if const))
             pending += _nested(node, operands)
     return tuple(sorted(guards))
 
 
-def _propagate(node: Node, operands: Sequence[_Known | None]) -> _Known | None:
+def _propagate(node: Node, operands: Sequence[_Const | None]) -> _Const | None:
     if isinstance(node, ops.Splat | ops.Constant | ops.Weight | ops.Iota):
-        return _Known(frozenset(), isinstance(node, ops.Splat))
+        return _Const(frozenset(), isinstance(node, ops.Splat))
     known = [operand for operand in operands if operand]
     if len(known) < len(operands) or not isinstance(node, ops.Elementwise | ops.View):
         return None
-    return _Known(frozenset().union(*(k.params for k in known)), all(k.uniform for k in known))
+    return _Const(frozenset().union(*(k.params for k in known)), all(k.is_splat for k in known))
 
 
-def _deciding(node: Node, operands: Sequence[_Known | None]) -> Sequence[_Known | None]:
+def _to_guard(node: Node, operands: Sequence[_Const | None]) -> Sequence[_Const | None]:
     """The operands that, as constants, would decide a branch or where a mask ends."""
     if isinstance(node, ops.Case):
         return operands[:1]
     if not isinstance(node, Value) or node.size <= 1:
         return ()
-    uniform = [operand for operand in operands if operand and operand.uniform]
+    splats = [operand for operand in operands if operand and operand.is_splat]
     if isinstance(node, ops.Compare):
-        return uniform if all(operands) and len(uniform) == 1 else ()
+        return splats if all(operands) and len(splats) == 1 else ()
     if isinstance(node, ops.Select):
-        return operands[:1] if operands[0] and operands[0].uniform else ()
-    return uniform if isinstance(node, ops.And | ops.Or) and node.dtype.is_bool else ()
+        return operands[:1] if operands[0] and operands[0].is_splat else ()
+    return splats if isinstance(node, ops.And | ops.Or) and node.dtype.is_bool else ()
 
 
-def _nested(node: Node, operands: list[_Known | None]) -> list[tuple[Region, list[_Known | None]]]:
+def _nested(node: Node, operands: list[_Const | None]) -> list[tuple[Region, list[_Const | None]]]:
     """The node's regions, with what is known of their parameters."""
     if isinstance(node, ops.Case):
         return [(branch, operands[1:]) for branch in node.branches if any(operands[1:])]

@@ -1,4 +1,4 @@
-"""The ways to run a graph. Each gives a `Runner`, which speaks the types of the user's program."""
+"""The ways to run a graph. Each gives a `Runner` with the signature of the user's program."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ Run = Callable[..., tuple[Array, ...]]
 class Runner(NamedTuple):
     run: Run
     stats: Stats
-    keep: Callable[[Array], Any] = np.asarray
+    device_put: Callable[[Array], Any] = np.asarray
     """Puts an array where the target's programs read it without a copy. If it is donated, the
     result that takes its place stays there too. `np.asarray` brings either back."""
 
@@ -41,17 +41,17 @@ def _cpu(graph: Graph, options: Options, threads: int | None) -> Runner:
     program, types = LoadedProgram(compile_graph(graph, options), threads), graph.main.result_types
     if program.result_types == types:
         return Runner(program, program.stats)
-    return Runner(lambda *xs: tuple(map(_viewed_as, program(*xs), types)), program.stats)
+    return Runner(lambda *xs: tuple(map(_reinterpret, program(*xs), types)), program.stats)
 
 
-def _viewed_as(array: Array, type_: TensorType) -> Array:
+def _reinterpret(array: Array, type_: TensorType) -> Array:
     """Native code holds a complex number as a pair of floats."""
     return array.reshape(-1).view(type_.dtype.numpy).reshape(type_.shape)
 
 
 def _reference(graph: Graph, options: Options, threads: int | None) -> Runner:
     from tensorweld.ir.precise import precise_region
-    from tensorweld.legalize import resolve_calls  # A cached native program needs no stage.
+    from tensorweld.legalize import resolve_calls  # A cached native program imports no pass.
 
     main = resolve_calls(graph).main
     main = precise_region(main) if options.numerics.reorders else main
@@ -107,7 +107,7 @@ def build(
     """Compile the graph, to be called without its hidden parameters and results."""
     graph, boundary = expose(graph)
     runner = target(graph, options, threads)
-    if boundary.hides_nothing:
+    if boundary.is_trivial:
         return runner
     run, hidden, visible = runner.run, boundary.arguments, boundary.results
     return runner._replace(run=lambda *xs: visible(run(*xs, *hidden(seeds))))

@@ -1,4 +1,4 @@
-"""The back ends as the tuner sees them, and the way from a graph into it."""
+"""The tuner's interface to the CPU back end, and its entry point for a graph."""
 
 from __future__ import annotations
 

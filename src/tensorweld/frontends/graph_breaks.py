@@ -27,12 +27,12 @@ class Guards(Protocol):
 
     @property
     def breaks_graph(self) -> bool:
-        """Unless it does, the last graph is the whole program, and repeats the subgraphs' work."""
+        """If not, the last graph is the whole program, and repeats the subgraphs' work."""
 
     def argument(self, position: int) -> Array: ...
 
     def result(self, subgraph: Subgraph) -> Array:
-        """The first."""
+        """Runs the subgraph on this call, and guards on its first result."""
 
 
 class GraphBreaks:
@@ -64,7 +64,7 @@ class GraphBreaks:
     def last(
         self, results: Sequence[Value], guards: Guards | None
     ) -> tuple[Region, tuple[int, ...] | None]:
-        """Its first parameters are the program's. If it has others, it comes with its operands."""
+        """The last subgraph, and its operands if it takes more than the program's parameters."""
         if self._count == len(self._params) or not (guards and guards.breaks_graph):
             return Region(self._params, tuple(results)), None
         return self._subgraph(self._params, results)

@@ -62,7 +62,7 @@ def check_rank(rank: int, place: object) -> None:
 
 
 def allow_nesting(depth: int, place: object) -> None:
-    """Refuse regions nested too deep, and else give the passes, which recurse on them, room."""
+    """Refuse regions nested too deep, or else raise Python's recursion limit for the passes."""
     if depth > NESTING:
         raise LimitError(f"{place}: regions are nested past the limit of {NESTING} deep")
     if depth * _FRAMES_PER_REGION > sys.getrecursionlimit() // 2:

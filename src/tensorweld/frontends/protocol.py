@@ -97,7 +97,7 @@ class SourceProgram(ABC):
     ) -> Imported:
         """Without `guards`, a shape that depends on values is an `ArgumentError`."""
 
-    def narrowed(
+    def specialized(
         self, shapes: Mapping[str, Shape], values: Mapping[int, ArrayLike]
     ) -> tuple[SourceProgram, Mapping[int, ArrayLike]]:
         """The program with the named shapes fixed, and those of the arguments' values that it has

@@ -11,7 +11,7 @@ from tensorweld.errors import ParseError
 BYTECODE_MAGIC = b"ML\xefR"
 _SPLIT_MARKER = re.compile(r"^[ \t]*// -----(?:[ \t]*|// IR Dump .*)$", re.MULTILINE)
 _BYTE_ORDER_MARK = re.compile("^\ufeff+", re.MULTILINE)
-"""Files that were joined keep theirs."""
+"""Concatenated files have one at the start of each part."""
 _CONTROL = re.compile(r"[\0-\x08\x0e-\x1a]")
 _CODE = re.compile(r"^[ \t]*(?!//)\S", re.MULTILINE)
 

@@ -48,7 +48,7 @@ class CallSite:
         self._guards = guards
         self._settings = settings
         self._variants: GuardedCache[object] = GuardedCache()
-        self._record = handler.Site(
+        self._record = handler.SiteRecord(
             owner=id(self),
             param_count=len(source.param_types),
             buffer_count=len(source.param_types) + len(source.result_types),
@@ -131,7 +131,7 @@ class _Handler:
 
     def __init__(self) -> None:
         library = link(handler.handle, handler.publish, variables=[handler.registry])
-        site, variant = ctypes.POINTER(handler.Site), ctypes.POINTER(handler.Variant)
+        site, variant = ctypes.POINTER(handler.SiteRecord), ctypes.POINTER(handler.Variant)
         signature = ctypes.CFUNCTYPE(None, site, variant, ctypes.c_int64)
         self.publish = signature(library.address("publish"))
         self._slots = permanent(handler.Slot * handler.MAX_SITES)
@@ -145,7 +145,7 @@ class _Handler:
         function = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(library.address("handle"))
         jax.ffi.register_ffi_target(TARGET, jax.ffi.pycapsule(function), platform="cpu")
 
-    def register(self, site: CallSite, record: handler.Site, key: int) -> None:
+    def register(self, site: CallSite, record: handler.SiteRecord, key: int) -> None:
         slots = (self._slots[(key + probe) % handler.MAX_SITES] for probe in range(handler.PROBES))
         with self._lock:
             slot = next((slot for slot in slots if not slot.key), None)

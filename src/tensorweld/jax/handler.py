@@ -33,7 +33,7 @@ class Variant(Structure):
     )
 
 
-class Site(Structure):
+class SiteRecord(Structure):
     """One FFI call of a lowered module. Python only ever adds variants to it."""
 
     _fields_ = (
@@ -82,7 +82,7 @@ def handle(frame: ffi.CallFrame) -> int:
     return create_error(frame.api, status) if status else 0
 
 
-def run_site(site: Site, frame: ffi.CallFrame) -> int:
+def run_site(site: SiteRecord, frame: ffi.CallFrame) -> int:
     buffers = stack(c_int64, site.buffer_count)  # the order token's parameter stays unset
     for index in range(frame.operands.size):
         buffers[index] = frame.operands.items[index].data
@@ -98,7 +98,7 @@ def run_site(site: Site, frame: ffi.CallFrame) -> int:
     return run_variant(variant, buffers)
 
 
-def find_variant(site: Site, buffers: Words) -> int:
+def find_variant(site: SiteRecord, buffers: Words) -> int:
     count = site.variant_count
     for index in range(count):
         if guards_match(site.guards, site.variants[index].guard_values, buffers):
@@ -107,7 +107,7 @@ def find_variant(site: Site, buffers: Words) -> int:
     return site.general if count == MAX_VARIANTS or not site.guards.count else 0
 
 
-def publish(site: Site, variant: Variant, is_general: int) -> None:
+def publish(site: SiteRecord, variant: Variant, is_general: int) -> None:
     """Python's own stores would not be ordered for the threads that are reading the site."""
     if is_general:
         site.general = variant

@@ -37,7 +37,7 @@ class NativeSource:
             _places_of_custom_calls(program.module) if program.callbacks else "",
             callbacks=program.callbacks,
         )
-        params, results = map(decode_types, self._cache.fact("types", self._types))
+        params, results = map(decode_types, self._cache.metadata("types", self._types))
         self.param_types = tuple(map(unpacked, params))
         self.result_types = results
         """As the caller has them, which is not `unpacked`."""
@@ -48,7 +48,7 @@ class NativeSource:
 
             return choose_guards(self._graph({}))
 
-        return list(self._cache.fact("guards", choose))
+        return list(self._cache.metadata("guards", choose))
 
     def compile(self, options: Options, values: Mapping[int, Array]) -> NativeProgram:
         """The program for these values of some of its parameters."""

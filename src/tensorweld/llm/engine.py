@@ -110,7 +110,7 @@ class Engine:
         cache = ProgramCache(self._decoder.source, weights=weights)
         exposed, variant = functools.cache(lambda: expose(graph())), f"{kind} {self._capacity}"
         program = cache.program(lambda: exposed()[0], self._options, variant)
-        return program, Boundary(*cache.fact(variant, lambda: exposed()[1]))
+        return program, Boundary(*cache.metadata(variant, lambda: exposed()[1]))
 
     @gc_paused()
     def graph(self, kind: Pass) -> Graph:

@@ -47,7 +47,7 @@ class Export:
         given = [part for key in ("inputs", "outputs") if type(part := settings.get(key)) is dict]
         self._names = _NAMES | {k: str(v) for part in given for k, v in part.items() if k in _NAMES}
         self.source = identity([path, *model.weights.paths]) + repr(self._names)
-        vocabulary, positions, caches, last_only = ProgramCache(self.source).fact(
+        vocabulary, positions, caches, last_only = ProgramCache(self.source).metadata(
             "dimensions", self._probe
         )
         self.dimensions = Dimensions(vocabulary, positions, decode_types(caches), last_only)
@@ -70,7 +70,7 @@ class Export:
         from tensorweld.llm.padding import Padding, padded_forward
 
         capacity = caches[0].shape[2]
-        name = ProgramCache(self.source).fact(
+        name = ProgramCache(self.source).metadata(
             f"padding {capacity}", lambda: self._padding(capacity)
         )
         return padded_forward(self._applied, Padding(name), ids, start, caches)

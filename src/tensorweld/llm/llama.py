@@ -13,7 +13,7 @@ from tensorweld.frontends.layers.attention import (
 )
 from tensorweld.frontends.layers.lookups import take
 from tensorweld.frontends.layers.norms import rms_norm
-from tensorweld.frontends.layers.packing import dequantize, narrowest, unpack
+from tensorweld.frontends.layers.packing import as_bf16_if_exact, dequantize, unpack
 from tensorweld.frontends.layers.rotary import Rotation, positions_from
 from tensorweld.ir import ops
 from tensorweld.ir.location import Location, located
@@ -50,7 +50,8 @@ class Llama:
         return rms_norm(x, self._weight(name), self._model.epsilon)
 
     def _linear(self, name: str, x: Value) -> Value:
-        words, scales = self._weight(f"{name}.words"), narrowest(self._weight(f"{name}.scales"))
+        words = self._weight(f"{name}.words")
+        scales = as_bf16_if_exact(self._weight(f"{name}.scales"))
         y: Value = ops.QuantizedDot(x, words, scales, ops.full(scales.shape, ZERO, U8), BITS, True)
         if f"{name}.bias" in self._arrays:
             y += ops.broadcast(self._weight(f"{name}.bias"), y.shape)

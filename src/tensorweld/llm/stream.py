@@ -115,7 +115,7 @@ class Stream:
         """A call on buffers that are checked by no one, since they never change."""
         inputs, caches = (ids, self._start, self._row), self._caches
         if isinstance(program, Runner):
-            caches[:] = map(program.keep, caches)
+            caches[:] = map(program.device_put, caches)
 
             def run() -> Array:
                 logits, *caches[:] = program.run(*inputs, *caches)

@@ -12,7 +12,7 @@ from tensorweld.compiler.executable import compile
 from tensorweld.compiler.module import Module
 from tensorweld.errors import ArgumentError, UnsupportedError
 from tensorweld.frontends import onnx
-from tensorweld.onnx.growing import growing_caches
+from tensorweld.onnx.kv_padding import find_kv_padding
 
 if TYPE_CHECKING:
     from tensorweld.frontends.onnx.signature import Port
@@ -27,7 +27,7 @@ _TARGETS = {
 
 @dataclass(frozen=True)
 class NodeArg:
-    """An input or output. In `shape`, an open dimension is its name, or None if it has none."""
+    """An input or output. In `shape`, a dynamic dimension is its name, or None if it has none."""
 
     name: str
     type: str
@@ -48,7 +48,7 @@ class ModelMetadata:
 class InferenceSession:
     """A compiled model, from a path, bytes or a `ModelProto`. Any number of threads may run it.
 
-    A model with open dimensions is compiled for each new set of shapes, when it is run.
+    A model with dynamic dimensions is compiled for each new set of shapes, when it is run.
     Of ONNX Runtime's arguments, `sess_options.intra_op_num_threads` stands for `threads`, and
     `providers` for `target`: the CPU if it is listed, and else the first GPU.
     """
@@ -83,7 +83,7 @@ class InferenceSession:
         self._latest = self._compile(Module(self._model))
         self._executables = {self._model.param_names: self._latest}
         """By the names of their inputs: a run may feed initializers too."""
-        self._caches = growing_caches(self._model.module.proto.graph)
+        self._kv_padding = find_kv_padding(self._model.module.proto.graph)
         self._input_names = frozenset(self._model.param_names)
         self._positions = {port.name: at for at, port in enumerate(self._model.outputs)}
 
@@ -101,14 +101,15 @@ class InferenceSession:
         if not isinstance(input_feed, Mapping):
             kind = type(input_feed).__name__
             raise ArgumentError(f"the inputs must be a dict from names to arrays, not {kind}")
-        input_feed, total = self._caches.padded(input_feed) if self._caches else (input_feed, None)
+        padding = self._kv_padding
+        input_feed, total = padding.padded(input_feed) if padding else (input_feed, None)
         names = self._model.param_names
         if input_feed.keys() != self._input_names:
             names = self._inputs_for(input_feed)
         self._latest = executable = self._executables[names]
         results: Sequence[Any] = executable(*map(input_feed.get, names))
-        if self._caches and total:
-            results = self._caches.cut(results, total)
+        if padding and total:
+            results = padding.unpadded(results, total)
         return [results[at] for at in positions] if positions else list(results)
 
     def get_inputs(self) -> list[NodeArg]:
@@ -173,7 +174,7 @@ def _target_for(providers: Sequence[str | tuple[str, Any]] | None) -> str:
 
 
 def _described(port: Port) -> NodeArg:
-    return NodeArg(port.name, port.spelled, list(port.dims or ()))
+    return NodeArg(port.name, port.type_name, list(port.dims or ()))
 
 
 def _listed(names: Iterable[object]) -> str:

@@ -15,7 +15,7 @@ from tensorweld.ir.types import DType
 _TERM = re.compile(r"([a-zA-Z]*)(\.\.\.)?([a-zA-Z]*)")
 
 
-class Factor(NamedTuple):
+class Operand(NamedTuple):
     value: Value
     labels: tuple[Hashable, ...]
 
@@ -26,31 +26,31 @@ class Factor(NamedTuple):
     def axes(self, labels: Sequence[Hashable]) -> tuple[int, ...]:
         return tuple(map(self.labels.index, labels))
 
-    def keeping(self, kept: Collection[Hashable]) -> Factor:
+    def summed_to(self, kept: Collection[Hashable]) -> Operand:
         """Summed over every other label."""
         gone = [axis for axis, label in enumerate(self.labels) if label not in kept]
         total = ops.reduce(ops.Add, self.value, gone)
-        return Factor(total, tuple(x for x in self.labels if x in kept))
+        return Operand(total, tuple(x for x in self.labels if x in kept))
 
-    def beside(self, other: Factor) -> Factor:
-        """Without the axes of extent 1 that the other factor stretches."""
+    def squeezed_against(self, other: Operand) -> Operand:
+        """Without the axes of extent 1 that broadcast against the other operand."""
         theirs = other.extents
         own = {x: n for x, n in self.extents.items() if n != 1 or theirs.get(x, 1) == 1}
-        return Factor(ops.reshape(self.value, own.values()), tuple(own))
+        return Operand(ops.reshape(self.value, own.values()), tuple(own))
 
     def ordered(self, labels: Sequence[Hashable]) -> Value:
         return ops.transpose(self.value, self.axes(labels))
 
 
-def contract(a: Factor, b: Factor, kept: Collection[Hashable], dtype: DType) -> Factor:
+def contract(a: Operand, b: Operand, kept: Collection[Hashable], dtype: DType) -> Operand:
     """The product, summed over the labels that are not kept."""
-    a, b = a.beside(b), b.beside(a)
-    a, b = a.keeping({*kept, *b.labels}), b.keeping({*kept, *a.labels})
+    a, b = a.squeezed_against(b), b.squeezed_against(a)
+    a, b = a.summed_to({*kept, *b.labels}), b.summed_to({*kept, *a.labels})
     shared = [label for label in a.labels if label in b.labels]
     batch, summed = [x for x in shared if x in kept], [x for x in shared if x not in kept]
     dims = ops.DotDims(a.axes(summed), b.axes(summed), a.axes(batch), b.axes(batch))
     free = (label for label in a.labels + b.labels if label not in shared)
-    return Factor(ops.Dot(a.value, b.value, dims, dtype), (*batch, *free))
+    return Operand(ops.Dot(a.value, b.value, dims, dtype), (*batch, *free))
 
 
 def _labels(term: str, rank: int) -> tuple[Hashable, ...]:
@@ -63,7 +63,7 @@ def _labels(term: str, rank: int) -> tuple[Hashable, ...]:
     raise ValueError(term)
 
 
-def _on_diagonals(x: Value, labels: tuple[Hashable, ...]) -> Factor:
+def _on_diagonals(x: Value, labels: tuple[Hashable, ...]) -> Operand:
     """One axis for each label: a repeated one takes the diagonal of its axes."""
     for label in [label for label, count in Counter(labels).items() if count > 1]:
         same = tuple(axis for axis, other in enumerate(labels) if other == label)
@@ -73,22 +73,22 @@ def _on_diagonals(x: Value, labels: tuple[Hashable, ...]) -> Factor:
         flat = ops.reshape(ops.transpose(x, rest + same), shape)
         x = ops.Slice(flat, (0,) * len(shape), shape, (1,) * len(rest) + (step,))
         labels = *(labels[axis] for axis in rest), label
-    return Factor(x, labels)
+    return Operand(x, labels)
 
 
-def _parsed(equation: str, xs: Sequence[Value]) -> tuple[list[Factor], tuple[Hashable, ...]]:
+def _parsed(equation: str, xs: Sequence[Value]) -> tuple[list[Operand], tuple[Hashable, ...]]:
     given, arrow, wanted = "".join(equation.split()).partition("->")
-    spelled = [_labels(term, x.rank) for term, x in zip(given.split(","), xs, strict=True)]
-    counts = Counter(label for labels in spelled for label in labels)
+    subscripts = [_labels(term, x.rank) for term, x in zip(given.split(","), xs, strict=True)]
+    counts = Counter(label for labels in subscripts for label in labels)
     if not arrow:
         once = (x for x, count in counts.items() if isinstance(x, str) and count == 1)
         wanted = "..." + "".join(sorted(once))
     hidden = sum(isinstance(label, int) for label in counts) if "..." in wanted else 0
     result = _labels(wanted, len(wanted.replace("...", "")) + hidden)
-    extents = {pair for own, x in zip(spelled, xs) for pair in zip(own, x.shape) if pair[1] != 1}
+    extents = {pair for own, x in zip(subscripts, xs) for pair in zip(own, x.shape) if pair[1] != 1}
     if len(counts.keys() & set(result)) < len(result) or len(dict(extents)) < len(extents):
         raise ValueError(equation)
-    return list(map(_on_diagonals, xs, spelled)), result
+    return list(map(_on_diagonals, xs, subscripts)), result
 
 
 def einsum(equation: str, xs: Sequence[Value], dtype: DType) -> Value:
@@ -100,4 +100,4 @@ def einsum(equation: str, xs: Sequence[Value], dtype: DType) -> Value:
     while rest:
         factor = rest.pop(0)
         total = contract(total, factor, {*result, *(x for f in rest for x in f.labels)}, dtype)
-    return total.keeping(result).ordered(result)
+    return total.summed_to(result).ordered(result)

@@ -45,8 +45,8 @@ def as_words(packed: Value, shape: Shape) -> Value:
     return ops.Repack(ops.reshape(packed, (*shape, packed.size // max(math.prod(shape), 1))), U32)
 
 
-def narrowest(scales: Value) -> Value:
-    """In bf16 if that loses nothing, as with those of a bf16 model: a tenth less to stream."""
+def as_bf16_if_exact(scales: Value) -> Value:
+    """The scales in bf16 if that is exact, as for a bf16 model: a tenth less to stream."""
     if not isinstance(scales, ops.Weight | ops.Constant) or scales.dtype is not F32:
         return scales
     is_exact = not scales.literal.array.reshape(-1).view(U16.numpy)[::2].any()

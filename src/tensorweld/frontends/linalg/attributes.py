@@ -1,4 +1,4 @@
-"""Types and attributes: xDSL's parser, with the spellings that it lacks, giving Python values."""
+"""Types and attributes: xDSL's parser, with the syntax that it lacks, giving Python values."""
 
 from __future__ import annotations
 
@@ -120,7 +120,7 @@ class AttributeReader(AttrParser):
         return self.parse_comma_separated_list(delimiter or self.Delimiter.NONE, item)
 
     def type(self) -> Type:
-        """xDSL lexes a shape a character at a time, so each spelling is read only once."""
+        """xDSL lexes a shape a character at a time, so types are cached by their text."""
         plain = _PLAIN_TENSOR.match(self.lexer.input.content, self.pos)
         if plain and plain[0] in self._types:
             self._resume_from(plain.end())

@@ -9,9 +9,15 @@ from dataclasses import replace
 from tensorweld.frontends import limits
 from tensorweld.frontends.linalg import arithmetic
 from tensorweld.frontends.linalg.attributes import Elements
-from tensorweld.frontends.linalg.importer import Importer, Item, all_of, handles, mixed
+from tensorweld.frontends.linalg.importer import Importer, Item, all_of, handles, mixed_values
 from tensorweld.frontends.linalg.regions import close, counted_loop
-from tensorweld.frontends.linalg.syntax import Block, Name, Operation, misfit, unsupported
+from tensorweld.frontends.linalg.syntax import (
+    LinalgBlock,
+    Operation,
+    SsaValue,
+    shape_error,
+    unsupported,
+)
 from tensorweld.ir import ops
 from tensorweld.ir.node import Value
 from tensorweld.ir.region import parameters
@@ -36,13 +42,13 @@ def _affine(importer: Importer, op: Operation, *xs: Value) -> Value:
 
 @handles("cf.assert")
 def _assert(importer: Importer, op: Operation, condition: Value) -> Sequence[Value]:
-    """One on shapes is settled by now. One on data is checked in each call."""
-    holds = importer.sizes.settled(condition)
+    """One on shapes has been folded. One on data is checked in each call."""
+    holds = importer.sizes.invariant(condition)
     if holds is None:
         message = f"{op.location}: the assertion fails: {op['msg']}; the value tested is"
         importer.checks.append(ops.Check(all_of(()), condition, _tested(condition), message))
     elif not holds:
-        raise misfit(f"the assertion fails: {op['msg']}")
+        raise shape_error(f"the assertion fails: {op['msg']}")
     return ()
 
 
@@ -57,7 +63,7 @@ def _tested(condition: Value) -> Value:
 def _with_checks(
     importer: Importer, loop: Callable[..., Sequence[Value]], inits: Sequence[Value]
 ) -> Sequence[Value]:
-    """Runs `loop` on the carries. If there may be checks, one more keeps `_trip`'s live."""
+    """Runs `loop` on the carries. An extra carry keeps the body's checks live, if it has any."""
     if not importer.has_assertions:
         return loop(inits)
     *results, passed = loop([*inits, all_of(())])
@@ -66,11 +72,11 @@ def _with_checks(
 
 
 def _trip(
-    importer: Importer, body: Block, counters: Sequence[Value], carried: Sequence[Value]
+    importer: Importer, body: LinalgBlock, counters: Sequence[Value], carried: Sequence[Value]
 ) -> Sequence[Value]:
     if not importer.has_assertions:
         return importer.run(body, [*counters, *carried])
-    results, checks = importer.apart(importer.run, body, [*counters, *carried[:-1]])
+    results, checks = importer.in_region(importer.run, body, [*counters, *carried[:-1]])
     return [*results, all_of([carried[-1], *checks])]
 
 
@@ -115,7 +121,7 @@ def _for(importer: Importer, op: Operation, *operands: Value) -> Sequence[Value]
 def _forall(importer: Importer, op: Operation, *operands: Value) -> Sequence[Value]:
     """Its trips write disjoint slices, so they may as well run in order."""
     rest, names = iter(operands), ("staticLowerBound", "staticUpperBound", "staticStep")
-    bounds = list(zip(*[mixed(op[name], rest) for name in names], strict=True))
+    bounds = list(zip(*[mixed_values(op[name], rest) for name in names], strict=True))
     body = _in_sequence(op.regions[0], len(bounds))
     outer = [*importer.captures(body), *(x for three in bounds for x in three)]
 
@@ -133,23 +139,23 @@ def _forall(importer: Importer, op: Operation, *operands: Value) -> Sequence[Val
     return _with_checks(importer, functools.partial(nest, []), list(rest))
 
 
-def _in_sequence(body: Block, counters: int) -> Block:
+def _in_sequence(body: LinalgBlock, counters: int) -> LinalgBlock:
     """The body of an `scf.forall`, with its parallel insertions as ordinary ones."""
     latest = {name: name for name in body.params[counters:]}
     steps = [op for op in body.ops if op.name != "scf.forall.in_parallel"]
     for op in body.ops[len(steps) :]:
         for insert in op.regions[0].ops:
             source, shared, *rest = insert.operands
-            operands, latest[shared] = [source, latest[shared], *rest], Name(shared.type)
+            operands, latest[shared] = [source, latest[shared], *rest], SsaValue(shared.type)
             steps.append(
                 replace(
                     insert, name="tensor.insert_slice", operands=operands, results=[latest[shared]]
                 )
             )
-    return Block(body.params, steps, list(latest.values()))
+    return LinalgBlock(body.params, steps, list(latest.values()))
 
 
-def _is_scalar_code(block: Block) -> bool:
+def _is_scalar_code(block: LinalgBlock) -> bool:
     inside = list(block.walk())
     names = (*block.results, *(name for op in inside for name in op.results))
     is_long = any(op.name in ("scf.for", "scf.while", "func.call") for op in inside)
@@ -159,10 +165,10 @@ def _is_scalar_code(block: Block) -> bool:
 @handles("scf.if")
 def _if(importer: Importer, op: Operation, condition: Value) -> Sequence[Value]:
     sizes = importer.sizes
-    if (known := sizes.settled(condition)) is not None:
+    if (known := sizes.invariant(condition)) is not None:
         return importer.run(op.regions[0 if known else 1], ())
     (yes, yes_checks), (no, no_checks) = (
-        importer.apart(importer.run, arm, ()) for arm in op.regions
+        importer.in_region(importer.run, arm, ()) for arm in op.regions
     )
     if [x.shape for x in yes] != [x.shape for x in no]:
         results, checks = (yes, yes_checks) if sizes.static(condition) else (no, no_checks)
@@ -183,7 +189,7 @@ def _if(importer: Importer, op: Operation, condition: Value) -> Sequence[Value]:
 
 @handles("scf.while")
 def _while(importer: Importer, op: Operation, *inits: Value) -> Sequence[Value]:
-    """The loop carries the test's verdict and the values that it passes on."""
+    """The loop carries the condition and the values that it passes on."""
     before, after = op.regions
 
     def loop(first: Sequence[Value]) -> Sequence[Value]:

@@ -10,14 +10,14 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from tensorweld.frontends.linalg.syntax import Block, Function, Name, Operation
+from tensorweld.frontends.linalg.syntax import Function, LinalgBlock, Operation, SsaValue
 from tensorweld.ir.module import Destination
 
 _INTO_SECOND = ("tensor.insert", "tensor.insert_slice", "linalg.pack", "linalg.unpack")
 _VIEWS = ("tensor.cast", "tensor.expand_shape", "tensor.collapse_shape", "tensor.reshape")
 
 
-class _Place(NamedTuple):
+class _Origin(NamedTuple):
     param: int
     is_required: bool = False
 
@@ -35,25 +35,27 @@ def find_destinations(main: Function, functions: Mapping[str, Function]) -> tupl
 class _Tracer:
     def __init__(self, functions: Mapping[str, Function]) -> None:
         self._functions = functions
-        self._places: dict[Name, _Place | None] = {}
-        self._ends: dict[Function, list[_Place | None]] = {}
+        self._origins: dict[SsaValue, _Origin | None] = {}
+        self._ends: dict[Function, list[_Origin | None]] = {}
 
-    def function(self, function: Function) -> list[_Place | None]:
+    def function(self, function: Function) -> list[_Origin | None]:
         if function not in self._ends and function.body:
             self._ends[function] = []
-            own = [_Place(at) for at in range(len(function.body.params))]
+            own = [_Origin(at) for at in range(len(function.body.params))]
             self._ends[function] = self._block(function.body, own)
         return self._ends.get(function, [])
 
-    def _block(self, block: Block, given: Sequence[_Place | None] = ()) -> list[_Place | None]:
-        self._places.update(zip(block.params, given))
+    def _block(
+        self, block: LinalgBlock, given: Sequence[_Origin | None] = ()
+    ) -> list[_Origin | None]:
+        self._origins.update(zip(block.params, given))
         for op in block.ops:
             if op.results:
-                operands = [self._places.get(name) for name in op.operands]
-                self._places.update(zip(op.results, self._results(op, operands)))
-        return [self._places.get(name) for name in block.results]
+                operands = [self._origins.get(name) for name in op.operands]
+                self._origins.update(zip(op.results, self._results(op, operands)))
+        return [self._origins.get(name) for name in block.results]
 
-    def _results(self, op: Operation, xs: Sequence[_Place | None]) -> Sequence[_Place | None]:
+    def _results(self, op: Operation, xs: Sequence[_Origin | None]) -> Sequence[_Origin | None]:
         if op.name == "bufferization.materialize_in_destination":
             return [xs[1] and xs[1]._replace(is_required=True)]
         if op.name in _INTO_SECOND:
@@ -69,5 +71,5 @@ class _Tracer:
         return ()
 
 
-def _through(inner: _Place, outer: _Place | None) -> _Place | None:
+def _through(inner: _Origin, outer: _Origin | None) -> _Origin | None:
     return outer and outer._replace(is_required=inner.is_required or outer.is_required)

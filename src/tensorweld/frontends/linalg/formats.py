@@ -8,7 +8,7 @@ from typing import Any
 
 from tensorweld.frontends.linalg import arithmetic, named
 from tensorweld.frontends.linalg.reader import TERMINATORS, Format, Reader
-from tensorweld.frontends.linalg.syntax import Block, Name, Operation, Type
+from tensorweld.frontends.linalg.syntax import LinalgBlock, Operation, SsaValue, Type
 from tensorweld.ir.types import BOOL, I64, DType, scalar_type
 
 FORMATS: dict[str, Format] = {}
@@ -70,8 +70,8 @@ def _module(r: Reader, op: Operation) -> Sequence[Type]:
 
 @_format("func.func")
 def _func(r: Reader, op: Operation) -> Sequence[Type]:
-    def entry() -> tuple[Name, dict[str, Any]]:
-        name = r.parameter() if r.token.startswith("%") else Name(r.type())
+    def entry() -> tuple[SsaValue, dict[str, Any]]:
+        name = r.parameter() if r.token.startswith("%") else SsaValue(r.type())
         marks = r.dictionary()
         r.parse_optional_location()
         return name, marks
@@ -197,10 +197,10 @@ def _with_payload(r: Reader, op: Operation) -> Sequence[Type]:
     if payload is None:
         op.regions = [r.region(r.listed("(", r.parameter) if r.token == "(" else ())]
         return outs
-    params = [Name(_scalar(name.type.tensor.dtype)) for name in op.operands]
+    params = [SsaValue(_scalar(name.type.tensor.dtype)) for name in op.operands]
     payload.operands = params[:-1] if op.name == "linalg.map" else params[::-1]
-    payload.results = [Name(_scalar(type_.tensor.dtype)) for type_ in outs]
-    op.regions = [Block(params, [payload], payload.results)]
+    payload.results = [SsaValue(_scalar(type_.tensor.dtype)) for type_ in outs]
+    op.regions = [LinalgBlock(params, [payload], payload.results)]
     return outs
 
 
@@ -212,7 +212,7 @@ def _pack(r: Reader, op: Operation) -> Sequence[Type]:
             op.operands += r.typed_operands()
     _keyword_attributes(r, op)
     r.skip("inner_tiles", "=")
-    op.attributes["static_inner_tiles"] = r.mixed(op)
+    op.attributes["static_inner_tiles"] = r.mixed_values(op)
     r.skip("into")
     op.operands.insert(1, r.operand())
     return [_last_type(r, op)]
@@ -247,7 +247,7 @@ def _slice(r: Reader, op: Operation) -> Sequence[Type]:
     if r.accept("into"):
         op.operands.append(r.operand())
     for name in ("static_offsets", "static_sizes", "static_strides"):
-        op.attributes[name] = r.mixed(op)
+        op.attributes[name] = r.mixed_values(op)
     type_ = _last_type(r, op)
     return [] if "parallel" in op.name else [type_]
 
@@ -256,7 +256,7 @@ def _slice(r: Reader, op: Operation) -> Sequence[Type]:
 def _regroup(r: Reader, op: Operation) -> Sequence[Type]:
     op.operands, op.attributes["reassociation"] = [r.operand()], r.attribute()
     if r.accept("output_shape"):
-        op.attributes["static_output_shape"] = r.mixed(op)
+        op.attributes["static_output_shape"] = r.mixed_values(op)
     return [_last_type(r, op)]
 
 
@@ -266,7 +266,7 @@ def _pad(r: Reader, op: Operation) -> Sequence[Type]:
     r.accept("nofold")
     for side in ("low", "high"):
         r.skip(side)
-        op.attributes[f"static_{side}"] = r.mixed(op)
+        op.attributes[f"static_{side}"] = r.mixed_values(op)
     op.regions = [r.region()]
     return [_last_type(r, op)]
 
@@ -293,14 +293,14 @@ def _with_signature(r: Reader, op: Operation) -> Sequence[Type]:
     return r.signature(op)
 
 
-def _assignments(r: Reader, op: Operation) -> list[Name]:
+def _assignments(r: Reader, op: Operation) -> list[SsaValue]:
     """`(%inner = %outer, ...)`: the outer values join the operands."""
 
-    def assignment() -> Name:
+    def assignment() -> SsaValue:
         text = r.label()
         r.skip("=")
         op.operands.append(r.operand())
-        return Name(op.operands[-1].type, text)
+        return SsaValue(op.operands[-1].type, text)
 
     return r.listed("(", assignment)
 
@@ -315,7 +315,7 @@ def _for(r: Reader, op: Operation) -> Sequence[Type]:
         op.operands.append(r.operand())
     carried = _assignments(r, op) if r.accept("iter_args") else []
     r.check(carried, r.arrow())
-    counter = Name(r.type() if r.accept(":") else _INDEX, text)
+    counter = SsaValue(r.type() if r.accept(":") else _INDEX, text)
     op.regions = [r.region([counter, *carried])]
     op.attributes |= r.dictionary()
     return [name.type for name in carried]
@@ -323,15 +323,15 @@ def _for(r: Reader, op: Operation) -> Sequence[Type]:
 
 @_format("scf.forall")
 def _forall(r: Reader, op: Operation) -> Sequence[Type]:
-    counters = [Name(_INDEX, text) for text in r.listed("(", r.label)]
+    counters = [SsaValue(_INDEX, text) for text in r.listed("(", r.label)]
     lower, step = (0,) * len(counters), (1,) * len(counters)
     if r.accept("in"):
-        upper = r.mixed(op, "(")
+        upper = r.mixed_values(op, "(")
     else:
         bounds = []
         for word in ("=", "to", "step"):
             r.skip(word)
-            bounds.append(r.mixed(op, "("))
+            bounds.append(r.mixed_values(op, "("))
         lower, upper, step = bounds
     op.attributes |= {"staticLowerBound": lower, "staticUpperBound": upper, "staticStep": step}
     shared = _assignments(r, op) if r.accept("shared_outs") else []
@@ -352,7 +352,7 @@ def _one_region(r: Reader, op: Operation) -> Sequence[Type]:
 @_format("scf.if")
 def _if(r: Reader, op: Operation) -> Sequence[Type]:
     op.operands, types = [r.operand()], r.arrow()
-    op.regions = [r.region(), r.region() if r.accept("else") else Block([], [], [])]
+    op.regions = [r.region(), r.region() if r.accept("else") else LinalgBlock([], [], [])]
     r.dictionary()
     return types
 

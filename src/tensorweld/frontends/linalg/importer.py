@@ -10,15 +10,15 @@ from tensorweld.cached import cached_property
 from tensorweld.errors import ParseError, UnsupportedError
 from tensorweld.frontends import limits
 from tensorweld.frontends.declared import admits
-from tensorweld.frontends.linalg.sizes import Sizes
+from tensorweld.frontends.linalg.sizes import ShapeEvaluator
 from tensorweld.frontends.linalg.sparse import Sparse
 from tensorweld.frontends.linalg.syntax import (
     NEXT_OPERAND,
-    Block,
     Function,
-    Name,
+    LinalgBlock,
     Operation,
-    misfit,
+    SsaValue,
+    shape_error,
 )
 from tensorweld.ir import ops
 from tensorweld.ir.location import located
@@ -43,7 +43,7 @@ def handles(*names: str, sparse: bool = False) -> Callable[[Handler], Handler]:
     return register
 
 
-def mixed(numbers: Sequence[int], operands: Iterator[Value]) -> list[Value]:
+def mixed_values(numbers: Sequence[int], operands: Iterator[Value]) -> list[Value]:
     try:
         return [next(operands) if n == NEXT_OPERAND else ops.scalar(n, I64) for n in numbers]
     except StopIteration:
@@ -55,11 +55,13 @@ def all_of(checks: Sequence[Value]) -> Value:
 
 
 class Importer:
-    def __init__(self, functions: Mapping[str, Function], sizes: Sizes, keeps_order: bool) -> None:
+    def __init__(
+        self, functions: Mapping[str, Function], sizes: ShapeEvaluator, keeps_order: bool
+    ) -> None:
         self.functions, self.sizes = functions, sizes
         self.keeps_order = keeps_order
         """Whether float sums must take their terms in the program's order."""
-        self.items: dict[Name, Item] = {}
+        self.items: dict[SsaValue, Item] = {}
         self.loops: Sequence[Value] = ()
         """What `linalg.index` gives."""
         self.calls: list[str] = []
@@ -72,7 +74,7 @@ class Importer:
         bodies = (function.body for function in self.functions.values() if function.body)
         return any(op.name == "cf.assert" for body in bodies for op in body.walk())
 
-    def apart(self, run: Callable[..., T], *arguments: Any) -> tuple[T, list[Value]]:
+    def in_region(self, run: Callable[..., T], *arguments: Any) -> tuple[T, list[Value]]:
         """For code that runs in a region of its own: what it gives, and its checks."""
         outer, self.checks = self.checks, []
         try:
@@ -80,7 +82,7 @@ class Importer:
         finally:
             self.checks = outer
 
-    def run(self, block: Block, arguments: Sequence[Item]) -> list[Any]:
+    def run(self, block: LinalgBlock, arguments: Sequence[Item]) -> list[Any]:
         if len(arguments) != len(block.params):
             raise ValueError(
                 f"its block must take {len(arguments)} values, not {len(block.params)}"
@@ -97,7 +99,7 @@ class Importer:
                     raise ParseError(f"{op.location}: {op.name}: {problem}") from error
         return [self.items[name] for name in block.results]
 
-    def captures(self, *blocks: Block) -> list[Value]:
+    def captures(self, *blocks: LinalgBlock) -> list[Value]:
         """The graph values from outside that these blocks use."""
         items = (self.items[name] for block in blocks for name in block.free)
         values = (x for item in items for x in (item.parts if isinstance(item, Sparse) else [item]))
@@ -114,11 +116,13 @@ class Importer:
             raise ValueError(f"it gives {len(results)} results, not {len(op.results)}")
         return [self.sizes.folded(x) if isinstance(x, Value) else x for x in results]
 
-    def _bind(self, names: Sequence[Name], items: Sequence[Item]) -> None:
+    def _bind(self, names: Sequence[SsaValue], items: Sequence[Item]) -> None:
         for name, item in zip(names, items):
             declared = name.type
             if not admits(declared.tensor, item.type) or declared.is_sparse != isinstance(
                 item, Sparse
             ):
-                raise misfit(f"{name.text or 'a value'} is declared {declared}, but is {item.type}")
+                raise shape_error(
+                    f"{name.text or 'a value'} is declared {declared}, but is {item.type}"
+                )
             self.items[name] = item

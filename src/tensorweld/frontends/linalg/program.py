@@ -15,7 +15,7 @@ from tensorweld.frontends.linalg.destinations import find_destinations
 from tensorweld.frontends.linalg.formats import FORMATS
 from tensorweld.frontends.linalg.importer import Importer, Item
 from tensorweld.frontends.linalg.reader import read
-from tensorweld.frontends.linalg.sizes import SizedByArguments, Sizes
+from tensorweld.frontends.linalg.sizes import NeedsArgumentValues, ShapeEvaluator
 from tensorweld.frontends.linalg.sparse import Pattern, Sparse
 from tensorweld.frontends.linalg.syntax import Function, Source
 from tensorweld.frontends.protocol import Binding, Imported, Signature, SourceProgram
@@ -68,7 +68,7 @@ class LinalgProgram(SourceProgram):
             return None
         try:
             return self._import(self.param_types, {}, {}, False)
-        except SizedByArguments:
+        except NeedsArgumentValues:
             return None
 
     def bind(self, arguments: Sequence[Any]) -> Binding:
@@ -95,7 +95,7 @@ class LinalgProgram(SourceProgram):
         while True:
             try:
                 return self._import(types, entries, values, not numerics.reorders)
-            except SizedByArguments as error:
+            except NeedsArgumentValues as error:
                 positions = sorted(error.positions)
             if not guards:
                 names = ", ".join(f"%{self.param_names[at]}" for at in positions)
@@ -110,7 +110,7 @@ class LinalgProgram(SourceProgram):
         keeps_order: bool,
     ) -> Imported:
         """`entries` has the type of each sparse argument's columns. The arguments in `values`
-        become constants; `SizedByArguments` names any others that must."""
+        become constants; `NeedsArgumentValues` names any others that must."""
         stored = [
             t.with_shape(entries[at].shape) if at in entries else t for at, t in enumerate(types)
         ]
@@ -129,7 +129,7 @@ class LinalgProgram(SourceProgram):
             for at, array in values.items():
                 items[at] = ops.constant(array)
             dense = [param for at, param in enumerate(params[: len(types)]) if at not in entries]
-            importer = Importer(self.module.functions, Sizes(dense), keeps_order)
+            importer = Importer(self.module.functions, ShapeEvaluator(dense), keeps_order)
             try:
                 outputs = importer.run(self._body, items)
             except RecursionError:

@@ -13,11 +13,11 @@ from tensorweld.frontends import limits
 from tensorweld.frontends.linalg.attributes import AttributeReader
 from tensorweld.frontends.linalg.syntax import (
     NEXT_OPERAND,
-    Block,
     Function,
-    Name,
+    LinalgBlock,
     Operation,
     Source,
+    SsaValue,
     Type,
 )
 
@@ -47,7 +47,7 @@ class Reader(AttributeReader):
     def __init__(self, text: str, file: str, formats: Mapping[str, Format]) -> None:
         super().__init__(text, file)
         self._formats = formats
-        self._names: dict[str, Sequence[Name]] = {}
+        self._names: dict[str, Sequence[SsaValue]] = {}
         self._scopes: list[list[str]] = [[]]
         self._scopes_outside = 1
         self._op_count = 0
@@ -71,14 +71,14 @@ class Reader(AttributeReader):
                 raise ParseError(f"{op.location}: @{new.name} is defined twice")
         return Source(self.file, functions)
 
-    def operand(self) -> Name:
+    def operand(self) -> SsaValue:
         place, text = self.pos, self.label()
         number = self.take()[1:] if self.token[:1] == "#" and self.token[1:].isdigit() else "0"
         if int(number) >= len(self._names.get(text, ())):
             self.raise_error(f"{text}{f'#{number}' * (number != '0')} is not defined", place)
         return self._names[text][int(number)]
 
-    def operands(self) -> list[Name]:
+    def operands(self) -> list[SsaValue]:
         """Any number, between commas."""
         return self.listed("", self.operand) if self.token.startswith("%") else []
 
@@ -87,14 +87,14 @@ class Reader(AttributeReader):
             self.raise_error(f"expected a value, not {self.token[:40] or 'the end'}")
         return self.take()
 
-    def parameter(self) -> Name:
+    def parameter(self) -> SsaValue:
         text = self.label()
         self.skip(":")
-        name = Name(self.type(), text)
+        name = SsaValue(self.type(), text)
         self.parse_optional_location()
         return name
 
-    def mixed(self, op: Operation, opener: str = "[") -> tuple[int, ...]:
+    def mixed_values(self, op: Operation, opener: str = "[") -> tuple[int, ...]:
         """A list of numbers and values. The values join the op's operands."""
 
         def item() -> int:
@@ -113,14 +113,14 @@ class Reader(AttributeReader):
             return []
         return self.listed("(", self.type) if self.token == "(" else [self.type()]
 
-    def check(self, names: Sequence[Name], types: Sequence[Type]) -> None:
+    def check(self, names: Sequence[SsaValue], types: Sequence[Type]) -> None:
         if len(names) != len(types):
             self.raise_error(f"there are {len(types)} types for {len(names)} values")
         for name, type_ in zip(names, types):
             if name.type != type_:
                 self.raise_error(f"{name.text} is {name.type}, but is used as {type_}")
 
-    def typed_operands(self) -> list[Name]:
+    def typed_operands(self) -> list[SsaValue]:
         if names := self.operands():
             self.skip(":")
             self.check(names, self.listed("", self.type))
@@ -132,7 +132,7 @@ class Reader(AttributeReader):
         self.check(op.operands, self.listed("(", self.type))
         return self.arrow()
 
-    def region(self, params: Sequence[Name] = ()) -> Block:
+    def region(self, params: Sequence[SsaValue] = ()) -> LinalgBlock:
         start = self.pos
         self.skip("{")
         limits.allow_nesting(len(self._scopes) - self._scopes_outside, self.location())
@@ -143,7 +143,7 @@ class Reader(AttributeReader):
             self.skip(":")
         for param in params:
             self._define(param.text, [param], start)
-        block = Block(list(params), [], [])
+        block = LinalgBlock(list(params), [], [])
         while not self.accept("}"):
             if self.token.startswith("^"):
                 raise UnsupportedError(f"{self.location()}: a region must have only one block")
@@ -156,7 +156,7 @@ class Reader(AttributeReader):
             del self._names[text]
         return block
 
-    def _define(self, text: str, names: Sequence[Name], place: int) -> None:
+    def _define(self, text: str, names: Sequence[SsaValue], place: int) -> None:
         if self._names.setdefault(text, names) is not names:
             self.raise_error(f"{text} is defined twice", place)
         self._scopes[-1].append(text)
@@ -181,7 +181,7 @@ class Reader(AttributeReader):
         self._op_count += op.name not in (*TERMINATORS, "func.func", "builtin.module")
         limits.check_op_count(self._op_count, place)
         types = self._generic(op) if quoted else self._formats[op.name](self, op)
-        op.results = [Name(type_) for type_ in types]
+        op.results = [SsaValue(type_) for type_ in types]
         self.parse_optional_location()
         if groups and (bound := sum(count for _, count in groups)) != len(types):
             self.raise_error(f"{op.name} has {len(types)} results, not {bound}", start)

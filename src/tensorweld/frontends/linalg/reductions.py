@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from tensorweld.frontends.linalg.arithmetic import ignoring_nan
 from tensorweld.frontends.linalg.convolutions import convolve
-from tensorweld.frontends.linalg.spaces import Field, Space
+from tensorweld.frontends.linalg.vectorization import IterationSpace, Vectorized
 from tensorweld.ir import ops
 from tensorweld.ir.node import Node, Value
 from tensorweld.ir.ops.reductions import MONOIDS, combiner, neutral_element
@@ -68,24 +68,26 @@ def _chain(old: Value, new: Value, varying: Container[Node]) -> Reduction | None
     return Reduction(monoids.pop(), tuple(reversed(terms))) if len(monoids) == 1 else None
 
 
-def reduce(space: Space, tensor: Value, positions: Sequence[Value], how: Reduction) -> Value:
+def reduce(
+    space: IterationSpace, tensor: Value, positions: Sequence[Value], how: Reduction
+) -> Value:
     """The tensor after every point has combined its terms into its element."""
     if how.dtype:
         done = reduce(space, ops.Convert(tensor, how.dtype), positions, how._replace(dtype=None))
         return ops.Convert(done, tensor.dtype)
     kept = space.axes_of(positions)
-    over = tuple(axis for axis in space.axes if axis not in kept)
-    total = functools.reduce(how.monoid, (_total(space, x, kept, over, how) for x in how.terms))
+    reduced = tuple(axis for axis in space.axes if axis not in kept)
+    total = functools.reduce(how.monoid, (_total(space, x, kept, reduced, how) for x in how.terms))
     combine = functools.partial(ignoring_nan, how.monoid) if how.skips_nan else how.monoid
-    if not space.tells_apart(positions, kept):
+    if not space.is_injective(positions, kept):
         body = Region.of(scalar_parameters([tensor.dtype] * 2), combine)
-        return space.write(tensor, positions, Field(total, kept), body)
+        return space.write(tensor, positions, Vectorized(total, kept), body)
     if how.skips_nan and isinstance(tensor, ops.Splat) and not math.isnan(tensor.value):
         combine = how.monoid
-        total = fold(space, without_nan(how), kept, over, how.monoid)
+        total = reduce_loops(space, without_nan(how), kept, reduced, how.monoid)
     if not _is_neutral(tensor, how.monoid):
-        total = combine(space.spread(space.read(tensor, positions), kept), total)
-    return space.write(tensor, positions, Field(total, kept))
+        total = combine(space.broadcast(space.read(tensor, positions), kept), total)
+    return space.write(tensor, positions, Vectorized(total, kept))
 
 
 def _is_neutral(tensor: Value, monoid: type[ops.Binary]) -> bool:
@@ -101,36 +103,40 @@ def without_nan(how: Reduction) -> Value:
     return ops.Select(term.ne(term), _start(how.monoid, term.dtype), term)
 
 
-def _total(space: Space, term: Value, kept: Shape, over: Shape, how: Reduction) -> Value:
+def _total(
+    space: IterationSpace, term: Value, kept: Shape, reduced: Shape, how: Reduction
+) -> Value:
     if how.skips_nan:
-        has_number = fold(space, term.eq(term), kept, over, ops.Or)
+        has_number = reduce_loops(space, term.eq(term), kept, reduced, ops.Or)
         return ops.where(
-            has_number, fold(space, without_nan(how), kept, over, how.monoid), math.nan
+            has_number, reduce_loops(space, without_nan(how), kept, reduced, how.monoid), math.nan
         )
-    if over and how.monoid is ops.Add and isinstance(term, ops.Mul) and term.dtype is not BOOL:
-        found = convolve(space, term.x, term.y, over) or convolve(space, term.y, term.x, over)
-        if found := found or _dot(space.field(term.x), space.field(term.y), over):
-            return space.spread(found, kept)
-    return fold(space, term, kept, over, how.monoid)
+    if reduced and how.monoid is ops.Add and isinstance(term, ops.Mul) and term.dtype is not BOOL:
+        found = convolve(space, term.x, term.y, reduced) or convolve(space, term.y, term.x, reduced)
+        if found := found or _dot(space.vectorize(term.x), space.vectorize(term.y), reduced):
+            return space.broadcast(found, kept)
+    return reduce_loops(space, term, kept, reduced, how.monoid)
 
 
-def fold(space: Space, term: Value, kept: Shape, over: Shape, monoid: type[ops.Binary]) -> Value:
-    field = space.field(term)
-    if over:
-        axes = sorted({*field.axes, *over})
-        reduced = tuple(map(axes.index, over))
-        terms, start = space.spread(field, axes), _start(monoid, term.dtype)
-        (total,) = ops.Reduce(combiner(monoid, term.dtype), (terms,), (start,), reduced).results
-        field = Field(total, tuple(axis for axis in axes if axis not in over))
-    return space.spread(field, kept)
+def reduce_loops(
+    space: IterationSpace, term: Value, kept: Shape, reduced: Shape, monoid: type[ops.Binary]
+) -> Value:
+    vector = space.vectorize(term)
+    if reduced:
+        axes = sorted({*vector.axes, *reduced})
+        dims = tuple(map(axes.index, reduced))
+        terms, start = space.broadcast(vector, axes), _start(monoid, term.dtype)
+        (total,) = ops.Reduce(combiner(monoid, term.dtype), (terms,), (start,), dims).results
+        vector = Vectorized(total, tuple(axis for axis in axes if axis not in reduced))
+    return space.broadcast(vector, kept)
 
 
-def _dot(x: Field, y: Field, over: Shape) -> Field | None:
+def _dot(x: Vectorized, y: Vectorized, reduced: Shape) -> Vectorized | None:
     """None if the sum is no contraction: one factor lacks a summed axis, or the two are alike."""
-    if not set(over) <= set(x.axes) & set(y.axes) or x.axes == y.axes:
+    if not set(reduced) <= set(x.axes) & set(y.axes) or x.axes == y.axes:
         return None
-    batch = [axis for axis in x.axes if axis in y.axes and axis not in over]
-    groups = ((over, x), (over, y), (batch, x), (batch, y))
-    dims = ops.DotDims(*(tuple(map(field.axes.index, axes)) for axes, field in groups))
+    batch = [axis for axis in x.axes if axis in y.axes and axis not in reduced]
+    groups = ((reduced, x), (reduced, y), (batch, x), (batch, y))
+    dims = ops.DotDims(*(tuple(map(vector.axes.index, axes)) for axes, vector in groups))
     free = [axis for axis in x.axes + y.axes if (axis in x.axes) != (axis in y.axes)]
-    return Field(ops.Dot(x.value, y.value, dims, x.value.dtype), (*batch, *free))
+    return Vectorized(ops.Dot(x.value, y.value, dims, x.value.dtype), (*batch, *free))

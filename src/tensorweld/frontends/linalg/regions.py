@@ -5,8 +5,8 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Iterable, Sequence
 
-from tensorweld.frontends.linalg.sizes import Counter, Sizes, UnevenLoop
-from tensorweld.frontends.linalg.syntax import misfit, unsupported
+from tensorweld.frontends.linalg.sizes import Counter, LoopVariantSize, ShapeEvaluator
+from tensorweld.frontends.linalg.syntax import shape_error, unsupported
 from tensorweld.ir import ops
 from tensorweld.ir.node import Value
 from tensorweld.ir.region import Region, parameters
@@ -15,7 +15,7 @@ from tensorweld.ir.walk import substitute
 Body = Callable[[Value, Sequence[Value]], Sequence[Value]]
 """From the counter and the carried values to their next values."""
 
-_MOST_PIECES = 1024
+_MAX_SPLITS = 1024
 
 
 def close(
@@ -31,17 +31,17 @@ def close(
 
 
 def counted_loop(
-    sizes: Sizes,
+    sizes: ShapeEvaluator,
     bounds: Sequence[Value],
     inits: Sequence[Value],
     outer: Iterable[Value],
     body: Body,
 ) -> Sequence[Value]:
-    """One loop for each stretch of trips on which the body's shapes stay the same."""
+    """Splits the loop into ranges of trips on which the body's shapes stay the same."""
     outer, dtype = list(outer), bounds[0].dtype
-    first, limit, step = map(sizes.settled, bounds)
+    first, limit, step = map(sizes.invariant, bounds)
     if step is not None and step <= 0:
-        raise misfit(f"a loop's step must be positive, not {step}")
+        raise shape_error(f"a loop's step must be positive, not {step}")
     if first is None or limit is None or step is None:
         return _loop(sizes, Counter(bounds, None), inits, outer, body)
     pending, values = [range(first, limit, step)], inits
@@ -53,38 +53,42 @@ def counted_loop(
                 values = _loop(sizes, Counter(known, trips), values, outer, body)
             elif trips:
                 values = body(known[0], values)
-        except _Cut as cut:
-            if len(cut.at) + len(pending) >= _MOST_PIECES:
+        except _SplitLoop as split:
+            if len(split.at) + len(pending) >= _MAX_SPLITS:
                 raise unsupported(
-                    f"a loop whose shapes change {_MOST_PIECES} times or more"
+                    f"a loop whose shapes change {_MAX_SPLITS} times or more"
                 ) from None
-            edges = itertools.pairwise([0, *cut.at, len(trips)])
+            edges = itertools.pairwise([0, *split.at, len(trips)])
             pending += reversed([trips[start:stop] for start, stop in edges])
     return values
 
 
-class _Cut(Exception):
+class _SplitLoop(Exception):
     def __init__(self, at: Sequence[int]) -> None:
         self.at = at
 
 
 def _loop(
-    sizes: Sizes, counter: Counter, inits: Sequence[Value], outer: Sequence[Value], body: Body
+    sizes: ShapeEvaluator,
+    counter: Counter,
+    inits: Sequence[Value],
+    outer: Sequence[Value],
+    body: Body,
 ) -> Sequence[Value]:
     first, limit, step = counter.bounds
     inner = parameters(x.type for x in (first, *inits))
     sizes.counters[inner[0]] = counter
     try:
         results = body(inner[0], inner[1:])
-    except UnevenLoop as uneven:
-        raise _Cut(uneven.cuts) if uneven.counter is inner[0] else uneven from None
+    except LoopVariantSize as variant:
+        raise _SplitLoop(variant.splits) if variant.counter is inner[0] else variant from None
     finally:
         del sizes.counters[inner[0]]
     if [x.shape for x in results] != [x.shape for x in inits]:
         if len(results) != len(inits):
-            raise misfit(f"a loop carries {len(inits)} values, but yields {len(results)}")
+            raise shape_error(f"a loop carries {len(inits)} values, but yields {len(results)}")
         trips = counter.trips or range(*map(sizes.static, counter.bounds))
-        raise _Cut(range(1, len(trips)))
+        raise _SplitLoop(range(1, len(trips)))
     test, following = [inner[0] < limit], [inner[0] + step, *results]
     captures, regions = close(inner, [*outer, limit, step], test, following)
     return ops.While((first, *inits), captures, *regions).results[1:]

@@ -1,8 +1,8 @@
 """Works out the sizes that a program computes, since every shape in a graph is static.
 
 A size may depend on loop counters, as that of a ragged last tile does. It is then evaluated for
-every trip, and the loop is cut where it changes. One that depends on a small integer argument asks
-for that argument's value, so that the program is compiled for it.
+every trip, and the loop is split where it changes. One that depends on a small integer argument
+needs a guard on that argument.
 """
 
 from __future__ import annotations
@@ -21,18 +21,18 @@ from tensorweld.ir.node import MultiOp, Node, Parameter, Value
 from tensorweld.ir.types import Array
 from tensorweld.ir.walk import topological
 
-_MOST_TRIPS = 1 << 24
+_MAX_TRIP_COUNT = 1 << 24
 _SMALL = 64
 
 
-class UnevenLoop(Exception):
-    """A size differs among a loop's trips. It changes at each of `cuts`, which count trips."""
+class LoopVariantSize(Exception):
+    """A size differs among a loop's trips. It changes at each of `splits`, which count trips."""
 
-    def __init__(self, counter: Value, cuts: Sequence[int]) -> None:
-        self.counter, self.cuts = counter, cuts
+    def __init__(self, counter: Value, splits: Sequence[int]) -> None:
+        self.counter, self.splits = counter, splits
 
 
-class SizedByArguments(Exception):
+class NeedsArgumentValues(Exception):
     def __init__(self, positions: Iterable[int]) -> None:
         self.positions = frozenset(positions)
 
@@ -44,7 +44,7 @@ class Counter:
     """Its values, if the bounds are known."""
 
 
-class Sizes:
+class ShapeEvaluator:
     def __init__(self, arguments: Sequence[Parameter]) -> None:
         self.counters: dict[Node, Counter] = {}
         """Those of the loops that are being imported, outermost first."""
@@ -68,7 +68,7 @@ class Sizes:
             return value
         return ops.constant(self._evaluate(value, []))
 
-    def settled(self, value: Value) -> int | None:
+    def invariant(self, value: Value) -> int | None:
         """The value, if it is known and is the same on every trip of the loops around it."""
         table = self._table(value)
         return None if table is None or table.min() != table.max() else int(table.flat[0])
@@ -85,7 +85,7 @@ class Sizes:
                 changes = np.flatnonzero((np.diff(table, axis=axis) != 0).any(axis=others))
                 if changes.size:
                     assert isinstance(counter, Value)
-                    raise UnevenLoop(counter, (changes + 1).tolist())
+                    raise LoopVariantSize(counter, (changes + 1).tolist())
             return int(table.flat[0])
         for counter in counters:
             if self.counters[counter].trips is None:
@@ -93,7 +93,7 @@ class Sizes:
                     self.static(bound)
         wanted = [x for x in self._arguments if x in unknowns and x.size <= _SMALL]
         if wanted and not any(x.dtype.is_float for x in wanted):
-            raise SizedByArguments(x.index for x in wanted)
+            raise NeedsArgumentValues(x.index for x in wanted)
         raise UnsupportedError(
             f"{current_location.get()}: a size that is computed from data is not supported; it may "
             "depend on constants, dimensions, small integer arguments and loop counters"
@@ -105,7 +105,7 @@ class Sizes:
         known = {
             c: trips for c in self.counters if c in unknowns if (trips := self.counters[c].trips)
         }
-        if len(known) < len(unknowns) or math.prod(map(len, known.values())) > _MOST_TRIPS:
+        if len(known) < len(unknowns) or math.prod(map(len, known.values())) > _MAX_TRIP_COUNT:
             return None
         grids = np.ix_(*(np.arange(x.start, x.stop, x.step) for x in known.values()))
         typed = [grid.astype(c.types[0].dtype.numpy) for c, grid in zip(known, grids)]

@@ -9,12 +9,12 @@ from typing import NamedTuple
 import numpy as np
 
 from tensorweld.frontends.linalg import nests, reductions
-from tensorweld.frontends.linalg.nests import Nest, Output
+from tensorweld.frontends.linalg.nests import LoopNest, Output
 from tensorweld.frontends.linalg.regions import counted_loop
-from tensorweld.frontends.linalg.sizes import Sizes
-from tensorweld.frontends.linalg.spaces import Space, element, new_loops
+from tensorweld.frontends.linalg.sizes import ShapeEvaluator
 from tensorweld.frontends.linalg.syntax import unsupported
-from tensorweld.frontends.linalg.walks import replace_in, since
+from tensorweld.frontends.linalg.vectorization import IterationSpace, element, new_loops
+from tensorweld.frontends.linalg.walks import nodes_since, replace_in
 from tensorweld.ir import ops
 from tensorweld.ir.node import Node, Value
 from tensorweld.ir.region import Region, parameters, scalar_parameters
@@ -99,7 +99,7 @@ def _vanishes(scalar: Value, zeros: Collection[Value]) -> bool:
     def is_zero(x: Node) -> bool:
         return isinstance(value := known.get(x), ops.Splat) and not value.value
 
-    for node in since(zeros, [scalar], known):
+    for node in nodes_since(zeros, [scalar], known):
         if not isinstance(node, ops.Elementwise) or node.rank:
             continue
         known.update({x: x for x in node.operands if isinstance(x, ops.Splat)})
@@ -120,8 +120,12 @@ def _vanishes(scalar: Value, zeros: Collection[Value]) -> bool:
 
 
 def _at_entry(
-    nest: Nest, reads: Sequence[Read], pattern: Pattern, entry: Value, place: Mapping[Value, Value]
-) -> Nest:
+    nest: LoopNest,
+    reads: Sequence[Read],
+    pattern: Pattern,
+    entry: Value,
+    place: Mapping[Value, Value],
+) -> LoopNest:
     """The nest without the two loops in `place`, which stand at the entry's row and column."""
     replacements = dict(place)
     for scalar, tensor, positions in reads:
@@ -132,18 +136,20 @@ def _at_entry(
     return nest.substitute(replacements)
 
 
-def _on_entries(nest: Nest, reads: Sequence[Read], pattern: Pattern, at: Sequence[Value]) -> Nest:
+def _on_entries(
+    nest: LoopNest, reads: Sequence[Read], pattern: Pattern, at: Sequence[Value]
+) -> LoopNest:
     """The nest with a first loop over the pattern's entries, in place of the two loops `at`."""
     if len(set(at)) != 2 or not set(at) <= nest.loops.keys():
         raise unsupported("a sparse tensor whose indices are not two loops")
     (entry,) = entries = new_loops(pattern.rows.shape)
     if not pattern.rows.size:
-        return Nest(entries, nest.outputs)
+        return LoopNest(entries, nest.outputs)
     inner = _at_entry(nest, reads, pattern, entry, dict(zip(at, pattern.place(entry))))
-    return Nest({**entries, **inner.loops}, inner.outputs)
+    return LoopNest({**entries, **inner.loops}, inner.outputs)
 
 
-def _sum(nest: Nest, reads: Sequence[Read], leader: Read, sizes: Sizes) -> Value:
+def _sum(nest: LoopNest, reads: Sequence[Read], leader: Read, sizes: ShapeEvaluator) -> Value:
     """A sum over the leader's entries. What one row adds up stays in registers, if it can."""
     (output,), pattern, (row, column) = nest.outputs, leader.tensor.pattern, leader.positions
     starts, others = pattern.starts, {column, *output.positions}
@@ -173,12 +179,12 @@ def _sum(nest: Nest, reads: Sequence[Read], leader: Read, sizes: Sizes) -> Value
     return counted_loop(sizes, bounds, [output.tensor], outer, add_row)[0]
 
 
-def _lower(nest: Nest, sizes: Sizes) -> Value:
+def _lower(nest: LoopNest, sizes: ShapeEvaluator) -> Value:
     """A row's entries are in order, and so are a scatter's updates."""
     return nests.lower(nest, sizes, keeps_order=False)[0]
 
 
-def dense_result(nest: Nest, reads: Sequence[Read], sizes: Sizes) -> Value:
+def dense_result(nest: LoopNest, reads: Sequence[Read], sizes: ShapeEvaluator) -> Value:
     """For a nest with one output."""
     (output,) = nest.outputs
     reads = [x for x in reads if output.new in nest.dependents([x.scalar])[0]]
@@ -193,8 +199,8 @@ def dense_result(nest: Nest, reads: Sequence[Read], sizes: Sizes) -> Value:
                 part = replace(nest, outputs=[output._replace(new=found.monoid(output.old, term))])
                 output = output._replace(tensor=_sum(part, reads, leader, sizes))
             return output.tensor
-    space = Space(nest.loops)
-    if not space.tells_apart(output.positions, space.axes):
+    space = IterationSpace(nest.loops)
+    if not space.is_injective(output.positions, space.axes):
         raise unsupported("a reduction over a sparse tensor in which the absent entries count")
     return _overlaid(nest, reads, sizes)
 
@@ -205,7 +211,7 @@ def _addends(term: Value, monoid: type[ops.Binary]) -> list[Value]:
     return list(term.inputs) if isinstance(term, monoid) else [term]
 
 
-def _overlaid(nest: Nest, reads: Sequence[Read], sizes: Sizes) -> Value:
+def _overlaid(nest: LoopNest, reads: Sequence[Read], sizes: ShapeEvaluator) -> Value:
     """The result as if nothing were stored, and over that the elements where something is."""
     (output,) = nest.outputs
     nest = nest.substitute({output.old: element(output.tensor, output.positions)})
@@ -215,15 +221,17 @@ def _overlaid(nest: Nest, reads: Sequence[Read], sizes: Sizes) -> Value:
     for pattern, at in dict.fromkeys((x.tensor.pattern, x.positions) for x in reads):
         if pattern.rows.size:
             stored = _on_entries(nest, reads, pattern, at)
-            space, (_, positions, _, new) = Space(stored.loops), stored.outputs[0]
+            space, (_, positions, _, new) = IterationSpace(stored.loops), stored.outputs[0]
             if pattern.repeats:  # a write outside the tensor is dropped
                 moved = ops.where(pattern.is_first(next(iter(stored.loops))), positions[0], -1)
                 positions = moved, *positions[1:]
-            result = space.write(result, positions, space.field(new))
+            result = space.write(result, positions, space.vectorize(new))
     return result
 
 
-def sparse_result(nest: Nest, reads: Sequence[Read], start: Sparse, sizes: Sizes) -> Sparse:
+def sparse_result(
+    nest: LoopNest, reads: Sequence[Read], start: Sparse, sizes: ShapeEvaluator
+) -> Sparse:
     """For a nest with one output, which starts as `start` and whose own `tensor` is not used."""
     (output,) = nest.outputs
     at, used = output.positions, nest.dependents([output.old])[0]
@@ -241,8 +249,8 @@ def sparse_result(nest: Nest, reads: Sequence[Read], start: Sparse, sizes: Sizes
         return Sparse.empty(start.type)
     pattern = _union([(p, where == at) for p, where in needed[:1] or sources], start.shape)
 
-    def values(new: Value, tensor: Value, loops: Nest, known: Sequence[Read]) -> Value:
-        part = Nest(loops.loops, [Output(tensor, (), output.old, new)])
+    def values(new: Value, tensor: Value, loops: LoopNest, known: Sequence[Read]) -> Value:
+        part = LoopNest(loops.loops, [Output(tensor, (), output.old, new)])
         stored = _on_entries(part, known, pattern, at)
         positions = (next(iter(stored.loops)),)
         return _lower(
@@ -252,12 +260,12 @@ def sparse_result(nest: Nest, reads: Sequence[Read], start: Sparse, sizes: Sizes
     result: Value = ops.full(pattern.rows.shape, 0, start.values.dtype)
     if start.values.size and output.new in used:
         (old,) = parameters([output.old.type])
-        plane = Nest({counter: nest.loops[counter] for counter in at}, ())
+        plane = LoopNest({counter: nest.loops[counter] for counter in at}, ())
         result = values(old, result, plane, [Read(old, start, at)])
     result = values(output.new, result, nest, reads)
     if pattern.repeats and result.size:
-        space = Space(entries := new_loops(result.shape))
-        result = ops.where(space.field(pattern.is_first(*entries)).value, result, 0)
+        space = IterationSpace(entries := new_loops(result.shape))
+        result = ops.where(space.vectorize(pattern.is_first(*entries)).value, result, 0)
     return Sparse(pattern, result)
 
 

@@ -8,10 +8,10 @@ from xdsl.ir.affine import AffineDimExpr, AffineExpr, AffineMap
 
 from tensorweld.frontends.linalg import arithmetic, named, nests, sparse
 from tensorweld.frontends.linalg.importer import Importer, Item, all_of, handles
-from tensorweld.frontends.linalg.nests import Nest, Output
-from tensorweld.frontends.linalg.spaces import Space, element, new_loops
+from tensorweld.frontends.linalg.nests import LoopNest, Output
 from tensorweld.frontends.linalg.sparse import Sparse
-from tensorweld.frontends.linalg.syntax import Block, Operation, misfit, unsupported
+from tensorweld.frontends.linalg.syntax import LinalgBlock, Operation, shape_error, unsupported
+from tensorweld.frontends.linalg.vectorization import IterationSpace, element, new_loops
 from tensorweld.ir import ops
 from tensorweld.ir.node import Value
 from tensorweld.ir.ops.shape import are_axes, other_axes
@@ -30,17 +30,21 @@ def _loops(maps: Sequence[AffineMap], operands: Sequence[Item]) -> dict[Value, i
     extents: dict[int, int] = {}
     for at, (mapping, operand) in enumerate(zip(maps, operands)):
         if len(mapping.results) != len(operand.shape):
-            raise misfit(f"the map {mapping} does not index operand {at}, a {operand.type}")
+            raise shape_error(f"the map {mapping} does not index operand {at}, a {operand.type}")
         for x, extent in zip(mapping.results, operand.shape):
             if isinstance(x, AffineDimExpr) and extents.setdefault(x.position, extent) != extent:
                 earlier = f"has {extents[x.position]} trips by an earlier one"
-                raise misfit(f"operand {at} is {operand.type}, but loop {x.position} {earlier}")
+                raise shape_error(
+                    f"operand {at} is {operand.type}, but loop {x.position} {earlier}"
+                )
     if missing := set(range(maps[0].num_dims)) - extents.keys():
         raise ValueError(f"no operand gives the extent of loop {min(missing)}")
     return new_loops(extents[loop] for loop in range(len(extents)))
 
 
-def _check_bounds(space: Space, positions: Sequence[Value], operand: Item, at: int) -> None:
+def _check_bounds(
+    space: IterationSpace, positions: Sequence[Value], operand: Item, at: int
+) -> None:
     for axis, (position, extent) in enumerate(zip(positions, operand.shape)):
         if (form := space.linear(position)) and form.start is not None:
             low, high = (form.start + end for end in space.reach(form))
@@ -50,7 +54,7 @@ def _check_bounds(space: Space, positions: Sequence[Value], operand: Item, at: i
             low, high = table.min(), table.max()
         if low < 0 or high >= extent:
             reach = f"from {low} to {high} along axis {axis}"
-            raise misfit(f"operand {at} is {operand.type}, but its map goes {reach}")
+            raise shape_error(f"operand {at} is {operand.type}, but its map goes {reach}")
 
 
 def _structured(
@@ -64,7 +68,8 @@ def _structured(
     ins, outs, loops = operands[:count], operands[count:], _loops(maps, operands)
     if not all(loops.values()):
         return outs
-    places, space = [arithmetic.apply_map(mapping, list(loops)) for mapping in maps], Space(loops)
+    places = [arithmetic.apply_map(mapping, list(loops)) for mapping in maps]
+    space = IterationSpace(loops)
     for at, operand in enumerate(operands):
         _check_bounds(space, places[at], operand, at)
     scalars: list[Value] = list(parameters(scalar_type(x.type.dtype) for x in operands))
@@ -74,11 +79,11 @@ def _structured(
             reads.append(sparse.Read(scalars[at], operand, places[at]))
         else:
             scalars[at] = element(operand, places[at])
-    news, checks = importer.apart(_inside, importer, loops, lambda: body(*scalars))
+    news, checks = importer.in_region(_inside, importer, loops, lambda: body(*scalars))
     if [new.type for new in news] != [old.type for old in scalars[count:]]:
-        raise misfit(f"{op.name} must yield one element for each of its outs")
+        raise shape_error(f"{op.name} must yield one element for each of its outs")
     tensors = [x.values if isinstance(x, Sparse) else x for x in outs]
-    nest = Nest(loops, list(map(Output, tensors, places[count:], scalars[count:], news)))
+    nest = LoopNest(loops, list(map(Output, tensors, places[count:], scalars[count:], news)))
     if not any(isinstance(operand, Sparse) for operand in operands):
         return _lower(importer, nest, checks)
     if checks:
@@ -89,7 +94,7 @@ def _structured(
             raise unsupported(
                 f"{op.name} on sparse tensors, with results that depend on each other,"
             )
-        part = Nest(loops, [output])
+        part = LoopNest(loops, [output])
         if isinstance(out, Sparse):
             results.append(sparse.sparse_result(part, reads, out, importer.sizes))
         else:
@@ -105,23 +110,23 @@ def _inside(importer: Importer, loops: Iterable[Value], body: Body) -> Sequence[
         importer.loops = outer
 
 
-def _lower(importer: Importer, nest: Nest, checks: Sequence[Value]) -> Sequence[Value]:
+def _lower(importer: Importer, nest: LoopNest, checks: Sequence[Value]) -> Sequence[Value]:
     """The body's checks are one more output, with an element for each point."""
     if not checks:
         return nests.lower(nest, importer.sizes, importer.keeps_order)
     (old,), shape = parameters([scalar_type(BOOL)]), tuple(nest.loops.values())
     output = Output(ops.Undefined(TensorType(shape, BOOL)), tuple(nest.loops), old, all_of(checks))
-    *results, passed = _lower(importer, Nest(nest.loops, [*nest.outputs, output]), ())
+    *results, passed = _lower(importer, LoopNest(nest.loops, [*nest.outputs, output]), ())
     importer.checks.append(ops.reduce(ops.And, passed, range(passed.rank)))
     return results
 
 
-def generate(importer: Importer, type_: TensorType, block: Block) -> Value:
+def generate(importer: Importer, type_: TensorType, block: LinalgBlock) -> Value:
     """A tensor whose elements the block computes from their positions."""
     loops, (old,) = new_loops(type_.shape), parameters([scalar_type(type_.dtype)])
-    (new,), checks = importer.apart(importer.run, block, list(loops))
+    (new,), checks = importer.in_region(importer.run, block, list(loops))
     output = Output(ops.Undefined(type_), tuple(loops), old, new)
-    return _lower(importer, Nest(loops, [output]), checks)[0]
+    return _lower(importer, LoopNest(loops, [output]), checks)[0]
 
 
 def _projection(rank: int, axes: Iterable[int]) -> AffineMap:
@@ -130,7 +135,7 @@ def _projection(rank: int, axes: Iterable[int]) -> AffineMap:
 
 def _without(op: Operation, rank: int) -> AffineMap:
     if not are_axes(op["dimensions"], rank):
-        raise misfit(f"{list(op['dimensions'])} are not dimensions of a tensor of rank {rank}")
+        raise shape_error(f"{list(op['dimensions'])} are not dimensions of a tensor of rank {rank}")
     return _projection(rank, other_axes(rank, op["dimensions"]))
 
 
@@ -167,7 +172,7 @@ def _view(importer: Importer, op: Operation, x: Item, out: Item) -> Sequence[Ite
     elif sorted(op["permutation"]) == list(range(rank)):
         source = _projection(rank, map(op["permutation"].index, range(rank)))
     else:
-        raise misfit(f"{list(op['permutation'])} does not permute the axes of {out.type}")
+        raise shape_error(f"{list(op['permutation'])} does not permute the axes of {out.type}")
     maps = source, _projection(rank, range(rank))
     return _structured(importer, op, (x, out), maps, lambda x, _: [x])
 
@@ -182,7 +187,7 @@ def _named(importer: Importer, op: Operation, *operands: Item) -> Sequence[Item]
 def _softmax(importer: Importer, op: Operation, x: Value, out: Value) -> Value:
     axis = op["dimension"]
     if x.type != out.type or not 0 <= axis < x.rank:
-        raise misfit(f"there is no softmax from {x.type} to {out.type} along axis {axis}")
+        raise shape_error(f"there is no softmax from {x.type} to {out.type} along axis {axis}")
 
     def along_axis(monoid: type[ops.Binary], terms: Value) -> Value:
         return ops.broadcast_over(ops.reduce(monoid, terms, [axis]), [axis], x)

@@ -16,7 +16,7 @@ NEXT_OPERAND = -(1 << 63)
 """In a list of offsets, sizes or strides, stands for the next operand."""
 
 
-def misfit(problem: str) -> ShapeError:
+def shape_error(problem: str) -> ShapeError:
     return ShapeError(f"{current_location.get()}: {problem}")
 
 
@@ -37,7 +37,7 @@ class Type(NamedTuple):
 
 
 @dataclass(eq=False)
-class Name:
+class SsaValue:
     """An SSA value."""
 
     type: Type
@@ -48,10 +48,10 @@ class Name:
 class Operation:
     name: str
     location: Location
-    operands: list[Name] = field(default_factory=list)
-    results: list[Name] = field(default_factory=list)
+    operands: list[SsaValue] = field(default_factory=list)
+    results: list[SsaValue] = field(default_factory=list)
     attributes: dict[str, Any] = field(default_factory=dict)
-    regions: list[Block] = field(default_factory=list)
+    regions: list[LinalgBlock] = field(default_factory=list)
 
     def __getitem__(self, name: str) -> Any:
         if name not in self.attributes:
@@ -68,14 +68,14 @@ class Operation:
 
 
 @dataclass(eq=False)
-class Block:
-    params: list[Name]
+class LinalgBlock:
+    params: list[SsaValue]
     ops: list[Operation]
-    results: list[Name]
+    results: list[SsaValue]
     """What its terminator yields."""
 
     @cached_property
-    def free(self) -> list[Name]:
+    def free(self) -> list[SsaValue]:
         """The values from outside that it uses."""
         defined = {*self.params, *(result for op in self.ops for result in op.results)}
         inner = (name for op in self.ops for region in op.regions for name in region.free)
@@ -94,7 +94,7 @@ class Block:
 class Function:
     name: str
     location: Location
-    body: Block | None
+    body: LinalgBlock | None
     is_public: bool
     writable: tuple[int, ...]
     """The parameters marked `bufferization.writable = true`."""

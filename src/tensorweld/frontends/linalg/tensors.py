@@ -6,18 +6,18 @@ import math
 from collections.abc import Iterator, Sequence
 
 from tensorweld.frontends.declared import DYNAMIC
-from tensorweld.frontends.linalg.importer import Importer, Item, handles, mixed
-from tensorweld.frontends.linalg.spaces import (
-    Field,
-    Space,
+from tensorweld.frontends.linalg.importer import Importer, Item, handles, mixed_values
+from tensorweld.frontends.linalg.sparse import Sparse
+from tensorweld.frontends.linalg.structured import generate
+from tensorweld.frontends.linalg.syntax import NEXT_OPERAND, Operation, shape_error, unsupported
+from tensorweld.frontends.linalg.vectorization import (
+    IterationSpace,
+    Vectorized,
     element,
     new_loops,
     strided_block,
     update_block,
 )
-from tensorweld.frontends.linalg.sparse import Sparse
-from tensorweld.frontends.linalg.structured import generate
-from tensorweld.frontends.linalg.syntax import NEXT_OPERAND, Operation, misfit, unsupported
 from tensorweld.ir import ops
 from tensorweld.ir.node import Value
 from tensorweld.ir.types import I64, Shape, TensorType
@@ -26,16 +26,16 @@ from tensorweld.ir.types import I64, Shape, TensorType
 def _extents(importer: Importer, sizes: Sequence[Value]) -> Shape:
     shape = tuple(map(importer.sizes.static, sizes))
     if min(shape, default=0) < 0:
-        raise misfit(f"a size cannot be negative, as one of {list(shape)} is")
+        raise shape_error(f"a size cannot be negative, as one of {list(shape)} is")
     return shape
 
 
 def _sized(importer: Importer, op: Operation, sizes: Sequence[Value]) -> TensorType:
-    """The op's type, with these sizes for its open dimensions."""
+    """The op's type, with these sizes for its dynamic dimensions."""
     if len(sizes) != op.type.shape.count(DYNAMIC):
-        raise ValueError("it needs one size for each open dimension")
+        raise ValueError("it needs one size for each dynamic dimension")
     written = [NEXT_OPERAND if extent == DYNAMIC else extent for extent in op.type.shape]
-    return op.type.with_shape(_extents(importer, mixed(written, iter(sizes))))
+    return op.type.with_shape(_extents(importer, mixed_values(written, iter(sizes))))
 
 
 @handles("tensor.empty", "bufferization.alloc_tensor", sparse=True)
@@ -68,7 +68,7 @@ def _dim(importer: Importer, op: Operation, x: Item, axis: Value | None = None) 
     if axis is None:
         return ops.scalar(len(x.shape), I64)
     if not 0 <= (known := importer.sizes.static(axis)) < len(x.shape):
-        raise misfit(f"{x.type} has no dimension {known}")
+        raise shape_error(f"{x.type} has no dimension {known}")
     return ops.scalar(x.shape[known], I64)
 
 
@@ -87,7 +87,7 @@ def _convert(importer: Importer, op: Operation, x: Item) -> Item:
 @handles("bufferization.materialize_in_destination")
 def _materialize(importer: Importer, op: Operation, x: Value, destination: Value) -> Value:
     if x.type != destination.type:
-        raise misfit(f"a {x.type} cannot be materialized in a {destination.type}")
+        raise shape_error(f"a {x.type} cannot be materialized in a {destination.type}")
     return x
 
 
@@ -95,7 +95,9 @@ def _check_inside(x: Value, axis: int, start: Value, reach: int = 0) -> None:
     """Only positions that are constants can be checked. All others are clamped."""
     first = start.value if isinstance(start, ops.Splat) else max(-reach, 0)
     if not all(0 <= end < x.shape[axis] for end in (first, first + reach)):
-        raise misfit(f"positions {first} to {first + reach} are outside axis {axis} of {x.type}")
+        raise shape_error(
+            f"positions {first} to {first + reach} are outside axis {axis} of {x.type}"
+        )
 
 
 @handles("tensor.extract")
@@ -111,12 +113,12 @@ def _insert(importer: Importer, op: Operation, x: Value, into: Value, *positions
 class _Slice:
     def __init__(self, importer: Importer, op: Operation, x: Value, operands: Sequence[Value]):
         rest, names = iter(operands), ("static_offsets", "static_sizes", "static_strides")
-        self.offsets, sizes, self.strides = (mixed(op[name], rest) for name in names)
+        self.offsets, sizes, self.strides = (mixed_values(op[name], rest) for name in names)
         if not len(self.offsets) == len(sizes) == len(self.strides) == x.rank:
             raise ValueError(f"it needs {x.rank} offsets, sizes and strides")
         self.shape = _extents(importer, sizes)
         steps = [
-            importer.sizes.settled(s) if n > 1 else 1 for s, n in zip(self.strides, self.shape)
+            importer.sizes.invariant(s) if n > 1 else 1 for s, n in zip(self.strides, self.shape)
         ]
         self.steps = [step for step in steps if step and step > 0]
         """As many as there are axes, only if all are known and positive."""
@@ -124,9 +126,11 @@ class _Slice:
             if all(self.shape):
                 _check_inside(x, axis, self.offsets[axis], (size - 1) * (step or 0))
 
-    def points(self) -> tuple[Space, list[Value]]:
+    def points(self) -> tuple[IterationSpace, list[Value]]:
         loops = new_loops(self.shape)
-        return Space(loops), [x + i * s for x, i, s in zip(self.offsets, loops, self.strides)]
+        return IterationSpace(loops), [
+            x + i * s for x, i, s in zip(self.offsets, loops, self.strides)
+        ]
 
 
 def _reduced(op: Operation, shape: Shape, declared: Shape) -> Shape:
@@ -149,7 +153,7 @@ def _extract_slice(importer: Importer, op: Operation, x: Value, *operands: Value
         block = strided_block(x, part.offsets, spans, part.steps)
     else:
         space, positions = part.points()
-        block = space.spread(space.read(x, positions), space.axes)
+        block = space.broadcast(space.read(x, positions), space.axes)
     return (
         block
         if block.rank == op.type.rank
@@ -161,14 +165,14 @@ def _extract_slice(importer: Importer, op: Operation, x: Value, *operands: Value
 def _insert_slice(importer: Importer, op: Operation, x: Value, into: Value, *rest: Value) -> Value:
     part = _Slice(importer, op, into, rest)
     if [n for n in x.shape if n != 1] != [n for n in part.shape if n != 1]:
-        raise misfit(f"a {x.type} does not fill a slice of sizes {list(part.shape)}")
+        raise shape_error(f"a {x.type} does not fill a slice of sizes {list(part.shape)}")
     block = ops.reshape(x, part.shape)
     if not block.size:
         return into
     if part.steps == [1] * into.rank:
         return update_block(into, block, part.offsets)
     space, positions = part.points()
-    return space.write(into, positions, Field(block, space.axes))
+    return space.write(into, positions, Vectorized(block, space.axes))
 
 
 def _merged(op: Operation, shape: Shape) -> Shape:
@@ -186,7 +190,7 @@ def _collapse(importer: Importer, op: Operation, x: Value) -> Value:
 @handles("tensor.expand_shape")
 def _expand(importer: Importer, op: Operation, x: Value, *sizes: Value) -> Value:
     if "static_output_shape" in op.attributes:
-        shape = list(_extents(importer, mixed(op["static_output_shape"], iter(sizes))))
+        shape = list(_extents(importer, mixed_values(op["static_output_shape"], iter(sizes))))
     else:
         shape = list(op.type.shape)
         for extent, group in zip(x.shape, op["reassociation"]):
@@ -194,7 +198,7 @@ def _expand(importer: Importer, op: Operation, x: Value, *sizes: Value) -> Value
             for axis in group:
                 shape[axis] = extent // max(known, 1) if shape[axis] == DYNAMIC else shape[axis]
     if _merged(op, tuple(shape)) != x.shape:
-        raise misfit(f"{x.type} does not expand to {shape}")
+        raise shape_error(f"{x.type} does not expand to {shape}")
     return ops.reshape(x, shape)
 
 
@@ -212,10 +216,12 @@ def _concat(importer: Importer, op: Operation, *parts: Value) -> Value:
 @handles("tensor.pad")
 def _pad(importer: Importer, op: Operation, x: Value, *operands: Value) -> Value:
     rest = iter(operands)
-    low, high = (_extents(importer, mixed(op[f"static_{side}"], rest)) for side in ("low", "high"))
+    low, high = (
+        _extents(importer, mixed_values(op[f"static_{side}"], rest)) for side in ("low", "high")
+    )
     shape = tuple(map(sum, zip(low, x.shape, high, strict=True)))
     (block,), loops = op.regions, new_loops(shape)
-    (fill,), checks = importer.apart(importer.run, block, list(loops))
+    (fill,), checks = importer.in_region(importer.run, block, list(loops))
     if not checks and not set(block.params).intersection(
         block.results + [name for inner in block.walk() for name in inner.operands]
     ):
@@ -228,9 +234,9 @@ def _tiling(
     importer: Importer, op: Operation, plain: Shape, sizes: Iterator[Value]
 ) -> tuple[Shape, Shape, Shape]:
     """The shape padded to whole tiles, that with each tiled axis split, and the packed order."""
-    inner = _extents(importer, mixed(op["static_inner_tiles"], sizes))
+    inner = _extents(importer, mixed_values(op["static_inner_tiles"], sizes))
     if not all(inner):
-        raise misfit("a tile cannot be empty")
+        raise shape_error("a tile cannot be empty")
     tiles = dict(zip(op["inner_dims_pos"], inner, strict=True))
     padded, split, firsts = [], list[int](), []
     for axis, extent in enumerate(plain):
@@ -252,7 +258,7 @@ def _pack(importer: Importer, op: Operation, x: Value, out: Value, *rest: Value)
         x = ops.pad(x, none, map(int.__sub__, padded, x.shape), fill)
     packed = ops.transpose(ops.reshape(x, split), order)
     if packed.type != out.type:
-        raise misfit(f"packing gives a {packed.type}, not a {out.type}")
+        raise shape_error(f"packing gives a {packed.type}, not a {out.type}")
     return packed
 
 
@@ -260,6 +266,6 @@ def _pack(importer: Importer, op: Operation, x: Value, out: Value, *rest: Value)
 def _unpack(importer: Importer, op: Operation, x: Value, out: Value, *sizes: Value) -> Value:
     padded, split, order = _tiling(importer, op, out.shape, iter(sizes))
     if x.shape != tuple(split[axis] for axis in order):
-        raise misfit(f"{x.type} is not a packed {out.type}")
+        raise shape_error(f"{x.type} is not a packed {out.type}")
     whole = ops.reshape(ops.transpose(x, map(order.index, range(x.rank))), padded)
     return ops.slice_box(whole, (0,) * out.rank, out.shape)

@@ -1,6 +1,6 @@
-"""Walks over scalar code that stop short of the graph behind it, which may be of any size.
+"""Traversals of a scalar body that do not enter the enclosing graph, which may be of any size.
 
-Code is made after the parameters that it depends on, so nothing older than those needs a visit.
+A node is created after the parameters that it depends on, so no older node needs a visit.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from tensorweld.ir.node import Node, Value
 from tensorweld.ir.walk import substitute, topological
 
 
-class _Behind:
+class _OlderThan:
     def __init__(self, sources: Iterable[Node], done: Container[Node]) -> None:
         self._oldest = min((source.serial for source in sources), default=math.inf)
         self._done = done
@@ -22,15 +22,17 @@ class _Behind:
         return node.serial < self._oldest or node in self._done
 
 
-def since(sources: Iterable[Node], roots: Iterable[Node], done: Container[Node] = ()) -> list[Node]:
+def nodes_since(
+    sources: Iterable[Node], roots: Iterable[Node], done: Container[Node] = ()
+) -> list[Node]:
     """What the roots need and that may depend on the sources, operands first."""
-    return topological(roots, _Behind(sources, done))
+    return topological(roots, _OlderThan(sources, done))
 
 
 def dependents(sources: Sequence[Value], roots: Sequence[Value]) -> tuple[set[Node], list[Value]]:
     """The nodes that depend on the sources, and the other values that those and the roots use."""
     varying, used = set[Node](sources), list(roots)
-    for node in since(sources, roots):
+    for node in nodes_since(sources, roots):
         if not varying.isdisjoint(node.operands):
             varying.add(node)
             used += node.inputs

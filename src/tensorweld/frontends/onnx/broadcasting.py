@@ -14,21 +14,21 @@ from tensorweld.ir.types import Shape
 def common_shape(*shapes: Sequence[int]) -> Shape:
     result = []
     for extents in zip_longest(*map(reversed, shapes), fillvalue=1):
-        stretched = set(extents) - {1}
-        if len(stretched) > 1:
+        non_unit = set(extents) - {1}
+        if len(non_unit) > 1:
             listed = " and ".join(str(list(shape)) for shape in shapes)
             raise ShapeError(f"the shapes {listed} do not broadcast")
-        result.append(stretched.pop() if stretched else 1)
+        result.append(non_unit.pop() if non_unit else 1)
     return tuple(reversed(result))
 
 
-def together(*xs: Value) -> list[Value]:
-    """The values, all stretched to their common shape."""
+def broadcast_all(*xs: Value) -> list[Value]:
+    """The values, broadcast to their common shape."""
     shape = common_shape(*(x.shape for x in xs))
     return [ops.broadcast(x, shape) for x in xs]
 
 
-def stretched(x: Value, shape: Sequence[int]) -> Value:
+def broadcast_to(x: Value, shape: Sequence[int]) -> Value:
     """x in exactly this shape. It may have extra leading axes of extent 1."""
     extra = max(x.rank - len(shape), 0)
     if common_shape(x.shape, shape) != (1,) * extra + tuple(shape):
@@ -36,7 +36,7 @@ def stretched(x: Value, shape: Sequence[int]) -> Value:
     return ops.broadcast(ops.reshape(x, x.shape[extra:]), shape)
 
 
-def along(x: Value, axis: int, shape: Sequence[int]) -> Value:
+def broadcast_along(x: Value, axis: int, shape: Sequence[int]) -> Value:
     """A vector laid along one axis of this shape, or a single element repeated."""
     if x.size == 1:
         return ops.broadcast(ops.reshape(x, ()), shape)

@@ -11,7 +11,9 @@ if TYPE_CHECKING:
 MICROSOFT = "com.microsoft"
 
 
-def admit(op: Op, attributes: str, inputs: int, inert: Mapping[str, object] | None = None) -> None:
+def accept_only(
+    op: Op, attributes: str, inputs: int, inert: Mapping[str, object] | None = None
+) -> None:
     """Refuse what would be ignored: any other attribute, unless it has its inert value, and any
     later input."""
     for name in op.attributes:

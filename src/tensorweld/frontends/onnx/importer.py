@@ -12,17 +12,17 @@ from onnx import AttributeProto, FunctionProto, defs, helper
 from tensorweld.errors import Error, LimitError, ShapeError, UnsupportedError
 from tensorweld.frontends import limits
 from tensorweld.frontends.onnx import functions, schemas, table
-from tensorweld.frontends.onnx.folding import Folder
+from tensorweld.frontends.onnx.constant_folding import ConstantFolder
 from tensorweld.frontends.onnx.items import Item, tensors_in
 from tensorweld.frontends.onnx.model import Model
 from tensorweld.frontends.onnx.op import Op, Scope
-from tensorweld.frontends.onnx.support import is_standard, obstacle, refusal
+from tensorweld.frontends.onnx.support import is_standard, unsupported_error, unsupported_reason
 from tensorweld.frontends.onnx.syntax import Body, FunctionKey, Node, opsets_of
 from tensorweld.ir.location import Location, current_location
 from tensorweld.ir.node import Value
 
 
-class _Refused(UnsupportedError):
+class _UnsupportedNodes(UnsupportedError):
     """Nodes that cannot be compiled, each with its name."""
 
     def __init__(self, problems: Sequence[str]) -> None:
@@ -30,7 +30,7 @@ class _Refused(UnsupportedError):
 
 
 class Importer:
-    def __init__(self, model: Model, main: Body, folder: Folder) -> None:
+    def __init__(self, model: Model, main: Body, folder: ConstantFolder) -> None:
         self.model, self.folder, self._main = model, folder, main
         self._inner: dict[tuple[Body, str], Value] = {}
         self._functions: dict[FunctionKey, Body] = {}
@@ -43,8 +43,8 @@ class Importer:
     def run_main(self, inputs: Mapping[str, Item]) -> list[Item]:
         try:
             return self._run(Scope(self, self._main, self.model.opsets, items=dict(inputs)))
-        except _Refused as refused:
-            raise refusal(refused.problems) from None
+        except _UnsupportedNodes as refused:
+            raise unsupported_error(refused.problems) from None
 
     def run_graph(self, op: Op, name: str, inputs: Sequence[Item]) -> list[Item]:
         """The outputs of the graph in one of the op's attributes."""
@@ -94,7 +94,7 @@ class Importer:
         node = Node(helper.make_node(op_type, [], ["result"], **attributes))
         newest = {"": min(schemas.NEWEST_OPSET, defs.onnx_opset_version())}
         op = Op(node, inputs, replace(scope, opsets=newest, attributes=None))
-        result: Value = op.sized(self._outputs(op)[0])
+        result: Value = op.unpadded(self._outputs(op)[0])
         return result
 
     def expand(self, op: Op) -> list[Item]:
@@ -133,7 +133,7 @@ class Importer:
                 try:
                     self._import(node, scope)
                 except UnsupportedError as error:
-                    found = error.problems if isinstance(error, _Refused) else [str(error)]
+                    found = error.problems if isinstance(error, _UnsupportedNodes) else [str(error)]
                     problems += (f"{node}: {problem}" for problem in found)
                     lost.update(node.outputs)
                 except Error as error:
@@ -144,7 +144,7 @@ class Importer:
             current_location.set(outer)
             self._open.pop()
         if problems:
-            raise _Refused(problems)
+            raise _UnsupportedNodes(problems)
         names = scope.body.outputs if outputs is None else outputs
         return [scope.lookup(name) if name else None for name in names]
 
@@ -178,6 +178,6 @@ class Importer:
         if handler := table.handler_for(node.domain, node.op_type, op.opset):
             outputs = handler(op)
             return list(outputs) if isinstance(outputs, Sequence) else [outputs]
-        if problem := obstacle(node, op.scope.opsets):
+        if problem := unsupported_reason(node, op.scope.opsets):
             raise op.unsupported(problem)
         return self.expand(op)

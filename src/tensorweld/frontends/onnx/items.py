@@ -13,7 +13,7 @@ from tensorweld.ir.node import Value
 class Bounded:
     """A tensor at its capacity: along `axis`, only the first `count` elements exist.
 
-    A model may return it as it is. A node that reads it has the model specialized on `count`.
+    A model may return it as it is. A node that reads it needs a guard on `count`.
     """
 
     padded: Value

@@ -110,7 +110,7 @@ class Model:
             tensor = proto.graph.initializer[position]
             type_ = tensors.declared_type(tensor)
             if span.end - span.content != tensors.stored_bytes(type_):
-                raise tensors.misfit(tensor, type_)
+                raise tensors.size_mismatch(tensor, type_)
             self._stored[tensor.name] = tensors.from_bytes(type_, _aligned_copy(stream, span))
         return proto
 
@@ -118,8 +118,8 @@ class Model:
 def _aligned_copy(stream: BinaryIO, span: wire.Field) -> Array:
     """Not a mapping: within a message, a weight lies at any address."""
     size = span.end - span.content
-    room = np.empty(size + _ALIGNMENT, np.uint8)
-    data = room[-room.ctypes.data % _ALIGNMENT :][:size]
+    buffer = np.empty(size + _ALIGNMENT, np.uint8)
+    data = buffer[-buffer.ctypes.data % _ALIGNMENT :][:size]
     stream.seek(span.content)
     assert isinstance(stream, io.BufferedIOBase)
     if stream.readinto(data.data) != size:

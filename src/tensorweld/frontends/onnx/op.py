@@ -9,7 +9,7 @@ from typing import Any, Protocol
 from onnx import AttributeProto, helper
 
 from tensorweld.errors import ParseError, ShapeError, UnsupportedError
-from tensorweld.frontends.onnx.folding import Folder
+from tensorweld.frontends.onnx.constant_folding import ConstantFolder
 from tensorweld.frontends.onnx.items import Bounded, Item, map_leaves
 from tensorweld.frontends.onnx.model import Model
 from tensorweld.frontends.onnx.schemas import attributes_of, schema_for
@@ -24,7 +24,7 @@ class Context(Protocol):
     """What an op needs of the importer that is walking the model."""
 
     model: Model
-    folder: Folder
+    folder: ConstantFolder
     counters: list[Value]
 
     def place(self) -> str: ...
@@ -109,10 +109,10 @@ class Op:
 
     def item(self, at: int) -> Item:
         """An input that may be a sequence."""
-        return self.sized(self.items[at]) if at < len(self.items) else None
+        return self.unpadded(self.items[at]) if at < len(self.items) else None
 
-    def sized(self, item: Item) -> Any:
-        """The item with its bounded tensors cut to the sizes that they have in this call."""
+    def unpadded(self, item: Item) -> Any:
+        """The item with its bounded tensors sliced to their sizes in this call, behind guards."""
 
         def cut(leaf: Value | Bounded) -> Value:
             if isinstance(leaf, Value):
@@ -134,7 +134,7 @@ class Op:
     # Inputs whose values decide shapes
 
     def known(self, value: Value, live: Sequence[Value] = ()) -> Array:
-        """Its elements. Unless they are constant, the graph is specialized on them."""
+        """Its elements. Unless they are constant, this installs a guard on them."""
         return self.scope.importer.folder.known(value, live)
 
     def array(self, at: int) -> Array:
@@ -149,7 +149,7 @@ class Op:
         return [int(number) for number in self.known(value).flat]
 
     def constant(self, value: Value) -> Array | None:
-        """Its elements, if they are the same in every call. It never specializes."""
+        """Its elements, if they are the same in every call. It installs no guard."""
         return self.scope.importer.folder.constant(value)
 
     def producer(self, at: int) -> Op | None:

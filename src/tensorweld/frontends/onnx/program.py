@@ -18,12 +18,12 @@ from tensorweld.frontends.arguments import as_constant, checked_position
 from tensorweld.frontends.declared import is_static
 from tensorweld.frontends.graph_breaks import GraphBreaks, Guards
 from tensorweld.frontends.onnx import ops as _registered  # noqa: F401
-from tensorweld.frontends.onnx.folding import Folder
+from tensorweld.frontends.onnx.constant_folding import ConstantFolder
 from tensorweld.frontends.onnx.importer import Importer
 from tensorweld.frontends.onnx.items import Bounded, leaves, map_leaves, with_leaves
 from tensorweld.frontends.onnx.model import Model
 from tensorweld.frontends.onnx.signature import Port, with_shapes
-from tensorweld.frontends.onnx.support import refusal, unsupported_nodes
+from tensorweld.frontends.onnx.support import unsupported_error, unsupported_nodes
 from tensorweld.frontends.onnx.syntax import Body
 from tensorweld.frontends.protocol import Binding, Imported, Signature, SourceProgram
 from tensorweld.ir import ops
@@ -77,7 +77,7 @@ class OnnxProgram(SourceProgram):
             if self._body.free:
                 raise ParseError(f"nothing defines {self._body.free[0]!r}")
             if problems := [*unsupported_nodes(model, self._body), *self._unsupported_inputs()]:
-                raise refusal(problems)
+                raise unsupported_error(problems)
         self._constants: dict[str, Value] = {}
         self._take(self.inputs)
 
@@ -102,7 +102,7 @@ class OnnxProgram(SourceProgram):
         program._take(list(inputs))
         return program
 
-    def narrowed(
+    def specialized(
         self, shapes: Mapping[str, Shape], values: Mapping[int, ArrayLike]
     ) -> tuple[OnnxProgram, Mapping[int, ArrayLike]]:
         constants = {}
@@ -118,7 +118,7 @@ class OnnxProgram(SourceProgram):
         return program, {}
 
     def types_with(self, shapes: Mapping[str, Shape]) -> tuple[TensorType, ...]:
-        return self.narrowed(shapes, {})[0].param_types
+        return self.specialized(shapes, {})[0].param_types
 
     def describe_param(self, at: int) -> str:
         return f"input {self.param_names[at]!r}"
@@ -168,7 +168,7 @@ class OnnxProgram(SourceProgram):
         params = parameters(leaves(types))
         names = [name for name, type_ in zip(self.param_names, types) for _ in leaves(type_)]
 
-        def oracle(value: Value, live: Sequence[Value]) -> Array:
+        def resolve(value: Value, live: Sequence[Value]) -> Array:
             if guards:
                 return breaks.guard(value, [*live, *importer.live()], guards)
             read = (node for node in topological([value]) if isinstance(node, Parameter))
@@ -176,7 +176,7 @@ class OnnxProgram(SourceProgram):
             cause = f"the values of the input {listed}" if listed else "random numbers"
             raise _NeedsValues(f"its shapes depend on {cause}")
 
-        folder = Folder(params, oracle)
+        folder = ConstantFolder(params, resolve)
         importer = Importer(self.module, self._body, folder)
         breaks = GraphBreaks(params, folder.sources)
         inputs = dict(zip(self.param_names, with_leaves(types, params))) | self._constants

@@ -12,7 +12,7 @@ from tensorweld.ir.region import Region, parameters
 from tensorweld.ir.walk import substitute, topological
 
 
-def closed(
+def close_regions(
     op: Op, params: Sequence[Parameter], *bodies: Sequence[Value]
 ) -> tuple[tuple[Value, ...], list[Region]]:
     """What the bodies capture, and a region for each, which takes `params` and then the captures.

@@ -23,7 +23,7 @@ class Port(NamedTuple):
     """"seq" or "optional", outermost first. Any other is a kind of value that has no support."""
     element: int
     dims: tuple[int | str | None, ...] | None
-    """An extent, its name, or None if it has neither. None for them all if the rank is open."""
+    """For each axis an extent, a symbolic name or None. None for an unranked tensor."""
 
     @staticmethod
     def of(info: ValueInfoProto) -> Port:
@@ -45,14 +45,14 @@ class Port(NamedTuple):
         return Port(info.name, tuple(wrappers), tensor.elem_type, dims if shaped else None)
 
     @property
-    def spelled(self) -> str:
+    def type_name(self) -> str:
         """As ONNX's documents write a type, such as `seq(tensor(float))`."""
         opened = "".join(f"{wrapper}(" for wrapper in self.wrappers)
         return f"{opened}tensor({element_name(self.element)}){')' * len(self.wrappers)}"
 
     @property
     def type(self) -> TensorType:
-        """Its tensors' type. A dimension may be `DYNAMIC`, and an open rank counts as one such."""
+        """Its tensors' type. A dimension may be `DYNAMIC`, and an unranked tensor has one such."""
         if others := set(self.wrappers) - {"seq", "optional"}:
             raise UnsupportedError(f"a {others.pop()} is not supported")
         dims = (None,) if self.dims is None else self.dims
@@ -62,7 +62,7 @@ class Port(NamedTuple):
     def check(self, type_: TensorType) -> None:
         declared = self.type.with_shape(type_.shape) if self.dims is None else self.type
         if self.wrappers or not admits(declared, type_):
-            wanted = self.spelled if self.wrappers else describe(declared)
+            wanted = self.type_name if self.wrappers else describe(declared)
             raise ArgumentError(f"input {self.name!r} must be {wanted}, not {type_}")
 
     def as_arrays(self, given: Any, depth: int = 0) -> Any:
@@ -78,7 +78,7 @@ class Port(NamedTuple):
             return None if given is None else self.as_arrays(given, depth + 1)
         if not isinstance(given, list | tuple):
             raise ArgumentError(
-                f"{name} is {self.spelled}: pass a list, not {type(given).__name__}"
+                f"{name} is {self.type_name}: pass a list, not {type(given).__name__}"
             )
         # The shape that a sequence declares binds none of its elements in ONNX Runtime.
         return tuple(self._replace(dims=None).as_arrays(part, depth + 1) for part in given)

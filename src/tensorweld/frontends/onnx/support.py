@@ -14,7 +14,7 @@ from tensorweld.frontends.onnx.model import Model
 from tensorweld.frontends.onnx.syntax import Body, FunctionKey, Node, opsets_of
 
 
-def refusal(problems: Iterable[str]) -> UnsupportedError:
+def unsupported_error(problems: Iterable[str]) -> UnsupportedError:
     """One error for everything that is unsupported."""
     found = list(dict.fromkeys(problems))
     if len(found) == 1:
@@ -37,7 +37,7 @@ def unsupported_nodes(model: Model, main: Body) -> Iterator[str]:
                 if key not in bodies:
                     bodies[key] = Body(model.functions[key])
                     pending.append((key, opsets | opsets_of(model.functions[key])))
-            elif problem := obstacle(node, opsets):
+            elif problem := unsupported_reason(node, opsets):
                 yield f"{node}: {problem}"
             else:
                 _check_against_schema(node, opsets)
@@ -53,7 +53,7 @@ def is_standard(node: Node, opsets: Mapping[str, int]) -> bool:
     return not node.domain and schemas.schema_for("", node.op_type, opsets.get("", 1)) is not None
 
 
-def obstacle(node: Node, opsets: Mapping[str, int]) -> str | None:
+def unsupported_reason(node: Node, opsets: Mapping[str, int]) -> str | None:
     opset = opsets.get(node.domain, 1)
     schema = schemas.schema_for(node.domain, node.op_type, opset)
     if not node.domain and opset > defs.onnx_opset_version():

@@ -63,7 +63,7 @@ class Body:
         self.inputs: list[str] = [getattr(given, "name", given) for given in proto.input]
         self.outputs: list[str] = [getattr(given, "name", given) for given in proto.output]
         self.initializers = initializers_of(proto) if isinstance(proto, GraphProto) else {}
-        self.nodes = _in_order([Node(node) for node in proto.node], self.outputs)
+        self.nodes = _topological([Node(node) for node in proto.node], self.outputs)
         reads = {name: at for at, node in enumerate(self.nodes) for name in node.reads}
         self.last_reads = reads | dict.fromkeys(self.outputs, len(self.nodes))
         """For each name that is read, the position of the last node to do so."""
@@ -79,7 +79,7 @@ class Body:
                 yield from body.walk()
 
 
-def _in_order(nodes: Sequence[Node], outputs: Sequence[str]) -> list[Node]:
+def _topological(nodes: Sequence[Node], outputs: Sequence[str]) -> list[Node]:
     """Files ought to list producers first, but ONNX Runtime takes any order, so some do not."""
     producers: dict[str, Node] = {}
     for node in nodes:

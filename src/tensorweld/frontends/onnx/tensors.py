@@ -99,7 +99,7 @@ def from_array(array: Array) -> Stored:
     return Stored(type_, array)
 
 
-def misfit(tensor: TensorProto, type_: TensorType) -> ParseError:
+def size_mismatch(tensor: TensorProto, type_: TensorType) -> ParseError:
     return ParseError(f"tensor {tensor.name!r} does not hold the elements of its type, {type_}")
 
 
@@ -109,12 +109,12 @@ def from_proto(tensor: TensorProto) -> Stored:
     if tensor.HasField("raw_data"):
         data = np.frombuffer(tensor.raw_data, np.uint8)
         if len(data) != stored_bytes(type_):
-            raise misfit(tensor, type_)
+            raise size_mismatch(tensor, type_)
         return from_bytes(type_, data)
     try:
         return from_array(numpy_helper.to_array(tensor))
     except (ValueError, TypeError):
-        raise misfit(tensor, type_) from None
+        raise size_mismatch(tensor, type_) from None
 
 
 def from_sparse(tensor: SparseTensorProto, values: Array, indices: Array) -> Stored:

@@ -1,6 +1,6 @@
-"""Runs a function on graph values instead of numbers, which yields its graph.
+"""Imports a function by abstract interpretation: it runs on graph values instead of numbers.
 
-Every node infers its type from its operands, so this one walk also specializes open dimensions:
+Every node infers its type from its operands, so this one walk also specializes dynamic dimensions:
 the shapes that a program computes from them are constants by the time that an op needs them.
 """
 
@@ -15,7 +15,7 @@ import numpy as np
 from tensorweld.errors import ShapeError
 from tensorweld.frontends.declared import admits, describe
 from tensorweld.frontends.stablehlo.items import Bounded, Item, map_leaves
-from tensorweld.frontends.stablehlo.syntax import Block, Function, Operation
+from tensorweld.frontends.stablehlo.syntax import Function, HloBlock, Operation
 from tensorweld.ir import ops
 from tensorweld.ir.location import Location, current_location, located
 from tensorweld.ir.node import MultiOp, Node, Parameter, Result, Value
@@ -32,7 +32,7 @@ _NEVER_FOLDED = (Parameter, ops.While, ops.Case, ops.CustomCall, ops.Rng, ops.Rn
 class _Frame(NamedTuple):
     remaining: Iterator[Operation]
     values: dict[int, Item]
-    block: Block
+    block: HloBlock
     call: Operation | None
     place: Location
     """For ops that have no location of their own."""
@@ -44,7 +44,7 @@ class Importer:
     translate: Handler
     portable: bool = False
     """Whether the graph goes to other devices, so that it must not assume that there is one."""
-    has_open_shapes: bool = False
+    has_dynamic_shapes: bool = False
     order: Value = field(default_factory=lambda: Parameter(object(), 0, ORDER))
     """The token of the latest effect."""
     values: dict[int, Item] = field(default_factory=dict)
@@ -54,7 +54,7 @@ class Importer:
     _known: dict[Node, Any] = field(default_factory=dict)
 
     def run(
-        self, block: Block, arguments: Sequence[Item], captured: Mapping[int, Item] | None = None
+        self, block: HloBlock, arguments: Sequence[Item], captured: Mapping[int, Item] | None = None
     ) -> list[Item]:
         """The block's results. Calls use an explicit stack, since a chain of them may be long."""
         outer = self.values
@@ -93,7 +93,7 @@ class Importer:
                     _check_declared(op, declared, result.type)
         return None
 
-    def body_of(self, op: Operation, name: str) -> Block:
+    def body_of(self, op: Operation, name: str) -> HloBlock:
         function = self.functions.get(name)
         if function is None or function.body is None:
             raise op.unsupported(f"calls @{name}, whose body is missing or is not one block")
@@ -123,15 +123,15 @@ class Importer:
         """The value in a form that any region can hold, so that it need not be captured."""
         if isinstance(value, ops.Splat | ops.Constant | ops.Iota):
             return value
-        if self.has_open_shapes and (found := self.known(value)) is not None:
+        if self.has_dynamic_shapes and (found := self.known(value)) is not None:
             return ops.constant(found)
         return None
 
 
 class Call(NamedTuple):
-    """A handler's answer that the op's results are those of this block."""
+    """Returned by a handler to inline this block in place of the op."""
 
-    block: Block
+    block: HloBlock
     arguments: Sequence[Item]
 
 
@@ -175,7 +175,7 @@ class Closure:
         return self.captures[value]
 
     def run(
-        self, block: Block, arguments: Sequence[Item], order: Value
+        self, block: HloBlock, arguments: Sequence[Item], order: Value
     ) -> tuple[list[Item], Value]:
         """The block's results, and the token after its effects: `order` itself if it has none."""
         importer = self._importer

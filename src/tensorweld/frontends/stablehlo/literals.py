@@ -16,7 +16,7 @@ _NUMBER = re.compile(r"[-+.\w]+")
 
 
 def parse_dense(elements: str, type_: TensorType) -> Array:
-    """The array that `dense<elements>` spells."""
+    """The array for `dense<elements>`."""
     if elements.startswith('"'):
         return from_bytes(bytes.fromhex(elements[3:-1]), type_)
     words = _NUMBER.findall(elements)

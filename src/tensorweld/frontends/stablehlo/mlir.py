@@ -18,10 +18,10 @@ from tensorweld.frontends.declared import DYNAMIC
 from tensorweld.frontends.stablehlo import literals
 from tensorweld.frontends.stablehlo.syntax import (
     Attribute,
-    Block,
     Declared,
     ForeignType,
     Function,
+    HloBlock,
     Operation,
     tensors_of,
 )
@@ -211,7 +211,7 @@ class MlirModule:
         return count
 
     def read_every_name(self) -> None:
-        """Whatever would stop a later reading of this module stops this one."""
+        """Read all of the module now, so that no later read can fail or abort."""
         _ = self.functions_as_written, self.attributes, self.declarations
         for raw, attribute in list(self._attributes.items()):
             if isinstance(raw, ir.FlatSymbolRefAttr | ir.ArrayAttr | ir.DictAttr):
@@ -339,15 +339,15 @@ class _BlockReader:
             types.append(self.module.read_type(value.type, place))
         return range(first, len(self.numbers)), types
 
-    def read(self, block: Any, depth: int) -> Block:
+    def read(self, block: Any, depth: int) -> HloBlock:
         place = _location(block.owner.location, self.module.file)
         limits.allow_nesting(depth, place)
         limits.check_op_count(len(block.operations) - 1, place)
         params, types = self._define(block.arguments, place)
         ops = [self._read_op(view.operation, depth) for view in block.operations]
         if not ops:
-            return Block(params, types, [], [], "")
-        return Block(params, types, ops[:-1], ops[-1].operands, ops[-1].name)
+            return HloBlock(params, types, [], [], "")
+        return HloBlock(params, types, ops[:-1], ops[-1].operands, ops[-1].name)
 
     def _read_op(self, op: Any, depth: int) -> Operation:
         name, place = op.name, _location(op.location, self.module.file)

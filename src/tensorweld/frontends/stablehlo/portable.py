@@ -19,10 +19,10 @@ from tensorweld.frontends.stablehlo.ops import translate
 from tensorweld.frontends.stablehlo.ops.table import HANDLERS, ONE_DEVICE
 from tensorweld.frontends.stablehlo.syntax import (
     Attribute,
-    Block,
     Declared,
     ForeignType,
     Function,
+    HloBlock,
     Operation,
 )
 from tensorweld.ir import ops
@@ -79,7 +79,7 @@ def import_function(
 ) -> Region:
     """The function without the parameters that are bound to `constants`.
 
-    With `may_refine`, the open dimensions of its results are made static where that is possible.
+    With `may_refine`, the dynamic dimensions of its results are made static where that is possible.
     """
     function = functions[name]
     if function.body is None:
@@ -92,15 +92,15 @@ def import_function(
         return _Translator(kept_calls).region_of(functions, function.body, constants or {})
 
 
-def _is_open(declared: Declared) -> bool:
+def _is_dynamic(declared: Declared) -> bool:
     return isinstance(declared, TensorType) and DYNAMIC in declared.shape and not declared.bounded
 
 
-def _can_refine(body: Block, functions: Mapping[str, Function], bound: Container[int]) -> bool:
-    if any(_is_open(type_) for at, type_ in enumerate(body.param_types) if at not in bound):
+def _can_refine(body: HloBlock, functions: Mapping[str, Function], bound: Container[int]) -> bool:
+    if any(_is_dynamic(type_) for at, type_ in enumerate(body.param_types) if at not in bound):
         return False
     everything = (op for f in functions.values() if f.body for op, _ in f.body.walk())
-    return any(_is_open(type_) for op in everything for type_ in op.types)
+    return any(_is_dynamic(type_) for op in everything for type_ in op.types)
 
 
 @dataclass
@@ -109,15 +109,17 @@ class _Translator:
     refines: bool = False
 
     def region_of(
-        self, functions: Mapping[str, Function], body: Block, constants: Mapping[int, Array]
+        self, functions: Mapping[str, Function], body: HloBlock, constants: Mapping[int, Array]
     ) -> Region:
         free = [at for at in range(len(body.params)) if at not in constants]
         *params, order = parameters([*(graph_type(body.param_types[at]) for at in free), ORDER])
         arguments: dict[int, Value] = dict(zip(free, params))
         for at, array in constants.items():
             arguments[at] = ops.constant(array)
-            if not self.refines and _is_open(body.param_types[at]):
-                raise UnsupportedError(f"cannot specialize argument {at} and keep its open shape")
+            if not self.refines and _is_dynamic(body.param_types[at]):
+                raise UnsupportedError(
+                    f"cannot specialize argument {at} and keep its dynamic shape"
+                )
         importer = Importer(functions, self, True, self.refines, order)
         results = _values(importer.run(body, [arguments[at] for at in sorted(arguments)]))
         if importer.order is order:
@@ -134,9 +136,9 @@ class _Translator:
                 return translate(importer, op, *xs)
             except UnsupportedError:
                 importer.order, importer.values = state
-        if self.refines and (op.callee or any(map(_is_open, _types_in(op)))):
-            raise op.unsupported("may need a shape to stay open")
-        return _keep(importer, op, xs)
+        if self.refines and (op.callee or any(map(_is_dynamic, _types_in(op)))):
+            raise op.unsupported("may need a shape to stay dynamic")
+        return _as_opaque(importer, op, xs)
 
     def _has_node(self, op: Operation, xs: Sequence[Value]) -> bool:
         if op.name == "stablehlo.custom_call":
@@ -148,7 +150,7 @@ class _Translator:
             return op.callee not in self.kept_calls
         if any(x.type.is_token and x.type != TOKEN for x in xs):
             return False
-        return all(graph_type(t) == t or (self.refines and _is_open(t)) for t in _types_in(op))
+        return all(graph_type(t) == t or (self.refines and _is_dynamic(t)) for t in _types_in(op))
 
 
 def _types_in(op: Operation) -> list[Declared]:
@@ -160,7 +162,7 @@ def _values(items: Sequence[Any]) -> tuple[Value, ...]:
     return tuple(items)
 
 
-def _keep(importer: Importer, op: Operation, xs: tuple[Value, ...]) -> Sequence[Value]:
+def _as_opaque(importer: Importer, op: Operation, xs: tuple[Value, ...]) -> Sequence[Value]:
     outside = dict(zip(op.captures, _values([importer.values[n] for n in op.captures])))
     captures = tuple(dict.fromkeys(x for x in outside.values() if not importer.constant_for(x)))
     bodies = [_closed(importer, op, block, outside, captures) for block in op.regions]
@@ -183,7 +185,7 @@ def _keep(importer: Importer, op: Operation, xs: tuple[Value, ...]) -> Sequence[
 def _closed(
     importer: Importer,
     op: Operation,
-    block: Block,
+    block: HloBlock,
     outside: Mapping[int, Value],
     captures: Sequence[Value],
 ) -> Region:

@@ -18,7 +18,7 @@ from tensorweld.frontends.stablehlo.items import Bounded, Item, as_declared
 from tensorweld.frontends.stablehlo.mlir import MlirModule
 from tensorweld.frontends.stablehlo.ops import translate
 from tensorweld.frontends.stablehlo.portable import import_function
-from tensorweld.frontends.stablehlo.syntax import Block, Function, Operation, tensors_of
+from tensorweld.frontends.stablehlo.syntax import Function, HloBlock, Operation, tensors_of
 from tensorweld.ir import ops
 from tensorweld.ir.location import Location, located
 from tensorweld.ir.module import Destination, Graph
@@ -55,7 +55,7 @@ class StablehloProgram(SourceProgram):
         return self.entry
 
     @property
-    def body(self) -> Block:
+    def body(self) -> HloBlock:
         assert self.main.body
         return self.main.body
 

@@ -45,7 +45,7 @@ class Operation:
     results: range
     types: list[Declared]
     attributes: Mapping[str, Attribute]
-    regions: list[Block]
+    regions: list[HloBlock]
     captures: list[int]
     """The values from outside that its regions use."""
     location: Location
@@ -77,7 +77,7 @@ _CALLEE_ATTRIBUTES = {"func.call": "callee", "stablehlo.composite": "decompositi
 
 
 @dataclass(slots=True, eq=False)
-class Block:
+class HloBlock:
     params: range
     param_types: list[Declared]
     ops: list[Operation]
@@ -97,7 +97,7 @@ class Block:
 @dataclass(frozen=True, eq=False)
 class Function:
     name: str
-    body: Block | None
+    body: HloBlock | None
     """None for a declaration, and for a function of several blocks."""
     result_types: list[Declared]
     param_locations: list[Location]

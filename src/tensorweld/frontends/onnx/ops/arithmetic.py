@@ -10,7 +10,7 @@ import numpy as np
 from ml_dtypes import finfo
 
 from tensorweld.frontends.layers.norms import widened
-from tensorweld.frontends.onnx.broadcasting import stretched, together
+from tensorweld.frontends.onnx.broadcasting import broadcast_all, broadcast_to
 from tensorweld.frontends.onnx.op import Op
 from tensorweld.frontends.onnx.table import imports
 from tensorweld.ir import ops
@@ -34,7 +34,7 @@ _DIRECTIONS = {
 
 @imports(*_SAME)
 def same_op(op: Op) -> Value:
-    return _SAME[op.type](*together(*op.inputs))
+    return _SAME[op.type](*broadcast_all(*op.inputs))
 
 
 @imports(*_ROUNDING)
@@ -45,19 +45,19 @@ def rounding(op: Op) -> Value:
 
 @imports(*_EXTREMES)
 def extreme(op: Op) -> Value:
-    return functools.reduce(_EXTREMES[op.type], together(*op.inputs))
+    return functools.reduce(_EXTREMES[op.type], broadcast_all(*op.inputs))
 
 
 @imports("Sum", "Mean")
 def sum_or_mean(op: Op) -> Value:
-    xs = together(*op.inputs)
+    xs = broadcast_all(*op.inputs)
     total = functools.reduce(ops.Add, (widened(x) if x.dtype.is_float else x for x in xs))
     return ops.convert(total / len(xs) if op.type == "Mean" else total, xs[0].dtype)
 
 
 @imports(*_DIRECTIONS)
 def compare(op: Op) -> Value:
-    x, y = together(*op.inputs)
+    x, y = broadcast_all(*op.inputs)
     return ops.Compare(x, y, _DIRECTIONS[op.type])
 
 
@@ -68,7 +68,7 @@ def reciprocal(op: Op) -> Value:
 
 @imports("Pow")
 def power(op: Op) -> Value:
-    x, y = together(*op.inputs)
+    x, y = broadcast_all(*op.inputs)
     common, known = x.dtype, op.constant(op.input(1))
     if x.dtype is not y.dtype and x.dtype.is_narrow:
         common = widened(x).dtype
@@ -102,7 +102,7 @@ def _division(op: Op) -> Sequence[Value]:
     x, y = op.inputs
     if y.dtype.is_integer and x.size:
         y = op.checked(y, y.ne(0), y, "it divides an integer by")
-    return together(x, y)
+    return broadcast_all(x, y)
 
 
 @imports("Div")
@@ -122,7 +122,7 @@ def modulo(op: Op) -> Value:
 
 @imports("BitShift")
 def bit_shift(op: Op) -> Value:
-    x, count = together(*op.inputs)
+    x, count = broadcast_all(*op.inputs)
     op.require(op["direction"] in ("LEFT", "RIGHT"), "the direction must be LEFT or RIGHT")
     return x << count if op["direction"] == "LEFT" else x >> count
 
@@ -132,7 +132,7 @@ def clip(op: Op) -> Value:
     x = op.input(0)
     for at, name, bound_by in ((1, "min", ops.Max), (2, "max", ops.Min)):
         if (bound := op.optional(at)) is not None:
-            x = bound_by(x, stretched(bound, x.shape))
+            x = bound_by(x, broadcast_to(bound, x.shape))
         elif x.dtype.is_float:  # A bound that is not given is the last finite number.
             last = float(getattr(finfo(x.dtype.numpy), name))
             x = bound_by(x, ops.splat(op.get(name, last), x.type))

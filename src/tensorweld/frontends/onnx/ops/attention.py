@@ -12,8 +12,8 @@ from tensorweld.frontends.layers.attention import (
     split_heads,
     weighted_sum,
 )
-from tensorweld.frontends.onnx.broadcasting import stretched
-from tensorweld.frontends.onnx.contrib import MICROSOFT, admit
+from tensorweld.frontends.onnx.broadcasting import broadcast_to
+from tensorweld.frontends.onnx.contrib import MICROSOFT, accept_only
 from tensorweld.frontends.onnx.op import Op
 from tensorweld.frontends.onnx.table import imports
 from tensorweld.ir import ops
@@ -62,9 +62,9 @@ def _masked(op: Op, scores: Value, past: int) -> Value:
             seen.append(key_at < mask.shape[-1])
             mask = ops.pad_axis(mask, mask.rank - 1, 0, shape[3] - mask.shape[-1])
         if mask.dtype.is_bool:
-            seen.append(stretched(mask, shape))
+            seen.append(broadcast_to(mask, shape))
         else:
-            scores += stretched(ops.convert(mask, scores.dtype), shape)
+            scores += broadcast_to(ops.convert(mask, scores.dtype), shape)
     if lengths is not None:
         op.require(op.optional(4) is None, "nonpad_kv_seqlen does not go with a past")
         lengths = op.within(lengths, 0, shape[3], "nonpad_kv_seqlen")
@@ -84,14 +84,14 @@ def _masked(op: Op, scores: Value, past: int) -> Value:
 
 @imports("MultiHeadAttention", domain=MICROSOFT)
 def multi_head_attention(op: Op) -> list[Value]:
-    admit(op, "num_heads scale mask_filter_value unidirectional", 8)
+    accept_only(op, "num_heads scale mask_filter_value unidirectional", 8)
     query, keys, values = _projections(op)
     new_keys = keys.shape[2]
     keys, values = _after_past(op, 6, keys, values)
     scores = scores_of(query, keys, op.get("scale") or None)
     shape, mask, bias = scores.shape, op.optional(4), op.optional(5)
     if bias is not None:
-        scores += stretched(ops.convert(bias, scores.dtype), shape)
+        scores += broadcast_to(ops.convert(bias, scores.dtype), shape)
     if mask is not None:
         penalty = ops.full(shape, op.get("mask_filter_value", -10000.0), scores.dtype)
         scores += ops.where(_is_padding(op, mask, shape), penalty, 0)

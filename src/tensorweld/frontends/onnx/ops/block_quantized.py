@@ -9,16 +9,16 @@ import numpy as np
 from tensorweld.frontends.layers.lookups import take
 from tensorweld.frontends.layers.norms import widened
 from tensorweld.frontends.layers.packing import (
+    as_bf16_if_exact,
     as_words,
     dequantize,
-    narrowest,
     pack,
     per_element,
     scaled,
     unpack,
 )
-from tensorweld.frontends.onnx.broadcasting import stretched
-from tensorweld.frontends.onnx.contrib import MICROSOFT, admit
+from tensorweld.frontends.onnx.broadcasting import broadcast_to
+from tensorweld.frontends.onnx.contrib import MICROSOFT, accept_only
 from tensorweld.frontends.onnx.op import Op
 from tensorweld.frontends.onnx.ops.indexing import positions
 from tensorweld.frontends.onnx.table import imports
@@ -34,7 +34,7 @@ _USUAL_BLOCK, _LONGEST_BLOCK = 32, 256
 
 @imports("MatMulNBits", domain=MICROSOFT)
 def matmul_n_bits(op: Op) -> Value:
-    admit(op, "K N bits block_size accuracy_level", 6, {"weight_prepacked": 0})
+    accept_only(op, "K N bits block_size accuracy_level", 6, {"weight_prepacked": 0})
     x, packed, zeros, bias = op.input(0), op.input(1), op.optional(3), op.optional(5)
     depth, rows, bits, block = op["K"], op["N"], op.get("bits", 4), op["block_size"]
     if bits not in _WIDTHS:
@@ -46,7 +46,7 @@ def matmul_n_bits(op: Op) -> Value:
     fits = packed.dtype is U8 and packed.size == math.prod(shape)
     op.require(fits, f"B must be ui8{list(shape)}, not {packed.type}")
     words = as_words(packed, (rows, blocks, block * bits // U32.bits))
-    scales = ops.reshape(narrowest(op.input(2)), (rows, blocks))
+    scales = ops.reshape(as_bf16_if_exact(op.input(2)), (rows, blocks))
     if zeros is None:
         zeros = ops.full(scales.shape, 2 ** (bits - 1), U8)
     elif zeros.dtype is U8:
@@ -56,7 +56,7 @@ def matmul_n_bits(op: Op) -> Value:
     if (groups := op.optional(4)) is not None:
         wide, words, rounds = *_by_group(op, wide, words, groups, bits), False
     y: Value = ops.QuantizedDot(wide, words, scales, ops.reshape(zeros, scales.shape), bits, rounds)
-    return ops.convert(y if bias is None else y + stretched(widened(bias), y.shape), x.dtype)
+    return ops.convert(y if bias is None else y + broadcast_to(widened(bias), y.shape), x.dtype)
 
 
 def _by_group(op: Op, x: Value, words: Value, groups: Value, bits: int) -> tuple[Value, Value]:
@@ -76,7 +76,7 @@ def _by_group(op: Op, x: Value, words: Value, groups: Value, bits: int) -> tuple
 
 @imports("GatherBlockQuantized", domain=MICROSOFT)
 def gather_block_quantized(op: Op) -> Value:
-    admit(op, "bits block_size gather_axis quantize_axis", 4)
+    accept_only(op, "bits block_size gather_axis quantize_axis", 4)
     data, indices, scales, zeros = op.input(0), op.input(1), op.input(2), op.optional(3)
     if not data.dtype.is_integer:
         raise op.unsupported(f"data of type {data.dtype} is not supported")
@@ -149,4 +149,4 @@ def quantized_product(op: Op, x: Value, at: int, is_transposed: bool = False) ->
         zeros = ops.full((rows, blocks), int(zeros.value) - lowest, U8)
     else:
         zeros = ops.convert(by_block(ops.convert(zeros, I32) - lowest), U8)
-    return ops.QuantizedDot(x, words, by_block(narrowest(scales)), zeros, bits, False)
+    return ops.QuantizedDot(x, words, by_block(as_bf16_if_exact(scales)), zeros, bits, False)

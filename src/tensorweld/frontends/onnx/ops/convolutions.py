@@ -1,13 +1,13 @@
-"""Convolutions, and the ops that run one backwards."""
+"""Convolutions, transposed convolutions and Col2Im."""
 
 from __future__ import annotations
 
 import math
 from itertools import chain
 
-from tensorweld.frontends.onnx.broadcasting import along
+from tensorweld.frontends.onnx.broadcasting import broadcast_along
 from tensorweld.frontends.onnx.op import Op
-from tensorweld.frontends.onnx.scatters import placed
+from tensorweld.frontends.onnx.scatters import scatter_last
 from tensorweld.frontends.onnx.table import imports
 from tensorweld.frontends.onnx.windows import (
     Window,
@@ -31,7 +31,7 @@ def _summed_type(op: Op) -> DType:
 
 def _biased(op: Op, y: Value) -> Value:
     if (bias := op.optional(2)) is not None:
-        y += along(ops.convert(bias, y.dtype), 1, y.shape)
+        y += broadcast_along(ops.convert(bias, y.dtype), 1, y.shape)
     return ops.convert(y, op.input(0).dtype)
 
 
@@ -43,7 +43,7 @@ def convolution(op: Op) -> Value:
 
 
 def _spread(op: Op, window: Window) -> Value:
-    """All that the kernel reaches from any pixel, before the ends are cut off.
+    """The full transposed convolution, before cropping.
 
     Where the stride divides the kernel, each remainder of an output's place takes its own part of
     the kernel. Those are computed as more channels, and no product with a zero is left.
@@ -99,7 +99,7 @@ def columns_to_image(op: Op) -> Value:
         offsets, steps = ops.iota(grid, axis, dtype), ops.iota(grid, axis + len(sizes), dtype)
         places = places * extent + offsets * w.dilation + steps * w.stride
     columns = ops.reshape(x, (batch, channels, places.size))
-    image = placed(ops.reshape(places, [places.size]), columns, math.prod(padded), ops.Add)
+    image = scatter_last(ops.reshape(places, [places.size]), columns, math.prod(padded), ops.Add)
     limits = (batch, channels, *(w.low + n for w, n in zip(window, extents)))
     image = ops.reshape(image, (batch, channels, *padded))
     return ops.slice_box(image, (0, 0, *(w.low for w in window)), limits)

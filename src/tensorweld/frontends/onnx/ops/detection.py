@@ -6,10 +6,10 @@ import math
 from collections.abc import Sequence
 
 from tensorweld.frontends.layers.lookups import take
-from tensorweld.frontends.onnx.broadcasting import along
+from tensorweld.frontends.onnx.broadcasting import broadcast_along
 from tensorweld.frontends.onnx.items import Bounded
 from tensorweld.frontends.onnx.op import Op
-from tensorweld.frontends.onnx.scatters import true_positions
+from tensorweld.frontends.onnx.scatters import nonzero
 from tensorweld.frontends.onnx.table import imports
 from tensorweld.ir import ops
 from tensorweld.ir.node import Value
@@ -49,7 +49,7 @@ def _take_best(count: Value, picks: Value, is_left: Value, *captures: Value) -> 
         ops.broadcast_leading(ops.reduce(ops.Add, ops.where(is_best, edge, 0), [2]), shape)
         for edge in every
     ]
-    is_left &= ~(is_best | (_overlap(own, every) > along(limit, 0, shape)))
+    is_left &= ~(is_best | (_overlap(own, every) > broadcast_along(limit, 0, shape)))
     return (
         count + 1,
         ops.dynamic_update_index(picks, count, ops.where(best < shape[2], best, -1)),
@@ -66,7 +66,9 @@ def non_maximum_suppression(op: Op) -> Value | Bounded:
     if most <= 0 or not scores.size:
         return ops.full((0, 3), 0, I64)
     limit, least = op.optional(3) or ops.scalar(0, boxes.dtype), op.optional(4)
-    is_left = scores.eq(scores) if least is None else scores > along(least, 0, scores.shape)
+    is_left = (
+        scores.eq(scores) if least is None else scores > broadcast_along(least, 0, scores.shape)
+    )
     loop = ops.While.of(
         (ops.scalar(0, I32), ops.full((most, images, classes), -1, I32), is_left),
         (scores, limit, *_edges(op, boxes)),
@@ -76,5 +78,5 @@ def non_maximum_suppression(op: Op) -> Value | Bounded:
     picks = ops.transpose(loop.results[1], (1, 2, 0))
     columns = ops.iota(picks.shape, 0), ops.iota(picks.shape, 1), picks
     table = ops.concat([ops.reshape(column, (picks.size, 1)) for column in columns], 1)
-    rows, total = true_positions(ops.reshape(picks, [picks.size]) >= 0)
+    rows, total = nonzero(ops.reshape(picks, [picks.size]) >= 0)
     return Bounded(ops.convert(take(table, rows), I64), total)

@@ -6,8 +6,8 @@ import math
 from collections.abc import Callable
 
 from tensorweld.frontends.layers.norms import widened
-from tensorweld.frontends.onnx.broadcasting import stretched, together
-from tensorweld.frontends.onnx.contrib import MICROSOFT, admit
+from tensorweld.frontends.onnx.broadcasting import broadcast_all, broadcast_to
+from tensorweld.frontends.onnx.contrib import MICROSOFT, accept_only
 from tensorweld.frontends.onnx.op import Op
 from tensorweld.frontends.onnx.ops.arithmetic import clamped, with_sign_of
 from tensorweld.frontends.onnx.table import imports
@@ -135,20 +135,20 @@ def rectifier(op: Op) -> Value:
 @imports("PRelu")
 def parametric_rectifier(op: Op) -> Value:
     x = op.input(0)
-    return leaky_relu(x, stretched(op.input(1), x.shape))
+    return leaky_relu(x, broadcast_to(op.input(1), x.shape))
 
 
 @imports("Gelu", "BiasGelu", "FastGelu", domain=MICROSOFT)
 def biased_gelu(op: Op) -> Value:
-    admit(op, "", 1 if op.type == "Gelu" else 2)
+    accept_only(op, "", 1 if op.type == "Gelu" else 2)
     x, bias = widened(op.input(0)), op.optional(1)
     if bias is not None:
-        x = ops.Add(*together(x, widened(bias)))
+        x = ops.Add(*broadcast_all(x, widened(bias)))
     return ops.convert(gelu(x, op.type == "FastGelu"), op.input(0).dtype)
 
 
 @imports("QuickGelu", domain=MICROSOFT)
 def quick_gelu(op: Op) -> Value:
-    admit(op, "alpha", 1)
+    accept_only(op, "alpha", 1)
     x = widened(op.input(0))
     return ops.convert(x * ops.Logistic(x * op.get("alpha", 1.702)), op.input(0).dtype)

@@ -6,11 +6,11 @@ import copy
 import itertools
 
 from tensorweld.frontends.layers.norms import normalize, scale_and_shift, widened
-from tensorweld.frontends.onnx.broadcasting import stretched
-from tensorweld.frontends.onnx.contrib import MICROSOFT, admit
+from tensorweld.frontends.onnx.broadcasting import broadcast_to
+from tensorweld.frontends.onnx.contrib import MICROSOFT, accept_only
+from tensorweld.frontends.onnx.matmul import matmul
 from tensorweld.frontends.onnx.op import Op
 from tensorweld.frontends.onnx.ops.attention import multi_head_attention
-from tensorweld.frontends.onnx.products import matmul
 from tensorweld.frontends.onnx.table import imports
 from tensorweld.ir import ops
 from tensorweld.ir.node import Value
@@ -19,7 +19,7 @@ from tensorweld.ir.types import I32
 
 @imports("Attention", domain=MICROSOFT)
 def projected_attention(op: Op) -> Value:
-    admit(op, "num_heads scale mask_filter_value unidirectional qkv_hidden_sizes", 6)
+    accept_only(op, "num_heads scale mask_filter_value unidirectional qkv_hidden_sizes", 6)
     x, weights, mask = op.input(0), op.input(1), op.optional(3)
     if op.optional(4) is not None or (mask is not None and mask.rank > 3):
         raise op.unsupported("a past and a mask of rank 4 are not supported")
@@ -38,13 +38,13 @@ def projected_attention(op: Op) -> Value:
 @imports("EmbedLayerNormalization", domain=MICROSOFT)
 def normalized_embedding(op: Op) -> list[Value]:
     """The results are the embeddings, each row's length, and the embeddings before the norm."""
-    admit(op, "epsilon mask_index_type", 9)
+    accept_only(op, "epsilon mask_index_type", 9)
     words, mask, dtype = op.input(0), op.optional(7), op.input(2).dtype
     lookups = (3, op.optional(8) or ops.iota(words.shape, 1)), (4, op.optional(1))
     total = widened(op.apply("Gather", op.input(2), words))
     for at, indices in lookups:
         if indices is not None:
-            total += stretched(widened(op.apply("Gather", op.input(at), indices)), total.shape)
+            total += broadcast_to(widened(op.apply("Gather", op.input(at), indices)), total.shape)
     y = normalize(total, op.get("epsilon", 1e-12), centres=True).value
     counted = ops.full(words.shape, 0, I32) if mask is None else ops.convert(mask.eq(1), I32)
     y = ops.convert(scale_and_shift(y, op.input(5), op.input(6)), dtype)
@@ -54,11 +54,11 @@ def normalized_embedding(op: Op) -> list[Value]:
 @imports("FusedConv", domain=MICROSOFT)
 def activated_convolution(op: Op) -> Value:
     geometry = "auto_pad dilations group kernel_shape pads strides"
-    admit(op, f"{geometry} activation activation_params", 4)
+    accept_only(op, f"{geometry} activation activation_params", 4)
     given = {name: op[name] for name in geometry.split() if name in op.attributes}
     y = op.apply("Conv", *map(op.optional, range(3)), **given)
     if (residual := op.optional(3)) is not None:
-        y += stretched(residual, y.shape)
+        y += broadcast_to(residual, y.shape)
     name, numbers = op.get("activation", "Identity"), op.get("activation_params", ())
     if name == "Clip":
         return op.apply(name, y, *(ops.scalar(number, y.dtype) for number in numbers))
@@ -68,7 +68,7 @@ def activated_convolution(op: Op) -> Value:
 @imports("FusedGemm", domain=MICROSOFT)
 def activated_product(op: Op) -> Value:
     own, extra = "alpha beta transA transB", "activation_alpha activation_beta activation_gamma"
-    admit(op, f"{own} {extra} activation", 3)
+    accept_only(op, f"{own} {extra} activation", 3)
     given = [{name: op[name] for name in x.split() if name in op.attributes} for x in (own, extra)]
     y = op.apply("Gemm", *map(op.optional, range(3)), **given[0])
     numbers = {name.removeprefix("activation_"): value for name, value in given[1].items()}

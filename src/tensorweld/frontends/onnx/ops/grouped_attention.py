@@ -12,7 +12,7 @@ from tensorweld.frontends.layers.attention import (
 )
 from tensorweld.frontends.layers.norms import rms_norm
 from tensorweld.frontends.layers.rotary import Rotation, positions_from
-from tensorweld.frontends.onnx.contrib import MICROSOFT, admit
+from tensorweld.frontends.onnx.contrib import MICROSOFT, accept_only
 from tensorweld.frontends.onnx.op import Op
 from tensorweld.frontends.onnx.ops.rotary import in_table
 from tensorweld.frontends.onnx.table import imports
@@ -37,7 +37,7 @@ _QUERY_GAIN, _KEY_GAIN = 14, 15
 
 @imports("GroupQueryAttention", domain=MICROSOFT)
 def group_query_attention(op: Op) -> list[Value]:
-    admit(op, _ATTRIBUTES, _KEY_GAIN + 1, _INERT)
+    accept_only(op, _ATTRIBUTES, _KEY_GAIN + 1, _INERT)
     if any(op.optional(at) is not None for at in range(SINKS + 1, _QUERY_GAIN)):
         raise op.unsupported("a quantized cache is not supported")
     query, keys, values = _projections(op)
@@ -91,7 +91,7 @@ def _rotation(op: Op, starts: Value, count: int, total: int) -> Rotation:
 
 
 def _past(op: Op, at: int, new: Value, total: int) -> Value:
-    """With room for `total` positions. One long buffer has that already, and is left as it is."""
+    """The cache, padded to `total` positions. A shared buffer is long enough already."""
     past, (batch, heads, _, channels) = op.optional(at), new.shape
     if past is None or not past.size:
         return ops.full((batch, heads, total, channels), 0, new.dtype)

@@ -1,13 +1,13 @@
-"""Ops whose positions are data. An index that is out of range fails the call."""
+"""Gathers and scatters. An index that is out of range fails the call."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
 from tensorweld.frontends.layers.lookups import take
-from tensorweld.frontends.onnx.broadcasting import along
+from tensorweld.frontends.onnx.broadcasting import broadcast_along
 from tensorweld.frontends.onnx.op import Op
-from tensorweld.frontends.onnx.scatters import put
+from tensorweld.frontends.onnx.scatters import scatter
 from tensorweld.frontends.onnx.table import imports
 from tensorweld.ir import ops
 from tensorweld.ir.node import Value
@@ -30,7 +30,7 @@ def positions(op: Op, indices: Value, extents: Sequence[int]) -> Value:
     wide = (
         ops.convert(indices, I64) if max(extents, default=0) > indices.dtype.limits[1] else indices
     )
-    ends = along(ops.convert(ops.constant(extents), wide.dtype), -1, wide.shape)
+    ends = broadcast_along(ops.convert(ops.constant(extents), wide.dtype), -1, wide.shape)
     places = ops.where(wide < 0, wide + ends, wide)
     ranges = " or ".join(f"from {-n} to {n - 1}" for n in extents)
     problem = f"an index must be {ranges}{', by its axis' * (len(extents) > 1)}, but is"
@@ -117,10 +117,10 @@ def _scattered(op: Op, x: Value, places: Value, updates: Value, dims: ops.Indexi
     reduction = op.get("reduction", "none")
     if reduction != "mean":
         op.require(reduction in ("none", *_REDUCTIONS), f"there is no reduction {reduction!r}")
-        return put(x, places, updates, dims, _REDUCTIONS.get(reduction))
+        return scatter(x, places, updates, dims, _REDUCTIONS.get(reduction))
 
     def total(start: Value, terms: Value) -> Value:
-        return put(start, places, terms, dims, ops.Add)
+        return scatter(start, places, terms, dims, ops.Add)
 
     wide = F64 if x.dtype.is_float else I64 if x.dtype.is_signed else U64
     old, new = ops.convert(x, wide), ops.convert(updates, wide)
@@ -146,7 +146,7 @@ def one_hot(op: Op) -> Value:
     shape = *indices.shape[:axis], depth, *indices.shape[axis:]
     places = ops.where(indices < 0, indices + depth, indices)
     places = ops.broadcast(places, shape, ops.other_axes(len(shape), (axis,)))
-    off, on = (along(ops.slice_axis(values, 0, at, at + 1), 0, shape) for at in (0, 1))
+    off, on = (broadcast_along(ops.slice_axis(values, 0, at, at + 1), 0, shape) for at in (0, 1))
     return ops.Select(places.eq(ops.Iota(places.type, axis)), on, off)
 
 
@@ -158,7 +158,7 @@ def reverse_sequence(op: Op) -> Value:
     if not x.size:
         return x
     steps = ops.iota(x.shape[:2], time, lengths.dtype)
-    ends = along(op.within(lengths, 0, x.shape[time], "a length"), batch, steps.shape)
+    ends = broadcast_along(op.within(lengths, 0, x.shape[time], "a length"), batch, steps.shape)
     dims = ops.IndexingDims(tuple(range(2, x.rank)), (time,), (time,), 2, (batch,), (batch,))
     return ops.Gather(
         x, ops.where(steps < ends, ends - 1 - steps, steps), dims, (1, 1, *x.shape[2:])
@@ -179,8 +179,8 @@ def tensor_scatter(op: Op) -> Value:
     steps = ops.iota((shape[0], shape[axis]), 1, I64)
     last = I64.limits[1] - shape[axis] if mode == "circular" else cache.shape[axis] - shape[axis]
     starts = op.within(op.optional(2) or ops.scalar(0, I64), 0, last, "a write index")
-    places = steps + along(starts, 0, steps.shape)
+    places = steps + broadcast_along(starts, 0, steps.shape)
     if mode == "circular":
         places = ops.Rem(places, ops.splat(cache.shape[axis], places.type))
     dims = ops.IndexingDims(ops.other_axes(cache.rank, (0, axis)), (axis,), (axis,), 2, (0,), (0,))
-    return put(cache, places, update, dims, None)
+    return scatter(cache, places, update, dims, None)

@@ -49,7 +49,7 @@ def loop(op: Op) -> list[Item]:
 
 
 def _only_grows(body: Body, carry: int) -> bool:
-    """Whether all that the body does with a sequence is to add to its end and hand it on."""
+    """Whether all that the body does with a sequence is to append to it and yield it."""
     name, has_grown = body.inputs[2 + carry], False
     while readers := [node for node in body.nodes if name in node.reads]:
         node = readers[0]
@@ -68,17 +68,18 @@ def _with_logs_as_rows(whole: Loop, logs: Sequence[int]) -> list[Item] | None:
     def step(counter: Value, carries: Sequence[Item]) -> Sequence[Item]:
         outputs, added = list(whole.step(counter, carries)), []
         for at in logs:
-            added.append(ops.concat([_with_unit(x) for x in op.sized(outputs[1 + at])], 0))
+            added.append(ops.concat([_with_unit(x) for x in op.unpadded(outputs[1 + at])], 0))
             outputs[1 + at] = ()
         return [*outputs, *added]
 
     empty = tuple(() if at in logs else carry for at, carry in enumerate(whole.carries))
     if (results := dataclasses.replace(whole, step=step, carries=empty).rolled()) is None:
         return None
-    for at, stack in zip(logs, op.sized(tuple(results[-len(logs) :]))):
+    for at, stack in zip(logs, op.unpadded(tuple(results[-len(logs) :]))):
         flat = ops.reshape(stack, (math.prod(stack.shape[:2]), *stack.shape[2:]))
         parts = pieces(op, flat, 0, [1] * flat.shape[0])
-        results[at] = (*op.sized(whole.carries[at]), *(ops.reshape(x, x.shape[1:]) for x in parts))
+        added = (ops.reshape(x, x.shape[1:]) for x in parts)
+        results[at] = (*op.unpadded(whole.carries[at]), *added)
     return results[: -len(logs)]
 
 
@@ -103,7 +104,7 @@ def _scanned(
 
     limit, first = ops.scalar(count, I64), len(states)
     scan = Loop(op, step, limit, _TRUE, tuple(states), lambda: _declared_rows(op, first))
-    return list(op.sized(tuple(scan.outputs())))
+    return list(op.unpadded(tuple(scan.outputs())))
 
 
 def _per_tensor(op: Op, name: str, count: int) -> Sequence[int]:

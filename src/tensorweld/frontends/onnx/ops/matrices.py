@@ -6,11 +6,11 @@ from collections.abc import Sequence
 
 from tensorweld.frontends.layers.einsum import einsum
 from tensorweld.frontends.layers.norms import widened
-from tensorweld.frontends.onnx.broadcasting import stretched
-from tensorweld.frontends.onnx.contrib import MICROSOFT, admit
+from tensorweld.frontends.onnx.broadcasting import broadcast_to
+from tensorweld.frontends.onnx.contrib import MICROSOFT, accept_only
+from tensorweld.frontends.onnx.matmul import matmul
 from tensorweld.frontends.onnx.op import Op
 from tensorweld.frontends.onnx.ops.block_quantized import quantized_product
-from tensorweld.frontends.onnx.products import matmul
 from tensorweld.frontends.onnx.table import imports
 from tensorweld.ir import ops
 from tensorweld.ir.node import Value
@@ -43,13 +43,13 @@ def general_matrix_product(op: Op) -> Value:
     y = quantized_product(op, widened(a) if a.dtype.is_float else a, 1, bool(op["transB"]))
     y = _scaled(y or matmul(a, b, F32 if a.dtype.is_narrow else a.dtype), op["alpha"])
     if c is not None and op["beta"]:
-        y += stretched(_scaled(ops.convert(c, y.dtype), op["beta"]), y.shape)
+        y += broadcast_to(_scaled(ops.convert(c, y.dtype), op["beta"]), y.shape)
     return ops.convert(y, a.dtype)
 
 
 @imports("FusedMatMul", domain=MICROSOFT)
 def fused_matrix_product(op: Op) -> Value:
-    admit(op, "alpha transA transB transBatchA transBatchB", 2)
+    accept_only(op, "alpha transA transB transBatchA transBatchB", 2)
     factors = []
     for x, side in zip(op.inputs, "AB"):
         if op.get(f"transBatch{side}"):  # The rows come before the batch.

@@ -8,7 +8,7 @@ from ml_dtypes import finfo
 
 from tensorweld.frontends.layers.norms import normalize, scale_and_shift, widened
 from tensorweld.frontends.layers.packing import per_element
-from tensorweld.frontends.onnx.broadcasting import stretched
+from tensorweld.frontends.onnx.broadcasting import broadcast_to
 from tensorweld.frontends.onnx.op import Op
 from tensorweld.frontends.onnx.table import imports
 from tensorweld.ir import ops
@@ -61,7 +61,7 @@ def layer_normalization(op: Op) -> list[Value]:
     centres = op.type == "LayerNormalization"
     wide = ops.convert(x, F64) if stash is F64 else x
     value, *statistics = normalize(wide, op["epsilon"], centres=centres, axis=axis)
-    y = scale_and_shift(value, stretched(gain, x.shape), bias and stretched(bias, x.shape))
+    y = scale_and_shift(value, broadcast_to(gain, x.shape), bias and broadcast_to(bias, x.shape))
     kept = (ops.keep_dims(s, range(axis, x.rank), x) for s in statistics)
     return [ops.convert(y, gain.dtype), *(ops.convert(s, stash) for s in kept)]
 
@@ -117,7 +117,7 @@ def _in_groups(op: Op, x: Value, groups: int, gain: Value, bias: Value) -> Value
 def group_normalization(op: Op) -> Value:
     x = op.input(0)
     groups = op.get("num_groups", x.shape[1])
-    # Exporters spell a group normalization as that of instances, with the groups as channels.
+    # Exporters write a group norm as an instance norm, with the groups as channels.
     if isinstance(x, ops.Reshape) and op.type == "InstanceNormalization" and x.size:
         is_grouped = x.x.rank > 2 and x.x.shape[0] == x.shape[0] and x.x.shape[1] % groups == 0
         x = x.x if is_grouped and op.input(1).size == op.input(2).size == groups else x

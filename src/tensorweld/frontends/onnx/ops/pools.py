@@ -8,7 +8,7 @@ import numpy as np
 
 from tensorweld.frontends.layers.norms import widened
 from tensorweld.frontends.onnx.op import Op
-from tensorweld.frontends.onnx.scatters import placed
+from tensorweld.frontends.onnx.scatters import scatter_last
 from tensorweld.frontends.onnx.table import imports
 from tensorweld.frontends.onnx.windows import Window, stated_window, window_over
 from tensorweld.ir import ops
@@ -97,4 +97,4 @@ def max_unpool(op: Op) -> Value:
     shape = op.ints(2) or (*x.shape[:2], *extents)
     places = op.within(places, 0, math.prod(shape) - 1, "an index")
     places, x = (ops.reshape(y, [x.size]) for y in (places, x))
-    return ops.reshape(placed(places, x, math.prod(shape)), shape)
+    return ops.reshape(scatter_last(places, x, math.prod(shape)), shape)

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from tensorweld.frontends.layers.norms import widened
 from tensorweld.frontends.layers.packing import per_element
-from tensorweld.frontends.onnx.broadcasting import along, stretched
+from tensorweld.frontends.onnx.broadcasting import broadcast_along, broadcast_to
 from tensorweld.frontends.onnx.contrib import MICROSOFT
+from tensorweld.frontends.onnx.matmul import matmul
 from tensorweld.frontends.onnx.op import Op
 from tensorweld.frontends.onnx.ops.casts import to_small_float
-from tensorweld.frontends.onnx.products import matmul
 from tensorweld.frontends.onnx.table import imports
 from tensorweld.frontends.onnx.windows import convolve, window_over
 from tensorweld.ir import ops
@@ -19,14 +19,16 @@ from tensorweld.ir.types import F32, I32, U8, DType
 def _for_each_element(op: Op, values: Value, x: Value) -> Value:
     """Scales or zero points, which are for the whole tensor, for slices of it, or for blocks."""
     if values.size == 1:
-        return along(values, 0, x.shape)
+        return broadcast_along(values, 0, x.shape)
     axis, block = op.axis(op.get("axis", 1), x.rank), op.get("block_size")
     wanted = [x.shape[axis]]
     if block:
         wanted = [-(-n // block) if a == axis else n for a, n in enumerate(x.shape)]
     op.require(list(values.shape) == wanted, f"{values.type} must have the shape {wanted}")
     return (
-        per_element(values, axis, block, x.shape[axis]) if block else along(values, axis, x.shape)
+        per_element(values, axis, block, x.shape[axis])
+        if block
+        else broadcast_along(values, axis, x.shape)
     )
 
 
@@ -81,7 +83,7 @@ def _as_column(x: Value) -> Value:
 
 def _centred(x: Value, zero: Value | None) -> Value:
     x = ops.convert(x, I32)
-    return x if zero is None else x - stretched(ops.convert(zero, I32), x.shape)
+    return x if zero is None else x - broadcast_to(ops.convert(zero, I32), x.shape)
 
 
 def _integer_product(a: Value, b: Value, a_zero: Value | None, b_zero: Value | None) -> Value:
@@ -94,7 +96,9 @@ def _integer_product(a: Value, b: Value, a_zero: Value | None, b_zero: Value | N
         if zero is not None:
             axes = [axis % other.rank]
             sums = ops.keep_dims(ops.reduce(ops.Add, other, axes), axes, other)
-            total -= stretched(ops.convert(zero, I32), total.shape) * stretched(sums, total.shape)
+            total -= broadcast_to(ops.convert(zero, I32), total.shape) * broadcast_to(
+                sums, total.shape
+            )
     return total
 
 
@@ -106,8 +110,8 @@ def integer_product(op: Op) -> Value:
 def _requantized(op: Op, total: Value, left_scale: Value, right_scale: Value) -> Value:
     """For the ops whose inputs 6 and 7 are the result's scale and zero point."""
     scales = (ops.convert(scale, F32) for scale in (left_scale, right_scale, op.input(6)))
-    left, right, own = (stretched(scale, total.shape) for scale in scales)
-    zero = stretched(op.input(7), total.shape)
+    left, right, own = (broadcast_to(scale, total.shape) for scale in scales)
+    zero = broadcast_to(op.input(7), total.shape)
     if not zero.dtype.is_integer:
         raise op.unsupported(f"results of {zero.dtype} are not supported")
     return _rounded(ops.convert(total, F32) * (left * right / own), zero, zero.dtype)
@@ -124,7 +128,7 @@ def requantized_product(op: Op) -> Value:
 def _integer_convolution(
     op: Op, x: Value, kernel: Value, x_zero: Value | None, kernel_zero: Value | None
 ) -> Value:
-    kernel = _centred(kernel, kernel_zero and along(kernel_zero, 0, kernel.shape))
+    kernel = _centred(kernel, kernel_zero and broadcast_along(kernel_zero, 0, kernel.shape))
     window = window_over(op, x.shape[2:], kernel.shape[2:])
     return convolve(_centred(x, x_zero), kernel, window, op["group"], I32)
 
@@ -139,5 +143,5 @@ def quantized_convolution(op: Op) -> Value:
     x, x_scale, x_zero, kernel, kernel_scale, kernel_zero = map(op.input, range(6))
     total = _integer_convolution(op, x, kernel, x_zero, kernel_zero)
     if (bias := op.optional(8)) is not None:
-        total += along(bias, 1, total.shape)
-    return _requantized(op, total, x_scale, along(kernel_scale, 1, total.shape))
+        total += broadcast_along(bias, 1, total.shape)
+    return _requantized(op, total, x_scale, broadcast_along(kernel_scale, 1, total.shape))

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from tensorweld.frontends.onnx.broadcasting import stretched
-from tensorweld.frontends.onnx.contrib import MICROSOFT, admit
+from tensorweld.frontends.onnx.broadcasting import broadcast_to
+from tensorweld.frontends.onnx.contrib import MICROSOFT, accept_only
 from tensorweld.frontends.onnx.op import Op
 from tensorweld.frontends.onnx.ops.quantization import quantize_dynamically
 from tensorweld.frontends.onnx.table import imports
@@ -35,7 +35,7 @@ def _quantized(op: Op, y: Value, first: int, like: Value) -> Value:
 @imports(*_ATTRIBUTES, domain=MICROSOFT)
 def through_floats(op: Op) -> Value:
     count = 2 if op.type in ("QLinearAdd", "QLinearMul") else 1
-    admit(op, f"{_ATTRIBUTES[op.type]} channels_last", 3 * count + 2)
+    accept_only(op, f"{_ATTRIBUTES[op.type]} channels_last", 3 * count + 2)
     if op.get("channels_last"):
         raise op.unsupported("channels_last is not supported")
     given = {name: op[name] for name in op.attributes if name != "channels_last"}
@@ -47,34 +47,36 @@ def through_floats(op: Op) -> Value:
 
 @imports("QLinearConcat", domain=MICROSOFT)
 def quantized_concatenation(op: Op) -> Value:
-    admit(op, "axis", len(op.items))
+    accept_only(op, "axis", len(op.items))
     parts = (_real(op, first) for first in range(2, len(op.items), 3))
     return _quantized(op, op.apply("Concat", *parts, axis=op["axis"]), 0, op.input(2))
 
 
 def _scaled(total: Value, left: Value, right: Value) -> Value:
-    return ops.convert(total, F32) * (stretched(left, total.shape) * stretched(right, total.shape))
+    return ops.convert(total, F32) * (
+        broadcast_to(left, total.shape) * broadcast_to(right, total.shape)
+    )
 
 
 @imports("DynamicQuantizeMatMul", "MatMulIntegerToFloat", domain=MICROSOFT)
 def product_to_floats(op: Op) -> Value:
     is_dynamic = op.type == "DynamicQuantizeMatMul"
-    admit(op, "", 5 if is_dynamic else 7)
+    accept_only(op, "", 5 if is_dynamic else 7)
     a, a_scale, a_zero = quantize_dynamically(op) if is_dynamic else map(op.optional, (0, 2, 4))
     b_scale, b_zero, bias = map(op.optional, (2, 3, 4) if is_dynamic else (3, 5, 6))
     if a_scale is None or b_scale is None or a_scale.dtype is not F32 or a_scale.size > 1:
         raise op.unsupported("it needs both scales in float, and only one for the left operand")
     y = _scaled(op.apply("MatMulInteger", a, op.input(1), a_zero, b_zero), a_scale, b_scale)
-    return y if bias is None else y + stretched(bias, y.shape)
+    return y if bias is None else y + broadcast_to(bias, y.shape)
 
 
 @imports("QGemm", domain=MICROSOFT)
 def quantized_general_product(op: Op) -> Value:
-    admit(op, "alpha transA transB", 9)
+    accept_only(op, "alpha transA transB", 9)
     sides = zip(map(op.input, (0, 3)), "AB")
     a, b = (ops.matrix_transpose(x) if op.get(f"trans{side}") else x for x, side in sides)
     total = op.apply("MatMulInteger", a, b, op.optional(2), op.optional(5))
     if (bias := op.optional(6)) is not None:
-        total += stretched(bias, total.shape)
+        total += broadcast_to(bias, total.shape)
     y = _scaled(total, op.input(1) * op.get("alpha", 1), op.input(4))
     return y if op.optional(7) is None else _quantized(op, y, 7, a)

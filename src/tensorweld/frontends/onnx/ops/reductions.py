@@ -1,4 +1,4 @@
-"""Reductions, cumulative sums, and the places of extremes."""
+"""Reductions, cumulative sums, and argmax and top-k."""
 
 from __future__ import annotations
 
@@ -61,7 +61,7 @@ def reduction(op: Op) -> Value:
 
 @imports("Log")
 def logarithm(op: Op) -> Value:
-    """That of a sum of exponentials is as accurate when spelled out as it is in LogSoftmax."""
+    """Log(ReduceSum(Exp(x))) is computed as accurately as in LogSoftmax."""
     total = op.producer(0)
     terms = total.producer(0) if total and total.type == "ReduceSum" else None
     if total and terms and terms.type == "Exp" and not total.node.domain + terms.node.domain:
@@ -98,7 +98,7 @@ def top_k(op: Op) -> list[Value]:
     op.require(0 <= count <= x.shape[axis], f"an axis of {x.shape[axis]} has no {count} elements")
 
     def ranked(x: Value) -> Value:
-        """Its own inverse, but for making the two zeros tie."""
+        """The sort key. It is its own inverse, except that it makes -0 and +0 tie."""
         x = x if op.get("largest", 1) else -x if x.dtype.is_float else ~x
         return ops.where(x.eq(0), 0, x) if x.dtype.is_float else x
 

@@ -1,4 +1,4 @@
-"""Resizing. It is separable, so each axis in turn is a short weighted sum at fixed places."""
+"""Resizing. It is separable, so each axis in turn is a short weighted sum at constant indices."""
 
 from __future__ import annotations
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from tensorweld.frontends.layers.attention import merge_heads, split_heads
 from tensorweld.frontends.layers.rotary import Rotation, positions_from
-from tensorweld.frontends.onnx.contrib import MICROSOFT, admit
+from tensorweld.frontends.onnx.contrib import MICROSOFT, accept_only
 from tensorweld.frontends.onnx.op import Op
 from tensorweld.frontends.onnx.table import imports
 from tensorweld.ir import ops
@@ -37,7 +37,7 @@ def rotary_embedding(op: Op) -> Value:
 @imports("RotaryEmbedding", domain=MICROSOFT)
 def contrib_rotary_embedding(op: Op) -> Value:
     inert = {"scale": 1.0, "is_packed_batching": 0}
-    admit(op, "interleaved num_heads rotary_embedding_dim", 4, inert)
+    accept_only(op, "interleaved num_heads rotary_embedding_dim", 4, inert)
     x, positions = op.input(0), op.input(1)
     if positions.size == 1:  # the first token's
         positions = positions_from(ops.reshape(positions, (1,)), x.shape[-2])

@@ -1,4 +1,4 @@
-"""Ops that read images between their pixels, at places that are data."""
+"""Ops that read images between their pixels, at run-time coordinates."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from tensorweld.frontends.layers.einsum import einsum
 from tensorweld.frontends.layers.norms import widened
-from tensorweld.frontends.onnx.broadcasting import along
+from tensorweld.frontends.onnx.broadcasting import broadcast_along
 from tensorweld.frontends.onnx.op import Op
 from tensorweld.frontends.onnx.ops.arithmetic import clamped
 from tensorweld.frontends.onnx.ops.functions import relu
@@ -174,5 +174,5 @@ def deformable_convolution(op: Op) -> Value:
     kernel = ops.reshape(kernel, (groups, outputs // groups, terms))
     y = ops.reshape(einsum("gok,ngkp->ngop", [kernel, columns], x.dtype), (batch, outputs, *steps))
     if (bias := op.optional(3)) is not None:
-        y += along(widened(bias), 1, y.shape)
+        y += broadcast_along(widened(bias), 1, y.shape)
     return ops.convert(y, op.input(0).dtype)

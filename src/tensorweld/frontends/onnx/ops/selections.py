@@ -1,4 +1,4 @@
-"""Ops whose results have as many elements as the data says."""
+"""Ops with data-dependent result shapes."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import math
 from tensorweld.frontends.layers.lookups import take
 from tensorweld.frontends.onnx.items import Bounded, Item
 from tensorweld.frontends.onnx.op import Op
-from tensorweld.frontends.onnx.scatters import numbered, placed, true_positions
+from tensorweld.frontends.onnx.scatters import nonzero, prefix_ranks, scatter_last
 from tensorweld.frontends.onnx.table import imports
 from tensorweld.ir import ops
 from tensorweld.ir.node import Value
@@ -22,7 +22,7 @@ def _counting(count: int) -> Value:
 @imports("NonZero")
 def non_zero(op: Op) -> Bounded:
     x = op.input(0)
-    found, count = true_positions(ops.reshape(ops.convert(x, BOOL), [x.size]))
+    found, count = nonzero(ops.reshape(ops.convert(x, BOOL), [x.size]))
     flat, shape = ops.reshape(found, (1, x.size)), x.shape or (1,)
     digits = [
         ops.Rem(flat / math.prod(shape[axis + 1 :]), ops.splat(extent, flat.type))
@@ -40,7 +40,7 @@ def _along_axis(op: Op) -> tuple[Value, int]:
 @imports("Compress")
 def compress(op: Op) -> Bounded:
     (x, axis), mask = _along_axis(op), op.input(1)
-    found, count = true_positions(ops.slice_axis(mask, 0, 0, min(mask.size, x.shape[axis])))
+    found, count = nonzero(ops.slice_axis(mask, 0, 0, min(mask.size, x.shape[axis])))
     return Bounded(take(x, found, axis), count, axis)
 
 
@@ -81,12 +81,14 @@ def unique(op: Op) -> list[Item]:
     ordered = take(rows, order, 0)
     differs = ops.Compare(ordered, take(ordered, steps - 1, 0), "NE", x.dtype.is_float)
     is_first = ops.reduce(ops.Or, differs, [1]) | steps.eq(0)
-    (starts, count), groups = true_positions(is_first), numbered(is_first)
+    (starts, count), groups = nonzero(is_first), prefix_ranks(is_first)
     firsts = take(order, starts, 0)
     if not op["sorted"]:
         exists = steps < ops.broadcast(count, [size])
         by_first = _ordered_by(ops.where(exists, firsts, size), steps)
-        firsts, groups = take(firsts, by_first, 0), take(placed(by_first, steps, size), groups, 0)
-    counts = placed(groups, ops.splat(1, groups.type), size, ops.Add)
+        firsts = take(firsts, by_first, 0)
+        groups = take(scatter_last(by_first, steps, size), groups, 0)
+    counts = scatter_last(groups, ops.splat(1, groups.type), size, ops.Add)
     values = Bounded(take(x, firsts, axis), count, axis)
-    return [values, Bounded(firsts, count), placed(order, groups, size), Bounded(counts, count)]
+    inverse = scatter_last(order, groups, size)
+    return [values, Bounded(firsts, count), inverse, Bounded(counts, count)]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from tensorweld.frontends.layers.lookups import take
 from tensorweld.frontends.layers.norms import widened
-from tensorweld.frontends.onnx.broadcasting import along
+from tensorweld.frontends.onnx.broadcasting import broadcast_along
 from tensorweld.frontends.onnx.op import Op
 from tensorweld.frontends.onnx.table import imports
 from tensorweld.ir import ops
@@ -55,7 +55,7 @@ def short_time_transform(op: Op) -> Value:
     shape = (x.shape[1] - length) // step + 1, length
     frames = take(x, ops.iota(shape, 0) * step + ops.iota(shape, 1), 1)
     if window is not None:
-        frames *= along(window, 2, frames.shape)
+        frames *= broadcast_along(window, 2, frames.shape)
     return _transform(op, frames, length, inverts=False)
 
 
@@ -64,7 +64,9 @@ def mel_weights(op: Op) -> Value:
     """Triangles whose corners are evenly spaced in log(1 + hertz / 700)."""
     filters, length = op.array(0).item(), op.array(1).item()
     shape = length // 2 + 1, filters
-    rate, low, high = (along(ops.convert(op.input(at), F64), 0, shape) for at in (2, 3, 4))
+    rate, low, high = (
+        broadcast_along(ops.convert(op.input(at), F64), 0, shape) for at in (2, 3, 4)
+    )
     low, high = ops.Log1p(low / 700), ops.Log1p(high / 700)
     pitches = (low + (high - low) * (ops.iota(shape, 1, F64) + n) / (filters + 2) for n in range(3))
     left, peak, right = (ops.Floor(ops.Expm1(x) * 700 * (length + 1) / rate) for x in pitches)

@@ -90,7 +90,7 @@ def _axes_and_steps(op: Op, starts: list[int], ends: list[int]) -> tuple[list[in
 def _moving_slice(op: Op) -> Value | None:
     """A slice that follows a loop's counter and keeps its size needs no unrolling."""
     if op.opset < 10 or not (
-        trips := op.scope.importer.folder.on_each_trip(op.input(1), op.input(2))
+        trips := op.scope.importer.folder.per_iteration(op.input(1), op.input(2))
     ):
         return None
     x, places = op.input(0), ops.convert(op.input(1), I64)

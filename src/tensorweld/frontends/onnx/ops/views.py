@@ -21,13 +21,13 @@ def identity(op: Op) -> list[Item]:
 @imports("Reshape")
 def reshape(op: Op) -> Value:
     x, written = op.input(0), op.array(1).tolist()
-    misfit = f"{x.type} cannot take the shape {written}"
+    size_mismatch = f"{x.type} cannot take the shape {written}"
     keeps_zero = op.get("allowzero")
-    op.require(keeps_zero or 0 not in written[x.rank :], misfit)
+    op.require(keeps_zero or 0 not in written[x.rank :], size_mismatch)
     shape = [n if n or keeps_zero else x.shape[axis] for axis, n in enumerate(written)]
     if shape.count(-1) == 1 and (others := -math.prod(shape)):
         shape[shape.index(-1)] = x.size // others
-    op.require(min(shape, default=0) >= 0 and math.prod(shape) == x.size, misfit)
+    op.require(min(shape, default=0) >= 0 and math.prod(shape) == x.size, size_mismatch)
     return ops.reshape(x, shape)
 
 

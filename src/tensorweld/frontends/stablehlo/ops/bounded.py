@@ -105,7 +105,7 @@ def _transpose(op: Operation, x: Bounded) -> Outcome:
 def _broadcast_in_dim(op: Operation, x: Bounded) -> Outcome:
     sizes = {op["broadcast_dimensions"][axis]: size for axis, size in x.sizes.items()}
     if not set(sizes) <= set(op.type.bounded):
-        raise op.unsupported("cannot stretch an axis whose size is set at run time")
+        raise op.unsupported("cannot broadcast an axis whose size is set at run time")
     return [x.padded], sizes
 
 
@@ -119,7 +119,7 @@ def _reduce(op: Operation, *operands: Bounded) -> Outcome:
 
 
 def _neutral(op: Operation, init: Value) -> Value:
-    """What stands in for a missing element. The init is meant to be neutral, but need not be."""
+    """What stands in for a missing element. The init should be an identity, but need not be."""
     steps = [inner.name for inner in op.regions[0].ops]
     if steps in (["stablehlo.add"], ["stablehlo.xor"]):
         return ops.scalar(0, init.dtype)

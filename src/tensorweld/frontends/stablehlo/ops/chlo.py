@@ -1,7 +1,7 @@
 """CHLO ops that the graph has no node for.
 
 jaxlib's pass expands each in a module of its own, at the types that it has here. So the ops that do
-have nodes are left alone, and the pass never meets an open dimension.
+have nodes are left alone, and the pass never meets a dynamic dimension.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from tensorweld.frontends.stablehlo.items import leaves
 from tensorweld.frontends.stablehlo.literals import parse_dense
 from tensorweld.frontends.stablehlo.mlir import MlirModule
 from tensorweld.frontends.stablehlo.ops.table import HANDLERS, handles
-from tensorweld.frontends.stablehlo.syntax import Block, Operation
+from tensorweld.frontends.stablehlo.syntax import HloBlock, Operation
 from tensorweld.ir import ops
 from tensorweld.ir.location import UNKNOWN
 from tensorweld.ir.mlir_syntax import mlir_type
@@ -42,7 +42,7 @@ _BROADCASTING = (
 @functools.lru_cache(maxsize=256)
 def _expansion(
     name: str, attributes: str, operands: tuple[TensorType, ...], result: TensorType
-) -> Block:
+) -> HloBlock:
     names, types = [f"%x{at}" for at in range(len(operands))], list(map(mlir_type, operands))
     text = f"""func.func @main({", ".join(map(": ".join, zip(names, types)))})
         -> {mlir_type(result)} {{

@@ -10,7 +10,7 @@ from tensorweld.frontends.stablehlo.importer import Closure, Importer
 from tensorweld.frontends.stablehlo.items import leaves
 from tensorweld.frontends.stablehlo.ops.contractions import padding_of, window_of
 from tensorweld.frontends.stablehlo.ops.table import handles
-from tensorweld.frontends.stablehlo.syntax import Block, Operation, tensors_of
+from tensorweld.frontends.stablehlo.syntax import HloBlock, Operation, tensors_of
 from tensorweld.ir import ops
 from tensorweld.ir.node import Node, Parameter, Value
 from tensorweld.ir.ops.reductions import apply_each, is_elementwise
@@ -24,7 +24,7 @@ class _Body(NamedTuple):
     captures: tuple[Value, ...]
 
 
-def pure_body(importer: Importer, op: Operation, block: Block) -> _Body:
+def pure_body(importer: Importer, op: Operation, block: HloBlock) -> _Body:
     """Its parameters are those of every other such body, so equal bodies are one."""
     closure, order = Closure(importer, op, None), Parameter(object(), 0, ORDER)
     params = [closure.declare(type_) for type_ in tensors_of(block.param_types, op.location)]
@@ -35,14 +35,14 @@ def pure_body(importer: Importer, op: Operation, block: Block) -> _Body:
 
 
 def _scalar_captures(op: Operation, body: _Body) -> tuple[Value, ...]:
-    """A closed body gets each of these through one more operand, which is that scalar all over."""
+    """A closed body gets each captured scalar through one more operand: its broadcast."""
     if any(capture.rank for capture in body.captures):
         raise op.unsupported("can use only scalars and constants from outside its body")
     return body.captures
 
 
 def _combiner(
-    importer: Importer, op: Operation, block: Block, *groups: Sequence[Value]
+    importer: Importer, op: Operation, block: HloBlock, *groups: Sequence[Value]
 ) -> tuple[Region, list[tuple[Value, ...]]]:
     """The region, and the groups of operands in its element types, which may be wider."""
     body = pure_body(importer, op, block)
@@ -110,7 +110,7 @@ def _select_and_scatter(importer: Importer, op: Operation, x: Value, *rest: Valu
 
 
 def _sorted(
-    importer: Importer, op: Operation, block: Block, xs: Sequence[Value], axis: int
+    importer: Importer, op: Operation, block: HloBlock, xs: Sequence[Value], axis: int
 ) -> Sequence[Value]:
     body = pure_body(importer, op, block)
     region, extra = body.region, _scalar_captures(op, body)
@@ -138,7 +138,7 @@ def _top_k(importer: Importer, op: Operation, x: Value, k: Value | None = None) 
 
 @handles("@ApproxTopK", "@stablehlo.dynamic_approx_top_k", one_device=True)
 def _approximate_top_k(importer: Importer, op: Operation, *operands: Value) -> Sequence[Value]:
-    """The exact answer is a valid approximation."""
+    """The exact result is a valid approximation."""
     config, count = op["mhlo.backend_config"], len(op.results)
     axis, block = config["reduction_dim"], importer.body_of(op, op["called_computations"][0])
     k = op.type.shape[axis]

@@ -8,7 +8,7 @@ import tensorweld as tw
 from support.contrib import oracle
 from support.decoders import CACHE_HEADS, POSITIONS, SIZE, write_export
 from tensorweld.compiler import cache
-from tensorweld.onnx.growing import growing_caches
+from tensorweld.onnx.kv_padding import find_kv_padding
 
 
 @pytest.fixture(scope="module")
@@ -55,6 +55,6 @@ def test_a_position_past_the_rotary_tables_is_an_error(path):
 @pytest.mark.parametrize("seen", ["attention_mask", "past_key_values.0.key", "present.1.value"])
 def test_nothing_is_padded_if_another_node_sees_its_length(path, seen):
     graph = onnx.load(path, load_external_data=False).graph
-    assert growing_caches(graph)
+    assert find_kv_padding(graph)
     graph.node.append(onnx.helper.make_node("Size", [seen], ["size"]))
-    assert growing_caches(graph) is None
+    assert find_kv_padding(graph) is None

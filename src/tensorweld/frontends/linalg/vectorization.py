@@ -1,8 +1,7 @@
-"""Turns scalar code over loop counters into whole-tensor ops.
+"""Vectorizes scalar code over loop counters into whole-tensor ops.
 
-Each scalar becomes a `Field` with an axis for only those loops that it depends on. An element that
-is read or written at positions linear in the counters becomes views, and any other a gather or
-scatter.
+Each scalar gets an axis for only those loops that it depends on. An access that is affine in the
+counters becomes views, and any other a gather or scatter.
 """
 
 from __future__ import annotations
@@ -13,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensorweld.frontends.linalg.walks import since
+from tensorweld.frontends.linalg.walks import nodes_since
 from tensorweld.ir import ops
 from tensorweld.ir.node import Node, Parameter, Value
 from tensorweld.ir.ops.reductions import overwriting
@@ -23,34 +22,34 @@ from tensorweld.ir.types import I64, Array, Shape, scalar_type
 _ZERO: Value = ops.scalar(0, I64)
 
 
-class NotPointwise(Exception):
+class NotVectorizable(Exception):
     """The scalar code has a loop or a tensor of its own."""
 
 
-class Field(NamedTuple):
+class Vectorized(NamedTuple):
     value: Value
     axes: Shape
     """The loop that each axis of the value runs along."""
 
 
-class Linear(NamedTuple):
-    """A sum of counters times factors, and of an offset that depends on none."""
+class AffineForm(NamedTuple):
+    """A sum of counters times coefficients, plus a loop-invariant offset."""
 
-    factors: Mapping[int, int]
+    coeffs: Mapping[int, int]
     offset: Value
 
-    def scaled(self, factor: int) -> Linear:
-        factors = {axis: c * factor for axis, c in self.factors.items() if factor}
-        return Linear(factors, _fold(self.offset * factor))
+    def scaled(self, factor: int) -> AffineForm:
+        coeffs = {axis: c * factor for axis, c in self.coeffs.items() if factor}
+        return AffineForm(coeffs, _fold(self.offset * factor))
 
-    def plus(self, other: Linear) -> Linear:
-        factors = Counter(self.factors)
-        factors.update(other.factors)
+    def plus(self, other: AffineForm) -> AffineForm:
+        coeffs = Counter(self.coeffs)
+        coeffs.update(other.coeffs)
         if _ZERO in (self.offset, other.offset):
             offset = other.offset if self.offset is _ZERO else self.offset
         else:
             offset = _fold(self.offset + other.offset)
-        return Linear({axis: c for axis, c in factors.items() if c}, offset)
+        return AffineForm({axis: c for axis, c in coeffs.items() if c}, offset)
 
     @property
     def start(self) -> int | None:
@@ -82,65 +81,65 @@ def new_loops(shape: Iterable[int]) -> dict[Value, int]:
     return {Parameter(scope, at, scalar_type(I64)): extent for at, extent in enumerate(shape)}
 
 
-class Space:
+class IterationSpace:
     """The points of a loop nest."""
 
     def __init__(self, loops: Mapping[Value, int]) -> None:
         self.extents = tuple(loops.values())
         self.axes = tuple(range(len(loops)))
         self._sources = list(loops)
-        self._fields: dict[Node, Field | None] = {}
-        """None for what is the same at every point."""
-        self._linear: dict[Node, Linear | None] = {}
+        self._vectors: dict[Node, Vectorized | None] = {}
+        """None for loop-invariant values."""
+        self._linear: dict[Node, AffineForm | None] = {}
         for axis, (counter, extent) in enumerate(loops.items()):
-            self._fields[counter] = Field(ops.iota((extent,), 0, I64), (axis,))
-            self._linear[counter] = Linear({axis: 1}, _ZERO)
+            self._vectors[counter] = Vectorized(ops.iota((extent,), 0, I64), (axis,))
+            self._linear[counter] = AffineForm({axis: 1}, _ZERO)
 
-    def bind(self, scalar: Value, field: Field) -> None:
-        self._fields[scalar] = field
+    def bind(self, scalar: Value, vector: Vectorized) -> None:
+        self._vectors[scalar] = vector
         self._sources.append(scalar)
 
     def shape(self, axes: Iterable[int]) -> Shape:
         return tuple(self.extents[axis] for axis in axes)
 
-    def spread(self, field: Field, axes: Sequence[int]) -> Value:
-        """The field with exactly these axes, in this order. Any others have only one point."""
-        if len(others := [axis for axis in field.axes if axis in axes]) < len(field.axes):
-            field = Field(ops.reshape(field.value, self.shape(others)), tuple(others))
-        kept = [axis for axis in axes if axis in field.axes]
-        ordered = ops.transpose(field.value, map(field.axes.index, kept))
+    def broadcast(self, vector: Vectorized, axes: Sequence[int]) -> Value:
+        """The vector with exactly these axes, in this order. Any others have only one point."""
+        if len(others := [axis for axis in vector.axes if axis in axes]) < len(vector.axes):
+            vector = Vectorized(ops.reshape(vector.value, self.shape(others)), tuple(others))
+        kept = [axis for axis in axes if axis in vector.axes]
+        ordered = ops.transpose(vector.value, map(vector.axes.index, kept))
         return ops.broadcast(ordered, self.shape(axes), map(axes.index, kept))
 
-    def field(self, scalar: Value) -> Field:
-        for node in since(self._sources, [scalar], self._fields):
-            is_varying = any(map(self._fields.get, node.operands))
-            self._fields[node] = self._vectorized(node) if is_varying else None
-        return self._fields.get(scalar) or Field(scalar, ())
+    def vectorize(self, scalar: Value) -> Vectorized:
+        for node in nodes_since(self._sources, [scalar], self._vectors):
+            is_varying = any(map(self._vectors.get, node.operands))
+            self._vectors[node] = self._vectorize_node(node) if is_varying else None
+        return self._vectors.get(scalar) or Vectorized(scalar, ())
 
     def axes_of(self, scalars: Iterable[Value]) -> Shape:
-        return tuple(sorted({axis for scalar in scalars for axis in self.field(scalar).axes}))
+        return tuple(sorted({axis for scalar in scalars for axis in self.vectorize(scalar).axes}))
 
-    def linear(self, scalar: Value) -> Linear | None:
-        self.field(scalar)
-        if not self._fields.get(scalar):
-            return Linear({}, _fold(scalar) if scalar.operands else scalar)
+    def linear(self, scalar: Value) -> AffineForm | None:
+        self.vectorize(scalar)
+        if not self._vectors.get(scalar):
+            return AffineForm({}, _fold(scalar) if scalar.operands else scalar)
         return self._linear.get(scalar)
 
-    def _vectorized(self, node: Node) -> Field:
-        if isinstance(node, ops.DynamicSlice) and node.size == 1 and not self._fields.get(node.x):
+    def _vectorize_node(self, node: Node) -> Vectorized:
+        if isinstance(node, ops.DynamicSlice) and node.size == 1 and not self._vectors.get(node.x):
             return self.read(node.x, node.starts)
         if sliced := as_element(node):
-            return self.field(sliced)
+            return self.vectorize(sliced)
         if not isinstance(node, ops.Elementwise | ops.Check) or node.rank:
-            raise NotPointwise
+            raise NotVectorizable
         if node.dtype is I64:
             self._linear[node] = self._combine(node)
         axes = self.axes_of(node.inputs)
-        return Field(
-            node.with_operands(self.spread(self.field(x), axes) for x in node.inputs), axes
+        return Vectorized(
+            node.with_operands(self.broadcast(self.vectorize(x), axes) for x in node.inputs), axes
         )
 
-    def _combine(self, node: Value) -> Linear | None:
+    def _combine(self, node: Value) -> AffineForm | None:
         if not isinstance(node, ops.Add | ops.Sub | ops.Mul):
             return None
         x, y = self.linear(node.x), self.linear(node.y)
@@ -148,96 +147,102 @@ class Space:
             return None
         if not isinstance(node, ops.Mul):
             return x.plus(y.scaled(-1) if isinstance(node, ops.Sub) else y)
-        number, other = (y, x) if x.factors else (x, y)
-        return None if number.factors or number.start is None else other.scaled(number.start)
+        number, other = (y, x) if x.coeffs else (x, y)
+        return None if number.coeffs or number.start is None else other.scaled(number.start)
 
-    def reach(self, form: Linear) -> tuple[int, int]:
+    def reach(self, form: AffineForm) -> tuple[int, int]:
         """How far below and above its offset the form goes."""
-        ends = [factor * (self.extents[axis] - 1) for axis, factor in form.factors.items()]
+        ends = [factor * (self.extents[axis] - 1) for axis, factor in form.coeffs.items()]
         return sum(min(end, 0) for end in ends), sum(max(end, 0) for end in ends)
 
     def table(self, position: Value, axes: Sequence[int]) -> Array | None:
         """The position at each point along these axes, unless it depends on data."""
-        region = Region((), (self.spread(self.field(position), axes),))
+        region = Region((), (self.broadcast(self.vectorize(position), axes),))
         is_known = not any(isinstance(node, Parameter) for node in region.nodes)
         return region.evaluate()[0] if is_known else None
 
-    def tells_apart(self, positions: Sequence[Value], axes: Iterable[int]) -> bool:
+    def is_injective(self, positions: Sequence[Value], axes: Iterable[int]) -> bool:
         """Whether points that differ along these axes always have different positions."""
         forms = [form for form in map(self.linear, positions) if form]
-        told = {axis for form in forms if len(form.factors) == 1 for axis in form.factors}
+        separated = {axis for form in forms if len(form.coeffs) == 1 for axis in form.coeffs}
         needed = {axis for axis in axes if self.extents[axis] > 1}
-        if needed <= told or not needed <= set(self.axes_of(positions)):
-            return needed <= told
-        mixed = [x for x in positions if not told.issuperset(self.field(x).axes)]
-        lanes, places = self.axes_of(mixed), np.zeros((), np.int64)
-        for position in mixed:
+        if needed <= separated or not needed <= set(self.axes_of(positions)):
+            return needed <= separated
+        coupled = [x for x in positions if not separated.issuperset(self.vectorize(x).axes)]
+        lanes, places = self.axes_of(coupled), np.zeros((), np.int64)
+        for position in coupled:
             if (table := self.table(position, lanes)) is None:
                 return False
             places = places * (table.max() + 1) + table
         return np.unique(places).size == places.size
 
-    def _runs(self, positions: Sequence[Value], shape: Shape) -> dict[int, Linear]:
-        """The positions that stay put, or step along a loop that no other uses, within bounds."""
-        uses = Counter(axis for position in positions for axis in self.field(position).axes)
+    def _runs(self, positions: Sequence[Value], shape: Shape) -> dict[int, AffineForm]:
+        """The indices that a slice can serve: invariant, or affine in a loop of their own."""
+        uses = Counter(axis for position in positions for axis in self.vectorize(position).axes)
         runs = {}
         for at, form in enumerate(map(self.linear, positions)):
-            if form is None or len(form.factors) > 1 or any(uses[a] > 1 for a in form.factors):
+            if form is None or len(form.coeffs) > 1 or any(uses[a] > 1 for a in form.coeffs):
                 continue
             below, above = self.reach(form)
             if form.start is not None:
                 if 0 <= form.start + below <= form.start + above < shape[at]:
                     runs[at] = form
-            elif not form.factors:
+            elif not form.coeffs:
                 runs[at] = form
         return runs
 
     def _indices(self, positions: Sequence[Value]) -> tuple[Value, Shape]:
         lanes = self.axes_of(positions)
-        columns = [self.spread(self.field(position), lanes) for position in positions]
+        columns = [self.broadcast(self.vectorize(position), lanes) for position in positions]
         return ops.concat([ops.reshape(x, (*x.shape, 1)) for x in columns], len(lanes)), lanes
 
-    def read(self, x: Value, positions: Sequence[Value]) -> Field:
+    def read(self, x: Value, positions: Sequence[Value]) -> Vectorized:
         runs = self._runs(positions, x.shape)
         starts, sizes, steps = [_ZERO] * x.rank, list(x.shape), [1] * x.rank
         for at, form in runs.items():
             below, above = self.reach(form)
             starts[at] = _fold(form.offset + below) if below else form.offset
-            sizes[at], steps[at] = above - below + 1, next(iter(form.factors.values()), 1)
+            sizes[at], steps[at] = above - below + 1, next(iter(form.coeffs.values()), 1)
         x = strided_block(x, starts, sizes, steps)
-        window = [axis for form in runs.values() for axis in form.factors]
+        window = [axis for form in runs.values() for axis in form.coeffs]
         indexed = [at for at in range(x.rank) if at not in runs]
         if not indexed:
             return self._sorted(ops.reshape(x, self.shape(window)), window)
         indices, lanes = self._indices([positions[at] for at in indexed])
-        collapsed = tuple(at for at in range(x.rank) if at not in runs or not runs[at].factors)
+        collapsed = tuple(at for at in range(x.rank) if at not in runs or not runs[at].coeffs)
         offsets = tuple(range(len(lanes), len(lanes) + len(window)))
         dims = ops.IndexingDims(offsets, collapsed, tuple(indexed), len(lanes))
         taken = tuple(1 if at in collapsed else extent for at, extent in enumerate(x.shape))
         return self._sorted(ops.Gather(x, indices, dims, taken), (*lanes, *window))
 
-    def _sorted(self, value: Value, axes: Sequence[int]) -> Field:
-        return Field(self.spread(Field(value, tuple(axes)), sorted(axes)), tuple(sorted(axes)))
+    def _sorted(self, value: Value, axes: Sequence[int]) -> Vectorized:
+        return Vectorized(
+            self.broadcast(Vectorized(value, tuple(axes)), sorted(axes)), tuple(sorted(axes))
+        )
 
     def write(
-        self, x: Value, positions: Sequence[Value], field: Field, combine: Region | None = None
+        self,
+        x: Value,
+        positions: Sequence[Value],
+        vector: Vectorized,
+        combine: Region | None = None,
     ) -> Value:
         """Without `combine`, no two points may have the same positions."""
         runs = self._runs(positions, x.shape)
-        runs = {at: form for at, form in runs.items() if set(form.factors.values()) <= {1}}
+        runs = {at: form for at, form in runs.items() if set(form.coeffs.values()) <= {1}}
         if len(runs) == x.rank and not combine:
-            window = [axis for form in runs.values() for axis in form.factors]
+            window = [axis for form in runs.values() for axis in form.coeffs]
             shape = [self.reach(form)[1] + 1 for form in runs.values()]
-            block = ops.reshape(self.spread(field, window), shape)
+            block = ops.reshape(self.broadcast(vector, window), shape)
             return update_block(x, block, [form.offset for form in runs.values()])
-        whole = {at: [*f.factors] for at, f in runs.items() if f.factors and f.start == 0}
+        whole = {at: [*f.coeffs] for at, f in runs.items() if f.coeffs and f.start == 0}
         window = [axis for (axis,) in whole.values()]
         indexed = tuple(at for at in range(x.rank) if at not in whole)
         indices, lanes = self._indices([positions[at] for at in indexed])
         offsets = tuple(range(len(lanes), len(lanes) + len(window)))
         dims = ops.IndexingDims(offsets, indexed, indexed, len(lanes))
         body = combine or overwriting(x.dtype)
-        updates = self.spread(field, [*lanes, *window])
+        updates = self.broadcast(vector, [*lanes, *window])
         return ops.Scatter(body, (x,), indices, (updates,), dims, not combine).results[0]
 
 

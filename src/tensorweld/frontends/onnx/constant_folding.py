@@ -1,7 +1,7 @@
-"""Finds the values that decide shapes, since every shape in a graph is static.
+"""Evaluates the values that decide shapes, since every shape in a graph is static.
 
 Most are arithmetic on constants and on other shapes. The rest depend on the call: the graph is then
-specialized, and holds only for calls that give the same answers.
+specialized, behind a guard on the value.
 """
 
 from __future__ import annotations
@@ -18,34 +18,34 @@ from tensorweld.ir.types import Array
 from tensorweld.ir.walk import topological
 
 _SMALL = 64
-_MOST_TRIPS = 1 << 16
+_MAX_TRIP_COUNT = 1 << 16
 
-Oracle: TypeAlias = Callable[[Value, Sequence[Value]], Array]
-"""Gives a value as it is in the call that is being compiled for. See `known` for the others."""
+Resolver: TypeAlias = Callable[[Value, Sequence[Value]], Array]
+"""Guards on a value and returns it. Its second argument is the `live` of `known`."""
 
 
-class Varying(Exception):
+class LoopVariant(Exception):
     """A value that must be known differs among the trips of a loop."""
 
     def __init__(self, params: frozenset[Node]) -> None:
         self.params = params
 
 
-class Unasked(Exception):
-    """A branch that may not be taken needs a value of the call, which may then be meaningless."""
+class SpeculativeGuard(Exception):
+    """A branch that may not be taken needs a guard, on a value that may then be meaningless."""
 
 
-class Folder:
-    def __init__(self, params: Sequence[Parameter], oracle: Oracle) -> None:
-        self._params, self._oracle = frozenset([*params, Seed()]), oracle
+class ConstantFolder:
+    def __init__(self, params: Sequence[Parameter], resolve: Resolver) -> None:
+        self._params, self._resolve = frozenset([*params, Seed()]), resolve
         self._sources: dict[Node, frozenset[Node]] = {}
         self._arrays: dict[Node, Any] = {}
         self._limits: dict[Node, Value | None] = {}
         self._speculates = False
 
     @contextmanager
-    def speculating_on(self, condition: Value) -> Iterator[None]:
-        """While the branches on a condition are imported. If it can be known, it is asked first."""
+    def speculating(self, condition: Value) -> Iterator[None]:
+        """While both branches are imported, which may install no guard if the condition can."""
         outer = self._speculates
         self._speculates = outer or self.sources(condition) <= self._params
         try:
@@ -82,17 +82,17 @@ class Folder:
         if value.size == 0:
             return np.zeros(value.shape, value.dtype.numpy)
         if varying := self.sources(value) - self._params:
-            raise Varying(varying)
+            raise LoopVariant(varying)
         pending = topological([value], self._arrays)
-        if any(self.sources(node) and _is_data(node, value) for node in pending):
-            self._arrays[value] = self._ask(value, live)
+        if any(self.sources(node) and _is_data_dependent(node, value) for node in pending):
+            self._arrays[value] = self._guard(value, live)
             pending = []
         for node in pending:
             self._arrays[node] = self._evaluate(node, self._arrays)
         array: Array = self._arrays[value]
         return array
 
-    def on_each_trip(self, *values: Value) -> list[list[Array]] | None:
+    def per_iteration(self, *values: Value) -> list[list[Array]] | None:
         """The values in every trip of a loop, if all that varies in them is its counter."""
         varying = frozenset().union(*map(self.sources, values)) - self._params
         limit = self._limits.get(next(iter(varying))) if len(varying) == 1 else None
@@ -100,7 +100,7 @@ class Folder:
             return None
         (counter,), count = varying, int(self.known(limit))
         moving = [node for node in topological(values) if counter in self.sources(node)]
-        if count > _MOST_TRIPS or not all(map(_is_small, moving)):
+        if count > _MAX_TRIP_COUNT or not all(map(_is_small, moving)):
             return None
         read = (*(x for node in moving for x in node.inputs), *values)
         fixed = [x for x in read if counter not in self.sources(x)]
@@ -117,14 +117,14 @@ class Folder:
             trips.append([arrays[value] for value in values])
         return trips
 
-    def _ask(self, value: Value, live: Sequence[Value] = ()) -> Array:
+    def _guard(self, value: Value, live: Sequence[Value] = ()) -> Array:
         if self._speculates:
-            raise Unasked
-        return self._oracle(value, live)
+            raise SpeculativeGuard
+        return self._resolve(value, live)
 
     def _evaluate(self, node: Node, arrays: Mapping[Node, Any]) -> Any:
         if isinstance(node, Parameter):
-            return self._ask(node)
+            return self._guard(node)
         assert isinstance(node, Value | MultiOp)
         with np.errstate(all="ignore"):
             result = node.evaluate(*[arrays[operand] for operand in node.operands])
@@ -135,10 +135,10 @@ def _is_small(node: Node) -> bool:
     return isinstance(node, Value) and node.size <= _SMALL
 
 
-def _is_data(node: Node, wanted: Value) -> bool:
-    """Whether many inputs are likely to give the same answer, so that the answer is asked for.
+def _is_data_dependent(node: Node, wanted: Value) -> bool:
+    """Whether to guard on the computed value, which many inputs are likely to share.
 
-    Through mere arithmetic on shapes, a graph is specialized on the inputs themselves.
+    For plain shape arithmetic, the guard is on the inputs themselves, and needs no graph break.
     """
     return (
         not _is_small(node)

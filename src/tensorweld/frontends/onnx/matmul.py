@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from tensorweld.errors import ShapeError
-from tensorweld.frontends.layers.einsum import Factor, contract
+from tensorweld.frontends.layers.einsum import Operand, contract
 from tensorweld.frontends.onnx.broadcasting import common_shape
 from tensorweld.ir.node import Value
 from tensorweld.ir.types import DType
@@ -15,7 +15,7 @@ def matmul(a: Value, b: Value, dtype: DType | None = None) -> Value:
         raise ShapeError(f"{a.type} and {b.type} cannot be multiplied as matrices")
     batch = range(-len(common_shape(a.shape[:-2], b.shape[:-2])), 0)
     rows, columns = ["row"] * (a.rank > 1), ["column"] * (b.rank > 1)
-    left = Factor(a, (*range(2 - a.rank, 0), *rows, "term"))
-    right = Factor(b, (*range(2 - b.rank, 0), "term", *columns))
+    left = Operand(a, (*range(2 - a.rank, 0), *rows, "term"))
+    right = Operand(b, (*range(2 - b.rank, 0), "term", *columns))
     labels = (*batch, *rows, *columns)
     return contract(left, right, labels, dtype or a.dtype).ordered(labels)
