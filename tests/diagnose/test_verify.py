@@ -24,7 +24,7 @@ from tensorweld.cli import main
 from tensorweld.compiler import targets
 from tensorweld.diagnose.faults import cases
 from tensorweld.frontends.onnx.ops import arithmetic
-from tensorweld.fusion import jamming, roots
+from tensorweld.fusion import loop_fusion, roots
 from tensorweld.ir import ops
 from tensorweld.memory import arena
 
@@ -170,13 +170,13 @@ def test_an_exception_in_the_compiler_is_bisected_too():
     def softmax_parts(x):
         return (y := jnp.exp(x)), y * y.sum(1, keepdims=True), y - 1
 
-    real = jamming.jam
+    real = loop_fusion.fuse_loops
 
     def fragile(kernel, private):
         assert len(kernel.stages) == 1
         return real(kernel, private)
 
-    with mock.patch("tensorweld.fusion.sharing.jam", fragile):
+    with mock.patch("tensorweld.fusion.tile_and_fuse.fuse_loops", fragile):
         found = tw.verify(softmax_parts, X, bisect=True)
     assert "AssertionError in fragile" in found.problem
     assert found.culprit.stage == "fusion"

@@ -10,7 +10,7 @@ from tensorweld.backends.cpu import program as emitter
 from tensorweld.compiler.options import Options
 from tensorweld.compiler.pipeline import lower
 from tensorweld.frontends import limits
-from tensorweld.fusion import sharing
+from tensorweld.fusion import tile_and_fuse
 
 
 @pytest.mark.parametrize(
@@ -71,7 +71,7 @@ def test_a_long_chain(name):
 
 def test_no_function_grows_with_a_chain(monkeypatch):
     """LLVM's time is quadratic in that."""
-    monkeypatch.setattr(sharing, "_MOST_NODES", 1000)
+    monkeypatch.setattr(tile_and_fuse, "_MOST_NODES", 1000)
     monkeypatch.setattr(emitter, "_INLINED_LINES", 100)
     program, _ = large.CHAINS["arithmetic"](4000)
     text = lower(tw.parse(program).graph(), Options(patterns=())).llvm

@@ -12,7 +12,7 @@ from tensorweld.compiler.options import Options
 from tensorweld.compiler.pipeline import place
 from tensorweld.frontends.layers.attention import Cache, Scoring, cached_attention
 from tensorweld.fusion.blocks import to_steps
-from tensorweld.fusion.extents import stop_early
+from tensorweld.fusion.dynamic_bounds import bound_loops
 from tensorweld.ir import ops
 from tensorweld.ir.machine import Machine
 from tensorweld.ir.numerics import Numerics
@@ -21,7 +21,7 @@ from tensorweld.ir.types import F32
 
 def live_stages(graph):
     steps = place(graph, Options()).main.steps
-    return sum(bool(stage.live) for step in steps for stage in getattr(step, "stages", ()))
+    return sum(bool(stage.bound) for step in steps for stage in getattr(step, "stages", ()))
 
 
 def attend(query, keys, values, new_keys, new_values, starts):
@@ -103,7 +103,7 @@ def test_a_count_that_depends_on_another_is_known_in_time():
     inputs = native.normal(100, 20), np.ones((100, 16), np.int32), np.ones(5, np.int32)
     program = to_steps(graph_on(nested, *inputs).main, Numerics.DEFAULT, Machine())
     known = set(program.params)
-    for step in stop_early(program.main).steps:
+    for step in bound_loops(program.main).steps:
         assert known.issuperset(step.reads)
         known.update(step.writes)
 

@@ -59,7 +59,7 @@ def test_chains_of_convolutions_are_right(function):
 
 
 def test_a_convolution_writes_its_channels_into_the_next_ones_padding():
-    products = [stage for stage in stages_of(native.graph_of(residual, *ARRAYS)) if stage.factors]
+    products = [stage for stage in stages_of(native.graph_of(residual, *ARRAYS)) if stage.operands]
     (write,) = products[0].writes
     assert write.tensor.shape == (2, 24, 9, 9)
     assert write.offset.lo == (9 + 1) * 24

@@ -104,7 +104,7 @@ def test_a_costly_mask_is_made_by_tiles_and_leaves_the_heads_apart():
         return patterns.softmax(jnp.where(mask, q @ k.swapaxes(-1, -2), -1e30)) @ v
 
     (kernel,) = kernels_of(windowed, *attention_arguments(2, 8, 8, 1024, 1024, 64)[:3])
-    assert sorted(kernel.cuts.values())[:2] == [2, 8]
+    assert sorted(kernel.tile_counts.values())[:2] == [2, 8]
 
 
 @pytest.mark.parametrize("threads", [1, 3])
@@ -116,7 +116,7 @@ def test_operands_kept_in_scratch_are_remade_for_each_head_and_thread(threads):
 
     arrays = *attention_arguments(3, 5, 5, 67, 23, 20)[:3], normal(5) / 9, np.arange(23) * 5
     kernel = kernels_of(biased, *arrays, machine=small_machine())[-1]
-    assert kernel.is_threaded and len(kernel.cuts_of(0)) < len(kernel.cuts)
+    assert kernel.is_threaded and len(kernel.tiled_axes_of(0)) < len(kernel.tile_counts)
     check(biased, *arrays, threads=threads, machine=small_machine())
 
 

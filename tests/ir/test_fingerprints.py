@@ -36,7 +36,7 @@ def test_equal_stages_pair_up_their_tensors_and_axes():
     assert fingerprint(stages[0]).key == fingerprint(stages[1]).key
     for stage in stages:
         assert fingerprint(stage).tensors == (stage.writes[0].tensor, *Kernel((stage,)).uses)
-        assert fingerprint(stage).axes == stage.axes + stage.over
+        assert fingerprint(stage).axes == stage.axes + stage.reduce_axes
 
 
 @pytest.mark.parametrize(

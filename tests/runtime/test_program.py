@@ -11,7 +11,7 @@ from support.native_programs import entry, halve, tally
 from tensorweld.errors import ArgumentError, HostCallError, LimitError
 from tensorweld.ir.ops import ForeignFunction, HostFunction
 from tensorweld.ir.types import F32, I64, TensorType
-from tensorweld.runtime.abi import Fixed, NativeProgram, Stats
+from tensorweld.runtime.abi import Literal, NativeProgram, Stats
 from tensorweld.runtime.process import runtime
 from tensorweld.runtime.program import LoadedProgram
 
@@ -115,7 +115,7 @@ def test_linked_arrays_and_functions_are_reached_through_the_context():
         ret i32 0"""
     function = ForeignFunction("second", ctypes.cast(second, ctypes.c_void_p).value)
     native = NativeProgram(
-        entry(body, 1), (), (SCALAR,), linked=(0, function), data=(Fixed(np.arange(9)[::3]),)
+        entry(body, 1), (), (SCALAR,), linked=(0, function), data=(Literal(np.arange(9)[::3]),)
     )
     assert LoadedProgram(native)() == (3,)
 

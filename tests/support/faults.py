@@ -6,7 +6,7 @@ from unittest import mock
 
 import jax.numpy as jnp
 
-from tensorweld.fusion import sharing
+from tensorweld.fusion import tile_and_fuse
 from tensorweld.memory import bufferize
 from tensorweld.rewrites import rule
 
@@ -72,11 +72,11 @@ def any_axis_shared():
     """Fusion believes that a reader needs only its own tile of the producer."""
 
     def join(first, second, in_loop):
-        pairs = zip(first.shared, second.shared)
+        pairs = zip(first.fused_axes, second.fused_axes)
         shared = tuple(x + y for x, y in pairs if x[0].extent == y[0].extent)
-        return sharing.Kernel(first.stages + second.stages, shared) if shared else "no axis"
+        return tile_and_fuse.Kernel(first.stages + second.stages, shared) if shared else "no axis"
 
-    return mock.patch.object(sharing, "_join", join)
+    return mock.patch.object(tile_and_fuse, "_fuse", join)
 
 
 def any_overwrite_safe():

@@ -109,7 +109,7 @@ class FewCandidates(MadeUpClock):
 
 def test_it_recovers_from_a_default_planted_to_be_bad(monkeypatch):
     """Tiles of one element take several times as long, which no noise hides."""
-    monkeypatch.setattr(tiling, "_choose_tile", lambda kernel, *_: (1,) * len(kernel.shared))
+    monkeypatch.setattr(tiling, "_choose_tile", lambda kernel, *_: (1,) * len(kernel.fused_axes))
     x = normal(4000)
     graph = graph_of(lambda x: jnp.tanh(jnp.sin(x)), x)
     report = tune(graph, FewCandidates(), threads=1)
@@ -123,7 +123,7 @@ def test_a_faulty_candidate_is_never_timed(monkeypatch, fault):
     places, write = nests.NestBuilder._places, nests.NestBuilder._write
 
     def faulty_places(self, axis, first, step):
-        is_hit = self._stage.knobs.unroll and axis in self._stage.over and step > 1
+        is_hit = self._stage.knobs.unroll and axis in self._stage.reduce_axes and step > 1
         return places(self, axis, first, step)[: -1 if is_hit else None]
 
     def faulty_write(self, *arguments):

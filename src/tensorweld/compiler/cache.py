@@ -135,8 +135,8 @@ def _to_native(graph: Graph, options: Options) -> NativeProgram:
     from tensorweld.compiler import pipeline
 
     def compiled(program: NativeProgram) -> NativeProgram:
-        makers = tuple(map(compiled, program.makers))
-        return replace(program, objects=compile_objects(program.llvm), makers=makers)
+        initializers = tuple(map(compiled, program.initializers))
+        return replace(program, objects=compile_objects(program.llvm), initializers=initializers)
 
     return compiled(pipeline.lower(graph, options))
 

@@ -11,11 +11,11 @@ from tensorweld.compiler.options import Options
 from tensorweld.compiler.pipeline import check_memory, simplify
 from tensorweld.errors import UnsupportedError
 from tensorweld.fusion.blocks import to_steps
-from tensorweld.fusion.extents import stop_early
-from tensorweld.fusion.hoisting import FixedTensors, hoist_fixed
+from tensorweld.fusion.dynamic_bounds import bound_loops
 from tensorweld.fusion.ordering import readers_first
-from tensorweld.fusion.sharing import share_axes
-from tensorweld.fusion.siblings import merge_siblings
+from tensorweld.fusion.prepacking import ConstantTensors, hoist_constants
+from tensorweld.fusion.siblings import fuse_siblings
+from tensorweld.fusion.tile_and_fuse import tile_and_fuse
 from tensorweld.ir.decisions import note_stage
 from tensorweld.ir.fingerprints import fingerprint
 from tensorweld.ir.machine import Machine
@@ -64,14 +64,14 @@ def place(graph: Graph, options: Options, device: abi.DeviceProperties) -> Buffe
 def schedule(program: Program, planner: Planner) -> Program:
     """From kernels of one stage each to launches."""
     block = program.main.transform(expand_transforms).transform(readers_first)
-    block = _fused(hoist_fixed(block).transform(stop_early), planner)
+    block = _fused(hoist_constants(block).transform(bound_loops), planner)
     note_stage("fused", Program(program.params, block))
     note_stage("planned", program := Program(program.params, planner.plan(block)))
     return program
 
 
 def _fused(block: Block, planner: Planner) -> Block:
-    return share_axes(block.transform(planner.adapt), MACHINE).transform(merge_siblings, MACHINE)
+    return tile_and_fuse(block.transform(planner.adapt), MACHINE).transform(fuse_siblings, MACHINE)
 
 
 def generate(
@@ -105,14 +105,23 @@ def generate(
 
 def _setups(shared: Shared, planner: Planner, alignment: int) -> tuple[tuple[abi.Setup, ...], int]:
     """What makes the fixed tensors that the program reads, and the arena that this needs."""
-    fixed, setups = FixedTensors(shared.fixed), []
+    constants, setups = ConstantTensors(shared.fixed), []
     with choosing(lambda choice: None):  # they run once, so nothing is gained by tuning them
-        blocks = [planner.plan(_fused(maker.main, planner)) for maker in fixed.makers]
-    makers = [bufferize(Program(x.params, block), {}) for x, block in zip(fixed.makers, blocks)]
-    arena_bytes = max((place_slots(maker.slots, alignment, 0) for maker in makers), default=0)
-    places = [shared.fixed_place(tensor) for tensor in fixed.positions]
-    for tensor, (number, sources) in fixed.recipes.items():
-        arguments = [places[at] for at in (*sources, fixed.positions[tensor])]
-        commands = CommandEmitter(shared, makers[number], arguments).commands(makers[number].main)
-        setups.append(abi.Setup(fingerprint(Kernel(tensor.makers)).key, commands))
+        blocks = [
+            planner.plan(_fused(initializer.main, planner))
+            for initializer in constants.initializers
+        ]
+    initializers = [
+        bufferize(Program(x.params, block), {}) for x, block in zip(constants.initializers, blocks)
+    ]
+    arena_bytes = max(
+        (place_slots(initializer.slots, alignment, 0) for initializer in initializers), default=0
+    )
+    places = [shared.fixed_place(tensor) for tensor in constants.positions]
+    for tensor, (number, sources) in constants.recipes.items():
+        arguments = [places[at] for at in (*sources, constants.positions[tensor])]
+        commands = CommandEmitter(shared, initializers[number], arguments).commands(
+            initializers[number].main
+        )
+        setups.append(abi.Setup(fingerprint(Kernel(tensor.initializers)).key, commands))
     return tuple(setups), arena_bytes

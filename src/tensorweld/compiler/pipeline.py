@@ -9,11 +9,11 @@ from tensorweld.compiler.options import Options
 from tensorweld.errors import LimitError
 from tensorweld.fusion.accumulators import accumulate_safely
 from tensorweld.fusion.blocks import to_steps
-from tensorweld.fusion.extents import stop_early
-from tensorweld.fusion.hoisting import FixedTensors, hoist_fixed
+from tensorweld.fusion.dynamic_bounds import bound_loops
 from tensorweld.fusion.ordering import readers_first
-from tensorweld.fusion.sharing import share_axes
-from tensorweld.fusion.siblings import merge_siblings
+from tensorweld.fusion.prepacking import ConstantTensors, hoist_constants
+from tensorweld.fusion.siblings import fuse_siblings
+from tensorweld.fusion.tile_and_fuse import tile_and_fuse
 from tensorweld.ir.decisions import note_stage
 from tensorweld.ir.machine import Machine
 from tensorweld.ir.module import Graph
@@ -28,12 +28,12 @@ from tensorweld.memory.counts import count
 from tensorweld.memory.offers import Offer, offers_of
 from tensorweld.memory.slots import Home, Slot
 from tensorweld.rewrites import optimize_graph
-from tensorweld.runtime.abi import Fixed, NativeProgram, Prepared
+from tensorweld.runtime.abi import Literal, NativeProgram, Prepacked
 from tensorweld.runtime.host import address_space_bytes, host_machine, memory_bytes
 from tensorweld.schedule.choices import choosing
-from tensorweld.schedule.guests import host_guests
+from tensorweld.schedule.compute_at import fuse_into_tiles
 from tensorweld.schedule.packing import pack_operands
-from tensorweld.schedule.spacing import space_rows
+from tensorweld.schedule.padding import pad_rows
 from tensorweld.schedule.tiling import tile_kernels
 from tensorweld.tuning.verdicts import CPU, Verdicts
 
@@ -65,15 +65,19 @@ def _generate(
 ) -> NativeProgram:
     placed, machine, llvm = emitter.program, emitter.machine, emitter.emit()
     note_stage("code.ll", llvm)
-    fixed = FixedTensors(x for x in emitter.linked if isinstance(x, Tensor))
+    constants = ConstantTensors(x for x in emitter.linked if isinstance(x, Tensor))
 
-    def generate_maker(maker: Program) -> NativeProgram:
+    def generate_initializer(initializer: Program) -> NativeProgram:
         with choosing(lambda choice: None):  # It runs once, so no verdict is about it.
-            kernels = tiled(Program(maker.params, share_axes(maker.main, machine)), machine)
+            kernels = tiled(
+                Program(initializer.params, tile_and_fuse(initializer.main, machine)), machine
+            )
         return native_program(kernels, {}, machine, options, type(emitter))
 
-    def describe(x: Tensor) -> Fixed | Prepared:
-        return Prepared(*fixed.recipes[x]) if x.contents is None else Fixed(x.contents, x.name)
+    def describe(x: Tensor) -> Literal | Prepacked:
+        return (
+            Prepacked(*constants.recipes[x]) if x.contents is None else Literal(x.contents, x.name)
+        )
 
     return NativeProgram(
         llvm,
@@ -81,13 +85,13 @@ def _generate(
         tuple(results),
         emitter.arena_bytes,
         emitter.scratch_bytes,
-        tuple(fixed.positions[x] if isinstance(x, Tensor) else x for x in emitter.linked),
+        tuple(constants.positions[x] if isinstance(x, Tensor) else x for x in emitter.linked),
         tuple(emitter.host_functions),
         placed.aliases,
         flushes_subnormals=options.flushes_subnormals,
         stats=count(placed, len(params), emitter.arena_bytes),
-        data=tuple(map(describe, fixed.positions)),
-        makers=tuple(map(generate_maker, fixed.makers)),
+        data=tuple(map(describe, constants.positions)),
+        initializers=tuple(map(generate_initializer, constants.initializers)),
     )
 
 
@@ -122,11 +126,11 @@ def rewrite_and_legalize(graph: Graph, options: Options) -> Region:
 
 def schedule(program: Program, machine: Machine) -> Program:
     """From kernels of one stage each to fused and tiled ones."""
-    block = hoist_fixed(program.main.transform(readers_first)).transform(stop_early)
-    block = hoist_fixed(pack_operands(block, machine))
+    block = hoist_constants(program.main.transform(readers_first)).transform(bound_loops)
+    block = hoist_constants(pack_operands(block, machine))
     note_stage("packed", Program(program.params, block))
     block = (
-        share_axes(block, machine).transform(merge_siblings, machine).transform(space_rows, machine)
+        tile_and_fuse(block, machine).transform(fuse_siblings, machine).transform(pad_rows, machine)
     )
     note_stage("fused", program := Program(program.params, block))
     note_stage("tiled", program := tiled(program, machine))
@@ -134,7 +138,7 @@ def schedule(program: Program, machine: Machine) -> Program:
 
 
 def tiled(program: Program, machine: Machine) -> Program:
-    block = program.main.transform(tile_kernels, machine).transform(host_guests, machine)
+    block = program.main.transform(tile_kernels, machine).transform(fuse_into_tiles, machine)
     return Program(program.params, block)
 
 

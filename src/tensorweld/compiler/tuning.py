@@ -20,8 +20,8 @@ from tensorweld.memory.offers import Offer, offers_of
 from tensorweld.runtime.gpu.abi import Dialect
 from tensorweld.runtime.host import available_cores, host_machine, thread_count
 from tensorweld.runtime.program import LoadedProgram, aligned_copy
+from tensorweld.schedule.contractions import CONTRACTION
 from tensorweld.schedule.knobs import LOOPS
-from tensorweld.schedule.products import PRODUCT
 from tensorweld.tuning import tuner
 from tensorweld.tuning.progress import progress
 from tensorweld.tuning.requests import Report
@@ -33,7 +33,7 @@ CLOCK = Clock()
 
 class CpuBackend:
     device = CPU
-    kinds: Sequence[str] = PRODUCT, LOOPS
+    kinds: Sequence[str] = CONTRACTION, LOOPS
 
     def __init__(self, options: Options) -> None:
         self._options, self.machine = options, host_machine()

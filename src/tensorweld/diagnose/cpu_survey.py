@@ -31,7 +31,7 @@ class CpuSurvey(Survey):
         return Built(placed, remarks, self._machine.name, job.threads, native.stats, *memory)
 
     def _schedule(self, kernel: Kernel, record: StepRecord) -> None:
-        record.tasks, record.threaded = math.prod(kernel.cuts.values()), kernel.is_threaded
+        record.tasks, record.threaded = math.prod(kernel.tile_counts.values()), kernel.is_threaded
         record.tile = {f"s{n}": extent for n, extent in enumerate(kernel.tile)}
 
     def _lanes(self, kernel: Kernel, position: int) -> tuple[Sequence[Axis], int]:
@@ -44,8 +44,8 @@ class CpuSurvey(Survey):
 
 def _parts_of(axis: Axis | None, merged: Stage, stage: Stage) -> list[Axis]:
     """The axes of the stage that became this axis of the collapsed one."""
-    remaining = iter((*stage.axes, *stage.over))
-    for candidate in (*merged.axes, *merged.over):
+    remaining = iter((*stage.axes, *stage.reduce_axes))
+    for candidate in (*merged.axes, *merged.reduce_axes):
         parts = [next(remaining)]
         while math.prod(part.extent for part in parts) < candidate.extent:
             parts.append(next(remaining))

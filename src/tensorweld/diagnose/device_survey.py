@@ -67,6 +67,6 @@ class DeviceSurvey(Survey):
 
     def _lanes(self, kernel: Kernel, position: int) -> tuple[Sequence[Axis], int]:
         assert isinstance(kernel, Grid)
-        plan, over = kernel.plans[position], kernel.stages[position].over
+        plan, over = kernel.plans[position], kernel.stages[position].reduce_axes
         is_shared = over and plan.lanes > 1 and plan.algorithm != Algorithm.TILED
         return (over, plan.lanes) if is_shared else ((), 1)

@@ -32,7 +32,7 @@ class TensorNames:
 
     def __call__(self, tensor: Tensor) -> str:
         if tensor not in self._names:
-            self._names[tensor] = next(self._fresh["c" if tensor.is_fixed else "t"])
+            self._names[tensor] = next(self._fresh["c" if tensor.is_constant else "t"])
         return self._names[tensor]
 
 

@@ -183,7 +183,7 @@ class Survey(ABC):
             tuple(self._name(write.tensor) for write in stage.writes),
             ("pack",) if stage.is_packing else op_names(stage.origins) or ("fill",),
             {names[axis]: axis.extent for axis in stage.axes},
-            {names[axis]: axis.extent for axis in stage.over},
+            {names[axis]: axis.extent for axis in stage.reduce_axes},
             "*".join(names[axis] for axis in along),
             lanes,
             work.flops(stage),
@@ -236,7 +236,7 @@ class Survey(ABC):
     def _reasons(self, producer: Kernel, tensor: Tensor, reader: Kernel) -> tuple[str, str]:
         position = producer.writer_of[tensor]
         stage = producer.stages[position]
-        if any(producer.shared[n][position] in stage.over for n in producer.cuts):
+        if any(producer.fused_axes[n][position] in stage.reduce_axes for n in producer.tile_counts):
             return _PARTIAL, _AFTER_TASKS
         stored = self._remarks.stored.get(tensor, _PACKED if stage.is_packing else _OWN_LOOP)
         attempts = self._remarks.apart.get(tensor, [])

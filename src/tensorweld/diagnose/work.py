@@ -27,13 +27,13 @@ def _operations(node: Node) -> int:
 
 def flops(stage: Stage) -> int:
     """Each value counts once for each point that it differs at, however often it is computed."""
-    written = stage.points if stage.running else volume(stage.axes)
+    written = stage.points if stage.is_scan else volume(stage.axes)
 
     def times(node: Node) -> int:
         follows_totals = any(isinstance(symbol, Variable) for symbol in node.symbols)
         return written if follows_totals else _places(node)
 
-    products = {reduction.terms[0] for reduction in stage.reductions if reduction.contracts}
+    products = {reduction.summands[0] for reduction in stage.reductions if reduction.contracts}
     combining = sum(_operations(node) for r in stage.reductions for node in r.body.nodes)
     own = (_operations(x) * (stage.points if x in products else times(x)) for x in stage.nodes)
     return sum(own) + combining * stage.points

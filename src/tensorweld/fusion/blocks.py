@@ -10,7 +10,7 @@ from tensorweld.fusion.elements import Element, Need
 from tensorweld.fusion.inlining import Inliner, is_step
 from tensorweld.fusion.normalize import normalize
 from tensorweld.fusion.prepare import prepare, use_counts
-from tensorweld.fusion.roots import Recipes, Storage
+from tensorweld.fusion.roots import ElementalEmitter, Storage
 from tensorweld.fusion.updates import beneath_reshapes, changes_nothing
 from tensorweld.ir import ops, remarks
 from tensorweld.ir.index import Coordinates
@@ -61,9 +61,9 @@ class _BlockBuilder:
     ) -> Block:
         region = prepare(region, self._numerics, self._machine.thresholds)
         used_once = {node for node, count in use_counts(region).items() if count == 1}
-        self._recipes = Recipes(self._numerics, used_once)
+        self._emitter = ElementalEmitter(self._numerics, used_once)
         inliner = Inliner(
-            region, self._recipes, {region.params[n] for n in writable}, self._machine
+            region, self._emitter, {region.params[n] for n in writable}, self._machine
         )
         for param, tensor in zip(region.params, arguments):
             self._bind(param, tensor)
@@ -105,14 +105,14 @@ class _BlockBuilder:
             for tensor, base in zip(storage.tensors, bases):
                 tensor.base = self._whole(base)
             origins = tuple(topological([node], self._storage)) if remarks.listener.get() else ()
-            for stage in self._drive(self._recipes.stages(node, storage, bool(bases))):
+            for stage in self._drive(self._emitter.stages(node, storage, bool(bases))):
                 parts = normalize(replace(stage, location=node.location, origins=origins))
                 self._steps += [Kernel((part,)) for part in parts]
         self._storage[node] = storage
 
-    def _drive(self, recipe: Element) -> Any:
+    def _drive(self, generator: Element) -> Any:
         """Run a recipe, and those of all that is inlined into it, without recursing."""
-        stack: list[tuple[Element, Any]] = [(recipe, None)]
+        stack: list[tuple[Element, Any]] = [(generator, None)]
         answer = None
         while stack:
             try:
@@ -122,12 +122,12 @@ class _BlockBuilder:
                 if key:
                     self._elements[key] = answer
                 continue
-            node, at, site = need
+            node, at, level = need
             if (storage := self._storage.get(node)) and not isinstance(node, _FREE):
                 loads = [load(tensor, storage.offset(at)) for tensor in storage.tensors]
                 answer = loads[0] if isinstance(node, Value) else loads
             elif (answer := self._elements.get((node, at))) is None:
-                stack.append((self._recipes.element(node, at, site), (node, at)))
+                stack.append((self._emitter.element(node, at, level), (node, at)))
         return answer
 
     def _nested(self, region: Region, arguments: Sequence[Tensor], carries: int = 0) -> Block:

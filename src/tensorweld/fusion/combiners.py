@@ -23,7 +23,7 @@ def accumulator_dtype(dtype: DType) -> DType:
 def monoid_body(monoids: Sequence[type[ops.Binary]], dtypes: Sequence[DType]) -> Region:
     params = scalar_parameters([*dtypes, *dtypes])
     pairs = zip(monoids, params, params[len(dtypes) :])
-    return Region(params, tuple(monoid(total, term) for monoid, total, term in pairs))
+    return Region(params, tuple(monoid(acc, x) for monoid, acc, x in pairs))
 
 
 def may_reorder(monoid: type[ops.Binary], dtype: DType, numerics: Numerics) -> bool:

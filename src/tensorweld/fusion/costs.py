@@ -6,7 +6,7 @@ import math
 from collections.abc import Container, Mapping, Sequence
 
 from tensorweld import maths
-from tensorweld.fusion import folds
+from tensorweld.fusion import reductions
 from tensorweld.ir import ops
 from tensorweld.ir.costs import CHEAP, ELEMENT_GATHER
 from tensorweld.ir.node import MultiOp, Node, Result
@@ -14,7 +14,7 @@ from tensorweld.ir.node import MultiOp, Node, Result
 _CAP = 10_000
 
 
-def _is_positional(node: Node, positional: Container[Node]) -> bool:
+def _is_affine(node: Node, affine_nodes: Container[Node]) -> bool:
     """Whether each element is an affine function of its place, and so is part of an address."""
     if isinstance(node, ops.Splat | ops.Iota):
         return node.dtype.is_integer
@@ -23,7 +23,7 @@ def _is_positional(node: Node, positional: Container[Node]) -> bool:
     affine = ops.View | ops.Add | ops.Sub | ops.Neg | ops.Mul | ops.Convert
     if not isinstance(node, affine) or not node.dtype.is_integer:
         return False
-    return all(operand in positional for operand in node.operands)
+    return all(operand in affine_nodes for operand in node.operands)
 
 
 def _own_cost(node: Node) -> int:
@@ -45,10 +45,10 @@ def recomputation_costs(
     """For each node, its own cost and that of all that would be inlined into it."""
     costs: dict[Node, int] = {}
     as_operand: dict[Node, int] = {}
-    positional: set[Node] = set()
+    affine_nodes: set[Node] = set()
     for node in nodes:
-        if _is_positional(node, positional):
-            positional.add(node)
+        if _is_affine(node, affine_nodes):
+            affine_nodes.add(node)
             cost = int(not isinstance(node, ops.Splat))
         else:
             size = node.types[0].size if node.types else 0
@@ -62,11 +62,11 @@ def recomputation_costs(
                 if x.types
             )
             cost = _own_cost(node) + inherited
-            if isinstance(node, folds.Folding):
-                cost *= math.prod(folds.term_shape(node))
+            if isinstance(node, reductions.ReducingOp):
+                cost *= math.prod(reductions.reduction_shape(node))
         costs[node] = cost = min(cost, _CAP)
-        is_opaque = isinstance(node, MultiOp) and not isinstance(node, folds.Folding)
+        is_opaque = isinstance(node, MultiOp) and not isinstance(node, reductions.ReducingOp)
         is_shared = len(users[node]) > 1 and cost > CHEAP
-        is_loaded = node in stored or is_opaque or is_shared or folds.needs_a_loop(node)
+        is_loaded = node in stored or is_opaque or is_shared or reductions.needs_a_loop(node)
         as_operand[node] = 1 if is_loaded else cost
     return costs

@@ -19,7 +19,7 @@ from tensorweld.ir.scalars import from_index, simplify, to_index
 from tensorweld.ir.types import Shape, scalar_type
 
 
-class Site(NamedTuple):
+class LoopLevel(NamedTuple):
     """The loops in which an element is computed."""
 
     stage: object
@@ -28,23 +28,23 @@ class Site(NamedTuple):
     weight: int = 1
     """How much dearer work is here, because it is not done on whole vectors of neighbours."""
 
-    def inside(self, over: Iterable[Axis] = ()) -> Site:
-        return Site(self.stage, (*self.axes, *over), False, self.weight)
+    def inside(self, axes: Iterable[Axis] = ()) -> LoopLevel:
+        return LoopLevel(self.stage, (*self.axes, *axes), False, self.weight)
 
 
 class Need(NamedTuple):
     node: Node
     at: Coordinates
-    site: Site
+    level: LoopLevel
 
 
 Element: TypeAlias = Generator[Need, Any, Any]
 
 
-def each(nodes: Iterable[Node], at: Coordinates, site: Site) -> Element:
+def each(nodes: Iterable[Node], at: Coordinates, level: LoopLevel) -> Element:
     values = []
     for node in nodes:
-        values.append((yield Need(node, at, site)))
+        values.append((yield Need(node, at, level)))
     return tuple(values)
 
 
@@ -91,22 +91,22 @@ def _choose(inside: Value, chosen: Element, otherwise: Element) -> Element:
     return ops.Select(inside, (yield from chosen), (yield from otherwise))
 
 
-def _one(node: Node, at: Coordinates, site: Site) -> Element:
-    return (yield Need(node, at, site))
+def _one(node: Node, at: Coordinates, level: LoopLevel) -> Element:
+    return (yield Need(node, at, level))
 
 
 def padded(
-    x: Value, fill: Value, low: Shape, interior: Shape, at: Coordinates, site: Site
+    x: Value, fill: Value, low: Shape, interior: Shape, at: Coordinates, level: LoopLevel
 ) -> Element:
     if not x.size:
-        return (yield Need(fill, (), site))
+        return (yield Need(fill, (), level))
     conditions, source = [], []
     for i, extent, start, gap in zip(at, x.shape, low, interior):
         place, last = i - start, (extent - 1) * (gap + 1)
         conditions += [within(place, 0, last), within(place % (gap + 1), 0, 0)]
         source.append(clip(place // (gap + 1), 0, extent - 1))
-    inner = _one(x, tuple(source), site)
-    return (yield from _choose(all_of(conditions), inner, _one(fill, (), site)))
+    inner = _one(x, tuple(source), level)
+    return (yield from _choose(all_of(conditions), inner, _one(fill, (), level)))
 
 
 def concat_spans(op: ops.Concat) -> list[tuple[Value, int, int]]:
@@ -119,39 +119,44 @@ def concat_spans(op: ops.Concat) -> list[tuple[Value, int, int]]:
     return spans
 
 
-def _concatenated(op: ops.Concat, at: Coordinates, site: Site) -> Element:
+def _concatenated(op: ops.Concat, at: Coordinates, level: LoopLevel) -> Element:
     place, result = at[op.axis], None
     for part, first, last in concat_spans(op):
         if first <= place.hi and place.lo <= last:
             source = (*at[: op.axis], clip(place - first, 0, last - first), *at[op.axis + 1 :])
-            value, inside = (yield Need(part, source, site)), within(place, first, last)
+            value, inside = (yield Need(part, source, level)), within(place, first, last)
             result = value if result is None else ops.Select(inside, value, result)
     return result
 
 
-def block_starts(starts: Sequence[Value], shape: Shape, sizes: Shape, site: Site) -> Element:
+def block_starts(starts: Sequence[Value], shape: Shape, sizes: Shape, level: LoopLevel) -> Element:
     firsts = []
     for start, extent, size in zip(starts, shape, sizes):
         if size == extent:
             firsts.append(ZERO)
         else:
-            firsts.append(clip(to_index((yield Need(start, (), site.inside()))), 0, extent - size))
+            firsts.append(clip(to_index((yield Need(start, (), level.inside()))), 0, extent - size))
     return firsts
 
 
-def _updated(op: ops.DynamicUpdateSlice, at: Coordinates, site: Site) -> Element:
+def _updated(op: ops.DynamicUpdateSlice, at: Coordinates, level: LoopLevel) -> Element:
     sizes = op.update.shape
     if not op.update.size:
-        return (yield Need(op.x, at, site))
-    firsts = yield from block_starts(op.starts, op.shape, sizes, site)
+        return (yield Need(op.x, at, level))
+    firsts = yield from block_starts(op.starts, op.shape, sizes, level)
     places = [i - first for i, first in zip(at, firsts)]
     inside = all_of(within(place, 0, size - 1) for place, size in zip(places, sizes))
     source = tuple(clip(place, 0, size - 1) for place, size in zip(places, sizes))
-    return (yield from _choose(inside, _one(op.update, source, site), _one(op.x, at, site)))
+    return (yield from _choose(inside, _one(op.update, source, level), _one(op.x, at, level)))
 
 
 def indexed_place(
-    dims: ops.IndexingDims, indices: Value, shape: Shape, sizes: Shape, at: Coordinates, site: Site
+    dims: ops.IndexingDims,
+    indices: Value,
+    shape: Shape,
+    sizes: Shape,
+    at: Coordinates,
+    level: LoopLevel,
 ) -> Element:
     """Where an element of a gather or scatter lies, clamped, and whether it needed no clamping."""
     lanes = [i for axis, i in enumerate(at) if axis not in dims.window]
@@ -160,7 +165,7 @@ def indexed_place(
         where = list(lanes)
         if dims.index_vector < indices.rank:
             where.insert(dims.index_vector, index.const(component))
-        start = to_index((yield Need(indices, tuple(where), site.inside())))
+        start = to_index((yield Need(indices, tuple(where), level.inside())))
         place[axis] = clip(start, 0, shape[axis] - max(sizes[axis], 1))
         inside.append(within(start, 0, shape[axis] - sizes[axis]))
     lane_of = dict(zip(dims.lane_axes(indices.rank), lanes))
@@ -171,37 +176,37 @@ def indexed_place(
     return tuple(place), all_of(inside)
 
 
-def element(node: Node, at: Coordinates, site: Site) -> Element:
-    """For every op but those in `fusion.folds`."""
+def element(node: Node, at: Coordinates, level: LoopLevel) -> Element:
+    """For every op but those in `fusion.reductions`."""
     match node:
         case ops.Elementwise():
-            return simplify(node.with_operands((yield from each(node.operands, at, site))))
+            return simplify(node.with_operands((yield from each(node.operands, at, level))))
         case ops.View():
-            return (yield Need(node.x, view_coordinates(node, at), site))
+            return (yield Need(node.x, view_coordinates(node, at), level))
         case Result(op, which):
-            return (yield Need(op, at, site))[which]
+            return (yield Need(op, at, level))[which]
         case ops.Splat(bits):
             return ops.Splat(bits, scalar_type(node.dtype))
         case ops.Iota(_, axis):
             return from_index(at[axis], node.dtype)
         case ops.Pad(x, fill, low, _, interior):
-            return (yield from padded(x, fill, low, interior, at, site))
+            return (yield from padded(x, fill, low, interior, at, level))
         case ops.Prefix(x, axis, count, fill):
-            end = clip(to_index((yield Need(count, (), site.inside()))), 0, x.shape[axis])
+            end = clip(to_index((yield Need(count, (), level.inside()))), 0, x.shape[axis])
             inside = within(end - 1 - at[axis], 0, x.shape[axis])
-            return (yield from _choose(inside, _one(x, at, site), _one(fill, (), site)))
+            return (yield from _choose(inside, _one(x, at, level), _one(fill, (), level)))
         case ops.Concat():
-            return (yield from _concatenated(node, at, site))
+            return (yield from _concatenated(node, at, level))
         case ops.DynamicSlice(x, starts, sizes):
-            firsts = yield from block_starts(starts, x.shape, sizes, site)
-            return (yield Need(x, tuple(i + first for i, first in zip(at, firsts)), site))
+            firsts = yield from block_starts(starts, x.shape, sizes, level)
+            return (yield Need(x, tuple(i + first for i, first in zip(at, firsts)), level))
         case ops.DynamicUpdateSlice():
-            return (yield from _updated(node, at, site))
+            return (yield from _updated(node, at, level))
         case ops.Gather(x, indices, dims, sizes) if x.size:
-            place, _ = yield from indexed_place(dims, indices, x.shape, sizes, at, site)
+            place, _ = yield from indexed_place(dims, indices, x.shape, sizes, at, level)
             scattered = sizes[-1:] == (1,) and not index.is_static(place[-1])
             return (
-                yield Need(x, place, site._replace(weight=costs.IN_GATHER) if scattered else site)
+                yield Need(x, place, level._replace(weight=costs.IN_GATHER) if scattered else level)
             )
     assert isinstance(node, ops.Gather | ops.Undefined), f"{node} was not legalized"
     return ops.Splat(bytes(node.dtype.itemsize), scalar_type(node.dtype))

@@ -21,7 +21,7 @@ def _shifted(axes: Shape) -> Shape:
     return tuple(axis + 1 for axis in axes)
 
 
-def in_groups(op: ops.Scatter, numerics: Numerics, thresholds: Thresholds) -> Node:
+def privatize(op: ops.Scatter, numerics: Numerics, thresholds: Thresholds) -> Node:
     monoid, dims, x, updates = op.monoid, op.dims, op.xs[0], op.updates[0]
     if not monoid or x.dtype.is_narrow or not combiners.may_reorder(monoid, x.dtype, numerics):
         return op

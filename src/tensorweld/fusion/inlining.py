@@ -8,16 +8,16 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 
-from tensorweld.fusion import folds, updates
-from tensorweld.fusion.borders import Bordered
+from tensorweld.fusion import reductions, updates
 from tensorweld.fusion.costs import recomputation_costs
-from tensorweld.fusion.elements import Element, Need, Site, concat_spans
+from tensorweld.fusion.elements import Element, LoopLevel, Need, concat_spans
+from tensorweld.fusion.halos import HaloPad
 from tensorweld.fusion.layout import channel_axes, choose_strides
-from tensorweld.fusion.roots import Recipes, Storage
+from tensorweld.fusion.roots import ElementalEmitter, Storage
 from tensorweld.fusion.splices import Splice
 from tensorweld.ir import costs, ops
 from tensorweld.ir.decisions import Way, allows
-from tensorweld.ir.index import Axis, Clip, Coordinates, FloorDiv, Index, Mod, Position, volume
+from tensorweld.ir.index import Axis, Clip, Coordinates, FloorDiv, Index, IndexCast, Mod, volume
 from tensorweld.ir.machine import Machine
 from tensorweld.ir.node import MultiOp, Node, Parameter, Result, Value
 from tensorweld.ir.region import Region
@@ -26,7 +26,7 @@ from tensorweld.ir.scalars import Tensor, Variable
 from tensorweld.ir.types import scalar_type
 from tensorweld.ir.walk import topological, users_of
 
-Demand = tuple[Coordinates, Site]
+Demand = tuple[Coordinates, LoopLevel]
 
 _MOST_PLACES = 64
 _DEEPEST = 400
@@ -38,14 +38,14 @@ _WHOLE = "a result, loop, branch, call or update takes it whole"
 
 def is_step(node: Node) -> bool:
     """Whether the op takes and gives whole tensors, so that nothing fuses with it."""
-    return isinstance(node, MultiOp) and not isinstance(node, folds.Folding | ops.Scatter)
+    return isinstance(node, MultiOp) and not isinstance(node, reductions.ReducingOp | ops.Scatter)
 
 
-def _evaluations(at: Coordinates, site: Site) -> int:
+def _evaluations(at: Coordinates, level: LoopLevel) -> int:
     used = frozenset().union(*(i.symbols for i in at))
-    depth = max((n + 1 for n, axis in enumerate(site.axes) if axis in used), default=0)
-    is_hoisted = not depth or volume(site.axes[depth:]) >= _WORTH_A_LOOP
-    return volume(site.axes[:depth] if is_hoisted else site.axes) * site.weight
+    depth = max((n + 1 for n, axis in enumerate(level.axes) if axis in used), default=0)
+    is_hoisted = not depth or volume(level.axes[depth:]) >= _WORTH_A_LOOP
+    return volume(level.axes[:depth] if is_hoisted else level.axes) * level.weight
 
 
 def _is_regular(i: Index) -> bool:
@@ -60,7 +60,7 @@ def _is_regular(i: Index) -> bool:
     return True
 
 
-def _has_seams_in_rows(node: Node) -> bool:
+def _is_piecewise_in_rows(node: Node) -> bool:
     if isinstance(node, ops.Pad) or (
         isinstance(node, ops.Reshape) and isinstance(node.x, ops.View)
     ):
@@ -71,7 +71,7 @@ def _has_seams_in_rows(node: Node) -> bool:
 def _slides(i: Index) -> bool:
     """Whether the index is an axis plus something computed at run time."""
     terms = i.parts[0]
-    is_dynamic = any(isinstance(node, Position) for node in topological([i]))
+    is_dynamic = any(isinstance(node, IndexCast) for node in topological([i]))
     return is_dynamic and any(isinstance(term, Axis) for term in terms)
 
 
@@ -99,9 +99,9 @@ def _epilogues(nodes: Sequence[Node], users: updates.Users) -> set[Node]:
     """The elementwise ops that are all that a product leads to."""
     found: set[Node] = set()
     for node in nodes:
-        is_product = isinstance(node, folds.Product) and folds.needs_a_loop(node)
+        is_contraction = isinstance(node, reductions.Contraction) and reductions.needs_a_loop(node)
         follows = any(x in found and len(users[x]) == 1 for x in node.operands)
-        if is_product or (follows and isinstance(node, ops.Elementwise | ops.Reshape)):
+        if is_contraction or (follows and isinstance(node, ops.Elementwise | ops.Reshape)):
             found.add(node)
     return found
 
@@ -126,12 +126,16 @@ def _store_cost(nbytes: int, machine: Machine) -> int:
 
 class Inliner:
     def __init__(
-        self, region: Region, recipes: Recipes, writable: Collection[Node], machine: Machine
+        self,
+        region: Region,
+        emitter: ElementalEmitter,
+        writable: Collection[Node],
+        machine: Machine,
     ) -> None:
         self.storage: dict[Node, Storage] = {}
         """For each stored node that stages compute."""
         self.bases: dict[Node, tuple[Value, ...]] = {}
-        self._recipes, self._machine = recipes, machine
+        self._emitter, self._machine = emitter, machine
         self._users = users_of(region.nodes)
         self._whole: set[Node] = set(region.results)
         self._wanted: set[Node] = set()
@@ -182,9 +186,9 @@ class Inliner:
             return "it is read from a buffer that is then updated in place"
         if node in self._in_blocks:
             return "a quantized product reads it a block at a time"
-        if isinstance(node, Bordered):
+        if isinstance(node, HaloPad):
             return "a convolution reads it with a border"
-        if folds.cumulative_axis(node):
+        if reductions.cumulative_axis(node):
             return "each element builds on the one before"
         size, cost, tiny = (
             node.types[0].size,
@@ -194,23 +198,26 @@ class Inliner:
         is_far = self._depth(node) > _DEEPEST or (
             not isinstance(node, ops.Elementwise) and any(_is_tangled(at) for at, _ in demands)
         )
-        if is_far and size <= max(sum(volume(site.axes) for _, site in demands), tiny):
+        if is_far and size <= max(sum(volume(level.axes) for _, level in demands), tiny):
             return "the chain of ops that read it is too long for one stage"
-        if _has_seams_in_rows(node) and size > tiny:
-            sliding = (site for at, site in demands if _slides(at[-1]))
-            if 4 * sum(volume(site.axes) for site in sliding) > size:
+        if _is_piecewise_in_rows(node) and size > tiny:
+            sliding = (level for at, level in demands if _slides(at[-1]))
+            if 4 * sum(volume(level.axes) for level in sliding) > size:
                 return "its pieces would meet at places that are known only at run time"
         if isinstance(node, ops.View | ops.DynamicSlice | ops.Prefix):
             return None
-        if folds.needs_a_loop(node):
+        if reductions.needs_a_loop(node):
             if node in self._of_weights:
                 return "it reduces weights alone, which is done once"
-            if sum(volume(site.axes) for _, site in demands) > size:
+            if sum(volume(level.axes) for _, level in demands) > size:
                 return "it is a reduction, and each element is read more than once"
             fits = all(s.takes_reductions and all(map(_is_regular, at)) for at, s in demands)
             return None if fits else "it is a reduction, read inside another or at uneven places"
         evaluations = sum(_evaluations(*demand) for demand in demands)
-        if node in self._epilogues and sum(volume(site.axes) for _, site in demands) > size > tiny:
+        if (
+            node in self._epilogues
+            and sum(volume(level.axes) for _, level in demands) > size > tiny
+        ):
             return "it finishes a product, whose own result would otherwise be stored"
         if isinstance(node, ops.Concat) and evaluations * 4 > size:
             mixed = max(self._parts_reached(node, at) for at, _ in demands)
@@ -241,24 +248,24 @@ class Inliner:
         bases = self.bases.get(node, ())
         self._whole.update(bases)
         if not bases or not updates.changes_nothing(node):
-            self._propagate(self._recipes.stages(node, self.storage[node], bool(bases)))
+            self._propagate(self._emitter.stages(node, self.storage[node], bool(bases)))
 
     def _inline(self, node: Node, demands: Iterable[Demand]) -> None:
         self._depths[node] = self._depth(node)
-        for at, site in demands:
+        for at, level in demands:
             if isinstance(node, ops.Elementwise | Result):
                 for operand in node.operands:
-                    self._demands[operand][at, site] = None
+                    self._demands[operand][at, level] = None
             else:
-                self._propagate(self._recipes.element(node, at, site))
+                self._propagate(self._emitter.element(node, at, level))
 
-    def _propagate(self, recipe: Element) -> None:
+    def _propagate(self, generator: Element) -> None:
         """Record what a recipe needs, answering it with stand-ins."""
         answer: Value | None = None
         try:
             while True:
-                need: Need = recipe.send(answer)
-                self._demands[need.node][need.at, need.site] = None
+                need: Need = generator.send(answer)
+                self._demands[need.node][need.at, need.level] = None
                 assert isinstance(need.node, Value)
                 if isinstance(need.node, ops.Splat):
                     answer = ops.Splat(need.node.bits, scalar_type(need.node.dtype))

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Sequence
 
-from tensorweld.fusion.elements import Site
+from tensorweld.fusion.elements import LoopLevel
 from tensorweld.ir import ops
 from tensorweld.ir.decisions import Way, allows
-from tensorweld.ir.index import Coordinates, FloorDiv, Mod, Position
+from tensorweld.ir.index import Coordinates, FloorDiv, IndexCast, Mod
 from tensorweld.ir.node import Node, Result
 from tensorweld.ir.types import Shape, row_major_strides
 from tensorweld.ir.walk import topological
@@ -51,21 +51,21 @@ def _followed(node: Node, x: Node, axis: int) -> int | None:
 
 
 def choose_strides(
-    node: Node, readers: Collection[tuple[Coordinates, Site]], channels: int | None
+    node: Node, consumers: Collection[tuple[Coordinates, LoopLevel]], channels: int | None
 ) -> Shape:
     """With no readers given, the layout is fixed: row-major."""
     shape = node.types[0].shape
     order = [axis for axis, extent in enumerate(shape) if extent > 1]
-    if len(order) > 1 and readers and isinstance(node, ops.Dot):
+    if len(order) > 1 and consumers and isinstance(node, ops.Dot):
         # A product can be computed in any order of its axes at the same cost.
-        wanted = {_reading_order(order, at, site) for at, site in readers}
+        wanted = {_reading_order(order, at, level) for at, level in consumers}
         order = list(wanted.pop() or order) if len(wanted) == 1 else order
-    if readers and channels is not None and shape[channels] >= _LONG:
+    if consumers and channels is not None and shape[channels] >= _LONG:
         order.sort(key=lambda axis: axis == channels)
-    if len(order) > 1 and readers and shape[order[-1]] in _SHORT and shape[order[-2]] >= _LONG:
+    if len(order) > 1 and consumers and shape[order[-1]] in _SHORT and shape[order[-2]] >= _LONG:
         # A very short last axis goes outside the one before it, so that vectors are dense.
-        terms = (term for at, _ in readers for axis in order[-2:] for term in at[axis].parts[0])
-        if not any(isinstance(x, FloorDiv | Mod | Position) for x in topological(terms)):
+        terms = (term for at, _ in consumers for axis in order[-2:] for term in at[axis].parts[0])
+        if not any(isinstance(x, FloorDiv | Mod | IndexCast) for x in topological(terms)):
             order[-2:] = order[-1], order[-2]
     if order != sorted(order) and not allows(Way.LAY_OUT, node):
         order.sort()
@@ -73,7 +73,7 @@ def choose_strides(
     return tuple(strides.get(axis, 0) for axis in range(len(shape)))
 
 
-def _reading_order(axes: Sequence[int], at: Coordinates, site: Site) -> Shape | None:
-    if not site.takes_reductions or not all(at[axis] in site.axes for axis in axes):
+def _reading_order(axes: Sequence[int], at: Coordinates, level: LoopLevel) -> Shape | None:
+    if not level.takes_reductions or not all(at[axis] in level.axes for axis in axes):
         return None
-    return tuple(sorted(axes, key=lambda axis: site.axes.index(at[axis])))
+    return tuple(sorted(axes, key=lambda axis: level.axes.index(at[axis])))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tensorweld.fusion.folds import Fold
+from tensorweld.fusion.reductions import InlinedReduction
 from tensorweld.ir import index
 from tensorweld.ir.index import Axis, FloorDiv, Index, Mod
 from tensorweld.ir.kernel import Stage, Write
@@ -23,49 +23,53 @@ def temporary(axes: Sequence[Axis], dtype: DType, stage: Stage) -> tuple[Tensor,
 
 
 def normalize(stage: Stage) -> list[Stage]:
-    return [_remove_divisions(part) for part in _adopt_folds(stage)]
+    return [_remove_divisions(part) for part in _adopt_reductions(stage)]
 
 
-def _axes_read(fold: Fold) -> frozenset[object]:
-    return frozenset().union(*(x.symbols for x in fold.reduction.terms + fold.reduction.inits))
+def _axes_read(inlined: InlinedReduction) -> frozenset[object]:
+    return frozenset().union(
+        *(x.symbols for x in inlined.reduction.summands + inlined.reduction.inits)
+    )
 
 
-def _adopt_folds(stage: Stage) -> list[Stage]:
+def _adopt_reductions(stage: Stage) -> list[Stage]:
     """A stage keeps reductions that can share their loops. Any others get stages of their own."""
     variables = (node.name for node in stage.write_nodes if isinstance(node, Variable))
-    groups: dict[object, list[Fold]] = {}
-    for count, fold in enumerate(dict.fromkeys(v[0] for v in variables if isinstance(v, tuple))):
-        alone = Stage(stage.axes, (), fold.over, (fold.reduction,))
+    groups: dict[object, list[InlinedReduction]] = {}
+    for count, inlined in enumerate(dict.fromkeys(v[0] for v in variables if isinstance(v, tuple))):
+        alone = Stage(stage.axes, (), inlined.axes, (inlined.reduction,))
         offsets = [load.offset for load in alone.loads]
-        dense = frozenset(a for a in stage.axes + fold.over for o in offsets if o.stride(a) == 1)
-        kind = fold.over, dense, alone.is_product, alone.reorders, count // _MOST_REDUCTIONS
-        groups.setdefault(kind, []).append(fold)
+        dense = frozenset(a for a in stage.axes + inlined.axes for o in offsets if o.stride(a) == 1)
+        kind = inlined.axes, dense, alone.is_contraction, alone.reorders, count // _MOST_REDUCTIONS
+        groups.setdefault(kind, []).append(inlined)
     if not groups:
         return [stage]
     earlier = list(groups.values())
     # A reduction that waited for another's result could not join the kernel that feeds both.
-    is_product = Stage(stage.axes, (), reductions=(earlier[-1][0].reduction,)).is_product
-    kept = earlier.pop() if is_product or len(earlier) == 1 else []
+    is_contraction = Stage(stage.axes, (), reductions=(earlier[-1][0].reduction,)).is_contraction
+    kept = earlier.pop() if is_contraction or len(earlier) == 1 else []
     stages = []
     loads: dict[Value, Value] = {}
     for group in earlier:
         axes = tuple(axis for axis in stage.axes if any(axis in _axes_read(f) for f in group))
         writes = []
-        for total in (total for fold in group for total in fold.reduction.totals):
-            tensor, offset = temporary(axes, total.dtype, stage)
-            writes.append(Write(tensor, offset, total))
-            loads[total] = Load(tensor, offset)
-        reductions = tuple(fold.reduction for fold in group)
-        part = Stage(axes, tuple(writes), group[0].over, reductions)
+        for acc in (acc for inlined in group for acc in inlined.reduction.accumulators):
+            tensor, offset = temporary(axes, acc.dtype, stage)
+            writes.append(Write(tensor, offset, acc))
+            loads[acc] = Load(tensor, offset)
+        reductions = tuple(inlined.reduction for inlined in group)
+        part = Stage(axes, tuple(writes), group[0].axes, reductions)
         stages.append(replace(part, location=stage.location, origins=stage.origins))
-    over = kept[0].over if kept else ()
-    last = replace(stage, over=over, reductions=tuple(fold.reduction for fold in kept))
+    reduced = kept[0].axes if kept else ()
+    last = replace(
+        stage, reduce_axes=reduced, reductions=tuple(inlined.reduction for inlined in kept)
+    )
     return [*stages, last.substitute(loads) if loads else last]
 
 
 def _remove_divisions(stage: Stage) -> Stage:
     """Split axes where that turns a quotient or remainder into an axis."""
-    while not stage.running:
+    while not stage.is_scan:
         for node in stage.nodes:
             if isinstance(node, FloorDiv | Mod) and (found := _even_split(node)):
                 stage, _, _ = stage.split(*found)

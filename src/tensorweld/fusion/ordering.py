@@ -10,7 +10,7 @@ from tensorweld.ir.scalars import Tensor
 from tensorweld.ir.steps import Block, Kernel, Step
 
 
-def follows(later: Step, earlier: Step) -> bool:
+def depends_on(later: Step, earlier: Step) -> bool:
     """Whether the two must keep their order."""
     if not isinstance(later, Kernel) and not isinstance(earlier, Kernel):
         return True

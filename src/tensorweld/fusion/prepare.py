@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections import Counter
 
 from tensorweld.analysis.literals import fit_affine
-from tensorweld.fusion.borders import Bordered, pad_first, worth_bordering
-from tensorweld.fusion.byte_products import by_words
-from tensorweld.fusion.histograms import in_groups
+from tensorweld.fusion.byte_dots import as_byte_dots
+from tensorweld.fusion.halos import HaloPad, pad_first, worth_a_halo
+from tensorweld.fusion.histograms import privatize
 from tensorweld.fusion.layout import channel_axes
 from tensorweld.fusion.splices import as_splice
 from tensorweld.ir import ops
@@ -32,7 +32,7 @@ def use_counts(region: Region) -> Counter[Node]:
 def prepare(region: Region, numerics: Numerics, thresholds: Thresholds) -> Region:
     """Place fused multiply-adds, and respell what fuses better so, in this region alone."""
     uses = use_counts(region)
-    borders = worth_bordering(region.nodes, channel_axes(region.nodes))
+    halos = worth_a_halo(region.nodes, channel_axes(region.nodes))
     new: dict[Node, Node] = {}
     for old in region.nodes:
         with located(old.location):
@@ -42,15 +42,15 @@ def prepare(region: Region, numerics: Numerics, thresholds: Thresholds) -> Regio
             elif isinstance(node, ops.Convolution):
                 node = plain = pad_first(node)  # not optional: stages take only plain windows
             elif isinstance(node, ops.Dot):
-                node = by_words(node)
+                node = as_byte_dots(node)
             elif isinstance(node, ops.Concat):
                 node = as_splice(node)
             elif isinstance(node, ops.Scatter):
-                node = in_groups(node, numerics, thresholds)
+                node = privatize(node, numerics, thresholds)
             elif isinstance(node, ops.Constant) and node.dtype in (I32, I64):
-                node = _as_positions(node)
-            if (pad := borders.get(old)) and isinstance(node, Value):
-                node = Bordered(node, pad.fill, pad.low, pad.high, pad.interior).interior_slice
+                node = _as_iotas(node)
+            if (pad := halos.get(old)) and isinstance(node, Value):
+                node = HaloPad(node, pad.fill, pad.low, pad.high, pad.interior).interior_slice
         new[old] = node if node is plain or allows(Way.RESPELL, plain, node) else plain
     results = (new[result] for result in region.results)
     return Region(region.params, tuple(value for value in results if isinstance(value, Value)))
@@ -70,7 +70,7 @@ def _contract(node: ops.Add | ops.Sub, used_once: list[bool]) -> Value:
     return node
 
 
-def _as_positions(constant: ops.Constant) -> Value:
+def _as_iotas(constant: ops.Constant) -> Value:
     """Evenly spaced integers become iota arithmetic again, which addresses can absorb."""
     affine = fit_affine(constant.literal.array) if constant.size <= _LARGEST_INSPECTED else None
     if affine is None:

@@ -8,18 +8,18 @@ from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from tensorweld.fusion import combiners, folds
-from tensorweld.fusion.borders import Bordered
+from tensorweld.fusion import combiners, reductions
 from tensorweld.fusion.elements import (
     Element,
+    LoopLevel,
     Need,
-    Site,
     block_starts,
     concat_spans,
     each,
     element,
     indexed_place,
 )
+from tensorweld.fusion.halos import HaloPad
 from tensorweld.ir import accumulation, costs, index, ops
 from tensorweld.ir.index import Coordinates, Index, axes_in
 from tensorweld.ir.kernel import Stage, Write
@@ -52,23 +52,25 @@ class Storage:
         return tuple(Write(t, self.offset(at), value) for t, value in zip(self.tensors, values))
 
 
-def _space(owner: object, shape: Shape, strides: Shape | None = None) -> tuple[Coordinates, Site]:
+def _space(
+    owner: object, shape: Shape, strides: Shape | None = None
+) -> tuple[Coordinates, LoopLevel]:
     at = tuple(index.counter(("axis", position), n) for position, n in enumerate(shape))
     order = sorted(range(len(shape)), key=lambda axis: -strides[axis] if strides else axis)
-    return at, Site(owner, axes_in(at[axis] for axis in order))
+    return at, LoopLevel(owner, axes_in(at[axis] for axis in order))
 
 
 @dataclass(frozen=True)
-class Recipes:
+class ElementalEmitter:
     """Generators for elements and stages, in one region."""
 
     numerics: Numerics
     used_once: Container[Node]
 
-    def element(self, node: Node, at: Coordinates, site: Site) -> Element:
-        if isinstance(node, folds.Folding):
-            return folds.folded_element(node, at, site, self.numerics, self.used_once)
-        return element(node, at, site)
+    def element(self, node: Node, at: Coordinates, level: LoopLevel) -> Element:
+        if isinstance(node, reductions.ReducingOp):
+            return reductions.reduced_element(node, at, level, self.numerics, self.used_once)
+        return element(node, at, level)
 
     def stages(self, node: Node, storage: Storage, in_place: bool) -> Element:
         """Their reductions are still `Fold` variables."""
@@ -76,63 +78,65 @@ class Recipes:
             return self._scatter(node, storage)
         if isinstance(node, ops.DynamicUpdateSlice) and in_place:
             return self._update(node, storage)
-        if isinstance(node, Bordered):
-            return self._bordered(node, storage)
+        if isinstance(node, HaloPad):
+            return self._with_halo(node, storage)
         if isinstance(node, ops.Concat):
             return self._pieces(node, storage)
-        if isinstance(node, ops.ReduceWindow) and (along := folds.cumulative_axis(node)):
+        if isinstance(node, ops.ReduceWindow) and (along := reductions.cumulative_axis(node)):
             return self._cumulative(node, storage, *along)
         return self._every_element(node, storage)
 
     def _every_element(self, node: Node, storage: Storage) -> Element:
-        at, site = _space(node, node.types[0].shape, storage.strides)
-        return [Stage(site.axes, storage.writes(at, (yield from self.element(node, at, site))))]
+        at, level = _space(node, node.types[0].shape, storage.strides)
+        return [Stage(level.axes, storage.writes(at, (yield from self.element(node, at, level))))]
 
     def _pieces(self, op: ops.Concat, storage: Storage) -> Element:
         """Neighbouring parts of one shape are computed together, as they often share work."""
         stages = []
         for shape, run in itertools.groupby(concat_spans(op), lambda span: span[0].shape):
             while spans := list(itertools.islice(run, _PIECES_AT_ONCE)):
-                at, site = _space((op, spans[0][1]), shape, storage.strides)
+                at, level = _space((op, spans[0][1]), shape, storage.strides)
                 writes: list[Write] = []
                 for part, first, _ in spans:
                     place = [i + first if axis == op.axis else i for axis, i in enumerate(at)]
-                    writes += storage.writes(place, (yield Need(part, at, site)))
-                stages.append(Stage(site.axes, tuple(writes)))
+                    writes += storage.writes(place, (yield Need(part, at, level)))
+                stages.append(Stage(level.axes, tuple(writes)))
         return stages
 
-    def _bordered(self, op: Bordered, storage: Storage) -> Element:
+    def _with_halo(self, op: HaloPad, storage: Storage) -> Element:
         stages = []
         for axis, (low, high, extent) in enumerate(zip(op.low, op.high, op.shape)):
             if lines := [*range(low), *range(extent - high, extent)]:
-                at, site = _space(op, (*op.shape[:axis], 1, *op.shape[axis + 1 :]), storage.strides)
-                fill = yield Need(op.fill, (), site)
+                at, level = _space(
+                    op, (*op.shape[:axis], 1, *op.shape[axis + 1 :]), storage.strides
+                )
+                fill = yield Need(op.fill, (), level)
                 places = ((*at[:axis], index.const(line), *at[axis + 1 :]) for line in lines)
                 writes = (write for place in places for write in storage.writes(place, fill))
-                stages.append(Stage(site.axes, tuple(writes)))
-        at, site = _space(op, op.x.shape, storage.strides)
+                stages.append(Stage(level.axes, tuple(writes)))
+        at, level = _space(op, op.x.shape, storage.strides)
         place = [i + low for i, low in zip(at, op.low)]
-        return [*stages, Stage(site.axes, storage.writes(place, (yield Need(op.x, at, site))))]
+        return [*stages, Stage(level.axes, storage.writes(place, (yield Need(op.x, at, level))))]
 
     def _update(self, op: ops.DynamicUpdateSlice, storage: Storage) -> Element:
-        at, site = _space(op, op.update.shape)
-        firsts = yield from block_starts(op.starts, op.shape, op.update.shape, site)
+        at, level = _space(op, op.update.shape)
+        firsts = yield from block_starts(op.starts, op.shape, op.update.shape, level)
         place = [i + first for i, first in zip(at, firsts)]
-        return [Stage(site.axes, storage.writes(place, (yield Need(op.update, at, site))))]
+        return [Stage(level.axes, storage.writes(place, (yield Need(op.update, at, level))))]
 
     def _scatter(self, op: ops.Scatter, storage: Storage) -> Element:
         dims, shape = op.dims, op.xs[0].shape
-        at, site = _space(op, op.updates[0].shape)
+        at, level = _space(op, op.updates[0].shape)
         lanes = [i for axis, i in enumerate(at) if axis not in dims.window]
         windows = dict(zip(dims.windowed(len(shape)), (at[axis] for axis in dims.window)))
         # Lanes first, so that a window is written whole before the next one.
-        site = Site(op, axes_in([*lanes, *windows.values()]), takes_reductions=False)
+        level = LoopLevel(op, axes_in([*lanes, *windows.values()]), takes_reductions=False)
         # What is one step from a gather, as in a sparse product, gains nothing from vectors.
         gathers = any(isinstance(x, ops.Gather) for x in op.updates[0].operands)
         if math.prod(op.sizes) < 4 and not op.unique and not gathers:
-            site = site._replace(weight=costs.IN_SCATTER)
-        place, inside = yield from indexed_place(dims, op.indices, shape, op.sizes, at, site)
-        updates = yield from each(op.updates, at, site)
+            level = level._replace(weight=costs.IN_SCATTER)
+        place, inside = yield from indexed_place(dims, op.indices, shape, op.sizes, at, level)
+        updates = yield from each(op.updates, at, level)
         olds = [new_variable(x.dtype) for x in op.xs]
         writes = storage.writes(place, op.body.inline(*olds, *updates))
         writes = tuple(replace(w, guard=inside, old=old) for w, old in zip(writes, olds))
@@ -140,25 +144,25 @@ class Recipes:
         colliding = axes_in(i for axis, i in paired if axis not in dims.indices_batch)
         sliding = axes_in(i for axis, i in windows.items() if axis in dims.indexed)
         ordered = frozenset(colliding + sliding if colliding and not op.unique else ())
-        return [Stage(site.axes, writes, ordered=ordered)]
+        return [Stage(level.axes, writes, ordered=ordered)]
 
     def _cumulative(
         self, op: ops.ReduceWindow, storage: Storage, axis: int, backwards: bool
     ) -> Element:
         extent = op.xs[0].shape[axis]
-        start, site = _space(op, op.xs[0].shape)
+        start, level = _space(op, op.xs[0].shape)
         at = list(start)
         at[axis] = at[axis] * -1 + (extent - 1) if backwards else at[axis]
-        terms = yield from each(op.xs, tuple(at), site.inside())
+        summands = yield from each(op.xs, tuple(at), level.inside())
         widen: Callable[[DType], DType] = combiners.accumulator_dtype
         drifts = any(x.dtype is F32 for x in op.xs) or extent > _LONG_NARROW_SCAN
         if ops.Add in (ops.monoids_of(op.body) or ()) and drifts and self.numerics.reorders:
             widen = partial(accumulation.at_least, least=F64)  # it cannot be summed in blocks
-        inits = yield from each(op.inits, (), site)
-        described = folds.describe(op, inits, self.numerics, (), widen)
+        inits = yield from each(op.inits, (), level)
+        described = reductions.describe(op, inits, self.numerics, (), widen)
         if backwards and not op.monoid:  # each term stands to the left of the total so far
             described = replace(described, body=accumulation.swapped(op.body))
-        fold = folds.with_terms(described, terms, [start[axis]])
-        totals = zip(fold.reduction.totals, op.xs)
+        inlined = reductions.with_summands(described, summands, [start[axis]])
+        totals = zip(inlined.reduction.accumulators, op.xs)
         writes = storage.writes(at, [ops.convert(total, x.dtype) for total, x in totals])
-        return [Stage(tuple(a for a in site.axes if a not in fold.over), writes, running=True)]
+        return [Stage(tuple(a for a in level.axes if a not in inlined.axes), writes, is_scan=True)]

@@ -9,9 +9,9 @@ from __future__ import annotations
 
 import itertools
 
-from tensorweld.fusion.jamming import jam
-from tensorweld.fusion.ordering import follows
-from tensorweld.fusion.sharing import drawback
+from tensorweld.fusion.loop_fusion import fuse_loops
+from tensorweld.fusion.ordering import depends_on
+from tensorweld.fusion.tile_and_fuse import drawback
 from tensorweld.ir.decisions import Way, allows
 from tensorweld.ir.machine import Machine
 from tensorweld.ir.scalars import Tensor
@@ -20,7 +20,7 @@ from tensorweld.ir.steps import Block, Kernel, Step
 _MOST_WRITES = 8
 
 
-def merge_siblings(block: Block, machine: Machine) -> Block:
+def fuse_siblings(block: Block, machine: Machine) -> Block:
     steps: list[Step] = []
     results = set(block.results)
     for step in block.steps:
@@ -34,21 +34,25 @@ def merge_siblings(block: Block, machine: Machine) -> Block:
 def _merged(first: Step, second: Step, results: set[Tensor], machine: Machine) -> Kernel | None:
     if not isinstance(first, Kernel) or not isinstance(second, Kernel):
         return None
-    if follows(second, first) or follows(first, second) or set(first.uses).isdisjoint(second.uses):
+    if (
+        depends_on(second, first)
+        or depends_on(first, second)
+        or set(first.uses).isdisjoint(second.uses)
+    ):
         return None
     if first.reduces or second.reduces or not set(first.consumes).isdisjoint(second.consumes):
         return None
-    pairs = zip(first.shared, second.shared)
+    pairs = zip(first.fused_axes, second.fused_axes)
     alike = itertools.takewhile(lambda pair: pair[0][0].extent == pair[1][0].extent, pairs)
     stages, writes = first.stages + second.stages, first.writes + second.writes
     merged = Kernel(stages, tuple(ours + theirs for ours, theirs in alike))
     if all(write.tensor.base for stage in stages for write in stage.writes):
-        pays = merged.shared and not drawback(merged, machine)
+        pays = merged.fused_axes and not drawback(merged, machine)
         return merged if pays and allows(Way.SHARE, first, second) else None
-    if len(stages) > 2 or len(writes) > _MOST_WRITES or first.shared != second.shared:
+    if len(stages) > 2 or len(writes) > _MOST_WRITES or first.fused_axes != second.fused_axes:
         return None
     size, common = stages[0].points, set(stages[0].loads).intersection(stages[1].loads)
     are_results = all(x in results and not x.base and x.size == size for x in writes)
     if not are_results or all(load.tensor.size < size for load in common):
         return None
-    return merged if len((merged := jam(merged, ())).stages) == 1 else None
+    return merged if len((merged := fuse_loops(merged, ())).stages) == 1 else None

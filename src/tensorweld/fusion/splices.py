@@ -23,10 +23,10 @@ class Splice(ops.View):
 
     def source(self, place: Index) -> Index:
         """A step of 0 or 1 at each seam, which a loop that is cut there knows in advance."""
-        result, seam, expected = place, 0, 0
+        result, boundary, expected = place, 0, 0
         for start, length in self.runs:
-            result += clip(place - (seam - 1), 0, 1) * (start - expected)
-            seam, expected = seam + length, start + length
+            result += clip(place - (boundary - 1), 0, 1) * (start - expected)
+            boundary, expected = boundary + length, start + length
         return result
 
 

@@ -16,7 +16,7 @@ from tensorweld.ir.node import Node, Parameter
 from tensorweld.ir.scalars import Tensor, Variable
 from tensorweld.ir.steps import Kernel
 
-_TENSOR_IDENTITY = "name", "contents", "base", "makers"
+_TENSOR_IDENTITY = "name", "contents", "base", "initializers"
 
 
 class Fingerprint(NamedTuple):

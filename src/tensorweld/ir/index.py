@@ -133,7 +133,7 @@ class Clip(Index):
         return self.low, self.high
 
 
-class Position(Index):
+class IndexCast(Index):
     """An integer that the program computed. It is clipped before any arithmetic is done on it."""
 
     x: Value

@@ -40,25 +40,27 @@ class Reduction:
 
     body: Region
     inits: tuple[Value, ...]
-    terms: tuple[Value, ...]
-    totals: tuple[Variable, ...]
+    summands: tuple[Value, ...]
+    accumulators: tuple[Variable, ...]
     neutral: tuple[Value, ...] | None = None
     """Set if the terms may be combined in any order: what a partial result starts from."""
     contracts: bool = False
     """The term is a product that may be added without being rounded first."""
-    columns: tuple[Value, ...] = ()
+    quantized_loads: tuple[Value, ...] = ()
     """In a product with quantized weights, the elements of those that a term reads."""
 
     def substitute(self, new: Substitution) -> Reduction:
         neutral = self.neutral and tuple(map(new, self.neutral))
-        inits, terms = tuple(map(new, self.inits)), tuple(map(new, self.terms))
-        columns = tuple(map(new, self.columns))
-        return Reduction(self.body, inits, terms, self.totals, neutral, self.contracts, columns)
+        inits, summands = tuple(map(new, self.inits)), tuple(map(new, self.summands))
+        quantized_loads = tuple(map(new, self.quantized_loads))
+        return Reduction(
+            self.body, inits, summands, self.accumulators, neutral, self.contracts, quantized_loads
+        )
 
-    def combine(self, totals: Sequence[Value], terms: Sequence[Value]) -> tuple[Value, ...]:
-        if self.contracts and isinstance(terms[0], ops.Mul):
-            return (ops.Fma(terms[0].x, terms[0].y, totals[0]),)
-        return self.body.inline(*totals, *terms)
+    def combine(self, accs: Sequence[Value], summands: Sequence[Value]) -> tuple[Value, ...]:
+        if self.contracts and isinstance(summands[0], ops.Mul):
+            return (ops.Fma(summands[0].x, summands[0].y, accs[0]),)
+        return self.body.inline(*accs, *summands)
 
     @property
     def is_float_sum(self) -> bool:
@@ -95,15 +97,15 @@ UNTUNED = Knobs()
 class Stage:
     axes: tuple[Axis, ...]
     writes: tuple[Write, ...]
-    over: tuple[Axis, ...] = ()
+    reduce_axes: tuple[Axis, ...] = ()
     reductions: tuple[Reduction, ...] = ()
-    running: bool = False
+    is_scan: bool = False
     """The writes happen after every term, as in a cumulative sum."""
     ordered: frozenset[Axis] = frozenset()
     """Axes along which writes may land on one element, and so must keep their order."""
     is_packing: bool = False
     """It only lays an operand out for another stage."""
-    live: Index | None = None
+    bound: Index | None = None
     """A count, less the position along an axis. Points where it is negative may be skipped.
 
     Nothing depends on what they would write, and their terms are guarded so as to be neutral.
@@ -114,20 +116,22 @@ class Stage:
     """The graph's ops whose work it does. They are listed only while `remarks` has a listener."""
 
     @cached_property
-    def term_nodes(self) -> list[Node]:
+    def summand_nodes(self) -> list[Node]:
         """What is computed for each term of the reductions."""
-        return topological(term for reduction in self.reductions for term in reduction.terms)
+        return topological(
+            summand for reduction in self.reductions for summand in reduction.summands
+        )
 
     @cached_property
     def write_nodes(self) -> list[Node]:
         """What is computed for each point that is written."""
         inits = [init for reduction in self.reductions for init in reduction.inits]
         written = (x for write in self.writes for x in (write.value, write.offset, write.guard))
-        return topological([*inits, *written, *filter(None, [self.live])])
+        return topological([*inits, *written, *filter(None, [self.bound])])
 
     @cached_property
     def nodes(self) -> list[Node]:
-        return list(dict.fromkeys(self.term_nodes + self.write_nodes))
+        return list(dict.fromkeys(self.summand_nodes + self.write_nodes))
 
     @cached_property
     def loads(self) -> list[Load]:
@@ -141,7 +145,7 @@ class Stage:
 
     @property
     def points(self) -> int:
-        return volume(self.axes) * volume(self.over)
+        return volume(self.axes) * volume(self.reduce_axes)
 
     @property
     def work(self) -> int:
@@ -157,57 +161,63 @@ class Stage:
     @property
     def reorders(self) -> bool:
         """Whether the `over` axes may be walked in any order."""
-        return not self.running and all(r.neutral is not None for r in self.reductions)
+        return not self.is_scan and all(r.neutral is not None for r in self.reductions)
 
     @cached_property
-    def live_axes(self) -> tuple[Axis, ...]:
+    def dynamic_axes(self) -> tuple[Axis, ...]:
         """The axes that end early."""
-        return tuple(x for x in (*self.axes, *self.over) if self.live and x in self.live.symbols)
+        return tuple(
+            x for x in (*self.axes, *self.reduce_axes) if self.bound and x in self.bound.symbols
+        )
 
     @cached_property
-    def unguarded(self) -> Stage:
+    def unmasked(self) -> Stage:
         """The stage as it is at points that are live."""
-        tests = (x for x in self.term_nodes if isinstance(x, Within) and x.high == x.x.hi)
-        guards = {test: ALWAYS for test in tests if test.x - test.low is self.live}
+        tests = (x for x in self.summand_nodes if isinstance(x, Within) and x.high == x.x.hi)
+        guards = {test: ALWAYS for test in tests if test.x - test.low is self.bound}
         return self.substitute(guards) if guards else self
 
     @cached_property
-    def columns(self) -> list[Load]:
-        found = (x for reduction in self.reductions for x in reduction.columns)
+    def quantized_loads(self) -> list[Load]:
+        found = (x for reduction in self.reductions for x in reduction.quantized_loads)
         return list(dict.fromkeys(x for x in found if isinstance(x, Load) and x.symbols))
 
     @cached_property
-    def column_axes(self) -> tuple[Axis, ...]:
+    def weight_axes(self) -> tuple[Axis, ...]:
         """The axes that choose among quantized weights."""
-        return tuple(axis for axis in self.axes if any(axis in x.symbols for x in self.columns))
+        return tuple(
+            axis for axis in self.axes if any(axis in x.symbols for x in self.quantized_loads)
+        )
 
     @property
-    def is_product(self) -> bool:
-        return bool(self.factors or self.columns)
+    def is_contraction(self) -> bool:
+        return bool(self.operands or self.quantized_loads)
 
     @cached_property
-    def factors(self) -> list[tuple[Value, Value]]:
+    def operands(self) -> list[tuple[Value, Value]]:
         """If this is a contraction, the two factors of each of its sums."""
         found = []
         for reduction in self.reductions:
-            term = reduction.terms[0]
-            if self.running or not isinstance(term, ops.Mul) or len(reduction.terms) > 1:
+            summand = reduction.summands[0]
+            if self.is_scan or not isinstance(summand, ops.Mul) or len(reduction.summands) > 1:
                 return []
-            if reduction.columns or (term.x.symbols ^ term.y.symbols).isdisjoint(self.axes):
+            if reduction.quantized_loads or (summand.x.symbols ^ summand.y.symbols).isdisjoint(
+                self.axes
+            ):
                 return []
-            found.append((term.x, term.y))
+            found.append((summand.x, summand.y))
         return found
 
     @property
-    def factor_loads(self) -> list[Load]:
-        return [x for pair in self.factors for x in pair if isinstance(x, Load)]
+    def operand_loads(self) -> list[Load]:
+        return [x for pair in self.operands for x in pair if isinstance(x, Load)]
 
     def substitute(self, replacements: Mapping[Any, Value], **changes: Any) -> Stage:
         new = Substitution(replacements)
         writes = tuple(write.substitute(new) for write in self.writes)
         reductions = tuple(reduction.substitute(new) for reduction in self.reductions)
-        live = self.live and new(self.live)
-        return replace(self, writes=writes, reductions=reductions, live=live, **changes)
+        bound = self.bound and new(self.bound)
+        return replace(self, writes=writes, reductions=reductions, bound=bound, **changes)
 
     def reindex(
         self, replacements: Mapping[Any, Value], successors: Mapping[Axis, Sequence[Index]]
@@ -219,7 +229,10 @@ class Stage:
 
         ordered = frozenset(follow(self.ordered))
         return self.substitute(
-            replacements, axes=follow(self.axes), over=follow(self.over), ordered=ordered
+            replacements,
+            axes=follow(self.axes),
+            reduce_axes=follow(self.reduce_axes),
+            ordered=ordered,
         )
 
     def split(self, axis: Axis, inner_extent: int) -> tuple[Stage, Index, Index]:

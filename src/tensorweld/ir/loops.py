@@ -41,7 +41,7 @@ def width_of(node: Node) -> int:
     return 1
 
 
-class Part(Value):
+class Subvector(Value):
     """Some consecutive lanes of a vector, as a narrower vector or a scalar."""
 
     x: Value

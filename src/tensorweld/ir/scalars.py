@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from tensorweld.ir import index, ops
-from tensorweld.ir.index import Affine, Clip, FloorDiv, Index, Mod, Position, Within
+from tensorweld.ir.index import Affine, Clip, FloorDiv, Index, IndexCast, Mod, Within
 from tensorweld.ir.location import UNKNOWN, Location
 from tensorweld.ir.node import Node, Value
 from tensorweld.ir.types import BOOL, I8, Array, DType, Shape, TensorType, scalar_type
@@ -33,12 +33,12 @@ class Tensor:
     """Set if it starts as a copy of another tensor, which its writers then change."""
     name: str | None = None
     """Set for a weight, on whose contents the code must not depend."""
-    makers: tuple[Stage, ...] = ()
+    initializers: tuple[Stage, ...] = ()
     """Set if it is computed from other fixed tensors once, when the program is loaded."""
 
     @property
-    def is_fixed(self) -> bool:
-        return self.contents is not None or bool(self.makers)
+    def is_constant(self) -> bool:
+        return self.contents is not None or bool(self.initializers)
 
     @property
     def type(self) -> TensorType:
@@ -116,7 +116,7 @@ def _fits(x: Index, dtype: DType) -> bool:
 
 
 def to_index(x: Value) -> Index:
-    return _known_index(x) or Position(ops.convert(x, I8) if x.dtype.is_narrow else x)
+    return _known_index(x) or IndexCast(ops.convert(x, I8) if x.dtype.is_narrow else x)
 
 
 def _index_arithmetic(node: Node, xs: Sequence[Index]) -> Index | None:
@@ -190,7 +190,7 @@ def _rebuild(node: Node, xs: list[Any]) -> Any:
             return index.clip(xs[0], node.low, node.high)
         case Within():
             return index.within(xs[0], node.low, node.high)
-        case Position():
+        case IndexCast():
             return to_index(xs[0])
         case Load():
             return load(node.tensor, xs[0])

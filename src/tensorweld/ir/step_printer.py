@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from tensorweld.ir import ops
-from tensorweld.ir.index import Affine, Axis, Clip, FloorDiv, Mod, Position, Within
+from tensorweld.ir.index import Affine, Axis, Clip, FloorDiv, IndexCast, Mod, Within
 from tensorweld.ir.kernel import ALWAYS, Stage
 from tensorweld.ir.node import Node, Value
 from tensorweld.ir.scalars import Load, Tensor
@@ -24,15 +24,15 @@ _COMPARISONS = {"EQ": "==", "NE": "!=", "LT": "<", "LE": "<=", "GT": ">", "GE": 
 def axis_names(kernel: Kernel, position: int) -> dict[Axis, str]:
     """Shared axes are s0, s1, ... in every stage. A stage's own are i, or k if it reduces them."""
     stage = kernel.stages[position]
-    names = {axes[position]: f"s{n}" for n, axes in enumerate(kernel.shared)}
-    for letter, axes in (("i", stage.axes), ("k", stage.over)):
+    names = {axes[position]: f"s{n}" for n, axes in enumerate(kernel.fused_axes)}
+    for letter, axes in (("i", stage.axes), ("k", stage.reduce_axes)):
         own = [axis for axis in axes if axis not in names]
         names |= {axis: f"{letter}{n}" for n, axis in enumerate(own)}
     return names
 
 
 def format_kernel(kernel: Kernel, name: Namer) -> str:
-    tiles = [f"s{n} by {kernel.tile[n]}" for n in kernel.cuts]
+    tiles = [f"s{n} by {kernel.tile[n]}" for n in kernel.tile_counts]
     lines = [f"for each tile ({', '.join(tiles)}):"] if tiles else []
     for position, stage in enumerate(kernel.stages):
         printed = _StagePrinter(stage, axis_names(kernel, position), name).lines()
@@ -52,24 +52,24 @@ class _StagePrinter:
 
     def lines(self) -> list[str]:
         stage, texts = self._stage, self._texts
-        totals = [total for reduction in stage.reductions for total in reduction.totals]
-        texts |= {total: f"r{n}" for n, total in enumerate(totals)}
+        accs = [acc for reduction in stage.reductions for acc in reduction.accumulators]
+        texts |= {acc: f"r{n}" for n, acc in enumerate(accs)}
         texts |= {write.old: f"old{n}" for n, write in enumerate(stage.writes) if write.old}
         body: list[str] = []
-        if totals:
+        if accs:
             inits = [init for reduction in stage.reductions for init in reduction.inits]
-            body += self._assign(totals, inits)
+            body += self._assign(accs, inits)
             outside = dict(texts)
-            combined = [x for r in stage.reductions for x in r.combine(r.totals, r.terms)]
-            each = self._assign(totals, combined) + (self._writes() if stage.running else [])
-            body += self._loop(stage.over, each)
+            combined = [x for r in stage.reductions for x in r.combine(r.accumulators, r.summands)]
+            each = self._assign(accs, combined) + (self._writes() if stage.is_scan else [])
+            body += self._loop(stage.reduce_axes, each)
             self._texts = outside
-        return self._loop(stage.axes, body + ([] if stage.running else self._writes()))
+        return self._loop(stage.axes, body + ([] if stage.is_scan else self._writes()))
 
     def _loop(self, axes: Sequence[Axis], body: list[str]) -> list[str]:
         ranges = ", ".join(f"{self._texts[axis]} < {axis.extent}" for axis in axes)
-        if (live := self._stage.live) and not live.symbols.isdisjoint(axes):
-            ranges += f" while {self._inline_text(live)} >= 0"
+        if (bound := self._stage.bound) and not bound.symbols.isdisjoint(axes):
+            ranges += f" while {self._inline_text(bound)} >= 0"
         return [f"for {ranges}:", *_indented(body)] if axes else body
 
     def _inline_text(self, root: Value) -> str:
@@ -130,7 +130,7 @@ class _StagePrinter:
                 return f"clip({self._listed(node.operands)}, {node.low}, {node.high})"
             case Within():
                 return f"({node.low} <= {xs[0]} <= {node.high})"
-            case Position():
+            case IndexCast():
                 return xs[0]
             case Load():
                 return f"{self._name(node.tensor)}[{self._listed(node.operands)}]"

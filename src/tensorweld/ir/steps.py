@@ -83,7 +83,7 @@ class Kernel(Step):
     """Stages that share outer axes, and so can run tile by tile with no barrier between them."""
 
     stages: tuple[Stage, ...]
-    shared: tuple[tuple[Axis, ...], ...] = ()
+    fused_axes: tuple[tuple[Axis, ...], ...] = ()
     """For each shared axis, the axis that it is in each stage."""
     tile: tuple[int, ...] = ()
     """How much of each shared axis one task takes."""
@@ -97,13 +97,13 @@ class Kernel(Step):
 
     @property
     def extents(self) -> tuple[int, ...]:
-        return tuple(axes[0].extent for axes in self.shared)
+        return tuple(axes[0].extent for axes in self.fused_axes)
 
     def axes_of(self, position: int) -> tuple[Axis, ...]:
-        return tuple(axes[position] for axes in self.shared)
+        return tuple(axes[position] for axes in self.fused_axes)
 
     @cached_property
-    def cuts(self) -> dict[int, int]:
+    def tile_counts(self) -> dict[int, int]:
         """For each shared axis that has several tiles, how many."""
         counts = (-(-extent // n) for extent, n in zip(self.extents, self.tile))
         return {at: count for at, count in enumerate(counts) if count > 1}
@@ -113,10 +113,10 @@ class Kernel(Step):
         """The position of a stage that writes each tensor."""
         return {w.tensor: n for n, stage in enumerate(self.stages) for w in stage.writes}
 
-    def cuts_of(self, position: int) -> tuple[int, ...]:
-        """The cut axes that a stage moves along: all, unless it is one of `schedule.guests`."""
-        axes = self.stages[position].axes + self.stages[position].over
-        return tuple(at for at in self.cuts if self.shared[at][position] in axes)
+    def tiled_axes_of(self, position: int) -> tuple[int, ...]:
+        """The cut axes that a stage moves along: all, unless it is one of `schedule.compute_at`."""
+        axes = self.stages[position].axes + self.stages[position].reduce_axes
+        return tuple(at for at in self.tile_counts if self.fused_axes[at][position] in axes)
 
     @cached_property
     def uses(self) -> Tensors:

@@ -33,9 +33,9 @@ class XlaVariants:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if not core.trace_state_clean():
             return self._general(*args, **kwargs)
-        if unguarded := self._unguarded:
+        if unmasked := self._unguarded:
             try:
-                return unguarded(*args, **kwargs)
+                return unmasked(*args, **kwargs)
             except _HasGuards:
                 self._unguarded = None
         return self._choose((args, kwargs))(*args, **kwargs)

@@ -67,7 +67,7 @@ def place_scratch(kernel: Kernel) -> tuple[dict[Tensor, int], int]:
     for position, stage in enumerate(kernel.stages):
         for tensor, _ in stage.accesses:
             uses.get(tensor, []).append(position)
-        if len(kernel.cuts_of(position)) < len(kernel.cuts):  # later tasks read it too
+        if len(kernel.tiled_axes_of(position)) < len(kernel.tile_counts):  # later tasks read it too
             uses.get(stage.writes[0].tensor, []).extend([0, len(kernel.stages)])
     sizes = [(min(at), max(at), kernel.scratch[t] * t.dtype.itemsize) for t, at in uses.items()]
     offsets, total = _pack(sizes, ALIGNMENT)

@@ -150,7 +150,7 @@ class _Bufferizer:
 
     def _slot(self, tensor: Tensor) -> Slot:
         if tensor not in self._slot_of:
-            assert tensor.is_fixed or not tensor.size, "a tensor was never written"
+            assert tensor.is_constant or not tensor.size, "a tensor was never written"
             self._slot_of[tensor] = slot = self._new_slot(tensor)
             slot.home, slot.is_writable = Home.CONSTANT, False
         return self._slot_of[tensor]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tensorweld.fusion.digits import is_digit
+from tensorweld.fusion.delinearize import is_component
 from tensorweld.ir.index import Index, unflatten, volume
 from tensorweld.ir.scalars import Tensor
 from tensorweld.ir.steps import Kernel
@@ -19,16 +19,18 @@ def may_overwrite(kernel: Kernel, new: Tensor, old: Tensor) -> bool:
     if volume(stage.axes) != new.size:
         return False
     offset = next(write.offset for write in stage.writes if write.tensor is new)
-    cut = [axes for axes, n in zip(kernel.shared, kernel.tile) if n < axes[0].extent]
+    cut = [axes for axes, n in zip(kernel.fused_axes, kernel.tile) if n < axes[0].extent]
     strides = [offset.stride(axes[writer]) or 0 for axes in cut]
-    if not all(s > 0 and is_digit(offset, axes[writer], s) for axes, s in zip(cut, strides)):
+    if not all(s > 0 and is_component(offset, axes[writer], s) for axes, s in zip(cut, strides)):
         return False
     for n, reader in enumerate(stages):
         for load in (load for load in reader.loads if load.tensor is old):
             if n < writer:
-                is_safe = all(is_digit(load.offset, axes[n], s) for axes, s in zip(cut, strides))
+                is_safe = all(
+                    is_component(load.offset, axes[n], s) for axes, s in zip(cut, strides)
+                )
             else:
-                is_safe = n == writer and load.offset is offset and load not in stage.term_nodes
+                is_safe = n == writer and load.offset is offset and load not in stage.summand_nodes
             if not is_safe:
                 return False
     return True
@@ -41,7 +43,7 @@ def may_update(kernel: Kernel, new: Tensor, base: Tensor) -> bool:
         for load in (load for load in reader.loads if load.tensor is base):
             for stage, write in writes:
                 is_own = stage is reader and load.offset is write.offset and write.old is None
-                if is_own and load not in stage.term_nodes and not stage.running:
+                if is_own and load not in stage.summand_nodes and not stage.is_scan:
                     continue
                 if not _are_apart(load.offset, write.offset, new.shape):
                     return False

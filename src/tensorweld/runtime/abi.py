@@ -54,16 +54,16 @@ class Stats:
     host_calls: int = 0
 
 
-class Fixed(NamedTuple):
+class Literal(NamedTuple):
     array: Array
     name: str | None = None
     """Set for a weight, which is found again by its name and never stored with the code."""
 
 
-class Prepared(NamedTuple):
-    """The result of one of a program's `makers` on earlier items of its `data`."""
+class Prepacked(NamedTuple):
+    """The result of one of a program's `initializers` on earlier items of its `data`."""
 
-    maker: int
+    initializer: int
     arguments: tuple[int, ...]
 
 
@@ -86,6 +86,6 @@ class NativeProgram:
     """`temp_bytes` here leaves out the threads' scratch."""
     objects: tuple[bytes, ...] = ()
     """`llvm` as machine code, once that is made. A program from the disk cache has only this."""
-    data: tuple[Fixed | Prepared, ...] = ()
-    makers: tuple[NativeProgram, ...] = ()
+    data: tuple[Literal | Prepacked, ...] = ()
+    initializers: tuple[NativeProgram, ...] = ()
     """Programs with one result each, which are run when this one is loaded."""

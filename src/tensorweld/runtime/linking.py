@@ -16,7 +16,7 @@ import numpy as np
 
 from tensorweld.errors import LimitError
 from tensorweld.ir.types import Array
-from tensorweld.runtime.abi import ALIGNMENT, Fixed, NativeProgram, Prepared
+from tensorweld.runtime.abi import ALIGNMENT, Literal, NativeProgram, Prepacked
 
 Run: TypeAlias = Callable[[Sequence[Array]], None]
 """Runs a program on the buffers of its parameters and its result."""
@@ -36,9 +36,9 @@ def linked_arrays(program: NativeProgram, load: Callable[[NativeProgram], Run]) 
     needed, last_use = set(wanted).difference(arrays), dict.fromkeys(wanted, len(data))
     sizes = {}
     for at, item in reversed(list(enumerate(data))):
-        if at in needed and isinstance(item, Prepared):
+        if at in needed and isinstance(item, Prepacked):
             needed.update(x for x in item.arguments if x not in arrays)
-            sizes[at] = program.makers[item.maker].result_types[0].nbytes
+            sizes[at] = program.initializers[item.initializer].result_types[0].nbytes
             for argument in item.arguments:
                 last_use.setdefault(argument, at)
     # One stretch, in the order of use, is streamed through huge pages without a break.
@@ -46,11 +46,13 @@ def linked_arrays(program: NativeProgram, load: Callable[[NativeProgram], Run]) 
     memories = dict(zip(kept, _allocate([sizes[at] for at in kept])))
     for at in sorted(needed):
         item = data[at]
-        if isinstance(item, Fixed):
+        if isinstance(item, Literal):
             arrays[at] = np.require(item.array, requirements=("C", "A"))
             continue
         arrays[at] = memory = memories[at] if at in memories else _allocate([sizes[at]])[0]
-        loaded(program.makers[item.maker])([*(arrays[x] for x in item.arguments), memory])
+        loaded(program.initializers[item.initializer])(
+            [*(arrays[x] for x in item.arguments), memory]
+        )
         for argument in set(item.arguments):
             release_pages(arrays[argument])
             if last_use[argument] == at:
@@ -62,24 +64,24 @@ def linked_arrays(program: NativeProgram, load: Callable[[NativeProgram], Run]) 
     return arrays
 
 
-def _key_of_maker(maker: NativeProgram) -> bytes:
-    code = b"".join(maker.objects) or maker.llvm.encode()
-    return hashlib.sha256(bytes([maker.flushes_subnormals]) + code).digest()
+def _key_of_initializer(initializer: NativeProgram) -> bytes:
+    code = b"".join(initializer.objects) or initializer.llvm.encode()
+    return hashlib.sha256(bytes([initializer.flushes_subnormals]) + code).digest()
 
 
 def _keys(program: NativeProgram) -> list[bytes]:
-    makers = list(map(_key_of_maker, program.makers))
+    initializers = list(map(_key_of_initializer, program.initializers))
     keys: list[bytes] = []
     for item in program.data:
-        if isinstance(item, Prepared):
-            parts = [makers[item.maker], *(keys[at] for at in item.arguments)]
+        if isinstance(item, Prepacked):
+            parts = [initializers[item.initializer], *(keys[at] for at in item.arguments)]
         elif item.array.nbytes <= _KNOWN_BY_CONTENT:
             parts = [item.array.tobytes()]
         elif item.name is None:
             parts = [os.urandom(16)]  # it may be the caller's own array, which can change
         else:
             parts = [f"{item.array.ctypes.data}+{item.array.nbytes}".encode()]
-        keys.append(hashlib.sha256(b"".join(parts)).digest() if makers else b"")
+        keys.append(hashlib.sha256(b"".join(parts)).digest() if initializers else b"")
     return keys
 
 

@@ -57,7 +57,9 @@ class LoadedProgram:
         # The record holds only addresses, so what they point to is kept here.
         self._library = Library(program.objects or program.llvm, [ENTRY])
         self._host_functions = program.host_functions
-        arrays = linked_arrays(program, lambda maker: LoadedProgram(maker, self.threads).run_on)
+        arrays = linked_arrays(
+            program, lambda initializer: LoadedProgram(initializer, self.threads).run_on
+        )
         self._linked = [arrays[x] if isinstance(x, int) else x for x in program.linked]
         self._addresses = _words([_address(item) for item in self._linked])
         process = runtime()

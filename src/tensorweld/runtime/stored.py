@@ -1,4 +1,4 @@
-"""A compiled program as bytes: a line of JSON, then its objects, constants and makers.
+"""A compiled program as bytes: a line of JSON, then its objects, constants and initializers.
 
 Nothing in it is particular to a process. Weights and LAPACK's routines go by name, and callbacks
 by number.
@@ -16,7 +16,7 @@ import numpy as np
 
 from tensorweld.ir.external import ForeignFunction, HostFunction, checked_function, lapack_routine
 from tensorweld.ir.types import DTYPES, ORDER, TOKEN, Array, TensorType
-from tensorweld.runtime.abi import ALIGNMENT, Fixed, NativeProgram, Prepared, Stats
+from tensorweld.runtime.abi import ALIGNMENT, Literal, NativeProgram, Prepacked, Stats
 
 _DTYPES = DTYPES | {token.dtype.name: token.dtype for token in (ORDER, TOKEN)}
 _PLAIN_FIELDS = "arena_bytes", "scratch_bytes", "flushes_subnormals"
@@ -32,7 +32,7 @@ def decode_types(encoded: Iterable[Any]) -> tuple[TensorType, ...]:
 
 def to_bytes(program: NativeProgram, limit: int) -> bytes | None:
     """None if its constants pass the limit, or it calls code that cannot be found again."""
-    arrays = [x.array for x in program.data if isinstance(x, Fixed) and x.name is None]
+    arrays = [x.array for x in program.data if isinstance(x, Literal) and x.name is None]
     if sum(array.nbytes for array in arrays) > limit:
         return None
     if any(function.callback is None for function in program.host_functions):
@@ -45,19 +45,19 @@ def to_bytes(program: NativeProgram, limit: int) -> bytes | None:
         "objects": [len(code) for code in program.objects],
         "linked": [x.name if isinstance(x, ForeignFunction) else x for x in program.linked],
         "data": list(map(_encode_item, program.data)),
-        "makers": len(program.makers),
+        "initializers": len(program.initializers),
         "callbacks": [
             [f.name, f.callback, _encode_signature(f.operand_types, f.result_types)]
             for f in program.host_functions
         ],
     }
     blobs = [*program.objects, *(array.tobytes() for array in arrays)]
-    blobs += [to_bytes(maker, limit) or b"" for maker in program.makers]
+    blobs += [to_bytes(initializer, limit) or b"" for initializer in program.initializers]
     return b"".join([json.dumps(header, default=int).encode(), b"\n", *blobs])
 
 
-def _encode_item(item: Fixed | Prepared) -> Prepared | str | int:
-    if isinstance(item, Prepared):
+def _encode_item(item: Literal | Prepacked) -> Prepacked | str | int:
+    if isinstance(item, Prepacked):
         return item
     return item.array.nbytes if item.name is None else item.name
 
@@ -79,16 +79,16 @@ def _read(
 ) -> NativeProgram:
     header = json.loads(stream.readline())
 
-    def item(encoded: Any) -> Fixed | Prepared:
+    def item(encoded: Any) -> Literal | Prepacked:
         if isinstance(encoded, list):
-            return Prepared(encoded[0], tuple(encoded[1]))
+            return Prepacked(encoded[0], tuple(encoded[1]))
         if isinstance(encoded, str):
             assert weights, "the program's source has weights"
-            return Fixed(weights(encoded), encoded)
+            return Literal(weights(encoded), encoded)
         memory = np.empty(encoded + ALIGNMENT, np.uint8)
         aligned = memory[-memory.ctypes.data % ALIGNMENT :][:encoded]
         stream.readinto(aligned.data)
-        return Fixed(aligned)
+        return Literal(aligned)
 
     def callback(name: str, number: int, types: Any) -> HostFunction:
         operands, results = map(decode_types, types)
@@ -102,7 +102,7 @@ def _read(
         objects=tuple(map(stream.read, header["objects"])),
         linked=tuple(lapack_routine(x) if isinstance(x, str) else x for x in header["linked"]),
         data=tuple(map(item, header["data"])),
-        makers=tuple(_read(stream, (), None) for _ in range(header["makers"])),
+        initializers=tuple(_read(stream, (), None) for _ in range(header["initializers"])),
         host_functions=tuple(callback(*entry) for entry in header["callbacks"]),
         aliases=tuple(map(tuple, header["aliases"])),
         stats=Stats(*header["stats"]),

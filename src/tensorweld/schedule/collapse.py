@@ -9,7 +9,7 @@ from tensorweld.ir.kernel import Stage
 
 
 def collapse(stage: Stage) -> Stage:
-    if stage.running or (len(stage.axes) < 2 and len(stage.over) < 2):
+    if stage.is_scan or (len(stage.axes) < 2 and len(stage.reduce_axes) < 2):
         return stage
     sums = [node.parts[0] for node in stage.nodes if isinstance(node, Affine)]
     bare = {x for node in stage.nodes if not isinstance(node, Affine) for x in node.operands}
@@ -22,7 +22,7 @@ def collapse(stage: Stage) -> Stage:
 
     merged: dict[Axis, Axis] = {}
     dropped: list[Axis] = []
-    for axes in (stage.axes, stage.over):
+    for axes in (stage.axes, stage.reduce_axes):
         for outer, inner in itertools.pairwise(axes):
             if is_one(outer, inner):
                 merged[inner] = new_axis(merged.pop(outer, outer).extent * inner.extent)

@@ -16,19 +16,19 @@ _HOISTED = 16
 """What takes no more different values than this is computed once, outside the loops."""
 
 
-def stride_between_cuts(x: Index, axis: Axis) -> int | None:
+def interior_stride(x: Index, axis: Axis) -> int | None:
     """The stride, if the axis moves x so much more than the rest that its middle is in range."""
     stride = x.stride(axis)
     return stride if stride and 4 * (x.hi - x.lo) <= 5 * abs(stride) * (axis.extent + 1) else None
 
 
-def apparent_stride(offset: Index, axis: Axis) -> int | None:
+def peeled_stride(offset: Index, axis: Axis) -> int | None:
     """The stride along an axis, once its loop has been cut where clipping starts and ends."""
     total = 0
     for term, factor in offset.parts[0].items():
         if term is axis:
             total += factor
-        elif isinstance(term, Clip) and (inner := stride_between_cuts(term.x, axis)):
+        elif isinstance(term, Clip) and (inner := interior_stride(term.x, axis)):
             total += factor * inner * (2 * (term.hi - term.lo + 1) > axis.extent)
         elif axis in term.symbols:
             return None
@@ -39,18 +39,18 @@ def transposing_axis(stage: Stage, offset: Index, axis: Axis) -> Axis | None:
     """If vectors skip through memory: the axis along which they lie side by side."""
     if (offset.stride(axis) or 0) <= 1 or stage.ordered or stage.writes[0].guard is not ALWAYS:
         return None
-    others = stage.axes if stage.factors else (*stage.axes, *stage.over)
+    others = stage.axes if stage.operands else (*stage.axes, *stage.reduce_axes)
     return next((other for other in others if offset.stride(other) == 1), None)
 
 
 def _access_cost(stage: Stage, offset: Index, axis: Axis, width: int, is_store: bool) -> float:
-    stride = apparent_stride(offset, axis)
+    stride = peeled_stride(offset, axis)
     if stride in (0, 1) or width == 1:
         return 1
     if stride is None:
         return costs.GATHERED_LANE * width
-    if (across := transposing_axis(stage, offset, axis)) and (is_store or not stage.factors):
-        count = min(across.extent, width, 4 if stage.factors else width)
+    if (across := transposing_axis(stage, offset, axis)) and (is_store or not stage.operands):
+        count = min(across.extent, width, 4 if stage.operands else width)
         moves = 1 if count == stride else width / count
         return moves + costs.TRANSPOSE_ROUND * math.log2(count) + is_store
     is_short = stride == -1 or (abs(stride) <= 4 and not is_store)
@@ -70,7 +70,7 @@ def total_cost(nodes: Iterable[Node]) -> int:
 
 
 def may_vectorize(stage: Stage, axis: Axis) -> bool:
-    if axis in stage.over:
+    if axis in stage.reduce_axes:
         return stage.reorders
     if axis in stage.ordered and not stage.ordered.isdisjoint(
         stage.axes[stage.axes.index(axis) + 1 :]
@@ -84,35 +84,35 @@ def estimate(stage: Stage, axis: Axis | None, lanes: int, dense: Container[Node]
     extent = axis.extent if axis else 1
     width = min(extent, lanes)
     vectors = -(-extent // width) + costs.RAGGED_TAIL * ((extent % width or width).bit_count() > 1)
-    is_across = axis in stage.over
+    is_horizontal = axis in stage.reduce_axes
 
-    def cost(nodes: Iterable[Node], points: int, is_term: bool) -> float:
+    def cost(nodes: Iterable[Node], points: int, is_summand: bool) -> float:
         total = 0.0
         for node in nodes:
             has_variable = any(isinstance(symbol, Variable) for symbol in node.symbols)
-            varies = axis in node.symbols or (has_variable and not is_across)
+            varies = axis in node.symbols or (has_variable and not is_horizontal)
             unit: float = scalar_cost(node)
             if axis and varies and isinstance(node, Load) and node not in dense:
                 unit = _access_cost(stage, node.offset, axis, width, is_store=False)
             if not has_variable and volume(node.symbols) <= _HOISTED < points:
                 total += unit * volume(node.symbols)
-            elif is_across and not is_term:
+            elif is_horizontal and not is_summand:
                 total += unit * points
             else:
-                is_operand = is_term and stage.factors and isinstance(node, Load)
-                unit *= costs.OPERAND_REUSE if is_operand and unit <= 1 and not is_across else 1
-                total += unit * points / extent * (vectors if varies or is_term else 1)
+                is_operand = is_summand and stage.operands and isinstance(node, Load)
+                unit *= costs.OPERAND_REUSE if is_operand and unit <= 1 and not is_horizontal else 1
+                total += unit * points / extent * (vectors if varies or is_summand else 1)
         return total
 
-    outputs = stage.points if stage.running else volume(stage.axes)
-    total = cost(stage.term_nodes, stage.points, True) + cost(stage.write_nodes, outputs, False)
+    outputs = stage.points if stage.is_scan else volume(stage.axes)
+    total = cost(stage.summand_nodes, stage.points, True) + cost(stage.write_nodes, outputs, False)
     for reduction in stage.reductions:
         combining = total_cost(reduction.body.nodes) - len(reduction.body.params)
         each = max(combining - reduction.contracts, 0 if axis else costs.LATENCY)
         total += each * stage.points / extent * vectors
-        total += is_across * outputs * (combining + 2) * math.log2(2 * width)
+        total += is_horizontal * outputs * (combining + 2) * math.log2(2 * width)
     for write in stage.writes:
-        if axis and not is_across:
+        if axis and not is_horizontal:
             unit = _access_cost(stage, write.offset, axis, width, is_store=True)
             total += unit * outputs / extent * vectors
         else:

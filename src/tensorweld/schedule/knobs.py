@@ -93,12 +93,14 @@ def _stage_changes(stage: Stage, position: int, machine: Machine) -> Iterator[Sc
         ],
         "rows": [
             n
-            for n in ((4, 8, 6, 2, 12, 3) if stage.is_product else (2, 4, 8))
+            for n in ((4, 8, 6, 2, 12, 3) if stage.is_contraction else (2, 4, 8))
             if n <= longest(stage.axes) and may_grow(n / rows) and not stage.ordered
         ],
-        "ahead": [2048, 8192, 1024, -1] if plan.ahead else [],
-        "unroll": [n for n in (4, 2, 8) if n <= longest(stage.over) and may_grow(n)],
-        "vector": [n for n in (1, 2) if n <= len(stage.axes + stage.over) and is_promising(n)],
+        "ahead": [2048, 8192, 1024, -1] if plan.prefetches else [],
+        "unroll": [n for n in (4, 2, 8) if n <= longest(stage.reduce_axes) and may_grow(n)],
+        "vector": [
+            n for n in (1, 2) if n <= len(stage.axes + stage.reduce_axes) and is_promising(n)
+        ],
     }
     for values in itertools.zip_longest(*knobs.values()):
         yield from ({f"{position}.{knob}": n} for knob, n in zip(knobs, values) if n)
@@ -108,12 +110,12 @@ def _tile_changes(kernel: Kernel, machine: Machine, main: int, cycles: float) ->
     tile, is_threaded, extents = kernel.tile, kernel.is_threaded, kernel.extents
     # Giving up threads wins whenever the machine happens to be busy, which a verdict would outlast.
     needs_threads = is_threaded and cycles > _CYCLES_FOR_ONE_THREAD
-    fewest = min(math.prod(kernel.cuts.values()), _FEWEST_TASKS) if needs_threads else 1
+    fewest = min(math.prod(kernel.tile_counts.values()), _FEWEST_TASKS) if needs_threads else 1
     steps = plan_stage(kernel.stages[main], machine).steps
 
     def scaled(factors: dict[int, float]) -> tuple[int, ...]:
         return tuple(
-            _near(extents[at], n * factors[at], steps.get(kernel.shared[at][main], 1))
+            _near(extents[at], n * factors[at], steps.get(kernel.fused_axes[at][main], 1))
             if at in factors
             else n
             for at, n in enumerate(tile)
@@ -141,7 +143,7 @@ def _is_reasonable(tiled: Kernel, fewest: int, machine: Machine) -> bool:
     """It has a fair number of tasks, and no partial result that stands for only a few terms."""
     for position, stage in enumerate(tiled.stages):
         axes = tiled.axes_of(position)
-        parts = math.prod(n for at, n in tiled.cuts.items() if axes[at] in stage.over)
-        if parts > 1 and parts * machine.thresholds.partial_length > volume(stage.over):
+        parts = math.prod(n for at, n in tiled.tile_counts.items() if axes[at] in stage.reduce_axes)
+        if parts > 1 and parts * machine.thresholds.partial_length > volume(stage.reduce_axes):
             return False
-    return fewest <= math.prod(tiled.cuts.values()) <= _MOST_TASKS
+    return fewest <= math.prod(tiled.tile_counts.values()) <= _MOST_TASKS

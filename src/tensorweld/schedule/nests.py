@@ -11,43 +11,43 @@ from tensorweld.ir import index, loops, ops
 from tensorweld.ir.costs import Thresholds
 from tensorweld.ir.index import Axis, Clip, Index, Within
 from tensorweld.ir.kernel import Reduction, Stage
-from tensorweld.ir.loops import Carry, Element, For, If, Part, Scope, Statement, Store, lanes
+from tensorweld.ir.loops import Carry, Element, For, If, Scope, Statement, Store, Subvector, lanes
 from tensorweld.ir.node import Value
 from tensorweld.ir.scalars import Load, Substitution, Tensor, new_variable
 from tensorweld.ir.types import F32
-from tensorweld.schedule.estimate import stride_between_cuts, total_cost
+from tensorweld.schedule.estimate import interior_stride, total_cost
 from tensorweld.schedule.plan import Plan
 
-_MOST_CUTS = 8
+_MOST_PEEL_POINTS = 8
 
 Point = dict[Any, Value]
 """What each axis and variable stands for in one unrolled copy of the body."""
-Totals = dict[tuple[int, int, int], Sequence[Value]]
+Accumulators = dict[tuple[int, int, int], Sequence[Value]]
 """Running values, by vector width, point and reduction."""
-Folded = tuple[list[Statement], Totals]
+Reduced = tuple[list[Statement], Accumulators]
 
 
-def seams(stage: Stage, axis: Axis) -> list[int]:
+def peel_points(stage: Stage, axis: Axis) -> list[int]:
     """Where along the axis a piece of a pad, a concatenation or an update begins or ends."""
-    cuts: set[int] = set()
+    points: set[int] = set()
     for node in stage.nodes:
-        if isinstance(node, Within | Clip) and (stride := stride_between_cuts(node.x, axis)):
+        if isinstance(node, Within | Clip) and (stride := interior_stride(node.x, axis)):
             rest = node.x - axis * stride
             low, high = node.low - rest.lo, node.high - rest.hi
             edges = (low, high + 1) if stride > 0 else (high, low - 1)
-            cuts.update(-(-edge // stride) for edge in edges)
-    inside = sorted(cut for cut in cuts if 0 < cut < axis.extent)
-    return inside if len(inside) <= _MOST_CUTS else []
+            points.update(-(-edge // stride) for edge in edges)
+    inside = sorted(point for point in points if 0 < point < axis.extent)
+    return inside if len(inside) <= _MOST_PEEL_POINTS else []
 
 
-def _across(reduction: Reduction, vectors: Sequence[Value], width: int) -> Sequence[Value]:
+def _horizontal(reduction: Reduction, vectors: Sequence[Value], width: int) -> Sequence[Value]:
     """Combine all the lanes, by halving."""
     odd = []
     while width > 1:
         half = width // 2
         if width % 2:
-            odd.append([Part(vector, width - 1, 1) for vector in vectors])
-        halves = (Part(vector, start, half) for start in (0, half) for vector in vectors)
+            odd.append([Subvector(vector, width - 1, 1) for vector in vectors])
+        halves = (Subvector(vector, start, half) for start in (0, half) for vector in vectors)
         vectors, width = reduction.body.inline(*halves), half
     for lane in odd:
         vectors = reduction.body.inline(*vectors, *lane)
@@ -57,30 +57,30 @@ def _across(reduction: Reduction, vectors: Sequence[Value], width: int) -> Seque
 class NestBuilder:
     def __init__(self, stage: Stage, plan: Plan, thresholds: Thresholds) -> None:
         self._thresholds = thresholds
-        stops_exactly = len(stage.live_axes) == 1 and all(
-            axis is not plan.vector and plan.steps.get(axis, 1) == 1 for axis in stage.live_axes
+        stops_exactly = len(stage.dynamic_axes) == 1 and all(
+            axis is not plan.vector and plan.steps.get(axis, 1) == 1 for axis in stage.dynamic_axes
         )
-        self._stage, self._plan = stage.unguarded if stops_exactly else stage, plan
-        self._seams = seams(stage, plan.vector) if plan.vector else []
-        self._is_across = plan.vector in stage.over
-        self._over = sorted(stage.over, key=lambda axis: axis is plan.vector)
+        self._stage, self._plan = stage.unmasked if stops_exactly else stage, plan
+        self._peel_points = peel_points(stage, plan.vector) if plan.vector else []
+        self._is_horizontal = plan.vector in stage.reduce_axes
+        self._reduced = sorted(stage.reduce_axes, key=lambda axis: axis is plan.vector)
 
     def build(self) -> Statement:
         return Scope(self._nest(self._plan.order, [{}], 1))
 
-    def _stretches(self, axis: Axis) -> Iterator[tuple[int, int, int, Index | None]]:
+    def _ranges(self, axis: Axis) -> Iterator[tuple[int, int, int, Index | None]]:
         """Each loop's start, trip count and step, and its dynamic trip count if it has one."""
-        cuts = [0, *(self._seams if axis is self._plan.vector else ()), axis.extent]
-        for span in itertools.pairwise(cuts):
+        points = [0, *(self._peel_points if axis is self._plan.vector else ()), axis.extent]
+        for span in itertools.pairwise(points):
             for start, trips, step in loops.strip_mine(*span, self._plan.steps.get(axis, 1)):
-                yield start, trips, step, self._live_trips(axis, start, trips, step)
+                yield start, trips, step, self._dynamic_trips(axis, start, trips, step)
 
-    def _live_trips(self, axis: Axis, start: int, trips: int, step: int) -> Index | None:
-        live, axes = self._stage.live, self._stage.live_axes
-        if not live or axis not in axes or not all((live.stride(x) or 0) < 0 for x in axes):
+    def _dynamic_trips(self, axis: Axis, start: int, trips: int, step: int) -> Index | None:
+        bound, axes = self._stage.bound, self._stage.dynamic_axes
+        if not bound or axis not in axes or not all((bound.stride(x) or 0) < 0 for x in axes):
             return None
-        stride = -(live.stride(axis) or 0)
-        last = Substitution(dict.fromkeys(axes, index.ZERO))(live) - start * stride
+        stride = -(bound.stride(axis) or 0)
+        last = Substitution(dict.fromkeys(axes, index.ZERO))(bound) - start * stride
         return index.clip(last // (step * stride) + 1, 0, trips)
 
     def _places(self, axis: Axis, first: Index, step: int) -> list[Index]:
@@ -92,12 +92,12 @@ class NestBuilder:
         if not axes:
             return (self._reduce if self._stage.reductions else self._write)(points, width)
         axis, statements = axes[0], list[Statement]()
-        for start, trips, step, live in self._stretches(axis):
-            trip = index.new_axis(trips)
-            places = self._places(axis, trip * step + start, step)
+        for start, trips, step, bound in self._ranges(axis):
+            iteration = index.new_axis(trips)
+            places = self._places(axis, iteration * step + start, step)
             copies = [{**point, axis: place} for point in points for place in places]
             body = self._nest(axes[1:], copies, step if axis is self._plan.vector else width)
-            statements += [For(trip, body, (), live)] if trips > 1 or live else body
+            statements += [For(iteration, body, (), bound)] if trips > 1 or bound else body
         return statements
 
     def _write(self, points: Sequence[Point], width: int) -> list[Statement]:
@@ -127,34 +127,34 @@ class NestBuilder:
     def _reduce(self, points: list[Point], width: int) -> list[Statement]:
         reductions, vector = self._stage.reductions, self._plan.vector
         widths = [width]
-        if vector and self._is_across:
-            widths = list(dict.fromkeys(step for _, _, step, _ in self._stretches(vector)))
+        if vector and self._is_horizontal:
+            widths = list(dict.fromkeys(step for _, _, step, _ in self._ranges(vector)))
         places = [Substitution(point) for point in points]
-        totals: Totals = {
-            (w, p, r): tuple(map(at, (self._is_across and reduction.neutral) or reduction.inits))
+        accs: Accumulators = {
+            (w, p, r): tuple(
+                map(at, (self._is_horizontal and reduction.neutral) or reduction.inits)
+            )
             for w in widths
             for p, at in enumerate(places)
             for r, reduction in enumerate(reductions)
         }
-        statements, totals = self._fold(self._over, points, width, totals)
-        if self._stage.running:
+        statements, accs = self._accumulate(self._reduced, points, width, accs)
+        if self._stage.is_scan:
             return statements
-        if self._is_across:
+        if self._is_horizontal:
             for p, at in enumerate(places):
                 for r, reduction in enumerate(reductions):
-                    total: Sequence[Value] = tuple(map(at, reduction.inits))
+                    acc: Sequence[Value] = tuple(map(at, reduction.inits))
                     for w in widths:
-                        total = reduction.body.inline(
-                            *total, *_across(reduction, totals[w, p, r], w)
-                        )
-                    totals[width, p, r] = total
-        return statements + self._finish(self._with_totals(points, width, totals), width)
+                        acc = reduction.body.inline(*acc, *_horizontal(reduction, accs[w, p, r], w))
+                    accs[width, p, r] = acc
+        return statements + self._finish(self._with_accs(points, width, accs), width)
 
-    def _with_totals(self, points: Sequence[Point], width: int, totals: Totals) -> list[Point]:
+    def _with_accs(self, points: Sequence[Point], width: int, accs: Accumulators) -> list[Point]:
         finished = [dict(point) for point in points]
         for p, point in enumerate(finished):
             for r, reduction in enumerate(self._stage.reductions):
-                point.update(zip(reduction.totals, totals[width, p, r]))
+                point.update(zip(reduction.accumulators, accs[width, p, r]))
         return finished
 
     def _finish(self, points: list[Point], width: int) -> list[Statement]:
@@ -168,45 +168,47 @@ class NestBuilder:
         point[moving[0]] += row
         spills: list[Statement] = []
         tiles = []
-        for total in (total for r in self._stage.reductions for total in r.totals):
-            tiles.append(tile := Tensor((len(points), width), total.dtype))
-            rows = (Element(tile, lanes(width) + n * width, p[total]) for n, p in enumerate(points))
+        for acc in (acc for r in self._stage.reductions for acc in r.accumulators):
+            tiles.append(tile := Tensor((len(points), width), acc.dtype))
+            rows = (Element(tile, lanes(width) + n * width, p[acc]) for n, p in enumerate(points))
             spills.append(Store(tuple(rows)))
-            point[total] = Load(tile, row * width + lanes(width))
+            point[acc] = Load(tile, row * width + lanes(width))
         return [Scope([*spills, Scope([For(row, self._write([point], width))])], tuple(tiles))]
 
-    def _fold(
-        self, over: Sequence[Axis], points: list[Point], width: int, totals: Totals
-    ) -> Folded:
-        if not over:
-            totals, ahead = dict(totals), dict[Statement, None]()
+    def _accumulate(
+        self, axes: Sequence[Axis], points: list[Point], width: int, accs: Accumulators
+    ) -> Reduced:
+        if not axes:
+            accs, ahead = dict(accs), dict[Statement, None]()
             for p, point in enumerate(points):
                 at = Substitution(point)
                 ahead.update(
-                    {loops.Prefetch(x.tensor, at(x.offset)): None for x in self._plan.ahead}
+                    {loops.Prefetch(x.tensor, at(x.offset)): None for x in self._plan.prefetches}
                 )
                 for r, reduction in enumerate(self._stage.reductions):
-                    terms = [at(term) for term in reduction.terms]
-                    totals[width, p, r] = reduction.combine(totals[width, p, r], terms)
-            if self._stage.running:
-                return self._write(self._with_totals(points, width, totals), width), totals
-            return list(ahead), totals
-        axis, statements = over[0], list[Statement]()
-        inner_terms = math.prod(a.extent // self._lanes_along(a) for a in over[1:])
-        for start, trips, step, live in self._stretches(axis):
+                    summands = [at(summand) for summand in reduction.summands]
+                    accs[width, p, r] = reduction.combine(accs[width, p, r], summands)
+            if self._stage.is_scan:
+                return self._write(self._with_accs(points, width, accs), width), accs
+            return list(ahead), accs
+        axis, statements = axes[0], list[Statement]()
+        inner_length = math.prod(a.extent // self._lanes_along(a) for a in axes[1:])
+        for start, trips, step, bound in self._ranges(axis):
 
-            def trip(number: Index, totals: Totals, start: int = start, step: int = step) -> Folded:
+            def iteration(
+                number: Index, accs: Accumulators, start: int = start, step: int = step
+            ) -> Reduced:
                 body: list[Statement] = []
                 for place in self._places(axis, number * step + start, step):
                     placed = [{**point, axis: place} for point in points]
                     inner_width = step if axis is self._plan.vector else width
-                    more, totals = self._fold(over[1:], placed, inner_width, totals)
+                    more, accs = self._accumulate(axes[1:], placed, inner_width, accs)
                     body += more
-                return self._as_blocks(body), totals
+                return self._as_blocks(body), accs
 
-            more, totals = self._blocked_loop(trips, live, inner_terms, points[0], trip, totals)
+            more, accs = self._blocked_loop(trips, bound, inner_length, points[0], iteration, accs)
             statements += more
-        return statements, totals
+        return statements, accs
 
     def _lanes_along(self, axis: Axis) -> int:
         return self._plan.steps[axis] if axis is self._plan.vector else 1
@@ -214,50 +216,55 @@ class NestBuilder:
     def _blocked_loop(
         self,
         trips: int,
-        live: Index | None,
-        inner_terms: int,
+        bound: Index | None,
+        inner_length: int,
         point: Point,
-        trip: Callable[[Index, Totals], Folded],
-        totals: Totals,
-    ) -> Folded:
+        iteration: Callable[[Index, Accumulators], Reduced],
+        accs: Accumulators,
+    ) -> Reduced:
         """A long sum is taken in blocks, so that small terms are not lost against a large total."""
         reductions = self._stage.reductions
-        sums = [x.dtype for r in reductions if r.is_float_sum for x in r.totals]
-        limit = self._thresholds.sum_block * (4 if self._stage.factors else 1)
+        sums = [x.dtype for r in reductions if r.is_float_sum for x in r.accumulators]
+        limit = self._thresholds.sum_block * (4 if self._stage.operands else 1)
         limit *= 1 if F32 in sums else 256
-        if not sums or not self._stage.reorders or trips * inner_terms <= 2 * limit or trips < 4:
-            return _loop(trips, live, trip, totals)
-        most = max(limit // inner_terms, 1, math.isqrt(trips) * (inner_terms < limit))
+        if not sums or not self._stage.reorders or trips * inner_length <= 2 * limit or trips < 4:
+            return _loop(trips, bound, iteration, accs)
+        most = max(limit // inner_length, 1, math.isqrt(trips) * (inner_length < limit))
         size = next((n for n in range(most, most // 2, -1) if trips % n == 0), most)
         at = Substitution(point)
-        fresh: Totals = {key: tuple(map(at, reductions[key[2]].neutral or ())) for key in totals}
+        fresh: Accumulators = {
+            key: tuple(map(at, reductions[key[2]].neutral or ())) for key in accs
+        }
 
-        def block(first: Index, count: int, totals: Totals) -> Folded:
-            left = live and index.clip(live - first, 0, count)
-            body, part = _loop(count, left, lambda n, inner: trip(first + n, inner), fresh)
-            return body, {k: reductions[k[2]].body.inline(*totals[k], *part[k]) for k in totals}
+        def block(first: Index, count: int, accs: Accumulators) -> Reduced:
+            left = bound and index.clip(bound - first, 0, count)
+            body, part = _loop(count, left, lambda n, inner: iteration(first + n, inner), fresh)
+            return body, {k: reductions[k[2]].body.inline(*accs[k], *part[k]) for k in accs}
 
         whole = trips // size
-        begun = live and index.clip((live + size - 1) // size, 0, whole)
-        statements, totals = _loop(whole, begun, lambda n, t: block(n * size, size, t), totals)
+        begun = bound and index.clip((bound + size - 1) // size, 0, whole)
+        statements, accs = _loop(whole, begun, lambda n, t: block(n * size, size, t), accs)
         if rest := trips % size:
-            more, totals = block(index.const(trips - rest), rest, totals)
+            more, accs = block(index.const(trips - rest), rest, accs)
             statements += more
-        return statements, totals
+        return statements, accs
 
 
 def _loop(
-    trips: int, live: Index | None, trip: Callable[[Index, Totals], Folded], totals: Totals
-) -> Folded:
-    if trips == 1 and not live:
-        return trip(index.ZERO, totals)
+    trips: int,
+    bound: Index | None,
+    iteration: Callable[[Index, Accumulators], Reduced],
+    accs: Accumulators,
+) -> Reduced:
+    if trips == 1 and not bound:
+        return iteration(index.ZERO, accs)
 
     def variables() -> dict[tuple[int, int, int], Any]:
-        return {k: [new_variable(x.dtype, [lanes(k[0])]) for x in xs] for k, xs in totals.items()}
+        return {k: [new_variable(x.dtype, [lanes(k[0])]) for x in xs] for k, xs in accs.items()}
 
     number, inside, after = index.new_axis(trips), variables(), variables()
-    body, following = trip(number, inside)
+    body, following = iteration(number, inside)
     carries = (
-        Carry(*each) for k in totals for each in zip(inside[k], totals[k], following[k], after[k])
+        Carry(*each) for k in accs for each in zip(inside[k], accs[k], following[k], after[k])
     )
-    return [For(number, body, tuple(carries), live)], after
+    return [For(number, body, tuple(carries), bound)], after

@@ -15,10 +15,10 @@ from tensorweld.ir.node import Value
 from tensorweld.ir.scalars import Load, Tensor, loads_in
 from tensorweld.ir.steps import Block, Kernel, Loop, Step
 from tensorweld.ir.walk import topological
-from tensorweld.schedule.blockwise import in_panels
+from tensorweld.schedule.contractions import schedule_contraction
 from tensorweld.schedule.estimate import estimate, may_vectorize
-from tensorweld.schedule.plan import best_vector_axis, register_tile, vector_factors
-from tensorweld.schedule.products import shape_product
+from tensorweld.schedule.plan import best_vector_axis, register_tile, vector_operands
+from tensorweld.schedule.quantized import in_panels
 
 _HALF_A_PAGE = 1 << 11
 _PANELS_FOR_ROWS = 4
@@ -32,12 +32,12 @@ def pack_operands(block: Block, machine: Machine, varying: set[Tensor] | None = 
     """`varying` is set in a loop's body. Packing that needs none of it moves out of the loop."""
 
     def is_invariant(tensor: Tensor) -> bool:
-        return tensor.is_fixed or (varying is not None and tensor not in varying)
+        return tensor.is_constant or (varying is not None and tensor not in varying)
 
     steps: list[Step] = []
     for step in block.steps:
         if isinstance(step, Kernel):
-            for shaped in shape_product(step, machine, is_invariant):
+            for shaped in schedule_contraction(step, machine, is_invariant):
                 stages = tuple(_pack(shaped, machine, is_invariant))
                 is_packed = len(stages) > 1 and allows(Way.PACK, shaped)
                 steps += [Kernel((stage,)) for stage in (stages if is_packed else [shaped])]
@@ -56,22 +56,22 @@ def pack_operands(block: Block, machine: Machine, varying: set[Tensor] | None = 
     return Block(tuple(steps), block.results)
 
 
-def _packing_stage(stage: Stage, factor: Value, innermost: tuple[Axis, ...]) -> Stage:
-    outer = [axis for axis in (*stage.axes, *stage.over) if axis not in innermost]
-    axes = tuple(axis for axis in (*outer, *innermost) if axis in factor.symbols)
-    write = Write(*temporary(axes, factor.dtype, stage), factor)
+def _packing_stage(stage: Stage, operand: Value, innermost: tuple[Axis, ...]) -> Stage:
+    outer = [axis for axis in (*stage.axes, *stage.reduce_axes) if axis not in innermost]
+    axes = tuple(axis for axis in (*outer, *innermost) if axis in operand.symbols)
+    write = Write(*temporary(axes, operand.dtype, stage), operand)
     return Stage(axes, (write,), is_packing=True, location=stage.location)
 
 
 def _cost_if_packed(stage: Stage, axis: Axis, machine: Machine, is_invariant: IsInvariant) -> float:
-    wide, lanes = vector_factors(stage, axis), stage.lanes(machine)
+    wide, lanes = vector_operands(stage, axis), stage.lanes(machine)
     total = estimate(stage, axis, lanes, dense=set(topological(wide)))
-    for factor in wide:
-        sources = [load.tensor for load in loads_in([factor])]
-        size = volume(factor.symbols)
+    for operand in wide:
+        sources = [load.tensor for load in loads_in([operand])]
+        size = volume(operand.symbols)
         if size > _MOST_GROWTH * max([machine.cache_bytes(1), *(t.size for t in sources)]):
             return float("inf")
-        _, cycles = best_vector_axis(_packing_stage(stage, factor, (axis,)), lanes)
+        _, cycles = best_vector_axis(_packing_stage(stage, operand, (axis,)), lanes)
         is_hoisted = all(map(is_invariant, sources))
         total += cycles / costs.PACKED_USES if is_hoisted else cycles + costs.PACKING_SETUP
     return total
@@ -81,10 +81,10 @@ def _wants_panels(stage: Stage, axis: Axis, machine: Machine, is_invariant: IsIn
     """Rows of a wide matrix lie far apart, which wastes most of the cache and the TLB."""
     most = stage.points / machine.thresholds.panel_reuse
     return any(
-        isinstance(factor, Load)
-        and volume(factor.symbols) * factor.dtype.itemsize > machine.cache_bytes(1)
-        and (is_invariant(factor.tensor) or volume(factor.symbols) <= most)
-        for factor in vector_factors(stage, axis)
+        isinstance(operand, Load)
+        and volume(operand.symbols) * operand.dtype.itemsize > machine.cache_bytes(1)
+        and (is_invariant(operand.tensor) or volume(operand.symbols) <= most)
+        for operand in vector_operands(stage, axis)
     )
 
 
@@ -95,7 +95,9 @@ def _with_dense_operands(stage: Stage, lanes: int) -> Iterator[Stage]:
         for load in stage.loads
         if is_static(load.offset) and lanes < volume(load.symbols) <= stage.points // _MUCH_REUSE
     ]
-    axes = [axis for axis in (*stage.axes, *stage.over) if reused and may_vectorize(stage, axis)]
+    axes = [
+        axis for axis in (*stage.axes, *stage.reduce_axes) if reused and may_vectorize(stage, axis)
+    ]
     cycles = {axis: estimate(stage, axis, lanes, reused) for axis in reversed(axes)}
     best = min(cycles, key=cycles.__getitem__, default=None)
     if best and cycles[best] < costs.PACKING_GAIN * best_vector_axis(stage, lanes)[1]:
@@ -111,22 +113,22 @@ def _with_dense_operands(stage: Stage, lanes: int) -> Iterator[Stage]:
 def _is_channelwise(stage: Stage, lanes: int) -> bool:
     """Whether both factors move along the innermost axis, as in a depthwise convolution."""
     axis = stage.axes[-1] if stage.axes else None
-    is_shared = all(axis in x.symbols for pair in stage.factors for x in pair)
-    return axis is not None and axis.extent >= lanes and is_shared and not stage.live
+    is_shared = all(axis in x.symbols for pair in stage.operands for x in pair)
+    return axis is not None and axis.extent >= lanes and is_shared and not stage.bound
 
 
 def _pack(stage: Stage, machine: Machine, is_invariant: IsInvariant) -> Iterable[Stage]:
     if stage.points < 2 * machine.thresholds.tiny_points or stage.knobs.panels == 1:
         return [stage]
-    if stage.columns:
-        is_free = all(is_invariant(load.tensor) for load in stage.columns)
+    if stage.quantized_loads:
+        is_free = all(is_invariant(load.tensor) for load in stage.quantized_loads)
         return in_panels(stage, machine.vector_bytes // 4, is_free)
-    if stage.factors:
-        return _pack_factors(stage, machine, is_invariant)
-    return [stage] if stage.live else _with_dense_operands(stage, stage.lanes(machine))
+    if stage.operands:
+        return _pack_contraction(stage, machine, is_invariant)
+    return [stage] if stage.bound else _with_dense_operands(stage, stage.lanes(machine))
 
 
-def _pack_factors(stage: Stage, machine: Machine, is_invariant: IsInvariant) -> Iterator[Stage]:
+def _pack_contraction(stage: Stage, machine: Machine, is_invariant: IsInvariant) -> Iterator[Stage]:
     lanes = stage.lanes(machine)
     if _is_channelwise(stage, lanes):
         *packings, stage = _with_dense_operands(stage, lanes)
@@ -136,8 +138,8 @@ def _pack_factors(stage: Stage, machine: Machine, is_invariant: IsInvariant) -> 
         axis: _cost_if_packed(stage, axis, machine, is_invariant)
         for axis in stage.axes[::-1]
         if may_vectorize(stage, axis)
-        and all((axis in x.symbols) != (axis in y.symbols) for x, y in stage.factors)
-        and all(x.symbols.isdisjoint(stage.live_axes) for x in vector_factors(stage, axis))
+        and all((axis in x.symbols) != (axis in y.symbols) for x, y in stage.operands)
+        and all(x.symbols.isdisjoint(stage.dynamic_axes) for x in vector_operands(stage, axis))
     }
     best = min(cycles, key=cycles.__getitem__, default=None)
     is_faster = best is not None and cycles[best] < plain_cycles
@@ -157,26 +159,26 @@ def _pack_factors(stage: Stage, machine: Machine, is_invariant: IsInvariant) -> 
 def _in_wide_panels(stage: Stage, columns: Axis, width: int, machine: Machine) -> Iterator[Stage]:
     stage, _, inner = stage.split(columns, min(width, columns.extent))
     (within_panel,) = axes_in([inner])
-    innermost = dict.fromkeys(vector_factors(stage, within_panel), within_panel)
+    innermost = dict.fromkeys(vector_operands(stage, within_panel), within_panel)
     row_axis, rows, _ = register_tile(stage, within_panel, machine)
     is_reused = columns.extent >= _PANELS_FOR_ROWS * width and rows > 1
     pays = is_reused and row_axis and _skips_pages(stage, row_axis, machine)
     is_wanted = (pays, False, rows > 1)[stage.knobs.row_panels]
-    if is_wanted and not stage.live and row_axis and row_axis.extent % rows == 0:
+    if is_wanted and not stage.bound and row_axis and row_axis.extent % rows == 0:
         stage, _, row = stage.split(row_axis, rows)
         innermost = {
-            factor: axis
+            operand: axis
             for axis in axes_in([within_panel, row])
-            for factor in vector_factors(stage, axis)
+            for operand in vector_operands(stage, axis)
         }
     loads = {}
-    for factor, axis in innermost.items():
-        packing = _packing_stage(stage, factor, (axis,))
-        loads[factor] = Load(packing.writes[0].tensor, packing.writes[0].offset)
+    for operand, axis in innermost.items():
+        packing = _packing_stage(stage, operand, (axis,))
+        loads[operand] = Load(packing.writes[0].tensor, packing.writes[0].offset)
         yield packing
     reductions = tuple(
-        replace(reduction, terms=(loads.get(x, x) * loads.get(y, y),))
-        for reduction, (x, y) in zip(stage.reductions, stage.factors)
+        replace(reduction, summands=(loads.get(x, x) * loads.get(y, y),))
+        for reduction, (x, y) in zip(stage.reductions, stage.operands)
     )
     yield replace(stage, reductions=reductions)
 
@@ -185,7 +187,7 @@ def _skips_pages(stage: Stage, row_axis: Axis, machine: Machine) -> bool:
     """Whether each term takes its few rows from a new part of a matrix too large for the cache."""
     return all(
         isinstance(x, Load)
-        and (x.offset.stride(stage.over[-1]) or 0) * x.dtype.itemsize >= _HALF_A_PAGE
+        and (x.offset.stride(stage.reduce_axes[-1]) or 0) * x.dtype.itemsize >= _HALF_A_PAGE
         and machine.cache_bytes(2) < volume(x.symbols) * x.dtype.itemsize <= x.tensor.nbytes
-        for x in vector_factors(stage, row_axis)
+        for x in vector_operands(stage, row_axis)
     )

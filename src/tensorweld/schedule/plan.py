@@ -13,16 +13,16 @@ from tensorweld.ir.loops import padded, strip_mine
 from tensorweld.ir.machine import Machine
 from tensorweld.ir.node import Value
 from tensorweld.ir.scalars import Load
-from tensorweld.schedule.blockwise import row_tile
 from tensorweld.schedule.collapse import collapse
 from tensorweld.schedule.estimate import (
-    apparent_stride,
     estimate,
     may_vectorize,
+    peeled_stride,
     total_cost,
     transposing_axis,
 )
-from tensorweld.schedule.streams import panel_reads, read_ahead
+from tensorweld.schedule.prefetch import panel_prefetches, stream_prefetches
+from tensorweld.schedule.quantized import row_tile
 
 _SCALAR_POINTS = 4
 _SHORT_AXIS = 4
@@ -42,13 +42,13 @@ class Plan:
     transposes: bool
     """Unrolled copies load or store side by side, and should do so as a block."""
     cycles: float
-    ahead: tuple[Load, ...] = ()
+    prefetches: tuple[Load, ...] = ()
     """What each term asks the cache to fetch."""
 
 
 def best_vector_axis(stage: Stage, lanes: int) -> tuple[Axis | None, float]:
-    stage = stage.unguarded
-    axes = (*stage.over[::-1], *stage.axes[::-1]) if stage.points > _SCALAR_POINTS else ()
+    stage = stage.unmasked
+    axes = (*stage.reduce_axes[::-1], *stage.axes[::-1]) if stage.points > _SCALAR_POINTS else ()
     options = [axis for axis in axes if may_vectorize(stage, axis)]
     ranked = sorted(((a, estimate(stage, a, lanes)) for a in (*options, None)), key=lambda o: o[1])
     return ranked[min(stage.knobs.vector, len(options))]
@@ -58,35 +58,35 @@ def stage_cycles(stage: Stage, machine: Machine) -> float:
     return best_vector_axis(collapse(stage), stage.lanes(machine))[1]
 
 
-def axes_outside(stage: Stage, factors: Sequence[Value]) -> list[Axis]:
+def axes_outside(stage: Stage, operands: Sequence[Value]) -> list[Axis]:
     """The parallel axes along which none of these factors changes."""
-    return [axis for axis in stage.axes if not any(axis in x.symbols for x in factors)]
+    return [axis for axis in stage.axes if not any(axis in x.symbols for x in operands)]
 
 
-def vector_factors(stage: Stage, axis: Axis) -> list[Value]:
+def vector_operands(stage: Stage, axis: Axis) -> list[Value]:
     """The factors of a contraction that change along the axis."""
-    return list(dict.fromkeys(x for pair in stage.factors for x in pair if axis in x.symbols))
+    return list(dict.fromkeys(x for pair in stage.operands for x in pair if axis in x.symbols))
 
 
-def crowded_pitch(factor: Value, row_axis: Axis, machine: Machine) -> int:
+def conflicting_stride(operand: Value, row_axis: Axis, machine: Machine) -> int:
     """How far apart its rows lie, if that is so round that they compete for a few cache sets."""
-    stride = abs(factor.offset.stride(row_axis) or 0) if isinstance(factor, Load) else 0
-    return 0 if stride * factor.dtype.itemsize % machine.critical_stride else stride
+    stride = abs(operand.offset.stride(row_axis) or 0) if isinstance(operand, Load) else 0
+    return 0 if stride * operand.dtype.itemsize % machine.critical_stride else stride
 
 
 def register_tile(stage: Stage, axis: Axis, machine: Machine) -> tuple[Axis | None, int, int]:
     """For a contraction: an axis of rows, and how many rows and lanes to accumulate at once."""
     lanes, sums = stage.lanes(machine), len(stage.reductions)
-    wide = vector_factors(stage, axis)
-    others = {x for pair in stage.factors for x in pair}.difference(wide)
+    wide = vector_operands(stage, axis)
+    others = {x for pair in stage.operands for x in pair}.difference(wide)
     # Each panel makes a pass over the other factor, which is dear once it is out of cache.
     sizes = (x.tensor.nbytes if isinstance(x, Load) else 0 for x in others)
     narrow = sum(costs.MEMORY_LOAD if 4 * n > machine.cache_bytes(3) else 1 for n in sizes)
-    is_across = axis in stage.over
-    reused = wide if not is_across else [min(wide, key=lambda x: volume(x.symbols))]
+    is_horizontal = axis in stage.reduce_axes
+    reused = wide if not is_horizontal else [min(wide, key=lambda x: volume(x.symbols))]
     row_axes = axes_outside(stage, reused)[::-1]
-    conflicting = {a for a in row_axes if any(crowded_pitch(x, a, machine) for x in others)}
-    is_turned = not is_across and stage.writes[0].offset.stride(axis) != 1
+    conflicting = {a for a in row_axes if any(conflicting_stride(x, a, machine) for x in others)}
+    is_turned = not is_horizontal and stage.writes[0].offset.stride(axis) != 1
 
     def cycles(row_axis: Axis | None, rows: int, registers: int) -> float:
         extent, total = row_axis.extent if row_axis else 1, 0.0
@@ -99,9 +99,9 @@ def register_tile(stage: Stage, axis: Axis, machine: Machine) -> tuple[Axis | No
             loads = costs.BROADCAST_LOAD * (r * narrow + costs.PANEL_LOAD * v * len(wide))
             total += count * (max(r * v * sums, costs.IN_FLIGHT, r + v) + loads)
         if row_axis and is_turned and stage.writes[0].offset.stride(row_axis) != 1:
-            total *= 1 + costs.SCALAR_STORES / volume(stage.over)
+            total *= 1 + costs.SCALAR_STORES / volume(stage.reduce_axes)
         elif is_turned and rows not in (extent, padded(rows)):
-            total *= 1 + costs.MIXED_STORES / volume(stage.over)
+            total *= 1 + costs.MIXED_STORES / volume(stage.reduce_axes)
         if rows > machine.conflict_free_rows and row_axis in conflicting:
             total *= costs.SET_CONFLICTS
         return total / extent * (1 + costs.CODE_SIZE * len(shapes))
@@ -110,9 +110,11 @@ def register_tile(stage: Stage, axis: Axis, machine: Machine) -> tuple[Axis | No
         (row_axis, rows, registers)
         for row_axis in row_axes or (None,)
         for registers in (1, 2, 4, 8)
-        for rows in range(1, min(row_axis.extent if row_axis else 1, 4 if is_across else 14) + 1)
+        for rows in range(
+            1, min(row_axis.extent if row_axis else 1, 4 if is_horizontal else 14) + 1
+        )
         if (rows * sums + len(wide) * (rows > 1)) * registers <= machine.vector_registers - 2
-        and not (is_across and registers == 8)
+        and not (is_horizontal and registers == 8)
     ]
     knobs = stage.knobs
     if knobs.rows or knobs.registers:
@@ -128,15 +130,15 @@ def register_tile(stage: Stage, axis: Axis, machine: Machine) -> tuple[Axis | No
 def _lines_at_once(stage: Stage, elements: int, axis: Axis, machine: Machine) -> int:
     """Where a whole line of rows leaves half the registers unused, a tile takes several lines."""
     registers = math.ceil(elements / stage.lanes(machine)) * len(stage.reductions)
-    is_small = stage.knobs.rows or stage.live or volume(stage.over) < _LONG_CHAIN
+    is_small = stage.knobs.rows or stage.bound or volume(stage.reduce_axes) < _LONG_CHAIN
     return 1 if is_small else max(min((machine.vector_registers - 4) // registers, axis.extent), 1)
 
 
 def _is_dense(stage: Stage, axis: Axis) -> bool:
     """Whether no vector in the inner loop is put together from elements at fixed distances."""
-    offsets = [x.offset for x in stage.term_nodes if isinstance(x, Load)]
+    offsets = [x.offset for x in stage.summand_nodes if isinstance(x, Load)]
     offsets = offsets or [offset for _, offset in stage.accesses]
-    return all(apparent_stride(offset, axis) in (None, -1, 0, 1) for offset in offsets)
+    return all(peeled_stride(offset, axis) in (None, -1, 0, 1) for offset in offsets)
 
 
 def _registers_at_once(stage: Stage, axis: Axis, lanes: int) -> int:
@@ -151,15 +153,15 @@ def _registers_at_once(stage: Stage, axis: Axis, lanes: int) -> int:
     elif not stage.reductions:
         wanted = 2 if cost >= _LONG_CHAIN else 1
     else:
-        sums = sum(len(reduction.terms) for reduction in stage.reductions)
+        sums = sum(len(reduction.summands) for reduction in stage.reductions)
         wanted = 4 if cost * sums < _LONG_CHAIN else 2 if sums <= 4 else 1
-    while wanted > 1 and axis.extent < wanted * lanes * (2 if axis in stage.over else 1):
+    while wanted > 1 and axis.extent < wanted * lanes * (2 if axis in stage.reduce_axes else 1):
         wanted //= 2
     return wanted
 
 
 def plan_stage(stage: Stage, machine: Machine) -> Plan:
-    stage, lanes = stage.unguarded, stage.lanes(machine)
+    stage, lanes = stage.unmasked, stage.lanes(machine)
     vector, cycles = best_vector_axis(stage, lanes)
     steps: dict[Axis, int] = {}
     offsets = [x for _, x in stage.accesses if vector and x.hi - x.lo >= lanes]
@@ -167,16 +169,16 @@ def plan_stage(stage: Stage, machine: Machine) -> Plan:
         (a for x in offsets if vector and (a := transposing_axis(stage, x, vector))), None
     )
     inner = [vector] if vector in stage.axes else []
-    if vector and stage.factors and vector_factors(stage, vector):
+    if vector and stage.operands and vector_operands(stage, vector):
         row_axis, rows, steps[vector] = register_tile(stage, vector, machine)
         if row_axis:
             steps[row_axis] = rows
             # All rows pass over one panel of the wide factor while it is in cache.
-            inner += axes_outside(stage, vector_factors(stage, vector))
+            inner += axes_outside(stage, vector_operands(stage, vector))
             inner = [*(a for a in inner if a is not row_axis), row_axis]
             if rows == row_axis.extent and inner[-2:-1] not in ([], [vector]):
                 steps[inner[-2]] = _lines_at_once(stage, rows * steps[vector], inner[-2], machine)
-    elif vector and vector in stage.column_axes:
+    elif vector and vector in stage.weight_axes:
         steps[vector] = min(vector.extent, lanes)
         row_axes, rows = row_tile(stage)
         steps |= dict.fromkeys(row_axes[-1:], rows)
@@ -188,22 +190,22 @@ def plan_stage(stage: Stage, machine: Machine) -> Plan:
     elif vector:
         steps[vector] = min(vector.extent, lanes * _registers_at_once(stage, vector, lanes))
     _unroll_as_asked(stage, vector, steps)
-    if not stage.columns:
+    if not stage.quantized_loads:
         _unroll_short_axes(stage, vector, steps, lanes)
     inner_axes = [axis for axis in inner if axis]
     order = *(axis for axis in stage.axes if axis not in inner_axes), *inner_axes
-    ahead = read_ahead(stage, vector, steps[vector], machine) if vector else ()
-    if vector in stage.axes and stage.factors:
+    prefetches = stream_prefetches(stage, vector, steps[vector], machine) if vector else ()
+    if vector in stage.axes and stage.operands:
         row_steps = {axis: steps.get(axis, 1) for axis in inner_axes[1:]}
-        ahead += tuple(panel_reads(stage, vector, row_steps, machine))
-    return Plan(order, vector, lanes, steps, across is not None, cycles, ahead)
+        prefetches += tuple(panel_prefetches(stage, vector, row_steps, machine))
+    return Plan(order, vector, lanes, steps, across is not None, cycles, prefetches)
 
 
 def _unroll_as_asked(stage: Stage, vector: Axis | None, steps: dict[Axis, int]) -> None:
     """Unrolled copies are interleaved, which writes that must keep their order do not allow."""
     has_rows = any(axis in steps and axis is not vector for axis in stage.axes)
     rows = 0 if has_rows or stage.ordered else stage.knobs.rows
-    for axes, count in ((stage.axes, rows), (stage.over, stage.knobs.unroll)):
+    for axes, count in ((stage.axes, rows), (stage.reduce_axes, stage.knobs.unroll)):
         free = [axis for axis in axes if axis is not vector and axis not in steps]
         if free and count:
             steps[free[-1]] = min(count, free[-1].extent)
@@ -214,22 +216,22 @@ def _unroll_short_axes(
 ) -> None:
     """A small stage gets no loops at all, so that its tensors can stay in registers."""
     cost = total_cost(stage.nodes) + 1
-    axes = [axis for axis in (*stage.over[::-1], *stage.axes[::-1]) if axis is not vector]
+    axes = [axis for axis in (*stage.reduce_axes[::-1], *stage.axes[::-1]) if axis is not vector]
     whole = volume(axes) * (math.ceil(padded(vector.extent) / lanes) if vector else 1)
     is_one_vector = not vector or vector.extent <= lanes * (4 if _is_dense(stage, vector) else 1)
     if whole * cost <= _UNROLLED_COST and is_one_vector:
-        steps.update({axis: axis.extent for axis in (*stage.axes, *stage.over)})
+        steps.update({axis: axis.extent for axis in (*stage.axes, *stage.reduce_axes)})
         return
     copies = math.prod(math.ceil(n / lanes) if axis is vector else n for axis, n in steps.items())
     if vector and vector in stage.ordered and steps[vector] != vector.extent:
         return
     tested = {s for node in stage.nodes if isinstance(node, Within | Clip) for s in node.symbols}
     for axis in axes:
-        is_jammed = axis in stage.axes and stage.reductions and copies > 2
+        is_register_tiled = axis in stage.axes and stage.reductions and copies > 2
         fits = copies * axis.extent * cost <= 2 * _UNROLLED_COST
         inside = stage.axes[stage.axes.index(axis) + 1 :] if axis in stage.axes else ()
         is_inner = all(a is vector or steps.get(a) == a.extent for a in inside)
-        pays = (is_inner or axis in tested) and fits and not is_jammed
+        pays = (is_inner or axis in tested) and fits and not is_register_tiled
         if axis.extent <= _SHORT_AXIS and axis not in steps and pays:
             steps[axis] = axis.extent
             copies *= axis.extent

@@ -17,7 +17,7 @@ from tensorweld.ir.machine import Machine
 from tensorweld.ir.scalars import Load, Substitution, Tensor
 from tensorweld.ir.steps import Kernel
 from tensorweld.schedule.collapse import collapse
-from tensorweld.schedule.nests import NestBuilder, seams
+from tensorweld.schedule.nests import NestBuilder, peel_points
 from tensorweld.schedule.plan import plan_stage
 
 Tile = Mapping[int, tuple[Index, int]]
@@ -25,14 +25,18 @@ Tile = Mapping[int, tuple[Index, int]]
 
 
 def to_tasks(kernel: Kernel, machine: Machine) -> Tasks:
-    counts = tuple(kernel.cuts.values())
+    counts = tuple(kernel.tile_counts.values())
     task, first = (index.counter(name, math.prod(counts)) for name in ("task", "first"))
-    numbers = dict(zip(kernel.cuts, index.unflatten(task, counts)))
+    numbers = dict(zip(kernel.tile_counts, index.unflatten(task, counts)))
     body: list[Statement] = []
-    for cuts, group in itertools.groupby(range(len(kernel.stages)), kernel.cuts_of):
+    for tiled, group in itertools.groupby(range(len(kernel.stages)), kernel.tiled_axes_of):
         positions = list(group)
-        statements = list(_each_shape(kernel, positions, {at: numbers[at] for at in cuts}, machine))
-        unchanged = math.prod(n for at, n in kernel.cuts.items() if at > max(cuts, default=-1))
+        statements = list(
+            _each_shape(kernel, positions, {at: numbers[at] for at in tiled}, machine)
+        )
+        unchanged = math.prod(
+            n for at, n in kernel.tile_counts.items() if at > max(tiled, default=-1)
+        )
         if unchanged > 1:
             is_new = index.within(task % unchanged, 0, 0)
             if kernel.stages[positions[0]].writes[0].tensor in kernel.scratch:
@@ -49,12 +53,14 @@ def _alike_tiles(
 
     The last tile may be shorter, and one in which vectors cross a seam has its loops cut there.
     """
-    extent, size, count = kernel.shared[at][0].extent, kernel.tile[at], kernel.cuts[at]
+    extent, size, count = kernel.fused_axes[at][0].extent, kernel.tile[at], kernel.tile_counts[at]
     special = {count - 1} if extent % size else set()
     for position in positions:
-        stage, axis = kernel.stages[position], kernel.shared[at][position]
-        if axis in stage.axes[-1:] + stage.over[-1:]:
-            special.update((cut + side) // size for cut in seams(stage, axis) for side in (-1, 0))
+        stage, axis = kernel.stages[position], kernel.fused_axes[at][position]
+        if axis in stage.axes[-1:] + stage.reduce_axes[-1:]:
+            special.update(
+                (point + side) // size for point in peel_points(stage, axis) for side in (-1, 0)
+            )
     edges = sorted({0, count, *special, *(number + 1 for number in special)})
     for first, end in itertools.pairwise(edges):
         yield first, end - 1, min(size, extent - first * size)
@@ -84,18 +90,18 @@ def _each_shape(
 
 def on_first_tile(kernel: Kernel, position: int) -> tuple[Stage, dict[Axis, Axis]]:
     """A stage as the first task runs it, and the axis of the whole stage behind each of its own."""
-    tile = {at: (index.ZERO, kernel.tile[at]) for at in kernel.cuts_of(position)}
+    tile = {at: (index.ZERO, kernel.tile[at]) for at in kernel.tiled_axes_of(position)}
     stage, part = kernel.stages[position], _on_tile(kernel, position, tile)
-    gone = [kernel.shared[at][position] for at in tile if kernel.tile[at] == 1]
-    kept = [axis for axis in (*stage.axes, *stage.over) if axis not in gone]
-    return part, dict(zip((*part.axes, *part.over), kept))
+    gone = [kernel.fused_axes[at][position] for at in tile if kernel.tile[at] == 1]
+    kept = [axis for axis in (*stage.axes, *stage.reduce_axes) if axis not in gone]
+    return part, dict(zip((*part.axes, *part.reduce_axes), kept))
 
 
 def _on_tile(kernel: Kernel, position: int, tile: Tile) -> Stage:
     stage = kernel.stages[position]
     if not tile:
         return stage
-    axes = {at: kernel.shared[at][position] for at in tile}
+    axes = {at: kernel.fused_axes[at][position] for at in tile}
     local = {axes[at]: index.counter(index.fresh_name(), n) for at, (_, n) in tile.items()}
     replacements: dict[Any, Any] = {
         axes[at]: number * kernel.tile[at] + local[axes[at]] for at, (number, _) in tile.items()
@@ -103,10 +109,10 @@ def _on_tile(kernel: Kernel, position: int, tile: Tile) -> Stage:
 
     def in_scratch(tensor: Tensor, offset: Index) -> Index:
         """The offset in a tensor whose digits along its writer's cuts are as long as a tile."""
-        cuts = {axes[at]: kernel.tile[at] for at in kernel.cuts_of(kernel.writer_of[tensor])}
-        digits = [(offset.stride(axis) or 0, axis.extent, n) for axis, n in cuts.items()]
-        place: Index = Substitution(replacements | {axis: local[axis] for axis in cuts})(offset)
-        for stride, extent, n in sorted(digits, reverse=True):
+        tiled = {axes[at]: kernel.tile[at] for at in kernel.tiled_axes_of(kernel.writer_of[tensor])}
+        components = [(offset.stride(axis) or 0, axis.extent, n) for axis, n in tiled.items()]
+        place: Index = Substitution(replacements | {axis: local[axis] for axis in tiled})(offset)
+        for stride, extent, n in sorted(components, reverse=True):
             place = place // (stride * extent) * (stride * n) + place % (stride * extent)
         return place
 

@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
-from tensorweld.fusion.sharing import alone, bytes_written
+from tensorweld.fusion.tile_and_fuse import as_kernel, bytes_written
 from tensorweld.ir import costs
 from tensorweld.ir.decisions import Way, allows
 from tensorweld.ir.fingerprints import fingerprint
@@ -19,8 +19,8 @@ from tensorweld.ir.kernel import Stage
 from tensorweld.ir.machine import Machine
 from tensorweld.ir.steps import Block, Kernel, Step
 from tensorweld.schedule.knobs import Tiling, choose_loops
-from tensorweld.schedule.partials import split_reduction
-from tensorweld.schedule.plan import Plan, axes_outside, plan_stage, stage_cycles, vector_factors
+from tensorweld.schedule.plan import Plan, axes_outside, plan_stage, stage_cycles, vector_operands
+from tensorweld.schedule.split_reduction import split_reduction
 
 _MOST_TASKS = 64
 _LIVE_TENSORS = 4
@@ -45,26 +45,26 @@ def tile_kernels(block: Block, machine: Machine) -> Block:
     return Block(tuple(steps), block.results)
 
 
-def _least_summed(stage: Stage, axis: Axis, machine: Machine) -> int:
+def _least_reduced(stage: Stage, axis: Axis, machine: Machine) -> int:
     """A partial result must stand for enough terms to be worth storing."""
-    others = math.sqrt(volume(stage.over) / axis.extent)
-    return math.ceil(machine.thresholds.partial_length / others) if axis in stage.over else 1
+    others = math.sqrt(volume(stage.reduce_axes) / axis.extent)
+    return math.ceil(machine.thresholds.partial_length / others) if axis in stage.reduce_axes else 1
 
 
 def _granule(stage: Stage, plan: Plan, axis: Axis, machine: Machine) -> tuple[int, int]:
     """What a tile's extent should be a multiple of, and the least that is efficient."""
     step = plan.steps.get(axis, 1)
-    if axis in stage.over:
-        return step, step * _least_summed(stage, axis, machine)
-    if stage.columns:  # all rows should pass over a panel while it is in cache
-        return step, step * (1 if axis in stage.column_axes else 8)
+    if axis in stage.reduce_axes:
+        return step, step * _least_reduced(stage, axis, machine)
+    if stage.quantized_loads:  # all rows should pass over a panel while it is in cache
+        return step, step * (1 if axis in stage.weight_axes else 8)
     strides = {abs(offset.stride(axis) or 0) for _, offset in stage.accesses} - {0}
-    if not stage.factors and min(strides, default=0) > plan.lanes:
+    if not stage.operands and min(strides, default=0) > plan.lanes:
         return 1, 1  # a tile's own plan will find a better axis
     if axis is plan.vector:
-        return (step, step) if stage.factors else (min(plan.lanes, step), step)
-    if stage.factors and step > 1 and plan.vector:
-        rows = axes_outside(stage, vector_factors(stage, plan.vector))
+        return (step, step) if stage.operands else (min(plan.lanes, step), step)
+    if stage.operands and step > 1 and plan.vector:
+        rows = axes_outside(stage, vector_operands(stage, plan.vector))
         if axis in rows and volume(rows[rows.index(axis) + 1 :]) >= 4 * step:
             return 1, 1  # the axes inside this one have rows enough
         return step, step * 4
@@ -98,22 +98,24 @@ def _choose_tile(
     kernel: Kernel, machine: Machine, cycles: Sequence[float], tasks: int
 ) -> tuple[int, ...]:
     extents = kernel.extents
-    footprints = [_footprint(kernel, axes) for axes in kernel.shared]
+    footprints = [_footprint(kernel, axes) for axes in kernel.fused_axes]
     if tasks == 1 and max(footprints, default=0) <= machine.tile_bytes(2):
         return extents
     main = [n for n, own in enumerate(cycles) if own * costs.MINOR >= max(cycles)]
     plans = {n: plan_stage(kernel.stages[n], machine) for n in main}
-    is_heavy = any(kernel.stages[n].is_product and volume(kernel.stages[n].over) > 16 for n in main)
+    is_heavy = any(
+        kernel.stages[n].is_contraction and volume(kernel.stages[n].reduce_axes) > 16 for n in main
+    )
     tile = list(extents)
-    for position, axes in enumerate(kernel.shared):
+    for position, axes in enumerate(kernel.fused_axes):
         made = math.prod(extents) / math.prod(tile)
-        is_summed = any(axis in stage.over for stage, axis in zip(kernel.stages, axes))
-        room = machine.tile_bytes(2 if is_heavy or (is_summed and made > 1) else 1)
-        cuts = max(tasks / made if made < 8 else 1, footprints[position] / made / room, 1)
+        is_reduced = any(axis in stage.reduce_axes for stage, axis in zip(kernel.stages, axes))
+        room = machine.tile_bytes(2 if is_heavy or (is_reduced and made > 1) else 1)
+        count = max(tasks / made if made < 8 else 1, footprints[position] / made / room, 1)
         granules = (_granule(kernel.stages[n], plans[n], axes[n], machine) for n in main)
         multiples, leasts = zip(*granules)
-        summed = (_least_summed(*pair, machine) for pair in zip(kernel.stages, axes))
-        wanted = max(extents[position] / cuts, *leasts, *summed)
+        reduced = (_least_reduced(*pair, machine) for pair in zip(kernel.stages, axes))
+        wanted = max(extents[position] / count, *leasts, *reduced)
         if made == 1 and tasks > 1 and position == len(extents) - 1:
             wanted = min(wanted, max(extents[position] / 2, *multiples))
         tile[position] = _tile_extent(extents[position], wanted, max(multiples))
@@ -127,16 +129,18 @@ def _tile(kernel: Kernel, machine: Machine, usual: Callable[[Kernel], Tiling]) -
         return
     given, kernel = kernel, choose_loops(kernel, machine, usual)
     tile = kernel.tile if kernel.tile == extents or allows(Way.TILE, given) else extents
-    stages, finishers = [], []
+    stages, merges = [], []
     for position, stage in enumerate(kernel.stages):
-        cut = {axes[position]: n for axes, n in zip(kernel.shared, tile) if n < axes[0].extent}
-        if partial := [(axis, n) for axis, n in cut.items() if axis in stage.over]:
-            stage, finisher = split_reduction(stage, partial)
-            finishers.append(finisher)
+        tiled = {
+            axes[position]: n for axes, n in zip(kernel.fused_axes, tile) if n < axes[0].extent
+        }
+        if partial := [(axis, n) for axis, n in tiled.items() if axis in stage.reduce_axes]:
+            stage, merge = split_reduction(stage, partial)
+            merges.append(merge)
         stages.append(stage)
     scratch = {t: t.size // math.prod(extents) * math.prod(tile) for t in kernel.scratch}
-    is_cut = tile != extents
-    is_threaded = is_cut and kernel.is_threaded
-    yield Kernel(tuple(stages), kernel.shared, tile, scratch if is_cut else {}, is_threaded)
-    for finisher in finishers:
-        yield from _tile(alone(finisher, machine), machine, usual)
+    is_tiled = tile != extents
+    is_threaded = is_tiled and kernel.is_threaded
+    yield Kernel(tuple(stages), kernel.fused_axes, tile, scratch if is_tiled else {}, is_threaded)
+    for merge in merges:
+        yield from _tile(as_kernel(merge, machine), machine, usual)

@@ -39,7 +39,7 @@ class Check:
         """NaN everywhere would agree with any candidate."""
         # What lies past a run-time extent may be left out, so only a full one must agree in all.
         self._full: tuple[list[Array], list[Buffer], list[Array]] | None = None
-        if any(stage.live for stage in kernel.stages):
+        if any(stage.bound for stage in kernel.stages):
             arrays = [
                 np.full_like(x, min(_BEYOND_EVERY_AXIS, t.dtype.limits[1]))
                 if sampler.is_count(t)
@@ -78,7 +78,7 @@ class Check:
 def _tolerance(kernel: Kernel, result: Tensor) -> float:
     """Only floats that are combined in another order may differ."""
     reordered = [stage for stage in kernel.stages if stage.reorders]
-    totals = [x.dtype for stage in reordered for r in stage.reductions for x in r.totals]
+    totals = [x.dtype for stage in reordered for r in stage.reductions for x in r.accumulators]
     totals += [stage.writes[0].tensor.dtype for stage in kernel.stages if stage.ordered]
     if not result.dtype.is_float or not any(dtype.is_float for dtype in totals):
         return 0.0

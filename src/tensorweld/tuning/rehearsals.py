@@ -37,7 +37,7 @@ class Rehearsal:
         main = self._block(program.main, 1)
         self.subject = Subject(backend, Program((*program.params, self._cap), main), offers)
         read = {tensor for step in main.all_steps() for tensor in step.uses}
-        self.weight_bytes = sum(tensor.nbytes for tensor in read if tensor.is_fixed)
+        self.weight_bytes = sum(tensor.nbytes for tensor in read if tensor.is_constant)
 
     def track(
         self, clock: Clock, trial: Trial, given: Sequence[Array | None]

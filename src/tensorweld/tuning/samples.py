@@ -37,7 +37,7 @@ def index_limits(stages: Iterable[Stage]) -> dict[Tensor, int]:
             sources[node] = (
                 found if all(type_.dtype.is_integer for type_ in node.types) else frozenset()
             )
-            if isinstance(node, Clip | Within | ops.Compare) or node is stage.live:
+            if isinstance(node, Clip | Within | ops.Compare) or node is stage.bound:
                 for tensor in found:
                     limits[tensor] = max(limits[tensor], _limit(node, sources))
         for write in stage.writes:  # indices that are only adjusted here, and used by a later stage

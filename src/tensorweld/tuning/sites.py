@@ -38,16 +38,16 @@ class Site:
             return "x".join(str(axis.extent) for axis in axes) or "1"
 
         stage, others = self.main_stage, len(self.choice.kernel.stages) - 1
-        noun = "product" if stage.is_product else "scan" if stage.running else "reduction"
-        over = f" over {extents(stage.over)}" if stage.over else ""
+        noun = "product" if stage.is_contraction else "scan" if stage.is_scan else "reduction"
+        over = f" over {extents(stage.reduce_axes)}" if stage.reduce_axes else ""
         noun = noun if stage.reductions else "scatter" if stage.ordered else "map"
         what = f"{noun} {stage.writes[0].tensor.dtype}"
         return f"{what} {extents(stage.axes)}{over}" + (f" (+{others})" if others else "")
 
 
 def _work(stage: Stage) -> float:
-    terms = stage.points * len(stage.term_nodes) * (_TERM_OF_A_PRODUCT if stage.factors else 1)
-    return terms + len(stage.write_nodes) * (stage.points if not stage.over else 0)
+    terms = stage.points * len(stage.summand_nodes) * (_TERM_OF_A_PRODUCT if stage.operands else 1)
+    return terms + len(stage.write_nodes) * (stage.points if not stage.reduce_axes else 0)
 
 
 def sites_of(choices: Sequence[Choice], runs: Mapping[Tensor, float]) -> list[Site]:

@@ -36,7 +36,7 @@ class Specimen:
         kernels = (*feeders, choice.kernel)
         written = {tensor for kernel in kernels for tensor in kernel.writer_of}
         inputs = list(dict.fromkeys(x for k in kernels for x in k.reads if x not in written))
-        fixed = [x for x in inputs if x.is_fixed or x in choice.invariant]
+        fixed = [x for x in inputs if x.is_constant or x in choice.invariant]
         weights = [x for x in fixed if x.folded is None]
         self.limits = index_limits(stage for kernel in kernels for stage in kernel.stages)
         sampler = Sampler(self.limits)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tensorweld.backends.cpu.text import FunctionText, Register, integers, memory_type, vector_type
-from tensorweld.ir.index import Axis, Index, Position, const, linear
+from tensorweld.ir.index import Axis, Index, IndexCast, const, linear
 from tensorweld.ir.loops import Lane, padded, width_of
 from tensorweld.ir.node import Node
 from tensorweld.ir.scalars import Substitution
@@ -40,7 +40,7 @@ def fixed_lanes(index: Index) -> list[int] | None:
 
 
 def _reads_data(index: Node) -> bool:
-    return isinstance(index, Position) or any(map(_reads_data, index.operands))
+    return isinstance(index, IndexCast) or any(map(_reads_data, index.operands))
 
 
 def from_memory(out: FunctionText, x: Register, dtype: DType) -> Register:

@@ -68,7 +68,7 @@ def _poison(out: FunctionText, start: Register, guarded: Guarded) -> None:
 def _cut_short(step: Step) -> set[Tensor]:
     """What is written only as far as it is live. A vector may load, and then drop, its poison."""
     stages = step.stages if isinstance(step, Kernel) else ()
-    return {w.tensor for x in stages if set(x.live_axes) & set(x.axes) for w in x.writes}
+    return {w.tensor for x in stages if set(x.dynamic_axes) & set(x.axes) for w in x.writes}
 
 
 class CheckedEmitter(ProgramEmitter):
@@ -260,7 +260,9 @@ class _CheckedNests(NestEmitter):
     def run(self, statements: Sequence[Statement]) -> None:
         kernel = self._kernel
         for tensor in kernel.scratch if statements is self._body else ():
-            if len(kernel.cuts_of(kernel.writer_of[tensor])) == len(kernel.cuts):  # else it is kept
+            if len(kernel.tiled_axes_of(kernel.writer_of[tensor])) == len(
+                kernel.tile_counts
+            ):  # else it is kept
                 _poison(self._out, self._starts[tensor], self._guards[tensor])
         super().run(statements)
 

@@ -24,17 +24,17 @@ from tensorweld.backends.cpu.text import (
 )
 from tensorweld.backends.cpu.transposes import find_blocks, load_block, store_block
 from tensorweld.ir import ops
-from tensorweld.ir.index import Affine, Axis, Clip, FloorDiv, Index, Mod, Position, Within
+from tensorweld.ir.index import Affine, Axis, Clip, FloorDiv, Index, IndexCast, Mod, Within
 from tensorweld.ir.loops import (
     Element,
     For,
     If,
-    Part,
     Prefetch,
     Read,
     Scope,
     Statement,
     Store,
+    Subvector,
     Tasks,
     padded,
     width_of,
@@ -232,7 +232,7 @@ class NestEmitter:
             return self._index(node, needs, width)
         if isinstance(node, Load):
             return self._load(node.tensor, node.offset)
-        if isinstance(node, Part):
+        if isinstance(node, Subvector):
             return out.pick(self._value(node.x), range(node.start, node.start + node.width))
         if isinstance(node, Within):
             shifted = out.binary("sub", self._value(node.x), node.low)
@@ -262,7 +262,7 @@ class NestEmitter:
             scaled = out.binary("mul", last, node.parts[0][needs[-1]])
             return out.binary("add", scaled, rest[0] if rest else node.offset)
         x = self._value(needs[0])
-        if isinstance(node, Position):
+        if isinstance(node, IndexCast):
             if node.x.dtype is U64:
                 x = out.intrinsic("umin", x, literal("i64", I64.limits[1], width))
             return out.resize(x, element, node.x.dtype.is_signed)

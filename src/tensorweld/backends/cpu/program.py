@@ -134,7 +134,11 @@ class ProgramEmitter:
     def _kernel(self, kernel: Kernel) -> None:
         nests = self._nests(kernel)
         has_room = len(self._out.lines) < min(self._loop_start + _INLINED_LINES, _LONGEST_ENTRY)
-        if has_room and not kernel.cuts and all(s.points <= _INLINED_POINTS for s in kernel.stages):
+        if (
+            has_room
+            and not kernel.tile_counts
+            and all(s.points <= _INLINED_POINTS for s in kernel.stages)
+        ):
             code = to_tasks(kernel, self.machine)
             nests(self._out, self._pointer).run_tasks(code, literal("i64", 0), literal("i64", 1))
             return

@@ -25,8 +25,8 @@ def point_at(axes: Sequence[Axis], position: Index) -> Point:
 
 def live_count(stage: Stage, axes: Sequence[Axis]) -> Index:
     """How many points of these axes, in order, come before those that may all be skipped."""
-    live, total = stage.live, volume(axes)
-    strides = {axis: live.stride(axis) or 0 for axis in stage.live_axes} if live else {}
+    live, total = stage.bound, volume(axes)
+    strides = {axis: live.stride(axis) or 0 for axis in stage.dynamic_axes} if live else {}
     if not live or not axes or axes[0] not in strides or max(strides.values()) >= 0:
         return index.const(total)
     last = Substitution(dict.fromkeys(strides, index.ZERO))(live) // -strides[axes[0]]
@@ -35,13 +35,13 @@ def live_count(stage: Stage, axes: Sequence[Axis]) -> Index:
 
 def is_live(stage: Stage, point: Point) -> Value:
     """Whether anything depends on what the stage writes at this point."""
-    if not stage.live or not stage.live.symbols <= point.keys():
+    if not stage.bound or not stage.bound.symbols <= point.keys():
         return ALWAYS
-    return index.within(Substitution(point)(stage.live), 0, stage.live.hi)
+    return index.within(Substitution(point)(stage.bound), 0, stage.bound.hi)
 
 
 def term_loads(stage: Stage) -> list[Load]:
-    return [node for node in stage.term_nodes if isinstance(node, Load)]
+    return [node for node in stage.summand_nodes if isinstance(node, Load)]
 
 
 def _touched(tensor: Tensor, offset: Index) -> int:
@@ -52,8 +52,10 @@ def _touched(tensor: Tensor, offset: Index) -> int:
 def main_access(stage: Stage, local: Container[Tensor] = ()) -> tuple[Tensor, Index]:
     """The one that must be coalesced: a reduction's largest operand, or else the result."""
     writes = [(write.tensor, write.offset) for write in stage.writes]
-    loads = [(x.tensor, x.offset) for x in (term_loads(stage) if stage.over else stage.loads)]
-    if stage.over:
+    loads = [
+        (x.tensor, x.offset) for x in (term_loads(stage) if stage.reduce_axes else stage.loads)
+    ]
+    if stage.reduce_axes:
         return max(loads or writes, key=lambda x: (x[0] not in local, _touched(*x)))
     in_global = [x for x in writes if x[0] not in local] or [x for x in loads if x[0] not in local]
     return max(in_global or writes, key=lambda x: _touched(*x))
@@ -70,7 +72,11 @@ def fastest_last(axes: Iterable[Axis], offset: Index) -> list[Axis]:
 
 
 def term_order(stage: Stage) -> list[Axis]:
-    return fastest_last(stage.over, main_access(stage)[1]) if stage.reorders else list(stage.over)
+    return (
+        fastest_last(stage.reduce_axes, main_access(stage)[1])
+        if stage.reorders
+        else list(stage.reduce_axes)
+    )
 
 
 def term_step(stage: Stage, local: Container[Tensor] = ()) -> int | None:
@@ -78,7 +84,7 @@ def term_step(stage: Stage, local: Container[Tensor] = ()) -> int | None:
     tensor, offset = main_access(stage, local)
     terms, outputs = (
         min((step_along(offset, axis) for axis in axes), default=math.inf)
-        for axes in (stage.over, stage.axes)
+        for axes in (stage.reduce_axes, stage.axes)
     )
     if terms > outputs:
         return None
@@ -106,10 +112,10 @@ class Sides(NamedTuple):
 
 
 def sides_of(stage: Stage) -> Sides | None:
-    if stage.running:
+    if stage.is_scan:
         return None
     loads = sorted(term_loads(stage), key=lambda x: -_touched(x.tensor, x.offset))
-    moving = (x.symbols for x in loads if not x.symbols.isdisjoint(stage.over))
+    moving = (x.symbols for x in loads if not x.symbols.isdisjoint(stage.reduce_axes))
     kinds = list(dict.fromkeys(symbols.intersection(stage.axes) for symbols in moving))
     pairs = ((x - y, y - x) for x in kinds for y in kinds if x - y and y - x)
     if not (found := next(pairs, None)):

@@ -12,7 +12,7 @@ from tensorweld.backends.gpu.dialects import syntax_of
 from tensorweld.backends.gpu.primitives import c_type, literal, primitive
 from tensorweld.errors import UnsupportedError
 from tensorweld.ir import ops
-from tensorweld.ir.index import Affine, Clip, FloorDiv, Index, Mod, Position, Within
+from tensorweld.ir.index import Affine, Clip, FloorDiv, Index, IndexCast, Mod, Within
 from tensorweld.ir.location import current_location
 from tensorweld.ir.node import Node, Result
 from tensorweld.ir.region import Region
@@ -151,7 +151,7 @@ class Expressions:
             case Clip(x, low, high):
                 text = _clipped(xs[0], low if low > x.lo else None, high if high < x.hi else None)
             case _:
-                assert isinstance(node, Position), f"{node} is not defined here"
+                assert isinstance(node, IndexCast), f"{node} is not defined here"
                 text = _clipped(xs[0], None, I64.limits[1] if node.x.dtype is U64 else None)
         return self.declare(kind, text)
 

@@ -36,7 +36,7 @@ _ROWS_IN_A_LINE = 32
 
 def _with_scratch(kernel: Kernel, scratch: Sequence[Tensor], rows: int) -> Kernel:
     sizes = {tensor: rows * row_pitch(kernel, tensor) for tensor in scratch}
-    return Kernel(kernel.stages, kernel.shared, (1,) * len(kernel.shared), sizes)
+    return Kernel(kernel.stages, kernel.fused_axes, (1,) * len(kernel.fused_axes), sizes)
 
 
 class Fuser:
@@ -64,14 +64,14 @@ class Fuser:
         for end in range(1, len(kernel.stages) + 1):
             if end == len(kernel.stages) or not self._suits(_part(kernel, start, end + 1)):
                 part = _part(kernel, start, end)
-                yield Kernel(part.stages, part.shared if end - start > 1 else ())
+                yield Kernel(part.stages, part.fused_axes if end - start > 1 else ())
                 start = end
 
     def _suits(self, kernel: Kernel) -> bool:
         rows = row_count(kernel)
         for stage in kernel.stages:
             if stage.ordered or (
-                stage.over and schedules.Reductions(stage, self._device).is_product
+                stage.reduce_axes and schedules.Reductions(stage, self._device).is_product
             ):
                 return False
             if (
@@ -92,11 +92,11 @@ class Fuser:
 
     def _least_rows(self, kernel: Kernel) -> int:
         """Where rows are neighbours in memory, a workgroup must take several to read them well."""
-        for position, stage in enumerate(kernel.stages if kernel.shared else ()):
+        for position, stage in enumerate(kernel.stages if kernel.fused_axes else ()):
             tensor, offset = main_access(stage, kernel.scratch)
             is_large = tensor not in kernel.scratch and tensor.size >= 8 * row_count(kernel)
-            if is_large and step_along(offset, kernel.shared[-1][position]) == 1:
-                return min(_ROWS_IN_A_LINE // 4, kernel.shared[-1][0].extent)
+            if is_large and step_along(offset, kernel.fused_axes[-1][position]) == 1:
+                return min(_ROWS_IN_A_LINE // 4, kernel.fused_axes[-1][0].extent)
         return 1
 
     def _is_small(self, step: Step) -> bool:
@@ -154,11 +154,13 @@ class Fuser:
             return own._replace(rows=plan.rows)
 
         plans = tuple(map(plan_for, kernel.stages))
-        return Grid(kernel.stages, kernel.shared, kernel.tile, kernel.scratch, plans=plans)
+        return Grid(kernel.stages, kernel.fused_axes, kernel.tile, kernel.scratch, plans=plans)
 
     def _default(self, kernel: Kernel) -> Plan:
         device, count = self._device, row_count(kernel)
-        widest = max(volume(s.axes) * (volume(s.over) if s.reorders else 1) for s in kernel.stages)
+        widest = max(
+            volume(s.axes) * (volume(s.reduce_axes) if s.reorders else 1) for s in kernel.stages
+        )
         widest //= count
         wanted = schedules.usual_threads(device) * _POINTS_FOR_A_THREAD / widest
         rows = power_below(min(wanted, count / (2 * device.compute_units)))
@@ -168,7 +170,7 @@ class Fuser:
             rows //= 2
         threads = (
             1
-            if device.is_cpu and not kernel.shared
+            if device.is_cpu and not kernel.fused_axes
             else schedules.threads_for(widest * rows, device)
         )
         return Plan(Algorithm.FUSED, threads, rows=rows)
@@ -177,11 +179,11 @@ class Fuser:
 def _part(kernel: Kernel, start: int, end: int) -> Kernel:
     """Some of a kernel's stages. They no longer share an axis that one of them reduces."""
     stages, others = kernel.stages[start:end], kernel.stages[:start] + kernel.stages[end:]
-    shared = [axes[start:end] for axes in kernel.shared]
+    shared = [axes[start:end] for axes in kernel.fused_axes]
     shared = [axes for axes in shared if all(x in s.axes for x, s in zip(axes, stages))]
     offset = main_access(stages[0], kernel.scratch)[1]
     shared.sort(key=lambda axes: -step_along(offset, axes[0]))
     outside = {tensor for stage in others for tensor, _ in stage.accesses}
     inside = {w.tensor for stage in stages for w in stage.writes}
     scratch = {x: n for x, n in kernel.scratch.items() if x in inside and x not in outside}
-    return replace(kernel, stages=stages, shared=tuple(shared), scratch=scratch)
+    return replace(kernel, stages=stages, fused_axes=tuple(shared), scratch=scratch)

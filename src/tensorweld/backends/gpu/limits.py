@@ -21,11 +21,11 @@ from tensorweld.ir.walk import transform
 
 def in_singles(stage: Stage) -> Stage:
     """A cumulative sum that does without the f64 in which it is usually carried."""
-    if not stage.running or any(write.tensor.dtype is F64 for write in stage.writes):
+    if not stage.is_scan or any(write.tensor.dtype is F64 for write in stage.writes):
         return stage
     (reduction,) = stage.reductions
     monoids = ops.monoids_of(reduction.body)
-    if not monoids or all(total.dtype is not F64 for total in reduction.totals):
+    if not monoids or all(total.dtype is not F64 for total in reduction.accumulators):
         return stage
 
     def single(x: Value) -> Value:
@@ -35,7 +35,7 @@ def in_singles(stage: Stage) -> Stage:
             return ops.convert(x.x, F32)
         return ops.scalar(Region((), (x,)).evaluate()[0], F32)
 
-    inits, terms = tuple(map(single, reduction.inits)), tuple(map(single, reduction.terms))
+    inits, terms = tuple(map(single, reduction.inits)), tuple(map(single, reduction.summands))
     dtypes = [init.dtype for init in inits]
     totals, neutral = tuple(map(new_variable, dtypes)), tuple(map(neutral_element, monoids, dtypes))
     narrow = Reduction(combiners.monoid_body(monoids, dtypes), inits, terms, totals, neutral)
@@ -66,14 +66,14 @@ def _storing_parts(stage: Stage, share: int) -> list[Stage]:
         own.update(*(reads[operand] for operand in node.operands))
         is_early = all(isinstance(symbol, Axis) for symbol in node.symbols)
         if len(own) > share and is_early and isinstance(node, ops.Elementwise):
-            axes = tuple(axis for axis in stage.axes + stage.over if axis in node.symbols)
+            axes = tuple(axis for axis in stage.axes + stage.reduce_axes if axis in node.symbols)
             tensor, offset = temporary(axes, node.dtype, stage)
             stages.append(Stage(axes, (Write(tensor, offset, node),), location=stage.location))
             node, own = Load(tensor, offset), {tensor}
         reads[node] = own
         return node
 
-    roots = [x for r in stage.reductions for x in r.terms + r.inits]
+    roots = [x for r in stage.reductions for x in r.summands + r.inits]
     roots += [x for write in stage.writes for x in (write.offset, write.value, write.guard)]
     found: dict[Any, Any] = dict(zip(roots, transform(roots, visit)))
     new = cast(Substitution, lambda x: found.get(x, x))

@@ -90,11 +90,11 @@ class Planner:
         ways = (schedules.Reductions if stage.reductions else schedules.Maps)(stage, self._device)
         plan = ways.default()
         if asks:
-            kind = "scan" if stage.running else "reduction" if stage.reductions else "map"
+            kind = "scan" if stage.is_scan else "reduction" if stage.reductions else "map"
             plan = schedules.ask(kind, Kernel((stage,)), plan, ways.candidates, ways.usual)
         if plan.parts == 1:
             yield Grid((stage,), plans=(plan,))
-        elif stage.running:
+        elif stage.is_scan:
             totals, prefixes, last = _split_scan(stage, plan.parts)
             yield from self._stage(totals, asks=False)
             yield from self._stage(prefixes, asks=False)
@@ -130,7 +130,7 @@ class Planner:
 def _leaving_totals(stage: Stage, axes: tuple[Axis, ...]) -> tuple[Stage, dict[Value, Load]]:
     """The stage on these axes, storing its totals in place of its writes; and a load of each."""
     writes = []
-    for total in (total for reduction in stage.reductions for total in reduction.totals):
+    for total in (total for reduction in stage.reductions for total in reduction.accumulators):
         writes.append(Write(*temporary(axes, total.dtype, stage), total))
     loads = {write.value: Load(write.tensor, write.offset) for write in writes}
     return replace(stage, axes=axes, writes=tuple(writes)), loads
@@ -141,28 +141,37 @@ def _split_reduction(stage: Stage, part: Axis) -> tuple[Stage, Stage]:
     restarted = tuple(replace(r, inits=r.neutral or ()) for r in stage.reductions)
     partial, loads = _leaving_totals(replace(stage, reductions=restarted), (part, *stage.axes))
     final = (
-        replace(r, terms=tuple(loads[total] for total in r.totals), contracts=False, columns=())
+        replace(
+            r,
+            summands=tuple(loads[total] for total in r.accumulators),
+            contracts=False,
+            quantized_loads=(),
+        )
         for r in stage.reductions
     )
-    live = stage.live if set(stage.live_axes) <= set(stage.axes) else None
-    return partial, replace(stage, over=(part,), reductions=tuple(final), live=live)
+    live = stage.bound if set(stage.dynamic_axes) <= set(stage.axes) else None
+    return partial, replace(stage, reduce_axes=(part,), reductions=tuple(final), bound=live)
 
 
 def _split_scan(stage: Stage, parts: int) -> tuple[Stage, Stage, Stage]:
     """The total of each stretch, a scan of those, and a scan of each stretch from there."""
-    (axis,), (reduction,) = stage.over, stage.reductions
+    (axis,), (reduction,) = stage.reduce_axes, stage.reductions
     length = max(ceil_div(axis.extent, parts), 2)
     part, step = index.new_axis(ceil_div(axis.extent, length)), index.new_axis(length)
     exists = within(part * length + step, 0, axis.extent - 1)
-    cut = stage.substitute({axis: clip(part * length + step, 0, axis.extent - 1)}, over=(step,))
-    pairs = zip(cut.reductions[0].terms, reduction.neutral or ())
+    cut = stage.substitute(
+        {axis: clip(part * length + step, 0, axis.extent - 1)}, reduce_axes=(step,)
+    )
+    pairs = zip(cut.reductions[0].summands, reduction.neutral or ())
     terms = tuple(ops.Select(exists, term, neutral) for term, neutral in pairs)
-    own = replace(reduction, terms=terms, contracts=False)
+    own = replace(reduction, summands=terms, contracts=False)
     restarted = (replace(own, inits=own.neutral or ()),)
     axes = axes_in((*stage.axes, part))
-    totals, loads = _leaving_totals(replace(cut, reductions=restarted, running=False), axes)
-    running = replace(own, terms=tuple(loads.values()))
-    prefixes, loads = _leaving_totals(replace(cut, over=(part,), reductions=(running,)), axes)
+    totals, loads = _leaving_totals(replace(cut, reductions=restarted, is_scan=False), axes)
+    running = replace(own, summands=tuple(loads.values()))
+    prefixes, loads = _leaving_totals(
+        replace(cut, reduce_axes=(part,), reductions=(running,)), axes
+    )
     before, is_first = Substitution({part: clip(part - 1, 0, part.hi)}), within(part, 0, 0)
     inits = tuple(ops.Select(is_first, x, before(y)) for x, y in zip(own.inits, loads.values()))
     writes = tuple(replace(w, guard=all_of([exists, w.guard])) for w in cut.writes)

@@ -38,11 +38,11 @@ def operands_of(stage: Stage, sides: Sides) -> list[list[Value]]:
     def mixes(node: Node) -> bool:
         return not any(node.symbols.isdisjoint(side) for side in (sides.rows, sides.columns))
 
-    inputs = (x for node in stage.term_nodes if mixes(node) for x in node.inputs)
+    inputs = (x for node in stage.summand_nodes if mixes(node) for x in node.inputs)
     found = [
         x
         for x in dict.fromkeys([*inputs, *Combiner(stage.reductions).terms])
-        if not (mixes(x) or isinstance(x, Index) or x.symbols.isdisjoint(stage.over))
+        if not (mixes(x) or isinstance(x, Index) or x.symbols.isdisjoint(stage.reduce_axes))
     ]
     return [[x for x in found if not x.symbols.isdisjoint(s)] for s in (sides.rows, sides.columns)]
 

@@ -15,7 +15,7 @@ from tensorweld.cached import cached_property
 from tensorweld.fusion import combiners
 from tensorweld.fusion.elements import all_of
 from tensorweld.ir import index, ops
-from tensorweld.ir.index import ZERO, Axis, Index, Position, axes_in, clip, volume, within
+from tensorweld.ir.index import ZERO, Axis, Index, IndexCast, axes_in, clip, volume, within
 from tensorweld.ir.kernel import ALWAYS, Reduction, Stage, Write
 from tensorweld.ir.loops import Element
 from tensorweld.ir.node import Value
@@ -100,7 +100,7 @@ def _as_masked(stage: Stage, numerics: Numerics) -> Stage | None:
         stage,
         axes=axes_in([element]),
         writes=(Write(write.tensor, element, monoid(write.old, total), ALWAYS, write.old),),
-        over=stage.axes,
+        reduce_axes=stage.axes,
         reductions=(Reduction(body, (neutral,), terms, (total,), (neutral,)),),
         ordered=frozenset(),
     )
@@ -140,7 +140,7 @@ def _keying_stage(stage: Stage) -> Stage | None:
 
 def in_key_order(stage: Stage, keys: Tensor) -> Stage:
     keyed, turn = _keyed_axes(stage), index.new_axis(keys.size)
-    update = Position(Load(keys, turn) & (1 << _number_bits(keys.size)) - 1)
+    update = IndexCast(Load(keys, turn) & (1 << _number_bits(keys.size)) - 1)
     axes = turn, *(axis for axis in stage.axes if axis not in keyed)
     point = point_at(keyed, clip(update, 0, keys.size - 1))
     return stage.substitute(point, axes=axes, ordered=frozenset([turn]))

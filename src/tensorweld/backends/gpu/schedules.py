@@ -146,7 +146,7 @@ class Reductions:
 
     def __init__(self, stage: Stage, device: DeviceProperties) -> None:
         self._stage, self._device = stage, device
-        self._outputs, self._terms = volume(stage.axes), volume(stage.over)
+        self._outputs, self._terms = volume(stage.axes), volume(stage.reduce_axes)
         self._step, self._sides = term_step(stage), sides_of(stage)
         self._may_share = all(reduction.neutral for reduction in stage.reductions)
         self._most = most_lanes(stage, device)
@@ -154,9 +154,9 @@ class Reductions:
     @cached_property
     def _width(self) -> int:
         stage, (tensor, offset) = self._stage, main_access(self._stage)
-        is_light = len(stage.term_nodes) <= _LIGHT_NODES and tensor.dtype.itemsize <= 4
+        is_light = len(stage.summand_nodes) <= _LIGHT_NODES and tensor.dtype.itemsize <= 4
         is_aligned = is_light and _is_aligned(offset, term_order(stage)[-1])
-        return VECTOR if is_aligned and not stage.running and not self._device.is_cpu else 1
+        return VECTOR if is_aligned and not stage.is_scan and not self._device.is_cpu else 1
 
     @property
     def _block_lanes(self) -> int:
@@ -181,7 +181,7 @@ class Reductions:
         """The algorithm with the knobs that suit this stage."""
         stage, lanes, width = self._stage, self._block_lanes, self._width
         is_scan = algorithm == Algorithm.SCAN
-        if algorithm != Algorithm.TILED and (not self._may_share or is_scan != stage.running):
+        if algorithm != Algorithm.TILED and (not self._may_share or is_scan != stage.is_scan):
             algorithm = Algorithm.LANE
         match algorithm:
             case Algorithm.WAVE:
@@ -230,7 +230,7 @@ class Reductions:
             return plan
         if not self._may_share or self._terms <= _FEW_TERMS:
             return self.usual(Algorithm.LANE)
-        if stage.running:
+        if stage.is_scan:
             return self.usual(Algorithm.SCAN if self._lanes > 1 else Algorithm.LANE)
         plan = self._block(is_strided=not self._step)
         if self._parts(plan) > 2:
@@ -260,7 +260,7 @@ class Reductions:
             yield from self._tiled_candidates()
         lane = self.usual(Algorithm.LANE)
         if self._may_share:
-            yield from self._scan_candidates() if stage.running else self._shared_candidates()
+            yield from self._scan_candidates() if stage.is_scan else self._shared_candidates()
         yield from (lane._replace(threads=threads) for threads in sizes)
 
     def _scan_candidates(self) -> Iterator[Plan]:
@@ -298,13 +298,13 @@ class Reductions:
     @property
     def is_product(self) -> bool:
         """Whether operands are reused enough to be worth a trip through local memory."""
-        sizes = map(volume, (*self._sides[1:], self._stage.over)) if self._sides else [0]
+        sizes = map(volume, (*self._sides[1:], self._stage.reduce_axes)) if self._sides else [0]
         return min(sizes) >= _LEAST_PRODUCT
 
     def _usual_tile(self) -> Plan:
         """The largest that fits in a thread's registers and leaves a tile for each compute unit."""
-        totals = sum(x.dtype.itemsize for r in self._stage.reductions for x in r.totals) / 4
-        is_light = len(self._stage.term_nodes) <= _LIGHT_NODES and not self._device.is_cpu
+        totals = sum(x.dtype.itemsize for r in self._stage.reductions for x in r.accumulators) / 4
+        is_light = len(self._stage.summand_nodes) <= _LIGHT_NODES and not self._device.is_cpu
         # In a batch of small products, large tiles would leave most lanes of each wave idle.
         least = 1 if self._device.is_cpu else wave_or_usual(self._device)
         for rows, tile, threads in _TILES:
@@ -357,10 +357,10 @@ def within_workgroup(
     """For a stage of a fused kernel, of which one workgroup has this many outputs."""
     if not stage.reductions:
         return Plan(Algorithm.MAP, threads)
-    terms, step = volume(stage.over), term_step(stage, local)
+    terms, step = volume(stage.reduce_axes), term_step(stage, local)
     is_local = main_access(stage, local)[0] in local
     lanes = threads / outputs
-    if step and wave_of(device) and not is_local and not stage.running:
+    if step and wave_of(device) and not is_local and not stage.is_scan:
         lanes = max(lanes, min(_LINE_BYTES / step, terms / 2))
     if device.is_cpu or terms <= _FEW_TERMS or not all(r.neutral for r in stage.reductions):
         lanes = 1
@@ -368,7 +368,7 @@ def within_workgroup(
     across = int(not step and not is_local)
     if lanes == 1:
         return Plan(Algorithm.LANE, threads)
-    if stage.running:
+    if stage.is_scan:
         return Plan(Algorithm.SCAN, threads, lanes, across, width=_SCANNED_BY_A_LANE)
     algorithm = Algorithm.WAVE if lanes <= wave_or_usual(device) else Algorithm.BLOCK
     return Plan(Algorithm.BLOCK_STRIDED if across else algorithm, threads, lanes, across)

@@ -53,24 +53,24 @@ def reduce_point(
     """Terms are dealt out in turn, to each lane of each part. Returns whether lanes exchanged."""
     combiner, at, over = Combiner(stage.reductions), Substitution(point), term_order(stage)
     totals, is_alone = Totals(code, combiner), team.lanes == 1
-    width = 1 if stage.running else plan.width
+    width = 1 if stage.is_scan else plan.width
     with code.when(*guards):
         totals.set([*map(at, combiner.inits if is_alone else combiner.neutral)])
         end = (live_count(stage, over) + (width - 1)) // width
         first, step = part * team.lanes + team.lane, plan.parts * team.lanes
-        unroll = _UNROLLED_NODES // (len(stage.term_nodes) * width)
+        unroll = _UNROLLED_NODES // (len(stage.summand_nodes) * width)
         with totals.summing(at, end, first, step, width, unroll) as (trip, inner):
             values = inner.get()
             for n in range(width):
                 term = Substitution(point | point_at(over, trip * width + n))
                 values = combiner.add_terms(values, [*map(term, combiner.terms)])
             inner.set(values)
-            if stage.running:
+            if stage.is_scan:
                 if inner is not totals:  # it has only the terms of this block
                     values = combiner.join(totals.get(), values)
                 written = point | point_at(over, trip) | dict(zip(combiner.variables, values))
                 write_point(code, stage, written)
-    if stage.running:
+    if stage.is_scan:
         return False
     exchanges = combine_lanes(totals, team)
     with code.when(within(team.lane, 0, 0), *guards):
@@ -84,7 +84,7 @@ def scan_point(
     code: Code, stage: Stage, plan: Plan, point: Point, guards: Guards, team: Team
 ) -> None:
     """Each lane scans a few neighbours, and then adds what the lanes before it came to."""
-    combiner, length, width = Combiner(stage.reductions), volume(stage.over), plan.width
+    combiner, length, width = Combiner(stage.reductions), volume(stage.reduce_axes), plan.width
     neutral, lanes, spacing = combiner.neutral, team.lanes, team.spacing
     fellows = power_above(math.sqrt(lanes))
     place, band = team.lane % fellows, team.lane // fellows
@@ -100,7 +100,9 @@ def scan_point(
         so_far.set(neutral)
         with code.unrolled(width) as n:
             with code.when(*guards, within(start + n, 0, length - 1)):
-                term = Substitution(point | point_at(stage.over, code.below(start + n, length)))
+                term = Substitution(
+                    point | point_at(stage.reduce_axes, code.below(start + n, length))
+                )
                 so_far.set(combiner.add_terms(so_far.get(), [*map(term, combiner.terms)]))
             own.set(so_far.get(), n)
         of_lanes.set(so_far.get(), code.thread)
@@ -119,7 +121,7 @@ def scan_point(
                 carry.absorb(of_bands.get(first_band + n))
             with code.unrolled(width) as n, code.when(within(start + n, 0, length - 1)):
                 values = combiner.join(before.get(), own.get(n))
-                written = point | point_at(stage.over, code.below(start + n, length))
+                written = point | point_at(stage.reduce_axes, code.below(start + n, length))
                 write_point(code, stage, written | dict(zip(combiner.variables, values)))
 
 
@@ -137,7 +139,7 @@ def run_point(
     if not stage.reductions:
         map_point(code, stage, plan, point, guards)
         return False
-    if stage.running and team.lanes > 1:
+    if stage.is_scan and team.lanes > 1:
         scan_point(code, stage, plan, point, guards, team)
         return True
     return reduce_point(code, stage, plan, point, guards, team, part)

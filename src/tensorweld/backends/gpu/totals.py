@@ -26,7 +26,7 @@ Values = Sequence[Value]
 
 def exchange_bytes(stage: Stage) -> int:
     """At most this much local memory for each thread goes to combining one output's totals."""
-    return sum(2 * total.dtype.itemsize for r in stage.reductions for total in r.totals)
+    return sum(2 * total.dtype.itemsize for r in stage.reductions for total in r.accumulators)
 
 
 class Combiner(NamedTuple):
@@ -36,7 +36,7 @@ class Combiner(NamedTuple):
 
     @property
     def variables(self) -> Values:
-        return [total for reduction in self.reductions for total in reduction.totals]
+        return [total for reduction in self.reductions for total in reduction.accumulators]
 
     @property
     def neutral(self) -> Values:
@@ -48,12 +48,12 @@ class Combiner(NamedTuple):
 
     @property
     def terms(self) -> Values:
-        return [x for reduction in self.reductions for x in reduction.terms]
+        return [x for reduction in self.reductions for x in reduction.summands]
 
     def _each(self, xs: Values, ys: Values) -> Iterator[tuple[Reduction, Values, Values]]:
         left, right = iter(xs), iter(ys)
         for reduction in self.reductions:
-            count = len(reduction.totals)
+            count = len(reduction.accumulators)
             yield reduction, [*islice(left, count)], [*islice(right, count)]
 
     def add_terms(self, totals: Values, terms: Values) -> Values:

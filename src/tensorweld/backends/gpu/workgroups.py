@@ -75,26 +75,28 @@ def _several_at_once(stage: Stage, axis: Axis, count: int) -> tuple[Stage, Index
     for n in range(min(count, axis.extent)):
         place = outer * count + n
         own = {x: new_variable(x.dtype) for x in stage.nodes if isinstance(x, Variable)}
-        own |= {x: new_variable(x.dtype) for r in stage.reductions for x in r.totals}
+        own |= {x: new_variable(x.dtype) for r in stage.reductions for x in r.accumulators}
         copy = stage.substitute({axis: clip(place, 0, axis.extent - 1), **own})
         exists = within(place, 0, axis.extent - 1)
         for write in copy.writes:
             old = write.old and own.get(write.old)
             writes.append(replace(write, guard=all_of([exists, write.guard]), old=old))
-        reductions += [replace(r, totals=tuple(own[x] for x in r.totals)) for r in copy.reductions]
+        reductions += [
+            replace(r, accumulators=tuple(own[x] for x in r.accumulators)) for r in copy.reductions
+        ]
     axes = axes_in(outer if other is axis else other for other in stage.axes)
-    live = stage.live and Substitution({axis: outer * count})(stage.live)
+    live = stage.bound and Substitution({axis: outer * count})(stage.bound)
     several = replace(stage, axes=axes, writes=tuple(writes), reductions=tuple(reductions))
-    return replace(several, live=live), outer
+    return replace(several, bound=live), outer
 
 
 def row_count(kernel: Kernel) -> int:
-    return volume(axes[0] for axes in kernel.shared)
+    return volume(axes[0] for axes in kernel.fused_axes)
 
 
 def row_pitch(kernel: Kernel, tensor: Tensor) -> int:
     """An odd one spreads the same element of neighbouring rows over the banks."""
-    return tensor.size // row_count(kernel) | bool(kernel.shared)
+    return tensor.size // row_count(kernel) | bool(kernel.fused_axes)
 
 
 def print_fused(code: Code, grid: Grid) -> None:
@@ -104,7 +106,7 @@ def print_fused(code: Code, grid: Grid) -> None:
         code.place_local(tensor, position, grid.scratch[tensor])
     slot, floor = index.counter(index.fresh_name(), taken), code.local_used
     for position, (given, plan) in enumerate(zip(grid.stages, grid.plans)):
-        shared = [axes[position] for axes in grid.shared]
+        shared = [axes[position] for axes in grid.fused_axes]
         stage, axes = _in_scratch(grid, given, shared, slot), _own_axes(grid, position, slot)
         team = Team.of(code, plan.lanes, plan.across)
         points, teams = volume(axes), code.threads // plan.lanes
@@ -125,7 +127,7 @@ def print_fused(code: Code, grid: Grid) -> None:
 
 def _own_axes(grid: Grid, position: int, slot: Index) -> list[Axis]:
     """The axes of a stage's points in one workgroup, where `slot` stands for the shared ones."""
-    stage, shared = grid.stages[position], [axes[position] for axes in grid.shared]
+    stage, shared = grid.stages[position], [axes[position] for axes in grid.fused_axes]
     tensor, offset = main_access(stage, grid.scratch)
     own = [axis for axis in parallel_axes(stage, grid.plans[position]) if axis not in shared]
     own = fastest_last(own, offset)

@@ -14,7 +14,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from tensorweld.fusion.folds import Folding, term_shape
+from tensorweld.fusion.reductions import ReducingOp, reduction_shape
 from tensorweld.ir import ops
 from tensorweld.ir.module import Graph
 from tensorweld.ir.node import Forward, MultiOp, Node, Value
@@ -170,7 +170,9 @@ def _evaluate(node: Node, arrays: Sequence[Array]) -> list[Array]:
 
 def term_count(node: Node) -> int:
     """At most how many terms make one element of a sum or a scatter."""
-    return math.prod(term_shape(node)) if isinstance(node, Folding) else node.inputs[-1].size
+    return (
+        math.prod(reduction_shape(node)) if isinstance(node, ReducingOp) else node.inputs[-1].size
+    )
 
 
 def _relative(operands: Sequence[Array], result: Array) -> Any:

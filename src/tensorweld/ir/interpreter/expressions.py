@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tensorweld.errors import CheckError
-from tensorweld.ir.index import Affine, Axis, Clip, FloorDiv, Mod, Position, Within
+from tensorweld.ir.index import Affine, Axis, Clip, FloorDiv, IndexCast, Mod, Within
 from tensorweld.ir.interpreter.buffers import Buffer
 from tensorweld.ir.node import Node, Value
 from tensorweld.ir.scalars import Load, Tensor, Variable
@@ -53,7 +53,7 @@ class Points:
                 return np.minimum(np.maximum(xs[0], node.low), node.high)
             case Within():
                 return (node.low <= xs[0]) & (xs[0] <= node.high)
-            case Position():
+            case IndexCast():
                 x = np.minimum(xs[0], I64.limits[1]) if node.x.dtype is U64 else xs[0]
                 return x.astype(np.int64)
             case Axis() | Variable():

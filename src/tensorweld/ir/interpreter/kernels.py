@@ -20,9 +20,9 @@ def with_some_tiles(kernel: Kernel) -> Kernel:
     """
     if kernel.tile or len(kernel.stages) == 1:
         return kernel
-    extents, tile = [axes[0].extent for axes in kernel.shared], []
-    for axes, extent in zip(kernel.shared, extents):
-        is_reduced = any(axis in stage.over for axis, stage in zip(axes, kernel.stages))
+    extents, tile = [axes[0].extent for axes in kernel.fused_axes], []
+    for axes, extent in zip(kernel.fused_axes, extents):
+        is_reduced = any(axis in stage.reduce_axes for axis, stage in zip(axes, kernel.stages))
         tile.append(extent if is_reduced else -(-extent // 2))
     scratch = {x: x.size // math.prod(extents) * math.prod(tile) for x in kernel.scratch}
     return replace(kernel, tile=tuple(tile), scratch=scratch)
@@ -30,15 +30,15 @@ def with_some_tiles(kernel: Kernel) -> Kernel:
 
 def run_kernel(kernel: Kernel, memory: Memory) -> None:
     updated = (write.tensor for stage in kernel.stages for write in stage.writes if write.old)
-    contended = {*kernel.uses, *updated}.intersection(kernel.writes) if kernel.cuts else ()
+    contended = {*kernel.uses, *updated}.intersection(kernel.writes) if kernel.tile_counts else ()
     shared = {tensor: SharedBuffer(memory(tensor)) for tensor in contended}
     local: dict[Tensor, Buffer] = dict(shared)
     tiles: list[Box | None] = [None] * len(kernel.stages)
-    for task, numbers in enumerate(itertools.product(*map(range, kernel.cuts.values()))):
+    for task, numbers in enumerate(itertools.product(*map(range, kernel.tile_counts.values()))):
         for buffer in shared.values():
             buffer.task = task
         # A stage that lacks some of the tiled axes runs only when its own tile changes.
-        number_of, before = dict(zip(kernel.cuts, numbers)), tiles
+        number_of, before = dict(zip(kernel.tile_counts, numbers)), tiles
         tiles = [_tile(kernel, position, number_of) for position in range(len(tiles))]
         for tensor in kernel.scratch:
             if (tile := tiles[kernel.writer_of[tensor]]) != before[kernel.writer_of[tensor]]:
@@ -50,8 +50,8 @@ def run_kernel(kernel: Kernel, memory: Memory) -> None:
 
 def _tile(kernel: Kernel, position: int, number_of: dict[int, int]) -> Box:
     tile = {}
-    for at in kernel.cuts_of(position):
-        axis, size = kernel.shared[at][position], kernel.tile[at]
+    for at in kernel.tiled_axes_of(position):
+        axis, size = kernel.fused_axes[at][position], kernel.tile[at]
         tile[axis] = range(axis.extent)[number_of[at] * size :][:size]
     return tile
 
@@ -59,7 +59,7 @@ def _tile(kernel: Kernel, position: int, number_of: dict[int, int]) -> Box:
 def _scratch(kernel: Kernel, tensor: Tensor, tile: Box) -> TileBuffer:
     position = kernel.writer_of[tensor]
     offset = next(x.offset for x in kernel.stages[position].writes if x.tensor is tensor)
-    sizes = (kernel.tile[at] for at in kernel.cuts_of(position))
+    sizes = (kernel.tile[at] for at in kernel.tiled_axes_of(position))
     dimensions = [
         TiledDimension(offset.stride(axis) or 0, axis.extent, span.start, size)
         for (axis, span), size in zip(tile.items(), sizes)

@@ -23,19 +23,21 @@ CHUNK_POINTS = 1 << 16
 
 def run_stage(stage: Stage, tile: Box, memory: Memory) -> None:
     """`tile` has the ranges of the axes that are tiled."""
-    whole = {axis: tile.get(axis, range(axis.extent)) for axis in (*stage.over, *stage.axes)}
+    whole = {axis: tile.get(axis, range(axis.extent)) for axis in (*stage.reduce_axes, *stage.axes)}
     box = _within_bound(stage, whole, memory)
     if not all(box[axis] for axis in stage.axes):
         return
     for chunk in _chunks(box, stage.axes, [stage.axes], in_order=bool(stage.ordered)):
         points = Points.of({axis: chunk[axis] for axis in stage.axes}, memory)
-        if stage.running:
+        if stage.is_scan:
             _scan(stage, chunk, points)
             continue
         for reduction in stage.reductions:
-            points.values.update(zip(reduction.totals, _reduce(stage, reduction, chunk, points)))
+            points.values.update(
+                zip(reduction.accumulators, _reduce(stage, reduction, chunk, points))
+            )
         # The offset of a partial result has the number of its tile along a reduction axis.
-        points.values.update({axis: np.asarray(whole[axis].start) for axis in stage.over})
+        points.values.update({axis: np.asarray(whole[axis].start) for axis in stage.reduce_axes})
         _write(stage, points, _shape(chunk, stage.axes))
 
 
@@ -45,10 +47,10 @@ def _shape(box: Box, axes: Collection[Axis]) -> tuple[int, ...]:
 
 def _within_bound(stage: Stage, box: Box, memory: Memory) -> Box:
     """Skips the points past a dynamic loop bound, so that it shows if they were needed."""
-    if not stage.live or not stage.live_axes:
+    if not stage.bound or not stage.dynamic_axes:
         return box
-    (slack,) = Points.of({axis: box[axis] for axis in stage.live_axes}, memory)([stage.live])
-    inside = zip(stage.live_axes, np.nonzero(slack >= 0))
+    (slack,) = Points.of({axis: box[axis] for axis in stage.dynamic_axes}, memory)([stage.bound])
+    inside = zip(stage.dynamic_axes, np.nonzero(slack >= 0))
     return box | {axis: box[axis][: positions.max(initial=-1) + 1] for axis, positions in inside}
 
 
@@ -68,7 +70,7 @@ def _chunks(
 
 def _rows(stage: Stage, reduction: Reduction, points: Points, box: Box) -> Arrays:
     """The reduction's terms, with its axes flattened into the first dimension."""
-    terms = (np.broadcast_to(x, _shape(box, box)) for x in points(reduction.terms))
+    terms = (np.broadcast_to(x, _shape(box, box)) for x in points(reduction.summands))
     return [x.reshape(-1, *_shape(box, stage.axes)) for x in terms]
 
 
@@ -76,14 +78,14 @@ def _reduce(stage: Stage, reduction: Reduction, box: Box, outer: Points) -> Arra
     accumulators: Arrays = outer(reduction.inits)
     if not all(box.values()):
         return accumulators
-    term = reduction.terms[0]
+    term = reduction.summands[0]
     operands = term.inputs if reduction.contracts and isinstance(term, ops.Mul) else ()
     footprints = [x.symbols.intersection(box) for x in operands] or [frozenset(box)]
-    for chunk in _chunks(box, stage.over, footprints):
+    for chunk in _chunks(box, stage.reduce_axes, footprints):
         points = Points.of(chunk, outer.memory)
         if operands:
             x, y = points(operands)
-            part = contract(x, y, _shape(chunk, chunk), len(stage.over))
+            part = contract(x, y, _shape(chunk, chunk), len(stage.reduce_axes))
             accumulators = evaluate_each(reduction.body, *accumulators, part)
         else:
             accumulators = reduce(reduction, accumulators, _rows(stage, reduction, points, chunk))
@@ -92,11 +94,11 @@ def _reduce(stage: Stage, reduction: Reduction, box: Box, outer: Points) -> Arra
 
 def _scan(stage: Stage, box: Box, outer: Points) -> None:
     carried = [outer(reduction.inits) for reduction in stage.reductions]
-    for chunk in _chunks(box, stage.over, [box]):
+    for chunk in _chunks(box, stage.reduce_axes, [box]):
         points, shape = Points.of(chunk, outer.memory), _shape(chunk, chunk)
         for at, reduction in enumerate(stage.reductions):
             prefixes = scan(reduction, carried[at], _rows(stage, reduction, points, chunk))
-            points.values.update(zip(reduction.totals, (x.reshape(shape) for x in prefixes)))
+            points.values.update(zip(reduction.accumulators, (x.reshape(shape) for x in prefixes)))
             carried[at] = [x[-1, ...] for x in prefixes]
         _write(stage, points, shape)
 

@@ -62,10 +62,10 @@ class _Interpreter:
             return self._buffers[tensor]
         if tensor.contents is not None:
             return Buffer(tensor, tensor.contents)
-        if tensor.size and not tensor.makers:
+        if tensor.size and not tensor.initializers:
             fail(tensor, "is read, but no step has written it")
         self._allocate(tensor)
-        for stage in tensor.makers:
+        for stage in tensor.initializers:
             run_stage(stage, {}, self._buffer)
         return self._buffers[tensor]
 

@@ -12,9 +12,9 @@ from tensorweld.ir.kernel import UNTUNED, Stage, Write
 from tensorweld.ir.scalars import Load, Tensor
 
 
-def split_reduction(stage: Stage, cuts: Sequence[tuple[Axis, int]]) -> tuple[Stage, Stage]:
+def split_reduction(stage: Stage, tiling: Sequence[tuple[Axis, int]]) -> tuple[Stage, Stage]:
     """A stage that leaves a partial result for each tile, and one that combines those."""
-    tiles = [axis // extent for axis, extent in cuts]
+    tiles = [axis // extent for axis, extent in tiling]
     shape = *(tile.hi + 1 for tile in tiles), *(axis.extent for axis in stage.axes)
     offset = index.flatten([*tiles, *stage.axes], shape)
     each_tile = index.new_axis(math.prod(shape[: len(tiles)]))
@@ -22,10 +22,12 @@ def split_reduction(stage: Stage, cuts: Sequence[tuple[Axis, int]]) -> tuple[Sta
     writes, partial, final = [], [], []
     for reduction in stage.reductions:
         assert reduction.neutral is not None
-        tensors = [Tensor(shape, total.dtype, stage.location) for total in reduction.totals]
-        writes += [Write(tensor, offset, total) for tensor, total in zip(tensors, reduction.totals)]
+        tensors = [Tensor(shape, acc.dtype, stage.location) for acc in reduction.accumulators]
+        writes += [
+            Write(tensor, offset, acc) for tensor, acc in zip(tensors, reduction.accumulators)
+        ]
         partial.append(replace(reduction, inits=reduction.neutral))
         loads = tuple(Load(tensor, again) for tensor in tensors)
-        final.append(replace(reduction, terms=loads, contracts=False, columns=()))
+        final.append(replace(reduction, summands=loads, contracts=False, quantized_loads=()))
     first = replace(stage, writes=tuple(writes), reductions=tuple(partial))
-    return first, replace(stage, over=(each_tile,), reductions=tuple(final), knobs=UNTUNED)
+    return first, replace(stage, reduce_axes=(each_tile,), reductions=tuple(final), knobs=UNTUNED)

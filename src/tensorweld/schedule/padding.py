@@ -16,13 +16,13 @@ from tensorweld.ir.kernel import Stage
 from tensorweld.ir.machine import Machine
 from tensorweld.ir.scalars import Load, Tensor
 from tensorweld.ir.steps import Block, Kernel, Step
-from tensorweld.schedule.plan import crowded_pitch
+from tensorweld.schedule.plan import conflicting_stride
 
 
-def space_rows(block: Block, machine: Machine) -> Block:
+def pad_rows(block: Block, machine: Machine) -> Block:
     """It follows fusion, so that a gap keeps no kernels apart."""
     stages = (stage for step in block.steps if isinstance(step, Kernel) for stage in step.stages)
-    if not (wanted := dict(x for stage in stages for x in _crowded_factors(stage, machine))):
+    if not (wanted := dict(x for stage in stages for x in _conflicting_operands(stage, machine))):
         return block
     touching: dict[Tensor, list[Step]] = defaultdict(list)
     for step in block.steps:
@@ -30,30 +30,30 @@ def space_rows(block: Block, machine: Machine) -> Block:
         for tensor in {*step.reads, *step.writes, *own}:
             touching[tensor].append(step)
     seen_outside = {*block.results, *block.free}
-    spaced = {}
+    padded = {}
     for tensor in (tensor for tensor in wanted if tensor not in seen_outside):
         # A convolution with a stride of two takes every other row.
         pitches = (n for n in (wanted[tensor], wanted[tensor] // 2) if tensor.size % n == 0)
-        pitch = next((n for n in pitches if _may_space(tensor, n, touching[tensor])), None)
+        pitch = next((n for n in pitches if _may_pad(tensor, n, touching[tensor])), None)
         if pitch and allows(Way.LAY_OUT, tensor):
             gap = machine.line_bytes // tensor.dtype.itemsize
-            spaced[tensor] = replace(tensor, shape=(tensor.size // pitch, pitch + gap))
-    changed = {step for tensor in spaced for step in touching[tensor]}
+            padded[tensor] = replace(tensor, shape=(tensor.size // pitch, pitch + gap))
+    changed = {step for tensor in padded for step in touching[tensor]}
     steps = (
-        _moved(x, spaced) if isinstance(x, Kernel) and x in changed else x for x in block.steps
+        _moved(x, padded) if isinstance(x, Kernel) and x in changed else x for x in block.steps
     )
     return Block(tuple(steps), block.results)
 
 
-def _crowded_factors(stage: Stage, machine: Machine) -> Iterator[tuple[Tensor, int]]:
-    for factor in stage.factor_loads:
-        rows = [axis for axis in stage.axes if axis in factor.symbols]
+def _conflicting_operands(stage: Stage, machine: Machine) -> Iterator[tuple[Tensor, int]]:
+    for operand in stage.operand_loads:
+        rows = [axis for axis in stage.axes if axis in operand.symbols]
         is_tall = rows and 2 * rows[-1].extent > machine.conflict_free_rows
-        if is_tall and (pitch := crowded_pitch(factor, rows[-1], machine)):
-            yield factor.tensor, pitch
+        if is_tall and (pitch := conflicting_stride(operand, rows[-1], machine)):
+            yield operand.tensor, pitch
 
 
-def _may_space(tensor: Tensor, pitch: int, steps: Sequence[Step]) -> bool:
+def _may_pad(tensor: Tensor, pitch: int, steps: Sequence[Step]) -> bool:
     """Only stages touch it, each offset's row is plain to see, and no tile takes part of a row."""
     if tensor.base:
         return False
@@ -61,30 +61,30 @@ def _may_space(tensor: Tensor, pitch: int, steps: Sequence[Step]) -> bool:
         if not isinstance(step, Kernel) or tensor in step.consumes:
             return False
         for position, stage in enumerate(step.stages):
-            cuts = step.axes_of(position) if tensor in step.scratch else ()
+            tiled = step.axes_of(position) if tensor in step.scratch else ()
             for offset in (offset for x, offset in stage.accesses if x is tensor):
                 is_plain = (offset // pitch).parts[0].keys() <= offset.parts[0].keys()
                 if not is_plain or not is_static(offset):
                     return False
-                if any((offset.stride(axis) or 0) % pitch for axis in cuts):
+                if any((offset.stride(axis) or 0) % pitch for axis in tiled):
                     return False
     return True
 
 
-def _moved(kernel: Kernel, spaced: Mapping[Tensor, Tensor]) -> Kernel:
+def _moved(kernel: Kernel, padded: Mapping[Tensor, Tensor]) -> Kernel:
     def place(tensor: Tensor, offset: Index) -> tuple[Tensor, Index]:
-        if tensor not in spaced:
+        if tensor not in padded:
             return tensor, offset
-        rows, padded = spaced[tensor].shape
+        rows, new_pitch = padded[tensor].shape
         pitch = tensor.size // rows
-        return spaced[tensor], offset + offset // pitch * (padded - pitch)
+        return padded[tensor], offset + offset // pitch * (new_pitch - pitch)
 
     def move(stage: Stage) -> Stage:
-        loads = (x for x in stage.loads if x.tensor in spaced)
+        loads = (x for x in stage.loads if x.tensor in padded)
         stage = stage.substitute({x: Load(*place(x.tensor, x.offset)) for x in loads})
         places = (place(write.tensor, write.offset) for write in stage.writes)
         writes = (replace(w, tensor=x, offset=at) for w, (x, at) in zip(stage.writes, places))
         return replace(stage, writes=tuple(writes))
 
-    scratch = {x: x.size for x in (spaced.get(tensor, tensor) for tensor in kernel.scratch)}
+    scratch = {x: x.size for x in (padded.get(tensor, tensor) for tensor in kernel.scratch)}
     return replace(kernel, stages=tuple(map(move, kernel.stages)), scratch=scratch)

@@ -13,70 +13,70 @@ from tensorweld.ir.machine import Machine
 from tensorweld.ir.scalars import Tensor
 from tensorweld.ir.steps import Kernel
 from tensorweld.schedule.choices import Choice, Schedule, choose
-from tensorweld.schedule.partials import split_reduction
+from tensorweld.schedule.split_reduction import split_reduction
 
-PRODUCT = "product"
+CONTRACTION = "product"
 _WORTH_A_CHOICE = 1 << 13
-_TERMS_IN_A_PART = 512, 256, 1024, 2048
+_SPLIT_LENGTHS = 512, 256, 1024, 2048
 _LONG_SUM, _TOO_LONG_FOR_A_PANEL = 4096, 12_000
 _MUCH_REUSE = 48
-_TERMS_FOR_AN_OUTPUT = 16
+_LENGTH_FOR_AN_OUTPUT = 16
 _LARGEST_PARTIALS = 1 << 24
 _ROWS = 8, 6, 4, 12, 2, 16, 3, 1
 
 
-def shape_product(
+def schedule_contraction(
     kernel: Kernel, machine: Machine, is_invariant: Callable[[Tensor], bool]
 ) -> list[Stage]:
     """The kernel's one stage with the knobs that were chosen, and perhaps one that finishes it."""
     (stage,) = kernel.stages
-    if not stage.factors or stage.live or stage.points < _WORTH_A_CHOICE:
+    if not stage.operands or stage.bound or stage.points < _WORTH_A_CHOICE:
         return [stage]
     invariant = tuple(filter(is_invariant, kernel.uses))
     neighbours = partial(_neighbours, stage, machine)
-    schedule = choose(Choice(PRODUCT, kernel, _usual(stage), neighbours, invariant))
+    schedule = choose(Choice(CONTRACTION, kernel, _usual(stage), neighbours, invariant))
     if not schedule:
         return [stage]
     knobs = {name: int(value) for name, value in schedule.items()}
     parts = knobs.pop("parts", 1)
     stage = replace(stage, knobs=Knobs(**knobs))
-    return [stage] if parts == 1 else _in_parts(stage, parts)
+    return [stage] if parts == 1 else _split_k(stage, parts)
 
 
 def _usual(stage: Stage) -> Schedule:
     """A panel of a very long sum leaves the cache before the next rows come to use it."""
-    terms, outputs = volume(stage.over), volume(stage.axes)
-    parts = next(_part_counts(stage), None) if terms >= _TOO_LONG_FOR_A_PANEL else None
-    if not parts or outputs * _TERMS_FOR_AN_OUTPUT <= terms:
+    length, outputs = volume(stage.reduce_axes), volume(stage.axes)
+    parts = next(_part_counts(stage), None) if length >= _TOO_LONG_FOR_A_PANEL else None
+    if not parts or outputs * _LENGTH_FOR_AN_OUTPUT <= length:
         return {}  # tiling cuts the sum of so few outputs by itself
-    sizes = [volume(factor.symbols) for pair in stage.factors for factor in pair]
+    sizes = [volume(x.symbols) for pair in stage.operands for x in pair]
     pays = stage.points >= _MUCH_REUSE * max(sizes) and parts * outputs <= max(sizes)
     return {"parts": parts} if pays and allows(Way.TILE, stage) else {}
 
 
-def _in_parts(stage: Stage, parts: int) -> list[Stage]:
+def _split_k(stage: Stage, parts: int) -> list[Stage]:
     """Each part of the sum is a product of its own, whose panels are short enough for the cache."""
-    axis = stage.over[0]
+    axis = stage.reduce_axes[0]
     stage, outer, _ = stage.split(axis, axis.extent // parts)
     (part,) = axes_in([outer])
-    first, finisher = split_reduction(stage, [(part, 1)])
-    return [replace(first, axes=(part, *first.axes), over=first.over[1:]), finisher]
+    first, merge = split_reduction(stage, [(part, 1)])
+    return [replace(first, axes=(part, *first.axes), reduce_axes=first.reduce_axes[1:]), merge]
 
 
 def _part_counts(stage: Stage) -> Iterator[int]:
-    if not stage.reorders or not stage.over:
+    if not stage.reorders or not stage.reduce_axes:
         return
-    extent, terms = stage.over[0].extent, volume(stage.over)
-    most = min(terms // min(_TERMS_IN_A_PART), extent, _LARGEST_PARTIALS // volume(stage.axes))
-    counts = [n for n in range(2, min(most, 1024) + 1) if extent % n == 0 and n < terms]
-    for wanted in _TERMS_IN_A_PART:
-        if counts and terms >= 2 * wanted:
-            yield min(counts, key=lambda n: abs(terms / n - wanted))
+    extent, length = stage.reduce_axes[0].extent, volume(stage.reduce_axes)
+    most = min(length // min(_SPLIT_LENGTHS), extent, _LARGEST_PARTIALS // volume(stage.axes))
+    counts = [n for n in range(2, min(most, 1024) + 1) if extent % n == 0 and n < length]
+    for wanted in _SPLIT_LENGTHS:
+        if counts and length >= 2 * wanted:
+            yield min(counts, key=lambda n: abs(length / n - wanted))
 
 
 def _neighbours(stage: Stage, machine: Machine, best: Schedule) -> Iterator[Schedule]:
     parts = [{"parts": n} for n in (*_part_counts(stage), *[1] * ("parts" in best))]
-    early = 2 * (volume(stage.over) >= _LONG_SUM)
+    early = 2 * (volume(stage.reduce_axes) >= _LONG_SUM)
     panels = [{"panels": n} for n in (2, 1, 3)]
     room = (machine.vector_registers - 2) // len(stage.reductions)
     lanes = stage.lanes(machine)

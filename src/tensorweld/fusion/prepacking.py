@@ -17,8 +17,8 @@ _WORTH_PACKING = 1 << 10
 _MOST_GROWTH = 8
 
 
-def hoist_fixed(block: Block) -> Block:
-    """Each kernel still has one stage. The tensors that were hoisted get `makers`."""
+def hoist_constants(block: Block) -> Block:
+    """Each kernel still has one stage. The tensors that were hoisted get `initializers`."""
     writers = Counter(tensor for step in block.steps for tensor in step.writes)
     found: dict[Tensor, list[Stage]] = defaultdict(list)
     quantized = _quantized_weights(block)
@@ -28,16 +28,16 @@ def hoist_fixed(block: Block) -> Block:
         if (
             isinstance(step, Kernel)
             and is_whole
-            and _is_fixed(step, quantized)
+            and _is_hoistable(step, quantized)
             and allows(Way.PREPARE, step)
         ):
             for tensor in step.writes:
                 writes = tuple(w for w in step.stages[0].writes if w.tensor is tensor)
                 found[tensor].append(replace(step.stages[0], writes=writes))
                 if len(found[tensor]) == writers[tensor]:
-                    tensor.makers = tuple(found[tensor])
-    kept = (step for step in block.steps if not any(tensor.makers for tensor in step.writes))
-    steps = (step.with_blocks([*map(hoist_fixed, step.blocks)]) for step in kept)
+                    tensor.initializers = tuple(found[tensor])
+    kept = (step for step in block.steps if not any(tensor.initializers for tensor in step.writes))
+    steps = (step.with_blocks([*map(hoist_constants, step.blocks)]) for step in kept)
     return Block(tuple(steps), block.results)
 
 
@@ -48,41 +48,41 @@ def _quantized_weights(block: Block) -> set[Tensor]:
         if not found.isdisjoint(step.writes):
             found.update(step.uses)
         if isinstance(step, Kernel):
-            found.update(load.tensor for load in step.stages[0].columns)
+            found.update(load.tensor for load in step.stages[0].quantized_loads)
     return found
 
 
-def _is_fixed(kernel: Kernel, quantized: set[Tensor]) -> bool:
+def _is_hoistable(kernel: Kernel, quantized: set[Tensor]) -> bool:
     """Small constants are left to the rules, and nothing may outgrow its sources by much."""
-    if kernel.consumes or not all(tensor.is_fixed for tensor in kernel.uses):
+    if kernel.consumes or not all(tensor.is_constant for tensor in kernel.uses):
         return False
     read, written = (sum(x.nbytes for x in tensors) for tensors in (kernel.uses, kernel.writes))
     least = _WORTH_PACKING if kernel.stages[0].is_packing else _WORTH_HOISTING
-    is_large = read >= least or any(x.name or x.makers for x in kernel.uses)
+    is_large = read >= least or any(x.name or x.initializers for x in kernel.uses)
     is_large = is_large or not quantized.isdisjoint(kernel.writes)
     return is_large and written <= _MOST_GROWTH * read
 
 
-class FixedTensors:
+class ConstantTensors:
     """Some fixed tensors and all that they are made from, sources first."""
 
     def __init__(self, tensors: Iterable[Tensor]) -> None:
         self.positions: dict[Tensor, int] = {}
-        self.makers: list[Program] = []
+        self.initializers: list[Program] = []
         """Tensors that are made alike share one."""
         self.recipes: dict[Tensor, tuple[int, tuple[int, ...]]] = {}
-        """For each hoisted tensor, the positions of its maker and of that one's arguments."""
+        """For each hoisted tensor, the positions of its initializer and of that one's arguments."""
         numbers: dict[str, int] = {}
         pending = list(tensors)[::-1]
         while pending:
-            if (tensor := pending.pop()).makers and tensor not in self.positions:
-                key, touched, _ = fingerprint(Kernel(tensor.makers))
+            if (tensor := pending.pop()).initializers and tensor not in self.positions:
+                key, touched, _ = fingerprint(Kernel(tensor.initializers))
                 sources = tuple(x for x in touched if x is not tensor)
                 if waiting := [x for x in sources if x not in self.positions]:
                     pending += [tensor, *waiting]
                     continue
-                if numbers.setdefault(key, len(numbers)) == len(self.makers):
-                    kernels = tuple(Kernel((stage,)) for stage in tensor.makers)
-                    self.makers.append(Program(sources, Block(kernels, (tensor,))))
+                if numbers.setdefault(key, len(numbers)) == len(self.initializers):
+                    kernels = tuple(Kernel((stage,)) for stage in tensor.initializers)
+                    self.initializers.append(Program(sources, Block(kernels, (tensor,))))
                 self.recipes[tensor] = numbers[key], tuple(self.positions[x] for x in sources)
             self.positions.setdefault(tensor, len(self.positions))

@@ -10,19 +10,19 @@ from tensorweld.ir.kernel import Stage
 from tensorweld.ir.machine import Machine
 from tensorweld.ir.scalars import Load, Substitution
 
-_WEIGHTS_AHEAD, _CACHE_AHEAD = 8192, 2048
+_WEIGHTS_AHEAD, _BUFFER_AHEAD = 8192, 2048
 """In bytes. A cache lies in small pages and short stretches, so less of it is fetched in vain."""
 _PANEL_AHEAD, _WIDEST_PANEL = 2048, 256
 _LONGEST_ROW = 128
 
 
-def read_ahead(stage: Stage, vector: Axis, width: int, machine: Machine) -> tuple[Load, ...]:
+def stream_prefetches(stage: Stage, vector: Axis, width: int, machine: Machine) -> tuple[Load, ...]:
     """Places in quantized weights or a cache that later trips will read, one for each line."""
-    loads, distance = stage.columns, _WEIGHTS_AHEAD
-    if stage.live_axes:
-        loads = [x for x in stage.loads if x.tensor.base and x.symbols & {*stage.live_axes}]
-        distance = _CACHE_AHEAD
-        if vector not in stage.live_axes:
+    loads, distance = stage.quantized_loads, _WEIGHTS_AHEAD
+    if stage.dynamic_axes:
+        loads = [x for x in stage.loads if x.tensor.base and x.symbols & {*stage.dynamic_axes}]
+        distance = _BUFFER_AHEAD
+        if vector not in stage.dynamic_axes:
             width = min(vector.extent, _LONGEST_ROW)  # one pass fetches whole rows for the next
     ahead: dict[object, Load] = {}
     distance = stage.knobs.ahead or distance
@@ -36,7 +36,7 @@ def read_ahead(stage: Stage, vector: Axis, width: int, machine: Machine) -> tupl
     return tuple(ahead.values())
 
 
-def panel_reads(
+def panel_prefetches(
     stage: Stage, columns: Axis, row_steps: Mapping[Axis, int], machine: Machine
 ) -> Iterator[Load]:
     """What each term of a product asks for: its panel's later terms, and a part of the next panel.
@@ -45,20 +45,20 @@ def panel_reads(
     model's weights do not stay in cache between calls: unaided, the first rows would wait for a
     panel to come from memory, and memory would be idle during all the others.
     """
-    term = index.flatten(stage.over, tuple(axis.extent for axis in stage.over))
+    step = index.flatten(stage.reduce_axes, tuple(axis.extent for axis in stage.reduce_axes))
     counts = tuple(-(-axis.extent // step) for axis, step in row_steps.items())
     number = index.flatten([axis // step for axis, step in row_steps.items()], counts)
     width, passes = columns.extent, number.hi + 1
-    panel, share = volume(stage.over) * width, -(-width // passes)
+    panel, share = volume(stage.reduce_axes) * width, -(-width // passes)
     for load in stage.loads:
         size, line = load.dtype.itemsize, machine.line_bytes // load.dtype.itemsize
-        start = Substitution(dict.fromkeys([*stage.over, columns], index.ZERO))(load.offset)
-        if load.offset is not start + term * width + columns:
+        start = Substitution(dict.fromkeys([*stage.reduce_axes, columns], index.ZERO))(load.offset)
+        if load.offset is not start + step * width + columns:
             continue
         if row_steps and panel * size >= machine.cache_bytes(1) and width * size <= _WIDEST_PANEL:
-            soon = start + term * width + _PANEL_AHEAD // size
+            soon = start + step * width + _PANEL_AHEAD // size
             yield from (Load(load.tensor, soon + x) for x in range(0, width, line))
-        if load.tensor.is_fixed and load.tensor.nbytes >= 2 * machine.cache_bytes(1):
+        if load.tensor.is_constant and load.tensor.nbytes >= 2 * machine.cache_bytes(1):
             start += panel if passes > 1 else _WEIGHTS_AHEAD // size
-            start += number * -(-panel // passes) + term * share
+            start += number * -(-panel // passes) + step * share
             yield from (Load(load.tensor, start + x) for x in range(0, share, line))

@@ -8,7 +8,7 @@ from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, replace
 
 from tensorweld.fusion import combiners
-from tensorweld.fusion.elements import Element, Need, Site, each, padded
+from tensorweld.fusion.elements import Element, LoopLevel, Need, each, padded
 from tensorweld.ir import accumulation, index, ops
 from tensorweld.ir.index import Axis, Coordinates, Index
 from tensorweld.ir.kernel import Reduction
@@ -18,29 +18,29 @@ from tensorweld.ir.ops.reductions import neutral_element
 from tensorweld.ir.scalars import Variable
 from tensorweld.ir.types import F32, F64, DType, Shape
 
-Product = ops.Dot | ops.Convolution | ops.BlockProduct
-Folding = ops.Reduce | ops.ReduceWindow | Product
+Contraction = ops.Dot | ops.Convolution | ops.BlockProduct
+ReducingOp = ops.Reduce | ops.ReduceWindow | Contraction
 
-_WRITTEN_OUT = 4
+_UNROLLED = 4
 """Up to this many terms are plain arithmetic, which fuses anywhere."""
 
 
 @dataclass(eq=False)
-class Fold:
+class InlinedReduction:
     """A reduction whose totals appear in an expression, as variables named (fold, position)."""
 
-    over: tuple[Axis, ...]
+    axes: tuple[Axis, ...]
     unnamed: Reduction
 
     @property
     def reduction(self) -> Reduction:
         """Not kept: the table of nodes holds a variable's name, so neither would ever be freed."""
         dtypes = (init.dtype for init in self.unnamed.inits)
-        totals = tuple(Variable((self, position), dtype) for position, dtype in enumerate(dtypes))
-        return replace(self.unnamed, totals=totals)
+        accs = tuple(Variable((self, position), dtype) for position, dtype in enumerate(dtypes))
+        return replace(self.unnamed, accumulators=accs)
 
 
-def term_shape(op: Folding) -> Shape:
+def reduction_shape(op: ReducingOp) -> Shape:
     match op:
         case ops.Reduce():
             return tuple(op.xs[0].shape[axis] for axis in op.axes)
@@ -50,10 +50,10 @@ def term_shape(op: Folding) -> Shape:
             return op.rows[0].shape[1:2]
         case ops.Dot():
             return tuple(op.lhs.shape[axis] for axis in op.dims.lhs_contracting)
-    return tuple(op.rhs.shape[axis] for axis in _term_axes(op))
+    return tuple(op.rhs.shape[axis] for axis in _reduced_axes(op))
 
 
-def _term_axes(op: ops.Convolution) -> Shape:
+def _reduced_axes(op: ops.Convolution) -> Shape:
     """The kernel's axes that are summed over. Very few features would make a poor inner loop."""
     _, feature, *space = op.dims.rhs
     is_short = space and op.rhs.shape[feature] < op.rhs.shape[space[-1]]
@@ -61,8 +61,8 @@ def _term_axes(op: ops.Convolution) -> Shape:
 
 
 def needs_a_loop(op: Node) -> bool:
-    most = 1 if isinstance(op, ops.BlockProduct) else _WRITTEN_OUT
-    return isinstance(op, Folding) and math.prod(term_shape(op)) > most
+    most = 1 if isinstance(op, ops.BlockProduct) else _UNROLLED
+    return isinstance(op, ReducingOp) and math.prod(reduction_shape(op)) > most
 
 
 def _placed(rank: int, *groups: tuple[Sequence[int], Sequence[Index]]) -> Coordinates:
@@ -70,7 +70,7 @@ def _placed(rank: int, *groups: tuple[Sequence[int], Sequence[Index]]) -> Coordi
     return tuple(at[axis] for axis in range(rank))
 
 
-def _factor_places(
+def _operand_indices(
     op: ops.Dot | ops.Convolution, at: Coordinates, k: Coordinates
 ) -> list[Coordinates]:
     if isinstance(op, ops.Dot):
@@ -80,7 +80,7 @@ def _factor_places(
         right = (dims.rhs_batch, at), (op.rhs_free, rhs_free), (dims.rhs_contracting, k)
         return [_placed(op.lhs.rank, *left), _placed(op.rhs.rank, *right)]
     image, output, *steps = (at[axis] for axis in op.dims.out)
-    feature, *offsets = (k[_term_axes(op).index(axis)] for axis in op.dims.rhs[1:])
+    feature, *offsets = (k[_reduced_axes(op).index(axis)] for axis in op.dims.rhs[1:])
     weights = output, feature, *offsets
     group = output // (op.shape[op.dims.out[1]] // op.groups)
     if op.feature_groups > 1:
@@ -94,42 +94,42 @@ def _factor_places(
     ]
 
 
-def _product_dtype(op: Product) -> DType:
+def _accumulator_dtype(op: Contraction) -> DType:
     if not op.dtype.is_float or isinstance(op, ops.BlockProduct):
         return op.dtype
     return F64 if F64 in (op.dtype, op.lhs.dtype, op.rhs.dtype) else F32
 
 
-def _block_of(operands: Sequence[Value], line: Index, k: Coordinates, site: Site) -> Element:
+def _block_of(operands: Sequence[Value], line: Index, k: Coordinates, level: LoopLevel) -> Element:
     values = []
     for x in operands:
         for position in range(x.shape[2]):
-            values.append((yield Need(x, (line, *k, index.const(position)), site)))
+            values.append((yield Need(x, (line, *k, index.const(position)), level)))
     return tuple(values)
 
 
-def _terms(op: Folding, at: Coordinates, k: Coordinates, site: Site) -> Element:
+def _summands(op: ReducingOp, at: Coordinates, k: Coordinates, level: LoopLevel) -> Element:
     values = []
     if isinstance(op, ops.Reduce):
-        return (yield from each(op.xs, _placed(op.xs[0].rank, (op.kept, at), (op.axes, k)), site))
+        return (yield from each(op.xs, _placed(op.xs[0].rank, (op.kept, at), (op.axes, k)), level))
     if isinstance(op, ops.ReduceWindow):
         place = tuple(i * w.stride + j * w.dilation for i, j, w in zip(at, k, op.window))
         low, gaps = tuple(w.low for w in op.window), tuple(w.base_dilation - 1 for w in op.window)
         for x, init in zip(op.xs, op.inits):
-            values.append((yield from padded(x, init, low, gaps, place, site)))
+            values.append((yield from padded(x, init, low, gaps, place, level)))
         return values
     if isinstance(op, ops.BlockProduct):
-        rows = yield from _block_of(op.rows, at[0], k, site)
+        rows = yield from _block_of(op.rows, at[0], k, level)
         return [
-            ops.Mul(*op.term.inline(*rows, *(yield from _block_of(op.columns, at[1], k, site))))
+            ops.Mul(*op.term.inline(*rows, *(yield from _block_of(op.columns, at[1], k, level))))
         ]
-    for x, place in zip((op.lhs, op.rhs), _factor_places(op, at, k)):
-        values.append(ops.convert((yield from each([x], place, site))[0], _product_dtype(op)))
+    for x, place in zip((op.lhs, op.rhs), _operand_indices(op, at, k)):
+        values.append(ops.convert((yield from each([x], place, level))[0], _accumulator_dtype(op)))
     return [ops.Mul(*values)]
 
 
 def describe(
-    op: Folding,
+    op: ReducingOp,
     inits: Sequence[Value],
     numerics: Numerics,
     used_once: Container[Node],
@@ -137,8 +137,8 @@ def describe(
 ) -> Reduction:
     """How the op combines its terms, which are left for the caller to fill in."""
     monoids: Sequence[type[ops.Binary]] | None
-    if isinstance(op, Product):
-        monoids, inits, is_product = [ops.Add], [ops.scalar(0, _product_dtype(op))], True
+    if isinstance(op, Contraction):
+        monoids, inits, is_product = [ops.Add], [ops.scalar(0, _accumulator_dtype(op))], True
     else:
         monoids = ops.monoids_of(op.body)
         first = op.xs[0]
@@ -156,37 +156,43 @@ def describe(
     return replace(reduction, contracts=contracts)
 
 
-def with_terms(reduction: Reduction, terms: Sequence[Value], over: Sequence[Index]) -> Fold:
+def with_summands(
+    reduction: Reduction, summands: Sequence[Value], axes: Sequence[Index]
+) -> InlinedReduction:
     dtypes = [init.dtype for init in reduction.inits]
-    return Fold(
-        index.axes_in(over), replace(reduction, terms=tuple(map(ops.convert, terms, dtypes)))
+    return InlinedReduction(
+        index.axes_in(axes), replace(reduction, summands=tuple(map(ops.convert, summands, dtypes)))
     )
 
 
-def folded_element(
-    op: Folding, at: Coordinates, site: Site, numerics: Numerics, used_once: Container[Node]
+def reduced_element(
+    op: ReducingOp,
+    at: Coordinates,
+    level: LoopLevel,
+    numerics: Numerics,
+    used_once: Container[Node],
 ) -> Element:
-    is_contraction = isinstance(op, Product)
-    inits = () if isinstance(op, Product) else (yield from each(op.inits, (), site.inside()))
-    reduction, shape = describe(op, inits, numerics, used_once), term_shape(op)
-    totals: Sequence[Value] = reduction.inits
+    is_contraction = isinstance(op, Contraction)
+    inits = () if isinstance(op, Contraction) else (yield from each(op.inits, (), level.inside()))
+    reduction, shape = describe(op, inits, numerics, used_once), reduction_shape(op)
+    accs: Sequence[Value] = reduction.inits
     if needs_a_loop(op):
         # Equal extents get equal axes, so that two reductions in one stage can share their loops.
         longer = [n for n in shape if n > 1]
         counters = (index.counter(("term", position), n) for position, n in enumerate(longer))
         k = tuple(next(counters) if n > 1 else index.ZERO for n in shape)
-        inner = site.inside(index.axes_in(k))
-        terms = yield from _terms(op, at, k, inner)
+        inner = level.inside(index.axes_in(k))
+        summands = yield from _summands(op, at, k, inner)
         if isinstance(op, ops.BlockProduct):
-            columns = yield from _block_of(op.columns, at[1], k, inner)
-            reduction = replace(reduction, columns=columns)
-        totals = with_terms(reduction, terms, k).reduction.totals
+            weights = yield from _block_of(op.columns, at[1], k, inner)
+            reduction = replace(reduction, quantized_loads=weights)
+        accs = with_summands(reduction, summands, k).reduction.accumulators
     else:
         for count, position in enumerate(itertools.product(*map(range, shape))):
-            terms = yield from _terms(op, at, tuple(map(index.const, position)), site)
-            terms = [ops.convert(term, total.dtype) for term, total in zip(terms, totals)]
-            totals = terms if is_contraction and not count else reduction.combine(totals, terms)
-    results = tuple(ops.convert(total, type_.dtype) for total, type_ in zip(totals, op.types))
+            summands = yield from _summands(op, at, tuple(map(index.const, position)), level)
+            summands = [ops.convert(summand, acc.dtype) for summand, acc in zip(summands, accs)]
+            accs = summands if is_contraction and not count else reduction.combine(accs, summands)
+    results = tuple(ops.convert(acc, type_.dtype) for acc, type_ in zip(accs, op.types))
     return results[0] if is_contraction else results
 
 

@@ -23,7 +23,7 @@ _MOST_ROWS = 8
 
 def in_panels(stage: Stage, lanes: int, is_free: bool) -> Iterator[Stage]:
     """`is_free` says that the packing will be done only once."""
-    columns = stage.column_axes
+    columns = stage.weight_axes
     if not columns or not (is_free or volume(stage.axes) >= _ROWS_FOR_PANELS * volume(columns)):
         yield stage
         return
@@ -36,12 +36,12 @@ def _packed(stage: Stage, axis: Axis, lanes: int) -> Iterator[Stage]:
     stage, _, inner = stage.split(axis, min(lanes, axis.extent))
     (lane,) = axes_in([inner])
     groups: dict[object, list[Load]] = defaultdict(list)
-    for load in stage.columns:
+    for load in stage.quantized_loads:
         groups[load.dtype, load.symbols].append(load)
     replacements = {}
     for loads in groups.values():
         symbols, dtype = loads[0].symbols, loads[0].dtype
-        outer = [x for x in (*stage.axes, *stage.over) if x in symbols and x is not lane]
+        outer = [x for x in (*stage.axes, *stage.reduce_axes) if x in symbols and x is not lane]
         shape = *(x.extent for x in outer), len(loads), lane.extent
         tensor, writes = Tensor(shape, dtype, stage.location), []
         # Neighbours are copied along an axis, which takes far less code than a write for each.
@@ -66,7 +66,7 @@ def _run_length(loads: Sequence[Load]) -> int:
 
 def row_tile(stage: Stage) -> tuple[list[Axis], int]:
     """The axes along which unpacked codes serve again, and the step along the last of them."""
-    axes = [axis for axis in stage.axes if axis not in stage.column_axes]
+    axes = [axis for axis in stage.axes if axis not in stage.weight_axes]
     if not axes:
         return [], 1
     extent = axes[-1].extent

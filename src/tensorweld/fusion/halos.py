@@ -8,10 +8,10 @@ from collections.abc import Container, Iterable
 from tensorweld.ir import ops
 from tensorweld.ir.node import Node, Value
 
-_WIDEST_BORDER = 8
+_WIDEST_HALO = 8
 
 
-class Bordered(ops.Pad):
+class HaloPad(ops.Pad):
     """It is stored as a border and an interior, so that x is computed straight into it."""
 
     @property
@@ -32,7 +32,7 @@ def pad_first(op: ops.Convolution) -> Value:
     if (padded := padding_of(op)) is None:
         return op
     # The operand may already be the interior of just this padding.
-    if isinstance(op.lhs, ops.Slice) and isinstance(whole := op.lhs.x, Bordered):
+    if isinstance(op.lhs, ops.Slice) and isinstance(whole := op.lhs.x, HaloPad):
         is_same = whole.interior_slice is op.lhs and whole.fields[1:] == padded.fields[1:]
         padded = whole if is_same else padded
     plain = tuple(w._replace(low=0, high=0, base_dilation=1) for w in op.window)
@@ -40,7 +40,7 @@ def pad_first(op: ops.Convolution) -> Value:
     return result
 
 
-def worth_bordering(nodes: Iterable[Node], images: Container[Node]) -> dict[Node, ops.Pad]:
+def worth_a_halo(nodes: Iterable[Node], images: Container[Node]) -> dict[Node, ops.Pad]:
     """The images that convolutions pad in one way alone. All their readers can use that copy."""
     found: dict[Node, set[ops.Pad]] = defaultdict(set)
     for node in nodes:
@@ -51,4 +51,4 @@ def worth_bordering(nodes: Iterable[Node], images: Container[Node]) -> dict[Node
 
 def _is_thin(pad: ops.Pad) -> bool:
     widths = pad.low + pad.high
-    return min(widths) >= 0 and max(widths) <= _WIDEST_BORDER and not any(pad.interior)
+    return min(widths) >= 0 and max(widths) <= _WIDEST_HALO and not any(pad.interior)

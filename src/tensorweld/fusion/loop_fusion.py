@@ -18,7 +18,7 @@ _Member = tuple[Stage, tuple[Axis, ...]]
 """A stage, and its axis for each shared one."""
 
 
-def jam(kernel: Kernel, private: Container[Tensor]) -> Kernel:
+def fuse_loops(kernel: Kernel, private: Container[Tensor]) -> Kernel:
     """Nothing outside the kernel reads the `private` tensors."""
     if len(kernel.stages) == 1:
         return kernel
@@ -46,7 +46,7 @@ def jam(kernel: Kernel, private: Container[Tensor]) -> Kernel:
 
 def _is_plain(stage: Stage) -> bool:
     """Whether it writes whole runs of neighbours along its last axis, once each."""
-    if stage.running or stage.is_packing or not stage.axes:
+    if stage.is_scan or stage.is_packing or not stage.axes:
         return False
     return all(
         write.guard is ALWAYS and not write.old and write.offset.stride(stage.axes[-1]) == 1
@@ -55,18 +55,20 @@ def _is_plain(stage: Stage) -> bool:
 
 
 def _merge(earlier: _Member, later: _Member) -> Stage | None:
-    (first, first_shared), (second, second_shared) = earlier, later
+    (first, first_fused), (second, second_fused) = earlier, later
     if [axis.extent for axis in first.axes] != [axis.extent for axis in second.axes]:
         return None
     same = dict(zip(second.axes, first.axes))
-    if second.reductions or tuple(map(same.get, second_shared)) != first_shared:
+    if second.reductions or tuple(map(same.get, second_fused)) != first_fused:
         return None
     if not _is_plain(first) or not _is_plain(second):
         return None
     if len(first.nodes) + len(second.nodes) > _MOST_NODES:
         return None
     second = second if second.axes == first.axes else second.substitute(same)
-    if second.live is not first.live and {*first.live_axes, *second.live_axes} - {*first.over}:
+    if second.bound is not first.bound and {*first.dynamic_axes, *second.dynamic_axes} - {
+        *first.reduce_axes
+    }:
         return None
     values = {(write.tensor, write.offset): write.value for write in first.writes}
     written = {write.tensor for write in first.writes}

@@ -8,7 +8,7 @@ from tensorweld.ir.index import Axis, Index
 from tensorweld.ir.scalars import Tensor
 
 
-def is_digit(offset: Index, axis: Axis, stride: int) -> bool:
+def is_component(offset: Index, axis: Axis, stride: int) -> bool:
     """Whether only this axis decides the offset's digit of that stride."""
     if offset.stride(axis) != stride:
         return False
@@ -26,4 +26,4 @@ def common_stride(tensor: Tensor, accesses: Sequence[tuple[Index, Axis]]) -> int
     stride = offset.stride(axis)
     if not stride or stride < 0 or tensor.size % (stride * axis.extent):
         return None
-    return stride if all(is_digit(offset, axis, stride) for offset, axis in accesses) else None
+    return stride if all(is_component(offset, axis, stride) for offset, axis in accesses) else None
