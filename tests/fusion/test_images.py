@@ -1,4 +1,4 @@
-"""Images between convolutions: channels last, and written inside their borders."""
+"""Images between convolutions: channels last, and written inside their halos."""
 
 import jax.numpy as jnp
 import numpy as np

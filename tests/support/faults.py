@@ -71,12 +71,13 @@ def users_rules(path, source):
 def any_axis_shared():
     """Fusion believes that a reader needs only its own tile of the producer."""
 
-    def join(first, second, in_loop):
+    def fuse(pair):
+        first, second = pair.producer, pair.consumer
         pairs = zip(first.fused_axes, second.fused_axes)
         shared = tuple(x + y for x, y in pairs if x[0].extent == y[0].extent)
         return tile_and_fuse.Kernel(first.stages + second.stages, shared) if shared else "no axis"
 
-    return mock.patch.object(tile_and_fuse, "_fuse", join)
+    return mock.patch.object(tile_and_fuse._Pair, "fuse", fuse)
 
 
 def any_overwrite_safe():

@@ -109,7 +109,9 @@ class FewCandidates(MadeUpClock):
 
 def test_it_recovers_from_a_default_planted_to_be_bad(monkeypatch):
     """Tiles of one element take several times as long, which no noise hides."""
-    monkeypatch.setattr(tiling, "_choose_tile", lambda kernel, *_: (1,) * len(kernel.fused_axes))
+    monkeypatch.setattr(
+        tiling, "_choose_tile", lambda kernel, *_: ((1,) * len(kernel.extents), True)
+    )
     x = normal(4000)
     graph = graph_of(lambda x: jnp.tanh(jnp.sin(x)), x)
     report = tune(graph, FewCandidates(), threads=1)

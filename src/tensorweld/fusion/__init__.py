@@ -1,1 +1,1 @@
-"""Graph to kernels: what is stored, what is recomputed, and which loops are shared."""
+"""Graph to kernels: what is stored, what is recomputed, and which loops are fused."""

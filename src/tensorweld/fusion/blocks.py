@@ -39,7 +39,7 @@ def _new_tensors(node: Node) -> Tensors:
 
 
 def _needed(steps: Sequence[Step], results: Tensors) -> tuple[Step, ...]:
-    """A stored value goes unread if index ranges turn out to decide its reader's select."""
+    """A stored value goes unread if index ranges turn out to decide its consumer's select."""
     read, kept = set(results), []
     for step in reversed(steps):
         if not isinstance(step, Kernel) or not read.isdisjoint(step.writes):
@@ -111,7 +111,7 @@ class _BlockBuilder:
         self._storage[node] = storage
 
     def _drive(self, generator: Element) -> Any:
-        """Run a recipe, and those of all that is inlined into it, without recursing."""
+        """Run a generator, and those of all that is inlined into it, without recursing."""
         stack: list[tuple[Element, Any]] = [(generator, None)]
         answer = None
         while stack:

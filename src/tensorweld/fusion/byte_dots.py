@@ -1,4 +1,4 @@
-"""A product of 8-bit matrices, as one that takes four bytes of each at a time."""
+"""An int8 matmul, in terms of dot-product instructions that take four bytes at a time."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ def _sums(lines: Value) -> Value:
 
 
 def _words(lines: Value, flipped: int) -> Value:
-    """`[lines, terms, words]`, with these bits of each byte flipped, and zeros at the end."""
+    """`[lines, blocks, words]`, with these bits of each byte flipped, and zeros at the end."""
     wide = ops.convert(ops.bitcast(lines, U8), U32)
     wide = wide ^ flipped if flipped else wide
     if rest := -lines.shape[1] % _BYTES_IN_A_BLOCK:

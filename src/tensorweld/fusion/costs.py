@@ -15,7 +15,7 @@ _CAP = 10_000
 
 
 def _is_affine(node: Node, affine_nodes: Container[Node]) -> bool:
-    """Whether each element is an affine function of its place, and so is part of an address."""
+    """Whether each element is an affine function of its index, and so is part of an address."""
     if isinstance(node, ops.Splat | ops.Iota):
         return node.dtype.is_integer
     if isinstance(node, ops.Mul) and not any(isinstance(x, ops.Splat) for x in node.operands):

@@ -1,4 +1,4 @@
-"""Whether an axis is one digit of an offset, so that a stretch of it owns a part of the tensor."""
+"""The legality test of fusion: whether a range of an axis owns a disjoint part of a tensor."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from tensorweld.ir.scalars import Tensor
 
 
 def is_component(offset: Index, axis: Axis, stride: int) -> bool:
-    """Whether only this axis decides the offset's digit of that stride."""
+    """Whether `offset // stride % axis.extent`, a mixed-radix component, is the axis itself."""
     if offset.stride(axis) != stride:
         return False
     (terms, low), period, span = offset.parts, stride * axis.extent, 0
@@ -21,7 +21,7 @@ def is_component(offset: Index, axis: Axis, stride: int) -> bool:
 
 
 def common_stride(tensor: Tensor, accesses: Sequence[tuple[Index, Axis]]) -> int | None:
-    """The stride of the digit that each axis is in its offset, if that is the same for all."""
+    """The stride of the component that each axis is in its offset, if they all have the same."""
     offset, axis = accesses[0]
     stride = offset.stride(axis)
     if not stride or stride < 0 or tensor.size % (stride * axis.extent):

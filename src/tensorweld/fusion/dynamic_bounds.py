@@ -1,7 +1,7 @@
-"""Finds loops that can stop at a count known only at run time, and sets their stages' `live`.
+"""Turns length masks into dynamic loop bounds (`Stage.bound`).
 
-A reduction can stop where its terms turn neutral for good. What only such stages read need not be
-computed past that place either, so the count passes backwards from readers to their producers.
+A reduction can stop where a mask makes all its remaining summands neutral. A producer that only
+such stages read can stop there too, so bounds propagate from consumers to producers.
 """
 
 from __future__ import annotations
@@ -21,13 +21,14 @@ from tensorweld.ir.ops.reductions import neutral_element
 from tensorweld.ir.scalars import Tensor, loads_in
 from tensorweld.ir.steps import Block, Kernel, Step
 
+Consumers = dict[Tensor, list[Stage | None]]
+"""None stands for one that needs the whole tensor."""
+
 
 def bound_loops(block: Block) -> Block:
-    """Each kernel still has one stage."""
+    """It runs before fusion, on kernels of one stage."""
     steps = list(block.steps)
-    consumers: dict[Tensor, list[Stage | None]] = defaultdict(list)
-    for tensor in block.results:
-        consumers[tensor].append(None)
+    consumers: Consumers = defaultdict(list, {tensor: [None] for tensor in block.results})
     writers = {tensor: at for at, step in enumerate(steps) for tensor in step.writes}
     needed_early: dict[Step, list[int]] = {}
     for at, step in reversed(list(enumerate(steps))):
@@ -35,7 +36,9 @@ def bound_loops(block: Block) -> Block:
         bound = stage and (_bound_from_masks(stage) or _bound_from_consumers(stage, consumers))
         early = _sources(bound, steps, at, writers) if bound else None
         if early and any(needed_early.get(steps[n]) for n in early):
-            early = None  # One of them has a count of its own that would then come too late.
+            early = (
+                None  # One of them has a bound of its own, which would then be computed too late.
+            )
         if stage and bound and early is not None and allows(Way.STOP_EARLY, stage):
             stage = replace(stage, bound=bound)
             steps[at] = Kernel((stage,))
@@ -48,13 +51,9 @@ def bound_loops(block: Block) -> Block:
     return Block(tuple(dict.fromkeys(order)), block.results)
 
 
-def _mask(summand: Value, neutral: Value) -> Value | None:
-    """The condition without which the term is the neutral value."""
-    return (
-        summand.condition
-        if isinstance(summand, ops.Select) and summand.if_false is neutral
-        else None
-    )
+def _mask(x: Value, neutral: Value) -> Value | None:
+    """The condition of a select that otherwise gives the neutral element."""
+    return x.condition if isinstance(x, ops.Select) and x.if_false is neutral else None
 
 
 def _masks(reduction: Reduction) -> Iterator[Value | None]:
@@ -82,9 +81,7 @@ def _bound_from_masks(stage: Stage) -> Index | None:
     return bound if len(bound.symbols) == 1 and axes and bound.stride(axes[0]) == -1 else None
 
 
-def _bound_from_consumers(
-    stage: Stage, consumers: dict[Tensor, list[Stage | None]]
-) -> Index | None:
+def _bound_from_consumers(stage: Stage, consumers: Consumers) -> Index | None:
     if len(stage.writes) > 1 or stage.is_scan or stage.ordered:
         return None
     (write,), reads, ends = stage.writes, list[tuple[Index, Axis]](), set[Index]()
@@ -105,7 +102,7 @@ def _bound_from_consumers(
 def _sources(
     bound: Index, steps: Sequence[Step], at: int, writers: dict[Tensor, int]
 ) -> list[int] | None:
-    """The later steps that must come first for the count to be known, unless they cannot."""
+    """The later steps that must come first for the bound to be known, unless they cannot."""
     found = {writers.get(load.tensor, -1) for load in loads_in([bound])}
     moved = [n for n in found if n >= at]
     for n in range(max(moved, default=-1), at - 1, -1):

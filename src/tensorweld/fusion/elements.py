@@ -1,4 +1,4 @@
-"""How one element of each op's result is computed from elements of its operands.
+"""Elemental emission: one element of each op's result, from elements of its operands.
 
 Each op is a generator that yields the elements it needs and is sent their expressions. Deciding
 what to store and building the stages both drive these, so the two cannot disagree.
@@ -26,7 +26,7 @@ class LoopLevel(NamedTuple):
     axes: tuple[Axis, ...]
     takes_reductions: bool = True
     weight: int = 1
-    """How much dearer work is here, because it is not done on whole vectors of neighbours."""
+    """A factor on the cost of work here, where vectors are not contiguous."""
 
     def inside(self, axes: Iterable[Axis] = ()) -> LoopLevel:
         return LoopLevel(self.stage, (*self.axes, *axes), False, self.weight)

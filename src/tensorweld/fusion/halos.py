@@ -1,4 +1,4 @@
-"""The padding of a convolution's operand, which is dearer to test for than to store."""
+"""Halos: the padding of a convolution's input, which costs less to store than to test for."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ _WIDEST_HALO = 8
 
 
 class HaloPad(ops.Pad):
-    """It is stored as a border and an interior, so that x is computed straight into it."""
+    """It is stored as a halo and an interior, so that x is computed straight into it."""
 
     @property
     def interior_slice(self) -> Value:
@@ -41,7 +41,7 @@ def pad_first(op: ops.Convolution) -> Value:
 
 
 def worth_a_halo(nodes: Iterable[Node], images: Container[Node]) -> dict[Node, ops.Pad]:
-    """The images that convolutions pad in one way alone. All their readers can use that copy."""
+    """The images that convolutions pad in one way alone. All their consumers can use that copy."""
     found: dict[Node, set[ops.Pad]] = defaultdict(set)
     for node in nodes:
         if isinstance(node, ops.Convolution) and node.lhs in images and (pad := padding_of(node)):

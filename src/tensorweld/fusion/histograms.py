@@ -1,4 +1,4 @@
-"""Many updates to few elements: groups of them go to private copies, so threads can share them."""
+"""Privatization of a scatter with many updates to few elements, so that threads can divide it."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Decides which values of a region are stored. All others are computed where they are read.
+"""Inlining: decides which values are materialized. All others are computed where they are read.
 
 Nodes are visited users first, so each is judged knowing every place that would compute it.
 """
@@ -30,7 +30,7 @@ Demand = tuple[Coordinates, LoopLevel]
 
 _MOST_PLACES = 64
 _DEEPEST = 400
-"""LLVM's time grows faster than a function does, so a longer chain of ops is cut."""
+"""LLVM's time grows faster than a function does, so a longer chain of ops is split."""
 _MOST_INDEX_STEPS = 24
 _WORTH_A_LOOP = 16
 _WHOLE = "a result, loop, branch, call or update takes it whole"
@@ -76,7 +76,7 @@ def _slides(i: Index) -> bool:
 
 
 def _is_tangled(at: Coordinates) -> bool:
-    """Each roll or pad that is read through adds to the work of an index, and to its cuts."""
+    """Each inlined roll or pad adds index arithmetic, and points at which loops are peeled."""
     if all(isinstance(term, Axis) for i in at for term in i.parts[0]):
         return False
     return (
@@ -96,7 +96,7 @@ def _declined(node: Node, demands: Collection[Demand]) -> str | None:
 
 
 def _epilogues(nodes: Sequence[Node], users: updates.Users) -> set[Node]:
-    """The elementwise ops that are all that a product leads to."""
+    """The elementwise ops that are the only consumers of a contraction."""
     found: set[Node] = set()
     for node in nodes:
         is_contraction = isinstance(node, reductions.Contraction) and reductions.needs_a_loop(node)
@@ -185,44 +185,43 @@ class Inliner:
         if node in self._wanted:
             return "it is read from a buffer that is then updated in place"
         if node in self._in_blocks:
-            return "a quantized product reads it a block at a time"
+            return "a quantized matmul reads it a block at a time"
         if isinstance(node, HaloPad):
-            return "a convolution reads it with a border"
+            return "a convolution reads it with a halo"
         if reductions.cumulative_axis(node):
-            return "each element builds on the one before"
-        size, cost, tiny = (
-            node.types[0].size,
-            self._costs[node],
-            self._machine.thresholds.tiny_points,
-        )
+            return "it is a scan"
+        size, cost = node.types[0].size, self._costs[node]
+        tiny = self._machine.thresholds.tiny_points
+        reads = sum(volume(level.axes) for _, level in demands)
         is_far = self._depth(node) > _DEEPEST or (
             not isinstance(node, ops.Elementwise) and any(_is_tangled(at) for at, _ in demands)
         )
-        if is_far and size <= max(sum(volume(level.axes) for _, level in demands), tiny):
+        if is_far and size <= max(reads, tiny):
             return "the chain of ops that read it is too long for one stage"
         if _is_piecewise_in_rows(node) and size > tiny:
             sliding = (level for at, level in demands if _slides(at[-1]))
             if 4 * sum(volume(level.axes) for level in sliding) > size:
-                return "its pieces would meet at places that are known only at run time"
+                return "the boundaries of its pieces are known only at run time"
         if isinstance(node, ops.View | ops.DynamicSlice | ops.Prefix):
             return None
         if reductions.needs_a_loop(node):
             if node in self._of_weights:
                 return "it reduces weights alone, which is done once"
-            if sum(volume(level.axes) for _, level in demands) > size:
+            if reads > size:
                 return "it is a reduction, and each element is read more than once"
             fits = all(s.takes_reductions and all(map(_is_regular, at)) for at, s in demands)
-            return None if fits else "it is a reduction, read inside another or at uneven places"
+            return (
+                None
+                if fits
+                else "it is a reduction, read inside another or at indices that are not affine"
+            )
         evaluations = sum(_evaluations(*demand) for demand in demands)
-        if (
-            node in self._epilogues
-            and sum(volume(level.axes) for _, level in demands) > size > tiny
-        ):
-            return "it finishes a product, whose own result would otherwise be stored"
+        if node in self._epilogues and reads > size > tiny:
+            return "it is the epilogue of a contraction, whose own result would otherwise be stored"
         if isinstance(node, ops.Concat) and evaluations * 4 > size:
             mixed = max(self._parts_reached(node, at) for at, _ in demands)
             if mixed > 1 and (cost > costs.CHEAP or size <= tiny):
-                return "a reader would compute every part of the concatenation for each element"
+                return "a consumer would compute every part of the concatenation for each element"
         if len(demands) > _MOST_PLACES and evaluations * _MOST_PLACES > size:
             return "its code would be repeated in too many places" if cost > 1 else None
         if node.types[0].dtype.is_bool and cost <= costs.MASK_LOAD:
@@ -260,7 +259,7 @@ class Inliner:
                 self._propagate(self._emitter.element(node, at, level))
 
     def _propagate(self, generator: Element) -> None:
-        """Record what a recipe needs, answering it with stand-ins."""
+        """Record what a generator needs, and answer it with placeholders."""
         answer: Value | None = None
         try:
             while True:

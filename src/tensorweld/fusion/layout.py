@@ -1,4 +1,4 @@
-"""Chooses the order of a temporary's axes to suit its readers."""
+"""Layout assignment: orders a temporary's axes to suit its consumers."""
 
 from __future__ import annotations
 
@@ -53,11 +53,11 @@ def _followed(node: Node, x: Node, axis: int) -> int | None:
 def choose_strides(
     node: Node, consumers: Collection[tuple[Coordinates, LoopLevel]], channels: int | None
 ) -> Shape:
-    """With no readers given, the layout is fixed: row-major."""
+    """With no consumers given, the layout is fixed: row-major."""
     shape = node.types[0].shape
     order = [axis for axis, extent in enumerate(shape) if extent > 1]
     if len(order) > 1 and consumers and isinstance(node, ops.Dot):
-        # A product can be computed in any order of its axes at the same cost.
+        # A contraction can be computed in any order of its axes at the same cost.
         wanted = {_reading_order(order, at, level) for at, level in consumers}
         order = list(wanted.pop() or order) if len(wanted) == 1 else order
     if consumers and channels is not None and shape[channels] >= _LONG:

@@ -1,4 +1,4 @@
-"""Merges stages of a kernel that walk the same points, so that values pass in registers."""
+"""Loop fusion: stages with one iteration space become one, and forward values in registers."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from tensorweld.ir.walk import substitute
 _MOST_NODES = 1000
 
 _Member = tuple[Stage, tuple[Axis, ...]]
-"""A stage, and its axis for each shared one."""
+"""A stage, and its axis for each fused one."""
 
 
 def fuse_loops(kernel: Kernel, private: Container[Tensor]) -> Kernel:
@@ -45,7 +45,7 @@ def fuse_loops(kernel: Kernel, private: Container[Tensor]) -> Kernel:
 
 
 def _is_plain(stage: Stage) -> bool:
-    """Whether it writes whole runs of neighbours along its last axis, once each."""
+    """Whether its stores are unconditional and contiguous along its last axis."""
     if stage.is_scan or stage.is_packing or not stage.axes:
         return False
     return all(
@@ -61,14 +61,11 @@ def _merge(earlier: _Member, later: _Member) -> Stage | None:
     same = dict(zip(second.axes, first.axes))
     if second.reductions or tuple(map(same.get, second_fused)) != first_fused:
         return None
-    if not _is_plain(first) or not _is_plain(second):
-        return None
-    if len(first.nodes) + len(second.nodes) > _MOST_NODES:
+    if not all(map(_is_plain, (first, second))) or len(first.nodes + second.nodes) > _MOST_NODES:
         return None
     second = second if second.axes == first.axes else second.substitute(same)
-    if second.bound is not first.bound and {*first.dynamic_axes, *second.dynamic_axes} - {
-        *first.reduce_axes
-    }:
+    dynamic = set(first.dynamic_axes + second.dynamic_axes)
+    if second.bound is not first.bound and not dynamic.issubset(first.reduce_axes):
         return None
     values = {(write.tensor, write.offset): write.value for write in first.writes}
     written = {write.tensor for write in first.writes}

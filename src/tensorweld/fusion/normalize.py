@@ -1,4 +1,4 @@
-"""Brings a new stage to the form that later passes expect."""
+"""Normalizes a new stage: its inlined reductions become its own, and its indices affine."""
 
 from __future__ import annotations
 
@@ -26,12 +26,6 @@ def normalize(stage: Stage) -> list[Stage]:
     return [_remove_divisions(part) for part in _adopt_reductions(stage)]
 
 
-def _axes_read(inlined: InlinedReduction) -> frozenset[object]:
-    return frozenset().union(
-        *(x.symbols for x in inlined.reduction.summands + inlined.reduction.inits)
-    )
-
-
 def _adopt_reductions(stage: Stage) -> list[Stage]:
     """A stage keeps reductions that can share their loops. Any others get stages of their own."""
     variables = (node.name for node in stage.write_nodes if isinstance(node, Variable))
@@ -51,19 +45,18 @@ def _adopt_reductions(stage: Stage) -> list[Stage]:
     stages = []
     loads: dict[Value, Value] = {}
     for group in earlier:
-        axes = tuple(axis for axis in stage.axes if any(axis in _axes_read(f) for f in group))
+        reductions = tuple(inlined.reduction for inlined in group)
+        read = {symbol for r in reductions for x in r.summands + r.inits for symbol in x.symbols}
+        axes = tuple(axis for axis in stage.axes if axis in read)
         writes = []
-        for acc in (acc for inlined in group for acc in inlined.reduction.accumulators):
+        for acc in (acc for reduction in reductions for acc in reduction.accumulators):
             tensor, offset = temporary(axes, acc.dtype, stage)
             writes.append(Write(tensor, offset, acc))
             loads[acc] = Load(tensor, offset)
-        reductions = tuple(inlined.reduction for inlined in group)
         part = Stage(axes, tuple(writes), group[0].axes, reductions)
         stages.append(replace(part, location=stage.location, origins=stage.origins))
     reduced = kept[0].axes if kept else ()
-    last = replace(
-        stage, reduce_axes=reduced, reductions=tuple(inlined.reduction for inlined in kept)
-    )
+    last = replace(stage, reduce_axes=reduced, reductions=tuple(x.reduction for x in kept))
     return [*stages, last.substitute(loads) if loads else last]
 
 

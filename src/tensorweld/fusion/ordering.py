@@ -11,7 +11,7 @@ from tensorweld.ir.steps import Block, Kernel, Step
 
 
 def depends_on(later: Step, earlier: Step) -> bool:
-    """Whether the two must keep their order."""
+    """Whether a data dependence, an anti-dependence or side effects order the two."""
     if not isinstance(later, Kernel) and not isinstance(earlier, Kernel):
         return True
     return not (
@@ -20,7 +20,7 @@ def depends_on(later: Step, earlier: Step) -> bool:
 
 
 def readers_first(block: Block, replaced: Mapping[Tensor, Tensor] | None = None) -> Block:
-    """`replaced` has tensors that should take the place of others without starting as them."""
+    """`replaced` has tensors that should reuse the buffers of others, but not their contents."""
     replaced = replaced or {}
     steps = block.steps
     writers: dict[Tensor, list[int]] = defaultdict(list)

@@ -1,4 +1,4 @@
-"""Takes work on weights alone out of a program, to be done once when it is loaded."""
+"""Prepacking: kernels that read only constants become initializers, which run once at load."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _MOST_GROWTH = 8
 
 
 def hoist_constants(block: Block) -> Block:
-    """Each kernel still has one stage. The tensors that were hoisted get `initializers`."""
+    """It runs before fusion. The tensors that are hoisted get `initializers`."""
     writers = Counter(tensor for step in block.steps for tensor in step.writes)
     found: dict[Tensor, list[Stage]] = defaultdict(list)
     quantized = _quantized_weights(block)
@@ -42,7 +42,7 @@ def hoist_constants(block: Block) -> Block:
 
 
 def _quantized_weights(block: Block) -> set[Tensor]:
-    """With all that they are made from. However small, they are no work for each call."""
+    """With all that they are computed from. These are hoisted however small they are."""
     found: set[Tensor] = set()
     for step in reversed(block.steps):
         if not found.isdisjoint(step.writes):
@@ -64,12 +64,12 @@ def _is_hoistable(kernel: Kernel, quantized: set[Tensor]) -> bool:
 
 
 class ConstantTensors:
-    """Some fixed tensors and all that they are made from, sources first."""
+    """Some constant tensors and all that they are computed from, in topological order."""
 
     def __init__(self, tensors: Iterable[Tensor]) -> None:
         self.positions: dict[Tensor, int] = {}
         self.initializers: list[Program] = []
-        """Tensors that are made alike share one."""
+        """Tensors whose stages have one fingerprint share one."""
         self.recipes: dict[Tensor, tuple[int, tuple[int, ...]]] = {}
         """For each hoisted tensor, the positions of its initializer and of that one's arguments."""
         numbers: dict[str, int] = {}

@@ -30,7 +30,7 @@ def use_counts(region: Region) -> Counter[Node]:
 
 
 def prepare(region: Region, numerics: Numerics, thresholds: Thresholds) -> Region:
-    """Place fused multiply-adds, and respell what fuses better so, in this region alone."""
+    """Place fused multiply-adds, and put ops in the forms that fuse best, in this region alone."""
     uses = use_counts(region)
     halos = worth_a_halo(region.nodes, channel_axes(region.nodes))
     new: dict[Node, Node] = {}

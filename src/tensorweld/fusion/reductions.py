@@ -1,4 +1,4 @@
-"""Elements of the ops that combine many terms: reductions, windows and contractions."""
+"""The elements of reductions, windows and contractions, as expressions of their accumulators."""
 
 from __future__ import annotations
 
@@ -22,19 +22,19 @@ Contraction = ops.Dot | ops.Convolution | ops.BlockProduct
 ReducingOp = ops.Reduce | ops.ReduceWindow | Contraction
 
 _UNROLLED = 4
-"""Up to this many terms are plain arithmetic, which fuses anywhere."""
+"""A reduction of up to this many summands becomes plain arithmetic, which fuses anywhere."""
 
 
 @dataclass(eq=False)
 class InlinedReduction:
-    """A reduction whose totals appear in an expression, as variables named (fold, position)."""
+    """Its accumulators appear in an expression, as variables named (this object, position)."""
 
     axes: tuple[Axis, ...]
     unnamed: Reduction
 
     @property
     def reduction(self) -> Reduction:
-        """Not kept: the table of nodes holds a variable's name, so neither would ever be freed."""
+        """Not cached: the intern table holds a variable's name, so the cycle would leak."""
         dtypes = (init.dtype for init in self.unnamed.inits)
         accs = tuple(Variable((self, position), dtype) for position, dtype in enumerate(dtypes))
         return replace(self.unnamed, accumulators=accs)
@@ -54,7 +54,7 @@ def reduction_shape(op: ReducingOp) -> Shape:
 
 
 def _reduced_axes(op: ops.Convolution) -> Shape:
-    """The kernel's axes that are summed over. Very few features would make a poor inner loop."""
+    """The filter's reduction axes. Very few features would make a poor inner loop."""
     _, feature, *space = op.dims.rhs
     is_short = space and op.rhs.shape[feature] < op.rhs.shape[space[-1]]
     return (feature, *space) if is_short else (*space, feature)
@@ -88,10 +88,8 @@ def _operand_indices(
     elif op.batch_groups > 1:
         image += group * op.shape[op.dims.out[0]]
     space = (i * w.stride + j * w.dilation for i, j, w in zip(steps, offsets, op.window))
-    return [
-        _placed(op.rank, (op.dims.lhs, (image, feature, *space))),
-        _placed(op.rank, (op.dims.rhs, weights)),
-    ]
+    pixel = image, feature, *space
+    return [_placed(op.rank, (op.dims.lhs, pixel)), _placed(op.rank, (op.dims.rhs, weights))]
 
 
 def _accumulator_dtype(op: Contraction) -> DType:
@@ -120,9 +118,8 @@ def _summands(op: ReducingOp, at: Coordinates, k: Coordinates, level: LoopLevel)
         return values
     if isinstance(op, ops.BlockProduct):
         rows = yield from _block_of(op.rows, at[0], k, level)
-        return [
-            ops.Mul(*op.term.inline(*rows, *(yield from _block_of(op.columns, at[1], k, level))))
-        ]
+        weights = yield from _block_of(op.columns, at[1], k, level)
+        return [ops.Mul(*op.term.inline(*rows, *weights))]
     for x, place in zip((op.lhs, op.rhs), _operand_indices(op, at, k)):
         values.append(ops.convert((yield from each([x], place, level))[0], _accumulator_dtype(op)))
     return [ops.Mul(*values)]
@@ -135,7 +132,7 @@ def describe(
     used_once: Container[Node],
     widen: Callable[[DType], DType] = combiners.accumulator_dtype,
 ) -> Reduction:
-    """How the op combines its terms, which are left for the caller to fill in."""
+    """The op's reduction, whose summands the caller fills in."""
     monoids: Sequence[type[ops.Binary]] | None
     if isinstance(op, Contraction):
         monoids, inits, is_product = [ops.Add], [ops.scalar(0, _accumulator_dtype(op))], True
@@ -156,30 +153,22 @@ def describe(
     return replace(reduction, contracts=contracts)
 
 
-def with_summands(
-    reduction: Reduction, summands: Sequence[Value], axes: Sequence[Index]
-) -> InlinedReduction:
-    dtypes = [init.dtype for init in reduction.inits]
-    return InlinedReduction(
-        index.axes_in(axes), replace(reduction, summands=tuple(map(ops.convert, summands, dtypes)))
-    )
+def with_summands(reduction: Reduction, xs: Sequence[Value], k: Coordinates) -> InlinedReduction:
+    summands = tuple(ops.convert(x, init.dtype) for x, init in zip(xs, reduction.inits))
+    return InlinedReduction(index.axes_in(k), replace(reduction, summands=summands))
 
 
 def reduced_element(
-    op: ReducingOp,
-    at: Coordinates,
-    level: LoopLevel,
-    numerics: Numerics,
-    used_once: Container[Node],
+    op: ReducingOp, at: Coordinates, level: LoopLevel, numerics: Numerics, once: Container[Node]
 ) -> Element:
     is_contraction = isinstance(op, Contraction)
     inits = () if isinstance(op, Contraction) else (yield from each(op.inits, (), level.inside()))
-    reduction, shape = describe(op, inits, numerics, used_once), reduction_shape(op)
+    reduction, shape = describe(op, inits, numerics, once), reduction_shape(op)
     accs: Sequence[Value] = reduction.inits
     if needs_a_loop(op):
         # Equal extents get equal axes, so that two reductions in one stage can share their loops.
         longer = [n for n in shape if n > 1]
-        counters = (index.counter(("term", position), n) for position, n in enumerate(longer))
+        counters = (index.counter(("reduced", position), n) for position, n in enumerate(longer))
         k = tuple(next(counters) if n > 1 else index.ZERO for n in shape)
         inner = level.inside(index.axes_in(k))
         summands = yield from _summands(op, at, k, inner)
@@ -199,5 +188,5 @@ def reduced_element(
 def cumulative_axis(op: Node) -> tuple[int, bool] | None:
     """The axis along which a stage can carry the op's accumulators, and whether backwards."""
     along = accumulation.cumulative_axis(op)
-    # Strict numerics take a variadic window's terms from the left, which only a forward scan does.
+    # Strict numerics combine a variadic window from the left, which only a forward scan does.
     return None if along and along[1] and len(op.types) > 1 else along

@@ -1,4 +1,4 @@
-"""The stages that compute a value which is stored."""
+"""The stages that compute a fusion root: a value that is stored."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ from tensorweld.ir.types import F32, F64, DType, Shape, row_major_strides
 
 _PIECES_AT_ONCE = 16
 _LONG_NARROW_SCAN = 1 << 13
-"""Past this many terms, the drift of an f32 accumulator can show in an f16 sum."""
+"""Past this many summands, the drift of an f32 accumulator can show in an f16 sum."""
 
 
 @dataclass(frozen=True)
@@ -52,9 +52,7 @@ class Storage:
         return tuple(Write(t, self.offset(at), value) for t, value in zip(self.tensors, values))
 
 
-def _space(
-    owner: object, shape: Shape, strides: Shape | None = None
-) -> tuple[Coordinates, LoopLevel]:
+def _space(owner: object, shape: Shape, strides: Shape = ()) -> tuple[Coordinates, LoopLevel]:
     at = tuple(index.counter(("axis", position), n) for position, n in enumerate(shape))
     order = sorted(range(len(shape)), key=lambda axis: -strides[axis] if strides else axis)
     return at, LoopLevel(owner, axes_in(at[axis] for axis in order))
@@ -73,7 +71,7 @@ class ElementalEmitter:
         return element(node, at, level)
 
     def stages(self, node: Node, storage: Storage, in_place: bool) -> Element:
-        """Their reductions are still `Fold` variables."""
+        """Their reductions are still `InlinedReduction` variables."""
         if isinstance(node, ops.Scatter):
             return self._scatter(node, storage)
         if isinstance(node, ops.DynamicUpdateSlice) and in_place:
@@ -107,9 +105,8 @@ class ElementalEmitter:
         stages = []
         for axis, (low, high, extent) in enumerate(zip(op.low, op.high, op.shape)):
             if lines := [*range(low), *range(extent - high, extent)]:
-                at, level = _space(
-                    op, (*op.shape[:axis], 1, *op.shape[axis + 1 :]), storage.strides
-                )
+                face = *op.shape[:axis], 1, *op.shape[axis + 1 :]
+                at, level = _space(op, face, storage.strides)
                 fill = yield Need(op.fill, (), level)
                 places = ((*at[:axis], index.const(line), *at[axis + 1 :]) for line in lines)
                 writes = (write for place in places for write in storage.writes(place, fill))
@@ -131,7 +128,7 @@ class ElementalEmitter:
         windows = dict(zip(dims.windowed(len(shape)), (at[axis] for axis in dims.window)))
         # Lanes first, so that a window is written whole before the next one.
         level = LoopLevel(op, axes_in([*lanes, *windows.values()]), takes_reductions=False)
-        # What is one step from a gather, as in a sparse product, gains nothing from vectors.
+        # Updates that come straight from a gather, as in a sparse matmul, are scalar anyway.
         gathers = any(isinstance(x, ops.Gather) for x in op.updates[0].operands)
         if math.prod(op.sizes) < 4 and not op.unique and not gathers:
             level = level._replace(weight=costs.IN_SCATTER)
@@ -160,9 +157,9 @@ class ElementalEmitter:
             widen = partial(accumulation.at_least, least=F64)  # it cannot be summed in blocks
         inits = yield from each(op.inits, (), level)
         described = reductions.describe(op, inits, self.numerics, (), widen)
-        if backwards and not op.monoid:  # each term stands to the left of the total so far
+        if backwards and not op.monoid:  # each element is combined to the left of the accumulator
             described = replace(described, body=accumulation.swapped(op.body))
-        inlined = reductions.with_summands(described, summands, [start[axis]])
+        inlined = reductions.with_summands(described, summands, (start[axis],))
         totals = zip(inlined.reduction.accumulators, op.xs)
         writes = storage.writes(at, [ops.convert(total, x.dtype) for total, x in totals])
         return [Stage(tuple(a for a in level.axes if a not in inlined.axes), writes, is_scan=True)]

@@ -34,13 +34,9 @@ def fuse_siblings(block: Block, machine: Machine) -> Block:
 def _merged(first: Step, second: Step, results: set[Tensor], machine: Machine) -> Kernel | None:
     if not isinstance(first, Kernel) or not isinstance(second, Kernel):
         return None
-    if (
-        depends_on(second, first)
-        or depends_on(first, second)
-        or set(first.uses).isdisjoint(second.uses)
-    ):
+    if depends_on(second, first) or depends_on(first, second) or first.reduces or second.reduces:
         return None
-    if first.reduces or second.reduces or not set(first.consumes).isdisjoint(second.consumes):
+    if set(first.uses).isdisjoint(second.uses) or set(first.consumes) & set(second.consumes):
         return None
     pairs = zip(first.fused_axes, second.fused_axes)
     alike = itertools.takewhile(lambda pair: pair[0][0].extent == pair[1][0].extent, pairs)

@@ -1,4 +1,4 @@
-"""Rolls and periodic borders: a concatenation of slices of one tensor is a view of it."""
+"""Rolls and periodic halos: a concatenation of slices of one tensor is a view of it."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ class Splice(ops.View):
         return self.x.type.with_shape(shape)
 
     def source(self, place: Index) -> Index:
-        """A step of 0 or 1 at each seam, which a loop that is cut there knows in advance."""
+        """Each boundary adds a clipped step, which is constant once the loop is peeled there."""
         result, boundary, expected = place, 0, 0
         for start, length in self.runs:
             result += clip(place - (boundary - 1), 0, 1) * (start - expected)

@@ -1,69 +1,56 @@
-"""Joins a producer and its reader into one kernel when they can run tile by tile.
+"""Tile-and-fuse: a producer and its consumer become one kernel if they can run tile by tile.
 
-An axis can be shared if it is the same digit of the offset in every write and every read of the
-tensors between them. That looks only at composed offsets, never at how views were spelled.
+An axis can be fused if it is the same mixed-radix component of the offset in every write and read
+of the tensors between them. Only composed offsets matter, never the views that led to them.
 """
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any
 
 from tensorweld.fusion.delinearize import common_stride
 from tensorweld.fusion.loop_fusion import fuse_loops
 from tensorweld.fusion.ordering import depends_on
 from tensorweld.ir import costs
 from tensorweld.ir.decisions import Way, allows
-from tensorweld.ir.index import Axis, Index, axes_in, volume
+from tensorweld.ir.index import ZERO, Axis, Index, axes_in, volume
 from tensorweld.ir.kernel import Stage
 from tensorweld.ir.machine import Machine
 from tensorweld.ir.remarks import note_apart
 from tensorweld.ir.scalars import Tensor
 from tensorweld.ir.steps import Block, Kernel, Loop, Step, count_touches
 
-_LOOK_BACK = 48
-_MOST_STAGES = 64
-_MOST_NODES = 6000
+_LOOK_BACK, _MOST_STAGES, _MOST_NODES = 48, 64, 6000  # these keep compile time linear
 _ENOUGH_TILES = 8
-_SHORTEST_RUN = 16
-_NARROWEST_PANEL = 32
+_SHORTEST_RUN, _NARROWEST_PANEL = 16, 32
 _MUCH_MORE = 16
 _ROWS_TO_SHARE = 1024
 _MOST_OUTPUTS_IN_A_TILE = 64
 _NO_COMMON_AXIS = "they have no outer axis in common, so each tile would need other tiles' results"
 
-
-class _Context(NamedTuple):
-    machine: Machine
-    in_loop: bool
-
-    def is_tiny(self, kernel: Kernel) -> bool:
-        return all(stage.points <= self.machine.thresholds.tiny_points for stage in kernel.stages)
+Outcome = Kernel | str | None
+"""The fused kernel, or why there is none. None if a strategy is not for such a pair."""
 
 
-Strategy = Callable[[Kernel, Kernel, _Context], Kernel | str | None]
-"""One kernel for a producer and its reader, or why not; None if it is not for such a pair."""
-
-
-def _fusible_axes(stage: Stage, machine: Machine) -> tuple[Axis, ...]:
-    """Sharing an axis of a reduction leaves partial results, which a later stage combines."""
-    axes = [
-        axis for axis in stage.axes if axis not in stage.ordered and axis not in stage.dynamic_axes
-    ]
+def _fusible_axes(stage: Stage, machine: Machine) -> Sequence[Axis]:
+    """Outermost first. Tiling a reduction axis leaves partial results, for a later stage."""
+    axes = [x for x in stage.axes if x not in stage.ordered and x not in stage.dynamic_axes]
     if stage.quantized_loads:  # weights are streamed, so each task should have its own
-        return tuple(sorted(axes, key=lambda axis: axis not in stage.weight_axes))
-    length = volume(stage.reduce_axes)
+        return sorted(axes, key=lambda axis: axis not in stage.weight_axes)
+    length = stage.reduction_size
     if length < 2 * machine.thresholds.partial_length or not stage.reorders or stage.bound:
-        return tuple(axes)
+        return axes
     if stage.operands:
-        return (*axes, *stage.reduce_axes) if volume(stage.axes) * 16 <= length else tuple(axes)
-    largest = max(stage.loads, key=lambda load: load.tensor.size, default=None)
+        return (*axes, *stage.reduce_axes) if volume(stage.axes) * _MUCH_MORE <= length else axes
+    offset = max(stage.loads, key=lambda x: x.tensor.size).offset if stage.loads else ZERO
+    return sorted([*axes, *stage.reduce_axes], key=lambda axis: -abs(offset.stride(axis) or 0))
 
-    def step(axis: Axis) -> int:
-        return abs(largest.offset.stride(axis) or 0) if largest else 0
 
-    return tuple(sorted([*axes, *stage.reduce_axes], key=step, reverse=True))
+def is_reduced(stages: Sequence[Stage], axes: Sequence[Axis]) -> bool:
+    return any(axis in stage.reduce_axes for stage, axis in zip(stages, axes))
 
 
 def as_kernel(stage: Stage, machine: Machine) -> Kernel:
@@ -81,7 +68,7 @@ def reads_of(kernel: Kernel, tensor: Tensor) -> list[tuple[int, Index]]:
 
 
 def _spans(kernel: Kernel, access: tuple[int, Index]) -> Iterator[tuple[int, int, int]]:
-    """Each shared axis that moves the offset, with its stride and the stride of all of it."""
+    """The position, stride and period of each fused axis that the offset depends on."""
     stage, offset = access
     for position, axes in enumerate(kernel.fused_axes):
         stride = offset.stride(axes[stage])
@@ -97,7 +84,7 @@ def _split(kernel: Kernel, position: int, inner_extent: int) -> Kernel:
 
 
 def _align(producer: Kernel, consumer: Kernel, tensor: Tensor) -> tuple[Kernel, Kernel]:
-    """Split axes until the two cut the tensor's offsets into the same digits."""
+    """Split axes until both delinearize the tensor's offsets in the same way."""
     kernels = [producer, consumer]
     while True:
         accesses = _written(kernels[0], tensor)[0], reads_of(kernels[1], tensor)[0]
@@ -115,112 +102,134 @@ def _align(producer: Kernel, consumer: Kernel, tensor: Tensor) -> tuple[Kernel, 
         kernels[found[0]] = _split(kernels[found[0]], *found[1:])
 
 
-def _for_locality(producer: Kernel, consumer: Kernel, context: _Context) -> Kernel | str | None:
-    """Pairs that keep a tensor in cache, which have the first claim on each kernel's axes."""
-    if any(x.stages[-1].is_packing for x in (producer, consumer)) or _overlap_little(
-        producer, consumer
-    ):
-        return None
-    if context.is_tiny(consumer) and (context.in_loop or not context.is_tiny(producer)):
-        return "the reader is too small to gain from tiles"
-    fused = _fuse(producer, consumer, context)
-    return _keeping_tiles(consumer, fused) if _is_operand(producer, consumer, context) else fused
+@dataclass(frozen=True)
+class _Pair:
+    producer: Kernel
+    consumer: Kernel
+    machine: Machine
+    in_loop: bool
 
+    def for_locality(self) -> Outcome:
+        """Pairs that keep a tensor in cache have the first claim on each kernel's axes."""
+        producer, consumer = self.producer, self.consumer
+        if any(x.stages[-1].is_packing for x in (producer, consumer)) or self._overlap_little():
+            return None
+        if self._is_tiny(consumer) and (self.in_loop or not self._is_tiny(producer)):
+            return "the consumer is too small to gain from tiles"
+        return self._keeping_tiles(consumer) if self._is_cheap_operand() else self.fuse()
 
-def _for_barriers(producer: Kernel, consumer: Kernel, context: _Context) -> Kernel | str | None:
-    """Cheap producers, whose fusion saves a barrier, take the axes that are left."""
-    if consumer.stages[-1].is_packing:
-        return "the reader only lays it out for a later kernel"
-    if _overlap_little(producer, consumer):
-        fused, untiled = (
-            _fuse(producer, consumer, context),
-            Kernel(producer.stages + consumer.stages),
-        )
-        is_small = sum(x.work for x in untiled.stages if not x.bound) <= costs.TILE_WORK
-        is_serial = fused is _NO_COMMON_AXIS and is_small  # one tile needs no common axis
-        return drawback(untiled, *context) or untiled if is_serial else fused
-    is_operand = _is_operand(producer, consumer, context) and not context.is_tiny(consumer)
-    if producer.stages[-1].is_packing or is_operand:
-        return _fuse(producer, consumer, context)
-    if consumer.stages[0].is_packing:  # only now is there more to it than packing
-        return _keeping_tiles(producer, _fuse(producer, consumer, context))
-    return None
+    def for_barriers(self) -> Outcome:
+        """Cheap producers, whose fusion mostly saves a barrier, take the axes that are left."""
+        producer, consumer = self.producer, self.consumer
+        if consumer.stages[-1].is_packing:
+            return "the consumer only packs it for a later kernel"
+        if self._overlap_little():
+            fused, untiled = self.fuse(), self._untiled()
+            is_small = sum(x.work for x in untiled.stages if not x.bound) <= costs.TILE_WORK
+            return self._if_profitable(untiled) if fused is _NO_COMMON_AXIS and is_small else fused
+        is_operand = self._is_cheap_operand() and not self._is_tiny(consumer)
+        if producer.stages[-1].is_packing or is_operand:
+            return self.fuse()
+        # A packing stage that has joined its contraction can now take a producer.
+        return self._keeping_tiles(producer) if consumer.stages[0].is_packing else None
 
+    def as_one_row(self) -> Outcome:
+        """Stages that all traverse one reduced row, by elements or by blocks, are a single tile."""
+        stages = self._untiled().stages
+        row = next((x.reduction_size for x in stages if x.reduce_axes and not x.axes), 0)
+        alike = (row % x.points == 0 or row in (volume(x.axes), x.reduction_size) for x in stages)
+        if not row or not all(alike) or any(x.quantized_loads for x in stages):
+            return None
+        if self.in_loop and self._is_tiny(self.consumer):
+            return None
+        fused = self._if_profitable(self._untiled())
+        return "the row is long enough to divide among threads" if isinstance(fused, str) else fused
 
-def _as_one_row(producer: Kernel, consumer: Kernel, context: _Context) -> Kernel | str | None:
-    """Stages that all traverse one row, by elements or by blocks, are a single tile."""
-    fused = Kernel(stages := producer.stages + consumer.stages)
-    row = next(
-        (volume(stage.reduce_axes) for stage in stages if stage.reduce_axes and not stage.axes), 0
-    )
-    if (
-        not row
-        or any(x.quantized_loads for x in stages)
-        or (context.in_loop and context.is_tiny(consumer))
-    ):
-        return None
-    if not all(row % x.points == 0 or row in map(volume, (x.axes, x.reduce_axes)) for x in stages):
-        return None
-    return "the row is long enough to share among threads" if drawback(fused, *context) else fused
+    def with_tiny_consumer(self) -> Outcome:
+        """Not in a loop, where a tiny kernel's tensors can stay in registers between iterations."""
+        first, tiny = self.consumer.stages[0], self.machine.thresholds.tiny_points
+        if self.in_loop or self.producer.stages[-1].is_packing or first.points > tiny:
+            return None
+        if self._is_tiny(self.consumer) and not (self.producer.fused_axes or first.is_contraction):
+            return self._untiled()
+        fused = self.fuse()
+        if isinstance(fused, str) or any(is_reduced(fused.stages, x) for x in fused.fused_axes):
+            return None
+        return fused
 
+    def fuse(self) -> Kernel | str:
+        """Along every axis that the two have in common."""
+        producer, consumer = self.producer, self.consumer
+        between = [tensor for tensor in producer.writes if tensor in consumer.uses]
+        for tensor in between:
+            producer, consumer = _align(producer, consumer, tensor)
+        stages = producer.stages + consumer.stages
+        pairs = itertools.product(producer.fused_axes, consumer.fused_axes)
+        common = [x + y for x, y in pairs if x[0].extent == y[0].extent]
+        for tensor in between:
+            reads = [(len(producer.stages) + n, at) for n, at in reads_of(consumer, tensor)]
+            accesses = _written(producer, tensor) + reads
+            common = [x for x in common if common_stride(tensor, [(o, x[n]) for n, o in accesses])]
+        if any(x.quantized_loads for x in stages):  # partial sums would need a kernel of their own
+            common = [axes for axes in common if not is_reduced(stages, axes)]
+        if not common:
+            return _NO_COMMON_AXIS
+        if reason := _hinders_streaming(fused := Kernel(stages, tuple(common)), self.machine):
+            return reason
+        passed = sum(bytes_written(producer, tensor) for tensor in between)
+        for side in () if self._overlap_little() else (producer, consumer):
+            if len(common) < len(side.fused_axes) and _passed(side) > costs.AXIS_VALUE * passed:
+                return "it would cost an axis that keeps a much larger tensor in cache"
+        return self._if_profitable(fused)
 
-def _with_tiny_consumers(
-    producer: Kernel, consumer: Kernel, context: _Context
-) -> Kernel | str | None:
-    """Last, since they must cost no larger join its axes. In a loop they are left to registers."""
-    is_tiny = consumer.stages[0].points <= context.machine.thresholds.tiny_points
-    if context.in_loop or producer.stages[-1].is_packing or not is_tiny:
-        return None
-    if (
-        not producer.fused_axes
-        and context.is_tiny(consumer)
-        and not consumer.stages[0].is_contraction
-    ):
-        return Kernel(producer.stages + consumer.stages)
-    fused = _fuse(producer, consumer, context)
-    if isinstance(fused, str) or any(_is_reduced(fused.stages, axes) for axes in fused.fused_axes):
-        return None
-    return fused
+    def _untiled(self) -> Kernel:
+        """A single tile needs no common axis."""
+        return Kernel(self.producer.stages + self.consumer.stages)
 
+    def _if_profitable(self, kernel: Kernel) -> Kernel | str:
+        return drawback(kernel, self.machine, self.in_loop) or kernel
 
-def _overlap_little(producer: Kernel, consumer: Kernel) -> bool:
-    """Whether the reader needs only a prefix of elementwise results, or far more than an update."""
-    if producer.reduces or any(stage.bound for stage in producer.stages):
+    def _keeping_tiles(self, kernel: Kernel) -> Kernel | str:
+        is_coarser = isinstance(fused := self.fuse(), Kernel) and _tiles(fused) < _tiles(kernel)
+        return "the larger of them would need coarser tiles" if is_coarser else fused
+
+    def _is_tiny(self, kernel: Kernel) -> bool:
+        return all(stage.points <= self.machine.thresholds.tiny_points for stage in kernel.stages)
+
+    def _overlap_little(self) -> bool:
+        """Whether an elementwise producer's writes and the consumer's reads overlap only a little.
+
+        The reads stop at a dynamic bound, or the writes are a small update of what is read.
+        """
+        if self.producer.reduces or any(stage.bound for stage in self.producer.stages):
+            return False
+        for stage in self.consumer.stages:
+            for x in (load for load in stage.loads if load.tensor in self.producer.writes):
+                read = min(volume(x.symbols) * x.dtype.itemsize, x.tensor.nbytes)
+                written = bytes_written(self.producer, x.tensor)
+                if x.symbols & {*stage.dynamic_axes} or _MUCH_MORE * written <= read:
+                    return True
         return False
-    for stage in consumer.stages:
-        for x in (load for load in stage.loads if load.tensor in producer.writes):
-            read = min(volume(x.symbols) * x.dtype.itemsize, x.tensor.nbytes)
-            if (
-                x.symbols & {*stage.dynamic_axes}
-                or _MUCH_MORE * bytes_written(producer, x.tensor) <= read
-            ):
-                return True
-    return False
+
+    def _is_cheap_operand(self) -> bool:
+        """Whether each of the consumer's tasks could recompute the producer for itself."""
+        producer, consumer = self.producer, self.consumer
+        if producer.reduces or not consumer.reduces:
+            return False
+        ours, theirs = (max(stage.points for stage in x.stages) for x in (producer, consumer))
+        made, read = (sum(x.nbytes for x in xs) for xs in (producer.writes, producer.uses))
+        expands = len(producer.writes) == 1 and _MUCH_MORE * read <= made  # as a mask does
+        is_small = made <= self.machine.max_tile_bytes and ours < theirs
+        return is_small or (expands and _MUCH_MORE * ours <= theirs)
 
 
-def _is_reduced(stages: Sequence[Stage], axes: Sequence[Axis]) -> bool:
-    return any(axis in stage.reduce_axes for stage, axis in zip(stages, axes))
-
-
-def _keeping_tiles(kernel: Kernel, fused: Kernel | str) -> Kernel | str:
-    is_coarser = isinstance(fused, Kernel) and _tiles(fused) < _tiles(kernel)
-    return "the larger of them would have to be cut into coarser tiles" if is_coarser else fused
-
-
-def _is_operand(producer: Kernel, consumer: Kernel, context: _Context) -> bool:
-    """Whether it is elementwise work that each task of the second could do for itself."""
-    if producer.reduces or not consumer.reduces:
-        return False
-    ours, theirs = (max(stage.points for stage in kernel.stages) for kernel in (producer, consumer))
-    made, read = (sum(t.nbytes for t in tensors) for tensors in (producer.writes, producer.uses))
-    is_mask = (
-        len(producer.writes) == 1 and _MUCH_MORE * read <= made and _MUCH_MORE * ours <= theirs
-    )
-    return is_mask or (made <= context.machine.max_tile_bytes and ours < theirs)
+Strategy = Callable[[_Pair], Outcome]
+_STRATEGIES = _Pair.for_locality, _Pair.for_barriers, _Pair.as_one_row, _Pair.with_tiny_consumer
+"""One sweep each. A fusion may lose axes that another needs, so those that gain most go first."""
 
 
 def _tiles(kernel: Kernel) -> int:
-    """The most that it can be cut into, without cutting vectors of its largest tensor."""
+    """The most tiles that leave the vectors of its largest tensor, and its panels, whole."""
     writes = [(n, write) for n, stage in enumerate(kernel.stages) for write in stage.writes]
     stage, write = max(writes, key=lambda found: found[1].tensor.size)
     tiles = 1
@@ -234,40 +243,8 @@ def _tiles(kernel: Kernel) -> int:
     return tiles
 
 
-def _fuse(producer: Kernel, consumer: Kernel, context: _Context) -> Kernel | str:
-    between = [tensor for tensor in producer.writes if tensor in consumer.uses]
-    for tensor in between:
-        producer, consumer = _align(producer, consumer, tensor)
-    accesses = [(t, _written(producer, t), reads_of(consumer, t)) for t in between]
-    common = tuple(
-        ours + theirs
-        for ours in producer.fused_axes
-        for theirs in consumer.fused_axes
-        if ours[0].extent == theirs[0].extent
-        and all(
-            common_stride(t, [(o, ours[n]) for n, o in writes] + [(o, theirs[n]) for n, o in reads])
-            for t, writes, reads in accesses
-        )
-    )
-    stages = producer.stages + consumer.stages
-    if any(
-        stage.quantized_loads for stage in stages
-    ):  # partial sums would need a kernel of their own
-        common = tuple(axes for axes in common if not _is_reduced(stages, axes))
-    if not common:
-        return _NO_COMMON_AXIS
-    fused = Kernel(stages, common)
-    if reason := _hinders_streaming(fused, context.machine):
-        return reason
-    passed = sum(bytes_written(producer, tensor) for tensor in between)
-    for side in () if _overlap_little(producer, consumer) else (producer, consumer):
-        if len(common) < len(side.fused_axes) and _passed(side) > costs.AXIS_VALUE * passed:
-            return "it would cost an axis that keeps a much larger tensor in cache"
-    return drawback(fused, *context) or fused
-
-
 def _hinders_streaming(kernel: Kernel, machine: Machine) -> str | None:
-    """A product with few rows is as fast as its weights can be read, by all threads at once."""
+    """A contraction with few rows is memory-bound, so all threads must stream its weights."""
     for position, stage in enumerate(kernel.stages):
         axes = kernel.axes_of(position)
         for x in stage.operand_loads:
@@ -279,9 +256,9 @@ def _hinders_streaming(kernel: Kernel, machine: Machine) -> str | None:
             continue
         own, kept = stage.weight_axes, [axis for axis in axes if axis in stage.weight_axes]
         if not all(axis in kept for axis in own[: max(len(kept), 1)]):
-            return "a tile would not read one stretch of the weights"
+            return "a tile would not read a contiguous range of the weights"
         if volume(own) > volume(kept) * _MOST_OUTPUTS_IN_A_TILE:
-            return "too few tiles would share the reading of the weights"
+            return "there would be too few tiles for threads to stream the weights"
     return None
 
 
@@ -291,7 +268,7 @@ def _passed(kernel: Kernel) -> int:
 
 
 def bytes_written(kernel: Kernel, tensor: Tensor) -> int:
-    """Of a buffer that is updated in place, only the new part; of one that ends early, a guess."""
+    """Only the updated part of a buffer, and the expected part under a dynamic bound."""
     stages = [kernel.stages[n] for n, _ in _written(kernel, tensor)]
     if not tensor.base:
         is_dynamic = set(stages[0].dynamic_axes).intersection(stages[0].axes)
@@ -317,14 +294,14 @@ def _obstacle(producer: Kernel, consumer: Kernel, after: Sequence[Step]) -> str 
     if any(depends_on(consumer, step) for step in after):
         return "another step must run between them"
     if not set(consumer.consumes).isdisjoint(producer.uses + producer.writes):
-        return "the reader updates in place a buffer that the producer works on"
+        return "the consumer updates in place a buffer that the producer works on"
     if not set(producer.consumes).isdisjoint(consumer.uses):
-        return "the producer updates in place a buffer whose old contents the reader needs"
-    return None if allows(Way.SHARE, producer, consumer) else "sharing was turned off"
+        return "the producer updates in place a buffer whose old contents the consumer needs"
+    return None if allows(Way.SHARE, producer, consumer) else "fusion was turned off"
 
 
-def _absorb(steps: list[Step], at: int, strategy: Strategy, context: _Context) -> int | None:
-    """Join the kernel at this place with one of its producers, and return its new place."""
+def _absorb(steps: list[Step], at: int, strategy: Strategy, *context: Any) -> int | None:
+    """Fuse the kernel at this position with one of its producers, and return its new position."""
     consumer = steps[at]
     assert isinstance(consumer, Kernel)
     used = set(consumer.uses)
@@ -334,7 +311,7 @@ def _absorb(steps: list[Step], at: int, strategy: Strategy, context: _Context) -
         if isinstance(step := steps[place], Kernel) and (passed := used.intersection(step.writes))
     ]
     for _, place, producer in sorted(candidates, key=lambda found: found[:2], reverse=True):
-        fused = strategy(producer, consumer, context)
+        fused = strategy(_Pair(producer, consumer, *context))
         if isinstance(fused, Kernel):
             before: list[Step] = []
             after: list[Step] = []
@@ -350,26 +327,20 @@ def _absorb(steps: list[Step], at: int, strategy: Strategy, context: _Context) -
     return None
 
 
-def _sweep(given: Sequence[Step], strategy: Strategy, context: _Context) -> list[Step]:
-    steps: list[Step] = []
-    for step in given:
-        steps.append(step)
-        at = len(steps) - 1 if isinstance(step, Kernel) else None
-        while at is not None:
-            at = _absorb(steps, at, strategy, context)
-    return steps
-
-
 def tile_and_fuse(block: Block, machine: Machine, in_loop: bool = False) -> Block:
-    """Join kernels in this block and in those inside it."""
+    """Fuse kernels in this block and in those inside it."""
     steps: list[Step] = []
     for step in block.steps:
         nested = in_loop or isinstance(step, Loop)
         step = step.with_blocks([tile_and_fuse(inner, machine, nested) for inner in step.blocks])
         steps.append(as_kernel(step.stages[0], machine) if isinstance(step, Kernel) else step)
-    # The later ways would cost a kernel the axes on which it can join its neighbours.
-    for strategy in (_for_locality, _for_barriers, _as_one_row, _with_tiny_consumers):
-        steps = _sweep(steps, strategy, _Context(machine, in_loop))
+    for strategy in _STRATEGIES:
+        pending, steps = steps, []
+        for step in pending:
+            steps.append(step)
+            at = len(steps) - 1 if isinstance(step, Kernel) else None
+            while at is not None:
+                at = _absorb(steps, at, strategy, machine, in_loop)
     touching = count_touches(steps, block.results)
     for at, step in enumerate(steps):
         if isinstance(step, Kernel):

@@ -38,7 +38,7 @@ def bases_of(node: Node, users: Users, writable: Container[Node]) -> tuple[Value
     if isinstance(node.x, ops.Pad) and len(users[node.x]) == 1 and has_whole_rows:
         return ()
     # Where most of it changes and the old value is still wanted, one pass over it all beats a copy.
-    others = set(users[node.x]) - {node} - _read_in_passing(node, beneath_reshapes(node.x), users)
+    others = set(users[node.x]) - {node} - _read_pointwise(node, beneath_reshapes(node.x), users)
     is_wanted = bool(others) or not (node.x.operands or node.x in writable)
     return () if is_fixed and is_wanted and 2 * node.update.size >= node.size else (node.x,)
 
@@ -70,13 +70,13 @@ def stored_before_update(node: Node, bases: Sequence[Value], users: Users) -> It
                     aliases.append(user)
                 elif isinstance(user, ops.DynamicSlice | ops.Gather | ops.Slice):
                     candidates.append(user)
-        harmless = _read_in_passing(node, base, users)
+        harmless = _read_pointwise(node, base, users)
         small = (x for x in candidates if 2 * x.size <= base.size and x not in harmless)
         yield from map(beneath_reshapes, small)
 
 
-def _read_in_passing(update: Node, base: Value, users: Users) -> set[Value]:
-    """All that leads from the base to the new block, if the update can read it as it goes."""
+def _read_pointwise(update: Node, base: Value, users: Users) -> set[Value]:
+    """The ops from the base to the new block, if no element is read after it is written."""
     if not isinstance(update, ops.DynamicUpdateSlice):
         return set()
     found, pending = set[Value](), [update.update]
@@ -89,7 +89,7 @@ def _read_in_passing(update: Node, base: Value, users: Users) -> set[Value]:
             return set()
         if isinstance(value, ops.Elementwise) or _only_squeezes(value):
             pending += value.inputs
-        elif not _is_same_or_apart(value, update):
+        elif not _is_same_or_disjoint(value, update):
             return set()
     is_private = all(user is update or user in found for x in found for user in users[x])
     return found if is_private else set()
@@ -101,7 +101,7 @@ def _only_squeezes(value: Value) -> bool:
     return [n for n in value.shape if n > 1] == [n for n in value.x.shape if n > 1]
 
 
-def _is_same_or_apart(read: Value, update: ops.DynamicUpdateSlice) -> bool:
+def _is_same_or_disjoint(read: Value, update: ops.DynamicUpdateSlice) -> bool:
     sizes = update.update.shape
     if isinstance(read, ops.DynamicSlice):
         return (read.x, read.starts, read.shape) == (update.x, update.starts, sizes)

@@ -46,7 +46,7 @@ class Index(Value, _Ranged):
         return {self: 1}, 0
 
     def stride(self, axis: Index) -> int | None:
-        """The step along an axis, or None if it is not the same everywhere."""
+        """The coefficient of an axis, or None if the index is not affine in it."""
         terms, _ = self.parts
         uneven = any(axis in term.symbols for term in terms if term is not axis)
         return None if uneven else terms.get(axis, 0)
@@ -76,7 +76,7 @@ class Index(Value, _Ranged):
 
 
 class Axis(Index):
-    """A loop counter, from 0 to below `extent`."""
+    """An induction variable, from 0 to below `extent`."""
 
     name: object
     extent: int
@@ -169,7 +169,7 @@ def new_axis(extent: int) -> Axis:
 
 
 def counter(name: object, extent: int) -> Index:
-    """An axis, unless there is only one place to be."""
+    """An axis, or zero in the place of an axis of extent 1."""
     return ZERO if extent == 1 else Axis(name, extent)
 
 
@@ -260,13 +260,13 @@ def flatten(coordinates: Sequence[Index], shape: Shape) -> Index:
 def unflatten(offset: Index, shape: Shape) -> Coordinates:
     coordinates = []
     for extent in reversed(shape[1:]):
-        offset, digit = _divide(offset, extent)
-        coordinates.append(digit)
+        offset, coordinate = _divide(offset, extent)
+        coordinates.append(coordinate)
     return (offset if shape[0] > 1 else ZERO, *coordinates[::-1]) if shape else ()
 
 
 def is_static(index: Value) -> bool:
-    """Whether the index is known without reading any data, and has no clipped stretches."""
+    """Whether the index is known without reading any data, and is never clipped."""
     if isinstance(index, Affine | FloorDiv | Mod):
         return all(map(is_static, index.inputs))
     return isinstance(index, Axis)

@@ -1,4 +1,4 @@
-"""Stages: an index space, and scalar expressions that say what to write at each point of it."""
+"""Stages, like `linalg.generic`: an iteration space, and what to write at each point of it."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ class Write:
     value: Value
     guard: Value = ALWAYS
     old: Variable | None = None
-    """Stands, in the stage's values, for what the element held before."""
+    """The element's previous value, for a read-modify-write such as a scatter."""
 
     def substitute(self, new: Substitution) -> Write:
         return Write(self.tensor, new(self.offset), new(self.value), new(self.guard), self.old)
@@ -36,26 +36,24 @@ class Write:
 
 @dataclass(frozen=True)
 class Reduction:
-    """Combines `terms` along the stage's `over` axes. The stage's writes use the `totals`."""
+    """Combines `summands` along `Stage.reduce_axes`, with any `body`, into `accumulators`."""
 
     body: Region
     inits: tuple[Value, ...]
     summands: tuple[Value, ...]
     accumulators: tuple[Variable, ...]
     neutral: tuple[Value, ...] | None = None
-    """Set if the terms may be combined in any order: what a partial result starts from."""
+    """Set if it may be reassociated: the neutral elements that partial results start from."""
     contracts: bool = False
-    """The term is a product that may be added without being rounded first."""
+    """The summand is a multiplication that may be contracted into a fused multiply-add."""
     quantized_loads: tuple[Value, ...] = ()
-    """In a product with quantized weights, the elements of those that a term reads."""
+    """The summand's loads of quantized weights and their scales."""
 
     def substitute(self, new: Substitution) -> Reduction:
         neutral = self.neutral and tuple(map(new, self.neutral))
         inits, summands = tuple(map(new, self.inits)), tuple(map(new, self.summands))
-        quantized_loads = tuple(map(new, self.quantized_loads))
-        return Reduction(
-            self.body, inits, summands, self.accumulators, neutral, self.contracts, quantized_loads
-        )
+        loads = tuple(map(new, self.quantized_loads))
+        return replace(self, inits=inits, summands=summands, neutral=neutral, quantized_loads=loads)
 
     def combine(self, accs: Sequence[Value], summands: Sequence[Value]) -> tuple[Value, ...]:
         if self.contracts and isinstance(summands[0], ops.Mul):
@@ -69,25 +67,15 @@ class Reduction:
 
 
 class Knobs(NamedTuple):
-    """How the tuner wants a stage run on a CPU. A zero leaves the matter to the heuristics.
+    """A stage's tuned schedule, where 0 is the default. Knobs name no axis, so survive tiling."""
 
-    None names an axis, so they still hold once the stage is cut into tiles and its axes merged.
-    """
-
-    vector: int = 0
-    """How far down the cost model's ranking the vector axis is."""
-    registers: int = 0
-    """How many registers a vector spans."""
-    rows: int = 0
-    """How many points of another parallel axis are done at once."""
-    unroll: int = 0
-    """How many terms are taken in one trip."""
-    panels: int = 0
-    """1 packs no operand of a product, and 2 + n packs along the nth best axis."""
-    row_panels: int = 0
-    """1 leaves the rows of a packed product where they are, and 2 packs them too."""
-    ahead: int = 0
-    """How many bytes ahead a stream of weights is fetched. A negative number fetches none."""
+    vector: int = 0  # the vector axis's rank in the cost model
+    registers: int = 0  # for one vector
+    rows: int = 0  # the unroll-and-jam factor of another parallel axis
+    unroll: int = 0  # the unroll factor of the reduction loop
+    panels: int = 0  # 1 packs no operand of a contraction, and 2 + n packs along the nth best axis
+    row_panels: int = 0  # 1 leaves the other operand unpacked, and 2 packs it too
+    ahead: int = 0  # the prefetch distance for weights, in bytes, or negative for no prefetching
 
 
 UNTUNED = Knobs()
@@ -100,15 +88,13 @@ class Stage:
     reduce_axes: tuple[Axis, ...] = ()
     reductions: tuple[Reduction, ...] = ()
     is_scan: bool = False
-    """The writes happen after every term, as in a cumulative sum."""
     ordered: frozenset[Axis] = frozenset()
-    """Axes along which writes may land on one element, and so must keep their order."""
+    """Axes with a loop-carried dependence: their writes may collide, and so keep their order."""
     is_packing: bool = False
-    """It only lays an operand out for another stage."""
     bound: Index | None = None
-    """A count, less the position along an axis. Points where it is negative may be skipped.
+    """A dynamic loop bound, as `last - axis`. Points where it is negative may be skipped.
 
-    Nothing depends on what they would write, and their terms are guarded so as to be neutral.
+    Nothing reads what they would write, and their summands are masked to the neutral element.
     """
     knobs: Knobs = UNTUNED
     location: Location = UNKNOWN
@@ -117,14 +103,12 @@ class Stage:
 
     @cached_property
     def summand_nodes(self) -> list[Node]:
-        """What is computed for each term of the reductions."""
-        return topological(
-            summand for reduction in self.reductions for summand in reduction.summands
-        )
+        """What is computed inside the reduction loops."""
+        return topological(x for reduction in self.reductions for x in reduction.summands)
 
     @cached_property
     def write_nodes(self) -> list[Node]:
-        """What is computed for each point that is written."""
+        """What is computed outside them: the inits and the epilogue."""
         inits = [init for reduction in self.reductions for init in reduction.inits]
         written = (x for write in self.writes for x in (write.value, write.offset, write.guard))
         return topological([*inits, *written, *filter(None, [self.bound])])
@@ -139,13 +123,24 @@ class Stage:
 
     @property
     def accesses(self) -> list[tuple[Tensor, Index]]:
-        return [(x.tensor, x.offset) for x in self.loads] + [
-            (w.tensor, w.offset) for w in self.writes
-        ]
+        accesses: tuple[Load | Write, ...] = *self.loads, *self.writes
+        return [(x.tensor, x.offset) for x in accesses]
+
+    @property
+    def all_axes(self) -> tuple[Axis, ...]:
+        return self.axes + self.reduce_axes
+
+    @property
+    def accumulators(self) -> list[Variable]:
+        return [x for reduction in self.reductions for x in reduction.accumulators]
+
+    @property
+    def reduction_size(self) -> int:
+        return volume(self.reduce_axes)
 
     @property
     def points(self) -> int:
-        return volume(self.axes) * volume(self.reduce_axes)
+        return volume(self.all_axes)
 
     @property
     def work(self) -> int:
@@ -160,22 +155,19 @@ class Stage:
 
     @property
     def reorders(self) -> bool:
-        """Whether the `over` axes may be walked in any order."""
+        """Whether its reductions may be reassociated."""
         return not self.is_scan and all(r.neutral is not None for r in self.reductions)
 
     @cached_property
     def dynamic_axes(self) -> tuple[Axis, ...]:
-        """The axes that end early."""
-        return tuple(
-            x for x in (*self.axes, *self.reduce_axes) if self.bound and x in self.bound.symbols
-        )
+        return tuple(x for x in self.all_axes if self.bound and x in self.bound.symbols)
 
     @cached_property
     def unmasked(self) -> Stage:
-        """The stage as it is at points that are live."""
+        """The stage within its dynamic bound, where the length masks are true."""
         tests = (x for x in self.summand_nodes if isinstance(x, Within) and x.high == x.x.hi)
-        guards = {test: ALWAYS for test in tests if test.x - test.low is self.bound}
-        return self.substitute(guards) if guards else self
+        masks = {test: ALWAYS for test in tests if test.x - test.low is self.bound}
+        return self.substitute(masks) if masks else self
 
     @cached_property
     def quantized_loads(self) -> list[Load]:
@@ -184,10 +176,8 @@ class Stage:
 
     @cached_property
     def weight_axes(self) -> tuple[Axis, ...]:
-        """The axes that choose among quantized weights."""
-        return tuple(
-            axis for axis in self.axes if any(axis in x.symbols for x in self.quantized_loads)
-        )
+        """The parallel axes that index quantized weights."""
+        return tuple(a for a in self.axes if any(a in x.symbols for x in self.quantized_loads))
 
     @property
     def is_contraction(self) -> bool:
@@ -195,15 +185,14 @@ class Stage:
 
     @cached_property
     def operands(self) -> list[tuple[Value, Value]]:
-        """If this is a contraction, the two factors of each of its sums."""
+        """If this is a contraction, the left and right operand of each reduction."""
         found = []
         for reduction in self.reductions:
             summand = reduction.summands[0]
             if self.is_scan or not isinstance(summand, ops.Mul) or len(reduction.summands) > 1:
                 return []
-            if reduction.quantized_loads or (summand.x.symbols ^ summand.y.symbols).isdisjoint(
-                self.axes
-            ):
+            free_axes = (summand.x.symbols ^ summand.y.symbols).intersection(self.axes)
+            if reduction.quantized_loads or not free_axes:
                 return []
             found.append((summand.x, summand.y))
         return found
@@ -222,25 +211,21 @@ class Stage:
     def reindex(
         self, replacements: Mapping[Any, Value], successors: Mapping[Axis, Sequence[Index]]
     ) -> Stage:
-        """Substitute, and put its successors in each axis's place."""
+        """Substitute, and replace each axis of the iteration space by its successors."""
 
         def follow(axes: Any) -> tuple[Axis, ...]:
             return axes_in(new for axis in axes for new in successors.get(axis, [axis]))
 
-        ordered = frozenset(follow(self.ordered))
-        return self.substitute(
-            replacements,
-            axes=follow(self.axes),
-            reduce_axes=follow(self.reduce_axes),
-            ordered=ordered,
-        )
+        axes, reduced, ordered = map(follow, (self.axes, self.reduce_axes, self.ordered))
+        space = {"axes": axes, "reduce_axes": reduced, "ordered": frozenset(ordered)}
+        return self.substitute(replacements, **space)
 
     def split(self, axis: Axis, inner_extent: int) -> tuple[Stage, Index, Index]:
-        """The stage with two axes in the place of one, and those two. The split must be even."""
+        """The stage with an axis split evenly in two, and the outer and inner one."""
         outer = counter(fresh_name(), axis.extent // inner_extent)
         inner = counter(fresh_name(), inner_extent)
-        position = outer * inner_extent + inner
-        return self.reindex({axis: position}, {axis: (outer, inner)}), outer, inner
+        stage = self.reindex({axis: outer * inner_extent + inner}, {axis: (outer, inner)})
+        return stage, outer, inner
 
     def peel(self, axis: Axis, step: int) -> Iterator[tuple[Stage, Index]]:
         """The stage on the whole steps of an axis and on the remainder, each with its new axis."""

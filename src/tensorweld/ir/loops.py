@@ -1,7 +1,7 @@
 """Loop nests with explicit vectors: what a schedule turns a stage into.
 
-An expression is a vector if it depends on a `Lane`. It is computed as far out as its symbols
-allow, but never outside the nearest `Scope`, which is what keeps a load after the store it needs.
+An expression is a vector if it depends on a `Lane`. It is hoisted as far as its symbols allow,
+but never out of the nearest `Scope`, which keeps a load after the store that it depends on.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ def lanes(width: int) -> Index:
 
 
 def padded(width: int) -> int:
-    """The lanes that are really computed: the spare ones never reach memory."""
+    """The width, rounded up to a power of two. The extra lanes are never stored."""
     return 1 << (width - 1).bit_length()
 
 
@@ -56,7 +56,7 @@ class Subvector(Value):
 
 @dataclass(frozen=True)
 class Carry:
-    """`inside` is `init` on the first trip and the last trip's `next` after that."""
+    """A loop-carried value: `inside` is a phi of `init` and `next`, and `after` its last value."""
 
     inside: Variable
     init: Value
@@ -70,7 +70,7 @@ class For:
     body: list[Statement]
     carries: tuple[Carry, ...] = ()
     trips: Index | None = None
-    """Set if it stops early, perhaps before its first trip."""
+    """A dynamic trip count, which may be zero."""
 
 
 class Element(NamedTuple):
@@ -88,7 +88,7 @@ class Store:
 
 @dataclass(frozen=True)
 class Read:
-    """A load that happens here and now, from a tensor that is changing."""
+    """A load that is never hoisted, from a tensor that is being updated."""
 
     variable: Variable
     tensor: Tensor
@@ -97,7 +97,7 @@ class Read:
 
 @dataclass(frozen=True)
 class Prefetch:
-    """Asks the cache for a line. The offset may lie past the tensor's end."""
+    """The offset may lie past the tensor's end."""
 
     tensor: Tensor
     offset: Index
@@ -126,4 +126,4 @@ class Tasks:
     task: Index
     body: list[Statement]
     first: Index
-    """The task that this thread started from, running every one since."""
+    """The start of the range of consecutive tasks that this thread is running."""

@@ -22,7 +22,7 @@ _FOLDED_BYTES = 1024
 
 @dataclass(eq=False)
 class Tensor:
-    """Stored elements. It is written once, perhaps in pieces; where it lives is decided later."""
+    """A materialized value. It is written once, perhaps in pieces, and bufferized later."""
 
     shape: Shape
     dtype: DType
@@ -30,11 +30,11 @@ class Tensor:
     contents: Array | None = None
     """Set for a constant."""
     base: Tensor | None = None
-    """Set if it starts as a copy of another tensor, which its writers then change."""
+    """The destination operand, if it starts as a copy of another tensor and is then updated."""
     name: str | None = None
     """Set for a weight, on whose contents the code must not depend."""
     initializers: tuple[Stage, ...] = ()
-    """Set if it is computed from other fixed tensors once, when the program is loaded."""
+    """Set if it is computed from other constants once, when the program is loaded."""
 
     @property
     def is_constant(self) -> bool:
@@ -54,7 +54,7 @@ class Tensor:
 
     @property
     def folded(self) -> Array | None:
-        """A constant's contents if they may become part of code, which then serves no other."""
+        """A constant's contents, if they may be folded into the code, which is then specialized."""
         return self.contents if self.name is None and self.nbytes <= _FOLDED_BYTES else None
 
 
@@ -69,7 +69,7 @@ class Load(Value):
 
 
 class Variable(Value):
-    """A value that a statement defines. It differs from place to place along `varies`."""
+    """A value that a statement defines, and that depends on the indices in `varies`."""
 
     name: object
     dtype: DType
@@ -156,7 +156,7 @@ def _decide(direction: str, difference: Index) -> Value | None:
 
 
 def simplify(node: Any) -> Any:
-    """An equal expression. Arithmetic on positions stays index arithmetic while it cannot wrap."""
+    """An equal expression. Arithmetic on indices stays index arithmetic if it cannot wrap."""
     match node:
         case ops.Select(ops.Splat() as condition, if_true, if_false):
             return if_true if condition.value else if_false

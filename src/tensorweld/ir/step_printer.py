@@ -22,7 +22,7 @@ _COMPARISONS = {"EQ": "==", "NE": "!=", "LT": "<", "LE": "<=", "GT": ">", "GE": 
 
 
 def axis_names(kernel: Kernel, position: int) -> dict[Axis, str]:
-    """Shared axes are s0, s1, ... in every stage. A stage's own are i, or k if it reduces them."""
+    """Fused axes are s0, s1, ... in every stage. A stage's own are i, or k if it reduces them."""
     stage = kernel.stages[position]
     names = {axes[position]: f"s{n}" for n, axes in enumerate(kernel.fused_axes)}
     for letter, axes in (("i", stage.axes), ("k", stage.reduce_axes)):
@@ -52,7 +52,7 @@ class _StagePrinter:
 
     def lines(self) -> list[str]:
         stage, texts = self._stage, self._texts
-        accs = [acc for reduction in stage.reductions for acc in reduction.accumulators]
+        accs = stage.accumulators
         texts |= {acc: f"r{n}" for n, acc in enumerate(accs)}
         texts |= {write.old: f"old{n}" for n, write in enumerate(stage.writes) if write.old}
         body: list[str] = []

@@ -34,7 +34,7 @@ class Step:
 
     @property
     def consumes(self) -> Tensors:
-        """What it starts from, and would change in place if nothing else needed it."""
+        """Its destination operands, which it updates in place if nothing else needs them."""
         return tuple(tensor.base for tensor in self.writes if tensor.base)
 
     @property
@@ -50,7 +50,7 @@ class Step:
 
 
 def count_touches(steps: Iterable[Step], results: Tensors) -> Counter[Tensor]:
-    """How many steps read or write each tensor. Being returned counts as one more."""
+    """How many steps access each tensor. Being returned counts as one more."""
     return Counter([*(t for step in steps for t in {*step.reads, *step.writes}), *results])
 
 
@@ -80,13 +80,13 @@ class Block:
 
 @dataclass(frozen=True, eq=False)
 class Kernel(Step):
-    """Stages that share outer axes, and so can run tile by tile with no barrier between them."""
+    """Stages that are fused along outer axes, and run tile by tile with no barrier between."""
 
     stages: tuple[Stage, ...]
     fused_axes: tuple[tuple[Axis, ...], ...] = ()
-    """For each shared axis, the axis that it is in each stage."""
+    """For each fused loop, its axis in each stage."""
     tile: tuple[int, ...] = ()
-    """How much of each shared axis one task takes."""
+    """The tile size of each fused axis. A tile is one task."""
     scratch: Mapping[Tensor, int] = field(default_factory=dict)
     """The tensors that exist only one tile at a time, and the elements in a tile."""
     is_threaded: bool = False
@@ -104,7 +104,7 @@ class Kernel(Step):
 
     @cached_property
     def tile_counts(self) -> dict[int, int]:
-        """For each shared axis that has several tiles, how many."""
+        """By position, for each fused axis that has more than one tile."""
         counts = (-(-extent // n) for extent, n in zip(self.extents, self.tile))
         return {at: count for at, count in enumerate(counts) if count > 1}
 
@@ -114,8 +114,8 @@ class Kernel(Step):
         return {w.tensor: n for n, stage in enumerate(self.stages) for w in stage.writes}
 
     def tiled_axes_of(self, position: int) -> tuple[int, ...]:
-        """The cut axes that a stage moves along: all, unless it is one of `schedule.compute_at`."""
-        axes = self.stages[position].axes + self.stages[position].reduce_axes
+        """The tiled axes that a stage depends on: all, unless `schedule.compute_at` put it here."""
+        axes = self.stages[position].all_axes
         return tuple(at for at in self.tile_counts if self.fused_axes[at][position] in axes)
 
     @cached_property
@@ -131,7 +131,7 @@ class Kernel(Step):
 
 @dataclass(frozen=True, eq=False)
 class Loop(Step):
-    """`carried` hold `inits`, then the body's results after each trip, and end as `outputs`."""
+    """`carried` hold `inits`, then each iteration's results, and end as `outputs`."""
 
     inits: Tensors
     carried: Tensors
@@ -139,7 +139,7 @@ class Loop(Step):
     test: Block
     body: Block
     op: ops.While | None = None
-    """What it stands for, if that is an op of the graph."""
+    """The op that it was lowered from, if any."""
 
     @cached_property
     def uses(self) -> Tensors:
@@ -198,7 +198,7 @@ class Call(Step):
 
 @dataclass(frozen=True, eq=False)
 class Allocate(Step):
-    """Defines a tensor whose contents do not matter."""
+    """Defines uninitialized tensors."""
 
     outputs: Tensors
 

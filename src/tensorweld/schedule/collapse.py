@@ -1,4 +1,4 @@
-"""Merges neighbouring axes that every index treats as one."""
+"""Loop collapsing: merges adjacent axes that every index uses as one."""
 
 from __future__ import annotations
 

@@ -1,8 +1,7 @@
-"""Moves small kernels into the tasks of the tiled kernel that they serve, which saves a barrier.
+"""Fuses small kernels into the tiles of a kernel that is already tiled, which saves a barrier.
 
-A guest stage does not move along some of its host's shared axes. An operand, such as a packed
-panel or a mask, is made by each thread in its scratch, and kept while only those axes change. A
-remainder, which writes what the host's whole panels leave of a tensor, is done by one task.
+A producer, such as a packed panel or a mask, is computed at the innermost tile loop that it depends
+on, in each thread's scratch. A peeled remainder of a contraction runs in one task of its main part.
 """
 
 from __future__ import annotations
@@ -32,36 +31,30 @@ def fuse_into_tiles(block: Block, machine: Machine) -> Block:
     for step in block.steps:
         if isinstance(step, Kernel) and step.reduces:
             for at in reversed(range(max(len(steps) - _LOOK_BACK, 0), len(steps))):
-                fused = steps[at]
                 if (
-                    isinstance(fused, Kernel)
-                    and not set(fused.writes).isdisjoint(step.uses)
-                    and _is_operand(fused)
-                    and step.is_threaded >= fused.is_threaded
-                    and touching[fused.writes[0]] == 2
-                    and not any(depends_on(later, fused) for later in steps[at + 1 :])
-                    and set(step.consumes).isdisjoint(fused.uses + fused.writes)
+                    isinstance(producer := steps[at], Kernel)
+                    and not set(producer.writes).isdisjoint(step.uses)
+                    and _is_elementwise(producer)
+                    and step.is_threaded >= producer.is_threaded
+                    and touching[producer.writes[0]] == 2
+                    and not any(depends_on(later, producer) for later in steps[at + 1 :])
+                    and set(step.consumes).isdisjoint(producer.uses + producer.writes)
                 ):
-                    result = _with_operand(step, fused.stages[0], machine)
-                    if isinstance(result, str):
-                        note_apart(fused, step, result)
-                    elif allows(Way.HOST, fused, step):
-                        touching.subtract(set(fused.uses).intersection(step.uses))
-                        step = result
+                    if isinstance(fused := _with_producer(step, producer.stages[0], machine), str):
+                        note_apart(producer, step, fused)
+                    elif allows(Way.HOST, producer, step):
+                        touching.subtract(set(producer.uses).intersection(step.uses))
+                        step = fused
                         del steps[at]
-        if (
-            steps
-            and (whole := _with_remainder(steps[-1], step))
-            and allows(Way.HOST, step, steps[-1])
-        ):
+        whole = _with_remainder(steps[-1], step) if steps else None
+        if whole and allows(Way.HOST, step, steps[-1]):
             steps[-1] = whole
         else:
             steps.append(step)
     return Block(tuple(steps), block.results)
 
 
-def _is_operand(kernel: Kernel) -> bool:
-    """Whether it computes each element of one tensor by itself."""
+def _is_elementwise(kernel: Kernel) -> bool:
     stage, *others = kernel.stages
     if others or stage.reductions or len(stage.writes) > 1:
         return False
@@ -70,7 +63,7 @@ def _is_operand(kernel: Kernel) -> bool:
 
 
 def _with_component(stage: Stage, stride: int, extent: int) -> tuple[Stage, Axis] | None:
-    """The stage with an axis that is this digit of the offset that it writes, and that axis."""
+    """The stage, split so that an axis is this component of its write's offset, and that axis."""
     for edge in (stride, stride * extent):
         for axis in stage.axes:
             low = stage.writes[0].offset.stride(axis) or edge
@@ -82,58 +75,50 @@ def _with_component(stage: Stage, stride: int, extent: int) -> tuple[Stage, Axis
     return next(((stage, axis) for axis in found), None)
 
 
-def _with_operand(consumer: Kernel, fused: Stage, machine: Machine) -> Kernel | str:
-    """The host with the guest as its first stage, or the reason why not."""
-    tensor = fused.writes[0].tensor
+def _with_producer(consumer: Kernel, producer: Stage, machine: Machine) -> Kernel | str:
+    """The consumer with the producer as its first stage, or the reason why not."""
+    tensor = producer.writes[0].tensor
     reads = reads_of(consumer, tensor)
     counts = [consumer.tile_counts.get(at, 1) for at in range(len(consumer.fused_axes))]
     own: dict[int, Axis] = {}
     for at, axes in enumerate(consumer.fused_axes):
         stride = counts[at] > 1 and common_stride(tensor, [(o, axes[n]) for n, o in reads])
-        if stride and (found := _with_component(fused, stride, axes[0].extent)):
-            fused, own[at] = found
+        if stride and (found := _with_component(producer, stride, axes[0].extent)):
+            producer, own[at] = found
     elements = tensor.size // volume(own.values()) * math.prod(consumer.tile[at] for at in own)
     panels, tasks = math.prod(counts[at] for at in own), math.prod(counts)
     passed = max((t.nbytes for t in consumer.scratch), default=0)
     room = max(machine.tile_bytes(2), tensor.nbytes // 2, passed // costs.MINOR)
     if tasks > 1 and elements * tensor.dtype.itemsize > room:
         return "every tile reads all of it, and a copy for each thread would be too large"
-    # The first guest has the axes along which it stays the same put innermost.
+    # Loop interchange: the tile loops in which the first producer is invariant go innermost.
     order: Sequence[int] = range(len(counts))
     if len(consumer.tiled_axes_of(0)) == len(consumer.tile_counts):
         order = sorted(order, key=lambda at: at not in own)
     moving = max((n + 1 for n, at in enumerate(order) if at in own), default=0)
     made = min(math.prod(counts[at] for at in order[:moving]) + costs.TASK_RANGES, tasks)
-    extra = stage_cycles(fused, machine) * (made / panels - 1) if made > panels else 0
+    extra = stage_cycles(producer, machine) * (made / panels - 1) if made > panels else 0
     excess = (extra - costs.BARRIER_CYCLES) * costs.MINOR
     if excess > 0 and excess > sum(stage_cycles(stage, machine) for stage in consumer.stages):
-        return "many tiles read it, and making it again for them would cost too much"
-    fused_axes = [
-        (own.get(at) or new_axis(x[0].extent), *x) for at, x in enumerate(consumer.fused_axes)
-    ]
+        return "many tiles read it, and recomputing it for them would cost too much"
+    loops = [(own.get(n) or new_axis(x[0].extent), *x) for n, x in enumerate(consumer.fused_axes)]
     return replace(
         consumer,
-        stages=(fused, *consumer.stages),
-        fused_axes=tuple(fused_axes[at] for at in order),
+        stages=(producer, *consumer.stages),
+        fused_axes=tuple(loops[at] for at in order),
         tile=tuple(consumer.tile[at] for at in order),
         scratch={tensor: elements, **consumer.scratch} if tasks > 1 else {},
     )
 
 
-def _with_remainder(consumer: Step, fused: Step) -> Kernel | None:
-    if not isinstance(consumer, Kernel) or not isinstance(fused, Kernel) or fused.consumes:
+def _with_remainder(main: Step, rest: Step) -> Kernel | None:
+    if not isinstance(main, Kernel) or not isinstance(rest, Kernel):
         return None
-    if (
-        not fused.stages[-1].is_contraction
-        or fused.stages[-1].writes[0].tensor not in consumer.writes
-    ):
+    is_peeled = rest.stages[-1].is_contraction and rest.stages[-1].writes[0].tensor in main.writes
+    if not is_peeled or depends_on(rest, main) or main.consumes or rest.consumes:
         return None
-    if depends_on(fused, consumer) or consumer.consumes:
+    ours, theirs = (sum(stage.points for stage in kernel.stages) for kernel in (rest, main))
+    if rest.is_threaded and (not main.is_threaded or ours * costs.MINOR > theirs):
         return None
-    ours, theirs = (sum(stage.points for stage in kernel.stages) for kernel in (fused, consumer))
-    if fused.is_threaded and (not consumer.is_threaded or ours * costs.MINOR > theirs):
-        return None
-    fused_axes = tuple(
-        (*axes, *[new_axis(axes[0].extent)] * len(fused.stages)) for axes in consumer.fused_axes
-    )
-    return replace(consumer, stages=consumer.stages + fused.stages, fused_axes=fused_axes)
+    axes = tuple((*x, *[new_axis(x[0].extent)] * len(rest.stages)) for x in main.fused_axes)
+    return replace(main, stages=main.stages + rest.stages, fused_axes=axes)

@@ -1,4 +1,4 @@
-"""The choices about a product that come before fusion: its panels, and parts for a long sum."""
+"""The choices about a contraction that come before fusion: packing, and split-K."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ _ROWS = 8, 6, 4, 12, 2, 16, 3, 1
 def schedule_contraction(
     kernel: Kernel, machine: Machine, is_invariant: Callable[[Tensor], bool]
 ) -> list[Stage]:
-    """The kernel's one stage with the knobs that were chosen, and perhaps one that finishes it."""
+    """The kernel's one stage with the knobs that were chosen, and any merge stage."""
     (stage,) = kernel.stages
     if not stage.operands or stage.bound or stage.points < _WORTH_A_CHOICE:
         return [stage]
@@ -44,18 +44,18 @@ def schedule_contraction(
 
 
 def _usual(stage: Stage) -> Schedule:
-    """A panel of a very long sum leaves the cache before the next rows come to use it."""
-    length, outputs = volume(stage.reduce_axes), volume(stage.axes)
+    """The panel of a very long reduction would leave the cache before the next rows reuse it."""
+    length, outputs = stage.reduction_size, volume(stage.axes)
     parts = next(_part_counts(stage), None) if length >= _TOO_LONG_FOR_A_PANEL else None
     if not parts or outputs * _LENGTH_FOR_AN_OUTPUT <= length:
-        return {}  # tiling cuts the sum of so few outputs by itself
+        return {}  # tiling itself splits a reduction with so few outputs
     sizes = [volume(x.symbols) for pair in stage.operands for x in pair]
     pays = stage.points >= _MUCH_REUSE * max(sizes) and parts * outputs <= max(sizes)
     return {"parts": parts} if pays and allows(Way.TILE, stage) else {}
 
 
 def _split_k(stage: Stage, parts: int) -> list[Stage]:
-    """Each part of the sum is a product of its own, whose panels are short enough for the cache."""
+    """Each part of the reduction is a contraction of its own, whose panels fit in cache."""
     axis = stage.reduce_axes[0]
     stage, outer, _ = stage.split(axis, axis.extent // parts)
     (part,) = axes_in([outer])
@@ -66,7 +66,7 @@ def _split_k(stage: Stage, parts: int) -> list[Stage]:
 def _part_counts(stage: Stage) -> Iterator[int]:
     if not stage.reorders or not stage.reduce_axes:
         return
-    extent, length = stage.reduce_axes[0].extent, volume(stage.reduce_axes)
+    extent, length = stage.reduce_axes[0].extent, stage.reduction_size
     most = min(length // min(_SPLIT_LENGTHS), extent, _LARGEST_PARTIALS // volume(stage.axes))
     counts = [n for n in range(2, min(most, 1024) + 1) if extent % n == 0 and n < length]
     for wanted in _SPLIT_LENGTHS:
@@ -76,7 +76,7 @@ def _part_counts(stage: Stage) -> Iterator[int]:
 
 def _neighbours(stage: Stage, machine: Machine, best: Schedule) -> Iterator[Schedule]:
     parts = [{"parts": n} for n in (*_part_counts(stage), *[1] * ("parts" in best))]
-    early = 2 * (volume(stage.reduce_axes) >= _LONG_SUM)
+    early = 2 * (stage.reduction_size >= _LONG_SUM)
     panels = [{"panels": n} for n in (2, 1, 3)]
     room = (machine.vector_registers - 2) // len(stage.reductions)
     lanes = stage.lanes(machine)

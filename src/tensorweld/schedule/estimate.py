@@ -17,13 +17,13 @@ _HOISTED = 16
 
 
 def interior_stride(x: Index, axis: Axis) -> int | None:
-    """The stride, if the axis moves x so much more than the rest that its middle is in range."""
+    """The stride, if the axis so dominates x that peeling leaves an interior with no clipping."""
     stride = x.stride(axis)
     return stride if stride and 4 * (x.hi - x.lo) <= 5 * abs(stride) * (axis.extent + 1) else None
 
 
 def peeled_stride(offset: Index, axis: Axis) -> int | None:
-    """The stride along an axis, once its loop has been cut where clipping starts and ends."""
+    """The stride along an axis, once its loop has been peeled where clipping starts and ends."""
     total = 0
     for term, factor in offset.parts[0].items():
         if term is axis:
@@ -36,10 +36,10 @@ def peeled_stride(offset: Index, axis: Axis) -> int | None:
 
 
 def transposing_axis(stage: Stage, offset: Index, axis: Axis) -> Axis | None:
-    """If vectors skip through memory: the axis along which they lie side by side."""
+    """For a strided access, the axis along which it is contiguous."""
     if (offset.stride(axis) or 0) <= 1 or stage.ordered or stage.writes[0].guard is not ALWAYS:
         return None
-    others = stage.axes if stage.operands else (*stage.axes, *stage.reduce_axes)
+    others = stage.axes if stage.operands else stage.all_axes
     return next((other for other in others if offset.stride(other) == 1), None)
 
 
@@ -80,7 +80,7 @@ def may_vectorize(stage: Stage, axis: Axis) -> bool:
 
 
 def estimate(stage: Stage, axis: Axis | None, lanes: int, dense: Container[Node] = ()) -> float:
-    """`dense` are expressions to be counted as if they were loads of neighbours."""
+    """`dense` are expressions to be counted as contiguous loads."""
     extent = axis.extent if axis else 1
     width = min(extent, lanes)
     vectors = -(-extent // width) + costs.RAGGED_TAIL * ((extent % width or width).bit_count() > 1)

@@ -1,6 +1,6 @@
 """The choices about a fused kernel: its tile, its threads, and each stage's loops.
 
-A schedule has `tile0`, `tile1`, ... for the shared axes, `threaded`, and `2.rows` and so on for the
+A schedule has `tile0`, `tile1`, ... for the fused axes, `threaded`, and `2.rows` and so on for the
 `Knobs` of the stages. The heuristics fill in what it leaves out, and take the rest into account.
 """
 
@@ -13,7 +13,7 @@ from dataclasses import replace
 from functools import partial
 
 from tensorweld.ir import costs
-from tensorweld.ir.index import Axis, volume
+from tensorweld.ir.index import Axis
 from tensorweld.ir.kernel import Stage
 from tensorweld.ir.machine import Machine
 from tensorweld.ir.steps import Kernel
@@ -98,9 +98,7 @@ def _stage_changes(stage: Stage, position: int, machine: Machine) -> Iterator[Sc
         ],
         "ahead": [2048, 8192, 1024, -1] if plan.prefetches else [],
         "unroll": [n for n in (4, 2, 8) if n <= longest(stage.reduce_axes) and may_grow(n)],
-        "vector": [
-            n for n in (1, 2) if n <= len(stage.axes + stage.reduce_axes) and is_promising(n)
-        ],
+        "vector": [n for n in (1, 2) if n <= len(stage.all_axes) and is_promising(n)],
     }
     for values in itertools.zip_longest(*knobs.values()):
         yield from ({f"{position}.{knob}": n} for knob, n in zip(knobs, values) if n)
@@ -133,17 +131,17 @@ def _tile_changes(kernel: Kernel, machine: Machine, main: int, cycles: float) ->
 
 
 def _near(extent: int, wanted: float, multiple: int) -> int:
-    """A tile's extent made of whole steps, which cuts the axis as evenly as it can."""
+    """A tile size that is a multiple of the loop's step, and divides the axis most evenly."""
     count = max(round(extent / max(wanted, 1)), 1)
     size = math.ceil(extent / count)
     return min(size + -size % multiple, extent)
 
 
 def _is_reasonable(tiled: Kernel, fewest: int, machine: Machine) -> bool:
-    """It has a fair number of tasks, and no partial result that stands for only a few terms."""
+    """It has a fair number of tasks, and no partial result of only a few summands."""
     for position, stage in enumerate(tiled.stages):
         axes = tiled.axes_of(position)
         parts = math.prod(n for at, n in tiled.tile_counts.items() if axes[at] in stage.reduce_axes)
-        if parts > 1 and parts * machine.thresholds.partial_length > volume(stage.reduce_axes):
+        if parts > 1 and parts * machine.thresholds.partial_length > stage.reduction_size:
             return False
     return fewest <= math.prod(tiled.tile_counts.values()) <= _MOST_TASKS

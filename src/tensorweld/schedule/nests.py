@@ -23,8 +23,9 @@ _MOST_PEEL_POINTS = 8
 Point = dict[Any, Value]
 """What each axis and variable stands for in one unrolled copy of the body."""
 Accumulators = dict[tuple[int, int, int], Sequence[Value]]
-"""Running values, by vector width, point and reduction."""
+"""By vector width, point and reduction."""
 Reduced = tuple[list[Statement], Accumulators]
+Iteration = Callable[[Index, Accumulators], Reduced]
 
 
 def peel_points(stage: Stage, axis: Axis) -> list[int]:
@@ -41,7 +42,7 @@ def peel_points(stage: Stage, axis: Axis) -> list[int]:
 
 
 def _horizontal(reduction: Reduction, vectors: Sequence[Value], width: int) -> Sequence[Value]:
-    """Combine all the lanes, by halving."""
+    """A horizontal reduction: combine all the lanes, by halving."""
     odd = []
     while width > 1:
         half = width // 2
@@ -115,10 +116,10 @@ class NestBuilder:
                 statements.append(If(guard, body))
             elif guard.value:
                 statements += body
-        return self._as_blocks(statements)
+        return self._grouped(statements)
 
-    def _as_blocks(self, statements: list[Statement]) -> list[Statement]:
-        """Stores that are made together can be transposed together."""
+    def _grouped(self, statements: list[Statement]) -> list[Statement]:
+        """One statement for all the stores, so that the back end can interleave them."""
         stores = [statement for statement in statements if isinstance(statement, Store)]
         if not self._plan.transposes or not stores or len(stores) < len(statements):
             return statements
@@ -130,13 +131,12 @@ class NestBuilder:
         if vector and self._is_horizontal:
             widths = list(dict.fromkeys(step for _, _, step, _ in self._ranges(vector)))
         places = [Substitution(point) for point in points]
+        starts = [(self._is_horizontal and x.neutral) or x.inits for x in reductions]
         accs: Accumulators = {
-            (w, p, r): tuple(
-                map(at, (self._is_horizontal and reduction.neutral) or reduction.inits)
-            )
+            (w, p, r): tuple(map(at, start))
             for w in widths
             for p, at in enumerate(places)
-            for r, reduction in enumerate(reductions)
+            for r, start in enumerate(starts)
         }
         statements, accs = self._accumulate(self._reduced, points, width, accs)
         if self._stage.is_scan:
@@ -168,7 +168,7 @@ class NestBuilder:
         point[moving[0]] += row
         spills: list[Statement] = []
         tiles = []
-        for acc in (acc for r in self._stage.reductions for acc in r.accumulators):
+        for acc in self._stage.accumulators:
             tiles.append(tile := Tensor((len(points), width), acc.dtype))
             rows = (Element(tile, lanes(width) + n * width, p[acc]) for n, p in enumerate(points))
             spills.append(Store(tuple(rows)))
@@ -179,39 +179,33 @@ class NestBuilder:
         self, axes: Sequence[Axis], points: list[Point], width: int, accs: Accumulators
     ) -> Reduced:
         if not axes:
-            accs, ahead = dict(accs), dict[Statement, None]()
+            accs, ahead = dict(accs), list[Statement]()
             for p, point in enumerate(points):
                 at = Substitution(point)
-                ahead.update(
-                    {loops.Prefetch(x.tensor, at(x.offset)): None for x in self._plan.prefetches}
-                )
+                ahead += [loops.Prefetch(x.tensor, at(x.offset)) for x in self._plan.prefetches]
                 for r, reduction in enumerate(self._stage.reductions):
                     summands = [at(summand) for summand in reduction.summands]
                     accs[width, p, r] = reduction.combine(accs[width, p, r], summands)
             if self._stage.is_scan:
                 return self._write(self._with_accs(points, width, accs), width), accs
-            return list(ahead), accs
+            return list(dict.fromkeys(ahead)), accs
         axis, statements = axes[0], list[Statement]()
-        inner_length = math.prod(a.extent // self._lanes_along(a) for a in axes[1:])
+        lanes_of = {x: n for x, n in self._plan.steps.items() if x is self._plan.vector}
+        inner_length = math.prod(x.extent // lanes_of.get(x, 1) for x in axes[1:])
         for start, trips, step, bound in self._ranges(axis):
 
-            def iteration(
-                number: Index, accs: Accumulators, start: int = start, step: int = step
-            ) -> Reduced:
+            def iteration(n: Index, accs: Accumulators, at: int = start, by: int = step) -> Reduced:
                 body: list[Statement] = []
-                for place in self._places(axis, number * step + start, step):
+                for place in self._places(axis, n * by + at, by):
                     placed = [{**point, axis: place} for point in points]
-                    inner_width = step if axis is self._plan.vector else width
+                    inner_width = by if axis is self._plan.vector else width
                     more, accs = self._accumulate(axes[1:], placed, inner_width, accs)
                     body += more
-                return self._as_blocks(body), accs
+                return self._grouped(body), accs
 
             more, accs = self._blocked_loop(trips, bound, inner_length, points[0], iteration, accs)
             statements += more
         return statements, accs
-
-    def _lanes_along(self, axis: Axis) -> int:
-        return self._plan.steps[axis] if axis is self._plan.vector else 1
 
     def _blocked_loop(
         self,
@@ -219,10 +213,10 @@ class NestBuilder:
         bound: Index | None,
         inner_length: int,
         point: Point,
-        iteration: Callable[[Index, Accumulators], Reduced],
+        iteration: Iteration,
         accs: Accumulators,
     ) -> Reduced:
-        """A long sum is taken in blocks, so that small terms are not lost against a large total."""
+        """A long sum is taken in blocks, or a large accumulator would absorb small summands."""
         reductions = self._stage.reductions
         sums = [x.dtype for r in reductions if r.is_float_sum for x in r.accumulators]
         limit = self._thresholds.sum_block * (4 if self._stage.operands else 1)
@@ -232,9 +226,7 @@ class NestBuilder:
         most = max(limit // inner_length, 1, math.isqrt(trips) * (inner_length < limit))
         size = next((n for n in range(most, most // 2, -1) if trips % n == 0), most)
         at = Substitution(point)
-        fresh: Accumulators = {
-            key: tuple(map(at, reductions[key[2]].neutral or ())) for key in accs
-        }
+        fresh: Accumulators = {k: tuple(map(at, reductions[k[2]].neutral or ())) for k in accs}
 
         def block(first: Index, count: int, accs: Accumulators) -> Reduced:
             left = bound and index.clip(bound - first, 0, count)
@@ -250,12 +242,7 @@ class NestBuilder:
         return statements, accs
 
 
-def _loop(
-    trips: int,
-    bound: Index | None,
-    iteration: Callable[[Index, Accumulators], Reduced],
-    accs: Accumulators,
-) -> Reduced:
+def _loop(trips: int, bound: Index | None, iteration: Iteration, accs: Accumulators) -> Reduced:
     if trips == 1 and not bound:
         return iteration(index.ZERO, accs)
 

@@ -1,4 +1,4 @@
-"""Copies operands that are read many times into the order in which the inner loop reads them."""
+"""Packing: copies an operand with much reuse into the order in which the inner loop reads it."""
 
 from __future__ import annotations
 
@@ -57,7 +57,7 @@ def pack_operands(block: Block, machine: Machine, varying: set[Tensor] | None = 
 
 
 def _packing_stage(stage: Stage, operand: Value, innermost: tuple[Axis, ...]) -> Stage:
-    outer = [axis for axis in (*stage.axes, *stage.reduce_axes) if axis not in innermost]
+    outer = [axis for axis in stage.all_axes if axis not in innermost]
     axes = tuple(axis for axis in (*outer, *innermost) if axis in operand.symbols)
     write = Write(*temporary(axes, operand.dtype, stage), operand)
     return Stage(axes, (write,), is_packing=True, location=stage.location)
@@ -89,15 +89,13 @@ def _wants_panels(stage: Stage, axis: Axis, machine: Machine, is_invariant: IsIn
 
 
 def _with_dense_operands(stage: Stage, lanes: int) -> Iterator[Stage]:
-    """Transpose small operands that are read many times, if vectors would skip through them."""
+    """Transpose small operands that are read many times, if their loads would be strided."""
     reused = [
         load
         for load in stage.loads
         if is_static(load.offset) and lanes < volume(load.symbols) <= stage.points // _MUCH_REUSE
     ]
-    axes = [
-        axis for axis in (*stage.axes, *stage.reduce_axes) if reused and may_vectorize(stage, axis)
-    ]
+    axes = [axis for axis in stage.all_axes if reused and may_vectorize(stage, axis)]
     cycles = {axis: estimate(stage, axis, lanes, reused) for axis in reversed(axes)}
     best = min(cycles, key=cycles.__getitem__, default=None)
     if best and cycles[best] < costs.PACKING_GAIN * best_vector_axis(stage, lanes)[1]:
@@ -110,8 +108,8 @@ def _with_dense_operands(stage: Stage, lanes: int) -> Iterator[Stage]:
     yield stage
 
 
-def _is_channelwise(stage: Stage, lanes: int) -> bool:
-    """Whether both factors move along the innermost axis, as in a depthwise convolution."""
+def _is_depthwise(stage: Stage, lanes: int) -> bool:
+    """Whether both operands vary along the innermost axis, as in a depthwise convolution."""
     axis = stage.axes[-1] if stage.axes else None
     is_shared = all(axis in x.symbols for pair in stage.operands for x in pair)
     return axis is not None and axis.extent >= lanes and is_shared and not stage.bound
@@ -121,8 +119,8 @@ def _pack(stage: Stage, machine: Machine, is_invariant: IsInvariant) -> Iterable
     if stage.points < 2 * machine.thresholds.tiny_points or stage.knobs.panels == 1:
         return [stage]
     if stage.quantized_loads:
-        is_free = all(is_invariant(load.tensor) for load in stage.quantized_loads)
-        return in_panels(stage, machine.vector_bytes // 4, is_free)
+        is_hoisted = all(is_invariant(load.tensor) for load in stage.quantized_loads)
+        return in_panels(stage, machine.vector_bytes // 4, is_hoisted)
     if stage.operands:
         return _pack_contraction(stage, machine, is_invariant)
     return [stage] if stage.bound else _with_dense_operands(stage, stage.lanes(machine))
@@ -130,7 +128,7 @@ def _pack(stage: Stage, machine: Machine, is_invariant: IsInvariant) -> Iterable
 
 def _pack_contraction(stage: Stage, machine: Machine, is_invariant: IsInvariant) -> Iterator[Stage]:
     lanes = stage.lanes(machine)
-    if _is_channelwise(stage, lanes):
+    if _is_depthwise(stage, lanes):
         *packings, stage = _with_dense_operands(stage, lanes)
         yield from packings
     plain_axis, plain_cycles = best_vector_axis(stage, lanes)
@@ -184,7 +182,7 @@ def _in_wide_panels(stage: Stage, columns: Axis, width: int, machine: Machine) -
 
 
 def _skips_pages(stage: Stage, row_axis: Axis, machine: Machine) -> bool:
-    """Whether each term takes its few rows from a new part of a matrix too large for the cache."""
+    """Whether each reduction step reads a new page of a matrix that is too large for L2."""
     return all(
         isinstance(x, Load)
         and (x.offset.stride(stage.reduce_axes[-1]) or 0) * x.dtype.itemsize >= _HALF_A_PAGE

@@ -1,7 +1,7 @@
-"""Leaves a gap after each row of a temporary whose rows would compete for one set of the cache.
+"""Pads the leading dimension of a temporary whose rows would conflict in one cache set.
 
-A product reads a dozen rows side by side. If they lie a round distance apart they evict each other,
-and a tile of fewer rows reads the other factor twice as often.
+A register tile reads a dozen rows at once. At the critical stride they evict each other, and a tile
+of fewer rows reads the other operand twice as often.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from tensorweld.schedule.plan import conflicting_stride
 
 
 def pad_rows(block: Block, machine: Machine) -> Block:
-    """It follows fusion, so that a gap keeps no kernels apart."""
+    """It runs after fusion, so that padding never prevents one."""
     stages = (stage for step in block.steps if isinstance(step, Kernel) for stage in step.stages)
     if not (wanted := dict(x for stage in stages for x in _conflicting_operands(stage, machine))):
         return block
@@ -54,7 +54,7 @@ def _conflicting_operands(stage: Stage, machine: Machine) -> Iterator[tuple[Tens
 
 
 def _may_pad(tensor: Tensor, pitch: int, steps: Sequence[Step]) -> bool:
-    """Only stages touch it, each offset's row is plain to see, and no tile takes part of a row."""
+    """Only stages access it, each offset's row is affine, and no tile takes part of a row."""
     if tensor.base:
         return False
     for step in steps:

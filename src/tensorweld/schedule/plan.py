@@ -38,12 +38,11 @@ class Plan:
     lanes: int
     """Elements in a register. A vector may span several registers."""
     steps: Mapping[Axis, int]
-    """How many points of an axis one trip of its loop does: as lanes, or else unrolled."""
+    """The step of each loop: the vector width, or else an unroll factor."""
     transposes: bool
-    """Unrolled copies load or store side by side, and should do so as a block."""
+    """Unrolled copies have interleaved accesses, which should be transposed in registers."""
     cycles: float
     prefetches: tuple[Load, ...] = ()
-    """What each term asks the cache to fetch."""
 
 
 def best_vector_axis(stage: Stage, lanes: int) -> tuple[Axis | None, float]:
@@ -59,17 +58,17 @@ def stage_cycles(stage: Stage, machine: Machine) -> float:
 
 
 def axes_outside(stage: Stage, operands: Sequence[Value]) -> list[Axis]:
-    """The parallel axes along which none of these factors changes."""
+    """The parallel axes along which these operands are invariant."""
     return [axis for axis in stage.axes if not any(axis in x.symbols for x in operands)]
 
 
 def vector_operands(stage: Stage, axis: Axis) -> list[Value]:
-    """The factors of a contraction that change along the axis."""
+    """The operands of a contraction that vary along the axis."""
     return list(dict.fromkeys(x for pair in stage.operands for x in pair if axis in x.symbols))
 
 
 def conflicting_stride(operand: Value, row_axis: Axis, machine: Machine) -> int:
-    """How far apart its rows lie, if that is so round that they compete for a few cache sets."""
+    """Its stride between rows, if that causes cache-set conflicts, and else 0."""
     stride = abs(operand.offset.stride(row_axis) or 0) if isinstance(operand, Load) else 0
     return 0 if stride * operand.dtype.itemsize % machine.critical_stride else stride
 
@@ -79,14 +78,14 @@ def register_tile(stage: Stage, axis: Axis, machine: Machine) -> tuple[Axis | No
     lanes, sums = stage.lanes(machine), len(stage.reductions)
     wide = vector_operands(stage, axis)
     others = {x for pair in stage.operands for x in pair}.difference(wide)
-    # Each panel makes a pass over the other factor, which is dear once it is out of cache.
+    # Each panel makes a pass over the other operand, which is costly once it is out of cache.
     sizes = (x.tensor.nbytes if isinstance(x, Load) else 0 for x in others)
     narrow = sum(costs.MEMORY_LOAD if 4 * n > machine.cache_bytes(3) else 1 for n in sizes)
     is_horizontal = axis in stage.reduce_axes
     reused = wide if not is_horizontal else [min(wide, key=lambda x: volume(x.symbols))]
     row_axes = axes_outside(stage, reused)[::-1]
     conflicting = {a for a in row_axes if any(conflicting_stride(x, a, machine) for x in others)}
-    is_turned = not is_horizontal and stage.writes[0].offset.stride(axis) != 1
+    is_transposed = not is_horizontal and stage.writes[0].offset.stride(axis) != 1
 
     def cycles(row_axis: Axis | None, rows: int, registers: int) -> float:
         extent, total = row_axis.extent if row_axis else 1, 0.0
@@ -98,21 +97,20 @@ def register_tile(stage: Stage, axis: Axis, machine: Machine) -> tuple[Axis | No
         for count, r, v in shapes:
             loads = costs.BROADCAST_LOAD * (r * narrow + costs.PANEL_LOAD * v * len(wide))
             total += count * (max(r * v * sums, costs.IN_FLIGHT, r + v) + loads)
-        if row_axis and is_turned and stage.writes[0].offset.stride(row_axis) != 1:
-            total *= 1 + costs.SCALAR_STORES / volume(stage.reduce_axes)
-        elif is_turned and rows not in (extent, padded(rows)):
-            total *= 1 + costs.MIXED_STORES / volume(stage.reduce_axes)
+        if row_axis and is_transposed and stage.writes[0].offset.stride(row_axis) != 1:
+            total *= 1 + costs.SCALAR_STORES / stage.reduction_size
+        elif is_transposed and rows not in (extent, padded(rows)):
+            total *= 1 + costs.MIXED_STORES / stage.reduction_size
         if rows > machine.conflict_free_rows and row_axis in conflicting:
             total *= costs.SET_CONFLICTS
         return total / extent * (1 + costs.CODE_SIZE * len(shapes))
 
+    most_rows = 4 if is_horizontal else 14
     options = [
         (row_axis, rows, registers)
         for row_axis in row_axes or (None,)
         for registers in (1, 2, 4, 8)
-        for rows in range(
-            1, min(row_axis.extent if row_axis else 1, 4 if is_horizontal else 14) + 1
-        )
+        for rows in range(1, min(row_axis.extent if row_axis else 1, most_rows) + 1)
         if (rows * sums + len(wide) * (rows > 1)) * registers <= machine.vector_registers - 2
         and not (is_horizontal and registers == 8)
     ]
@@ -127,21 +125,21 @@ def register_tile(stage: Stage, axis: Axis, machine: Machine) -> tuple[Axis | No
     return row_axis, rows, min(registers * lanes, axis.extent)
 
 
-def _lines_at_once(stage: Stage, elements: int, axis: Axis, machine: Machine) -> int:
-    """Where a whole line of rows leaves half the registers unused, a tile takes several lines."""
+def _outer_unroll(stage: Stage, elements: int, axis: Axis, machine: Machine) -> int:
+    """Unroll-and-jam one more axis, where all the rows still leave half the registers unused."""
     registers = math.ceil(elements / stage.lanes(machine)) * len(stage.reductions)
-    is_small = stage.knobs.rows or stage.bound or volume(stage.reduce_axes) < _LONG_CHAIN
+    is_small = stage.knobs.rows or stage.bound or stage.reduction_size < _LONG_CHAIN
     return 1 if is_small else max(min((machine.vector_registers - 4) // registers, axis.extent), 1)
 
 
 def _is_dense(stage: Stage, axis: Axis) -> bool:
-    """Whether no vector in the inner loop is put together from elements at fixed distances."""
+    """Whether the inner loop has no strided access."""
     offsets = [x.offset for x in stage.summand_nodes if isinstance(x, Load)]
     offsets = offsets or [offset for _, offset in stage.accesses]
     return all(peeled_stride(offset, axis) in (None, -1, 0, 1) for offset in offsets)
 
 
-def _registers_at_once(stage: Stage, axis: Axis, lanes: int) -> int:
+def _interleave_count(stage: Stage, axis: Axis, lanes: int) -> int:
     """Several independent registers hide the latency of accumulators and of long chains."""
     cost = total_cost(stage.nodes)
     if stage.knobs.registers:
@@ -173,11 +171,11 @@ def plan_stage(stage: Stage, machine: Machine) -> Plan:
         row_axis, rows, steps[vector] = register_tile(stage, vector, machine)
         if row_axis:
             steps[row_axis] = rows
-            # All rows pass over one panel of the wide factor while it is in cache.
+            # All rows pass over one panel of the vector operand while it is in cache.
             inner += axes_outside(stage, vector_operands(stage, vector))
             inner = [*(a for a in inner if a is not row_axis), row_axis]
             if rows == row_axis.extent and inner[-2:-1] not in ([], [vector]):
-                steps[inner[-2]] = _lines_at_once(stage, rows * steps[vector], inner[-2], machine)
+                steps[inner[-2]] = _outer_unroll(stage, rows * steps[vector], inner[-2], machine)
     elif vector and vector in stage.weight_axes:
         steps[vector] = min(vector.extent, lanes)
         row_axes, rows = row_tile(stage)
@@ -188,7 +186,7 @@ def plan_stage(stage: Stage, machine: Machine) -> Plan:
         room = max(2 * _UNROLLED_COST // (total_cost(stage.nodes) + 1), 4)
         steps[across] = min(across.extent, lanes, padded(room + 1) // 2)
     elif vector:
-        steps[vector] = min(vector.extent, lanes * _registers_at_once(stage, vector, lanes))
+        steps[vector] = min(vector.extent, lanes * _interleave_count(stage, vector, lanes))
     _unroll_as_asked(stage, vector, steps)
     if not stage.quantized_loads:
         _unroll_short_axes(stage, vector, steps, lanes)
@@ -220,7 +218,7 @@ def _unroll_short_axes(
     whole = volume(axes) * (math.ceil(padded(vector.extent) / lanes) if vector else 1)
     is_one_vector = not vector or vector.extent <= lanes * (4 if _is_dense(stage, vector) else 1)
     if whole * cost <= _UNROLLED_COST and is_one_vector:
-        steps.update({axis: axis.extent for axis in (*stage.axes, *stage.reduce_axes)})
+        steps.update({axis: axis.extent for axis in stage.all_axes})
         return
     copies = math.prod(math.ceil(n / lanes) if axis is vector else n for axis, n in steps.items())
     if vector and vector in stage.ordered and steps[vector] != vector.extent:
@@ -236,4 +234,4 @@ def _unroll_short_axes(
             steps[axis] = axis.extent
             copies *= axis.extent
         if axis in stage.ordered and axis not in steps:
-            return  # copies of an outer axis would be interleaved with this one's trips
+            return  # copies of an outer axis would be interleaved with this one's iterations

@@ -1,23 +1,23 @@
-"""Prefetching for the loads that pass in order through more memory than a cache holds."""
+"""Software prefetching for loads that stream through more memory than a cache holds."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 
 from tensorweld.ir import index
-from tensorweld.ir.index import Axis, volume
+from tensorweld.ir.index import Axis
 from tensorweld.ir.kernel import Stage
 from tensorweld.ir.machine import Machine
 from tensorweld.ir.scalars import Load, Substitution
 
 _WEIGHTS_AHEAD, _BUFFER_AHEAD = 8192, 2048
-"""In bytes. A cache lies in small pages and short stretches, so less of it is fetched in vain."""
+"""In bytes. A buffer under a dynamic bound has small pages and short rows, so it gets less."""
 _PANEL_AHEAD, _WIDEST_PANEL = 2048, 256
 _LONGEST_ROW = 128
 
 
 def stream_prefetches(stage: Stage, vector: Axis, width: int, machine: Machine) -> tuple[Load, ...]:
-    """Places in quantized weights or a cache that later trips will read, one for each line."""
+    """One for each cache line of quantized weights, or of a buffer under a dynamic bound."""
     loads, distance = stage.quantized_loads, _WEIGHTS_AHEAD
     if stage.dynamic_axes:
         loads = [x for x in stage.loads if x.tensor.base and x.symbols & {*stage.dynamic_axes}]
@@ -39,26 +39,26 @@ def stream_prefetches(stage: Stage, vector: Axis, width: int, machine: Machine) 
 def panel_prefetches(
     stage: Stage, columns: Axis, row_steps: Mapping[Axis, int], machine: Machine
 ) -> Iterator[Load]:
-    """What each term of a product asks for: its panel's later terms, and a part of the next panel.
+    """For each reduction step of a contraction: later steps, and a share of the next panel.
 
-    Some processors do not keep up with a panel that comes from the second-level cache. And a
-    model's weights do not stay in cache between calls: unaided, the first rows would wait for a
-    panel to come from memory, and memory would be idle during all the others.
+    Some processors do not keep up with a panel that comes from L2. And a model's weights
+    do not stay in cache between calls: unaided, the first rows would wait for a panel to come from
+    memory, and memory would be idle during all the others.
     """
-    step = index.flatten(stage.reduce_axes, tuple(axis.extent for axis in stage.reduce_axes))
+    k = index.flatten(stage.reduce_axes, tuple(axis.extent for axis in stage.reduce_axes))
     counts = tuple(-(-axis.extent // step) for axis, step in row_steps.items())
     number = index.flatten([axis // step for axis, step in row_steps.items()], counts)
     width, passes = columns.extent, number.hi + 1
-    panel, share = volume(stage.reduce_axes) * width, -(-width // passes)
+    panel, share = stage.reduction_size * width, -(-width // passes)
     for load in stage.loads:
         size, line = load.dtype.itemsize, machine.line_bytes // load.dtype.itemsize
         start = Substitution(dict.fromkeys([*stage.reduce_axes, columns], index.ZERO))(load.offset)
-        if load.offset is not start + step * width + columns:
+        if load.offset is not start + k * width + columns:
             continue
         if row_steps and panel * size >= machine.cache_bytes(1) and width * size <= _WIDEST_PANEL:
-            soon = start + step * width + _PANEL_AHEAD // size
+            soon = start + k * width + _PANEL_AHEAD // size
             yield from (Load(load.tensor, soon + x) for x in range(0, width, line))
         if load.tensor.is_constant and load.tensor.nbytes >= 2 * machine.cache_bytes(1):
             start += panel if passes > 1 else _WEIGHTS_AHEAD // size
-            start += number * -(-panel // passes) + step * share
+            start += number * -(-panel // passes) + k * share
             yield from (Load(load.tensor, start + x) for x in range(0, share, line))

@@ -1,4 +1,4 @@
-"""Panels and register tiles for a product with quantized weights.
+"""Panels and register tiles for a matmul with quantized weights.
 
 A panel is one register wide whatever the number of rows, so that programs for one token and for
 many read the same repacked weights.
@@ -18,13 +18,13 @@ from tensorweld.ir.scalars import Load, Tensor
 
 _ROWS_FOR_PANELS = 4
 _MOST_ROWS = 8
-"""Sums that spill cost less than unpacking again, so this holds with few registers too."""
+"""Spilling accumulators costs less than unpacking again, so this holds with few registers too."""
 
 
-def in_panels(stage: Stage, lanes: int, is_free: bool) -> Iterator[Stage]:
-    """`is_free` says that the packing will be done only once."""
+def in_panels(stage: Stage, lanes: int, is_hoisted: bool) -> Iterator[Stage]:
+    """`is_hoisted` says that the packing will be done only once."""
     columns = stage.weight_axes
-    if not columns or not (is_free or volume(stage.axes) >= _ROWS_FOR_PANELS * volume(columns)):
+    if not columns or not (is_hoisted or volume(stage.axes) >= _ROWS_FOR_PANELS * volume(columns)):
         yield stage
         return
     for part, axis in stage.peel(columns[-1], lanes):
@@ -32,7 +32,7 @@ def in_panels(stage: Stage, lanes: int, is_free: bool) -> Iterator[Stage]:
 
 
 def _packed(stage: Stage, axis: Axis, lanes: int) -> Iterator[Stage]:
-    """What one trip reads of one type lies side by side, and is followed by the next trip's."""
+    """Each iteration's loads of one type are contiguous, and the next iteration's follow."""
     stage, _, inner = stage.split(axis, min(lanes, axis.extent))
     (lane,) = axes_in([inner])
     groups: dict[object, list[Load]] = defaultdict(list)
@@ -41,10 +41,10 @@ def _packed(stage: Stage, axis: Axis, lanes: int) -> Iterator[Stage]:
     replacements = {}
     for loads in groups.values():
         symbols, dtype = loads[0].symbols, loads[0].dtype
-        outer = [x for x in (*stage.axes, *stage.reduce_axes) if x in symbols and x is not lane]
+        outer = [x for x in stage.all_axes if x in symbols and x is not lane]
         shape = *(x.extent for x in outer), len(loads), lane.extent
         tensor, writes = Tensor(shape, dtype, stage.location), []
-        # Neighbours are copied along an axis, which takes far less code than a write for each.
+        # A loop copies each contiguous run, which takes far less code than a write for each element.
         step = index.counter(index.fresh_name(), run := _run_length(loads))
         for position, load in enumerate(loads):
             offset = index.flatten([*outer, index.const(position), lane], shape)
@@ -58,14 +58,14 @@ def _packed(stage: Stage, axis: Axis, lanes: int) -> Iterator[Stage]:
 
 
 def _run_length(loads: Sequence[Load]) -> int:
-    """The loads come in runs of this many neighbouring elements."""
+    """The loads come in runs of this many contiguous elements."""
     pairs = enumerate(itertools.pairwise(loads), 1)
     ends = (n for n, (x, y) in pairs if x.tensor is not y.tensor or x.offset + 1 is not y.offset)
     return math.gcd(len(loads), *ends)
 
 
 def row_tile(stage: Stage) -> tuple[list[Axis], int]:
-    """The axes along which unpacked codes serve again, and the step along the last of them."""
+    """The axes along which unpacked weights are reused, and the unroll factor of the last."""
     axes = [axis for axis in stage.axes if axis not in stage.weight_axes]
     if not axes:
         return [], 1

@@ -1,4 +1,4 @@
-"""A reduction in two steps: partial results, and then their combination."""
+"""Splits a reduction, as Halide's `rfactor` does: partial results, and then their merge."""
 
 from __future__ import annotations
 
@@ -23,9 +23,7 @@ def split_reduction(stage: Stage, tiling: Sequence[tuple[Axis, int]]) -> tuple[S
     for reduction in stage.reductions:
         assert reduction.neutral is not None
         tensors = [Tensor(shape, acc.dtype, stage.location) for acc in reduction.accumulators]
-        writes += [
-            Write(tensor, offset, acc) for tensor, acc in zip(tensors, reduction.accumulators)
-        ]
+        writes += [Write(x, offset, acc) for x, acc in zip(tensors, reduction.accumulators)]
         partial.append(replace(reduction, inits=reduction.neutral))
         loads = tuple(Load(tensor, again) for tensor in tensors)
         final.append(replace(reduction, summands=loads, contracts=False, quantized_loads=()))

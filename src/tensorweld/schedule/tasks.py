@@ -21,7 +21,7 @@ from tensorweld.schedule.nests import NestBuilder, peel_points
 from tensorweld.schedule.plan import plan_stage
 
 Tile = Mapping[int, tuple[Index, int]]
-"""For each cut axis, the tile's number and its extent."""
+"""For each tiled axis, the tile's number and its extent."""
 
 
 def to_tasks(kernel: Kernel, machine: Machine) -> Tasks:
@@ -31,12 +31,8 @@ def to_tasks(kernel: Kernel, machine: Machine) -> Tasks:
     body: list[Statement] = []
     for tiled, group in itertools.groupby(range(len(kernel.stages)), kernel.tiled_axes_of):
         positions = list(group)
-        statements = list(
-            _each_shape(kernel, positions, {at: numbers[at] for at in tiled}, machine)
-        )
-        unchanged = math.prod(
-            n for at, n in kernel.tile_counts.items() if at > max(tiled, default=-1)
-        )
+        statements = [*_each_shape(kernel, positions, {at: numbers[at] for at in tiled}, machine)]
+        unchanged = math.prod(n for at, n in zip(numbers, counts) if at > max(tiled, default=-1))
         if unchanged > 1:
             is_new = index.within(task % unchanged, 0, 0)
             if kernel.stages[positions[0]].writes[0].tensor in kernel.scratch:
@@ -51,16 +47,14 @@ def _alike_tiles(
 ) -> Iterator[tuple[int, int, int]]:
     """Runs of tiles that can share their code: the first, the last, and each one's extent.
 
-    The last tile may be shorter, and one in which vectors cross a seam has its loops cut there.
+    The last tile may be shorter, and one that holds a peel point has its loops peeled there.
     """
-    extent, size, count = kernel.fused_axes[at][0].extent, kernel.tile[at], kernel.tile_counts[at]
+    extent, size, count = kernel.extents[at], kernel.tile[at], kernel.tile_counts[at]
     special = {count - 1} if extent % size else set()
     for position in positions:
         stage, axis = kernel.stages[position], kernel.fused_axes[at][position]
         if axis in stage.axes[-1:] + stage.reduce_axes[-1:]:
-            special.update(
-                (point + side) // size for point in peel_points(stage, axis) for side in (-1, 0)
-            )
+            special.update((x + side) // size for x in peel_points(stage, axis) for side in (-1, 0))
     edges = sorted({0, count, *special, *(number + 1 for number in special)})
     for first, end in itertools.pairwise(edges):
         yield first, end - 1, min(size, extent - first * size)
@@ -93,8 +87,8 @@ def on_first_tile(kernel: Kernel, position: int) -> tuple[Stage, dict[Axis, Axis
     tile = {at: (index.ZERO, kernel.tile[at]) for at in kernel.tiled_axes_of(position)}
     stage, part = kernel.stages[position], _on_tile(kernel, position, tile)
     gone = [kernel.fused_axes[at][position] for at in tile if kernel.tile[at] == 1]
-    kept = [axis for axis in (*stage.axes, *stage.reduce_axes) if axis not in gone]
-    return part, dict(zip((*part.axes, *part.reduce_axes), kept))
+    kept = [axis for axis in stage.all_axes if axis not in gone]
+    return part, dict(zip(part.all_axes, kept))
 
 
 def _on_tile(kernel: Kernel, position: int, tile: Tile) -> Stage:
@@ -108,7 +102,7 @@ def _on_tile(kernel: Kernel, position: int, tile: Tile) -> Stage:
     }
 
     def in_scratch(tensor: Tensor, offset: Index) -> Index:
-        """The offset in a tensor whose digits along its writer's cuts are as long as a tile."""
+        """The offset in scratch, where each axis that the writer tiles is one tile long."""
         tiled = {axes[at]: kernel.tile[at] for at in kernel.tiled_axes_of(kernel.writer_of[tensor])}
         components = [(offset.stride(axis) or 0, axis.extent, n) for axis, n in tiled.items()]
         place: Index = Substitution(replacements | {axis: local[axis] for axis in tiled})(offset)

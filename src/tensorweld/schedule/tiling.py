@@ -1,4 +1,4 @@
-"""Cuts the shared axes of each kernel into tiles: enough for the threads, and small for the cache.
+"""Tiles the fused axes of each kernel: enough tiles for the threads, each within a cache.
 
 Nothing here knows the number of threads, so results do not depend on it.
 """
@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
-from tensorweld.fusion.tile_and_fuse import as_kernel, bytes_written
+from tensorweld.fusion.tile_and_fuse import as_kernel, bytes_written, is_reduced
 from tensorweld.ir import costs
 from tensorweld.ir.decisions import Way, allows
 from tensorweld.ir.fingerprints import fingerprint
@@ -31,12 +31,7 @@ def tile_kernels(block: Block, machine: Machine) -> Block:
 
     def usual(kernel: Kernel) -> Tiling:
         if (key := fingerprint(kernel).key) not in known:
-            cycles = [stage_cycles(stage, machine) for stage in kernel.stages]
-            tasks = min(max(sum(cycles) / machine.thresholds.task_cycles, 1), _MOST_TASKS)
-            known[key] = (
-                _choose_tile(kernel, machine, cycles, 2 ** int(math.log2(tasks))),
-                tasks >= 2,
-            )
+            known[key] = _choose_tile(kernel, machine)
         return known[key]
 
     steps: list[Step] = []
@@ -46,12 +41,12 @@ def tile_kernels(block: Block, machine: Machine) -> Block:
 
 
 def _least_reduced(stage: Stage, axis: Axis, machine: Machine) -> int:
-    """A partial result must stand for enough terms to be worth storing."""
-    others = math.sqrt(volume(stage.reduce_axes) / axis.extent)
+    """A partial result must cover enough summands to be worth storing."""
+    others = math.sqrt(stage.reduction_size / axis.extent)
     return math.ceil(machine.thresholds.partial_length / others) if axis in stage.reduce_axes else 1
 
 
-def _granule(stage: Stage, plan: Plan, axis: Axis, machine: Machine) -> tuple[int, int]:
+def _granularity(stage: Stage, plan: Plan, axis: Axis, machine: Machine) -> tuple[int, int]:
     """What a tile's extent should be a multiple of, and the least that is efficient."""
     step = plan.steps.get(axis, 1)
     if axis in stage.reduce_axes:
@@ -72,7 +67,7 @@ def _granule(stage: Stage, plan: Plan, axis: Axis, machine: Machine) -> tuple[in
 
 
 def _tile_extent(extent: int, wanted: float, multiple: int) -> int:
-    """Near the wanted size. An even cut is preferred, since a ragged tile is compiled apart."""
+    """Near the wanted size. A divisor is preferred, since a partial tile needs its own code."""
     if wanted * 1.5 > extent:
         return extent
     near = range(math.ceil(wanted / 1.5), min(int(wanted * 1.5), 1 << 14) + 1)
@@ -83,7 +78,7 @@ def _tile_extent(extent: int, wanted: float, multiple: int) -> int:
 
 
 def _footprint(kernel: Kernel, axes: Sequence[Axis]) -> int:
-    """The bytes that several stages touch, and of which a cut along this axis leaves a part."""
+    """The bytes that several stages access, and that tiling this axis would divide."""
     touches = Counter(
         tensor
         for stage, axis in zip(kernel.stages, axes)
@@ -94,32 +89,30 @@ def _footprint(kernel: Kernel, axes: Sequence[Axis]) -> int:
     return sum(sorted(sizes, reverse=True)[:_LIVE_TENSORS])
 
 
-def _choose_tile(
-    kernel: Kernel, machine: Machine, cycles: Sequence[float], tasks: int
-) -> tuple[int, ...]:
-    extents = kernel.extents
+def _choose_tile(kernel: Kernel, machine: Machine) -> Tiling:
+    stages, extents = kernel.stages, kernel.extents
+    cycles = [stage_cycles(stage, machine) for stage in stages]
+    tasks = min(max(sum(cycles) / machine.thresholds.task_cycles, 1), _MOST_TASKS)
+    tasks = 2 ** int(math.log2(tasks))
     footprints = [_footprint(kernel, axes) for axes in kernel.fused_axes]
     if tasks == 1 and max(footprints, default=0) <= machine.tile_bytes(2):
-        return extents
+        return extents, False
     main = [n for n, own in enumerate(cycles) if own * costs.MINOR >= max(cycles)]
-    plans = {n: plan_stage(kernel.stages[n], machine) for n in main}
-    is_heavy = any(
-        kernel.stages[n].is_contraction and volume(kernel.stages[n].reduce_axes) > 16 for n in main
-    )
+    plans = {n: plan_stage(stages[n], machine) for n in main}
+    is_heavy = any(stages[n].is_contraction and stages[n].reduction_size > 16 for n in main)
     tile = list(extents)
     for position, axes in enumerate(kernel.fused_axes):
         made = math.prod(extents) / math.prod(tile)
-        is_reduced = any(axis in stage.reduce_axes for stage, axis in zip(kernel.stages, axes))
-        room = machine.tile_bytes(2 if is_heavy or (is_reduced and made > 1) else 1)
+        room = machine.tile_bytes(2 if is_heavy or (made > 1 and is_reduced(stages, axes)) else 1)
         count = max(tasks / made if made < 8 else 1, footprints[position] / made / room, 1)
-        granules = (_granule(kernel.stages[n], plans[n], axes[n], machine) for n in main)
+        granules = (_granularity(stages[n], plans[n], axes[n], machine) for n in main)
         multiples, leasts = zip(*granules)
         reduced = (_least_reduced(*pair, machine) for pair in zip(kernel.stages, axes))
         wanted = max(extents[position] / count, *leasts, *reduced)
         if made == 1 and tasks > 1 and position == len(extents) - 1:
             wanted = min(wanted, max(extents[position] / 2, *multiples))
         tile[position] = _tile_extent(extents[position], wanted, max(multiples))
-    return tuple(tile)
+    return tuple(tile), tasks > 1
 
 
 def _tile(kernel: Kernel, machine: Machine, usual: Callable[[Kernel], Tiling]) -> Iterator[Kernel]:
@@ -131,10 +124,8 @@ def _tile(kernel: Kernel, machine: Machine, usual: Callable[[Kernel], Tiling]) -
     tile = kernel.tile if kernel.tile == extents or allows(Way.TILE, given) else extents
     stages, merges = [], []
     for position, stage in enumerate(kernel.stages):
-        tiled = {
-            axes[position]: n for axes, n in zip(kernel.fused_axes, tile) if n < axes[0].extent
-        }
-        if partial := [(axis, n) for axis, n in tiled.items() if axis in stage.reduce_axes]:
+        tiling = zip(kernel.axes_of(position), tile)
+        if partial := [(x, n) for x, n in tiling if n < x.extent and x in stage.reduce_axes]:
             stage, merge = split_reduction(stage, partial)
             merges.append(merge)
         stages.append(stage)

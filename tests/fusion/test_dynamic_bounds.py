@@ -19,7 +19,7 @@ from tensorweld.ir.numerics import Numerics
 from tensorweld.ir.types import F32
 
 
-def live_stages(graph):
+def bounded_stages(graph):
     steps = place(graph, Options()).main.steps
     return sum(bool(stage.bound) for step in steps for stage in getattr(step, "stages", ()))
 
@@ -75,7 +75,7 @@ def test_a_count_may_be_anything(axis, large):
     x = native.normal(70, 37)
     graph = graph_on(total, x, np.int64(0))
     program = native.load(graph, machine=native.small_machine() if large else None)
-    assert live_stages(graph) == 1
+    assert bounded_stages(graph) == 1
     for count in (-(2**63), -1, 0, 1, 17, 36, 37, 70, 2**63 - 1):
         expected = np.exp(x).take(range(min(max(count, 0), x.shape[axis])), axis).sum(axis)
         np.testing.assert_allclose(program(x, np.array(count))[0], expected, rtol=1e-5)
@@ -113,5 +113,5 @@ def test_a_fill_that_counts_is_not_skipped():
         return ops.reduce(ops.Add, ops.Prefix(x, 0, count, ops.scalar(1, F32)), [0])
 
     graph = graph_on(total, np.zeros(500, np.float32), np.int32(0))
-    assert live_stages(graph) == 0
+    assert bounded_stages(graph) == 0
     assert native.run(graph, [np.zeros(500, np.float32), np.array(9, np.int32)])[0] == 491
