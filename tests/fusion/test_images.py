@@ -86,7 +86,7 @@ def layers(rows):
 
 
 @pytest.mark.parametrize(("rows", "kernels"), [(16, 2), (256, 2), (1024, 1)])
-def test_layers_share_rows_only_if_there_are_enough_to_pay_for_the_weights(rows, kernels):
+def test_layers_fuse_only_if_there_are_enough_rows_to_pay_for_the_weights(rows, kernels):
     program = pipeline.lower(layers(rows), Options())
     assert program.stats.kernels == kernels
     assert "llvm.prefetch" in program.llvm

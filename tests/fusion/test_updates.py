@@ -4,7 +4,6 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from tensorweld.legalize.tensors import reduce
 
 from support import native
 from support.native import check, normal
@@ -42,7 +41,7 @@ def test_a_log_is_appended_to_and_its_filled_part_reduced_in_one_kernel(series):
     def running_totals(log, entry, at, count):
         zero = ops.scalar(0, at.dtype)
         log = ops.DynamicUpdateSlice(log, entry, (zero, at, zero))
-        return log, reduce(ops.Add, ops.Prefix(log, 1, count, ops.scalar(0, F32)), 0, [1, 2])
+        return log, ops.reduce(ops.Add, ops.Prefix(log, 1, count, ops.scalar(0, F32)), [1, 2])
 
     inputs = normal(series, 900, 24), normal(series, 1, 24), np.array(AT), np.array(AT + 1)
     graph = graph_on(running_totals, *inputs)

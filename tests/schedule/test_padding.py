@@ -1,4 +1,4 @@
-"""Gaps after the rows of temporaries that products read."""
+"""Leading-dimension padding of the temporaries that contractions read."""
 
 import jax.numpy as jnp
 import numpy as np
@@ -67,13 +67,13 @@ def check(function, *inputs):
         (also_flattened, 512, False),
     ],
 )
-def test_only_round_rows_of_a_private_temporary_get_gaps(function, width, has_gaps):
+def test_only_conflicting_rows_of_a_private_temporary_are_padded(function, width, has_gaps):
     inputs = small_integers(70, 48), small_integers(48, width), small_integers(width, 48)
     assert ((70, width + 16) in check(function, *inputs)) == has_gaps
 
 
 @pytest.mark.parametrize(("channels", "stride"), [(512, 1), (256, 2)])
-def test_the_pixels_of_a_bordered_image_get_gaps(channels, stride):
+def test_the_pixels_of_an_image_with_a_halo_are_padded(channels, stride):
     def convolve(x, kernel, stride):
         return lax.conv(x, kernel, (stride, stride), "SAME")
 

@@ -35,7 +35,7 @@ from tensorweld.runtime.abi import Stats
 
 _PACKED = "it is an operand, packed in its reader's order"
 _PARTIAL = "it holds partial results of a reduction"
-_OWN_LOOP = "it is a reduction that cannot share its reader's loops"
+_OWN_LOOP = "it is a reduction that cannot share its consumer's loops"
 _AFTER_TASKS = "every task must have finished before its results are combined"
 _FAR_APART = "they are too far apart in the program"
 

@@ -16,7 +16,7 @@ class Remarks:
     stored: dict[Tensor, str] = field(default_factory=dict)
     """Why the value in a tensor is not computed where it is read."""
     apart: dict[Tensor, list[tuple[Step, str]]] = field(default_factory=dict)
-    """For a tensor, each consumer that was not fused with its producer, and why. The latest is last."""
+    """For a tensor, each consumer that was not fused with its producer, and why, in order."""
 
 
 listener: ContextVar[Remarks | None] = ContextVar("remarks", default=None)

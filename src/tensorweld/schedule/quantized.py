@@ -44,7 +44,7 @@ def _packed(stage: Stage, axis: Axis, lanes: int) -> Iterator[Stage]:
         outer = [x for x in stage.all_axes if x in symbols and x is not lane]
         shape = *(x.extent for x in outer), len(loads), lane.extent
         tensor, writes = Tensor(shape, dtype, stage.location), []
-        # A loop copies each contiguous run, which takes far less code than a write for each element.
+        # A loop copies each contiguous run, which takes far less code than a write an element.
         step = index.counter(index.fresh_name(), run := _run_length(loads))
         for position, load in enumerate(loads):
             offset = index.flatten([*outer, index.const(position), lane], shape)
