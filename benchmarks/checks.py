@@ -66,7 +66,7 @@ def main():
         with (
             mock.patch.object(Op, "checked", lambda op, x, *condition: x),
             # A second process would compile the checks in.
-            mock.patch("tensorweld.llm.engine.Engine._gains_from_help", lambda engine: False),
+            mock.patch("tensorweld.llm.engine.Engine._compiles_in_parallel", lambda engine: False),
         ):
             fewer, unchecked = compiled(case)
         ratios = []

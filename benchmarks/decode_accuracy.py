@@ -80,8 +80,8 @@ def check(name, reference, threads, target):
     rounds = not nodes or 4 in levels
     is_qdq = any(node.op_type == "DequantizeLinear" for node in nodes)
     expected = reference_logits(Path(name) if is_qdq else reference, ids)
-    with model._engine.stream() as stream:  # `generate` takes no tokens but its own
-        stepped = np.array([stream.step(token).copy() for token in ids])
+    with model._engine.sequence() as sequence:  # `generate` takes no tokens but its own
+        stepped = np.array([sequence.step(token).copy() for token in ids])
     for way, logits in (("one by one", stepped), ("in chunks", model.logits(ids))):
         agreement, mean, worst, error = compare(logits, expected)
         passes = mean <= 0.005 and agreement >= 0.94 if rounds else error <= 1e-3

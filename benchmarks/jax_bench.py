@@ -67,7 +67,7 @@ def load_suite(suite: str) -> dict[str, Callable[[], tuple[Function, Arrays]]]:
 class Xla:
     """Plain `jax.jit`. Engines import their packages on construction, off the clock."""
 
-    verdicts = 0
+    records = 0
     """How many kernels a tuner gave another schedule."""
 
     def put(self, array: np.ndarray) -> Any:
@@ -102,17 +102,17 @@ class Tensorweld(Xla):
 
 
 class Tuned(Tensorweld):
-    """With a cache of its own, so that its verdicts reach no other engine."""
+    """With a cache of its own, so that its records reach no other engine."""
 
     def __init__(self) -> None:
         os.environ["TENSORWELD_CACHE_DIR"] = tempfile.mkdtemp(dir=os.getenv("TENSORWELD_CACHE_DIR"))
         super().__init__()
         log = logging.getLogger("tensorweld.tuning")
         log.setLevel(logging.INFO)
-        log.addFilter(self.count_verdicts)
+        log.addFilter(self.count_records)
 
-    def count_verdicts(self, record: logging.LogRecord) -> bool:
-        self.verdicts += sum(kernel.outcome == "tuned" for kernel in record.args[1].kernels)
+    def count_records(self, record: logging.LogRecord) -> bool:
+        self.records += sum(kernel.outcome == "tuned" for kernel in record.args[1].kernels)
         return False
 
     def jit(self, fn: Function, args: Arrays) -> Function:
@@ -184,8 +184,8 @@ class Program:
         result = self.call(self.inputs)
         return time.perf_counter() - start, self.to_host(result)
 
-    def verdicts(self) -> int:
-        return self.engine.verdicts
+    def records(self) -> int:
+        return self.engine.records
 
     def call(self, inputs: Sequence[Any]) -> Any:
         return self.engine.wait(self.compiled(*inputs))
@@ -278,7 +278,7 @@ class Result:
     calls: int = 0
     ratio: float | None = None
     max_rel_error: float | None = None
-    verdicts: int = 0
+    records: int = 0
 
     def check(self, got: Arrays, expected: Arrays | None, when: str) -> None:
         """Compare every output with XLA's, relative to that output's largest magnitude."""
@@ -351,7 +351,7 @@ def measure(
                 entrant.worker = Worker(timeout)
                 entrant.first_call_s, outputs = entrant.worker.ask("compile", suite, name, engine)
                 check(engine, outputs, "original", "first call")
-                entrant.result.verdicts = entrant.worker.ask("verdicts")
+                entrant.result.records = entrant.worker.ask("records")
         for index in range(rounds):
             for _, entrant in running()[:: -1 if index % 2 else 1]:
                 if index < 3 or sum(entrant.samples) < 5.0:  # three rounds place a slow engine
@@ -404,11 +404,11 @@ def print_row(label: str, cells: Sequence[str]) -> None:
 
 
 def print_tuned(table: dict[str, dict[str, Result]]) -> None:
-    print("\nTuned time relative to untuned. With no verdict it is the same code, timed twice:")
+    print("\nTuned time relative to untuned. With no record it is the same code, timed twice:")
     for name, row in table.items():
         if row["tuned"].ratio and row["tensorweld"].ratio:
             ratio = row["tuned"].median_ms / row["tensorweld"].median_ms
-            print(f"  {name:<20} {ratio:5.2f}, verdicts: {row['tuned'].verdicts}")
+            print(f"  {name:<20} {ratio:5.2f}, records: {row['tuned'].records}")
 
 
 def environment() -> dict[str, Any]:

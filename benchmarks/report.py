@@ -26,7 +26,7 @@ def figure(number):
 def tuned_cells(result, untuned):
     if not result["ratio"]:
         return [result["status"], ""]
-    gain = f"{untuned / result['median_ms']:.2f}x" if result["verdicts"] else "same code"
+    gain = f"{untuned / result['median_ms']:.2f}x" if result["records"] else "same code"
     return [figure(result["median_ms"]), gain]
 
 

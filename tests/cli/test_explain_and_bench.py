@@ -10,7 +10,7 @@ from jax import lax
 from support.native import normal
 from support.stablehlo_text import one_op
 from tensorweld.cli import main
-from tensorweld.diagnose import peaks
+from tensorweld.diagnose import roofline
 
 LINALG_CASES = sorted((Path(__file__).parents[1] / "cases" / "linalg").glob("02*.mlir"))
 
@@ -23,8 +23,8 @@ def iterate(x, w, trips):
 def command(tmp_path, monkeypatch, capsys):
     """Runs a command line among sample files, and returns its status, output and messages."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(peaks, "_BEYOND_CACHES", 1 << 20)
-    monkeypatch.setattr(peaks, "_ROUNDS", 1)
+    monkeypatch.setattr(roofline, "_BEYOND_CACHES", 1 << 20)
+    monkeypatch.setattr(roofline, "_ROUNDS", 1)
     lowered = jax.jit(iterate).lower(normal(96, 64), normal(64, 64), np.int32(5))
     Path("loop.mlir").write_text(lowered.as_text(debug_info=True))
     Path("open.mlir").write_text(one_op("negate", "f32[?,3]", "f32[?,3]"))

@@ -17,7 +17,7 @@ from examples import poisson
 
 import tensorweld as tw
 from support import gpus, toolchains
-from tensorweld.llm.engine import Pass
+from tensorweld.llm.engine import Phase
 from workloads import WORKLOADS
 
 PROGRAMS = {**WORKLOADS, "poisson_2d": partial(poisson.problem, 2, 143)}
@@ -68,7 +68,7 @@ def main():
             verdicts.append(passes(name, run_on_opencl, program, arguments))
     if options.model:
         engine = tw.llm.load(options.model, target="opencl")._engine
-        graphs += [engine.graph(Pass.PREFILL), engine.graph(Pass.DECODE)]
+        graphs += [engine.graph(Phase.PREFILL), engine.graph(Phase.DECODE)]
     for device in toolchains.CUDA_DEVICES + toolchains.HIP_DEVICES:
         verdicts.append(passes(device.architecture, compile_for, device, graphs))
     return not all(verdicts)

@@ -16,7 +16,7 @@ from support.native import normal
 from support.programs import generate
 from support.stablehlo_text import one_op
 from tensorweld.compiler.options import Options
-from tensorweld.diagnose.cpu_survey import CpuSurvey
+from tensorweld.diagnose.cpu_report import CpuReport
 from tensorweld.diagnose.jobs import Job
 from tensorweld.ir import remarks
 
@@ -86,7 +86,7 @@ def test_declined_fusions_say_why():
         assert declined["place"].startswith(__file__)
     reasons = {(x["not_inlined"], x["not_joined"]) for x in found["declined"]}
     assert any("more than once" in stored and "no outer axis" in apart for stored, apart in reasons)
-    assert remarks.listener.get() is None
+    assert remarks.active_remarks.get() is None
 
 
 def test_partial_sums_are_named_as_such():
@@ -134,7 +134,7 @@ def test_it_describes_the_code_that_jit_runs():
 
 @pytest.mark.parametrize("seed", range(25))
 def test_the_report_agrees_with_the_program(seed):
-    summary = CpuSurvey(
+    summary = CpuReport(
         Job(generate(seed, 12, max_extent=40).graph, Options(patterns=()), 2)
     ).summary
     kinds, stats = [step.kind for step in summary.steps], summary.stats

@@ -18,11 +18,11 @@ from tensorweld.compiler.pipeline import place
 from tensorweld.diagnose.faults.cases import Case
 from tensorweld.diagnose.faults.comparison import Tolerance
 from tensorweld.errors import CheckError
-from tensorweld.ir.decisions import program_after
 from tensorweld.ir.index import ZERO, clip, new_axis
 from tensorweld.ir.interpreter import interpret, stages
 from tensorweld.ir.kernel import Stage, Write
 from tensorweld.ir.numerics import Numerics
+from tensorweld.ir.opt_bisect import program_after
 from tensorweld.ir.scalars import Load, Tensor, to_index
 from tensorweld.ir.steps import Block, Kernel, Program
 from tensorweld.ir.types import F32, I32
@@ -38,14 +38,14 @@ def kernels_after(stage, graph, options):
 
 def assert_right_after_each_stage(graph, inputs, numerics=Numerics.DEFAULT):
     case = Case(graph, inputs, Options(numerics), "cpu", 1, Tolerance(), numerics)
-    for depth in Case.inlined, Case.fused, Case.tiled:
+    for level in Case.inlined, Case.fused, Case.tiled:
         with (
             native.short_chains(),
             mock.patch.object(pipeline, "host_machine", native.small_machine),
         ):
-            results = depth(case, None)
-        found = case.expectation.compare({f"result{n}": x for n, x in enumerate(results)})
-        assert all(comparison.ok for comparison in found), (depth.__name__, found)
+            results = level(case, None)
+        found = case.oracle.compare({f"result{n}": x for n, x in enumerate(results)})
+        assert all(comparison.ok for comparison in found), (level.__name__, found)
 
 
 @pytest.mark.parametrize("seed", range(40))

@@ -23,9 +23,9 @@ PROMPT = 75  # a whole chunk, and one that is padded
 
 def decoded_logits(model):
     """After the prompt and after each further token, as generating computes them."""
-    with model._engine.stream() as stream:
-        first = stream.prefill(IDS[:PROMPT]).copy()
-        return np.array([first, *(stream.step(token).copy() for token in IDS[PROMPT:])])
+    with model._engine.sequence() as sequence:
+        first = sequence.prefill(IDS[:PROMPT]).copy()
+        return np.array([first, *(sequence.step(token).copy() for token in IDS[PROMPT:])])
 
 
 @pytest.mark.parametrize("sizes", [(64, 128, 4, 2, 16), (96, 256, 3, 1, 32), (128, 352, 2, 2, 64)])
@@ -94,7 +94,7 @@ def test_another_process_compiles_the_decoding_of_a_deep_model(tmp_path, monkeyp
     monkeypatch.setattr(engine.Engine, "graph", lambda *xs: built.append(xs[1]) or graph(*xs))
     monkeypatch.setattr(cache, "cache_key", provenance.cache_key)  # as in that process
     model = tw.llm.load(write_export(tmp_path, "level0", num_hidden_layers=1), threads=2)
-    assert built == [engine.Pass.PREFILL]
+    assert built == [engine.Phase.PREFILL]
     expected = oracle_logits(IDS, num_hidden_layers=1)[PROMPT - 1 :]
     np.testing.assert_allclose(decoded_logits(model), expected, atol=1e-4)
 
@@ -138,7 +138,7 @@ def test_a_model_that_is_no_decoder_is_named(tmp_path):
 def test_grouped_attention_needs_no_trial_unless_a_length_gets_past_it(tmp_path, monkeypatch):
     path = write_export(tmp_path, "level0", num_hidden_layers=1) / "model.onnx"
     with monkeypatch.context() as patch:
-        patch.setattr(padding, "Trial", None)
+        patch.setattr(padding, "PaddingCheck", None)
         assert tw.llm.load(path, target="reference").context == 160
     proto = onnx.load(path, load_external_data=False)
     proto.graph.node[-1].output[0] = "unscaled"
@@ -167,8 +167,10 @@ def test_a_generation_stops_when_its_weights_are_overwritten(tmp_path):
 @pytest.mark.parametrize("is_masked", [True, False])
 def test_a_trial_goes_as_deep_as_layers_differ(is_masked, tmp_path, monkeypatch):
     path = write_export(tmp_path, "appending", num_hidden_layers=5) / "model.onnx"
-    counts, telling = [], padding._telling
-    monkeypatch.setattr(padding, "_telling", lambda *xs: counts.append(telling(*xs)) or counts[-1])
+    counts, telling = [], padding._results_to_compare
+    monkeypatch.setattr(
+        padding, "_results_to_compare", lambda *xs: counts.append(telling(*xs)) or counts[-1]
+    )
     if is_masked:
         assert (Export(path, {})._padding(128), counts) == ("left", [6, 6])
         return

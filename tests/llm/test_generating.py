@@ -55,9 +55,9 @@ def test_a_dropped_generation_gives_its_cache_back(model):
         return next(model.generate("a", stop_at_eos=False))
 
     first_text()
-    (stream,) = model._engine._idle
+    (sequence,) = model._engine._idle
     first_text()
-    assert model._engine._idle == [stream]
+    assert model._engine._idle == [sequence]
 
 
 def test_a_seed_repeats_a_sample(model):

@@ -18,7 +18,7 @@ from tensorweld.ir import ops
 from tensorweld.ir.module import Destination, Graph
 from tensorweld.ir.region import Region, parameters
 from tensorweld.ir.types import I32, TensorType
-from tensorweld.memory.slots import Copy
+from tensorweld.memory.buffers import Copy
 
 BUFFER = normal(300, 70)
 
@@ -178,7 +178,7 @@ def test_a_loop_that_rewrites_its_carry_elementwise_stays_in_the_donated_argumen
 def explained(function, donate):
     placed = place(graph_of(function, BUFFER), Options(donate=donate))
     copies = [step.reason for step in placed.main.all_steps() if isinstance(step, Copy)]
-    return " ".join(copies), " ".join(refusal.reason for refusal in placed.refusals)
+    return " ".join(copies), " ".join(refusal.reason for refusal in placed.missed_in_place)
 
 
 def test_copies_and_refusals_say_why():

@@ -9,7 +9,7 @@ from support.native import check, graph_of, normal
 from tensorweld.compiler.options import Options
 from tensorweld.compiler.pipeline import place
 from tensorweld.ir.steps import Loop
-from tensorweld.memory.slots import SMALL, Copy
+from tensorweld.memory.buffers import SMALL, Copy
 
 BUFFER = normal(300, 70)
 STEPS = np.int32(9)

@@ -15,7 +15,7 @@ from unittest import mock
 import numpy as np
 
 from support import toolchains
-from tensorweld.backends.gpu import fusing, scatters, schedules, sorting, totals
+from tensorweld.backends.gpu import accumulators, launch_fusion, scatters, schedules, sorting
 from tensorweld.backends.gpu.dialects import syntax_of
 from tensorweld.compiler import gpu_pipeline
 from tensorweld.compiler.options import Options
@@ -25,12 +25,12 @@ from tensorweld.runtime.gpu.program import LoadedDeviceProgram
 
 _DEFINED_NAME = re.compile(r"\b[a-z_]+_\d+\b")
 _SIZES_FOR_SMALL_PROGRAMS = [
-    (fusing, {"_SMALL_POINTS": 4, "_SMALL_SCATTER": 1}),
+    (launch_fusion, {"_SMALL_POINTS": 4, "_SMALL_SCATTER": 1}),
     (scatters, {"_FEW_UPDATES": 2}),
-    (schedules, {"_FEW_TERMS": 1, "_LEAST_IN_A_PART": 1, "_LEAST_PRODUCT": 4}),
+    (schedules, {"_FEW_SUMMANDS": 1, "_LEAST_IN_A_PART": 1, "_LEAST_PRODUCT": 4}),
     (schedules, {"_THREADS_FOR_A_UNIT": 16, "_BROADCAST_TILE": 3}),
     (sorting, {"_LARGEST_TILE": 4}),
-    (totals, {"_TERMS_IN_A_BLOCK": 2}),
+    (accumulators, {"_SUMMANDS_IN_A_BLOCK": 2}),
 ]
 
 
@@ -86,12 +86,17 @@ def in_one_source(programs, device):
     def renamed(x, n):
         if isinstance(x, abi.Launch):
             return replace(x, kernel=f"{x.kernel}_{n}")
-        if isinstance(x, abi.While | abi.Repeat | abi.Switch | abi.Setup):
+        if isinstance(x, abi.While | abi.Repeat | abi.Switch | abi.Initializer):
             return type(x)(*renamed(tuple(vars(x).values()), n))
         return tuple(renamed(item, n) for item in x) if isinstance(x, tuple) else x
 
     return [
-        replace(x, source=source, commands=renamed(x.commands, n), setups=renamed(x.setups, n))
+        replace(
+            x,
+            source=source,
+            commands=renamed(x.commands, n),
+            initializers=renamed(x.initializers, n),
+        )
         for n, x in enumerate(programs)
     ]
 

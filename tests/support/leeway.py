@@ -12,7 +12,7 @@ from typing import NamedTuple
 import ml_dtypes
 import numpy as np
 
-from tensorweld.diagnose.faults.rounding import term_count
+from tensorweld.diagnose.faults.perturbation import term_count
 from tensorweld.ir import ops
 from tensorweld.ir.node import Parameter, Result, Value
 

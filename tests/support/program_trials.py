@@ -36,12 +36,12 @@ from tensorweld.compiler.options import Options
 from tensorweld.diagnose.faults.cases import Case, named
 from tensorweld.diagnose.faults.comparison import Tolerance
 from tensorweld.diagnose.faults.descriptions import describe
+from tensorweld.diagnose.faults.invocations import Invocation
 from tensorweld.diagnose.faults.onnx_peer import run_on_onnxruntime
-from tensorweld.diagnose.faults.trials import Trial
 from tensorweld.ir import ops
-from tensorweld.ir.decisions import Steering, steered
 from tensorweld.ir.module import Graph
 from tensorweld.ir.numerics import Numerics
+from tensorweld.ir.opt_bisect import OptBisect, bisecting
 from tensorweld.ir.printer import format_graph
 from tensorweld.ir.region import Region, parameters
 from tensorweld.ir.types import C64, F32, I32
@@ -115,7 +115,7 @@ class Plan:
     def settings(self):
         rng = random.Random(f"settings {self.seed}")
         with contextlib.ExitStack() as stack:
-            stack.enter_context(steered(Steering(self.accepts)))
+            stack.enter_context(bisecting(OptBisect(self.accepts)))
             stack.enter_context(warnings.catch_warnings(action="error", category=tw.RewriteWarning))
             if self.declined:  # A move whose second step is turned down may be undone and retried.
                 warnings.filterwarnings("ignore", "rewriting was stopped")
@@ -141,7 +141,7 @@ class Plan:
     def trial(self, module, arguments, **more):
         choices = {**self.choices(len(arguments)), "threads": self.threads}
         target, _, checked = self.target.partition("-")
-        return Trial(module, arguments, choices, target, bool(checked), **more)
+        return Invocation(module, arguments, choices, target, bool(checked), **more)
 
     def case(self, graph, inputs):
         target, _, checked = self.target.partition("-")
@@ -165,8 +165,8 @@ def _compiled(trial):
     return trial.results(lambda case: case.compiled(None))
 
 
-def _meets(expectation, results):
-    wrong = [comparison for comparison in expectation.compare(results) if not comparison.ok]
+def _meets(oracle, results):
+    wrong = [comparison for comparison in oracle.compare(results) if not comparison.ok]
     assert not wrong, wrong[0]
 
 
@@ -244,7 +244,7 @@ def _from_inexact_graph(plan):
     return Subject(
         lambda: format_graph(case.graph),
         lambda: named(case.compiled(None)),
-        functools.partial(_meets, case.expectation),
+        functools.partial(_meets, case.oracle),
     )
 
 
@@ -264,7 +264,7 @@ def _from_onnx(plan):
     return Subject(
         lambda: programs_onnx.describe(model),
         lambda: _compiled(trial),
-        functools.partial(_meets, trial.expectation()[0]),
+        functools.partial(_meets, trial.oracle()[0]),
     )
 
 

@@ -8,13 +8,13 @@ import pytest
 from tensorweld.compiler import tuning
 from tensorweld.compiler.options import Options
 from tensorweld.ir.numerics import Numerics
+from tensorweld.tuning.database import TuningDatabase
+from tensorweld.tuning.measure import Clock
 from tensorweld.tuning.requests import Request
-from tensorweld.tuning.trials import Clock
-from tensorweld.tuning.verdicts import Verdicts
 
 
 class MadeUpClock(Clock):
-    """`cost` takes the knobs that a trial sets, and whether it is the whole program.
+    """`cost` takes the knobs that a variant sets, and whether it is the whole program.
 
     It gives milliseconds. Only timing takes time, and each reading is off by up to `noise`.
     Any budget is over once this many `candidates` have been timed.
@@ -28,9 +28,9 @@ class MadeUpClock(Clock):
     def now(self):
         return self._now + 1e6 * (len(self._seen) >= self._candidates)
 
-    def seconds(self, trial, way, buffers, calls):
-        knobs = {name: x for schedule in trial.schedules.values() for name, x in schedule.items()}
-        seconds = self._cost(knobs, trial.subject.kind is None) / 1000
+    def seconds(self, variant, mode, buffers, calls):
+        knobs = {name: x for schedule in variant.schedules.values() for name, x in schedule.items()}
+        seconds = self._cost(knobs, variant.workload.kind is None) / 1000
         seconds *= 1 + self._random.uniform(-self._noise, self._noise)
         self._now += seconds * calls
         self.timed.append(knobs)
@@ -43,4 +43,4 @@ def tune(graph, clock, seconds=100, target="cpu", numerics="default", **request)
     backend = tuning.backend_named(target, options)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(tuning, "CLOCK", clock)
-        return tuning.tune_graph(graph, options, backend, Verdicts(backend.device))
+        return tuning.tune_graph(graph, options, backend, TuningDatabase(backend.device))

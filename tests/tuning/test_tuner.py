@@ -13,8 +13,8 @@ from support.tuning import MadeUpClock, tune
 from tensorweld.compiler import pipeline, tuning
 from tensorweld.compiler.options import Options
 from tensorweld.schedule import nests, tiling
-from tensorweld.tuning import checks
-from tensorweld.tuning.trials import Clock
+from tensorweld.tuning import validation
+from tensorweld.tuning.measure import Clock
 
 X = normal(300, 200)
 
@@ -91,7 +91,7 @@ def test_a_gain_that_the_whole_program_does_not_show_is_not_kept():
     assert code(reduction()) == before
 
 
-def test_a_verdict_that_slows_another_program_is_revoked():
+def test_a_record_that_slows_another_program_is_revoked():
     before = code(reduction())
     tune(reduction(), MadeUpClock(prefers_unrolling))
     report = tune(reduction(), MadeUpClock(lambda knobs, _: 1 + bool(knobs)))
@@ -184,18 +184,18 @@ class Watching(MadeUpClock):
     def __init__(self):
         super().__init__(lambda knobs, _: 0.5 if knobs else 1)
 
-    def seconds(self, trial, way, buffers, calls):
-        trial.runs[way](buffers)
-        self.whole_runs += trial.subject.kind is None
-        return super().seconds(trial, way, buffers, calls)
+    def seconds(self, variant, way, buffers, calls):
+        variant.runs[way](buffers)
+        self.whole_runs += variant.workload.kind is None
+        return super().seconds(variant, way, buffers, calls)
 
 
 def test_agreement_allows_for_rounding_and_no_more():
     expected = np.array([1e-9, -3, 2, np.nan, np.inf, 1e20], np.float32)
-    assert checks.agree(expected * np.float32(1 + 1e-6) + np.float32(1e-6), expected, 1e-4)
-    assert checks.agree(expected, expected, 0)
-    assert not checks.agree(np.nextafter(expected, np.float32(0)), expected, 0)
+    assert validation.agree(expected * np.float32(1 + 1e-6) + np.float32(1e-6), expected, 1e-4)
+    assert validation.agree(expected, expected, 0)
+    assert not validation.agree(np.nextafter(expected, np.float32(0)), expected, 0)
     for at in range(len(expected)):
         wrong = expected.copy()
         wrong[at] = 7
-        assert not checks.agree(wrong, expected, 1e-4)
+        assert not validation.agree(wrong, expected, 1e-4)

@@ -17,7 +17,7 @@ from tensorweld.ir.numerics import Numerics
 
 
 def bench(
-    program: options.Program,
+    program: options.ProgramPath,
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="A file named *.json gets that form.")
     ] = None,

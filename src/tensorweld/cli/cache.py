@@ -30,12 +30,12 @@ def cache(
     as_json: options.Json = False,
 ) -> None:
     """Show or clear the cache of compiled programs, tuned schedules and converted weights."""
-    from tensorweld.diagnose import wording  # it loads the compiler
+    from tensorweld.diagnose import formatting  # it loads the compiler
 
     sections = [_section(name) for name in names] if names else list(Section)
     if clear or action is Action.CLEAR:
         sizes = _clear(sections)
-        print(f"removed {len(sizes)} entries, {wording.size(sum(sizes))}", file=sys.stderr)
+        print(f"removed {len(sizes)} entries, {formatting.size(sum(sizes))}", file=sys.stderr)
     usage = {section.name.lower(): _usage(section) for section in sections}
     problem = next(filter(None, (exposure(section.folder) for section in sections)), None)
     if as_json:
@@ -45,8 +45,8 @@ def cache(
         return
     lines = [f"{cache_root()}{f' is not used: {problem}' if problem else ''}"]
     for section, (name, row) in zip(sections, usage.items()):
-        count = wording.counted(row["entries"], "entry", "entries")
-        size, capacity = wording.size(row["bytes"]), wording.size(row["capacity"])
+        count = formatting.counted(row["entries"], "entry", "entries")
+        size, capacity = formatting.size(row["bytes"]), formatting.size(row["capacity"])
         lines.append(f"  {name:8}{count:>14}{size:>11} of {capacity:10} {section.value}")
     write_lines(lines)
 

@@ -15,7 +15,7 @@ from tensorweld.ir.numerics import Numerics
 
 
 def explain(
-    program: options.Program,
+    program: options.ProgramPath,
     output: Annotated[
         Path | None,
         typer.Option("--output", "-o", help="A file named *.html or *.json gets that form."),
@@ -39,7 +39,7 @@ def explain(
 ) -> None:
     """Show a program's kernels, copies and memory, and why it was not fused further."""
     from tensorweld.diagnose import page, terminal  # --help need not load the compiler.
-    from tensorweld.diagnose.api import survey_of
+    from tensorweld.diagnose.api import report_of
     from tensorweld.diagnose.explanation import Explanation
 
     if as_json and as_html:
@@ -48,7 +48,7 @@ def explain(
     jobs = read_jobs(
         program, function, inputs, shapes, None, donate, specialize, threads, numerics, target
     )
-    summaries = [survey_of(job).summary for _, job in jobs]
+    summaries = [report_of(job).summary for _, job in jobs]
     if as_json or (suffix == ".json" and not as_html):
         write_lines((Explanation(summary).json() for summary in summaries), output)
     elif as_html or suffix in (".html", ".htm"):

@@ -33,7 +33,7 @@ class Emit(StrEnum):
 
 
 def opt(
-    program: options.Program,
+    program: options.ProgramPath,
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="By default, standard output.")
     ] = None,

@@ -7,7 +7,7 @@ import typer
 
 from tensorweld.ir import numerics
 
-Program = Annotated[
+ProgramPath = Annotated[
     str,
     typer.Argument(help="StableHLO (text or bytecode), linalg or ONNX; - is standard input."),
 ]

@@ -27,7 +27,7 @@ from tensorweld.ir.types import Array, TensorType, dtype_of
 
 
 def run(
-    program: options.Program,
+    program: options.ProgramPath,
     inputs: options.Input = None,
     shapes: options.Shape = None,
     seed: options.Seed = 0,

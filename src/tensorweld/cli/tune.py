@@ -21,14 +21,14 @@ if TYPE_CHECKING:
 
 
 def tune(
-    program: options.Program,
+    program: options.ProgramPath,
     seconds: Annotated[
         float,
         typer.Option("--budget", "--seconds", help="How many seconds to spend on a program."),
     ] = DEFAULT_SECONDS,
     target: options.CompiledTarget = "cpu",
     as_json: options.Json = False,
-    afresh: Annotated[bool, typer.Option("--afresh", help="Ignore earlier verdicts.")] = False,
+    afresh: Annotated[bool, typer.Option("--afresh", help="Ignore saved tuning records.")] = False,
     inputs: options.Input = None,
     shapes: options.Shape = None,
     donate: options.Donate = None,
@@ -39,7 +39,7 @@ def tune(
 ) -> None:
     """Measure schedules for a program's kernels, and remember the best for later compiles."""
     from tensorweld.compiler.tuning import backend_named, tune_graph  # --help needs no compiler.
-    from tensorweld.tuning.verdicts import Verdicts
+    from tensorweld.tuning.database import TuningDatabase
 
     if not 0 < seconds < math.inf:
         raise ArgumentError(f"--budget must be a positive number of seconds, not {seconds}")
@@ -51,7 +51,7 @@ def tune(
         request = Request(seconds, job.threads, given, afresh)
         tuned = dataclasses.replace(job.options, tuning=request)
         backend = backend_named(target, tuned)
-        reports.append(tune_graph(job.graph, tuned, backend, Verdicts(backend.device), True))
+        reports.append(tune_graph(job.graph, tuned, backend, TuningDatabase(backend.device), True))
     if as_json:
         write_lines(json.dumps(dataclasses.asdict(report)) for report in reports)
     else:
@@ -63,7 +63,7 @@ def _as_table(report: Report) -> RenderableType:
     from rich.table import Table
     from rich.text import Text
 
-    from tensorweld.diagnose.wording import duration
+    from tensorweld.diagnose.formatting import duration
 
     table = Table("kernel", "choice", box=None, pad_edge=False, collapse_padding=True)
     for heading in ("runs", "default", "best", "tried", "dropped"):
@@ -78,7 +78,7 @@ def _as_table(report: Report) -> RenderableType:
     if not report.kernels:
         conclusion = "No kernel is large enough to tune."
     elif any(row.outcome in ("tuned", "saved") for row in report.kernels):
-        conclusion = f"With its verdicts the program runs {report.speedup:.2f} times as fast."
+        conclusion = f"With its tuning records the program runs {report.speedup:.2f} times as fast."
     else:
         conclusion = "Nothing made the program faster by more than the noise: the defaults stay."
     opening = Text(f"Tuned for {report.seconds:.1f} s on {report.device}.")

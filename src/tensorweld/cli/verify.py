@@ -21,7 +21,7 @@ FAILED_CHECK = 1
 
 
 def verify(
-    program: options.Program,
+    program: options.ProgramPath,
     inputs: options.Input = None,
     shapes: options.Shape = None,
     seed: options.Seed = 0,
@@ -59,7 +59,7 @@ def verify(
     if against == "xla":
         import jax  # noqa: F401  (it can quiet XLA's log only before MLIR has loaded)
 
-    from tensorweld.diagnose.wording import visible  # --help need not load the compiler.
+    from tensorweld.diagnose.formatting import visible  # --help need not load the compiler.
 
     def progress(message: str) -> None:
         print(visible(message), file=sys.stderr)

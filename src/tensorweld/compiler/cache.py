@@ -20,7 +20,7 @@ from tensorweld.runtime.cache import ObjectCache
 from tensorweld.runtime.llvm import compile_objects
 from tensorweld.runtime.provenance import cache_key, remember, remembered
 from tensorweld.schedule.choices import has_chooser
-from tensorweld.tuning.verdicts import CPU, Verdict, Verdicts
+from tensorweld.tuning.database import CPU, TuningDatabase, TuningRecord
 
 if TYPE_CHECKING:
     from tensorweld.ir.module import Graph
@@ -36,7 +36,7 @@ class ProgramFormat(Generic[P]):
 
     target: str
     device: str
-    """All about the device that its programs and the tuner's verdicts depend on."""
+    """All about the device that its programs and the tuner's records depend on."""
     lower: Callable[[Graph, Options], P]
     to_bytes: Callable[[P, int], bytes | None]
     from_bytes: Callable[[bytes, Sequence[Callable[..., Any]], Callable[[str], Array] | None], P]
@@ -72,13 +72,13 @@ class ProgramCache:
         if _selects_user_rules(options):
             return compile_as(fmt, graph(), options)
         disk, key = ObjectCache.default(), cache_key(self._key, fmt.device, repr(options), variant)
-        graph, verdicts = functools.cache(graph), Verdicts(fmt.device)
-        _tune_once(graph, options, fmt.target, verdicts, key)
-        if (found := verdicts.key_of_code(key)) and (data := disk.get(found)) is not None:
+        graph, database = functools.cache(graph), TuningDatabase(fmt.device)
+        _tune_once(graph, options, fmt.target, database, key)
+        if (found := database.key_of_code(key)) and (data := disk.get(found)) is not None:
             return fmt.from_bytes(data, self._callbacks, self._weights)
-        program = _compile(fmt, graph(), options, verdicts)
+        program = _compile(fmt, graph(), options, database)
         if data := fmt.to_bytes(program, disk.shard_bytes):
-            remember(verdicts.key_for_new_code(key), data)
+            remember(database.key_for_new_code(key), data)
         return program
 
 
@@ -108,26 +108,30 @@ def compile_as(fmt: ProgramFormat[P], graph: Graph, options: Options) -> P:
 
 
 def _uncached(fmt: ProgramFormat[P], graph: Graph, options: Options) -> P:
-    verdicts = Verdicts(fmt.device)
-    _tune_once(lambda: graph, options, fmt.target, verdicts, None)
-    return _compile(fmt, graph, options, verdicts)
+    database = TuningDatabase(fmt.device)
+    _tune_once(lambda: graph, options, fmt.target, database, None)
+    return _compile(fmt, graph, options, database)
 
 
 def _tune_once(
-    graph: Callable[[], Graph], options: Options, target: str, verdicts: Verdicts, key: str | None
+    graph: Callable[[], Graph],
+    options: Options,
+    target: str,
+    database: TuningDatabase,
+    key: str | None,
 ) -> None:
     """If the options ask for it, unless the program with this key has been tuned for as long."""
-    earlier = key and options.tuning and verdicts.get(key)
+    earlier = key and options.tuning and database.get(key)
     if options.tuning and not (earlier and earlier.seconds >= options.tuning.seconds):
         from tensorweld.compiler.tuning import backend_named, tune_graph
 
-        tune_graph(graph(), options, backend_named(target, options), verdicts)
+        tune_graph(graph(), options, backend_named(target, options), database)
         if key:
-            verdicts.put(key, Verdict(None, options.tuning.seconds, False))
+            database.put(key, TuningRecord(None, options.tuning.seconds, False))
 
 
-def _compile(fmt: ProgramFormat[P], graph: Graph, options: Options, verdicts: Verdicts) -> P:
-    with gc_paused(), verdicts.in_force():
+def _compile(fmt: ProgramFormat[P], graph: Graph, options: Options, database: TuningDatabase) -> P:
+    with gc_paused(), database.applied():
         return fmt.lower(graph, options)
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from tensorweld.backends.gpu.fourier import expand_transforms
 from tensorweld.backends.gpu.planning import Planner
-from tensorweld.backends.gpu.program import CommandEmitter, Shared
+from tensorweld.backends.gpu.program import CommandEmitter, ModuleState
 from tensorweld.compiler.options import Options
 from tensorweld.compiler.pipeline import check_memory, simplify
 from tensorweld.errors import UnsupportedError
@@ -16,20 +16,20 @@ from tensorweld.fusion.ordering import readers_first
 from tensorweld.fusion.prepacking import ConstantTensors, hoist_constants
 from tensorweld.fusion.siblings import fuse_siblings
 from tensorweld.fusion.tile_and_fuse import tile_and_fuse
-from tensorweld.ir.decisions import note_stage
 from tensorweld.ir.fingerprints import fingerprint
 from tensorweld.ir.machine import Machine
 from tensorweld.ir.module import Graph
 from tensorweld.ir.numerics import Numerics
+from tensorweld.ir.opt_bisect import snapshot_ir
 from tensorweld.ir.steps import Block, Kernel, Program
 from tensorweld.ir.types import TensorType
-from tensorweld.memory.arena import place_slots
+from tensorweld.memory.arena import assign_offsets
 from tensorweld.memory.bufferize import Bufferized, bufferize
-from tensorweld.memory.counts import count
-from tensorweld.memory.offers import offers_of
+from tensorweld.memory.donation import donations_of
+from tensorweld.memory.stats import count
 from tensorweld.runtime.gpu import abi
 from tensorweld.schedule.choices import choosing
-from tensorweld.tuning.verdicts import Verdicts
+from tensorweld.tuning.database import TuningDatabase
 
 _SUFFIXES = {abi.Dialect.OPENCL: "cl", abi.Dialect.CUDA: "cu", abi.Dialect.HIP: "hip"}
 MACHINE = Machine()
@@ -38,8 +38,8 @@ MACHINE = Machine()
 
 def lower(graph: Graph, options: Options, device: abi.DeviceProperties) -> abi.DeviceProgram:
     types = graph.main.param_types, graph.main.result_types
-    lowered = generate(place(graph, options, device), *types, options, Shared(device))
-    note_stage(f"code.{_SUFFIXES[device.dialect]}", lowered.source)
+    lowered = generate(place(graph, options, device), *types, options, ModuleState(device))
+    snapshot_ir(f"code.{_SUFFIXES[device.dialect]}", lowered.source)
     return lowered
 
 
@@ -51,13 +51,13 @@ def place(graph: Graph, options: Options, device: abi.DeviceProperties) -> Buffe
             f"numerics='strict' needs subnormals and correctly rounded division in f32, "
             f"which {device.name} does not have"
         )
-    offers, planner = offers_of(graph, options.donate), Planner(device, options.numerics)
+    donations, planner = donations_of(graph, options.donate), Planner(device, options.numerics)
     main = simplify(graph, options, device.has_f64)
-    program = to_steps(main, options.numerics, MACHINE, offers)
-    note_stage("inlined", program)
-    with Verdicts(repr(device)).in_force():
+    program = to_steps(main, options.numerics, MACHINE, donations)
+    snapshot_ir("inlined", program)
+    with TuningDatabase(repr(device)).applied():
         program = schedule(program, planner)
-    note_stage("placed", placed := bufferize(program, offers))
+    snapshot_ir("placed", placed := bufferize(program, donations))
     return placed
 
 
@@ -65,8 +65,8 @@ def schedule(program: Program, planner: Planner) -> Program:
     """From kernels of one stage each to launches."""
     block = program.main.transform(expand_transforms).transform(readers_first)
     block = _fused(hoist_constants(block).transform(bound_loops), planner)
-    note_stage("fused", Program(program.params, block))
-    note_stage("planned", program := Program(program.params, planner.plan(block)))
+    snapshot_ir("fused", Program(program.params, block))
+    snapshot_ir("planned", program := Program(program.params, planner.plan(block)))
     return program
 
 
@@ -79,49 +79,53 @@ def generate(
     params: tuple[TensorType, ...],
     results: tuple[TensorType, ...],
     options: Options,
-    shared: Shared,
+    module: ModuleState,
 ) -> abi.DeviceProgram:
-    device = shared.source.device
-    arena_bytes = place_slots(placed.slots, device.alignment, 0)
-    check_memory(placed.slots, arena_bytes, (device.memory_bytes, "the device's"))
-    commands = CommandEmitter(shared, placed).commands(placed.main)
-    setups, setup_bytes = _setups(shared, Planner(device, options.numerics), device.alignment)
+    device = module.source.device
+    arena_bytes = assign_offsets(placed.buffers, device.alignment, 0)
+    check_memory(placed.buffers, arena_bytes, (device.memory_bytes, "the device's"))
+    commands = CommandEmitter(module, placed).commands(placed.main)
+    initializers, initializer_bytes = _initializers(
+        module, Planner(device, options.numerics), device.alignment
+    )
     launches = sum(isinstance(command, abi.Launch) for command in abi.all_commands(commands))
     return abi.DeviceProgram(
-        str(shared.source),
+        str(module.source),
         params,
         results,
-        tuple(shared.places),
+        tuple(module.places),
         commands,
-        max(arena_bytes, setup_bytes),
-        tuple(shared.constants),
-        setups,
-        tuple(shared.host_functions),
+        max(arena_bytes, initializer_bytes),
+        tuple(module.constants),
+        initializers,
+        tuple(module.host_functions),
         placed.aliases,
         flushes_subnormals=options.flushes_subnormals,
         stats=replace(count(placed, len(params), arena_bytes), kernels=launches),
     )
 
 
-def _setups(shared: Shared, planner: Planner, alignment: int) -> tuple[tuple[abi.Setup, ...], int]:
+def _initializers(
+    module: ModuleState, planner: Planner, alignment: int
+) -> tuple[tuple[abi.Initializer, ...], int]:
     """What makes the fixed tensors that the program reads, and the arena that this needs."""
-    constants, setups = ConstantTensors(shared.fixed), []
+    constants, initializers = ConstantTensors(module.fixed), []
     with choosing(lambda choice: None):  # they run once, so nothing is gained by tuning them
         blocks = [
             planner.plan(_fused(initializer.main, planner))
             for initializer in constants.initializers
         ]
-    initializers = [
+    programs = [
         bufferize(Program(x.params, block), {}) for x, block in zip(constants.initializers, blocks)
     ]
     arena_bytes = max(
-        (place_slots(initializer.slots, alignment, 0) for initializer in initializers), default=0
+        (assign_offsets(initializer.buffers, alignment, 0) for initializer in programs), default=0
     )
-    places = [shared.fixed_place(tensor) for tensor in constants.positions]
+    places = [module.fixed_place(tensor) for tensor in constants.positions]
     for tensor, (number, sources) in constants.recipes.items():
         arguments = [places[at] for at in (*sources, constants.positions[tensor])]
-        commands = CommandEmitter(shared, initializers[number], arguments).commands(
-            initializers[number].main
+        commands = CommandEmitter(module, programs[number], arguments).commands(
+            programs[number].main
         )
-        setups.append(abi.Setup(fingerprint(Kernel(tensor.initializers)).key, commands))
-    return tuple(setups), arena_bytes
+        initializers.append(abi.Initializer(fingerprint(Kernel(tensor.initializers)).key, commands))
+    return tuple(initializers), arena_bytes

@@ -7,18 +7,18 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from tensorweld.backends.gpu.planning import KINDS, Planner
-from tensorweld.backends.gpu.program import Shared
+from tensorweld.backends.gpu.program import ModuleState
 from tensorweld.compiler import gpu_pipeline
 from tensorweld.compiler.options import Options
 from tensorweld.ir.steps import Program
 from tensorweld.ir.types import Array
 from tensorweld.memory.bufferize import bufferize
-from tensorweld.memory.offers import Offer
+from tensorweld.memory.donation import Donation
 from tensorweld.runtime.gpu.abi import Dialect
 from tensorweld.runtime.gpu.arrays import DeviceArray, to_device
 from tensorweld.runtime.gpu.devices import open_device
 from tensorweld.runtime.gpu.program import LoadedDeviceProgram
-from tensorweld.tuning.trials import Code, Run
+from tensorweld.tuning.measure import BuildResult, Run
 
 
 class GpuBackend:
@@ -33,21 +33,23 @@ class GpuBackend:
     def schedule(self, program: Program) -> Program:
         return gpu_pipeline.schedule(program, Planner(self._properties, self._options.numerics))
 
-    def generate(self, program: Program, offers: Mapping[int, Offer], kind: str | None) -> Code:
+    def generate(
+        self, program: Program, donations: Mapping[int, Donation], kind: str | None
+    ) -> BuildResult:
         if kind:
             planner = Planner(self._properties, self._options.numerics)
             launches = Program(program.params, planner.launches(program.main))
         else:
             launches = self.schedule(program)
-        placed = bufferize(launches, offers)
+        placed = bufferize(launches, donations)
         code = gpu_pipeline.generate(
-            placed, *program.types, self._options, Shared(self._properties)
+            placed, *program.types, self._options, ModuleState(self._properties)
         )
 
         def load() -> list[Run]:
             return [LoadedDeviceProgram(self._device, code).run_on]
 
-        return Code(hash((code.source, code.commands)), code.aliases, load)
+        return BuildResult(hash((code.source, code.commands)), code.aliases, load)
 
     def upload(self, array: Array) -> DeviceArray:
         return to_device(self._device, np.asarray(array))

@@ -27,7 +27,7 @@ class Options:
     checks_memory: bool = False
     """Checked mode: every load and store is tested before it is made."""
     tuning: Request | None = field(default=None, repr=False, compare=False)
-    """Set to look for verdicts first. The code depends on those, and not on this."""
+    """Set to tune first. The code depends on the tuning records, and not on this."""
 
     @property
     def flushes_subnormals(self) -> bool:

@@ -14,19 +14,19 @@ from tensorweld.fusion.ordering import readers_first
 from tensorweld.fusion.prepacking import ConstantTensors, hoist_constants
 from tensorweld.fusion.siblings import fuse_siblings
 from tensorweld.fusion.tile_and_fuse import tile_and_fuse
-from tensorweld.ir.decisions import note_stage
 from tensorweld.ir.machine import Machine
 from tensorweld.ir.module import Graph
+from tensorweld.ir.opt_bisect import snapshot_ir
 from tensorweld.ir.region import Region
 from tensorweld.ir.scalars import Tensor
 from tensorweld.ir.steps import Program
 from tensorweld.ir.types import TensorType
 from tensorweld.legalize import legalize
-from tensorweld.memory.arena import place_slots
+from tensorweld.memory.arena import assign_offsets
 from tensorweld.memory.bufferize import Bufferized, bufferize
-from tensorweld.memory.counts import count
-from tensorweld.memory.offers import Offer, offers_of
-from tensorweld.memory.slots import Home, Slot
+from tensorweld.memory.buffers import Buffer, MemorySpace
+from tensorweld.memory.donation import Donation, donations_of
+from tensorweld.memory.stats import count
 from tensorweld.rewrites import optimize_graph
 from tensorweld.runtime.abi import Literal, NativeProgram, Prepacked
 from tensorweld.runtime.host import address_space_bytes, host_machine, memory_bytes
@@ -35,15 +35,15 @@ from tensorweld.schedule.compute_at import fuse_into_tiles
 from tensorweld.schedule.packing import pack_operands
 from tensorweld.schedule.padding import pad_rows
 from tensorweld.schedule.tiling import tile_kernels
-from tensorweld.tuning.verdicts import CPU, Verdicts
+from tensorweld.tuning.database import CPU, TuningDatabase
 
 
 def lower(graph: Graph, options: Options, machine: Machine | None = None) -> NativeProgram:
     machine = machine or host_machine()
     placed = place(graph, options, machine)
-    arena_bytes = place_slots(placed.slots)
-    check_memory(placed.slots, arena_bytes)
-    note_stage("placed", placed)
+    arena_bytes = assign_offsets(placed.buffers)
+    check_memory(placed.buffers, arena_bytes)
+    snapshot_ir("placed", placed)
     emitter = ProgramEmitter
     if options.checks_memory:
         from tensorweld.backends.cpu.checked import CheckedEmitter
@@ -64,11 +64,11 @@ def _generate(
     options: Options,
 ) -> NativeProgram:
     placed, machine, llvm = emitter.program, emitter.machine, emitter.emit()
-    note_stage("code.ll", llvm)
+    snapshot_ir("code.ll", llvm)
     constants = ConstantTensors(x for x in emitter.linked if isinstance(x, Tensor))
 
     def generate_initializer(initializer: Program) -> NativeProgram:
-        with choosing(lambda choice: None):  # It runs once, so no verdict is about it.
+        with choosing(lambda choice: None):  # It runs once, so it is never tuned.
             kernels = tiled(
                 Program(initializer.params, tile_and_fuse(initializer.main, machine)), machine
             )
@@ -96,13 +96,13 @@ def _generate(
 
 
 def place(graph: Graph, options: Options, machine: Machine | None = None) -> Bufferized:
-    """The program as tiled kernels on slots."""
-    offers, machine = offers_of(graph, options.donate), machine or host_machine()
-    program = to_steps(simplify(graph, options), options.numerics, machine, offers)
-    note_stage("inlined", program)
-    with Verdicts(CPU).in_force():
+    """The program as tiled kernels on buffers."""
+    donations, machine = donations_of(graph, options.donate), machine or host_machine()
+    program = to_steps(simplify(graph, options), options.numerics, machine, donations)
+    snapshot_ir("inlined", program)
+    with TuningDatabase(CPU).applied():
         program = schedule(program, machine)
-    return bufferize(program, offers)
+    return bufferize(program, donations)
 
 
 def simplify(graph: Graph, options: Options, has_f64: bool = True) -> Region:
@@ -116,11 +116,11 @@ def rewrite_and_legalize(graph: Graph, options: Options) -> Region:
         return optimize_graph(graph, options.numerics, options.patterns, options.exclude, True)
 
     optimized = optimize(graph)
-    note_stage("rewritten", optimized)
+    snapshot_ir("rewritten", optimized)
     legal = legalize(optimized, options.numerics)
     if legal.main != optimized.main:
-        note_stage("legalized", legal)
-        note_stage("rewritten again", optimized := optimize(legal))
+        snapshot_ir("legalized", legal)
+        snapshot_ir("rewritten again", optimized := optimize(legal))
     return optimized.main
 
 
@@ -128,12 +128,12 @@ def schedule(program: Program, machine: Machine) -> Program:
     """From kernels of one stage each to fused and tiled ones."""
     block = hoist_constants(program.main.transform(readers_first)).transform(bound_loops)
     block = hoist_constants(pack_operands(block, machine))
-    note_stage("packed", Program(program.params, block))
+    snapshot_ir("packed", Program(program.params, block))
     block = (
         tile_and_fuse(block, machine).transform(fuse_siblings, machine).transform(pad_rows, machine)
     )
-    note_stage("fused", program := Program(program.params, block))
-    note_stage("tiled", program := tiled(program, machine))
+    snapshot_ir("fused", program := Program(program.params, block))
+    snapshot_ir("tiled", program := tiled(program, machine))
     return program
 
 
@@ -144,27 +144,29 @@ def tiled(program: Program, machine: Machine) -> Program:
 
 def native_program(
     program: Program,
-    offers: Mapping[int, Offer],
+    donations: Mapping[int, Donation],
     machine: Machine,
     options: Options,
     emit: type[ProgramEmitter] = ProgramEmitter,
 ) -> NativeProgram:
     """For tiled kernels that stand for no graph."""
-    placed = bufferize(program, offers)
-    emitter = emit(placed, place_slots(placed.slots), machine)
+    placed = bufferize(program, donations)
+    emitter = emit(placed, assign_offsets(placed.buffers), machine)
     return _generate(emitter, *program.types, options)
 
 
 def check_memory(
-    slots: Sequence[Slot], arena_bytes: int, device: tuple[int, str] | None = None
+    buffers: Sequence[Buffer], arena_bytes: int, device: tuple[int, str] | None = None
 ) -> None:
     """`device` has the bytes of a GPU's memory, and whose they are."""
-    needed = arena_bytes + sum(slot.nbytes for slot in slots if slot.home is Home.ARGUMENT)
+    needed = arena_bytes + sum(
+        buffer.nbytes for buffer in buffers if buffer.space is MemorySpace.ARGUMENT
+    )
     limit, owner = device or min(
         (memory_bytes(), "this machine's"), (address_space_bytes(), "this process's")
     )
     if needed > limit:
-        largest = max(slots, key=lambda slot: slot.nbytes).tensor
+        largest = max(buffers, key=lambda buffer: buffer.nbytes).tensor
         raise LimitError(
             f"the program needs {needed / 2**30:.1f} GiB of memory, past {owner} limit of "
             f"{limit / 2**30:.1f} GiB; its largest tensor is {largest.dtype}"

@@ -16,17 +16,17 @@ from tensorweld.ir.module import Graph
 from tensorweld.ir.numerics import Numerics
 from tensorweld.ir.steps import Program
 from tensorweld.ir.types import Array
-from tensorweld.memory.offers import Offer, offers_of
+from tensorweld.memory.donation import Donation, donations_of
 from tensorweld.runtime.gpu.abi import Dialect
 from tensorweld.runtime.host import available_cores, host_machine, thread_count
 from tensorweld.runtime.program import LoadedProgram, aligned_copy
 from tensorweld.schedule.contractions import CONTRACTION
 from tensorweld.schedule.knobs import LOOPS
 from tensorweld.tuning import tuner
+from tensorweld.tuning.database import CPU, TuningDatabase
+from tensorweld.tuning.measure import Backend, BuildResult, Clock, Run
 from tensorweld.tuning.progress import progress
 from tensorweld.tuning.requests import Report
-from tensorweld.tuning.trials import Backend, Clock, Code, Run
-from tensorweld.tuning.verdicts import CPU, Verdicts
 
 CLOCK = Clock()
 
@@ -37,7 +37,7 @@ class CpuBackend:
 
     def __init__(self, options: Options) -> None:
         self._options, self.machine = options, host_machine()
-        # Verdicts hold for any number of threads, so one that is found with few must not harm more.
+        # Tuning records hold for any thread count, so one found with few must not slow more.
         wanted = thread_count(options.tuning and options.tuning.threads)
         self._threads = dict.fromkeys([wanted, max(wanted, available_cores())])
         self.name = f"{self.machine.name}, {wanted} thread{'s' * (wanted > 1)}"
@@ -45,32 +45,38 @@ class CpuBackend:
     def schedule(self, program: Program) -> Program:
         return pipeline.schedule(program, self.machine)
 
-    def generate(self, program: Program, offers: Mapping[int, Offer], kind: str | None) -> Code:
+    def generate(
+        self, program: Program, donations: Mapping[int, Donation], kind: str | None
+    ) -> BuildResult:
         tiled = pipeline.tiled(program, self.machine) if kind == LOOPS else self.schedule(program)
-        native = pipeline.native_program(tiled, offers, self.machine, self._options)
+        native = pipeline.native_program(tiled, donations, self.machine, self._options)
 
         def load() -> list[Run]:
             return [LoadedProgram(native, threads).run_on for threads in self._threads]
 
-        return Code(hash(native.llvm), native.aliases, load)
+        return BuildResult(hash(native.llvm), native.aliases, load)
 
     def upload(self, array: Array) -> Array:
         return aligned_copy(np.asarray(array))
 
 
 def tune_graph(
-    graph: Graph, options: Options, backend: Backend, verdicts: Verdicts, in_lines: bool = False
+    graph: Graph,
+    options: Options,
+    backend: Backend,
+    database: TuningDatabase,
+    in_lines: bool = False,
 ) -> Report:
     assert options.tuning
     with gc_paused():
-        offers = offers_of(graph, options.donate)
+        donations = donations_of(graph, options.donate)
         program = to_steps(
-            pipeline.simplify(graph, options), options.numerics, backend.machine, offers
+            pipeline.simplify(graph, options), options.numerics, backend.machine, donations
         )
     with progress(options.tuning.seconds, in_lines) as show:
         is_strict = options.numerics is Numerics.STRICT
-        setting = tuner.Setting(backend, options.tuning, verdicts, is_strict, show, CLOCK)
-        report = tuner.tune(program, offers, setting)
+        context = tuner.TuningContext(backend, options.tuning, database, is_strict, show, CLOCK)
+        report = tuner.tune(program, donations, context)
     logging.getLogger("tensorweld.tuning").info("%s: %s", graph.name, report)
     return report
 

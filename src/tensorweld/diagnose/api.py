@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 from tensorweld.compiler.module import Module
-from tensorweld.diagnose.cpu_survey import CpuSurvey
+from tensorweld.diagnose.cpu_report import CpuReport
 from tensorweld.diagnose.explanation import Explanation
 from tensorweld.diagnose.jobs import Job, function_job, module_job
-from tensorweld.diagnose.survey import Survey
+from tensorweld.diagnose.report import CompileReport
 from tensorweld.errors import ArgumentError
 
 _OPTIONS = ("target", "threads", "donate", "numerics", "patterns", "exclude", "specialize_argnums")
@@ -29,12 +29,12 @@ def explain(program: Any, /, *args: Any, **kwargs: Any) -> Explanation:
     else:
         wanted = "a JAX function, or a Module from parse or load"
         raise ArgumentError(f"explain takes {wanted}, not {type(program).__name__}")
-    return Explanation(survey_of(job).summary)
+    return Explanation(report_of(job).summary)
 
 
-def survey_of(job: Job) -> Survey:
+def report_of(job: Job) -> CompileReport:
     if job.target == "cpu":
-        return CpuSurvey(job)
-    from tensorweld.diagnose.device_survey import DeviceSurvey  # It loads the GPU lowering.
+        return CpuReport(job)
+    from tensorweld.diagnose.device_report import DeviceReport  # It loads the GPU lowering.
 
-    return DeviceSurvey(job)
+    return DeviceReport(job)

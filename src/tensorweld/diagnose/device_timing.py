@@ -6,7 +6,7 @@ import statistics
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 
-from tensorweld.diagnose.device_survey import DeviceSurvey
+from tensorweld.diagnose.device_report import DeviceReport
 from tensorweld.diagnose.jobs import Job
 from tensorweld.diagnose.records import StepRecord
 from tensorweld.diagnose.timing import Benchmark, StepTime, Times, time_calls
@@ -36,12 +36,12 @@ def time_on_device(
 
 
 def benchmark(job: Job, seconds: float) -> Benchmark:
-    survey = DeviceSurvey(job)
-    program = LoadedDeviceProgram(survey.device, survey.program)
+    report = DeviceReport(job)
+    program = LoadedDeviceProgram(report.device, report.program)
     whole = time_on_device(program, job.arrays, seconds)
 
     # Equal commands may stand for different steps.
-    step_of = {id(x): step for step, commands in survey.commands.items() for x in commands}
+    step_of = {id(x): step for step, commands in report.commands.items() for x in commands}
     calls: list[dict[object, float]] = [defaultdict(float)]
     counts: Counter[int] = Counter()
 
@@ -54,11 +54,11 @@ def benchmark(job: Job, seconds: float) -> Benchmark:
         _rated(
             record,
             statistics.median(call[step] for call in calls[1:]),
-            max((counts[id(command)] for command in survey.commands[step]), default=0),
+            max((counts[id(command)] for command in report.commands[step]), default=0),
         )
-        for step, record in survey.records.items()
+        for step, record in report.records.items()
     ]
-    about = survey.summary
+    about = report.summary
     return Benchmark(
         about.name, about.cpu, about.threads, about.stats, whole, {}, steps, job.target
     )

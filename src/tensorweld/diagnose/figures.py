@@ -6,9 +6,9 @@ import heapq
 import itertools
 from collections.abc import Iterator, Sequence
 
-from tensorweld.diagnose import wording
+from tensorweld.diagnose import formatting
 from tensorweld.diagnose.markup import Markup, tag
-from tensorweld.diagnose.records import Buffer, StepRecord
+from tensorweld.diagnose.records import BufferRecord, StepRecord
 
 _ROW = 30
 """The height of a step's row, as in page.css."""
@@ -62,7 +62,7 @@ def graph(steps: Sequence[StepRecord]) -> Markup:
     return tag("svg", edges, nodes, width=width, height=_ROW * len(steps), class_="edges")
 
 
-def timeline(steps: Sequence[StepRecord], buffers: Sequence[Buffer]) -> Markup:
+def timeline(steps: Sequence[StepRecord], buffers: Sequence[BufferRecord]) -> Markup:
     """The temporaries in use at each step, and a bar for each of the largest buffers."""
     largest = sorted(buffers, key=lambda buffer: -buffer.nbytes)[:MOST_BUFFERS]
     shown = sorted(largest, key=lambda buffer: (buffer.first, buffer.last))
@@ -90,7 +90,7 @@ def timeline(steps: Sequence[StepRecord], buffers: Sequence[Buffer]) -> Markup:
     return tag("svg", content, viewBox=f"0 0 {_WIDTH} {height}", class_="timeline")
 
 
-def _live_bytes(count: int, buffers: Sequence[Buffer], unit: float) -> Iterator[Markup]:
+def _live_bytes(count: int, buffers: Sequence[BufferRecord], unit: float) -> Iterator[Markup]:
     changes = [0] * (count + 1)
     for buffer in buffers:
         if buffer.home in ("arena", "stack"):
@@ -101,11 +101,11 @@ def _live_bytes(count: int, buffers: Sequence[Buffer], unit: float) -> Iterator[
     heights = (f"V{base - _CHART * nbytes / (peak or 1):.1f}h{unit:.3f}" for nbytes in live)
     yield tag("path", d=f"M{_LABELS} {base}{''.join(heights)}V{base}z", class_="live")
     yield tag("text", "temporaries in use", x=0, y=18)
-    yield tag("text", wording.size(peak), x=_LABELS - 10, y=18, class_="amount")
+    yield tag("text", formatting.size(peak), x=_LABELS - 10, y=18, class_="amount")
     yield tag("text", "0", x=_LABELS - 10, y=base, class_="amount")
 
 
-def _bar(buffer: Buffer, x: float, unit: float, y: int) -> Markup:
+def _bar(buffer: BufferRecord, x: float, unit: float, y: int) -> Markup:
     label = f"{buffer.tensors[0]}  {buffer.type}"
     where = buffer.home if buffer.offset is None else f"arena, at {buffer.offset}"
     steps = f"steps {buffer.first} to {buffer.last}"
@@ -116,6 +116,6 @@ def _bar(buffer: Buffer, x: float, unit: float, y: int) -> Markup:
         tag("title", hint),
         tag("rect", x=0, y=y, width=_WIDTH, height=_BAR, class_="row"),
         tag("text", label if len(label) <= 28 else f"{label[:27]}…", x=0, y=y + 12),
-        tag("text", wording.size(buffer.nbytes), x=_LABELS - 10, y=y + 12, class_="amount"),
+        tag("text", formatting.size(buffer.nbytes), x=_LABELS - 10, y=y + 12, class_="amount"),
         tag("rect", x=x, y=y + 3, width=width, height=_BAR - 6, rx=2, class_=buffer.home),
     )

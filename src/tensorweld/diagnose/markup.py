@@ -6,7 +6,7 @@ import html
 from collections.abc import Iterable
 from typing import TypeAlias
 
-from tensorweld.diagnose.wording import visible
+from tensorweld.diagnose.formatting import visible
 
 
 class Markup(str):

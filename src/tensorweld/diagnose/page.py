@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from importlib import resources
 
-from tensorweld.diagnose import figures, wording
+from tensorweld.diagnose import figures, formatting
 from tensorweld.diagnose.markup import Content, Markup, tag
 from tensorweld.diagnose.records import StepRecord, Summary
 
@@ -52,7 +52,7 @@ def _meter(text: str, amount: int, most: int) -> Markup:
 
 
 def _place(place: str) -> Markup:
-    return tag("span", wording.short_place(place), title=place, class_="place")
+    return tag("span", formatting.short_place(place), title=place, class_="place")
 
 
 class _Article:
@@ -68,7 +68,7 @@ class _Article:
             "Declined fusions": self._declined(),
             "Steps in detail": map(self._details, summary.steps),
         }
-        machine = f"compiled for {wording.machine(summary.target, summary.cpu, summary.threads)}"
+        machine = f"compiled for {formatting.machine(summary.target, summary.cpu, summary.threads)}"
         filled = ((title, list(content)) for title, content in sections.items())
         return tag(
             "article",
@@ -88,8 +88,8 @@ class _Article:
             "copies": stats.copies,
             "host calls": stats.host_calls,
             "declined fusions": len(summary.declined),
-            "temporaries": wording.size(stats.temp_bytes),
-            "peak memory": wording.size(summary.memory.peak),
+            "temporaries": formatting.size(stats.temp_bytes),
+            "peak memory": formatting.size(summary.memory.peak),
         }
         tiles = [tag("div", tag("b", value), label) for label, value in totals.items()]
         return tag("div", tiles, class_="totals")
@@ -106,10 +106,10 @@ class _Article:
                 "a",
                 tag("span", step.number, class_="number"),
                 tag("span", [tag("u") for _ in step.inside], part, step.title, title=step.title),
-                tag("span", wording.places(step.sources), class_="place"),
-                tag("span", wording.schedule(step), class_="quiet"),
-                _meter(wording.size(step.nbytes), step.nbytes, most_bytes),
-                _meter(wording.count(step.flops), step.flops, most_flops),
+                tag("span", formatting.places(step.sources), class_="place"),
+                tag("span", formatting.schedule(step), class_="quiet"),
+                _meter(formatting.size(step.nbytes), step.nbytes, most_bytes),
+                _meter(formatting.count(step.flops), step.flops, most_flops),
                 href=f"#{self._prefix}{step.number}",
                 class_=f"step is-{figures.kind_class(step)}",
             )
@@ -124,11 +124,11 @@ class _Article:
 
     def _memory(self) -> Iterator[Markup]:
         summary = self._summary
-        parts = wording.memory_parts(summary.memory)
+        parts = formatting.memory_parts(summary.memory)
         kinds = {name: name.removesuffix("s") for name in parts}
         shares = [tag("i", class_=kinds[name], style=f"flex:{n}") for name, n in parts.items()]
         yield tag("div", shares, class_="shares")
-        yield _legend((kinds[name], f"{name} {wording.size(n)}") for name, n in parts.items())
+        yield _legend((kinds[name], f"{name} {formatting.size(n)}") for name, n in parts.items())
         if summary.buffers:
             yield figures.timeline(summary.steps, summary.buffers)
             count, most = len(summary.buffers), figures.MOST_BUFFERS
@@ -139,9 +139,9 @@ class _Article:
 
     def _reasons(self) -> Iterator[Markup]:
         rows: list[Sequence[Content]] = [
-            (self._link(s.number), s.kind, wording.size(s.bytes_read), _place(places), s.reason)
+            (self._link(s.number), s.kind, formatting.size(s.bytes_read), _place(places), s.reason)
             for s in self._summary.steps
-            for places in [wording.places(s.sources)]
+            for places in [formatting.places(s.sources)]
             if s.reason
         ]
         rows += [("", "no reuse", "", _place(x.place), x.reason) for x in self._summary.not_reused]
@@ -155,7 +155,7 @@ class _Article:
                     tag("code", f"{x.tensor}: {x.type}", class_="tensor"),
                     tag("div", _place(x.place)),
                 ),
-                wording.size(x.nbytes),
+                formatting.size(x.nbytes),
                 x.not_inlined,
                 x.not_joined,
             )
@@ -169,10 +169,10 @@ class _Article:
             step.reads and ("reads ", tag("code", ", ".join(step.reads))),
             step.writes and ("writes ", tag("code", ", ".join(step.writes))),
             step.after and ("after", [(" ", self._link(number)) for number in step.after]),
-            step.nbytes and f"{wording.size(step.bytes_read)} read",
-            step.nbytes and f"{wording.size(step.bytes_written)} written",
-            step.flops and f"{wording.count(step.flops)} flops",
-            wording.schedule(step),
+            step.nbytes and f"{formatting.size(step.bytes_read)} read",
+            step.nbytes and f"{formatting.size(step.bytes_written)} written",
+            step.flops and f"{formatting.count(step.flops)} flops",
+            formatting.schedule(step),
             step.reason,
         ]
         lines = [
@@ -187,9 +187,9 @@ class _Article:
             (
                 tag("code", ", ".join(x.writes)),
                 ", ".join(x.ops),
-                tag("code", wording.loops(x)),
-                wording.vectors(x),
-                wording.count(x.flops),
+                tag("code", formatting.loops(x)),
+                formatting.vectors(x),
+                formatting.count(x.flops),
             )
             for x in step.stages
         ]

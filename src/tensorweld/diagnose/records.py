@@ -86,7 +86,7 @@ class Declined:
 
 
 @dataclass(frozen=True)
-class Buffer:
+class BufferRecord:
     """A stretch of memory, and the tensors that it holds in turn."""
 
     tensors: tuple[str, ...]
@@ -128,6 +128,6 @@ class Summary:
     steps: list[StepRecord]
     declined: list[Declined]
     not_reused: list[Remark]
-    buffers: list[Buffer]
+    buffers: list[BufferRecord]
     target: str = "cpu"
     """For a GPU, `cpu` is the device's name and `threads` counts its compute units."""

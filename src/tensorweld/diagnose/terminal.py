@@ -10,7 +10,7 @@ from rich.console import Console, Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from tensorweld.diagnose import wording
+from tensorweld.diagnose import formatting
 from tensorweld.diagnose.records import StepRecord, Summary
 
 _MOST_DECLINED = 20
@@ -24,7 +24,7 @@ _STYLES = {
 
 
 def plain(text: object, style: str = "") -> Text:
-    return Text(wording.visible(str(text)), style)
+    return Text(formatting.visible(str(text)), style)
 
 
 def table(title: str, *columns: str) -> Table:
@@ -63,22 +63,22 @@ def explanation(summary: Summary, stages: bool, code: bool) -> Group:
 
 
 def _sections(summary: Summary, stages: bool, code: bool) -> Iterator[RenderableType]:
-    parts = wording.memory_parts(summary.memory).items()
-    memory = ", ".join(f"{name} {wording.size(nbytes)}" for name, nbytes in parts)
-    yield plain(f"{summary.name}: {wording.headline(summary)}", "bold")
-    yield plain(f"for {wording.machine(summary.target, summary.cpu, summary.threads)}")
-    yield plain(f"peak memory {wording.size(summary.memory.peak)}{': ' * bool(memory)}{memory}")
+    parts = formatting.memory_parts(summary.memory).items()
+    memory = ", ".join(f"{name} {formatting.size(nbytes)}" for name, nbytes in parts)
+    yield plain(f"{summary.name}: {formatting.headline(summary)}", "bold")
+    yield plain(f"for {formatting.machine(summary.target, summary.cpu, summary.threads)}")
+    yield plain(f"peak memory {formatting.size(summary.memory.peak)}{': ' * bool(memory)}{memory}")
     if summary.steps:
         yield _steps(summary.steps, stages)
     if reasoned := [step for step in summary.steps if step.reason]:
         yield (reasons := table("Copies and host calls", ">#", "source", ">bytes", "reason"))
         for step in reasoned:
-            cells = wording.places(step.sources), wording.size(step.bytes_read), step.reason
+            cells = formatting.places(step.sources), formatting.size(step.bytes_read), step.reason
             reasons.add_row(*map(plain, (step.number, *cells)))
     if summary.not_reused:
         yield (refusals := table("Memory that was not reused", "source", "reason"))
         for remark in summary.not_reused:
-            refusals.add_row(plain(wording.short_place(remark.place)), plain(remark.reason))
+            refusals.add_row(plain(formatting.short_place(remark.place)), plain(remark.reason))
     if summary.declined:
         yield from _declined(summary, len(summary.declined) if stages else _MOST_DECLINED)
     for step in summary.steps if code else ():
@@ -90,26 +90,26 @@ def _sections(summary: Summary, stages: bool, code: bool) -> Iterator[Renderable
 
 def _code_lines(step: StepRecord) -> Iterator[str]:
     for source in step.sources:
-        yield f"  # {wording.places([source])}  {source.text}"
+        yield f"  # {formatting.places([source])}  {source.text}"
     yield from (f"  {line}" for line in step.code.split("\n"))
 
 
 def _steps(steps: Sequence[StepRecord], stages: bool) -> Table:
     made = table("Steps", ">#", "ops", "source", ">read", ">written", ">flops", "schedule")
     for step in steps:
-        sizes = [wording.size(n) if n else "" for n in (step.bytes_read, step.bytes_written)]
+        sizes = [formatting.size(n) if n else "" for n in (step.bytes_read, step.bytes_written)]
         cells = (
-            wording.places(step.sources),
+            formatting.places(step.sources),
             *sizes,
-            wording.count(step.flops) if step.flops else "",
+            formatting.count(step.flops) if step.flops else "",
         )
         made.add_row(
-            plain(step.number), step_title(step), *map(plain, (*cells, wording.schedule(step)))
+            plain(step.number), step_title(step), *map(plain, (*cells, formatting.schedule(step)))
         )
         for stage in step.stages if stages else ():
             title = f"{'│ ' * len(step.inside)}  {', '.join(stage.writes)} = {', '.join(stage.ops)}"
-            flops = wording.count(stage.flops) if stage.flops else ""
-            row = "", title, wording.loops(stage), "", "", flops, wording.vectors(stage)
+            flops = formatting.count(stage.flops) if stage.flops else ""
+            row = "", title, formatting.loops(stage), "", "", flops, formatting.vectors(stage)
             made.add_row(*map(plain, row), style="dim")
     return made
 
@@ -122,8 +122,8 @@ def _declined(summary: Summary, most: int) -> Iterator[RenderableType]:
         made.add_row(
             plain(declined.producer),
             plain(declined.reader),
-            Text("\n").join([tensor, plain(wording.short_place(declined.place), "dim")]),
-            plain(wording.size(declined.nbytes)),
+            Text("\n").join([tensor, plain(formatting.short_place(declined.place), "dim")]),
+            plain(formatting.size(declined.nbytes)),
             Text("\n").join(map(plain, reasons)),
         )
     yield made

@@ -10,11 +10,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from tensorweld.compiler import pipeline
-from tensorweld.diagnose import peaks
-from tensorweld.diagnose.cpu_survey import CpuSurvey
+from tensorweld.diagnose import roofline
+from tensorweld.diagnose.cpu_report import CpuReport
 from tensorweld.diagnose.jobs import Job
+from tensorweld.diagnose.profiling import ProfilingEmitter
 from tensorweld.diagnose.records import StepRecord
-from tensorweld.diagnose.stopwatch import Stopwatch
 from tensorweld.ir.types import Array
 from tensorweld.runtime.abi import Stats
 from tensorweld.runtime.host import available_cores, host_machine
@@ -26,7 +26,7 @@ _MOST_READINGS = 1000
 
 @dataclass(frozen=True)
 class Times:
-    """Of one call, in seconds."""
+    """The time of one call, in seconds."""
 
     median: float
     fastest: float
@@ -75,40 +75,40 @@ def time_calls(
 
 
 def benchmark(job: Job, seconds: float) -> Benchmark:
-    survey = CpuSurvey(job)
-    pipeline.check_memory(survey.placed.slots, survey.native.arena_bytes)
+    report = CpuReport(job)
+    pipeline.check_memory(report.placed.buffers, report.native.arena_bytes)
     arrays = list(map(aligned_copy, job.arrays))
 
     def restore() -> None:
         """The program overwrites these, and each call must see the same values."""
-        for _, param in survey.native.aliases:
+        for _, param in report.native.aliases:
             arrays[param][...] = job.arrays[param]
 
-    plain = LoadedProgram(survey.native, job.threads)
+    plain = LoadedProgram(report.native, job.threads)
     whole = time_calls(lambda: plain(*arrays), seconds, restore)
 
-    watch = Stopwatch(survey.placed, survey.native.arena_bytes, host_machine())
-    watched = LoadedProgram(pipeline.generate(watch, job.graph, job.options), job.threads)
+    profiler = ProfilingEmitter(report.placed, report.native.arena_bytes, host_machine())
+    profiled = LoadedProgram(pipeline.generate(profiler, job.graph, job.options), job.threads)
     readings: list[Array] = []
 
     def read() -> None:
         restore()
         if len(readings) < _MOST_READINGS:
-            readings.append(watch.counters.copy())
-        watch.counters.fill(0)
+            readings.append(profiler.counters.copy())
+        profiler.counters.fill(0)
 
-    time_calls(lambda: watched(*arrays), seconds / 2, read)
+    time_calls(lambda: profiled(*arrays), seconds / 2, read)
     counters = np.median(readings[1:], axis=0).tolist()
     threads = min(job.threads, available_cores())
     steps = [
-        _rated(x, *watch.reading(counters, step), threads) for step, x in survey.records.items()
+        _rated(x, *profiler.reading(counters, step), threads) for step, x in report.records.items()
     ]
     machine = {
-        "f32_flops_a_second": peaks.flop_peak(32, threads),
-        "f64_flops_a_second": peaks.flop_peak(64, threads),
-        "memory_bytes_a_second": peaks.bandwidth_peak(peaks.largest_working_set(), threads),
+        "f32_flops_a_second": roofline.flop_peak(32, threads),
+        "f64_flops_a_second": roofline.flop_peak(64, threads),
+        "memory_bytes_a_second": roofline.bandwidth_peak(roofline.largest_working_set(), threads),
     }
-    summary = survey.summary
+    summary = report.summary
     return Benchmark(summary.name, summary.cpu, job.threads, summary.stats, whole, machine, steps)
 
 
@@ -116,6 +116,6 @@ def _rated(step: StepRecord, seconds: float | None, runs: int, threads: int) -> 
     if not seconds or not step.nbytes:
         return StepTime(step, runs, seconds)
     flops, nbytes = step.flops * runs / seconds, step.nbytes * runs / seconds
-    of_flops = flops / peaks.flop_peak(step.float_bits, threads)
-    of_bytes = nbytes / peaks.bandwidth_peak(step.nbytes, threads)
+    of_flops = flops / roofline.flop_peak(step.float_bits, threads)
+    of_bytes = nbytes / roofline.bandwidth_peak(step.nbytes, threads)
     return StepTime(step, runs, seconds, flops, of_flops, nbytes, of_bytes)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from rich.console import Group, RenderableType
 
-from tensorweld.diagnose import wording
+from tensorweld.diagnose import formatting
 from tensorweld.diagnose.terminal import plain, step_title, table
 from tensorweld.diagnose.timing import Benchmark, StepTime, Times
 
@@ -40,8 +40,10 @@ def as_table(result: Benchmark, xla: XlaResult | None) -> Group:
 
 
 def _times(times: Times, temp_bytes: int) -> str:
-    spread = f"median of {times.runs}; fastest {wording.duration(times.fastest)}"
-    return f"{wording.duration(times.median)} ({spread}), temporaries {wording.size(temp_bytes)}"
+    spread = f"median of {times.runs}; fastest {formatting.duration(times.fastest)}"
+    return (
+        f"{formatting.duration(times.median)} ({spread}), temporaries {formatting.size(temp_bytes)}"
+    )
 
 
 def _sections(result: Benchmark, xla: XlaResult | None) -> Iterator[RenderableType]:
@@ -56,7 +58,7 @@ def _sections(result: Benchmark, xla: XlaResult | None) -> Iterator[RenderableTy
     total = sum(timed.seconds or 0 for timed in result.steps if not timed.step.inside)
     for timed in result.steps:
         step = timed.step
-        cells = wording.places(step.sources), timed.runs, *_figures(timed, total)
+        cells = formatting.places(step.sources), timed.runs, *_figures(timed, total)
         steps.add_row(plain(step.number), step_title(step), *map(plain, cells))
     if result.steps:
         yield steps
@@ -64,17 +66,17 @@ def _sections(result: Benchmark, xla: XlaResult | None) -> Iterator[RenderableTy
 
 def _machine(result: Benchmark) -> str:
     if not result.peaks:
-        device = wording.machine(result.target, result.cpu, result.threads)
+        device = formatting.machine(result.target, result.cpu, result.threads)
         return f"{device}; a step's time includes its launch and the wait for it"
     single, double, memory = (f"{peak / 1e9:.0f}" for peak in result.peaks.values())
     return (
-        f"peaks of {result.cpu} with {wording.counted(result.threads, 'thread')}: "
+        f"peaks of {result.cpu} with {formatting.counted(result.threads, 'thread')}: "
         f"{single} GFLOP/s in f32, {double} in f64, {memory} GB/s to memory"
     )
 
 
 def _figures(timed: StepTime, total: float) -> Iterator[str]:
-    yield "in line" if timed.seconds is None else wording.duration(timed.seconds)
+    yield "in line" if timed.seconds is None else formatting.duration(timed.seconds)
     yield f"{timed.seconds / total:.0%}" if timed.seconds and total else ""
     for rate, share in (
         (timed.flops_a_second, timed.of_flop_peak),

@@ -104,7 +104,9 @@ class _BlockBuilder:
         else:
             for tensor, base in zip(storage.tensors, bases):
                 tensor.base = self._whole(base)
-            origins = tuple(topological([node], self._storage)) if remarks.listener.get() else ()
+            origins = (
+                tuple(topological([node], self._storage)) if remarks.active_remarks.get() else ()
+            )
             for stage in self._drive(self._emitter.stages(node, storage, bool(bases))):
                 parts = normalize(replace(stage, location=node.location, origins=origins))
                 self._steps += [Kernel((part,)) for part in parts]

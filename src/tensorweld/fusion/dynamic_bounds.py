@@ -13,11 +13,11 @@ from dataclasses import replace
 from tensorweld.fusion.delinearize import common_stride, is_component
 from tensorweld.fusion.ordering import depends_on
 from tensorweld.ir import ops
-from tensorweld.ir.decisions import Way, allows
 from tensorweld.ir.index import Axis, Index, Within
 from tensorweld.ir.kernel import Reduction, Stage
 from tensorweld.ir.node import Value
 from tensorweld.ir.ops.reductions import neutral_element
+from tensorweld.ir.opt_bisect import OptKind, should_run
 from tensorweld.ir.scalars import Tensor, loads_in
 from tensorweld.ir.steps import Block, Kernel, Step
 
@@ -39,7 +39,7 @@ def bound_loops(block: Block) -> Block:
             early = (
                 None  # One of them has a bound of its own, which would then be computed too late.
             )
-        if stage and bound and early is not None and allows(Way.STOP_EARLY, stage):
+        if stage and bound and early is not None and should_run(OptKind.DYNAMIC_BOUND, stage):
             stage = replace(stage, bound=bound)
             steps[at] = Kernel((stage,))
             needed_early[steps[at]] = early

@@ -16,12 +16,12 @@ from tensorweld.fusion.layout import channel_axes, choose_strides
 from tensorweld.fusion.roots import ElementalEmitter, Storage
 from tensorweld.fusion.splices import Splice
 from tensorweld.ir import costs, ops
-from tensorweld.ir.decisions import Way, allows
 from tensorweld.ir.index import Axis, Clip, Coordinates, FloorDiv, Index, IndexCast, Mod, volume
 from tensorweld.ir.machine import Machine
 from tensorweld.ir.node import MultiOp, Node, Parameter, Result, Value
+from tensorweld.ir.opt_bisect import OptKind, should_run
 from tensorweld.ir.region import Region
-from tensorweld.ir.remarks import note_stored
+from tensorweld.ir.remarks import remark_not_inlined
 from tensorweld.ir.scalars import Tensor, Variable
 from tensorweld.ir.types import scalar_type
 from tensorweld.ir.walk import topological, users_of
@@ -92,7 +92,9 @@ def _beneath_views(x: Value) -> Node:
 
 def _declined(node: Node, demands: Collection[Demand]) -> str | None:
     is_optional = demands and node.operands and not isinstance(node, Result)
-    return "inlining was turned off" if is_optional and not allows(Way.INLINE, node) else None
+    return (
+        "inlining was turned off" if is_optional and not should_run(OptKind.INLINE, node) else None
+    )
 
 
 def _epilogues(nodes: Sequence[Node], users: updates.Users) -> set[Node]:
@@ -171,7 +173,7 @@ class Inliner:
             else self._reason_to_store(node, demands) or _declined(node, demands)
         ):
             self._store(node, () if is_whole or node in self.bases else demands)
-            note_stored(self.storage[node].tensors, reason)
+            remark_not_inlined(self.storage[node].tensors, reason)
         else:
             if node in self._wanted and isinstance(node, Result):
                 self._wanted.add(node.op)

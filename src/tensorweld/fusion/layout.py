@@ -6,9 +6,9 @@ from collections.abc import Collection, Iterable, Sequence
 
 from tensorweld.fusion.elements import LoopLevel
 from tensorweld.ir import ops
-from tensorweld.ir.decisions import Way, allows
 from tensorweld.ir.index import Coordinates, FloorDiv, IndexCast, Mod
 from tensorweld.ir.node import Node, Result
+from tensorweld.ir.opt_bisect import OptKind, should_run
 from tensorweld.ir.types import Shape, row_major_strides
 from tensorweld.ir.walk import topological
 
@@ -67,7 +67,7 @@ def choose_strides(
         terms = (term for at, _ in consumers for axis in order[-2:] for term in at[axis].parts[0])
         if not any(isinstance(x, FloorDiv | Mod | IndexCast) for x in topological(terms)):
             order[-2:] = order[-1], order[-2]
-    if order != sorted(order) and not allows(Way.LAY_OUT, node):
+    if order != sorted(order) and not should_run(OptKind.LAYOUT, node):
         order.sort()
     strides = dict(zip(order, row_major_strides(tuple(shape[axis] for axis in order))))
     return tuple(strides.get(axis, 0) for axis in range(len(shape)))

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Container
 from dataclasses import replace
 
-from tensorweld.ir.decisions import Way, allows
 from tensorweld.ir.index import Axis
 from tensorweld.ir.kernel import ALWAYS, Stage
+from tensorweld.ir.opt_bisect import OptKind, should_run
 from tensorweld.ir.scalars import Tensor
 from tensorweld.ir.steps import Kernel
 from tensorweld.ir.walk import substitute
@@ -27,7 +27,9 @@ def fuse_loops(kernel: Kernel, private: Container[Tensor]) -> Kernel:
         member = given, kernel.axes_of(position)
         loaded = {load.tensor for load in member[0].loads}
         for at in reversed(range(len(members))):
-            if (merged := _merge(members[at], member)) and allows(Way.JAM, members[at][0], given):
+            if (merged := _merge(members[at], member)) and should_run(
+                OptKind.FUSE_LOOPS, members[at][0], given
+            ):
                 members[at] = merged, members[at][1]
                 break
             if any(write.tensor in loaded for write in members[at][0].writes):

@@ -6,9 +6,9 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
 
-from tensorweld.ir.decisions import Way, allows
 from tensorweld.ir.fingerprints import fingerprint
 from tensorweld.ir.kernel import Stage
+from tensorweld.ir.opt_bisect import OptKind, should_run
 from tensorweld.ir.scalars import Tensor
 from tensorweld.ir.steps import Block, Kernel, Program
 
@@ -29,7 +29,7 @@ def hoist_constants(block: Block) -> Block:
             isinstance(step, Kernel)
             and is_whole
             and _is_hoistable(step, quantized)
-            and allows(Way.PREPARE, step)
+            and should_run(OptKind.PREPACK, step)
         ):
             for tensor in step.writes:
                 writes = tuple(w for w in step.stages[0].writes if w.tensor is tensor)

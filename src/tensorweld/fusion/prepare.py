@@ -12,10 +12,10 @@ from tensorweld.fusion.layout import channel_axes
 from tensorweld.fusion.splices import as_splice
 from tensorweld.ir import ops
 from tensorweld.ir.costs import Thresholds
-from tensorweld.ir.decisions import Way, allows
 from tensorweld.ir.location import located
 from tensorweld.ir.node import Node, Value
 from tensorweld.ir.numerics import Numerics
+from tensorweld.ir.opt_bisect import OptKind, should_run
 from tensorweld.ir.region import Region
 from tensorweld.ir.types import I32, I64
 from tensorweld.ir.walk import rebuild
@@ -51,7 +51,7 @@ def prepare(region: Region, numerics: Numerics, thresholds: Thresholds) -> Regio
                 node = _as_iotas(node)
             if (pad := halos.get(old)) and isinstance(node, Value):
                 node = HaloPad(node, pad.fill, pad.low, pad.high, pad.interior).interior_slice
-        new[old] = node if node is plain or allows(Way.RESPELL, plain, node) else plain
+        new[old] = node if node is plain or should_run(OptKind.CANONICALIZE, plain, node) else plain
     results = (new[result] for result in region.results)
     return Region(region.params, tuple(value for value in results if isinstance(value, Value)))
 

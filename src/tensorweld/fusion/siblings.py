@@ -12,8 +12,8 @@ import itertools
 from tensorweld.fusion.loop_fusion import fuse_loops
 from tensorweld.fusion.ordering import depends_on
 from tensorweld.fusion.tile_and_fuse import drawback
-from tensorweld.ir.decisions import Way, allows
 from tensorweld.ir.machine import Machine
+from tensorweld.ir.opt_bisect import OptKind, should_run
 from tensorweld.ir.scalars import Tensor
 from tensorweld.ir.steps import Block, Kernel, Step
 
@@ -44,7 +44,7 @@ def _merged(first: Step, second: Step, results: set[Tensor], machine: Machine) -
     merged = Kernel(stages, tuple(ours + theirs for ours, theirs in alike))
     if all(write.tensor.base for stage in stages for write in stage.writes):
         pays = merged.fused_axes and not drawback(merged, machine)
-        return merged if pays and allows(Way.SHARE, first, second) else None
+        return merged if pays and should_run(OptKind.TILE_AND_FUSE, first, second) else None
     if len(stages) > 2 or len(writes) > _MOST_WRITES or first.fused_axes != second.fused_axes:
         return None
     size, common = stages[0].points, set(stages[0].loads).intersection(stages[1].loads)

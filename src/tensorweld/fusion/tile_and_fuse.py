@@ -15,11 +15,11 @@ from tensorweld.fusion.delinearize import common_stride
 from tensorweld.fusion.loop_fusion import fuse_loops
 from tensorweld.fusion.ordering import depends_on
 from tensorweld.ir import costs
-from tensorweld.ir.decisions import Way, allows
 from tensorweld.ir.index import ZERO, Axis, Index, axes_in, volume
 from tensorweld.ir.kernel import Stage
 from tensorweld.ir.machine import Machine
-from tensorweld.ir.remarks import note_apart
+from tensorweld.ir.opt_bisect import OptKind, should_run
+from tensorweld.ir.remarks import remark_not_fused
 from tensorweld.ir.scalars import Tensor
 from tensorweld.ir.steps import Block, Kernel, Loop, Step, count_touches
 
@@ -297,7 +297,9 @@ def _obstacle(producer: Kernel, consumer: Kernel, after: Sequence[Step]) -> str 
         return "the consumer updates in place a buffer that the producer works on"
     if not set(producer.consumes).isdisjoint(consumer.uses):
         return "the producer updates in place a buffer whose old contents the consumer needs"
-    return None if allows(Way.SHARE, producer, consumer) else "fusion was turned off"
+    return (
+        None if should_run(OptKind.TILE_AND_FUSE, producer, consumer) else "fusion was turned off"
+    )
 
 
 def _absorb(steps: list[Step], at: int, strategy: Strategy, *context: Any) -> int | None:
@@ -323,7 +325,7 @@ def _absorb(steps: list[Step], at: int, strategy: Strategy, *context: Any) -> in
             steps[place : at + 1] = [*before, fused, *after]
             return place + len(before)
         if fused:
-            note_apart(producer, consumer, fused)
+            remark_not_fused(producer, consumer, fused)
     return None
 
 

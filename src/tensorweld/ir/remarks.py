@@ -1,4 +1,4 @@
-"""Why fusion decided as it did. Nothing is kept unless someone is listening."""
+"""Missed-optimization remarks from fusion, which are recorded only inside `collecting_remarks`."""
 
 from __future__ import annotations
 
@@ -13,30 +13,30 @@ from tensorweld.ir.steps import Step
 
 @dataclass
 class Remarks:
-    stored: dict[Tensor, str] = field(default_factory=dict)
-    """Why the value in a tensor is not computed where it is read."""
-    apart: dict[Tensor, list[tuple[Step, str]]] = field(default_factory=dict)
-    """For a tensor, each consumer that was not fused with its producer, and why, in order."""
+    not_inlined: dict[Tensor, str] = field(default_factory=dict)
+    """Why a tensor is materialized, and not inlined into its consumers."""
+    not_fused: dict[Tensor, list[tuple[Step, str]]] = field(default_factory=dict)
+    """For a tensor, each consumer that was not fused with its producer and why, in order."""
 
 
-listener: ContextVar[Remarks | None] = ContextVar("remarks", default=None)
+active_remarks: ContextVar[Remarks | None] = ContextVar("remarks", default=None)
 
 
 @contextmanager
-def listening() -> Iterator[Remarks]:
-    token = listener.set(remarks := Remarks())
+def collecting_remarks() -> Iterator[Remarks]:
+    token = active_remarks.set(remarks := Remarks())
     try:
         yield remarks
     finally:
-        listener.reset(token)
+        active_remarks.reset(token)
 
 
-def note_stored(tensors: Iterable[Tensor], reason: str) -> None:
-    if remarks := listener.get():
-        remarks.stored.update(dict.fromkeys(tensors, reason))
+def remark_not_inlined(tensors: Iterable[Tensor], reason: str) -> None:
+    if remarks := active_remarks.get():
+        remarks.not_inlined.update(dict.fromkeys(tensors, reason))
 
 
-def note_apart(producer: Step, reader: Step, reason: str) -> None:
-    if remarks := listener.get():
-        for tensor in set(producer.writes).intersection(reader.uses):
-            remarks.apart.setdefault(tensor, []).append((reader, reason))
+def remark_not_fused(producer: Step, consumer: Step, reason: str) -> None:
+    if remarks := active_remarks.get():
+        for tensor in set(producer.writes).intersection(consumer.uses):
+            remarks.not_fused.setdefault(tensor, []).append((consumer, reason))

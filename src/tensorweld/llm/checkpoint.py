@@ -11,7 +11,7 @@ import numpy as np
 from tensorweld.ir.types import F32, Array, TensorType
 from tensorweld.llm.architecture import read_architecture
 from tensorweld.llm.decoder import Dimensions
-from tensorweld.llm.files import Progress, checkpoint_files, identity, unreported
+from tensorweld.llm.files import Progress, checkpoint_files, identity, no_progress
 from tensorweld.llm.quantizing import TensorFiles
 from tensorweld.runtime.cache import ArrayCache
 
@@ -38,7 +38,7 @@ class Checkpoint:
         self._tables: dict[int, dict[str, Array]] = {}
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Checkpoint, (self._folder, unreported)
+        return Checkpoint, (self._folder, no_progress)
 
     def weight(self, name: str, capacity: int) -> Array:
         return self._arrays[name] if name in self._arrays else self._weights(capacity)[name]
@@ -67,7 +67,7 @@ class Checkpoint:
         embedding, head = "model.embed_tokens", "lm_head"
         shape = model.vocabulary, model.hidden
         names = f"{embedding}.weight", f"{head}.weight"
-        # As in transformers, a head of its own counts for more than the config's word.
+        # As in transformers, a stored output head overrides `tie_word_embeddings`.
         differ = all(x in tensors for x in names) and not tensors.are_equal(*names, shape)
         if differ or not model.ties_embeddings:
             yield "embedding", tensors.read(names[0], shape)

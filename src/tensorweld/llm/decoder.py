@@ -25,7 +25,7 @@ class Decoder(Protocol):
     """It is pickled as the way to open it again."""
 
     source: str
-    """Stands for all that its graph depends on, so that compiled code is found without one."""
+    """A key for all that its graph depends on, so that compiled code is found without one."""
     dimensions: Dimensions
 
     def weight(self, name: str, capacity: int) -> Array:

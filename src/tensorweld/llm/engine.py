@@ -21,7 +21,7 @@ from tensorweld.ir.region import Region, parameters
 from tensorweld.ir.types import F32, I32, TensorType, scalar_type
 from tensorweld.llm.decoder import Decoder
 from tensorweld.llm.files import Progress
-from tensorweld.llm.stream import CHUNK, InPlace, Pass, Stream
+from tensorweld.llm.sequence import CHUNK, InPlace, Phase, SequenceState
 from tensorweld.processes import in_background
 from tensorweld.runtime.abi import NativeProgram, Stats
 from tensorweld.runtime.program import LoadedProgram
@@ -49,50 +49,52 @@ class Engine:
             type_.with_shape((*type_.shape[:2], self._capacity, type_.shape[3]))
             for type_ in self.dimensions.caches
         ]
-        self._programs: dict[Pass, InPlace | Runner] = {}
+        self._programs: dict[Phase, InPlace | Runner] = {}
         self._compiling = threading.Lock()
-        self._idle: list[Stream] = []
+        self._idle: list[SequenceState] = []
 
     def prepare(self, progress: Progress) -> None:
         """Compile what generating needs."""
-        for done, kind in enumerate(passes := (Pass.PREFILL, Pass.DECODE)):
+        for done, kind in enumerate(passes := (Phase.PREFILL, Phase.DECODE)):
             progress("Compiling", done, len(passes))
             self.program(kind)
         progress("Compiling", len(passes), len(passes))
 
     @property
     def stats(self) -> Stats:
-        return self.program(Pass.DECODE).stats
+        return self.program(Phase.DECODE).stats
 
     @contextlib.contextmanager
-    def stream(self) -> Iterator[Stream]:
-        """An empty one. Nothing is cleared, since no program reads past a sequence's end."""
+    def sequence(self) -> Iterator[SequenceState]:
+        """An empty sequence. Nothing is cleared, since no program reads past a sequence's end."""
         try:
-            stream = self._idle.pop()
+            sequence = self._idle.pop()
         except IndexError:
             # Only a weak reference, so that dropping the model frees its memory at once.
             programs = functools.partial(Engine.program, weakref.proxy(self))
-            stream = Stream(programs, self._cache_types, self._decoder)
-        stream.length = 0
+            sequence = SequenceState(programs, self._cache_types, self._decoder)
+        sequence.length = 0
         try:
-            yield stream
+            yield sequence
         finally:
-            self._idle[:] = [stream]
+            self._idle[:] = [sequence]
 
-    def program(self, kind: Pass) -> InPlace | Runner:
+    def program(self, kind: Phase) -> InPlace | Runner:
         with self._compiling:
             if kind not in self._programs:
                 self._programs[kind] = self._compile(kind)
             return self._programs[kind]
 
-    def _compile(self, kind: Pass) -> InPlace | Runner:
+    def _compile(self, kind: Phase) -> InPlace | Runner:
         if self._target != "cpu":
             target = target_named(self._target)
             return build(self.graph(kind), target, self._options, self._threads, Seeds())
         with contextlib.ExitStack() as pending:
 
             def graph() -> Graph:
-                if kind is Pass.PREFILL and self._gains_from_help():  # DECODE will be missing too
+                if (
+                    kind is Phase.PREFILL and self._compiles_in_parallel()
+                ):  # DECODE will be missing too
                     recipe = self._decoder, self.context, self._options
                     work = functools.partial(_cache_decoding, *recipe)
                     pending.enter_context(in_background(work))
@@ -101,11 +103,11 @@ class Engine:
             program, boundary = self.native(kind, graph)
             return InPlace(LoadedProgram(program, self._threads), boundary)
 
-    def _gains_from_help(self) -> bool:
+    def _compiles_in_parallel(self) -> bool:
         is_deep = len(self._cache_types) >= _CACHES_WORTH_A_PROCESS
         return is_deep and self._threads > 1 and not self._options.tuning
 
-    def native(self, kind: Pass, graph: Callable[[], Graph]) -> tuple[NativeProgram, Boundary]:
+    def native(self, kind: Phase, graph: Callable[[], Graph]) -> tuple[NativeProgram, Boundary]:
         weights = functools.partial(self._decoder.weight, capacity=self._capacity)
         cache = ProgramCache(self._decoder.source, weights=weights)
         exposed, variant = functools.cache(lambda: expose(graph())), f"{kind} {self._capacity}"
@@ -113,13 +115,13 @@ class Engine:
         return program, Boundary(*cache.metadata(variant, lambda: exposed()[1]))
 
     @gc_paused()
-    def graph(self, kind: Pass) -> Graph:
+    def graph(self, kind: Phase) -> Graph:
         """Its results are the logits and the caches, each of which must replace its parameter."""
         scalars = [scalar_type(I32)] * 2
         params = parameters([TensorType((kind.tokens,), I32), *scalars, *self._cache_types])
         ids, start, row, *caches = params
         logits, *updated = self._decoder.forward(ids, start, caches)
-        if kind is Pass.PREFILL:
+        if kind is Phase.PREFILL:
             logits = ops.DynamicSlice(logits, (row, ops.scalar(0, I32)), (1, logits.shape[1]))
         main = Region(params, (ops.convert(logits, F32), *updated))
         places = (Destination(1 + at, _FIRST_CACHE + at, True) for at in range(len(caches)))
@@ -128,4 +130,4 @@ class Engine:
 
 def _cache_decoding(decoder: Decoder, context: int, options: Options) -> None:
     engine = Engine(decoder, context, "cpu", 1, options)
-    engine.native(Pass.DECODE, functools.partial(engine.graph, Pass.DECODE))
+    engine.native(Phase.DECODE, functools.partial(engine.graph, Phase.DECODE))

@@ -19,7 +19,7 @@ from tensorweld.ir.region import Region
 from tensorweld.ir.types import I32, Array, TensorType
 from tensorweld.llm.decoder import Dimensions
 from tensorweld.llm.files import identity
-from tensorweld.llm.stream import CHUNK
+from tensorweld.llm.sequence import CHUNK
 from tensorweld.runtime.stored import decode_types, encode_types
 
 if TYPE_CHECKING:
@@ -77,7 +77,7 @@ class Export:
 
     def _padding(self, capacity: int) -> str:
         """The first way that changes no result, early in a sequence or at the context's end."""
-        from tensorweld.llm.padding import Padding, Trial
+        from tensorweld.llm.padding import Padding, PaddingCheck
 
         if not self._appends and not self._reads_lengths():
             return Padding.SHARED
@@ -86,9 +86,11 @@ class Export:
         pads_ids = not (self.dimensions.last_only or shares_scales)
         last = max(capacity - CHUNK - 3, 0)
         starts = dict.fromkeys((min(3, last), last))
-        trials = [Trial(self._applied, self.dimensions, capacity, at, pads_ids) for at in starts]
+        checks = [
+            PaddingCheck(self._applied, self.dimensions, capacity, at, pads_ids) for at in starts
+        ]
         for padding in (Padding.LEFT, Padding.RIGHT) if self._appends else (Padding.SHARED,):
-            if all(trial.passes(padding) for trial in trials):
+            if all(check.passes(padding) for check in checks):
                 return padding
         raise UnsupportedError(
             f"{self._model.file}: its results change when its cache is padded to {capacity} "
@@ -157,7 +159,7 @@ class Export:
         return self._applied([tokens] * 3, pasts)
 
     def _probe(self) -> tuple[Any, ...]:
-        """Exports leave even the head size open, so the shapes are those of two first tokens."""
+        """Exports leave even the head size dynamic, so the shapes are those of two first tokens."""
         self._check_interface()
         logits, *presents = self._first_tokens
         if logits.rank not in (2, 3) or any(x.shape[::2] != (1, 2) for x in presents):

@@ -31,8 +31,8 @@ _SETTINGS = [
 CHECKPOINT, CHECKPOINT_INDEX = "model.safetensors", "model.safetensors.index.json"
 
 
-def unreported(stage: str, done: int, total: int) -> None:
-    """Progress that nobody watches."""
+def no_progress(stage: str, done: int, total: int) -> None:
+    """The default progress callback."""
 
 
 def library(name: str) -> Any:
@@ -99,9 +99,9 @@ def checkpoint_files(folder: Path) -> list[Path]:
 
 
 def locate(
-    model: str | os.PathLike[str], progress: Progress, vet: Callable[[Path], object]
+    model: str | os.PathLike[str], progress: Progress, validate: Callable[[Path], object]
 ) -> Path:
-    """The model's folder or file. `vet` sees a hub model's settings before its weights come."""
+    """The model's folder or file. `validate` sees a hub model's settings before its weights."""
     if not isinstance(model, str | os.PathLike):
         raise ArgumentError(f"a model is a folder or a hub name, not {type(model).__name__}")
     if os.path.exists(path := os.path.expanduser(model)):
@@ -110,24 +110,24 @@ def locate(
         raise ArgumentError(
             f"there is no folder {os.fspath(model)!r}, and a hub name has the form owner/model"
         )
-    return _downloaded(model) or _download(model, progress, vet)
+    return _downloaded(model) or _download(model, progress, validate)
 
 
 def _downloaded(name: str) -> Path | None:
-    """An earlier download, if it is still whole. It is used without asking the hub for news."""
+    """An earlier download, if it is still whole. The hub is not checked for updates."""
     for anchor in ("config.json", "genai_config.json"):
         found = library("huggingface_hub").try_to_load_from_cache(name, anchor)
-        if isinstance(found, str) and ObjectCache.default().get(_receipt(Path(found).parent)):
+        if isinstance(found, str) and ObjectCache.default().get(_manifest(Path(found).parent)):
             return Path(found).parent
     return None
 
 
-def _receipt(folder: Path) -> str:
+def _manifest(folder: Path) -> str:
     """Other programs fetch parts of a model into the same folder, and may remove some."""
     return "downloaded " + identity(sorted(folder.iterdir()))
 
 
-def _download(name: str, progress: Progress, vet: Callable[[Path], object]) -> Path:
+def _download(name: str, progress: Progress, validate: Callable[[Path], object]) -> Path:
     hub = library("huggingface_hub")
 
     def fetch(patterns: list[str]) -> Path:
@@ -144,8 +144,8 @@ def _download(name: str, progress: Progress, vet: Callable[[Path], object]) -> P
     if (folder / "genai_config.json").exists():
         fetch(["*.onnx", "*.onnx.data", "*.onnx_data"])
     else:
-        vet(folder)
+        validate(folder)
         fetch([path.name for path in checkpoint_files(folder)] or [CHECKPOINT])
-    ObjectCache.default().put(_receipt(folder), b"whole")
+    ObjectCache.default().put(_manifest(folder), b"whole")
     progress(f"Downloading {name}", 1, 1)
     return folder

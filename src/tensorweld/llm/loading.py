@@ -18,8 +18,8 @@ from tensorweld.llm.files import (
     checkpoint_files,
     library,
     locate,
+    no_progress,
     read_settings,
-    unreported,
 )
 from tensorweld.llm.model import Model
 from tensorweld.llm.sampling import whole_number
@@ -46,7 +46,7 @@ def load(
     what is being done, the steps finished and the steps in all. `tune` measures schedules first;
     a number is the seconds for each of its two programs.
     """
-    threads, report = thread_count(threads), progress or unreported
+    threads, report = thread_count(threads), progress or no_progress
     context = None if context is None else whole_number(context, "context", 1)
     if not callable(report):
         raise ArgumentError(f"progress must be a function, not {type(report).__name__}")

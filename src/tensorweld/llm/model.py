@@ -44,12 +44,12 @@ class Generation:
 
     @property
     def prefill_tokens_per_s(self) -> float | None:
-        """Of the prompt, up to the choice of the first new token."""
+        """The prompt's throughput, up to the choice of the first new token."""
         return len(self.prompt_ids) / self._prefill_seconds if self._prefill_seconds else None
 
     @property
     def decode_tokens_per_s(self) -> float | None:
-        """Of the tokens after the first. Time spent by whoever iterates is not counted."""
+        """The throughput after the first token. Time spent in the caller's loop is not counted."""
         return self._steps / self._decode_seconds if self._steps else None
 
 
@@ -72,7 +72,7 @@ class Model:
 
     @property
     def stats(self) -> Stats:
-        """Of the program that decodes one token."""
+        """The statistics of the program that decodes one token."""
         return self._engine.stats
 
     def encode(self, prompt: str | Messages, chat: bool | None = None) -> list[int]:
@@ -89,8 +89,8 @@ class Model:
 
     def logits(self, ids: Iterable[int]) -> Array:
         """`[len(ids), vocabulary]`: row i scores the token that follows `ids[i]`."""
-        with self._engine.stream() as stream:
-            return stream.score(self._fitting(self._checked(ids), 0))
+        with self._engine.sequence() as sequence:
+            return sequence.score(self._fitting(self._checked(ids), 0))
 
     def generate(
         self,
@@ -131,18 +131,18 @@ class Model:
     def _tokens(
         self, run: Generation, count: int, sample: Sampler, end_ids: Container[int]
     ) -> Iterator[int]:
-        with self._engine.stream() as stream:
+        with self._engine.sequence() as sequence:
             for step in range(count):
                 if len(run.prompt_ids) + step == self.context:
                     run.stop_reason = "context"
                     raise self._full(f"the prompt's {len(run.prompt_ids)} and {step} new tokens")
                 began = time.perf_counter()
                 if step:
-                    token = sample(stream.step(run.ids[-1]))
+                    token = sample(sequence.step(run.ids[-1]))
                     run._decode_seconds += time.perf_counter() - began
                     run._steps = step
                 else:
-                    token = sample(stream.prefill(run.prompt_ids))
+                    token = sample(sequence.prefill(run.prompt_ids))
                     run._prefill_seconds = time.perf_counter() - began
                 if token in end_ids:
                     run.stop_reason = "eos"

@@ -21,7 +21,7 @@ from tensorweld.ir.region import Region, parameters
 from tensorweld.ir.types import I32, Array, TensorType, scalar_type
 from tensorweld.ir.walk import topological, transform
 from tensorweld.llm.decoder import Dimensions
-from tensorweld.llm.stream import CHUNK
+from tensorweld.llm.sequence import CHUNK
 
 Apply = Callable[[Sequence[Value], Sequence[Value]], Sequence[Value]]
 """From the ids, the mask and the positions, and the pasts, to the logits and the presents."""
@@ -83,8 +83,8 @@ def padded_forward(
     return ops.reshape(logits, logits.shape[-2:]), *presents
 
 
-class Trial:
-    """A few tokens after `start` positions of random keys and values."""
+class PaddingCheck:
+    """A differential test on a few tokens, after `start` positions of random keys and values."""
 
     def __init__(
         self, apply: Apply, model: Dimensions, capacity: int, start: int, pads_ids: bool
@@ -101,7 +101,7 @@ class Trial:
         exact = self._exact
         try:
             padded = self._padded(padding)
-            count = _telling(padded, exact)
+            count = _results_to_compare(padded, exact)
             exact, padded = (Region(x.params, x.results[:count]) for x in (exact, padded))
             start = np.array(self._start, np.int32)
             found = padded.evaluate(start, self._ids, *self._caches(self._capacity, 1))
@@ -110,7 +110,7 @@ class Trial:
         expected = self._unpadded(exact, 1)
         if (error := _distance(found, expected)) <= _ROUNDING:
             return True
-        # A model that quantizes its activations makes much of a last bit.
+        # A model that quantizes its activations amplifies rounding errors.
         nudge = max(_ROUNDING, *(float(ml_dtypes.finfo(t.dtype.numpy).eps) for t in self._types))
         return error <= 4 * _distance(self._unpadded(exact, 1 + nudge), expected)
 
@@ -148,7 +148,7 @@ class Trial:
         return Region(params, (*map(ops.Neg, added), logits))
 
 
-def _telling(padded: Region, exact: Region) -> int:
+def _results_to_compare(padded: Region, exact: Region) -> int:
     """How many results show all that padding changes. Later layers repeat the earlier ones.
 
     A layer is new if it reads a mask or a position, or works along the cache, as none did before.

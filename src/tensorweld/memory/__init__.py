@@ -1,1 +1,1 @@
-"""Tensors to storage: in-place updates and one arena."""
+"""Bufferization and buffer assignment: donation, in-place updates and one arena."""

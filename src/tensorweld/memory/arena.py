@@ -1,4 +1,4 @@
-"""Packs buffers into one stretch of memory by their lifetimes."""
+"""Assigns offsets in one arena to buffers, by their live ranges."""
 
 from __future__ import annotations
 
@@ -7,10 +7,10 @@ import heapq
 import sys
 from collections.abc import Iterable, Sequence
 
-from tensorweld.ir.decisions import Way, allows
+from tensorweld.ir.opt_bisect import OptKind, should_run
 from tensorweld.ir.scalars import Tensor
 from tensorweld.ir.steps import Kernel
-from tensorweld.memory.slots import SMALL, Home, Slot
+from tensorweld.memory.buffers import SMALL, Buffer, MemorySpace
 from tensorweld.runtime.abi import ALIGNMENT
 
 _STACK_BYTES = 1 << 17
@@ -19,13 +19,13 @@ _STAGGER = 5
 
 
 def _padded(nbytes: int, alignment: int) -> int:
-    """Large buffers are set a little off each other, or their elements would share cache sets."""
+    """Large buffers are staggered, to avoid cache-set conflicts between them."""
     size = -(-nbytes // alignment) * alignment
     return size + _STAGGER * alignment if size >= 4 * _PAGE and size % _PAGE == 0 else size
 
 
 def _pack(buffers: Sequence[tuple[int, int, int]], alignment: int) -> tuple[list[int], int]:
-    """An offset for each (first, last, bytes), in the tightest gap at its birth; and the total."""
+    """A best-fit offset for each (first, last, bytes), in order of start; and the total size."""
     offsets, total = [0] * len(buffers), 0
     live: list[tuple[int, int]] = []
     deaths: list[tuple[int, tuple[int, int]]] = []
@@ -43,26 +43,30 @@ def _pack(buffers: Sequence[tuple[int, int, int]], alignment: int) -> tuple[list
     return offsets, total
 
 
-def place_slots(
-    slots: Iterable[Slot], alignment: int = ALIGNMENT, stack_bytes: int = _STACK_BYTES
+def assign_offsets(
+    buffers: Iterable[Buffer], alignment: int = ALIGNMENT, stack_bytes: int = _STACK_BYTES
 ) -> int:
     """Put each temporary on the stack or in the arena, and return the arena's size."""
     stack, packed = 0, []
-    for slot in slots:
-        if slot.home is Home.ARENA and slot.nbytes <= SMALL and stack < stack_bytes:
-            slot.home, stack = Home.STACK, stack + slot.nbytes
-        elif slot.home is Home.ARENA and slot.nbytes:
-            packed.append(slot)
-    for slot in packed:
-        slot.last = slot.last if allows(Way.RELEASE, slot.tensor) else sys.maxsize
-    offsets, total = _pack([(slot.first, slot.last, slot.nbytes) for slot in packed], alignment)
-    for slot, offset in zip(packed, offsets):
-        slot.position = offset
+    for buffer in buffers:
+        if buffer.space is MemorySpace.ARENA and buffer.nbytes <= SMALL and stack < stack_bytes:
+            buffer.space, stack = MemorySpace.STACK, stack + buffer.nbytes
+        elif buffer.space is MemorySpace.ARENA and buffer.nbytes:
+            packed.append(buffer)
+    for buffer in packed:
+        buffer.last = (
+            buffer.last if should_run(OptKind.REUSE_BUFFER, buffer.tensor) else sys.maxsize
+        )
+    offsets, total = _pack(
+        [(buffer.first, buffer.last, buffer.nbytes) for buffer in packed], alignment
+    )
+    for buffer, offset in zip(packed, offsets):
+        buffer.position = offset
     return total
 
 
 def place_scratch(kernel: Kernel) -> tuple[dict[Tensor, int], int]:
-    """The offset of each of a kernel's tiles in a thread's scratch, and the size of that."""
+    """The offset of each of a kernel's tiles in a thread's scratch, and that scratch's size."""
     uses: dict[Tensor, list[int]] = {tensor: [] for tensor in kernel.scratch}
     for position, stage in enumerate(kernel.stages):
         for tensor, _ in stage.accesses:

@@ -1,4 +1,4 @@
-"""Gives each tensor a slot, in place of a dead one where that is safe, and inserts the copies."""
+"""Bufferization: gives each tensor a buffer, in place where that is safe, and inserts copies."""
 
 from __future__ import annotations
 
@@ -6,58 +6,62 @@ from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from tensorweld.fusion.ordering import readers_first
-from tensorweld.ir.decisions import Way, allows
+from tensorweld.ir.opt_bisect import OptKind, should_run
 from tensorweld.ir.scalars import Tensor
 from tensorweld.ir.steps import Block, Branch, Kernel, Loop, Program, Step
 from tensorweld.memory import reasons
-from tensorweld.memory.offers import Offer, origins, pair_up
-from tensorweld.memory.reasons import Refusal
-from tensorweld.memory.reuse import may_overwrite, may_update
-from tensorweld.memory.slots import SMALL, Copy, Home, Slot, Swap, parallel_move
+from tensorweld.memory.buffers import SMALL, Buffer, Copy, MemorySpace, Swap, parallel_move
+from tensorweld.memory.donation import Donation, alias_roots, choose_aliases
+from tensorweld.memory.in_place import may_overwrite, may_update
+from tensorweld.memory.reasons import MissedInPlace
 
 
 @dataclass(frozen=True)
 class Bufferized:
     main: Block
-    slot_of: Mapping[Tensor, Slot]
-    slots: Sequence[Slot]
+    buffer_of: Mapping[Tensor, Buffer]
+    buffers: Sequence[Buffer]
     aliases: tuple[tuple[int, int], ...]
     """Pairs of a result and the donated parameter that holds it."""
-    refusals: tuple[Refusal, ...]
+    missed_in_place: tuple[MissedInPlace, ...]
     param_count: int
 
 
-def bufferize(program: Program, offers: Mapping[int, Offer]) -> Bufferized:
-    """`offers` has the parameters that may be overwritten."""
-    offered, moving = offers, set[Tensor]()
+def bufferize(program: Program, donations: Mapping[int, Donation]) -> Bufferized:
+    """`donations` has the parameters that may be overwritten."""
+    donated, evicted = donations, set[Tensor]()
     while True:
-        known = len(moving)
-        done = _Bufferizer(moving).program(program, offers)
-        # The caller gives up a buffer only in return for a result.
+        known = len(evicted)
+        done = _Bufferizer(evicted).program(program, donations)
+        # A donated argument may be clobbered only if a result aliases it.
         returned = {param for _, param in done.aliases}
-        spoiled = {n for n in offers if done.slot_of[program.params[n]].is_written} - returned
-        if len(moving) > known:
+        clobbered = {
+            n for n in donations if done.buffer_of[program.params[n]].is_written
+        } - returned
+        if len(evicted) > known:
             continue
-        if not spoiled:
-            kept = tuple(reasons.not_returned(n) for n in offered if n not in returned)
-            return replace(done, refusals=done.refusals + kept)
-        offers = {param: offer for param, offer in offers.items() if param not in spoiled}
+        if not clobbered:
+            kept = tuple(reasons.not_returned(n) for n in donated if n not in returned)
+            return replace(done, missed_in_place=done.missed_in_place + kept)
+        donations = {
+            param: donation for param, donation in donations.items() if param not in clobbered
+        }
 
 
 @dataclass
-class _Frame:
-    """The state of one block."""
+class _BlockState:
+    """Liveness and buffer contents, as one block is walked."""
 
     block: Block
     last_use: dict[Tensor, int]
-    hints: dict[Tensor, Slot]
-    holder: dict[Slot, Tensor]
-    """For each slot that the block may change, the latest tensor in it."""
+    hints: dict[Tensor, Buffer]
+    occupant: dict[Buffer, Tensor]
+    """For each buffer that the block may change, the latest tensor in it."""
     at: int = 0
     steps: list[Step] = field(default_factory=list)
 
-    def is_free(self, slot: Slot) -> bool:
-        return slot not in self.holder or self.last_use.get(self.holder[slot], -1) < self.at
+    def is_free(self, buffer: Buffer) -> bool:
+        return buffer not in self.occupant or self.last_use.get(self.occupant[buffer], -1) < self.at
 
     def last_reader(self, tensor: Tensor) -> Step | None:
         at = self.last_use[tensor]
@@ -65,14 +69,20 @@ class _Frame:
 
 
 def _hints(
-    block: Block, destinations: Sequence[Slot | None], moving: Container[Tensor]
-) -> dict[Tensor, Slot]:
-    """Where the block's results must end up, passed back to all that becomes them in place."""
-    hints = {tensor: slot for tensor, slot in [*zip(block.results, destinations)][::-1] if slot}
+    block: Block, destinations: Sequence[Buffer | None], evicted: Container[Tensor]
+) -> dict[Tensor, Buffer]:
+    """Destination passing: each result's buffer, propagated back through in-place updates."""
+    hints = {
+        tensor: buffer for tensor, buffer in [*zip(block.results, destinations)][::-1] if buffer
+    }
     for step in reversed(block.steps):
         sources = step.inits if isinstance(step, Loop) else [t.base for t in step.writes]
         for tensor, source in zip(step.writes, sources):
-            if tensor in moving and tensor in hints and hints[tensor].home is Home.ARGUMENT:
+            if (
+                tensor in evicted
+                and tensor in hints
+                and hints[tensor].space is MemorySpace.ARGUMENT
+            ):
                 del hints[tensor]
             elif source and tensor in hints:
                 hints.setdefault(source, hints[tensor])
@@ -80,246 +90,278 @@ def _hints(
 
 
 class _Bufferizer:
-    def __init__(self, moving: set[Tensor]) -> None:
-        self._moving = moving
-        """The finals of carries that cannot stay in an argument. A new one spoils this attempt."""
-        self._slot_of: dict[Tensor, Slot] = {}
-        self._slots: list[Slot] = []
+    def __init__(self, evicted: set[Tensor]) -> None:
+        self._evicted = evicted
+        """Loop outputs that may not live in an argument's buffer. Adding one forces another run."""
+        self._buffer_of: dict[Tensor, Buffer] = {}
+        self._buffers: list[Buffer] = []
         self._clock = 0
         self._swaps: list[Swap] = []
-        self._refusals: list[Refusal] = []
+        self._missed_in_place: list[MissedInPlace] = []
 
-    def program(self, program: Program, offers: Mapping[int, Offer]) -> Bufferized:
+    def program(self, program: Program, donations: Mapping[int, Donation]) -> Bufferized:
         for n, param in enumerate(program.params):
-            self._slot_of[param] = slot = Slot(param, Home.ARGUMENT, n, n in offers)
-            self._slots.append(slot)
-        pairs, results = pair_up(program, offers), program.main.results
-        wanted = [self._slots[pairs[n]] if n in pairs else None for n in range(len(results))]
-        frame = self._block(program.main, [program.params[n] for n in offers], wanted)
-        aliases = self._deliver(frame, program, offers, pairs)
+            self._buffer_of[param] = buffer = Buffer(param, MemorySpace.ARGUMENT, n, n in donations)
+            self._buffers.append(buffer)
+        pairs, results = choose_aliases(program, donations), program.main.results
+        wanted = [self._buffers[pairs[n]] if n in pairs else None for n in range(len(results))]
+        state = self._block(program.main, [program.params[n] for n in donations], wanted)
+        aliases = self._place_results(state, program, donations, pairs)
         self._join_lifetimes()
-        main = Block(tuple(frame.steps), ())
-        refusals = tuple(self._refusals)
-        return Bufferized(main, self._slot_of, self._slots, aliases, refusals, len(program.params))
+        main = Block(tuple(state.steps), ())
+        missed_in_place = tuple(self._missed_in_place)
+        return Bufferized(
+            main, self._buffer_of, self._buffers, aliases, missed_in_place, len(program.params)
+        )
 
-    def _deliver(
-        self, frame: _Frame, program: Program, offers: Mapping[int, Offer], pairs: Mapping[int, int]
+    def _place_results(
+        self,
+        state: _BlockState,
+        program: Program,
+        donations: Mapping[int, Donation],
+        pairs: Mapping[int, int],
     ) -> tuple[tuple[int, int], ...]:
-        """Put each result in memory that the caller sees. Returns those that are in arguments."""
+        """Put each result in a buffer of the caller's. Returns the input-output aliases."""
         results, held, late = program.main.results, dict[int, int](), dict[int, int]()
-        required = {n: param for n, param in pairs.items() if offers[param].is_required}
-        for n, slot in enumerate(map(self._slot, results)):
-            offer = offers.get(slot.position) if slot.home is Home.ARGUMENT else None
-            if offer and n in offer.results and required.get(n, slot.position) == slot.position:
-                held.setdefault(slot.position, n)
+        required = {n: param for n, param in pairs.items() if donations[param].is_required}
+        for n, buffer in enumerate(map(self._buffer, results)):
+            donation = (
+                donations.get(buffer.position) if buffer.space is MemorySpace.ARGUMENT else None
+            )
+            if (
+                donation
+                and n in donation.results
+                and required.get(n, buffer.position) == buffer.position
+            ):
+                held.setdefault(buffer.position, n)
         placed = set(held.values())
         for n, tensor in enumerate(results):
-            slot, position = self._slot(tensor), len(program.params) + n
-            is_ours = slot.home is Home.ARENA and not slot.is_swapped and not slot.wants_registers
+            buffer, position = self._buffer(tensor), len(program.params) + n
+            is_ours = (
+                buffer.space is MemorySpace.ARENA
+                and not buffer.is_swapped
+                and not buffer.wants_registers
+            )
             if n in placed:
                 continue
             if is_ours and n not in required:
-                slot.home, slot.position = Home.ARGUMENT, position
+                buffer.space, buffer.position = MemorySpace.ARGUMENT, position
             elif n in pairs and pairs[n] not in held:
                 late[pairs[n]] = n
             elif tensor.size:
-                self._slots.append(result := Slot(tensor, Home.ARGUMENT, position))
-                reason = reasons.result_copied(n, slot, tensor)
-                self._emit(frame, Copy(slot, result, reason, tensor.location))
+                self._buffers.append(result := Buffer(tensor, MemorySpace.ARGUMENT, position))
+                reason = reasons.result_copied(n, buffer, tensor)
+                self._emit(state, Copy(buffer, result, reason, tensor.location))
         # These come last, since other results may still be read from the arguments.
-        sources = [self._slot(results[n]) for n in late.values()]
-        to = [self._slots[param] for param in late]
-        for step in parallel_move(sources, to, (), self._new_slot, reasons.MISPLACED_RESULT):
-            self._emit(frame, step)
+        sources = [self._buffer(results[n]) for n in late.values()]
+        to = [self._buffers[param] for param in late]
+        for step in parallel_move(sources, to, (), self._new_buffer, reasons.MISPLACED_RESULT):
+            self._emit(state, step)
         return tuple((n, param) for param, n in (held | late).items())
 
     def _join_lifetimes(self) -> None:
-        """Slots that trade memory need all of it for as long as any of them lives."""
+        """Buffers that swap pointers all get the union of their live ranges."""
         changed = True
         while changed:
             changed = False
             for swap in self._swaps:
                 span = min(s.first for s in swap.sources), max(s.last for s in swap.sources)
-                for slot in swap.sources:
-                    changed |= (slot.first, slot.last) != span
-                    slot.first, slot.last = span
+                for buffer in swap.sources:
+                    changed |= (buffer.first, buffer.last) != span
+                    buffer.first, buffer.last = span
 
-    def _new_slot(self, tensor: Tensor) -> Slot:
-        self._slots.append(slot := Slot(tensor, first=self._clock, last=self._clock))
-        return slot
+    def _new_buffer(self, tensor: Tensor) -> Buffer:
+        self._buffers.append(buffer := Buffer(tensor, first=self._clock, last=self._clock))
+        return buffer
 
-    def _slot(self, tensor: Tensor) -> Slot:
-        if tensor not in self._slot_of:
+    def _buffer(self, tensor: Tensor) -> Buffer:
+        if tensor not in self._buffer_of:
             assert tensor.is_constant or not tensor.size, "a tensor was never written"
-            self._slot_of[tensor] = slot = self._new_slot(tensor)
-            slot.home, slot.is_writable = Home.CONSTANT, False
-        return self._slot_of[tensor]
+            self._buffer_of[tensor] = buffer = self._new_buffer(tensor)
+            buffer.space, buffer.is_writable = MemorySpace.CONSTANT, False
+        return self._buffer_of[tensor]
 
-    def _emit(self, frame: _Frame, step: Step) -> None:
+    def _emit(self, state: _BlockState, step: Step) -> None:
         if isinstance(step, Copy):
             touched, written = [step.source], [step.destination]
         elif isinstance(step, Swap):
             touched, written = [], list(step.sources)
             self._swaps.append(step)
-            for slot in written:
-                slot.is_swapped = True
+            for buffer in written:
+                buffer.is_swapped = True
         else:
-            touched, written = [*map(self._slot, step.reads)], [*map(self._slot, step.writes)]
-        for slot in touched + written:
-            slot.last = self._clock
-        for slot in written:
-            slot.is_written = True
-        frame.steps.append(step)
+            touched, written = [*map(self._buffer, step.reads)], [*map(self._buffer, step.writes)]
+        for buffer in touched + written:
+            buffer.last = self._clock
+        for buffer in written:
+            buffer.is_written = True
+        state.steps.append(step)
         self._clock += 1
 
     def _block(
-        self, block: Block, owned: Iterable[Tensor], destinations: Sequence[Slot | None]
-    ) -> _Frame:
-        holder = {self._slot(tensor): tensor for tensor in owned}
-        hints = _hints(block, destinations, self._moving)
+        self, block: Block, owned: Iterable[Tensor], destinations: Sequence[Buffer | None]
+    ) -> _BlockState:
+        occupant = {self._buffer(tensor): tensor for tensor in owned}
+        hints = _hints(block, destinations, self._evicted)
         replaced = {
-            tensor: holder[slot]
-            for tensor, slot in hints.items()
-            if slot in holder and (slot.nbytes > SMALL or slot.home is Home.ARGUMENT)
+            tensor: occupant[buffer]
+            for tensor, buffer in hints.items()
+            if buffer in occupant
+            and (buffer.nbytes > SMALL or buffer.space is MemorySpace.ARGUMENT)
         }
         block = readers_first(block, replaced) if replaced else block
         last_use = {
             tensor: at for at, step in enumerate(block.steps) for tensor in step.reads + step.writes
         }
         last_use.update(dict.fromkeys(block.results, len(block.steps)))
-        frame = _Frame(block, last_use, hints, holder)
-        for frame.at, step in enumerate(block.steps):
+        state = _BlockState(block, last_use, hints, occupant)
+        for state.at, step in enumerate(block.steps):
             placed = step
             if isinstance(step, Loop):
-                placed = self._loop(frame, step)
+                placed = self._loop(state, step)
             elif isinstance(step, Branch):
-                placed = self._branch(frame, step)
+                placed = self._branch(state, step)
             else:
                 for tensor in step.writes:
-                    if tensor not in self._slot_of:
-                        self._hold(frame, tensor, self._place(frame, step, tensor))
-            self._emit(frame, step)
-            frame.steps[-1] = placed
-        return frame
+                    if tensor not in self._buffer_of:
+                        self._hold(state, tensor, self._place(state, step, tensor))
+            self._emit(state, step)
+            state.steps[-1] = placed
+        return state
 
-    def _hold(self, frame: _Frame, tensor: Tensor, slot: Slot) -> None:
-        self._slot_of[tensor], frame.holder[slot] = slot, tensor
+    def _hold(self, state: _BlockState, tensor: Tensor, buffer: Buffer) -> None:
+        self._buffer_of[tensor], state.occupant[buffer] = buffer, tensor
 
-    def _dies_here(self, frame: _Frame, tensor: Tensor) -> bool:
-        return tensor in self._slot_of and not self._obstacle(frame, tensor)
+    def _dies_here(self, state: _BlockState, tensor: Tensor) -> bool:
+        return tensor in self._buffer_of and not self._conflict(state, tensor)
 
-    def _unused_slot(self, frame: _Frame, tensor: Tensor) -> Slot:
-        hint = frame.hints.get(tensor)
+    def _unused_buffer(self, state: _BlockState, tensor: Tensor) -> Buffer:
+        hint = state.hints.get(tensor)
         if not hint or not hint.is_writable:
-            return self._new_slot(tensor)
-        if frame.is_free(hint):
-            return hint if allows(Way.DELIVER, tensor) else self._new_slot(tensor)
+            return self._new_buffer(tensor)
+        if state.is_free(hint):
+            return (
+                hint if should_run(OptKind.PASS_DESTINATION, tensor) else self._new_buffer(tensor)
+            )
         if tensor.size > 1:
-            old = frame.holder[hint]
-            obstacle = self._obstacle(frame, old) or reasons.READS_ELSEWHERE
-            reason = f"it is not written over {reasons.named(hint, old)}: {obstacle}"
-            self._refusals.append(Refusal(tensor.location, reason))
-        return self._new_slot(tensor)
+            old = state.occupant[hint]
+            conflict = self._conflict(state, old) or reasons.READS_ELSEWHERE
+            reason = f"it is not written over {reasons.named(hint, old)}: {conflict}"
+            self._missed_in_place.append(MissedInPlace(tensor.location, reason))
+        return self._new_buffer(tensor)
 
-    def _obstacle(self, frame: _Frame, tensor: Tensor) -> str | None:
-        """Why the present step cannot have the tensor's memory, whatever it does with it."""
-        slot = self._slot(tensor)
-        if not slot.is_writable:
-            return reasons.read_only(slot)
-        if frame.holder.get(slot) is not tensor:
+    def _conflict(self, state: _BlockState, tensor: Tensor) -> str | None:
+        """Why the current step cannot reuse the tensor's buffer, whatever its access pattern."""
+        buffer = self._buffer(tensor)
+        if not buffer.is_writable:
+            return reasons.read_only(buffer)
+        if state.occupant.get(buffer) is not tensor:
             return reasons.FROM_OUTSIDE
-        if frame.last_use[tensor] != frame.at:
-            return reasons.still_needed(frame.last_reader(tensor))
+        if state.last_use[tensor] != state.at:
+            return reasons.still_needed(state.last_reader(tensor))
         return None
 
-    def _starting_as(self, frame: _Frame, step: Step, tensor: Tensor, base: Tensor) -> Slot:
-        is_last = step.consumes.count(base) == 1 or base not in step.consumes[self._taken(step) :]
-        obstacle = self._obstacle(frame, base) or (None if is_last else reasons.SHARED_START)
-        if not obstacle and base in step.uses and not isinstance(step, Kernel):
-            obstacle = reasons.READ_TOO
-        elif not obstacle and isinstance(step, Kernel) and not may_update(step, tensor, base):
-            obstacle = reasons.READS_ELSEWHERE
-        if not obstacle and not allows(Way.OVERWRITE, tensor, base):
-            obstacle = reasons.TURNED_OFF
-        return self._copy_of(frame, tensor, base, obstacle) if obstacle else self._slot(base)
+    def _update_buffer(
+        self, state: _BlockState, step: Step, tensor: Tensor, base: Tensor
+    ) -> Buffer:
+        is_last = (
+            step.consumes.count(base) == 1
+            or base not in step.consumes[self._updates_so_far(step) :]
+        )
+        conflict = self._conflict(state, base) or (None if is_last else reasons.SHARED_START)
+        if not conflict and base in step.uses and not isinstance(step, Kernel):
+            conflict = reasons.READ_TOO
+        elif not conflict and isinstance(step, Kernel) and not may_update(step, tensor, base):
+            conflict = reasons.READS_ELSEWHERE
+        if not conflict and not should_run(OptKind.IN_PLACE, tensor, base):
+            conflict = reasons.TURNED_OFF
+        return self._copy_of(state, tensor, base, conflict) if conflict else self._buffer(base)
 
-    def _taken(self, step: Step) -> int:
-        """How many of what the step consumes are accounted for, with the one at hand."""
-        return 1 + sum(t in self._slot_of for t in step.writes if t.base or isinstance(step, Loop))
+    def _updates_so_far(self, step: Step) -> int:
+        """How many of the tensors that the step updates have buffers, counting the current one."""
+        return 1 + sum(
+            t in self._buffer_of for t in step.writes if t.base or isinstance(step, Loop)
+        )
 
-    def _copy_of(self, frame: _Frame, tensor: Tensor, base: Tensor, obstacle: str) -> Slot:
-        slot, source = self._unused_slot(frame, tensor), self._slot(base)
+    def _copy_of(self, state: _BlockState, tensor: Tensor, base: Tensor, conflict: str) -> Buffer:
+        buffer, source = self._unused_buffer(state, tensor), self._buffer(base)
         if tensor.size:
-            reason = f"{reasons.named(source, base)} cannot be changed in place: {obstacle}"
-            self._emit(frame, Copy(source, slot, reason, tensor.location))
-        return slot
+            reason = f"{reasons.named(source, base)} cannot be changed in place: {conflict}"
+            self._emit(state, Copy(source, buffer, reason, tensor.location))
+        return buffer
 
-    def _place(self, frame: _Frame, step: Step, tensor: Tensor) -> Slot:
+    def _place(self, state: _BlockState, step: Step, tensor: Tensor) -> Buffer:
         if tensor.base:
-            return self._starting_as(frame, step, tensor, tensor.base)
-        hint = frame.hints.get(tensor)
-        if isinstance(step, Kernel) and not (hint and frame.is_free(hint)):
-            dying = [t for t in step.uses if self._dies_here(frame, t) and t not in step.writes]
-            for old in sorted(dying, key=lambda t: self._slot(t) is not hint):
-                is_worth_it = tensor.nbytes > SMALL or self._slot(old).home is Home.ARGUMENT
-                is_worth_it = is_worth_it or self._slot(old) is hint
+            return self._update_buffer(state, step, tensor, tensor.base)
+        hint = state.hints.get(tensor)
+        if isinstance(step, Kernel) and not (hint and state.is_free(hint)):
+            dying = [t for t in step.uses if self._dies_here(state, t) and t not in step.writes]
+            for old in sorted(dying, key=lambda t: self._buffer(t) is not hint):
+                is_worth_it = (
+                    tensor.nbytes > SMALL or self._buffer(old).space is MemorySpace.ARGUMENT
+                )
+                is_worth_it = is_worth_it or self._buffer(old) is hint
                 fits = is_worth_it and old not in step.consumes and may_overwrite(step, tensor, old)
-                if fits and allows(Way.OVERWRITE, tensor, old):
-                    return self._slot(old)
-        return self._unused_slot(frame, tensor)
+                if fits and should_run(OptKind.IN_PLACE, tensor, old):
+                    return self._buffer(old)
+        return self._unused_buffer(state, tensor)
 
-    def _move(self, frame: _Frame, results: Sequence[Tensor], to: Sequence[Slot]) -> Block:
-        sources = [self._slot(tensor) for tensor in results]
-        for slot in sources:
-            slot.last = self._clock
+    def _move(self, state: _BlockState, results: Sequence[Tensor], to: Sequence[Buffer]) -> Block:
+        sources = [self._buffer(tensor) for tensor in results]
+        for buffer in sources:
+            buffer.last = self._clock
         for step in parallel_move(
-            sources, to, frame.holder, self._new_slot, reasons.MISPLACED_YIELD
+            sources, to, state.occupant, self._new_buffer, reasons.MISPLACED_YIELD
         ):
-            self._emit(frame, step)
-        return Block(tuple(frame.steps), ())
+            self._emit(state, step)
+        return Block(tuple(state.steps), ())
 
-    def _loop(self, frame: _Frame, loop: Loop) -> Loop:
-        first = origins(loop.body)
+    def _loop(self, state: _BlockState, loop: Loop) -> Loop:
+        first = alias_roots(loop.body)
         for init, carried, result, final in zip(
             loop.inits, loop.carried, loop.body.results, loop.outputs
         ):
-            if self._slot(init).home is Home.ARGUMENT and final in self._moving:
-                slot = self._copy_of(
-                    frame, final, init, self._obstacle(frame, init) or reasons.CARRY_MOVES
+            if self._buffer(init).space is MemorySpace.ARGUMENT and final in self._evicted:
+                buffer = self._copy_of(
+                    state, final, init, self._conflict(state, init) or reasons.CARRY_MOVES
                 )
             else:
-                slot = self._starting_as(frame, loop, final, init)
-            self._hold(frame, final, slot)
-            self._slot_of[carried], slot.is_carried = slot, True
-            # A carry that is updated piece by piece is indexed, which takes memory anyway.
-            slot.wants_registers |= slot.nbytes <= SMALL and first.get(result) is not carried
-        slots = [self._slot(tensor) for tensor in loop.carried]
+                buffer = self._update_buffer(state, loop, final, init)
+            self._hold(state, final, buffer)
+            self._buffer_of[carried], buffer.is_carried = buffer, True
+            # A carry with partial updates is indexed, so it cannot be promoted to registers.
+            buffer.wants_registers |= buffer.nbytes <= SMALL and first.get(result) is not carried
+        buffers = [self._buffer(tensor) for tensor in loop.carried]
         test = Block(tuple(self._block(loop.test, (), ()).steps), loop.test.results)
-        self._slot(test.results[0]).last = self._clock
+        self._buffer(test.results[0]).last = self._clock
         self._clock += 1
-        body = self._block(loop.body, loop.carried, slots)
-        for result, slot, final in zip(loop.body.results, slots, loop.outputs):
-            # An argument's memory cannot be swapped, so it only suits a carry that never moves.
-            if slot.home is Home.ARGUMENT and self._slot(result) is not slot:
-                self._moving.add(final)
-        return replace(loop, test=test, body=self._move(body, loop.body.results, slots))
+        body = self._block(loop.body, loop.carried, buffers)
+        for result, buffer, final in zip(loop.body.results, buffers, loop.outputs):
+            # An argument's pointer cannot be swapped, so it suits only a carry updated in place.
+            if buffer.space is MemorySpace.ARGUMENT and self._buffer(result) is not buffer:
+                self._evicted.add(final)
+        return replace(loop, test=test, body=self._move(body, loop.body.results, buffers))
 
-    def _branch(self, frame: _Frame, branch: Branch) -> Branch:
-        owned = [tensor for tensor in branch.uses if self._dies_here(frame, tensor)]
-        owned = [tensor for tensor in owned if allows(Way.RELEASE, tensor, branch)]
+    def _branch(self, state: _BlockState, branch: Branch) -> Branch:
+        owned = [tensor for tensor in branch.uses if self._dies_here(state, tensor)]
+        owned = [tensor for tensor in owned if should_run(OptKind.REUSE_BUFFER, tensor, branch)]
         self._clock += 1
-        slots: list[Slot] = []
+        buffers: list[Buffer] = []
         arms = []
-        hints = [frame.hints.get(final) for final in branch.outputs]
-        hints = [x if x and (frame.is_free(x) or frame.holder[x] in owned) else None for x in hints]
+        hints = [state.hints.get(final) for final in branch.outputs]
+        hints = [
+            x if x and (state.is_free(x) or state.occupant[x] in owned) else None for x in hints
+        ]
         for arm in branch.arms:
-            inner = self._block(arm, owned, slots or hints)
-            for tensor in arm.results[len(slots) :]:
-                slot = self._slot(tensor)
-                slots.append(
-                    slot if slot in inner.holder and slot not in slots else self._new_slot(tensor)
+            inner = self._block(arm, owned, buffers or hints)
+            for tensor in arm.results[len(buffers) :]:
+                buffer = self._buffer(tensor)
+                buffers.append(
+                    buffer
+                    if buffer in inner.occupant and buffer not in buffers
+                    else self._new_buffer(tensor)
                 )
-            arms.append(self._move(inner, arm.results, slots))
-        for final, slot in zip(branch.outputs, slots):
-            self._hold(frame, final, slot)
+            arms.append(self._move(inner, arm.results, buffers))
+        for final, buffer in zip(branch.outputs, buffers):
+            self._hold(state, final, buffer)
         return replace(branch, arms=tuple(arms))

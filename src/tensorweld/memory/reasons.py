@@ -1,4 +1,4 @@
-"""Why memory could not be reused, in sentences for users."""
+"""Why a buffer could not be reused in place, in sentences for users."""
 
 from __future__ import annotations
 
@@ -7,39 +7,41 @@ from typing import NamedTuple
 from tensorweld.ir.location import UNKNOWN, Location
 from tensorweld.ir.scalars import Tensor
 from tensorweld.ir.steps import Step
-from tensorweld.memory.slots import Home, Slot
+from tensorweld.memory.buffers import Buffer, MemorySpace
 
 READS_ELSEWHERE = "the kernel reads elements of it other than the one that it is writing"
 TURNED_OFF = "that was turned off"
 READ_TOO = "the same loop or call also reads its old value"
 SHARED_START = "another value starts from the same tensor"
 FROM_OUTSIDE = "it is defined outside the loop or branch, and is read again afterwards"
-CARRY_MOVES = "the loop replaces it whole on each trip, and an argument cannot trade its memory"
+CARRY_MOVES = "the loop replaces it whole on each trip, and an argument cannot be double-buffered"
 MISPLACED_RESULT = "a result must end up in an argument, but could not be computed there"
 MISPLACED_YIELD = "the value that is yielded could not be computed where it must end up"
 
 
-class Refusal(NamedTuple):
-    """A value that was not written in the place that was hoped for."""
+class MissedInPlace(NamedTuple):
+    """A remark on a value that could not be computed in its destination."""
 
     location: Location
     reason: str
 
 
-def not_returned(param: int) -> Refusal:
-    return Refusal(UNKNOWN, f"argument {param} is left as it was: no result could take its place")
+def not_returned(param: int) -> MissedInPlace:
+    return MissedInPlace(
+        UNKNOWN, f"argument {param} is left as it was: no result could take its place"
+    )
 
 
-def named(slot: Slot, tensor: Tensor) -> str:
-    if slot.home is Home.ARGUMENT and slot.tensor is tensor:
-        return f"argument {slot.position}"
-    kind = "constant" if slot.home is Home.CONSTANT else "tensor"
+def named(buffer: Buffer, tensor: Tensor) -> str:
+    if buffer.space is MemorySpace.ARGUMENT and buffer.tensor is tensor:
+        return f"argument {buffer.position}"
+    kind = "constant" if buffer.space is MemorySpace.CONSTANT else "tensor"
     origin = "" if tensor.location == UNKNOWN else f" from {tensor.location}"
     return f"the {tensor.dtype}[{','.join(map(str, tensor.shape))}] {kind}{origin}"
 
 
-def read_only(slot: Slot) -> str:
-    if slot.home is Home.CONSTANT:
+def read_only(buffer: Buffer) -> str:
+    if buffer.space is MemorySpace.CONSTANT:
         return "constants are read-only"
     return "it is read-only (neither donated nor marked writable), or no result can replace it"
 
@@ -52,13 +54,13 @@ def still_needed(reader: Step | None) -> str:
     return f"its old value is read later{f', at {places[0]}' if places else ''}"
 
 
-def result_copied(number: int, slot: Slot, tensor: Tensor) -> str:
-    if slot.home is Home.ARENA:
-        source = "is carried by a loop, in registers or in memory that changes hands"
-    elif slot.home is Home.CONSTANT:
+def result_copied(number: int, buffer: Buffer, tensor: Tensor) -> str:
+    if buffer.space is MemorySpace.ARENA:
+        source = "is carried by a loop, in registers or double-buffered"
+    elif buffer.space is MemorySpace.CONSTANT:
         source = "is a constant"
-    elif slot.is_written:
+    elif buffer.is_written:
         source = "is also another result"
     else:
-        source = f"is {named(slot, tensor)}, unchanged"
+        source = f"is {named(buffer, tensor)}, unchanged"
     return f"result {number} needs memory of its own, but {source}"

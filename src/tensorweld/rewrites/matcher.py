@@ -7,9 +7,9 @@ from collections import deque
 from collections.abc import Container, Iterable, Sequence
 from typing import NamedTuple
 
-from tensorweld.ir.decisions import Way, allows
 from tensorweld.ir.location import current_location
 from tensorweld.ir.node import Forward, Node, Value
+from tensorweld.ir.opt_bisect import OptKind, should_run
 from tensorweld.ir.region import Region
 from tensorweld.ir.walk import topological
 from tensorweld.rewrites.context import Context, UseQueries, UsersPendingError, is_waiting
@@ -81,7 +81,7 @@ class Matcher:
                 if (replacement := _apply(rule, node, context)) is not None:
                     if self._largest_of(topological([replacement], known)) > self._budget:
                         self._report.over_budget[rule.name] += 1
-                    elif allows(Way.REWRITE, rule.name, node, replacement):
+                    elif should_run(OptKind.REWRITE, rule.name, node, replacement):
                         return Match(rule, replacement, queries)
             if queries:
                 again.append((rule, queries))

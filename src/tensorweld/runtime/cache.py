@@ -18,7 +18,7 @@ from typing import BinaryIO
 
 import numpy as np
 
-from tensorweld.ir.decisions import is_steered
+from tensorweld.ir.opt_bisect import is_bisecting
 from tensorweld.ir.types import Array
 from tensorweld.runtime.abi import ALIGNMENT
 from tensorweld.runtime.cache_folder import Section, reading, writing
@@ -42,7 +42,7 @@ class ObjectCache:
 
     @staticmethod
     def default(section: Section = Section.OBJECTS) -> ObjectCache:
-        is_off = section is Section.OBJECTS and is_steered()
+        is_off = section is Section.OBJECTS and is_bisecting()
         return ObjectCache(section.folder, 0 if is_off else section.capacity)
 
     @property

@@ -29,7 +29,7 @@ class _TooLargeError(Exception):
 
 
 class Section(Enum):
-    """A subfolder. Each has its own capacity, so that no model pushes code or verdicts out."""
+    """A subfolder. Each has its own capacity, so that no model evicts code or tuning records."""
 
     OBJECTS = "compiled programs"
     TUNING = "tuned schedules"

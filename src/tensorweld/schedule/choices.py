@@ -1,7 +1,7 @@
 """Schedules as data, so that a back end can offer several and the tuner can pick one.
 
 Where a back end has more than one way to run a kernel, it calls `choose` and builds what comes
-back. That is its own default, unless a chooser has been set: one that looks up saved verdicts, the
+back. That is its own default, unless a chooser has been set: one that looks up saved records, the
 tuner while it tries a candidate, or a test that forces an algorithm.
 """
 

@@ -14,11 +14,11 @@ from tensorweld.fusion.delinearize import common_stride, is_component
 from tensorweld.fusion.ordering import depends_on
 from tensorweld.fusion.tile_and_fuse import reads_of
 from tensorweld.ir import costs
-from tensorweld.ir.decisions import Way, allows
 from tensorweld.ir.index import Axis, new_axis, volume
 from tensorweld.ir.kernel import ALWAYS, Stage
 from tensorweld.ir.machine import Machine
-from tensorweld.ir.remarks import note_apart
+from tensorweld.ir.opt_bisect import OptKind, should_run
+from tensorweld.ir.remarks import remark_not_fused
 from tensorweld.ir.steps import Block, Kernel, Step, count_touches
 from tensorweld.schedule.plan import stage_cycles
 
@@ -41,13 +41,13 @@ def fuse_into_tiles(block: Block, machine: Machine) -> Block:
                     and set(step.consumes).isdisjoint(producer.uses + producer.writes)
                 ):
                     if isinstance(fused := _with_producer(step, producer.stages[0], machine), str):
-                        note_apart(producer, step, fused)
-                    elif allows(Way.HOST, producer, step):
+                        remark_not_fused(producer, step, fused)
+                    elif should_run(OptKind.COMPUTE_AT, producer, step):
                         touching.subtract(set(producer.uses).intersection(step.uses))
                         step = fused
                         del steps[at]
         whole = _with_remainder(steps[-1], step) if steps else None
-        if whole and allows(Way.HOST, step, steps[-1]):
+        if whole and should_run(OptKind.COMPUTE_AT, step, steps[-1]):
             steps[-1] = whole
         else:
             steps.append(step)

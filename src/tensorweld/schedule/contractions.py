@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 
-from tensorweld.ir.decisions import Way, allows
 from tensorweld.ir.index import axes_in, volume
 from tensorweld.ir.kernel import Knobs, Stage
 from tensorweld.ir.machine import Machine
+from tensorweld.ir.opt_bisect import OptKind, should_run
 from tensorweld.ir.scalars import Tensor
 from tensorweld.ir.steps import Kernel
 from tensorweld.schedule.choices import Choice, Schedule, choose
@@ -51,7 +51,7 @@ def _usual(stage: Stage) -> Schedule:
         return {}  # tiling itself splits a reduction with so few outputs
     sizes = [volume(x.symbols) for pair in stage.operands for x in pair]
     pays = stage.points >= _MUCH_REUSE * max(sizes) and parts * outputs <= max(sizes)
-    return {"parts": parts} if pays and allows(Way.TILE, stage) else {}
+    return {"parts": parts} if pays and should_run(OptKind.TILE, stage) else {}
 
 
 def _split_k(stage: Stage, parts: int) -> list[Stage]:

@@ -106,7 +106,7 @@ def _stage_changes(stage: Stage, position: int, machine: Machine) -> Iterator[Sc
 
 def _tile_changes(kernel: Kernel, machine: Machine, main: int, cycles: float) -> Iterator[Schedule]:
     tile, is_threaded, extents = kernel.tile, kernel.is_threaded, kernel.extents
-    # Giving up threads wins whenever the machine happens to be busy, which a verdict would outlast.
+    # Giving up threads wins whenever the machine is busy, which a tuning record would outlast.
     needs_threads = is_threaded and cycles > _CYCLES_FOR_ONE_THREAD
     fewest = min(math.prod(kernel.tile_counts.values()), _FEWEST_TASKS) if needs_threads else 1
     steps = plan_stage(kernel.stages[main], machine).steps

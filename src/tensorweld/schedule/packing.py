@@ -7,11 +7,11 @@ from dataclasses import replace
 
 from tensorweld.fusion.normalize import temporary
 from tensorweld.ir import costs
-from tensorweld.ir.decisions import Way, allows
 from tensorweld.ir.index import Axis, axes_in, is_static, volume
 from tensorweld.ir.kernel import Stage, Write
 from tensorweld.ir.machine import Machine
 from tensorweld.ir.node import Value
+from tensorweld.ir.opt_bisect import OptKind, should_run
 from tensorweld.ir.scalars import Load, Tensor, loads_in
 from tensorweld.ir.steps import Block, Kernel, Loop, Step
 from tensorweld.ir.walk import topological
@@ -39,7 +39,7 @@ def pack_operands(block: Block, machine: Machine, varying: set[Tensor] | None = 
         if isinstance(step, Kernel):
             for shaped in schedule_contraction(step, machine, is_invariant):
                 stages = tuple(_pack(shaped, machine, is_invariant))
-                is_packed = len(stages) > 1 and allows(Way.PACK, shaped)
+                is_packed = len(stages) > 1 and should_run(OptKind.PACK, shaped)
                 steps += [Kernel((stage,)) for stage in (stages if is_packed else [shaped])]
             continue
         if isinstance(step, Loop):

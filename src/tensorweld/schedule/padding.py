@@ -10,10 +10,10 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from tensorweld.ir.decisions import Way, allows
 from tensorweld.ir.index import Index, is_static
 from tensorweld.ir.kernel import Stage
 from tensorweld.ir.machine import Machine
+from tensorweld.ir.opt_bisect import OptKind, should_run
 from tensorweld.ir.scalars import Load, Tensor
 from tensorweld.ir.steps import Block, Kernel, Step
 from tensorweld.schedule.plan import conflicting_stride
@@ -35,7 +35,7 @@ def pad_rows(block: Block, machine: Machine) -> Block:
         # A convolution with a stride of two takes every other row.
         pitches = (n for n in (wanted[tensor], wanted[tensor] // 2) if tensor.size % n == 0)
         pitch = next((n for n in pitches if _may_pad(tensor, n, touching[tensor])), None)
-        if pitch and allows(Way.LAY_OUT, tensor):
+        if pitch and should_run(OptKind.LAYOUT, tensor):
             gap = machine.line_bytes // tensor.dtype.itemsize
             padded[tensor] = replace(tensor, shape=(tensor.size // pitch, pitch + gap))
     changed = {step for tensor in padded for step in touching[tensor]}

@@ -9,11 +9,11 @@ from dataclasses import replace
 from typing import Any
 
 from tensorweld.ir import index
-from tensorweld.ir.decisions import Way, allows
 from tensorweld.ir.index import Axis, Index
 from tensorweld.ir.kernel import Stage
 from tensorweld.ir.loops import If, Statement, Tasks
 from tensorweld.ir.machine import Machine
+from tensorweld.ir.opt_bisect import OptKind, should_run
 from tensorweld.ir.scalars import Load, Substitution, Tensor
 from tensorweld.ir.steps import Kernel
 from tensorweld.schedule.collapse import collapse
@@ -73,7 +73,7 @@ def _each_shape(
         for position in positions:
             part = collapse(_on_tile(kernel, position, dict(zip(numbers, tile))))
             plan = plan_stage(part, machine)
-            if plan.steps and not allows(Way.VECTORIZE, kernel.stages[position]):
+            if plan.steps and not should_run(OptKind.VECTORIZE, kernel.stages[position]):
                 plan = replace(plan, order=part.axes, vector=None, steps={}, transposes=False)
             statements.append(NestBuilder(part, plan, machine.thresholds).build())
         for number, low, high, _ in choice:

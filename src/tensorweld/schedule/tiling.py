@@ -12,11 +12,11 @@ from dataclasses import replace
 
 from tensorweld.fusion.tile_and_fuse import as_kernel, bytes_written, is_reduced
 from tensorweld.ir import costs
-from tensorweld.ir.decisions import Way, allows
 from tensorweld.ir.fingerprints import fingerprint
 from tensorweld.ir.index import Axis, volume
 from tensorweld.ir.kernel import Stage
 from tensorweld.ir.machine import Machine
+from tensorweld.ir.opt_bisect import OptKind, should_run
 from tensorweld.ir.steps import Block, Kernel, Step
 from tensorweld.schedule.knobs import Tiling, choose_loops
 from tensorweld.schedule.plan import Plan, axes_outside, plan_stage, stage_cycles, vector_operands
@@ -121,7 +121,7 @@ def _tile(kernel: Kernel, machine: Machine, usual: Callable[[Kernel], Tiling]) -
         yield replace(kernel, tile=extents, scratch={})
         return
     given, kernel = kernel, choose_loops(kernel, machine, usual)
-    tile = kernel.tile if kernel.tile == extents or allows(Way.TILE, given) else extents
+    tile = kernel.tile if kernel.tile == extents or should_run(OptKind.TILE, given) else extents
     stages, merges = [], []
     for position, stage in enumerate(kernel.stages):
         tiling = zip(kernel.axes_of(position), tile)

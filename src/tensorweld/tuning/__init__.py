@@ -1,1 +1,1 @@
-"""Picks schedules by measuring them, and remembers the verdicts for later compiles."""
+"""The autotuner: picks schedules by measuring them, and saves tuning records for later compiles."""

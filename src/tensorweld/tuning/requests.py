@@ -20,9 +20,9 @@ class Request:
     """The budget for each program that is compiled."""
     threads: int | None = None
     arguments: Sequence[Array | None] = ()
-    """To time the whole program on. Those that are missing are made up."""
+    """To time the whole program on. Those that are missing are generated."""
     starts_afresh: bool = False
-    """Search again for kernels that have verdicts."""
+    """Search again for kernels that have tuning records."""
 
 
 def requested(tune: object, threads: int | None) -> Request | None:
@@ -44,7 +44,7 @@ class KernelReport:
     runs: int
     """In one call of the program, with a guess for each loop's trips."""
     default_seconds: float
-    """Of one run, by itself."""
+    """The time of one run of its microbenchmark."""
     tuned_seconds: float
     outcome: str = "default"
     """Or "tuned", "saved" (by an earlier search), "unconfirmed", "revoked" or "skipped"."""
@@ -61,5 +61,5 @@ class Report:
     budget_seconds: float
     seconds: float = 0.0
     speedup: float = 1.0
-    """Of the whole program over the one with no verdicts, as measured."""
+    """The whole program's measured speedup over its untuned code."""
     kernels: list[KernelReport] = field(default_factory=list)

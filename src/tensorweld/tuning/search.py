@@ -1,42 +1,42 @@
-"""Looks for one kernel's best schedule, by trying the candidates around the best so far."""
+"""Hill climbing over one kernel's schedules: it tries the neighbours of the best so far."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 
 from tensorweld.schedule.choices import Schedule
-from tensorweld.tuning.checks import Check
-from tensorweld.tuning.races import Rules, Track
+from tensorweld.tuning.ab_timing import AbTimer, SignTest
+from tensorweld.tuning.measure import Backend, Clock, Variant
+from tensorweld.tuning.microbenchmark import Microbenchmark
 from tensorweld.tuning.requests import KernelReport
-from tensorweld.tuning.sites import Site
-from tensorweld.tuning.specimens import Specimen
-from tensorweld.tuning.trials import Backend, Clock, Trial
+from tensorweld.tuning.tasks import TuningTask
+from tensorweld.tuning.validation import Validator
 
-_A_STEP = Rules(margin=0.02, most_rounds=21, chance=0.02)
-_A_COSTLY_STEP = Rules(margin=0.02, most_rounds=7, chance=0.07)
+_STEP_TEST = SignTest(margin=0.02, most_rounds=21, alpha=0.02)
+_COSTLY_STEP_TEST = SignTest(margin=0.02, most_rounds=7, alpha=0.07)
 _COSTLY_SECONDS = 0.004
 """Beyond this, timing a candidate would take longer than compiling it."""
-_CALLS_IN_A_RACE = 10
-_THE_WINNER = Rules(margin=0.02, most_rounds=25)
+_CALLS_IN_A_COMPARISON = 10
+_FINAL_TEST = SignTest(margin=0.02, most_rounds=25)
 
 _Settings = frozenset[tuple[str, int | str]]
 
 
 class Search:
     def __init__(
-        self, backend: Backend, site: Site, weight_bytes: int, clock: Clock, is_strict: bool
+        self, backend: Backend, task: TuningTask, weight_bytes: int, clock: Clock, is_strict: bool
     ) -> None:
-        self._choice, self._clock = site.choice, clock
-        specimen = Specimen(backend, site.choice, site.feeders, weight_bytes)
-        self._subject, self._copies = specimen.subject, specimen.copies
-        code = self._subject.generate({})
-        self._default, self._built = Trial(self._subject, {}, code), {code.identity}
-        self._check = Check(specimen, site.choice.kernel, self._default, is_strict)
-        self._track = Track(clock, self._check.buffers())
-        self._seconds = self._track.seconds(self._default)
+        self._choice, self._clock = task.choice, clock
+        bench = Microbenchmark(backend, task.choice, task.producers, weight_bytes)
+        self._workload, self._copies = bench.workload, bench.copies
+        code = self._workload.generate({})
+        self._default, self._built = Variant(self._workload, {}, code), {code.identity}
+        self._validator = Validator(bench, task.choice.kernel, self._default, is_strict)
+        self._timer = AbTimer(clock, self._validator.buffers())
+        self._seconds = self._timer.seconds(self._default)
         self.default_seconds = self._seconds / self._copies
-        self.nbytes = specimen.nbytes
-        self.is_finished = not self._check.can_tell
+        self.nbytes = bench.nbytes
+        self.is_finished = not self._validator.is_conclusive
 
     def run(
         self,
@@ -48,24 +48,24 @@ class Search:
         """A schedule that beats the default, if one is found in time. `start` is tried first."""
         best, self._schedule, seconds = self._default, self._choice.default, self._seconds
         for candidate in self._candidates(start):
-            if self._clock.now() + _CALLS_IN_A_RACE * seconds >= deadline:
+            if self._clock.now() + _CALLS_IN_A_COMPARISON * seconds >= deadline:
                 break
-            if trial := self._checked(candidate, report):
+            if variant := self._checked(candidate, report):
                 report.tried += 1
-                rules = _A_COSTLY_STEP if seconds > _COSTLY_SECONDS else _A_STEP
-                is_faster, ratio = self._track.race(trial, best, seconds, rules, deadline)
+                test = _COSTLY_STEP_TEST if seconds > _COSTLY_SECONDS else _STEP_TEST
+                is_faster, ratio = self._timer.compare(variant, best, seconds, test, deadline)
                 if is_faster:
-                    best, self._schedule, seconds = trial, candidate, seconds * ratio
+                    best, self._schedule, seconds = variant, candidate, seconds * ratio
             tick()
         if best is self._default:
             return None
-        # The best of many may only have been lucky, so it runs once more against the default.
-        is_faster, ratio = self._track.race(best, self._default, seconds, _THE_WINNER, deadline)
+        # The best of many may only have been lucky, so it is compared with the default again.
+        is_faster, ratio = self._timer.compare(best, self._default, seconds, _FINAL_TEST, deadline)
         report.tuned_seconds = report.default_seconds * (ratio if is_faster else 1)
         return self._schedule if is_faster else None
 
     def _candidates(self, start: Schedule | None) -> Iterator[Schedule]:
-        """After each gain, changes that are new come before those that lost from elsewhere."""
+        """After each gain, untried knob changes come before those that lost at an earlier point."""
         seen, changes = {_settings(self._schedule)}, set[_Settings]()
         queue, around = [] if start is None else [start], None
         while not self.is_finished:
@@ -80,20 +80,20 @@ class Search:
                 changes.add(settings - _settings(self._schedule))
                 yield candidate
 
-    def _checked(self, schedule: Schedule, report: KernelReport) -> Trial | None:
+    def _checked(self, schedule: Schedule, report: KernelReport) -> Variant | None:
         schedules = {self._choice.key: schedule}
         try:
-            code = self._subject.generate(schedules)
+            code = self._workload.generate(schedules)
             if code.identity in self._built:
                 return None
             self._built.add(code.identity)
-            trial = Trial(self._subject, schedules, code)
-            is_right = self._check.passes(trial)
+            variant = Variant(self._workload, schedules, code)
+            is_right = self._validator.passes(variant)
         except Exception:  # A candidate may be past any limit of a compiler or a device.
             report.failed += 1
             return None
         report.wrong += not is_right
-        return trial if is_right else None
+        return variant if is_right else None
 
 
 def _settings(schedule: Schedule) -> _Settings:

@@ -151,7 +151,7 @@ def test_work_on_weights_alone_is_done_at_load():
     weights, dims = ops.Exp(quantized.weight(w)), ops.DotDims((1,), (0,))
     graph = quantized.graph_on(lambda x: ops.Dot(x, weights, dims, x.dtype), x)
     program = gpus.lower(graph)
-    assert len(program.setups) == 1 and gpus.algorithms(program) == ["tiled"]
+    assert len(program.initializers) == 1 and gpus.algorithms(program) == ["tiled"]
     assert_close(gpus.run(toolchains.need_opencl(), program, [x]), [x @ np.exp(w)])
 
 

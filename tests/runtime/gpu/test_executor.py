@@ -135,11 +135,18 @@ def test_programs_share_weights_by_identity_and_constants_by_value(device):
 
 
 def preparing(device, weight, name, factor):
-    """Adds `2 * (factor + 1) * weight`, made in two setups."""
+    """Adds `2 * (factor + 1) * weight`, made in two initializers."""
     places = [argument(0), argument(1), constant(0), prepared(), prepared()]
-    setups = abi.Setup(name, (axpy(2, 2, 3, factor),)), abi.Setup("twice", (axpy(3, 3, 4),))
+    initializers = (
+        abi.Initializer(name, (axpy(2, 2, 3, factor),)),
+        abi.Initializer("twice", (axpy(3, 3, 4),)),
+    )
     return load(
-        device, places, axpy(0, 4, 1), constants=(abi.Constant(weight, "w"),), setups=setups
+        device,
+        places,
+        axpy(0, 4, 1),
+        constants=(abi.Constant(weight, "w"),),
+        initializers=initializers,
     )
 
 

@@ -76,9 +76,12 @@ def test_every_kind_of_command_is_stored():
     launch = abi.Launch("k", (1, 2, 3), (4, 5, 6), (0,), (-1,))
     inner = abi.Repeat(2, (abi.Transfer(0, 1), abi.Exchange((0, 1), (1, 0))))
     commands = (abi.While((launch,), 0, (abi.Switch(1, ((), (inner,))),)),)
-    places, setups = (abi.Place(abi.Storage.PREPARED, 0, 4),), (abi.Setup("s", (launch,)),)
+    places, initializers = (
+        (abi.Place(abi.Storage.PREPARED, 0, 4),),
+        (abi.Initializer("s", (launch,)),),
+    )
     program = abi.DeviceProgram(
-        "text", (), (), places, commands, 8, (), setups, (), ((0, 1),), False
+        "text", (), (), places, commands, 8, (), initializers, (), ((0, 1),), False
     )
     assert vars(stored.from_bytes(stored.to_bytes(program, 0), (), None)) == vars(program)
 

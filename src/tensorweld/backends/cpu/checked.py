@@ -1,7 +1,7 @@
 """Checked mode: the same kernels, in memory that knows what has been written to it.
 
-The arena is followed by the slots that would be on the stack or in results, then by a shadow of all
-that, then by a `checks.Record`. A kernel's scratch is followed by its shadow too.
+The arena is followed by the buffers that would be on the stack or in results, then by a shadow of
+all that, then by a `checks.Record`. A kernel's scratch is followed by its shadow too.
 """
 
 from __future__ import annotations
@@ -34,7 +34,7 @@ from tensorweld.ir.steps import Allocate, Block, Call, Kernel, Step
 from tensorweld.ir.types import I64, Array, TensorType
 from tensorweld.memory.arena import place_scratch
 from tensorweld.memory.bufferize import Bufferized
-from tensorweld.memory.slots import Copy, Home, Slot
+from tensorweld.memory.buffers import Buffer, Copy, MemorySpace
 from tensorweld.runtime.abi import ALIGNMENT
 from tensorweld.runtime.native import checks
 
@@ -73,31 +73,35 @@ def _cut_short(step: Step) -> set[Tensor]:
 
 class CheckedEmitter(ProgramEmitter):
     def __init__(self, program: Bufferized, arena_bytes: int, machine: Machine) -> None:
-        self._params, self._moved = program.param_count, dict[Slot, int]()
-        for slot in program.slots:
-            if slot.nbytes and (slot.home is Home.STACK or self._is_result(slot)):
-                self._moved[slot] = arena_bytes
-                arena_bytes += slot.nbytes + -slot.nbytes % ALIGNMENT
+        self._params, self._moved = program.param_count, dict[Buffer, int]()
+        for buffer in program.buffers:
+            if buffer.nbytes and (buffer.space is MemorySpace.STACK or self._is_result(buffer)):
+                self._moved[buffer] = arena_bytes
+                arena_bytes += buffer.nbytes + -buffer.nbytes % ALIGNMENT
         self._shadow = arena_bytes
         super().__init__(program, 2 * arena_bytes + _RECORD_BYTES, machine)
-        self._tags = {slot: _tag(n) for n, slot in enumerate(program.slots)}
+        self._tags = {buffer: _tag(n) for n, buffer in enumerate(program.buffers)}
         self._sites, self._born = Sites(), set[Tensor]()
         self._record = self._out.address(ARENA, "i8", 2 * arena_bytes)
 
-    def _is_result(self, slot: Slot) -> bool:
-        return slot.home is Home.ARGUMENT and slot.position >= self._params
+    def _is_result(self, buffer: Buffer) -> bool:
+        return buffer.space is MemorySpace.ARGUMENT and buffer.position >= self._params
 
-    def _locate(self, slot: Slot) -> Register:
-        if slot in self._moved:
-            return self._out.address(ARENA, "i8", self._moved[slot])
-        return super()._locate(slot)
+    def _locate(self, buffer: Buffer) -> Register:
+        if buffer in self._moved:
+            return self._out.address(ARENA, "i8", self._moved[buffer])
+        return super()._locate(buffer)
 
-    def _guarded(self, slot: Slot, tensor: Tensor) -> Guarded:
-        if not slot.nbytes or not (slot.home is Home.ARENA or slot in self._moved):
-            what = "the constant" if slot.home is Home.CONSTANT else f"argument {slot.position},"
-            return Guarded(tensor, named(tensor, what), slot.nbytes)
-        tag = _SWAPPED_TAG if slot.is_swapped else self._tags[slot]
-        return Guarded(tensor, named(tensor, "the tensor"), slot.nbytes, self._shadow, tag)
+    def _guarded(self, buffer: Buffer, tensor: Tensor) -> Guarded:
+        if not buffer.nbytes or not (buffer.space is MemorySpace.ARENA or buffer in self._moved):
+            what = (
+                "the constant"
+                if buffer.space is MemorySpace.CONSTANT
+                else f"argument {buffer.position},"
+            )
+            return Guarded(tensor, named(tensor, what), buffer.nbytes)
+        tag = _SWAPPED_TAG if buffer.is_swapped else self._tags[buffer]
+        return Guarded(tensor, named(tensor, "the tensor"), buffer.nbytes, self._shadow, tag)
 
     def _block(self, block: Block) -> None:
         is_main = block is self.program.main
@@ -106,14 +110,14 @@ class CheckedEmitter(ProgramEmitter):
         for step in block.steps:
             self._before(step)
             super()._block(Block((step,), ()))
-            for slot in self._filled_by(step):
-                guarded = self._guarded(slot, slot.tensor)
-                _mark(self._out, self._memory(slot), guarded, guarded.tag)
-        results = [slot for slot in self._moved if self._is_result(slot)] if is_main else []
-        for slot in results:
-            self._check_whole(slot, slot.tensor.location)
-            size = literal("i64", slot.nbytes)
-            tasks.emit_copy(self._out, super()._locate(slot), self._memory(slot), size)
+            for buffer in self._filled_by(step):
+                guarded = self._guarded(buffer, buffer.tensor)
+                _mark(self._out, self._memory(buffer), guarded, guarded.tag)
+        results = [buffer for buffer in self._moved if self._is_result(buffer)] if is_main else []
+        for buffer in results:
+            self._check_whole(buffer, buffer.tensor.location)
+            size = literal("i64", buffer.nbytes)
+            tasks.emit_copy(self._out, super()._locate(buffer), self._memory(buffer), size)
         self._stop_if_failed()
         if is_main:
             self._table.contents = self._sites.table()
@@ -129,36 +133,36 @@ class CheckedEmitter(ProgramEmitter):
         self._instrumenter = Instrumenter(out, self._record, self._sites)
 
     def _before(self, step: Step) -> None:
-        slot_of = self.program.slot_of
+        buffer_of = self.program.buffer_of
         if isinstance(step, Copy):
             self._check_whole(step.source, step.location)
         elif isinstance(step, Call):
             for tensor in step.arguments:
                 if tensor.base or tensor not in step.outputs:
-                    self._check_whole(slot_of[tensor], step.op.location)
+                    self._check_whole(buffer_of[tensor], step.op.location)
             self._stop_if_failed()
         if isinstance(step, Kernel | Call | Allocate):
             for tensor in (tensor for tensor in step.writes if tensor not in self._born):
-                slot = slot_of[tensor]
-                is_in_place = any(slot_of[x] is slot for x in step.uses if x is not tensor)
-                if slot.nbytes and not tensor.base and not is_in_place:
-                    _poison(self._out, self._memory(slot), self._guarded(slot, tensor))
+                buffer = buffer_of[tensor]
+                is_in_place = any(buffer_of[x] is buffer for x in step.uses if x is not tensor)
+                if buffer.nbytes and not tensor.base and not is_in_place:
+                    _poison(self._out, self._memory(buffer), self._guarded(buffer, tensor))
             self._born.update(step.writes)
         for tensor in _cut_short(step):
             if tensor in step.writes:
-                guarded = self._guarded(slot_of[tensor], tensor)
-                _mark(self._out, self._memory(slot_of[tensor]), guarded, guarded.tag)
+                guarded = self._guarded(buffer_of[tensor], tensor)
+                _mark(self._out, self._memory(buffer_of[tensor]), guarded, guarded.tag)
 
-    def _filled_by(self, step: Step) -> list[Slot]:
+    def _filled_by(self, step: Step) -> list[Buffer]:
         """What counts as written without a checked store. An undefined tensor keeps its poison."""
         if isinstance(step, Call | Allocate):
-            return [self.program.slot_of[tensor] for tensor in step.writes]
+            return [self.program.buffer_of[tensor] for tensor in step.writes]
         return [step.destination] if isinstance(step, Copy) else []
 
-    def _check_whole(self, slot: Slot, place: Location) -> None:
-        guarded, start = self._guarded(slot, slot.tensor), self._memory(slot)
+    def _check_whole(self, buffer: Buffer, place: Location) -> None:
+        guarded, start = self._guarded(buffer, buffer.tensor), self._memory(buffer)
         if guarded.shadow:
-            size, everything = slot.tensor.dtype.itemsize, range(slot.tensor.size)
+            size, everything = buffer.tensor.dtype.itemsize, range(buffer.tensor.size)
             site = self._sites.add(guarded, place, size, everything, None, is_store=False)
             self._instrumenter.check(site, start, start)
 
@@ -175,9 +179,9 @@ class CheckedEmitter(ProgramEmitter):
         out.begin_block(fine)
 
     def _nests(self, kernel: Kernel) -> tasks.Nests:
-        shadow, slot_of = place_scratch(kernel)[1], self.program.slot_of
+        shadow, buffer_of = place_scratch(kernel)[1], self.program.buffer_of
         self.scratch_bytes = max(self.scratch_bytes, 2 * shadow)
-        guards = {t: self._guarded(slot_of[t], t) for t in kernel.uses + kernel.writes}
+        guards = {t: self._guarded(buffer_of[t], t) for t in kernel.uses + kernel.writes}
         for n, (tensor, size) in enumerate(kernel.scratch.items()):
             name, nbytes = named(tensor, "a tile of the tensor"), size * tensor.dtype.itemsize
             is_tracked = tensor not in _cut_short(kernel)
@@ -243,7 +247,7 @@ class _CheckedNests(NestEmitter):
     ) -> None:
         self._kernel, self._guards, self._instrumenter = kernel, guards, instrumenter
         self._bases: dict[str, Guarded] = {}
-        # Tensors that share a slot get a register each, by which their accesses are told apart.
+        # Tensors that share a buffer get a register each, by which their accesses are told apart.
         self._starts = {tensor: out.address(pointer(tensor), "i8", 0) for tensor in guards}
         super().__init__(out, self._starts.__getitem__)
 

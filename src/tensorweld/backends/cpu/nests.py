@@ -43,7 +43,7 @@ from tensorweld.ir.node import Node, Value
 from tensorweld.ir.scalars import Load, Tensor
 from tensorweld.ir.types import I32, I64, U64
 from tensorweld.ir.walk import on_demand, topological
-from tensorweld.memory.slots import SMALL
+from tensorweld.memory.buffers import SMALL
 
 
 @dataclass

@@ -8,7 +8,7 @@ from tensorweld.backends.cpu import safepoints
 from tensorweld.backends.cpu.tasks import TaskFunction
 from tensorweld.backends.cpu.text import FunctionText, Register, joined, literal
 from tensorweld.ir.steps import Block, Branch, Call, Kernel, Loop, Step
-from tensorweld.memory.slots import Copy
+from tensorweld.memory.buffers import Copy
 from tensorweld.runtime import abi
 
 _POINTS_BETWEEN_POLLS = 1 << 22

@@ -24,7 +24,7 @@ from tensorweld.ir.scalars import Tensor
 from tensorweld.ir.steps import Block, Branch, Call, Kernel, Loop
 from tensorweld.memory.arena import place_scratch
 from tensorweld.memory.bufferize import Bufferized
-from tensorweld.memory.slots import Copy, Home, Slot, Swap
+from tensorweld.memory.buffers import Buffer, Copy, MemorySpace, Swap
 from tensorweld.runtime import abi
 from tensorweld.schedule.tasks import to_tasks
 
@@ -49,7 +49,7 @@ class ProgramEmitter:
         self._out = out = FunctionText(ModuleText(machine))
         self._scratch = out.address(ARENA, "i8", arena_bytes)
         self._links = out.load_pointer(_CONTEXT, abi.Context.LINKED)
-        self._pointers = {slot: self._locate(slot) for slot in program.slots}
+        self._pointers = {buffer: self._locate(buffer) for buffer in program.buffers}
         self._argument_lists: dict[int, Register] = {}
         self._functions: dict[tuple[str, tasks.Nests], tasks.TaskFunction] = {}
         self._loop_start = 0
@@ -68,32 +68,32 @@ class ProgramEmitter:
         self.linked.append(thing)
         return self._out.load_pointer(self._links, len(self.linked) - 1)
 
-    def _locate(self, slot: Slot) -> Register:
-        """The slot's memory or, if that changes, a cell that points to it."""
-        out, contents = self._out, slot.tensor.folded
-        if not slot.nbytes:
+    def _locate(self, buffer: Buffer) -> Register:
+        """The buffer's memory or, if that changes, a cell that points to it."""
+        out, contents = self._out, buffer.tensor.folded
+        if not buffer.nbytes:
             return literal("ptr", "null")
-        if slot.home is Home.ARGUMENT:
-            return out.load_pointer(_BUFFERS, slot.position)
-        if slot.home is Home.STACK:
-            alignment = min(1 << (slot.nbytes - 1).bit_length(), abi.ALIGNMENT)
+        if buffer.space is MemorySpace.ARGUMENT:
+            return out.load_pointer(_BUFFERS, buffer.position)
+        if buffer.space is MemorySpace.STACK:
+            alignment = min(1 << (buffer.nbytes - 1).bit_length(), abi.ALIGNMENT)
             return out.reserve(
-                f"[{slot.tensor.size} x {memory_type(slot.tensor.dtype)}]", alignment
+                f"[{buffer.tensor.size} x {memory_type(buffer.tensor.dtype)}]", alignment
             )
-        if slot.home is Home.CONSTANT:
-            return self._link(slot.tensor) if contents is None else out.module.table(contents)
-        memory = out.address(ARENA, "i8", slot.position)
-        if not slot.is_swapped:
+        if buffer.space is MemorySpace.CONSTANT:
+            return self._link(buffer.tensor) if contents is None else out.module.table(contents)
+        memory = out.address(ARENA, "i8", buffer.position)
+        if not buffer.is_swapped:
             return memory
         out.add(f"store {memory}, {(cell := out.reserve('ptr'))}")
         return cell
 
-    def _memory(self, slot: Slot) -> Register:
-        pointer = self._pointers[slot]
-        return self._out.load_pointer(pointer) if slot.is_swapped else pointer
+    def _memory(self, buffer: Buffer) -> Register:
+        pointer = self._pointers[buffer]
+        return self._out.load_pointer(pointer) if buffer.is_swapped else pointer
 
     def _pointer(self, tensor: Tensor) -> Register:
-        return self._memory(self.program.slot_of[tensor])
+        return self._memory(self.program.buffer_of[tensor])
 
     def _scalar(self, tensor: Tensor) -> Register:
         element = memory_type(tensor.dtype)
@@ -118,7 +118,9 @@ class ProgramEmitter:
                 self._copy(step)
             elif isinstance(step, Swap):
                 moved = zip([*map(self._memory, step.sources)], step.destinations)
-                out.lines += [f"store {memory}, {self._pointers[slot]}" for memory, slot in moved]
+                out.lines += [
+                    f"store {memory}, {self._pointers[buffer]}" for memory, buffer in moved
+                ]
 
     def _cut_block(self) -> int:
         """LLVM's schedulers are quadratic in a block's length. It cannot remove this branch."""

@@ -1,4 +1,4 @@
-"""How a stage walks through memory, which decides what neighbouring threads should do."""
+"""A stage's access patterns, which decide how to map it to threads for coalescing."""
 
 from __future__ import annotations
 
@@ -23,24 +23,24 @@ def point_at(axes: Sequence[Axis], position: Index) -> Point:
     return dict(zip(axes, index.unflatten(position, tuple(axis.extent for axis in axes))))
 
 
-def live_count(stage: Stage, axes: Sequence[Axis]) -> Index:
-    """How many points of these axes, in order, come before those that may all be skipped."""
-    live, total = stage.bound, volume(axes)
-    strides = {axis: live.stride(axis) or 0 for axis in stage.dynamic_axes} if live else {}
-    if not live or not axes or axes[0] not in strides or max(strides.values()) >= 0:
+def dynamic_trip_count(stage: Stage, axes: Sequence[Axis]) -> Index:
+    """How many points of these axes, in order, lie before the stage's dynamic bound."""
+    bound, total = stage.bound, volume(axes)
+    strides = {axis: bound.stride(axis) or 0 for axis in stage.dynamic_axes} if bound else {}
+    if not bound or not axes or axes[0] not in strides or max(strides.values()) >= 0:
         return index.const(total)
-    last = Substitution(dict.fromkeys(strides, index.ZERO))(live) // -strides[axes[0]]
+    last = Substitution(dict.fromkeys(strides, index.ZERO))(bound) // -strides[axes[0]]
     return index.clip(last + 1, 0, axes[0].extent) * (total // axes[0].extent)
 
 
-def is_live(stage: Stage, point: Point) -> Value:
+def is_within_bound(stage: Stage, point: Point) -> Value:
     """Whether anything depends on what the stage writes at this point."""
     if not stage.bound or not stage.bound.symbols <= point.keys():
         return ALWAYS
     return index.within(Substitution(point)(stage.bound), 0, stage.bound.hi)
 
 
-def term_loads(stage: Stage) -> list[Load]:
+def summand_loads(stage: Stage) -> list[Load]:
     return [node for node in stage.summand_nodes if isinstance(node, Load)]
 
 
@@ -53,7 +53,7 @@ def main_access(stage: Stage, local: Container[Tensor] = ()) -> tuple[Tensor, In
     """The one that must be coalesced: a reduction's largest operand, or else the result."""
     writes = [(write.tensor, write.offset) for write in stage.writes]
     loads = [
-        (x.tensor, x.offset) for x in (term_loads(stage) if stage.reduce_axes else stage.loads)
+        (x.tensor, x.offset) for x in (summand_loads(stage) if stage.reduce_axes else stage.loads)
     ]
     if stage.reduce_axes:
         return max(loads or writes, key=lambda x: (x[0] not in local, _touched(*x)))
@@ -62,7 +62,7 @@ def main_access(stage: Stage, local: Container[Tensor] = ()) -> tuple[Tensor, In
 
 
 def step_along(offset: Index, axis: Axis) -> float:
-    """How far one step moves; infinite if nowhere. Clipping and division are taken for a 1."""
+    """The stride along the axis; infinite if invariant. Clamps and divisions are ignored."""
     steps = (abs(factor) for term, factor in offset.parts[0].items() if axis in term.symbols)
     return min(steps, default=math.inf)
 
@@ -71,7 +71,7 @@ def fastest_last(axes: Iterable[Axis], offset: Index) -> list[Axis]:
     return sorted(axes, key=lambda axis: -step_along(offset, axis))
 
 
-def term_order(stage: Stage) -> list[Axis]:
+def reduction_order(stage: Stage) -> list[Axis]:
     return (
         fastest_last(stage.reduce_axes, main_access(stage)[1])
         if stage.reorders
@@ -79,8 +79,8 @@ def term_order(stage: Stage) -> list[Axis]:
     )
 
 
-def term_step(stage: Stage, local: Container[Tensor] = ()) -> int | None:
-    """The bytes between neighbouring terms, if these lie closer than neighbouring outputs do."""
+def summand_stride(stage: Stage, local: Container[Tensor] = ()) -> int | None:
+    """The byte stride along the reduction, if that is less than the stride along the outputs."""
     tensor, offset = main_access(stage, local)
     terms, outputs = (
         min((step_along(offset, axis) for axis in axes), default=math.inf)
@@ -92,29 +92,31 @@ def term_step(stage: Stage, local: Container[Tensor] = ()) -> int | None:
 
 
 def broadcast_axis(stage: Stage) -> int | None:
-    """The position of an axis along which most of what the terms read stays the same."""
-    loads = {(x.tensor, x.offset.symbols): _touched(x.tensor, x.offset) for x in term_loads(stage)}
+    """The position of an axis along which most of the reduction's loads are invariant."""
+    loads = {
+        (x.tensor, x.offset.symbols): _touched(x.tensor, x.offset) for x in summand_loads(stage)
+    }
     best, found = 0, None
     for position, axis in enumerate(stage.axes):
         reused = sum(nbytes for (_, symbols), nbytes in loads.items() if axis not in symbols)
-        is_large = reused >= _BROADCAST_BYTES or sides_of(stage)
+        is_large = reused >= _BROADCAST_BYTES or matmul_axes(stage)
         if is_large and reused >= max(_BROADCAST_RATIO * (sum(loads.values()) - reused), best, 1):
             best, found = reused, position
     return found
 
 
-class Sides(NamedTuple):
-    """A product's axes. Some of what its terms read ignores the columns, and some the rows."""
+class MatmulAxes(NamedTuple):
+    """A contraction's batch, M and N axes. One operand is invariant in N, and another in M."""
 
     batch: list[Axis]
     rows: list[Axis]
     columns: list[Axis]
 
 
-def sides_of(stage: Stage) -> Sides | None:
+def matmul_axes(stage: Stage) -> MatmulAxes | None:
     if stage.is_scan:
         return None
-    loads = sorted(term_loads(stage), key=lambda x: -_touched(x.tensor, x.offset))
+    loads = sorted(summand_loads(stage), key=lambda x: -_touched(x.tensor, x.offset))
     moving = (x.symbols for x in loads if not x.symbols.isdisjoint(stage.reduce_axes))
     kinds = list(dict.fromkeys(symbols.intersection(stage.axes) for symbols in moving))
     pairs = ((x - y, y - x) for x in kinds for y in kinds if x - y and y - x)
@@ -125,4 +127,4 @@ def sides_of(stage: Stage) -> Sides | None:
     rows, columns = ([axis for axis in ordered if axis in side] for side in found)
     if ordered.index(rows[-1]) > ordered.index(columns[-1]):
         rows, columns = columns, rows
-    return Sides([axis for axis in ordered if axis not in rows + columns], rows, columns)
+    return MatmulAxes([axis for axis in ordered if axis not in rows + columns], rows, columns)

@@ -1,6 +1,6 @@
 """The statements of a kernel: memory, loops, tests, barriers and shuffles.
 
-A `Load` is printed once in a scope, so it suits only memory that does not change there. `read`
+A `Load` is emitted once in a scope, so it suits only memory that does not change there. `read`
 takes what memory holds here and now.
 """
 
@@ -49,26 +49,26 @@ class _Memory(NamedTuple):
     is_scalar: bool = False
 
 
-class Printed(NamedTuple):
+class EmittedKernel(NamedTuple):
     name: str
     groups: int
     threads: int
 
 
-class Code(Expressions):
+class KernelBuilder(Expressions):
     def __init__(self, source: Source, threads: int) -> None:
         super().__init__(source)
         self.threads = threads
         wave = wave_of(source.device)
         self.wave = wave if wave and threads % wave == 0 else None
         self.local_used = 0
-        """Where in local memory the next tensor goes. Set it back once those above are dead."""
+        """Where in local memory the next tensor goes. It is a stack: reset it to free tensors."""
         self._local_bytes, self._groups = 0, 1
         self._params: list[str] = []
         self._memory: dict[Tensor, _Memory] = {}
         self.thread = self._counter(self.syntax.thread, threads)
 
-    def finish(self, stem: str) -> Printed:
+    def finish(self, stem: str) -> EmittedKernel:
         device = self.source.device
         for what, needed, most in (
             ("bytes of local memory", self._local_bytes, device.local_bytes),
@@ -86,7 +86,7 @@ class Code(Expressions):
         lines = [f"({', '.join(self._params)}) {{", *[f"  {local}"] * bool(self._local_bytes)]
         before = self.syntax.kernel.format(threads=self.threads)
         name = self.source.define(stem, before, "\n".join([*lines, *self.lines, "}"]))
-        return Printed(name, self._groups, self.threads)
+        return EmittedKernel(name, self._groups, self.threads)
 
     # Indices
 
@@ -97,17 +97,17 @@ class Code(Expressions):
         return counter
 
     def workgroup(self, count: int) -> Index:
-        """Says how many are launched, and gives this one's number."""
+        """Sets the number of workgroups in the grid, and returns the workgroup id."""
         self._groups = count
         return self._counter(self.syntax.group, count)
 
     def integer(self, extent: int) -> Index:
-        """An argument. These come after all pointers."""
+        """Adds an integer argument. These come after all pointers."""
         self._params.append(f"int {(name := self.fresh('n'))}")
         return self._counter(name, extent)
 
     def below(self, x: Value, extent: int) -> Index:
-        """An integer as an index that is in range wherever the caller lets it reach memory."""
+        """Assumes 0 <= x < extent. The caller must guard any access for which that may fail."""
         if isinstance(x, Index) and x.lo >= 0 and x.hi < extent:
             return x
         return self._counter(self.value(x), extent)
@@ -198,7 +198,7 @@ class Code(Expressions):
                     self.bind(load, self._loaded(load.tensor, f"{vector}.{part}"))
 
     def _vectors(self, accesses: Sequence[Load | Element]) -> Iterator[list[Any]]:
-        """Whole runs of neighbours whose first is aligned: the longest, and then pairs."""
+        """Aligned runs of contiguous accesses that can be vectorized: the widest, then pairs."""
         lines: dict[Any, dict[int, Load | Element]] = defaultdict(dict)
         for access in accesses:
             memory, (terms, constant) = self._memory[access.tensor], access.offset.parts

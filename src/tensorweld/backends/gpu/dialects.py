@@ -76,7 +76,7 @@ class Syntax:
     popcount: Mapping[int, str]
     leading_zeros: Mapping[int, str]
     shuffle: str | None = None
-    """The value in the lane whose number differs by these bits. The whole wave must ask."""
+    """An xor shuffle. Every lane of the wave must execute it."""
     has_byte_dot: bool = False
 
 

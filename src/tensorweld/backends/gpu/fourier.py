@@ -34,7 +34,7 @@ class _Complex(NamedTuple):
         return _Complex(ops.Fma(a, c, -(b * d)), ops.Fma(a, d, b * c))
 
     def turned(self, power: int, n: int) -> _Complex:
-        """Times a power of the root of unity. Whole quarter turns are exact."""
+        """Multiplies by a twiddle factor. Multiples of a quarter turn are exact."""
         re, im = self
         if 4 * power % n == 0:
             return _Complex(*[(re, im), (im, -re), (-re, -im), (-im, re)][4 * power // n % 4])
@@ -63,7 +63,7 @@ def _radices(n: int) -> list[int]:
 
 
 def _roots(powers: Array, n: int, dtype: DType) -> Callable[[Index], _Complex]:
-    """Looks up these powers of the root of unity."""
+    """A lookup table of twiddle factors: these powers of the root of unity."""
     roots = np.exp(-2j * np.pi * (powers % n) / n)
     table = np.stack([roots.real, roots.imag]).astype(dtype.numpy)
     tensor = Tensor(table.shape, dtype, contents=table)
@@ -90,12 +90,12 @@ def _one_pass(
     if radix > _LARGEST_WRITTEN_OUT:
         powers = np.outer(range(radix), range(radix * done))
         term = given(t).times(_roots(powers, radix * done, dtype)((t * radix + q) * done + k))
-        zeros, totals = (ops.scalar(0, dtype),) * 2, (new_variable(dtype), new_variable(dtype))
+        zeros, accs = (ops.scalar(0, dtype),) * 2, (new_variable(dtype), new_variable(dtype))
         body = combiners.monoid_body([ops.Add] * 2, [dtype] * 2)
-        sums = (Reduction(body, zeros, tuple(term), totals),)
+        sums = (Reduction(body, zeros, tuple(term), accs),)
         return Stage(
             axes_in((b, j, q, k, c)),
-            tuple(writes(q, totals)),
+            tuple(writes(q, accs)),
             axes_in([t]),
             sums,
             location=targets[0].location,

@@ -40,19 +40,19 @@ class Plan(NamedTuple):
     lanes: int = 1
     """The threads that share an output. In a tiled product, those along a row of the tile."""
     across: int = 0
-    """1 if neighbouring threads take neighbouring outputs, and not neighbouring terms."""
+    """1 if neighbouring threads take neighbouring outputs, and not neighbouring summands."""
     tile: int = 1
     """How many outputs along `axis` a thread computes at once."""
     axis: int = -1
     """A position among the stage's axes."""
     width: int = 1
-    """How many consecutive terms a lane takes at once."""
+    """How many consecutive summands a lane takes at once."""
     parts: int = 1
     """How many workgroups share an output."""
     rows: int = 1
     """The rows of a fused kernel that a workgroup takes, or of a product that a thread takes."""
     depth: int = 1
-    """How many terms of a product are in local memory at once."""
+    """The K extent of a matmul's tile in local memory."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,13 +62,13 @@ class Grid(Kernel):
     plans: tuple[Plan, ...] = ()
     """One for each stage."""
     part: Index = ZERO
-    """An axis of a lone stage, each of whose points takes only its share of the terms."""
+    """In a split reduction, the axis that numbers the parts, each with its share of summands."""
     keys: Tensor | None = None
     """For a sorted scatter, its keys."""
 
     @cached_property
     def uses(self) -> Tensors:
-        """Runs are found from the keys, even if no update depends on its own number."""
+        """A sorted scatter reads the keys to find its segments, even if no stage loads them."""
         loaded = super().uses
         return (*loaded, self.keys) if self.keys and self.keys not in loaded else loaded
 

@@ -1,4 +1,4 @@
-"""Respells stages that a device could not run as they are."""
+"""Legalizes stages for a device's limits: no f64, and a bounded number of kernel arguments."""
 
 from __future__ import annotations
 
@@ -19,13 +19,13 @@ from tensorweld.ir.types import F32, F64
 from tensorweld.ir.walk import transform
 
 
-def in_singles(stage: Stage) -> Stage:
+def without_f64(stage: Stage) -> Stage:
     """A cumulative sum that does without the f64 in which it is usually carried."""
     if not stage.is_scan or any(write.tensor.dtype is F64 for write in stage.writes):
         return stage
     (reduction,) = stage.reductions
     monoids = ops.monoids_of(reduction.body)
-    if not monoids or all(total.dtype is not F64 for total in reduction.accumulators):
+    if not monoids or all(acc.dtype is not F64 for acc in reduction.accumulators):
         return stage
 
     def single(x: Value) -> Value:
@@ -35,23 +35,21 @@ def in_singles(stage: Stage) -> Stage:
             return ops.convert(x.x, F32)
         return ops.scalar(Region((), (x,)).evaluate()[0], F32)
 
-    inits, terms = tuple(map(single, reduction.inits)), tuple(map(single, reduction.summands))
+    inits, summands = tuple(map(single, reduction.inits)), tuple(map(single, reduction.summands))
     dtypes = [init.dtype for init in inits]
-    totals, neutral = tuple(map(new_variable, dtypes)), tuple(map(neutral_element, monoids, dtypes))
-    narrow = Reduction(combiners.monoid_body(monoids, dtypes), inits, terms, totals, neutral)
-    writes = (
-        replace(w, value=ops.convert(x, w.tensor.dtype)) for w, x in zip(stage.writes, totals)
-    )
+    accs, neutral = tuple(map(new_variable, dtypes)), tuple(map(neutral_element, monoids, dtypes))
+    narrow = Reduction(combiners.monoid_body(monoids, dtypes), inits, summands, accs, neutral)
+    writes = (replace(w, value=ops.convert(x, w.tensor.dtype)) for w, x in zip(stage.writes, accs))
     return replace(stage, writes=tuple(writes), reductions=(narrow,))
 
 
-def with_few_tensors(stage: Stage, most: int) -> Iterator[Stage]:
+def split_for_argument_limit(stage: Stage, most: int) -> Iterator[Stage]:
     """Stages that do its work, each with no more tensors than a launch has arguments for."""
     if len({tensor for tensor, _ in stage.accesses}) <= most:
         yield stage
     elif (half := len(stage.writes) // 2) and not stage.writes[0].old and not stage.reductions:
         for writes in (stage.writes[:half], stage.writes[half:]):
-            yield from with_few_tensors(replace(stage, writes=writes), most)
+            yield from split_for_argument_limit(replace(stage, writes=writes), most)
     else:
         yield from _storing_parts(stage, most // 4)
 

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 from tensorweld.backends.gpu import limits, scatters, schedules
-from tensorweld.backends.gpu.fusing import Fuser
 from tensorweld.backends.gpu.grid import Algorithm, Grid, ceil_div
+from tensorweld.backends.gpu.launch_fusion import Fuser
 from tensorweld.backends.gpu.sorting import Sort
 from tensorweld.errors import UnsupportedError
 from tensorweld.fusion.elements import all_of
@@ -28,13 +28,13 @@ _SPARE_POINTERS = 16
 
 
 @dataclass
-class _Place:
+class _Scope:
     """A block that is being planned."""
 
     invariant: set[Tensor] = field(default_factory=set)
     """If it is a loop's body, the tensors that no trip changes."""
     before: list[Step] = field(default_factory=list)
-    """What is to run once, ahead of that loop."""
+    """The steps that are hoisted out of that loop."""
     sorted_keys: dict[tuple[Value, ...], Tensor] = field(default_factory=dict)
     """Scatters with the same indices sort them once."""
 
@@ -48,23 +48,23 @@ class Planner:
         if self._device.has_f64:
             return block
         steps = (
-            Kernel((limits.in_singles(*x.stages),)) if isinstance(x, Kernel) else x
+            Kernel((limits.without_f64(*x.stages),)) if isinstance(x, Kernel) else x
             for x in block.steps
         )
         return Block(tuple(steps), block.results)
 
-    def plan(self, block: Block, place: _Place | None = None) -> Block:
-        return self.launches(self._fuser.regroup(block), place)
+    def plan(self, block: Block, scope: _Scope | None = None) -> Block:
+        return self.launches(self._fuser.regroup(block), scope)
 
-    def launches(self, block: Block, place: _Place | None = None) -> Block:
-        """For kernels that have been regrouped."""
-        place = place or _Place()
-        steps = (x for step in block.steps for x in self._step(step, place))
+    def launches(self, block: Block, scope: _Scope | None = None) -> Block:
+        """Plans kernels that `Fuser.regroup` has already grouped."""
+        scope = scope or _Scope()
+        steps = (x for step in block.steps for x in self._step(step, scope))
         return Block(tuple(steps), block.results)
 
-    def _step(self, step: Step, place: _Place) -> Iterator[Step]:
+    def _step(self, step: Step, scope: _Scope) -> Iterator[Step]:
         if isinstance(step, Loop):
-            body = self.plan(step.body, inside := _Place(set(step.uses)))
+            body = self.plan(step.body, inside := _Scope(set(step.uses)))
             yield from inside.before
             yield step.with_blocks([self.plan(step.test), body])
         elif isinstance(step, Kernel):
@@ -72,8 +72,10 @@ class Planner:
                 yield grid
             else:
                 most = self._device.max_pointers - _SPARE_POINTERS
-                for stage in (x for s in step.stages for x in limits.with_few_tensors(s, most)):
-                    yield from self._scatter(stage, place) if stage.ordered else self._stage(stage)
+                for stage in (
+                    x for s in step.stages for x in limits.split_for_argument_limit(s, most)
+                ):
+                    yield from self._scatter(stage, scope) if stage.ordered else self._stage(stage)
         elif isinstance(step, Call) and isinstance(step.op, ops.ForeignCall):
             raise UnsupportedError(
                 f"{step.op.location}: this needs LAPACK's {step.op.function.name}, "
@@ -85,76 +87,80 @@ class Planner:
         else:
             yield step.with_blocks([*map(self.plan, step.blocks)])
 
-    def _stage(self, stage: Stage, asks: bool = True) -> Iterator[Step]:
-        """The stages that an algorithm adds are not asked about: its schedule stands for all."""
-        ways = (schedules.Reductions if stage.reductions else schedules.Maps)(stage, self._device)
-        plan = ways.default()
-        if asks:
+    def _stage(self, stage: Stage, is_tunable: bool = True) -> Iterator[Step]:
+        """The stages that an algorithm adds are not tunable: its own schedule covers them."""
+        space = (schedules.Reductions if stage.reductions else schedules.Maps)(stage, self._device)
+        plan = space.default()
+        if is_tunable:
             kind = "scan" if stage.is_scan else "reduction" if stage.reductions else "map"
-            plan = schedules.ask(kind, Kernel((stage,)), plan, ways.candidates, ways.usual)
+            plan = schedules.choose_plan(
+                kind, Kernel((stage,)), plan, space.candidates, space.default_for
+            )
         if plan.parts == 1:
             yield Grid((stage,), plans=(plan,))
         elif stage.is_scan:
-            totals, prefixes, last = _split_scan(stage, plan.parts)
-            yield from self._stage(totals, asks=False)
-            yield from self._stage(prefixes, asks=False)
+            accs, prefixes, last = _split_scan(stage, plan.parts)
+            yield from self._stage(accs, is_tunable=False)
+            yield from self._stage(prefixes, is_tunable=False)
             yield Grid((last,), plans=(plan._replace(parts=1),))
         else:
             partial, final = _split_reduction(stage, part := index.new_axis(plan.parts))
             axis = plan.axis + (plan.axis >= 0)
             yield Grid((partial,), plans=(plan._replace(axis=axis),), part=part)
-            yield from self._stage(final, asks=False)
+            yield from self._stage(final, is_tunable=False)
 
-    def _scatter(self, stage: Stage, place: _Place) -> Iterator[Step]:
-        ways = scatters.Scatters(stage, self._device, self._numerics, place.invariant)
-        plan = schedules.ask(
-            "scatter", Kernel((stage,)), ways.default(), ways.candidates, ways.usual
+    def _scatter(self, stage: Stage, scope: _Scope) -> Iterator[Step]:
+        space = scatters.Scatters(stage, self._device, self._numerics, scope.invariant)
+        plan = schedules.choose_plan(
+            "scatter", Kernel((stage,)), space.default(), space.candidates, space.default_for
         )
-        if plan.algorithm == Algorithm.MASKED and ways.masked:
-            yield from self._stage(ways.masked, asks=False)
-        elif plan.algorithm == Algorithm.SORTED and ways.keying:
-            (write,), count = ways.keying.writes, ways.keying.points
-            if (same := (write.offset, write.value)) not in place.sorted_keys:
-                keys = place.sorted_keys[same] = replace(write.tensor, base=write.tensor)
+        if plan.algorithm == Algorithm.MASKED and space.masked:
+            yield from self._stage(space.masked, is_tunable=False)
+        elif plan.algorithm == Algorithm.SORTED and space.key_stage:
+            (write,), count = space.key_stage.writes, space.key_stage.points
+            if (same := (write.offset, write.value)) not in scope.sorted_keys:
+                keys = scope.sorted_keys[same] = replace(write.tensor, base=write.tensor)
                 sort = Sort.of((keys,), count, count, self._device)
-                if ways.sorts_once:
-                    place.before += [*self._stage(ways.keying, asks=False), sort]
+                if space.sorts_once:
+                    scope.before += [*self._stage(space.key_stage, is_tunable=False), sort]
                 else:
-                    yield from (*self._stage(ways.keying, asks=False), sort)
-            keys = place.sorted_keys[same]
+                    yield from (*self._stage(space.key_stage, is_tunable=False), sort)
+            keys = scope.sorted_keys[same]
             yield Grid((scatters.in_key_order(stage, keys),), plans=(plan,), keys=keys)
         else:
             yield Grid((stage,), plans=(plan,))
 
 
-def _leaving_totals(stage: Stage, axes: tuple[Axis, ...]) -> tuple[Stage, dict[Value, Load]]:
-    """The stage on these axes, storing its totals in place of its writes; and a load of each."""
+def _storing_accumulators(stage: Stage, axes: tuple[Axis, ...]) -> tuple[Stage, dict[Value, Load]]:
+    """The stage on these axes, changed to store its accumulators; and a load of each."""
     writes = []
-    for total in (total for reduction in stage.reductions for total in reduction.accumulators):
-        writes.append(Write(*temporary(axes, total.dtype, stage), total))
+    for acc in (acc for reduction in stage.reductions for acc in reduction.accumulators):
+        writes.append(Write(*temporary(axes, acc.dtype, stage), acc))
     loads = {write.value: Load(write.tensor, write.offset) for write in writes}
     return replace(stage, axes=axes, writes=tuple(writes)), loads
 
 
 def _split_reduction(stage: Stage, part: Axis) -> tuple[Stage, Stage]:
-    """A stage that leaves a total for each part, and one that combines those."""
+    """A split reduction: a stage that stores a partial result for each part, and their merge."""
     restarted = tuple(replace(r, inits=r.neutral or ()) for r in stage.reductions)
-    partial, loads = _leaving_totals(replace(stage, reductions=restarted), (part, *stage.axes))
+    partial, loads = _storing_accumulators(
+        replace(stage, reductions=restarted), (part, *stage.axes)
+    )
     final = (
         replace(
             r,
-            summands=tuple(loads[total] for total in r.accumulators),
+            summands=tuple(loads[acc] for acc in r.accumulators),
             contracts=False,
             quantized_loads=(),
         )
         for r in stage.reductions
     )
-    live = stage.bound if set(stage.dynamic_axes) <= set(stage.axes) else None
-    return partial, replace(stage, reduce_axes=(part,), reductions=tuple(final), bound=live)
+    bound = stage.bound if set(stage.dynamic_axes) <= set(stage.axes) else None
+    return partial, replace(stage, reduce_axes=(part,), reductions=tuple(final), bound=bound)
 
 
 def _split_scan(stage: Stage, parts: int) -> tuple[Stage, Stage, Stage]:
-    """The total of each stretch, a scan of those, and a scan of each stretch from there."""
+    """Reduce-then-scan: reduce each segment, scan those results, then scan each segment."""
     (axis,), (reduction,) = stage.reduce_axes, stage.reductions
     length = max(ceil_div(axis.extent, parts), 2)
     part, step = index.new_axis(ceil_div(axis.extent, length)), index.new_axis(length)
@@ -163,17 +169,17 @@ def _split_scan(stage: Stage, parts: int) -> tuple[Stage, Stage, Stage]:
         {axis: clip(part * length + step, 0, axis.extent - 1)}, reduce_axes=(step,)
     )
     pairs = zip(cut.reductions[0].summands, reduction.neutral or ())
-    terms = tuple(ops.Select(exists, term, neutral) for term, neutral in pairs)
-    own = replace(reduction, summands=terms, contracts=False)
+    summands = tuple(ops.Select(exists, summand, neutral) for summand, neutral in pairs)
+    own = replace(reduction, summands=summands, contracts=False)
     restarted = (replace(own, inits=own.neutral or ()),)
     axes = axes_in((*stage.axes, part))
-    totals, loads = _leaving_totals(replace(cut, reductions=restarted, is_scan=False), axes)
+    accs, loads = _storing_accumulators(replace(cut, reductions=restarted, is_scan=False), axes)
     running = replace(own, summands=tuple(loads.values()))
-    prefixes, loads = _leaving_totals(
+    prefixes, loads = _storing_accumulators(
         replace(cut, reduce_axes=(part,), reductions=(running,)), axes
     )
     before, is_first = Substitution({part: clip(part - 1, 0, part.hi)}), within(part, 0, 0)
     inits = tuple(ops.Select(is_first, x, before(y)) for x, y in zip(own.inits, loads.values()))
     writes = tuple(replace(w, guard=all_of([exists, w.guard])) for w in cut.writes)
     last = replace(cut, axes=axes, writes=writes, reductions=(replace(own, inits=inits),))
-    return totals, replace(prefixes, axes=stage.axes), last
+    return accs, replace(prefixes, axes=stage.axes), last

@@ -6,10 +6,10 @@ from collections.abc import Iterator, Set
 from dataclasses import replace
 
 from tensorweld.backends.gpu.access import point_at
-from tensorweld.backends.gpu.code import Code
+from tensorweld.backends.gpu.accumulators import Team
+from tensorweld.backends.gpu.code import KernelBuilder
 from tensorweld.backends.gpu.grid import Algorithm, Grid, Plan
-from tensorweld.backends.gpu.schedules import filling, threads_for
-from tensorweld.backends.gpu.totals import Team
+from tensorweld.backends.gpu.schedules import threads_for, threads_to_fill
 from tensorweld.backends.gpu.workgroups import each_row
 from tensorweld.cached import cached_property
 from tensorweld.fusion import combiners
@@ -37,34 +37,38 @@ class Scatters:
         self, stage: Stage, device: DeviceProperties, numerics: Numerics, invariant: Set[Tensor]
     ) -> None:
         """If the stage is in a loop, `invariant` has the tensors that the loop does not change."""
-        self._stage, self._device, self._turns = stage, device, volume(stage.ordered)
-        self.masked, self.keying = _as_masked(stage, numerics), _keying_stage(stage)
-        indices = {load.tensor for load in self.keying.loads} if self.keying else set()
+        self._stage, self._device, self._updates = stage, device, volume(stage.ordered)
+        self.masked, self.key_stage = _as_masked(stage, numerics), _key_stage(stage)
+        indices = {load.tensor for load in self.key_stage.loads} if self.key_stage else set()
         self.sorts_once = bool(invariant) and indices <= invariant
 
     @cached_property
-    def _offers(self) -> dict[str, bool]:
+    def _suitability(self) -> dict[str, bool]:
         """Each algorithm that can do the work, best first, and whether it suits."""
-        stage, is_cpu, full = self._stage, self._device.is_cpu, filling(self._device)
-        offers: dict[str, bool] = {Algorithm.ATOMIC: not is_cpu} if _suits_atomics(stage) else {}
-        is_wide = 4 * stage.points >= self._turns * full
-        offers[Algorithm.SERIAL] = is_cpu or is_wide or self._turns <= _FEW_UPDATES
+        stage, is_cpu, full = self._stage, self._device.is_cpu, threads_to_fill(self._device)
+        suitability: dict[str, bool] = (
+            {Algorithm.ATOMIC: not is_cpu} if _suits_atomics(stage) else {}
+        )
+        is_wide = 4 * stage.points >= self._updates * full
+        suitability[Algorithm.SERIAL] = is_cpu or is_wide or self._updates <= _FEW_UPDATES
         if self.masked and self.masked.points <= 16 * _MASKED_FOR_A_THREAD * full:
             has_long_runs = stage.points > _FEW_UPDATES * volume(self.masked.axes)
             is_cheap = self.masked.points <= _MASKED_FOR_A_THREAD * full and not self.sorts_once
-            offers[Algorithm.MASKED] = has_long_runs or is_cheap
-        return {**offers, Algorithm.SORTED: True} if self.keying else offers
+            suitability[Algorithm.MASKED] = has_long_runs or is_cheap
+        return {**suitability, Algorithm.SORTED: True} if self.key_stage else suitability
 
-    def usual(self, algorithm: str) -> Plan:
-        algorithm = algorithm if algorithm in self._offers else Algorithm.SERIAL
-        points = self._stage.points // (self._turns if algorithm == Algorithm.SERIAL else 1)
+    def default_for(self, algorithm: str) -> Plan:
+        algorithm = algorithm if algorithm in self._suitability else Algorithm.SERIAL
+        points = self._stage.points // (self._updates if algorithm == Algorithm.SERIAL else 1)
         return Plan(algorithm, threads_for(points, self._device))
 
     def default(self) -> Plan:
-        return self.usual(next((x for x, suits in self._offers.items() if suits), Algorithm.SERIAL))
+        return self.default_for(
+            next((x for x, suits in self._suitability.items() if suits), Algorithm.SERIAL)
+        )
 
     def candidates(self) -> Iterator[Plan]:
-        return map(self.usual, self._offers)
+        return map(self.default_for, self._suitability)
 
 
 def _update_of(stage: Stage) -> tuple[type[ops.Binary], Value] | None:
@@ -84,7 +88,7 @@ def _suits_atomics(stage: Stage) -> bool:
 
 
 def _as_masked(stage: Stage, numerics: Numerics) -> Stage | None:
-    """A reduction in which each element looks at every update, and takes those meant for it."""
+    """The scatter as a masked reduction: each element visits every update, and takes its own."""
     if not (found := _update_of(stage)):
         return None
     (monoid, update), write = found, stage.writes[0]
@@ -92,22 +96,25 @@ def _as_masked(stage: Stage, numerics: Numerics) -> Stage | None:
     if dtype.is_narrow or not combiners.may_reorder(monoid, dtype, numerics):
         return None
     element = index.counter(index.fresh_name(), write.tensor.size)
-    neutral, total = neutral_element(monoid, dtype), new_variable(dtype)
+    neutral, acc = neutral_element(monoid, dtype), new_variable(dtype)
     is_meant = all_of([write.guard, within(write.offset - element, 0, 0)])
-    terms, body = (ops.Select(is_meant, update, neutral),), combiners.monoid_body([monoid], [dtype])
+    summands, body = (
+        (ops.Select(is_meant, update, neutral),),
+        combiners.monoid_body([monoid], [dtype]),
+    )
     assert write.old
     return replace(
         stage,
         axes=axes_in([element]),
-        writes=(Write(write.tensor, element, monoid(write.old, total), ALWAYS, write.old),),
+        writes=(Write(write.tensor, element, monoid(write.old, acc), ALWAYS, write.old),),
         reduce_axes=stage.axes,
-        reductions=(Reduction(body, (neutral,), terms, (total,), (neutral,)),),
+        reductions=(Reduction(body, (neutral,), summands, (acc,), (neutral,)),),
         ordered=frozenset(),
     )
 
 
 def _keyed_axes(stage: Stage) -> list[Axis]:
-    """All but those of the window, which an update has to itself once its start is known."""
+    """The axes that choose an update's start, which leaves out those of its window."""
     write = stage.writes[0]
     return [
         axis
@@ -120,8 +127,8 @@ def _number_bits(count: int) -> int:
     return (count - 1).bit_length()
 
 
-def _keying_stage(stage: Stage) -> Stage | None:
-    """It makes a key for each update: its target, above its number.
+def _key_stage(stage: Stage) -> Stage | None:
+    """Makes a sort key for each update: its target in the high bits, its number in the low.
 
     Sorted, each target's updates are one run, in their order. Dropped ones go last.
     """
@@ -146,7 +153,7 @@ def in_key_order(stage: Stage, keys: Tensor) -> Stage:
     return stage.substitute(point, axes=axes, ordered=frozenset([turn]))
 
 
-def print_runs(code: Code, grid: Grid) -> None:
+def emit_sorted_scatter(code: KernelBuilder, grid: Grid) -> None:
     """The thread at the head of each run applies all of it."""
     assert grid.keys
     (stage,), keys = grid.stages, grid.keys

@@ -10,16 +10,16 @@ from tensorweld.backends.gpu.access import (
     broadcast_axis,
     fastest_last,
     main_access,
-    sides_of,
-    term_order,
-    term_step,
+    matmul_axes,
+    reduction_order,
+    summand_stride,
 )
+from tensorweld.backends.gpu.accumulators import cross_lane_bytes
 from tensorweld.backends.gpu.code import VECTOR
 from tensorweld.backends.gpu.dialects import wave_of
 from tensorweld.backends.gpu.grid import Algorithm, Plan, ceil_div, power_above, power_below
-from tensorweld.backends.gpu.products import bytes_for_a_term, tile_shape
-from tensorweld.backends.gpu.totals import exchange_bytes
-from tensorweld.backends.gpu.transposes import crossing, square_bytes
+from tensorweld.backends.gpu.matmul import local_bytes_per_k, tile_shape
+from tensorweld.backends.gpu.transposes import tile_bytes, transposed_axes
 from tensorweld.cached import cached_property
 from tensorweld.ir.index import Axis, Index, volume
 from tensorweld.ir.kernel import Stage
@@ -30,14 +30,14 @@ from tensorweld.schedule.choices import Choice, Schedule, choose
 
 _THREADS = 256
 _WORKGROUP_SIZES = 64, 128, 256, 512
-_USUAL_WAVE = 32
+_DEFAULT_WAVE = 32
 _THREADS_FOR_A_UNIT = 1024
-"""So many keep one compute unit busy while they wait for memory."""
+"""The occupancy at which one compute unit hides memory latency."""
 _LOCAL_BYTES = 40 << 10
 _LINE_BYTES = 128
 _LIGHT_NODES = 48
-_FEW_TERMS = 8
-_TERMS_FOR_A_LANE = 64
+_FEW_SUMMANDS = 8
+_SUMMANDS_FOR_A_LANE = 64
 _LEAST_IN_A_PART = 16
 _MOST_PARTS = 512
 _BROADCAST_TILE = 8
@@ -48,55 +48,55 @@ _TILES = (8, 8, 256), (8, 4, 256), (4, 4, 256), (4, 4, 64), (2, 2, 256), (2, 2, 
 """The rows and the columns that a thread takes, and the threads; from large to small."""
 
 
-def usual_threads(device: DeviceProperties, most: float = _THREADS) -> int:
+def default_threads(device: DeviceProperties, most: float = _THREADS) -> int:
     return power_below(min(most, device.max_workgroup, device.max_workgroup_extents[0]))
 
 
 def local_budget(device: DeviceProperties) -> int:
-    """What a workgroup plans on. The rest is left for rounding, and for the driver's own use."""
+    """A workgroup's budget. The rest is left for rounding, and for the driver's own use."""
     return min(device.local_bytes * 7 // 8, _LOCAL_BYTES)
 
 
-def filling(device: DeviceProperties) -> int:
+def threads_to_fill(device: DeviceProperties) -> int:
     """How many threads fill the device."""
     return device.compute_units * (_THREADS if device.is_cpu else _THREADS_FOR_A_UNIT)
 
 
-def wave_or_usual(device: DeviceProperties) -> int:
-    return usual_threads(device, wave_of(device) or _USUAL_WAVE)
+def wave_or_default(device: DeviceProperties) -> int:
+    return default_threads(device, wave_of(device) or _DEFAULT_WAVE)
 
 
 def threads_for(points: float, device: DeviceProperties) -> int:
-    return usual_threads(device, min(max(power_above(points), wave_or_usual(device)), _THREADS))
+    return default_threads(device, min(max(power_above(points), wave_or_default(device)), _THREADS))
 
 
 def workgroup_sizes(device: DeviceProperties) -> list[int]:
-    return list(dict.fromkeys(usual_threads(device, n) for n in _WORKGROUP_SIZES))
+    return list(dict.fromkeys(default_threads(device, n) for n in _WORKGROUP_SIZES))
 
 
-def ask(
+def choose_plan(
     kind: str,
     kernel: Kernel,
     default: Plan,
     candidates: Callable[[], Iterable[Plan]],
-    usual: Callable[[str], Plan],
+    default_for: Callable[[str], Plan],
 ) -> Plan:
     """The default, or the chooser's schedule.
 
-    One without "threads" only forces an algorithm. `usual` then gives the knobs that it leaves
-    out, or another algorithm if that one cannot do the work.
+    One without "threads" only forces an algorithm. `default_for` then gives the knobs that it
+    leaves out, or another algorithm if that one cannot do the work.
     """
 
-    def spelled(plan: Plan) -> Schedule:
+    def serialized(plan: Plan) -> Schedule:
         knobs = plan._replace(algorithm=str(plan.algorithm))._asdict().items()
         return {name: x for name, x in knobs if x != Plan._field_defaults.get(name)}
 
-    offered = spelled(default)
-    chosen = choose(Choice(kind, kernel, offered, lambda _: map(spelled, candidates())))
-    if chosen is offered:
+    default_schedule = serialized(default)
+    chosen = choose(Choice(kind, kernel, default_schedule, lambda _: map(serialized, candidates())))
+    if chosen is default_schedule:
         return default
     algorithm = Algorithm(str(chosen["algorithm"]))
-    base = Plan(algorithm, 0) if "threads" in chosen else usual(algorithm)
+    base = Plan(algorithm, 0) if "threads" in chosen else default_for(algorithm)
     return Plan._make({**base._asdict(), **chosen}.values()) if base[0] == algorithm else base
 
 
@@ -114,15 +114,17 @@ class Maps:
         self._stage, self._device = stage, device
         self._points = stage.points
 
-    def usual(self, algorithm: str = Algorithm.MAP) -> Plan:
-        found = algorithm == Algorithm.TRANSPOSE and crossing(self._stage)
-        transposes = found and square_bytes(found[2]) <= local_budget(self._device)
+    def default_for(self, algorithm: str = Algorithm.MAP) -> Plan:
+        found = algorithm == Algorithm.TRANSPOSE and transposed_axes(self._stage)
+        transposes = found and tile_bytes(found[2]) <= local_budget(self._device)
         algorithm = Algorithm.TRANSPOSE if transposes else Algorithm.MAP
         return Plan(algorithm, threads_for(self._points, self._device))
 
     def default(self) -> Plan:
-        plan = self.usual(Algorithm.MAP if self._device.is_cpu else Algorithm.TRANSPOSE)
-        is_large = self._points >= VECTOR * filling(self._device) and not self._device.is_cpu
+        plan = self.default_for(Algorithm.MAP if self._device.is_cpu else Algorithm.TRANSPOSE)
+        is_large = (
+            self._points >= VECTOR * threads_to_fill(self._device) and not self._device.is_cpu
+        )
         is_light = plan.algorithm == Algorithm.MAP and len(self._stage.nodes) <= _LIGHT_NODES
         return (is_large and is_light and self._in_vectors()) or plan
 
@@ -132,11 +134,11 @@ class Maps:
         axes = fastest_last(stage.axes, offset)
         if not axes or any(write.old for write in stage.writes) or tensor.dtype.itemsize > 4:
             return None
-        plan = self.usual()._replace(tile=VECTOR, axis=stage.axes.index(axes[-1]))
+        plan = self.default_for()._replace(tile=VECTOR, axis=stage.axes.index(axes[-1]))
         return plan if _is_aligned(offset, axes[-1]) else None
 
     def candidates(self) -> Iterator[Plan]:
-        plans = self.usual(), self._in_vectors(), self.usual(Algorithm.TRANSPOSE)
+        plans = self.default_for(), self._in_vectors(), self.default_for(Algorithm.TRANSPOSE)
         for threads in workgroup_sizes(self._device) if self._points > _THREADS else ():
             yield from (plan._replace(threads=threads) for plan in plans if plan)
 
@@ -146,8 +148,8 @@ class Reductions:
 
     def __init__(self, stage: Stage, device: DeviceProperties) -> None:
         self._stage, self._device = stage, device
-        self._outputs, self._terms = volume(stage.axes), volume(stage.reduce_axes)
-        self._step, self._sides = term_step(stage), sides_of(stage)
+        self._outputs, self._length = volume(stage.axes), volume(stage.reduce_axes)
+        self._step, self._dims = summand_stride(stage), matmul_axes(stage)
         self._may_share = all(reduction.neutral for reduction in stage.reductions)
         self._most = most_lanes(stage, device)
 
@@ -155,29 +157,29 @@ class Reductions:
     def _width(self) -> int:
         stage, (tensor, offset) = self._stage, main_access(self._stage)
         is_light = len(stage.summand_nodes) <= _LIGHT_NODES and tensor.dtype.itemsize <= 4
-        is_aligned = is_light and _is_aligned(offset, term_order(stage)[-1])
+        is_aligned = is_light and _is_aligned(offset, reduction_order(stage)[-1])
         return VECTOR if is_aligned and not stage.is_scan and not self._device.is_cpu else 1
 
     @property
     def _block_lanes(self) -> int:
-        return min(power_above(self._terms / self._width), self._most)
+        return min(power_above(self._length / self._width), self._most)
 
     @cached_property
     def _lanes(self) -> int:
-        """Enough to fill the device and, where terms are neighbours, to read whole lines."""
-        lanes = filling(self._device) / self._outputs
+        """Enough to fill the device and, where summands are contiguous, to read whole lines."""
+        lanes = threads_to_fill(self._device) / self._outputs
         if self._step and not self._device.is_cpu:
             in_a_line = _LINE_BYTES / (self._step * self._width)
-            lanes = max(lanes, in_a_line, self._terms / self._width / _TERMS_FOR_A_LANE)
+            lanes = max(lanes, in_a_line, self._length / self._width / _SUMMANDS_FOR_A_LANE)
         return min(power_above(lanes), self._block_lanes)
 
     def _packed(self, algorithm: str, lanes: int) -> Plan:
-        """With as many teams as make a workgroup."""
+        """The plan with enough teams to fill a workgroup."""
         threads = threads_for(self._outputs * lanes, self._device)
         threads = threads if lanes == 1 else max(min(threads, self._most), lanes)
         return Plan(algorithm, threads, lanes, width=self._width)
 
-    def usual(self, algorithm: str) -> Plan:
+    def default_for(self, algorithm: str) -> Plan:
         """The algorithm with the knobs that suit this stage."""
         stage, lanes, width = self._stage, self._block_lanes, self._width
         is_scan = algorithm == Algorithm.SCAN
@@ -185,7 +187,7 @@ class Reductions:
             algorithm = Algorithm.LANE
         match algorithm:
             case Algorithm.WAVE:
-                wave = min(wave_or_usual(self._device), lanes)
+                wave = min(wave_or_default(self._device), lanes)
                 return self._packed(algorithm, min(max(self._lanes, 2), wave))
             case Algorithm.BLOCK:
                 return self._block(is_strided=False)
@@ -204,86 +206,86 @@ class Reductions:
                 return plan._replace(algorithm=algorithm, parts=max(self._parts(plan), 2))
             case Algorithm.SCAN:
                 plan = self._block(is_strided=not self._step)
-                lanes = min(plan.lanes, power_above(self._terms / _SCANNED_BY_A_LANE))
+                lanes = min(plan.lanes, power_above(self._length / _SCANNED_BY_A_LANE))
                 plan = plan._replace(algorithm=algorithm, lanes=lanes, width=_SCANNED_BY_A_LANE)
                 return plan._replace(parts=self._parts(plan))
-            case Algorithm.TILED if self._sides:
-                return self._usual_tile()
+            case Algorithm.TILED if self._dims:
+                return self._default_tile()
         return self._packed(Algorithm.LANE, 1)
 
     def _block(self, is_strided: bool) -> Plan:
         if not is_strided:
             return Plan(Algorithm.BLOCK, self._block_lanes, self._block_lanes, width=self._width)
-        teams = min(power_above(self._outputs), _USUAL_WAVE, max(self._most // 2, 1))
-        lanes = min(self._most // teams, power_above(self._terms))
+        teams = min(power_above(self._outputs), _DEFAULT_WAVE, max(self._most // 2, 1))
+        lanes = min(self._most // teams, power_above(self._length))
         return Plan(Algorithm.BLOCK_STRIDED, teams * lanes, lanes, across=1)
 
     def _parts(self, plan: Plan) -> int:
         """More than one if the outputs alone leave most of the device idle."""
-        wanted = filling(self._device) / (self._outputs * plan.lanes)
-        most = self._terms / (plan.lanes * plan.width * _LEAST_IN_A_PART)
+        wanted = threads_to_fill(self._device) / (self._outputs * plan.lanes)
+        most = self._length / (plan.lanes * plan.width * _LEAST_IN_A_PART)
         return power_below(min(wanted, most, _MOST_PARTS))
 
     def default(self) -> Plan:
         stage = self._stage
-        if self.is_product and (plan := self.usual(Algorithm.TILED)).depth:
+        if self.is_product and (plan := self.default_for(Algorithm.TILED)).depth:
             return plan
-        if not self._may_share or self._terms <= _FEW_TERMS:
-            return self.usual(Algorithm.LANE)
+        if not self._may_share or self._length <= _FEW_SUMMANDS:
+            return self.default_for(Algorithm.LANE)
         if stage.is_scan:
-            return self.usual(Algorithm.SCAN if self._lanes > 1 else Algorithm.LANE)
+            return self.default_for(Algorithm.SCAN if self._lanes > 1 else Algorithm.LANE)
         plan = self._block(is_strided=not self._step)
         if self._parts(plan) > 2:
-            return self.usual(Algorithm.SPLIT)
+            return self.default_for(Algorithm.SPLIT)
         if not self._step:
-            return plan if self._lanes > 2 else self.usual(Algorithm.LANE)
+            return plan if self._lanes > 2 else self.default_for(Algorithm.LANE)
         if broadcast_axis(stage) is not None:
-            tiled = self.usual(Algorithm.BLOCK_TILE)
+            tiled = self.default_for(Algorithm.BLOCK_TILE)
             return self._packed_tile(tiled, min(self._lanes * power_below(tiled.tile), tiled.lanes))
-        if self._lanes > wave_or_usual(self._device):
+        if self._lanes > wave_or_default(self._device):
             return plan
-        return self.usual(Algorithm.WAVE if self._lanes > 1 else Algorithm.LANE)
+        return self.default_for(Algorithm.WAVE if self._lanes > 1 else Algorithm.LANE)
 
     def _packed_tile(self, plan: Plan, lanes: int) -> Plan:
         return plan._replace(threads=most_lanes(self._stage, self._device, plan.tile), lanes=lanes)
 
     @property
-    def _offers_short_tile(self) -> bool:
+    def _has_short_tile(self) -> bool:
         """Two outputs to a workgroup halve its fixed cost and double its pending loads."""
-        underfills = self._terms < usual_threads(self._device) * self._width
-        still_fills = self._outputs // 2 * self._block_lanes >= filling(self._device)
+        underfills = self._length < default_threads(self._device) * self._width
+        still_fills = self._outputs // 2 * self._block_lanes >= threads_to_fill(self._device)
         return broadcast_axis(self._stage) is None and underfills and still_fills
 
     def candidates(self) -> Iterator[Plan]:
         stage, sizes = self._stage, workgroup_sizes(self._device)
-        if self._sides and min(map(volume, self._sides[1:])) >= _LEAST_PRODUCT // 4:
+        if self._dims and min(map(volume, self._dims[1:])) >= _LEAST_PRODUCT // 4:
             yield from self._tiled_candidates()
-        lane = self.usual(Algorithm.LANE)
+        lane = self.default_for(Algorithm.LANE)
         if self._may_share:
             yield from self._scan_candidates() if stage.is_scan else self._shared_candidates()
         yield from (lane._replace(threads=threads) for threads in sizes)
 
     def _scan_candidates(self) -> Iterator[Plan]:
-        plan = self.usual(Algorithm.SCAN)
+        plan = self.default_for(Algorithm.SCAN)
         for width, parts in itertools.product((4, 8, 2), {1, plan.parts}):
             yield plan._replace(width=width, parts=parts)
 
     def _shared_candidates(self) -> Iterator[Plan]:
-        block, wave = self.usual(Algorithm.BLOCK), wave_or_usual(self._device)
-        yield from (block, self.usual(Algorithm.WAVE), self.usual(Algorithm.LANE))
-        if self._offers_short_tile:
-            yield from map(self.usual, (Algorithm.BLOCK_TILE, Algorithm.BLOCK_BATCH))
+        block, wave = self.default_for(Algorithm.BLOCK), wave_or_default(self._device)
+        yield from (block, self.default_for(Algorithm.WAVE), self.default_for(Algorithm.LANE))
+        if self._has_short_tile:
+            yield from map(self.default_for, (Algorithm.BLOCK_TILE, Algorithm.BLOCK_BATCH))
         if broadcast_axis(self._stage) is not None:
-            plan = self.usual(Algorithm.BLOCK_TILE)
+            plan = self.default_for(Algorithm.BLOCK_TILE)
             for tile in (n for n in (2, 4, 8, 16) if n < 2 * self._stage.axes[plan.axis].extent):
                 lanes = min(plan.lanes, most_lanes(self._stage, self._device, tile))
                 yield plan._replace(tile=tile, threads=lanes, lanes=lanes)
                 yield self._packed_tile(plan._replace(tile=tile), min(lanes, wave))
         if not self._step:
-            yield self.usual(Algorithm.BLOCK_STRIDED)
-        split = self.usual(Algorithm.SPLIT)
+            yield self.default_for(Algorithm.BLOCK_STRIDED)
+        split = self.default_for(Algorithm.SPLIT)
         for parts in (split.parts, split.parts * 4, split.parts // 4):
-            if 1 < parts <= self._terms // (split.lanes * split.width):
+            if 1 < parts <= self._length // (split.lanes * split.width):
                 yield split._replace(parts=parts)
         for lanes in (1 << n for n in range(1, block.lanes.bit_length())):
             algorithm = Algorithm.WAVE if lanes <= wave else Algorithm.BLOCK
@@ -297,47 +299,49 @@ class Reductions:
 
     @property
     def is_product(self) -> bool:
-        """Whether operands are reused enough to be worth a trip through local memory."""
-        sizes = map(volume, (*self._sides[1:], self._stage.reduce_axes)) if self._sides else [0]
+        """Whether operands are reused enough to be worth staging in local memory."""
+        sizes = map(volume, (*self._dims[1:], self._stage.reduce_axes)) if self._dims else [0]
         return min(sizes) >= _LEAST_PRODUCT
 
-    def _usual_tile(self) -> Plan:
+    def _default_tile(self) -> Plan:
         """The largest that fits in a thread's registers and leaves a tile for each compute unit."""
-        totals = sum(x.dtype.itemsize for r in self._stage.reductions for x in r.accumulators) / 4
+        accs = sum(x.dtype.itemsize for r in self._stage.reductions for x in r.accumulators) / 4
         is_light = len(self._stage.summand_nodes) <= _LIGHT_NODES and not self._device.is_cpu
         # In a batch of small products, large tiles would leave most lanes of each wave idle.
-        least = 1 if self._device.is_cpu else wave_or_usual(self._device)
+        least = 1 if self._device.is_cpu else wave_or_default(self._device)
         for rows, tile, threads in _TILES:
-            plan = self._tiled(rows, tile, usual_threads(self._device, threads))
-            fits = plan.depth and rows * tile * totals <= (64 if is_light else 32)
+            plan = self._tiled(rows, tile, default_threads(self._device, threads))
+            fits = plan.depth and rows * tile * accs <= (64 if is_light else 32)
             if fits and plan.threads >= least and self._tiles(plan) >= self._device.compute_units:
                 break
         return plan
 
     def _tiles(self, plan: Plan) -> int:
-        assert self._sides
-        sides = zip(map(volume, self._sides), (1, *tile_shape(plan)))
-        return math.prod(itertools.starmap(ceil_div, sides))
+        assert self._dims
+        dims = zip(map(volume, self._dims), (1, *tile_shape(plan)))
+        return math.prod(itertools.starmap(ceil_div, dims))
 
     def _tiled(self, rows: int, tile: int, threads: int, depth: int = _DEPTH) -> Plan:
-        """Its depth is 0 if not even one term fits in local memory."""
-        assert self._sides
-        height, width = (power_above(volume(side)) for side in self._sides[1:])
+        """Its depth is 0 if not even one step of K fits in local memory."""
+        assert self._dims
+        height, width = (power_above(volume(side)) for side in self._dims[1:])
         rows, tile = min(rows, height), min(tile, width)
         threads = min(threads, height // rows * (width // tile))
         lanes = max(power_above(math.sqrt(threads)), threads * rows // height)
         plan = Plan(Algorithm.TILED, threads, min(lanes, width // tile), tile=tile, rows=rows)
-        nbytes = bytes_for_a_term(self._stage, self._sides, plan)
+        nbytes = local_bytes_per_k(self._stage, self._dims, plan)
         room = local_budget(self._device) // max(nbytes, 1)
-        depth = room and min(depth, power_below(room), power_above(self._terms))
+        depth = room and min(depth, power_below(room), power_above(self._length))
         idle = self._device.compute_units / self._tiles(plan)
-        parts = min(idle, self._terms / (_DEPTH * _LEAST_IN_A_PART))
+        parts = min(idle, self._length / (_DEPTH * _LEAST_IN_A_PART))
         return plan._replace(depth=depth, parts=power_below(parts) if self._stage.reorders else 1)
 
     def _tiled_candidates(self) -> Iterator[Plan]:
         shapes = *_TILES, (8, 8, 64), (4, 8, 128), (8, 4, 128), (2, 4, 128)
         for depth, (rows, tile, threads) in itertools.product((_DEPTH, 8, 32), shapes):
-            if (plan := self._tiled(rows, tile, usual_threads(self._device, threads), depth)).depth:
+            if (
+                plan := self._tiled(rows, tile, default_threads(self._device, threads), depth)
+            ).depth:
                 yield plan
 
 
@@ -346,9 +350,9 @@ def _even_tile(extent: int) -> int:
 
 
 def most_lanes(stage: Stage, device: DeviceProperties, tile: int = 1) -> int:
-    """How many threads can exchange their totals at once."""
-    room = local_budget(device) / (exchange_bytes(stage) * tile)
-    return usual_threads(device, min(room, _THREADS))
+    """How many threads can reduce across lanes within the budget of local memory."""
+    room = local_budget(device) / (cross_lane_bytes(stage) * tile)
+    return default_threads(device, min(room, _THREADS))
 
 
 def within_workgroup(
@@ -357,12 +361,12 @@ def within_workgroup(
     """For a stage of a fused kernel, of which one workgroup has this many outputs."""
     if not stage.reductions:
         return Plan(Algorithm.MAP, threads)
-    terms, step = volume(stage.reduce_axes), term_step(stage, local)
+    terms, step = volume(stage.reduce_axes), summand_stride(stage, local)
     is_local = main_access(stage, local)[0] in local
     lanes = threads / outputs
     if step and wave_of(device) and not is_local and not stage.is_scan:
         lanes = max(lanes, min(_LINE_BYTES / step, terms / 2))
-    if device.is_cpu or terms <= _FEW_TERMS or not all(r.neutral for r in stage.reductions):
+    if device.is_cpu or terms <= _FEW_SUMMANDS or not all(r.neutral for r in stage.reductions):
         lanes = 1
     lanes = min(power_below(lanes), power_below(terms / 2), threads)
     across = int(not step and not is_local)
@@ -370,5 +374,5 @@ def within_workgroup(
         return Plan(Algorithm.LANE, threads)
     if stage.is_scan:
         return Plan(Algorithm.SCAN, threads, lanes, across, width=_SCANNED_BY_A_LANE)
-    algorithm = Algorithm.WAVE if lanes <= wave_or_usual(device) else Algorithm.BLOCK
+    algorithm = Algorithm.WAVE if lanes <= wave_or_default(device) else Algorithm.BLOCK
     return Plan(Algorithm.BLOCK_STRIDED if across else algorithm, threads, lanes, across)

@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensorweld.backends.gpu.code import Code, Printed
+from tensorweld.backends.gpu.accumulators import Team
+from tensorweld.backends.gpu.code import EmittedKernel, KernelBuilder
 from tensorweld.backends.gpu.expressions import Source
 from tensorweld.backends.gpu.grid import ceil_div, power_above, power_below
-from tensorweld.backends.gpu.schedules import local_budget, usual_threads
-from tensorweld.backends.gpu.totals import Team
+from tensorweld.backends.gpu.schedules import default_threads, local_budget
 from tensorweld.backends.gpu.workgroups import each_row
 from tensorweld.ir import index, ops
 from tensorweld.ir.index import Index, axes_in, within
@@ -71,10 +71,10 @@ class Sorter:
     """Prints the kernels for each shape of rows once."""
 
     def __init__(self, source: Source) -> None:
-        self._tiles = functools.cache(functools.partial(_print_tiles, source))
-        self._merge = functools.cache(functools.partial(_print_merge, source))
+        self._tiles = functools.cache(functools.partial(_emit_tile_sort, source))
+        self._merge = functools.cache(functools.partial(_emit_merge, source))
 
-    def launches(self, sort: Sort) -> Iterator[tuple[Printed, Tensors, tuple[int, ...]]]:
+    def launches(self, sort: Sort) -> Iterator[tuple[EmittedKernel, Tensors, tuple[int, ...]]]:
         """Each kernel, with its pointers and its integers."""
         rows = sort.rows
         moves = rows.merges % 2 == 1
@@ -85,7 +85,7 @@ class Sorter:
             yield self._merge(rows), ends, (level,)
 
 
-def _pointers(code: Code, rows: Rows, is_written: bool) -> list[Tensor]:
+def _pointers(code: KernelBuilder, rows: Rows, is_written: bool) -> list[Tensor]:
     tensors = [Tensor((rows.height * rows.length,), dtype) for dtype in rows.dtypes]
     for tensor in tensors:
         code.pointer([tensor], is_written)
@@ -97,7 +97,9 @@ def _is_less(xs: Sequence[Value], ys: Sequence[Value]) -> Value:
     return first | xs[0].eq(ys[0]) & (xs[1] < ys[1]) if len(xs) > 1 else first
 
 
-def _put(code: Code, tensors: Sequence[Tensor], offset: Index, values: Sequence[Value]) -> None:
+def _put(
+    code: KernelBuilder, tensors: Sequence[Tensor], offset: Index, values: Sequence[Value]
+) -> None:
     code.store([Element(tensor, offset, value) for tensor, value in zip(tensors, values)])
 
 
@@ -107,13 +109,13 @@ def _network(size: int) -> tuple[list[int], list[int]]:
     return [d for d, _ in steps], [2 * d - 1 if mirrors else d for d, mirrors in steps]
 
 
-def _print_tiles(source: Source, rows: Rows, moves: bool) -> Printed:
+def _emit_tile_sort(source: Source, rows: Rows, moves: bool) -> EmittedKernel:
     """A workgroup takes one tile or several short ones. Missing entries are the greatest."""
     size, per_row = rows.tile, ceil_div(rows.length, rows.tile)
-    tiles, most = rows.height * per_row, usual_threads(source.device)
+    tiles, most = rows.height * per_row, default_threads(source.device)
     room = local_budget(source.device) // sum(dtype.itemsize for dtype in rows.dtypes)
     held = max(size, min(2 * most, power_above(tiles * size), power_below(room)))
-    code = Code(source, max(min(held // 2, most), 1))
+    code = KernelBuilder(source, max(min(held // 2, most), 1))
     given = _pointers(code, rows, is_written=not moves)
     results = _pointers(code, rows, is_written=True) if moves else given
     group = code.workgroup(ceil_div(tiles * size, held))
@@ -151,12 +153,12 @@ def _print_tiles(source: Source, rows: Rows, moves: bool) -> Printed:
     return code.finish("sort_tiles")
 
 
-def _print_merge(source: Source, rows: Rows) -> Printed:
+def _emit_merge(source: Source, rows: Rows) -> EmittedKernel:
     """A thread finds by bisection where its few outputs start in both runs, and merges from there.
 
     Only the first `keep` entries of a run are read or written.
     """
-    code, length = Code(source, usual_threads(source.device)), rows.length
+    code, length = KernelBuilder(source, default_threads(source.device)), rows.length
     given, results = _pointers(code, rows, False), _pointers(code, rows, True)
     word, items = I32 if length < 1 << 29 else I64, min(_MERGED_BY_A_THREAD, rows.tile)
     level = from_index(code.integer(rows.merges), word)

@@ -6,10 +6,16 @@ import itertools
 import math
 from collections.abc import Sequence
 
-from tensorweld.backends.gpu.access import Point, is_live, live_count, point_at, term_order
-from tensorweld.backends.gpu.code import Code
+from tensorweld.backends.gpu.access import (
+    Point,
+    dynamic_trip_count,
+    is_within_bound,
+    point_at,
+    reduction_order,
+)
+from tensorweld.backends.gpu.accumulators import Accumulators, Combiner, Team, reduce_across_lanes
+from tensorweld.backends.gpu.code import KernelBuilder
 from tensorweld.backends.gpu.grid import Algorithm, Plan, ceil_div, power_above
-from tensorweld.backends.gpu.totals import Combiner, Team, Totals, combine_lanes
 from tensorweld.ir.index import ZERO, Index, volume, within
 from tensorweld.ir.kernel import Stage
 from tensorweld.ir.loops import Element
@@ -19,10 +25,10 @@ from tensorweld.ir.scalars import Substitution
 _UNROLLED_NODES = 256
 
 Guards = Sequence[Value]
-"""Where these all hold, the point exists. Elsewhere a thread only keeps its workgroup company."""
+"""Predicates for a point in bounds. A thread that fails them still takes part in barriers."""
 
 
-def write_point(code: Code, stage: Stage, point: Point) -> None:
+def write_point(code: KernelBuilder, stage: Stage, point: Point) -> None:
     at = Substitution(point)
     for guard, group in itertools.groupby(stage.writes, lambda write: write.guard):
         with code.when(at(guard)):
@@ -32,7 +38,7 @@ def write_point(code: Code, stage: Stage, point: Point) -> None:
             code.store([Element(w.tensor, at(w.offset), value(w.value)) for w in writes])
 
 
-def map_point(code: Code, stage: Stage, plan: Plan, point: Point, guards: Guards) -> None:
+def map_point(code: KernelBuilder, stage: Stage, plan: Plan, point: Point, guards: Guards) -> None:
     """Writes that may collide are made by one thread, in order, unless they are atomic."""
     ordered = [axis for axis in stage.axes if axis not in point]
     with code.when(*guards), code.loop(volume(ordered)) as turn:
@@ -48,77 +54,83 @@ def map_point(code: Code, stage: Stage, plan: Plan, point: Point, guards: Guards
 
 
 def reduce_point(
-    code: Code, stage: Stage, plan: Plan, point: Point, guards: Guards, team: Team, part: Index
+    code: KernelBuilder,
+    stage: Stage,
+    plan: Plan,
+    point: Point,
+    guards: Guards,
+    team: Team,
+    part: Index,
 ) -> bool:
-    """Terms are dealt out in turn, to each lane of each part. Returns whether lanes exchanged."""
-    combiner, at, over = Combiner(stage.reductions), Substitution(point), term_order(stage)
-    totals, is_alone = Totals(code, combiner), team.lanes == 1
+    """Summands go round-robin to the lanes of all parts. Returns whether it used local memory."""
+    combiner, at, over = Combiner(stage.reductions), Substitution(point), reduction_order(stage)
+    accs, is_alone = Accumulators(code, combiner), team.lanes == 1
     width = 1 if stage.is_scan else plan.width
     with code.when(*guards):
-        totals.set([*map(at, combiner.inits if is_alone else combiner.neutral)])
-        end = (live_count(stage, over) + (width - 1)) // width
+        accs.set([*map(at, combiner.inits if is_alone else combiner.neutral)])
+        end = (dynamic_trip_count(stage, over) + (width - 1)) // width
         first, step = part * team.lanes + team.lane, plan.parts * team.lanes
         unroll = _UNROLLED_NODES // (len(stage.summand_nodes) * width)
-        with totals.summing(at, end, first, step, width, unroll) as (trip, inner):
+        with accs.reduction_loop(at, end, first, step, width, unroll) as (trip, inner):
             values = inner.get()
             for n in range(width):
-                term = Substitution(point | point_at(over, trip * width + n))
-                values = combiner.add_terms(values, [*map(term, combiner.terms)])
+                summand = Substitution(point | point_at(over, trip * width + n))
+                values = combiner.add_summands(values, [*map(summand, combiner.summands)])
             inner.set(values)
             if stage.is_scan:
-                if inner is not totals:  # it has only the terms of this block
-                    values = combiner.join(totals.get(), values)
+                if inner is not accs:  # it has only the summands of this block
+                    values = combiner.join(accs.get(), values)
                 written = point | point_at(over, trip) | dict(zip(combiner.variables, values))
                 write_point(code, stage, written)
     if stage.is_scan:
         return False
-    exchanges = combine_lanes(totals, team)
+    exchanges = reduce_across_lanes(accs, team)
     with code.when(within(team.lane, 0, 0), *guards):
-        values = totals.get()
+        values = accs.get()
         values = values if is_alone else combiner.join([*map(at, combiner.inits)], values)
         write_point(code, stage, point | dict(zip(combiner.variables, values)))
     return exchanges
 
 
 def scan_point(
-    code: Code, stage: Stage, plan: Plan, point: Point, guards: Guards, team: Team
+    code: KernelBuilder, stage: Stage, plan: Plan, point: Point, guards: Guards, team: Team
 ) -> None:
-    """Each lane scans a few neighbours, and then adds what the lanes before it came to."""
+    """Each lane scans a few elements, and then adds the exclusive prefix of the earlier lanes."""
     combiner, length, width = Combiner(stage.reductions), volume(stage.reduce_axes), plan.width
     neutral, lanes, spacing = combiner.neutral, team.lanes, team.spacing
-    fellows = power_above(math.sqrt(lanes))
-    place, band = team.lane % fellows, team.lane // fellows
-    of_lanes = Totals(code, combiner, code.threads, is_local=True)
-    of_bands = Totals(code, combiner, code.threads // fellows, is_local=True)
-    first_band = team.number * (lanes // fellows)
-    carry = Totals(code, combiner)
+    subgroup_size = power_above(math.sqrt(lanes))
+    place, subgroup = team.lane % subgroup_size, team.lane // subgroup_size
+    of_lanes = Accumulators(code, combiner, code.threads, is_local=True)
+    of_subgroups = Accumulators(code, combiner, code.threads // subgroup_size, is_local=True)
+    first_subgroup = team.number * (lanes // subgroup_size)
+    carry = Accumulators(code, combiner)
     with code.when(*guards):
         carry.set([*map(Substitution(point), combiner.inits)])
     with code.loop(ceil_div(length, lanes * width)) as chunk:
         start = (chunk * lanes + team.lane) * width
-        own, so_far = Totals(code, combiner, width), Totals(code, combiner)
+        own, so_far = Accumulators(code, combiner, width), Accumulators(code, combiner)
         so_far.set(neutral)
         with code.unrolled(width) as n:
             with code.when(*guards, within(start + n, 0, length - 1)):
-                term = Substitution(
+                summand = Substitution(
                     point | point_at(stage.reduce_axes, code.below(start + n, length))
                 )
-                so_far.set(combiner.add_terms(so_far.get(), [*map(term, combiner.terms)]))
+                so_far.set(combiner.add_summands(so_far.get(), [*map(summand, combiner.summands)]))
             own.set(so_far.get(), n)
         of_lanes.set(so_far.get(), code.thread)
         code.barrier()
-        before = Totals(code, combiner)
+        before = Accumulators(code, combiner)
         before.set(neutral)
         with code.loop(place) as n:
-            before.absorb(of_lanes.get(code.thread + (n - place) * spacing))
-        with code.when(within(place, fellows - 1, fellows - 1)):
-            of_bands.set(combiner.join(before.get(), so_far.get()), first_band + band)
+            before.accumulate(of_lanes.get(code.thread + (n - place) * spacing))
+        with code.when(within(place, subgroup_size - 1, subgroup_size - 1)):
+            of_subgroups.set(combiner.join(before.get(), so_far.get()), first_subgroup + subgroup)
         code.barrier()
         with code.when(*guards):
-            with code.loop(lanes // fellows) as n:
-                with code.when(within(n - band, 0, 0)):
+            with code.loop(lanes // subgroup_size) as n:
+                with code.when(within(n - subgroup, 0, 0)):
                     before.set(combiner.join(carry.get(), before.get()))
-                carry.absorb(of_bands.get(first_band + n))
+                carry.accumulate(of_subgroups.get(first_subgroup + n))
             with code.unrolled(width) as n, code.when(within(start + n, 0, length - 1)):
                 values = combiner.join(before.get(), own.get(n))
                 written = point | point_at(stage.reduce_axes, code.below(start + n, length))
@@ -126,7 +138,7 @@ def scan_point(
 
 
 def run_point(
-    code: Code,
+    code: KernelBuilder,
     stage: Stage,
     plan: Plan,
     point: Point,
@@ -135,7 +147,7 @@ def run_point(
     part: Index = ZERO,
 ) -> bool:
     """Returns whether it used local memory, which the next point may not touch before a barrier."""
-    guards = [*guards, is_live(stage, point)]
+    guards = [*guards, is_within_bound(stage, point)]
     if not stage.reductions:
         map_point(code, stage, plan, point, guards)
         return False

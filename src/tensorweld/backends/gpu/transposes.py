@@ -1,9 +1,9 @@
-"""A stage that reads along one axis and writes along another turns a square in local memory."""
+"""A stage that reads along one axis and writes along another transposes tiles in local memory."""
 
 from __future__ import annotations
 
 from tensorweld.backends.gpu.access import Point, fastest_last, main_access, point_at, step_along
-from tensorweld.backends.gpu.code import Code
+from tensorweld.backends.gpu.code import KernelBuilder
 from tensorweld.backends.gpu.grid import Grid, ceil_div
 from tensorweld.backends.gpu.stages import write_point
 from tensorweld.ir import index
@@ -14,10 +14,10 @@ from tensorweld.ir.node import Value
 from tensorweld.ir.scalars import Load, Substitution
 
 SIDE = 32
-_PITCH = SIDE + 1  # so that a column of the square lies in all banks
+_PITCH = SIDE + 1  # so that reading a column has no bank conflicts
 
 
-def crossing(stage: Stage) -> tuple[Axis, Axis, list[Load]] | None:
+def transposed_axes(stage: Stage) -> tuple[Axis, Axis, list[Load]] | None:
     """The axis along which it writes, another along which it reads, and the loads that do so."""
     axes = fastest_last(stage.axes, main_access(stage)[1])
     if len(axes) < 2 or 2 * axes[-1].extent < SIDE or stage.bound:
@@ -30,13 +30,13 @@ def crossing(stage: Stage) -> tuple[Axis, Axis, list[Load]] | None:
     return None
 
 
-def square_bytes(loads: list[Load]) -> int:
+def tile_bytes(loads: list[Load]) -> int:
     return sum(SIDE * _PITCH * load.dtype.itemsize for load in loads)
 
 
-def print_transposing(code: Code, grid: Grid) -> None:
+def emit_transpose(code: KernelBuilder, grid: Grid) -> None:
     (stage,) = grid.stages
-    found = crossing(stage)
+    found = transposed_axes(stage)
     assert found
     written, read, loads = found
     others = [axis for axis in stage.axes if axis not in (written, read)]

@@ -1,6 +1,6 @@
-"""Deals a kernel's points out to workgroups, and within each to teams of threads.
+"""Distributes a kernel's iteration space over workgroups, and within each to teams of threads.
 
-A *row* is a point of the shared axes, or of all axes if there is one stage. A workgroup takes
+A *row* is a point of the fused axes, or of all axes if there is one stage. A workgroup takes
 some consecutive rows and runs each stage on them, with barriers between.
 """
 
@@ -12,16 +12,16 @@ from dataclasses import replace
 
 from tensorweld.backends.gpu.access import (
     Point,
+    dynamic_trip_count,
     fastest_last,
-    live_count,
     main_access,
     point_at,
     step_along,
 )
-from tensorweld.backends.gpu.code import Code
+from tensorweld.backends.gpu.accumulators import Team
+from tensorweld.backends.gpu.code import KernelBuilder
 from tensorweld.backends.gpu.grid import Algorithm, Grid, Plan, ceil_div
 from tensorweld.backends.gpu.stages import Guards, run_point
-from tensorweld.backends.gpu.totals import Team
 from tensorweld.fusion.elements import all_of
 from tensorweld.ir import index
 from tensorweld.ir.index import Axis, Index, axes_in, clip, volume, within
@@ -36,8 +36,10 @@ _MOST_THREADS = 1 << 30
 
 
 @contextmanager
-def each_row(code: Code, axes: Sequence[Axis], team: Team) -> Iterator[tuple[Point, Guards]]:
-    """For a lone stage, whose every point is a row."""
+def each_row(
+    code: KernelBuilder, axes: Sequence[Axis], team: Team
+) -> Iterator[tuple[Point, Guards]]:
+    """For a single stage, whose every point is a row."""
     rows, teams, device = volume(axes), code.threads // team.lanes, code.source.device
     most = min(min(_MOST_THREADS, device.max_threads) // code.threads, device.max_groups[0])
     trips = ceil_div(rows, teams * most)
@@ -54,21 +56,21 @@ def parallel_axes(stage: Stage, plan: Plan) -> list[Axis]:
     return [axis for axis in stage.axes if is_free or axis not in stage.ordered]
 
 
-def print_lone(code: Code, grid: Grid) -> None:
+def emit_single_stage(code: KernelBuilder, grid: Grid) -> None:
     (stage,), (plan,) = grid.stages, grid.plans
     axes = fastest_last(parallel_axes(stage, plan), main_access(stage)[1])
     if plan.tile > 1:
-        stage, outer = _several_at_once(stage, axis := stage.axes[plan.axis], plan.tile)
+        stage, outer = _coarsened(stage, axis := stage.axes[plan.axis], plan.tile)
         axes = list(axes_in(outer if other is axis else other for other in axes))
     team = Team.of(code, plan.lanes, plan.across)
     with each_row(code, axes, team) as (point, guards):
         run_point(code, stage, plan, point, guards, team, Substitution(point)(grid.part))
 
 
-def _several_at_once(stage: Stage, axis: Axis, count: int) -> tuple[Stage, Index]:
-    """A stage with the work of so many neighbours along the axis at each point; and its new axis.
+def _coarsened(stage: Stage, axis: Axis, count: int) -> tuple[Stage, Index]:
+    """Thread coarsening: the stage unrolled `count` times along the axis, and its new axis.
 
-    Whatever the copies have in common is one node. Those past the end write nothing.
+    The copies share their common subexpressions. Those past the end write nothing.
     """
     outer = index.counter(index.fresh_name(), ceil_div(axis.extent, count))
     writes, reductions = [], []
@@ -85,9 +87,9 @@ def _several_at_once(stage: Stage, axis: Axis, count: int) -> tuple[Stage, Index
             replace(r, accumulators=tuple(own[x] for x in r.accumulators)) for r in copy.reductions
         ]
     axes = axes_in(outer if other is axis else other for other in stage.axes)
-    live = stage.bound and Substitution({axis: outer * count})(stage.bound)
-    several = replace(stage, axes=axes, writes=tuple(writes), reductions=tuple(reductions))
-    return replace(several, bound=live), outer
+    bound = stage.bound and Substitution({axis: outer * count})(stage.bound)
+    coarse = replace(stage, axes=axes, writes=tuple(writes), reductions=tuple(reductions))
+    return replace(coarse, bound=bound), outer
 
 
 def row_count(kernel: Kernel) -> int:
@@ -95,29 +97,32 @@ def row_count(kernel: Kernel) -> int:
 
 
 def row_pitch(kernel: Kernel, tensor: Tensor) -> int:
-    """An odd one spreads the same element of neighbouring rows over the banks."""
+    """It is odd, to avoid bank conflicts between rows."""
     return tensor.size // row_count(kernel) | bool(kernel.fused_axes)
 
 
-def print_fused(code: Code, grid: Grid) -> None:
+def emit_fused(code: KernelBuilder, grid: Grid) -> None:
     rows, taken = row_count(grid), grid.plans[0].rows
     group = code.workgroup(ceil_div(rows, taken))
     for tensor, position in place_scratch(grid)[0].items():
         code.place_local(tensor, position, grid.scratch[tensor])
-    slot, floor = index.counter(index.fresh_name(), taken), code.local_used
+    local_row, floor = index.counter(index.fresh_name(), taken), code.local_used
     for position, (given, plan) in enumerate(zip(grid.stages, grid.plans)):
         shared = [axes[position] for axes in grid.fused_axes]
-        stage, axes = _in_scratch(grid, given, shared, slot), _own_axes(grid, position, slot)
+        stage, axes = (
+            _in_scratch(grid, given, shared, local_row),
+            _own_axes(grid, position, local_row),
+        )
         team = Team.of(code, plan.lanes, plan.across)
         points, teams = volume(axes), code.threads // plan.lanes
         if position:
             code.barrier()
         # Threads that meet at barriers must all make the same trips.
-        end = live_count(stage, axes)
+        end = dynamic_trip_count(stage, axes)
         end = end if plan.lanes == 1 else (end + (teams - 1)) // teams * teams
         with located(stage.location), code.scope(), code.loop(end, team.number, teams) as place:
             point = point_at(axes, code.below(place, points))
-            row = group * taken + Substitution(point)(slot)
+            row = group * taken + Substitution(point)(local_row)
             point |= point_at(shared, code.below(row, rows))
             guards = [all_of([within(place, 0, points - 1), within(row, 0, rows - 1)])]
             if run_point(code, stage, plan, point, guards, team) and points > teams:
@@ -125,30 +130,30 @@ def print_fused(code: Code, grid: Grid) -> None:
         code.local_used = floor
 
 
-def _own_axes(grid: Grid, position: int, slot: Index) -> list[Axis]:
-    """The axes of a stage's points in one workgroup, where `slot` stands for the shared ones."""
+def _own_axes(grid: Grid, position: int, local_row: Index) -> list[Axis]:
+    """A stage's axes within one workgroup, with `local_row` in place of the fused ones."""
     stage, shared = grid.stages[position], [axes[position] for axes in grid.fused_axes]
     tensor, offset = main_access(stage, grid.scratch)
     own = [axis for axis in parallel_axes(stage, grid.plans[position]) if axis not in shared]
     own = fastest_last(own, offset)
-    if isinstance(slot, Axis):
+    if isinstance(local_row, Axis):
         step = step_along(offset, shared[-1])
         slower = 0 if tensor in grid.scratch else sum(step_along(offset, x) > step for x in own)
-        own.insert(slower, slot)
+        own.insert(slower, local_row)
     return own
 
 
-def _in_scratch(grid: Grid, stage: Stage, shared: Sequence[Axis], slot: Index) -> Stage:
-    """In scratch, the digits of the shared axes give way to the row's place in its workgroup."""
+def _in_scratch(grid: Grid, stage: Stage, shared: Sequence[Axis], local_row: Index) -> Stage:
+    """Rewrites offsets in scratch, so that `local_row` replaces the fused axes' components."""
     if not shared:
         return stage
 
     def moved(tensor: Tensor, offset: Index) -> Index:
-        digits = [(offset.parts[0][axis], axis.extent) for axis in shared]
+        components = [(offset.parts[0][axis], axis.extent) for axis in shared]
         rest = index.linear([(offset, 1), *((axis, -offset.parts[0][axis]) for axis in shared)])
-        for stride, extent in sorted(digits, reverse=True):
+        for stride, extent in sorted(components, reverse=True):
             rest = rest // (stride * extent) * stride + rest % stride
-        return slot * row_pitch(grid, tensor) + rest
+        return local_row * row_pitch(grid, tensor) + rest
 
     loads = (load for load in stage.loads if load.tensor in grid.scratch)
     stage = stage.substitute({x: Load(x.tensor, moved(x.tensor, x.offset)) for x in loads})

@@ -13,9 +13,9 @@ from typing import Any
 from tensorweld.compiler.module import Module
 from tensorweld.compiler.targets import target_named
 from tensorweld.diagnose.faults.comparison import Tolerance
-from tensorweld.diagnose.faults.inquiry import Inquiry, peer_named
-from tensorweld.diagnose.faults.trials import Trial
+from tensorweld.diagnose.faults.invocations import Invocation
 from tensorweld.diagnose.faults.verification import REFERENCES, Verification
+from tensorweld.diagnose.faults.verifier import Verifier, peer_named
 from tensorweld.diagnose.sample_inputs import passing_checks, sample_argument
 from tensorweld.errors import ArgumentError
 from tensorweld.files import keeping_inputs, note_input
@@ -69,21 +69,21 @@ def verify(
     args = tuple(inputs) if isinstance(inputs, Sequence) else args
 
     if isinstance(program, Module):
-        trial = Trial(program, _arguments(program, args, named, seed))
+        invocation = Invocation(program, _arguments(program, args, named, seed))
     elif callable(program):
-        trial = _function_trial(program, args, named, seed)
+        invocation = _function_invocation(program, args, named, seed)
     else:
         wanted = "a Module from parse or load, or a JAX function"
         raise ArgumentError(f"verify takes {wanted}, not {type(program).__name__}")
-    target = trial.target if target is None else target
+    target = invocation.target if target is None else target
     target_named(target, checked)
     if (target, against) == ("reference", "interpreter"):
         raise ArgumentError("the target 'reference' is the interpreter: compare it with another")
     # An iterator of options would be spent by the first of several compilations.
     options = {k: tuple(x) if _is_iterator(x) else x for k, x in options.items()}
-    trial = replace(
-        trial,
-        choices={**trial.choices, **options},
+    invocation = replace(
+        invocation,
+        choices={**invocation.choices, **options},
         target=target,
         checked=checked,
         tolerance=Tolerance(rtol, atol),
@@ -92,16 +92,16 @@ def verify(
     reduce_to = _folder("reduced" if reduce is True else reduce or None, "reduce")
     settings = against, bisect, reduce_to, _folder(dump_dir, "dump_dir"), progress
 
-    def inquire(*arguments: Any) -> Verification:
-        return Inquiry(replace(trial, arguments=arguments), *settings).run()
+    def run(*arguments: Any) -> Verification:
+        return Verifier(replace(invocation, arguments=arguments), *settings).run()
 
     with keeping_inputs():
         if not isinstance(program, Module):
-            return inquire(*trial.arguments)
+            return run(*invocation.arguments)
         note_input(program.program.module.file)
-        names = program.program.param_names[: len(trial.arguments)]
+        names = program.program.param_names[: len(invocation.arguments)]
         made_up = [at for at, name in enumerate(names) if at >= len(args) and name not in named]
-        return passing_checks(inquire, trial.arguments, made_up)
+        return passing_checks(run, invocation.arguments, made_up)
 
 
 def _is_iterator(x: object) -> bool:
@@ -139,9 +139,9 @@ def _arguments(
     return arguments
 
 
-def _function_trial(
+def _function_invocation(
     function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], seed: int
-) -> Trial:
+) -> Invocation:
     from tensorweld.jax.api import trace_call  # JAX loads only for a function.
 
     call = trace_call(function, (tuple(args), dict(kwargs)))
@@ -162,4 +162,6 @@ def _function_trial(
         "exclude": options.exclude,
         "specialize_argnums": call.specialized or ("auto" if settings.chooses_guards else ()),
     }
-    return Trial(Module(program), arguments, choices, settings.target, callbacks=call.callbacks)
+    return Invocation(
+        Module(program), arguments, choices, settings.target, callbacks=call.callbacks
+    )

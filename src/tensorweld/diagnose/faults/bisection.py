@@ -1,4 +1,4 @@
-"""Traces a fault to a stage, and to one of the decisions in `ir.decisions`."""
+"""Traces a fault to a stage, and to one of the decisions in `ir.opt_bisect`."""
 
 from __future__ import annotations
 
@@ -8,14 +8,14 @@ import itertools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from tensorweld.diagnose.faults.cases import GRAPH_DEPTHS, Case, Depth, Fault
+from tensorweld.diagnose.faults.cases import GRAPH_LEVELS, Case, Fault, Level
 from tensorweld.diagnose.faults.descriptions import STAGES, describe, place_of_decision
-from tensorweld.ir.decisions import Decision, Steering, Way
+from tensorweld.ir.opt_bisect import Decision, OptBisect, OptKind
 from tensorweld.processes import TimedOut
 from tensorweld.rewrites.rule import user_rules
 
-_WAYS = list(Way)
-_INTERPRETED: dict[Depth, tuple[str, str]] = {
+_KINDS = list(OptKind)
+_INTERPRETED: dict[Level, tuple[str, str]] = {
     Case.rewritten: ("rewrite", "it goes wrong even though no rule fires"),
     Case.legalized: ("legalize", "the graph is right until its ops are lowered to simpler ones"),
     Case.inlined: ("fusion", "the graph is right, and the kernels that are made from it are not"),
@@ -40,13 +40,13 @@ class Culprit:
     notes: tuple[str, ...] = ()
 
 
-def first_wrong_depth(case: Case) -> Depth:
+def first_wrong_level(case: Case) -> Level:
     """The interpreters run graphs and kernels, so they can clear the stages that make those."""
     hangs = functools.cache(lambda: _is_hang(case.fault(Case.compiled)))
-    for depth in _INTERPRETED:
+    for level in _INTERPRETED:
         # An interpreter that runs out of time may only be slow.
-        if (fault := case.fault(depth)) and (not _is_hang(fault) or hangs()):
-            return depth
+        if (fault := case.fault(level)) and (not _is_hang(fault) or hangs()):
+            return level
     return Case.compiled
 
 
@@ -54,75 +54,77 @@ def _is_hang(fault: Fault | None) -> bool:
     return fault is not None and fault.kind == TimedOut.__name__
 
 
-def find_culprit(case: Case, depth: Depth, progress: Callable[[str], None]) -> Culprit:
+def find_culprit(case: Case, level: Level, progress: Callable[[str], None]) -> Culprit:
     """Kinds of decision are turned on one after another, and then those of the failing kind."""
 
-    def fails(way: Way, count: float) -> bool:
-        return case.fault(depth, _up_to(way, count)) is not None
+    def fails(kind: OptKind, count: float) -> bool:
+        return case.fault(level, _up_to(kind, count)) is not None
 
-    ways, least = [Way.REWRITE], 0
-    if depth is Case.legalized:
-        case.fault(Case.rewritten, cleared := Steering())
-        least = len(cleared.answers)
-    elif depth is not Case.rewritten:
-        case.fault(depth, everything := Steering())
-        ways = sorted({Way.REWRITE, *(d.way for d in everything.answers)}, key=_WAYS.index)
-    if fails(Way.REWRITE, least):
-        return Culprit(*_INTERPRETED.get(depth, ("code generation", _PLAINEST)))
-    way = ways[bisect.bisect_left(ways, True, hi=len(ways) - 1, key=lambda w: fails(w, _ALL))]
-    case.fault(depth, steering := _up_to(way, _ALL))
-    among = len(_of_kind(steering, way))
-    progress(f"bisecting among the decisions to {way.value}: there are {among}")
+    kinds, least = [OptKind.REWRITE], 0
+    if level is Case.legalized:
+        case.fault(Case.rewritten, cleared := OptBisect())
+        least = len(cleared.decisions)
+    elif level is not Case.rewritten:
+        case.fault(level, everything := OptBisect())
+        kinds = sorted({OptKind.REWRITE, *(d.kind for d in everything.decisions)}, key=_KINDS.index)
+    if fails(OptKind.REWRITE, least):
+        return Culprit(*_INTERPRETED.get(level, ("code generation", _PLAINEST)))
+    kind = kinds[bisect.bisect_left(kinds, True, hi=len(kinds) - 1, key=lambda w: fails(w, _ALL))]
+    case.fault(level, opt_bisect := _up_to(kind, _ALL))
+    among = len(_of_kind(opt_bisect, kind))
+    progress(f"bisecting among the decisions to {kind.value}: there are {among}")
     counts = range(among + 1)
-    number = bisect.bisect_left(counts, True, least + 1, among, key=lambda n: fails(way, n))
-    if not case.fault(depth, steering := _up_to(way, number)) or number > among:
+    number = bisect.bisect_left(counts, True, least + 1, among, key=lambda n: fails(kind, n))
+    if not case.fault(level, opt_bisect := _up_to(kind, number)) or number > among:
         return Culprit("unknown", "the fault comes and goes, as a race or unset memory would")
-    decision = _of_kind(steering, way)[:number][-1]
-    rule = str(decision.subjects[0]) if way is Way.REWRITE else None
-    notes = (*_evidence(case, depth, steering), *(_notes_on(rule, case) if rule else ()))
-    stage = _stage_at_fault(way, depth)
+    decision = _of_kind(opt_bisect, kind)[:number][-1]
+    rule = str(decision.subjects[0]) if kind is OptKind.REWRITE else None
+    notes = (*_evidence(case, level, opt_bisect), *(_notes_on(rule, case) if rule else ()))
+    stage = _stage_at_fault(kind, level)
     place = place_of_decision(decision)
-    return Culprit(stage, describe(decision), way.value, rule, place, number, among, notes)
+    return Culprit(stage, describe(decision), kind.value, rule, place, number, among, notes)
 
 
 _ALL = float("inf")
 
 
-def _up_to(way: Way, count: float) -> Steering:
+def _up_to(kind: OptKind, count: float) -> OptBisect:
     """All decisions of the kinds before this one, and its first few."""
-    numbers, rank = itertools.count(1), _WAYS.index(way)
+    numbers, rank = itertools.count(1), _KINDS.index(kind)
 
     def accepts(decision: Decision) -> bool:
-        return next(numbers) <= count if decision.way is way else _WAYS.index(decision.way) < rank
+        return (
+            next(numbers) <= count if decision.kind is kind else _KINDS.index(decision.kind) < rank
+        )
 
-    return Steering(accepts)
-
-
-def _of_kind(steering: Steering, way: Way) -> list[Decision]:
-    return [decision for decision in steering.answers if decision.way is way]
+    return OptBisect(accepts)
 
 
-def _stage_at_fault(way: Way, depth: Depth) -> str:
+def _of_kind(opt_bisect: OptBisect, kind: OptKind) -> list[Decision]:
+    return [decision for decision in opt_bisect.decisions if decision.kind is kind]
+
+
+def _stage_at_fault(kind: OptKind, level: Level) -> str:
     """A decision whose result is right on an interpreter only exposes a later stage's fault."""
-    if depth is Case.compiled:
-        return "memory" if STAGES[way] == "memory" else "code generation"
-    is_cleared = way is Way.REWRITE and depth not in GRAPH_DEPTHS
-    return _INTERPRETED[depth][0] if is_cleared else STAGES[way]
+    if level is Case.compiled:
+        return "memory" if STAGES[kind] == "memory" else "code generation"
+    is_cleared = kind is OptKind.REWRITE and level not in GRAPH_LEVELS
+    return _INTERPRETED[level][0] if is_cleared else STAGES[kind]
 
 
-def _evidence(case: Case, depth: Depth, steering: Steering) -> Iterable[str]:
-    if depth is Case.compiled:
+def _evidence(case: Case, level: Level, opt_bisect: OptBisect) -> Iterable[str]:
+    if level is Case.compiled:
         yield "The interpreter finds no fault in the kernels, so it is in how they are compiled."
-    elif depth not in GRAPH_DEPTHS:
-        yield f"The {depth.__name__} kernels are wrong on the interpreter, before any code is made."
-        if (fault := case.fault(depth, steering)) and fault.message:
+    elif level not in GRAPH_LEVELS:
+        yield f"The {level.__name__} kernels are wrong on the interpreter, before any code is made."
+        if (fault := case.fault(level, opt_bisect)) and fault.message:
             yield f"There, {fault.message}."
 
 
 def _notes_on(rule: str, case: Case) -> Iterable[str]:
     if (own := user_rules().get(rule)) and (code := getattr(own.apply, "__code__", None)):
         yield f"The rule is your own, from {code.co_filename}:{code.co_firstlineno}."
-    without = Steering(lambda d: d.way is not Way.REWRITE or d.subjects[0] != rule)
+    without = OptBisect(lambda d: d.kind is not OptKind.REWRITE or d.subjects[0] != rule)
     if case.fault(Case.compiled, without):
         yield "Something else is wrong too: excluding the rule does not make the results right."
     else:

@@ -1,4 +1,4 @@
-"""One graph with its inputs, and the ways to run it that may give a wrong result."""
+"""A test case: one graph with its inputs, which can be run at any level of the IR."""
 
 from __future__ import annotations
 
@@ -18,17 +18,17 @@ from tensorweld.compiler.options import Options
 from tensorweld.compiler.targets import TARGETS, Run
 from tensorweld.diagnose.faults.comparison import (
     Comparison,
-    Expectation,
+    Oracle,
     Results,
     Tolerance,
 )
-from tensorweld.diagnose.faults.rounding import Disturbance
+from tensorweld.diagnose.faults.perturbation import Perturbation
 from tensorweld.errors import CheckError, Error, UnsupportedError
 from tensorweld.ir import ops
-from tensorweld.ir.decisions import Steering, program_after, steered
 from tensorweld.ir.interpreter import interpret
 from tensorweld.ir.module import Graph
 from tensorweld.ir.numerics import Numerics
+from tensorweld.ir.opt_bisect import OptBisect, bisecting, program_after
 from tensorweld.ir.precise import precise_region
 from tensorweld.ir.steps import Loop, Program
 from tensorweld.ir.types import Array, TensorType
@@ -42,7 +42,7 @@ Arrays = Sequence[Array]
 
 _LEAST_SECONDS = 10
 _SLOWDOWN = 200
-"""Scalar code against the interpreter's matrix products."""
+"""How much slower scalar code may be than the interpreter, which multiplies with BLAS."""
 
 
 class ArgumentWritten(Exception):
@@ -56,13 +56,13 @@ class Fault(NamedTuple):
     comparisons: Sequence[Comparison] = ()
 
 
-def patience(reference_seconds: float) -> float:
+def timeout(reference_seconds: float) -> float:
     """How long a run may take before it counts as a hang."""
     return _LEAST_SECONDS + _SLOWDOWN * reference_seconds
 
 
-def judge(
-    run: Callable[[], Results], expectation: Expectation
+def check_run(
+    run: Callable[[], Results], oracle: Oracle
 ) -> tuple[Fault | None, Sequence[Comparison]]:
     """An error that refuses the program is no fault, and is left to the caller."""
     try:
@@ -75,7 +75,7 @@ def judge(
         frame = traceback.extract_tb(error.__traceback__)[-1]
         kind = f"{type(error).__name__} in {frame.name}"
         return Fault(kind, f"{kind} ({frame.filename}:{frame.lineno}): {error}"), ()
-    comparisons = expectation.compare(actual)
+    comparisons = oracle.compare(actual)
     is_right = all(comparison.ok for comparison in comparisons)
     return None if is_right else Fault("mismatch", "", comparisons), comparisons
 
@@ -98,9 +98,9 @@ class Case:
     target: str
     threads: int | None
     tolerance: Tolerance
-    leeway: Numerics
-    """What the two sides may differ by."""
-    is_hasty: bool = False
+    allowed_numerics: Numerics
+    """The numerics by which the two sides may differ."""
+    fails_fast: bool = False
     seconds: float | None = None
     """How long the interpreter may take, if the graph is not known to end."""
 
@@ -114,11 +114,11 @@ class Case:
         may_not_end = any(isinstance(node, ops.While) for node in graph.main.all_nodes())
         return self.safely(lambda: run(*arrays), seconds if may_not_end else None)
 
-    def disturbed(self, sample: int, seconds: float) -> Arrays:
+    def perturbed(self, sample: int, seconds: float) -> Arrays:
         graph = resolve_calls(self.graph)
         if self.options.numerics.reorders:
             graph = replace(graph, main=precise_region(graph.main))
-        noisy = Disturbance(self.leeway, sample).graph(graph)
+        noisy = Perturbation(self.allowed_numerics, sample).graph(graph)
         return self.reference[0] if noisy.main == graph.main else self.interpret(noisy, seconds)
 
     @cached_property
@@ -128,15 +128,15 @@ class Case:
         return self.interpret(self.graph, self.seconds), time.perf_counter() - start
 
     @cached_property
-    def expectation(self) -> Expectation:
+    def oracle(self) -> Oracle:
         results, seconds = self.reference
 
         def sample(numbers: range) -> Sequence[Results]:
-            runs = (functools.partial(self.disturbed, n, patience(seconds)) for n in numbers)
-            return [named(results), *map(named, finishing(runs))]
+            runs = (functools.partial(self.perturbed, n, timeout(seconds)) for n in numbers)
+            return [named(results), *map(named, until_stopped(runs))]
 
         is_fast = self.options.numerics is Numerics.FAST
-        return Expectation(named(results), self.tolerance, sample, is_fast, self.is_hasty)
+        return Oracle(named(results), self.tolerance, sample, is_fast, self.fails_fast)
 
     def rewritten(self, seconds: float) -> Arrays:
         options = self.options
@@ -182,28 +182,30 @@ class Case:
                 raise ArgumentWritten(f"argument {at} was overwritten, though it was not donated")
         return results
 
-    def run(self, depth: Depth, steering: Steering, seconds: float) -> Arrays:
+    def run(self, level: Level, opt_bisect: OptBisect, seconds: float) -> Arrays:
         runtime()  # It is no part of the program, so it may come from the cache.
-        with steered(steering):
-            return depth(self, seconds)
+        with bisecting(opt_bisect):
+            return level(self, seconds)
 
-    def fault(self, depth: Depth, steering: Steering | None = None) -> Fault | None:
+    def fault(self, level: Level, opt_bisect: OptBisect | None = None) -> Fault | None:
         """What goes wrong when it is run this way. A refusal shows nothing, and so is no fault."""
-        steering, seconds = steering or Steering(), patience(self.reference[1])
+        opt_bisect, seconds = opt_bisect or OptBisect(), timeout(self.reference[1])
         try:
             with warnings.catch_warnings(action="ignore"):
-                return judge(lambda: named(self.run(depth, steering, seconds)), self.expectation)[0]
+                return check_run(lambda: named(self.run(level, opt_bisect, seconds)), self.oracle)[
+                    0
+                ]
         except Error:
             return None
 
 
-Depth = Callable[[Case, float], Arrays]
-"""How far the compiler takes a graph before it is run, within some seconds."""
-GRAPH_DEPTHS = Case.rewritten, Case.legalized
+Level = Callable[[Case, float], Arrays]
+"""Compiles a case down to one level of the IR, and runs that with a timeout in seconds."""
+GRAPH_LEVELS = Case.rewritten, Case.legalized
 
 
-def finishing(runs: Iterable[Callable[[], T]]) -> Iterable[T]:
-    """A loop that waits for an error to vanish may never end once it is disturbed."""
+def until_stopped(runs: Iterable[Callable[[], T]]) -> Iterable[T]:
+    """A loop that iterates to convergence may never end once it is perturbed."""
     for run in runs:
         try:
             yield run()

@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 import ml_dtypes
 import numpy as np
 
-from tensorweld.diagnose.faults.rounding import is_inexact, widened
+from tensorweld.diagnose.faults.perturbation import is_inexact, widened
 from tensorweld.ir.types import F32, F64, Array, DType, TensorType, dtype_of
 
 Results = Mapping[str, Array]
-Sampler = Callable[[range], Sequence[Results]]
-"""The interpreter's results for these numbers of `Disturbance`, and first for none."""
+PerturbedRuns = Callable[[range], Sequence[Results]]
+"""The interpreter's unperturbed results, and then those for these samples of `Perturbation`."""
 
 _ROUNDS = (range(2), range(2, 6), range(6, 14))
 """More samples are taken only while a difference is unexplained."""
@@ -91,14 +91,14 @@ def _type_of(array: Array) -> TensorType:
 
 
 @dataclass
-class Expectation:
+class Oracle:
     expected: Results
     tolerance: Tolerance
-    sample: Sampler
+    sample: PerturbedRuns
     assumes_finite: bool = False
     """Fast numerics promise nothing where a result is NaN or infinite."""
-    is_hasty: bool = False
-    """It stops sampling at a gross error, though a later sample might tip a comparison."""
+    fails_fast: bool = False
+    """It stops sampling at a gross error, though a later sample might explain it."""
     _spread: dict[str, Array] = field(default_factory=dict)
     _rounds_taken: int = 0
 
@@ -109,7 +109,7 @@ class Expectation:
                 found = [self._compare(name, actual.get(name)) for name in names]
                 worst = [x.worst for x in found if x.wrong and x.worst]
                 is_gross = self._rounds_taken and any(x.error > _GROSS * x.allowed for x in worst)
-                if not worst or (self.is_hasty and is_gross) or not self._widen():
+                if not worst or (self.fails_fast and is_gross) or not self._widen():
                     return found
 
     def _widen(self) -> bool:
@@ -120,8 +120,8 @@ class Expectation:
         for sample in samples[1:]:
             for name, plain in samples[0].items():
                 if all(name in x and x[name].shape == plain.shape for x in (sample, self.expected)):
-                    strayed = _distance(sample[name], plain)
-                    self._spread[name] = np.maximum(self._spread.get(name, 0), strayed)
+                    deviation = _distance(sample[name], plain)
+                    self._spread[name] = np.maximum(self._spread.get(name, 0), deviation)
         return bool(samples)
 
     def _compare(self, name: str, actual: Array | None) -> Comparison:

@@ -8,21 +8,21 @@ from pathlib import Path
 from tensorweld.diagnose.faults.descriptions import describe, place_of_decision
 from tensorweld.diagnose.sources import TensorNames, op_name, type_of
 from tensorweld.files import write_files
-from tensorweld.ir.decisions import Steering
 from tensorweld.ir.module import Graph
+from tensorweld.ir.opt_bisect import OptBisect
 from tensorweld.ir.printer import format_graph
 from tensorweld.ir.step_printer import format_kernel
 from tensorweld.ir.steps import Block, Branch, Call, Kernel, Loop, Program, Step, Tensors
 from tensorweld.memory.bufferize import Bufferized
-from tensorweld.memory.slots import Copy, Swap
+from tensorweld.memory.buffers import Copy, Swap
 from tensorweld.runtime.llvm import assembly
 
 
-def write_stages(folder: Path, graph: Graph, steering: Steering) -> list[Path]:
+def write_stages(folder: Path, graph: Graph, opt_bisect: OptBisect) -> list[Path]:
     """A stage whose name has a suffix is source text."""
     files: dict[str, str] = {}
     names = TensorNames({})
-    for stage, program in [("imported", graph), *steering.stages]:
+    for stage, program in [("imported", graph), *opt_bisect.snapshots]:
         number = f"{len(files):02}-"
         if isinstance(program, str):
             files[number + stage] = program
@@ -31,8 +31,8 @@ def write_stages(folder: Path, graph: Graph, steering: Steering) -> list[Path]:
         else:
             files[f"{number}{stage.replace(' ', '-')}.txt"] = _text(program, names)
     files["decisions.txt"] = "\n".join(
-        f"{number}. {decision.way.value}: {describe(decision)}  {place_of_decision(decision)}"
-        for number, decision in enumerate(steering.answers, 1)
+        f"{number}. {decision.kind.value}: {describe(decision)}  {place_of_decision(decision)}"
+        for number, decision in enumerate(opt_bisect.decisions, 1)
     )
     contents = {
         folder / name: f"{text.rstrip()}\n".encode(errors="backslashreplace")
@@ -48,12 +48,12 @@ def _text(program: object, name: TensorNames) -> str:
     if isinstance(program, Program):
         return "\n".join([f"main({_declared(program.params, name)}):", *_lines(program.main, name)])
     assert isinstance(program, Bufferized), program
-    slots = [
-        f"{name(tensor)}: {type_of(tensor)} in {slot.home.name.lower()} at {slot.position}, "
-        f"the slot of {name(slot.tensor)}"
-        for tensor, slot in program.slot_of.items()
+    buffers = [
+        f"{name(tensor)}: {type_of(tensor)} in {buffer.space.name.lower()} at {buffer.position}, "
+        f"the buffer of {name(buffer.tensor)}"
+        for tensor, buffer in program.buffer_of.items()
     ]
-    return "\n".join([*slots, "", "main:", *_lines(program.main, name)])
+    return "\n".join([*buffers, "", "main:", *_lines(program.main, name)])
 
 
 def _declared(tensors: Tensors, name: TensorNames) -> str:
@@ -86,8 +86,8 @@ def _step_lines(step: Step, name: TensorNames) -> Iterator[str]:
             yield f"{made} = {op_name(step.op)}({', '.join(map(name, step.arguments))})"
         case Copy():
             ends = name(step.source.tensor), name(step.destination.tensor)
-            yield f"copy the slot of {ends[0]} to that of {ends[1]}: {step.reason}"
+            yield f"copy the buffer of {ends[0]} to that of {ends[1]}: {step.reason}"
         case Swap():
-            yield f"swap the slots of {', '.join(name(slot.tensor) for slot in step.sources)}"
+            yield f"swap the buffers of {', '.join(name(buffer.tensor) for buffer in step.sources)}"
         case _:
             yield f"{made} = {type(step).__name__.lower()}"

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, cast
 import numpy as np
 
 from tensorweld.compiler.module import Module, parse
-from tensorweld.diagnose.faults.trials import Trial
+from tensorweld.diagnose.faults.invocations import Invocation
 from tensorweld.errors import ArgumentError, UnsupportedError
 
 if TYPE_CHECKING:
@@ -79,23 +79,26 @@ def _returning(proto: ModelProto, names: Iterable[str]) -> None:
         proto.graph.output.add().name = name
 
 
-def first_wrong_node(trial: Trial) -> WrongNode | None:
+def first_wrong_node(invocation: Invocation) -> WrongNode | None:
     """Every node's results are made results of the model, on ONNX Runtime and the interpreter."""
     import onnx
 
     from tensorweld.frontends.onnx.syntax import Body
 
-    proto = _whole(trial.module)
+    proto = _whole(invocation.module)
     nodes = Body(proto.graph).nodes
     _returning(proto, (name for node in proto.graph.node for name in node.output))
-    exposed = replace(trial, module=parse(proto))
-    expectation = exposed.expectation()[0]
-    comparisons = expectation.compare(exposed.results(lambda case: case.reference[0]))
+    exposed = replace(invocation, module=parse(proto))
+    oracle = exposed.oracle()[0]
+    comparisons = oracle.compare(exposed.results(lambda case: case.reference[0]))
     wrong = {comparison.name for comparison in comparisons if not comparison.ok}
     node = next((node for node in nodes if wrong.intersection(node.proto.output)), None)
     if node is None:
         return None
-    known = {**dict(zip(trial.module.program.param_names, trial.arguments)), **expectation.expected}
+    known = {
+        **dict(zip(invocation.module.program.param_names, invocation.arguments)),
+        **oracle.expected,
+    }
     inputs = {name: np.asarray(known[name]) for name in node.reads if name in known}
     declared = [
         onnx.helper.make_tensor_value_info(

@@ -11,8 +11,8 @@ from typing import Any
 from tensorweld.diagnose.faults.bisection import Culprit
 from tensorweld.diagnose.faults.comparison import Comparison, Element
 from tensorweld.diagnose.faults.reproducers import Reproducer
+from tensorweld.diagnose.formatting import counted, visible
 from tensorweld.diagnose.results import jsonable
-from tensorweld.diagnose.wording import counted, visible
 
 REFERENCES = {"interpreter": "the interpreter", "xla": "XLA", "onnxruntime": "ONNX Runtime"}
 
@@ -45,8 +45,8 @@ class Verification:
         sides = (
             f"{self.target} {'agrees' if self.ok else 'disagrees'} with {REFERENCES[self.against]}"
         )
-        verdict = f"{self.target} failed: {self.problem}" if self.problem else sides
-        yield f"{'OK' if self.ok else 'WRONG'}: {verdict}"
+        outcome = f"{self.target} failed: {self.problem}" if self.problem else sides
+        yield f"{'OK' if self.ok else 'WRONG'}: {outcome}"
         for result in self.results:
             yield from _result_lines(result)
         if culprit := self.culprit:

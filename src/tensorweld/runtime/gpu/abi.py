@@ -67,7 +67,7 @@ class Storage(StrEnum):
     CONSTANT = auto()
     """`position` is a number in `DeviceProgram.constants`."""
     PREPARED = auto()
-    """Memory of its own, which one `Setup` fills and which is only read from then on."""
+    """Memory of its own, which one `Initializer` fills and which is only read from then on."""
 
 
 @dataclass(frozen=True)
@@ -152,15 +152,15 @@ Commands = tuple[Command, ...]
 
 
 @dataclass(frozen=True)
-class Setup:
+class Initializer:
     """Commands that run once, when the program is loaded.
 
-    They read constants and what earlier setups prepared, may use the arena, and fill the prepared
-    places that no earlier setup touches. A constant that only setups read leaves the device after.
+    They read constants and what earlier initializers prepared, may use the arena, and fill the
+    prepared places that no earlier one touches. A constant that only they read is then freed.
     """
 
     name: str
-    """Setups with one name compute the same from the same inputs, taken in order of first use, so
+    """Those with one name compute the same from the same inputs, taken in order of first use, so
     programs share their results. Empty for one that is not to be shared."""
     commands: Commands
 
@@ -174,7 +174,7 @@ class DeviceProgram:
     commands: Commands
     arena_bytes: int = 0
     constants: tuple[Constant, ...] = ()
-    setups: tuple[Setup, ...] = ()
+    initializers: tuple[Initializer, ...] = ()
     host_functions: tuple[HostFunction, ...] = ()
     aliases: tuple[tuple[int, int], ...] = ()
     """Pairs of a result and the donated parameter that holds it. No other parameter is written."""

@@ -56,18 +56,18 @@ def _recipes(program: abi.DeviceProgram) -> dict[int, _Recipe]:
         for at, place in enumerate(program.places)
         if place.storage is abi.Storage.CONSTANT
     }
-    for setup in program.setups:
-        touched = abi.places_of(setup.commands)
+    for initializer in program.initializers:
+        touched = abi.places_of(initializer.commands)
         read = [at for at in touched if at in recipes]
         prepared = (at for at in touched if program.places[at].storage is abi.Storage.PREPARED)
         filled = tuple(at for at in prepared if at not in recipes)
         sources = tuple((recipes[at].key, recipes[at].places.index(at)) for at in read)
         sizes = tuple(program.places[at].nbytes for at in filled)
-        name = setup.name or uuid.uuid4().hex
+        name = initializer.name or uuid.uuid4().hex
         key = _digest(repr((name, program.flushes_subnormals, sources, sizes)).encode())
         inputs = tuple(dict.fromkeys(recipes[at] for at in read))
         weights = tuple({id(x): x for recipe in inputs for x in recipe.weights}.values())
-        recipe = _Recipe(key, weights, filled, None, setup.commands, inputs)
+        recipe = _Recipe(key, weights, filled, None, initializer.commands, inputs)
         recipes.update(dict.fromkeys(filled, recipe))
     return recipes
 

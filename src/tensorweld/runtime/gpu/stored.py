@@ -16,9 +16,9 @@ from tensorweld.runtime.gpu import abi
 from tensorweld.runtime.gpu.arrays import bytes_of
 from tensorweld.runtime.stored import decode_types, encode_types
 
-_RECORDS = {kind.__name__: kind for kind in (*get_args(abi.Command), abi.Setup, Stats)}
+_RECORDS = {kind.__name__: kind for kind in (*get_args(abi.Command), abi.Initializer, Stats)}
 _PLAIN_FIELDS = (
-    *("source", "commands", "arena_bytes", "setups"),
+    *("source", "commands", "arena_bytes", "initializers"),
     *("aliases", "flushes_subnormals", "stats"),
 )
 

@@ -1,4 +1,4 @@
-"""Runs a trial and, if it goes wrong, looks for why."""
+"""Checks one invocation and, if it goes wrong, bisects and reduces it."""
 
 from __future__ import annotations
 
@@ -7,20 +7,20 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tensorweld.compiler.module import parse
-from tensorweld.diagnose.faults.bisection import Culprit, find_culprit, first_wrong_depth
-from tensorweld.diagnose.faults.cases import GRAPH_DEPTHS, Arrays, Case, Depth, judge
+from tensorweld.diagnose.faults.bisection import Culprit, find_culprit, first_wrong_level
+from tensorweld.diagnose.faults.cases import GRAPH_LEVELS, Arrays, Case, Level, check_run
 from tensorweld.diagnose.faults.dumps import write_stages
+from tensorweld.diagnose.faults.invocations import Invocation, Peer
 from tensorweld.diagnose.faults.onnx_peer import first_wrong_node, run_on_onnxruntime
-from tensorweld.diagnose.faults.reduction import count_ops, reduce_case
+from tensorweld.diagnose.faults.reducer import count_ops, reduce_case
 from tensorweld.diagnose.faults.reproducers import Reproducer, write_reproducer
-from tensorweld.diagnose.faults.trials import Peer, Trial
 from tensorweld.diagnose.faults.verification import REFERENCES, Verification
 from tensorweld.errors import Error
-from tensorweld.ir.decisions import Steering
+from tensorweld.ir.opt_bisect import OptBisect
 from tensorweld.ir.types import ORDER
 from tensorweld.printing import print_module
 
-_UNSTEADY = "it went wrong once and not again, as a race or unset memory would"
+_FLAKY = "it went wrong once and not again, as a race or unset memory would"
 
 
 def peer_named(against: str) -> Peer | None:
@@ -38,8 +38,8 @@ def _printed_on_xla(case: Case, seconds: float) -> Arrays:
 
 
 @dataclass
-class Inquiry:
-    trial: Trial
+class Verifier:
+    invocation: Invocation
     against: str
     bisects: bool
     reduce_to: Path | None
@@ -47,19 +47,19 @@ class Inquiry:
     progress: Callable[[str], None]
 
     def run(self) -> Verification:
-        trial, runs = self.trial, list[tuple[Case, Steering]]()
-        expectation, seconds = trial.expectation()
+        invocation, runs = self.invocation, list[tuple[Case, OptBisect]]()
+        oracle, seconds = invocation.oracle()
 
         def compiled(case: Case) -> Arrays:
-            runs.append((case, steering := Steering()))
-            return case.run(Case.compiled, steering, seconds)
+            runs.append((case, opt_bisect := OptBisect()))
+            return case.run(Case.compiled, opt_bisect, seconds)
 
-        fault, comparisons = judge(lambda: trial.results(compiled), expectation)
+        fault, comparisons = check_run(lambda: invocation.results(compiled), oracle)
         dumped: list[Path] = []
-        for number, (case, steering) in enumerate(runs if self.dump_to else (), 1):
+        for number, (case, opt_bisect) in enumerate(runs if self.dump_to else (), 1):
             folder = Path(self.dump_to or "", f"graph{number}" * (len(runs) > 1))
-            dumped += write_stages(folder, case.graph, steering)
-        found = Verification(not fault, trial.target, self.against, tuple(comparisons))
+            dumped += write_stages(folder, case.graph, opt_bisect)
+        found = Verification(not fault, invocation.target, self.against, tuple(comparisons))
         found = replace(
             found, problem=fault.message if fault else "", dumped=tuple(map(str, dumped))
         )
@@ -68,18 +68,18 @@ class Inquiry:
         cases = [case for case, _ in runs]
         if wrong := next((case for case in cases if case.fault(Case.compiled)), None):
             return self._blame_compiler(found, wrong)
-        if trial.peer and cases and not fault.message:
+        if invocation.peer and cases and not fault.message:
             return self._blame_either_side(found, cases[-1])
-        culprit = Culprit("unknown", _UNSTEADY) if cases else Culprit("import", fault.message)
+        culprit = Culprit("unknown", _FLAKY) if cases else Culprit("import", fault.message)
         return replace(found, culprit=culprit)
 
     def _blame_compiler(self, found: Verification, case: Case) -> Verification:
-        depth = first_wrong_depth(case)
+        level = first_wrong_level(case)
         if self.bisects:
-            found = replace(found, culprit=find_culprit(case, depth, self.progress))
+            found = replace(found, culprit=find_culprit(case, level, self.progress))
         # The kernel interpreter also rejects illegal kernels whose code happens to work.
-        depth = depth if depth in GRAPH_DEPTHS else Case.compiled
-        return self._with_reduced(found, case, depth, "interpreter")
+        level = level if level in GRAPH_LEVELS else Case.compiled
+        return self._with_reduced(found, case, level, "interpreter")
 
     def _blame_either_side(self, found: Verification, case: Case) -> Verification:
         """The compiled code agrees with the interpreter, and the peer with neither."""
@@ -91,12 +91,12 @@ class Inquiry:
         )
         if self.against == "xla" and case.fault(_printed_on_xla):
             found = self._with_reduced(found, case, _printed_on_xla, self.against)
-        elif self.against == "onnxruntime" and (node := first_wrong_node(self.trial)):
+        elif self.against == "onnxruntime" and (node := first_wrong_node(self.invocation)):
             culprit = replace(culprit, place=node.place)
             if self.reduce_to:
                 file, model = self.reduce_to / "program.onnx", node.model.SerializeToString()
                 inputs, command = write_reproducer(file, model, node.inputs, case, self.against)
-                again = replace(self.trial, module=parse(model), arguments=node.inputs)
+                again = replace(self.invocation, module=parse(model), arguments=node.inputs)
                 reduced = Reproducer(str(file), inputs, 1, command, self._goes_wrong(again))
                 found = replace(found, reduced=reduced)
         elif self.reduce_to:
@@ -106,25 +106,31 @@ class Inquiry:
         return replace(found, culprit=culprit if self.bisects else None)
 
     def _with_reduced(
-        self, found: Verification, case: Case, depth: Depth, against: str
+        self, found: Verification, case: Case, level: Level, against: str
     ) -> Verification:
         if not self.reduce_to:
             return found
         if case.graph.callbacks:
             return replace(found, notes=("Nothing was reduced: a file cannot hold callbacks.",))
-        case = reduce_case(case, depth, self.progress)
+        case = reduce_case(case, level, self.progress)
         text, file = print_module(case.graph), self.reduce_to / "program.mlir"
         given = zip(case.graph.main.param_types, case.arrays)
         arrays = [array for type_, array in given if type_ != ORDER]
-        choices = {**self.trial.choices, "donate": case.options.donate, "specialize_argnums": ()}
+        choices = {
+            **self.invocation.choices,
+            "donate": case.options.donate,
+            "specialize_argnums": (),
+        }
         module, peer = parse(text), peer_named(against)
-        again = replace(self.trial, module=module, arguments=arrays, choices=choices, peer=peer)
+        again = replace(
+            self.invocation, module=module, arguments=arrays, choices=choices, peer=peer
+        )
         inputs, command = write_reproducer(file, str(module).encode(), arrays, case, against)
         reduced = Reproducer(str(file), inputs, count_ops(case), command, self._goes_wrong(again))
         return replace(found, reduced=reduced)
 
-    def _goes_wrong(self, trial: Trial) -> bool:
+    def _goes_wrong(self, invocation: Invocation) -> bool:
         try:
-            return not Inquiry(trial, self.against, False, None, None, self.progress).run()
+            return not Verifier(invocation, self.against, False, None, None, self.progress).run()
         except Error:
             return False

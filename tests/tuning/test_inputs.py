@@ -12,13 +12,13 @@ from tensorweld.ir import ops
 from tensorweld.ir.machine import Machine
 from tensorweld.ir.numerics import Numerics
 from tensorweld.ir.types import F32
-from tensorweld.tuning.samples import Sampler, index_limits
+from tensorweld.tuning.inputs import InputGenerator, index_limits
 
 
 def samples(graph):
     program = to_steps(pipeline.simplify(graph, Options()), Numerics.DEFAULT, Machine())
-    sampler = Sampler(index_limits(step.stages[0] for step in program.main.steps))
-    return [sampler.sample(param) for param in program.params]
+    generator = InputGenerator(index_limits(step.stages[0] for step in program.main.steps))
+    return [generator.sample(param) for param in program.params]
 
 
 def sum_of_a_prefix():

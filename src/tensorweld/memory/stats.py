@@ -8,12 +8,12 @@ from __future__ import annotations
 from tensorweld.ir import ops
 from tensorweld.ir.steps import Call, Kernel, Step
 from tensorweld.memory.bufferize import Bufferized
-from tensorweld.memory.slots import Copy, Home, Slot
+from tensorweld.memory.buffers import Buffer, Copy, MemorySpace
 from tensorweld.runtime.abi import Stats
 
 
-def is_register(slot: Slot) -> bool:
-    return slot.tensor.size == 1 and slot.home in (Home.ARENA, Home.STACK)
+def is_register(buffer: Buffer) -> bool:
+    return buffer.tensor.size == 1 and buffer.space in (MemorySpace.ARENA, MemorySpace.STACK)
 
 
 def is_scalar_code(step: Step, placed: Bufferized) -> bool:
@@ -21,7 +21,7 @@ def is_scalar_code(step: Step, placed: Bufferized) -> bool:
         return is_register(step.destination)
     if not isinstance(step, Kernel) or any(stage.points > 1 for stage in step.stages):
         return False
-    return all(is_register(placed.slot_of[tensor]) for tensor in step.writes)
+    return all(is_register(placed.buffer_of[tensor]) for tensor in step.writes)
 
 
 def count(placed: Bufferized, params: int, arena_bytes: int) -> Stats:
@@ -29,12 +29,15 @@ def count(placed: Bufferized, params: int, arena_bytes: int) -> Stats:
     calls = [step.op for step in steps if isinstance(step, Call)]
     host_calls = sum(isinstance(op, ops.HostCall) for op in calls)
     made = [
-        slot for slot in placed.slots[params:] if slot.nbytes and slot.home is not Home.CONSTANT
+        buffer
+        for buffer in placed.buffers[params:]
+        if buffer.nbytes and buffer.space is not MemorySpace.CONSTANT
     ]
     return Stats(
         kernels=sum(isinstance(step, Kernel) for step in steps) + len(calls) - host_calls,
-        allocs=sum(not is_register(slot) for slot in made),
+        allocs=sum(not is_register(buffer) for buffer in made),
         copies=sum(isinstance(step, Copy) for step in steps),
-        temp_bytes=arena_bytes + sum(slot.nbytes for slot in made if slot.home is Home.STACK),
+        temp_bytes=arena_bytes
+        + sum(buffer.nbytes for buffer in made if buffer.space is MemorySpace.STACK),
         host_calls=host_calls,
     )

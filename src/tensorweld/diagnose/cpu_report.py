@@ -1,4 +1,4 @@
-"""A survey of native code: its tiles, threads and vectors."""
+"""The compile report for the CPU: its tiles, threads and vectors."""
 
 from __future__ import annotations
 
@@ -8,27 +8,29 @@ from collections.abc import Sequence
 from tensorweld.backends.cpu.program import ProgramEmitter
 from tensorweld.compiler import pipeline
 from tensorweld.diagnose.records import StepRecord
-from tensorweld.diagnose.survey import Built, Survey
+from tensorweld.diagnose.report import BackendOutput, CompileReport
 from tensorweld.ir.index import Axis
 from tensorweld.ir.kernel import Stage
-from tensorweld.ir.remarks import listening
+from tensorweld.ir.remarks import collecting_remarks
 from tensorweld.ir.steps import Kernel
-from tensorweld.memory.arena import place_slots
+from tensorweld.memory.arena import assign_offsets
 from tensorweld.runtime.host import host_machine
 from tensorweld.schedule.collapse import collapse
 from tensorweld.schedule.plan import plan_stage
 from tensorweld.schedule.tasks import on_first_tile
 
 
-class CpuSurvey(Survey):
-    def _build(self) -> Built:
+class CpuReport(CompileReport):
+    def _build(self) -> BackendOutput:
         job, self._machine = self._job, host_machine()
-        with listening() as remarks:
+        with collecting_remarks() as remarks:
             placed = pipeline.place(job.graph, job.options)
-        emitter = ProgramEmitter(placed, place_slots(placed.slots), self._machine)
+        emitter = ProgramEmitter(placed, assign_offsets(placed.buffers), self._machine)
         self.native = native = pipeline.generate(emitter, job.graph, job.options)
         memory = native.arena_bytes, job.threads * native.scratch_bytes
-        return Built(placed, remarks, self._machine.name, job.threads, native.stats, *memory)
+        return BackendOutput(
+            placed, remarks, self._machine.name, job.threads, native.stats, *memory
+        )
 
     def _schedule(self, kernel: Kernel, record: StepRecord) -> None:
         record.tasks, record.threaded = math.prod(kernel.tile_counts.values()), kernel.is_threaded

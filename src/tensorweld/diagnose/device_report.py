@@ -1,4 +1,4 @@
-"""A survey of a program for a GPU: its launches and their source."""
+"""The compile report for a GPU: its launches and their source."""
 
 from __future__ import annotations
 
@@ -6,35 +6,35 @@ import math
 from collections.abc import Sequence
 
 from tensorweld.backends.gpu.grid import Algorithm, Grid
-from tensorweld.backends.gpu.program import Shared
+from tensorweld.backends.gpu.program import ModuleState
 from tensorweld.backends.gpu.sorting import Sort
 from tensorweld.compiler import gpu_pipeline
 from tensorweld.diagnose.records import LaunchRecord, StepRecord
+from tensorweld.diagnose.report import BackendOutput, CompileReport
 from tensorweld.diagnose.sources import sources_of
-from tensorweld.diagnose.survey import Built, Survey
 from tensorweld.ir.index import Axis
-from tensorweld.ir.remarks import listening
+from tensorweld.ir.remarks import collecting_remarks
 from tensorweld.ir.steps import Kernel, Step
 from tensorweld.runtime.gpu.abi import Dialect, Launch
 from tensorweld.runtime.gpu.devices import open_device
 
 
-class DeviceSurvey(Survey):
-    def _build(self) -> Built:
+class DeviceReport(CompileReport):
+    def _build(self) -> BackendOutput:
         job, self.device = self._job, open_device(Dialect(self._job.target))
         found = self.device.properties
-        with listening() as remarks:
+        with collecting_remarks() as remarks:
             placed = gpu_pipeline.place(job.graph, job.options, found)
-        self._shared = shared = Shared(found)
+        self._module = module = ModuleState(found)
         self.program = program = gpu_pipeline.generate(
             placed,
             job.graph.main.param_types,
             job.graph.main.result_types,
             job.options,
-            shared,
+            module,
         )
-        self.commands = shared.commands_of
-        return Built(
+        self.commands = module.commands_of
+        return BackendOutput(
             placed, remarks, found.name, found.compute_units, program.stats, program.arena_bytes
         )
 
@@ -51,14 +51,14 @@ class DeviceSurvey(Survey):
             LaunchRecord(x.kernel, math.prod(x.groups), math.prod(x.workgroup)) for x in launches
         ]
         names = dict.fromkeys(launch.kernel for launch in launches)
-        texts = [record.code, *map(self._shared.source.definition, names)]
+        texts = [record.code, *map(self._module.source.definition, names)]
         record.code = "\n\n".join(filter(None, texts))
 
     def _launches(self, step: Step) -> list[Launch]:
         return [command for command in self.commands[step] if isinstance(command, Launch)]
 
     def _is_scalar_code(self, step: Step) -> bool:
-        """Even one number takes a launch, except in the test of a loop that the host counts."""
+        """Even scalar code takes a launch, except in the condition of a counted loop."""
         return isinstance(step, Kernel) and not self.commands[step]
 
     def _schedule(self, kernel: Kernel, record: StepRecord) -> None:

@@ -13,34 +13,34 @@ from tensorweld.ir.scalars import Load, Tensor
 from tensorweld.ir.steps import Block, Kernel, Program
 from tensorweld.ir.types import Array, DType
 from tensorweld.ir.walk import transform
-from tensorweld.memory.offers import Offer
+from tensorweld.memory.donation import Donation
 from tensorweld.schedule.choices import Choice
-from tensorweld.tuning.samples import Sampler, index_limits
-from tensorweld.tuning.trials import Backend, Subject
+from tensorweld.tuning.inputs import InputGenerator, index_limits
+from tensorweld.tuning.measure import Backend, Workload
 
 _OUT_OF_CACHE = 64 << 20
 _MOST_COPIES = 128
 _NAMES = itertools.count()
 
 
-class Specimen:
-    """What stays the same in the whole program is a weight here, so packing it costs nothing.
+class Microbenchmark:
+    """Constant and loop-invariant inputs become weights here, so packing them is not timed.
 
     A kernel that mostly reads weights is repeated on copies of them, until they fill as much memory
-    as the program's do. Otherwise it would find in the cache what it really has to wait for.
+    as the program's do. Otherwise it would run with a warmer cache than in the program.
     """
 
     def __init__(
-        self, backend: Backend, choice: Choice, feeders: Sequence[Kernel], weight_bytes: int
+        self, backend: Backend, choice: Choice, producers: Sequence[Kernel], weight_bytes: int
     ) -> None:
-        kernels = (*feeders, choice.kernel)
+        kernels = (*producers, choice.kernel)
         written = {tensor for kernel in kernels for tensor in kernel.writer_of}
         inputs = list(dict.fromkeys(x for k in kernels for x in k.reads if x not in written))
         fixed = [x for x in inputs if x.is_constant or x in choice.invariant]
         weights = [x for x in fixed if x.folded is None]
         self.limits = index_limits(stage for kernel in kernels for stage in kernel.stages)
-        sampler = Sampler(self.limits)
-        contents = {tensor: sampler.sample(tensor) for tensor in weights}
+        generator = InputGenerator(self.limits)
+        contents = {tensor: generator.sample(tensor) for tensor in weights}
         self.copies = _copies(choice.kernel, weights, weight_bytes)
         steps: list[Kernel] = []
         results: list[Tensor] = []
@@ -51,15 +51,15 @@ class Specimen:
             new |= {x: dataclasses.replace(x, base=None) for x in written}
             for tensor in written:
                 new[tensor].base = tensor.base and new.get(tensor.base, tensor.base)
-            steps += [_Mover(new).move(kernel) for kernel in kernels]
+            steps += [_TensorReplacer(new).apply(kernel) for kernel in kernels]
             results += steps[-1].writes
         params = tuple(x for x in inputs if x not in fixed)
-        offers = {
-            params.index(x.base): Offer([n]) for n, x in enumerate(results) if x.base in params
+        donations = {
+            params.index(x.base): Donation([n]) for n, x in enumerate(results) if x.base in params
         }
         program = Program(params, Block(tuple(steps), tuple(results)))
         self.nbytes = sum(x.nbytes for x in {x for step in steps for x in step.reads + step.writes})
-        self.subject = Subject(backend, program, offers, choice.kind)
+        self.workload = Workload(backend, program, donations, choice.kind)
 
 
 def _copies(kernel: Kernel, weights: Sequence[Tensor], weight_bytes: int) -> int:
@@ -70,29 +70,29 @@ def _copies(kernel: Kernel, weights: Sequence[Tensor], weight_bytes: int) -> int
 
 
 def _weight(tensor: Tensor, contents: Array) -> Tensor:
-    name = f"specimen {next(_NAMES)}"
+    name = f"microbenchmark {next(_NAMES)}"
     return Tensor(tensor.shape, tensor.dtype, tensor.location, contents, name=name)
 
 
-class _Mover:
-    """Puts other tensors in the places of some, wherever they stand in a kernel."""
+class _TensorReplacer:
+    """Substitutes tensors throughout a kernel."""
 
     def __init__(self, new: Mapping[Tensor, Tensor]) -> None:
         self._new = new
 
-    def move(self, field: Any) -> Any:
+    def apply(self, field: Any) -> Any:
         if isinstance(field, Tensor):
             return self._new.get(field, field)
         if isinstance(field, Value):
             return transform([field], self._load)[0]
         if type(field) is tuple:
-            return tuple(map(self.move, field))
+            return tuple(map(self.apply, field))
         if isinstance(field, Mapping):
-            return {self.move(key): self.move(value) for key, value in field.items()}
+            return {self.apply(key): self.apply(value) for key, value in field.items()}
         if dataclasses.is_dataclass(field) and not isinstance(field, type | Region | DType):
             names = (part.name for part in dataclasses.fields(field))
-            return dataclasses.replace(field, **{x: self.move(getattr(field, x)) for x in names})
+            return dataclasses.replace(field, **{x: self.apply(getattr(field, x)) for x in names})
         return field
 
     def _load(self, node: Node) -> Node | None:
-        return node.replace(tensor=self.move(node.tensor)) if isinstance(node, Load) else None
+        return node.replace(tensor=self.apply(node.tensor)) if isinstance(node, Load) else None

@@ -18,46 +18,50 @@ from tensorweld.ir.node import Value
 from tensorweld.ir.scalars import Load, Tensor
 from tensorweld.ir.steps import Block, Call, Kernel, Loop, Program, Step
 from tensorweld.ir.types import I64, Array
-from tensorweld.memory.offers import Offer
-from tensorweld.tuning.races import Track
-from tensorweld.tuning.samples import Sampler, index_limits
-from tensorweld.tuning.trials import Backend, Clock, Subject, Trial
+from tensorweld.memory.donation import Donation
+from tensorweld.tuning.ab_timing import AbTimer
+from tensorweld.tuning.inputs import InputGenerator, index_limits
+from tensorweld.tuning.measure import Backend, Clock, Variant, Workload
 
 _USUAL_TRIPS = 50
 _ENOUGH_SECONDS = 0.01
 
 
-class Rehearsal:
+class ProgramBenchmark:
     """Its last parameter caps the trips of every loop."""
 
-    def __init__(self, backend: Backend, program: Program, offers: Mapping[int, Offer]) -> None:
+    def __init__(
+        self, backend: Backend, program: Program, donations: Mapping[int, Donation]
+    ) -> None:
         self._cap, self._most_trips = Tensor((), I64), 1
         self.runs: dict[Tensor, float] = {}
         """How often each tensor is written in a real call, as far as can be told."""
         main = self._block(program.main, 1)
-        self.subject = Subject(backend, Program((*program.params, self._cap), main), offers)
+        self.workload = Workload(backend, Program((*program.params, self._cap), main), donations)
         read = {tensor for step in main.all_steps() for tensor in step.uses}
         self.weight_bytes = sum(tensor.nbytes for tensor in read if tensor.is_constant)
 
-    def track(
-        self, clock: Clock, trial: Trial, given: Sequence[Array | None]
-    ) -> tuple[Track, float]:
-        """With the fewest trips that take long enough to time, and this trial's seconds on it."""
-        program, upload = self.subject.program, self.subject.backend.upload
+    def timer(
+        self, clock: Clock, variant: Variant, given: Sequence[Array | None]
+    ) -> tuple[AbTimer, float]:
+        """A timer with the fewest loop trips that can be timed, and this variant's time on it."""
+        program, upload = self.workload.program, self.workload.backend.upload
         kernels = (step for step in program.main.all_steps() if isinstance(step, Kernel))
-        sampler = Sampler(index_limits(stage for kernel in kernels for stage in kernel.stages))
+        generator = InputGenerator(
+            index_limits(stage for kernel in kernels for stage in kernel.stages)
+        )
         known = dict(zip(program.params[:-1], given))
         arguments = [
-            upload(sampler.sample(x) if (array := known.get(x)) is None else array)
+            upload(generator.sample(x) if (array := known.get(x)) is None else array)
             for x in program.params[:-1]
         ]
         results = [upload(np.zeros(x.shape, x.dtype.numpy)) for x in program.main.results]
         cap = 2
         while True:
-            track = Track(clock, [*arguments, upload(np.array(cap, np.int64)), *results])
-            seconds = track.seconds(trial)
+            timer = AbTimer(clock, [*arguments, upload(np.array(cap, np.int64)), *results])
+            seconds = timer.seconds(variant)
             if seconds > _ENOUGH_SECONDS or cap >= self._most_trips:
-                return track, seconds
+                return timer, seconds
             cap *= 2
 
     def _block(self, block: Block, runs: float) -> Block:
@@ -66,7 +70,7 @@ class Rehearsal:
             if isinstance(step, Loop):
                 steps += self._loop(step, runs)
             elif isinstance(step, Call) and isinstance(step.op, ops.HostCall):
-                steps.append(replace(step, op=_silenced(step.op)))
+                steps.append(replace(step, op=_stubbed(step.op)))
             else:
                 arms = [self._block(arm, runs / len(step.blocks)) for arm in step.blocks]
                 steps.append(step.with_blocks(arms))
@@ -94,7 +98,7 @@ def _scalar(value: Value) -> Kernel:
 
 
 def _likely_trips(loop: Loop) -> int:
-    """A number that its test compares a counter with may be only a limit that is never reached."""
+    """A constant in the loop's condition is only an upper bound on its trip count."""
     if loop.op and (trips := loop_info(loop.op).trip_count) is not None:
         return trips
     kernels = (step for step in loop.test.steps if isinstance(step, Kernel))
@@ -105,9 +109,9 @@ def _likely_trips(loop: Loop) -> int:
     return min([*bounds, _USUAL_TRIPS])
 
 
-def _silenced(op: ops.HostCall) -> ops.HostCall:
+def _stubbed(op: ops.HostCall) -> ops.HostCall:
     def zeros(*_: Array) -> list[Array]:
         return [np.zeros(type_.shape, type_.dtype.numpy) for type_ in op.function.result_types]
 
-    silenced: ops.HostCall = op.replace(function=replace(op.function, call=zeros))
-    return silenced
+    stubbed: ops.HostCall = op.replace(function=replace(op.function, call=zeros))
+    return stubbed

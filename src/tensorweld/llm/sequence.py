@@ -1,4 +1,4 @@
-"""One sequence of tokens: its caches, and the calls that extend it."""
+"""One sequence of tokens: its KV caches, and the prefill and decode calls that extend it."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _FEW_TOKENS = 6
 """No more than these are quicker one by one than padded to a chunk."""
 
 
-class Pass(Enum):
+class Phase(Enum):
     """The programs of a model. None depends on how long the sequence is."""
 
     PREFILL = auto()
@@ -36,11 +36,11 @@ class Pass(Enum):
 
     @property
     def tokens(self) -> int:
-        return 1 if self is Pass.DECODE else CHUNK
+        return 1 if self is Phase.DECODE else CHUNK
 
 
 class InPlace(NamedTuple):
-    """Native code that is run on the stream's own buffers."""
+    """Native code that is run on the sequence's own buffers."""
 
     program: LoadedProgram
     boundary: Boundary
@@ -50,27 +50,27 @@ class InPlace(NamedTuple):
         return self.program.stats
 
 
-Programs = Callable[[Pass], InPlace | Runner]
+Programs = Callable[[Phase], InPlace | Runner]
 
 
-class Stream:
-    """The logits that it returns last until its next call. Setting `length` forgets tokens."""
+class SequenceState:
+    """The logits that it returns last until its next call. Lowering `length` rewinds it."""
 
     def __init__(self, programs: Programs, types: Sequence[TensorType], model: Decoder) -> None:
         self._programs, self._dimensions, self._caches = (
             programs,
             model.dimensions,
-            _untouched(types),
+            _lazy_zeros(types),
         )
         self._check_weights = model.check_weights
         self.length = 0
         self._ids = np.zeros(CHUNK, np.int32)
         self._start, self._row = np.zeros((), np.int32), np.zeros((), np.int32)
-        self._calls: dict[Pass, Callable[[], Array]] = {}
+        self._calls: dict[Phase, Callable[[], Array]] = {}
 
     def step(self, token: int) -> Array:
         self._ids[0] = token
-        return self._advance(Pass.DECODE, 1).ravel()
+        return self._advance(Phase.DECODE, 1).ravel()
 
     def prefill(self, ids: Sequence[int]) -> Array:
         """The logits that follow the last of these tokens."""
@@ -79,7 +79,7 @@ class Stream:
             alone = int(self._dimensions.last_only)
         chunked = ids[: len(ids) - alone]
         for first in range(0, len(chunked), CHUNK):
-            logits = self._feed(Pass.PREFILL, chunked[first : first + CHUNK]).ravel()
+            logits = self._feed(Phase.PREFILL, chunked[first : first + CHUNK]).ravel()
         for token in ids[len(chunked) :]:
             logits = self.step(token)
         return logits
@@ -87,22 +87,22 @@ class Stream:
     def score(self, ids: Sequence[int]) -> Array:
         """The logits that follow each of these tokens."""
         rows = np.empty((len(ids), self._dimensions.vocabulary), np.float32)
-        kind = Pass.DECODE if self._dimensions.last_only else Pass.SCORE
+        kind = Phase.DECODE if self._dimensions.last_only else Phase.SCORE
         for first in range(0, len(ids), kind.tokens):
             chunk = ids[first : first + kind.tokens]
             rows[first : first + len(chunk)] = self._feed(kind, chunk)[: len(chunk)]
         return rows
 
-    def _feed(self, kind: Pass, chunk: Sequence[int]) -> Array:
+    def _feed(self, kind: Phase, chunk: Sequence[int]) -> Array:
         self._ids[: len(chunk)], self._ids[len(chunk) :] = chunk, chunk[-1]
         self._row[()] = len(chunk) - 1
         try:
             return self._advance(kind, len(chunk))
         except ArgumentError:  # It may be only the padding that lies past a table of positions.
             rows = np.stack([self.step(token).copy() for token in chunk])
-            return rows[-1] if kind is Pass.PREFILL else rows
+            return rows[-1] if kind is Phase.PREFILL else rows
 
-    def _advance(self, kind: Pass, count: int) -> Array:
+    def _advance(self, kind: Phase, count: int) -> Array:
         self._check_weights()
         self._start[()] = self.length
         if kind not in self._calls:
@@ -112,7 +112,7 @@ class Stream:
         return logits
 
     def _bound(self, program: InPlace | Runner, ids: Array) -> Callable[[], Array]:
-        """A call on buffers that are checked by no one, since they never change."""
+        """A call with its buffers bound once, which skips the checks of arguments."""
         inputs, caches = (ids, self._start, self._row), self._caches
         if isinstance(program, Runner):
             caches[:] = map(program.device_put, caches)
@@ -134,7 +134,7 @@ class Stream:
         return run_in_place
 
 
-def _untouched(types: Sequence[TensorType]) -> list[Array]:
+def _lazy_zeros(types: Sequence[TensorType]) -> list[Array]:
     """Zeros that take no memory until they are written, and then only a small page at a time."""
     sizes = [type_.nbytes + -type_.nbytes % mmap.PAGESIZE for type_ in types]
     try:

@@ -1,4 +1,4 @@
-"""Shrinks a case for as long as it goes wrong in the same way."""
+"""Test-case reduction by delta debugging: shrinks a case while it fails in the same way."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from tensorweld.diagnose.faults.cases import Case, Depth
+from tensorweld.diagnose.faults.cases import Case, Level
 from tensorweld.errors import Error
 from tensorweld.ir import ops
 from tensorweld.ir.node import Forward, MultiOp, Node, Parameter, Result, Value
@@ -32,20 +32,20 @@ def count_ops(case: Case) -> int:
     return len(_ops_in(case.graph.main.all_nodes()))
 
 
-def reduce_case(case: Case, depth: Depth, progress: Callable[[str], None]) -> Case:
-    """Haste may lead to a difference that rounding explains, and then the search starts again."""
-    found = _Reducer(replace(case, is_hasty=True), depth, progress).reduce()
-    found = replace(found, is_hasty=False)
-    return found if found.fault(depth) else _Reducer(case, depth, progress).reduce()
+def reduce_case(case: Case, level: Level, progress: Callable[[str], None]) -> Case:
+    """A fail-fast oracle may end on a difference that rounding explains. Then it starts again."""
+    found = _Reducer(replace(case, fails_fast=True), level, progress).reduce()
+    found = replace(found, fails_fast=False)
+    return found if found.fault(level) else _Reducer(case, level, progress).reduce()
 
 
 class _Reducer:
     """Each move turns some items of the present graph into new results for it."""
 
-    def __init__(self, case: Case, depth: Depth, progress: Callable[[str], None]) -> None:
-        self._depth, self._progress = depth, progress
+    def __init__(self, case: Case, level: Level, progress: Callable[[str], None]) -> None:
+        self._level, self._progress = level, progress
         self._seconds = 1 + _SLOWDOWN * case.reference[1]
-        self._kind = fault.kind if (fault := case.fault(depth)) else None
+        self._kind = fault.kind if (fault := case.fault(level)) else None
         self._deadline = time.monotonic() + _MOST_SECONDS
         self._adopt(case)
 
@@ -90,7 +90,7 @@ class _Reducer:
             case = self._case_for(move(*items))
             if not case.graph.main.results or self._size(case) >= self._size(self._case):
                 return False
-            fault = case.fault(self._depth)
+            fault = case.fault(self._level)
         except (Error, ChildDied):  # The move made a program that is invalid or does not end.
             return False
         if not fault or fault.kind != self._kind:

@@ -1,4 +1,4 @@
-"""One call of a user's program, however many graphs it takes and whoever runs them."""
+"""One call of a user's program, which may run several graphs, each on any implementation."""
 
 from __future__ import annotations
 
@@ -15,8 +15,8 @@ from tensorweld.compiler.executable import Executable, Settings
 from tensorweld.compiler.module import Module
 from tensorweld.compiler.options import Options
 from tensorweld.compiler.targets import Runner
-from tensorweld.diagnose.faults.cases import Arrays, Case, finishing, patience
-from tensorweld.diagnose.faults.comparison import Expectation, Results, Tolerance
+from tensorweld.diagnose.faults.cases import Arrays, Case, timeout, until_stopped
+from tensorweld.diagnose.faults.comparison import Oracle, Results, Tolerance
 from tensorweld.diagnose.results import CSR_PARTS, named_results
 from tensorweld.ir.module import Graph
 from tensorweld.ir.numerics import Numerics
@@ -29,7 +29,7 @@ Peer = Callable[[Module, Sequence[Any]], Sequence[Any]]
 
 
 @dataclass(frozen=True)
-class Trial:
+class Invocation:
     module: Module
     arguments: Sequence[Any]
     choices: Mapping[str, Any] = field(default_factory=dict)
@@ -47,8 +47,8 @@ class Trial:
             graph = replace(graph, callbacks=self.callbacks or graph.callbacks)
             options = replace(options, checks_memory=self.checked)
             # Other compilers regroup arithmetic and keep extra precision as they please.
-            leeway = Numerics.FAST if self.peer else options.numerics
-            rest = options, self.target, threads, self.tolerance, leeway
+            allowed_numerics = Numerics.FAST if self.peer else options.numerics
+            rest = options, self.target, threads, self.tolerance, allowed_numerics
             return Runner(lambda *arrays: tuple(run(Case(graph, arrays, *rest))), Stats())
 
         settings = Settings.checked(self.module.program, target, **self.choices)
@@ -59,24 +59,24 @@ class Trial:
     def _interpreted(self) -> tuple[Results, float]:
         return _timed(lambda: self.results(lambda case: case.reference[0]))
 
-    def expectation(self) -> tuple[Expectation, float]:
-        """What is right, and how long other runs may take."""
+    def oracle(self) -> tuple[Oracle, float]:
+        """The oracle, and the timeout for other runs."""
         if peer := self.peer:
             expected, seconds = _timed(lambda: self._named(peer(self.module, self.arguments)))
         else:
             expected, seconds = self._interpreted
 
-        def disturbed(number: int) -> Results:
-            return self.results(lambda case: case.disturbed(number, patience(self._interpreted[1])))
+        def perturbed(number: int) -> Results:
+            return self.results(lambda case: case.perturbed(number, timeout(self._interpreted[1])))
 
         def sample(numbers: range) -> Sequence[Results]:
             runs: list[Callable[[], Results]] = [lambda: self._interpreted[0]]
-            runs += [functools.partial(disturbed, number) for number in numbers]
-            return list(finishing(runs))
+            runs += [functools.partial(perturbed, number) for number in numbers]
+            return list(until_stopped(runs))
 
         is_fast = self.choices.get("numerics") == Numerics.FAST
-        expectation = Expectation(expected, self.tolerance, sample, assumes_finite=is_fast)
-        return expectation, patience(seconds)
+        oracle = Oracle(expected, self.tolerance, sample, assumes_finite=is_fast)
+        return oracle, timeout(seconds)
 
     def _named(self, results: Sequence[Any]) -> Results:
         leaves: dict[str, Array] = {}

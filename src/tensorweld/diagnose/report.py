@@ -1,4 +1,4 @@
-"""Compiles a program while listening to the passes, and describes each step of the result."""
+"""Compiles a program while collecting remarks, and describes each step of the result."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from tensorweld.diagnose import work
+from tensorweld.diagnose import cost_analysis
 from tensorweld.diagnose.jobs import Job
 from tensorweld.diagnose.lifetimes import Lifetimes
 from tensorweld.diagnose.records import Declined, Remark, StageRecord, StepRecord, Summary
@@ -29,8 +29,8 @@ from tensorweld.ir.scalars import Tensor
 from tensorweld.ir.step_printer import axis_names, format_kernel
 from tensorweld.ir.steps import Allocate, Block, Branch, Call, Kernel, Loop, Step
 from tensorweld.memory.bufferize import Bufferized
-from tensorweld.memory.counts import is_scalar_code
-from tensorweld.memory.slots import Copy, Home, Slot, Swap
+from tensorweld.memory.buffers import Buffer, Copy, MemorySpace, Swap
+from tensorweld.memory.stats import is_scalar_code
 from tensorweld.runtime.abi import Stats
 
 _PACKED = "it is an operand, packed in its reader's order"
@@ -40,7 +40,7 @@ _AFTER_TASKS = "every task must have finished before its results are combined"
 _FAR_APART = "they are too far apart in the program"
 
 
-class Built(NamedTuple):
+class BackendOutput(NamedTuple):
     """What a back end made of the program."""
 
     placed: Bufferized
@@ -52,18 +52,18 @@ class Built(NamedTuple):
     scratch_bytes: int = 0
 
 
-class Survey(ABC):
+class CompileReport(ABC):
     @gc_paused()
     def __init__(self, job: Job) -> None:
         self._job = job
         built = self._build()
         self._remarks = built.remarks
         self.placed = placed = built.placed
-        params = [slot.tensor for slot in placed.slots[: len(job.graph.main.params)]]
+        params = [buffer.tensor for buffer in placed.buffers[: len(job.graph.main.params)]]
         self._name = TensorNames(dict(zip(params, job.param_names)))
         self.records: dict[Step, StepRecord] = {}
         self._lifetimes = Lifetimes(placed, len(params))
-        self._writers: dict[Slot, tuple[Tensor | None, list[int]]] = {}
+        self._writers: dict[Buffer, tuple[Tensor | None, list[int]]] = {}
         self._readers: dict[Tensor, list[Kernel]] = defaultdict(list)
         self._steps: list[Step] = []
         self._outputs = _outputs(placed.main)
@@ -77,13 +77,13 @@ class Survey(ABC):
             self._lifetimes.memory(built.arena_bytes, scratch),
             list(self.records.values()),
             sorted(self._declined(), key=lambda declined: -declined.nbytes),
-            [Remark(place_of(location), reason) for location, reason in placed.refusals],
+            [Remark(place_of(location), reason) for location, reason in placed.missed_in_place],
             self._lifetimes.buffers(self._name, len(self._steps)),
             job.target,
         )
 
     @abstractmethod
-    def _build(self) -> Built: ...
+    def _build(self) -> BackendOutput: ...
 
     @abstractmethod
     def _schedule(self, kernel: Kernel, record: StepRecord) -> None: ...
@@ -95,7 +95,7 @@ class Survey(ABC):
     def _block(self, block: Block, inside: tuple[int, ...], part: str) -> None:
         for step in block.steps:
             if isinstance(step, Swap):
-                moved = [self._writers.get(slot, (None, [])) for slot in step.sources]
+                moved = [self._writers.get(buffer, (None, [])) for buffer in step.sources]
                 self._writers.update(zip(step.destinations, moved))
             elif not isinstance(step, Allocate):
                 self._steps.append(step)
@@ -124,26 +124,28 @@ class Survey(ABC):
         else:
             self._control(step, record)
 
-    def _connect(self, record: StepRecord, tensors: Iterable[Tensor], slots: list[Slot]) -> None:
+    def _connect(
+        self, record: StepRecord, tensors: Iterable[Tensor], buffers: list[Buffer]
+    ) -> None:
         record.reads = list(map(self._name, tensors))
-        found = (self._writers[slot][1] for slot in slots if slot in self._writers)
+        found = (self._writers[buffer][1] for buffer in buffers if buffer in self._writers)
         record.after = sorted({number for numbers in found for number in numbers})
-        self._lifetimes.touch(slots, record)
+        self._lifetimes.touch(buffers, record)
 
-    def _slots(self, tensors: Iterable[Tensor]) -> list[Slot]:
-        return [self.placed.slot_of[tensor] for tensor in tensors]
+    def _buffers(self, tensors: Iterable[Tensor]) -> list[Buffer]:
+        return [self.placed.buffer_of[tensor] for tensor in tensors]
 
     def _wrote(self, record: StepRecord, tensors: Iterable[Tensor]) -> None:
         for tensor in tensors:
-            slot = self.placed.slot_of[tensor]
-            held, numbers = self._writers.get(slot, (None, []))
-            self._writers[slot] = tensor, [*(numbers if held is tensor else ()), record.number]
-            self._lifetimes.touch([slot], record)
+            buffer = self.placed.buffer_of[tensor]
+            held, numbers = self._writers.get(buffer, (None, []))
+            self._writers[buffer] = tensor, [*(numbers if held is tensor else ()), record.number]
+            self._lifetimes.touch([buffer], record)
 
     def _access(self, step: Step, record: StepRecord, outputs: Iterable[Tensor]) -> None:
         read = [tensor for tensor in step.uses if tensor not in step.writes]
         changed = [tensor for tensor in step.writes if tensor.base]
-        self._connect(record, [*read, *step.consumes], self._slots(read + changed))
+        self._connect(record, [*read, *step.consumes], self._buffers(read + changed))
         self._wrote(record, step.writes)
         record.writes = list(map(self._name, outputs))
 
@@ -160,21 +162,21 @@ class Survey(ABC):
         self._access(kernel, record, outputs)
         for tensor in kernel.uses:
             self._readers[tensor].append(kernel)
-        written = work.bytes_written(kernel)
-        record.bytes_read = work.bytes_read(kernel)
+        written = cost_analysis.bytes_written(kernel)
+        record.bytes_read = cost_analysis.bytes_read(kernel)
         record.bytes_written = sum(written[tensor] for tensor in outputs)
         record.flops = sum(stage.flops for stage in record.stages)
-        record.float_bits = work.float_bits(kernel)
+        record.float_bits = cost_analysis.float_bits(kernel)
         record.code = format_kernel(kernel, self._name)
         self._schedule(kernel, record)
 
     def _is_output(self, kernel: Kernel, tensor: Tensor) -> bool:
-        """A kernel of one task keeps what passes between its stages in slots, not in scratch."""
-        slot = self.placed.slot_of[tensor]
-        if tensor not in kernel.uses or tensor in self._outputs or slot in self._outputs:
+        """A kernel of one task keeps what passes between its stages in buffers, not in scratch."""
+        buffer = self.placed.buffer_of[tensor]
+        if tensor not in kernel.uses or tensor in self._outputs or buffer in self._outputs:
             return True
-        is_last = self._lifetimes.tensors[slot][-1] is tensor
-        return is_last and (slot.home is Home.ARGUMENT or slot.is_carried)
+        is_last = self._lifetimes.tensors[buffer][-1] is tensor
+        return is_last and (buffer.space is MemorySpace.ARGUMENT or buffer.is_carried)
 
     def _stage(self, kernel: Kernel, position: int) -> StageRecord:
         stage, names = kernel.stages[position], axis_names(kernel, position)
@@ -186,7 +188,7 @@ class Survey(ABC):
             {names[axis]: axis.extent for axis in stage.reduce_axes},
             "*".join(names[axis] for axis in along),
             lanes,
-            work.flops(stage),
+            cost_analysis.flops(stage),
         )
 
     def _call(self, call: Call, record: StepRecord) -> None:
@@ -204,12 +206,12 @@ class Survey(ABC):
     def _control(self, step: Step, record: StepRecord) -> None:
         if isinstance(step, Loop):
             record.kind, parts = "loop", ["test", "body"]
-            self._connect(record, step.inits, self._slots(step.carried))
+            self._connect(record, step.inits, self._buffers(step.carried))
             self._wrote(record, step.carried)
         else:
             assert isinstance(step, Branch)
             record.kind, parts = "branch", [f"arm {n}" for n in range(len(step.arms))]
-            self._connect(record, [step.index], self._slots([step.index]))
+            self._connect(record, [step.index], self._buffers([step.index]))
         record.title = record.kind
         places = [tensor.location for tensor in step.writes[:1]]
         record.sources = sources_of((), places, self._job.may_quote)
@@ -238,15 +240,15 @@ class Survey(ABC):
         stage = producer.stages[position]
         if any(producer.fused_axes[n][position] in stage.reduce_axes for n in producer.tile_counts):
             return _PARTIAL, _AFTER_TASKS
-        stored = self._remarks.stored.get(tensor, _PACKED if stage.is_packing else _OWN_LOOP)
-        attempts = self._remarks.apart.get(tensor, [])
+        stored = self._remarks.not_inlined.get(tensor, _PACKED if stage.is_packing else _OWN_LOOP)
+        attempts = self._remarks.not_fused.get(tensor, [])
         own = [x for x in attempts if not reader.writer_of.keys().isdisjoint(x[0].writes)]
         return stored, (own or attempts)[-1][1] if attempts else _FAR_APART
 
 
-def _outputs(main: Block) -> set[Tensor | Slot]:
+def _outputs(main: Block) -> set[Tensor | Buffer]:
     """What some step other than its writer reads."""
-    found: set[Tensor | Slot] = set()
+    found: set[Tensor | Buffer] = set()
     for step in main.all_steps():
         found.update(set(step.reads).difference(step.writes))
         found.update(tensor for block in step.blocks for tensor in block.results)

@@ -16,10 +16,10 @@ from tensorweld.ir.scalars import Tensor
 from tensorweld.ir.steps import Block, Branch, Call, Kernel, Loop, Step
 from tensorweld.ir.types import I64
 from tensorweld.memory.bufferize import Bufferized
-from tensorweld.memory.slots import SMALL, Copy
+from tensorweld.memory.buffers import SMALL, Copy
 
 
-class Stopwatch(ProgramEmitter):
+class ProfilingEmitter(ProgramEmitter):
     """Kernels that are emitted in line take less time than the clock does, and are left alone."""
 
     def __init__(self, program: Bufferized, arena_bytes: int, machine: Machine) -> None:

@@ -1,4 +1,4 @@
-"""Slots, the places that hold tensors, and the steps that move data between them."""
+"""Buffers and their memory spaces, and the copies and pointer swaps between them."""
 
 from __future__ import annotations
 
@@ -7,16 +7,16 @@ from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from tensorweld.ir.decisions import Way, allows
 from tensorweld.ir.location import Location
+from tensorweld.ir.opt_bisect import OptKind, should_run
 from tensorweld.ir.scalars import Tensor
 from tensorweld.ir.steps import Step
 
 SMALL = 1024
-"""Up to this many bytes a slot is on the stack, where the compiler can turn it into registers."""
+"""Up to this many bytes a buffer is on the stack, where LLVM can promote it to registers."""
 
 
-class Home(Enum):
+class MemorySpace(Enum):
     ARGUMENT = auto()
     """`position` counts the parameters and then the results."""
     CONSTANT = auto()
@@ -26,10 +26,10 @@ class Home(Enum):
 
 
 @dataclass(eq=False)
-class Slot:
+class Buffer:
     tensor: Tensor
     """The first tensor that it holds."""
-    home: Home = Home.ARENA
+    space: MemorySpace = MemorySpace.ARENA
     position: int = 0
     is_writable: bool = True
     is_written: bool = False
@@ -37,9 +37,10 @@ class Slot:
     wants_registers: bool = False
     """A loop carries it, and it is small."""
     is_swapped: bool = False
-    """Its memory changes as the program runs."""
+    """It is reached through a pointer that changes at run time, as in double buffering."""
     first: int = 0
     last: int = 0
+    """Its live range, as positions in the order of the steps. Both ends are included."""
 
     @property
     def nbytes(self) -> int:
@@ -48,8 +49,8 @@ class Slot:
 
 @dataclass(frozen=True, eq=False)
 class Copy(Step):
-    source: Slot
-    destination: Slot
+    source: Buffer
+    destination: Buffer
     reason: str
     """A sentence for users."""
     location: Location
@@ -57,17 +58,17 @@ class Copy(Step):
 
 @dataclass(frozen=True, eq=False)
 class Swap(Step):
-    """Each of `destinations` takes the memory of its source, all at once."""
+    """A parallel move of pointers: each of `destinations` takes the memory of its source."""
 
-    sources: tuple[Slot, ...]
-    destinations: tuple[Slot, ...]
+    sources: tuple[Buffer, ...]
+    destinations: tuple[Buffer, ...]
 
 
 def parallel_move(
-    sources: Sequence[Slot],
-    destinations: Sequence[Slot],
-    expendable: Container[Slot],
-    new_slot: Callable[[Tensor], Slot],
+    sources: Sequence[Buffer],
+    destinations: Sequence[Buffer],
+    expendable: Container[Buffer],
+    new_buffer: Callable[[Tensor], Buffer],
     reason: str,
 ) -> list[Copy | Swap]:
     """Steps after which each destination holds what its source held before any of them."""
@@ -77,10 +78,10 @@ def parallel_move(
         to: source
         for to, source in moves.items()
         if source is not to and source in expendable and readers[source] == 1
-        if to.nbytes > SMALL and source.home is to.home is Home.ARENA
-        if allows(Way.SWAP, source.tensor)
+        if to.nbytes > SMALL and source.space is to.space is MemorySpace.ARENA
+        if should_run(OptKind.SWAP, source.tensor)
     }
-    # A destination that keeps its memory cannot give it away.
+    # A source that is also the destination of a copy cannot give its memory away.
     while stuck := [to for to, source in swaps.items() if source in moves and source not in swaps]:
         for to in stuck:
             del swaps[to]
@@ -90,8 +91,10 @@ def parallel_move(
         if to not in swaps and source is not to:
             place = source.tensor.location
             if readers[to]:
-                held = new_slot(to.tensor)
-                late.append(Copy(held, to, "yielded values trade places, so one waits", place))
+                held = new_buffer(to.tensor)
+                late.append(
+                    Copy(held, to, "yielded values are permuted, so one needs a temporary", place)
+                )
                 to = held
             early.append(Copy(source, to, reason, place))
     for start in [to for to in swaps if to not in set(swaps.values())]:

@@ -1,7 +1,7 @@
-"""A program with the errors that a correct compiler may make put in on purpose.
+"""Monte Carlo arithmetic: injects into each op the rounding errors that a compiler may make.
 
 Cancellation or a comparison can magnify a last bit without bound, so no fixed tolerance is sound.
-How far the results of this version stray shows what rounding can explain, element by element.
+How far the perturbed results deviate shows what rounding can explain, element by element.
 """
 
 from __future__ import annotations
@@ -38,7 +38,7 @@ Errors = Callable[[Sequence[Array], Array], Any]
 """From an op's operands and one of its results, that result's error in units of epsilon."""
 
 
-class _Disturbed(MultiOp):
+class _Perturbed(MultiOp):
     run: Callable[..., Sequence[Array]]
     xs: tuple[Value, ...]
     result_types: tuple[TensorType, ...]
@@ -63,8 +63,8 @@ def _working(dtype: DType) -> Any:
     return np.finfo(F32.numpy if dtype.is_narrow else dtype.numpy)
 
 
-class Disturbance:
-    """Samples 2n and 2n + 1 err in opposite directions, so one of them crosses any near edge."""
+class Perturbation:
+    """Samples 2n and 2n + 1 err in opposite directions, so one crosses any nearby threshold."""
 
     def __init__(self, numerics: Numerics, sample: int) -> None:
         self._numerics, self._random = numerics, np.random.default_rng(sample // 2)
@@ -86,11 +86,11 @@ class Disturbance:
 
         def run(*arrays: Array) -> Sequence[Array]:
             if errors is _by_norm:
-                arrays = tuple(self._moved(x, _relative((), x)) for x in arrays)
+                arrays = tuple(self._with_noise(x, _relative((), x)) for x in arrays)
             arrays = tuple(map(self._flushed, arrays))
-            return [self._moved(x, errors(arrays, x)) for x in _evaluate(node, arrays)]
+            return [self._with_noise(x, errors(arrays, x)) for x in _evaluate(node, arrays)]
 
-        results = _Disturbed(run, node.inputs, node.types).results
+        results = _Perturbed(run, node.inputs, node.types).results
         return results[0] if isinstance(node, Value) else Forward(results)
 
     def _errors(self, node: Node) -> Errors | None:
@@ -143,7 +143,7 @@ class Disturbance:
         is_subnormal = abs(widened(x)) < _working(dtype).tiny
         return np.where(is_subnormal, (widened(x) * 0).astype(x.dtype), x)
 
-    def _moved(self, x: Array, errors: Any) -> Array:
+    def _with_noise(self, x: Array, errors: Any) -> Array:
         if not is_inexact(dtype := dtype_of(x.dtype)):
             return x
         wide = widened(x)

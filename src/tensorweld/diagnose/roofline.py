@@ -1,4 +1,4 @@
-"""The most that this machine can do: multiply-adds a second, and bytes a second."""
+"""This machine's roofline: its peak multiply-adds a second, and bytes a second."""
 
 from __future__ import annotations
 
@@ -82,7 +82,7 @@ def _library() -> Library:
 
 
 def _trips_a_second(name: str, buffers: Sequence[np.ndarray], trips: int) -> float:
-    """Of one thread for each buffer, together. Other work only slows a round, so take the best."""
+    """The joint rate of one thread per buffer. Noise only slows a round, so take the best."""
     probe, barrier = _PROBE(_library().address(name)), threading.Barrier(len(buffers))
 
     def timed(repeats: int, buffer: np.ndarray) -> tuple[float, float]:

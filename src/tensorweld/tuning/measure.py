@@ -1,4 +1,4 @@
-"""What the tuner needs of a back end, and a program that is loaded to be measured."""
+"""What the tuner needs of a back end, and the variants of a workload that it builds and times."""
 
 from __future__ import annotations
 
@@ -11,41 +11,43 @@ from tensorweld.ir.gc import gc_paused
 from tensorweld.ir.machine import Machine
 from tensorweld.ir.steps import Program
 from tensorweld.ir.types import Array
-from tensorweld.memory.offers import Offer
+from tensorweld.memory.donation import Donation
 from tensorweld.schedule.choices import Choice, Schedule, choosing
 
-Buffer: TypeAlias = Any
+DeviceBuffer: TypeAlias = Any
 """An array on the device, which `np.asarray` reads."""
-Run: TypeAlias = Callable[[Sequence[Buffer]], None]
+Run: TypeAlias = Callable[[Sequence[DeviceBuffer]], None]
 """Takes a buffer for each parameter and for each result, and returns when they are filled."""
 Schedules: TypeAlias = Mapping[str, Schedule]
 """By the keys of their choices. Other choices take their defaults."""
 
 
-class Code(NamedTuple):
+class BuildResult(NamedTuple):
     identity: int
-    """Equal for schedules that come to the same."""
+    """A hash of the code, so equal for schedules that generate the same."""
     aliases: Sequence[tuple[int, int]]
     """Pairs of a result and the parameter whose buffer it must have."""
     load: Callable[[], Sequence[Run]]
-    """The way to run it that was asked for, and then others that its verdicts will be used in."""
+    """One run for each mode: the requested thread count, then others that must not regress."""
 
 
 class Backend(Protocol):
     device: str
-    """Tells its verdicts from those of other devices."""
+    """The key of its tuning records."""
     name: str
     machine: Machine
     kinds: Sequence[str]
-    """Those of its choices, in the order in which it makes them."""
+    """The kinds of its choices, in the order in which it makes them."""
 
     def schedule(self, program: Program) -> object:
         """Make every choice about a program whose kernels have one stage each."""
 
-    def generate(self, program: Program, offers: Mapping[int, Offer], kind: str | None) -> Code:
-        """Given a kind, the kernels are as they were when choices of that kind were made."""
+    def generate(
+        self, program: Program, donations: Mapping[int, Donation], kind: str | None
+    ) -> BuildResult:
+        """With a kind, the pipeline resumes at the pass that makes choices of that kind."""
 
-    def upload(self, array: Array) -> Buffer:
+    def upload(self, array: Array) -> DeviceBuffer:
         """A copy."""
 
 
@@ -64,41 +66,45 @@ def choices_in(
 
 
 @dataclass(frozen=True)
-class Subject:
+class Workload:
     """A program to try schedules on."""
 
     backend: Backend
     program: Program
-    offers: Mapping[int, Offer]
+    donations: Mapping[int, Donation]
     kind: str | None = None
 
-    def generate(self, schedules: Schedules) -> Code:
+    def generate(self, schedules: Schedules) -> BuildResult:
         with gc_paused(), choosing(lambda choice: schedules.get(choice.key)):
-            return self.backend.generate(self.program, self.offers, self.kind)
+            return self.backend.generate(self.program, self.donations, self.kind)
 
 
-class Trial:
-    def __init__(self, subject: Subject, schedules: Schedules, code: Code) -> None:
-        self.subject, self.schedules = subject, schedules
+class Variant:
+    """A workload, compiled with some schedules and loaded."""
+
+    def __init__(self, workload: Workload, schedules: Schedules, code: BuildResult) -> None:
+        self.workload, self.schedules = workload, schedules
         self.aliases, self.runs = code.aliases, code.load()
 
-    def placed(self, buffers: Sequence[Buffer]) -> list[Buffer]:
-        """The buffers, with each result that overwrites a parameter in that one's."""
+    def placed(self, buffers: Sequence[DeviceBuffer]) -> list[DeviceBuffer]:
+        """The buffers, with each aliased result given its parameter's buffer."""
         placed = list(buffers)
         for result, param in self.aliases:
-            placed[len(self.subject.program.params) + result] = placed[param]
+            placed[len(self.workload.program.params) + result] = placed[param]
         return placed
 
 
 class Clock:
-    """All that the tuner knows of time."""
+    """The tuner's only source of time, which tests replace."""
 
     def now(self) -> float:
         return time.perf_counter()
 
-    def seconds(self, trial: Trial, way: int, buffers: Sequence[Buffer], calls: int) -> float:
-        """Of one call, on average."""
-        run, start = trial.runs[way], time.perf_counter()
+    def seconds(
+        self, variant: Variant, mode: int, buffers: Sequence[DeviceBuffer], calls: int
+    ) -> float:
+        """The mean time of one call."""
+        run, start = variant.runs[mode], time.perf_counter()
         for _ in range(calls):
             run(buffers)
         return (time.perf_counter() - start) / calls

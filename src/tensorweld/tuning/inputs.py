@@ -1,4 +1,4 @@
-"""Made-up contents for tensors, with indices and counts that lie where their readers expect."""
+"""Random inputs for benchmarks, with indices and dynamic bounds in the ranges that kernels use."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _NO_BOUND = 1 << 30
 
 
 def index_limits(stages: Iterable[Stage]) -> dict[Tensor, int]:
-    """For each tensor whose integers say where or how far to read, the largest that makes sense."""
+    """For each tensor of indices or dynamic bounds, the largest value that is in range."""
     limits: dict[Tensor, int] = defaultdict(int)
     for stage in reversed(list(stages)):
         sources: dict[Node, frozenset[Tensor]] = {}
@@ -47,7 +47,7 @@ def index_limits(stages: Iterable[Stage]) -> dict[Tensor, int]:
 
 
 def _limit(node: Node, sources: dict[Node, frozenset[Tensor]]) -> int:
-    """The end of the range that it is held to, or of the axis that it is set against."""
+    """The bound that it is clamped to, or the end of the axis that it is compared with."""
     if isinstance(node, Clip | Within) and node.high < _NO_BOUND:
         return node.high
     parts = node.x.operands if isinstance(node, Clip | Within) else node.operands
@@ -55,7 +55,7 @@ def _limit(node: Node, sources: dict[Node, frozenset[Tensor]]) -> int:
     return max((axis.hi for axis in counters if isinstance(axis, Axis)), default=0)
 
 
-class Sampler:
+class InputGenerator:
     def __init__(self, limits: dict[Tensor, int], *, is_positive: bool = False) -> None:
         """Positive floats are for kernels that take roots and logarithms."""
         self._limits, self._is_positive = limits, is_positive

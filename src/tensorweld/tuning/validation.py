@@ -10,9 +10,9 @@ import numpy as np
 from tensorweld.ir.scalars import Tensor
 from tensorweld.ir.steps import Kernel
 from tensorweld.ir.types import F32, F64, Array
-from tensorweld.tuning.samples import Sampler
-from tensorweld.tuning.specimens import Specimen
-from tensorweld.tuning.trials import Buffer, Trial
+from tensorweld.tuning.inputs import InputGenerator
+from tensorweld.tuning.measure import DeviceBuffer, Variant
+from tensorweld.tuning.microbenchmark import Microbenchmark
 
 _TOLERANCES = {F32: 1e-4, F64: 1e-11}
 _UNITS_IN_THE_LAST_PLACE = 2
@@ -20,58 +20,62 @@ _COMPARED_AT_ONCE = 1 << 16
 _BEYOND_EVERY_AXIS = 1 << 30
 
 
-class Check:
-    """The default's results on a specimen's inputs, which every candidate must give too."""
+class Validator:
+    """The default's results on a microbenchmark's inputs, which every candidate must give too."""
 
-    def __init__(self, specimen: Specimen, kernel: Kernel, default: Trial, is_strict: bool) -> None:
-        program, self._backend = specimen.subject.program, specimen.subject.backend
+    def __init__(
+        self, bench: Microbenchmark, kernel: Kernel, default: Variant, is_strict: bool
+    ) -> None:
+        program, self._backend = bench.workload.program, bench.workload.backend
         self._results = program.main.results
         self._tolerances = [0.0 if is_strict else _tolerance(kernel, x) for x in self._results]
         for is_positive in (False, True):
-            sampler = Sampler(specimen.limits, is_positive=is_positive)
-            self._arrays = list(map(sampler.sample, program.params))
+            generator = InputGenerator(bench.limits, is_positive=is_positive)
+            self._arrays = list(map(generator.sample, program.params))
             self._inputs = list(map(self._backend.upload, self._arrays))
             self._expected = self._run(default, self._arrays, self._inputs)
             finite = min(map(_finite_share, self._expected))
             if finite > 0.5:
                 break
-        self.can_tell = finite > 0
-        """NaN everywhere would agree with any candidate."""
-        # What lies past a run-time extent may be left out, so only a full one must agree in all.
-        self._full: tuple[list[Array], list[Buffer], list[Array]] | None = None
+        self.is_conclusive = finite > 0
+        """False if the results are all NaN, which any candidate would match."""
+        # Elements past a dynamic bound may be unwritten, so all are compared only at full extent.
+        self._full: tuple[list[Array], list[DeviceBuffer], list[Array]] | None = None
         if any(stage.bound for stage in kernel.stages):
             arrays = [
                 np.full_like(x, min(_BEYOND_EVERY_AXIS, t.dtype.limits[1]))
-                if sampler.is_count(t)
+                if generator.is_count(t)
                 else x
                 for t, x in zip(program.params, self._arrays)
             ]
             inputs = list(map(self._backend.upload, arrays))
             self._full = arrays, inputs, self._run(default, arrays, inputs)
 
-    def buffers(self) -> list[Buffer]:
+    def buffers(self) -> list[DeviceBuffer]:
         """For timing, which may overwrite them."""
         return [*map(self._backend.upload, self._arrays), *self._blanks()]
 
-    def passes(self, trial: Trial) -> bool:
-        actual, expected = self._run(trial, self._arrays, self._inputs), self._expected
+    def passes(self, variant: Variant) -> bool:
+        actual, expected = self._run(variant, self._arrays, self._inputs), self._expected
         if self._full:
             both = [(x != 0) & (y != 0) for x, y in zip(actual, expected)]
             parts = ([x[mask] for x, mask in zip(side, both)] for side in (actual, expected))
             if not all(map(agree, *parts, self._tolerances)):
                 return False
-            actual, expected = self._run(trial, *self._full[:2]), self._full[2]
+            actual, expected = self._run(variant, *self._full[:2]), self._full[2]
         return all(map(agree, actual, expected, self._tolerances))
 
-    def _blanks(self) -> list[Buffer]:
+    def _blanks(self) -> list[DeviceBuffer]:
         """Zeros, so that what a candidate fails to write is not left over from a right one."""
         return [self._backend.upload(np.zeros(x.shape, x.dtype.numpy)) for x in self._results]
 
-    def _run(self, trial: Trial, arrays: Sequence[Array], inputs: Sequence[Buffer]) -> list[Array]:
+    def _run(
+        self, variant: Variant, arrays: Sequence[Array], inputs: Sequence[DeviceBuffer]
+    ) -> list[Array]:
         buffers = [*inputs, *self._blanks()]
-        for _, param in trial.aliases:
+        for _, param in variant.aliases:
             buffers[param] = self._backend.upload(arrays[param])
-        trial.runs[0](buffers := trial.placed(buffers))
+        variant.runs[0](buffers := variant.placed(buffers))
         return [np.asarray(buffer).reshape(-1) for buffer in buffers[len(inputs) :]]
 
 

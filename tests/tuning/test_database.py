@@ -15,16 +15,16 @@ from tensorweld.cli import main
 from tensorweld.compiler import pipeline, tuning
 from tensorweld.runtime import provenance
 from tensorweld.runtime.gpu.program import LoadedDeviceProgram
-from tensorweld.tuning.verdicts import CPU, Verdict, Verdicts
+from tensorweld.tuning.database import CPU, TuningDatabase, TuningRecord
 
 X = normal(300, 200)
 WRITER = """
 import itertools, sys
-from tensorweld.tuning.verdicts import CPU, Verdict, Verdicts
-name, verdicts = sys.argv[1], Verdicts(CPU)
+from tensorweld.tuning.database import CPU, TuningRecord, TuningDatabase
+name, database = sys.argv[1], TuningDatabase(CPU)
 for n in itertools.count():
     for key in ("shared", f"{name} {n % 5}"):
-        verdicts.put(key, Verdict({"writer": name, "padding": name * 5000}, n, True))
+        database.put(key, TuningRecord({"writer": name, "padding": name * 5000}, n, True))
     if n == 5:
         print(flush=True)
 """
@@ -58,7 +58,7 @@ def compiled(monkeypatch):
     return texts
 
 
-def test_the_cache_notices_new_verdicts_for_a_program_and_no_others(clock, compiled):
+def test_the_cache_notices_new_records_for_a_program_and_no_others(clock, compiled):
     module, other = tw.parse(text()), tw.parse(text(normal(300, 208)))
     tw.compile(module), tw.compile(other)
     tw.compile(module, tune=0.3)
@@ -78,7 +78,7 @@ def test_a_larger_budget_takes_an_unfinished_search_further(monkeypatch):
     assert {json.dumps(knobs) for knobs in clock.timed} > early
 
 
-def test_verdicts_from_the_command_serve_jit(clock, compiled, tmp_path, capfd):
+def test_records_from_the_command_serve_jit(clock, compiled, tmp_path, capfd):
     tw.jit(sums)(X)
     (path := tmp_path / "sums.mlir").write_text(text())
     with pytest.raises(SystemExit, match="0"):
@@ -93,7 +93,7 @@ def test_verdicts_from_the_command_serve_jit(clock, compiled, tmp_path, capfd):
     assert "2.00 times as fast" in capfd.readouterr().out
 
 
-def test_a_gpu_verdict_serves_later_compiles_for_that_device(monkeypatch):
+def test_a_gpu_record_serves_later_compiles_for_that_device(monkeypatch):
     need_opencl()
     monkeypatch.setattr(
         tuning, "CLOCK", MadeUpClock(lambda knobs, _: 2 - bool(knobs), candidates=1)
@@ -124,7 +124,7 @@ def test_a_session_tunes_each_shape_when_it_first_runs(clock):
     assert {"0.unroll": 4} in clock.timed
 
 
-def test_a_compile_uses_its_verdicts_even_if_the_disk_takes_none(clock, compiled, own_cache):
+def test_a_compile_uses_its_records_even_if_the_disk_takes_none(clock, compiled, own_cache):
     own_cache.write_text("not a folder")
     tw.compile(tw.parse(text())), tw.compile(tw.parse(text()), tune=0.3)
     assert len(set(compiled)) == 2
@@ -145,18 +145,21 @@ def test_what_has_no_schedules_of_ours_is_refused():
         tw.jit(sums, backend="xla", tune=True)
 
 
-def test_a_verdict_holds_for_one_device_and_one_version(monkeypatch):
-    Verdicts(CPU).put("kernel", verdict := Verdict({"rows": 4}, 1.0, True))
-    assert (Verdicts(CPU).get("kernel"), Verdicts("a GPU").get("kernel")) == (verdict, None)
+def test_a_record_holds_for_one_device_and_one_version(monkeypatch):
+    TuningDatabase(CPU).put("kernel", record := TuningRecord({"rows": 4}, 1.0, True))
+    assert (TuningDatabase(CPU).get("kernel"), TuningDatabase("a GPU").get("kernel")) == (
+        record,
+        None,
+    )
     monkeypatch.setattr(provenance, "_environment", lambda: b"the next release")
-    assert Verdicts(CPU).get("kernel") is None
+    assert TuningDatabase(CPU).get("kernel") is None
 
 
-def test_a_damaged_verdict_is_no_verdict(own_cache):
-    Verdicts(CPU).put("kernel", Verdict({"rows": 4}, 1.0, True))
+def test_a_damaged_record_is_no_record(own_cache):
+    TuningDatabase(CPU).put("kernel", TuningRecord({"rows": 4}, 1.0, True))
     (path,) = own_cache.glob("tuning/*/*")
     path.write_bytes(path.read_bytes().replace(b'"rows": 4', b'"rows": 5'))
-    assert Verdicts(CPU).get("kernel") is None
+    assert TuningDatabase(CPU).get("kernel") is None
 
 
 def test_concurrent_writers_lose_nothing_even_if_they_are_killed(monkeypatch):
@@ -165,7 +168,7 @@ def test_concurrent_writers_lose_nothing_even_if_they_are_killed(monkeypatch):
     writers = {name: subprocess.Popen([*command, name], stdout=subprocess.PIPE) for name in "abc"}
 
     def is_whole(key):
-        schedule = Verdicts(CPU).get(key).schedule
+        schedule = TuningDatabase(CPU).get(key).schedule
         return schedule["padding"] == schedule["writer"] * 5000
 
     try:

@@ -1,4 +1,4 @@
-"""Whether a kernel may write one tensor over another that it reads."""
+"""In-place legality: whether a kernel may write one tensor over another that it reads."""
 
 from __future__ import annotations
 
@@ -45,11 +45,11 @@ def may_update(kernel: Kernel, new: Tensor, base: Tensor) -> bool:
                 is_own = stage is reader and load.offset is write.offset and write.old is None
                 if is_own and load not in stage.summand_nodes and not stage.is_scan:
                     continue
-                if not _are_apart(load.offset, write.offset, new.shape):
+                if not _are_disjoint(load.offset, write.offset, new.shape):
                     return False
     return True
 
 
-def _are_apart(x: Index, y: Index, shape: Shape) -> bool:
+def _are_disjoint(x: Index, y: Index, shape: Shape) -> bool:
     pairs = zip(unflatten(x, shape), unflatten(y, shape))
     return any(i.hi < j.lo or j.hi < i.lo for i, j in pairs)

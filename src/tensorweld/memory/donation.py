@@ -1,4 +1,4 @@
-"""Which arguments may be overwritten, and which result each of them would best hold."""
+"""Buffer donation: which arguments may be overwritten, and which result aliases each."""
 
 from __future__ import annotations
 
@@ -10,31 +10,31 @@ from tensorweld.ir.scalars import Tensor
 from tensorweld.ir.steps import Block, Loop, Program
 
 
-class Offer(NamedTuple):
+class Donation(NamedTuple):
     results: Sequence[int]
-    """Those that the argument may become, the most wanted first."""
+    """The results that may alias the argument, in order of preference."""
     is_required: bool = False
 
 
-def offers_of(graph: Graph, donated: Iterable[int]) -> dict[int, Offer]:
-    """A writable argument goes only to results that name it, a donated one to any of its type."""
+def donations_of(graph: Graph, donated: Iterable[int]) -> dict[int, Donation]:
+    """A destination aliases only the results that name it, a donated argument any of its type."""
     params, results = graph.main.param_types, graph.main.result_types
-    offers: dict[int, Offer] = {}
+    donations: dict[int, Donation] = {}
     for result, param, is_required in graph.destinations:
         ours, theirs = params[param], results[result]
-        earlier = offers.get(param, Offer(()))
+        earlier = donations.get(param, Donation(()))
         if ours.size and (ours.size, ours.dtype) == (theirs.size, theirs.dtype):
             wanted = (result,) if is_required else (*earlier.results, result)
-            offers[param] = earlier if earlier.is_required else Offer(wanted, is_required)
+            donations[param] = earlier if earlier.is_required else Donation(wanted, is_required)
     for param in donated:
-        if not (earlier := offers.get(param, Offer(()))).is_required:
+        if not (earlier := donations.get(param, Donation(()))).is_required:
             alike = (n for n, type_ in enumerate(results) if type_ == params[param])
-            offers[param] = Offer((*earlier.results, *alike))
-    return offers
+            donations[param] = Donation((*earlier.results, *alike))
+    return donations
 
 
-def origins(block: Block) -> dict[Tensor, Tensor]:
-    """For each tensor that updates and loops make out of another, the first in that chain."""
+def alias_roots(block: Block) -> dict[Tensor, Tensor]:
+    """For each tensor in a chain of updates and loop carries, the first in that chain."""
     first: dict[Tensor, Tensor] = {}
     for step in block.steps:
         for tensor, source in zip(step.writes, step.inits if isinstance(step, Loop) else ()):
@@ -45,17 +45,23 @@ def origins(block: Block) -> dict[Tensor, Tensor]:
     return first
 
 
-def pair_up(program: Program, offers: Mapping[int, Offer]) -> dict[int, int]:
-    """A parameter for each result that has one: first obligations, then pairs that save a copy."""
-    results, first = program.main.results, origins(program.main)
+def choose_aliases(program: Program, donations: Mapping[int, Donation]) -> dict[int, int]:
+    """The parameter that each result aliases: required pairs first, then those that save a copy."""
+    results, first = program.main.results, alias_roots(program.main)
 
     def rank(pair: tuple[int, int]) -> tuple[bool, bool, bool]:
         result, param = results[pair[0]], program.params[pair[1]]
-        return not offers[pair[1]].is_required, result is not param, first.get(result) is not param
+        return (
+            not donations[pair[1]].is_required,
+            result is not param,
+            first.get(result) is not param,
+        )
 
     chosen: dict[int, int] = {}
     taken: set[int] = set()
-    pairs = ((result, param) for param, offer in offers.items() for result in offer.results)
+    pairs = (
+        (result, param) for param, donation in donations.items() for result in donation.results
+    )
     for result, param in sorted(pairs, key=rank):
         if result not in chosen and param not in taken:
             chosen[result] = param

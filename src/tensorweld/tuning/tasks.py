@@ -1,4 +1,4 @@
-"""The distinct choices in a program, and how much of its work lies behind each."""
+"""Tuning tasks: the distinct choices in a program, and the share of its work that each has."""
 
 from __future__ import annotations
 
@@ -12,14 +12,14 @@ from tensorweld.ir.scalars import Tensor
 from tensorweld.ir.steps import Kernel
 from tensorweld.schedule.choices import Choice
 
-_TERM_OF_A_PRODUCT = 0.25
-"""Its work against that of one op elsewhere, since its operands are reused from registers."""
+_CONTRACTION_WEIGHT = 0.25
+"""The relative cost of an op in a contraction, whose operands are reused from registers."""
 
 
 @dataclass
-class Site:
+class TuningTask:
     choice: Choice
-    feeders: Sequence[Kernel]
+    producers: Sequence[Kernel]
     """Kernels that only pack its operands, and which it may take into its own tasks."""
     runs: float = 0
 
@@ -46,12 +46,12 @@ class Site:
 
 
 def _work(stage: Stage) -> float:
-    terms = stage.points * len(stage.summand_nodes) * (_TERM_OF_A_PRODUCT if stage.operands else 1)
+    terms = stage.points * len(stage.summand_nodes) * (_CONTRACTION_WEIGHT if stage.operands else 1)
     return terms + len(stage.write_nodes) * (stage.points if not stage.reduce_axes else 0)
 
 
-def sites_of(choices: Sequence[Choice], runs: Mapping[Tensor, float]) -> list[Site]:
-    """Of one kind, the most work first."""
+def tasks_of(choices: Sequence[Choice], runs: Mapping[Tensor, float]) -> list[TuningTask]:
+    """The choices are of one kind. The task with the most work comes first."""
 
     def runs_of(kernel: Kernel) -> float:
         return max((runs.get(x, 0) for x in kernel.uses + kernel.writes), default=0) or 1
@@ -65,12 +65,12 @@ def sites_of(choices: Sequence[Choice], runs: Mapping[Tensor, float]) -> list[Si
         and kernel.stages[0].is_packing
         and readers[kernel.writes[0]] == 1
     }
-    sites: dict[str, Site] = {}
+    tasks: dict[str, TuningTask] = {}
     for choice in choices:
         kernel = choice.kernel
         if kernel is packers.get(kernel.writes[0]):
             continue
-        feeders = [packers[x] for x in kernel.uses if x in packers]
-        beside = [feeder for feeder in feeders if runs_of(feeder) == runs_of(kernel)]
-        sites.setdefault(choice.key, Site(choice, beside)).runs += runs_of(kernel)
-    return sorted(sites.values(), key=lambda site: -site.work)
+        producers = [packers[x] for x in kernel.uses if x in packers]
+        beside = [producer for producer in producers if runs_of(producer) == runs_of(kernel)]
+        tasks.setdefault(choice.key, TuningTask(choice, beside)).runs += runs_of(kernel)
+    return sorted(tasks.values(), key=lambda task: -task.work)

@@ -1,7 +1,7 @@
 """Which stages share a launch.
 
-Stages that share outer axes stay together if a workgroup's scratch fits in local memory and the
-workgroups fill the device. Neighbours that are small join, whatever their axes, as one workgroup.
+Stages with fused axes stay together if a workgroup's scratch fits in local memory and the
+workgroups fill the device. Adjacent small kernels, whatever their axes, become one workgroup.
 """
 
 from __future__ import annotations
@@ -12,12 +12,12 @@ from dataclasses import replace
 
 from tensorweld.backends.gpu import schedules
 from tensorweld.backends.gpu.access import main_access, step_along
+from tensorweld.backends.gpu.accumulators import cross_lane_bytes
 from tensorweld.backends.gpu.grid import Algorithm, Grid, Plan, power_above, power_below
-from tensorweld.backends.gpu.totals import exchange_bytes
 from tensorweld.backends.gpu.workgroups import row_count, row_pitch
-from tensorweld.ir.decisions import Way, allows
 from tensorweld.ir.index import volume
 from tensorweld.ir.kernel import Stage
+from tensorweld.ir.opt_bisect import OptKind, should_run
 from tensorweld.ir.scalars import Tensor
 from tensorweld.ir.steps import Block, Kernel, Step, count_touches
 from tensorweld.memory.arena import place_scratch
@@ -44,7 +44,7 @@ class Fuser:
         self._device = device
 
     def regroup(self, block: Block) -> Block:
-        """The kernels with several stages that remain each suit one launch."""
+        """Splits and merges kernels, until each with several stages suits one launch."""
         steps: list[Step] = []
         for step in block.steps:
             for piece in self._pieces(step) if isinstance(step, Kernel) else [step]:
@@ -53,7 +53,7 @@ class Fuser:
                 else:
                     steps.append(piece)
         touches = count_touches(steps, block.results)
-        steps = [self._keeping(x, touches) if isinstance(x, Kernel) else x for x in steps]
+        steps = [self._promoted(x, touches) if isinstance(x, Kernel) else x for x in steps]
         return Block(tuple(steps), block.results)
 
     def _pieces(self, kernel: Kernel) -> Iterator[Kernel]:
@@ -85,13 +85,13 @@ class Fuser:
         return len({*kernel.uses, *kernel.writes}) <= min(self._device.max_pointers, _MOST_POINTERS)
 
     def _fits(self, kernel: Kernel, rows: int, threads: int) -> bool:
-        exchanged = max(threads, schedules.usual_threads(self._device))
-        exchanged *= max(map(exchange_bytes, kernel.stages))
+        exchanged = max(threads, schedules.default_threads(self._device))
+        exchanged *= max(map(cross_lane_bytes, kernel.stages))
         scratch = place_scratch(_with_scratch(kernel, [*kernel.scratch], rows))[1]
         return scratch + exchanged <= schedules.local_budget(self._device)
 
     def _least_rows(self, kernel: Kernel) -> int:
-        """Where rows are neighbours in memory, a workgroup must take several to read them well."""
+        """Where rows are adjacent in memory, a workgroup needs several for coalesced reads."""
         for position, stage in enumerate(kernel.stages if kernel.fused_axes else ()):
             tensor, offset = main_access(stage, kernel.scratch)
             is_large = tensor not in kernel.scratch and tensor.size >= 8 * row_count(kernel)
@@ -117,12 +117,14 @@ class Fuser:
         is_free = is_free and set(first.consumes).isdisjoint(second.reads)
         return (
             joined
-            if is_free and self._is_small(joined) and allows(Way.SHARE, first, second)
+            if is_free
+            and self._is_small(joined)
+            and should_run(OptKind.TILE_AND_FUSE, first, second)
             else None
         )
 
-    def _keeping(self, kernel: Kernel, touches: Counter[Tensor]) -> Kernel:
-        """With the tensors that no other step touches as its scratch, if they fit."""
+    def _promoted(self, kernel: Kernel, touches: Counter[Tensor]) -> Kernel:
+        """Promotes the tensors that no other step touches to local memory, if they fit."""
         passed = [x for x in kernel.writes if x in kernel.uses and touches[x] == 1 and not x.base]
         kept = _with_scratch(kernel, passed, 1)
         return kept if passed and self._fits(kept, 1, 1) else _with_scratch(kernel, (), 1)
@@ -141,7 +143,9 @@ class Fuser:
                     if 1 <= rows <= row_count(kernel) and self._fits(kernel, rows, threads):
                         yield Plan(Algorithm.FUSED, threads, rows=rows)
 
-        plan = schedules.ask("fused", kernel, default, candidates, lambda x: Plan(x, *default[1:]))
+        plan = schedules.choose_plan(
+            "fused", kernel, default, candidates, lambda x: Plan(x, *default[1:])
+        )
         if plan.algorithm == Algorithm.STAGES:
             return None
         kernel = _with_scratch(kernel, [*kernel.scratch], plan.rows)
@@ -162,7 +166,7 @@ class Fuser:
             volume(s.axes) * (volume(s.reduce_axes) if s.reorders else 1) for s in kernel.stages
         )
         widest //= count
-        wanted = schedules.usual_threads(device) * _POINTS_FOR_A_THREAD / widest
+        wanted = schedules.default_threads(device) * _POINTS_FOR_A_THREAD / widest
         rows = power_below(min(wanted, count / (2 * device.compute_units)))
         if self._least_rows(kernel) > 1:
             rows = min(max(rows, _ROWS_IN_A_LINE), power_above(count))
@@ -177,7 +181,7 @@ class Fuser:
 
 
 def _part(kernel: Kernel, start: int, end: int) -> Kernel:
-    """Some of a kernel's stages. They no longer share an axis that one of them reduces."""
+    """Some of a kernel's stages. An axis that one of them reduces is no longer fused."""
     stages, others = kernel.stages[start:end], kernel.stages[:start] + kernel.stages[end:]
     shared = [axes[start:end] for axes in kernel.fused_axes]
     shared = [axes for axes in shared if all(x in s.axes for x, s in zip(axes, stages))]
