@@ -20,9 +20,8 @@ lint: $(READY)
 	$(BIN)/lint-imports
 
 bench: $(READY)
-	mkdir -p build
-	$(BIN)/python benchmarks/jax_bench.py --json build/speed.json
-	$(BIN)/python benchmarks/report.py build/speed.json docs/speed.svg
+	$(BIN)/python benchmarks/jax_bench.py --json benchmarks/results/jax.json
+	$(BIN)/python benchmarks/report.py
 
 # What the GPU targets' tests need on a Debian machine with no GPU.
 toolchains:

@@ -1,16 +1,18 @@
 """What a call costs besides its kernels: dispatch, fresh result pages and waking the pool.
 
-    python benchmarks/call_overhead.py
+    python benchmarks/call_overhead.py [--json OUT]
 
 Each figure is the fastest of many rounds, which is the least disturbed by other processes.
 """
 
+import argparse
 import timeit
 from functools import partial
 
 import jax
 import jax.numpy as jnp
 
+import recording
 import tensorweld as tw
 from tensorweld.runtime.abi import ENTRY, NativeProgram
 from tensorweld.runtime.program import LoadedProgram
@@ -53,19 +55,25 @@ def masked(x, count):
 
 
 def main():
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    recording.add_option(parser)
+    args, rows = parser.parse_args(), {}
     cases = {
         "4 elements": (affine, (jnp.ones(4),), 200),
         "4 elements and a guard": (masked, (jnp.ones(4), jnp.int32(2)), 200),
-        "a 64 MiB result": (affine, (jnp.ones(1 << 24),), 1),
+        "64 MiB, in and out": (affine, (jnp.ones(1 << 24),), 1),
     }
     print(f"{'microseconds a call':<24}{'jax.jit':>10}{'cpu':>10}{'xla':>10}")
-    for name, (function, args, number) in cases.items():
+    for name, (function, arrays, number) in cases.items():
         compiled = (jax.jit(function), tw.jit(function), tw.jit(function, backend="xla"))
-        times = [microseconds(partial(finish, each, *args), number) for each in compiled]
+        times = [microseconds(partial(finish, each, *arrays), number) for each in compiled]
+        rows[name] = dict(zip(("jax_us", "cpu_us", "xla_us"), times))
         print(f"{name:<24}" + "".join(f"{time:>10.1f}" for time in times))
     jobs = LoadedProgram(NativeProgram(EMPTY_JOBS, (), ()))
     each = microseconds(jobs, 1) / JOBS
     print(f"an empty parallel kernel on {jobs.threads} threads: {each:.2f} microseconds")
+    summary = {"threads": jobs.threads, "empty_kernel_us": each}
+    recording.save(args.json, recording.installed("jax"), rows, **summary)
 
 
 if __name__ == "__main__":

@@ -7,16 +7,15 @@ rounds' ratios. Each round swaps which of them goes first.
 """
 
 import argparse
-import json
 import os
 import statistics
 import tempfile
 import time
-from pathlib import Path
 from unittest import mock
 
 from huggingface_hub import hf_hub_download
 
+import recording
 import tensorweld as tw
 from onnx_bench import MINILM, tokens
 from tensorweld.frontends.onnx.op import Op
@@ -53,7 +52,7 @@ def main():
     parser.add_argument("export")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=200)
-    parser.add_argument("--json", type=Path)
+    recording.add_option(parser)
     args = parser.parse_args()
     cases = {
         "MiniLM-L6, 1 x 16": lambda: minilm(1, 16, args.threads),
@@ -75,8 +74,7 @@ def main():
             ratios.append(times[checked] / times[unchecked])
         rows[name] = row = {"cost": statistics.median(ratios) - 1, "kernels": kernels - fewer}
         print(f"{name}: {row['cost']:+.2%}, {row['kernels']} more kernels", flush=True)
-    if args.json:
-        args.json.write_text(json.dumps(rows))
+    recording.save(args.json, {}, rows)
 
 
 if __name__ == "__main__":

@@ -11,7 +11,6 @@ import argparse
 import compileall
 import importlib
 import importlib.util
-import json
 import os
 import statistics
 import subprocess
@@ -20,6 +19,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import recording
 from jax_bench import DEFAULT_SUITE, load_suite
 
 COLUMNS = {"xla": "jax", "cold": "tensorweld", "cached": "tensorweld"}
@@ -56,7 +56,7 @@ def main() -> None:
     parser.add_argument("--suite", default=str(DEFAULT_SUITE), metavar="PACKAGE_DIR")
     parser.add_argument("--only", metavar="NAME,...", help="run just these workloads")
     parser.add_argument("--cpu-time", action="store_true", help="steadier on a busy machine")
-    parser.add_argument("--json", type=Path, metavar="OUT", help="also write the seconds here")
+    recording.add_option(parser)
     parser.add_argument("--measure", nargs=2, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.measure:
@@ -75,12 +75,10 @@ def main() -> None:
     for name in names:
         table[name] = row = measure(name)
         print(f"{name:<20}" + "".join(f"{seconds:8.2f}" for seconds in row.values()), flush=True)
-    means = (
-        statistics.geometric_mean(row[c] / row["xla"] for row in table.values()) for c in COLUMNS
-    )
-    print(f"{'geomean against xla':<20}" + "".join(f"{mean:7.2f}x" for mean in means))
-    if options.json:
-        options.json.write_text(json.dumps(table, indent=2) + "\n")
+    ratios = {c: [row[c] / row["xla"] for row in table.values()] for c in COLUMNS}
+    means = {column: statistics.geometric_mean(ratios[column]) for column in COLUMNS}
+    print(f"{'geomean against xla':<20}" + "".join(f"{mean:7.2f}x" for mean in means.values()))
+    recording.save(options.json, recording.installed("jax"), table, count=len(table), **means)
 
 
 if __name__ == "__main__":

@@ -20,6 +20,8 @@ import tempfile
 import time
 from pathlib import Path
 
+import recording
+
 _WORKER = Path(__file__).with_name("decode_worker.py")
 _SETTLING_SECONDS = 0.3
 """Thread pools spin for a while after their last job, which would slow the next engine."""
@@ -94,6 +96,20 @@ def show(length, rows):
     print(f"{'to the best peer':24}{ratios} (memory: to ONNX Runtime)", flush=True)
 
 
+def best_of_each(rows):
+    """For each figure, the best that each engine did in any of its configurations."""
+    figures = {}
+    for figure, best in (("decode", max), ("prefill", max), ("peak_mib", min)):
+        figures[figure] = cells = {}
+        for label, row in rows.items():
+            engine = label.partition(",")[0]
+            cells[engine] = best(row[figure], cells.get(engine, row[figure]))
+        if best is max:
+            ours, *peers = cells.values()
+            cells["speedup"] = ours / max(peers)
+    return figures
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("export")
@@ -106,7 +122,7 @@ def main():
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--skip-first-token", action="store_true")
-    parser.add_argument("--json", type=Path, help="also write every figure to this file")
+    recording.add_option(parser)
     args = parser.parse_args()
     # Peak memory is that of a run from the cache, as for the peers, which compile nothing.
     warm = [
@@ -118,15 +134,17 @@ def main():
         "1",
     ]
     subprocess.run(warm, input=b"", stdout=subprocess.DEVNULL, check=True)
-    results = {}
+    rows, seconds = {}, {}
     for length in args.prompts:
-        show(length, results.setdefault(length, race(args, length)))
-    print("", *dict.fromkeys(row["version"] for row in results[length].values()), sep="\n")
+        show(length, results := race(args, length))
+        rows[length] = best_of_each(results)
+    builds = dict.fromkeys(row["version"] for row in results.values())
+    print("", *builds, sep="\n")
     if not args.skip_first_token:
-        results["first_token_s"] = seconds = first_token_seconds(args)
+        seconds = first_token_seconds(args)
         print(f"\nfirst token: {seconds['cold']:.1f} s cold, {seconds['cached']:.2f} s cached")
-    if args.json:
-        args.json.write_text(json.dumps(results))
+    versions = dict(build.partition(",")[0].split() for build in builds)
+    recording.save(args.json, versions, rows, **seconds)
 
 
 if __name__ == "__main__":

@@ -18,6 +18,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 
+import recording
 import tensorweld as tw
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # must precede the import of onnxruntime
@@ -73,7 +74,7 @@ def compare(logits, expected):
     return agreement, divergence.mean(), divergence.max(), np.abs(logits - expected).max()
 
 
-def check(name, reference, threads, target):
+def check(name, reference, threads, target, rows):
     model, nodes = tw.llm.load(name, threads, target=target), nodes_of(name)
     ids = tuple(model.encode(_PROSE, chat=False)[:_TOKENS])
     levels = (a.i for node in nodes for a in node.attribute if a.name == "accuracy_level")
@@ -86,8 +87,10 @@ def check(name, reference, threads, target):
         agreement, mean, worst, error = compare(logits, expected)
         passes = mean <= 0.005 and agreement >= 0.94 if rounds else error <= 1e-3
         figures = f"{agreement:8.1%}{mean:10.2g}{worst:10.2g}{error:13.2g}"
-        kind, verdict = "int8" if rounds else "float", "ok" if passes else "FAILS"
-        print(f"{Path(name).name:24}{kind:7}{way:11}{figures}  {verdict}", flush=True)
+        kind, status = "int8" if rounds else "float", "ok" if passes else "FAILS"
+        print(f"{Path(name).name:24}{kind:7}{way:11}{figures}  {status}", flush=True)
+        row = {"top_1": float(agreement), "mean_kl": float(mean), "logit_error": float(error)}
+        rows.setdefault(Path(name).name, row)
         yield passes
 
 
@@ -97,11 +100,13 @@ def main():
     parser.add_argument("models", nargs="+", help="exports or checkpoints")
     parser.add_argument("--threads", type=int)
     parser.add_argument("--target", default="cpu")
-    args = parser.parse_args()
+    recording.add_option(parser)
+    args, rows = parser.parse_args(), {}
     print(f"{'':42}{'top-1':>8}{'mean KL':>10}{'worst KL':>10}{'logit error':>13}")
-    settings = args.reference, args.threads, args.target
-    verdicts = [x for name in args.models for x in check(name, *settings)]
-    return not all(verdicts)
+    settings = args.reference, args.threads, args.target, rows
+    passed = [x for name in args.models for x in check(name, *settings)]
+    recording.save(args.json, recording.installed("onnxruntime"), rows)
+    return not all(passed)
 
 
 if __name__ == "__main__":

@@ -22,11 +22,9 @@ import argparse
 import contextlib
 import importlib
 import importlib.metadata
-import json
 import logging
 import multiprocessing
 import os
-import platform
 import signal
 import statistics
 import sys
@@ -34,7 +32,7 @@ import tempfile
 import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -44,6 +42,8 @@ os.environ["JAX_PLATFORMS"] = "cpu"
 import jax
 import numpy as np
 
+import recording
+
 jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_enable_compilation_cache", False)
 
@@ -51,7 +51,7 @@ DEFAULT_SUITE = Path(__file__).resolve().parent / "workloads"
 TOLERANCES = {"float32": 1e-3, "float64": 1e-8}  # other dtypes must match exactly
 ROUND_SECONDS = 0.1
 BUDGET = "JAX_BENCH_BUDGET"  # how the subprocesses learn of --budget
-PACKAGES = ("jax", "enzyme-ad", "iree-base-compiler", "tensorweld")
+PACKAGES = ("jax", "enzyme-ad", "iree-base-compiler")
 
 Function = Callable[..., Any]
 Arrays = Sequence[np.ndarray]
@@ -411,20 +411,17 @@ def print_tuned(table: dict[str, dict[str, Result]]) -> None:
             print(f"  {name:<20} {ratio:5.2f}, records: {row['tuned'].records}")
 
 
-def environment() -> dict[str, Any]:
-    """What a reader needs in order to compare two reports."""
-    versions = {}
-    for package in PACKAGES:
-        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-            versions[package] = importlib.metadata.version(package)
-    return {
-        "python": platform.python_version(),
-        "machine": platform.machine(),
-        "cpus": os.cpu_count(),
-        "load_average": os.getloadavg()[0],
-        "xla_flags": os.environ.get("XLA_FLAGS", ""),
-        "versions": versions,
-    }
+def figures(row: dict[str, Result]) -> dict[str, Any]:
+    """One workload's row of the JSON. An engine that failed has its status and no time."""
+    found: dict[str, Any] = {}
+    for engine, result in row.items():
+        timed = {f"{engine}_ms": result.median_ms, f"{engine}_compile_s": result.compile_s}
+        found |= timed if result.ratio else {f"{engine}_status": result.status}
+    if ours := found.get("tensorweld_ms"):
+        found["speedup"] = found["xla_ms"] / ours
+        if "tuned_ms" in found and row["tuned"].records:
+            found["tuning_gain"] = ours / found["tuned_ms"]
+    return found
 
 
 def main() -> int:
@@ -437,7 +434,7 @@ def main() -> int:
         "--budget", type=float, default=10, help="seconds of tuning for a workload (default 10)"
     )
     parser.add_argument("--only", metavar="NAME,...", help="run just these workloads")
-    parser.add_argument("--json", type=Path, metavar="OUT", help="also write the results here")
+    recording.add_option(parser)
     parser.add_argument("--rounds", type=int, default=9, help="timing rounds (default 9)")
     parser.add_argument(
         "--timeout", type=float, default=180, help="seconds per workload and engine (default 180)"
@@ -453,10 +450,7 @@ def main() -> int:
             parser.error(f"unknown {kind} {unknown[0]!r}; choose from {', '.join(known)}")
     if options.rounds < 1:
         parser.error("--rounds must be at least 1")
-    if options.json and not options.json.parent.is_dir():
-        parser.error(f"no such directory: {options.json.parent}")
 
-    report: dict[str, Any] = {"suite": Path(options.suite).name, "environment": environment()}
     print_row("", engines)
     print_row("workload", ["ms  vs xla  comp s   error"] * len(engines))
     table = {}
@@ -465,8 +459,12 @@ def main() -> int:
         print_row(name, [cell(result) for result in table[name].values()])
 
     print("\nTime relative to XLA (lower is better), over correct results only:")
-    report["summary"] = {e: summarise([row[e] for row in table.values()]) for e in engines}
-    for engine, summary in report["summary"].items():
+    speedups = {}
+    for engine in engines:
+        summary = summarise([row[engine] for row in table.values()])
+        if summary["ok"] and engine != "xla":
+            kinds = "geomean", "median", "worst"
+            speedups[engine] = {kind: 1 / summary[f"{kind}_ratio"] for kind in kinds}
         line = f"  {engine:<11} correct on {summary['ok']}/{summary['total']}"
         if summary["ok"]:
             line += (
@@ -480,9 +478,9 @@ def main() -> int:
     for name, engine, result in failures:
         print(f"{result.status.upper()} {name}/{engine}: {' '.join(result.message.split())[:240]}")
 
-    if options.json:
-        report["results"] = {n: {e: asdict(r) for e, r in row.items()} for n, row in table.items()}
-        options.json.write_text(json.dumps(report, indent=2) + "\n")
+    rows = {name: figures(row) for name, row in table.items()}
+    versions = recording.installed(*PACKAGES)
+    recording.save(options.json, versions, rows, count=len(rows), **speedups)
     return int(any(engine in ("xla", "tensorweld", "tuned") for _, engine, _ in failures))
 
 

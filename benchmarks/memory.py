@@ -1,6 +1,6 @@
 """Memory: what an update in a loop costs, attention's scratch, and temporaries beside XLA's.
 
-python benchmarks/memory.py [--threads 2] [workload ...]
+python benchmarks/memory.py [--threads 2] [--json OUT] [workload ...]
 """
 
 import argparse
@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+import recording
 import tensorweld as tw
 from workloads import WORKLOADS
 
@@ -26,6 +27,10 @@ def _compiled(function, arguments, **options):
 
 def _xla_temp_bytes(function, arguments):
     return jax.jit(function).lower(*arguments).compile().memory_analysis().temp_size_in_bytes
+
+
+def _megabytes(ours, theirs):
+    return {"tensorweld_mb": ours / 1e6, "xla_mb": theirs / 1e6}
 
 
 def row_updates(threads):
@@ -49,6 +54,7 @@ def row_updates(threads):
         costs.append(min(seconds) / _TRIPS * 1e9)
         print(f"  {rows:6,} rows: {costs[-1]:6.1f} ns a trip, {executable.stats.copies} copies")
     print(f"  ten times the rows cost {costs[1] / costs[0]:.2f} times as much\n")
+    return costs
 
 
 def attention(threads):
@@ -59,19 +65,21 @@ def attention(threads):
 
     print("Causal attention, 8 heads of 64: temporary bytes")
     print(f"  {'tokens':>6} {'kernels':>8} {'tensorweld':>12} {'XLA':>14}")
-    sizes = []
+    sizes, rows = [], {}
     for tokens in (1024, 2048, 4096, 8192):
         arguments = [jax.ShapeDtypeStruct((8, tokens, 64), np.float32)] * 3
         stats = _compiled(causal, arguments, threads=threads).stats
         sizes.append(stats.temp_bytes)
         theirs = _xla_temp_bytes(causal, arguments)
         print(f"  {tokens:6} {stats.kernels:8} {stats.temp_bytes:12,} {theirs:14,}")
+        rows[f"Causal attention, {tokens:,} tokens"] = _megabytes(stats.temp_bytes, theirs)
     print(f"  eight times the tokens take {sizes[-1] / sizes[0]:.2f} times as much\n")
+    return rows
 
 
 def workloads(names, threads):
     print(f"{'Temporary bytes':20} {'tensorweld':>13} {'XLA':>13} {'ratio':>7}")
-    ratios = []
+    ratios, small, summary = [], [], {}
     for name in names:
         function, arguments = WORKLOADS[name]()
         ours = _compiled(function, arguments, threads=threads).stats.temp_bytes
@@ -79,24 +87,31 @@ def workloads(names, threads):
         is_counted = theirs > _COUNTED_FROM_BYTES
         if is_counted:
             ratios.append(max(ours, 1) / theirs)
+        else:
+            small.append(ours / 1e6)
         print(f"  {name:18} {ours:13,} {theirs:13,}", f"{ratios[-1]:7.3f}" if is_counted else "")
     if ratios:
         mean = statistics.geometric_mean(ratios)
         print(f"  geometric mean of the {len(ratios)} where XLA needs over 1 MiB: {mean:.3f}")
+        summary = {"count": len(ratios), "geomean": mean, "worst": max(ratios)}
+    return summary | ({"most_of_the_rest_mb": max(small)} if small else {})
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="workload", help="by default, everything")
     parser.add_argument("--threads", type=int, help="each has scratch of its own")
+    recording.add_option(parser)
     options = parser.parse_args()
     if unknown := set(options.names) - WORKLOADS.keys():
         parser.error(f"there is no workload {min(unknown)}, only {', '.join(WORKLOADS)}")
     jax.config.update("jax_enable_x64", True)
+    rows, summary = {}, {}
     if not options.names:
-        row_updates(options.threads)
-        attention(options.threads)
-    workloads(options.names or WORKLOADS, options.threads)
+        summary["ns_a_trip"] = row_updates(options.threads)
+        rows = attention(options.threads)
+    summary |= workloads(options.names or WORKLOADS, options.threads)
+    recording.save(options.json, recording.installed("jax"), rows, **summary)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Times ONNX models on tensorweld and ONNX Runtime, and checks that the two agree.
 
-    python benchmarks/onnx_bench.py [--resnets FOLDER] [--only WORD] [--threads 2] [--rounds 7]
+    python benchmarks/onnx_bench.py [--resnets FOLDER] [--only WORD] [--threads 2] [--json OUT]
 
 MiniLM comes from the Hugging Face hub, and `export_resnets.py` writes the ResNets. The two engines
 take turns, with a pause in which the other's workers stop spinning. A time is the median over the
@@ -22,6 +22,7 @@ import numpy as np
 import onnxruntime
 from huggingface_hub import hf_hub_download
 
+import recording
 import tensorweld as tw
 from given_codes import error_on_given_codes, relative_error
 
@@ -83,10 +84,11 @@ def main():
     parser.add_argument("--only", action="append", help="run the cases whose names start so")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=7)
+    recording.add_option(parser)
     arguments = parser.parse_args()
     print("| Model and batch | tensorweld ms | ONNX Runtime ms | Speedup | Error | First call s |")
     print("|---|---|---|---|---|---|")
-    agree = True
+    agree, rows, errors = True, {}, {}
     for name, find, feeds, is_quantized in cases(arguments.resnets):
         if not name.startswith(tuple(arguments.only or [""])):
             continue
@@ -101,10 +103,14 @@ def main():
         agree &= bool(error <= TOLERANCE)
         rounds = [[one_round(session, feeds) for session in both] for _ in range(arguments.rounds)]
         ours, theirs = (statistics.median(times) * 1e3 for times in zip(*rounds))
-        verdict = f"{error:.1e}" + ("" if error <= TOLERANCE else " WRONG")
-        verdict += f" (end to end {end_to_end:.1e})" * is_quantized
-        figures = f"{ours:.2f} | {theirs:.2f} | {theirs / ours:.2f}x | {verdict} | {first_call:.1f}"
+        status = f"{error:.1e}" + ("" if error <= TOLERANCE else " WRONG")
+        status += f" (end to end {end_to_end:.1e})" * is_quantized
+        figures = f"{ours:.2f} | {theirs:.2f} | {theirs / ours:.2f}x | {status} | {first_call:.1f}"
         print(f"| {name} | {figures} |", flush=True)
+        rows[name] = {"onnxruntime_ms": theirs, "tensorweld_ms": ours, "speedup": theirs / ours}
+        own = {"given_codes": error, "int8": end_to_end} if is_quantized else {"float": error}
+        errors |= {kind: max(float(x), errors.get(kind, 0)) for kind, x in own.items()}
+    recording.save(arguments.json, recording.installed("onnxruntime"), rows, **errors)
     return 0 if agree else 1
 
 

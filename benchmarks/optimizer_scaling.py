@@ -1,6 +1,6 @@
 """How the time of `optimize` grows with the size of a program.
 
-    python benchmarks/optimizer_scaling.py [--shape NAME]
+    python benchmarks/optimizer_scaling.py [--shape NAME] [--json OUT]
 
 Each kind of program is optimized at 2,000 and at 20,000 ops. The time is the processor's, from a
 parsed module to the text of the result. The exit status is 1 if the larger takes over 12 times as
@@ -16,6 +16,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+import recording
 import tensorweld as tw
 from tensorweld.ir import ops
 from tensorweld.ir.module import Graph
@@ -99,15 +100,18 @@ def measure(text):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--shape", action="append", choices=PROGRAMS)
-    failed = False
+    recording.add_option(parser)
+    args, rows, failed = parser.parse_args(), {}, False
     print(f"{'program':12}{'ops':>7}{'seconds':>9}{'ops':>8}{'seconds':>9}{'ratio':>7}")
-    for name in parser.parse_args().shape or PROGRAMS:
+    for name in args.shape or PROGRAMS:
         measure(PROGRAMS[name](100))  # loads the rules
         texts = [PROGRAMS[name](size) for size in SIZES]
         rounds = [[measure(text) for text in texts] for _ in range(ROUNDS)]
         (few, short), (many, long) = map(min, zip(*rounds))
         print(f"{name:12}{few:7}{short:9.2f}{many:8}{long:9.2f}{long / short:7.1f}", flush=True)
         failed |= long > MOST_SECONDS or long > MOST_RATIO * short
+        rows[name] = {"small_s": short, "large_s": long, "ratio": long / short}
+    recording.save(args.json, recording.installed("jax"), rows)
     return int(failed)
 
 

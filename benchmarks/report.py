@@ -1,48 +1,349 @@
-"""Turn a report of jax_bench.py into a Markdown table and a chart of speed-ups over XLA."""
+"""Renders benchmarks/results/*.json into docs/benchmarks.md, the README and docs/speed.svg.
 
-import argparse
+    python benchmarks/report.py
+
+In a page, it fills what lies between `<!-- generated: NAME -->` and `<!-- end -->` with the
+result of the section function NAME.
+"""
+
 import json
 import math
+import re
+import textwrap
+from html import escape
 from pathlib import Path
-from xml.sax.saxutils import escape
 
+ROOT = Path(__file__).parents[1]
+PAGES = "README.md", "docs/benchmarks.md"
+GENERATED = re.compile(r"(<!-- generated: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 ROW, LABELS, DECADE, TOP = 22, 150, 140, 44
+MODELS = {"minilm": "MiniLM-L6", "minilm-int8": "MiniLM-L6, int8", "resnet": "ResNet-"}
+CONDITIONS = {
+    "jax-programs": "{} other programs",
+    "jax-one-core": "{} workloads on one core",
+    "jax-contention": "{} workloads, two copies at once",
+}
+OPTIMIZED = {
+    "arithmetic": "Elementwise chain",
+    "sliced": "The same, with a slice to carry through all of it",
+    "views": "Transposes and reshapes that cancel",
+    "shifts": "Slices, concatenations and pads",
+    "masks": "Iota masks",
+    "loops": "A loop in every six ops",
+    "gradient": "A JAX gradient, of about 1.5 times as many ops",
+}
+SECTIONS = {}
 
 
-def rows_of(report):
-    """Each workload that both got right, with XLA's time and ours, fastest gain first."""
+def section(function):
+    SECTIONS[function.__name__] = function
+    return function
+
+
+def load(folder):
+    paths = sorted(folder.glob("*.json"))
+    return {path.stem: json.loads(path.read_text()) | {"name": path.stem} for path in paths}
+
+
+def family(results, prefix):
+    """The records called `prefix-SUFFIX`, by suffix."""
+    found = {name: x for name, x in results.items() if name.startswith(f"{prefix}-")}
+    return {name.removeprefix(f"{prefix}-"): record for name, record in found.items()}
+
+
+def figure(number, digits=3):
+    if round(number) >= 10 ** (digits - 1):
+        return f"{number:,.0f}"
+    return f"{number:#.{digits}g}"
+
+
+def times(number, digits=3):
+    return f"{figure(number, digits)}x"
+
+
+def span(numbers):
+    return " to ".join(dict.fromkeys(times(pick(numbers), 2) for pick in (min, max)))
+
+
+def machine(record):
+    cores, processor = record["machine"]["cores"], record["machine"]["processor"]
+    return f"{cores} core{'s' * (cores > 1)} of {processor}"
+
+
+def table(heads, rows, labels=1):
+    """The first `labels` columns are text, and the others numbers."""
+    lines = [heads, ["---"] * labels + ["--:"] * (len(heads) - labels), *rows]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def prose(text, indent=""):
+    return textwrap.fill(text, 100, subsequent_indent=indent, break_on_hyphens=False)
+
+
+def sources(*records):
+    """How each record was made."""
+
+    def line(record):
+        prefix = "taskset -c 0 " * (record["name"] == "jax-one-core")
+        output = f"--json benchmarks/results/{record['name']}.json"
+        versions = ", ".join(f"{name} {version}" for name, version in record["versions"].items())
+        place = f"{machine(record)}; " if record["machine"] else ""
+        return f"- {place}{versions}:\n  `{prefix}{record['command']} {output}`"
+
+    return "\n".join(map(line, records))
+
+
+def by_speedup(record):
+    return dict(sorted(record["rows"].items(), key=lambda item: -item[1].get("speedup", 0)))
+
+
+def jax_table(record, label, digits=3):
+    def milliseconds(row, engine):
+        return row.get(f"{engine}_status") or figure(row[f"{engine}_ms"], digits)
+
+    is_tuned, lines = "tuned" in record["summary"], []
+    for name, row in by_speedup(record).items():
+        cells = [f"`{name}`", milliseconds(row, "xla"), milliseconds(row, "tensorweld")]
+        cells.append(times(row["speedup"], digits) if "speedup" in row else "")
+        if is_tuned:
+            no_gain = "same code" if "tuned_ms" in row and "speedup" in row else ""
+            gain = times(row["tuning_gain"]) if "tuning_gain" in row else no_gain
+            cells += milliseconds(row, "tuned"), gain
+        lines.append(cells)
+    tuned = ["Tuned, ms", "Over untuned"] * is_tuned
+    return table([label, "XLA, ms", "tensorweld, ms", "Speed-up", *tuned], lines)
+
+
+def averages(summary):
+    mean, median = times(summary["geomean"], 2), times(summary["median"], 2)
+    return f"{mean} in geometric mean and {median} at the median"
+
+
+def onnx_rows(results):
+    """The model, its input's shape, the figures and their record."""
+    for record in family(results, "onnx").values():
+        for name, row in record["rows"].items():
+            model, shape = name.split()
+            model = MODELS.get(model) or model.replace("resnet", MODELS["resnet"])
+            yield model, shape.replace("x", " x "), row, record
+
+
+@section
+def headlines(results):
+    jax, compiles = results["jax"], results["compile-time"]
+    slowest, least = [x for x in by_speedup(jax).items() if "speedup" in x[1]][-1]
+    speed = f"{averages(jax['summary']['tensorweld'])}; at least {times(least['speedup'], 2)}"
+    rows = [(f"{len(jax['rows'])} JAX programs", "`jax.jit`", f"{speed} (`{slowest}`)", [jax])]
+    cold, cached = (times(compiles["summary"][state], 2) for state in ("cold", "cached"))
+    took = f"A first compile takes {cold} as long, and one from the disk cache {cached}"
+    rows.append(("Compiling them", "`jax.jit`", took, [compiles]))
+    decoders = list(family(results, "decode").values())
+    cases = [case for record in decoders for case in record["rows"].values()]
+    rates = (f"{x} {span([case[x]['speedup'] for case in cases])}" for x in ("decode", "prefill"))
+    has_llama = all("llama.cpp" in case["decode"] for case in cases)
+    peer = "The faster of ONNX Runtime and llama.cpp" if has_llama else "ONNX Runtime"
+    rows.append(("SmolLM2 in int4", peer, "; ".join(rates).capitalize(), decoders))
+    groups = {}
+    for model, _, row, record in onnx_rows(results):
+        name = "ResNets" if model.startswith("ResNet") else model
+        groups.setdefault(name, []).append((row["speedup"], record))
+    for name, found in groups.items():
+        speedups, records = zip(*found)
+        rows.append((name, "ONNX Runtime", span(speedups), records))
+    places = ["; ".join(dict.fromkeys(map(machine, records))) for *_, records in rows]
+    heads, lines = ["Work", "Against", "Speed-up"], [row[:3] for row in rows]
+    if len(set(places)) == 1:
+        return f"On {places[0]}, by [this method](docs/benchmarks.md):", table(heads, lines, 3)
+    lines = [(*line, place) for line, place in zip(lines, places)]
+    return "By [this method](docs/benchmarks.md):", table([*heads, "On"], lines, 4)
+
+
+@section
+def workloads(results):
+    record = results["jax"]
+    text = f"The speed-up is {averages(record['summary']['tensorweld'])}."
+    if tuned := record["summary"].get("tuned"):
+        text += f" [Tuned](tuning.md), it is {averages(tuned)}."
+        text += ' "Same code" means that the tuner kept every default.'
+    return jax_table(record, "Workload"), prose(text), sources(record)
+
+
+@section
+def conditions(results):
+    rows = []
+    for name, what in CONDITIONS.items():
+        summary = results[name]["summary"]
+        mean, least = summary["tensorweld"]["geomean"], summary["tensorweld"]["worst"]
+        rows.append([what.format(summary["count"]), times(mean, 2), f"{least:.2f}x"])
+    heads = ["Speed-up over XLA on", "Geometric mean", "Least"]
+    return table(heads, rows), sources(*(results[name] for name in CONDITIONS))
+
+
+@section
+def examples(results):
+    return jax_table(results["jax-examples"], "Example", 2), sources(results["jax-examples"])
+
+
+@section
+def decode(results):
+    records, rows, starts = family(results, "decode"), [], []
+    engines = "ONNX Runtime", "llama.cpp", "tensorweld"
+    for model, record in records.items():
+        for length, case in record["rows"].items():
+            for key, name in {
+                "decode": "Decode",
+                "prefill": "Prefill",
+                "peak_mib": "Peak MiB",
+            }.items():
+                cells = [figure(case[key][x]) if x in case[key] else "" for x in engines]
+                speedup = times(case[key]["speedup"]) if "speedup" in case[key] else ""
+                labels = [model, f"{int(length):,}"] if key == "decode" else ["", ""]
+                rows.append([*labels, name, *cells, speedup])
+        if seconds := record["summary"]:
+            starts.append([model, f"{seconds['cold']:.1f}", f"{seconds['cached']:.1f}"])
+    return (
+        table(["Model", "Prompt", "Figure", *engines, "Speed-up"], rows, 3),
+        "From the start of `tensorweld generate` to its first token:",
+        table(["Model", "Empty cache, s", "From the cache, s"], starts),
+        sources(*records.values()),
+    )
+
+
+@section
+def accuracy(results):
+    records = family(results, "accuracy").values()
     rows = [
-        (name, result["xla"]["median_ms"], result["tensorweld"]["median_ms"])
-        for name, result in report["results"].items()
-        if result["tensorweld"]["ratio"]
+        [f"`{name}`", f"{x['top_1']:.1%}", f"{x['mean_kl']:.2g}", f"{x['logit_error']:.2g}"]
+        for record in records
+        for name, x in record["rows"].items()
     ]
-    return sorted(rows, key=lambda row: row[2] / row[1])
+    heads = ["Export", "Same likeliest token", "Mean KL", "Largest logit error"]
+    return table(heads, rows), sources(*records)
 
 
-def figure(number):
-    return f"{number:,.0f}" if number >= 100 else f"{number:#.3g}"
+@section
+def onnx(results):
+    records = family(results, "onnx").values()
+    rows = [
+        [
+            model,
+            shape,
+            f"{x['onnxruntime_ms']:.2f}",
+            f"{x['tensorweld_ms']:.2f}",
+            f"{x['speedup']:.2f}x",
+        ]
+        for model, shape, x, _ in onnx_rows(results)
+    ]
+    heads = ["Model", "Batch x tokens", "ONNX Runtime, ms", "tensorweld, ms", "Speed-up"]
+    kinds = "float", "int8", "given_codes"
+    floats, int8, given = (max(x["summary"].get(kind, 0) for x in records) for kind in kinds)
+    text = (
+        f"Float results agree to {floats:.0e} of the largest. In the int8 model one flipped "
+        f"rounding changes all that follows, so its results differ by up to {int8:.0%}; given ONNX "
+        f"Runtime's own 8-bit codes, they agree to {given:.0e}."
+    )
+    return table(heads, rows), prose(text), sources(*records)
 
 
-def tuned_cells(result, untuned):
-    if not result["ratio"]:
-        return [result["status"], ""]
-    gain = f"{untuned / result['median_ms']:.2f}x" if result["records"] else "same code"
-    return [figure(result["median_ms"]), gain]
+@section
+def losses(results):
+    found = [
+        (f"`{name}`" + f" ({x['name'].removeprefix('jax-')})" * (x["name"] != "jax"), "XLA", row)
+        for x in (results["jax"], *family(results, "jax").values())
+        for name, row in x["rows"].items()
+    ]
+    found += [
+        (f"{model} at {shape}", "ONNX Runtime", x) for model, shape, x, _ in onnx_rows(results)
+    ]
+    found += [
+        (f"{model} {key}, prompt of {length}", "The better peer", case[key])
+        for model, record in family(results, "decode").items()
+        for length, case in record["rows"].items()
+        for key in ("decode", "prefill")
+    ]
+    slower = [(name, peer, x["speedup"]) for name, peer, x in found if x.get("speedup", 1) < 0.995]
+    rows = [
+        [name, peer, f"{ratio:.2f}x"] for name, peer, ratio in sorted(slower, key=lambda x: x[2])
+    ]
+    return (table(["Case", "Peer", "Speed-up"], rows, 2) if rows else "None of the cases above.",)
 
 
-def table(rows, results):
-    has_tuned = all("tuned" in result for result in results.values())
-    heads = ["XLA, ms", "tensorweld, ms", "Speed-up", *["Tuned, ms", "Over untuned"] * has_tuned]
-    lines = [f"| Workload | {' | '.join(heads)} |", "|---|" + "--:|" * len(heads)]
-    for name, theirs, ours in rows:
-        cells = [figure(theirs), figure(ours), f"{figure(theirs / ours)}x"]
-        cells += tuned_cells(results[name]["tuned"], ours) if has_tuned else []
-        lines.append(f"| `{name}` | {' | '.join(cells)} |")
-    return "\n".join(lines)
+@section
+def compile_time(results):
+    main, others = results["compile-time"], family(results, "compile-time").values()
+    columns, summary = ("xla", "cold", "cached"), main["summary"]
+    rows = [
+        [f"`{name}`", *(f"{row[column]:.2f}" for column in columns)]
+        for record in (main, *others)
+        for name, row in record["rows"].items()
+    ]
+    text = (
+        f"In geometric mean over the {summary['count']} workloads, a compile takes "
+        f"{summary['cold']:.2f} times as long as XLA's with an empty cache, and "
+        f"{summary['cached']:.2f} times from the cache."
+    )
+    heads = ["Program", "XLA, s", "Empty cache, s", "From the cache, s"]
+    return prose(text), table(heads, rows), sources(main, *others)
 
 
-def chart(rows, title):
-    gains = [math.log10(theirs / ours) for _, theirs, ours in rows]
+@section
+def calls(results):
+    def duration(us):
+        return f"{us:.1f} µs" if us < 1000 else f"{figure(us / 1000, 2)} ms"
+
+    record, summary = results["call-overhead"], results["call-overhead"]["summary"]
+    rows = [[name, *map(duration, row.values())] for name, row in record["rows"].items()]
+    return (
+        table(["A call on", "`jax.jit`", '`backend="cpu"`', '`backend="xla"`'], rows),
+        "An empty kernel on {threads} threads takes {empty_kernel_us:.2f} µs.".format(**summary),
+        sources(record),
+    )
+
+
+@section
+def checks(results):
+    if not (record := results.get("checks")):
+        return ("No run is recorded: `python benchmarks/checks.py EXPORT` measures it.",)
+    rows = [[name, f"{x['cost']:+.1%}", str(x["kernels"])] for name, x in record["rows"].items()]
+    return table(["Model", "Time", "More kernels"], rows), sources(record)
+
+
+@section
+def memory(results):
+    record, summary = results["memory"], results["memory"]["summary"]
+    rows = [
+        [name, figure(row["xla_mb"], 2), figure(row["tensorweld_mb"], 2)]
+        for name, row in record["rows"].items()
+    ]
+    few, many = summary["ns_a_trip"]
+    text = (
+        f"On the {summary['count']} workloads where XLA's temporaries pass 1 MiB, tensorweld's are "
+        f"{summary['geomean']:.2f} of them in geometric mean, and {summary['worst']:.2f} at most. "
+        f"On the others it needs up to {summary['most_of_the_rest_mb']:.1f} MB. A loop that "
+        f"updates one row in place takes {few:.0f} ns a trip among 4,000 rows, and {many:.0f} ns "
+        "among 40,000."
+    )
+    return (
+        table(["Temporaries of", "XLA, MB", "tensorweld, MB"], rows),
+        prose(text),
+        sources(record),
+    )
+
+
+@section
+def optimizer(results):
+    rows = [
+        [OPTIMIZED[name], f"{x['small_s']:.2f}", f"{x['large_s']:.2f}", f"{x['ratio']:.1f}"]
+        for name, x in results["optimizer"]["rows"].items()
+    ]
+    heads = ["Program", "2,000 ops, s", "20,000 ops, s", "Ratio"]
+    return table(heads, rows), sources(results["optimizer"])
+
+
+def chart(record):
+    rows = {name: row for name, row in by_speedup(record).items() if "speedup" in row}
+    title = f"Speed-up over jax.jit {record['versions']['jax']}, on {machine(record)}"
+    gains = [math.log10(row["speedup"]) for row in rows.values()]
     one = LABELS + DECADE * max(-min(gains), 0)
     width, height = one + DECADE * max(*gains, 2) + 70, TOP + ROW * len(rows) + 24
     parts = [
@@ -55,7 +356,7 @@ def chart(rows, title):
         x = one + DECADE * power
         parts.append(f'<path d="M{x:.0f} {TOP - 4}V{height - 22}" stroke="#ccc"/>')
         parts.append(f'<text x="{x:.0f}" y="{height - 7}" text-anchor="middle">{10**power}x</text>')
-    for number, ((name, _, _), gain) in enumerate(zip(rows, gains)):
+    for number, (name, gain) in enumerate(zip(rows, gains)):
         y, end = TOP + ROW * number, one + DECADE * gain
         parts += [
             f'<text x="{LABELS - 8}" y="{y + 13}" text-anchor="end">{escape(name)}</text>',
@@ -65,17 +366,16 @@ def chart(rows, title):
     return "\n".join([*parts, "</svg>\n"])
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("report", type=Path)
-    parser.add_argument("chart", type=Path)
-    options = parser.parse_args()
-    report = json.loads(options.report.read_text())
-    rows, machine = rows_of(report), report["environment"]
-    title = f"Speed-up over jax.jit (jax {machine['versions']['jax']}, {machine['cpus']} cores)"
-    options.chart.write_text(chart(rows, title))
-    print(table(rows, report["results"]))
+def render(results):
+    """The text of each file that holds figures, by its path in the repository."""
+
+    def filled(found):
+        return found[1] + "\n\n".join(SECTIONS[found[2]](results)) + "\n" + found[3]
+
+    pages = {page: GENERATED.sub(filled, (ROOT / page).read_text("utf-8")) for page in PAGES}
+    return pages | {"docs/speed.svg": chart(results["jax"])}
 
 
 if __name__ == "__main__":
-    main()
+    for path, text in render(load(ROOT / "benchmarks" / "results")).items():
+        (ROOT / path).write_text(text, "utf-8")
