@@ -13,7 +13,6 @@ from support.stablehlo_text import one_op
 from tensorweld.backends.cpu import access, fourier, sorting
 from tensorweld.fusion import elements, roots
 from tensorweld.memory import arena
-from tensorweld.runtime.host import host_machine
 from tensorweld.schedule import tasks
 
 X = native.normal(90, 37)
@@ -28,8 +27,8 @@ def run(function, *arrays, **options):
 def test_a_load_that_is_wider_than_its_elements_is_caught():
     load = access.Memory._load_run
 
-    def whole_registers(self, start, count):
-        return load(self, start, access.padded(count))
+    def whole_registers(self, start, count, *rest):
+        return load(self, start, access.padded(count), *rest)
 
     with (
         mock.patch.object(access.Memory, "_load_run", whole_registers),
@@ -41,12 +40,12 @@ def test_a_load_that_is_wider_than_its_elements_is_caught():
         run(lambda x: x * 2, X[0])
 
 
-def test_a_store_whose_mask_is_too_long_is_caught():
-    if not host_machine().has_masks:
-        pytest.skip("this processor has no masked stores")
-    first_lanes = access._first_lanes
+def test_a_store_that_is_wider_than_its_elements_is_caught():
+    store = access.Memory._store_run
     with (
-        mock.patch.object(access, "_first_lanes", lambda count: first_lanes(access.padded(count))),
+        mock.patch.object(
+            access.Memory, "_store_run", lambda self, at, _, x: store(self, at, x.width, x)
+        ),
         pytest.raises(
             tw.CheckError, match=rf"writes element \d+ of the tensor f32\[301\] from {PLACE}"
         ),
@@ -144,7 +143,7 @@ def test_buffers_that_overlap_are_caught():
 )
 def test_sorts_and_transforms_are_checked_inside(function):
     np.testing.assert_allclose(run(function, X, rewrites=True)[0], function(X), atol=1e-4)
-    addresses = sorting._Sorter._addresses
+    planes = sorting._Sorter._planes
     with (
         mock.patch.object(
             fourier._Emitter,
@@ -155,8 +154,8 @@ def test_sorts_and_transforms_are_checked_inside(function):
         ),
         mock.patch.object(
             sorting._Sorter,
-            "_addresses",
-            lambda self, at: addresses(self, self._integer("add", at, self.plane)),
+            "_planes",
+            lambda self, at: planes(self, self.out.binary("add", sorting._i64(at), self.plane)),
         ),
         pytest.raises(tw.CheckError, match=rf"for {PLACE} .* which has only"),
     ):

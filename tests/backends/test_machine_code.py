@@ -7,10 +7,12 @@ import pytest
 
 from support.native import check, graph_of, normal
 from support.quantized import Matrix, graph_on
+from tensorweld.backends.cpu import text
 from tensorweld.compiler.options import Options
 from tensorweld.compiler.pipeline import lower
 from tensorweld.ir.machine import Machine
 from tensorweld.runtime.llvm import assembly
+from tensorweld.runtime.program import LoadedProgram
 
 X86 = "x86_64-unknown-linux-gnu"
 PROCESSORS = {
@@ -68,16 +70,36 @@ def test_rounded_products_use_the_processors_own_instruction(instruction):
     assert re.search(instruction, assembly(lower(graph, Options(), cpu).llvm, cpu))
 
 
+def test_a_large_module_is_compiled_in_partitions(monkeypatch):
+    def program(x):
+        looped = jax.lax.fori_loop(0, 9, lambda _, y: jnp.sin(y[::-1] * 1e6), x[:2])
+        return looped, jnp.sort(x), jnp.fft.fft(x).real, jax.nn.softmax(x)
+
+    graph = graph_of(program, x := normal(3000))
+    monkeypatch.setattr(text, "PARTITION_CHARACTERS", 10**9)
+    whole = lower(graph, Options())
+    monkeypatch.setattr(text, "PARTITION_CHARACTERS", 1)
+    parted = lower(graph, Options())
+    assert len(whole.partitions) == 1 and len(parted.partitions) > 8
+    for ours, theirs in zip(LoadedProgram(parted)(x), LoadedProgram(whole)(x), strict=True):
+        np.testing.assert_array_equal(ours, theirs)
+
+
 @pytest.mark.parametrize("length", [5, 7, 12, 15])
-def test_odd_stretches_of_a_tensor_on_the_stack_are_loaded_under_a_mask(length):
-    """LLVM may abort on a plain load of one."""
+def test_avx_512_gets_no_plain_load_of_an_odd_width(length):
+    """LLVM may abort on one. The same text runs rightly on this processor too."""
 
-    def stretch(x, start):
-        return jax.lax.dynamic_slice(jnp.tanh(x[::-1]), [start], [length]) * 2
+    def slices(x, start):
+        y = jnp.tanh(x[::-1])
+        return jax.lax.dynamic_slice(y, [start], [length]) * 2, y[1:][:length] + x[:length]
 
-    arrays = normal(16), np.int32(1)
-    check(stretch, *arrays, rewrites=False)
+    def sort(x, _):
+        return jnp.sort(x[:length])
+
     cpu = Machine("skylake-avx512", frozenset({"avx512f", "avx512bw", "avx2", "fma"}), X86)
-    text = lower(graph_of(stretch, *arrays), Options(patterns=()), cpu).llvm
-    assert f"load <{length} x float>" in text
-    assert re.search(r"\), %[yz]mm\d+ \{%k\d\} \{z\}", assembly(text, cpu))
+    for function in slices, sort:
+        arrays = normal(16), np.int32(1)
+        check(function, *arrays, rewrites=False, machine=cpu)
+        code = lower(graph_of(function, *arrays), Options(patterns=()), cpu).llvm
+        assert {*re.findall(r"load <(\d+) x", code)} <= {"2", "3", "4", "8", "16"}
+        assert re.search(r"\{%k\d\} \{z\}", assembly(code, cpu))

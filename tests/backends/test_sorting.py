@@ -1,24 +1,34 @@
 """The native routine that sorts a row, called directly, against NumPy."""
 
 import ctypes
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
-from tensorweld.backends.cpu.sorting import sort_routine
+from tensorweld.backends.cpu.sorting import sort_function
+from tensorweld.backends.cpu.tasks import SCRATCH_BYTES
+from tensorweld.backends.cpu.text import ModuleText
 from tensorweld.ir.types import U32, U64
+from tensorweld.runtime.host import host_machine
 from tensorweld.runtime.llvm import Library
 
 GUARD = 64  # bytes on each side of a buffer, which the routine must leave alone
+FEATURES = {16: set(), 32: {"avx2"}, 64: {"avx2", "avx512f"}}
 
 
 def compiled(dtypes, length, keep, vector_bytes):
-    routine = sort_routine(dtypes, length, keep, vector_bytes)
-    pointers = ", ".join(f"ptr %p{n}" for n in range(len(dtypes) + 1))
-    entry = f"define void @entry({pointers}) {{ call void @{routine.name}({pointers}) ret void }}"
-    library = Library(f"{routine.llvm}\n{entry}", ["entry"])
-    function = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * (len(dtypes) + 1))
-    return routine, library, function(library.address("entry"))
+    """Written for vectors of any width, and compiled for this processor."""
+    module = ModuleText(replace(host_machine(), features=frozenset(FEATURES[vector_bytes])))
+    function, scratch_bytes = sort_function(module, dtypes, 1, length, keep)
+    module.globals[SCRATCH_BYTES] = f"{SCRATCH_BYTES} = private constant i64 0"
+    library = Library(str(module), [name := function.name.removeprefix("@")])
+    task = ctypes.CFUNCTYPE(None, ctypes.c_void_p, *[ctypes.c_int64] * 3)(library.address(name))
+
+    def sort(*rows, scratch):
+        task((ctypes.c_void_p * (1 + len(rows)))(scratch, *rows), 0, 1, 0)
+
+    return scratch_bytes, library, sort
 
 
 def guarded(size, misalignment):
@@ -42,13 +52,14 @@ def rows_to_try(dtypes, length):
 
 
 def check(dtypes, length, keep, vector_bytes):
-    routine, _library, sort = compiled(dtypes, length, keep, vector_bytes)
+    scratch_bytes, _library, sort = compiled(dtypes, length, keep, vector_bytes)
     for rows in rows_to_try(dtypes, length):
         buffers = [guarded(row.nbytes, row.itemsize) for row in rows]
-        buffers.append(guarded(routine.scratch_bytes, 0))
+        buffers.append(guarded(scratch_bytes, 0))
         for (buffer, _), row in zip(buffers, rows):
             buffer.view(row.dtype)[:] = row
-        sort(*(buffer.ctypes.data for buffer, _ in buffers))
+        *addresses, scratch = (buffer.ctypes.data for buffer, _ in buffers)
+        sort(*addresses, scratch=scratch)
         order = np.lexsort(rows[::-1])[:keep]
         for (buffer, _), row in zip(buffers, rows):
             np.testing.assert_array_equal(buffer.view(row.dtype)[:keep], row[order])
@@ -77,4 +88,4 @@ def test_any_number_kept(keep):
 
 
 def test_keeping_few_takes_little_scratch():
-    assert sort_routine((U64,), 10**6, 10, 64).scratch_bytes < 1024
+    assert sort_function(ModuleText(host_machine()), (U64,), 1, 10**6, 10)[1] < 1024

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from tensorweld.ir.machine import Machine
-from tensorweld.runtime import llvm, splitting
+from tensorweld.runtime import llvm
 from tensorweld.runtime.native import entry
 from tensorweld.runtime.native.translate import translate
 
@@ -70,34 +70,6 @@ def test_a_second_link_of_the_same_text_compiles_nothing(monkeypatch, tmp_path):
     assert function() == 41
     with pytest.raises(TypeError):
         constant(42)
-
-
-def chain(count, extra=""):
-    """Each link adds a constant, by way of a helper, to what the link before it returns."""
-    links = [
-        f"define internal i64 @link{at + 1}() noinline nounwind {{\n"
-        f"%x = call i64 @link{at}()\n%y = call i64 @helper(i64 %x)\nret i64 %y\n}}"
-        for at in range(count)
-    ]
-    return "\n".join([
-        "@step = private constant i64 3",
-        "declare i64 @llvm.abs.i64(i64, i1)",
-        "define internal i64 @helper(i64 %x) {\n%step = load i64, ptr @step",
-        "%size = call i64 @llvm.abs.i64(i64 %x, i1 0)\n%y = add i64 %size, %step\nret i64 %y\n}",
-        "define internal i64 @link0() noinline {\nret i64 -1\n}",
-        *links,
-        f"define i64 @f() {{\n%x = call i64 @link{count}()\nret i64 %x\n}}",
-        extra,
-    ])  # fmt: skip
-
-
-@pytest.mark.parametrize(("extra", "parts"), [("", 5), ("@count = internal global i64 0", 1)])
-def test_a_large_module_is_compiled_in_parts_unless_it_has_state(monkeypatch, extra, parts):
-    monkeypatch.setattr(splitting, "PART_CHARACTERS", 500)
-    text = chain(20, extra)
-    assert len(splitting.split_module(text)) == parts
-    library = llvm.Library(text, ["f"])
-    assert ctypes.CFUNCTYPE(ctypes.c_int64)(library.address("f"))() == 61
 
 
 def test_a_missing_symbol_is_an_error_and_not_a_crash():

@@ -140,7 +140,7 @@ def _to_native(graph: Graph, options: Options) -> NativeProgram:
 
     def compiled(program: NativeProgram) -> NativeProgram:
         initializers = tuple(map(compiled, program.initializers))
-        return replace(program, objects=compile_objects(program.llvm), initializers=initializers)
+        return replace(program, objects=compile_objects(program), initializers=initializers)
 
     return compiled(pipeline.lower(graph, options))
 

@@ -63,8 +63,8 @@ def _generate(
     results: Sequence[TensorType],
     options: Options,
 ) -> NativeProgram:
-    placed, machine, llvm = emitter.program, emitter.machine, emitter.emit()
-    snapshot_ir("code.ll", llvm)
+    placed, machine, module = emitter.program, emitter.machine, emitter.emit()
+    snapshot_ir("code.ll", llvm := str(module))
     constants = ConstantTensors(x for x in emitter.linked if isinstance(x, Tensor))
 
     def generate_initializer(initializer: Program) -> NativeProgram:
@@ -90,6 +90,7 @@ def _generate(
         placed.aliases,
         flushes_subnormals=options.flushes_subnormals,
         stats=count(placed, len(params), emitter.arena_bytes),
+        partitions=module.partitions(),
         data=tuple(map(describe, constants.positions)),
         initializers=tuple(map(generate_initializer, constants.initializers)),
     )

@@ -84,6 +84,8 @@ class NativeProgram:
     flushes_subnormals: bool = True
     stats: Stats = Stats()
     """`temp_bytes` here leaves out the threads' scratch."""
+    partitions: tuple[str, ...] = ()
+    """`llvm` as modules that can be compiled apart."""
     objects: tuple[bytes, ...] = ()
     """`llvm` as machine code, once that is made. A program from the disk cache has only this."""
     data: tuple[Literal | Prepacked, ...] = ()

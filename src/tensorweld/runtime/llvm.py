@@ -17,12 +17,11 @@ import llvmlite
 from llvmlite import binding
 
 from tensorweld.ir.machine import Machine
+from tensorweld.runtime.abi import NativeProgram
 from tensorweld.runtime.cache import ObjectCache
 from tensorweld.runtime.forks import no_fork
 from tensorweld.runtime.host import available_cores, host_machine
-from tensorweld.runtime.odd_loads import has_odd_loads, with_masked_loads
 from tensorweld.runtime.once import once
-from tensorweld.runtime.splitting import split_module
 from tensorweld.version import __version__
 
 # The generator vectorizes, unrolls and hoists for itself, so these only tidy up after it.
@@ -43,9 +42,9 @@ class Library:
     """Code linked into this process. It is unmapped when this object is dropped."""
 
     def __init__(self, code: str | Iterable[bytes], exports: Iterable[str]) -> None:
-        """The code is LLVM text, or what `compile_objects` made of it."""
+        """The code is LLVM text, or object files."""
         builder = binding.JITLibraryBuilder().add_current_process()
-        for image in compile_objects(code) if isinstance(code, str) else code:
+        for image in [compile_object(code)] if isinstance(code, str) else code:
             builder.add_object_img(image)
         for name in exports:
             builder.export_symbol(name)
@@ -75,8 +74,8 @@ def assembly(text: str, cpu: Machine | None = None) -> str:
         return str(machine.emit_assembly(module))
 
 
-def compile_objects(text: str) -> tuple[bytes, ...]:
-    parts = split_module(text)
+def compile_objects(program: NativeProgram) -> tuple[bytes, ...]:
+    parts = program.partitions or [program.llvm]
     # Threads cannot be started once the interpreter has begun to shut down.
     threads = min(len(parts), available_cores()) if threading.main_thread().is_alive() else 1
     if threads == 1:
@@ -133,12 +132,7 @@ def _optimized(text: str, cpu: Machine, level: int = _CODEGEN_LEVEL) -> Iterator
             _run_passes(first, machine, module)
             if "sroa" not in first or _is_valid(module):
                 _run_passes(_PASSES[cut:], machine, module)
-                may_abort = "avx512bw" in cpu.features and has_odd_loads(text)
-                if may_abort and has_odd_loads(left := str(module)):
-                    with binding.parse_assembly(with_masked_loads(left), context) as masked:
-                        yield machine, masked
-                else:
-                    yield machine, module
+                yield machine, module
                 return
 
 

@@ -17,7 +17,7 @@ from tensorweld.runtime.abi import ALIGNMENT, ENTRY, NativeProgram
 from tensorweld.runtime.host import host_machine, thread_count
 from tensorweld.runtime.host_calls import call_host_function, take_failure
 from tensorweld.runtime.linking import linked_arrays
-from tensorweld.runtime.llvm import Library
+from tensorweld.runtime.llvm import Library, compile_objects
 from tensorweld.runtime.native.entry import Program
 from tensorweld.runtime.native.primitives import float_mode_for
 from tensorweld.runtime.process import runtime
@@ -55,7 +55,7 @@ class LoadedProgram:
         ]
 
         # The record holds only addresses, so what they point to is kept here.
-        self._library = Library(program.objects or program.llvm, [ENTRY])
+        self._library = Library(program.objects or compile_objects(program), [ENTRY])
         self._host_functions = program.host_functions
         arrays = linked_arrays(
             program, lambda initializer: LoadedProgram(initializer, self.threads).run_on

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tensorweld.backends.cpu.text import FunctionText, Register, integers, memory_type, vector_type
+from tensorweld.backends.cpu.text import FunctionText, Register, integers, literal, memory_type
 from tensorweld.ir.index import Axis, Index, IndexCast, const, linear
 from tensorweld.ir.loops import Lane, padded, width_of
 from tensorweld.ir.node import Node
@@ -13,6 +13,7 @@ from tensorweld.ir.scalars import Substitution
 from tensorweld.ir.types import DType
 
 _DENSE_ENOUGH = 4
+_LONGEST_ODD_LOAD = 3
 
 
 def _lane_values(index: Index, lane: Axis) -> list[int]:
@@ -54,22 +55,28 @@ def _first_lanes(count: int) -> Register:
 
 
 class Memory(NamedTuple):
+    """Every access to a tensor is emitted here, where checked mode sees its real width."""
+
     out: FunctionText
     first: Register
     dtype: DType
-    may_mask: bool
+    may_mask: bool = False
     """Masks are the fast way to part of a register, but keep a small tensor out of registers."""
 
     def load(self, offsets: Sequence[int]) -> Register:
         out, low = self.out, min(offsets)
         span = max(offsets) - low + 1
-        if span <= _DENSE_ENOUGH * len(offsets):
+        # LLVM 22's AVX-512 back end may abort on a load such as <7 x float>. It is masked instead,
+        # or taken lane by lane where SROA may yet remove it.
+        may_abort = out.module.machine.has_masks and _LONGEST_ODD_LOAD < span < padded(span)
+        by_lanes = may_abort and not self.may_mask and self.first.name in out.promotable
+        if span <= _DENSE_ENOUGH * len(offsets) and not by_lanes:
             positions = [offset - low for offset in offsets]
-            run = self._load_run(low, span)
+            run = self._load_run(low, span, positions, self.may_mask or may_abort)
             return run if positions == list(range(span)) else out.pick(run, positions)
-        result = Register(memory_type(self.dtype), padded(len(offsets)), "zeroinitializer")
+        result = self._zeros(padded(len(offsets)))
         for lane, offset in enumerate(offsets):
-            insert = f"insertelement {result}, {self._load_run(offset, 1)}, i32 {lane}"
+            insert = f"insertelement {result}, {self._load_run(offset, 1, [0], False)}, i32 {lane}"
             result = out.compute(result.element, result.width, insert)
         return result
 
@@ -80,29 +87,63 @@ class Memory(NamedTuple):
         is_dense = offsets[order[-1]] - offsets[order[0]] < len(order)
         for run in [order] if is_dense else [[lane] for lane in order]:
             part = x if run == list(range(len(offsets))) else out.pick(x, run)
-            address = self._address(offsets[run[0]])
-            if part.width > len(run) and self.may_mask:
-                name = f"llvm.masked.store.{part.suffix}.p0"
-                out.call("void", 1, name, [part, address, _first_lanes(len(run))])
-            else:
-                part = out.shuffle(part, range(len(run))) if part.width > len(run) else part
-                out.add(f"store {part}, {address}, align {self.dtype.itemsize}")
+            self._store_run(offsets[run[0]], len(run), part)
 
-    def _address(self, offset: int) -> Register:
-        return (
-            self.out.address(self.first, memory_type(self.dtype), offset) if offset else self.first
-        )
+    def load_masked(self, mask: Register) -> Register:
+        return self._masked_load(self.first, self._checked_mask(mask, is_store=False))
 
-    def _load_run(self, start: int, count: int) -> Register:
-        out, element, address = self.out, memory_type(self.dtype), self._address(start)
-        zeros = Register(element, padded(count), "zeroinitializer")
-        if zeros.width > count and self.may_mask:
-            name = f"llvm.masked.load.{zeros.suffix}.p0"
-            return out.call(element, zeros.width, name, [address, _first_lanes(count), zeros])
-        load = f"load {vector_type(element, count)}, {address}, align {self.dtype.itemsize}"
-        run = out.compute(element, count, load)
-        return (
-            run
-            if zeros.width == count
-            else out.shuffle(run, [min(n, count) for n in range(zeros.width)])
-        )
+    def store_masked(self, mask: Register, x: Register) -> None:
+        self._masked_store(x, self.first, self._checked_mask(mask, is_store=True))
+
+    def gather(self, offsets: Register) -> Register:
+        out, unset = self.out, Register(memory_type(self.dtype), offsets.width, "poison")
+        pointers = out.address(self.first, unset.element, offsets)
+        if out.instrumenter:
+            pointers = out.instrumenter.check_gather(pointers, self.dtype)
+        if offsets.width == 1:
+            return out.compute(unset.element, 1, f"load {unset.element}, {pointers}")
+        name = f"llvm.masked.gather.{unset.suffix}.{pointers.suffix}"
+        every_lane = literal("i1", "true", unset.width)
+        return out.call(unset.element, unset.width, name, [pointers, every_lane, unset])
+
+    def _zeros(self, width: int) -> Register:
+        return Register(memory_type(self.dtype), width, "zeroinitializer")
+
+    def _address(self, start: int, count: int, used: Sequence[int], is_store: bool) -> Register:
+        out, address = self.out, self.first
+        address = out.address(address, memory_type(self.dtype), start) if start else address
+        if out.instrumenter:
+            return out.instrumenter.check_run(address, self.dtype, count, used, is_store)
+        return address
+
+    def _checked_mask(self, mask: Register, is_store: bool) -> Register:
+        if instrumenter := self.out.instrumenter:
+            return instrumenter.check_mask(self.first, self.dtype, mask, is_store)
+        return mask
+
+    def _load_run(self, start: int, count: int, used: Sequence[int], may_mask: bool) -> Register:
+        out, address = self.out, self._address(start, count, used, is_store=False)
+        if padded(count) > count and may_mask:
+            return self._masked_load(address, _first_lanes(count))
+        zeros = self._zeros(count)
+        load = f"load {zeros.type}, {address}, align {self.dtype.itemsize}"
+        run = out.compute(zeros.element, count, load)
+        if padded(count) == count:
+            return run
+        return out.shuffle(run, [min(n, count) for n in range(padded(count))])
+
+    def _store_run(self, start: int, count: int, x: Register) -> None:
+        out, address = self.out, self._address(start, count, range(count), is_store=True)
+        if x.width > count and self.may_mask:
+            self._masked_store(x, address, _first_lanes(count))
+        else:
+            x = out.shuffle(x, range(count)) if x.width > count else x
+            out.add(f"store {x}, {address}, align {self.dtype.itemsize}")
+
+    def _masked_load(self, address: Register, mask: Register) -> Register:
+        zeros = self._zeros(mask.width)
+        name = f"llvm.masked.load.{zeros.suffix}.p0"
+        return self.out.call(zeros.element, zeros.width, name, [address, mask, zeros])
+
+    def _masked_store(self, x: Register, address: Register, mask: Register) -> None:
+        self.out.call("void", 1, f"llvm.masked.store.{x.suffix}.p0", [x, address, mask])

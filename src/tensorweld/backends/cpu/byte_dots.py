@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 
-from tensorweld.backends.cpu.text import FunctionText, Register, integers, literal, vector_type
+from tensorweld.backends.cpu.text import FunctionText, Register, literal, vector_type
 from tensorweld.ir import ops
 from tensorweld.ir.machine import ByteDots, Machine
 
@@ -28,9 +28,7 @@ def emit_byte_dot(out: FunctionText, op: ops.ByteDot, operands: Sequence[Registe
     if width > lanes:
         halves = (range(width // 2), range(width // 2, width))
         low, high = (emit_byte_dot(out, op, [out.pick(x, at) for x in operands]) for at in halves)
-        return out.compute(
-            "i32", width, f"shufflevector {low}, {high}, {integers('i32', range(width))}"
-        )
+        return out.shuffle(low, range(width), high)
     total, *words = operands
     codes, xs = words[: len(op.codes)], words[len(op.codes) :]
     if op.largest <= 127 or out.module.machine.byte_dots is ByteDots.VNNI:

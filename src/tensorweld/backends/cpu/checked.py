@@ -7,12 +7,10 @@ all that, then by a `checks.Record`. A kernel's scratch is followed by its shado
 from __future__ import annotations
 
 import ctypes
-import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
 from tensorweld.backends.cpu import tasks
-from tensorweld.backends.cpu.fourier import Guard
 from tensorweld.backends.cpu.instrumenting import (
     Guarded,
     Instrumenter,
@@ -23,7 +21,6 @@ from tensorweld.backends.cpu.instrumenting import (
 )
 from tensorweld.backends.cpu.nests import NestEmitter
 from tensorweld.backends.cpu.program import ARENA, ProgramEmitter
-from tensorweld.backends.cpu.sorting import Routine
 from tensorweld.backends.cpu.text import FunctionText, Register, literal
 from tensorweld.ir import ops
 from tensorweld.ir.location import Location
@@ -162,8 +159,8 @@ class CheckedEmitter(ProgramEmitter):
     def _check_whole(self, buffer: Buffer, place: Location) -> None:
         guarded, start = self._guarded(buffer, buffer.tensor), self._memory(buffer)
         if guarded.shadow:
-            size, everything = buffer.tensor.dtype.itemsize, range(buffer.tensor.size)
-            site = self._sites.add(guarded, place, size, everything, None, is_store=False)
+            size, count = buffer.tensor.dtype.itemsize, buffer.tensor.size
+            site = self._sites.add(guarded, place, size, count, None, is_store=False)
             self._instrumenter.check(site, start, start)
 
     def _stop_if_failed(self) -> None:
@@ -188,52 +185,26 @@ class CheckedEmitter(ProgramEmitter):
             guards[tensor] = Guarded(tensor, name, nbytes, shadow * is_tracked, _tag(n))
 
         def nests(out: FunctionText, pointer: Callable[[Tensor], Register]) -> NestEmitter:
-            instrumenter = self._instrumenter
-            if out is not self._out:
-                instrumenter = self._instrumenter_in(out, tasks.first_scratch(out))
+            instrumenter = self._instrumenter if out is self._out else self._instrumenter_in(out)
             return _CheckedNests(out, pointer, kernel, guards, instrumenter)
 
         return nests
 
-    def _instrumenter_in(self, out: FunctionText, first_scratch: Register) -> Instrumenter:
-        return Instrumenter(out, out.address(first_scratch, "i8", -_RECORD_BYTES), self._sites)
+    def _instrumenter_in(self, out: FunctionText) -> Instrumenter:
+        record = out.address(tasks.first_scratch(out), "i8", -_RECORD_BYTES)
+        return Instrumenter(out, record, self._sites)
 
-    def _fft_guard(self, call: Call) -> Guard:
-        def guard(out: FunctionText, start: int, buffers: Sequence[Register], nbytes: int) -> None:
-            lines, out.lines = out.lines[start:], out.lines[:start]
-            guards = _bounds(call, "the tensor", call.arguments[0].size, nbytes)
-            bases = {buffer.name: guarded for buffer, guarded in zip(buffers, guards)}
-            instrumenter = self._instrumenter_in(out, tasks.first_scratch(out))
-            instrumenter.emit(lines, bases, lambda *_: call.op.location)
+    def _instrument(self, call: Call, what: str, length: int) -> tasks.Instrument:
+        parts = [Guarded(x, named(x, what), length * x.dtype.itemsize) for x in call.arguments]
+        widest = max(call.arguments, key=lambda x: x.dtype.itemsize)
 
-        return guard
+        def instrument(out: FunctionText, buffers: Sequence[Register], nbytes: int) -> None:
+            scratch = Guarded(widest, named(widest, "the scratch for"), nbytes)
+            out.instrumenter = instrumenter = self._instrumenter_in(out)
+            instrumenter.bases = {x.name: y for x, y in zip(buffers, [*parts, scratch])}
+            instrumenter.place_of = lambda *_: call.op.location
 
-    def _checked_sort(self, call: Call, routine: Routine) -> Routine:
-        """A copy of its own, whose functions each take thread 0's scratch too."""
-        assert isinstance(call.op, ops.SortKeys)
-        name, length = self._out.fresh("checked.sort"), call.op.keys[0].shape[-1]
-        registers = [*(f"%row{key}" for key in range(len(call.arguments))), "%scratch"]
-        bases = dict(
-            zip(registers, _bounds(call, "a row of the tensor", length, routine.scratch_bytes))
-        )
-        text = re.sub(
-            rf"@{re.escape(routine.name)}([^(]*\([^)]*)", rf"@{name}\1, ptr %first", routine.llvm
-        )
-        text = re.sub(r"(?<![\w.])v(\d+)\b", r"s\1", text)  # The checks name their own so.
-        functions = []
-        for header, body in re.findall(r"^(define .*) \{\n((?:.*\n)*?)\}", text, re.MULTILINE):
-            out, lines = FunctionText(self._out.module), [x.strip() for x in body.splitlines()]
-            instrumenter = self._instrumenter_in(out, literal("ptr", "%first"))
-            instrumenter.emit(lines, bases, lambda *_: call.op.location)
-            functions.append(f"{header} {out.body()}")
-        return routine._replace(name=name, llvm="\n".join(functions))
-
-
-def _bounds(call: Call, what: str, length: int, scratch_bytes: int) -> list[Guarded]:
-    """For so many elements of each argument of a routine, and then its scratch."""
-    parts = [Guarded(x, named(x, what), length * x.dtype.itemsize) for x in call.arguments]
-    widest = max(call.arguments, key=lambda x: x.dtype.itemsize)
-    return [*parts, Guarded(widest, named(widest, "the scratch for"), scratch_bytes)]
+        return instrument
 
 
 class _CheckedNests(NestEmitter):
@@ -246,7 +217,7 @@ class _CheckedNests(NestEmitter):
         instrumenter: Instrumenter,
     ) -> None:
         self._kernel, self._guards, self._instrumenter = kernel, guards, instrumenter
-        self._bases: dict[str, Guarded] = {}
+        instrumenter.bases, instrumenter.place_of = {}, self._place_of
         # Tensors that share a buffer get a register each, by which their accesses are told apart.
         self._starts = {tensor: out.address(pointer(tensor), "i8", 0) for tensor in guards}
         super().__init__(out, self._starts.__getitem__)
@@ -255,11 +226,9 @@ class _CheckedNests(NestEmitter):
         out, self._body = self._out, tasks.body
         for tensor in self._kernel.scratch:
             _poison(out, self._starts[tensor], self._guards[tensor])
-        first = len(out.lines)
+        out.instrumenter = self._instrumenter
         super().run_tasks(tasks, begin, end)
-        lines = out.lines[first:]
-        del out.lines[first:]
-        self._instrumenter.emit(lines, self._bases, self._place_of)
+        out.instrumenter = None
 
     def run(self, statements: Sequence[Statement]) -> None:
         kernel = self._kernel
@@ -273,7 +242,7 @@ class _CheckedNests(NestEmitter):
     def _define(self, key: Any, register: Register, depth: int | None = None) -> None:
         if isinstance(key, Tensor):
             own = Guarded(key, named(key, "the accumulators"), key.nbytes)
-            self._bases[register.name] = self._guards.get(key, own)
+            self._instrumenter.bases[register.name] = self._guards.get(key, own)
         super()._define(key, register, depth)
 
     def _place_of(self, tensor: Tensor, is_store: bool) -> Location:

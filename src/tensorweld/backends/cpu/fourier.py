@@ -10,12 +10,13 @@ from __future__ import annotations
 import cmath
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from tensorweld.backends.cpu import tasks
+from tensorweld.backends.cpu.access import Memory
 from tensorweld.backends.cpu.text import (
     FunctionText,
     ModuleText,
@@ -32,9 +33,6 @@ from tensorweld.ir.types import DType, TensorType
 _STAGGER = 13
 """Spare rows, so that the areas of scratch do not compete for the same sets of the cache."""
 
-Guard = Callable[[FunctionText, int, Sequence[Register], int], None]
-"""Adds checks to the lines from a number on, given the buffers and the bytes of the last."""
-
 
 class _Complex(NamedTuple):
     re: Register
@@ -50,7 +48,7 @@ class _Panel(NamedTuple):
 
 
 def fft_function(
-    module: ModuleText, type_: TensorType, guard: Guard | None = None
+    module: ModuleText, type_: TensorType, instrument: tasks.Instrument | None
 ) -> tuple[tasks.TaskFunction, int]:
     """A function of the real and the imaginary parts, and the bytes of scratch that it needs."""
     (batch, n, columns), out = type_.shape, FunctionText(module)
@@ -60,7 +58,9 @@ def fft_function(
     height = n + -n % lanes + _STAGGER
     code = _Emitter(out, type_.dtype, lanes)
     parts, scratch = _Complex(*tasks.buffers_of(out, 2)), tasks.own_scratch(out)
-    start, scratch_bytes = len(out.lines), 4 * height * lanes * itemsize
+    scratch_bytes = 4 * height * lanes * itemsize
+    if instrument:
+        instrument(out, [*parts, scratch], scratch_bytes)
     areas = [out.address(scratch, code.element, at * height * lanes) for at in range(4)]
     spare = itertools.cycle(_Panel(_Complex(*areas[at : at + 2]), lanes) for at in (0, 2))
     radices = _radices(n, module.machine.vector_registers // 2)
@@ -85,8 +85,6 @@ def fft_function(
             code.one_pass(stops[at], stops[at + 1], n, math.prod(radices[:at]), radix)
         if columns == 1:
             code.exchange(parts, signals, stops[-1], n, inward=False)
-    if guard:
-        guard(out, start, [*parts, scratch], scratch_bytes)
     return tasks.define(out, count), scratch_bytes
 
 
@@ -119,7 +117,7 @@ class _Emitter:
             skipped = out.binary("mul", group, done * (radix - 1))
             target = self._from_row(target, out.binary("add", row, skipped))
             first_turn = out.binary("mul", group, 2 * (radix - 1))
-            own_turns = out.address(out.module.table(turns), self.element, first_turn)
+            own_turns = out.address(out.table(turns), self.element, first_turn)
             for k in range(1, radix if rest > radix else 1):
                 turn = (self._spread(own_turns, 2 * k - at) for at in (2, 1))
                 results[k] = self._product(results[k], *turn)
@@ -144,11 +142,11 @@ class _Emitter:
         rows, lanes = list(rows), self._lanes
         for bit in (1 << at for at in range(lanes.bit_length() - 1)):
             lower = [lanes + lane - bit if lane & bit else lane for lane in range(lanes)]
-            masks = [integers("i32", [lane + step for lane in lower]) for step in (0, bit)]
+            upper = [lane + bit for lane in lower]
             for at in (row for row in range(lanes) if not row & bit):
-                shuffle = f"shufflevector {rows[at]}, {rows[at + bit]}"
+                x, y = rows[at], rows[at + bit]
                 rows[at], rows[at + bit] = (
-                    self._out.compute(self.element, lanes, f"{shuffle}, {mask}") for mask in masks
+                    self._out.shuffle(x, half, y) for half in (lower, upper)
                 )
         return rows
 
@@ -173,19 +171,15 @@ class _Emitter:
         return [self._out.address(x, self.element, row * panel.stride) for x in panel.starts]
 
     def _load(self, panel: _Panel, row: int) -> _Complex:
-        out, zero, alignment = self._out, self._number(0), self._dtype.itemsize
+        out = self._out
 
         def load(address: Register) -> Register:
             if panel.stride != self._lanes:  # the processor does not foresee the next vector
                 hints = [literal("i32", number) for number in (0, 2, 1)]
                 ahead = out.address(address, self.element, 2 * self._lanes)
                 out.call("void", 1, "llvm.prefetch.p0", [ahead, *hints])
-            if panel.mask is None:
-                instruction = f"load {zero.type}, {address}, align {alignment}"
-                return out.compute(self.element, self._lanes, instruction)
-            operands = [address, panel.mask, zero]
-            name = f"llvm.masked.load.{zero.suffix}.p0"
-            return out.call(self.element, self._lanes, name, operands)
+            memory = Memory(out, address, self._dtype)
+            return memory.load_masked(panel.mask) if panel.mask else memory.load(range(self._lanes))
 
         return _Complex(*map(load, self._addresses(panel, row)))
 
@@ -203,16 +197,14 @@ class _Emitter:
 
     def _store(self, panel: _Panel, row: int, z: _Complex) -> None:
         for part, address in zip(z, self._addresses(panel, row)):
-            if panel.mask is None:
-                self._out.add(f"store {part}, {address}, align {self._dtype.itemsize}")
+            memory = Memory(self._out, address, self._dtype)
+            if panel.mask:
+                memory.store_masked(panel.mask, part)
             else:
-                operands = [part, address, panel.mask]
-                self._out.call("void", 1, f"llvm.masked.store.{part.suffix}.p0", operands)
+                memory.store(range(self._lanes), part)
 
     def _spread(self, table: Register, position: int) -> Register:
-        out, element = self._out, self.element
-        x = out.compute(element, 1, f"load {element}, {out.address(table, element, position)}")
-        return out.spread(x, self._lanes)
+        return self._out.spread(Memory(self._out, table, self._dtype).load([position]), self._lanes)
 
     # Arithmetic
 

@@ -11,7 +11,7 @@ from tensorweld import maths
 from tensorweld.backends.cpu import access, safepoints
 from tensorweld.backends.cpu.access import fixed_lanes, split_offset
 from tensorweld.backends.cpu.byte_dots import emit_byte_dot, has_instruction
-from tensorweld.backends.cpu.primitives import emit_primitive, gather
+from tensorweld.backends.cpu.primitives import emit_primitive
 from tensorweld.backends.cpu.rare import emit_rarely
 from tensorweld.backends.cpu.text import (
     FunctionText,
@@ -310,8 +310,6 @@ class NestEmitter:
     def _load(self, tensor: Tensor, offset: Index) -> Register:
         shared, rest = split_offset(offset)
         memory = self._memory(tensor, shared)
-        if offsets := fixed_lanes(rest):
-            x = memory.load(offsets)
-        else:
-            x = gather(self._out, memory.first, memory_type(tensor.dtype), self._value(rest))
+        offsets = fixed_lanes(rest)
+        x = memory.load(offsets) if offsets else memory.gather(self._value(rest))
         return access.from_memory(self._out, x, tensor.dtype)

@@ -15,15 +15,6 @@ _POINTS_BETWEEN_POLLS = 1 << 22
 _POINTS_IN_A_TRIP = 64
 _POINTS_IN_A_CALLS_ELEMENT = 64
 
-# It saves the integer registers, so that a loop need not keep its values out of a call's way.
-# `preserve_allcc` is no use: LLVM clears the vectors' upper halves after restoring them.
-_POLL = f"""define internal preserve_mostcc i32 @checkup(ptr %context, ptr %watch) noinline cold {{
-%slot = getelementptr ptr, ptr %context, i64 {abi.Context.POLL.value}
-%poll = load ptr, ptr %slot
-%status = call i32 %poll(ptr %context, ptr %watch)
-ret i32 %status
-}}"""
-
 
 class Poller:
     """Loops count their work down in one register, so a trip costs a subtraction and no load."""
@@ -63,9 +54,16 @@ class Poller:
         call_or_return(self._out, self._context, abi.Context.RUN_CANCELLABLE, *job)
 
     def _poll(self) -> None:
-        self._out.module.include(_POLL)
+        # A wrapper saves the integer registers, so that a loop need not spill around the call.
+        # `preserve_allcc` is no use: LLVM clears the vectors' upper halves after restoring them.
+        wrapper, params = FunctionText(self._out.module), [self._context, literal("ptr", "%watch")]
+        poll = wrapper.load_pointer(self._context, abi.Context.POLL).name
+        wrapper.add(f"ret {wrapper.compute('i32', 1, f'call i32 {poll}({joined(params)})')}")
+        name = self._out.use(
+            wrapper.define("preserve_mostcc i32", params, "noinline cold", "@poll_signals")
+        )
         arguments = joined([self._context, self._watch])
-        _return_unless_zero(self._out, f"call preserve_mostcc i32 @checkup({arguments})")
+        _return_unless_zero(self._out, f"call preserve_mostcc i32 {name}({arguments})")
 
     def _refill(self) -> None:
         self._out.add(f"store i64 {_POINTS_BETWEEN_POLLS}, {self._budget}")

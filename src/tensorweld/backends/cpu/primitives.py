@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+from tensorweld.backends.cpu.access import Memory, from_memory
 from tensorweld.backends.cpu.text import FunctionText, Register, element_type, from_bits, literal
 from tensorweld.ir import ops
 from tensorweld.ir.types import F16, DType
@@ -75,18 +76,8 @@ def emit_primitive(out: FunctionText, node: ops.Elementwise, xs: Sequence[Regist
     position = out.resize(x, "i64" if dtype.bits > 32 else "i32")
     for name, bound in (("smax", 0), ("smin", node.table.array.size - 1)):
         position = out.intrinsic(name, position, literal(position.element, bound, x.width))
-    return gather(out, out.module.table(node.table.array), element_type(node.dtype), position)
-
-
-def gather(out: FunctionText, base: Register, element: str, offsets: Register) -> Register:
-    pointers = out.address(base, element, offsets)
-    if offsets.width == 1:
-        return out.compute(element, 1, f"load {element}, {pointers}")
-    unset = Register(element, offsets.width, "poison")
-    name = f"llvm.masked.gather.{unset.suffix}.{pointers.suffix}"
-    return out.call(
-        element, unset.width, name, [pointers, literal("i1", "true", unset.width), unset]
-    )
+    table = Memory(out, out.table(node.table.array), node.dtype)
+    return from_memory(out, table.gather(position), node.dtype)
 
 
 def _float_extremum(out: FunctionText, node: ops.Binary, xs: Sequence[Register]) -> Register:

@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tensorweld.backends.cpu import tasks
-from tensorweld.backends.cpu.fourier import Guard, fft_function
+from tensorweld.backends.cpu.fourier import fft_function
 from tensorweld.backends.cpu.nests import NestEmitter
 from tensorweld.backends.cpu.polling import Poller, call_or_return, points_of
-from tensorweld.backends.cpu.sorting import Routine, sort_routine
+from tensorweld.backends.cpu.sorting import sort_function
 from tensorweld.backends.cpu.text import (
+    WIDE_VECTORS,
     FunctionText,
     ModuleText,
     Register,
@@ -55,14 +56,14 @@ class ProgramEmitter:
         self._loop_start = 0
         self._poller = Poller(out, _CONTEXT)
 
-    def emit(self) -> str:
+    def emit(self) -> ModuleText:
         out = self._out
         self._block(self.program.main)
         out.add("ret i32 0")
-        signature = f'({joined([_CONTEXT, _BUFFERS, ARENA])}) "min-legal-vector-width"="512" '
-        out.module.include(f"{tasks.SCRATCH_BYTES} = private constant i64 {self.scratch_bytes}")
-        out.module.include(f"define i32 @{abi.ENTRY}{signature}{out.body()}")
-        return str(out.module)
+        constant = f"{tasks.SCRATCH_BYTES} = private constant i64 {self.scratch_bytes}"
+        out.module.globals[tasks.SCRATCH_BYTES] = constant
+        out.define("i32", [_CONTEXT, _BUFFERS, ARENA], WIDE_VECTORS, f"@{abi.ENTRY}")
+        return out.module
 
     def _link(self, thing: Tensor | ops.ForeignFunction) -> Register:
         self.linked.append(thing)
@@ -81,7 +82,7 @@ class ProgramEmitter:
                 f"[{buffer.tensor.size} x {memory_type(buffer.tensor.dtype)}]", alignment
             )
         if buffer.space is MemorySpace.CONSTANT:
-            return self._link(buffer.tensor) if contents is None else out.module.table(contents)
+            return self._link(buffer.tensor) if contents is None else out.table(contents)
         memory = out.address(ARENA, "i8", buffer.position)
         if not buffer.is_swapped:
             return memory
@@ -157,10 +158,8 @@ class ProgramEmitter:
     def _nests(self, kernel: Kernel) -> tasks.Nests:
         return NestEmitter
 
-    def _fft_guard(self, call: Call) -> Guard | None:
-        return None
-
-    def _checked_sort(self, call: Call, routine: Routine) -> Routine | None:
+    def _instrument(self, call: Call, what: str, length: int) -> tasks.Instrument | None:
+        """For a routine that may access so many elements of each argument."""
         return None
 
     def _pointer_array(self, pointers: Sequence[Register]) -> Register:
@@ -176,6 +175,7 @@ class ProgramEmitter:
         self, function: tasks.TaskFunction, buffers: Sequence[Register], is_threaded: bool
     ) -> None:
         out, arguments = self._out, self._pointer_array([self._scratch, *buffers])
+        out.use(function.name)
         if function.is_cancellable:
             self._poller.launch(function, arguments, is_threaded)
             return
@@ -207,8 +207,7 @@ class ProgramEmitter:
         self._poller.count_trip(loop)
         self._block(loop.body)
         self._loop_start = outer
-        out.module.include(_ALIGNED_LOOP)
-        out.lines += [f"br label %{test}, !llvm.loop !0", f"{done}:"]
+        out.lines += [f"br label %{test}, !llvm.loop {out.use('!0', _ALIGNED_LOOP)}", f"{done}:"]
 
     def _branch(self, branch: Branch) -> None:
         out = self._out
@@ -235,19 +234,15 @@ class ProgramEmitter:
         elif isinstance(op, ops.HostCall):
             self._call_host(op.function, pointers)
         elif isinstance(op, ops.FftColumns):
-            function, nbytes = fft_function(out.module, op.re.type, self._fft_guard(call))
+            instrument = self._instrument(call, "the tensor", op.re.size)
+            function, nbytes = fft_function(out.module, op.re.type, instrument)
             self.scratch_bytes = max(self.scratch_bytes, nbytes + -nbytes % abi.ALIGNMENT)
             self._launch(function, pointers, is_threaded=op.re.size >= _THREADED_FFT)
         elif size := op.keys[0].size:
-            dtypes, length = tuple(key.dtype for key in op.keys), op.keys[0].shape[-1]
-            routine = sort_routine(dtypes, length, op.keep, self.machine.vector_bytes)
-            checked = self._checked_sort(call, routine)
-            routine = checked or routine
-            out.module.include(routine.llvm)
-            aligned = -(-routine.scratch_bytes // abi.ALIGNMENT) * abi.ALIGNMENT
-            self.scratch_bytes = max(self.scratch_bytes, aligned)
-            row_bytes = [length * dtype.itemsize for dtype in dtypes]
-            function = tasks.row_function(
-                out.module, routine, row_bytes, size // length, bool(checked)
+            dtypes, length = [key.dtype for key in op.keys], op.keys[0].shape[-1]
+            instrument = self._instrument(call, "a row of the tensor", length)
+            function, nbytes = sort_function(
+                out.module, dtypes, size // length, length, op.keep, instrument
             )
+            self.scratch_bytes = max(self.scratch_bytes, nbytes + -nbytes % abi.ALIGNMENT)
             self._launch(function, pointers, is_threaded=size >= _THREADED_SORT)

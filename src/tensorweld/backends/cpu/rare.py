@@ -33,7 +33,7 @@ def emit_rarely(out: FunctionText, node: ops.SlowPath, xs: Sequence[Register]) -
     else:
         callee, arguments = _lane_by_lane(out.module, node.slow, xs), xs
     fixed = out.compute(
-        usual.element, usual.width, f"call {usual.type} {callee}({joined(arguments)})"
+        usual.element, usual.width, f"call {usual.type} {out.use(callee)}({joined(arguments)})"
     )
     out.begin_block(done)
     choices = f"[{usual.name}, %{before}], [{fixed.name}, %{slow}]"
@@ -42,8 +42,7 @@ def emit_rarely(out: FunctionText, node: ops.SlowPath, xs: Sequence[Register]) -
 
 def _define(out: FunctionText, params: Sequence[Register], result: Register) -> str:
     out.add(f"ret {result}")
-    signature = f"({joined(params)}) cold noinline nounwind "
-    return out.module.name_for(f"define internal {result.type} ", signature + out.body())
+    return out.define(result.type, params, "cold noinline nounwind")
 
 
 def _scalar_function(module: ModuleText, region: Region) -> str:
@@ -65,7 +64,7 @@ def _lane_by_lane(module: ModuleText, region: Region, xs: Sequence[Register]) ->
         out.compute(x.element, 1, f"extractelement {x}, {lane}") for x in (condition, *arguments)
     )
     out.branch(chosen, "fix", "skip", then="fix")
-    call = f"call {usual.element} {_scalar_function(module, region)}({joined(scalars)})"
+    call = f"call {usual.element} {out.use(_scalar_function(module, region))}({joined(scalars)})"
     out.add(
         f"store {out.compute(usual.element, 1, call)}, {out.address(cell, usual.element, lane)}"
     )

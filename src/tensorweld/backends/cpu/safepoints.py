@@ -17,18 +17,23 @@ BYTES_IN_AN_INSTRUCTION = 2
 
 RUNNER = Register("ptr", 1, "%runner")
 SELDOM = '!prof !{!"branch_weights", i32 1, i32 65536}'
-IS_CANCELLED = f"""define internal preserve_mostcc i1 @is_cancelled({RUNNER}) noinline cold {{
-%check = load ptr, {RUNNER}
-%status = call i32 %check({RUNNER})
-%cancelled = icmp ne i32 %status, 0
-ret i1 %cancelled
-}}"""
 
 
-def safepoint(name: str, condition: str) -> list[str]:
-    """The lines of one that is taken where an instruction gives true. `name` makes them unique."""
-    return [
-        f"%{name}.due = {condition}",
+def make_cancellable(out: FunctionText) -> Register:
+    """Keep the function's safepoints. Returns the parameter that they need."""
+    check = FunctionText(out.module)
+    status = check.compute("i32", 1, f"call i32 {check.load_pointer(RUNNER).name}({RUNNER})")
+    check.add(f"ret {check.binary('icmp ne', status, 0)}")
+    out.use(check.define("preserve_mostcc i1", [RUNNER], "noinline cold", "@is_cancelled"))
+    out.is_cancellable = True
+    return RUNNER
+
+
+def safepoint(out: FunctionText, comparison: str, *before: str) -> None:
+    """One that is taken where the comparison holds. `before` may compute its operands."""
+    name = out.fresh("safepoint")
+    lines = [
+        f"%{name}.due = {comparison}",
         f"br i1 %{name}.due, label %{name}.poll, label %{name}.on, {SELDOM}",
         f"{name}.poll:",
         f"%{name}.cancelled = call preserve_mostcc i1 @is_cancelled({RUNNER})",
@@ -37,12 +42,13 @@ def safepoint(name: str, condition: str) -> list[str]:
         "ret void",
         f"{name}.on:",
     ]
+    out.add(Safepoint("\n".join([*before, *lines])))
 
 
-def periodic_safepoint(name: str, counter: str, period: int, step: int = 1) -> list[str]:
+def periodic_safepoint(out: FunctionText, counter: Register, period: int, step: int = 1) -> None:
     """One at the end of each period of a counter. Both numbers are powers of two."""
-    phase = f"%{name}.phase = and i64 {counter}, {period - step}"
-    return [phase, *safepoint(name, f"icmp eq i64 %{name}.phase, {period - step}")]
+    phase, last = out.fresh(), period - step
+    safepoint(out, f"icmp eq i64 {phase}, {last}", f"{phase} = and {counter}, {last}")
 
 
 def end_trip(out: FunctionText, counter: Register, trips: int, work: int) -> None:
@@ -50,5 +56,4 @@ def end_trip(out: FunctionText, counter: Register, trips: int, work: int) -> Non
     out.extra_work += (trips - 1) * work
     period = 1 << (BETWEEN_SAFEPOINTS // max(work, 1)).bit_length()
     if trips >= period:
-        lines = periodic_safepoint(out.fresh("safepoint"), counter.name, period)
-        out.add(Safepoint("\n".join(lines)))
+        periodic_safepoint(out, counter, period)

@@ -10,15 +10,25 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple
 
-from tensorweld.backends.cpu import safepoints
+from tensorweld.backends.cpu import safepoints, tasks
+from tensorweld.backends.cpu.access import Memory
 from tensorweld.backends.cpu.sorting_network import (
     Entries,
-    VectorCode,
-    lane_list,
+    in_order,
+    is_less,
+    shuffle,
     sort_bitonic_vectors,
     sort_vectors,
+)
+from tensorweld.backends.cpu.text import (
+    WIDE_VECTORS,
+    FunctionText,
+    ModuleText,
+    Register,
+    joined,
+    literal,
+    memory_type,
 )
 from tensorweld.ir.types import DType
 
@@ -26,29 +36,38 @@ _BLOCK_REGISTERS = 8
 _FILTERED_SHARE = 8  # filter a row that is this many times as long as its candidates
 _INSTRUCTIONS_IN_A_COMPARISON = 2  # of a vector with another, for each key
 _ENTRIES_BETWEEN_SAFEPOINTS = 1 << 16
+_SCRATCH = literal("ptr", "%scratch")
+_START, _SIZE = literal("i64", "%start"), literal("i64", "%size")
+
+_Integer = Register | int
 
 
-class Routine(NamedTuple):
-    """`llvm` defines `void @name(ptr row, ..., ptr scratch)`, with one row for each key.
-
-    If its work is long, the runner for its safepoints comes last.
-    """
-
-    name: str
-    llvm: str
-    scratch_bytes: int
-    work: int
-
-
-def sort_routine(dtypes: tuple[DType, ...], length: int, keep: int, vector_bytes: int) -> Routine:
-    """Rows need only their elements' alignment, and scratch that of a vector."""
-    sorter = _Sorter(dtypes, length, keep, vector_bytes)
-    scratch_bytes = len(dtypes) * sorter.plane * sorter.bits // 8
-    return Routine(sorter.name, sorter.write(), scratch_bytes, sorter.work)
+def sort_function(
+    module: ModuleText,
+    dtypes: Sequence[DType],
+    rows: int,
+    length: int,
+    keep: int,
+    instrument: tasks.Instrument | None = None,
+) -> tuple[tasks.TaskFunction, int]:
+    """A function of the keys with a task for each row, and the bytes of scratch that it needs."""
+    sorter, out = _Sorter(module, dtypes, length, keep, instrument), FunctionText(module)
+    sorter.define()
+    buffers, scratch = tasks.buffers_of(out, len(dtypes)), tasks.own_scratch(out)
+    with tasks.counting(out, rows, over_tasks=True) as row:
+        first = out.binary("mul", row, length)
+        starts = [out.address(x, memory_type(dtype), first) for x, dtype in zip(buffers, dtypes)]
+        out.add(f"call void {out.use(sorter.name)}({joined([*starts, scratch, *sorter.context])})")
+        out.extra_work += sorter.work
+    return tasks.define(out, rows), sorter.scratch_bytes
 
 
 def _power_of_two(at_least: int) -> int:
     return 1 << max(at_least - 1, 1).bit_length()
+
+
+def _i64(x: _Integer) -> Register:
+    return x if isinstance(x, Register) else literal("i64", x)
 
 
 class _Sorter:
@@ -57,26 +76,39 @@ class _Sorter:
     There the words are all as wide as the widest, and signed, as more processors compare those.
     """
 
-    def __init__(self, dtypes: Sequence[DType], length: int, keep: int, vector_bytes: int) -> None:
-        self.name = f"sort.{'.'.join(map(str, dtypes))}.{length}.{keep}.{vector_bytes}"
+    def __init__(
+        self,
+        module: ModuleText,
+        dtypes: Sequence[DType],
+        length: int,
+        keep: int,
+        instrument: tasks.Instrument | None,
+    ) -> None:
+        self.out, self.instrument = FunctionText(module), instrument
         self.dtypes, self.length, self.keep = dtypes, length, keep
-        self.bits = max(dtype.bits for dtype in dtypes)
-        self.lanes = min(vector_bytes * 8 // self.bits, _power_of_two(length) // 2)
+        self.name = f"@sort.{'.'.join(map(str, dtypes))}.{length}.{keep}"
+        self.name += f".checked{len(module.functions)}" if instrument else ""
+        self.rows = [literal("ptr", f"%row{key}") for key in range(len(dtypes))]
+        self.widest = widest = max(dtypes, key=lambda dtype: dtype.bits)
+        self.word = memory_type(widest)
+        self.lanes = min(module.machine.vector_bytes // widest.itemsize, _power_of_two(length) // 2)
         self.block = min(_BLOCK_REGISTERS // len(dtypes) * self.lanes, _power_of_two(length))
         candidates = max(_power_of_two(2 * keep), self.block)
         self.filters = keep > 0 and candidates * _FILTERED_SHARE <= length
         self.count = candidates if self.filters else -(-length // self.block) * self.block
         self.plane = self.count + self.lanes
-        self.greatest = (f"splat (i{self.bits} {2 ** (self.bits - 1) - 1})",) * len(dtypes)
+        self.scratch_bytes = len(dtypes) * self.plane * widest.itemsize
+        self.greatest = (literal(self.word, 2 ** (widest.bits - 1) - 1, self.lanes),) * len(dtypes)
         comparisons = length // self.lanes * self.count.bit_length() ** 2 // 2
         self.work = comparisons * len(dtypes) * _INSTRUCTIONS_IN_A_COMPARISON
-        self.runner = f", {safepoints.RUNNER}" if self.work > safepoints.LONG else ""
-        self.functions: list[str] = []
-        self.code = VectorCode(self.lanes, self.bits)
+        self.context = [safepoints.RUNNER] if self.work > safepoints.LONG else []
+        """The last arguments of each function."""
+        self.context += [tasks.ARGUMENTS] if instrument else []
 
-    def write(self) -> str:
-        rows = "".join(f"ptr %row{key}, " for key in range(len(self.dtypes)))
-        with self._function(self.name, f"{rows}ptr %scratch"):
+    def define(self) -> None:
+        if self.name in self.out.module.functions:
+            return
+        with self._function(self.name, *self.rows, _SCRATCH):
             if self.filters:
                 self._filter_row()
             elif self.count == self.block:
@@ -84,120 +116,92 @@ class _Sorter:
             else:
                 self._sort_long_row()
         if self.filters or self.count > self.block:
-            self._write_sort()
+            self._define_sort()
         if self.count > self.block:
-            self._write_finish()
-        return "\n".join(self.functions)
+            self._define_finish()
 
     # Control flow
 
     @contextmanager
-    def _function(self, name: str, parameters: str) -> Iterator[None]:
-        self.code = VectorCode(self.lanes, self.bits)
+    def _function(self, name: str, *params: Register) -> Iterator[None]:
+        self.out = out = FunctionText(self.out.module)
+        if self.instrument:
+            self.instrument(out, [*self.rows, _SCRATCH], self.scratch_bytes)
+        if safepoints.RUNNER in self.context:
+            safepoints.make_cancellable(out)
         yield
-        parameters += self.runner
-        head = f'define internal void @{name}({parameters}) nounwind "min-legal-vector-width"="512"'
-        self.functions += [head + " {", *self.code.lines, "  ret void", "}"]
+        out.add("ret void")
+        out.define("void", [*params, *self.context], f"nounwind {WIDE_VECTORS}", name)
 
     @contextmanager
-    def _when(self, test: str) -> Iterator[None]:
-        condition = self.code.emit(test)
-        label = condition[1:]
-        self.code.add(f"br i1 {condition}, label %{label}.yes, label %{label}.end", f"{label}.yes:")
+    def _when(self, test: str, x: Register, y: _Integer) -> Iterator[None]:
+        inside, after = self.out.fresh("b"), self.out.fresh("b")
+        self.out.branch(self.out.binary(f"icmp {test}", x, y), inside, after, then=inside)
         yield
-        self.code.add(f"br label %{label}.end", f"{label}.end:")
+        self.out.begin_block(after)
 
     @contextmanager
-    def _loop(self, start: int | str, end: int | str, step: int | str) -> Iterator[str]:
-        name = f"loop{len(self.code.lines)}"
-        self.code.add(
-            f"br label %{name}.entry",
-            f"{name}.entry:",
-            f"br label %{name}.test",
-            f"{name}.test:",
-            f"%{name} = phi i64 [{start}, %{name}.entry], [%{name}.next, %{name}.step]",
-            f"%{name}.more = icmp ult i64 %{name}, {end}",
-            f"br i1 %{name}.more, label %{name}.body, label %{name}.end",
-            f"{name}.body:",
-        )
-        yield f"%{name}"
-        if self.runner and isinstance(step, int):
-            period = _ENTRIES_BETWEEN_SAFEPOINTS
-            self.code.add(*safepoints.periodic_safepoint(name, f"%{name}", period, step))
-        self.code.add(
-            f"br label %{name}.step",
-            f"{name}.step:",
-            f"%{name}.next = add i64 %{name}, {step}",
-            f"br label %{name}.test",
-            f"{name}.end:",
-        )
+    def _loop(self, start: _Integer, end: _Integer, step: _Integer) -> Iterator[Register]:
+        out, following = self.out, self.out.fresh()
+        before, test, body, latch, done = (out.fresh("b") for _ in range(5))
+        out.begin_block(before)
+        out.begin_block(test)
+        phi = f"phi i64 [{_i64(start).name}, %{before}], [{following}, %{latch}]"
+        counter = out.compute("i64", 1, phi)
+        out.branch(out.binary("icmp ult", counter, end), body, done, then=body)
+        yield counter
+        if isinstance(step, int):
+            safepoints.periodic_safepoint(out, counter, _ENTRIES_BETWEEN_SAFEPOINTS, step)
+        out.begin_block(latch)
+        out.lines += [f"{following} = add {counter}, {_i64(step).name}", f"br label %{test}"]
+        out.add(f"{done}:")
 
-    def _integer(self, op: str, x: int | str, y: int | str) -> str:
-        return self.code.emit(f"{op} i64 {x}, {y}")
-
-    def _call(self, helper: str, start: int | str, size: int | str) -> None:
-        if self.runner:  # Once cancelled, each level of the recursion returns at its next call.
-            is_large = f"icmp uge i64 {size}, {_ENTRIES_BETWEEN_SAFEPOINTS}"
-            self.code.add(*safepoints.safepoint(f"call{len(self.code.lines)}", is_large))
-        arguments = f"ptr %scratch, i64 {start}, i64 {size}{self.runner}"
-        self.code.add(f"call void @{self.name}.{helper}({arguments})")
+    def _call(self, helper: str, start: _Integer, size: _Integer) -> None:
+        # Once cancelled, each level of the recursion returns at its next call.
+        safepoints.safepoint(self.out, f"icmp uge {_i64(size)}, {_ENTRIES_BETWEEN_SAFEPOINTS}")
+        arguments = joined([_SCRATCH, _i64(start), _i64(size), *self.context])
+        self.out.add(f"call void {self.out.use(f'{self.name}.{helper}')}({arguments})")
 
     # Memory
 
-    def _addresses(self, at: int | str) -> list[str]:
-        word = self.code.word
-        first = self.code.emit(f"getelementptr {word}, ptr %scratch, i64 {at}")
-        others = range(self.plane, len(self.dtypes) * self.plane, self.plane)
-        return [
-            first,
-            *(self.code.emit(f"getelementptr {word}, ptr {first}, i64 {n}") for n in others),
-        ]
+    def _planes(self, at: _Integer) -> list[Memory]:
+        out, first = self.out, self.out.address(_SCRATCH, self.word, at)
+        starts = range(0, len(self.dtypes) * self.plane, self.plane)
+        return [Memory(out, out.address(first, self.word, n), self.widest) for n in starts]
 
-    def _load(self, at: int | str) -> Entries:
-        return tuple(
-            self.code.emit(f"load {self.code.vector}, ptr {p}") for p in self._addresses(at)
-        )
+    def _load(self, at: _Integer) -> Entries:
+        return tuple(plane.load(range(self.lanes)) for plane in self._planes(at))
 
-    def _store(self, entries: Entries, at: int | str) -> None:
-        for word, address in zip(entries, self._addresses(at)):
-            self.code.add(f"store {self.code.vector} {word}, ptr {address}, align {self.bits // 8}")
+    def _store(self, entries: Entries, at: _Integer) -> None:
+        for word, plane in zip(entries, self._planes(at)):
+            plane.store(range(word.width), word)
 
-    def _flip_signs(self, word: str) -> str:
-        sign = f"splat ({self.code.word} {-(2 ** (self.bits - 1))})"
-        return self.code.emit(f"xor {self.code.vector} {word}, {sign}")
+    def _in_rows(self, at: _Integer) -> Iterator[Memory]:
+        for row, dtype in zip(self.rows, self.dtypes):
+            yield Memory(self.out, self.out.address(row, memory_type(dtype), at), dtype)
 
-    def _read_row(self, at: int | str, count: int) -> Entries:
+    def _flip_signs(self, word: Register) -> Register:
+        return self.out.binary("xor", word, -(2 ** (self.widest.bits - 1)))
+
+    def _read_row(self, at: _Integer, count: int) -> Entries:
         """A vector's worth or fewer entries, and then the greatest key."""
         if count <= 0:
             return self.greatest
-        emit, words = self.code.emit, []
-        for key, dtype in enumerate(self.dtypes):
-            part = f"<{min(count, self.lanes)} x i{dtype.bits}>"
-            address = emit(f"getelementptr i{dtype.bits}, ptr %row{key}, i64 {at}")
-            word = emit(f"load {part}, ptr {address}, align {dtype.itemsize}")
+        out, words = self.out, []
+        for row in self._in_rows(at):
+            word = row.load(range(min(count, self.lanes)))
             if count < self.lanes:
-                lanes = lane_list([min(lane, count) for lane in range(self.lanes)])
-                word = emit(
-                    f"shufflevector {part} {word}, {part} splat (i{dtype.bits} -1), {lanes}"
-                )
-            if dtype.bits < self.bits:
-                word = emit(f"zext <{self.lanes} x i{dtype.bits}> {word} to {self.code.vector}")
-            words.append(self._flip_signs(word))
+                word = out.spread(word, max(word.width, 2))
+                lanes = [lane if lane < count else word.width for lane in range(self.lanes)]
+                word = out.shuffle(word, lanes, literal(word.element, -1, word.width))
+            words.append(self._flip_signs(out.cast("zext", word, self.word)))
         return tuple(words)
 
-    def _write_row(self, entries: Entries, at: int | str, count: int) -> None:
-        if count <= 0:
-            return
-        emit, vector, count = self.code.emit, self.code.vector, min(count, self.lanes)
-        for key, (dtype, word) in enumerate(zip(self.dtypes, entries)):
-            word, part = self._flip_signs(word), f"<{count} x i{dtype.bits}>"
-            word = emit(
-                f"shufflevector {vector} {word}, {vector} poison, {lane_list(range(count))}"
-            )
-            if dtype.bits < self.bits:
-                word = emit(f"trunc <{count} x {self.code.word}> {word} to {part}")
-            address = emit(f"getelementptr i{dtype.bits}, ptr %row{key}, i64 {at}")
-            self.code.add(f"store {part} {word}, ptr {address}, align {dtype.itemsize}")
+    def _write_row(self, entries: Entries, at: _Integer, count: int) -> None:
+        lanes = range(min(count, self.lanes))
+        for word, row in zip(entries, self._in_rows(at)) if lanes else ():
+            word = self.out.pick(self._flip_signs(word), lanes)
+            row.store(lanes, self.out.cast("trunc", word, memory_type(row.dtype)))
 
     def _write_kept(self) -> None:
         whole = self.keep - self.keep % self.lanes
@@ -205,7 +209,7 @@ class _Sorter:
             self._write_row(self._load(at), at, self.lanes)
         self._write_row(self._load(whole), whole, self.keep - whole)
 
-    def _pad_and_sort(self, filled: int | str) -> None:
+    def _pad_and_sort(self, filled: _Integer) -> None:
         with self._loop(filled, self.count, self.lanes) as at:
             self._store(self.greatest, at)
         self._store(self.greatest, self.count)
@@ -215,7 +219,7 @@ class _Sorter:
 
     def _sort_short_row(self) -> None:
         starts = range(0, self.block, self.lanes)
-        vectors = sort_vectors(self.code, [self._read_row(at, self.length - at) for at in starts])
+        vectors = sort_vectors(self.out, [self._read_row(at, self.length - at) for at in starts])
         for at, entries in zip(starts, vectors):
             self._write_row(entries, at, self.keep - at)
 
@@ -229,104 +233,106 @@ class _Sorter:
 
     def _filter_row(self) -> None:
         """Gather candidates until scratch is nearly full, keep the best of them, and go on."""
-        code, whole = self.code, self.length - self.length % self.lanes
-        filled = code.emit("alloca i64")
-        limits = [code.emit(f"alloca {code.vector}") for _ in self.dtypes]
+        out, lanes, whole = self.out, self.lanes, self.length - self.length % self.lanes
+        filled, limits = out.reserve("i64"), [out.reserve(x.type) for x in self.greatest]
 
         def start_over(count: int, limit: Entries) -> None:
-            code.add(f"store i64 {count}, ptr {filled}")
-            code.add(*(f"store {code.vector} {word}, ptr {p}" for word, p in zip(limit, limits)))
+            out.add(f"store i64 {count}, {filled}")
+            out.lines += [f"store {word}, {cell}" for word, cell in zip(limit, limits)]
 
         self._store(self._read_row(whole, self.length - whole), 0)
         start_over(self.length - whole, self.greatest)
-        with self._loop(0, whole, self.lanes) as at:
-            entries = self._read_row(at, self.lanes)
-            limit = tuple(code.emit(f"load {code.vector}, ptr {p}") for p in limits)
-            passed = code.emit(
-                f"bitcast {code.mask} {code.is_less(entries, limit)} to i{self.lanes}"
+        with self._loop(0, whole, lanes) as at:
+            entries = self._read_row(at, lanes)
+            limit = tuple(
+                out.compute(self.word, lanes, f"load {entries[0].type}, {x}") for x in limits
             )
-            with self._when(f"icmp ne i{self.lanes} {passed}, 0"):
-                count = self._append(entries, passed, code.emit(f"load i64, ptr {filled}"))
-                code.add(f"store i64 {count}, ptr {filled}")
-                with self._when(f"icmp ugt i64 {count}, {self.count - self.lanes}"):
+            passed = out.compute(
+                f"i{lanes}", 1, f"bitcast {is_less(out, entries, limit)} to i{lanes}"
+            )
+            with self._when("ne", passed, 0):
+                count = self._append(entries, passed, out.compute("i64", 1, f"load i64, {filled}"))
+                out.add(f"store {count}, {filled}")
+                with self._when("ugt", count, self.count - lanes):
                     self._pad_and_sort(count)
-                    last, lane = divmod(self.keep - 1, self.lanes)
-                    worst = self._load(last * self.lanes)
-                    start_over(self.keep, code.shuffle(worst, worst, [lane] * self.lanes))
-        self._pad_and_sort(code.emit(f"load i64, ptr {filled}"))
+                    last, lane = divmod(self.keep - 1, lanes)
+                    worst = self._load(last * lanes)
+                    start_over(self.keep, shuffle(out, worst, worst, [lane] * lanes))
+        self._pad_and_sort(out.compute("i64", 1, f"load i64, {filled}"))
         self._write_kept()
 
-    def _append(self, entries: Entries, chosen: str, count: str) -> str:
+    def _append(self, entries: Entries, chosen: Register, count: Register) -> Register:
         """Store every lane, but step past only the chosen ones. Returns the new count."""
-        code = self.code
-        flags = code.emit(f"zext i{self.lanes} {chosen} to i64")
+        out, flags = self.out, self.out.cast("zext", chosen, "i64")
         for lane in range(self.lanes):
-            for word, address in zip(entries, self._addresses(count)):
-                element = code.emit(f"extractelement {code.vector} {word}, i32 {lane}")
-                code.add(f"store {code.word} {element}, ptr {address}")
-            flag = self._integer("and", self._integer("lshr", flags, lane), 1)
-            count = self._integer("add", count, flag)
+            self._store(tuple(out.pick(word, [lane]) for word in entries), count)
+            count = out.binary("add", count, out.binary("and", out.binary("lshr", flags, lane), 1))
         return count
 
     # Sorting scratch. Each helper takes a run whose size is a power of two.
 
-    def _write_sort(self) -> None:
-        with self._function(f"{self.name}.sort", "ptr %scratch, i64 %start, i64 %size"):
+    def _define_sort(self) -> None:
+        with self._function(f"{self.name}.sort", _SCRATCH, _START, _SIZE):
             self._in_registers(sort_vectors)
             if self.count == self.block:
                 return
-            half = self._integer("lshr", "%size", 1)
-            self._call("sort", "%start", half)
-            middle = self._integer("add", "%start", half)
-            with self._when(f"icmp ult i64 {middle}, {self.count}"):
+            half = self.out.binary("lshr", _SIZE, 1)
+            self._call("sort", _START, half)
+            middle = self.out.binary("add", _START, half)
+            with self._when("ult", middle, self.count):
                 self._call("sort", middle, half)
                 # `finish` takes two steps a pass, so an odd one is taken here.
-                odd = self._integer("and", half, int("01" * 24, 2) * self.block)
+                odd = self.out.binary("and", half, int("01" * 24, 2) * self.block)
                 for ways, test in ((2, "ne"), (4, "eq")):
-                    with self._when(f"icmp {test} i64 {odd}, 0"):
+                    with self._when(test, odd, 0):
                         self._merge_pass(ways, mirrored=True)
 
-    def _write_finish(self) -> None:
+    def _define_finish(self) -> None:
         """It sorts a bitonic run, of the block's size times a power of four."""
-        with self._function(f"{self.name}.finish", "ptr %scratch, i64 %start, i64 %size"):
+        with self._function(f"{self.name}.finish", _SCRATCH, _START, _SIZE):
             self._in_registers(sort_bitonic_vectors)
             self._merge_pass(4, mirrored=False)
 
-    def _in_registers(self, network: Callable[[VectorCode, list[Entries]], list[Entries]]) -> None:
+    def _in_registers(
+        self, network: Callable[[FunctionText, list[Entries]], list[Entries]]
+    ) -> None:
         """If the run is one block, apply the network and return."""
-        with self._when(f"icmp eq i64 %size, {self.block}"):
-            starts = [self._integer("add", "%start", at) for at in range(0, self.block, self.lanes)]
-            for at, entries in zip(starts, network(self.code, [self._load(at) for at in starts])):
+        with self._when("eq", _SIZE, self.block):
+            starts = [self.out.binary("add", _START, at) for at in range(0, self.block, self.lanes)]
+            for at, entries in zip(starts, network(self.out, [self._load(at) for at in starts])):
                 self._store(entries, at)
-            self.code.add("ret void", "unreached:")
+            self.out.lines += ["ret void", "unreached:"]
 
     def _merge_pass(self, ways: int, mirrored: bool) -> None:
         """Split the run into bitonic parts that lie in order, and finish each.
 
         If its halves are sorted rather than the whole bitonic, the second is read from its end.
         """
-        code = self.code
-        part, end = self._integer("udiv", "%size", ways), self._integer("add", "%start", "%size")
+        out = self.out
+        part, end = out.binary("udiv", _SIZE, ways), out.binary("add", _START, _SIZE)
+        turned = range(ways // 2 if mirrored else ways, ways)
+
+        def oriented(way: int, x: Entries) -> Entries:
+            return shuffle(out, x, x, reversed(range(self.lanes))) if way in turned else x
+
         with self._loop(0, part, self.lanes) as offset:
-            backward = self._integer("sub", self._integer("sub", part, self.lanes), offset)
-            places, vectors, turned = [], [], range(ways // 2 if mirrored else ways, ways)
+            backward = out.binary("sub", out.binary("sub", part, self.lanes), offset)
+            places, vectors = [], []
             for way in range(ways):
-                first = self._integer("add", "%start", self._integer("mul", part, way))
-                at = self._integer("add", first, backward if way in turned else offset)
+                first = out.binary("add", _START, out.binary("mul", part, way))
+                at = out.binary("add", first, backward if way in turned else offset)
                 places.append(self._within_scratch(at))
-                entries = self._load(places[-1])
-                vectors.append(code.reverse(entries) if way in turned else entries)
+                vectors.append(oriented(way, self._load(places[-1])))
             across = [(way, ways - 1 - way if mirrored else way + 2) for way in range(ways // 2)]
             for low, high in across + [(0, 1), (2, 3)] * (ways == 4):
-                vectors[low], vectors[high] = code.in_order(vectors[low], vectors[high])
+                vectors[low], vectors[high] = in_order(out, vectors[low], vectors[high])
             for way, (at, entries) in enumerate(zip(places, vectors)):
-                self._store(code.reverse(entries) if way in turned else entries, at)
-        with self._loop("%start", self._within_scratch(end), part) as start:
+                self._store(oriented(way, entries), at)
+        with self._loop(_START, self._within_scratch(end), part) as start:
             self._call("finish", start, part)
 
-    def _within_scratch(self, at: str) -> str:
+    def _within_scratch(self, at: Register) -> Register:
         """Every place past the entries is the one vector of greatest keys that follows them."""
         if self.count == _power_of_two(self.count):
             return at
-        inside = self._integer("icmp ult", at, self.count)
-        return self.code.emit(f"select i1 {inside}, i64 {at}, i64 {self.count}")
+        return self.out.intrinsic("umin", at, _i64(self.count))

@@ -4,65 +4,34 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-Entries = tuple[str, ...]
-"""One vector of entries: an LLVM value for each word of the key, the most significant first."""
+from tensorweld.backends.cpu.text import FunctionText, Register
+
+Entries = tuple[Register, ...]
+"""One vector of entries: a register for each word of the key, the most significant first."""
 
 
-class VectorCode:
-    """Collects the instructions of one function. Words are compared as signed integers."""
-
-    def __init__(self, lanes: int, bits: int) -> None:
-        self.lanes, self.word = lanes, f"i{bits}"
-        self.vector, self.mask = f"<{lanes} x i{bits}>", f"<{lanes} x i1>"
-        self.lines: list[str] = []
-
-    def emit(self, instruction: str) -> str:
-        name = f"%v{len(self.lines)}"
-        self.lines.append(f"  {name} = {instruction}")
-        return name
-
-    def add(self, *lines: str) -> None:
-        self.lines += (line if line.endswith(":") else f"  {line}" for line in lines)
-
-    def is_less(self, a: Entries, b: Entries) -> str:
-        less = self.emit(f"icmp slt {self.vector} {a[-1]}, {b[-1]}")
-        for x, y in zip(a[-2::-1], b[-2::-1]):
-            before, tied = (
-                self.emit(f"icmp {how} {self.vector} {x}, {y}") for how in ("slt", "eq")
-            )
-            less = self.emit(
-                f"or {self.mask} {before}, {self.emit(f'and {self.mask} {tied}, {less}')}"
-            )
-        return less
-
-    def in_order(self, a: Entries, b: Entries) -> tuple[Entries, Entries]:
-        """The lesser and the greater entry of each lane."""
-        less = self.is_less(a, b)
-        low, high = (
-            tuple(
-                self.emit(f"select {self.mask} {less}, {self.vector} {x}, {self.vector} {y}")
-                for x, y in zip(*pair)
-            )
-            for pair in ((a, b), (b, a))
-        )
-        return low, high
-
-    def shuffle(self, a: Entries, b: Entries, sources: Iterable[int]) -> Entries:
-        """Lanes of b are numbered after those of a."""
-        sources = list(sources)
-        if sources == list(range(self.lanes)):
-            return a
-        return tuple(
-            self.emit(f"shufflevector {self.vector} {x}, {self.vector} {y}, {lane_list(sources)}")
-            for x, y in zip(a, b)
-        )
-
-    def reverse(self, entries: Entries) -> Entries:
-        return self.shuffle(entries, entries, reversed(range(self.lanes)))
+def is_less(out: FunctionText, a: Entries, b: Entries) -> Register:
+    """Words are compared as signed integers."""
+    less = out.binary("icmp slt", a[-1], b[-1])
+    for x, y in zip(a[-2::-1], b[-2::-1]):
+        before, tied = (out.binary(f"icmp {how}", x, y) for how in ("slt", "eq"))
+        less = out.binary("or", before, out.binary("and", tied, less))
+    return less
 
 
-def lane_list(lanes: Sequence[int]) -> str:
-    return f"<{len(lanes)} x i32> <{', '.join(f'i32 {lane}' for lane in lanes)}>"
+def in_order(out: FunctionText, a: Entries, b: Entries) -> tuple[Entries, Entries]:
+    """The lesser and the greater entry of each lane."""
+    less = is_less(out, a, b)
+    low, high = (tuple(out.select(less, x, y) for x, y in zip(*xs)) for xs in ((a, b), (b, a)))
+    return low, high
+
+
+def shuffle(out: FunctionText, a: Entries, b: Entries, sources: Iterable[int]) -> Entries:
+    """Lanes of b are numbered after those of a."""
+    sources = list(sources)
+    if sources == list(range(a[0].width)):
+        return a
+    return tuple(out.shuffle(x, sources, y) for x, y in zip(a, b))
 
 
 class _Block:
@@ -72,9 +41,9 @@ class _Block:
     its own bit out of the lanes.
     """
 
-    def __init__(self, code: VectorCode, vectors: Sequence[Entries], lane_bits: range) -> None:
-        self.code, self.lane_bits = code, list(lane_bits)
-        self.size = len(vectors) * code.lanes
+    def __init__(self, out: FunctionText, vectors: Sequence[Entries], lane_bits: range) -> None:
+        self.out, self.lanes, self.lane_bits = out, vectors[0][0].width, list(lane_bits)
+        self.size = len(vectors) * self.lanes
         self.registers = dict(zip(self._first_positions(lane_bits), vectors))
 
     def _first_positions(self, lane_bits: Sequence[int]) -> list[int]:
@@ -99,9 +68,9 @@ class _Block:
             flip = mirrored - 1 if first & mirrored else 0
             wanted = [places[position ^ flip] for position in self._positions(first, lane_bits)]
             pair = list(dict.fromkeys(register for register, _ in wanted))
-            lanes = (pair.index(register) * self.code.lanes + lane for register, lane in wanted)
+            lanes = (pair.index(register) * self.lanes + lane for register, lane in wanted)
             a, b = self.registers[pair[0]], self.registers[pair[-1]]
-            arranged[first] = self.code.shuffle(a, b, lanes)
+            arranged[first] = shuffle(self.out, a, b, lanes)
         self.registers, self.lane_bits = arranged, lane_bits
 
     def run(self, steps: Sequence[tuple[int, bool]]) -> list[Entries]:
@@ -115,7 +84,7 @@ class _Block:
             self._arrange(lane_bits, starts_merge << bit)
             for low in self._first_positions([*lane_bits, bit]):
                 pair = self.registers[low], self.registers[low | 1 << bit]
-                self.registers[low], self.registers[low | 1 << bit] = self.code.in_order(*pair)
+                self.registers[low], self.registers[low | 1 << bit] = in_order(self.out, *pair)
 
         natural = list(range(len(self.lane_bits)))
         while len(missing := [bit for bit in natural if bit not in self.lane_bits]) > 1:
@@ -125,16 +94,16 @@ class _Block:
         return list(self.registers.values())
 
 
-def sort_vectors(code: VectorCode, vectors: Sequence[Entries]) -> list[Entries]:
+def sort_vectors(out: FunctionText, vectors: Sequence[Entries]) -> list[Entries]:
     """Sort the entries of two, four or more vectors as one sequence."""
-    levels = (len(vectors) * code.lanes).bit_length() - 1
+    levels = (len(vectors) * vectors[0][0].width).bit_length() - 1
     # Unsorted entries may be numbered in any way. This way, the first levels need no shuffles.
-    block = _Block(code, vectors, range(len(vectors).bit_length() - 1, levels))
+    block = _Block(out, vectors, range(len(vectors).bit_length() - 1, levels))
     return block.run([(bit, bit == top) for top in range(levels) for bit in range(top, -1, -1)])
 
 
-def sort_bitonic_vectors(code: VectorCode, vectors: Sequence[Entries]) -> list[Entries]:
+def sort_bitonic_vectors(out: FunctionText, vectors: Sequence[Entries]) -> list[Entries]:
     """The same for a sequence that rises and then falls, or is a rotation of one."""
-    levels = (len(vectors) * code.lanes).bit_length() - 1
-    block = _Block(code, vectors, range(code.lanes.bit_length() - 1))
+    levels = (len(vectors) * vectors[0][0].width).bit_length() - 1
+    block = _Block(out, vectors, range(vectors[0][0].width.bit_length() - 1))
     return block.run([(bit, False) for bit in reversed(range(levels))])

@@ -8,12 +8,11 @@ from typing import NamedTuple
 
 from tensorweld.backends.cpu import safepoints
 from tensorweld.backends.cpu.nests import NestEmitter
-from tensorweld.backends.cpu.sorting import Routine
-from tensorweld.backends.cpu.text import FunctionText, ModuleText, Register, joined, literal
+from tensorweld.backends.cpu.text import WIDE_VECTORS, FunctionText, ModuleText, Register, literal
 from tensorweld.ir.loops import Tasks
 from tensorweld.ir.scalars import Tensor
 
-_ARGUMENTS = Register("ptr", 1, "%arguments")
+ARGUMENTS = Register("ptr", 1, "%arguments")
 _BEGIN, _END, _THREAD = (Register("i64", 1, name) for name in ("%begin", "%end", "%thread"))
 SCRATCH_BYTES = "@scratch_bytes"
 """A constant: how far apart the threads' scratch areas lie."""
@@ -22,6 +21,8 @@ _COPIED_BETWEEN_SAFEPOINTS = 1 << 26
 """Enough for memcpy to choose non-temporal stores."""
 
 Nests = Callable[[FunctionText, Callable[[Tensor], Register]], NestEmitter]
+Instrument = Callable[[FunctionText, Sequence[Register], int], None]
+"""Has a function check its accesses, given its buffers and the bytes of the last: its scratch."""
 
 
 class TaskFunction(NamedTuple):
@@ -40,17 +41,14 @@ class TaskFunction(NamedTuple):
 
 def define(out: FunctionText, count: int) -> TaskFunction:
     out.add("ret void")
-    function, params = TaskFunction("", count, out.work), [_ARGUMENTS, _BEGIN, _END, _THREAD]
+    function, params = TaskFunction("", count, out.work), [ARGUMENTS, _BEGIN, _END, _THREAD]
     if function.is_cancellable:
-        out.module.include(safepoints.IS_CANCELLED)
-        params.append(safepoints.RUNNER)
-    signature = f'({joined(params)}) noinline nounwind "min-legal-vector-width"="512" '
-    text = signature + out.body(function.is_cancellable)
-    return function._replace(name=out.module.name_for("define internal void ", text))
+        params.append(safepoints.make_cancellable(out))
+    return function._replace(name=out.define("void", params, f"noinline nounwind {WIDE_VECTORS}"))
 
 
 def buffers_of(out: FunctionText, count: int) -> list[Register]:
-    return [out.load_pointer(_ARGUMENTS, n + 1) for n in range(count)]
+    return [out.load_pointer(ARGUMENTS, n + 1) for n in range(count)]
 
 
 @contextmanager
@@ -73,11 +71,11 @@ def counting(out: FunctionText, trips: int, over_tasks: bool = False) -> Iterato
 
 
 def first_scratch(out: FunctionText) -> Register:
-    return out.load_pointer(_ARGUMENTS)
+    return out.load_pointer(ARGUMENTS)
 
 
 def own_scratch(out: FunctionText) -> Register:
-    spacing = out.compute("i64", 1, f"load i64, ptr {SCRATCH_BYTES}")
+    spacing = out.compute("i64", 1, f"load i64, ptr {out.use(SCRATCH_BYTES)}")
     return out.address(first_scratch(out), "i8", out.binary("mul", spacing, _THREAD))
 
 
@@ -111,7 +109,7 @@ def copy_function(module: ModuleText, nbytes: int) -> TaskFunction:
         first, last = (out.binary("mul", bound, chunk) for bound in (begin, end))
         last = out.intrinsic("umin", last, literal("i64", nbytes))
         destination, source = (
-            out.address(out.load_pointer(_ARGUMENTS, n), "i8", first) for n in (1, 2)
+            out.address(out.load_pointer(ARGUMENTS, n), "i8", first) for n in (1, 2)
         )
         emit_copy(out, destination, source, out.binary("sub", last, first))
         out.extra_work += work * chunks // count
@@ -122,20 +120,3 @@ def copy_function(module: ModuleText, nbytes: int) -> TaskFunction:
         with counting(out, count, over_tasks=True) as task:
             copy(task, out.binary("add", task, 1), 1)
     return define(out, count)
-
-
-def row_function(
-    module: ModuleText, routine: Routine, row_bytes: Sequence[int], rows: int, is_checked: bool
-) -> TaskFunction:
-    """Calls a routine with a row of each buffer, then scratch and, if it is checked, thread 0's."""
-    out = FunctionText(module)
-    buffers, scratch = buffers_of(out, len(row_bytes)), own_scratch(out)
-    with counting(out, rows, over_tasks=True) as row:
-        offsets = [out.binary("mul", row, nbytes) for nbytes in row_bytes]
-        starts = [out.address(buffer, "i8", offset) for buffer, offset in zip(buffers, offsets)]
-        arguments = [*starts, scratch]
-        arguments += [safepoints.RUNNER] if routine.work > safepoints.LONG else []
-        arguments += [first_scratch(out)] if is_checked else []
-        out.add(f"call void @{routine.name}({joined(arguments)})")
-        out.extra_work += routine.work
-    return define(out, rows)

@@ -3,13 +3,20 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Collection, Iterable, Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
 from tensorweld.ir.loops import padded
 from tensorweld.ir.machine import Machine
 from tensorweld.ir.types import F32, F64, Array, DType
 
+if TYPE_CHECKING:
+    from tensorweld.backends.cpu.instrumenting import Instrumenter
+
+PARTITION_CHARACTERS = 20_000
+"""About 20 ms of code generation, beside 5 ms that every partition costs."""
+WIDE_VECTORS = '"min-legal-vector-width"="512"'
+"""The attribute without which LLVM splits 512-bit vectors on some processors."""
 _FLOATS = {F32: "float", F64: "double"}
 _MANGLED = {"float": "f32", "double": "f64", "ptr": "p0"}
 
@@ -68,35 +75,56 @@ def from_bits(bits: bytes, dtype: DType) -> Register:
     return literal(element, number & (1 << dtype.bits) - 1)
 
 
+class Function(NamedTuple):
+    signature: str
+    body: str
+    uses: Sequence[str]
+    """The names of the globals that it refers to."""
+
+
 class ModuleText:
     def __init__(self, machine: Machine) -> None:
         self.machine = machine
-        self._names: dict[str, str] = {}
-        self._parts: dict[str, None] = {}
+        self.functions: dict[str, Function] = {}
+        self.globals: dict[str, str] = {}
+        """By name, the line that a user needs: a declaration, a constant or a metadata node."""
         self.tables: dict[str, Array] = {}
+        self._names: dict[str, str] = {}
 
-    def include(self, text: str) -> None:
-        """Add declarations or whole definitions, unless they are there."""
-        lines = text.splitlines()
-        self._parts.update(dict.fromkeys(line for line in lines if line.startswith("declare ")))
-        self._parts["\n".join(line for line in lines if not line.startswith("declare "))] = None
+    def name_for(self, contents: str) -> str:
+        """Equal contents get one name."""
+        return self._names.setdefault(contents, f"@g{len(self._names)}")
 
-    def name_for(self, before: str, after: str) -> str:
-        """Define something whose name goes between these texts. Equal things get one name."""
-        key = before + after
-        if key not in self._names:
-            self._names[key] = name = f"@g{len(self._names)}"
-            self._parts[before + name + after] = None
-        return self._names[key]
+    def partitions(self) -> tuple[str, ...]:
+        """Modules that can be compiled at the same time and linked together.
 
-    def table(self, array: Array) -> Register:
-        data = "".join(f"\\{byte:02X}" for byte in array.tobytes())
-        text = f' = private unnamed_addr constant [{array.nbytes} x i8] c"{data}", align 64'
-        self.tables[name := self.name_for("", text)] = array
-        return literal("ptr", name)
+        They depend on the code alone, so each is cached whatever the number of cores.
+        """
+        sizes = {name: len(function.body) for name, function in self.functions.items()}
+        if sum(sizes.values()) < 2 * PARTITION_CHARACTERS:
+            return (str(self),)
+        groups: list[list[str]] = []
+        filled = PARTITION_CHARACTERS
+        for name, size in sizes.items():
+            if filled >= PARTITION_CHARACTERS:
+                groups.append([])
+                filled = 0
+            groups[-1].append(name)
+            filled += size
+        return tuple(self._text(group, exported=group) for group in groups)
+
+    def _text(self, names: Collection[str], exported: Collection[str]) -> str:
+        functions = {name: self.functions[name] for name in names}
+        used = dict.fromkeys(x for f in functions.values() for x in f.uses if x not in functions)
+        definitions = (
+            f"define {'' if name in exported else 'internal '}{f.signature} {f.body}"
+            for name, f in functions.items()
+        )
+        return "\n".join([*(self.globals[name] for name in used), *definitions, ""])
 
     def __str__(self) -> str:
-        return "\n".join(self._parts) + "\n"
+        """The whole module, which exports the function that was defined last."""
+        return self._text(self.functions, exported=[*self.functions][-1:])
 
 
 class Safepoint(str):
@@ -112,6 +140,13 @@ class FunctionText:
         self.lines: list[str] = []
         self.extra_work = 0
         """The instructions that a call executes, beyond each line once."""
+        self.is_cancellable = False
+        self.instrumenter: Instrumenter | None = None
+        self.base_of: dict[str, str] = {}
+        """For each computed address, the pointer that it is an offset from."""
+        self.promotable: set[str] = set()
+        """The addresses at constant offsets in an alloca, whose loads SROA may remove."""
+        self._uses: dict[str, None] = {}
         self._numbers = itertools.count()
 
     @property
@@ -151,7 +186,7 @@ class FunctionText:
 
     def call(self, element: str, width: int, name: str, xs: Sequence[Register]) -> Register:
         result = vector_type(element, width)
-        self.module.include(f"declare {result} @{name}({', '.join(x.type for x in xs)})")
+        self.use(f"@{name}", f"declare {result} @{name}({', '.join(x.type for x in xs)})")
         call = f"call {result} @{name}({joined(xs)})"
         if element != "void":
             return self.compute(element, width, call)
@@ -168,10 +203,10 @@ class FunctionText:
         mask = f"<{width} x i32> zeroinitializer"
         return self.compute(x.element, width, f"shufflevector {first}, {wide} poison, {mask}")
 
-    def shuffle(self, x: Register, positions: Sequence[int]) -> Register:
-        """Positions past the last lane give zero."""
+    def shuffle(self, x: Register, positions: Sequence[int], y: Register | None = None) -> Register:
+        """Positions past the last lane of x are those of y, or else give zero."""
         mask = integers("i32", positions)
-        shuffle = f"shufflevector {x}, {x.type} zeroinitializer, {mask}"
+        shuffle = f"shufflevector {x}, {y or x._replace(name='zeroinitializer')}, {mask}"
         return self.compute(x.element, mask.width, shuffle)
 
     def pick(self, x: Register, positions: Sequence[int]) -> Register:
@@ -184,13 +219,18 @@ class FunctionText:
 
     def address(self, base: Register, element: str, offset: Register | int) -> Register:
         offset = offset if isinstance(offset, Register) else literal("i64", offset)
-        return self.compute("ptr", offset.width, f"getelementptr {element}, {base}, {offset}")
+        address = self.compute("ptr", offset.width, f"getelementptr {element}, {base}, {offset}")
+        self.base_of[address.name] = base.name
+        if base.name in self.promotable and not offset.name.startswith("%"):
+            self.promotable.add(address.name)
+        return address
 
     def load_pointer(self, array: Register, position: int = 0) -> Register:
         return self.compute("ptr", 1, f"load ptr, {self.address(array, 'ptr', position)}")
 
     def reserve(self, type_: str, alignment: int = 8) -> Register:
         self.entry.append(f"{(name := self.fresh())} = alloca {type_}, align {alignment}")
+        self.promotable.add(name)
         return Register("ptr", 1, name)
 
     def begin_block(self, label: str) -> None:
@@ -201,9 +241,30 @@ class FunctionText:
         """End the block, and start the one labelled `then`."""
         self.lines += [f"br {condition}, label %{if_true}, label %{if_false}", f"{then}:"]
 
-    def body(self, is_cancellable: bool = False) -> str:
-        lines = [x for x in self.lines if is_cancellable or not isinstance(x, Safepoint)]
-        return "{\n" + "\n".join(self.entry + lines) + "\n}"
+    def use(self, name: str, line: str = "") -> str:
+        """Refer to a global, which this line declares or defines unless something else does."""
+        self._uses[name] = None
+        if line:
+            self.module.globals[name] = line
+        return name
+
+    def table(self, array: Array) -> Register:
+        data = "".join(f"\\{byte:02X}" for byte in array.tobytes())
+        text = f'private unnamed_addr constant [{array.nbytes} x i8] c"{data}", align 64'
+        self.module.tables[name := self.module.name_for(text)] = array
+        return literal("ptr", self.use(name, f"{name} = {text}"))
+
+    def define(
+        self, result: str, params: Iterable[Register], attributes: str, name: str = ""
+    ) -> str:
+        """Add this function to the module, and return its name."""
+        lines = [x for x in self.lines if self.is_cancellable or not isinstance(x, Safepoint)]
+        rest, body = f"({joined(params)}) {attributes}", "\n".join(["{", *self.entry, *lines, "}"])
+        name = name or self.module.name_for(result + rest + body)
+        signature = f"{result} {name}{rest}"
+        self.module.functions[name] = Function(signature, body, [*self._uses])
+        self.module.globals[name] = f"declare {signature}"
+        return name
 
 
 def joined(registers: Iterable[Register]) -> str:

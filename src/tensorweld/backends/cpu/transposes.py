@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from tensorweld.backends.cpu.access import Memory, split_offset
-from tensorweld.backends.cpu.text import FunctionText, Register, integers, with_spare_lanes
+from tensorweld.backends.cpu.text import FunctionText, Register, with_spare_lanes
 from tensorweld.ir.index import Index
 from tensorweld.ir.loops import Element, lanes, padded, width_of
 from tensorweld.ir.scalars import Load, Tensor
@@ -46,8 +46,7 @@ def find_blocks(accesses: Iterable[Access]) -> Iterator[Block[Access]]:
 
 
 def _mix(out: FunctionText, x: Register, y: Register, positions: Sequence[int]) -> Register:
-    mask = integers("i32", with_spare_lanes(positions))
-    return out.compute(x.element, mask.width, f"shufflevector {x}, {y}, {mask}")
+    return out.shuffle(x, with_spare_lanes(positions), y)
 
 
 def _concatenate(out: FunctionText, xs: Sequence[Register]) -> Register:

@@ -30,8 +30,7 @@ class Site(Structure):
         ("shadow", c_int64),  # how far away it is, or 0 if the tensor has none
         ("tag", c_int64),
         ("is_store", c_int64),
-        ("low", c_int64),
-        ("high", c_int64),  # the first byte that it does not touch
+        ("touched_bytes", c_int64),
         ("count", c_int64),  # of `used`, or WHOLE for all that it touches
         ("used", Words),
     )
@@ -63,14 +62,14 @@ def check(record: Record, number: int, base: int, address: int) -> int:
     site = view(Site, record.sites + 8 * number)
     size = site.element_bytes
     start = address - base
-    if start + site.low < 0 or start + site.high > site.tensor_bytes:
-        stray = start + site.low if start + site.low < 0 else start + site.high - size
+    if start < 0 or start + site.touched_bytes > site.tensor_bytes:
+        stray = start if start < 0 else start + site.touched_bytes - size
         fail(record, OUTSIDE, number, stray // size)
         harmless: int = ref(record.harmless)
         return harmless
     if site.shadow:
         shadow = view(c_int8, address + site.shadow)
-        for index in range(site.high // size if site.count == WHOLE else site.count):
+        for index in range(site.touched_bytes // size if site.count == WHOLE else site.count):
             at = size * (index if site.count == WHOLE else site.used[index])
             if site.is_store:
                 for byte in range(size):
