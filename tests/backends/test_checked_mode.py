@@ -105,7 +105,7 @@ def test_scratch_is_checked_tile_by_tile():
         stage = on_tile(kernel, position, tile)
         is_later = tile and next(iter(tile.values()))[0].lo > 0
         if is_later and stage.writes[0].tensor in kernel.scratch:
-            return stage.narrow(stage.axes[0], 0, stage.axes[0].extent - 1)[0]
+            return next(stage.peel(stage.axes[0], stage.axes[0].extent - 1))[0]
         return stage
 
     run(softmax, tall, threads=3)

@@ -82,13 +82,8 @@ def test_a_long_run_of_short_kernels_polls(monkeypatch):
     def chain(x):
         return [lax.optimization_barrier(x[n:] + 1) for n in range(40)]
 
-    def polls():
-        program, made = native.load(native.graph_of(chain, X)), []
-        poll = CFUNCTYPE(c_int32, c_int64, c_int64)(lambda *_: made.append(1) or 0)
-        program.record.poll = ctypes.cast(poll, ctypes.c_void_p)
-        assert safepoints_reached(program, [X], False) == []
-        return len(made)
-
-    assert polls() == 0
+    graph = native.graph_of(chain, X)
+    assert native.count_polls(native.load(graph), X) == 0
     monkeypatch.setattr(safepoints, "LONG", 16 * N)
-    assert polls() >= 4
+    assert native.count_polls(program := native.load(graph), X) >= 4
+    assert safepoints_reached(program, [X], False) == []

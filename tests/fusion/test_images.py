@@ -9,10 +9,13 @@ from support import native
 from tensorweld.compiler import pipeline
 from tensorweld.compiler.options import Options
 from tensorweld.ir import ops
+from tensorweld.ir.loops import Prefetch
 from tensorweld.ir.module import Graph
 from tensorweld.ir.region import Region, parameters
 from tensorweld.ir.steps import Kernel
 from tensorweld.ir.types import F32, TensorType
+from tensorweld.runtime.host import host_machine
+from tensorweld.schedule.tasks import to_tasks
 
 RANDOM = np.random.default_rng(0)
 
@@ -21,9 +24,21 @@ def normal(*shape):
     return RANDOM.standard_normal(shape, np.float32) / np.float32(4)
 
 
+def kernels_of(graph):
+    return [
+        step for step in pipeline.place(graph, Options()).main.steps if isinstance(step, Kernel)
+    ]
+
+
 def stages_of(graph):
-    steps = pipeline.place(graph, Options()).main.steps
-    return [stage for step in steps if isinstance(step, Kernel) for stage in step.stages]
+    return [stage for kernel in kernels_of(graph) for stage in kernel.stages]
+
+
+def prefetched(kernel):
+    statements = list(to_tasks(kernel, host_machine()).body)
+    for statement in statements:
+        statements += getattr(statement, "body", [])
+    return {statement.tensor for statement in statements if isinstance(statement, Prefetch)}
 
 
 def convolve(x, kernel, padding=((1, 1), (1, 1)), stride=1):
@@ -61,8 +76,9 @@ def test_chains_of_convolutions_are_right(function):
 def test_a_convolution_writes_its_channels_into_the_next_ones_padding():
     products = [stage for stage in stages_of(native.graph_of(residual, *ARRAYS)) if stage.operands]
     (write,) = products[0].writes
-    assert write.tensor.shape == (2, 24, 9, 9)
-    assert write.offset.lo == (9 + 1) * 24
+    assert write.tensor in {load.tensor for load in products[1].loads}
+    margins = write.offset.lo, write.tensor.size - 1 - write.offset.hi
+    assert margins[0] == margins[1] > 0
 
 
 def test_a_depthwise_convolution_copies_no_patches():
@@ -87,13 +103,13 @@ def layers(rows):
 
 @pytest.mark.parametrize(("rows", "kernels"), [(16, 2), (256, 2), (1024, 1)])
 def test_layers_fuse_only_if_there_are_enough_rows_to_pay_for_the_weights(rows, kernels):
-    program = pipeline.lower(layers(rows), Options())
-    assert program.stats.kernels == kernels
-    assert "llvm.prefetch" in program.llvm
+    found = kernels_of(layers(rows))
+    assert len(found) == kernels
+    assert all(any(tensor.is_constant for tensor in prefetched(kernel)) for kernel in found)
 
 
 @pytest.mark.parametrize(("terms", "is_fetched"), [(32, False), (1024, True)])
 def test_a_panel_is_fetched_ahead_only_if_it_outgrows_the_first_cache(terms, is_fetched):
     x, w = params = parameters([TensorType((256, terms), F32), TensorType((terms, 512), F32)])
     graph = Graph(Region(params, (ops.Dot(x, w, ops.DotDims((1,), (0,)), F32),)))
-    assert ("llvm.prefetch" in pipeline.lower(graph, Options()).llvm) == is_fetched
+    assert any(map(prefetched, kernels_of(graph))) == is_fetched

@@ -74,8 +74,8 @@ def test_a_long_chain_compiles_without_recursion():
             x = x * np.int32(3) + np.int32(step)
         return x
 
-    # No kernel may pass 6,000 nodes, which keeps LLVM's time linear in the length of a chain.
-    assert check(chain, np.arange(5, dtype=np.int32), rewrites=False).kernels == 2
+    # LLVM's time is quadratic in a kernel's size, so the chain is cut, but not into crumbs.
+    assert 1 < check(chain, np.arange(5, dtype=np.int32), rewrites=False).kernels < 30
 
 
 def test_rolls_and_periodic_borders_are_views():

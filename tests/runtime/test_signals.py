@@ -1,19 +1,16 @@
 """Ctrl-C and other signals during native code. Each script runs in a process of its own."""
 
 import os
-import re
 import signal
 import subprocess
 import sys
 
 import jax
 import numpy as np
+import pytest
 
 from support import native
 from support.native_programs import run_script
-from tensorweld.backends.cpu import polling
-from tensorweld.compiler.options import Options
-from tensorweld.compiler.pipeline import lower
 
 SPIN = """
 func.func @main(%n: tensor<i64>) -> tensor<i64> {
@@ -170,13 +167,13 @@ def test_ctrl_c_ends_the_command_quietly(tmp_path):
     assert (done.returncode, done.stdout, done.stderr.strip()) == (128 + signal.SIGINT, b"", b"")
 
 
-def test_a_loop_whose_work_is_copying_polls_on_every_trip():
+@pytest.mark.parametrize(("size", "polls"), [(100, [0]), (1 << 23, range(4, 9))])
+def test_a_loop_whose_work_is_copying_polls_as_often_as_its_copies_need(size, polls):
     def probe(x, trips):
         def trip(i, total):
             return jax.lax.optimization_barrier(x.at[i].set(total))[3 * i] + 1
 
         return jax.lax.fori_loop(0, trips, trip, np.float32(0))
 
-    graph = native.graph_of(probe, np.zeros(polling._POINTS_BETWEEN_POLLS, np.float32), 3)
-    spent = re.findall(r"sub i64 %\w+, (\d+)", lower(graph, Options()).llvm)
-    assert str(polling._POINTS_BETWEEN_POLLS) in spent
+    arguments = np.zeros(size, np.float32), np.array(8)
+    assert native.count_polls(native.load(native.graph_of(probe, *arguments)), *arguments) in polls

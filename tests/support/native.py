@@ -1,6 +1,7 @@
 """Compiles graphs with the back end alone, so that no rewrite hides what a test aims at."""
 
 import contextlib
+import ctypes
 from dataclasses import replace
 from unittest import mock
 
@@ -75,6 +76,15 @@ def run(graph, inputs, **options):
         if position not in options.get("donate", ()):
             assert given.tobytes() == original.tobytes(), f"argument {position} was written"
     return results
+
+
+def count_polls(program, *arguments):
+    """How often a call offers to run signal handlers, outside any kernel."""
+    polls = []
+    poll = ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_void_p] * 2)(lambda *_: polls.append(1) or 0)
+    program.record.poll = ctypes.cast(poll, ctypes.c_void_p)
+    program(*arguments)
+    return len(polls)
 
 
 def graph_of(function, *arrays):
