@@ -30,7 +30,7 @@ Shape = Annotated[
     typer.Option(
         "--shape",
         metavar="NAME=2x3",
-        help="The shape of an argument with open dimensions, or an ONNX dimension's extent.",
+        help="The shape of an argument with dynamic dimensions, or an ONNX dimension's size.",
     ),
 ]
 Seed = Annotated[int, typer.Option(min=0, help="The seed of random arguments.")]

@@ -101,7 +101,7 @@ def generate(
         tuple(module.host_functions),
         placed.aliases,
         flushes_subnormals=options.flushes_subnormals,
-        stats=replace(count(placed, len(params), arena_bytes), kernels=launches),
+        stats=replace(count(placed, arena_bytes), kernels=launches),
     )
 
 
@@ -109,7 +109,7 @@ def _initializers(
     module: ModuleState, planner: Planner, alignment: int
 ) -> tuple[tuple[abi.Initializer, ...], int]:
     """What makes the fixed tensors that the program reads, and the arena that this needs."""
-    constants, initializers = ConstantTensors(module.fixed), []
+    constants, initializers = ConstantTensors(module.constant_places), []
     with choosing(lambda choice: None):  # they run once, so nothing is gained by tuning them
         blocks = [
             planner.plan(_fused(initializer.main, planner))
@@ -121,7 +121,7 @@ def _initializers(
     arena_bytes = max(
         (assign_offsets(initializer.buffers, alignment, 0) for initializer in programs), default=0
     )
-    places = [module.fixed_place(tensor) for tensor in constants.positions]
+    places = [module.constant_place(tensor) for tensor in constants.positions]
     for tensor, (number, sources) in constants.recipes.items():
         arguments = [places[at] for at in (*sources, constants.positions[tensor])]
         commands = CommandEmitter(module, programs[number], arguments).commands(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from tensorweld.compiler.options import Options
 from tensorweld.ir.steps import Program
 from tensorweld.ir.types import Array
 from tensorweld.memory.bufferize import bufferize
-from tensorweld.memory.donation import Donation
+from tensorweld.memory.donation import Donations
 from tensorweld.runtime.gpu.abi import Dialect
 from tensorweld.runtime.gpu.arrays import DeviceArray, to_device
 from tensorweld.runtime.gpu.devices import open_device
@@ -33,9 +33,7 @@ class GpuBackend:
     def schedule(self, program: Program) -> Program:
         return gpu_pipeline.schedule(program, Planner(self._properties, self._options.numerics))
 
-    def generate(
-        self, program: Program, donations: Mapping[int, Donation], kind: str | None
-    ) -> BuildResult:
+    def generate(self, program: Program, donations: Donations, kind: str | None) -> BuildResult:
         if kind:
             planner = Planner(self._properties, self._options.numerics)
             launches = Program(program.params, planner.launches(program.main))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from tensorweld.backends.cpu.program import ProgramEmitter
 from tensorweld.compiler.options import Options
@@ -24,8 +24,8 @@ from tensorweld.ir.types import TensorType
 from tensorweld.legalize import legalize
 from tensorweld.memory.arena import assign_offsets
 from tensorweld.memory.bufferize import Bufferized, bufferize
-from tensorweld.memory.buffers import Buffer, MemorySpace
-from tensorweld.memory.donation import Donation, donations_of
+from tensorweld.memory.buffers import Buffer
+from tensorweld.memory.donation import Donations, donations_of
 from tensorweld.memory.stats import count
 from tensorweld.rewrites import optimize_graph
 from tensorweld.runtime.abi import Literal, NativeProgram, Prepacked
@@ -89,7 +89,7 @@ def _generate(
         tuple(emitter.host_functions),
         placed.aliases,
         flushes_subnormals=options.flushes_subnormals,
-        stats=count(placed, len(params), emitter.arena_bytes),
+        stats=count(placed, emitter.arena_bytes),
         partitions=module.partitions(),
         data=tuple(map(describe, constants.positions)),
         initializers=tuple(map(generate_initializer, constants.initializers)),
@@ -145,7 +145,7 @@ def tiled(program: Program, machine: Machine) -> Program:
 
 def native_program(
     program: Program,
-    donations: Mapping[int, Donation],
+    donations: Donations,
     machine: Machine,
     options: Options,
     emit: type[ProgramEmitter] = ProgramEmitter,
@@ -160,9 +160,7 @@ def check_memory(
     buffers: Sequence[Buffer], arena_bytes: int, device: tuple[int, str] | None = None
 ) -> None:
     """`device` has the bytes of a GPU's memory, and whose they are."""
-    needed = arena_bytes + sum(
-        buffer.nbytes for buffer in buffers if buffer.space is MemorySpace.ARGUMENT
-    )
+    needed = arena_bytes + sum(buffer.nbytes for buffer in buffers if buffer.is_argument)
     limit, owner = device or min(
         (memory_bytes(), "this machine's"), (address_space_bytes(), "this process's")
     )

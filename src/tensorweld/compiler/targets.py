@@ -16,7 +16,7 @@ from tensorweld.ir import ops
 from tensorweld.ir.module import Graph
 from tensorweld.ir.node import Value
 from tensorweld.ir.ops.random import Seeds
-from tensorweld.ir.types import Array, TensorType
+from tensorweld.ir.types import Array, reinterpret
 from tensorweld.runtime.abi import Stats
 from tensorweld.runtime.gpu.abi import Dialect
 
@@ -41,12 +41,7 @@ def _cpu(graph: Graph, options: Options, threads: int | None) -> Runner:
     program, types = LoadedProgram(compile_graph(graph, options), threads), graph.main.result_types
     if program.result_types == types:
         return Runner(program, program.stats)
-    return Runner(lambda *xs: tuple(map(_reinterpret, program(*xs), types)), program.stats)
-
-
-def _reinterpret(array: Array, type_: TensorType) -> Array:
-    """Native code holds a complex number as a pair of floats."""
-    return array.reshape(-1).view(type_.dtype.numpy).reshape(type_.shape)
+    return Runner(lambda *xs: tuple(map(reinterpret, program(*xs), types)), program.stats)
 
 
 def _reference(graph: Graph, options: Options, threads: int | None) -> Runner:

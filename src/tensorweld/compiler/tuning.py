@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from tensorweld.ir.module import Graph
 from tensorweld.ir.numerics import Numerics
 from tensorweld.ir.steps import Program
 from tensorweld.ir.types import Array
-from tensorweld.memory.donation import Donation, donations_of
+from tensorweld.memory.donation import Donations, donations_of
 from tensorweld.runtime.gpu.abi import Dialect
 from tensorweld.runtime.host import available_cores, host_machine, thread_count
 from tensorweld.runtime.program import LoadedProgram, aligned_copy
@@ -45,9 +45,7 @@ class CpuBackend:
     def schedule(self, program: Program) -> Program:
         return pipeline.schedule(program, self.machine)
 
-    def generate(
-        self, program: Program, donations: Mapping[int, Donation], kind: str | None
-    ) -> BuildResult:
+    def generate(self, program: Program, donations: Donations, kind: str | None) -> BuildResult:
         tiled = pipeline.tiled(program, self.machine) if kind == LOOPS else self.schedule(program)
         native = pipeline.native_program(tiled, donations, self.machine, self._options)
 

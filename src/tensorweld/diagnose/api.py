@@ -11,18 +11,18 @@ from tensorweld.diagnose.jobs import Job, function_job, module_job
 from tensorweld.diagnose.report import CompileReport
 from tensorweld.errors import ArgumentError
 
-_OPTIONS = ("target", "threads", "donate", "numerics", "patterns", "exclude", "specialize_argnums")
+OPTIONS = ("target", "threads", "donate", "numerics", "patterns", "exclude", "specialize_argnums")
 
 
 def explain(program: Any, /, *args: Any, **kwargs: Any) -> Explanation:
     """Say what native code a program becomes, and why. Nothing is run.
 
     For a JAX function, plain or from `tensorweld.jit`, pass what a call would take. For a `Module`,
-    pass `compile`'s options by keyword, and arguments only if they are sparse or open.
+    pass `compile`'s options by keyword, and arguments only if they are sparse or dynamic.
     """
     if isinstance(program, Module):
-        if unknown := sorted(set(kwargs).difference(_OPTIONS)):
-            raise ArgumentError(f"explain has no option {unknown[0]!r}, only {', '.join(_OPTIONS)}")
+        if unknown := sorted(set(kwargs).difference(OPTIONS)):
+            raise ArgumentError(f"explain has no option {unknown[0]!r}, only {', '.join(OPTIONS)}")
         job = module_job(program, *args, **kwargs)
     elif callable(program):
         job = function_job(program, args, kwargs)

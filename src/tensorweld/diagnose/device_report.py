@@ -26,13 +26,8 @@ class DeviceReport(CompileReport):
         with collecting_remarks() as remarks:
             placed = gpu_pipeline.place(job.graph, job.options, found)
         self._module = module = ModuleState(found)
-        self.program = program = gpu_pipeline.generate(
-            placed,
-            job.graph.main.param_types,
-            job.graph.main.result_types,
-            job.options,
-            module,
-        )
+        types = job.graph.main.param_types, job.graph.main.result_types
+        self.program = program = gpu_pipeline.generate(placed, *types, job.options, module)
         self.commands = module.commands_of
         return BackendOutput(
             placed, remarks, found.name, found.compute_units, program.stats, program.arena_bytes

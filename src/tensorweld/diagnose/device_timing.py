@@ -8,8 +8,7 @@ from collections.abc import Callable, Sequence
 
 from tensorweld.diagnose.device_report import DeviceReport
 from tensorweld.diagnose.jobs import Job
-from tensorweld.diagnose.records import StepRecord
-from tensorweld.diagnose.timing import Benchmark, StepTime, Times, time_calls
+from tensorweld.diagnose.timing import Benchmark, Times, rated, time_calls
 from tensorweld.ir.types import Array
 from tensorweld.runtime.gpu.abi import Command
 from tensorweld.runtime.gpu.arrays import to_device
@@ -51,7 +50,7 @@ def benchmark(job: Job, seconds: float) -> Benchmark:
 
     time_on_device(program, job.arrays, seconds / 2, note, lambda: calls.append(defaultdict(float)))
     steps = [
-        _rated(
+        rated(
             record,
             statistics.median(call[step] for call in calls[1:]),
             max((counts[id(command)] for command in report.commands[step]), default=0),
@@ -62,10 +61,3 @@ def benchmark(job: Job, seconds: float) -> Benchmark:
     return Benchmark(
         about.name, about.cpu, about.threads, about.stats, whole, {}, steps, job.target
     )
-
-
-def _rated(step: StepRecord, seconds: float, runs: int) -> StepTime:
-    if not seconds or not step.nbytes:
-        return StepTime(step, runs, seconds)
-    flops, nbytes = step.flops * runs / seconds, step.nbytes * runs / seconds
-    return StepTime(step, runs, seconds, flops_a_second=flops, bytes_a_second=nbytes)

@@ -6,16 +6,16 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 
 from tensorweld.diagnose.records import BufferRecord, Memory, StepRecord
-from tensorweld.diagnose.sources import TensorNames, place_of, type_of
+from tensorweld.diagnose.sources import TensorNames, place_of
 from tensorweld.ir.scalars import Tensor
 from tensorweld.memory.bufferize import Bufferized
 from tensorweld.memory.buffers import Buffer, MemorySpace
 
 
 class Lifetimes:
-    def __init__(self, placed: Bufferized, params: int) -> None:
+    def __init__(self, placed: Bufferized) -> None:
         self._buffers = [buffer for buffer in placed.buffers if buffer.nbytes]
-        self._params = params
+        self._params = placed.param_count
         self._spans: dict[Buffer, tuple[int, int]] = {}
         self._touched_in: dict[int, set[Buffer]] = defaultdict(set)
         self.tensors: dict[Buffer, list[Tensor]] = defaultdict(list)
@@ -40,7 +40,7 @@ class Lifetimes:
         self._spans[buffer] = min(known[0], first), max(known[1], last)
 
     def _space(self, buffer: Buffer) -> str:
-        is_result = buffer.space is MemorySpace.ARGUMENT and buffer.position >= self._params
+        is_result = buffer.is_argument and buffer.position >= self._params
         return "result" if is_result else buffer.space.name.lower()
 
     def buffers(self, name: TensorNames, steps: int) -> list[BufferRecord]:
@@ -50,7 +50,7 @@ class Lifetimes:
         return [
             BufferRecord(
                 tuple(map(name, self.tensors[buffer] or [buffer.tensor])),
-                type_of(buffer.tensor),
+                str(buffer.tensor.type),
                 buffer.nbytes,
                 self._space(buffer),
                 buffer.position if buffer.space is MemorySpace.ARENA else None,
@@ -66,12 +66,6 @@ class Lifetimes:
         sizes: Counter[str] = Counter()
         for buffer in self._buffers:
             sizes[self._space(buffer)] += buffer.nbytes
-        parts = (
-            sizes["argument"],
-            sizes["result"],
-            sizes["constant"],
-            arena,
-            sizes["stack"],
-            scratch,
-        )
+        given = sizes["argument"], sizes["result"], sizes["constant"]
+        parts = *given, arena, sizes["stack"], scratch
         return Memory(*parts, sum(parts))

@@ -87,7 +87,7 @@ class Declined:
 
 @dataclass(frozen=True)
 class BufferRecord:
-    """A stretch of memory, and the tensors that it holds in turn."""
+    """A buffer, and the tensors that it holds in turn."""
 
     tensors: tuple[str, ...]
     type: str

@@ -19,7 +19,6 @@ from tensorweld.diagnose.sources import (
     place_of,
     sources_of,
     title_of,
-    type_of,
 )
 from tensorweld.ir import ops
 from tensorweld.ir.gc import gc_paused
@@ -29,7 +28,7 @@ from tensorweld.ir.scalars import Tensor
 from tensorweld.ir.step_printer import axis_names, format_kernel
 from tensorweld.ir.steps import Allocate, Block, Branch, Call, Kernel, Loop, Step
 from tensorweld.memory.bufferize import Bufferized
-from tensorweld.memory.buffers import Buffer, Copy, MemorySpace, Swap
+from tensorweld.memory.buffers import Buffer, Copy, Swap
 from tensorweld.memory.stats import is_scalar_code
 from tensorweld.runtime.abi import Stats
 
@@ -62,7 +61,7 @@ class CompileReport(ABC):
         params = [buffer.tensor for buffer in placed.buffers[: len(job.graph.main.params)]]
         self._name = TensorNames(dict(zip(params, job.param_names)))
         self.records: dict[Step, StepRecord] = {}
-        self._lifetimes = Lifetimes(placed, len(params))
+        self._lifetimes = Lifetimes(placed)
         self._writers: dict[Buffer, tuple[Tensor | None, list[int]]] = {}
         self._readers: dict[Tensor, list[Kernel]] = defaultdict(list)
         self._steps: list[Step] = []
@@ -156,7 +155,7 @@ class CompileReport(ABC):
         record.stages = [self._stage(kernel, n) for n in range(len(kernel.stages))]
         record.title = title_of(name for stage in record.stages for name in stage.ops)
         if record.title in ("fill", "pack") and outputs:
-            record.title += f" {type_of(outputs[0])}"
+            record.title += f" {outputs[0].type}"
         places = [stage.location for stage in kernel.stages if stage.is_packing]
         record.sources = sources_of(origins, places, self._job.may_quote)
         self._access(kernel, record, outputs)
@@ -176,7 +175,7 @@ class CompileReport(ABC):
         if tensor not in kernel.uses or tensor in self._outputs or buffer in self._outputs:
             return True
         is_last = self._lifetimes.tensors[buffer][-1] is tensor
-        return is_last and (buffer.space is MemorySpace.ARGUMENT or buffer.is_carried)
+        return is_last and (buffer.is_argument or buffer.is_carried)
 
     def _stage(self, kernel: Kernel, position: int) -> StageRecord:
         stage, names = kernel.stages[position], axis_names(kernel, position)
@@ -230,7 +229,7 @@ class CompileReport(ABC):
                 is_beside = (made.inside, made.part) == (read.inside, read.part)
                 if is_beside and made.number < read.number and read.kind == "kernel":
                     yield Declined(
-                        *(self._name(tensor), type_of(tensor), tensor.nbytes),
+                        *(self._name(tensor), str(tensor.type), tensor.nbytes),
                         *(place_of(tensor.location), made.number, read.number),
                         *self._reasons(producer, tensor, reader),
                     )

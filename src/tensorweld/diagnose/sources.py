@@ -36,10 +36,6 @@ class TensorNames:
         return self._names[tensor]
 
 
-def type_of(tensor: Tensor) -> str:
-    return f"{tensor.dtype}[{','.join(map(str, tensor.shape))}]"
-
-
 def place_of(location: Location) -> str:
     return f"{location.file}:{location.line}" if location.file else location.name
 

@@ -101,7 +101,7 @@ def benchmark(job: Job, seconds: float) -> Benchmark:
     counters = np.median(readings[1:], axis=0).tolist()
     threads = min(job.threads, available_cores())
     steps = [
-        _rated(x, *profiler.reading(counters, step), threads) for step, x in report.records.items()
+        rated(x, *profiler.reading(counters, step), threads) for step, x in report.records.items()
     ]
     machine = {
         "f32_flops_a_second": roofline.flop_peak(32, threads),
@@ -112,10 +112,13 @@ def benchmark(job: Job, seconds: float) -> Benchmark:
     return Benchmark(summary.name, summary.cpu, job.threads, summary.stats, whole, machine, steps)
 
 
-def _rated(step: StepRecord, seconds: float | None, runs: int, threads: int) -> StepTime:
+def rated(step: StepRecord, seconds: float | None, runs: int, threads: int = 0) -> StepTime:
+    """With a number of threads, the rates are also set against the CPU's roofline."""
     if not seconds or not step.nbytes:
         return StepTime(step, runs, seconds)
     flops, nbytes = step.flops * runs / seconds, step.nbytes * runs / seconds
+    if not threads:
+        return StepTime(step, runs, seconds, flops_a_second=flops, bytes_a_second=nbytes)
     of_flops = flops / roofline.flop_peak(step.float_bits, threads)
     of_bytes = nbytes / roofline.bandwidth_peak(step.nbytes, threads)
     return StepTime(step, runs, seconds, flops, of_flops, nbytes, of_bytes)

@@ -15,23 +15,15 @@ from tensorweld.diagnose.timing import Benchmark, StepTime, Times
 if TYPE_CHECKING:
     from tensorweld.diagnose.xla import XlaResult
 
-_STEP_FIELDS = (
-    "number",
-    "kind",
-    "title",
-    "inside",
-    "sources",
-    "bytes_read",
-    "bytes_written",
-    "flops",
-)
+_DESCRIPTION = "number", "kind", "title", "inside", "sources"
+_COSTS = "bytes_read", "bytes_written", "flops"
 
 
 def as_record(result: Benchmark, xla: XlaResult | None) -> dict[str, Any]:
     record = dataclasses.asdict(result)
     for timed in record["steps"]:
         step = timed.pop("step")
-        timed |= {name: step[name] for name in _STEP_FIELDS}
+        timed |= {name: step[name] for name in _DESCRIPTION + _COSTS}
     return record | {"xla": xla and dataclasses.asdict(xla)}
 
 

@@ -90,6 +90,6 @@ def as_constant(value: ArrayLike, type_: TensorType, position: int) -> Array:
         raise ArgumentError(f"{problem}, on {value!r}")
     with np.errstate(all="ignore"):
         array = given.astype(dtype.numpy)
-    if not (dtype.is_float or dtype.is_complex) and array.tolist() != given.tolist():
+    if not dtype.is_inexact and array.tolist() != given.tolist():
         raise ArgumentError(f"{problem}, on {value!r}: the type does not hold that value")
     return array

@@ -44,14 +44,10 @@ _FOR_ANY_TYPE = (
 )  # fmt: skip
 
 
-def _is_inexact(dtype: DType) -> bool:
-    return dtype.is_float or dtype.is_complex
-
-
 def rounds(body: Region) -> bool:
     """Whether each step may add a rounding error to the accumulator."""
-    return any(_is_inexact(result.dtype) for result in body.results) and any(
-        _is_inexact(node.types[0].dtype) and not isinstance(node, _SELECTING)
+    return any(result.dtype.is_inexact for result in body.results) and any(
+        node.types[0].dtype.is_inexact and not isinstance(node, _SELECTING)
         for node in body.all_nodes()
     )
 
@@ -68,7 +64,7 @@ def chain_length(op: ops.Combining) -> int:
 
 
 def at_least(dtype: DType, least: DType) -> DType:
-    if not _is_inexact(dtype) or dtype.real.bits >= least.bits:
+    if not dtype.is_inexact or dtype.real.bits >= least.bits:
         return dtype
     return C128 if dtype.is_complex else least
 
@@ -100,7 +96,7 @@ def _widened_region(region: Region, least: DType, accumulators: Container[DType]
             made = ops.splat(node.value, node.type.with_dtype(wide(node)))
         elif isinstance(node, ops.Convert):
             # A conversion to any other type than an accumulator's is meant to round.
-            widens = _is_inexact(node.x.dtype) and node.x.dtype.bits < node.dtype.bits
+            widens = node.x.dtype.is_inexact and node.x.dtype.bits < node.dtype.bits
             skips = widens or node.dtype in accumulators
             made = ops.convert(operands[0], wide(node) if skips else node.dtype)
         elif isinstance(node, ops.Dot):
@@ -223,7 +219,7 @@ def _samples(operand: _Operand, scales: Array, rng: np.random.Generator) -> Arra
     values: Array = real + 1j * imaginary if dtype.is_complex else real
     has_ties, has_specials = rng.random((2, len(scales))) < 0.25
     values = np.where(has_ties, values.round(), values) * scales
-    if _is_inexact(dtype):
+    if dtype.is_inexact:
         specials = rng.choice([0, math.inf, -math.inf, math.nan], shape)
         values = np.where(has_specials & (rng.random(shape) < 0.4), specials, values)
     elif dtype.is_bool:

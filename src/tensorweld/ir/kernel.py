@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -59,6 +59,10 @@ class Reduction:
         if self.contracts and isinstance(summands[0], ops.Mul):
             return (ops.Fma(summands[0].x, summands[0].y, accs[0]),)
         return self.body.inline(*accs, *summands)
+
+    def merging(self, partials: Iterable[Value]) -> Reduction:
+        """The second half of a split reduction, whose summands are the first half's results."""
+        return replace(self, summands=tuple(partials), contracts=False, quantized_loads=())
 
     @property
     def is_float_sum(self) -> bool:

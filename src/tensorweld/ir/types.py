@@ -64,6 +64,10 @@ class DType:
         return self.kind is Kind.COMPLEX
 
     @property
+    def is_inexact(self) -> bool:
+        return self.is_float or self.is_complex
+
+    @property
     def is_narrow(self) -> bool:
         """Whether processors lack arithmetic on this type."""
         return self.bits < 32 if self.is_float else self.is_integer and self.bits < 8
@@ -162,6 +166,11 @@ class TensorType(NamedTuple):
 
     def with_dtype(self, dtype: DType) -> TensorType:
         return TensorType(self.shape, dtype, self.bounded)
+
+
+def reinterpret(array: Array, type_: TensorType) -> Array:
+    """The same bytes as another type. Native code holds a complex number as a pair of floats."""
+    return np.ascontiguousarray(array).reshape(-1).view(type_.dtype.numpy).reshape(type_.shape)
 
 
 def scalar_type(dtype: DType) -> TensorType:

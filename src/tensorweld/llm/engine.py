@@ -92,9 +92,8 @@ class Engine:
         with contextlib.ExitStack() as pending:
 
             def graph() -> Graph:
-                if (
-                    kind is Phase.PREFILL and self._compiles_in_parallel()
-                ):  # DECODE will be missing too
+                # If PREFILL is not in the cache, DECODE is not either.
+                if kind is Phase.PREFILL and self._compiles_in_parallel():
                     recipe = self._decoder, self.context, self._options
                     work = functools.partial(_cache_decoding, *recipe)
                     pending.enter_context(in_background(work))

@@ -54,12 +54,9 @@ def assign_offsets(
         elif buffer.space is MemorySpace.ARENA and buffer.nbytes:
             packed.append(buffer)
     for buffer in packed:
-        buffer.last = (
-            buffer.last if should_run(OptKind.REUSE_BUFFER, buffer.tensor) else sys.maxsize
-        )
-    offsets, total = _pack(
-        [(buffer.first, buffer.last, buffer.nbytes) for buffer in packed], alignment
-    )
+        if not should_run(OptKind.REUSE_BUFFER, buffer.tensor):
+            buffer.last = sys.maxsize
+    offsets, total = _pack([(x.first, x.last, x.nbytes) for x in packed], alignment)
     for buffer, offset in zip(packed, offsets):
         buffer.position = offset
     return total

@@ -11,7 +11,7 @@ from tensorweld.ir.scalars import Tensor
 from tensorweld.ir.steps import Block, Branch, Kernel, Loop, Program, Step
 from tensorweld.memory import reasons
 from tensorweld.memory.buffers import SMALL, Buffer, Copy, MemorySpace, Swap, parallel_move
-from tensorweld.memory.donation import Donation, alias_roots, choose_aliases
+from tensorweld.memory.donation import Donations, alias_roots, choose_aliases, updated_pairs
 from tensorweld.memory.in_place import may_overwrite, may_update
 from tensorweld.memory.reasons import MissedInPlace
 
@@ -27,7 +27,7 @@ class Bufferized:
     param_count: int
 
 
-def bufferize(program: Program, donations: Mapping[int, Donation]) -> Bufferized:
+def bufferize(program: Program, donations: Donations) -> Bufferized:
     """`donations` has the parameters that may be overwritten."""
     donated, evicted = donations, set[Tensor]()
     while True:
@@ -35,17 +35,13 @@ def bufferize(program: Program, donations: Mapping[int, Donation]) -> Bufferized
         done = _Bufferizer(evicted).program(program, donations)
         # A donated argument may be clobbered only if a result aliases it.
         returned = {param for _, param in done.aliases}
-        clobbered = {
-            n for n in donations if done.buffer_of[program.params[n]].is_written
-        } - returned
+        clobbered = {n for n in donations if done.buffers[n].is_written} - returned
         if len(evicted) > known:
             continue
         if not clobbered:
             kept = tuple(reasons.not_returned(n) for n in donated if n not in returned)
             return replace(done, missed_in_place=done.missed_in_place + kept)
-        donations = {
-            param: donation for param, donation in donations.items() if param not in clobbered
-        }
+        donations = {n: donation for n, donation in donations.items() if n not in clobbered}
 
 
 @dataclass
@@ -72,19 +68,12 @@ def _hints(
     block: Block, destinations: Sequence[Buffer | None], evicted: Container[Tensor]
 ) -> dict[Tensor, Buffer]:
     """Destination passing: each result's buffer, propagated back through in-place updates."""
-    hints = {
-        tensor: buffer for tensor, buffer in [*zip(block.results, destinations)][::-1] if buffer
-    }
+    hints = {tensor: to for tensor, to in [*zip(block.results, destinations)][::-1] if to}
     for step in reversed(block.steps):
-        sources = step.inits if isinstance(step, Loop) else [t.base for t in step.writes]
-        for tensor, source in zip(step.writes, sources):
-            if (
-                tensor in evicted
-                and tensor in hints
-                and hints[tensor].space is MemorySpace.ARGUMENT
-            ):
+        for tensor, source in updated_pairs(step):
+            if tensor in evicted and tensor in hints and hints[tensor].is_argument:
                 del hints[tensor]
-            elif source and tensor in hints:
+            elif tensor in hints:
                 hints.setdefault(source, hints[tensor])
     return hints
 
@@ -99,7 +88,7 @@ class _Bufferizer:
         self._swaps: list[Swap] = []
         self._missed_in_place: list[MissedInPlace] = []
 
-    def program(self, program: Program, donations: Mapping[int, Donation]) -> Bufferized:
+    def program(self, program: Program, donations: Donations) -> Bufferized:
         for n, param in enumerate(program.params):
             self._buffer_of[param] = buffer = Buffer(param, MemorySpace.ARGUMENT, n, n in donations)
             self._buffers.append(buffer)
@@ -108,43 +97,28 @@ class _Bufferizer:
         state = self._block(program.main, [program.params[n] for n in donations], wanted)
         aliases = self._place_results(state, program, donations, pairs)
         self._join_lifetimes()
-        main = Block(tuple(state.steps), ())
-        missed_in_place = tuple(self._missed_in_place)
+        main, missed = Block(tuple(state.steps), ()), tuple(self._missed_in_place)
         return Bufferized(
-            main, self._buffer_of, self._buffers, aliases, missed_in_place, len(program.params)
+            main, self._buffer_of, self._buffers, aliases, missed, len(program.params)
         )
 
     def _place_results(
-        self,
-        state: _BlockState,
-        program: Program,
-        donations: Mapping[int, Donation],
-        pairs: Mapping[int, int],
+        self, state: _BlockState, program: Program, donations: Donations, pairs: Mapping[int, int]
     ) -> tuple[tuple[int, int], ...]:
         """Put each result in a buffer of the caller's. Returns the input-output aliases."""
         results, held, late = program.main.results, dict[int, int](), dict[int, int]()
         required = {n: param for n, param in pairs.items() if donations[param].is_required}
         for n, buffer in enumerate(map(self._buffer, results)):
-            donation = (
-                donations.get(buffer.position) if buffer.space is MemorySpace.ARGUMENT else None
-            )
-            if (
-                donation
-                and n in donation.results
-                and required.get(n, buffer.position) == buffer.position
-            ):
-                held.setdefault(buffer.position, n)
+            donation = donations.get(param := buffer.position) if buffer.is_argument else None
+            if donation and n in donation.results and required.get(n, param) == param:
+                held.setdefault(param, n)
         placed = set(held.values())
         for n, tensor in enumerate(results):
             buffer, position = self._buffer(tensor), len(program.params) + n
-            is_ours = (
-                buffer.space is MemorySpace.ARENA
-                and not buffer.is_swapped
-                and not buffer.wants_registers
-            )
+            is_pinned = buffer.is_swapped or buffer.wants_registers
             if n in placed:
                 continue
-            if is_ours and n not in required:
+            if buffer.space is MemorySpace.ARENA and not is_pinned and n not in required:
                 buffer.space, buffer.position = MemorySpace.ARGUMENT, position
             elif n in pairs and pairs[n] not in held:
                 late[pairs[n]] = n
@@ -206,8 +180,7 @@ class _Bufferizer:
         replaced = {
             tensor: occupant[buffer]
             for tensor, buffer in hints.items()
-            if buffer in occupant
-            and (buffer.nbytes > SMALL or buffer.space is MemorySpace.ARGUMENT)
+            if buffer in occupant and (buffer.nbytes > SMALL or buffer.is_argument)
         }
         block = readers_first(block, replaced) if replaced else block
         last_use = {
@@ -240,10 +213,9 @@ class _Bufferizer:
         if not hint or not hint.is_writable:
             return self._new_buffer(tensor)
         if state.is_free(hint):
-            return (
-                hint if should_run(OptKind.PASS_DESTINATION, tensor) else self._new_buffer(tensor)
-            )
-        if tensor.size > 1:
+            if should_run(OptKind.PASS_DESTINATION, tensor):
+                return hint
+        elif tensor.size > 1:
             old = state.occupant[hint]
             conflict = self._conflict(state, old) or reasons.READS_ELSEWHERE
             reason = f"it is not written over {reasons.named(hint, old)}: {conflict}"
@@ -264,10 +236,9 @@ class _Bufferizer:
     def _update_buffer(
         self, state: _BlockState, step: Step, tensor: Tensor, base: Tensor
     ) -> Buffer:
-        is_last = (
-            step.consumes.count(base) == 1
-            or base not in step.consumes[self._updates_so_far(step) :]
-        )
+        # Of several tensors that start from one base, only the last may take its buffer.
+        pending = [x for x, source in updated_pairs(step) if source is base]
+        is_last = sum(x not in self._buffer_of for x in pending) == 1
         conflict = self._conflict(state, base) or (None if is_last else reasons.SHARED_START)
         if not conflict and base in step.uses and not isinstance(step, Kernel):
             conflict = reasons.READ_TOO
@@ -276,12 +247,6 @@ class _Bufferizer:
         if not conflict and not should_run(OptKind.IN_PLACE, tensor, base):
             conflict = reasons.TURNED_OFF
         return self._copy_of(state, tensor, base, conflict) if conflict else self._buffer(base)
-
-    def _updates_so_far(self, step: Step) -> int:
-        """How many of the tensors that the step updates have buffers, counting the current one."""
-        return 1 + sum(
-            t in self._buffer_of for t in step.writes if t.base or isinstance(step, Loop)
-        )
 
     def _copy_of(self, state: _BlockState, tensor: Tensor, base: Tensor, conflict: str) -> Buffer:
         buffer, source = self._unused_buffer(state, tensor), self._buffer(base)
@@ -297,37 +262,33 @@ class _Bufferizer:
         if isinstance(step, Kernel) and not (hint and state.is_free(hint)):
             dying = [t for t in step.uses if self._dies_here(state, t) and t not in step.writes]
             for old in sorted(dying, key=lambda t: self._buffer(t) is not hint):
-                is_worth_it = (
-                    tensor.nbytes > SMALL or self._buffer(old).space is MemorySpace.ARGUMENT
-                )
-                is_worth_it = is_worth_it or self._buffer(old) is hint
+                buffer = self._buffer(old)
+                is_worth_it = tensor.nbytes > SMALL or buffer.is_argument or buffer is hint
                 fits = is_worth_it and old not in step.consumes and may_overwrite(step, tensor, old)
                 if fits and should_run(OptKind.IN_PLACE, tensor, old):
-                    return self._buffer(old)
+                    return buffer
         return self._unused_buffer(state, tensor)
 
     def _move(self, state: _BlockState, results: Sequence[Tensor], to: Sequence[Buffer]) -> Block:
         sources = [self._buffer(tensor) for tensor in results]
         for buffer in sources:
             buffer.last = self._clock
-        for step in parallel_move(
-            sources, to, state.occupant, self._new_buffer, reasons.MISPLACED_YIELD
-        ):
+        reason = reasons.MISPLACED_YIELD
+        for step in parallel_move(sources, to, state.occupant, self._new_buffer, reason):
             self._emit(state, step)
         return Block(tuple(state.steps), ())
 
     def _loop(self, state: _BlockState, loop: Loop) -> Loop:
         first = alias_roots(loop.body)
-        for init, carried, result, final in zip(
+        for init, carried, result, output in zip(
             loop.inits, loop.carried, loop.body.results, loop.outputs
         ):
-            if self._buffer(init).space is MemorySpace.ARGUMENT and final in self._evicted:
-                buffer = self._copy_of(
-                    state, final, init, self._conflict(state, init) or reasons.CARRY_MOVES
-                )
+            if self._buffer(init).is_argument and output in self._evicted:
+                conflict = self._conflict(state, init) or reasons.CARRY_MOVES
+                buffer = self._copy_of(state, output, init, conflict)
             else:
-                buffer = self._update_buffer(state, loop, final, init)
-            self._hold(state, final, buffer)
+                buffer = self._update_buffer(state, loop, output, init)
+            self._hold(state, output, buffer)
             self._buffer_of[carried], buffer.is_carried = buffer, True
             # A carry with partial updates is indexed, so it cannot be promoted to registers.
             buffer.wants_registers |= buffer.nbytes <= SMALL and first.get(result) is not carried
@@ -336,10 +297,10 @@ class _Bufferizer:
         self._buffer(test.results[0]).last = self._clock
         self._clock += 1
         body = self._block(loop.body, loop.carried, buffers)
-        for result, buffer, final in zip(loop.body.results, buffers, loop.outputs):
+        for result, buffer, output in zip(loop.body.results, buffers, loop.outputs):
             # An argument's pointer cannot be swapped, so it suits only a carry updated in place.
-            if buffer.space is MemorySpace.ARGUMENT and self._buffer(result) is not buffer:
-                self._evicted.add(final)
+            if buffer.is_argument and self._buffer(result) is not buffer:
+                self._evicted.add(output)
         return replace(loop, test=test, body=self._move(body, loop.body.results, buffers))
 
     def _branch(self, state: _BlockState, branch: Branch) -> Branch:
@@ -348,7 +309,7 @@ class _Bufferizer:
         self._clock += 1
         buffers: list[Buffer] = []
         arms = []
-        hints = [state.hints.get(final) for final in branch.outputs]
+        hints = [state.hints.get(output) for output in branch.outputs]
         hints = [
             x if x and (state.is_free(x) or state.occupant[x] in owned) else None for x in hints
         ]
@@ -356,12 +317,9 @@ class _Bufferizer:
             inner = self._block(arm, owned, buffers or hints)
             for tensor in arm.results[len(buffers) :]:
                 buffer = self._buffer(tensor)
-                buffers.append(
-                    buffer
-                    if buffer in inner.occupant and buffer not in buffers
-                    else self._new_buffer(tensor)
-                )
+                is_own = buffer in inner.occupant and buffer not in buffers
+                buffers.append(buffer if is_own else self._new_buffer(tensor))
             arms.append(self._move(inner, arm.results, buffers))
-        for final, buffer in zip(branch.outputs, buffers):
-            self._hold(state, final, buffer)
+        for output, buffer in zip(branch.outputs, buffers):
+            self._hold(state, output, buffer)
         return replace(branch, arms=tuple(arms))

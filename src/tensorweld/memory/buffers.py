@@ -43,6 +43,10 @@ class Buffer:
     """Its live range, as positions in the order of the steps. Both ends are included."""
 
     @property
+    def is_argument(self) -> bool:
+        return self.space is MemorySpace.ARGUMENT
+
+    @property
     def nbytes(self) -> int:
         return self.tensor.nbytes
 

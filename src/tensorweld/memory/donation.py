@@ -7,13 +7,17 @@ from typing import NamedTuple
 
 from tensorweld.ir.module import Graph
 from tensorweld.ir.scalars import Tensor
-from tensorweld.ir.steps import Block, Loop, Program
+from tensorweld.ir.steps import Block, Loop, Program, Step
 
 
 class Donation(NamedTuple):
     results: Sequence[int]
     """The results that may alias the argument, in order of preference."""
     is_required: bool = False
+
+
+Donations = Mapping[int, Donation]
+"""By the position of the parameter."""
 
 
 def donations_of(graph: Graph, donated: Iterable[int]) -> dict[int, Donation]:
@@ -33,35 +37,33 @@ def donations_of(graph: Graph, donated: Iterable[int]) -> dict[int, Donation]:
     return donations
 
 
+def updated_pairs(step: Step) -> list[tuple[Tensor, Tensor]]:
+    """Each tensor that the step makes by updating another, with that other."""
+    if isinstance(step, Loop):
+        return list(zip(step.writes, step.inits))
+    return [(tensor, tensor.base) for tensor in step.writes if tensor.base]
+
+
 def alias_roots(block: Block) -> dict[Tensor, Tensor]:
     """For each tensor in a chain of updates and loop carries, the first in that chain."""
     first: dict[Tensor, Tensor] = {}
-    for step in block.steps:
-        for tensor, source in zip(step.writes, step.inits if isinstance(step, Loop) else ()):
-            first[tensor] = first.get(source, source)
-        for tensor in step.writes:
-            if tensor.base:
-                first[tensor] = first.get(tensor.base, tensor.base)
+    for tensor, source in (pair for step in block.steps for pair in updated_pairs(step)):
+        first[tensor] = first.get(source, source)
     return first
 
 
-def choose_aliases(program: Program, donations: Mapping[int, Donation]) -> dict[int, int]:
+def choose_aliases(program: Program, donations: Donations) -> dict[int, int]:
     """The parameter that each result aliases: required pairs first, then those that save a copy."""
     results, first = program.main.results, alias_roots(program.main)
 
     def rank(pair: tuple[int, int]) -> tuple[bool, bool, bool]:
         result, param = results[pair[0]], program.params[pair[1]]
-        return (
-            not donations[pair[1]].is_required,
-            result is not param,
-            first.get(result) is not param,
-        )
+        is_optional = not donations[pair[1]].is_required
+        return is_optional, result is not param, first.get(result) is not param
 
     chosen: dict[int, int] = {}
     taken: set[int] = set()
-    pairs = (
-        (result, param) for param, donation in donations.items() for result in donation.results
-    )
+    pairs = ((result, param) for param in donations for result in donations[param].results)
     for result, param in sorted(pairs, key=rank):
         if result not in chosen and param not in taken:
             chosen[result] = param

@@ -33,11 +33,11 @@ def not_returned(param: int) -> MissedInPlace:
 
 
 def named(buffer: Buffer, tensor: Tensor) -> str:
-    if buffer.space is MemorySpace.ARGUMENT and buffer.tensor is tensor:
+    if buffer.is_argument and buffer.tensor is tensor:
         return f"argument {buffer.position}"
     kind = "constant" if buffer.space is MemorySpace.CONSTANT else "tensor"
     origin = "" if tensor.location == UNKNOWN else f" from {tensor.location}"
-    return f"the {tensor.dtype}[{','.join(map(str, tensor.shape))}] {kind}{origin}"
+    return f"the {tensor.type} {kind}{origin}"
 
 
 def read_only(buffer: Buffer) -> str:

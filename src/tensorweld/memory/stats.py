@@ -24,20 +24,16 @@ def is_scalar_code(step: Step, placed: Bufferized) -> bool:
     return all(is_register(placed.buffer_of[tensor]) for tensor in step.writes)
 
 
-def count(placed: Bufferized, params: int, arena_bytes: int) -> Stats:
+def count(placed: Bufferized, arena_bytes: int) -> Stats:
     steps = [step for step in placed.main.all_steps() if not is_scalar_code(step, placed)]
     calls = [step.op for step in steps if isinstance(step, Call)]
     host_calls = sum(isinstance(op, ops.HostCall) for op in calls)
-    made = [
-        buffer
-        for buffer in placed.buffers[params:]
-        if buffer.nbytes and buffer.space is not MemorySpace.CONSTANT
-    ]
+    own = placed.buffers[placed.param_count :]
+    made = [x for x in own if x.nbytes and x.space is not MemorySpace.CONSTANT]
     return Stats(
         kernels=sum(isinstance(step, Kernel) for step in steps) + len(calls) - host_calls,
         allocs=sum(not is_register(buffer) for buffer in made),
         copies=sum(isinstance(step, Copy) for step in steps),
-        temp_bytes=arena_bytes
-        + sum(buffer.nbytes for buffer in made if buffer.space is MemorySpace.STACK),
+        temp_bytes=arena_bytes + sum(x.nbytes for x in made if x.space is MemorySpace.STACK),
         host_calls=host_calls,
     )

@@ -91,7 +91,7 @@ def try_fold(op: Value, limit: int = LARGEST_NEW_CONSTANT) -> Value | None:
 
 def _rounds_a_sum(op: Node) -> bool:
     """Whether the interpreter would reassociate a float reduction, or widen its accumulator."""
-    if not any(type_.dtype.is_float or type_.dtype.is_complex for type_ in op.types):
+    if not any(type_.dtype.is_inexact for type_ in op.types):
         return False
     if isinstance(op, ops.Reduce | ops.ReduceWindow):
         return not {ops.Add, ops.Mul}.isdisjoint(ops.monoids_of(op.body) or ())

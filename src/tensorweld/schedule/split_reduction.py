@@ -25,7 +25,6 @@ def split_reduction(stage: Stage, tiling: Sequence[tuple[Axis, int]]) -> tuple[S
         tensors = [Tensor(shape, acc.dtype, stage.location) for acc in reduction.accumulators]
         writes += [Write(x, offset, acc) for x, acc in zip(tensors, reduction.accumulators)]
         partial.append(replace(reduction, inits=reduction.neutral))
-        loads = tuple(Load(tensor, again) for tensor in tensors)
-        final.append(replace(reduction, summands=loads, contracts=False, quantized_loads=()))
+        final.append(reduction.merging(Load(tensor, again) for tensor in tensors))
     first = replace(stage, writes=tuple(writes), reductions=tuple(partial))
     return first, replace(stage, reduce_axes=(each_tile,), reductions=tuple(final), knobs=UNTUNED)

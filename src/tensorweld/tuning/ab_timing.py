@@ -12,7 +12,7 @@ import statistics
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from tensorweld.tuning.measure import Clock, DeviceBuffer, Variant
+from tensorweld.tuning.measure import Buffer, Clock, Variant
 
 _SAMPLE_SECONDS = 1e-3
 _MOST_CALLS = 1000
@@ -52,7 +52,7 @@ def _wins_needed(rounds: int, alpha: float) -> int:
 class AbTimer:
     """Times all variants of a workload on the same buffers, so that none has better addresses."""
 
-    def __init__(self, clock: Clock, buffers: Sequence[DeviceBuffer]) -> None:
+    def __init__(self, clock: Clock, buffers: Sequence[Buffer]) -> None:
         self._clock, self._buffers = clock, buffers
 
     def seconds(self, variant: Variant) -> float:

@@ -11,12 +11,12 @@ from tensorweld.ir.gc import gc_paused
 from tensorweld.ir.machine import Machine
 from tensorweld.ir.steps import Program
 from tensorweld.ir.types import Array
-from tensorweld.memory.donation import Donation
+from tensorweld.memory.donation import Donations
 from tensorweld.schedule.choices import Choice, Schedule, choosing
 
-DeviceBuffer: TypeAlias = Any
+Buffer: TypeAlias = Any
 """An array on the device, which `np.asarray` reads."""
-Run: TypeAlias = Callable[[Sequence[DeviceBuffer]], None]
+Run: TypeAlias = Callable[[Sequence[Buffer]], None]
 """Takes a buffer for each parameter and for each result, and returns when they are filled."""
 Schedules: TypeAlias = Mapping[str, Schedule]
 """By the keys of their choices. Other choices take their defaults."""
@@ -42,12 +42,10 @@ class Backend(Protocol):
     def schedule(self, program: Program) -> object:
         """Make every choice about a program whose kernels have one stage each."""
 
-    def generate(
-        self, program: Program, donations: Mapping[int, Donation], kind: str | None
-    ) -> BuildResult:
+    def generate(self, program: Program, donations: Donations, kind: str | None) -> BuildResult:
         """With a kind, the pipeline resumes at the pass that makes choices of that kind."""
 
-    def upload(self, array: Array) -> DeviceBuffer:
+    def upload(self, array: Array) -> Buffer:
         """A copy."""
 
 
@@ -71,7 +69,7 @@ class Workload:
 
     backend: Backend
     program: Program
-    donations: Mapping[int, Donation]
+    donations: Donations
     kind: str | None = None
 
     def generate(self, schedules: Schedules) -> BuildResult:
@@ -86,7 +84,7 @@ class Variant:
         self.workload, self.schedules = workload, schedules
         self.aliases, self.runs = code.aliases, code.load()
 
-    def placed(self, buffers: Sequence[DeviceBuffer]) -> list[DeviceBuffer]:
+    def placed(self, buffers: Sequence[Buffer]) -> list[Buffer]:
         """The buffers, with each aliased result given its parameter's buffer."""
         placed = list(buffers)
         for result, param in self.aliases:
@@ -100,9 +98,7 @@ class Clock:
     def now(self) -> float:
         return time.perf_counter()
 
-    def seconds(
-        self, variant: Variant, mode: int, buffers: Sequence[DeviceBuffer], calls: int
-    ) -> float:
+    def seconds(self, variant: Variant, mode: int, buffers: Sequence[Buffer], calls: int) -> float:
         """The mean time of one call."""
         run, start = variant.runs[mode], time.perf_counter()
         for _ in range(calls):

@@ -36,8 +36,8 @@ class Microbenchmark:
         kernels = (*producers, choice.kernel)
         written = {tensor for kernel in kernels for tensor in kernel.writer_of}
         inputs = list(dict.fromkeys(x for k in kernels for x in k.reads if x not in written))
-        fixed = [x for x in inputs if x.is_constant or x in choice.invariant]
-        weights = [x for x in fixed if x.folded is None]
+        invariant = [x for x in inputs if x.is_constant or x in choice.invariant]
+        weights = [x for x in invariant if x.folded is None]
         self.limits = index_limits(stage for kernel in kernels for stage in kernel.stages)
         generator = InputGenerator(self.limits)
         contents = {tensor: generator.sample(tensor) for tensor in weights}
@@ -53,7 +53,7 @@ class Microbenchmark:
                 new[tensor].base = tensor.base and new.get(tensor.base, tensor.base)
             steps += [_TensorReplacer(new).apply(kernel) for kernel in kernels]
             results += steps[-1].writes
-        params = tuple(x for x in inputs if x not in fixed)
+        params = tuple(x for x in inputs if x not in invariant)
         donations = {
             params.index(x.base): Donation([n]) for n, x in enumerate(results) if x.base in params
         }

@@ -6,7 +6,7 @@ it always ends, and it does the same work under every schedule.
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -18,7 +18,7 @@ from tensorweld.ir.node import Value
 from tensorweld.ir.scalars import Load, Tensor
 from tensorweld.ir.steps import Block, Call, Kernel, Loop, Program, Step
 from tensorweld.ir.types import I64, Array
-from tensorweld.memory.donation import Donation
+from tensorweld.memory.donation import Donations
 from tensorweld.tuning.ab_timing import AbTimer
 from tensorweld.tuning.inputs import InputGenerator, index_limits
 from tensorweld.tuning.measure import Backend, Clock, Variant, Workload
@@ -30,9 +30,7 @@ _ENOUGH_SECONDS = 0.01
 class ProgramBenchmark:
     """Its last parameter caps the trips of every loop."""
 
-    def __init__(
-        self, backend: Backend, program: Program, donations: Mapping[int, Donation]
-    ) -> None:
+    def __init__(self, backend: Backend, program: Program, donations: Donations) -> None:
         self._cap, self._most_trips = Tensor((), I64), 1
         self.runs: dict[Tensor, float] = {}
         """How often each tensor is written in a real call, as far as can be told."""

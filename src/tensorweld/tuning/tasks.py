@@ -46,8 +46,8 @@ class TuningTask:
 
 
 def _work(stage: Stage) -> float:
-    terms = stage.points * len(stage.summand_nodes) * (_CONTRACTION_WEIGHT if stage.operands else 1)
-    return terms + len(stage.write_nodes) * (stage.points if not stage.reduce_axes else 0)
+    work = stage.points * len(stage.summand_nodes) * (_CONTRACTION_WEIGHT if stage.operands else 1)
+    return work + len(stage.write_nodes) * (stage.points if not stage.reduce_axes else 0)
 
 
 def tasks_of(choices: Sequence[Choice], runs: Mapping[Tensor, float]) -> list[TuningTask]:

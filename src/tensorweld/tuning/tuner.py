@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from tensorweld.ir.steps import Program
-from tensorweld.memory.donation import Donation
+from tensorweld.memory.donation import Donations
 from tensorweld.schedule.choices import Choice, Schedule
 from tensorweld.tuning.ab_timing import SignTest
 from tensorweld.tuning.database import TuningDatabase, TuningRecord
@@ -49,15 +49,13 @@ class TuningContext:
     clock: Clock = Clock()  # noqa: RUF009
 
 
-def tune(program: Program, donations: Mapping[int, Donation], context: TuningContext) -> Report:
+def tune(program: Program, donations: Donations, context: TuningContext) -> Report:
     """Save tuning records for a program whose kernels have one stage each."""
     return _Tuner(program, donations, context).run()
 
 
 class _Tuner:
-    def __init__(
-        self, program: Program, donations: Mapping[int, Donation], context: TuningContext
-    ) -> None:
+    def __init__(self, program: Program, donations: Donations, context: TuningContext) -> None:
         self._context, self._clock, self._backend = context, context.clock, context.backend
         self._start = self._clock.now()
         self._benchmark = ProgramBenchmark(context.backend, program, donations)
@@ -171,9 +169,8 @@ class _Tuner:
             self._show(doing)
             search = self._search(task)
             schedule = search.run(self._saved.get(key), deadline, report, lambda: self._show(doing))
-            self._results[key] = _SearchResult(
-                TuningRecord(schedule, seconds, search.is_finished), report
-            )
+            record = TuningRecord(schedule, seconds, search.is_finished)
+            self._results[key] = _SearchResult(record, report)
             if report.tried and key not in self._saved:
                 report.outcome = "default"
 
@@ -189,9 +186,7 @@ class _Tuner:
                 is_kept = kept.get(key) == new[key]
                 report.outcome, report.schedule = "tuned" if is_kept else "unconfirmed", new[key]
         for key in self._saved.keys() - kept.keys():
-            self._context.database.put(
-                key, TuningRecord(None, self._context.request.seconds, False)
-            )
+            self._context.database.put(key, TuningRecord(None, self._report.budget_seconds, False))
             if key in self._reports:
                 self._reports[key].outcome = "revoked"
 

@@ -11,7 +11,7 @@ from tensorweld.ir.scalars import Tensor
 from tensorweld.ir.steps import Kernel
 from tensorweld.ir.types import F32, F64, Array
 from tensorweld.tuning.inputs import InputGenerator
-from tensorweld.tuning.measure import DeviceBuffer, Variant
+from tensorweld.tuning.measure import Buffer, Variant
 from tensorweld.tuning.microbenchmark import Microbenchmark
 
 _TOLERANCES = {F32: 1e-4, F64: 1e-11}
@@ -40,7 +40,7 @@ class Validator:
         self.is_conclusive = finite > 0
         """False if the results are all NaN, which any candidate would match."""
         # Elements past a dynamic bound may be unwritten, so all are compared only at full extent.
-        self._full: tuple[list[Array], list[DeviceBuffer], list[Array]] | None = None
+        self._full: tuple[list[Array], list[Buffer], list[Array]] | None = None
         if any(stage.bound for stage in kernel.stages):
             arrays = [
                 np.full_like(x, min(_BEYOND_EVERY_AXIS, t.dtype.limits[1]))
@@ -51,7 +51,7 @@ class Validator:
             inputs = list(map(self._backend.upload, arrays))
             self._full = arrays, inputs, self._run(default, arrays, inputs)
 
-    def buffers(self) -> list[DeviceBuffer]:
+    def buffers(self) -> list[Buffer]:
         """For timing, which may overwrite them."""
         return [*map(self._backend.upload, self._arrays), *self._blanks()]
 
@@ -65,12 +65,12 @@ class Validator:
             actual, expected = self._run(variant, *self._full[:2]), self._full[2]
         return all(map(agree, actual, expected, self._tolerances))
 
-    def _blanks(self) -> list[DeviceBuffer]:
+    def _blanks(self) -> list[Buffer]:
         """Zeros, so that what a candidate fails to write is not left over from a right one."""
         return [self._backend.upload(np.zeros(x.shape, x.dtype.numpy)) for x in self._results]
 
     def _run(
-        self, variant: Variant, arrays: Sequence[Array], inputs: Sequence[DeviceBuffer]
+        self, variant: Variant, arrays: Sequence[Array], inputs: Sequence[Buffer]
     ) -> list[Array]:
         buffers = [*inputs, *self._blanks()]
         for _, param in variant.aliases:
@@ -82,14 +82,14 @@ class Validator:
 def _tolerance(kernel: Kernel, result: Tensor) -> float:
     """Only floats that are combined in another order may differ."""
     reordered = [stage for stage in kernel.stages if stage.reorders]
-    totals = [x.dtype for stage in reordered for r in stage.reductions for x in r.accumulators]
-    totals += [stage.writes[0].tensor.dtype for stage in kernel.stages if stage.ordered]
-    if not result.dtype.is_float or not any(dtype.is_float for dtype in totals):
+    accumulated = [acc.dtype for stage in reordered for acc in stage.accumulators]
+    accumulated += [stage.writes[0].tensor.dtype for stage in kernel.stages if stage.ordered]
+    if not result.dtype.is_float or not any(dtype.is_float for dtype in accumulated):
         return 0.0
     dtypes = {tensor.dtype for tensor in kernel.writer_of}
     return max(
         _TOLERANCES.get(x) or _UNITS_IN_THE_LAST_PLACE * float(ml_dtypes.finfo(x.numpy).eps)
-        for x in dtypes.union(totals)
+        for x in dtypes.union(accumulated)
         if x.is_float
     )
 

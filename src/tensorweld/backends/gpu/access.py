@@ -82,20 +82,18 @@ def reduction_order(stage: Stage) -> list[Axis]:
 def summand_stride(stage: Stage, local: Container[Tensor] = ()) -> int | None:
     """The byte stride along the reduction, if that is less than the stride along the outputs."""
     tensor, offset = main_access(stage, local)
-    terms, outputs = (
+    summands, outputs = (
         min((step_along(offset, axis) for axis in axes), default=math.inf)
         for axes in (stage.reduce_axes, stage.axes)
     )
-    if terms > outputs:
+    if summands > outputs:
         return None
-    return tensor.dtype.itemsize * (1 if terms == math.inf else int(terms))
+    return tensor.dtype.itemsize * (1 if summands == math.inf else int(summands))
 
 
 def broadcast_axis(stage: Stage) -> int | None:
     """The position of an axis along which most of the reduction's loads are invariant."""
-    loads = {
-        (x.tensor, x.offset.symbols): _touched(x.tensor, x.offset) for x in summand_loads(stage)
-    }
+    loads = {(x.tensor, x.symbols): _touched(x.tensor, x.offset) for x in summand_loads(stage)}
     best, found = 0, None
     for position, axis in enumerate(stage.axes):
         reused = sum(nbytes for (_, symbols), nbytes in loads.items() if axis not in symbols)

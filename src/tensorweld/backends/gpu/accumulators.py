@@ -26,7 +26,7 @@ Values = Sequence[Value]
 
 def cross_lane_bytes(stage: Stage) -> int:
     """The most local memory that a thread needs for one output's cross-lane reduction."""
-    return sum(2 * acc.dtype.itemsize for r in stage.reductions for acc in r.accumulators)
+    return sum(2 * acc.dtype.itemsize for acc in stage.accumulators)
 
 
 class Combiner(NamedTuple):
@@ -137,13 +137,13 @@ def reduce_across_lanes(accs: Accumulators, team: Team) -> bool:
         lane, lanes = lane // shuffled, lanes // shuffled
     if lanes == 1:
         return False
-    shared = Accumulators(code, accs.combiner, places, is_local=True)
+    partials = Accumulators(code, accs.combiner, places, is_local=True)
     while lanes > 1:
         with code.when(is_holder & within(lane, 0, lanes - 1)):
-            shared.set(accs.get(), place)
+            partials.set(accs.get(), place)
         code.barrier()
         fan_in = min(lanes, _MOST_FAN_IN)
         lanes //= fan_in
         with code.when(is_holder & within(lane, 0, lanes - 1)), code.loop(fan_in - 1) as n:
-            accs.accumulate(shared.get(place + (n + 1) * (lanes * spacing)))
+            accs.accumulate(partials.get(place + (n + 1) * (lanes * spacing)))
     return True

@@ -38,7 +38,7 @@ class Plan(NamedTuple):
     algorithm: str
     threads: int
     lanes: int = 1
-    """The threads that share an output. In a tiled product, those along a row of the tile."""
+    """The threads that share an output. In a tiled matmul, those along a row of the tile."""
     across: int = 0
     """1 if neighbouring threads take neighbouring outputs, and not neighbouring summands."""
     tile: int = 1
@@ -50,14 +50,14 @@ class Plan(NamedTuple):
     parts: int = 1
     """How many workgroups share an output."""
     rows: int = 1
-    """The rows of a fused kernel that a workgroup takes, or of a product that a thread takes."""
+    """The rows of a fused kernel that a workgroup takes, or of a matmul that a thread takes."""
     depth: int = 1
     """The K extent of a matmul's tile in local memory."""
 
 
 @dataclass(frozen=True, eq=False)
 class Grid(Kernel):
-    """With several stages, a workgroup runs them all on some points of the shared axes."""
+    """With several stages, a workgroup runs them all on some points of the fused axes."""
 
     plans: tuple[Plan, ...] = ()
     """One for each stage."""

@@ -115,13 +115,8 @@ class Fuser:
         # What is updated in place may have to be copied first, which takes a step of its own.
         is_free = set(second.consumes).isdisjoint(first.reads + first.writes)
         is_free = is_free and set(first.consumes).isdisjoint(second.reads)
-        return (
-            joined
-            if is_free
-            and self._is_small(joined)
-            and should_run(OptKind.TILE_AND_FUSE, first, second)
-            else None
-        )
+        fits = is_free and self._is_small(joined)
+        return joined if fits and should_run(OptKind.TILE_AND_FUSE, first, second) else None
 
     def _promoted(self, kernel: Kernel, touches: Counter[Tensor]) -> Kernel:
         """Promotes the tensors that no other step touches to local memory, if they fit."""
@@ -163,7 +158,7 @@ class Fuser:
     def _default(self, kernel: Kernel) -> Plan:
         device, count = self._device, row_count(kernel)
         widest = max(
-            volume(s.axes) * (volume(s.reduce_axes) if s.reorders else 1) for s in kernel.stages
+            volume(s.axes) * (s.reduction_size if s.reorders else 1) for s in kernel.stages
         )
         widest //= count
         wanted = schedules.default_threads(device) * _POINTS_FOR_A_THREAD / widest
@@ -183,11 +178,11 @@ class Fuser:
 def _part(kernel: Kernel, start: int, end: int) -> Kernel:
     """Some of a kernel's stages. An axis that one of them reduces is no longer fused."""
     stages, others = kernel.stages[start:end], kernel.stages[:start] + kernel.stages[end:]
-    shared = [axes[start:end] for axes in kernel.fused_axes]
-    shared = [axes for axes in shared if all(x in s.axes for x, s in zip(axes, stages))]
+    fused = [axes[start:end] for axes in kernel.fused_axes]
+    fused = [axes for axes in fused if all(x in s.axes for x, s in zip(axes, stages))]
     offset = main_access(stages[0], kernel.scratch)[1]
-    shared.sort(key=lambda axes: -step_along(offset, axes[0]))
+    fused.sort(key=lambda axes: -step_along(offset, axes[0]))
     outside = {tensor for stage in others for tensor, _ in stage.accesses}
     inside = {w.tensor for stage in stages for w in stage.writes}
     scratch = {x: n for x, n in kernel.scratch.items() if x in inside and x not in outside}
-    return replace(kernel, stages=stages, fused_axes=tuple(shared), scratch=scratch)
+    return replace(kernel, stages=stages, fused_axes=tuple(fused), scratch=scratch)

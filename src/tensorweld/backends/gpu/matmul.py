@@ -17,7 +17,7 @@ from tensorweld.backends.gpu.access import (
     reduction_order,
     step_along,
 )
-from tensorweld.backends.gpu.accumulators import Accumulators, Combiner
+from tensorweld.backends.gpu.accumulators import Accumulators, Combiner, Values
 from tensorweld.backends.gpu.code import KernelBuilder
 from tensorweld.backends.gpu.grid import Grid, Plan, ceil_div
 from tensorweld.backends.gpu.stages import write_point
@@ -63,7 +63,7 @@ class _OperandTile:
         self,
         code: KernelBuilder,
         axes: list[Axis],
-        xs: list[Value],
+        xs: Values,
         first: Index,
         length: int,
         depth: int,
@@ -81,23 +81,23 @@ class _OperandTile:
     def operands(self, summand: Index, at: Index) -> Point:
         return {x: self._code.read(t, summand * self._pitch + at) for x, t in self._tiles.items()}
 
-    def fill(self, outer: Point, over: Sequence[Axis], first_term: Index) -> None:
+    def fill(self, outer: Point, reduced: Sequence[Axis], first_k: Index) -> None:
         code, depth, length = self._code, self._depth, self._length
         if not self._tiles:
             return
         offsets = [load.offset for load in loads_in(self._tiles)]
-        votes = sum(step_along(x, over[-1]) < step_along(x, self._axes[-1]) for x in offsets)
+        votes = sum(step_along(x, reduced[-1]) < step_along(x, self._axes[-1]) for x in offsets)
         with code.loop(depth * length, code.thread, code.threads, unroll=8) as n:
             by_terms = 2 * votes > len(offsets)
             summand, at = (n % depth, n // depth) if by_terms else (n // length, n % length)
-            place = point_at(over, clip(first_term + summand, 0, volume(over) - 1))
+            place = point_at(reduced, clip(first_k + summand, 0, volume(reduced) - 1))
             value, offset = Substitution(outer | place | self.point(at)), summand * self._pitch + at
             code.store([Element(tile, offset, value(x)) for x, tile in self._tiles.items()])
 
 
 def emit_matmul(code: KernelBuilder, grid: Grid) -> None:
     (stage,), (plan,) = grid.stages, grid.plans
-    dims, over, depth = matmul_axes(stage), reduction_order(stage), plan.depth
+    dims, reduced, depth = matmul_axes(stage), reduction_order(stage), plan.depth
     assert dims
     (height, width), (lefts, rights) = tile_shape(plan), operands_of(stage, dims)
     counts = ceil_div(volume(dims.rows), height), ceil_div(volume(dims.columns), width)
@@ -118,14 +118,14 @@ def emit_matmul(code: KernelBuilder, grid: Grid) -> None:
         start = Substitution(outer | rows.point(row) | columns.point(column))
         with code.when(rows.exists(row) & columns.exists(column)):
             accs.set([*map(start, combiner.inits)], n)
-    summands = volume(over)
-    steps = (dynamic_trip_count(stage, over) + (depth - 1)) // depth
+    summands = volume(reduced)
+    steps = (dynamic_trip_count(stage, reduced) + (depth - 1)) // depth
     for side, first in ((dims.rows, down * height), (dims.columns, along * width)):
         if not (count := dynamic_trip_count(stage, side)).is_constant:  # skips tiles past it
             steps = clip(count - first, 0, 1) * ceil_div(summands, depth)
     with accs.reduction_loop(at, steps, at(grid.part), plan.parts, depth) as (step, inner):
-        rows.fill(outer, over, step * depth)
-        columns.fill(outer, over, step * depth)
+        rows.fill(outer, reduced, step * depth)
+        columns.fill(outer, reduced, step * depth)
         code.barrier()
         left = clip(summands - step * depth, 0, depth)
         with (
@@ -134,7 +134,7 @@ def emit_matmul(code: KernelBuilder, grid: Grid) -> None:
         ):
             row, column = place(n)
             point = outer | rows.point(row) | columns.point(column)
-            point |= point_at(over, code.below(step * depth + k, summands))
+            point |= point_at(reduced, code.below(step * depth + k, summands))
             summand = Substitution(point | rows.operands(k, row) | columns.operands(k, column))
             inner.set(combiner.add_summands(inner.get(n), [*map(summand, combiner.summands)]), n)
         code.barrier()

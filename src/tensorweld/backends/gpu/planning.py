@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from tensorweld.backends.gpu import limits, scatters, schedules
 from tensorweld.backends.gpu.grid import Algorithm, Grid, ceil_div
 from tensorweld.backends.gpu.launch_fusion import Fuser
+from tensorweld.backends.gpu.schedules import choose_plan
 from tensorweld.backends.gpu.sorting import Sort
 from tensorweld.errors import UnsupportedError
 from tensorweld.fusion.elements import all_of
@@ -72,9 +73,8 @@ class Planner:
                 yield grid
             else:
                 most = self._device.max_pointers - _SPARE_POINTERS
-                for stage in (
-                    x for s in step.stages for x in limits.split_for_argument_limit(s, most)
-                ):
+                parts = (x for s in step.stages for x in limits.split_for_argument_limit(s, most))
+                for stage in parts:
                     yield from self._scatter(stage, scope) if stage.ordered else self._stage(stage)
         elif isinstance(step, Call) and isinstance(step.op, ops.ForeignCall):
             raise UnsupportedError(
@@ -93,9 +93,7 @@ class Planner:
         plan = space.default()
         if is_tunable:
             kind = "scan" if stage.is_scan else "reduction" if stage.reductions else "map"
-            plan = schedules.choose_plan(
-                kind, Kernel((stage,)), plan, space.candidates, space.default_for
-            )
+            plan = choose_plan(kind, Kernel((stage,)), plan, space.candidates, space.default_for)
         if plan.parts == 1:
             yield Grid((stage,), plans=(plan,))
         elif stage.is_scan:
@@ -111,9 +109,8 @@ class Planner:
 
     def _scatter(self, stage: Stage, scope: _Scope) -> Iterator[Step]:
         space = scatters.Scatters(stage, self._device, self._numerics, scope.invariant)
-        plan = schedules.choose_plan(
-            "scatter", Kernel((stage,)), space.default(), space.candidates, space.default_for
-        )
+        plan = space.default()
+        plan = choose_plan("scatter", Kernel((stage,)), plan, space.candidates, space.default_for)
         if plan.algorithm == Algorithm.MASKED and space.masked:
             yield from self._stage(space.masked, is_tunable=False)
         elif plan.algorithm == Algorithm.SORTED and space.key_stage:
@@ -131,11 +128,9 @@ class Planner:
             yield Grid((stage,), plans=(plan,))
 
 
-def _storing_accumulators(stage: Stage, axes: tuple[Axis, ...]) -> tuple[Stage, dict[Value, Load]]:
+def _partial(stage: Stage, axes: tuple[Axis, ...]) -> tuple[Stage, dict[Value, Load]]:
     """The stage on these axes, changed to store its accumulators; and a load of each."""
-    writes = []
-    for acc in (acc for reduction in stage.reductions for acc in reduction.accumulators):
-        writes.append(Write(*temporary(axes, acc.dtype, stage), acc))
+    writes = [Write(*temporary(axes, acc.dtype, stage), acc) for acc in stage.accumulators]
     loads = {write.value: Load(write.tensor, write.offset) for write in writes}
     return replace(stage, axes=axes, writes=tuple(writes)), loads
 
@@ -143,18 +138,8 @@ def _storing_accumulators(stage: Stage, axes: tuple[Axis, ...]) -> tuple[Stage, 
 def _split_reduction(stage: Stage, part: Axis) -> tuple[Stage, Stage]:
     """A split reduction: a stage that stores a partial result for each part, and their merge."""
     restarted = tuple(replace(r, inits=r.neutral or ()) for r in stage.reductions)
-    partial, loads = _storing_accumulators(
-        replace(stage, reductions=restarted), (part, *stage.axes)
-    )
-    final = (
-        replace(
-            r,
-            summands=tuple(loads[acc] for acc in r.accumulators),
-            contracts=False,
-            quantized_loads=(),
-        )
-        for r in stage.reductions
-    )
+    partial, loads = _partial(replace(stage, reductions=restarted), (part, *stage.axes))
+    final = (r.merging(loads[acc] for acc in r.accumulators) for r in stage.reductions)
     bound = stage.bound if set(stage.dynamic_axes) <= set(stage.axes) else None
     return partial, replace(stage, reduce_axes=(part,), reductions=tuple(final), bound=bound)
 
@@ -165,21 +150,18 @@ def _split_scan(stage: Stage, parts: int) -> tuple[Stage, Stage, Stage]:
     length = max(ceil_div(axis.extent, parts), 2)
     part, step = index.new_axis(ceil_div(axis.extent, length)), index.new_axis(length)
     exists = within(part * length + step, 0, axis.extent - 1)
-    cut = stage.substitute(
-        {axis: clip(part * length + step, 0, axis.extent - 1)}, reduce_axes=(step,)
-    )
-    pairs = zip(cut.reductions[0].summands, reduction.neutral or ())
+    position = clip(part * length + step, 0, axis.extent - 1)
+    segment = stage.substitute({axis: position}, reduce_axes=(step,))
+    pairs = zip(segment.reductions[0].summands, reduction.neutral or ())
     summands = tuple(ops.Select(exists, summand, neutral) for summand, neutral in pairs)
     own = replace(reduction, summands=summands, contracts=False)
     restarted = (replace(own, inits=own.neutral or ()),)
     axes = axes_in((*stage.axes, part))
-    accs, loads = _storing_accumulators(replace(cut, reductions=restarted, is_scan=False), axes)
+    accs, loads = _partial(replace(segment, reductions=restarted, is_scan=False), axes)
     running = replace(own, summands=tuple(loads.values()))
-    prefixes, loads = _storing_accumulators(
-        replace(cut, reduce_axes=(part,), reductions=(running,)), axes
-    )
+    prefixes, loads = _partial(replace(segment, reduce_axes=(part,), reductions=(running,)), axes)
     before, is_first = Substitution({part: clip(part - 1, 0, part.hi)}), within(part, 0, 0)
     inits = tuple(ops.Select(is_first, x, before(y)) for x, y in zip(own.inits, loads.values()))
-    writes = tuple(replace(w, guard=all_of([exists, w.guard])) for w in cut.writes)
-    last = replace(cut, axes=axes, writes=writes, reductions=(replace(own, inits=inits),))
+    writes = tuple(replace(w, guard=all_of([exists, w.guard])) for w in segment.writes)
+    last = replace(segment, axes=axes, writes=writes, reductions=(replace(own, inits=inits),))
     return accs, replace(prefixes, axes=stage.axes), last

@@ -40,7 +40,7 @@ class ModuleState:
         self.places: list[abi.Place] = []
         self.constants: list[abi.Constant] = []
         self.host_functions: list[ops.HostFunction] = []
-        self.fixed: dict[Tensor, int] = {}
+        self.constant_places: dict[Tensor, int] = {}
         self.commands_of: dict[Step, abi.Commands] = defaultdict(tuple)
         self._emitted: dict[tuple[str, tuple[int, ...]], EmittedKernel] = {}
 
@@ -48,13 +48,15 @@ class ModuleState:
         self.places.append(abi.Place(storage, position, nbytes))
         return len(self.places) - 1
 
-    def fixed_place(self, tensor: Tensor) -> int:
-        if tensor not in self.fixed:
+    def constant_place(self, tensor: Tensor) -> int:
+        if tensor not in self.constant_places:
             storage = abi.Storage.PREPARED if tensor.contents is None else abi.Storage.CONSTANT
-            self.fixed[tensor] = self.new_place(storage, len(self.constants), tensor.nbytes)
+            self.constant_places[tensor] = self.new_place(
+                storage, len(self.constants), tensor.nbytes
+            )
             if tensor.contents is not None:
                 self.constants.append(abi.Constant(tensor.contents, tensor.name))
-        return self.fixed[tensor]
+        return self.constant_places[tensor]
 
     def kernel(
         self, grid: Grid, tensors: Sequence[Tensor], pointers: tuple[int, ...]
@@ -90,18 +92,13 @@ class CommandEmitter:
     def _place(self, buffer: Buffer) -> int:
         if buffer not in self._places:
             if buffer.space is MemorySpace.CONSTANT and buffer.nbytes:
-                self._places[buffer] = self._module.fixed_place(buffer.tensor)
-            elif buffer.space is MemorySpace.ARGUMENT and self._arguments:
+                self._places[buffer] = self._module.constant_place(buffer.tensor)
+            elif buffer.is_argument and self._arguments:
                 self._places[buffer] = self._arguments[buffer.position]
             else:
-                storage = (
-                    abi.Storage.ARGUMENT
-                    if buffer.space is MemorySpace.ARGUMENT
-                    else abi.Storage.ARENA
-                )
-                self._places[buffer] = self._module.new_place(
-                    storage, buffer.position, buffer.nbytes
-                )
+                storage = abi.Storage.ARGUMENT if buffer.is_argument else abi.Storage.ARENA
+                place = self._module.new_place(storage, buffer.position, buffer.nbytes)
+                self._places[buffer] = place
         return self._places[buffer]
 
     def _places_of(self, *tensors: Tensor) -> tuple[int, ...]:

@@ -20,12 +20,11 @@ from tensorweld.ir.kernel import ALWAYS, Reduction, Stage, Write
 from tensorweld.ir.loops import Element
 from tensorweld.ir.node import Value
 from tensorweld.ir.numerics import Numerics
-from tensorweld.ir.ops.reductions import neutral_element
+from tensorweld.ir.ops.reductions import MONOIDS, neutral_element
 from tensorweld.ir.scalars import Load, Substitution, Tensor, from_index, new_variable
 from tensorweld.ir.types import I32, I64, U32, U64
 from tensorweld.runtime.gpu.abi import DeviceProperties
 
-_MONOIDS = ops.Add, ops.Mul, ops.Max, ops.Min, ops.And, ops.Or, ops.Xor
 _FEW_UPDATES = 256
 _MASKED_FOR_A_THREAD = 1024
 
@@ -46,16 +45,14 @@ class Scatters:
     def _suitability(self) -> dict[str, bool]:
         """Each algorithm that can do the work, best first, and whether it suits."""
         stage, is_cpu, full = self._stage, self._device.is_cpu, threads_to_fill(self._device)
-        suitability: dict[str, bool] = (
-            {Algorithm.ATOMIC: not is_cpu} if _suits_atomics(stage) else {}
-        )
+        suits: dict[str, bool] = {Algorithm.ATOMIC: not is_cpu} if _suits_atomics(stage) else {}
         is_wide = 4 * stage.points >= self._updates * full
-        suitability[Algorithm.SERIAL] = is_cpu or is_wide or self._updates <= _FEW_UPDATES
+        suits[Algorithm.SERIAL] = is_cpu or is_wide or self._updates <= _FEW_UPDATES
         if self.masked and self.masked.points <= 16 * _MASKED_FOR_A_THREAD * full:
             has_long_runs = stage.points > _FEW_UPDATES * volume(self.masked.axes)
             is_cheap = self.masked.points <= _MASKED_FOR_A_THREAD * full and not self.sorts_once
-            suitability[Algorithm.MASKED] = has_long_runs or is_cheap
-        return {**suitability, Algorithm.SORTED: True} if self.key_stage else suitability
+            suits[Algorithm.MASKED] = has_long_runs or is_cheap
+        return {**suits, Algorithm.SORTED: True} if self.key_stage else suits
 
     def default_for(self, algorithm: str) -> Plan:
         algorithm = algorithm if algorithm in self._suitability else Algorithm.SERIAL
@@ -63,9 +60,8 @@ class Scatters:
         return Plan(algorithm, threads_for(points, self._device))
 
     def default(self) -> Plan:
-        return self.default_for(
-            next((x for x, suits in self._suitability.items() if suits), Algorithm.SERIAL)
-        )
+        suitable = (algorithm for algorithm, suits in self._suitability.items() if suits)
+        return self.default_for(next(suitable, Algorithm.SERIAL))
 
     def candidates(self) -> Iterator[Plan]:
         return map(self.default_for, self._suitability)
@@ -74,7 +70,7 @@ class Scatters:
 def _update_of(stage: Stage) -> tuple[type[ops.Binary], Value] | None:
     """The monoid that combines each element with its update, and that update."""
     write = stage.writes[0]
-    if len(stage.writes) > 1 or not isinstance(write.value, _MONOIDS):
+    if len(stage.writes) > 1 or not isinstance(write.value, MONOIDS):
         return None
     updates = [x for x in write.value.inputs if write.old not in x.symbols]
     is_plain = len(updates) == 1 and write.old in write.value.inputs
@@ -98,10 +94,8 @@ def _as_masked(stage: Stage, numerics: Numerics) -> Stage | None:
     element = index.counter(index.fresh_name(), write.tensor.size)
     neutral, acc = neutral_element(monoid, dtype), new_variable(dtype)
     is_meant = all_of([write.guard, within(write.offset - element, 0, 0)])
-    summands, body = (
-        (ops.Select(is_meant, update, neutral),),
-        combiners.monoid_body([monoid], [dtype]),
-    )
+    summands = (ops.Select(is_meant, update, neutral),)
+    body = combiners.monoid_body([monoid], [dtype])
     assert write.old
     return replace(
         stage,

@@ -122,11 +122,9 @@ class Maps:
 
     def default(self) -> Plan:
         plan = self.default_for(Algorithm.MAP if self._device.is_cpu else Algorithm.TRANSPOSE)
-        is_large = (
-            self._points >= VECTOR * threads_to_fill(self._device) and not self._device.is_cpu
-        )
+        is_large = self._points >= VECTOR * threads_to_fill(self._device)
         is_light = plan.algorithm == Algorithm.MAP and len(self._stage.nodes) <= _LIGHT_NODES
-        return (is_large and is_light and self._in_vectors()) or plan
+        return (is_large and is_light and not self._device.is_cpu and self._in_vectors()) or plan
 
     def _in_vectors(self) -> Plan | None:
         stage = self._stage
@@ -148,7 +146,7 @@ class Reductions:
 
     def __init__(self, stage: Stage, device: DeviceProperties) -> None:
         self._stage, self._device = stage, device
-        self._outputs, self._length = volume(stage.axes), volume(stage.reduce_axes)
+        self._outputs, self._length = volume(stage.axes), stage.reduction_size
         self._step, self._dims = summand_stride(stage), matmul_axes(stage)
         self._may_share = all(reduction.neutral for reduction in stage.reductions)
         self._most = most_lanes(stage, device)
@@ -339,9 +337,8 @@ class Reductions:
     def _tiled_candidates(self) -> Iterator[Plan]:
         shapes = *_TILES, (8, 8, 64), (4, 8, 128), (8, 4, 128), (2, 4, 128)
         for depth, (rows, tile, threads) in itertools.product((_DEPTH, 8, 32), shapes):
-            if (
-                plan := self._tiled(rows, tile, default_threads(self._device, threads), depth)
-            ).depth:
+            plan = self._tiled(rows, tile, default_threads(self._device, threads), depth)
+            if plan.depth:
                 yield plan
 
 
@@ -361,14 +358,14 @@ def within_workgroup(
     """For a stage of a fused kernel, of which one workgroup has this many outputs."""
     if not stage.reductions:
         return Plan(Algorithm.MAP, threads)
-    terms, step = volume(stage.reduce_axes), summand_stride(stage, local)
+    length, step = stage.reduction_size, summand_stride(stage, local)
     is_local = main_access(stage, local)[0] in local
     lanes = threads / outputs
     if step and wave_of(device) and not is_local and not stage.is_scan:
-        lanes = max(lanes, min(_LINE_BYTES / step, terms / 2))
-    if device.is_cpu or terms <= _FEW_SUMMANDS or not all(r.neutral for r in stage.reductions):
+        lanes = max(lanes, min(_LINE_BYTES / step, length / 2))
+    if device.is_cpu or length <= _FEW_SUMMANDS or not all(r.neutral for r in stage.reductions):
         lanes = 1
-    lanes = min(power_below(lanes), power_below(terms / 2), threads)
+    lanes = min(power_below(lanes), power_below(length / 2), threads)
     across = int(not step and not is_local)
     if lanes == 1:
         return Plan(Algorithm.LANE, threads)

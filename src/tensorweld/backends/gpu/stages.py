@@ -63,24 +63,24 @@ def reduce_point(
     part: Index,
 ) -> bool:
     """Summands go round-robin to the lanes of all parts. Returns whether it used local memory."""
-    combiner, at, over = Combiner(stage.reductions), Substitution(point), reduction_order(stage)
+    combiner, at, reduced = Combiner(stage.reductions), Substitution(point), reduction_order(stage)
     accs, is_alone = Accumulators(code, combiner), team.lanes == 1
     width = 1 if stage.is_scan else plan.width
     with code.when(*guards):
         accs.set([*map(at, combiner.inits if is_alone else combiner.neutral)])
-        end = (dynamic_trip_count(stage, over) + (width - 1)) // width
+        end = (dynamic_trip_count(stage, reduced) + (width - 1)) // width
         first, step = part * team.lanes + team.lane, plan.parts * team.lanes
         unroll = _UNROLLED_NODES // (len(stage.summand_nodes) * width)
         with accs.reduction_loop(at, end, first, step, width, unroll) as (trip, inner):
             values = inner.get()
             for n in range(width):
-                summand = Substitution(point | point_at(over, trip * width + n))
+                summand = Substitution(point | point_at(reduced, trip * width + n))
                 values = combiner.add_summands(values, [*map(summand, combiner.summands)])
             inner.set(values)
             if stage.is_scan:
                 if inner is not accs:  # it has only the summands of this block
                     values = combiner.join(accs.get(), values)
-                written = point | point_at(over, trip) | dict(zip(combiner.variables, values))
+                written = point | point_at(reduced, trip) | dict(zip(combiner.variables, values))
                 write_point(code, stage, written)
     if stage.is_scan:
         return False
@@ -96,7 +96,7 @@ def scan_point(
     code: KernelBuilder, stage: Stage, plan: Plan, point: Point, guards: Guards, team: Team
 ) -> None:
     """Each lane scans a few elements, and then adds the exclusive prefix of the earlier lanes."""
-    combiner, length, width = Combiner(stage.reductions), volume(stage.reduce_axes), plan.width
+    combiner, length, width = Combiner(stage.reductions), stage.reduction_size, plan.width
     neutral, lanes, spacing = combiner.neutral, team.lanes, team.spacing
     subgroup_size = power_above(math.sqrt(lanes))
     place, subgroup = team.lane % subgroup_size, team.lane // subgroup_size

@@ -108,11 +108,9 @@ def emit_fused(code: KernelBuilder, grid: Grid) -> None:
         code.place_local(tensor, position, grid.scratch[tensor])
     local_row, floor = index.counter(index.fresh_name(), taken), code.local_used
     for position, (given, plan) in enumerate(zip(grid.stages, grid.plans)):
-        shared = [axes[position] for axes in grid.fused_axes]
-        stage, axes = (
-            _in_scratch(grid, given, shared, local_row),
-            _own_axes(grid, position, local_row),
-        )
+        fused = [axes[position] for axes in grid.fused_axes]
+        stage = _in_scratch(grid, given, fused, local_row)
+        axes = _own_axes(grid, position, local_row)
         team = Team.of(code, plan.lanes, plan.across)
         points, teams = volume(axes), code.threads // plan.lanes
         if position:
@@ -123,7 +121,7 @@ def emit_fused(code: KernelBuilder, grid: Grid) -> None:
         with located(stage.location), code.scope(), code.loop(end, team.number, teams) as place:
             point = point_at(axes, code.below(place, points))
             row = group * taken + Substitution(point)(local_row)
-            point |= point_at(shared, code.below(row, rows))
+            point |= point_at(fused, code.below(row, rows))
             guards = [all_of([within(place, 0, points - 1), within(row, 0, rows - 1)])]
             if run_point(code, stage, plan, point, guards, team) and points > teams:
                 code.barrier()
@@ -132,25 +130,25 @@ def emit_fused(code: KernelBuilder, grid: Grid) -> None:
 
 def _own_axes(grid: Grid, position: int, local_row: Index) -> list[Axis]:
     """A stage's axes within one workgroup, with `local_row` in place of the fused ones."""
-    stage, shared = grid.stages[position], [axes[position] for axes in grid.fused_axes]
+    stage, fused = grid.stages[position], [axes[position] for axes in grid.fused_axes]
     tensor, offset = main_access(stage, grid.scratch)
-    own = [axis for axis in parallel_axes(stage, grid.plans[position]) if axis not in shared]
+    own = [axis for axis in parallel_axes(stage, grid.plans[position]) if axis not in fused]
     own = fastest_last(own, offset)
     if isinstance(local_row, Axis):
-        step = step_along(offset, shared[-1])
+        step = step_along(offset, fused[-1])
         slower = 0 if tensor in grid.scratch else sum(step_along(offset, x) > step for x in own)
         own.insert(slower, local_row)
     return own
 
 
-def _in_scratch(grid: Grid, stage: Stage, shared: Sequence[Axis], local_row: Index) -> Stage:
+def _in_scratch(grid: Grid, stage: Stage, fused: Sequence[Axis], local_row: Index) -> Stage:
     """Rewrites offsets in scratch, so that `local_row` replaces the fused axes' components."""
-    if not shared:
+    if not fused:
         return stage
 
     def moved(tensor: Tensor, offset: Index) -> Index:
-        components = [(offset.parts[0][axis], axis.extent) for axis in shared]
-        rest = index.linear([(offset, 1), *((axis, -offset.parts[0][axis]) for axis in shared)])
+        components = [(offset.parts[0][axis], axis.extent) for axis in fused]
+        rest = index.linear([(offset, 1), *((axis, -offset.parts[0][axis]) for axis in fused)])
         for stride, extent in sorted(components, reverse=True):
             rest = rest // (stride * extent) * stride + rest % stride
         return local_row * row_pitch(grid, tensor) + rest

@@ -12,6 +12,7 @@ from typing import Any
 
 from tensorweld.compiler.module import Module
 from tensorweld.compiler.targets import target_named
+from tensorweld.diagnose.api import OPTIONS
 from tensorweld.diagnose.faults.comparison import Tolerance
 from tensorweld.diagnose.faults.invocations import Invocation
 from tensorweld.diagnose.faults.verification import REFERENCES, Verification
@@ -22,7 +23,6 @@ from tensorweld.files import keeping_inputs, note_input
 from tensorweld.frontends import stablehlo
 from tensorweld.frontends.declared import describe, is_static
 
-_OPTIONS = ("threads", "donate", "numerics", "patterns", "exclude", "specialize_argnums")
 _OTHER_NAMES = {"reference": "interpreter", "ort": "onnxruntime"}
 
 
@@ -51,7 +51,7 @@ def verify(
     writes a minimal program into that folder, or into `reduced`. `options` are those of `compile`.
     The target is by default that of a function from `jit`, and otherwise "cpu".
     """
-    if unknown := sorted(set(options).difference(_OPTIONS)):
+    if unknown := sorted(set(options).difference(OPTIONS)):
         raise ArgumentError(f"verify has no option {unknown[0]!r}")
     if not isinstance(against, str) or _OTHER_NAMES.get(against, against) not in REFERENCES:
         raise ArgumentError(f"against must be one of {list(REFERENCES)}, not {against!r}")

@@ -93,9 +93,9 @@ def _up_to(kind: OptKind, count: float) -> OptBisect:
     numbers, rank = itertools.count(1), _KINDS.index(kind)
 
     def accepts(decision: Decision) -> bool:
-        return (
-            next(numbers) <= count if decision.kind is kind else _KINDS.index(decision.kind) < rank
-        )
+        if decision.kind is kind:
+            return next(numbers) <= count
+        return _KINDS.index(decision.kind) < rank
 
     return OptBisect(accepts)
 

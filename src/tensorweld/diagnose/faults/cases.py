@@ -31,7 +31,7 @@ from tensorweld.ir.numerics import Numerics
 from tensorweld.ir.opt_bisect import OptBisect, bisecting, program_after
 from tensorweld.ir.precise import precise_region
 from tensorweld.ir.steps import Loop, Program
-from tensorweld.ir.types import Array, TensorType
+from tensorweld.ir.types import Array, TensorType, reinterpret
 from tensorweld.legalize import resolve_calls
 from tensorweld.processes import ChildDied, isolated
 from tensorweld.rewrites import optimize_graph
@@ -85,9 +85,7 @@ def named(arrays: Iterable[Array]) -> Results:
 
 
 def _viewed(arrays: Arrays, types: Sequence[TensorType]) -> list[Array]:
-    """Legalizing turns complex numbers into pairs."""
-    flat = (np.ascontiguousarray(array).reshape(-1) for array in arrays)
-    return [x.view(type_.dtype.numpy).reshape(type_.shape) for x, type_ in zip(flat, types)]
+    return list(map(reinterpret, arrays, types))
 
 
 @dataclass(frozen=True, eq=False)
@@ -189,12 +187,12 @@ class Case:
 
     def fault(self, level: Level, opt_bisect: OptBisect | None = None) -> Fault | None:
         """What goes wrong when it is run this way. A refusal shows nothing, and so is no fault."""
-        opt_bisect, seconds = opt_bisect or OptBisect(), timeout(self.reference[1])
+        run = functools.partial(
+            self.run, level, opt_bisect or OptBisect(), timeout(self.reference[1])
+        )
         try:
             with warnings.catch_warnings(action="ignore"):
-                return check_run(lambda: named(self.run(level, opt_bisect, seconds)), self.oracle)[
-                    0
-                ]
+                return check_run(lambda: named(run()), self.oracle)[0]
         except Error:
             return None
 

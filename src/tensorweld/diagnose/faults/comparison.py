@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import ml_dtypes
 import numpy as np
 
-from tensorweld.diagnose.faults.perturbation import is_inexact, widened
+from tensorweld.diagnose.faults.perturbation import widened
 from tensorweld.ir.types import F32, F64, Array, DType, TensorType, dtype_of
 
 Results = Mapping[str, Array]
@@ -36,9 +36,9 @@ class Tolerance(NamedTuple):
 
     def around(self, expected: Array, dtype: DType) -> Array:
         rtol = atol = 0.0
-        if is_inexact(dtype) and self.is_fixed:
+        if dtype.is_inexact and self.is_fixed:
             rtol, atol = self.rtol or 0, self.atol or 0
-        elif is_inexact(dtype):
+        elif dtype.is_inexact:
             rtol = _RELATIVE.get(dtype.real) or float(ml_dtypes.finfo(dtype.numpy).eps)
             atol = float(np.finfo((F64 if dtype.real is F64 else F32).numpy).tiny)
         return np.asarray(np.where(np.isfinite(expected), atol + rtol * abs(expected), 0))
@@ -81,7 +81,7 @@ def _distance(x: Array, y: Array) -> Array:
         return np.asarray(np.hypot(_distance(x.real, y.real), _distance(x.imag, y.imag)))
     wide, other = widened(x), widened(y)
     apart = np.nan_to_num(abs(wide - other), nan=np.inf, posinf=np.inf)
-    if not is_inexact(dtype_of(x.dtype)):
+    if not dtype_of(x.dtype).is_inexact:
         return np.where(x == y, 0, np.maximum(apart, 1))  # floats cannot tell all integers apart
     return np.where((wide == other) | (np.isnan(wide) & np.isnan(other)), 0, apart)
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from tensorweld.diagnose.sources import type_of
 from tensorweld.ir.kernel import Stage
 from tensorweld.ir.location import UNKNOWN, Location
 from tensorweld.ir.node import Node
@@ -52,8 +51,8 @@ def _words_for(subject: object) -> str:
         return sketch(subject)
     origin = "" if _location(subject) == UNKNOWN else f" from {_location(subject)}"
     if isinstance(subject, Tensor):
-        return f"the {type_of(subject)}{origin}"
+        return f"the {subject.type}{origin}"
     if isinstance(subject, Kernel | Stage):
         last = subject.stages[-1] if isinstance(subject, Kernel) else subject
-        return f"the loop for the {type_of(last.writes[0].tensor)}{origin}"
+        return f"the loop for the {last.writes[0].tensor.type}{origin}"
     return str(subject)

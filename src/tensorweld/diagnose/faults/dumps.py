@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from tensorweld.diagnose.faults.descriptions import describe, place_of_decision
-from tensorweld.diagnose.sources import TensorNames, op_name, type_of
+from tensorweld.diagnose.sources import TensorNames, op_name
 from tensorweld.files import write_files
 from tensorweld.ir.module import Graph
 from tensorweld.ir.opt_bisect import OptBisect
@@ -49,7 +49,7 @@ def _text(program: object, name: TensorNames) -> str:
         return "\n".join([f"main({_declared(program.params, name)}):", *_lines(program.main, name)])
     assert isinstance(program, Bufferized), program
     buffers = [
-        f"{name(tensor)}: {type_of(tensor)} in {buffer.space.name.lower()} at {buffer.position}, "
+        f"{name(tensor)}: {tensor.type} in {buffer.space.name.lower()} at {buffer.position}, "
         f"the buffer of {name(buffer.tensor)}"
         for tensor, buffer in program.buffer_of.items()
     ]
@@ -58,7 +58,7 @@ def _text(program: object, name: TensorNames) -> str:
 
 def _declared(tensors: Tensors, name: TensorNames) -> str:
     bases = (f" from {name(tensor.base)}" if tensor.base else "" for tensor in tensors)
-    return ", ".join(f"{name(x)}: {type_of(x)}{base}" for x, base in zip(tensors, bases))
+    return ", ".join(f"{name(x)}: {x.type}{base}" for x, base in zip(tensors, bases))
 
 
 def _lines(block: Block, name: TensorNames) -> list[str]:

@@ -95,10 +95,8 @@ def first_wrong_node(invocation: Invocation) -> WrongNode | None:
     node = next((node for node in nodes if wrong.intersection(node.proto.output)), None)
     if node is None:
         return None
-    known = {
-        **dict(zip(invocation.module.program.param_names, invocation.arguments)),
-        **oracle.expected,
-    }
+    names = invocation.module.program.param_names
+    known = {**dict(zip(names, invocation.arguments)), **oracle.expected}
     inputs = {name: np.asarray(known[name]) for name in node.reads if name in known}
     declared = [
         onnx.helper.make_tensor_value_info(

@@ -50,10 +50,6 @@ class _Perturbed(MultiOp):
         return self.run(*arrays)
 
 
-def is_inexact(dtype: DType) -> bool:
-    return dtype.is_float or dtype.is_complex
-
-
 def widened(array: Array) -> Array:
     return array.astype(np.complex128 if array.dtype.kind == "c" else np.float64)
 
@@ -81,7 +77,7 @@ class Perturbation:
         if isinstance(node, ops.While | ops.Case):
             rebuilt: Node = node.with_regions([self._region(region) for region in node.regions])
             return rebuilt
-        if not any(is_inexact(t.dtype) for t in node.types) or not (errors := self._errors(node)):
+        if not any(t.dtype.is_inexact for t in node.types) or not (errors := self._errors(node)):
             return None
 
         def run(*arrays: Array) -> Sequence[Array]:
@@ -127,7 +123,7 @@ class Perturbation:
 
     def _of_sums(self, node: Node) -> Errors:
         def errors(arrays: Sequence[Array], result: Array) -> Any:
-            sizes = [abs(x).astype(x.dtype) if is_inexact(dtype_of(x.dtype)) else x for x in arrays]
+            sizes = [abs(x).astype(x.dtype) if dtype_of(x.dtype).is_inexact else x for x in arrays]
             alike = (x for x in _evaluate(node, sizes) if x.dtype == result.dtype)
             magnitude, terms = abs(widened(next(alike))), term_count(node)
             # Errors add up like a random walk, but drift in a long sum that is taken in order.
@@ -144,7 +140,7 @@ class Perturbation:
         return np.where(is_subnormal, (widened(x) * 0).astype(x.dtype), x)
 
     def _with_noise(self, x: Array, errors: Any) -> Array:
-        if not is_inexact(dtype := dtype_of(x.dtype)):
+        if not (dtype := dtype_of(x.dtype)).is_inexact:
             return x
         wide = widened(x)
         reach = errors * float(_working(dtype).eps)
@@ -186,7 +182,7 @@ def _by_norm(operands: Sequence[Array], result: Array) -> Any:
 
 def _unless_exact(operands: Sequence[Array], magnitude: Array, errors: Any) -> Any:
     """Counts and positions are often held in floats, and a compiler has no excuse with those."""
-    floats = (widened(x) * _GRAIN for x in operands if is_inexact(dtype_of(x.dtype)))
+    floats = (widened(x) * _GRAIN for x in operands if dtype_of(x.dtype).is_inexact)
     if not all(np.array_equal(x, np.round(x)) for x in floats):
         return errors
     room = 2 ** ml_dtypes.finfo(magnitude.dtype).nmant / _GRAIN**2

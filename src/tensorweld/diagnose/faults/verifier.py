@@ -116,15 +116,10 @@ class Verifier:
         text, file = print_module(case.graph), self.reduce_to / "program.mlir"
         given = zip(case.graph.main.param_types, case.arrays)
         arrays = [array for type_, array in given if type_ != ORDER]
-        choices = {
-            **self.invocation.choices,
-            "donate": case.options.donate,
-            "specialize_argnums": (),
-        }
+        original = self.invocation
+        choices = {**original.choices, "donate": case.options.donate, "specialize_argnums": ()}
         module, peer = parse(text), peer_named(against)
-        again = replace(
-            self.invocation, module=module, arguments=arrays, choices=choices, peer=peer
-        )
+        again = replace(original, module=module, arguments=arrays, choices=choices, peer=peer)
         inputs, command = write_reproducer(file, str(module).encode(), arrays, case, against)
         reduced = Reproducer(str(file), inputs, count_ops(case), command, self._goes_wrong(again))
         return replace(found, reduced=reduced)

@@ -23,9 +23,7 @@ def poison(tensor: Tensor, size: int) -> Array:
 
 
 def fail(tensor: Tensor, problem: str) -> NoReturn:
-    raise CheckError(
-        f"the tensor {tensor.dtype}{list(tensor.shape)} from {tensor.location} {problem}"
-    )
+    raise CheckError(f"the tensor {tensor.type} from {tensor.location} {problem}")
 
 
 class Buffer:

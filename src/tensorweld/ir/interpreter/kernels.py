@@ -1,4 +1,4 @@
-"""Runs a kernel task by task, each on its tile of the shared axes."""
+"""Runs a kernel task by task, each on its tile of the fused axes."""
 
 from __future__ import annotations
 

@@ -13,7 +13,7 @@ import numpy as np
 from tensorweld.errors import UnsupportedError
 from tensorweld.ir.external import ForeignFunction, HostFunction
 from tensorweld.ir.node import MultiOp, Value
-from tensorweld.ir.types import Array, TensorType
+from tensorweld.ir.types import Array, TensorType, reinterpret
 
 
 class AfterAll(Value):
@@ -62,12 +62,8 @@ class HostCall(MultiOp):
 
     def evaluate(self, *xs: Array) -> Sequence[Array]:
         copies = (np.array(x) for x in xs)  # the function may keep them or write to them
-        results = self.function.call(*map(_reinterpret, copies, self.function.operand_types))
-        return list(map(_reinterpret, results, self.result_types))
-
-
-def _reinterpret(x: Array, type_: TensorType) -> Array:
-    return np.ascontiguousarray(x).reshape(-1).view(type_.dtype.numpy).reshape(type_.shape)
+        results = self.function.call(*map(reinterpret, copies, self.function.operand_types))
+        return list(map(reinterpret, results, self.result_types))
 
 
 class ForeignCall(MultiOp):

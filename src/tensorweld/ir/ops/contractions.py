@@ -16,7 +16,7 @@ from tensorweld.ir.types import Array, DType, Shape, TensorType
 
 def _factor(value: Value, array: Array, result: DType) -> Array:
     """An operand in a type in which the whole sum can be taken."""
-    if result.is_float or result.is_complex:
+    if result.is_inexact:
         array = array if result.is_complex else array.real
         return array.astype(np.complex128 if result.is_complex else np.float64)
     return widen(Convert(value, result).evaluate(array), result)

@@ -93,7 +93,7 @@ def evaluate_each(body: Region, *arrays: Array) -> list[Array]:
 
 def _precisely(x: Array, dtype: DType) -> Array:
     """Long sums are the oracle's to get right, so they are taken in double precision."""
-    if dtype.is_float or dtype.is_complex:
+    if dtype.is_inexact:
         return x.astype(np.complex128 if dtype.is_complex else np.float64)
     return widen(x, dtype)
 

@@ -101,7 +101,7 @@ def scatter_of_scatter_simplify(op: Scatter, context: Context) -> Sequence[Value
     earlier = view_of(inner.updates[0], reshape_step(update.shape))
     if overwrites(inner) and is_elementwise(op.body) and access_of(op).distinct:
         return [_written(op, x, apply_combiner(op.body, earlier, update)[0], inner.body)]
-    rounds = (x.dtype.is_float or x.dtype.is_complex) and op.monoid in (ops.Add, ops.Mul)
+    rounds = x.dtype.is_inexact and op.monoid in (ops.Add, ops.Mul)
     may_reorder = not rounds or (op.monoid is ops.Add and context.numerics.reorders)
     if op.monoid and op.monoid is inner.monoid and may_reorder and not x.dtype.is_complex:
         return [_written(op, x, op.monoid(earlier, update))]
