@@ -23,7 +23,7 @@ from tensorweld.memory.buffers import Copy
 BUFFER = normal(300, 70)
 
 
-def run_with_random_destinations(graph, inputs, rng, machine):
+def run_with_random_destinations(graph, inputs, rng, machine=None):
     """Returns the results, and how many of them are in arguments."""
     params, results = graph.main.params, graph.main.results
     pairs = [(n, at) for n in range(len(results)) for at in range(len(params))]
