@@ -46,8 +46,8 @@ class CpuReport(CompileReport):
 
 def _parts_of(axis: Axis | None, merged: Stage, stage: Stage) -> list[Axis]:
     """The axes of the stage that became this axis of the collapsed one."""
-    remaining = iter((*stage.axes, *stage.reduce_axes))
-    for candidate in (*merged.axes, *merged.reduce_axes):
+    remaining = iter(stage.all_axes)
+    for candidate in merged.all_axes:
         parts = [next(remaining)]
         while math.prod(part.extent for part in parts) < candidate.extent:
             parts.append(next(remaining))

@@ -92,9 +92,8 @@ def _beneath_views(x: Value) -> Node:
 
 def _declined(node: Node, demands: Collection[Demand]) -> str | None:
     is_optional = demands and node.operands and not isinstance(node, Result)
-    return (
-        "inlining was turned off" if is_optional and not should_run(OptKind.INLINE, node) else None
-    )
+    is_skipped = is_optional and not should_run(OptKind.INLINE, node)
+    return "inlining was turned off" if is_skipped else None
 
 
 def _epilogues(nodes: Sequence[Node], users: updates.Users) -> set[Node]:

@@ -27,9 +27,8 @@ def fuse_loops(kernel: Kernel, private: Container[Tensor]) -> Kernel:
         member = given, kernel.axes_of(position)
         loaded = {load.tensor for load in member[0].loads}
         for at in reversed(range(len(members))):
-            if (merged := _merge(members[at], member)) and should_run(
-                OptKind.FUSE_LOOPS, members[at][0], given
-            ):
+            merged = _merge(members[at], member)
+            if merged and should_run(OptKind.FUSE_LOOPS, members[at][0], given):
                 members[at] = merged, members[at][1]
                 break
             if any(write.tensor in loaded for write in members[at][0].writes):

@@ -297,9 +297,8 @@ def _obstacle(producer: Kernel, consumer: Kernel, after: Sequence[Step]) -> str 
         return "the consumer updates in place a buffer that the producer works on"
     if not set(producer.consumes).isdisjoint(consumer.uses):
         return "the producer updates in place a buffer whose old contents the consumer needs"
-    return (
-        None if should_run(OptKind.TILE_AND_FUSE, producer, consumer) else "fusion was turned off"
-    )
+    is_enabled = should_run(OptKind.TILE_AND_FUSE, producer, consumer)
+    return None if is_enabled else "fusion was turned off"
 
 
 def _absorb(steps: list[Step], at: int, strategy: Strategy, *context: Any) -> int | None:
