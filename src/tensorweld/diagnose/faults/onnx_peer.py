@@ -12,6 +12,7 @@ import numpy as np
 from tensorweld.compiler.module import Module, parse
 from tensorweld.diagnose.faults.invocations import Invocation
 from tensorweld.errors import ArgumentError, UnsupportedError
+from tensorweld.frontends.onnx import is_onnx
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -54,7 +55,7 @@ def run_on_onnxruntime(module: Module, arguments: Sequence[Any]) -> Sequence[Any
 
 
 def _model(module: Module) -> OnnxProgram:
-    if module.program.is_mlir:
+    if not is_onnx(getattr(module.program.module, "proto", None)):
         raise ArgumentError(
             f"ONNX Runtime runs only ONNX, and {module.program.module.file} is not that"
         )
