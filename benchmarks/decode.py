@@ -27,7 +27,7 @@ _SETTLING_SECONDS = 0.3
 """Thread pools spin for a while after their last job, which would slow the next engine."""
 
 
-def contestants(args):
+def engines(args):
     """By label: the interpreter, the engine and its model."""
     found = {
         "tensorweld": (sys.executable, "tensorweld", args.checkpoint or args.export),
@@ -49,11 +49,11 @@ def _reply(label, worker):
     return json.loads(line)
 
 
-def race(args, length):
+def measure(args, length):
     """Each contestant's figures for a prompt of this length."""
     with contextlib.ExitStack() as stack:
         workers, rows = {}, {}
-        for label, (python, *what) in contestants(args).items():
+        for label, (python, *what) in engines(args).items():
             command = [python, _WORKER, *what, *map(str, (args.threads, length, args.tokens))]
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
             workers[label] = stack.enter_context(subprocess.Popen(command, **pipes))
@@ -128,7 +128,7 @@ def main():
     warm = [
         sys.executable,
         _WORKER,
-        *contestants(args)["tensorweld"][1:],
+        *engines(args)["tensorweld"][1:],
         str(args.threads),
         "1",
         "1",
@@ -136,7 +136,7 @@ def main():
     subprocess.run(warm, input=b"", stdout=subprocess.DEVNULL, check=True)
     rows, seconds = {}, {}
     for length in args.prompts:
-        show(length, results := race(args, length))
+        show(length, results := measure(args, length))
         rows[length] = best_of_each(results)
     builds = dict.fromkeys(row["version"] for row in results.values())
     print("", *builds, sep="\n")

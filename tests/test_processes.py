@@ -11,7 +11,7 @@ import pytest
 
 import tensorweld as tw
 from support.stablehlo_text import one_op
-from tensorweld.frontends.stablehlo import trial
+from tensorweld.frontends.stablehlo import untrusted
 from tensorweld.processes import Child, ChildDied, in_background, isolated
 
 
@@ -56,11 +56,11 @@ def test_background_work_is_awaited_and_may_fail(tmp_path, monkeypatch):
 
 
 def test_the_reader_of_bytecode_is_replaced_if_it_has_died(tmp_path, monkeypatch):
-    bytecode = trial.MlirModule(one_op("negate", "f32[2]", "f32[2]").encode(), "p").bytecode()
+    bytecode = untrusted.MlirModule(one_op("negate", "f32[2]", "f32[2]").encode(), "p").bytecode()
     assert "negate" in str(tw.parse(bytecode))
-    os.kill(trial._helpers[os.getpid()].call(os.getpid), signal.SIGKILL)
+    os.kill(untrusted._helpers[os.getpid()].call(os.getpid), signal.SIGKILL)
     assert "negate" in str(tw.parse(bytecode))
-    monkeypatch.setattr(trial, "_helpers", {})
+    monkeypatch.setattr(untrusted, "_helpers", {})
     monkeypatch.setattr(sys, "executable", "/bin/false")
     with pytest.raises(tw.UnsupportedError, match="'/bin/false' cannot start one"):
         tw.parse(bytecode)

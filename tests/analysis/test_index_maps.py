@@ -24,8 +24,8 @@ def positions(x, view):
     return region_of([view, x]).evaluate(np.arange(x.size, dtype=np.int32).reshape(x.shape))[0]
 
 
-def test_a_map_and_its_shortest_spelling_read_what_the_views_read():
-    spelled = 0
+def test_a_map_and_its_canonical_form_read_what_the_views_read():
+    canonical = 0
     for seed in range(750):
         x, view, steps = random_chain(seed)
         if (found := compose(x.shape, steps)) is not None:
@@ -34,11 +34,11 @@ def test_a_map_and_its_shortest_spelling_read_what_the_views_read():
             assert [found.position(n) for n in range(view.size)] == wanted.ravel().tolist()
             if (short := canonicalize(x.shape, steps)) is not None:
                 np.testing.assert_array_equal(positions(x, apply_steps(x, short)), wanted)
-                spelled += 1
-    assert spelled > 700
+                canonical += 1
+    assert canonical > 700
 
 
-def test_one_view_is_spelled_as_at_most_one():
+def test_one_view_is_canonicalized_to_at_most_one():
     for seed in range(750):
         x, _, steps = random_chain(seed)
         assert len(canonicalize(x.shape, steps[:1])) <= 1

@@ -149,7 +149,7 @@ def test_the_report_agrees_with_the_program(seed):
     assert "<svg" in tw.Explanation(summary).html() or not summary.steps
 
 
-def test_a_module_with_open_shapes_needs_arguments():
+def test_a_module_with_dynamic_shapes_needs_arguments():
     module = tw.parse(one_op("negate", "f32[?,3]", "f32[?,3]"))
     assert report(module, normal(7, 3))["steps"][0]["bytes_read"] == 7 * 3 * 4
     with pytest.raises(tw.ArgumentError, match="takes 1 argument"):

@@ -1,4 +1,4 @@
-"""Open dimensions, which each call fixes, and bounded ones, which data sets."""
+"""Dynamic dimensions, which each call fixes, and bounded ones, which data sets."""
 
 import jax
 import jax.numpy as jnp
@@ -52,7 +52,7 @@ def test_shape_assertions_give_their_own_message():
 
 
 @on_both_targets
-def test_open_dimensions_must_fit_each_other(target):
+def test_dynamic_dimensions_must_fit_each_other(target):
     executable = tw.compile(tw.parse(one_op("add", "f32[?] f32[?]", "f32[?]")), target)
     with pytest.raises(tw.ArgumentError, match="no stats until"):
         _ = executable.stats
@@ -69,7 +69,7 @@ def test_a_declared_extent_is_checked():
         run(one_op("negate", "f32[?]", "f32[3]"), numbers(4))
 
 
-def test_a_graph_needs_the_open_sizes():
+def test_a_graph_needs_the_dynamic_sizes():
     with pytest.raises(tw.ArgumentError, match=r"dynamic shape f32\[\?\]"):
         tw.parse(one_op("negate", "f32[?]", "f32[?]")).graph()
 

@@ -78,7 +78,7 @@ def test_a_long_chain_compiles_without_recursion():
     assert 1 < check(chain, np.arange(5, dtype=np.int32), rewrites=False).kernels < 30
 
 
-def test_rolls_and_periodic_borders_are_views():
+def test_rolls_and_periodic_halos_are_views():
     def neighbours(x):
         around = sum(jnp.roll(x, (i, j), (0, 1)) for i in (-1, 1) for j in (-2, 0, 1))
         return around + jnp.pad(x, 1, mode="wrap")[2:, :-2]

@@ -93,7 +93,7 @@ def test_an_input_may_be_a_shape(monkeypatch):
     assert len(graphs) == 2
 
 
-def test_an_input_of_open_rank():
+def test_an_input_of_dynamic_rank():
     proto = model("(float[] x) => (y) { y = Transpose(x) }")
     assert_agrees(proto, {"x": X}, {"x": B}, {"x": B[0]}, target="reference")
 

@@ -156,7 +156,7 @@ def damaged_json(rng, value):
 
 
 def _import(data):
-    """Open dimensions are given an extent. Nothing is run."""
+    """Dynamic dimensions are given an extent. Nothing is run."""
     for module in read_all(data, "<input>", None):
         program = module.program
         types = [

@@ -20,8 +20,8 @@ REDUCTIONS = "lane", "wave", "block", "block_strided", "block_tile", "block_batc
 
 def forcing(kind, schedule):
     """Stages are taken apart, so that each is asked about."""
-    answers = {"fused": {"algorithm": "stages"}, kind: schedule}
-    return choosing(lambda choice: answers.get(choice.kind))
+    forced = {"fused": {"algorithm": "stages"}, kind: schedule}
+    return choosing(lambda choice: forced.get(choice.kind))
 
 
 def assert_close(results, expected, rtol=3e-5):
@@ -41,7 +41,7 @@ class Trial:
     runs: str
     """An algorithm that the program must be found to use."""
     kind: str = ""
-    """The question to which `runs` and `knobs` are the forced answer, if there is one."""
+    """The kind of choice that `runs` and `knobs` are forced for, if there is one."""
     knobs: dict = field(default_factory=dict)
     numerics: str = "default"
     build: object = native.graph_of

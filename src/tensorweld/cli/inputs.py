@@ -86,9 +86,9 @@ def read_input(text: str, names: Sequence[str]) -> Iterator[tuple[str, Any]]:
 
 
 def _literal(text: str) -> Any:
-    spelled = re.sub(r"inf(inity)?", "1e999", text.lower()).replace("nan", "NaN")
+    as_json = re.sub(r"inf(inity)?", "1e999", text.lower()).replace("nan", "NaN")
     try:
-        value = json.loads(re.sub(r"(?<!\d)\.(?=\d)", "0.", re.sub(r"\.(?!\d)", ".0", spelled)))
+        value = json.loads(re.sub(r"(?<!\d)\.(?=\d)", "0.", re.sub(r"\.(?!\d)", ".0", as_json)))
     except (ValueError, RecursionError):
         return None
     return value if isinstance(value, int | float | list) else None

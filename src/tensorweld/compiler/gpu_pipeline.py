@@ -108,7 +108,7 @@ def generate(
 def _initializers(
     module: ModuleState, planner: Planner, alignment: int
 ) -> tuple[tuple[abi.Initializer, ...], int]:
-    """What makes the fixed tensors that the program reads, and the arena that this needs."""
+    """The initializers of the constants that the program reads, and the arena that they need."""
     constants, initializers = ConstantTensors(module.constant_places), []
     with choosing(lambda choice: None):  # they run once, so nothing is gained by tuning them
         blocks = [

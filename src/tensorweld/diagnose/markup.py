@@ -26,11 +26,11 @@ def _rendered(content: Content) -> str:
 
 def tag(name: str, /, *children: Content, **attributes: str | float) -> Markup:
     """In an attribute's name, `_` is `-`, or nothing at the end."""
-    spelled = (
+    pairs = (
         f' {key.rstrip("_").replace("_", "-")}="{_rendered(_value(value))}"'
         for key, value in attributes.items()
     )
-    return Markup(f"<{name}{''.join(spelled)}>{_rendered(children)}</{name}>")
+    return Markup(f"<{name}{''.join(pairs)}>{_rendered(children)}</{name}>")
 
 
 def _value(value: str | float) -> str:

@@ -42,7 +42,9 @@ def _compiled(
         module = Module(as_stablehlo(program, types=given))
     main, types = module.program.main, module.program.param_types
     if module.program.sparse_params or not all(is_static(t) and not t.is_token for t in types):
-        raise UnsupportedError(f"@{main.name}: XLA takes no open shapes, tokens or sparse tensors")
+        raise UnsupportedError(
+            f"@{main.name}: XLA takes no dynamic shapes, tokens or sparse tensors"
+        )
     try:
         backend = get_backend(platform)
     except RuntimeError:

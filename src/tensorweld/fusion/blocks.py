@@ -115,22 +115,22 @@ class _BlockBuilder:
     def _drive(self, generator: Element) -> Any:
         """Run a generator, and those of all that is inlined into it, without recursing."""
         stack: list[tuple[Element, Any]] = [(generator, None)]
-        answer = None
+        sent = None
         while stack:
             try:
-                need: Need = stack[-1][0].send(answer)
+                need: Need = stack[-1][0].send(sent)
             except StopIteration as finished:
-                answer, key = finished.value, stack.pop()[1]
+                sent, key = finished.value, stack.pop()[1]
                 if key:
-                    self._elements[key] = answer
+                    self._elements[key] = sent
                 continue
             node, at, level = need
             if (storage := self._storage.get(node)) and not isinstance(node, _FREE):
                 loads = [load(tensor, storage.offset(at)) for tensor in storage.tensors]
-                answer = loads[0] if isinstance(node, Value) else loads
-            elif (answer := self._elements.get((node, at))) is None:
+                sent = loads[0] if isinstance(node, Value) else loads
+            elif (sent := self._elements.get((node, at))) is None:
                 stack.append((self._emitter.element(node, at, level), (node, at)))
-        return answer
+        return sent
 
     def _nested(self, region: Region, arguments: Sequence[Tensor], carries: int = 0) -> Block:
         builder = _BlockBuilder(self._numerics, self._machine, self._constants)

@@ -260,16 +260,16 @@ class Inliner:
                 self._propagate(self._emitter.element(node, at, level))
 
     def _propagate(self, generator: Element) -> None:
-        """Record what a generator needs, and answer it with placeholders."""
-        answer: Value | None = None
+        """Record what a generator needs, and send it placeholders."""
+        sent: Value | None = None
         try:
             while True:
-                need: Need = generator.send(answer)
+                need: Need = generator.send(sent)
                 self._demands[need.node][need.at, need.level] = None
                 assert isinstance(need.node, Value)
                 if isinstance(need.node, ops.Splat):
-                    answer = ops.Splat(need.node.bits, scalar_type(need.node.dtype))
+                    sent = ops.Splat(need.node.bits, scalar_type(need.node.dtype))
                 else:
-                    answer = Variable(need.node.serial, need.node.dtype, need.at)
+                    sent = Variable(need.node.serial, need.node.dtype, need.at)
         except StopIteration:
             return

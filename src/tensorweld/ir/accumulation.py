@@ -2,7 +2,7 @@
 
 StableHLO lets any tree combine a reduction's terms, so its body ought to be associative. Programs
 with other bodies exist all the same, such as `lambda total, x: total + x * x`, and mean a chain.
-A body is therefore tried on samples first. Either verdict gives a result that StableHLO allows.
+A body is therefore tried on samples first. Either outcome gives a result that StableHLO allows.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""Work that involves several devices is XLA's. We compile the stretches in between."""
+"""Work that involves several devices is XLA's. We compile the segments in between."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from tensorweld.jax_compat import core, shard_map, sharding_impls
 
 
 def split_at_collectives(call_jaxpr: Any, settings: Settings, axis_context: Any) -> Any:
-    """The jaxpr with each stretch of local equations as one call, or None if it is all local."""
+    """The jaxpr with each run of local equations as one call, or None if it is all local."""
     splitter = _Splitter(settings, _partitions_automatically(axis_context))
     if not any(map(splitter.is_collective, all_equations(call_jaxpr.jaxpr))):
         return None

@@ -1,4 +1,4 @@
-"""A call's module on its way to native code. It is read only if the disk cache has no answer."""
+"""A call's module on its way to native code. It is read only on a miss of the disk cache."""
 
 from __future__ import annotations
 

@@ -41,7 +41,7 @@ def linked_arrays(program: NativeProgram, load: Callable[[NativeProgram], Run]) 
             sizes[at] = program.initializers[item.initializer].result_types[0].nbytes
             for argument in item.arguments:
                 last_use.setdefault(argument, at)
-    # One stretch, in the order of use, is streamed through huge pages without a break.
+    # One block, in the order of use, is streamed through huge pages without a break.
     kept = [at for at in wanted if at in sizes]
     memories = dict(zip(kept, _allocate([sizes[at] for at in kept])))
     for at in sorted(needed):

@@ -24,7 +24,7 @@ Schedule: TypeAlias = Mapping[str, int | str]
 @dataclass(frozen=True)
 class Choice:
     kind: str
-    """Which of its questions the back end is asking, if it has several about one kernel."""
+    """Which choice this is, if the back end has several for one kernel."""
     kernel: Kernel
     default: Schedule
     candidates: Callable[[Schedule], Iterable[Schedule]]

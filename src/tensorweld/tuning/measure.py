@@ -50,13 +50,13 @@ class Backend(Protocol):
 
 
 def choices_in(
-    backend: Backend, program: Program, answer: Callable[[str], Schedule | None]
+    backend: Backend, program: Program, schedule_for: Callable[[str], Schedule | None]
 ) -> list[Choice]:
     found: list[Choice] = []
 
     def chooser(choice: Choice) -> Schedule | None:
         found.append(choice)
-        return answer(choice.key)
+        return schedule_for(choice.key)
 
     with gc_paused(), choosing(chooser):
         backend.schedule(program)

@@ -98,12 +98,12 @@ class _Tuner:
         return None if self._context.request.starts_afresh else self._context.database.get(key)
 
     def _choices(self) -> list[Choice]:
-        def answer(key: str) -> Schedule | None:
+        def schedule_for(key: str) -> Schedule | None:
             if (earlier := self._earlier(key)) and earlier.schedule is not None:
                 self._saved[key] = earlier.schedule
             return self._proposal().get(key)
 
-        return choices_in(self._backend, self._benchmark.workload.program, answer)
+        return choices_in(self._backend, self._benchmark.workload.program, schedule_for)
 
     def _tasks(self, choices: Sequence[Choice], kind: str) -> list[TuningTask]:
         tasks = tasks_of([x for x in choices if x.kind == kind], self._benchmark.runs)

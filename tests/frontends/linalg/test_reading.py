@@ -138,7 +138,7 @@ except tw.UnsupportedError as error: print(error)"""
     assert ".[linalg]" in done.stdout
 
 
-def test_open_shapes_have_no_stablehlo_form():
+def test_dynamic_shapes_have_no_stablehlo_form():
     module = tw.load(CASES / "01_unread_outs_chain.mlir")
     assert "linalg.generic" in str(module)
     with pytest.raises(tw.UnsupportedError, match="a StableHLO form only for fixed shapes"):

@@ -77,7 +77,7 @@ func.func @tiled(%a: !m, %b: !m, %c: !m {bufferization.writable = true}) -> !m {
 """
 
 
-def test_ragged_tiles_on_open_dimensions_stay_in_place():
+def test_ragged_tiles_on_dynamic_dimensions_stay_in_place():
     executable = tw.compile(tw.parse(TILED_MATMUL))
     for m, n in [(83, 70), (80, 96), (3, 5), (0, 9)]:
         a, b, c = floats(m, 6), floats(6, n), floats(m, n)

@@ -1,4 +1,4 @@
-"""The spelling of LLVM IR: types, constants, functions and a module that holds each thing once."""
+"""The syntax of LLVM IR: types, constants, functions and a module that holds each thing once."""
 
 from __future__ import annotations
 

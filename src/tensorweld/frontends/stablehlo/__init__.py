@@ -24,10 +24,10 @@ def parse(source: object, file: str = "<input>", function: str | None = None) ->
 def parse_untrusted(section: object, file: str, function: str | None) -> StablehloProgram:
     """One of `sections`, which may be damaged bytecode that would crash MLIR's reader."""
     from tensorweld.frontends.stablehlo.program import StablehloProgram
-    from tensorweld.frontends.stablehlo.trial import made_safe
+    from tensorweld.frontends.stablehlo.untrusted import sanitized
 
     return StablehloProgram(
-        made_safe(section, file) if isinstance(section, bytes) else section, file, function
+        sanitized(section, file) if isinstance(section, bytes) else section, file, function
     )
 
 

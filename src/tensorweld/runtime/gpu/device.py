@@ -104,7 +104,7 @@ class Device(ABC):
 
     @abstractmethod
     def part(self, pointer: Pointer, offset: int, nbytes: int) -> Pointer:
-        """A stretch of an allocation, valid for as long as that is."""
+        """A range of an allocation, valid for as long as that is."""
 
     @abstractmethod
     def upload(self, destination: Pointer, source: Array) -> None:

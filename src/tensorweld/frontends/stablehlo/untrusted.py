@@ -1,7 +1,7 @@
 """Reads what could crash jaxlib in a helper process first.
 
 Its bytecode reader trusts the sizes and indices in a file, and its bindings abort on a name that is
-not UTF-8. The helper answers with bytecode that it wrote itself, so this process never reads the
+not UTF-8. The helper returns bytecode that it wrote itself, so this process never reads the
 damaged bytes. It is started on first use, and ends when its pipe closes.
 """
 
@@ -31,18 +31,18 @@ _helpers: dict[int, Child] = {}
 """By process, as a forked child must not talk through its parent's pipe."""
 
 
-def made_safe(source: bytes, file: str) -> bytes:
+def sanitized(source: bytes, file: str) -> bytes:
     """The same program, in a form that this process can read or refuse unharmed."""
     if source.startswith(BYTECODE_MAGIC):
-        return _rewritten(source, file)
+        return _reserialized(source, file)
     escapes = re.findall(rb"(?:%s)+" % _HIGH_ESCAPE.pattern, source) if b"\\" in source else []
-    spelled = b" ".join(bytes.fromhex(run.decode().replace("\\", "")) for run in escapes)
-    if spelled.decode(errors="ignore").encode() != spelled:
-        _rewritten(source, file)
+    unescaped = b" ".join(bytes.fromhex(run.decode().replace("\\", "")) for run in escapes)
+    if unescaped.decode(errors="ignore").encode() != unescaped:
+        _reserialized(source, file)
     return source
 
 
-def _rewritten(source: bytes, file: str) -> bytes:
+def _reserialized(source: bytes, file: str) -> bytes:
     with no_fork(), _lock:
         helper = _idle_helper(file)
         try:
@@ -60,7 +60,7 @@ def _rewritten(source: bytes, file: str) -> bytes:
 
 
 def _idle_helper(file: str) -> Child:
-    """One that answers, so that only the source can be blamed if it dies."""
+    """One that responds, so that only the source can be blamed if it dies."""
     for helper in _helpers.pop(os.getpid(), None), None:
         with contextlib.suppress(OSError, ChildDied):
             (helper := helper or Child()).call(_ping)
