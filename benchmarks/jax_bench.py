@@ -168,7 +168,7 @@ def changed(array: np.ndarray) -> np.ndarray:
     return array
 
 
-class Program:
+class Compiled:
     """One workload compiled by one engine. Lives in a subprocess."""
 
     def compile(self, suite: str, name: str, engine: str) -> tuple[float, list[np.ndarray]]:
@@ -210,10 +210,10 @@ class Program:
 
 
 def serve(connection: Connection) -> None:
-    """Subprocess entry point: run `Program` methods on request."""
+    """Subprocess entry point: run `Compiled` methods on request."""
     os.setpgrp()  # so that a compiler started from here is stopped with this process
     os.dup2(2, 1)  # keep engine chatter out of the table
-    program = Program()
+    program = Compiled()
     with contextlib.suppress(EOFError):
         while True:
             method, args = connection.recv()
@@ -227,7 +227,7 @@ def serve(connection: Connection) -> None:
 
 
 class Worker:
-    """A `Program` in a subprocess that runs only while it answers, within a time budget."""
+    """A `Compiled` in a subprocess that runs only while it answers, within a time budget."""
 
     def __init__(self, budget: float) -> None:
         context = multiprocessing.get_context("spawn")

@@ -181,7 +181,7 @@ def _with_exact_oracle(seed, make_region):
         with contextlib.suppress(leeway.AmbiguousError):
             leeway.run(region.nodes, known)
             expected = tuple(known[result] for result in region.results)
-            return programs.Program(Graph(region), tuple(inputs), expected, "")
+            return programs.RandomProgram(Graph(region), tuple(inputs), expected, "")
 
 
 def _graph_program(plan):

@@ -33,7 +33,7 @@ _ATTEMPTS = 8
 
 
 @dataclass(frozen=True, repr=False)
-class Program:
+class RandomProgram:
     graph: Graph
     inputs: tuple[np.ndarray, ...]
     expected: tuple[leeway.Expected, ...]
@@ -54,7 +54,7 @@ class Program:
 
 
 def programs(max_steps=10, **options):
-    """A strategy for `Program`s. The options are those of `generate`."""
+    """A strategy for `RandomProgram`s. The options are those of `generate`."""
     seeds, steps = st.integers(0, 2**32), st.integers(1, max_steps)
     return st.builds(lambda seed, count: generate(seed, count, **options), seeds, steps)
 
@@ -89,7 +89,7 @@ def generate(seed, steps=10, *, max_extent=6, long_extent=0, dtypes=DTYPES, kind
     options = {"max_extent": (max_extent, 6), "dtypes": (dtypes, DTYPES), "kinds": (kinds, KINDS)}
     options["long_extent"] = long_extent, 0
     changed = "".join(f", {name}={new}" for name, (new, old) in options.items() if new != old)
-    return Program(
+    return RandomProgram(
         Graph(main),
         tuple(known[param].array for param in read),
         tuple(known[result] for result in results),

@@ -6,7 +6,7 @@ from ctypes import POINTER, Structure, c_char, c_int32, c_int64, c_void_p, sizeo
 
 from tensorweld.compiler.guards import MAX_VARIANTS
 from tensorweld.jax import ffi
-from tensorweld.runtime.native.entry import OUT_OF_MEMORY, STOPPED, Program, call_python
+from tensorweld.runtime.native.entry import OUT_OF_MEMORY, STOPPED, ProgramRecord, call_python
 from tensorweld.runtime.native.primitives import Words, int32, libc, stack, variable, view
 
 MAX_SITES = 1 << 20
@@ -26,7 +26,7 @@ class Operands(Structure):
 
 class Variant(Structure):
     _fields_ = (
-        ("program", POINTER(Program)),
+        ("program", POINTER(ProgramRecord)),
         ("guard_values", c_void_p),  # their bytes, end to end
         ("copied", Operands),  # those that share a result's buffer, which the program cannot allow
         ("stats_number", c_int64),

@@ -58,7 +58,7 @@ class Runtime:
         others = entry.run_on_arrays, unmap_idle_arenas, count_press
         self.library = link(*services, *others, variables=[signals])
         self.services = {f.__name__: self.library.address(f.__name__) for f in services}
-        """The fields of an `entry.Program` that are the same in all."""
+        """The fields of an `entry.ProgramRecord` that are the same in all."""
         self.shared = permanent(entry.Shared)
         signature = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.py_object)
         self.run_on_arrays = signature(self.library.address("run_on_arrays"))

@@ -52,7 +52,7 @@ def checkers() -> tuple[ForeignFunction, ...]:
 
 
 class Sites:
-    """The `checks.Site` of each instruction in a program, and what to say if one fails."""
+    """The `checks.AccessSite` of each instruction in a program, and what to say if one fails."""
 
     def __init__(self) -> None:
         self._words: list[int] = []

@@ -16,7 +16,7 @@ Access = TypeVar("Access", Load, Element)
 
 
 @dataclass(frozen=True)
-class Block(Generic[Access]):
+class InterleaveGroup(Generic[Access]):
     """Member n has `width` lanes, at `shared + first + n + stride * lane`."""
 
     members: list[Access]
@@ -26,7 +26,7 @@ class Block(Generic[Access]):
     width: int
 
 
-def find_blocks(accesses: Iterable[Access]) -> Iterator[Block[Access]]:
+def find_blocks(accesses: Iterable[Access]) -> Iterator[InterleaveGroup[Access]]:
     groups: dict[tuple[Tensor, Index, int, int], dict[int, Access]] = {}
     for access in accesses:
         width = width_of(access.offset)
@@ -41,7 +41,9 @@ def find_blocks(accesses: Iterable[Access]) -> Iterator[Block[Access]]:
                 count += 1
             count = count if count == stride else padded(count + 1) // 2
             if count > 1:
-                yield Block([columns[n] for n in left[:count]], shared, left[0], stride, width)
+                yield InterleaveGroup(
+                    [columns[n] for n in left[:count]], shared, left[0], stride, width
+                )
             left = left[count:]
 
 
@@ -56,7 +58,7 @@ def _concatenate(out: FunctionText, xs: Sequence[Register]) -> Register:
     return xs[0]
 
 
-def load_block(memory: Memory, block: Block[Load]) -> list[Register]:
+def load_block(memory: Memory, block: InterleaveGroup[Load]) -> list[Register]:
     out, count = memory.out, len(block.members)
     first, stride, width = block.first, block.stride, block.width
     if count != padded(count) or width != padded(width):
@@ -78,7 +80,7 @@ def load_block(memory: Memory, block: Block[Load]) -> list[Register]:
     return xs
 
 
-def store_block(memory: Memory, block: Block[Element], xs: Sequence[Register]) -> None:
+def store_block(memory: Memory, block: InterleaveGroup[Element], xs: Sequence[Register]) -> None:
     out, count, full = memory.out, len(xs), padded(block.width)
     first, stride, width = block.first, block.stride, block.width
     if count == padded(count):

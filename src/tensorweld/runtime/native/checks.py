@@ -21,7 +21,7 @@ NEVER_WRITTEN = 2
 OVERWRITTEN = 3
 
 
-class Site(Structure):
+class AccessSite(Structure):
     """One instruction. Sizes are in bytes, and `used` counts elements from its address."""
 
     _fields_ = (
@@ -59,7 +59,7 @@ def fail(record: Record, problem: int, site: int, element: int) -> None:
 
 def check(record: Record, number: int, base: int, address: int) -> int:
     """The address to use. After a stray one the kernel goes on, but touches nothing."""
-    site = view(Site, record.sites + 8 * number)
+    site = view(AccessSite, record.sites + 8 * number)
     size = site.element_bytes
     start = address - base
     if start < 0 or start + site.touched_bytes > site.tensor_bytes:

@@ -50,7 +50,7 @@ class Shared(Structure):
     _fields_ = (("pool", Pool), ("arenas", Arenas))
 
 
-class Program(Structure):
+class ProgramRecord(Structure):
     """A program's context. Runs only read it, so they all use the same one."""
 
     _fields_ = (
@@ -68,7 +68,7 @@ class Program(Structure):
     )
 
 
-def run(program: Program, buffers: Words) -> int:
+def run(program: ProgramRecord, buffers: Words) -> int:
     arena = 0
     if program.arena_bytes:
         arena = acquire_arena(program.shared.arenas, program.arena_bytes)
@@ -85,7 +85,7 @@ def run(program: Program, buffers: Words) -> int:
     return status
 
 
-def run_on_arrays(program: Program, array_tuple: int) -> int:
+def run_on_arrays(program: ProgramRecord, array_tuple: int) -> int:
     """`run` on a tuple of NumPy arrays. Asking Python for their addresses costs far more."""
     buffers = stack(c_int64, program.buffer_count)
     arrays = view(Words, array_tuple + TUPLE_ITEMS)
@@ -94,7 +94,7 @@ def run_on_arrays(program: Program, array_tuple: int) -> int:
     return run(program, buffers)
 
 
-def parallel(program: Program, task: Any, arguments: int, count: int) -> None:
+def parallel(program: ProgramRecord, task: Any, arguments: int, count: int) -> None:
     job = stack(Job)
     job.pool = program.shared.pool
     job.threads = program.threads
@@ -105,7 +105,7 @@ def parallel(program: Program, task: Any, arguments: int, count: int) -> None:
     run_job(job)
 
 
-def poll(program: Program, watch: Watch) -> int:
+def poll(program: ProgramRecord, watch: Watch) -> int:
     if not is_due(watch):
         return 0
     if libc.PyGILState_GetThisThreadState():
@@ -137,7 +137,7 @@ class Runner(Structure):
 
 
 def run_cancellable(
-    program: Program, watch: Watch, task: int, arguments: int, count: int, is_threaded: int
+    program: ProgramRecord, watch: Watch, task: int, arguments: int, count: int, is_threaded: int
 ) -> int:
     cancellable = stack(Cancellable)
     cancellable.program = program
@@ -179,7 +179,7 @@ def poll_job(job: Cancellable) -> None:
         job.status = poll(job.program, job.watch)
 
 
-def host_call(program: Program, index: int, buffers: int) -> int:
+def host_call(program: ProgramRecord, index: int, buffers: int) -> int:
     lock = int32(libc.PyGILState_Ensure())
     status = handle_signals()  # first, because ctypes swallows what is raised on the way in
     if not status:
