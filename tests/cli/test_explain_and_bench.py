@@ -63,6 +63,12 @@ def test_a_file_name_chooses_the_form(command):
     assert Path("out.txt").read_text().count("main: 1 kernel") == 2
 
 
+def test_xla_is_timed_on_the_given_shapes(command):
+    status, output, _ = command("bench open.mlir --shape 0=2x3 --xla --seconds 0.01 --json")
+    assert status == 0
+    assert json.loads(output)["xla"]["platform"] == "cpu"
+
+
 def test_explain_takes_dynamic_shapes_and_linalg(command):
     found = json.loads(command("explain open.mlir --shape 0=1000x3 --json")[1])
     assert found["memory"]["arguments"] == 12_000
@@ -80,7 +86,6 @@ def test_explain_takes_dynamic_shapes_and_linalg(command):
         ("explain loop.mlir -o missing/out.html", "cannot write"),
         ("bench loop.mlir --seconds inf", "must be finite"),
         ("bench loop.mlir --threads 0", "threads must be"),
-        ("bench open.mlir --shape 0=2x3 --xla", "dynamic shapes"),
     ],
 )
 def test_bad_input(command, line, message):
