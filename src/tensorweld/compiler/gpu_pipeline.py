@@ -111,21 +111,12 @@ def _initializers(
     """The initializers of the constants that the program reads, and the arena that they need."""
     constants, initializers = ConstantTensors(module.constant_places), []
     with choosing(lambda choice: None):  # they run once, so nothing is gained by tuning them
-        blocks = [
-            planner.plan(_fused(initializer.main, planner))
-            for initializer in constants.initializers
-        ]
-    programs = [
-        bufferize(Program(x.params, block), {}) for x, block in zip(constants.initializers, blocks)
-    ]
-    arena_bytes = max(
-        (assign_offsets(initializer.buffers, alignment, 0) for initializer in programs), default=0
-    )
+        blocks = [planner.plan(_fused(x.main, planner)) for x in constants.initializers]
+    placed = [bufferize(Program(x.params, y), {}) for x, y in zip(constants.initializers, blocks)]
+    arena_bytes = max((assign_offsets(x.buffers, alignment, 0) for x in placed), default=0)
     places = [module.constant_place(tensor) for tensor in constants.positions]
-    for tensor, (number, sources) in constants.recipes.items():
+    for tensor, (number, sources) in constants.calls.items():
         arguments = [places[at] for at in (*sources, constants.positions[tensor])]
-        commands = CommandEmitter(module, programs[number], arguments).commands(
-            programs[number].main
-        )
+        commands = CommandEmitter(module, placed[number], arguments).commands(placed[number].main)
         initializers.append(abi.Initializer(fingerprint(Kernel(tensor.initializers)).key, commands))
     return tuple(initializers), arena_bytes

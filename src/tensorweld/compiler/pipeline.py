@@ -67,17 +67,13 @@ def _generate(
     snapshot_ir("code.ll", llvm := str(module))
     constants = ConstantTensors(x for x in emitter.linked if isinstance(x, Tensor))
 
-    def generate_initializer(initializer: Program) -> NativeProgram:
+    def generate_initializer(program: Program) -> NativeProgram:
         with choosing(lambda choice: None):  # It runs once, so it is never tuned.
-            kernels = tiled(
-                Program(initializer.params, tile_and_fuse(initializer.main, machine)), machine
-            )
+            kernels = tiled(Program(program.params, tile_and_fuse(program.main, machine)), machine)
         return native_program(kernels, {}, machine, options, type(emitter))
 
     def describe(x: Tensor) -> Literal | Prepacked:
-        return (
-            Prepacked(*constants.recipes[x]) if x.contents is None else Literal(x.contents, x.name)
-        )
+        return Prepacked(*constants.calls[x]) if x.contents is None else Literal(x.contents, x.name)
 
     return NativeProgram(
         llvm,

@@ -70,7 +70,7 @@ class ConstantTensors:
         self.positions: dict[Tensor, int] = {}
         self.initializers: list[Program] = []
         """Tensors whose stages have one fingerprint share one."""
-        self.recipes: dict[Tensor, tuple[int, tuple[int, ...]]] = {}
+        self.calls: dict[Tensor, tuple[int, tuple[int, ...]]] = {}
         """For each hoisted tensor, the positions of its initializer and of that one's arguments."""
         numbers: dict[str, int] = {}
         pending = list(tensors)[::-1]
@@ -84,5 +84,5 @@ class ConstantTensors:
                 if numbers.setdefault(key, len(numbers)) == len(self.initializers):
                     kernels = tuple(Kernel((stage,)) for stage in tensor.initializers)
                     self.initializers.append(Program(sources, Block(kernels, (tensor,))))
-                self.recipes[tensor] = numbers[key], tuple(self.positions[x] for x in sources)
+                self.calls[tensor] = numbers[key], tuple(self.positions[x] for x in sources)
             self.positions.setdefault(tensor, len(self.positions))

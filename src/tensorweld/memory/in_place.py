@@ -26,9 +26,7 @@ def may_overwrite(kernel: Kernel, new: Tensor, old: Tensor) -> bool:
     for n, reader in enumerate(stages):
         for load in (load for load in reader.loads if load.tensor is old):
             if n < writer:
-                is_safe = all(
-                    is_component(load.offset, axes[n], s) for axes, s in zip(cut, strides)
-                )
+                is_safe = all(is_component(load.offset, x[n], s) for x, s in zip(cut, strides))
             else:
                 is_safe = n == writer and load.offset is offset and load not in stage.summand_nodes
             if not is_safe:

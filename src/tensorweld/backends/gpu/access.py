@@ -52,9 +52,8 @@ def _touched(tensor: Tensor, offset: Index) -> int:
 def main_access(stage: Stage, local: Container[Tensor] = ()) -> tuple[Tensor, Index]:
     """The one that must be coalesced: a reduction's largest operand, or else the result."""
     writes = [(write.tensor, write.offset) for write in stage.writes]
-    loads = [
-        (x.tensor, x.offset) for x in (summand_loads(stage) if stage.reduce_axes else stage.loads)
-    ]
+    inner = summand_loads(stage) if stage.reduce_axes else stage.loads
+    loads = [(x.tensor, x.offset) for x in inner]
     if stage.reduce_axes:
         return max(loads or writes, key=lambda x: (x[0] not in local, _touched(*x)))
     in_global = [x for x in writes if x[0] not in local] or [x for x in loads if x[0] not in local]
@@ -72,11 +71,8 @@ def fastest_last(axes: Iterable[Axis], offset: Index) -> list[Axis]:
 
 
 def reduction_order(stage: Stage) -> list[Axis]:
-    return (
-        fastest_last(stage.reduce_axes, main_access(stage)[1])
-        if stage.reorders
-        else list(stage.reduce_axes)
-    )
+    axes = stage.reduce_axes
+    return fastest_last(axes, main_access(stage)[1]) if stage.reorders else list(axes)
 
 
 def summand_stride(stage: Stage, local: Container[Tensor] = ()) -> int | None:

@@ -64,7 +64,7 @@ def _storing_parts(stage: Stage, share: int) -> list[Stage]:
         own.update(*(reads[operand] for operand in node.operands))
         is_early = all(isinstance(symbol, Axis) for symbol in node.symbols)
         if len(own) > share and is_early and isinstance(node, ops.Elementwise):
-            axes = tuple(axis for axis in stage.axes + stage.reduce_axes if axis in node.symbols)
+            axes = tuple(axis for axis in stage.all_axes if axis in node.symbols)
             tensor, offset = temporary(axes, node.dtype, stage)
             stages.append(Stage(axes, (Write(tensor, offset, node),), location=stage.location))
             node, own = Load(tensor, offset), {tensor}

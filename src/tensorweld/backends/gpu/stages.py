@@ -112,9 +112,8 @@ def scan_point(
         so_far.set(neutral)
         with code.unrolled(width) as n:
             with code.when(*guards, within(start + n, 0, length - 1)):
-                summand = Substitution(
-                    point | point_at(stage.reduce_axes, code.below(start + n, length))
-                )
+                at = point_at(stage.reduce_axes, code.below(start + n, length))
+                summand = Substitution(point | at)
                 so_far.set(combiner.add_summands(so_far.get(), [*map(summand, combiner.summands)]))
             own.set(so_far.get(), n)
         of_lanes.set(so_far.get(), code.thread)

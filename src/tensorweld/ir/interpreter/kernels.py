@@ -20,7 +20,7 @@ def with_some_tiles(kernel: Kernel) -> Kernel:
     """
     if kernel.tile or len(kernel.stages) == 1:
         return kernel
-    extents, tile = [axes[0].extent for axes in kernel.fused_axes], []
+    extents, tile = kernel.extents, []
     for axes, extent in zip(kernel.fused_axes, extents):
         is_reduced = any(axis in stage.reduce_axes for axis, stage in zip(axes, kernel.stages))
         tile.append(extent if is_reduced else -(-extent // 2))
