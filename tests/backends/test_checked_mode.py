@@ -25,13 +25,13 @@ def run(function, *arrays, **options):
 
 
 def test_a_load_that_is_wider_than_its_elements_is_caught():
-    load = access.Memory._load_run
+    load = access.MemRef._load_run
 
     def whole_registers(self, start, count, *rest):
         return load(self, start, access.padded(count), *rest)
 
     with (
-        mock.patch.object(access.Memory, "_load_run", whole_registers),
+        mock.patch.object(access.MemRef, "_load_run", whole_registers),
         pytest.raises(
             tw.CheckError,
             match=rf"for {PLACE}.* reads element \d+ of argument 0, f32\[37\], which has only 37",
@@ -41,10 +41,10 @@ def test_a_load_that_is_wider_than_its_elements_is_caught():
 
 
 def test_a_store_that_is_wider_than_its_elements_is_caught():
-    store = access.Memory._store_run
+    store = access.MemRef._store_run
     with (
         mock.patch.object(
-            access.Memory, "_store_run", lambda self, at, _, x: store(self, at, x.width, x)
+            access.MemRef, "_store_run", lambda self, at, _, x: store(self, at, x.width, x)
         ),
         pytest.raises(
             tw.CheckError, match=rf"writes element \d+ of the tensor f32\[301\] from {PLACE}"
@@ -149,7 +149,7 @@ def test_sorts_and_transforms_are_checked_inside(function):
             fourier._Emitter,
             "lanes_before",
             lambda self, end, first: self._out.binary(
-                "icmp sge", self._out.spread(first, self._lanes), 0
+                "icmp sge", self._out.splat(first, self._lanes), 0
             ),
         ),
         mock.patch.object(

@@ -7,7 +7,7 @@ import pytest
 
 from support.native import check, graph_of, normal
 from support.quantized import Matrix, graph_on
-from tensorweld.backends.cpu import text
+from tensorweld.backends.cpu import builder
 from tensorweld.compiler.options import Options
 from tensorweld.compiler.pipeline import lower
 from tensorweld.ir.machine import Machine
@@ -76,9 +76,9 @@ def test_a_large_module_is_compiled_in_partitions(monkeypatch):
         return looped, jnp.sort(x), jnp.fft.fft(x).real, jax.nn.softmax(x)
 
     graph = graph_of(program, x := normal(3000))
-    monkeypatch.setattr(text, "PARTITION_CHARACTERS", 10**9)
+    monkeypatch.setattr(builder, "PARTITION_CHARACTERS", 10**9)
     whole = lower(graph, Options())
-    monkeypatch.setattr(text, "PARTITION_CHARACTERS", 1)
+    monkeypatch.setattr(builder, "PARTITION_CHARACTERS", 1)
     parted = lower(graph, Options())
     assert len(whole.partitions) == 1 and len(parted.partitions) > 8
     for ours, theirs in zip(LoadedProgram(parted)(x), LoadedProgram(whole)(x), strict=True):

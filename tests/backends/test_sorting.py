@@ -6,9 +6,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from tensorweld.backends.cpu.builder import ModuleBuilder
 from tensorweld.backends.cpu.sorting import sort_function
 from tensorweld.backends.cpu.tasks import SCRATCH_BYTES
-from tensorweld.backends.cpu.text import ModuleText
 from tensorweld.ir.types import U32, U64
 from tensorweld.runtime.host import host_machine
 from tensorweld.runtime.llvm import Library
@@ -19,7 +19,7 @@ FEATURES = {16: set(), 32: {"avx2"}, 64: {"avx2", "avx512f"}}
 
 def compiled(dtypes, length, keep, vector_bytes):
     """Written for vectors of any width, and compiled for this processor."""
-    module = ModuleText(replace(host_machine(), features=frozenset(FEATURES[vector_bytes])))
+    module = ModuleBuilder(replace(host_machine(), features=frozenset(FEATURES[vector_bytes])))
     function, scratch_bytes = sort_function(module, dtypes, 1, length, keep)
     module.globals[SCRATCH_BYTES] = f"{SCRATCH_BYTES} = private constant i64 0"
     library = Library(str(module), [name := function.name.removeprefix("@")])
@@ -88,4 +88,4 @@ def test_any_number_kept(keep):
 
 
 def test_keeping_few_takes_little_scratch():
-    assert sort_function(ModuleText(host_machine()), (U64,), 1, 10**6, 10)[1] < 1024
+    assert sort_function(ModuleBuilder(host_machine()), (U64,), 1, 10**6, 10)[1] < 1024

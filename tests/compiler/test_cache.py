@@ -19,7 +19,7 @@ from support.native_programs import run_script
 from tensorweld.compiler import pipeline
 from tensorweld.ir import ops
 from tensorweld.ir.machine import Machine
-from tensorweld.runtime import provenance
+from tensorweld.runtime import cache_keys
 
 X = np.linspace(1, 2, 40, dtype=np.float32)
 
@@ -182,11 +182,11 @@ def test_a_new_process_loads_no_stage_until_the_source_changes(tmp_path):
 
 
 def test_other_cache_sizes_give_another_key(monkeypatch):
-    monkeypatch.setattr(provenance, "_environment", provenance._environment.__wrapped__)
+    monkeypatch.setattr(cache_keys, "_environment", cache_keys._environment.__wrapped__)
     keys = set()
     for machine in (Machine(), Machine(l2_bytes=1 << 21), Machine(line_bytes=128), Machine()):
-        monkeypatch.setattr(provenance, "host_machine", lambda machine=machine: machine)
-        keys.add(provenance.cache_key("program"))
+        monkeypatch.setattr(cache_keys, "host_machine", lambda machine=machine: machine)
+        keys.add(cache_keys.cache_key("program"))
     assert len(keys) == 3
 
 

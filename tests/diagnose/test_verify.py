@@ -155,12 +155,12 @@ def test_a_fault_in_fusion_is_told_from_one_in_code_generation(target):
 
 
 def test_a_decision_that_only_exposes_a_fault_in_code_generation_is_not_blamed_on_fusion():
-    real = primitives.FunctionText.intrinsic
+    real = primitives.FunctionBuilder.intrinsic
 
     def swapped(out, name, *xs):
         return real(out, name, *(xs[::-1] if name == "fma" else xs))
 
-    with mock.patch.object(primitives.FunctionText, "intrinsic", swapped):
+    with mock.patch.object(primitives.FunctionBuilder, "intrinsic", swapped):
         found = tw.verify(lambda x, y, z: x * y + z, X[0], X[1], X[2], bisect=True)
     assert (found.culprit.stage, found.culprit.decision) == ("code generation", "respell")
     assert "finds no fault in the kernels" in str(found)

@@ -14,7 +14,7 @@ from support.decoders import CONFIG, VOCABULARY, divergence, oracle_logits, writ
 from tensorweld.compiler import cache
 from tensorweld.llm import engine, padding
 from tensorweld.llm.export import Export
-from tensorweld.runtime import provenance
+from tensorweld.runtime import cache_keys
 
 IDS = integers(0, VOCABULARY, 90, dtype=int).tolist()
 OUTSIDE_LAYERS = 4  # kernels: the mask's sum, the embedding, the last norm and the logits
@@ -92,7 +92,7 @@ def test_another_process_compiles_the_decoding_of_a_deep_model(tmp_path, monkeyp
     built, graph = [], engine.Engine.graph
     monkeypatch.setattr(engine, "_CACHES_WORTH_A_PROCESS", 2)
     monkeypatch.setattr(engine.Engine, "graph", lambda *xs: built.append(xs[1]) or graph(*xs))
-    monkeypatch.setattr(cache, "cache_key", provenance.cache_key)  # as in that process
+    monkeypatch.setattr(cache, "cache_key", cache_keys.cache_key)  # as in that process
     model = tw.llm.load(write_export(tmp_path, "level0", num_hidden_layers=1), threads=2)
     assert built == [engine.Phase.PREFILL]
     expected = oracle_logits(IDS, num_hidden_layers=1)[PROMPT - 1 :]

@@ -105,15 +105,15 @@ def test_ctrl_c_under_jit():
         def on_xlas_thread(x, n):
             return inner(jnp.sort(x), n)  # its operand is not ready, so XLA runs it later
 
-        def until_presses_count(deadline):
-            while not runtime()._signals.pythons_handler and time.monotonic() < deadline:
+        def until_interrupts_count(deadline):
+            while not runtime()._signals.python_handler and time.monotonic() < deadline:
                 time.sleep(0.05)
 
         for f in inner, tw.jit(pairs, specialize_argnums=()), nested, on_xlas_thread:
             f(x, 3).block_until_ready()
             deadline = time.monotonic() + 10 * (f is on_xlas_thread)
             call = lambda: f(x, -1).block_until_ready()
-            print(outcome(call, wait=lambda: until_presses_count(deadline)), np.unique(f(x, 3)))
+            print(outcome(call, wait=lambda: until_interrupts_count(deadline)), np.unique(f(x, 3)))
         """)
         == ["KeyboardInterrupt() [1.75]"] * 4
     )

@@ -3,7 +3,7 @@
 import numpy as np
 
 from tensorweld.ir.types import F32, TensorType
-from tensorweld.runtime.gpu.abi import DeviceProgram, Dialect, Launch, Place, Storage
+from tensorweld.runtime.gpu.abi import BufferView, DeviceProgram, Dialect, Launch, Storage
 
 SIZE = 64
 VECTOR = TensorType((SIZE,), F32)
@@ -38,29 +38,29 @@ def axpy(x, y, z, a=1, b=0):
     return Launch("axpy", (2, 1, 1), (SIZE // 2, 1, 1), (x, y, z), (a, b))
 
 
-def on_one_thread(kernel, *places, integers=()):
-    return Launch(kernel, (1, 1, 1), (1, 1, 1), places, integers)
+def on_one_thread(kernel, *views, integers=()):
+    return Launch(kernel, (1, 1, 1), (1, 1, 1), views, integers)
 
 
 def argument(position):
-    return Place(Storage.ARGUMENT, position, VECTOR.nbytes)
+    return BufferView(Storage.ARGUMENT, position, VECTOR.nbytes)
 
 
 def temporary(number, nbytes=VECTOR.nbytes):
-    return Place(Storage.ARENA, number * VECTOR.nbytes, nbytes)
+    return BufferView(Storage.ARENA, number * VECTOR.nbytes, nbytes)
 
 
 def constant(number):
-    return Place(Storage.CONSTANT, number, VECTOR.nbytes)
+    return BufferView(Storage.CONSTANT, number, VECTOR.nbytes)
 
 
 def prepared():
-    return Place(Storage.PREPARED, 0, VECTOR.nbytes)
+    return BufferView(Storage.PREPACKED, 0, VECTOR.nbytes)
 
 
-def program(device, places, commands, params=1, results=1, kernels=_KERNELS, **fields):
+def program(device, views, commands, params=1, results=1, kernels=_KERNELS, **fields):
     """All its parameters and results are vectors."""
-    ends = [x.position + VECTOR.nbytes for x in places if x.storage is Storage.ARENA]
+    ends = [x.position + VECTOR.nbytes for x in views if x.storage is Storage.ARENA]
     source = source_for(device.properties.dialect, kernels)
     types = (VECTOR,) * params, (VECTOR,) * results
-    return DeviceProgram(source, *types, tuple(places), commands, max(ends, default=0), **fields)
+    return DeviceProgram(source, *types, tuple(views), commands, max(ends, default=0), **fields)

@@ -86,7 +86,7 @@ def in_one_source(programs, device):
     def renamed(x, n):
         if isinstance(x, abi.Launch):
             return replace(x, kernel=f"{x.kernel}_{n}")
-        if isinstance(x, abi.While | abi.Repeat | abi.Switch | abi.Initializer):
+        if isinstance(x, abi.While | abi.For | abi.Switch | abi.Initializer):
             return type(x)(*renamed(tuple(vars(x).values()), n))
         return tuple(renamed(item, n) for item in x) if isinstance(x, tuple) else x
 

@@ -6,13 +6,13 @@ import sys
 import textwrap
 
 from tensorweld.ir.types import F32, I64, TensorType
-from tensorweld.runtime.abi import WATCH_WORDS, Context, NativeProgram
+from tensorweld.runtime.abi import POLL_STATE_WORDS, ContextSlot, NativeProgram
 
 
 def entry(body, buffers, definitions=""):
     """A module whose entry has its buffers in %b0, %b1, ... and the runtime's functions at hand."""
     slots = [(f"b{at}", "buffers", at) for at in range(buffers)]
-    slots += [(slot.name.lower(), "context", slot.value) for slot in Context]
+    slots += [(slot.name.lower(), "context", slot.value) for slot in ContextSlot]
     loads = "\n".join(
         f"%{name}.at = getelementptr ptr, ptr %{table}, i64 {at}\n"
         f"%{name} = load ptr, ptr %{name}.at"
@@ -47,7 +47,7 @@ def task(body, buffers):
 def endless_on_a_worker():
     """(flag) -> (): the caller's task ends once a worker has begun one that never does."""
     definition = """
-    define internal void @task(ptr %flag, i64 %begin, i64 %end, i64 %thread, ptr %runner) {
+    define internal void @task(ptr %flag, i64 %begin, i64 %end, i64 %thread, ptr %token) {
       %is.caller = icmp eq i64 %thread, 0
       br i1 %is.caller, label %wait, label %work
     wait:
@@ -56,17 +56,18 @@ def endless_on_a_worker():
       br i1 %has.begun, label %done, label %wait
     work:
       store volatile i64 1, ptr %flag
-      %safepoint = load ptr, ptr %runner
-      %status = call i32 %safepoint(ptr %runner)
+      %safepoint = load ptr, ptr %token
+      %status = call i32 %safepoint(ptr %token)
       %is.cancelled = icmp ne i32 %status, 0
       br i1 %is.cancelled, label %done, label %work
     done:
       ret void
     }"""
     main = f"""
-      %watch = alloca [{WATCH_WORDS} x i64]
-      store [{WATCH_WORDS} x i64] zeroinitializer, ptr %watch
-      %end = call i32 %run_cancellable(ptr %context, ptr %watch, ptr @task, ptr %b0, i64 2, i64 1)
+      %poll_state = alloca [{POLL_STATE_WORDS} x i64]
+      store [{POLL_STATE_WORDS} x i64] zeroinitializer, ptr %poll_state
+      %end = call i32 %run_cancellable(
+        ptr %context, ptr %poll_state, ptr @task, ptr %b0, i64 2, i64 1)
       ret i32 %end"""
     return NativeProgram(entry(main, 1, definition), (TensorType((), I64),), ())
 

@@ -13,7 +13,7 @@ from support.toolchains import need_opencl
 from support.tuning import MadeUpClock
 from tensorweld.cli import main
 from tensorweld.compiler import pipeline, tuning
-from tensorweld.runtime import provenance
+from tensorweld.runtime import cache_keys
 from tensorweld.runtime.gpu.program import LoadedDeviceProgram
 from tensorweld.tuning.database import CPU, TuningDatabase, TuningRecord
 
@@ -151,7 +151,7 @@ def test_a_record_holds_for_one_device_and_one_version(monkeypatch):
         record,
         None,
     )
-    monkeypatch.setattr(provenance, "_environment", lambda: b"the next release")
+    monkeypatch.setattr(cache_keys, "_environment", lambda: b"the next release")
     assert TuningDatabase(CPU).get("kernel") is None
 
 

@@ -12,7 +12,7 @@ import typer
 from tensorweld.cli import options
 from tensorweld.cli.files import write_lines
 from tensorweld.errors import ArgumentError
-from tensorweld.runtime.cache_folder import Section, cache_root, entries, exposure
+from tensorweld.runtime.cache_folder import Section, cache_root, entries, why_untrusted
 
 
 class Action(StrEnum):
@@ -37,7 +37,7 @@ def cache(
         sizes = _clear(sections)
         print(f"removed {len(sizes)} entries, {formatting.size(sum(sizes))}", file=sys.stderr)
     usage = {section.name.lower(): _usage(section) for section in sections}
-    problem = next(filter(None, (exposure(section.folder) for section in sections)), None)
+    problem = next(filter(None, (why_untrusted(section.folder) for section in sections)), None)
     if as_json:
         totals = {key: sum(row[key] for row in usage.values()) for key in ("entries", "bytes")}
         record = {"folder": str(cache_root()), **totals, "sections": usage, "problem": problem}

@@ -14,11 +14,11 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from tensorweld.compiler.options import Options
 from tensorweld.ir.gc import gc_paused
-from tensorweld.runtime import stored
+from tensorweld.runtime import serialization
 from tensorweld.runtime.abi import NativeProgram
 from tensorweld.runtime.cache import ObjectCache
+from tensorweld.runtime.cache_keys import cache_key, cache_put, cached_bytes
 from tensorweld.runtime.llvm import compile_objects
-from tensorweld.runtime.provenance import cache_key, remember, remembered
 from tensorweld.schedule.choices import has_chooser
 from tensorweld.tuning.database import CPU, TuningDatabase, TuningRecord
 
@@ -58,7 +58,7 @@ class ProgramCache:
     def metadata(self, name: str, compute: Callable[[], Any]) -> Any:
         """A JSON value that is computed once and cached beside the program's code."""
         key = cache_key(self._key, name)
-        return json.loads(remembered(key, lambda: json.dumps(compute()).encode()))
+        return json.loads(cached_bytes(key, lambda: json.dumps(compute()).encode()))
 
     def program(self, graph: Callable[[], Graph], options: Options, variant: str) -> NativeProgram:
         """`variant` names one of the graphs that are imported from this source."""
@@ -78,7 +78,7 @@ class ProgramCache:
             return fmt.from_bytes(data, self._callbacks, self._weights)
         program = _compile(fmt, graph(), options, database)
         if data := fmt.to_bytes(program, disk.shard_bytes):
-            remember(database.key_for_new_code(key), data)
+            cache_put(database.key_for_new_code(key), data)
         return program
 
 
@@ -145,7 +145,7 @@ def _to_native(graph: Graph, options: Options) -> NativeProgram:
     return compiled(pipeline.lower(graph, options))
 
 
-_CPU_FORMAT = ProgramFormat(CPU, CPU, _to_native, stored.to_bytes, stored.from_bytes)
+_CPU_FORMAT = ProgramFormat(CPU, CPU, _to_native, serialization.to_bytes, serialization.from_bytes)
 
 
 def _selects_user_rules(options: Options) -> bool:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from tensorweld.compiler.cache import ProgramFormat, compile_as
 from tensorweld.compiler.options import Options
 from tensorweld.ir.module import Graph
-from tensorweld.runtime.gpu import stored
+from tensorweld.runtime.gpu import serialization
 from tensorweld.runtime.gpu.abi import DeviceProgram, DeviceProperties
 
 
@@ -19,5 +19,7 @@ def compile_for_device(graph: Graph, options: Options, device: DeviceProperties)
         program = gpu_pipeline.lower(graph, options, device)
         return replace(program, result_types=graph.main.result_types)
 
-    fmt = ProgramFormat(device.dialect, repr(device), lower, stored.to_bytes, stored.from_bytes)
+    fmt = ProgramFormat(
+        device.dialect, repr(device), lower, serialization.to_bytes, serialization.from_bytes
+    )
     return compile_as(fmt, graph, options)

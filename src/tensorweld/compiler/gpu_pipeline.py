@@ -93,7 +93,7 @@ def generate(
         str(module.source),
         params,
         results,
-        tuple(module.places),
+        tuple(module.views),
         commands,
         max(arena_bytes, initializer_bytes),
         tuple(module.constants),
@@ -109,14 +109,14 @@ def _initializers(
     module: ModuleState, planner: Planner, alignment: int
 ) -> tuple[tuple[abi.Initializer, ...], int]:
     """The initializers of the constants that the program reads, and the arena that they need."""
-    constants, initializers = ConstantTensors(module.constant_places), []
+    constants, initializers = ConstantTensors(module.constant_views), []
     with choosing(lambda choice: None):  # they run once, so nothing is gained by tuning them
         blocks = [planner.plan(_fused(x.main, planner)) for x in constants.initializers]
     placed = [bufferize(Program(x.params, y), {}) for x, y in zip(constants.initializers, blocks)]
     arena_bytes = max((assign_offsets(x.buffers, alignment, 0) for x in placed), default=0)
-    places = [module.constant_place(tensor) for tensor in constants.positions]
+    views = [module.constant_view(tensor) for tensor in constants.positions]
     for tensor, (number, sources) in constants.calls.items():
-        arguments = [places[at] for at in (*sources, constants.positions[tensor])]
+        arguments = [views[at] for at in (*sources, constants.positions[tensor])]
         commands = CommandEmitter(module, placed[number], arguments).commands(placed[number].main)
         initializers.append(abi.Initializer(fingerprint(Kernel(tensor.initializers)).key, commands))
     return tuple(initializers), arena_bytes

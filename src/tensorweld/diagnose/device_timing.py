@@ -12,7 +12,7 @@ from tensorweld.diagnose.timing import Benchmark, Times, rated, time_calls
 from tensorweld.ir.types import Array
 from tensorweld.runtime.gpu.abi import Command
 from tensorweld.runtime.gpu.arrays import to_device
-from tensorweld.runtime.gpu.frames import Stopwatch
+from tensorweld.runtime.gpu.executor import Stopwatch
 from tensorweld.runtime.gpu.program import LoadedDeviceProgram
 
 

@@ -8,9 +8,9 @@ from contextlib import contextmanager
 
 import numpy as np
 
+from tensorweld.backends.cpu.builder import Register, literal
 from tensorweld.backends.cpu.program import ProgramEmitter
 from tensorweld.backends.cpu.tasks import TaskFunction
-from tensorweld.backends.cpu.text import Register, literal
 from tensorweld.ir.machine import Machine
 from tensorweld.ir.scalars import Tensor
 from tensorweld.ir.steps import Block, Branch, Call, Kernel, Loop, Step
@@ -33,7 +33,7 @@ class ProfilingEmitter(ProgramEmitter):
         self.counters = np.zeros(len(self._position), np.int64)
         """Nanoseconds for each step and runs for each block. Running the program adds to them."""
         table = Tensor(self.counters.shape, I64, contents=self.counters)
-        self._counters, self._now = self._link(table), self._out.reserve("[2 x i64]")
+        self._counters, self._now = self._link(table), self._out.alloca("[2 x i64]")
 
     def reading(self, counters: Sequence[float], step: Step) -> tuple[float | None, int]:
         """A step's seconds, if it was timed, and how often it ran."""

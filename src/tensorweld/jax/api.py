@@ -16,8 +16,8 @@ from tensorweld.errors import ArgumentError
 from tensorweld.jax import failures
 from tensorweld.jax.arguments import (
     NEVER_SWAPPED,
+    ArgumentSelection,
     Call,
-    Selection,
     check_positions,
     in_native_byte_order,
 )
@@ -136,7 +136,7 @@ def jit(
     if backend not in (None, "cpu", "xla"):
         raise ArgumentError(f'backend must be "cpu" or "xla", not {backend!r}')
     if target != "cpu":
-        from tensorweld.jax.on_device import check_target
+        from tensorweld.jax.offload import check_target
 
         check_target(target, backend)
     options = Options.checked(numerics, patterns, exclude)
@@ -150,7 +150,9 @@ def jit(
         if not callable(function):
             raise ArgumentError(f"jit takes a function, not {function!r}")
         option = "specialize_argnums"
-        specialized = Selection.of(function, option, None if automatic else specialize_argnums)
+        specialized = ArgumentSelection.of(
+            function, option, None if automatic else specialize_argnums
+        )
         check_positions(function, option, specialized)
         name = getattr(function, "__name__", type(function).__name__)
         settings = Settings(name, options, backend != "xla", count, automatic, target)

@@ -19,12 +19,14 @@ NEVER_SWAPPED = frozenset({ArrayImpl, bool, int, float})
 
 
 @dataclass(frozen=True)
-class Selection:
+class ArgumentSelection:
     positions: frozenset[int] = frozenset()
     names: frozenset[str] = frozenset()
 
     @staticmethod
-    def of(function: Callable[..., Any], option: str, numbers: Any, names: Any = None) -> Selection:
+    def of(
+        function: Callable[..., Any], option: str, numbers: Any, names: Any = None
+    ) -> ArgumentSelection:
         """As in `jax.jit`, positions alone imply their names, and names alone their positions."""
         positions = frozenset(map(int, _listed(numbers, Integral, option)))
         keywords = frozenset(_listed(names, str, option))
@@ -37,7 +39,7 @@ class Selection:
             keywords = frozenset(name for at, name in either_way.items() if at in positions)
         elif numbers is None:
             positions = frozenset(at for at, name in either_way.items() if name in keywords)
-        return Selection(positions, keywords)
+        return ArgumentSelection(positions, keywords)
 
     def __bool__(self) -> bool:
         return bool(self.positions or self.names)
@@ -77,7 +79,9 @@ def _is_swapped(leaf: object) -> bool:
     return isinstance(leaf, np.ndarray) and not leaf.dtype.isnative
 
 
-def check_positions(function: Callable[..., Any], option: str, selection: Selection) -> None:
+def check_positions(
+    function: Callable[..., Any], option: str, selection: ArgumentSelection
+) -> None:
     params = _parameters(function)
     if not params or any(param.kind is param.VAR_POSITIONAL for param in params):
         return

@@ -22,7 +22,7 @@ from tensorweld.jax.settings import Settings
 from tensorweld.runtime.abi import NativeProgram
 from tensorweld.runtime.host_calls import array_at, python_callback
 from tensorweld.runtime.once import once
-from tensorweld.runtime.process import link, permanent
+from tensorweld.runtime.process import immortal, link
 from tensorweld.runtime.program import LoadedProgram
 
 TARGET = "tensorweld"
@@ -134,7 +134,7 @@ class _Handler:
         site, variant = ctypes.POINTER(handler.SiteRecord), ctypes.POINTER(handler.Variant)
         signature = ctypes.CFUNCTYPE(None, site, variant, ctypes.c_int64)
         self.publish = signature(library.address("publish"))
-        self._slots = permanent(handler.Slot * handler.MAX_SITES)
+        self._slots = immortal(handler.RegistryEntry * handler.MAX_SITES)
         self._lock = threading.Lock()
         registry = handler.Registry.from_address(library.address(handler.registry.name))
         registry.slots = self._slots

@@ -60,7 +60,7 @@ class _Splitter:
             if is_local:
                 eqns = [self._as_one_call(eqns[::-1], needed, jaxpr)]
             for eqn in eqns:
-                if eqn.primitive is not weld_p:  # which is split when its own turn comes
+                if eqn.primitive is not weld_p:  # which is split when it is lowered
                     eqn = eqn.replace(params={k: self.split(v) for k, v in eqn.params.items()})
                 needed.update(_variables(eqn.invars))
                 backwards.append(eqn)

@@ -6,7 +6,7 @@ from ctypes import POINTER, Structure, c_char, c_int32, c_int64, c_void_p, sizeo
 
 from tensorweld.compiler.guards import MAX_VARIANTS
 from tensorweld.jax import ffi
-from tensorweld.runtime.native.entry import OUT_OF_MEMORY, STOPPED, ProgramRecord, call_python
+from tensorweld.runtime.native.entry import OUT_OF_MEMORY, STOPPED, ExecutionContext, call_python
 from tensorweld.runtime.native.primitives import Words, int32, libc, stack, variable, view
 
 MAX_SITES = 1 << 20
@@ -26,9 +26,9 @@ class Operands(Structure):
 
 class Variant(Structure):
     _fields_ = (
-        ("program", POINTER(ProgramRecord)),
+        ("program", POINTER(ExecutionContext)),
         ("guard_values", c_void_p),  # their bytes, end to end
-        ("copied", Operands),  # those that share a result's buffer, which the program cannot allow
+        ("copied", Operands),  # aliased to a result by XLA, but not by this variant
         ("stats_number", c_int64),
     )
 
@@ -48,13 +48,13 @@ class SiteRecord(Structure):
     )
 
 
-class Slot(Structure):
+class RegistryEntry(Structure):
     _fields_ = (("key", c_int64), ("site", c_void_p))
 
 
 class Registry(Structure):
     _fields_ = (
-        ("slots", POINTER(Slot)),  # a key lies within PROBES of its remainder by MAX_SITES
+        ("slots", POINTER(RegistryEntry)),  # a hash table with linear probing, up to PROBES
         ("owner", c_void_p),
         ("add_variant", c_void_p),
         ("describe_failure", c_void_p),

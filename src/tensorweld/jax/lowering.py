@@ -8,7 +8,7 @@ from typing import Any
 from tensorweld.errors import UnsupportedError
 from tensorweld.ir.gc import gc_paused
 from tensorweld.jax.collectives import split_at_collectives
-from tensorweld.jax.inner_program import import_call, lower_as_plain_call
+from tensorweld.jax.inner_module import import_call, lower_as_plain_call
 from tensorweld.jax.native_lowering import call_native, check_platform
 from tensorweld.jax.primitive import all_equations, weld_p
 from tensorweld.jax.settings import Settings

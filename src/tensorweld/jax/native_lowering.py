@@ -16,7 +16,7 @@ import numpy as np
 from tensorweld.errors import UnsupportedError
 from tensorweld.ir.types import ORDER, TensorType
 from tensorweld.jax.call_site import TARGET, CallSite
-from tensorweld.jax.inner_program import InnerProgram
+from tensorweld.jax.inner_module import InnerModule
 from tensorweld.jax.native_source import NativeSource, unpacked
 from tensorweld.jax.primitive import Role
 from tensorweld.jax.settings import Settings
@@ -36,7 +36,7 @@ def check_platform(ctx: Any, settings: Settings) -> None:
     raise UnsupportedError(f'{settings.name}: {problem}; use jit(backend="xla")')
 
 
-def call_native(program: InnerProgram, settings: Settings) -> Sequence[Any]:
+def call_native(program: InnerModule, settings: Settings) -> Sequence[Any]:
     ctx, source = program.ctx, NativeSource(program, settings)
     guards = set(program.parameters_marked(Role.GUARD))
     if settings.chooses_guards:

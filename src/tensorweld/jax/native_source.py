@@ -11,20 +11,20 @@ from tensorweld.cached import cached_property
 from tensorweld.compiler.cache import ProgramCache
 from tensorweld.compiler.options import Options
 from tensorweld.ir.types import F32, I8, Array, TensorType
-from tensorweld.jax.inner_program import InnerProgram
+from tensorweld.jax.inner_module import InnerModule
 from tensorweld.jax.settings import Settings
 from tensorweld.jax_compat import ir, version
 from tensorweld.runtime.abi import NativeProgram
-from tensorweld.runtime.stored import decode_types, encode_types
+from tensorweld.runtime.serialization import decode_types, encode_types
 
 if TYPE_CHECKING:
     from tensorweld.ir.module import Graph
 
-_AFTER_INNERMOST_PLACE = re.compile(r'(?<=":)(\d+:\d+).*', re.DOTALL)
+_AFTER_INNERMOST_LOCATION = re.compile(r'(?<=":)(\d+:\d+).*', re.DOTALL)
 
 
 class NativeSource:
-    def __init__(self, program: InnerProgram, settings: Settings) -> None:
+    def __init__(self, program: InnerModule, settings: Settings) -> None:
         self._name, self._target = settings.name, settings.target
         self._module, self._entry = program.module, program.entry
         self._constants, self._callbacks = program.constants, program.callbacks
@@ -33,8 +33,8 @@ class NativeSource:
         """XLA must neither merge such calls nor move them out of loops."""
         self._cache = ProgramCache(
             text,
-            repr((version.__version__, program.entry, _spelled(program.constants))),
-            _places_of_custom_calls(program.module) if program.callbacks else "",
+            repr((version.__version__, program.entry, _serialized(program.constants))),
+            _custom_call_locations(program.module) if program.callbacks else "",
             callbacks=program.callbacks,
         )
         params, results = map(decode_types, self._cache.metadata("types", self._types))
@@ -53,10 +53,10 @@ class NativeSource:
     def compile(self, options: Options, values: Mapping[int, Array]) -> NativeProgram:
         """The program for these values of some of its parameters."""
         if self._target != "cpu":
-            from tensorweld.jax.on_device import calling_device
+            from tensorweld.jax.offload import offload_to_device
 
-            return calling_device(self._graph(values), self._target, options)
-        return self._cache.program(lambda: self._graph(values), options, repr(_spelled(values)))
+            return offload_to_device(self._graph(values), self._target, options)
+        return self._cache.program(lambda: self._graph(values), options, repr(_serialized(values)))
 
     def _types(self) -> list[Any]:
         main = self._imported.main
@@ -67,30 +67,32 @@ class NativeSource:
         from tensorweld.frontends import stablehlo
 
         graph = stablehlo.parse(self._module, self._name, self._entry).graph()
-        return _bound(replace(graph, name=self._name, callbacks=self._callbacks), self._constants)
+        return _specialized(
+            replace(graph, name=self._name, callbacks=self._callbacks), self._constants
+        )
 
     def _graph(self, values: Mapping[int, Array]) -> Graph:
-        return _bound(_with_whole_bytes(self._imported), values)
+        return _specialized(_with_whole_bytes(self._imported), values)
 
 
-def _spelled(values: Mapping[int, Array]) -> list[tuple[int, str]]:
+def _serialized(values: Mapping[int, Array]) -> list[tuple[int, str]]:
     return [(at, value.tobytes().hex()) for at, value in sorted(values.items())]
 
 
-def _places_of_custom_calls(module: Any) -> str:
+def _custom_call_locations(module: Any) -> str:
     """A callback's error names its line, which is all that compiled code keeps of locations."""
-    places = []
+    locations = []
 
     def visit(op: Any) -> Any:
         if op.name == "stablehlo.custom_call":
-            places.append(_AFTER_INNERMOST_PLACE.sub(r"\1", str(op.location)))
+            locations.append(_AFTER_INNERMOST_LOCATION.sub(r"\1", str(op.location)))
         return ir.WalkResult.ADVANCE
 
     module.operation.walk(visit)
-    return repr(places)
+    return repr(locations)
 
 
-def _bound(graph: Graph, values: Mapping[int, Array]) -> Graph:
+def _specialized(graph: Graph, values: Mapping[int, Array]) -> Graph:
     from tensorweld.compiler.specialize import specialize
 
     return specialize(graph, values)

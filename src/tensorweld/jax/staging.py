@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 
-from tensorweld.jax.arguments import Call, Selection, replace_arguments
+from tensorweld.jax.arguments import ArgumentSelection, Call, replace_arguments
 from tensorweld.jax.primitive import Role, mark_p, weld
 from tensorweld.jax.settings import Settings
 from tensorweld.jax_compat import core
@@ -20,7 +20,7 @@ class Stager:
         self,
         function: Callable[..., Any],
         settings: Settings,
-        specialized: Selection,
+        specialized: ArgumentSelection,
         jit_options: Mapping[str, Any],
     ) -> None:
         self.function = function
@@ -28,7 +28,7 @@ class Stager:
         self.specialized = specialized
         self._jit_options = jit_options
         self.static, self.donated = (
-            Selection.of(
+            ArgumentSelection.of(
                 function,
                 f"{kind}_argnums",
                 jit_options.get(f"{kind}_argnums"),
@@ -71,7 +71,7 @@ class Stager:
             return call
         return replace_arguments(call, self.static.keys(*call), lambda _: None)
 
-    def leaves_in(self, selection: Selection, call: Call) -> list[int]:
+    def leaves_in(self, selection: ArgumentSelection, call: Call) -> list[int]:
         """Where the selected arguments lie among the leaves of those that are not static."""
         chosen = object()
         choose = partial(jax.tree.map, lambda _: chosen)

@@ -12,12 +12,12 @@ import jax
 import numpy as np
 
 from tensorweld.ir.types import Array
-from tensorweld.jax.arguments import Call, Selection
+from tensorweld.jax.arguments import ArgumentSelection, Call
 from tensorweld.jax.settings import Settings
 from tensorweld.jax.staging import Stager
 from tensorweld.jax_compat import host_callbacks, source_info_util
 
-# JAX places an op of its own at the innermost line outside JAX, which must be the user's.
+# An op's source location is the innermost frame that is not excluded, which must be the user's.
 source_info_util.register_exclusion(str(Path(__file__).parents[1]) + os.sep)
 
 
@@ -45,7 +45,7 @@ def traced_call(stager: Stager, call: Call) -> TracedCall:
     lowered = stager.plain_jit().lower(*call[0], **call[1])
     leaves = jax.tree.leaves(stager.dynamic(call))
 
-    def positions(selection: Selection) -> list[int]:
+    def positions(selection: ArgumentSelection) -> list[int]:
         return [at - len(leaves) for at in stager.leaves_in(selection, call)]
 
     return TracedCall(

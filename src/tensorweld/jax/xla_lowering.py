@@ -7,14 +7,14 @@ from typing import Any
 
 from tensorweld.compiler.optimize import optimize_for_xla
 from tensorweld.frontends import stablehlo
-from tensorweld.jax.inner_program import InnerProgram
+from tensorweld.jax.inner_module import InnerModule
 from tensorweld.jax.settings import Settings
 from tensorweld.jax_compat import func, ir, mlir
 
 _WITH_F64 = frozenset(["cpu", "cuda", "rocm"])
 
 
-def call_rewritten(program: InnerProgram, settings: Settings) -> Sequence[Any]:
+def call_rewritten(program: InnerModule, settings: Settings) -> Sequence[Any]:
     options, context = settings.options, program.ctx.module_context
     source = stablehlo.parse(program.module, settings.name, program.entry)
     has_f64 = _WITH_F64.issuperset(context.platforms)

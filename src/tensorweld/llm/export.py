@@ -20,7 +20,7 @@ from tensorweld.ir.types import I32, Array, TensorType
 from tensorweld.llm.decoder import Dimensions
 from tensorweld.llm.files import identity
 from tensorweld.llm.sequence import CHUNK
-from tensorweld.runtime.stored import decode_types, encode_types
+from tensorweld.runtime.serialization import decode_types, encode_types
 
 if TYPE_CHECKING:
     from tensorweld.frontends.onnx.program import OnnxProgram

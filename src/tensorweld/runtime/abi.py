@@ -7,7 +7,7 @@ A program is one function, which returns 0 or else the status that the runtime g
 `buffers` holds a pointer for each parameter and then for each result. Each is row-major, aligned
 to its element, and overlaps no buffer that is written. Pointers to empty tensors are never
 followed. `arena` is aligned to `ALIGNMENT`; it holds `arena_bytes`, then `scratch_bytes` for each
-thread. `context` starts with the pointers in `Context`, and the runtime owns the rest of it.
+thread. `context` starts with the pointers in `ContextSlot`, and the runtime owns the rest of it.
 """
 
 from __future__ import annotations
@@ -21,10 +21,10 @@ from tensorweld.ir.types import Array, TensorType
 
 ENTRY = "tensorweld_main"
 ALIGNMENT = 64
-WATCH_WORDS = 4
+POLL_STATE_WORDS = 4
 
 
-class Context(IntEnum):
+class ContextSlot(IntEnum):
     PARALLEL = 0
     """`void (ptr context, ptr task, ptr arguments, i64 count)` returns once calls of
     `void task(ptr arguments, i64 begin, i64 end, i64 thread)` have covered [0, count).
@@ -35,12 +35,12 @@ class Context(IntEnum):
     LINKED = 2
     """An array with the address of each of `linked`."""
     POLL = 3
-    """`i32 (ptr context, ptr watch)` returns 0 unless a signal stops the run. `watch` points to
-    `WATCH_WORDS` words of this run's own, which start as zeros."""
+    """`i32 (ptr context, ptr poll_state)` returns 0 unless a signal stops the run. `poll_state`
+    points to `POLL_STATE_WORDS` words of this run's own, which start as zeros."""
     RUN_CANCELLABLE = 4
-    """`i32 (ptr context, ptr watch, ptr task, ptr arguments, i64 count, i64 is_threaded)` is
-    `PARALLEL` with the status of a `POLL`. The task takes a last argument, `ptr runner`, whose
-    first word is `i32 (ptr runner)`. It calls that often, and returns unless that gives 0."""
+    """`i32 (ptr context, ptr poll_state, ptr task, ptr arguments, i64 count, i64 is_threaded)` is
+    `PARALLEL` with the status of a `POLL`. The task takes a last argument, `ptr token`, whose
+    first word is `i32 (ptr token)`. It calls that often, and returns unless that gives 0."""
 
 
 @dataclass(frozen=True)

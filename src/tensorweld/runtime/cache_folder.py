@@ -64,7 +64,7 @@ def _total_capacity() -> int:
     return int(float(found[1]) * (1 << 10 * " KMGT".index(found[2].upper() or " ")))
 
 
-def exposure(folder: Path) -> str | None:
+def why_untrusted(folder: Path) -> str | None:
     """Why a section's folder, or the cache folder around it, cannot be trusted with code."""
     for path in (folder.parent, folder):
         with contextlib.suppress(OSError):
@@ -79,7 +79,7 @@ def exposure(folder: Path) -> str | None:
 
 
 def _require_private(folder: Path) -> None:
-    if problem := exposure(folder):
+    if problem := why_untrusted(folder):
         warnings.warn(f"tensorweld's cache is not used: {problem}", RuntimeWarning, stacklevel=1)
         raise PermissionError(problem)
 

@@ -1,4 +1,4 @@
-"""Finds or makes the arrays that a program reads besides its arguments."""
+"""Binds a program's constants, and runs the initializers of those that are not prepacked yet."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ Run: TypeAlias = Callable[[Sequence[Array]], None]
 _HUGE_PAGE = 2 << 20
 _KNOWN_BY_CONTENT = 1 << 16
 
-_MADE: weakref.WeakValueDictionary[bytes, Array] = weakref.WeakValueDictionary()
+_PREPACKED: weakref.WeakValueDictionary[bytes, Array] = weakref.WeakValueDictionary()
 """Programs for other shapes of one model repack its weights alike, and share the outcome."""
 
 
@@ -32,7 +32,7 @@ def linked_arrays(program: NativeProgram, load: Callable[[NativeProgram], Run]) 
     """Those of the program's data that it reads itself. Others live only until they are used."""
     data, keys, loaded = program.data, _keys(program), functools.cache(load)
     wanted = [at for at in program.linked if isinstance(at, int)]
-    arrays = {at: array for at in wanted if (array := _MADE.get(keys[at])) is not None}
+    arrays = {at: array for at in wanted if (array := _PREPACKED.get(keys[at])) is not None}
     needed, last_use = set(wanted).difference(arrays), dict.fromkeys(wanted, len(data))
     sizes = {}
     for at, item in reversed(list(enumerate(data))):
@@ -58,7 +58,7 @@ def linked_arrays(program: NativeProgram, load: Callable[[NativeProgram], Run]) 
             if last_use[argument] == at:
                 del arrays[argument]
         if at in memories:
-            _MADE[keys[at]] = memory
+            _PREPACKED[keys[at]] = memory
             # The key stands for addresses, so what lies at them must outlive it.
             weakref.finalize(memory, id, data).atexit = False
     return arrays

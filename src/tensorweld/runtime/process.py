@@ -9,6 +9,7 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from tensorweld.runtime.cache_keys import cache_key, cached_bytes
 from tensorweld.runtime.host import host_machine
 from tensorweld.runtime.host_calls import python_callback
 from tensorweld.runtime.llvm import Library, compile_object
@@ -16,9 +17,8 @@ from tensorweld.runtime.native import entry
 from tensorweld.runtime.native.arenas import unmap_idle_arenas
 from tensorweld.runtime.native.pool import LINE_BYTES, Pool
 from tensorweld.runtime.native.primitives import Variable
-from tensorweld.runtime.native.signals import Signals, count_press, signals
+from tensorweld.runtime.native.signals import Signals, count_interrupt, signals
 from tensorweld.runtime.once import once
-from tensorweld.runtime.provenance import cache_key, remembered
 
 _calloc = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_size_t, ctypes.c_size_t)(
     ("calloc", ctypes.CDLL(None))
@@ -29,7 +29,7 @@ _set_handler = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int, ctypes.c_void_p)
 )
 
 
-def permanent(record: Any) -> Any:
+def immortal(record: Any) -> Any:
     """A zeroed record that is never freed: threads may read it while the interpreter shuts down."""
     address = _calloc(1, ctypes.sizeof(record) + LINE_BYTES)
     if not address:
@@ -47,7 +47,7 @@ def link(*functions: Callable[..., object], variables: Sequence[Variable] = ()) 
         return compile_object(translate(functions, host_machine()), level=0)
 
     exports = [f.__name__ for f in functions] + [variable.name for variable in variables]
-    library = Library([remembered(cache_key("runtime", *exports), compile_)], exports)
+    library = Library([cached_bytes(cache_key("runtime", *exports), compile_)], exports)
     library.pin()
     return library
 
@@ -55,11 +55,11 @@ def link(*functions: Callable[..., object], variables: Sequence[Variable] = ()) 
 class Runtime:
     def __init__(self) -> None:
         services = entry.run, entry.parallel, entry.host_call, entry.poll, entry.run_cancellable
-        others = entry.run_on_arrays, unmap_idle_arenas, count_press
+        others = entry.run_on_arrays, unmap_idle_arenas, count_interrupt
         self.library = link(*services, *others, variables=[signals])
         self.services = {f.__name__: self.library.address(f.__name__) for f in services}
-        """The fields of an `entry.ProgramRecord` that are the same in all."""
-        self.shared = permanent(entry.Shared)
+        """The fields of an `entry.ExecutionContext` that are the same in all."""
+        self.shared = immortal(entry.ProcessState)
         signature = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.py_object)
         self.run_on_arrays = signature(self.library.address("run_on_arrays"))
         self._signals = Signals.from_address(self.library.address(signals.name))
@@ -71,13 +71,13 @@ class Runtime:
         unmap = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self.library.address("unmap_idle_arenas"))
         unmap(ctypes.addressof(self.shared.arenas))
 
-    def count_presses(self) -> None:
-        """Put `count_press` before Python's handler of SIGINT. `signal.signal` takes it away."""
-        current, known = _get_handler(signal.SIGINT) or 0, self._signals.pythons_handler
+    def count_interrupts(self) -> None:
+        """Chain `count_interrupt` before Python's SIGINT handler. `signal.signal` undoes that."""
+        current, known = _get_handler(signal.SIGINT) or 0, self._signals.python_handler
         is_pythons = current == known if known else current > signal.SIG_IGN
         if is_pythons and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
-            self._signals.pythons_handler = current
-            _set_handler(signal.SIGINT, self.library.address(count_press.__name__))
+            self._signals.python_handler = current
+            _set_handler(signal.SIGINT, self.library.address(count_interrupt.__name__))
 
     def _forget_threads(self) -> None:
         """A child process has none of its parent's threads. It starts its own as needed."""
@@ -87,7 +87,7 @@ class Runtime:
 
 @python_callback
 def _start_counting(process: Runtime, *_: object) -> None:
-    process.count_presses()
+    process.count_interrupts()
 
 
 runtime = once(Runtime)

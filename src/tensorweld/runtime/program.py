@@ -18,7 +18,7 @@ from tensorweld.runtime.host import host_machine, thread_count
 from tensorweld.runtime.host_calls import call_host_function, take_failure
 from tensorweld.runtime.linking import linked_arrays
 from tensorweld.runtime.llvm import Library, compile_objects
-from tensorweld.runtime.native.entry import ProgramRecord
+from tensorweld.runtime.native.entry import ExecutionContext
 from tensorweld.runtime.native.primitives import float_mode_for
 from tensorweld.runtime.process import runtime
 
@@ -64,7 +64,7 @@ class LoadedProgram:
         self._addresses = _words([_address(item) for item in self._linked])
         process = runtime()
         self._run = process.run_on_arrays
-        self.record = ProgramRecord(
+        self.record = ExecutionContext(
             **process.services,
             linked=ctypes.addressof(self._addresses),
             main=self._library.address(ENTRY),

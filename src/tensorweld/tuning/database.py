@@ -13,7 +13,7 @@ from typing import NamedTuple
 from tensorweld.ir.opt_bisect import OptKind, should_run
 from tensorweld.runtime.cache import ObjectCache
 from tensorweld.runtime.cache_folder import Section
-from tensorweld.runtime.provenance import cache_key, remember
+from tensorweld.runtime.cache_keys import cache_key, cache_put
 from tensorweld.schedule.choices import Choice, Schedule, choosing, has_chooser
 
 CPU = "cpu"
@@ -63,7 +63,7 @@ class TuningDatabase:
 
     def key_for_new_code(self, program: str) -> str:
         """The cache key for code that has just been compiled with these records applied."""
-        remember(cache_key(program, "choices"), json.dumps(list(self._looked_up)).encode())
+        cache_put(cache_key(program, "choices"), json.dumps(list(self._looked_up)).encode())
         return self._code_key(program, list(self._looked_up))
 
     def _code_key(self, program: str, looked_up: list[str]) -> str:

@@ -172,7 +172,7 @@ def test_attention_reads_only_the_filled_part_of_a_cache():
 
 def test_a_counted_loop_never_waits_and_sorts_its_indices_once():
     program = TRIALS["scatter-in-a-loop"].lower(GPU)
-    (loop,) = (x for x in program.commands if isinstance(x, abi.Repeat))
+    (loop,) = (x for x in program.commands if isinstance(x, abi.For))
     assert loop.trips == 40 and "sort_tiles" in gpus.algorithms(program)
     assert "sort_tiles" not in gpus.algorithms(replace(program, commands=loop.body))
 
@@ -193,7 +193,7 @@ def test_a_kernel_with_more_tensors_than_a_launch_has_arguments_is_cut():
     inputs = [normal(3000) + n for n in range(60)]
     graph = native.graph_of(function, *inputs)
     program = gpus.lower(graph, replace(gpus.OPENCL_GPU, max_pointers=40))
-    assert max(len(launch.places) for launch in gpus.launches(program.commands)) <= 40
+    assert max(len(launch.views) for launch in gpus.launches(program.commands)) <= 40
     assert_close(gpus.run(toolchains.need_opencl(), program, inputs), graph.main.evaluate(*inputs))
 
 

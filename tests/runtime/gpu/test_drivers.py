@@ -101,7 +101,7 @@ def test_a_donated_device_array_never_travels(dialect, machine):
 
 
 def test_a_counted_loop_does_not_wait_for_the_device(dialect, api, machine):
-    run = load(dialect, (abi.Transfer(0, 1), abi.Repeat(50, (axpy(1, 4, 1),))))
+    run = load(dialect, (abi.Memcpy(0, 1), abi.For(50, (axpy(1, 4, 1),))))
     machine.calls.clear()
     assert_array_equal(run(X)[0], 51 * X)
     assert machine.calls[api.NAMES["synchronize"]] == 2

@@ -29,8 +29,8 @@ def device(request):
             yield open_device(request.param)
 
 
-def load(device, places, *commands, **fields):
-    return LoadedDeviceProgram(device, by_hand.program(device, places, commands, **fields))
+def load(device, views, *commands, **fields):
+    return LoadedDeviceProgram(device, by_hand.program(device, views, commands, **fields))
 
 
 def tripling(device):
@@ -39,9 +39,9 @@ def tripling(device):
 
 def in_place(device):
     """Adds its second argument to its first, and also returns the second."""
-    places = [argument(0), argument(1), argument(3)]
-    commands = axpy(0, 1, 0), abi.Transfer(1, 2)
-    return load(device, places, *commands, params=2, results=2, aliases=((0, 0),))
+    views = [argument(0), argument(1), argument(3)]
+    commands = axpy(0, 1, 0), abi.Memcpy(1, 2)
+    return load(device, views, *commands, params=2, results=2, aliases=((0, 0),))
 
 
 def test_results_outlive_later_calls_and_arguments_may_be_strided(device):
@@ -52,9 +52,9 @@ def test_results_outlive_later_calls_and_arguments_may_be_strided(device):
 
 @pytest.mark.parametrize("trips", [0, 1, 4, 5])
 def test_a_counted_loop_swaps_its_carry_and_starts_afresh(device, trips):
-    places = [argument(0), argument(1), temporary(0), temporary(1)]
-    loop = abi.Repeat(trips, (axpy(2, 0, 3, 2), abi.Exchange((2, 3), (3, 2))))
-    run = load(device, places, abi.Transfer(0, 2), loop, abi.Transfer(2, 1))
+    views = [argument(0), argument(1), temporary(0), temporary(1)]
+    loop = abi.For(trips, (axpy(2, 0, 3, 2), abi.SwapBuffers((2, 3), (3, 2))))
+    run = load(device, views, abi.Memcpy(0, 2), loop, abi.Memcpy(2, 1))
     for x in (X, -X):
         assert_array_equal(run(x)[0], (2 ** (trips + 1) - 1) * x)
 
@@ -63,23 +63,23 @@ def test_a_counted_loop_swaps_its_carry_and_starts_afresh(device, trips):
 def test_a_loop_asks_the_device_whether_to_go_on(device, scale, factor):
     test = by_hand.on_one_thread("below", 1, 2, integers=(100,))
     loop = abi.While((test,), 2, (axpy(1, 1, 1),))
-    run = load(device, [argument(0), argument(1), temporary(0, 1)], abi.Transfer(0, 1), loop)
+    run = load(device, [argument(0), argument(1), temporary(0, 1)], abi.Memcpy(0, 1), loop)
     assert_array_equal(run(scale * X)[0], factor * scale * X)
 
 
 @pytest.mark.parametrize(("index", "arm"), [(0, 0), (1, 1), (2, 2), (256, 2), (-1, 2)])
 def test_a_branch_takes_its_last_arm_out_of_range(device, index, arm):
     switch = abi.Switch(2, tuple((axpy(0, 0, 1, 0, n),) for n in range(3)))
-    places = [argument(0), argument(1), temporary(0, 4)]
-    run = load(device, places, by_hand.on_one_thread("first", 0, 2), switch)
+    views = [argument(0), argument(1), temporary(0, 4)]
+    run = load(device, views, by_hand.on_one_thread("first", 0, 2), switch)
     assert_array_equal(run(X + index)[0], X + index + arm)
 
 
 def calling(device, function):
     host = checked_function("callback", function, (VECTOR,), (VECTOR,))
-    places = [argument(0), argument(1), temporary(0), temporary(1)]
-    commands = axpy(0, 0, 2), abi.CallHost(0, (2, 3)), axpy(3, 2, 1)
-    return load(device, places, *commands, host_functions=(host,))
+    views = [argument(0), argument(1), temporary(0), temporary(1)]
+    commands = axpy(0, 0, 2), abi.HostCallback(0, (2, 3)), axpy(3, 2, 1)
+    return load(device, views, *commands, host_functions=(host,))
 
 
 def test_a_callback_may_call_its_own_program(device):
@@ -117,8 +117,8 @@ def test_a_donated_host_array_holds_its_result_unless_it_is_read_only(device):
 
 
 def adding(device, array, name):
-    places = [argument(0), argument(1), constant(0)]
-    return load(device, places, axpy(0, 2, 1), constants=(abi.Constant(array, name),))
+    views = [argument(0), argument(1), constant(0)]
+    return load(device, views, axpy(0, 2, 1), constants=(abi.Constant(array, name),))
 
 
 def test_programs_share_weights_by_identity_and_constants_by_value(device):
@@ -136,14 +136,14 @@ def test_programs_share_weights_by_identity_and_constants_by_value(device):
 
 def preparing(device, weight, name, factor):
     """Adds `2 * (factor + 1) * weight`, made in two initializers."""
-    places = [argument(0), argument(1), constant(0), prepared(), prepared()]
+    views = [argument(0), argument(1), constant(0), prepared(), prepared()]
     initializers = (
         abi.Initializer(name, (axpy(2, 2, 3, factor),)),
         abi.Initializer("twice", (axpy(3, 3, 4),)),
     )
     return load(
         device,
-        places,
+        views,
         axpy(0, 4, 1),
         constants=(abi.Constant(weight, "w"),),
         initializers=initializers,
@@ -189,15 +189,15 @@ def test_threads_load_call_and_drop_at_once(device):
 
 def test_each_launch_can_be_timed(device):
     seen = []
-    (result,) = tripling(device).run([X], lambda launch, seconds: seen.append(launch.places))
+    (result,) = tripling(device).run([X], lambda launch, seconds: seen.append(launch.views))
     assert seen == [(0, 0, 2), (2, 0, 1)]
     assert_array_equal(result, 3 * X)
 
 
 def test_too_little_memory_is_a_limit(device):
-    places = [argument(0), argument(1), temporary(1 << 40)]
+    views = [argument(0), argument(1), temporary(1 << 40)]
     with pytest.raises(tw.LimitError, match=r"out of memory for the program's temporaries \(\d+"):
-        load(device, places, axpy(0, 0, 2))
+        load(device, views, axpy(0, 0, 2))
 
 
 def test_a_failed_build_quotes_the_compiler(device):

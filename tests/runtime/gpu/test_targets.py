@@ -23,7 +23,7 @@ from tensorweld.ir import ops
 from tensorweld.ir.module import Graph
 from tensorweld.ir.region import Region, parameters
 from tensorweld.ir.types import F32, TensorType
-from tensorweld.runtime.gpu import abi, stored
+from tensorweld.runtime.gpu import abi, serialization
 
 X = np.linspace(-1, 1, 6 * 100, dtype=np.float32).reshape(6, 100)
 
@@ -74,16 +74,18 @@ def test_a_cached_program_needs_no_lowering_and_takes_the_new_weights(target, mo
 
 def test_every_kind_of_command_is_stored():
     launch = abi.Launch("k", (1, 2, 3), (4, 5, 6), (0,), (-1,))
-    inner = abi.Repeat(2, (abi.Transfer(0, 1), abi.Exchange((0, 1), (1, 0))))
+    inner = abi.For(2, (abi.Memcpy(0, 1), abi.SwapBuffers((0, 1), (1, 0))))
     commands = (abi.While((launch,), 0, (abi.Switch(1, ((), (inner,))),)),)
-    places, initializers = (
-        (abi.Place(abi.Storage.PREPARED, 0, 4),),
+    views, initializers = (
+        (abi.BufferView(abi.Storage.PREPACKED, 0, 4),),
         (abi.Initializer("s", (launch,)),),
     )
     program = abi.DeviceProgram(
-        "text", (), (), places, commands, 8, (), initializers, (), ((0, 1),), False
+        "text", (), (), views, commands, 8, (), initializers, (), ((0, 1),), False
     )
-    assert vars(stored.from_bytes(stored.to_bytes(program, 0), (), None)) == vars(program)
+    assert vars(serialization.from_bytes(serialization.to_bytes(program, 0), (), None)) == vars(
+        program
+    )
 
 
 @pytest.mark.parametrize("dialect", ["cuda", "hip"])
@@ -196,8 +198,8 @@ from support import device_programs as by_hand
 from tensorweld.runtime.gpu import abi, devices, program
 device = devices.open_device(abi.Dialect.OPENCL)
 racing = "KERNEL k(G float *x) { x[0] = AT; }"
-launch, places = abi.Launch("k", (1, 1, 1), (2, 1, 1), (0,)), [by_hand.argument(1)]
-made = by_hand.program(device, places, (launch,), kernels=racing)
+launch, views = abi.Launch("k", (1, 1, 1), (2, 1, 1), (0,)), [by_hand.argument(1)]
+made = by_hand.program(device, views, (launch,), kernels=racing)
 program.LoadedDeviceProgram(device, made)
 device.build = None
 print(program.LoadedDeviceProgram(device, made)(by_hand.X)[0][0] in (0, 1))

@@ -5,7 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tensorweld.backends.cpu.text import FunctionText, Register, integers, literal, memory_type
+from tensorweld.backends.cpu.builder import (
+    FunctionBuilder,
+    Register,
+    constant_vector,
+    literal,
+    memory_type,
+)
 from tensorweld.ir.index import Axis, Index, IndexCast, const, linear
 from tensorweld.ir.loops import Lane, padded, width_of
 from tensorweld.ir.node import Node
@@ -24,7 +30,7 @@ def _lane_values(index: Index, lane: Axis) -> list[int]:
 
 
 def split_offset(offset: Index) -> tuple[Index, Index]:
-    """The part that all lanes share, and the rest."""
+    """Its uniform part, which all lanes share, and its varying part."""
     terms, constant = offset.parts
     if width_of(offset) == 1:
         return linear(terms.items()), linear((), constant)
@@ -32,7 +38,7 @@ def split_offset(offset: Index) -> tuple[Index, Index]:
     return shared, linear(((t, c) for t, c in terms.items() if width_of(t) > 1), constant)
 
 
-def fixed_lanes(index: Index) -> list[int] | None:
+def constant_lanes(index: Index) -> list[int] | None:
     if not index.symbols:
         return [index.lo] if index.is_constant else None
     lane = next(iter(index.symbols))
@@ -44,20 +50,20 @@ def _reads_data(index: Node) -> bool:
     return isinstance(index, IndexCast) or any(map(_reads_data, index.operands))
 
 
-def from_memory(out: FunctionText, x: Register, dtype: DType) -> Register:
+def from_memory(out: FunctionBuilder, x: Register, dtype: DType) -> Register:
     if dtype.is_bool:
         return out.binary("icmp ne", x, 0)
     return out.binary("and", x, (1 << dtype.bits) - 1) if dtype.bits < 8 else x
 
 
 def _first_lanes(count: int) -> Register:
-    return integers("i1", [int(lane < count) for lane in range(padded(count))])
+    return constant_vector("i1", [int(lane < count) for lane in range(padded(count))])
 
 
-class Memory(NamedTuple):
+class MemRef(NamedTuple):
     """Every access to a tensor is emitted here, where checked mode sees its real width."""
 
-    out: FunctionText
+    out: FunctionBuilder
     first: Register
     dtype: DType
     may_mask: bool = False
@@ -73,7 +79,7 @@ class Memory(NamedTuple):
         if span <= _DENSE_ENOUGH * len(offsets) and not by_lanes:
             positions = [offset - low for offset in offsets]
             run = self._load_run(low, span, positions, self.may_mask or may_abort)
-            return run if positions == list(range(span)) else out.pick(run, positions)
+            return run if positions == list(range(span)) else out.extract_lanes(run, positions)
         result = self._zeros(padded(len(offsets)))
         for lane, offset in enumerate(offsets):
             insert = f"insertelement {result}, {self._load_run(offset, 1, [0], False)}, i32 {lane}"
@@ -86,7 +92,7 @@ class Memory(NamedTuple):
         order = sorted(range(len(offsets)), key=offsets.__getitem__)
         is_dense = offsets[order[-1]] - offsets[order[0]] < len(order)
         for run in [order] if is_dense else [[lane] for lane in order]:
-            part = x if run == list(range(len(offsets))) else out.pick(x, run)
+            part = x if run == list(range(len(offsets))) else out.extract_lanes(x, run)
             self._store_run(offsets[run[0]], len(run), part)
 
     def load_masked(self, mask: Register) -> Register:

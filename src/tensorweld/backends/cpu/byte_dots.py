@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 
-from tensorweld.backends.cpu.text import FunctionText, Register, literal, vector_type
+from tensorweld.backends.cpu.builder import FunctionBuilder, Register, literal, vector_type
 from tensorweld.ir import ops
 from tensorweld.ir.machine import ByteDots, Machine
 
@@ -23,11 +23,13 @@ def has_instruction(machine: Machine, width: int) -> bool:
     return machine.byte_dots is not None and width >= _LEAST_LANES
 
 
-def emit_byte_dot(out: FunctionText, op: ops.ByteDot, operands: Sequence[Register]) -> Register:
+def emit_byte_dot(out: FunctionBuilder, op: ops.ByteDot, operands: Sequence[Register]) -> Register:
     width, lanes = operands[0].width, out.module.machine.vector_bytes // 4
     if width > lanes:
         halves = (range(width // 2), range(width // 2, width))
-        low, high = (emit_byte_dot(out, op, [out.pick(x, at) for x in operands]) for at in halves)
+        low, high = (
+            emit_byte_dot(out, op, [out.extract_lanes(x, at) for x in operands]) for at in halves
+        )
         return out.shuffle(low, range(width), high)
     total, *words = operands
     codes, xs = words[: len(op.codes)], words[len(op.codes) :]
@@ -43,7 +45,7 @@ def emit_byte_dot(out: FunctionText, op: ops.ByteDot, operands: Sequence[Registe
 
 
 def _in_one_register(
-    out: FunctionText, total: Register, codes: list[Register], xs: list[Register], largest: int
+    out: FunctionBuilder, total: Register, codes: list[Register], xs: list[Register], largest: int
 ) -> Register:
     width = total.width
     as_bytes = vector_type("i8", 4 * width)
@@ -62,7 +64,7 @@ def _in_one_register(
 
 
 def _by_pairs(
-    out: FunctionText, total: Register, pairs: Sequence[Sequence[Register]], largest: int
+    out: FunctionBuilder, total: Register, pairs: Sequence[Sequence[Register]], largest: int
 ) -> Register:
     """Sums of two products are kept in 16 bits for as long as they cannot overflow."""
     width, at_once = total.width, _LARGEST_SHORT // (2 * 128 * max(largest, 1))

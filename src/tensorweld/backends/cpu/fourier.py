@@ -16,13 +16,13 @@ from typing import NamedTuple
 import numpy as np
 
 from tensorweld.backends.cpu import tasks
-from tensorweld.backends.cpu.access import Memory
-from tensorweld.backends.cpu.text import (
-    FunctionText,
-    ModuleText,
+from tensorweld.backends.cpu.access import MemRef
+from tensorweld.backends.cpu.builder import (
+    FunctionBuilder,
+    ModuleBuilder,
     Register,
+    constant_vector,
     from_bits,
-    integers,
     literal,
     memory_type,
 )
@@ -30,7 +30,7 @@ from tensorweld.ir.loops import padded
 from tensorweld.ir.ops.fourier import small_factors
 from tensorweld.ir.types import DType, TensorType
 
-_STAGGER = 13
+_PADDING_ROWS = 13
 """Spare rows, so that the areas of scratch do not compete for the same sets of the cache."""
 
 
@@ -48,14 +48,14 @@ class _Panel(NamedTuple):
 
 
 def fft_function(
-    module: ModuleText, type_: TensorType, instrument: tasks.Instrument | None
+    module: ModuleBuilder, type_: TensorType, instrument: tasks.Instrument | None
 ) -> tuple[tasks.TaskFunction, int]:
     """A function of the real and the imaginary parts, and the bytes of scratch that it needs."""
-    (batch, n, columns), out = type_.shape, FunctionText(module)
+    (batch, n, columns), out = type_.shape, FunctionBuilder(module)
     side_by_side, itemsize = batch if columns == 1 else columns, type_.dtype.itemsize
     lanes = min(module.machine.vector_bytes // itemsize, padded(side_by_side))
     panels = -(-side_by_side // lanes)
-    height = n + -n % lanes + _STAGGER
+    height = n + -n % lanes + _PADDING_ROWS
     code = _Emitter(out, type_.dtype, lanes)
     parts, scratch = _Complex(*tasks.buffers_of(out, 2)), tasks.own_scratch(out)
     scratch_bytes = 4 * height * lanes * itemsize
@@ -65,7 +65,7 @@ def fft_function(
     spare = itertools.cycle(_Panel(_Complex(*areas[at : at + 2]), lanes) for at in (0, 2))
     radices = _radices(n, module.machine.vector_registers // 2)
     count = panels if columns == 1 else batch * panels
-    with tasks.counting(out, count, over_tasks=True) as task:
+    with tasks.counted_loop(out, count, over_tasks=True) as task:
         first = out.binary("mul", out.binary("urem", task, panels), lanes)
         if columns == 1:
             # Spare lanes repeat the last signal, and store what its own lane does.
@@ -75,16 +75,16 @@ def fft_function(
             )
             signals = [out.binary("mul", out.intrinsic("umin", row, last), n) for row in own]
             stops = list(itertools.islice(spare, len(radices) + 1))
-            code.exchange(parts, signals, stops[0], n, inward=True)
+            code.transpose_signals(parts, signals, stops[0], n, inward=True)
         else:
             matrix = out.binary("mul", out.binary("udiv", task, panels), n * columns)
             starts = code.shifted(parts, out.binary("add", matrix, first))
             home = _Panel(starts, columns, code.lanes_before(columns, first))
             stops = [home, *itertools.islice(spare, len(radices) - 1), home]
         for at, radix in enumerate(radices):
-            code.one_pass(stops[at], stops[at + 1], n, math.prod(radices[:at]), radix)
+            code.stockham_pass(stops[at], stops[at + 1], n, math.prod(radices[:at]), radix)
         if columns == 1:
-            code.exchange(parts, signals, stops[-1], n, inward=False)
+            code.transpose_signals(parts, signals, stops[-1], n, inward=False)
     return tasks.define(out, count), scratch_bytes
 
 
@@ -96,39 +96,39 @@ def _radices(n: int, largest: int) -> list[int]:
         for prime in primes:
             radices[radices.index(min(radices))] *= prime
         if all(radix <= largest or radix in primes for radix in radices):
-            return sorted(radices)  # the last pass turns nothing, so it has room for the largest
+            return sorted(radices)  # the last pass has no twiddles, so it has room for the largest
     return primes
 
 
 class _Emitter:
-    def __init__(self, out: FunctionText, dtype: DType, lanes: int) -> None:
+    def __init__(self, out: FunctionBuilder, dtype: DType, lanes: int) -> None:
         self._out, self._dtype, self._lanes = out, dtype, lanes
         self.element = memory_type(dtype)
 
-    def one_pass(self, source: _Panel, target: _Panel, n: int, done: int, radix: int) -> None:
+    def stockham_pass(self, source: _Panel, target: _Panel, n: int, done: int, radix: int) -> None:
         """`done` is the product of the earlier radices."""
         out, spacing, rest = self._out, n // radix, n // done
         powers = np.outer(range(rest // radix), range(1, radix))
-        turns = np.exp(-2j * np.pi * powers / rest).view(float).astype(self._dtype.numpy)
-        with tasks.counting(out, spacing) as row:
+        twiddles = np.exp(-2j * np.pi * powers / rest).view(float).astype(self._dtype.numpy)
+        with tasks.counted_loop(out, spacing) as row:
             source = self._from_row(source, row)
-            results = self._transform([self._load(source, k * spacing) for k in range(radix)])
+            results = self._dft([self._load(source, k * spacing) for k in range(radix)])
             group = out.binary("udiv", row, done)
             skipped = out.binary("mul", group, done * (radix - 1))
             target = self._from_row(target, out.binary("add", row, skipped))
-            first_turn = out.binary("mul", group, 2 * (radix - 1))
-            own_turns = out.address(out.table(turns), self.element, first_turn)
+            first_twiddle = out.binary("mul", group, 2 * (radix - 1))
+            own_twiddles = out.address(out.table(twiddles), self.element, first_twiddle)
             for k in range(1, radix if rest > radix else 1):
-                turn = (self._spread(own_turns, 2 * k - at) for at in (2, 1))
-                results[k] = self._product(results[k], *turn)
+                twiddle = (self._load_splat(own_twiddles, 2 * k - at) for at in (2, 1))
+                results[k] = self._product(results[k], *twiddle)
             self._store_rows([(target, k * done) for k in range(radix)], results)
 
-    def exchange(
+    def transpose_signals(
         self, parts: _Complex, signals: Sequence[Register], panel: _Panel, n: int, inward: bool
     ) -> None:
         """Copy the signals at these offsets to the panel's columns or back, a square at a time."""
         out, lanes = self._out, self._lanes
-        with tasks.counting(out, -(-n // lanes)) as square:
+        with tasks.counted_loop(out, -(-n // lanes)) as square:
             first = out.binary("mul", square, lanes)
             parts, mask = self.shifted(parts, first), self.lanes_before(n, first)
             outside = [(_Panel(self.shifted(parts, signal), 0, mask), 0) for signal in signals]
@@ -160,8 +160,8 @@ class _Emitter:
         out, lanes = self._out, self._lanes
         if end % lanes == 0:
             return None
-        left = out.spread(out.binary("sub", literal("i64", end), first), lanes)
-        return out.binary("icmp ult", integers("i64", range(lanes)), left)
+        left = out.splat(out.binary("sub", literal("i64", end), first), lanes)
+        return out.binary("icmp ult", constant_vector("i64", range(lanes)), left)
 
     def _from_row(self, panel: _Panel, row: Register) -> _Panel:
         offset = self._out.binary("mul", row, panel.stride)
@@ -178,17 +178,17 @@ class _Emitter:
                 hints = [literal("i32", number) for number in (0, 2, 1)]
                 ahead = out.address(address, self.element, 2 * self._lanes)
                 out.call("void", 1, "llvm.prefetch.p0", [ahead, *hints])
-            memory = Memory(out, address, self._dtype)
+            memory = MemRef(out, address, self._dtype)
             return memory.load_masked(panel.mask) if panel.mask else memory.load(range(self._lanes))
 
         return _Complex(*map(load, self._addresses(panel, row)))
 
     def _store_rows(self, places: Sequence[tuple[_Panel, int]], rows: Sequence[_Complex]) -> None:
-        """The places share a mask. Where masks are slow, only a ragged vector uses it."""
+        """The rows share a mask. Where masks are slow, only a ragged vector uses it."""
         out, mask = self._out, places[0][0].mask
         whole, ragged, done = (out.fresh("b") for _ in range(3))
         if mask and not out.module.machine.has_masks:
-            out.branch(out.pick(mask, [self._lanes - 1]), whole, ragged, then=whole)
+            out.branch(out.extract_lanes(mask, [self._lanes - 1]), whole, ragged, then=whole)
             self._store_rows([(panel._replace(mask=None), row) for panel, row in places], rows)
             out.lines += [f"br label %{done}", f"{ragged}:"]
         for (panel, row), z in zip(places, rows):
@@ -197,20 +197,20 @@ class _Emitter:
 
     def _store(self, panel: _Panel, row: int, z: _Complex) -> None:
         for part, address in zip(z, self._addresses(panel, row)):
-            memory = Memory(self._out, address, self._dtype)
+            memory = MemRef(self._out, address, self._dtype)
             if panel.mask:
                 memory.store_masked(panel.mask, part)
             else:
                 memory.store(range(self._lanes), part)
 
-    def _spread(self, table: Register, position: int) -> Register:
-        return self._out.spread(Memory(self._out, table, self._dtype).load([position]), self._lanes)
+    def _load_splat(self, table: Register, position: int) -> Register:
+        return self._out.splat(MemRef(self._out, table, self._dtype).load([position]), self._lanes)
 
     # Arithmetic
 
     def _number(self, value: float) -> Register:
         bits = np.array(value, self._dtype.numpy).tobytes()
-        return self._out.spread(from_bits(bits, self._dtype), self._lanes)
+        return self._out.splat(from_bits(bits, self._dtype), self._lanes)
 
     def _negated(self, x: Register) -> Register:
         return self._out.compute(x.element, x.width, f"fneg {x}")
@@ -229,7 +229,7 @@ class _Emitter:
     def _product(self, z: _Complex, re: Register, im: Register) -> _Complex:
         return self._plus_scaled(self._plus_scaled(None, z, re), self._times_i(z), im)
 
-    def _turned(self, z: _Complex, power: int, n: int) -> _Complex:
+    def _twiddled(self, z: _Complex, power: int, n: int) -> _Complex:
         if 4 * power % n:
             root = cmath.exp(-2j * math.pi * power / n)
             return self._product(z, self._number(root.real), self._number(root.imag))
@@ -237,22 +237,22 @@ class _Emitter:
             z = _Complex(z.im, self._negated(z.re))
         return z
 
-    def _transform(self, zs: Sequence[_Complex]) -> list[_Complex]:
+    def _dft(self, zs: Sequence[_Complex]) -> list[_Complex]:
         n = len(zs)
         if n == 2:
             return [self._each("fadd", *zs), self._each("fsub", *zs)]
         rows = next(divisor for divisor in range(math.isqrt(n), 0, -1) if n % divisor == 0)
         if rows == 1:
-            return self._transform_odd(zs)
+            return self._dft_odd(zs)
         width = n // rows
-        columns = [self._transform(zs[j::width]) for j in range(width)]
+        columns = [self._dft(zs[j::width]) for j in range(width)]
         spectra = [
-            self._transform([self._turned(column[k], j * k, n) for j, column in enumerate(columns)])
+            self._dft([self._twiddled(column[k], j * k, n) for j, column in enumerate(columns)])
             for k in range(rows)
         ]
         return [z for group in zip(*spectra) for z in group]
 
-    def _transform_odd(self, zs: Sequence[_Complex]) -> list[_Complex]:
+    def _dft_odd(self, zs: Sequence[_Complex]) -> list[_Complex]:
         """Frequencies k and -k share their sums of cosines and of sines."""
         n, half = len(zs), range(1, len(zs) // 2 + 1)
         sums, differences = (

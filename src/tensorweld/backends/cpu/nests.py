@@ -9,20 +9,20 @@ from typing import Any, TypeGuard
 
 from tensorweld import maths
 from tensorweld.backends.cpu import access, safepoints
-from tensorweld.backends.cpu.access import fixed_lanes, split_offset
-from tensorweld.backends.cpu.byte_dots import emit_byte_dot, has_instruction
-from tensorweld.backends.cpu.primitives import emit_primitive
-from tensorweld.backends.cpu.rare import emit_rarely
-from tensorweld.backends.cpu.text import (
-    FunctionText,
+from tensorweld.backends.cpu.access import constant_lanes, split_offset
+from tensorweld.backends.cpu.builder import (
+    FunctionBuilder,
     Register,
+    constant_vector,
     from_bits,
-    integers,
     literal,
     memory_type,
-    with_spare_lanes,
+    pad_lanes,
 )
-from tensorweld.backends.cpu.transposes import find_blocks, load_block, store_block
+from tensorweld.backends.cpu.byte_dots import emit_byte_dot, has_instruction
+from tensorweld.backends.cpu.interleaved import find_interleave_groups, load_group, store_group
+from tensorweld.backends.cpu.primitives import emit_primitive
+from tensorweld.backends.cpu.slow_paths import emit_slow_path
 from tensorweld.ir import ops
 from tensorweld.ir.index import Affine, Axis, Clip, FloorDiv, Index, IndexCast, Mod, Within
 from tensorweld.ir.loops import (
@@ -50,7 +50,7 @@ from tensorweld.memory.buffers import SMALL
 class _Level:
     lines: list[str]
     floor: int
-    """The outermost level that anything inside this one may be moved to."""
+    """The outermost level that anything inside this one may be hoisted to."""
     known: list[Any] = field(default_factory=list)
 
 
@@ -65,11 +65,11 @@ def _index_type(index: Index, width: int) -> str:
 
 
 class NestEmitter:
-    def __init__(self, out: FunctionText, pointer: Callable[[Tensor], Register]) -> None:
+    def __init__(self, out: FunctionBuilder, pointer: Callable[[Tensor], Register]) -> None:
         self._out, self._outer_pointer = out, pointer
         self._levels = [_Level(out.lines, 0)]
         self._values: dict[Any, tuple[Register, int]] = {}
-        """With its level, each node, (node, width) spread over lanes, tensor and address."""
+        """The register and level of each node, splat (node, width), tensor and address."""
 
     def run_tasks(self, tasks: Tasks, begin: Register, end: Register) -> None:
         if isinstance(tasks.task, Axis):
@@ -98,7 +98,7 @@ class NestEmitter:
                 case Scope(body, tensors):
                     with self._level(is_floor=True):
                         for tensor in tensors:
-                            self._define(tensor, out.reserve(f"[{tensor.nbytes} x i8]", 64))
+                            self._define(tensor, out.alloca(f"[{tensor.nbytes} x i8]", 64))
                         self.run(body)
                 case Prefetch(tensor, offset):
                     self._prefetch(tensor, offset)
@@ -140,7 +140,7 @@ class NestEmitter:
             for symbol, phi in zip((loop.axis, *(carry.inside for carry in loop.carries)), phis):
                 self._define(symbol, phi)
             self.run(loop.body)
-            self._load_blocks([carry.next for carry in loop.carries])
+            self._load_groups([carry.next for carry in loop.carries])
             following = [self._operand(c.next, _width(c.inside)) for c in loop.carries]
             safepoints.end_trip(out, phis[0], loop.axis.extent, out.work - start)
             out.begin_block(latch)
@@ -178,7 +178,7 @@ class NestEmitter:
 
     @contextmanager
     def _emitting_at(self, needs: Sequence[Any]) -> Iterator[int]:
-        """Emit at the level of the innermost of these."""
+        """Hoist what is emitted to the level of its innermost operand."""
         depth = max([self._levels[-1].floor, *(self._values[need][1] for need in needs)])
         lines, self._out.lines = self._out.lines, self._levels[depth].lines
         yield depth
@@ -199,7 +199,7 @@ class NestEmitter:
         x = self._value(node)
         if x.width == width:
             return x
-        return self._hoisted((node, width), [node], lambda: self._out.spread(x, width))
+        return self._hoisted((node, width), [node], lambda: self._out.splat(x, width))
 
     def _needs(self, node: Node) -> Sequence[Any]:
         if isinstance(node, ops.Elementwise) and not self._is_byte_dot(node):
@@ -207,8 +207,8 @@ class NestEmitter:
             return node.operands if expansion is node else [expansion]
         if isinstance(node, Load):
             shared, rest = split_offset(node.offset)
-            return [shared] if fixed_lanes(rest) else [shared, rest]
-        if isinstance(node, Index) and fixed_lanes(node):
+            return [shared] if constant_lanes(rest) else [shared, rest]
+        if isinstance(node, Index) and constant_lanes(node):
             return []
         if isinstance(node, Affine) and len(node.terms) > 1:
             # Leave the term of the innermost loop for last, so that the others can move out.
@@ -233,7 +233,9 @@ class NestEmitter:
         if isinstance(node, Load):
             return self._load(node.tensor, node.offset)
         if isinstance(node, Subvector):
-            return out.pick(self._value(node.x), range(node.start, node.start + node.width))
+            return out.extract_lanes(
+                self._value(node.x), range(node.start, node.start + node.width)
+            )
         if isinstance(node, Within):
             shifted = out.binary("sub", self._value(node.x), node.low)
             return out.binary("icmp ule", shifted, node.high - node.low)
@@ -244,72 +246,72 @@ class NestEmitter:
             return self._operand(needs[0], width)
         xs = [self._operand(x, width) for x in node.inputs]
         if isinstance(node, ops.SlowPath):
-            return emit_rarely(out, node, xs)
+            return emit_slow_path(out, node, xs)
         if not isinstance(node, ops.Convert):
-            xs = [out.resize(x, "i64") if isinstance(n, Index) else x for n, x in zip(needs, xs)]
+            xs = [out.int_cast(x, "i64") if isinstance(n, Index) else x for n, x in zip(needs, xs)]
         return emit_primitive(out, node, xs)
 
     def _index(self, node: Index, needs: Sequence[Any], width: int) -> Register:
         out, element = self._out, _index_type(node, width)
         if not needs:
-            numbers = fixed_lanes(node)
+            numbers = constant_lanes(node)
             assert numbers, f"{node} is not defined here"
             if width == 1:
                 return literal(element, numbers[0])
-            return integers(element, with_spare_lanes(numbers))
+            return constant_vector(element, pad_lanes(numbers))
         if isinstance(node, Affine):
-            *rest, last = (out.resize(self._operand(x, width), element) for x in needs)
+            *rest, last = (out.int_cast(self._operand(x, width), element) for x in needs)
             scaled = out.binary("mul", last, node.parts[0][needs[-1]])
             return out.binary("add", scaled, rest[0] if rest else node.offset)
         x = self._value(needs[0])
         if isinstance(node, IndexCast):
             if node.x.dtype is U64:
                 x = out.intrinsic("umin", x, literal("i64", I64.limits[1], width))
-            return out.resize(x, element, node.x.dtype.is_signed)
+            return out.int_cast(x, element, node.x.dtype.is_signed)
         if isinstance(node, Clip):
-            x = out.resize(x, max(x.element, element))
+            x = out.int_cast(x, max(x.element, element))
             for name, bound in (("smax", node.low), ("smin", node.high)):
                 x = out.intrinsic(name, x, literal(x.element, bound, width))
         else:
             assert isinstance(node, FloorDiv | Mod)
             x = out.binary("udiv" if isinstance(node, FloorDiv) else "urem", x, node.divisor)
-        return out.resize(x, element)
+        return out.int_cast(x, element)
 
     def _store(self, elements: Sequence[Element]) -> None:
-        self._load_blocks([element.value for element in elements])
+        self._load_groups([element.value for element in elements])
         values = {e: self._operand(e.value, _width(e.offset)) for e in elements}
         nbytes = sum(x.width * element.tensor.dtype.itemsize for element, x in values.items())
         self._out.extra_work += nbytes // safepoints.BYTES_IN_AN_INSTRUCTION
-        for block in find_blocks(elements):
-            xs = [values.pop(element) for element in block.members]
-            store_block(self._memory(block.members[0].tensor, block.shared), block, xs)
+        for group in find_interleave_groups(elements):
+            xs = [values.pop(element) for element in group.members]
+            store_group(self._memory(group.members[0].tensor, group.shared), group, xs)
         for element, x in values.items():
             shared, rest = split_offset(element.offset)
-            offsets = fixed_lanes(rest)
+            offsets = constant_lanes(rest)
             assert offsets, "a vector is stored only at fixed distances"
             self._memory(element.tensor, shared).store(offsets, x)
 
-    def _load_blocks(self, roots: Sequence[Value]) -> None:
+    def _load_groups(self, roots: Sequence[Value]) -> None:
         loads = [node for node in topological(roots, self._values) if isinstance(node, Load)]
-        for block in find_blocks(loads):
-            tensor, out = block.members[0].tensor, self._out
-            memory = self._memory(tensor, block.shared)
-            with self._emitting_at([block.shared]) as depth:
-                for load, x in zip(block.members, load_block(memory, block)):
+        for group in find_interleave_groups(loads):
+            tensor, out = group.members[0].tensor, self._out
+            memory = self._memory(tensor, group.shared)
+            with self._emitting_at([group.shared]) as depth:
+                for load, x in zip(group.members, load_group(memory, group)):
                     self._define(load, access.from_memory(out, x, tensor.dtype), depth)
 
-    def _memory(self, tensor: Tensor, offset: Index) -> access.Memory:
+    def _memory(self, tensor: Tensor, offset: Index) -> access.MemRef:
         out, needs = self._out, (tensor, offset)
         base = self._hoisted(tensor, [], lambda: self._outer_pointer(tensor))
         position, element = self._value(offset), memory_type(tensor.dtype)
         first = self._hoisted(needs, needs, lambda: out.address(base, element, position))
-        return access.Memory(
+        return access.MemRef(
             out, first, tensor.dtype, out.module.machine.has_masks and tensor.nbytes > SMALL
         )
 
     def _load(self, tensor: Tensor, offset: Index) -> Register:
         shared, rest = split_offset(offset)
         memory = self._memory(tensor, shared)
-        offsets = fixed_lanes(rest)
+        offsets = constant_lanes(rest)
         x = memory.load(offsets) if offsets else memory.gather(self._value(rest))
         return access.from_memory(self._out, x, tensor.dtype)

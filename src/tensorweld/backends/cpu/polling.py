@@ -1,12 +1,12 @@
-"""Where generated code gives the runtime a chance to stop it, as Ctrl-C needs."""
+"""The entry function's polls for signals such as Ctrl-C: on back edges, and between steps."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 
 from tensorweld.backends.cpu import safepoints
+from tensorweld.backends.cpu.builder import FunctionBuilder, Register, joined, literal
 from tensorweld.backends.cpu.tasks import TaskFunction
-from tensorweld.backends.cpu.text import FunctionText, Register, joined, literal
 from tensorweld.ir.steps import Block, Branch, Call, Kernel, Loop, Step
 from tensorweld.memory.buffers import Copy
 from tensorweld.runtime import abi
@@ -19,11 +19,11 @@ _POINTS_IN_A_CALLS_ELEMENT = 64
 class Poller:
     """Loops count their work down in one register, so a trip costs a subtraction and no load."""
 
-    def __init__(self, out: FunctionText, context: Register) -> None:
+    def __init__(self, out: FunctionBuilder, context: Register) -> None:
         self._out, self._context = out, context
-        self._budget = out.reserve("i64")
-        self._watch = out.reserve(words := f"[{abi.WATCH_WORDS} x i64]")
-        out.add(f"store {words} zeroinitializer, {self._watch}")
+        self._budget = out.alloca("i64")
+        self._poll_state = out.alloca(words := f"[{abi.POLL_STATE_WORDS} x i64]")
+        out.add(f"store {words} zeroinitializer, {self._poll_state}")
         self._refill()
         self._unpolled_work = 0
 
@@ -50,19 +50,22 @@ class Poller:
 
     def launch(self, function: TaskFunction, arguments: Register, is_threaded: bool) -> None:
         numbers = literal("i64", function.tasks), literal("i64", int(is_threaded))
-        job = self._watch, literal("ptr", function.name), arguments, *numbers
-        call_or_return(self._out, self._context, abi.Context.RUN_CANCELLABLE, *job)
+        job = self._poll_state, literal("ptr", function.name), arguments, *numbers
+        call_or_return(self._out, self._context, abi.ContextSlot.RUN_CANCELLABLE, *job)
 
     def _poll(self) -> None:
         # A wrapper saves the integer registers, so that a loop need not spill around the call.
         # `preserve_allcc` is no use: LLVM clears the vectors' upper halves after restoring them.
-        wrapper, params = FunctionText(self._out.module), [self._context, literal("ptr", "%watch")]
-        poll = wrapper.load_pointer(self._context, abi.Context.POLL).name
+        wrapper, params = (
+            FunctionBuilder(self._out.module),
+            [self._context, literal("ptr", "%poll_state")],
+        )
+        poll = wrapper.load_pointer(self._context, abi.ContextSlot.POLL).name
         wrapper.add(f"ret {wrapper.compute('i32', 1, f'call i32 {poll}({joined(params)})')}")
         name = self._out.use(
             wrapper.define("preserve_mostcc i32", params, "noinline cold", "@poll_signals")
         )
-        arguments = joined([self._context, self._watch])
+        arguments = joined([self._context, self._poll_state])
         _return_unless_zero(self._out, f"call preserve_mostcc i32 {name}({arguments})")
 
     def _refill(self) -> None:
@@ -70,14 +73,14 @@ class Poller:
 
 
 def call_or_return(
-    out: FunctionText, context: Register, slot: abi.Context, *arguments: Register
+    out: FunctionBuilder, context: Register, slot: abi.ContextSlot, *arguments: Register
 ) -> None:
     """Call the runtime, and end the program with its status unless that is 0."""
     function = out.load_pointer(context, slot).name
     _return_unless_zero(out, f"call i32 {function}({joined([context, *arguments])})")
 
 
-def _return_unless_zero(out: FunctionText, call: str) -> None:
+def _return_unless_zero(out: FunctionBuilder, call: str) -> None:
     status = out.compute("i32", 1, call)
     failed, fine = out.fresh("b"), out.fresh("b")
     out.branch(out.binary("icmp ne", status, 0), failed, fine, then=failed)

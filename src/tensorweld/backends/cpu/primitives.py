@@ -5,8 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from tensorweld.backends.cpu.access import Memory, from_memory
-from tensorweld.backends.cpu.text import FunctionText, Register, element_type, from_bits, literal
+from tensorweld.backends.cpu.access import MemRef, from_memory
+from tensorweld.backends.cpu.builder import (
+    FunctionBuilder,
+    Register,
+    element_type,
+    from_bits,
+    literal,
+)
 from tensorweld.ir import ops
 from tensorweld.ir.types import F16, DType
 
@@ -25,7 +31,7 @@ _FLOAT_INTRINSICS = {
 _NO = literal("i1", "false")
 
 
-def emit_primitive(out: FunctionText, node: ops.Elementwise, xs: Sequence[Register]) -> Register:
+def emit_primitive(out: FunctionBuilder, node: ops.Elementwise, xs: Sequence[Register]) -> Register:
     """The operands all have the same width."""
     x, dtype, kind = xs[0], node.inputs[0].dtype, type(node)
     opcodes = _ON_FLOATS if dtype.is_float else _ON_BOOLEANS if dtype.is_bool else _ON_INTEGERS
@@ -73,14 +79,14 @@ def emit_primitive(out: FunctionText, node: ops.Elementwise, xs: Sequence[Regist
             is_inside = out.binary("icmp ult", xs[1], dtype.bits)
             return out.select(is_inside, shifted, literal(x.element, 0, x.width))
     assert isinstance(node, ops.Lookup), f"{node} is not a primitive"
-    position = out.resize(x, "i64" if dtype.bits > 32 else "i32")
+    position = out.int_cast(x, "i64" if dtype.bits > 32 else "i32")
     for name, bound in (("smax", 0), ("smin", node.table.array.size - 1)):
         position = out.intrinsic(name, position, literal(position.element, bound, x.width))
-    table = Memory(out, out.table(node.table.array), node.dtype)
+    table = MemRef(out, out.table(node.table.array), node.dtype)
     return from_memory(out, table.gather(position), node.dtype)
 
 
-def _float_extremum(out: FunctionText, node: ops.Binary, xs: Sequence[Register]) -> Register:
+def _float_extremum(out: FunctionBuilder, node: ops.Binary, xs: Sequence[Register]) -> Register:
     is_max = isinstance(node, ops.Max)
     for bound, limit, x in ((node.y, xs[1], xs[0]), (node.x, xs[0], xs[1])):
         if isinstance(bound, ops.Splat) and not math.isnan(bound.value):
@@ -101,7 +107,7 @@ def _float_extremum(out: FunctionText, node: ops.Binary, xs: Sequence[Register])
     return out.cast("bitcast", result, xs[0].element)
 
 
-def _divide(out: FunctionText, node: ops.Binary, x: Register, y: Register) -> Register:
+def _divide(out: FunctionBuilder, node: ops.Binary, x: Register, y: Register) -> Register:
     is_zero = is_unsafe = out.binary("icmp eq", y, 0)
     if node.dtype.is_signed:
         is_least = out.binary("icmp eq", x, node.dtype.limits[0])
@@ -122,7 +128,7 @@ def _divide(out: FunctionText, node: ops.Binary, x: Register, y: Register) -> Re
     return out.select(is_zero, by_zero, result)
 
 
-def _convert(out: FunctionText, x: Register, source: DType, target: DType) -> Register:
+def _convert(out: FunctionBuilder, x: Register, source: DType, target: DType) -> Register:
     element = element_type(target)
     if target.is_bool:
         zero = Register(x.element, x.width, "zeroinitializer")
@@ -136,12 +142,12 @@ def _convert(out: FunctionText, x: Register, source: DType, target: DType) -> Re
     if target.is_float:
         return out.cast("sitofp" if source.is_signed else "uitofp", x, element)
     if not source.is_float:
-        resized = out.resize(x, element, source.is_signed)
+        resized = out.int_cast(x, element, source.is_signed)
         return out.binary("and", resized, target.limits[1]) if target.is_narrow else resized
     low, high = target.limits
 
     def number(value: int) -> Register:
-        return out.spread(from_bits(ops.scalar(value, source).bits, source), x.width)
+        return out.splat(from_bits(ops.scalar(value, source).bits, source), x.width)
 
     result = out.cast("fptosi" if target.is_signed else "fptoui", x, element)
     for test, edge, value in (("ole", low, low), ("oge", high + 1, high), ("uno", 0, 0)):

@@ -5,19 +5,19 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tensorweld.backends.cpu import tasks
-from tensorweld.backends.cpu.fourier import fft_function
-from tensorweld.backends.cpu.nests import NestEmitter
-from tensorweld.backends.cpu.polling import Poller, call_or_return, points_of
-from tensorweld.backends.cpu.sorting import sort_function
-from tensorweld.backends.cpu.text import (
+from tensorweld.backends.cpu.builder import (
     WIDE_VECTORS,
-    FunctionText,
-    ModuleText,
+    FunctionBuilder,
+    ModuleBuilder,
     Register,
     joined,
     literal,
     memory_type,
 )
+from tensorweld.backends.cpu.fourier import fft_function
+from tensorweld.backends.cpu.nests import NestEmitter
+from tensorweld.backends.cpu.polling import Poller, call_or_return, points_of
+from tensorweld.backends.cpu.sorting import sort_function
 from tensorweld.ir import ops
 from tensorweld.ir.fingerprints import fingerprint
 from tensorweld.ir.machine import Machine
@@ -47,16 +47,16 @@ class ProgramEmitter:
         self.linked: list[Tensor | ops.ForeignFunction] = []
         self.host_functions: list[ops.HostFunction] = []
         self.program, self.arena_bytes, self.machine = program, arena_bytes, machine
-        self._out = out = FunctionText(ModuleText(machine))
+        self._out = out = FunctionBuilder(ModuleBuilder(machine))
         self._scratch = out.address(ARENA, "i8", arena_bytes)
-        self._links = out.load_pointer(_CONTEXT, abi.Context.LINKED)
+        self._links = out.load_pointer(_CONTEXT, abi.ContextSlot.LINKED)
         self._pointers = {buffer: self._locate(buffer) for buffer in program.buffers}
         self._argument_lists: dict[int, Register] = {}
         self._functions: dict[tuple[str, tasks.Nests], tasks.TaskFunction] = {}
         self._loop_start = 0
         self._poller = Poller(out, _CONTEXT)
 
-    def emit(self) -> ModuleText:
+    def emit(self) -> ModuleBuilder:
         out = self._out
         self._block(self.program.main)
         out.add("ret i32 0")
@@ -78,7 +78,7 @@ class ProgramEmitter:
             return out.load_pointer(_BUFFERS, buffer.position)
         if buffer.space is MemorySpace.STACK:
             alignment = min(1 << (buffer.nbytes - 1).bit_length(), abi.ALIGNMENT)
-            return out.reserve(
+            return out.alloca(
                 f"[{buffer.tensor.size} x {memory_type(buffer.tensor.dtype)}]", alignment
             )
         if buffer.space is MemorySpace.CONSTANT:
@@ -86,7 +86,7 @@ class ProgramEmitter:
         memory = out.address(ARENA, "i8", buffer.position)
         if not buffer.is_swapped:
             return memory
-        out.add(f"store {memory}, {(cell := out.reserve('ptr'))}")
+        out.add(f"store {memory}, {(cell := out.alloca('ptr'))}")
         return cell
 
     def _memory(self, buffer: Buffer) -> Register:
@@ -106,7 +106,7 @@ class ProgramEmitter:
         block_start = len(out.lines)
         for step in block.steps:
             if len(out.lines) > block_start + _LINES_IN_A_BLOCK:
-                block_start = self._cut_block()
+                block_start = self._split_block()
             if isinstance(step, Kernel):
                 self._kernel(step)
             elif isinstance(step, Loop):
@@ -123,7 +123,7 @@ class ProgramEmitter:
                     f"store {memory}, {self._pointers[buffer]}" for memory, buffer in moved
                 ]
 
-    def _cut_block(self) -> int:
+    def _split_block(self) -> int:
         """LLVM's schedulers are quadratic in a block's length. It cannot remove this branch."""
         out, never, after = self._out, self._out.fresh("b"), self._out.fresh("b")
         load = f"load volatile ptr, {_CONTEXT}"
@@ -165,7 +165,7 @@ class ProgramEmitter:
     def _pointer_array(self, pointers: Sequence[Register]) -> Register:
         out, count = self._out, len(pointers)
         if count not in self._argument_lists:
-            self._argument_lists[count] = out.reserve(f"[{count} x ptr]")
+            self._argument_lists[count] = out.alloca(f"[{count} x ptr]")
         array = self._argument_lists[count]
         for position, pointer in enumerate(pointers):
             out.add(f"store {pointer}, {out.address(array, 'ptr', position)}")
@@ -180,7 +180,7 @@ class ProgramEmitter:
             self._poller.launch(function, arguments, is_threaded)
             return
         if is_threaded and function.tasks > 1:
-            pool = out.load_pointer(_CONTEXT, abi.Context.PARALLEL).name
+            pool = out.load_pointer(_CONTEXT, abi.ContextSlot.PARALLEL).name
             task, count = f"ptr {function.name}", f"i64 {function.tasks}"
             out.add(f"call void {pool}({_CONTEXT}, {task}, {arguments}, {count})")
         else:
@@ -212,7 +212,7 @@ class ProgramEmitter:
     def _branch(self, branch: Branch) -> None:
         out = self._out
         done, *labels = (out.fresh("b") for _ in range(len(branch.arms) + 1))
-        index = out.resize(self._scalar(branch.index), "i32", is_signed=False)
+        index = out.int_cast(self._scalar(branch.index), "i32", is_signed=False)
         cases = " ".join(f"i32 {n}, label %{label}" for n, label in enumerate(labels[:-1]))
         out.add(f"switch {index}, label %{labels[-1]} [{cases}]")
         for label, arm in zip(labels, branch.arms):
@@ -224,7 +224,9 @@ class ProgramEmitter:
     def _call_host(self, function: ops.HostFunction, pointers: Sequence[Register]) -> None:
         out, number = self._out, literal("i64", len(self.host_functions))
         self.host_functions.append(function)
-        call_or_return(out, _CONTEXT, abi.Context.HOST_CALL, number, self._pointer_array(pointers))
+        call_or_return(
+            out, _CONTEXT, abi.ContextSlot.HOST_CALL, number, self._pointer_array(pointers)
+        )
 
     def _call(self, call: Call) -> None:
         out, op, pointers = self._out, call.op, [*map(self._pointer, call.arguments)]

@@ -6,7 +6,7 @@ safepoint, and a function keeps them only if it turns out to be long as a whole.
 
 from __future__ import annotations
 
-from tensorweld.backends.cpu.text import FunctionText, Register, Safepoint
+from tensorweld.backends.cpu.builder import FunctionBuilder, Register, Safepoint
 
 LONG = 1 << 29
 """The work that may pass with no poll: 30 ms of a matmul, and well under a second of a scatter."""
@@ -15,28 +15,32 @@ BETWEEN_SAFEPOINTS = 1 << 20
 BYTES_IN_AN_INSTRUCTION = 2
 """What a store counts for, since it may fault its page in."""
 
-RUNNER = Register("ptr", 1, "%runner")
+CANCELLATION_TOKEN = Register("ptr", 1, "%token")
 SELDOM = '!prof !{!"branch_weights", i32 1, i32 65536}'
 
 
-def make_cancellable(out: FunctionText) -> Register:
+def make_cancellable(out: FunctionBuilder) -> Register:
     """Keep the function's safepoints. Returns the parameter that they need."""
-    check = FunctionText(out.module)
-    status = check.compute("i32", 1, f"call i32 {check.load_pointer(RUNNER).name}({RUNNER})")
+    check = FunctionBuilder(out.module)
+    status = check.compute(
+        "i32", 1, f"call i32 {check.load_pointer(CANCELLATION_TOKEN).name}({CANCELLATION_TOKEN})"
+    )
     check.add(f"ret {check.binary('icmp ne', status, 0)}")
-    out.use(check.define("preserve_mostcc i1", [RUNNER], "noinline cold", "@is_cancelled"))
+    out.use(
+        check.define("preserve_mostcc i1", [CANCELLATION_TOKEN], "noinline cold", "@is_cancelled")
+    )
     out.is_cancellable = True
-    return RUNNER
+    return CANCELLATION_TOKEN
 
 
-def safepoint(out: FunctionText, comparison: str, *before: str) -> None:
+def safepoint(out: FunctionBuilder, comparison: str, *before: str) -> None:
     """One that is taken where the comparison holds. `before` may compute its operands."""
     name = out.fresh("safepoint")
     lines = [
         f"%{name}.due = {comparison}",
         f"br i1 %{name}.due, label %{name}.poll, label %{name}.on, {SELDOM}",
         f"{name}.poll:",
-        f"%{name}.cancelled = call preserve_mostcc i1 @is_cancelled({RUNNER})",
+        f"%{name}.cancelled = call preserve_mostcc i1 @is_cancelled({CANCELLATION_TOKEN})",
         f"br i1 %{name}.cancelled, label %{name}.stop, label %{name}.on",
         f"{name}.stop:",
         "ret void",
@@ -45,13 +49,13 @@ def safepoint(out: FunctionText, comparison: str, *before: str) -> None:
     out.add(Safepoint("\n".join([*before, *lines])))
 
 
-def periodic_safepoint(out: FunctionText, counter: Register, period: int, step: int = 1) -> None:
+def periodic_safepoint(out: FunctionBuilder, counter: Register, period: int, step: int = 1) -> None:
     """One at the end of each period of a counter. Both numbers are powers of two."""
     phase, last = out.fresh(), period - step
     safepoint(out, f"icmp eq i64 {phase}, {last}", f"{phase} = and {counter}, {last}")
 
 
-def end_trip(out: FunctionText, counter: Register, trips: int, work: int) -> None:
+def end_trip(out: FunctionBuilder, counter: Register, trips: int, work: int) -> None:
     """Account for a loop whose body, of this much work, has just been emitted."""
     out.extra_work += (trips - 1) * work
     period = 1 << (BETWEEN_SAFEPOINTS // max(work, 1)).bit_length()

@@ -12,7 +12,16 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from tensorweld.backends.cpu import safepoints, tasks
-from tensorweld.backends.cpu.access import Memory
+from tensorweld.backends.cpu.access import MemRef
+from tensorweld.backends.cpu.builder import (
+    WIDE_VECTORS,
+    FunctionBuilder,
+    ModuleBuilder,
+    Register,
+    joined,
+    literal,
+    memory_type,
+)
 from tensorweld.backends.cpu.sorting_network import (
     Entries,
     in_order,
@@ -20,15 +29,6 @@ from tensorweld.backends.cpu.sorting_network import (
     shuffle,
     sort_bitonic_vectors,
     sort_vectors,
-)
-from tensorweld.backends.cpu.text import (
-    WIDE_VECTORS,
-    FunctionText,
-    ModuleText,
-    Register,
-    joined,
-    literal,
-    memory_type,
 )
 from tensorweld.ir.types import DType
 
@@ -43,7 +43,7 @@ _Integer = Register | int
 
 
 def sort_function(
-    module: ModuleText,
+    module: ModuleBuilder,
     dtypes: Sequence[DType],
     rows: int,
     length: int,
@@ -51,10 +51,10 @@ def sort_function(
     instrument: tasks.Instrument | None = None,
 ) -> tuple[tasks.TaskFunction, int]:
     """A function of the keys with a task for each row, and the bytes of scratch that it needs."""
-    sorter, out = _Sorter(module, dtypes, length, keep, instrument), FunctionText(module)
+    sorter, out = _Sorter(module, dtypes, length, keep, instrument), FunctionBuilder(module)
     sorter.define()
     buffers, scratch = tasks.buffers_of(out, len(dtypes)), tasks.own_scratch(out)
-    with tasks.counting(out, rows, over_tasks=True) as row:
+    with tasks.counted_loop(out, rows, over_tasks=True) as row:
         first = out.binary("mul", row, length)
         starts = [out.address(x, memory_type(dtype), first) for x, dtype in zip(buffers, dtypes)]
         out.add(f"call void {out.use(sorter.name)}({joined([*starts, scratch, *sorter.context])})")
@@ -78,13 +78,13 @@ class _Sorter:
 
     def __init__(
         self,
-        module: ModuleText,
+        module: ModuleBuilder,
         dtypes: Sequence[DType],
         length: int,
         keep: int,
         instrument: tasks.Instrument | None,
     ) -> None:
-        self.out, self.instrument = FunctionText(module), instrument
+        self.out, self.instrument = FunctionBuilder(module), instrument
         self.dtypes, self.length, self.keep = dtypes, length, keep
         self.name = f"@sort.{'.'.join(map(str, dtypes))}.{length}.{keep}"
         self.name += f".checked{len(module.functions)}" if instrument else ""
@@ -101,7 +101,7 @@ class _Sorter:
         self.greatest = (literal(self.word, 2 ** (widest.bits - 1) - 1, self.lanes),) * len(dtypes)
         comparisons = length // self.lanes * self.count.bit_length() ** 2 // 2
         self.work = comparisons * len(dtypes) * _INSTRUCTIONS_IN_A_COMPARISON
-        self.context = [safepoints.RUNNER] if self.work > safepoints.LONG else []
+        self.context = [safepoints.CANCELLATION_TOKEN] if self.work > safepoints.LONG else []
         """The last arguments of each function."""
         self.context += [tasks.ARGUMENTS] if instrument else []
 
@@ -124,10 +124,10 @@ class _Sorter:
 
     @contextmanager
     def _function(self, name: str, *params: Register) -> Iterator[None]:
-        self.out = out = FunctionText(self.out.module)
+        self.out = out = FunctionBuilder(self.out.module)
         if self.instrument:
             self.instrument(out, [*self.rows, _SCRATCH], self.scratch_bytes)
-        if safepoints.RUNNER in self.context:
+        if safepoints.CANCELLATION_TOKEN in self.context:
             safepoints.make_cancellable(out)
         yield
         out.add("ret void")
@@ -164,10 +164,10 @@ class _Sorter:
 
     # Memory
 
-    def _planes(self, at: _Integer) -> list[Memory]:
+    def _planes(self, at: _Integer) -> list[MemRef]:
         out, first = self.out, self.out.address(_SCRATCH, self.word, at)
         starts = range(0, len(self.dtypes) * self.plane, self.plane)
-        return [Memory(out, out.address(first, self.word, n), self.widest) for n in starts]
+        return [MemRef(out, out.address(first, self.word, n), self.widest) for n in starts]
 
     def _load(self, at: _Integer) -> Entries:
         return tuple(plane.load(range(self.lanes)) for plane in self._planes(at))
@@ -176,9 +176,9 @@ class _Sorter:
         for word, plane in zip(entries, self._planes(at)):
             plane.store(range(word.width), word)
 
-    def _in_rows(self, at: _Integer) -> Iterator[Memory]:
+    def _in_rows(self, at: _Integer) -> Iterator[MemRef]:
         for row, dtype in zip(self.rows, self.dtypes):
-            yield Memory(self.out, self.out.address(row, memory_type(dtype), at), dtype)
+            yield MemRef(self.out, self.out.address(row, memory_type(dtype), at), dtype)
 
     def _flip_signs(self, word: Register) -> Register:
         return self.out.binary("xor", word, -(2 ** (self.widest.bits - 1)))
@@ -191,7 +191,7 @@ class _Sorter:
         for row in self._in_rows(at):
             word = row.load(range(min(count, self.lanes)))
             if count < self.lanes:
-                word = out.spread(word, max(word.width, 2))
+                word = out.splat(word, max(word.width, 2))
                 lanes = [lane if lane < count else word.width for lane in range(self.lanes)]
                 word = out.shuffle(word, lanes, literal(word.element, -1, word.width))
             words.append(self._flip_signs(out.cast("zext", word, self.word)))
@@ -200,7 +200,7 @@ class _Sorter:
     def _write_row(self, entries: Entries, at: _Integer, count: int) -> None:
         lanes = range(min(count, self.lanes))
         for word, row in zip(entries, self._in_rows(at)) if lanes else ():
-            word = self.out.pick(self._flip_signs(word), lanes)
+            word = self.out.extract_lanes(self._flip_signs(word), lanes)
             row.store(lanes, self.out.cast("trunc", word, memory_type(row.dtype)))
 
     def _write_kept(self) -> None:
@@ -234,7 +234,7 @@ class _Sorter:
     def _filter_row(self) -> None:
         """Gather candidates until scratch is nearly full, keep the best of them, and go on."""
         out, lanes, whole = self.out, self.lanes, self.length - self.length % self.lanes
-        filled, limits = out.reserve("i64"), [out.reserve(x.type) for x in self.greatest]
+        filled, limits = out.alloca("i64"), [out.alloca(x.type) for x in self.greatest]
 
         def start_over(count: int, limit: Entries) -> None:
             out.add(f"store i64 {count}, {filled}")
@@ -265,7 +265,7 @@ class _Sorter:
         """Store every lane, but step past only the chosen ones. Returns the new count."""
         out, flags = self.out, self.out.cast("zext", chosen, "i64")
         for lane in range(self.lanes):
-            self._store(tuple(out.pick(word, [lane]) for word in entries), count)
+            self._store(tuple(out.extract_lanes(word, [lane]) for word in entries), count)
             count = out.binary("add", count, out.binary("and", out.binary("lshr", flags, lane), 1))
         return count
 
@@ -294,7 +294,7 @@ class _Sorter:
             self._merge_pass(4, mirrored=False)
 
     def _in_registers(
-        self, network: Callable[[FunctionText, list[Entries]], list[Entries]]
+        self, network: Callable[[FunctionBuilder, list[Entries]], list[Entries]]
     ) -> None:
         """If the run is one block, apply the network and return."""
         with self._when("eq", _SIZE, self.block):
@@ -332,7 +332,7 @@ class _Sorter:
             self._call("finish", start, part)
 
     def _within_scratch(self, at: Register) -> Register:
-        """Every place past the entries is the one vector of greatest keys that follows them."""
+        """Every index past the entries reads the one vector of greatest keys that follows them."""
         if self.count == _power_of_two(self.count):
             return at
         return self.out.intrinsic("umin", at, _i64(self.count))

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-from tensorweld.backends.cpu.text import FunctionText, Register
+from tensorweld.backends.cpu.builder import FunctionBuilder, Register
 
 Entries = tuple[Register, ...]
 """One vector of entries: a register for each word of the key, the most significant first."""
 
 
-def is_less(out: FunctionText, a: Entries, b: Entries) -> Register:
+def is_less(out: FunctionBuilder, a: Entries, b: Entries) -> Register:
     """Words are compared as signed integers."""
     less = out.binary("icmp slt", a[-1], b[-1])
     for x, y in zip(a[-2::-1], b[-2::-1]):
@@ -19,14 +19,14 @@ def is_less(out: FunctionText, a: Entries, b: Entries) -> Register:
     return less
 
 
-def in_order(out: FunctionText, a: Entries, b: Entries) -> tuple[Entries, Entries]:
+def in_order(out: FunctionBuilder, a: Entries, b: Entries) -> tuple[Entries, Entries]:
     """The lesser and the greater entry of each lane."""
     less = is_less(out, a, b)
     low, high = (tuple(out.select(less, x, y) for x, y in zip(*xs)) for xs in ((a, b), (b, a)))
     return low, high
 
 
-def shuffle(out: FunctionText, a: Entries, b: Entries, sources: Iterable[int]) -> Entries:
+def shuffle(out: FunctionBuilder, a: Entries, b: Entries, sources: Iterable[int]) -> Entries:
     """Lanes of b are numbered after those of a."""
     sources = list(sources)
     if sources == list(range(a[0].width)):
@@ -34,14 +34,14 @@ def shuffle(out: FunctionText, a: Entries, b: Entries, sources: Iterable[int]) -
     return tuple(out.shuffle(x, sources, y) for x, y in zip(a, b))
 
 
-class _Block:
+class _RegisterBlock:
     """Entries in registers. Some bits of an entry's position choose its lane, the rest a register.
 
     Entries that differ in a register bit are compared without a shuffle, so each step first moves
     its own bit out of the lanes.
     """
 
-    def __init__(self, out: FunctionText, vectors: Sequence[Entries], lane_bits: range) -> None:
+    def __init__(self, out: FunctionBuilder, vectors: Sequence[Entries], lane_bits: range) -> None:
         self.out, self.lanes, self.lane_bits = out, vectors[0][0].width, list(lane_bits)
         self.size = len(vectors) * self.lanes
         self.registers = dict(zip(self._first_positions(lane_bits), vectors))
@@ -94,16 +94,16 @@ class _Block:
         return list(self.registers.values())
 
 
-def sort_vectors(out: FunctionText, vectors: Sequence[Entries]) -> list[Entries]:
+def sort_vectors(out: FunctionBuilder, vectors: Sequence[Entries]) -> list[Entries]:
     """Sort the entries of two, four or more vectors as one sequence."""
     levels = (len(vectors) * vectors[0][0].width).bit_length() - 1
     # Unsorted entries may be numbered in any way. This way, the first levels need no shuffles.
-    block = _Block(out, vectors, range(len(vectors).bit_length() - 1, levels))
+    block = _RegisterBlock(out, vectors, range(len(vectors).bit_length() - 1, levels))
     return block.run([(bit, bit == top) for top in range(levels) for bit in range(top, -1, -1)])
 
 
-def sort_bitonic_vectors(out: FunctionText, vectors: Sequence[Entries]) -> list[Entries]:
+def sort_bitonic_vectors(out: FunctionBuilder, vectors: Sequence[Entries]) -> list[Entries]:
     """The same for a sequence that rises and then falls, or is a rotation of one."""
     levels = (len(vectors) * vectors[0][0].width).bit_length() - 1
-    block = _Block(out, vectors, range(vectors[0][0].width.bit_length() - 1))
+    block = _RegisterBlock(out, vectors, range(vectors[0][0].width.bit_length() - 1))
     return block.run([(bit, False) for bit in reversed(range(levels))])

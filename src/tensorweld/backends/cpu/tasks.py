@@ -7,8 +7,14 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from tensorweld.backends.cpu import safepoints
+from tensorweld.backends.cpu.builder import (
+    WIDE_VECTORS,
+    FunctionBuilder,
+    ModuleBuilder,
+    Register,
+    literal,
+)
 from tensorweld.backends.cpu.nests import NestEmitter
-from tensorweld.backends.cpu.text import WIDE_VECTORS, FunctionText, ModuleText, Register, literal
 from tensorweld.ir.loops import Tasks
 from tensorweld.ir.scalars import Tensor
 
@@ -20,8 +26,8 @@ COPIED_BY_A_TASK = 1 << 16
 _COPIED_BETWEEN_SAFEPOINTS = 1 << 26
 """Enough for memcpy to choose non-temporal stores."""
 
-Nests = Callable[[FunctionText, Callable[[Tensor], Register]], NestEmitter]
-Instrument = Callable[[FunctionText, Sequence[Register], int], None]
+Nests = Callable[[FunctionBuilder, Callable[[Tensor], Register]], NestEmitter]
+Instrument = Callable[[FunctionBuilder, Sequence[Register], int], None]
 """Has a function check its accesses, given its buffers and the bytes of the last: its scratch."""
 
 
@@ -39,7 +45,7 @@ class TaskFunction(NamedTuple):
         return self.work > safepoints.LONG
 
 
-def define(out: FunctionText, count: int) -> TaskFunction:
+def define(out: FunctionBuilder, count: int) -> TaskFunction:
     out.add("ret void")
     function, params = TaskFunction("", count, out.work), [ARGUMENTS, _BEGIN, _END, _THREAD]
     if function.is_cancellable:
@@ -47,12 +53,12 @@ def define(out: FunctionText, count: int) -> TaskFunction:
     return function._replace(name=out.define("void", params, f"noinline nounwind {WIDE_VECTORS}"))
 
 
-def buffers_of(out: FunctionText, count: int) -> list[Register]:
+def buffers_of(out: FunctionBuilder, count: int) -> list[Register]:
     return [out.load_pointer(ARGUMENTS, n + 1) for n in range(count)]
 
 
 @contextmanager
-def counting(out: FunctionText, trips: int, over_tasks: bool = False) -> Iterator[Register]:
+def counted_loop(out: FunctionBuilder, trips: int, over_tasks: bool = False) -> Iterator[Register]:
     """A loop that runs at least once: from 0, or over this call's range of `trips` tasks."""
     begin, end = (_BEGIN, _END) if over_tasks else (literal("i64", 0), literal("i64", trips))
     before, each, latch, done = (out.fresh("b") for _ in range(4))
@@ -70,23 +76,23 @@ def counting(out: FunctionText, trips: int, over_tasks: bool = False) -> Iterato
     out.branch(out.binary("icmp eq", following, end), done, each, then=done)
 
 
-def first_scratch(out: FunctionText) -> Register:
+def first_scratch(out: FunctionBuilder) -> Register:
     return out.load_pointer(ARGUMENTS)
 
 
-def own_scratch(out: FunctionText) -> Register:
+def own_scratch(out: FunctionBuilder) -> Register:
     spacing = out.compute("i64", 1, f"load i64, ptr {out.use(SCRATCH_BYTES)}")
     return out.address(first_scratch(out), "i8", out.binary("mul", spacing, _THREAD))
 
 
 def kernel_function(
-    module: ModuleText,
+    module: ModuleBuilder,
     tasks: Tasks,
     buffers: Sequence[Tensor],
     scratch: dict[Tensor, int],
     nests: Nests,
 ) -> TaskFunction:
-    out = FunctionText(module)
+    out = FunctionBuilder(module)
     pointers = dict(zip(buffers, buffers_of(out, len(buffers))))
     if scratch:
         own = own_scratch(out)
@@ -95,13 +101,15 @@ def kernel_function(
     return define(out, tasks.task.hi + 1)
 
 
-def emit_copy(out: FunctionText, destination: Register, source: Register, nbytes: Register) -> None:
+def emit_copy(
+    out: FunctionBuilder, destination: Register, source: Register, nbytes: Register
+) -> None:
     not_volatile = Register("i1", 1, "false")
     out.call("void", 1, "llvm.memcpy.p0.p0.i64", [destination, source, nbytes, not_volatile])
 
 
-def copy_function(module: ModuleText, nbytes: int) -> TaskFunction:
-    out, work = FunctionText(module), nbytes // safepoints.BYTES_IN_AN_INSTRUCTION
+def copy_function(module: ModuleBuilder, nbytes: int) -> TaskFunction:
+    out, work = FunctionBuilder(module), nbytes // safepoints.BYTES_IN_AN_INSTRUCTION
     chunk = COPIED_BY_A_TASK if work <= safepoints.LONG else _COPIED_BETWEEN_SAFEPOINTS
     count = -(-nbytes // chunk)
 
@@ -117,6 +125,6 @@ def copy_function(module: ModuleText, nbytes: int) -> TaskFunction:
     if work <= safepoints.LONG:
         copy(_BEGIN, _END, count)
     else:
-        with counting(out, count, over_tasks=True) as task:
+        with counted_loop(out, count, over_tasks=True) as task:
             copy(task, out.binary("add", task, 1), 1)
     return define(out, count)

@@ -32,31 +32,29 @@ _EMITTERS: dict[str, Callable[[KernelBuilder, Grid], None]] = {
 
 
 class ModuleState:
-    """The source, constants and places that a program shares with its initializers."""
+    """The source, constants and views that a program shares with its initializers."""
 
     def __init__(self, device: abi.DeviceProperties) -> None:
         self.source = Source(device)
         self.sorter = Sorter(self.source)
-        self.places: list[abi.Place] = []
+        self.views: list[abi.BufferView] = []
         self.constants: list[abi.Constant] = []
         self.host_functions: list[ops.HostFunction] = []
-        self.constant_places: dict[Tensor, int] = {}
+        self.constant_views: dict[Tensor, int] = {}
         self.commands_of: dict[Step, abi.Commands] = defaultdict(tuple)
         self._emitted: dict[tuple[str, tuple[int, ...]], EmittedKernel] = {}
 
-    def new_place(self, storage: abi.Storage, position: int, nbytes: int) -> int:
-        self.places.append(abi.Place(storage, position, nbytes))
-        return len(self.places) - 1
+    def new_view(self, storage: abi.Storage, position: int, nbytes: int) -> int:
+        self.views.append(abi.BufferView(storage, position, nbytes))
+        return len(self.views) - 1
 
-    def constant_place(self, tensor: Tensor) -> int:
-        if tensor not in self.constant_places:
-            storage = abi.Storage.PREPARED if tensor.contents is None else abi.Storage.CONSTANT
-            self.constant_places[tensor] = self.new_place(
-                storage, len(self.constants), tensor.nbytes
-            )
+    def constant_view(self, tensor: Tensor) -> int:
+        if tensor not in self.constant_views:
+            storage = abi.Storage.PREPACKED if tensor.contents is None else abi.Storage.CONSTANT
+            self.constant_views[tensor] = self.new_view(storage, len(self.constants), tensor.nbytes)
             if tensor.contents is not None:
                 self.constants.append(abi.Constant(tensor.contents, tensor.name))
-        return self.constant_places[tensor]
+        return self.constant_views[tensor]
 
     def kernel(
         self, grid: Grid, tensors: Sequence[Tensor], pointers: tuple[int, ...]
@@ -80,62 +78,62 @@ class CommandEmitter:
     def __init__(
         self, module: ModuleState, program: Bufferized, arguments: Sequence[int] = ()
     ) -> None:
-        """An initializer's arguments and result are places that exist already."""
+        """An initializer's arguments and result are views that exist already."""
         self._module, self._program, self._arguments = module, program, arguments
-        self._places: dict[Buffer, int] = {}
+        self._views: dict[Buffer, int] = {}
 
     def commands(self, block: Block) -> abi.Commands:
         made = {step: tuple(self._step(step)) for step in block.steps}
         self._module.commands_of.update(made)
         return tuple(command for step in block.steps for command in made[step])
 
-    def _place(self, buffer: Buffer) -> int:
-        if buffer not in self._places:
+    def _view(self, buffer: Buffer) -> int:
+        if buffer not in self._views:
             if buffer.space is MemorySpace.CONSTANT and buffer.nbytes:
-                self._places[buffer] = self._module.constant_place(buffer.tensor)
+                self._views[buffer] = self._module.constant_view(buffer.tensor)
             elif buffer.is_argument and self._arguments:
-                self._places[buffer] = self._arguments[buffer.position]
+                self._views[buffer] = self._arguments[buffer.position]
             else:
                 storage = abi.Storage.ARGUMENT if buffer.is_argument else abi.Storage.ARENA
-                place = self._module.new_place(storage, buffer.position, buffer.nbytes)
-                self._places[buffer] = place
-        return self._places[buffer]
+                view = self._module.new_view(storage, buffer.position, buffer.nbytes)
+                self._views[buffer] = view
+        return self._views[buffer]
 
-    def _places_of(self, *tensors: Tensor) -> tuple[int, ...]:
-        return tuple(self._place(self._program.buffer_of[tensor]) for tensor in tensors)
+    def _views_of(self, *tensors: Tensor) -> tuple[int, ...]:
+        return tuple(self._view(self._program.buffer_of[tensor]) for tensor in tensors)
 
     def _step(self, step: Step) -> Iterator[abi.Command]:
         match step:
             case Grid():
                 touched = {*step.uses, *step.writes}
                 tensors = [x for x in fingerprint(step).tensors if x in touched]
-                places = self._places_of(*tensors)
-                distinct, location = tuple(dict.fromkeys(places)), step.stages[-1].location
+                views = self._views_of(*tensors)
+                distinct, location = tuple(dict.fromkeys(views)), step.stages[-1].location
                 with located(location):
-                    emitted = self._module.kernel(step, tensors, tuple(map(distinct.index, places)))
+                    emitted = self._module.kernel(step, tensors, tuple(map(distinct.index, views)))
                 yield _launch(emitted, distinct, (), location)
             case Sort() if step.keys[0].size and step.rows.length > 1:
                 with located(step.location):
                     launches = list(self._module.sorter.launches(step))
                 for emitted, ends, integers in launches:
-                    yield _launch(emitted, self._places_of(*ends), integers, step.location)
+                    yield _launch(emitted, self._views_of(*ends), integers, step.location)
             case Copy():
-                yield abi.Transfer(self._place(step.source), self._place(step.destination))
+                yield abi.Memcpy(self._view(step.source), self._view(step.destination))
             case Swap():
                 dims = step.sources, step.destinations
-                yield abi.Exchange(*(tuple(map(self._place, buffers)) for buffers in dims))
+                yield abi.SwapBuffers(*(tuple(map(self._view, buffers)) for buffers in dims))
             case Loop() if (trips := _known_trips(step)) is not None:
-                yield abi.Repeat(trips, self.commands(step.body))
+                yield abi.For(trips, self.commands(step.body))
             case Loop():
-                (condition,) = self._places_of(step.test.results[0])
+                (condition,) = self._views_of(step.test.results[0])
                 yield abi.While(self.commands(step.test), condition, self.commands(step.body))
             case Branch():
                 arms = tuple(map(self.commands, step.arms))
-                yield abi.Switch(self._places_of(step.index)[0], arms)
+                yield abi.Switch(self._views_of(step.index)[0], arms)
             case Call(ops.HostCall(function)):
                 self._module.host_functions.append(function)
                 number = len(self._module.host_functions) - 1
-                yield abi.CallHost(number, self._places_of(*step.arguments))
+                yield abi.HostCallback(number, self._views_of(*step.arguments))
 
 
 def _known_trips(loop: Loop) -> int | None:
@@ -145,8 +143,8 @@ def _known_trips(loop: Loop) -> int | None:
 
 
 def _launch(
-    emitted: EmittedKernel, places: tuple[int, ...], integers: tuple[int, ...], location: Location
+    emitted: EmittedKernel, views: tuple[int, ...], integers: tuple[int, ...], location: Location
 ) -> abi.Launch:
     name, groups, threads = emitted
     label = f"{name.rpartition('_')[0]} from {location}"
-    return abi.Launch(name, (groups, 1, 1), (threads, 1, 1), places, integers, label)
+    return abi.Launch(name, (groups, 1, 1), (threads, 1, 1), views, integers, label)

@@ -1,8 +1,8 @@
 """The contract between the GPU lowering and the runtimes.
 
 A program is source text and a list of commands, which one queue runs in order. Commands name
-memory by its number in `DeviceProgram.places`. A kernel takes a pointer to global memory for each
-of its places and then a 32-bit `int` for each of its integers; its local memory is static. In CUDA
+memory by its number in `DeviceProgram.views`. A kernel takes a pointer to global memory for each
+of its views and then a 32-bit `int` for each of its integers; its local memory is static. In CUDA
 and HIP it is `extern "C"`, and is built with no include path and no contraction of `a * b + c`.
 """
 
@@ -43,7 +43,7 @@ class DeviceProperties:
     max_threads: int = 2**63
     """In all the workgroups of a launch, along one dimension."""
     max_pointers: int = 500
-    """How many places one launch may have. Two integers count as one."""
+    """How many views one launch may have. Two integers count as one."""
     local_bytes: int = 48 << 10
     compute_units: int = 80
     is_cpu: bool = False
@@ -56,7 +56,7 @@ class DeviceProperties:
     memory_bytes: int = 16 << 30
     max_allocation: int = 16 << 30
     alignment: int = 256
-    """Every place starts at a multiple of this, so an offset in the arena must be one too."""
+    """Every view starts at a multiple of this, so an offset in the arena must be one too."""
 
 
 class Storage(StrEnum):
@@ -66,13 +66,13 @@ class Storage(StrEnum):
     """`position` is a byte offset. What a call finds there at its start is undefined."""
     CONSTANT = auto()
     """`position` is a number in `DeviceProgram.constants`."""
-    PREPARED = auto()
+    PREPACKED = auto()
     """Memory of its own, which one `Initializer` fills and which is only read from then on."""
 
 
 @dataclass(frozen=True)
-class Place:
-    """Memory for one tensor, row-major. The pointer to an empty one is never followed."""
+class BufferView:
+    """The memory of one tensor, row-major. The pointer to an empty one is never followed."""
 
     storage: Storage
     position: int
@@ -92,14 +92,14 @@ class Launch:
     groups: Extents
     """How many workgroups. Each extent is at least 1."""
     workgroup: Extents
-    places: tuple[int, ...]
+    views: tuple[int, ...]
     integers: tuple[int, ...] = ()
     label: str = field(default="", compare=False)
     """What the kernel does and where in the user's program it comes from, for reports."""
 
 
 @dataclass(frozen=True)
-class Transfer:
+class Memcpy:
     """Copies all of `source` to the start of `destination`."""
 
     source: int
@@ -107,7 +107,7 @@ class Transfer:
 
 
 @dataclass(frozen=True)
-class Exchange:
+class SwapBuffers:
     """Each of `destinations` takes the memory of its source, all at once. All are in the arena."""
 
     sources: tuple[int, ...]
@@ -124,7 +124,7 @@ class While:
 
 
 @dataclass(frozen=True)
-class Repeat:
+class For:
     """A loop whose trips are known, so that the host never waits for the device."""
 
     trips: int
@@ -140,14 +140,14 @@ class Switch:
 
 
 @dataclass(frozen=True)
-class CallHost:
-    """Runs `host_functions[function]`. `places` has its operands and then its results."""
+class HostCallback:
+    """Runs `host_functions[function]`. `views` has its operands and then its results."""
 
     function: int
-    places: tuple[int, ...]
+    views: tuple[int, ...]
 
 
-Command = Launch | Transfer | Exchange | While | Repeat | Switch | CallHost
+Command = Launch | Memcpy | SwapBuffers | While | For | Switch | HostCallback
 Commands = tuple[Command, ...]
 
 
@@ -155,8 +155,8 @@ Commands = tuple[Command, ...]
 class Initializer:
     """Commands that run once, when the program is loaded.
 
-    They read constants and what earlier initializers prepared, may use the arena, and fill the
-    prepared places that no earlier one touches. A constant that only they read is then freed.
+    They read constants and what earlier initializers prepacked, may use the arena, and fill the
+    prepacked views that no earlier one touches. A constant that only they read is then freed.
     """
 
     name: str
@@ -170,7 +170,7 @@ class DeviceProgram:
     source: str
     param_types: tuple[TensorType, ...]
     result_types: tuple[TensorType, ...]
-    places: tuple[Place, ...]
+    views: tuple[BufferView, ...]
     commands: Commands
     arena_bytes: int = 0
     constants: tuple[Constant, ...] = ()
@@ -189,21 +189,21 @@ def all_commands(commands: Iterable[Command]) -> Iterator[Command]:
         yield command
         if isinstance(command, While):
             yield from all_commands(command.test + command.body)
-        elif isinstance(command, Repeat):
+        elif isinstance(command, For):
             yield from all_commands(command.body)
         elif isinstance(command, Switch):
             yield from all_commands(step for arm in command.arms for step in arm)
 
 
-def places_of(commands: Iterable[Command]) -> list[int]:
-    """The places that the commands touch, in order of first use."""
+def views_of(commands: Iterable[Command]) -> list[int]:
+    """The views that the commands touch, in order of first use."""
     found: list[int] = []
     for command in all_commands(commands):
-        if isinstance(command, Launch | CallHost):
-            found += command.places
-        elif isinstance(command, Transfer):
+        if isinstance(command, Launch | HostCallback):
+            found += command.views
+        elif isinstance(command, Memcpy):
             found += command.source, command.destination
-        elif isinstance(command, Exchange):
+        elif isinstance(command, SwapBuffers):
             found += command.sources + command.destinations
         elif isinstance(command, While):
             found.append(command.condition)

@@ -1,4 +1,4 @@
-"""What a program only reads: constants, weights and what is prepared from them.
+"""What a program only reads: constants, weights and what is prepacked from them.
 
 Each is on a device once, however many programs use it, and until the last of them is dropped.
 """
@@ -14,11 +14,11 @@ from tensorweld.ir.types import Array
 from tensorweld.runtime.gpu import abi
 from tensorweld.runtime.gpu.arrays import bytes_of, uploaded
 from tensorweld.runtime.gpu.device import Allocation, Device
-from tensorweld.runtime.gpu.frames import Frame
+from tensorweld.runtime.gpu.executor import Executor
 
 
 @dataclass(frozen=True, eq=False)
-class Shared:
+class SharedConstants:
     memories: tuple[Allocation, ...]
     weights: tuple[Array, ...]
     """The arrays whose addresses are in its key. Kept, so that no other array gets those."""
@@ -26,43 +26,43 @@ class Shared:
 
 @dataclass(frozen=True, eq=False)
 class _Recipe:
-    """How to fill some places, if the device does not have their contents already."""
+    """How to fill some views, if the device does not have their contents already."""
 
     key: Hashable
     weights: tuple[Array, ...]
-    places: tuple[int, ...]
+    views: tuple[int, ...]
     constant: abi.Constant | None = None
     commands: abi.Commands = ()
     inputs: tuple[_Recipe, ...] = field(default=(), repr=False)
 
 
 def load_constants(
-    device: Device, program: abi.DeviceProgram, frame: Callable[[], Frame]
-) -> dict[int, tuple[Shared, Allocation]]:
-    """The memory of each read-only place that the program's commands use, with what keeps it."""
+    device: Device, program: abi.DeviceProgram, executor: Callable[[], Executor]
+) -> dict[int, tuple[SharedConstants, Allocation]]:
+    """The memory of each read-only view that the program's commands use, with what keeps it."""
     recipes = _recipes(program)
-    used = [place for place in abi.places_of(program.commands) if place in recipes]
+    used = [view for view in abi.views_of(program.commands) if view in recipes]
     with device.loading:
-        loader = _Loader(device, program, frame)
-        loader.load(list(dict.fromkeys(recipes.values())), {recipes[place] for place in used})
-    held = {place: loader.found[recipes[place]] for place in used}
-    return {at: (x, x.memories[recipes[at].places.index(at)]) for at, x in held.items()}
+        loader = _Loader(device, program, executor)
+        loader.load(list(dict.fromkeys(recipes.values())), {recipes[view] for view in used})
+    held = {view: loader.found[recipes[view]] for view in used}
+    return {at: (x, x.memories[recipes[at].views.index(at)]) for at, x in held.items()}
 
 
 def _recipes(program: abi.DeviceProgram) -> dict[int, _Recipe]:
-    """For each read-only place. A recipe comes after its inputs."""
+    """For each read-only view. A recipe comes after its inputs."""
     recipes = {
-        at: _constant_recipe(at, program.constants[place.position])
-        for at, place in enumerate(program.places)
-        if place.storage is abi.Storage.CONSTANT
+        at: _constant_recipe(at, program.constants[view.position])
+        for at, view in enumerate(program.views)
+        if view.storage is abi.Storage.CONSTANT
     }
     for initializer in program.initializers:
-        touched = abi.places_of(initializer.commands)
+        touched = abi.views_of(initializer.commands)
         read = [at for at in touched if at in recipes]
-        prepared = (at for at in touched if program.places[at].storage is abi.Storage.PREPARED)
-        filled = tuple(at for at in prepared if at not in recipes)
-        sources = tuple((recipes[at].key, recipes[at].places.index(at)) for at in read)
-        sizes = tuple(program.places[at].nbytes for at in filled)
+        prepacked = (at for at in touched if program.views[at].storage is abi.Storage.PREPACKED)
+        filled = tuple(at for at in prepacked if at not in recipes)
+        sources = tuple((recipes[at].key, recipes[at].views.index(at)) for at in read)
+        sizes = tuple(program.views[at].nbytes for at in filled)
         name = initializer.name or uuid.uuid4().hex
         key = _digest(repr((name, program.flushes_subnormals, sources, sizes)).encode())
         inputs = tuple(dict.fromkeys(recipes[at] for at in read))
@@ -76,18 +76,20 @@ def _digest(data: bytes | memoryview) -> bytes:
     return hashlib.sha256(data).digest()
 
 
-def _constant_recipe(place: int, constant: abi.Constant) -> _Recipe:
+def _constant_recipe(view: int, constant: abi.Constant) -> _Recipe:
     array = constant.array
     if constant.name is None:
-        return _Recipe(_digest(bytes_of(array).data), (), (place,), constant)
+        return _Recipe(_digest(bytes_of(array).data), (), (view,), constant)
     layout = None if array.flags.c_contiguous else (array.shape, array.strides)
-    return _Recipe((array.ctypes.data, array.nbytes, layout), (array,), (place,), constant)
+    return _Recipe((array.ctypes.data, array.nbytes, layout), (array,), (view,), constant)
 
 
 class _Loader:
-    def __init__(self, device: Device, program: abi.DeviceProgram, frame: Callable[[], Frame]):
-        self._device, self._program, self._frame = device, program, frame
-        self.found: dict[_Recipe, Shared] = {}
+    def __init__(
+        self, device: Device, program: abi.DeviceProgram, executor: Callable[[], Executor]
+    ):
+        self._device, self._program, self._executor = device, program, executor
+        self.found: dict[_Recipe, SharedConstants] = {}
 
     def load(self, recipes: list[_Recipe], wanted: set[_Recipe]) -> None:
         """A weight that is only repacked is there just for that, so the peak is one weight more."""
@@ -112,7 +114,7 @@ class _Loader:
             self.found[recipe] = shared
         return recipe in self.found
 
-    def _obtain(self, recipe: _Recipe) -> Shared:
+    def _obtain(self, recipe: _Recipe) -> SharedConstants:
         if not self._find(recipe):
             if constant := recipe.constant:
                 purpose = "a constant" if constant.name is None else f"the weight {constant.name!r}"
@@ -121,21 +123,23 @@ class _Loader:
                 )
             else:
                 memories = self._compute(recipe)
-            self.found[recipe] = self._device.shared[recipe.key] = Shared(memories, recipe.weights)
+            self.found[recipe] = self._device.shared[recipe.key] = SharedConstants(
+                memories, recipe.weights
+            )
         return self.found[recipe]
 
     def _compute(self, recipe: _Recipe) -> tuple[Allocation, ...]:
-        device, frame, places = self._device, self._frame(), self._program.places
-        memories = [Allocation(device, places[at].nbytes, "weights") for at in recipe.places]
-        pairs = [*zip(recipe.places, memories)]
+        device, executor, views = self._device, self._executor(), self._program.views
+        memories = [Allocation(device, views[at].nbytes, "weights") for at in recipe.views]
+        pairs = [*zip(recipe.views, memories)]
         for source in recipe.inputs:
-            pairs += zip(source.places, self._obtain(source).memories)
-        for place, memory in pairs:
-            frame.point(place, memory.pointer)
+            pairs += zip(source.views, self._obtain(source).memories)
+        for view, memory in pairs:
+            executor.set_buffer(view, memory.pointer)
         try:
-            frame.run(frame.prepare(recipe.commands))
+            executor.run(executor.prepare(recipe.commands))
         finally:
             device.synchronize()
-        for place, _ in pairs:
-            frame.point(place, None)
+        for view, _ in pairs:
+            executor.set_buffer(view, None)
         return tuple(memories)

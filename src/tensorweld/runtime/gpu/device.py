@@ -15,8 +15,8 @@ from typing import Any
 from tensorweld.errors import ArgumentError, DeviceError, LimitError
 from tensorweld.ir.types import Array
 from tensorweld.runtime.cache import ObjectCache
+from tensorweld.runtime.cache_keys import cache_key, cache_put
 from tensorweld.runtime.gpu.abi import DeviceProperties, Launch
-from tensorweld.runtime.provenance import cache_key, remember
 
 DEVICE_VARIABLE = "TENSORWELD_DEVICE"
 
@@ -26,10 +26,10 @@ Handle = Any
 
 
 class Launcher(ABC):
-    """Kernels whose arguments are packed once. They follow each place when its memory changes."""
+    """Kernels whose arguments are packed once. They follow each view when its memory changes."""
 
     @abstractmethod
-    def point(self, place: int, pointer: Pointer) -> None: ...
+    def set_buffer(self, view: int, pointer: Pointer) -> None: ...
 
     @abstractmethod
     def bind(self, launch: Launch) -> Callable[[], object]:
@@ -49,7 +49,9 @@ class Device(ABC):
         """Read-only memory by what it holds, for as long as a program uses it."""
         self.loading = threading.RLock()
         """Held while `shared` is filled."""
-        self._spares: weakref.WeakValueDictionary[int, deque[Any]] = weakref.WeakValueDictionary()
+        self._free_lists: weakref.WeakValueDictionary[int, deque[Any]] = (
+            weakref.WeakValueDictionary()
+        )
         self._accounts = threading.RLock()
         self._process = os.getpid()
 
@@ -68,18 +70,18 @@ class Device(ABC):
         with self._accounts:
             self.used_bytes += nbytes
 
-    def new_spares(self) -> deque[Any]:
-        """A place for what is kept only to save time. It is emptied if memory runs out."""
-        spares: deque[Any] = deque()
+    def new_free_list(self) -> deque[Any]:
+        """A list of idle objects, kept only to save time. It is emptied if memory runs out."""
+        free_list: deque[Any] = deque()
         with self._accounts:
-            self._spares[id(spares)] = spares
-        return spares
+            self._free_lists[id(free_list)] = free_list
+        return free_list
 
     def make_room(self) -> None:
         with self._accounts:
-            kept = list(self._spares.values())
-        for spares in kept:
-            spares.clear()
+            kept = list(self._free_lists.values())
+        for free_list in kept:
+            free_list.clear()
         gc.collect()  # Programs that were dropped may still hold memory through cycles.
 
     def release_with(self, owner: object, release: Callable[[], None]) -> None:
@@ -103,7 +105,7 @@ class Device(ABC):
     def free(self, pointer: Pointer) -> None: ...
 
     @abstractmethod
-    def part(self, pointer: Pointer, offset: int, nbytes: int) -> Pointer:
+    def sub_buffer(self, pointer: Pointer, offset: int, nbytes: int) -> Pointer:
         """A range of an allocation, valid for as long as that is."""
 
     @abstractmethod
@@ -132,7 +134,7 @@ class Device(ABC):
     def unload(self, module: Handle) -> None: ...
 
     @abstractmethod
-    def launcher(self, module: Handle, places: int) -> Launcher: ...
+    def launcher(self, module: Handle, views: int) -> Launcher: ...
 
 
 def sized(nbytes: int) -> str:
@@ -172,7 +174,7 @@ class Allocation:
         raise LimitError(f"{device} is out of memory for {purpose} ({sized(self.nbytes)}): {cause}")
 
 
-class Code:
+class LoadedModule:
     """Source as a loaded module, which is unloaded when this is dropped."""
 
     def __init__(self, device: Device, source: str, flushes_subnormals: bool) -> None:
@@ -184,7 +186,7 @@ class Code:
         if module is None:
             module, binary = device.build(source, flushes_subnormals)
             if binary:
-                remember(key, binary)
+                cache_put(key, binary)
         self.module = module
         device.release_with(self, lambda: device.unload(module))
 

@@ -102,7 +102,7 @@ class OpenCLDevice(Device):
     def free(self, pointer: Pointer) -> None:
         pointer.release()
 
-    def part(self, pointer: Pointer, offset: int, nbytes: int) -> Pointer:
+    def sub_buffer(self, pointer: Pointer, offset: int, nbytes: int) -> Pointer:
         return pointer.get_sub_region(offset, nbytes)
 
     def upload(self, destination: Pointer, source: Array) -> None:
@@ -138,8 +138,8 @@ class OpenCLDevice(Device):
     def unload(self, module: Handle) -> None:
         """PyOpenCL releases a program with its last reference."""
 
-    def launcher(self, module: Handle, places: int) -> Launcher:
-        return _Launcher(self._queue, module, places)
+    def launcher(self, module: Handle, views: int) -> Launcher:
+        return _Launcher(self._queue, module, views)
 
 
 def _built(program: Any, options: list[str]) -> Any:
@@ -151,24 +151,24 @@ def _built(program: Any, options: list[str]) -> Any:
 class _Launcher(Launcher):
     """Each launch has a kernel object of its own, which remembers its arguments."""
 
-    def __init__(self, queue: Any, program: Any, places: int) -> None:
+    def __init__(self, queue: Any, program: Any, views: int) -> None:
         self._queue, self._program = queue, program
-        self._buffers: list[Pointer] = [None] * places
-        self._uses: list[list[tuple[Any, int]]] = [[] for _ in range(places)]
+        self._buffers: list[Pointer] = [None] * views
+        self._uses: list[list[tuple[Any, int]]] = [[] for _ in range(views)]
         self._bound: dict[Launch, Callable[[], object]] = {}
 
-    def point(self, place: int, pointer: Pointer) -> None:
-        self._buffers[place] = pointer
-        for kernel, position in self._uses[place]:
+    def set_buffer(self, view: int, pointer: Pointer) -> None:
+        self._buffers[view] = pointer
+        for kernel, position in self._uses[view]:
             kernel.set_arg(position, pointer)
 
     def bind(self, launch: Launch) -> Callable[[], object]:
         if launch not in self._bound:
             kernel = cl.Kernel(self._program, launch.kernel)
-            for position, place in enumerate(launch.places):
-                self._uses[place].append((kernel, position))
-                kernel.set_arg(position, self._buffers[place])
-            for position, integer in enumerate(launch.integers, len(launch.places)):
+            for position, view in enumerate(launch.views):
+                self._uses[view].append((kernel, position))
+                kernel.set_arg(position, self._buffers[view])
+            for position, integer in enumerate(launch.integers, len(launch.views)):
                 kernel.set_arg(position, np.int32(integer))
             threads = tuple(n * size for n, size in zip(launch.groups, launch.workgroup))
             self._bound[launch] = functools.partial(

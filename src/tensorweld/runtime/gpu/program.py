@@ -15,44 +15,46 @@ from tensorweld.ir.types import Array
 from tensorweld.runtime.gpu import abi
 from tensorweld.runtime.gpu.arrays import DeviceArray, bytes_of
 from tensorweld.runtime.gpu.constants import load_constants
-from tensorweld.runtime.gpu.device import Allocation, Code, Device
-from tensorweld.runtime.gpu.frames import Action, Frame, Stopwatch
+from tensorweld.runtime.gpu.device import Allocation, Device, LoadedModule
+from tensorweld.runtime.gpu.executor import Action, Executor, Stopwatch
 
 Argument = Array | DeviceArray
 
 
 class _Call:
-    """A frame, with memory for the arguments that come from the host and for the results."""
+    """An executor, with memory for the arguments that come from the host and for the results."""
 
-    def __init__(self, frame: Frame, actions: list[Action]) -> None:
-        self.frame, self.actions = frame, actions
+    def __init__(self, executor: Executor, actions: list[Action]) -> None:
+        self.executor, self.actions = executor, actions
         self.staged: dict[int, Allocation] = {}
 
 
 class LoadedDeviceProgram:
     """Takes one array for each parameter and returns one for each result, from any thread.
 
-    A `DeviceArray` is read where it is. If it is donated, the result that takes its place is a
+    A `DeviceArray` is read where it is. If it is donated, the result that takes its view is a
     `DeviceArray` too; all other results are copied to the host.
     """
 
     def __init__(self, device: Device, program: abi.DeviceProgram) -> None:
         self.device, self.program, self.stats = device, program, program.stats
         self._donors = dict(program.aliases)
-        self._places_of: dict[int, list[int]] = {}
-        for at in abi.places_of(program.commands):
-            if (place := program.places[at]).storage is abi.Storage.ARGUMENT and place.nbytes:
-                self._places_of.setdefault(place.position, []).append(at)
+        self._views_of: dict[int, list[int]] = {}
+        for at in abi.views_of(program.commands):
+            if (view := program.views[at]).storage is abi.Storage.ARGUMENT and view.nbytes:
+                self._views_of.setdefault(view.position, []).append(at)
         # The queue runs one call at a time, so a second arena would buy nothing. But a callback
         # may call this program again, or wait for a thread that does.
-        self._turn = contextlib.nullcontext() if program.host_functions else threading.Lock()
-        self._idle: deque[_Call] = device.new_spares()
+        self._call_lock = contextlib.nullcontext() if program.host_functions else threading.Lock()
+        self._idle: deque[_Call] = device.new_free_list()
         with device.active():
             source = program.source
-            self._code = Code(device, source, program.flushes_subnormals) if source else None
-            frame = functools.cache(lambda: Frame(device, program, self._code))
-            self._constants = load_constants(device, program, frame)
-            self._idle.append(self._new_call(frame()))
+            self._code = (
+                LoadedModule(device, source, program.flushes_subnormals) if source else None
+            )
+            executor = functools.cache(lambda: Executor(device, program, self._code))
+            self._constants = load_constants(device, program, executor)
+            self._idle.append(self._new_call(executor()))
 
     def __call__(self, *arguments: Argument) -> tuple[Argument, ...]:
         return self.run(arguments)
@@ -78,11 +80,11 @@ class LoadedDeviceProgram:
 
     @contextlib.contextmanager
     def _calling(self) -> Iterator[_Call]:
-        with self.device.active(), self._turn:
+        with self.device.active(), self._call_lock:
             try:
                 call = self._idle.pop()
             except IndexError:
-                call = self._new_call(Frame(self.device, self.program, self._code))
+                call = self._new_call(Executor(self.device, self.program, self._code))
             try:
                 yield call
             except BaseException:
@@ -92,10 +94,10 @@ class LoadedDeviceProgram:
             finally:
                 self._idle.append(call)
 
-    def _new_call(self, frame: Frame) -> _Call:
-        for place, (_, memory) in self._constants.items():
-            frame.point(place, memory.pointer)
-        return _Call(frame, frame.prepare(self.program.commands))
+    def _new_call(self, executor: Executor) -> _Call:
+        for view, (_, memory) in self._constants.items():
+            executor.set_buffer(view, memory.pointer)
+        return _Call(executor, executor.prepare(self.program.commands))
 
     def _check(self, arguments: Sequence[Argument]) -> None:
         types = self.program.param_types
@@ -128,11 +130,13 @@ class LoadedDeviceProgram:
     def _launch(
         self, call: _Call, held: dict[int, Allocation], stopwatch: Stopwatch | None
     ) -> None:
-        frame = call.frame
-        for position, places in self._places_of.items():
-            for place in places:
-                frame.point(place, held[position].pointer)
-        frame.run(frame.prepare(self.program.commands, stopwatch) if stopwatch else call.actions)
+        executor = call.executor
+        for position, views in self._views_of.items():
+            for view in views:
+                executor.set_buffer(view, held[position].pointer)
+        executor.run(
+            executor.prepare(self.program.commands, stopwatch) if stopwatch else call.actions
+        )
         self.device.synchronize()
 
     def _send(
@@ -144,7 +148,7 @@ class LoadedDeviceProgram:
         has_repeats = len(set(resident)) < len(resident)
         for at, x in enumerate(arguments):
             if not isinstance(x, DeviceArray):
-                if at in self._places_of or at in donated:
+                if at in self._views_of or at in donated:
                     held[at] = self._staged(call, at, x.nbytes, f"argument {at}")
                     if x.nbytes:
                         sent.append(bytes_of(x))

@@ -76,7 +76,7 @@ class StreamDevice(Device):
     def free(self, pointer: Pointer) -> None:
         checked(self._driver.free, pointer)
 
-    def part(self, pointer: Pointer, offset: int, nbytes: int) -> Pointer:
+    def sub_buffer(self, pointer: Pointer, offset: int, nbytes: int) -> Pointer:
         return pointer + offset
 
     def upload(self, destination: Pointer, source: Array) -> None:
@@ -101,29 +101,29 @@ class StreamDevice(Device):
     def unload(self, module: Handle) -> None:
         checked(self._driver.unload, module)
 
-    def launcher(self, module: Handle, places: int) -> Launcher:
-        return _Launcher(self._driver, self._stream, module, places)
+    def launcher(self, module: Handle, views: int) -> Launcher:
+        return _Launcher(self._driver, self._stream, module, views)
 
 
 class _Launcher(Launcher):
-    """A launch takes the address of each argument's value, which for a place is in one table.
+    """A launch takes the address of each argument's value, which for a view is in one table.
 
-    So nothing is packed again when a place gets other memory.
+    So nothing is packed again when a view gets other memory.
     """
 
-    def __init__(self, driver: Driver, stream: Handle, module: Handle, places: int) -> None:
+    def __init__(self, driver: Driver, stream: Handle, module: Handle, views: int) -> None:
         self._driver, self._stream = driver, stream
-        self._table = (ctypes.c_uint64 * places)()
+        self._table = (ctypes.c_uint64 * views)()
         self._kernel = functools.cache(lambda name: checked(driver.find_kernel, module, name))
         self._packed: dict[Launch, tuple[Any, Any]] = {}
 
-    def point(self, place: int, pointer: Pointer) -> None:
-        self._table[place] = pointer or 0
+    def set_buffer(self, view: int, pointer: Pointer) -> None:
+        self._table[view] = pointer or 0
 
     def bind(self, launch: Launch) -> Callable[[], object]:
         if launch not in self._packed:
             integers = (ctypes.c_int32 * len(launch.integers))(*launch.integers)
-            addresses = [ctypes.addressof(self._table) + 8 * place for place in launch.places]
+            addresses = [ctypes.addressof(self._table) + 8 * view for view in launch.views]
             addresses += [ctypes.addressof(integers) + 4 * at for at in range(len(integers))]
             self._packed[launch] = (ctypes.c_uint64 * len(addresses))(*addresses), integers
         kernel, parameters = self._kernel(launch.kernel.encode()), self._packed[launch][0]

@@ -21,7 +21,7 @@ NEVER_WRITTEN = 2
 OVERWRITTEN = 3
 
 
-class AccessSite(Structure):
+class AccessInfo(Structure):
     """One instruction. Sizes are in bytes, and `used` counts elements from its address."""
 
     _fields_ = (
@@ -36,50 +36,50 @@ class AccessSite(Structure):
     )
 
 
-class Record(Structure):
+class FaultRecord(Structure):
     """One run's first fault. It lies just below the threads' scratch."""
 
     _fields_ = (
         ("problem", c_int64),
-        ("site", c_int64),
+        ("access", c_int64),
         ("element", c_int64),
-        ("sites", c_int64),
+        ("accesses", c_int64),
         ("check", c_int64),
         ("check_lanes", c_int64),
         ("unused", padding(16)),
-        ("harmless", padding(LONGEST_ACCESS)),
+        ("sink", padding(LONGEST_ACCESS)),
     )
 
 
-def fail(record: Record, problem: int, site: int, element: int) -> None:
+def fail(record: FaultRecord, problem: int, access: int, element: int) -> None:
     if compare_exchange(ref(record.problem), 0, problem):
-        record.site = site
+        record.access = access
         record.element = element
 
 
-def check(record: Record, number: int, base: int, address: int) -> int:
+def check(record: FaultRecord, number: int, base: int, address: int) -> int:
     """The address to use. After a stray one the kernel goes on, but touches nothing."""
-    site = view(AccessSite, record.sites + 8 * number)
-    size = site.element_bytes
+    access = view(AccessInfo, record.accesses + 8 * number)
+    size = access.element_bytes
     start = address - base
-    if start < 0 or start + site.touched_bytes > site.tensor_bytes:
-        stray = start if start < 0 else start + site.touched_bytes - size
+    if start < 0 or start + access.touched_bytes > access.tensor_bytes:
+        stray = start if start < 0 else start + access.touched_bytes - size
         fail(record, OUTSIDE, number, stray // size)
-        harmless: int = ref(record.harmless)
-        return harmless
-    if site.shadow:
-        shadow = view(c_int8, address + site.shadow)
-        for index in range(site.touched_bytes // size if site.count == WHOLE else site.count):
-            at = size * (index if site.count == WHOLE else site.used[index])
-            if site.is_store:
+        sink: int = ref(record.sink)
+        return sink
+    if access.shadow:
+        shadow = view(c_int8, address + access.shadow)
+        for index in range(access.touched_bytes // size if access.count == WHOLE else access.count):
+            at = size * (index if access.count == WHOLE else access.used[index])
+            if access.is_store:
                 for byte in range(size):
-                    shadow[at + byte] = site.tag
-            elif shadow[at] != site.tag:
+                    shadow[at + byte] = access.tag
+            elif shadow[at] != access.tag:
                 problem = NEVER_WRITTEN if shadow[at] == UNWRITTEN else OVERWRITTEN
                 fail(record, problem, number, (start + at) // size)
     return address
 
 
-def check_lanes(record: Record, number: int, base: int, addresses: Words, count: int) -> None:
+def check_lanes(record: FaultRecord, number: int, base: int, addresses: Words, count: int) -> None:
     for lane in range(count):
         addresses[lane] = check(record, number, base, addresses[lane])

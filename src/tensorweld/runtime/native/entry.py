@@ -6,7 +6,7 @@ from ctypes import POINTER, Structure, c_int64, c_void_p
 from signal import SIGINT
 from typing import Any
 
-from tensorweld.runtime.abi import Context
+from tensorweld.runtime.abi import ContextSlot
 from tensorweld.runtime.host import host_machine
 from tensorweld.runtime.native.arenas import (
     Arenas,
@@ -25,9 +25,9 @@ from tensorweld.runtime.native.primitives import (
     view,
 )
 from tensorweld.runtime.native.signals import (
-    Watch,
+    PollState,
     a_handler_raised,
-    count_press,
+    count_interrupt,
     grace_is_over,
     is_due,
     signals,
@@ -44,20 +44,20 @@ TUPLE_ITEMS = tuple.__basicsize__
 ARRAY_DATA = object.__basicsize__  # NumPy's ABI puts the data pointer first
 
 
-class Shared(Structure):
+class ProcessState(Structure):
     """What all programs of a process share."""
 
     _fields_ = (("pool", Pool), ("arenas", Arenas))
 
 
-class ProgramRecord(Structure):
+class ExecutionContext(Structure):
     """A program's context. Runs only read it, so they all use the same one."""
 
     _fields_ = (
-        *((slot.name.lower(), c_void_p) for slot in sorted(Context)),
+        *((slot.name.lower(), c_void_p) for slot in sorted(ContextSlot)),
         ("run", c_void_p),
         ("main", c_void_p),
-        ("shared", POINTER(Shared)),
+        ("shared", POINTER(ProcessState)),
         ("threads", c_int64),
         ("arena_bytes", c_int64),
         ("float_mode", c_int64),
@@ -68,7 +68,7 @@ class ProgramRecord(Structure):
     )
 
 
-def run(program: ProgramRecord, buffers: Words) -> int:
+def run(program: ExecutionContext, buffers: Words) -> int:
     arena = 0
     if program.arena_bytes:
         arena = acquire_arena(program.shared.arenas, program.arena_bytes)
@@ -85,7 +85,7 @@ def run(program: ProgramRecord, buffers: Words) -> int:
     return status
 
 
-def run_on_arrays(program: ProgramRecord, array_tuple: int) -> int:
+def run_on_arrays(program: ExecutionContext, array_tuple: int) -> int:
     """`run` on a tuple of NumPy arrays. Asking Python for their addresses costs far more."""
     buffers = stack(c_int64, program.buffer_count)
     arrays = view(Words, array_tuple + TUPLE_ITEMS)
@@ -94,7 +94,7 @@ def run_on_arrays(program: ProgramRecord, array_tuple: int) -> int:
     return run(program, buffers)
 
 
-def parallel(program: ProgramRecord, task: Any, arguments: int, count: int) -> None:
+def parallel(program: ExecutionContext, task: Any, arguments: int, count: int) -> None:
     job = stack(Job)
     job.pool = program.shared.pool
     job.threads = program.threads
@@ -105,14 +105,14 @@ def parallel(program: ProgramRecord, task: Any, arguments: int, count: int) -> N
     run_job(job)
 
 
-def poll(program: ProgramRecord, watch: Watch) -> int:
-    if not is_due(watch):
+def poll(program: ExecutionContext, poll_state: PollState) -> int:
+    if not is_due(poll_state):
         return 0
     if libc.PyGILState_GetThisThreadState():
         return handle_signals()
-    if watch.polls == 1 and libc.PyOS_getsig(SIGINT) != count_press:
+    if poll_state.polls == 1 and libc.PyOS_getsig(SIGINT) != count_interrupt:
         call_python(signals.start_counting, signals.owner, 0, 0)
-    return STOPPED if grace_is_over(watch) else 0
+    return STOPPED if grace_is_over(poll_state) else 0
 
 
 def handle_signals() -> int:
@@ -122,29 +122,34 @@ def handle_signals() -> int:
     return STOPPED if raised else 0
 
 
-class Cancellable(Structure):
+class CancellableJob(Structure):
     """A job whose tasks all return early once a poll has given a status."""
 
     _fields_ = tuple(
-        (name, c_int64) for name in ("program", "watch", "task", "arguments", "status")
+        (name, c_int64) for name in ("program", "poll_state", "task", "arguments", "status")
     )
 
 
-class Runner(Structure):
+class CancellationToken(Structure):
     """One thread's part in a cancellable job."""
 
-    _fields_ = (("safepoint", c_void_p), ("job", POINTER(Cancellable)), ("thread", c_int64))
+    _fields_ = (("safepoint", c_void_p), ("job", POINTER(CancellableJob)), ("thread", c_int64))
 
 
 def run_cancellable(
-    program: ProgramRecord, watch: Watch, task: int, arguments: int, count: int, is_threaded: int
+    program: ExecutionContext,
+    poll_state: PollState,
+    task: int,
+    arguments: int,
+    count: int,
+    is_threaded: int,
 ) -> int:
-    cancellable = stack(Cancellable)
+    cancellable = stack(CancellableJob)
     cancellable.program = program
-    cancellable.watch = watch
+    cancellable.poll_state = poll_state
     cancellable.task = task
     cancellable.arguments = arguments
-    cancellable.status = poll(program, watch)
+    cancellable.status = poll(program, poll_state)
     job = stack(Job)
     job.pool = program.shared.pool
     job.threads = program.threads if is_threaded else 1
@@ -157,29 +162,29 @@ def run_cancellable(
     return status
 
 
-def cancellable_task(job: Cancellable, begin: int, end: int, thread: int) -> None:
-    runner = stack(Runner)
-    runner.safepoint = safepoint
-    runner.job = job
-    runner.thread = thread
-    if not safepoint(runner):
-        job.task(job.arguments, begin, end, thread, runner)
+def cancellable_task(job: CancellableJob, begin: int, end: int, thread: int) -> None:
+    token = stack(CancellationToken)
+    token.safepoint = safepoint
+    token.job = job
+    token.thread = thread
+    if not safepoint(token):
+        job.task(job.arguments, begin, end, thread, token)
 
 
-def safepoint(runner: Runner) -> int:
+def safepoint(token: CancellationToken) -> int:
     """Only the caller's thread can run Python's handlers. The others learn the outcome from it."""
-    if not runner.thread:
-        poll_job(runner.job)
-    status: int = runner.job.status
+    if not token.thread:
+        poll_job(token.job)
+    status: int = token.job.status
     return status
 
 
-def poll_job(job: Cancellable) -> None:
+def poll_job(job: CancellableJob) -> None:
     if not job.status:
-        job.status = poll(job.program, job.watch)
+        job.status = poll(job.program, job.poll_state)
 
 
-def host_call(program: ProgramRecord, index: int, buffers: int) -> int:
+def host_call(program: ExecutionContext, index: int, buffers: int) -> int:
     lock = int32(libc.PyGILState_Ensure())
     status = handle_signals()  # first, because ctypes swallows what is raised on the way in
     if not status:

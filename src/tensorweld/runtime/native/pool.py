@@ -1,10 +1,10 @@
-"""The thread pool.
+"""The work-stealing thread pool.
 
-A job is cut into units, and each thread is dealt a contiguous share of them. A share is one cache
-line, on which its owner spins. Anyone takes units from it by a compare-and-swap, the owner from
-the front and thieves from the back, and reads the rest of the line only afterwards: the job cannot
-end while taken units are unfinished, so what it reads belongs to them, however late it came. The
-caller therefore waits only for units that have been taken, never for a thread.
+A job is cut into chunks, and each thread's queue gets a contiguous range of them. A queue is one
+cache line, on which its owner spins. Anyone takes chunks from it by a compare-and-swap, the owner
+from the front and thieves from the back, and reads the rest of the line only afterwards: the job
+cannot end while taken chunks are unfinished, so what it reads belongs to them, however late it
+came. The caller therefore waits only for chunks that have been taken, never for a thread.
 """
 
 from __future__ import annotations
@@ -29,7 +29,7 @@ from tensorweld.runtime.native.primitives import (
     view,
 )
 
-UNITS_PER_SHARE = 16
+CHUNKS_PER_QUEUE = 16
 STACK_BYTES = 16 << 20
 LINE_BYTES = 128  # processors fetch 64-byte lines in pairs
 PTHREAD_OBJECT_BYTES = 64  # the largest mutex, condition or attribute set of Linux and macOS
@@ -41,19 +41,19 @@ YIELD_NS = 1_000_000
 NAP_US = 50
 MOVE_NS = 10_000_000
 
-# A share's state packs the job's number of threads, and the first and the end of the units left.
+# A queue's state packs the job's number of threads, and the first and the end of the chunks left.
 FIELD_BITS = 16
 FIELD = (1 << FIELD_BITS) - 1
 
 
-class Share(Structure):
+class WorkQueue(Structure):
     _fields_ = (
         ("state", c_int64),
         ("unfinished", c_int64),
         ("task", c_void_p),
         ("arguments", c_void_p),
         ("count", c_int64),
-        ("units", c_int64),
+        ("chunks", c_int64),
         ("float_mode", c_int64),
         ("caller_core", c_int64),
         ("_", padding(LINE_BYTES - 8 * 8)),
@@ -77,7 +77,7 @@ class Pool(Structure):
         ("busy", c_int64),
         ("started", c_int64),
         ("_", padding(LINE_BYTES - 2 * 8)),
-        ("shares", Share * MAX_THREADS),
+        ("queues", WorkQueue * MAX_THREADS),
         ("workers", Worker * MAX_THREADS),
     )
 
@@ -103,36 +103,38 @@ def run_job(job: Job) -> None:
     while pool.started + 1 < threads and start_worker(pool, pool.started + 1):
         pool.started += 1
     threads = min(threads, pool.started + 1)
-    deal(job, threads)
+    distribute(job, threads)
     wake_children(pool, 0, threads)
     for owner in range(threads):
         drain(pool, owner, 0)
     for owner in range(threads):
-        await_share(job, pool.shares[owner])
+        await_queue(job, pool.queues[owner])
     pool.busy = 0
 
 
-def deal(job: Job, threads: int) -> None:
-    units = min(job.count, threads * UNITS_PER_SHARE)
+def distribute(job: Job, threads: int) -> None:
+    chunks = min(job.count, threads * CHUNKS_PER_QUEUE)
     mode = float_mode()
     core = current_core()
-    end = units
-    for dealt in range(threads):
-        owner = threads - 1 - dealt  # backwards, so that a thread finds its children's shares dealt
-        first = owner * units // threads
-        share = job.pool.shares[owner]
-        share.unfinished = end - first
-        share.task = job.task
-        share.arguments = job.arguments
-        share.count = job.count
-        share.units = units
-        share.float_mode = mode
-        share.caller_core = core
-        share.state = (threads << FIELD_BITS | first) << FIELD_BITS | end
+    end = chunks
+    for filled in range(threads):
+        owner = (
+            threads - 1 - filled
+        )  # backwards, so that a thread finds its children's queues filled
+        first = owner * chunks // threads
+        queue = job.pool.queues[owner]
+        queue.unfinished = end - first
+        queue.task = job.task
+        queue.arguments = job.arguments
+        queue.count = job.count
+        queue.chunks = chunks
+        queue.float_mode = mode
+        queue.caller_core = core
+        queue.state = (threads << FIELD_BITS | first) << FIELD_BITS | end
         end = first
 
 
-def units_left(state: int) -> int:
+def chunks_left(state: int) -> int:
     return (state & FIELD) - (state >> FIELD_BITS & FIELD)
 
 
@@ -141,30 +143,30 @@ def thread_count(state: int) -> int:
 
 
 def drain(pool: Pool, owner: int, thread: int) -> None:
-    """Run what is left of a share, half of it at a time so that others can take the rest."""
-    share = pool.shares[owner]
+    """Run what is left of a queue, half of it at a time so that others can take the rest."""
+    queue = pool.queues[owner]
     finished = 0
-    state = share.state
-    while units_left(state) and thread < thread_count(state):
-        taken = (units_left(state) + 1) >> 1
+    state = queue.state
+    while chunks_left(state) and thread < thread_count(state):
+        taken = (chunks_left(state) + 1) >> 1
         first = state >> FIELD_BITS & FIELD if thread == owner else (state & FIELD) - taken
         rest = state + (taken << FIELD_BITS) if thread == owner else state - taken
-        if compare_exchange(ref(share.state), state, rest):
+        if compare_exchange(ref(queue.state), state, rest):
             if thread and not finished:
-                enter_float_mode(share.float_mode)
-            begin = first * share.count // share.units
-            end = (first + taken) * share.count // share.units
-            share.task(share.arguments, begin, end, thread)
+                enter_float_mode(queue.float_mode)
+            begin = first * queue.count // queue.chunks
+            end = (first + taken) * queue.count // queue.chunks
+            queue.task(queue.arguments, begin, end, thread)
             finished += taken
-        state = share.state
+        state = queue.state
     if finished:
-        fetch_add(ref(share.unfinished), -finished)
+        fetch_add(ref(queue.unfinished), -finished)
 
 
-def await_share(job: Job, share: Share) -> None:
+def await_queue(job: Job, queue: WorkQueue) -> None:
     waiting = stack(Waiting)
     waiting.spins = 0
-    while share.unfinished:
+    while queue.unfinished:
         if not keep_waiting(waiting):
             libc.usleep(NAP_US)
             if job.while_waiting:
@@ -188,7 +190,7 @@ def start_worker(pool: Pool, thread: int) -> bool:
 def work(worker: Worker) -> None:
     pool = view(Pool, worker.pool)
     thread = worker.thread
-    share = pool.shares[thread]
+    queue = pool.queues[thread]
     waiting = stack(Waiting)
     waiting.spins = 0
     threads = 0
@@ -196,19 +198,19 @@ def work(worker: Worker) -> None:
     moved = 0
     while True:
         if not waiting.spins % SPINS_PER_CHECK:
-            moved = avoid_core(share.caller_core, moved)
-        state = share.state
-        if units_left(state):
+            moved = avoid_core(queue.caller_core, moved)
+        state = queue.state
+        if chunks_left(state):
             threads = thread_count(state)
             wake_children(pool, thread, threads)
             drain(pool, thread, thread)
             victim = (thread + 1) % threads
             waiting.spins = 0
-        elif victim != thread:  # one at a time, as a new share comes before stealing
+        elif victim != thread:  # one at a time, as a new queue comes before stealing
             drain(pool, victim, thread)
             victim = (victim + 1) % threads
         elif not keep_waiting(waiting):
-            sleep_until_woken(worker, share)
+            sleep_until_woken(worker, queue)
             waiting.spins = 0
 
 
@@ -227,11 +229,11 @@ def nanoseconds() -> int:
     return now
 
 
-def sleep_until_woken(worker: Worker, share: Share) -> None:
+def sleep_until_woken(worker: Worker, queue: WorkQueue) -> None:
     libc.pthread_mutex_lock(worker.mutex)
     worker.asleep = True
     fence()
-    while worker.asleep and not units_left(share.state):
+    while worker.asleep and not chunks_left(queue.state):
         libc.pthread_cond_wait(worker.woken, worker.mutex)
     worker.asleep = False
     libc.pthread_mutex_unlock(worker.mutex)

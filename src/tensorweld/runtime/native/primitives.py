@@ -33,7 +33,7 @@ class Variable(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Form:
+class SpecialForm:
     """A construct that the translator handles itself."""
 
     name: str
@@ -42,16 +42,16 @@ class Form:
         raise TypeError(f"{self.name} exists only in native code")
 
 
-ref = Form("ref")
+ref = SpecialForm("ref")
 """`ref(place)` is the address of a field or an element."""
-view = Form("view")
+view = SpecialForm("view")
 """`view(type, address)` points to values of a ctypes type."""
-stack = Form("stack")
+stack = SpecialForm("stack")
 """`stack(type, count=1)` points to uninitialized values that last until the function returns."""
 
 
 @dataclass(frozen=True)
-class Primitive(Form):
+class Intrinsic(SpecialForm):
     """A function whose body is LLVM. Its parameters are the words %a, %b and %c."""
 
     arity: int
@@ -64,22 +64,22 @@ class Primitive(Form):
         return f"define internal i64 @{self.name}({params}) alwaysinline {{\n{body}\n}}"
 
 
-def _read_modify_write(name: str, operation: str) -> Primitive:
+def _read_modify_write(name: str, operation: str) -> Intrinsic:
     body = f"""%p = inttoptr i64 %a to ptr
         %old = atomicrmw {operation} ptr %p, i64 %b seq_cst
         ret i64 %old"""
-    return Primitive(name, 2, body)
+    return Intrinsic(name, 2, body)
 
 
-def _extreme(name: str) -> Primitive:
-    return Primitive(name, 2, f"%r = call i64 @llvm.s{name}.i64(i64 %a, i64 %b)\nret i64 %r")
+def _extreme(name: str) -> Intrinsic:
+    return Intrinsic(name, 2, f"%r = call i64 @llvm.s{name}.i64(i64 %a, i64 %b)\nret i64 %r")
 
 
-BUILTINS: dict[object, Primitive] = {min: _extreme("min"), max: _extreme("max")}
+BUILTINS: dict[object, Intrinsic] = {min: _extreme("min"), max: _extreme("max")}
 
 exchange = _read_modify_write("exchange", "xchg")
 fetch_add = _read_modify_write("fetch_add", "add")
-compare_exchange = Primitive(
+compare_exchange = Intrinsic(
     "compare_exchange",
     3,
     """%p = inttoptr i64 %a to ptr
@@ -88,16 +88,16 @@ compare_exchange = Primitive(
     %r = zext i1 %swapped to i64
     ret i64 %r""",
 )
-fence = Primitive("fence", 0, "fence seq_cst\nret i64 0")
-int32 = Primitive("int32", 1, "%low = trunc i64 %a to i32\n%r = sext i32 %low to i64\nret i64 %r")
+fence = Intrinsic("fence", 0, "fence seq_cst\nret i64 0")
+int32 = Intrinsic("int32", 1, "%low = trunc i64 %a to i32\n%r = sext i32 %low to i64\nret i64 %r")
 """The value of a C `int` that was returned in a word, whose upper half is undefined."""
-relax = Primitive(
+relax = Intrinsic(
     "relax",
     0,
     "call void @llvm.x86.sse2.pause()\nret i64 0",
     "call void @llvm.aarch64.isb(i32 15)\nret i64 0",  # `yield` is a no-op on most cores
 )
-float_mode = Primitive(
+float_mode = Intrinsic(
     "float_mode",
     0,
     """%p = alloca i32
@@ -108,7 +108,7 @@ float_mode = Primitive(
     ret i64 %r""",
     "%r = call i64 @llvm.aarch64.get.fpcr()\nret i64 %r",
 )
-set_float_mode = Primitive(
+set_float_mode = Intrinsic(
     "set_float_mode",
     1,
     """%p = alloca i32

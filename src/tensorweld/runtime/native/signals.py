@@ -23,8 +23,8 @@ GRACE_NS = 2_000_000_000
 class Signals(Structure):
     _fields_ = (
         ("main_thread", c_int64),
-        ("presses", c_int64),
-        ("pythons_handler", c_void_p),
+        ("interrupts", c_int64),
+        ("python_handler", c_void_p),
         ("start_counting", c_void_p),
         ("owner", c_void_p),
     )
@@ -33,34 +33,39 @@ class Signals(Structure):
 signals = variable("signals", Signals)
 
 
-class Watch(Structure):
-    """One run's state: `abi.WATCH_WORDS` words that start as zeros."""
+class PollState(Structure):
+    """One run's state: `abi.POLL_STATE_WORDS` words that start as zeros."""
 
-    _fields_ = (("due", c_int64), ("presses", c_int64), ("deadline", c_int64), ("polls", c_int64))
+    _fields_ = (
+        ("due", c_int64),
+        ("interrupts", c_int64),
+        ("deadline", c_int64),
+        ("polls", c_int64),
+    )
 
 
-def is_due(watch: Watch) -> bool:
+def is_due(poll_state: PollState) -> bool:
     now = nanoseconds()
-    if not watch.due:
-        watch.due = now + HANDLERS_NS
-        watch.presses = signals.presses
-    if now < watch.due:
+    if not poll_state.due:
+        poll_state.due = now + HANDLERS_NS
+        poll_state.interrupts = signals.interrupts
+    if now < poll_state.due:
         return False
-    watch.due = now + HANDLERS_NS
-    watch.polls += 1
+    poll_state.due = now + HANDLERS_NS
+    poll_state.polls += 1
     return True
 
 
-def grace_is_over(watch: Watch) -> bool:
-    if not watch.deadline and watch.presses != signals.presses:
-        watch.deadline = watch.due + GRACE_NS
-    is_over: bool = watch.deadline and watch.due > watch.deadline
+def grace_is_over(poll_state: PollState) -> bool:
+    if not poll_state.deadline and poll_state.interrupts != signals.interrupts:
+        poll_state.deadline = poll_state.due + GRACE_NS
+    is_over: bool = poll_state.deadline and poll_state.due > poll_state.deadline
     return is_over
 
 
-def count_press(number: int) -> None:
-    signals.presses += 1
-    signals.pythons_handler(number)
+def count_interrupt(number: int) -> None:
+    signals.interrupts += 1
+    signals.python_handler(number)
 
 
 def a_handler_raised() -> bool:

@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 
 from tensorweld.ir.machine import Machine
 from tensorweld.runtime.native import primitives
-from tensorweld.runtime.native.primitives import Primitive, Variable
+from tensorweld.runtime.native.primitives import Intrinsic, Variable
 
 _ARITHMETIC: dict[type, str] = {
     ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.FloorDiv: "sdiv", ast.Mod: "srem",
@@ -47,11 +47,11 @@ class _Module:
 
     def symbol(self, function: Any) -> str:
         """The LLVM name of a function, which is defined on first use."""
-        name = function.name if isinstance(function, Primitive) else function.__name__
+        name = function.name if isinstance(function, Intrinsic) else function.__name__
         key = function if isinstance(function, FunctionType) else name
         if key not in self.definitions:
             self.definitions[key] = f"declare i64 @{name}(...)"
-            if isinstance(function, Primitive):
+            if isinstance(function, Intrinsic):
                 self.definitions[key] = function.definition(self.cpu)
             elif isinstance(function, FunctionType):
                 self.definitions[key] = _Function(self, function).definition()

@@ -16,7 +16,7 @@ from tensorweld.jax_compat import core, effects, mlir
 
 
 @dataclass(frozen=True)
-class InnerProgram:
+class InnerModule:
     """Its parameters are a token for each ordered effect, hoisted constants, then the arguments."""
 
     ctx: Any
@@ -47,7 +47,7 @@ class InnerProgram:
         ]
 
 
-def import_call(ctx: Any, args: Sequence[Any], call_jaxpr: Any, settings: Settings) -> InnerProgram:
+def import_call(ctx: Any, args: Sequence[Any], call_jaxpr: Any, settings: Settings) -> InnerModule:
     if ctx.module_context.shape_poly_state.dim_vars:
         raise UnsupportedError(f"{settings.name}: jit needs static shapes, not symbolic ones")
     context = _inner_context(ctx.module_context, settings.native)
@@ -72,7 +72,7 @@ def import_call(ctx: Any, args: Sequence[Any], call_jaxpr: Any, settings: Settin
         *args,
     ]
     source, callbacks = (context.module, function.name.value), tuple(context.host_callbacks)
-    return InnerProgram(ctx, call_jaxpr.jaxpr, *source, small, callbacks, operands, ordered)
+    return InnerModule(ctx, call_jaxpr.jaxpr, *source, small, callbacks, operands, ordered)
 
 
 def _inner_context(outer: Any, native: bool) -> Any:

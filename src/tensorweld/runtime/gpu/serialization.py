@@ -14,7 +14,7 @@ from tensorweld.ir.types import Array
 from tensorweld.runtime.abi import Stats
 from tensorweld.runtime.gpu import abi
 from tensorweld.runtime.gpu.arrays import bytes_of
-from tensorweld.runtime.stored import decode_types, encode_types
+from tensorweld.runtime.serialization import decode_types, encode_types
 
 _RECORDS = {kind.__name__: kind for kind in (*get_args(abi.Command), abi.Initializer, Stats)}
 _PLAIN_FIELDS = (
@@ -31,7 +31,7 @@ def to_bytes(program: abi.DeviceProgram, limit: int) -> bytes | None:
     header = {
         "fields": {name: _encoded(getattr(program, name)) for name in _PLAIN_FIELDS},
         "types": [encode_types(program.param_types), encode_types(program.result_types)],
-        "places": [dataclasses.astuple(place) for place in program.places],
+        "views": [dataclasses.astuple(view) for view in program.views],
         "constants": [x.array.nbytes if x.name is None else x.name for x in program.constants],
     }
     blobs = (bytes_of(array).tobytes() for array in arrays)
@@ -70,7 +70,7 @@ def from_bytes(
     return abi.DeviceProgram(
         param_types=params,
         result_types=results,
-        places=tuple(abi.Place(abi.Storage(kind), *rest) for kind, *rest in header["places"]),
+        views=tuple(abi.BufferView(abi.Storage(kind), *rest) for kind, *rest in header["views"]),
         constants=tuple(map(constant, header["constants"])),
         **{name: _decoded(value) for name, value in header["fields"].items()},
     )

@@ -27,7 +27,7 @@ def check_target(target: object, backend: str | None) -> None:
     target_named(target)
 
 
-def calling_device(graph: Graph, target: str, options: Options) -> NativeProgram:
+def offload_to_device(graph: Graph, target: str, options: Options) -> NativeProgram:
     runner, main = target_named(target)(graph, options, None), graph.main
     name, params = f"{graph.name} on {target}", parameters(main.param_types)
     function = HostFunction(name, runner.run, main.param_types, main.result_types)

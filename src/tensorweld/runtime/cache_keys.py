@@ -21,7 +21,7 @@ _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 
 
 def _source_files(folder: str = _PACKAGE) -> Iterator[tuple[str, int, int]]:
-    """Python tells a changed source file by its size and time too."""
+    """Size and modification time, by which Python invalidates bytecode too."""
     with contextlib.suppress(OSError):  # an archive has no files, and an editor's come and go
         for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
             if entry.name.endswith(".py") and entry.is_file():
@@ -41,7 +41,7 @@ def _environment() -> bytes:
 
 
 def cache_key(*parts: str | bytes) -> str:
-    """A name for what this version makes of these parts on this machine."""
+    """A hash of these parts, this version and this machine."""
     digest = hashlib.sha256(_environment() + str(address_space_bytes()).encode())
     for part in parts:
         digest.update(hashlib.sha256(part.encode() if isinstance(part, str) else part).digest())
@@ -54,13 +54,13 @@ def _source_is_unchanged(modules_loaded: int) -> bool:
     return list(_source_files()) == _SOURCE_AT_IMPORT
 
 
-def remember(key: str, data: bytes) -> None:
+def cache_put(key: str, data: bytes) -> None:
     if _source_is_unchanged(len(sys.modules)):
         ObjectCache.default().put(key, data)
 
 
-def remembered(key: str, make: Callable[[], bytes]) -> bytes:
+def cached_bytes(key: str, make: Callable[[], bytes]) -> bytes:
     data = ObjectCache.default().get(key)
     if data is None:
-        remember(key, data := make())
+        cache_put(key, data := make())
     return data

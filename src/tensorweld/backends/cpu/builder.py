@@ -59,11 +59,11 @@ def literal(element: str, text: object, width: int = 1) -> Register:
     return Register(element, width, str(text) if width == 1 else f"splat ({element} {text})")
 
 
-def integers(element: str, numbers: Sequence[int]) -> Register:
+def constant_vector(element: str, numbers: Sequence[int]) -> Register:
     return Register(element, len(numbers), f"<{', '.join(f'{element} {n}' for n in numbers)}>")
 
 
-def with_spare_lanes(numbers: Sequence[int]) -> list[int]:
+def pad_lanes(numbers: Sequence[int]) -> list[int]:
     """LLVM takes a vector apart lane by lane unless its width is a power of two."""
     return [*numbers, *[numbers[-1]] * (padded(len(numbers)) - len(numbers))]
 
@@ -82,7 +82,7 @@ class Function(NamedTuple):
     """The names of the globals that it refers to."""
 
 
-class ModuleText:
+class ModuleBuilder:
     def __init__(self, machine: Machine) -> None:
         self.machine = machine
         self.functions: dict[str, Function] = {}
@@ -131,10 +131,10 @@ class Safepoint(str):
     """Lines that a function's body leaves out unless it is cancellable."""
 
 
-class FunctionText:
+class FunctionBuilder:
     """One function's instructions. New ones go on the end of `lines`, which callers may switch."""
 
-    def __init__(self, module: ModuleText) -> None:
+    def __init__(self, module: ModuleBuilder) -> None:
         self.module = module
         self.entry: list[str] = []
         self.lines: list[str] = []
@@ -173,7 +173,7 @@ class FunctionText:
             return x
         return self.compute(element, x.width, f"{opcode} {x} to {vector_type(element, x.width)}")
 
-    def resize(self, x: Register, element: str, is_signed: bool = True) -> Register:
+    def int_cast(self, x: Register, element: str, is_signed: bool = True) -> Register:
         is_wider = int(element[1:]) > int(x.element[1:])
         return self.cast(("sext" if is_signed else "zext") if is_wider else "trunc", x, element)
 
@@ -193,7 +193,7 @@ class FunctionText:
         self.add(call)
         return literal(element, "")
 
-    def spread(self, x: Register, width: int) -> Register:
+    def splat(self, x: Register, width: int) -> Register:
         if x.width == width:
             return x
         if not x.name.startswith("%"):
@@ -205,17 +205,17 @@ class FunctionText:
 
     def shuffle(self, x: Register, positions: Sequence[int], y: Register | None = None) -> Register:
         """Positions past the last lane of x are those of y, or else give zero."""
-        mask = integers("i32", positions)
+        mask = constant_vector("i32", positions)
         shuffle = f"shufflevector {x}, {y or x._replace(name='zeroinitializer')}, {mask}"
         return self.compute(x.element, mask.width, shuffle)
 
-    def pick(self, x: Register, positions: Sequence[int]) -> Register:
+    def extract_lanes(self, x: Register, positions: Sequence[int]) -> Register:
         """The lanes at these positions."""
         if x.width == 1:
-            return self.spread(x, padded(len(positions)))
+            return self.splat(x, padded(len(positions)))
         if len(positions) == 1:
             return self.compute(x.element, 1, f"extractelement {x}, i32 {positions[0]}")
-        return self.shuffle(x, with_spare_lanes(positions))
+        return self.shuffle(x, pad_lanes(positions))
 
     def address(self, base: Register, element: str, offset: Register | int) -> Register:
         offset = offset if isinstance(offset, Register) else literal("i64", offset)
@@ -228,7 +228,7 @@ class FunctionText:
     def load_pointer(self, array: Register, position: int = 0) -> Register:
         return self.compute("ptr", 1, f"load ptr, {self.address(array, 'ptr', position)}")
 
-    def reserve(self, type_: str, alignment: int = 8) -> Register:
+    def alloca(self, type_: str, alignment: int = 8) -> Register:
         self.entry.append(f"{(name := self.fresh())} = alloca {type_}, align {alignment}")
         self.promotable.add(name)
         return Register("ptr", 1, name)

@@ -5,21 +5,21 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from tensorweld.backends.cpu.primitives import emit_primitive
-from tensorweld.backends.cpu.text import (
-    FunctionText,
-    ModuleText,
+from tensorweld.backends.cpu.builder import (
+    FunctionBuilder,
+    ModuleBuilder,
     Register,
     element_type,
     from_bits,
     joined,
 )
+from tensorweld.backends.cpu.primitives import emit_primitive
 from tensorweld.ir import ops
 from tensorweld.ir.node import Node, Result
 from tensorweld.ir.region import Region
 
 
-def emit_rarely(out: FunctionText, node: ops.SlowPath, xs: Sequence[Register]) -> Register:
+def emit_slow_path(out: FunctionBuilder, node: ops.SlowPath, xs: Sequence[Register]) -> Register:
     condition, usual = xs[:2]
     is_needed = condition
     if condition.width > 1:
@@ -40,22 +40,22 @@ def emit_rarely(out: FunctionText, node: ops.SlowPath, xs: Sequence[Register]) -
     return out.compute(usual.element, usual.width, f"phi {usual.type} {choices}")
 
 
-def _define(out: FunctionText, params: Sequence[Register], result: Register) -> str:
+def _define(out: FunctionBuilder, params: Sequence[Register], result: Register) -> str:
     out.add(f"ret {result}")
     return out.define(result.type, params, "cold noinline nounwind")
 
 
-def _scalar_function(module: ModuleText, region: Region) -> str:
-    out = FunctionText(module)
+def _scalar_function(module: ModuleBuilder, region: Region) -> str:
+    out = FunctionBuilder(module)
     params = [Register(element_type(param.dtype), 1, out.fresh()) for param in region.params]
     return _define(out, params, _emit_region(out, region, params)[0])
 
 
-def _lane_by_lane(module: ModuleText, region: Region, xs: Sequence[Register]) -> str:
-    out = FunctionText(module)
+def _lane_by_lane(module: ModuleBuilder, region: Region, xs: Sequence[Register]) -> str:
+    out = FunctionBuilder(module)
     params = [x._replace(name=out.fresh()) for x in xs]
     condition, usual, *arguments = params
-    cell = out.reserve(usual.type)
+    cell = out.alloca(usual.type)
     out.add(f"store {usual}, {cell}, align 8")
     out.begin_block("start")
     out.begin_block("each")
@@ -76,7 +76,7 @@ def _lane_by_lane(module: ModuleText, region: Region, xs: Sequence[Register]) ->
 
 
 def _emit_region(
-    out: FunctionText, region: Region, arguments: Sequence[Register]
+    out: FunctionBuilder, region: Region, arguments: Sequence[Register]
 ) -> list[Register]:
     values: dict[Node, Any] = dict(zip(region.params, arguments))
     for node in (node for node in region.nodes if node not in values):
@@ -88,16 +88,16 @@ def _emit_region(
         elif isinstance(node, ops.While):
             values[node] = _emit_loop(out, node, xs)
         elif isinstance(node, ops.SlowPath):
-            values[node] = emit_rarely(out, node, xs)
+            values[node] = emit_slow_path(out, node, xs)
         else:
             assert isinstance(node, ops.Elementwise), f"{node} cannot be in a slow path"
             values[node] = emit_primitive(out, node, xs)
     return [values[result] for result in region.results]
 
 
-def _emit_loop(out: FunctionText, loop: ops.While, xs: Sequence[Register]) -> list[Register]:
+def _emit_loop(out: FunctionBuilder, loop: ops.While, xs: Sequence[Register]) -> list[Register]:
     inits, captures = xs[: len(loop.inits)], xs[len(loop.inits) :]
-    cells = [out.reserve(init.type) for init in inits]
+    cells = [out.alloca(init.type) for init in inits]
     test, body, done = (out.fresh("b") for _ in range(3))
     out.lines += [f"store {init}, {cell}" for init, cell in zip(inits, cells)]
     out.begin_block(test)

@@ -1,4 +1,4 @@
-"""Moves several strided vectors that lie side by side as one block, turning it in registers."""
+"""Interleaved accesses: adjacent strided vectors become wide loads or stores, and shuffles."""
 
 from __future__ import annotations
 
@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-from tensorweld.backends.cpu.access import Memory, split_offset
-from tensorweld.backends.cpu.text import FunctionText, Register, with_spare_lanes
+from tensorweld.backends.cpu.access import MemRef, split_offset
+from tensorweld.backends.cpu.builder import FunctionBuilder, Register, pad_lanes
 from tensorweld.ir.index import Index
 from tensorweld.ir.loops import Element, lanes, padded, width_of
 from tensorweld.ir.scalars import Load, Tensor
@@ -26,7 +26,7 @@ class InterleaveGroup(Generic[Access]):
     width: int
 
 
-def find_blocks(accesses: Iterable[Access]) -> Iterator[InterleaveGroup[Access]]:
+def find_interleave_groups(accesses: Iterable[Access]) -> Iterator[InterleaveGroup[Access]]:
     groups: dict[tuple[Tensor, Index, int, int], dict[int, Access]] = {}
     for access in accesses:
         width = width_of(access.offset)
@@ -47,24 +47,24 @@ def find_blocks(accesses: Iterable[Access]) -> Iterator[InterleaveGroup[Access]]
             left = left[count:]
 
 
-def _mix(out: FunctionText, x: Register, y: Register, positions: Sequence[int]) -> Register:
-    return out.shuffle(x, with_spare_lanes(positions), y)
+def _shuffle(out: FunctionBuilder, x: Register, y: Register, positions: Sequence[int]) -> Register:
+    return out.shuffle(x, pad_lanes(positions), y)
 
 
-def _concatenate(out: FunctionText, xs: Sequence[Register]) -> Register:
+def _concatenate(out: FunctionBuilder, xs: Sequence[Register]) -> Register:
     xs = [*xs, *[xs[-1]] * (padded(len(xs)) - len(xs))]
     while len(xs) > 1:
-        xs = [_mix(out, x, y, range(2 * x.width)) for x, y in zip(xs[::2], xs[1::2])]
+        xs = [_shuffle(out, x, y, range(2 * x.width)) for x, y in zip(xs[::2], xs[1::2])]
     return xs[0]
 
 
-def load_block(memory: Memory, block: InterleaveGroup[Load]) -> list[Register]:
-    out, count = memory.out, len(block.members)
-    first, stride, width = block.first, block.stride, block.width
+def load_group(memory: MemRef, group: InterleaveGroup[Load]) -> list[Register]:
+    out, count = memory.out, len(group.members)
+    first, stride, width = group.first, group.stride, group.width
     if count != padded(count) or width != padded(width):
         if count == stride:
             run = memory.load(range(first, first + count * width))
-            return [out.pick(run, range(n, count * width, count)) for n in range(count)]
+            return [out.extract_lanes(run, range(n, count * width, count)) for n in range(count)]
         return [
             memory.load(range(c, c + stride * width, stride)) for c in range(first, first + count)
         ]
@@ -76,25 +76,25 @@ def load_block(memory: Memory, block: InterleaveGroup[Load]) -> list[Register]:
         xs = [_concatenate(out, rows[n : n + each]) for n in range(0, width, each)]
     for _ in range(count.bit_length() - 1):
         pairs = list(zip(xs[::2], xs[1::2]))
-        xs = [_mix(out, x, y, range(odd, 2 * width, 2)) for odd in (0, 1) for x, y in pairs]
+        xs = [_shuffle(out, x, y, range(odd, 2 * width, 2)) for odd in (0, 1) for x, y in pairs]
     return xs
 
 
-def store_block(memory: Memory, block: InterleaveGroup[Element], xs: Sequence[Register]) -> None:
-    out, count, full = memory.out, len(xs), padded(block.width)
-    first, stride, width = block.first, block.stride, block.width
+def store_group(memory: MemRef, group: InterleaveGroup[Element], xs: Sequence[Register]) -> None:
+    out, count, full = memory.out, len(xs), padded(group.width)
+    first, stride, width = group.first, group.stride, group.width
     if count == padded(count):
         halves = [[n // 2 + n % 2 * full + half for n in range(full)] for half in (0, full // 2)]
         for _ in range(count.bit_length() - 1):
             pairs = zip(xs[: count // 2], xs[count // 2 :])
-            xs = [_mix(out, x, y, half) for x, y in pairs for half in halves]
+            xs = [_shuffle(out, x, y, half) for x, y in pairs for half in halves]
     else:
         whole, order = _concatenate(out, xs), range(count * full)
         places = [n % count * full + n // count for n in order]
-        xs = [out.pick(whole, places[n : n + full]) for n in order[::full]]
+        xs = [out.extract_lanes(whole, places[n : n + full]) for n in order[::full]]
     run = full if count == stride else count
     for n in range(0, count * width, run):
         size, start = min(run, count * width - n), first + n // count * stride + n % count
         x = xs[n // full]
-        part = x if size == full else out.pick(x, range(n % full, n % full + size))
+        part = x if size == full else out.extract_lanes(x, range(n % full, n % full + size))
         memory.store(range(start, start + size), part)

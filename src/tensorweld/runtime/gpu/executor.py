@@ -11,7 +11,7 @@ import numpy as np
 from tensorweld.ir.types import Array
 from tensorweld.runtime.gpu import abi
 from tensorweld.runtime.gpu.arrays import bytes_of
-from tensorweld.runtime.gpu.device import Allocation, Code, Device, Pointer
+from tensorweld.runtime.gpu.device import Allocation, Device, LoadedModule, Pointer
 from tensorweld.runtime.host_calls import call_on_arrays
 
 Action = Callable[[], object]
@@ -22,27 +22,29 @@ _QUEUED_COMMANDS = 4096
 """A counted loop waits after this many, which bounds the queue and lets an interrupt through."""
 
 
-class Frame:
+class Executor:
     """An arena, and kernels bound to it. It serves one call at a time."""
 
-    def __init__(self, device: Device, program: abi.DeviceProgram, code: Code | None) -> None:
+    def __init__(
+        self, device: Device, program: abi.DeviceProgram, code: LoadedModule | None
+    ) -> None:
         self._device, self._program, self._code = device, program, code
-        self._launcher = device.launcher(code.module if code else None, len(program.places))
-        self._pointers: list[Pointer] = [None] * len(program.places)
+        self._launcher = device.launcher(code.module if code else None, len(program.views))
+        self._pointers: list[Pointer] = [None] * len(program.views)
         self._arena = arena = Allocation(device, program.arena_bytes, "the program's temporaries")
-        parts: dict[abi.Place, Pointer] = {}
-        for at, place in enumerate(program.places):
-            if place.storage is abi.Storage.ARENA and place.nbytes:
-                if place not in parts:
-                    parts[place] = device.part(arena.pointer, place.position, place.nbytes)
-                self.point(at, parts[place])
+        parts: dict[abi.BufferView, Pointer] = {}
+        for at, view in enumerate(program.views):
+            if view.storage is abi.Storage.ARENA and view.nbytes:
+                if view not in parts:
+                    parts[view] = device.sub_buffer(arena.pointer, view.position, view.nbytes)
+                self.set_buffer(at, parts[view])
         self._start = list(self._pointers)
         self._moved: set[int] = set()
 
-    def point(self, place: int, pointer: Pointer) -> None:
-        if self._pointers[place] is not pointer:
-            self._pointers[place] = pointer
-            self._launcher.point(place, pointer)
+    def set_buffer(self, view: int, pointer: Pointer) -> None:
+        if self._pointers[view] is not pointer:
+            self._pointers[view] = pointer
+            self._launcher.set_buffer(view, pointer)
 
     def prepare(self, commands: abi.Commands, stopwatch: Stopwatch | None = None) -> list[Action]:
         """The commands as functions, with all worked out that can be before a call."""
@@ -53,8 +55,8 @@ class Frame:
 
     def run(self, actions: Iterable[Action]) -> None:
         while self._moved:
-            place = self._moved.pop()
-            self.point(place, self._start[place])
+            view = self._moved.pop()
+            self.set_buffer(view, self._start[view])
         _perform(actions)
 
     def _action(self, command: abi.Command, stopwatch: Stopwatch | None) -> Action:
@@ -62,17 +64,17 @@ class Frame:
         match command:
             case abi.Launch():
                 return self._launcher.bind(command)
-            case abi.Transfer():
-                return partial(self._transfer, command)
-            case abi.Exchange():
-                return partial(self._exchange, command)
+            case abi.Memcpy():
+                return partial(self._memcpy, command)
+            case abi.SwapBuffers():
+                return partial(self._swap, command)
             case abi.While(test, condition, body):
                 return partial(self._while, inner(test), condition, inner(body))
-            case abi.Repeat(trips, body):
-                return partial(self._repeat, trips, inner(body))
+            case abi.For(trips, body):
+                return partial(self._for, trips, inner(body))
             case abi.Switch(index, arms):
                 return partial(self._switch, index, [*map(inner, arms)])
-            case abi.CallHost():
+            case abi.HostCallback():
                 return partial(self._call_host, command)
 
     def _timed(self, action: Action, command: abi.Command, stopwatch: Stopwatch) -> None:
@@ -82,16 +84,16 @@ class Frame:
         self._device.synchronize()
         stopwatch(command, time.perf_counter() - start)
 
-    def _transfer(self, command: abi.Transfer) -> None:
-        if nbytes := self._program.places[command.source].nbytes:
+    def _memcpy(self, command: abi.Memcpy) -> None:
+        if nbytes := self._program.views[command.source].nbytes:
             pointers = self._pointers
             self._device.copy(pointers[command.destination], pointers[command.source], nbytes)
 
-    def _exchange(self, command: abi.Exchange) -> None:
-        pointers = [self._pointers[place] for place in command.sources]
+    def _swap(self, command: abi.SwapBuffers) -> None:
+        pointers = [self._pointers[view] for view in command.sources]
         self._moved.update(command.destinations)
-        for place, pointer in zip(command.destinations, pointers):
-            self.point(place, pointer)
+        for view, pointer in zip(command.destinations, pointers):
+            self.set_buffer(view, pointer)
 
     def _while(self, test: list[Action], condition: int, body: list[Action]) -> None:
         _perform(test)
@@ -99,7 +101,7 @@ class Frame:
             _perform(body)
             _perform(test)
 
-    def _repeat(self, trips: int, body: list[Action]) -> None:
+    def _for(self, trips: int, body: list[Action]) -> None:
         period = max(1, _QUEUED_COMMANDS // max(1, len(body)))
         for trip in range(1, trips + 1):
             _perform(body)
@@ -110,24 +112,24 @@ class Frame:
         chosen = int.from_bytes(self._read(index).tobytes(), "little")
         _perform(arms[min(chosen, len(arms) - 1)])
 
-    def _call_host(self, command: abi.CallHost) -> None:
+    def _call_host(self, command: abi.HostCallback) -> None:
         function = self._program.host_functions[command.function]
         count = len(function.operand_types)
         operands = [
-            self._read(place).view(type_.dtype.numpy).reshape(type_.shape)
-            for place, type_ in zip(command.places, function.operand_types)
+            self._read(view).view(type_.dtype.numpy).reshape(type_.shape)
+            for view, type_ in zip(command.views, function.operand_types)
         ]
         outputs = [np.empty(type_.shape, type_.dtype.numpy) for type_ in function.result_types]
         call_on_arrays(function, operands, outputs)
-        for place, output in zip(command.places[count:], outputs):
+        for view, output in zip(command.views[count:], outputs):
             if output.size:
-                self._device.upload(self._pointers[place], bytes_of(output))
+                self._device.upload(self._pointers[view], bytes_of(output))
         self._device.synchronize()
 
-    def _read(self, place: int) -> Array:
-        data = np.empty(self._program.places[place].nbytes, np.uint8)
+    def _read(self, view: int) -> Array:
+        data = np.empty(self._program.views[view].nbytes, np.uint8)
         if data.size:
-            self._device.download(data, self._pointers[place])
+            self._device.download(data, self._pointers[view])
         return data
 
 
