@@ -90,6 +90,6 @@ def test_a_decoder_generates_within_tolerance(tmp_path):
     with gpus.opencl_as_gpu():
         model = tw.llm.load(write_export(tmp_path, "level4"), target="opencl")
         ids = [*range(3, VOCABULARY, VOCABULARY // 9)]
-        with model._engine.stream() as stream:
-            logits = [stream.prefill(ids[:5]).copy(), *(stream.step(x).copy() for x in ids[5:])]
+        with model._engine.sequence() as sequence:
+            logits = [sequence.prefill(ids[:5]).copy(), *(sequence.step(x).copy() for x in ids[5:])]
     assert divergence(np.array(logits), oracle_logits(ids)[4:]) < 0.005

@@ -93,13 +93,13 @@ def test_a_decoders_weights_and_caches_stay_on_the_device(dialect, tmp_path):
     ids = list(range(5, 10))
     with stand_in(dialect) as api:
         model = tw.llm.load(write_checkpoint(tmp_path), context=16, target=dialect)
-        with model._engine.stream() as stream:
-            logits = [stream.step(token) for token in ids[:-1]]
+        with model._engine.sequence() as sequence:
+            logits = [sequence.step(token) for token in ids[:-1]]
             api.machine.bytes_moved.clear()
-            logits.append(stream.step(ids[-1]))
+            logits.append(sequence.step(ids[-1]))
         assert api.machine.bytes_moved["HtoD"] <= 3 * 4
         assert api.machine.bytes_moved["DtoH"] == logits[-1].nbytes
-        del model, stream
+        del model, sequence
     assert divergence(np.array(logits), oracle_logits(ids)) < 0.005
 
 
