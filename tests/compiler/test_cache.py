@@ -174,7 +174,17 @@ def test_a_new_process_loads_no_stage_until_the_source_changes(tmp_path):
 
     assert "rewrites" in loaded_packages()
     lookups = {"schedule", "schedule.choices", "tuning", "tuning.requests", "tuning.database"}
-    base = {"cached", "compiler", "errors", "files", "ir", "jax", "runtime", "version"}
+    base = {
+        "cached",
+        "compiler",
+        "errors",
+        "files",
+        "ir",
+        "jax",
+        "jax_compat",
+        "runtime",
+        "version",
+    }
     assert loaded_packages() == base | lookups
     with (package / "fusion/costs.py").open("a") as file:
         file.write("\n")
