@@ -19,7 +19,7 @@ class Access(NamedTuple):
     starts: tuple[AddRec | None, ...]
     """After clamping; None where that is not known."""
     sizes: Shape
-    version_number: int
+    order: int
     """How many writes of the same iteration precede it."""
 
 
@@ -44,12 +44,10 @@ def accesses(loop: ops.While, index: int) -> Accesses | None:
     if any(info.returned[version] > (version is versions[-1]) for version in versions):
         return None
     found = Accesses([], [])
-    for version_number, version in enumerate(versions):
-        following: Node | None = (
-            versions[version_number + 1] if version_number + 1 < len(versions) else None
-        )
+    for order, version in enumerate(versions):
+        following: Node | None = versions[order + 1] if order + 1 < len(versions) else None
         for user in info.users[version]:
-            if not (access := _access(user, version, version_number, info.scev)):
+            if not (access := _access(user, version, order, info.scev)):
                 return None
             if isinstance(user, ops.DynamicUpdateSlice) != (user is following):
                 return None
@@ -57,19 +55,19 @@ def accesses(loop: ops.While, index: int) -> Accesses | None:
     return found
 
 
-def _access(node: Node, x: Value, version_number: int, known: ScalarEvolution) -> Access | None:
+def _access(node: Node, x: Value, order: int, known: ScalarEvolution) -> Access | None:
     if node.operands[0] is not x or x in node.operands[1:]:
         return None
     match node:
         case ops.Slice(_, starts, limits):
             spans = tuple(limit - start for start, limit in zip(starts, limits))
-            return Access(node, tuple(map(AddRec, starts)), spans, version_number)
+            return Access(node, tuple(map(AddRec, starts)), spans, order)
         case ops.DynamicSlice(_, starts, sizes) | ops.DynamicUpdateSlice(
             _, Value(shape=sizes), starts
         ):
             rooms = (extent - size for extent, size in zip(x.shape, sizes))
             clamped = tuple(_clamped(start, room, known) for start, room in zip(starts, rooms))
-            return Access(node, clamped, sizes, version_number)
+            return Access(node, clamped, sizes, order)
     return None
 
 
@@ -106,16 +104,10 @@ def can_distribute(found: Accesses, trip_count: int) -> bool:
     if len(writes) * (len(writes) + len(reads)) > _MOST_PAIRS:
         return False
     for write in writes:
-        overtaken: Sequence[Access] = [
-            a for a in (*writes, *reads) if a.version_number <= write.version_number
-        ]
+        overtaken: Sequence[Access] = [a for a in (*writes, *reads) if a.order <= write.order]
         if any(may_depend(write, access, trip_count) for access in overtaken):
             return False
-        if any(
-            may_depend(read, write, trip_count)
-            for read in reads
-            if read.version_number > write.version_number
-        ):
+        if any(may_depend(read, write, trip_count) for read in reads if read.order > write.order):
             return False
     return True
 

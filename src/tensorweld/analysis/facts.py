@@ -27,9 +27,8 @@ class Piece(NamedTuple):
     @staticmethod
     def of_affine(box: Box, affine: AffineExpr, real: bool = False) -> Piece:
         low, high = affine.bounds(box)
-        return Piece(
-            box, Interval(float(low), float(high)) if real else Interval(low, high), affine
-        )
+        bounds = Interval(float(low), float(high)) if real else Interval(low, high)
+        return Piece(box, bounds, affine)
 
     @staticmethod
     def of_range(box: Box, range_: Interval) -> Piece:
@@ -209,9 +208,8 @@ def _joined(piece: Piece, digits: Digits) -> Piece | None:
     if piece.affine is None:
         return Piece(box, piece.range)
     own = piece.affine.within(piece.box)
-    affine = AffineExpr(
-        own.offset - AffineExpr(0, tuple(steps)).at(s.start for s in box), tuple(steps)
-    )
+    linear = AffineExpr(0, tuple(steps))
+    affine = linear.shifted(own.offset - linear.at(span.start for span in box))
     (again,) = _split(Piece(box, piece.range, affine), digits)
     fits = again.affine is not None and again.affine.within(piece.box) == own
     return Piece(box, piece.range, affine if fits else None)

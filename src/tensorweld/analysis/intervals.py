@@ -287,9 +287,8 @@ def _real(op: ops.Elementwise, x: Interval, y: Interval = FALSE) -> Interval | N
             square = op.x is op.y
             zero_by_infinity = (x.has_zero and y.has_infinity) or (y.has_zero and x.has_infinity)
             low, high = _products(op, x, y)
-            return Interval(
-                low, high, nan or (zero_by_infinity and not square), signed and not square
-            )
+            nan = nan or (zero_by_infinity and not square)
+            return Interval(low, high, nan, signed and not square)
         case ops.Div() if not y.has_zero and not x.has_infinity:
             corners = [a / b for a in x[:2] for b in y[:2]]
             return Interval(min(corners), max(corners), nan, signed)

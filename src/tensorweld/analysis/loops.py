@@ -92,16 +92,13 @@ class LoopInfo:
     @cached_property
     def invariant(self) -> set[Node]:
         """The body's nodes that have one value on every iteration."""
-        return computed_from(
-            self._body, (self._body.params[index] for index in self.invariant_inputs)
-        )
+        return computed_from(self._body, (self._body.params[i] for i in self.invariant_inputs))
 
     @cached_property
     def independent(self) -> set[Node]:
         """The body's nodes with no loop-carried dependence but on induction variables."""
-        return computed_from(
-            self._body, (self._body.params[i] for i in (*self.invariant_inputs, *self.steps))
-        )
+        inputs = *self.invariant_inputs, *self.steps
+        return computed_from(self._body, (self._body.params[i] for i in inputs))
 
     @cached_property
     def users(self) -> dict[Node, list[Node]]:

@@ -76,8 +76,8 @@ def _apply(op: ops.Elementwise, box: Box, operands: list[Piece]) -> Piece:
                 return no
             return Piece.of_range(box, _narrowed_choices(op, yes.range, no.range))
         case ops.Compare(), [x, y] if gap := _difference(x, y):
-            answer = intervals.compare(op.direction, Interval(*gap.bounds(box)), Interval(0, 0))
-            return Piece.of_range(box, answer)
+            outcome = intervals.compare(op.direction, Interval(*gap.bounds(box)), Interval(0, 0))
+            return Piece.of_range(box, outcome)
         case ops.Min() | ops.Max(), [x, y] if op.dtype.is_integer:
             gap = _difference(x, y)
             low, high = gap.bounds(box) if gap else (x.range.low - y.range.high, math.inf)
@@ -187,9 +187,8 @@ def _narrowed_choices(op: ops.Select, yes: Interval, no: Interval) -> Interval:
             least, most = x.dtype.limits
             # The sums must not wrap on the side of the split that is chosen.
             if (shift := _offset_from(lower, x)) is not None and 0 <= shift <= most - split + 1:
-                below = Interval(
-                    min(below.low, split - 1 + shift), min(below.high, split - 1 + shift)
-                )
+                top = split - 1 + shift
+                below = Interval(min(below.low, top), min(below.high, top))
             if (shift := _offset_from(upper, x)) is not None and least - split <= shift <= 0:
                 above = Interval(max(above.low, split + shift), max(above.high, split + shift))
             return intervals.hull((below, above))

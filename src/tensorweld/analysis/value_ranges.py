@@ -236,7 +236,5 @@ def _overlaid(base: Facts, block: Facts, corner: Sequence[int]) -> Facts:
             return base
     covered = boxes.bounding_box([piece.box for piece in block.pieces])
     assert covered is not None
-    rest = (
-        piece for box in boxes.subtract(whole(base.grid), covered) for piece in base.within(box)
-    )
+    rest = (p for box in boxes.subtract(whole(base.grid), covered) for p in base.within(box))
     return Facts.of(base.digits, [*block.pieces, *rest])

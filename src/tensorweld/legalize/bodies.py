@@ -120,22 +120,17 @@ def _window_loop(
     padded = [ops.Pad(x, init, low, high, holes) for x, init in zip(xs, inits)]
     count, area = op.types[0].size, math.prod(w.size for w in window)
 
-    def step(
-        iteration: Value, totals: Sequence[Value], sources: Sequence[Value]
-    ) -> Iterable[Value]:
-        position = iteration / area
-        offset = iteration - position * area
+    def step(i: Value, totals: Sequence[Value], sources: Sequence[Value]) -> Iterable[Value]:
+        position = i / area
+        offset = i - position * area
         starts: list[Value] = []
         for w, extent in zip(window[::-1], xs[0].shape[::-1]):
-            steps, size = (
-                ops.splat(w.steps(extent), iteration.type),
-                ops.splat(w.size, iteration.type),
-            )
+            steps, size = ops.splat(w.steps(extent), i.type), ops.splat(w.size, i.type)
             start = ops.Rem(position, steps) * w.stride + ops.Rem(offset, size) * w.dilation
             starts.insert(0, start)
             position, offset = position / steps, offset / size
         blocks = (ops.DynamicSlice(x, tuple(starts), (1,) * x.rank) for x in sources)
-        return _combine_at(op.body, totals, iteration / area, (ops.reshape(b, ()) for b in blocks))
+        return _combine_at(op.body, totals, i / area, (ops.reshape(b, ()) for b in blocks))
 
     totals = ops.fori_loop(
         count * area, [ops.broadcast(init, (count,)) for init in inits], padded, step
@@ -149,8 +144,8 @@ def _scatter_loop(op: ops.Scatter) -> Sequence[Value]:
     places: Value = ops.Gather(ops.linear_indices(shape), op.indices, dims, op.sizes)
     places = ops.where(ops.scatter_mask(op), places, size)
 
-    def step(iteration: Value, totals: Sequence[Value], lists: Sequence[Value]) -> Iterable[Value]:
-        at, *updates = (ops.dynamic_index(values, iteration) for values in lists)
+    def step(i: Value, totals: Sequence[Value], lists: Sequence[Value]) -> Iterable[Value]:
+        at, *updates = (ops.dynamic_index(values, i) for values in lists)
         return _combine_at(op.body, totals, at, updates)
 
     lists = [ops.reshape(values, (places.size,)) for values in (places, *op.updates)]

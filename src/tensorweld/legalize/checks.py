@@ -71,7 +71,7 @@ def as_checks(token: Value, status: Status, failures: Sequence[Failure]) -> Valu
 def _threaded(
     values: Sequence[Value], status: Status, failures: dict[Failure, int]
 ) -> tuple[tuple[Value, ...], Status]:
-    read_by_cond: set[Value] = set()
+    checked: set[Value] = set()
 
     def inside(region: Region, given: Sequence[Value]) -> tuple[Value, ...]:
         """The region with a status as its first parameters and results."""
@@ -81,18 +81,14 @@ def _threaded(
     def visit(node: Node) -> Node | None:
         nonlocal status
         if isinstance(node, ops.Check):
-            if (
-                node.holds.size and node.holds not in read_by_cond
-            ):  # layers repeat each other's checks
-                read_by_cond.add(node.holds)
+            if node.holds.size and node.holds not in checked:  # layers repeat each other's checks
+                checked.add(node.holds)
                 failure = Failure(node.message, _shown_type(node.shown.dtype).name)
                 status = _after(status, node, failures.setdefault(failure, len(failures) + 1))
             return node.x
         if not isinstance(node, ops.While | ops.Case):
             return None
-        if not any(map(has_checks, node.regions)) and (
-            status is _PASSED or _has_static_trip_counts(node)
-        ):
+        if not any(map(has_checks, node.regions)) and (status is _PASSED or _terminates(node)):
             return None
         if isinstance(node, ops.Case):
             params = parameters(x.type for x in (*status, *node.captures))
@@ -110,7 +106,7 @@ def _threaded(
     return transform(values, visit), status
 
 
-def _has_static_trip_counts(node: Node) -> bool:
+def _terminates(node: Node) -> bool:
     """Whether bad data cannot prolong it, as every loop in it has a constant trip count."""
     from tensorweld.analysis.loops import loop_info  # Only a program with loops loads it.
 

@@ -73,9 +73,8 @@ def _short_power(x: Value, exponent: float) -> Value:
 def _float_power(x: Value, y: Value) -> Value:
     size = Abs(x)
     logarithm = log_precisely(size)
-    result = exp_precisely(
-        logarithm._replace(high=with_special_cases(size, logarithm.high)).times(y)
-    )
+    logarithm = logarithm._replace(high=with_special_cases(size, logarithm.high))
+    result = exp_precisely(logarithm.times(y))
     result = where(size.eq(1) | y.eq(0), 1, result)
     fractional = Floor(y).ne(y)
     odd = Floor(y * 0.5).ne(y * 0.5) & ~fractional

@@ -54,6 +54,10 @@ def reshape_step(shape: Iterable[int]) -> ViewStep:
     return ViewStep(ops.Reshape, (tuple(shape),))
 
 
+def reshape_of(x: Value, shape: Iterable[int]) -> Value:
+    return view_of(x, reshape_step(shape))
+
+
 def slice_of(x: Value, window: Window) -> Value:
     if shape_of(window) == x.shape:
         return x

@@ -74,10 +74,8 @@ def _work(node: Node) -> int:
         case ops.Elementwise():
             return size * _EXPENSIVE_WORK if isinstance(node, Expensive) else size
         case ops.While():
-            trip_count = loop_info(node).max_trip_count
-            return (_ASSUMED_TRIP_COUNT if trip_count is None else trip_count) * work(
-                *node.body.nodes
-            )
+            most = loop_info(node).max_trip_count
+            return (_ASSUMED_TRIP_COUNT if most is None else most) * work(*node.body.nodes)
         case ops.Case():
             return max(work(*branch.nodes) for branch in node.branches)
         case ops.Dot():
@@ -114,8 +112,8 @@ def is_speculable(node: Node) -> bool:
 
 def is_cheap(node: Node) -> bool:
     """Whether recomputing an element costs about as much as loading it."""
-    light = ConstantLike | ops.View | ops.Elementwise | ops.Concat | ops.Pad | ops.DynamicSlice
-    return isinstance(node, light) and not isinstance(node, Expensive)
+    cheap = ConstantLike | ops.View | ops.Elementwise | ops.Concat | ops.Pad | ops.DynamicSlice
+    return isinstance(node, cheap) and not isinstance(node, Expensive)
 
 
 def op_count(nodes: Iterable[Node]) -> int:

@@ -166,9 +166,8 @@ def view_of_iota(iota: Iota, steps: ViewSteps) -> Iota | None:
 def _iota_rule(kind: type[View]) -> Rule:
     @fed_by(Iota)
     def absorb(op: View) -> Value | None:
-        return (
-            view_of_iota(op.x, (ViewStep.of(op),)) if isinstance(op.x, Iota) and op.size else None
-        )
+        x = op.x
+        return view_of_iota(x, (ViewStep.of(op),)) if isinstance(x, Iota) and op.size else None
 
     name = kind.__name__.lower()
     absorb.__doc__ = f"A {name} of an iota is an iota, if it still counts from zero along one axis."

@@ -160,10 +160,8 @@ def _eigenvalues(a: Value) -> list[Out]:
 
 
 def _geev(lapack: _LapackCall, a: Value) -> Sequence[Value]:
-    n, sides = (
-        lapack.order(a),
-        [lapack.letter(key, "VN") for key in ("compute_left", "compute_right")],
-    )
+    n = lapack.order(a)
+    sides = [lapack.letter(key, "VN") for key in ("compute_left", "compute_right")]
     vectors, work = (out(a.dtype, n, n), _stride(a)) * 2, _work(a, 2 * n)
     results = lapack.call(*sides, n, Scratch(a), _stride(a), *_eigenvalues(a), *vectors, *work)
     if not a.dtype.is_complex:

@@ -67,11 +67,9 @@ def _safe_pivot(pivot: Value, largest: Value, nudge: Value) -> Value:
     return ops.While.of((pivot, outward), (largest,), overflows, push).results[0]
 
 
-def _substitute(
-    iteration: Value, state: Sequence[Value], captures: Sequence[Value]
-) -> Sequence[Value]:
+def _substitute(i: Value, state: Sequence[Value], captures: Sequence[Value]) -> Sequence[Value]:
     (solution, near, far), (factor, nudge) = state, captures
-    at = factor.shape[0] - 1 - iteration
+    at = factor.shape[0] - 1 - i
     bands, sides = _bands_and_sides(ops.dynamic_index(factor, at))
     for band, known in ((1, near), (2, far)):
         sides -= ops.broadcast(_entry(bands, band), sides.shape) * known

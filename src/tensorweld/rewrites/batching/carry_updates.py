@@ -130,11 +130,8 @@ def _match_update(
                     return Update((before, term, flag), combine), monoid, {version, changed}
     if found := _combination(version, accumulator.__contains__):
         monoid, before, term = found
-        return (
-            Update((before, term), functools.partial(_combine, version, monoid)),
-            monoid,
-            {version},
-        )
+        combine = functools.partial(_combine, version, monoid)
+        return Update((before, term), combine), monoid, {version}
     return None
 
 

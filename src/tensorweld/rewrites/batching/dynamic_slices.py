@@ -74,9 +74,8 @@ def view_of_blocks(x: Value, starts: Sequence[Operand], sizes: Shape, count: int
         return None
     axis, step, size = access.axis, access.step, sizes[access.axis]
     if size == 1:
-        span = _block(
-            x, _starts_at(access, access.first), _with(sizes, axis, (count - 1) * step + 1)
-        )
+        extent = (count - 1) * step + 1
+        span = _block(x, _starts_at(access, access.first), _with(sizes, axis, extent))
         if step > 1:
             strides = _with([1] * x.rank, axis, step)
             span = ops.Slice(span, (0,) * x.rank, span.shape, strides)

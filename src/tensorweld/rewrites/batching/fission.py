@@ -126,9 +126,7 @@ def _final_values(
     vectorized: VectorizedLoop, roots: list[Value], updates: Updates, context: Context
 ) -> list[Value]:
     """One for each root, or none."""
-    any_order = all(root in updates for root in roots) and not any(
-        s.ordered for s in updates.values()
-    )
+    any_order = updates.keys() >= set(roots) and not any(u.ordered for u in updates.values())
     try:
         finals = [last_member(x) for x in vectorized.values(roots, updates, may_reverse=any_order)]
     except UnbatchableError:

@@ -79,11 +79,9 @@ def _suits_lockstep(node: Node, count: int) -> bool:
 @batched_form.register
 def _while(op: ops.While, count: int, *operands: Operand) -> Sequence[Operand]:
     """The members run in lockstep, which needs a uniform condition."""
-    params = op.body.params
-    varying = loop_info(op).reached_from(
-        p for p, x in zip(params, operands) if isinstance(x, Batch)
-    )
-    if any(params[index] in varying for index in loop_info(op).read_by_cond):
+    params, info = op.body.params, loop_info(op)
+    varying = info.reached_from(p for p, x in zip(params, operands) if isinstance(x, Batch))
+    if any(params[index] in varying for index in info.read_by_cond):
         raise UnbatchableError
     if not all(_suits_lockstep(node, count) for node in varying):
         raise UnbatchableError

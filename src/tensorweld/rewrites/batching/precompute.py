@@ -29,11 +29,7 @@ def while_batch_ahead(loop: While, context: Context) -> Replacement:
     Batched, the first fill vectors and the second reuse the matrix. Wider work gains nothing.
     """
     counted = counted_loop(loop) if context.native else None
-    if (
-        counted is None
-        or counted.trip_count < _MIN_TRIP_COUNT
-        or not (chosen := _worth_storing(loop))
-    ):
+    if not counted or counted.trip_count < _MIN_TRIP_COUNT or not (chosen := _worth_storing(loop)):
         return None
     vectorized = VectorizedLoop(loop)
     try:

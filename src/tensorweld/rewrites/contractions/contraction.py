@@ -14,7 +14,6 @@ from tensorweld.ir.node import Value
 from tensorweld.ir.numerics import Numerics
 from tensorweld.ir.ops import Dot, DotDims
 from tensorweld.ir.types import DType
-from tensorweld.rewrites.builders import clone_or_fold
 from tensorweld.rewrites.contractions.labels import (
     Extents,
     Labelled,
@@ -23,6 +22,7 @@ from tensorweld.rewrites.contractions.labels import (
     peel_view,
 )
 from tensorweld.rewrites.contractions.monoids import distributes, is_neutral, reduced
+from tensorweld.rewrites.folding import try_fold
 
 _TWO_SETTINGS = re.compile(r"\[(.*), (.*)\]")
 
@@ -105,9 +105,7 @@ class Contraction(NamedTuple):
         named = self.lhs.labels + self.rhs.labels
         repeats = math.prod(n for at, n in self.summed.items() if at not in named)
         if repeats > 1:
-            lhs = Labelled(
-                clone_or_fold(product := lhs.value * repeats, product.inputs), lhs.labels
-            )
+            lhs = Labelled(try_fold(product := lhs.value * repeats) or product, lhs.labels)
         return self._replace(lhs=lhs, rhs=rhs, summed=shared).built(numerics, *then)
 
 

@@ -157,9 +157,8 @@ def pad_dot_general(op: Dot, context: Context) -> Value | None:
         if live:
             small = clone_or_fold(op, (_unpadded(whole.lhs, live), _unpadded(whole.rhs, live)))
             places = tuple(live.get(label, range(n)) for label, n in whole.out.items())
-            if new := if_profitable(
-                op, pad_into(small, ops.scalar(0, op.dtype), places, op.shape), context
-            ):
+            padded = pad_into(small, ops.scalar(0, op.dtype), places, op.shape)
+            if new := if_profitable(op, padded, context):
                 return new
     return None
 

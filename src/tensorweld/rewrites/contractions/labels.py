@@ -61,9 +61,8 @@ def peel_view(x: Labelled) -> Labelled | None:
 def arranged(x: Labelled, wanted: Mapping[Hashable, int], *then: ViewStep) -> Value:
     """x with these labels and extents, in their order. Any other label of x has extent 1."""
     kept = [label for label, extent in x.extents.items() if extent > 1]
-    placing = ViewStep(
-        ops.Broadcast, (tuple(wanted.values()), tuple(map(list(wanted).index, kept)))
-    )
+    dims = tuple(map(list(wanted).index, kept))
+    placing = ViewStep(ops.Broadcast, (tuple(wanted.values()), dims))
     return view_of(x.value, reshape_step(wanted[label] for label in kept), placing, *then)
 
 

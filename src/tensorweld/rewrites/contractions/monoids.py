@@ -10,7 +10,7 @@ from tensorweld.ir.node import Value
 from tensorweld.ir.numerics import Numerics
 from tensorweld.ir.ops.reductions import neutral_element
 from tensorweld.ir.types import DType
-from tensorweld.rewrites.builders import reshape_step, view_of
+from tensorweld.rewrites.builders import reshape_of
 from tensorweld.rewrites.folding import try_fold
 
 Monoid = type[ops.Binary]
@@ -49,7 +49,7 @@ def reduced(monoid: Monoid, x: Value, init: Value, axes: Iterable[int]) -> Value
     axes = tuple(sorted(axes))
     shape = [x.shape[axis] for axis in ops.other_axes(x.rank, axes)]
     if math.prod(shape) == x.size:
-        only = view_of(x, reshape_step(shape))
+        only = reshape_of(x, shape)
         if is_neutral(monoid, init):
             return only
         combined = monoid(only, ops.broadcast(init, shape))

@@ -45,9 +45,8 @@ def _through_view(op: Reduce, context: Context, *then: ViewStep) -> Value | None
         return None
     if isinstance(x, ops.Reverse):
         flipped = tuple(op.kept.index(axis) for axis in x.axes if axis in op.kept)
-        return view_of(
-            reduced(monoid, x.x, init, op.axes), ViewStep(ops.Reverse, (flipped,)), *then
-        )
+        reverse = ViewStep(ops.Reverse, (flipped,))
+        return view_of(reduced(monoid, x.x, init, op.axes), reverse, *then)
     if isinstance(x, ops.Reshape):
         axes: list[int] = []
         for old, new in reshape_groups(x.x.shape, x.shape):
@@ -175,7 +174,6 @@ def reduce_scaled(op: Reduce, context: Context) -> Value | None:
         keeps_order = x.dtype.is_float and range_of(factor).low > 0 and monoid in IDEMPOTENT
         if monoid is ops.Add or keeps_order:
             scale = arranged(source, dict(zip(op.kept, op.types[0].shape)))
-            return if_profitable(
-                op.results[0], reduced(monoid, terms, init, op.axes) * scale, context
-            )
+            new = reduced(monoid, terms, init, op.axes) * scale
+            return if_profitable(op.results[0], new, context)
     return None

@@ -8,7 +8,7 @@ from tensorweld.ir import ops
 from tensorweld.ir.node import Value
 from tensorweld.ir.ops import Convolution, ReduceWindow, Transpose, WindowAxis
 from tensorweld.ir.types import Shape
-from tensorweld.rewrites.builders import reshape_step, view_of
+from tensorweld.rewrites.builders import reshape_of
 from tensorweld.rewrites.context import Context
 from tensorweld.rewrites.contractions.labels import Labelled, if_profitable, peel_view
 from tensorweld.rewrites.contractions.monoids import adds_nothing, free_monoid, is_neutral, reduced
@@ -91,4 +91,4 @@ def trivial_reduce_window_to_reduce_op(op: ReduceWindow, context: Context) -> Va
     if not monoid or not all(spans or w == WindowAxis(1) for spans, w in zip(whole, op.window)):
         return None
     total = reduced(monoid, x, op.inits[0], (a for a, spans in enumerate(whole) if spans))
-    return view_of(total, reshape_step(op.types[0].shape))
+    return reshape_of(total, op.types[0].shape)

@@ -173,12 +173,8 @@ def while_transpose(loop: While) -> Replacement:
                 undoes = forth.shape == back.x.shape
             case _:
                 continue
-        if (
-            undoes
-            and forth is not back
-            and index not in info.read_by_cond
-            and not info.returned[param]
-        ):
+        escapes = index in info.read_by_cond or info.returned[param]
+        if undoes and forth is not back and not escapes:
             relaid[index] = forth, back
     if not relaid:
         return None
@@ -239,11 +235,8 @@ def while_overwritten_init(loop: While, context: Context) -> Replacement:
         if isinstance(init, ops.Undefined if context.native else ConstantLike | Parameter):
             continue
         found = accesses(loop, index)
-        if (
-            found
-            and not found.reads
-            and any(covers(w, init.shape, trip_count) for w in found.writes)
-        ):
+        writes = found.writes if found and not found.reads else []
+        if any(covers(write, init.shape, trip_count) for write in writes):
             inits[index] = ops.Undefined(init.type) if context.native else ops.splat(0, init.type)
     changed = loop.replace(inits=tuple(inits))
     return None if changed is loop else changed.results

@@ -67,9 +67,7 @@ class LoopEditor(_Editor):
 
     def close(self) -> dict[Value, Value]:
         """Each parameter's exit value."""
-        finals = {
-            param: value for param, value in self.bindings.items() if isinstance(param, Value)
-        }
+        finals = {param: x for param, x in self.bindings.items() if isinstance(param, Value)}
         if self.nexts:
             carries = list(self.nexts)
             captures, (cond, body) = self._close(carries, [[self.cond], list(self.nexts.values())])

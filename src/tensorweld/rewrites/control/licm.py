@@ -94,9 +94,7 @@ def while_sink_last_value(loop: While, context: Context) -> Replacement:
     if read.issuperset(range(len(nexts))) or not (info.trip_count or context.native):
         return None
     sources = {nexts[index]: params[index] for index in read if index < len(nexts)}
-    ready = computed_from(
-        loop.body, [*sources, *(params[index] for index in info.invariant_inputs)]
-    )
+    ready = computed_from(loop.body, [*sources, *(params[i] for i in info.invariant_inputs)])
     staying = set(topological(sources))
     sunk = [i for i, x in enumerate(nexts) if i not in read and x in ready and x not in staying]
     made = topological((nexts[index] for index in sunk), sources)
@@ -106,9 +104,7 @@ def while_sink_last_value(loop: While, context: Context) -> Replacement:
     for index in sunk:
         del editor.nexts[params[index]]
     finals = editor.close()
-    known: dict[Node, Value] = {
-        params[index]: finals[params[index]] for index in info.invariant_inputs
-    }
+    known: dict[Node, Value] = {params[i]: finals[params[i]] for i in info.invariant_inputs}
     known |= {following: finals[param] for following, param in sources.items()}
     values = substitute([nexts[index] for index in sunk], known)
     for index, value in zip(sunk, values):

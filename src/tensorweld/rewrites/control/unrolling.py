@@ -24,10 +24,8 @@ _MOST_SIMULATED_OPS = 4096
 def _known_carries(loop: While) -> list[int]:
     """The small inputs that are known at compile time on every iteration."""
     params = loop.body.params
-    sources: list[Node] = [
-        p for p, x in zip(params, loop.inputs) if not isinstance(x, ConstantLike)
-    ]
-    sources += [node for node in loop.body.nodes if not _is_foldable(node)]
+    sources = [node for node in loop.body.nodes if not _is_foldable(node)]
+    sources += [p for p, x in zip(params, loop.inputs) if not isinstance(x, ConstantLike)]
     unknown = loop_info(loop).reached_from(sources)
     return [index for index, param in enumerate(params) if param not in unknown]
 
@@ -89,14 +87,10 @@ def while_never_runs(loop: While) -> Replacement:
 def enzyme_hlo_unroll(loop: While, context: Context) -> Replacement:
     """Unroll loops up to this trip count. With 0, unroll where it is profitable."""
     trip_count = _trip_count_up_to(loop, context.parameter or _MAX_TRIP_COUNT)
-    if trip_count is None or not (
-        context.parameter or trip_count <= 1 or _is_profitable(loop, trip_count, context)
-    ):
+    if trip_count is None or not (context.parameter or _is_profitable(loop, trip_count, context)):
         return None
     # Copies of a random draw would be one node, and copies of a collective would share a channel.
-    if trip_count > 1 and any(
-        isinstance(node, ops.Rng | ops.Opaque) for node in loop.body.all_nodes()
-    ):
+    if trip_count > 1 and any(isinstance(x, ops.Rng | ops.Opaque) for x in loop.body.all_nodes()):
         return None
     carries: tuple[Value, ...] = loop.inits
     for _ in range(trip_count):
@@ -106,6 +100,8 @@ def enzyme_hlo_unroll(loop: While, context: Context) -> Replacement:
 
 def _is_profitable(loop: While, trip_count: int, context: Context) -> bool:
     """Native code gains if the iterations fuse, and text if it gets no longer."""
+    if trip_count <= 1:
+        return True
     known = _known_carries(loop)
     folded = computed_from(loop.body, (loop.body.params[index] for index in known))
     invariant = loop_info(loop).invariant

@@ -13,7 +13,7 @@ from tensorweld.ir.node import Value
 from tensorweld.ir.ops.reductions import apply_each, is_elementwise
 from tensorweld.ir.region import Region
 from tensorweld.ir.types import Shape
-from tensorweld.rewrites.builders import reshape_step, slice_of, view_of
+from tensorweld.rewrites.builders import reshape_of, reshape_step, slice_of, view_of
 from tensorweld.rewrites.context import Context
 from tensorweld.rewrites.costs import HEAVY, cost_delta
 from tensorweld.rewrites.folding import try_fold
@@ -66,7 +66,7 @@ def _view_at(x: Value, address: IndexMap) -> Value | None:
     if (steps := canonical_steps(x.shape, address)) is not None:
         return view_of(x, *steps)
     band = _band(x.size, address)
-    return band and _view_at(slice_of(view_of(x, reshape_step([x.size])), band[0]), band[1])
+    return band and _view_at(slice_of(reshape_of(x, [x.size]), band[0]), band[1])
 
 
 def _as_views(op: ops.Gather, most: int) -> Value | None:
@@ -100,9 +100,9 @@ def _scalar_components(op: Indexing) -> list[Value]:
     if op.dims.index_vector == op.indices.rank:
         parts = components(op)
     else:
-        line = view_of(op.indices, reshape_step([op.indices.size]))
+        line = reshape_of(op.indices, [op.indices.size])
         parts = [slice_of(line, (range(at, at + 1),)) for at in range(line.size)]
-    return [view_of(part, reshape_step(())) for part in parts]
+    return [reshape_of(part, ()) for part in parts]
 
 
 def _starts(op: Indexing, scalars: Iterable[Value]) -> tuple[Value, ...]:
@@ -117,7 +117,7 @@ def gather_to_dynamic_slice(op: ops.Gather, context: Context) -> Value | None:
     if is_empty(op) or math.prod(lanes_of(op)) > 1 or op.indices.dtype.bits < 32:
         return None
     block = ops.DynamicSlice(op.x, _starts(op, _scalar_components(op)), op.sizes)
-    new = view_of(block, reshape_step(op.shape))
+    new = reshape_of(block, op.shape)
     return new if _is_profitable(op, new, context) else None
 
 
@@ -142,15 +142,9 @@ def _block_in(
     for candidate in (shape, staged, (size,)):
         box = block.window_in(candidate) if math.prod(candidate) == size else None
         if box is not None and (strided or all(span.step == 1 for span in box)):
-            steps = [
-                reshape_step(digit.extent for digit in digits),
-                ViewStep(ops.Reverse, (backward,)),
-            ]
-            return (
-                candidate,
-                box,
-                [*steps, ViewStep(ops.Transpose, (order,)), reshape_step(shape_of(box))],
-            )
+            steps = [reshape_step(d.extent for d in digits), ViewStep(ops.Reverse, (backward,))]
+            steps += ViewStep(ops.Transpose, (order,)), reshape_step(shape_of(box))
+            return candidate, box, steps
     return None
 
 
@@ -160,26 +154,23 @@ def _updated(op: ops.Scatter, xs: Sequence[Value], address: IndexMap) -> list[Va
     # A constant can be padded between elements, while an update has no strides.
     if found := _block_in(shape, address, all(isinstance(x, ops.Splat) for x in xs)):
         staged, box, steps = found
-        xs = [view_of(x, reshape_step(staged)) for x in xs]
+        xs = [reshape_of(x, staged) for x in xs]
         updates = (view_of(update, *steps) for update in op.updates)
         blocks = apply_combiner(op.body, *(slice_of(x, box) for x in xs), *updates)
     elif band := _band(size, address):
-        box, xs = band[0], [view_of(x, reshape_step([size])) for x in xs]
+        box, xs = band[0], [reshape_of(x, [size]) for x in xs]
         blocks = _updated(op, [slice_of(x, box) for x in xs], band[1]) or []
     else:
         return None
-    return [
-        view_of(insert_slice(x, block, box), reshape_step(shape)) for x, block in zip(xs, blocks)
-    ] or None
+    updated = (insert_slice(x, block, box) for x, block in zip(xs, blocks))
+    return [reshape_of(x, shape) for x in updated] or None
 
 
 def updated_at(op: ops.Scatter, scalars: Iterable[Value]) -> list[Value]:
     """The results of a scatter whose one lane has these components, and is in bounds."""
     starts = _starts(op, scalars)
     olds = (ops.DynamicSlice(x, starts, op.sizes) for x in op.xs)
-    blocks = apply_combiner(
-        op.body, *olds, *(view_of(u, reshape_step(op.sizes)) for u in op.updates)
-    )
+    blocks = apply_combiner(op.body, *olds, *(reshape_of(u, op.sizes) for u in op.updates))
     return [ops.DynamicUpdateSlice(x, block, starts) for x, block in zip(op.xs, blocks)]
 
 

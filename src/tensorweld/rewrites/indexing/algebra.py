@@ -13,7 +13,7 @@ from tensorweld.ir.ops import Gather, Scatter, Splat
 from tensorweld.ir.ops.reductions import is_elementwise, overwriting
 from tensorweld.ir.region import Region
 from tensorweld.rewrites.algebra.predicates import lacks_minus_zero
-from tensorweld.rewrites.builders import clone_or_fold, reshape_step, view_of
+from tensorweld.rewrites.builders import clone_or_fold, reshape_of
 from tensorweld.rewrites.context import Context
 from tensorweld.rewrites.costs import HEAVY, cost_delta
 from tensorweld.rewrites.folding import LARGEST_NEW_CONSTANT
@@ -98,7 +98,7 @@ def scatter_of_scatter_simplify(op: Scatter, context: Context) -> Sequence[Value
     (x,), (update,) = inner.xs, op.updates
     if overwrites(op):
         return [_written(op, x, update)]
-    earlier = view_of(inner.updates[0], reshape_step(update.shape))
+    earlier = reshape_of(inner.updates[0], update.shape)
     if overwrites(inner) and is_elementwise(op.body) and access_of(op).distinct:
         return [_written(op, x, apply_combiner(op.body, earlier, update)[0], inner.body)]
     rounds = x.dtype.is_inexact and op.monoid in (ops.Add, ops.Mul)
@@ -117,8 +117,8 @@ def _reads_back(value: Value, op: Scatter) -> bool:
 @rule(Scatter, benefit=10)
 def scatter_of_gather_identity(op: Scatter) -> Sequence[Value] | None:
     """Storing back what was read from the same places changes nothing."""
-    idle = len(op.xs) == 1 and overwrites(op) and _reads_back(op.updates[0], op)
-    return op.xs if idle else None
+    is_noop = len(op.xs) == 1 and overwrites(op) and _reads_back(op.updates[0], op)
+    return op.xs if is_noop else None
 
 
 @rule(Scatter, benefit=10)
@@ -132,7 +132,7 @@ def scatter_masked_index_simplify(op: Scatter, context: Context) -> Sequence[Val
         return None
     if not _reads_back(old, op) or not access_of(op).distinct or not context.used_once(update):
         return None
-    masked = ops.where(view_of(mask, reshape_step(indices.shape)), indices, -1)
+    masked = ops.where(reshape_of(mask, indices.shape), indices, -1)
     (result,) = op.replace(indices=masked, updates=(new,), unique=False).results
     return [result] if context.used_once(old) else None
 
@@ -145,7 +145,7 @@ def gather_of_scatter_simplify(op: Gather) -> Value | None:
         return None
     access, (update,) = access_of(scatter), scatter.updates
     survives = access.inside.constant == 1 and (access.distinct or isinstance(update, Splat))
-    return view_of(update, reshape_step(op.shape)) if survives else None
+    return reshape_of(update, op.shape) if survives else None
 
 
 @rule(Gather)
@@ -156,7 +156,7 @@ def gather_gather(op: Gather, context: Context) -> Value | None:
         return None
     if inner.dims.window or inner.dims.operand_batch or len(inner.dims.indexed) != 1:
         return None
-    indices = clone_or_fold(op, [view_of(inner.indices, reshape_step(inner.shape)), op.indices])
+    indices = clone_or_fold(op, [reshape_of(inner.indices, inner.shape), op.indices])
     new = Gather(inner.x, indices, inner.dims._replace(index_vector=op.rank), inner.sizes)
     delta = cost_delta(op, new, context)
     return new if delta.ops < 0 or (delta.ops == 0 and delta.work < 0) else None
@@ -176,7 +176,7 @@ def scatter_to_gather(op: Scatter, context: Context) -> Sequence[Value] | None:
         return None
     winners = ops.constant(landing[::-1][last].reshape(x.shape))
     dims = ops.IndexingDims((), (0,), (0,), x.rank)
-    new = Gather(view_of(update, reshape_step([update.size])), winners, dims, (1,))
+    new = Gather(reshape_of(update, [update.size]), winners, dims, (1,))
     return [new] if context.native or cost_delta(op.results[0], new, context).ops <= 0 else None
 
 

@@ -10,7 +10,7 @@ from tensorweld.analysis.boxes import Digits, flatten
 from tensorweld.analysis.windows import Window, whole
 from tensorweld.ir.ops import IndexingDims, other_axes
 from tensorweld.ir.types import Shape
-from tensorweld.rewrites.builders import reshape_step, view_of
+from tensorweld.rewrites.builders import reshape_of
 from tensorweld.rewrites.indexing.access import Indexing, grid_of, is_empty, lanes_of, operand_of
 
 _HIGHEST_RANK_SEARCHED = 7
@@ -113,7 +113,7 @@ def on_grid(op: Indexing, grid: Shape) -> Mapping[str, object] | None:
         return {"dims": dims}
     if not (layout := _with_reshaped_lanes(op, grid)):
         return None
-    return {"dims": layout.dims, "indices": view_of(op.indices, reshape_step(layout.indices))}
+    return {"dims": layout.dims, "indices": reshape_of(op.indices, layout.indices)}
 
 
 def lane_windows(dims: IndexingDims, operand: Shape, indices: Shape, lanes: Window) -> list[Window]:

@@ -10,7 +10,7 @@ from tensorweld.analysis.windows import whole, with_axis
 from tensorweld.ir import ops
 from tensorweld.ir.node import Value
 from tensorweld.rewrites.algebra.conversions import keeps_values
-from tensorweld.rewrites.builders import reshape_step, slice_of, view_of
+from tensorweld.rewrites.builders import reshape_of, slice_of
 from tensorweld.rewrites.context import Context
 from tensorweld.rewrites.indexing.access import (
     Indexing,
@@ -133,7 +133,7 @@ def gather_broadcast_indices(op: ops.Gather, context: Context) -> Value | None:
         return None
     first = tuple(range(1 if a in repeated else n) for a, n in enumerate(indices.shape))
     layout = with_lanes(op, tuple(() if a in repeated else (indices.shape[a],) for a in lanes))
-    fewer = view_of(slice_of(indices, first), reshape_step(layout.indices))
+    fewer = reshape_of(slice_of(indices, first), layout.indices)
     dropped = [at for at, a in zip(ops.other_axes(op.rank, dims.window), lanes) if a in repeated]
     part = ops.Gather(op.x, fewer, layout.dims, op.sizes)
     return ops.Broadcast(part, op.shape, ops.other_axes(op.rank, tuple(dropped)))

@@ -118,8 +118,6 @@ def transpose_scatter(op: ops.Transpose, context: Context) -> Value | None:
         case Result(ops.Scatter(xs=(x,)) as scatter) if op.size:
             dims = on_operand_axes(scatter.dims, dict(enumerate(op.inverse)), op.rank)
             if dims and context.used_once(op.x):
-                new: Value = scatter.replace(xs=(view_of(x, ViewStep.of(op)),), dims=dims).results[
-                    0
-                ]
+                new = Result(scatter.replace(xs=(view_of(x, ViewStep.of(op)),), dims=dims), 0)
                 return new if cost_delta(op, new, context).ops < 0 else None
     return None

@@ -13,7 +13,14 @@ from tensorweld.ir import ops
 from tensorweld.ir.node import Value
 from tensorweld.ir.numerics import Numerics
 from tensorweld.rewrites.algebra.predicates import lacks_minus_zero
-from tensorweld.rewrites.builders import clone_or_fold, reshape_step, slice_of, slice_step, view_of
+from tensorweld.rewrites.builders import (
+    clone_or_fold,
+    reshape_of,
+    reshape_step,
+    slice_of,
+    slice_step,
+    view_of,
+)
 from tensorweld.rewrites.context import Context
 from tensorweld.rewrites.costs import HEAVY
 from tensorweld.rewrites.indexing.access import access_of, is_empty, lanes_of
@@ -39,8 +46,8 @@ def _only_lanes(op: ops.Scatter, facts: Facts, box: Box) -> list[Value]:
         spans.insert(axis, range(grid[axis]))
     smaller = op.replace(
         xs=tuple(slice_of(x, written) for x in op.xs),
-        indices=slice_of(view_of(op.indices, reshape_step(indices)), read),
-        updates=tuple(slice_of(view_of(u, reshape_step(grid)), tuple(spans)) for u in op.updates),
+        indices=slice_of(reshape_of(op.indices, indices), read),
+        updates=tuple(slice_of(reshape_of(u, grid), tuple(spans)) for u in op.updates),
         dims=dims,
     )
     return [insert_slice(x, part, written) for x, part in zip(op.xs, smaller.results)]

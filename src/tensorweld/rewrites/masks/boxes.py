@@ -11,7 +11,7 @@ from tensorweld.ir import ops
 from tensorweld.ir.node import Value
 from tensorweld.ir.numerics import Numerics
 from tensorweld.ir.types import DType
-from tensorweld.rewrites.builders import pad_into, reshape_step, slice_of, view_of
+from tensorweld.rewrites.builders import pad_into, reshape_of, slice_of
 from tensorweld.rewrites.context import Context
 from tensorweld.rewrites.costs import HEAVY, SMALL, computes, cost_delta
 from tensorweld.rewrites.rule import rule
@@ -51,8 +51,8 @@ def select_comp_iota_const_simplify(op: ops.Select, context: Context) -> Value |
         if not (box := facts.exact_box(holds)):
             continue
         block, rest = (
-            slice_of(view_of(inner, reshape_step(facts.grid)), box),
-            view_of(outer, reshape_step(facts.grid)),
+            slice_of(reshape_of(inner, facts.grid), box),
+            reshape_of(outer, facts.grid),
         )
         spares_work = op.size >= max(HEAVY, 2 * size_of(box)) and _is_computed(inner, context)
         # Cutting up a large computation keeps its parts from fusing, which fewer ops do not repay.
@@ -78,12 +78,8 @@ def select_live_box(op: ops.Select, context: Context) -> Value | None:
         if not box or 2 * size_of(box) > op.size or facts.exact_box(holds):
             continue
         if _is_computed(inner, context):
-            block = ops.Select(
-                *(slice_of(view_of(x, reshape_step(facts.grid)), box) for x in op.inputs)
-            )
-            return ops.reshape(
-                insert_slice(view_of(outer, reshape_step(facts.grid)), block, box), op.shape
-            )
+            block = ops.Select(*(slice_of(reshape_of(x, facts.grid), box) for x in op.inputs))
+            return ops.reshape(insert_slice(reshape_of(outer, facts.grid), block, box), op.shape)
     return None
 
 
@@ -101,9 +97,7 @@ def mul_live_box(op: ops.Mul, context: Context) -> Value | None:
         facts = facts_of(mask.ne(0))
         box = facts.box_around(True)
         if box and 2 * size_of(box) <= op.size and _is_computed(x, context):
-            block = ops.Mul(
-                *(slice_of(view_of(y, reshape_step(facts.grid)), box) for y in op.inputs)
-            )
+            block = ops.Mul(*(slice_of(reshape_of(y, facts.grid), box) for y in op.inputs))
             return ops.reshape(
                 insert_slice(ops.full(facts.grid, 0, op.dtype), block, box), op.shape
             )

@@ -149,13 +149,8 @@ def compare_negate_const_simplify(op: Compare, context: Context) -> Value | None
     """-x < c is x > -c, and -x < -y is x > y. The least integer is its own negation."""
     if not isinstance(op.x, ops.Neg) or op.total_order or op.x.dtype.is_complex:
         return None
-    y = (
-        op.y.x
-        if isinstance(op.y, ops.Neg)
-        else try_fold(-op.y)
-        if isinstance(op.y, Splat)
-        else None
-    )
+    negated = try_fold(-op.y) if isinstance(op.y, Splat) else None
+    y = op.y.x if isinstance(op.y, ops.Neg) else negated
     if y is None or not context.used_once(op.x):
         return None
     if y.dtype.is_integer and op.direction not in ("EQ", "NE"):

@@ -191,9 +191,8 @@ def reduce_min_max_iota_like(op: ops.Reduce, context: Context) -> list[Value] | 
     ends = (affine.steps[axis] * (x.shape[axis] - 1) for axis in op.axes)
     offset = affine.offset + sum(max(end, 0) if greatest else min(end, 0) for end in ends)
     (type_,) = op.types
-    best = _iota_sum(
-        x.dtype, type_.shape, AffineExpr(offset, tuple(affine.steps[a] for a in op.kept))
-    )
+    steps = tuple(affine.steps[axis] for axis in op.kept)
+    best = _iota_sum(x.dtype, type_.shape, AffineExpr(offset, steps))
     if best is None:
         return None
     both = (ops.Max if greatest else ops.Min)(best, ops.broadcast(init, type_.shape))

@@ -12,7 +12,12 @@ from tensorweld.analysis.index_maps import IndexMap, ViewStep, canonical_steps, 
 from tensorweld.ir import ops
 from tensorweld.ir.node import Result, Value
 from tensorweld.ir.ops import Concat
-from tensorweld.rewrites.builders import clone_or_fold, reshape_step, view_of, view_sources
+from tensorweld.rewrites.builders import (
+    clone_or_fold,
+    reshape_of,
+    view_of,
+    view_sources,
+)
 from tensorweld.rewrites.context import Context
 from tensorweld.rewrites.costs import improves, is_no_worse
 from tensorweld.rewrites.folding import is_constant, try_fold
@@ -92,10 +97,8 @@ def _with_views_merged(
         if steps is None:
             yield from ((part, [part]) for part in run)
         else:
-            yield (
-                (view_of(source, *steps) if is_constant(source) else apply_steps(source, steps)),
-                run,
-            )
+            merged = view_of(source, *steps) if is_constant(source) else apply_steps(source, steps)
+            yield merged, run
 
 
 @rule(
@@ -176,7 +179,7 @@ def _one_reshape(op: Concat, reach: _Reach) -> Value | None:
     rows = math.prod(op.shape[: op.axis])
     for axis in range(xs[0].rank):
         if _agree_off_axis(xs, axis) and math.prod(xs[0].shape[:axis]) == rows:
-            return view_of(_joined(xs, axis, reach), reshape_step(op.shape))
+            return reshape_of(_joined(xs, axis, reach), op.shape)
     return None
 
 
@@ -224,13 +227,7 @@ def _one_dot(op: Concat, reach: _Reach) -> Value | None:
 
 
 _Merger = Callable[[Concat, _Reach], Value | None]
-_MERGERS: tuple[_Merger, ...] = (
-    _one_elementwise,
-    _one_reshape,
-    _one_broadcast,
-    _one_reduction,
-    _one_dot,
-)
+_MERGERS: list[_Merger] = [_one_elementwise, _one_reshape, _one_broadcast, _one_reduction, _one_dot]
 
 
 def _merged(op: Concat, merger: _Merger, context: Context) -> Value | None:

@@ -18,7 +18,7 @@ from tensorweld.ir import ops
 from tensorweld.ir.node import Value
 from tensorweld.ir.ops import DynamicSlice, DynamicUpdateSlice, Slice
 from tensorweld.ir.types import I64, DType
-from tensorweld.rewrites.builders import clone_or_fold, reshape_step, slice_of, view_of
+from tensorweld.rewrites.builders import clone_or_fold, reshape_of, slice_of, view_of
 from tensorweld.rewrites.context import Context
 from tensorweld.rewrites.costs import cost_delta, improves, is_no_worse
 from tensorweld.rewrites.folding import is_constant
@@ -98,7 +98,7 @@ def _merged_read(op: Slice | DynamicSlice, kind: type[Value], context: Context) 
     if outer is None or first is None:
         return None
     new = _read(inner.inputs[0], _each(Span.part, first, outer), _index_type(op, inner))
-    new = new and view_of(new, reshape_step(op.shape))
+    new = new and reshape_of(new, op.shape)
     return new if new and is_no_worse(op, new, context) else None
 
 

@@ -33,18 +33,18 @@ _Wanted = tuple[Value, ViewStep]
 def _cone(root: Value, step: ViewStep, context: Context, limit: int) -> dict[_Wanted, Commuted]:
     """The ops that die with the root and commute with the step, users first."""
     cone: dict[_Wanted, Commuted] = {}
-    asked: dict[Value, list[ViewStep]] = {root: [step]}
+    demanded: dict[Value, list[ViewStep]] = {root: [step]}
     latest_first = [(-root.serial, root)]
     while latest_first and len(cone) < limit:
         _, value = heapq.heappop(latest_first)
-        steps = asked[value]
+        steps = demanded[value]
         is_private = value is root or context.use_count(value) == len(steps)
         if is_private and len(set(steps)) == 1 and (commuting := commuted(value, steps[0])):
             cone[value, steps[0]] = commuting
             for x, own in dict.fromkeys(commuting.operands):
-                if x not in asked:
+                if x not in demanded:
                     heapq.heappush(latest_first, (-x.serial, x))
-                asked.setdefault(x, []).append(own)
+                demanded.setdefault(x, []).append(own)
     return cone
 
 

@@ -54,10 +54,8 @@ def _parts(x: Value) -> list[tuple[Box, Value]] | None:
         case ops.DynamicUpdateSlice(base, update) if box := static_window(dynamic_window(x)):
             return [(whole(x.shape), base), (box, update)]
         case ops.Reshape(join) | ops.Transpose(join) if isinstance(join, JOINS):
-            commuting = commuted(join, ViewStep.of(x))
-            return commuting and _parts(
-                commuting.build([view_of(*operand) for operand in commuting.operands])
-            )
+            inner = commuted(join, ViewStep.of(x))
+            return inner and _parts(inner.build([view_of(*operand) for operand in inner.operands]))
     return None
 
 

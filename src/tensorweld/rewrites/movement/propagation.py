@@ -133,9 +133,8 @@ def _rebuilt(op: Any, mapping: AxisMapping, xs: Sequence[Value]) -> Value:
             window = mapping.place(window, (ops.WindowAxis(1) for _ in zeros))
             return ops.ReduceWindow(body, tuple(xs), inits, window).results[0]
         case ops.Slice():
-            return ops.Slice(
-                xs[0], *slice_fields(mapping.place(window_of(op), whole(mapping.shape)))
-            )
+            spans = mapping.place(window_of(op), whole(mapping.shape))
+            return ops.Slice(xs[0], *slice_fields(spans))
     starts = mapping.place(op.starts, (ops.scalar(0, op.starts[0].dtype) for _ in zeros))
     if isinstance(op, ops.DynamicSlice):
         return ops.DynamicSlice(xs[0], starts, mapping.shape)

@@ -29,7 +29,7 @@ from tensorweld.ir.types import Shape
 from tensorweld.rewrites.builders import (
     clone_or_fold,
     pad_into,
-    reshape_step,
+    reshape_of,
     slice_of,
     slice_step,
     view_of,
@@ -72,7 +72,7 @@ def _reshape_enclosing(op: ops.Reshape, window: Window) -> Value | None:
         limit = -(-(window[new][-1] + 1) * new_row // unit) * unit
         source = with_axis(source, old, range(first // old_row, limit // old_row))
         computed = with_axis(computed, new, range(first // new_row, limit // new_row))
-    part = view_of(slice_of(op.x, source), reshape_step(shape_of(computed)))
+    part = reshape_of(slice_of(op.x, source), shape_of(computed))
     return _rest(part, computed, window, op.shape)
 
 
