@@ -8,12 +8,14 @@ import pytest
 
 from tensorweld.ir import index, ops
 from tensorweld.ir.fingerprints import fingerprint
+from tensorweld.ir.hashing import hash_graph
 from tensorweld.ir.kernel import Reduction, Stage, Write
 from tensorweld.ir.location import Location
-from tensorweld.ir.region import Region, scalar_parameters
+from tensorweld.ir.module import Graph
+from tensorweld.ir.region import Region, parameters, scalar_parameters
 from tensorweld.ir.scalars import Load, Tensor, new_variable
 from tensorweld.ir.steps import Kernel
-from tensorweld.ir.types import F32, F64
+from tensorweld.ir.types import F32, F64, TensorType
 
 
 def product(rows=6, dtype=F32, turned=False, squares=False, combine=ops.Add, contents=None):
@@ -85,3 +87,24 @@ def test_the_key_is_the_same_in_another_process():
     environment = os.environ | {"PYTHONHASHSEED": "7"}
     output = subprocess.check_output([sys.executable, "-c", code, __file__], env=environment)
     assert output.decode().strip() == fingerprint(kernel()).key
+
+
+def loop_graph(table=(1, 2, 3), weight=0, swaps=False, callbacks=()):
+    x, y = parameters([TensorType((3,), F32)] * 2)
+    constant = ops.constant(np.array(table, np.float32))
+    bias = ops.reduce(ops.Add, ops.weight("w", np.full((1 << 16, 3), weight, np.float32)), [0])
+    inits = [y, x] if swaps else [x, y]
+    results = ops.fori_loop(4, inits, [bias], lambda i, xs, ws: [xs[0] * constant, xs[1] + ws[0]])
+    return Graph(Region((x, y), tuple(results)), callbacks=callbacks)
+
+
+def test_a_graph_hashes_by_all_but_its_weights_and_scopes():
+    key = hash_graph(loop_graph(), 12)
+    assert key and key == hash_graph(loop_graph(weight=1), 12)
+    assert hash_graph(loop_graph(table=(1, 2, 4)), 12) not in (key, None)
+    assert hash_graph(loop_graph(swaps=True), 12) not in (key, None)
+
+
+def test_large_constants_and_python_functions_have_no_hash():
+    assert hash_graph(loop_graph(), 11) is None
+    assert hash_graph(loop_graph(callbacks=(print,)), 12) is None

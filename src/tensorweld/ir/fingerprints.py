@@ -17,6 +17,7 @@ from tensorweld.ir.scalars import Tensor, Variable
 from tensorweld.ir.steps import Kernel
 
 _TENSOR_IDENTITY = "name", "contents", "base", "initializers"
+_SYMBOLS = Axis, Variable, Parameter
 
 
 class Fingerprint(NamedTuple):
@@ -63,4 +64,4 @@ class _KernelHasher(Hasher):
                 f"{sorted(zip(map(self.numbers.get, node.terms), node.coefficients))}{node.offset}"
             )
         # The first field of a symbol only tells it apart, which its number does here.
-        return self.serialize(node.fields[isinstance(node, (Axis, Variable, Parameter)) :])
+        return self.serialize(node.fields[isinstance(node, _SYMBOLS) :])

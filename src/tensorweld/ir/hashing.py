@@ -13,11 +13,12 @@ from tensorweld.ir.external import ForeignFunction, HostFunction
 from tensorweld.ir.module import Graph
 from tensorweld.ir.node import Node, Parameter
 from tensorweld.ir.ops.constants import Literal, Weight
-from tensorweld.ir.types import DType
+from tensorweld.ir.types import DType, TensorType
 from tensorweld.ir.walk import topological
 
 _COMMON = frozenset([str, int, bool, bytes, DType, type(None)])
 _DEBUG_INFO = "location", "origins"
+_type_text = functools.lru_cache(maxsize=4096)(repr)
 
 
 class _UnhashableError(Exception):
@@ -56,17 +57,18 @@ class Hasher:
         return self.serialize(tuple([getattr(record, name) for name in names]))
 
     def serialize(self, field: Any) -> str:
-        if type(field) in _COMMON:
-            return repr(field)
+        if type(field) is TensorType:
+            return _type_text(field)
+        if isinstance(field, tuple):
+            items = [repr(x) if type(x) in _COMMON else self.serialize(x) for x in field]
+            return f"({','.join(items)})"
         if isinstance(field, Node):
             return self.numbers.get(field) or self._define(field)
-        if isinstance(field, tuple):
-            return f"({','.join([self.serialize(item) for item in field])})"
         return self.serialize_object(field)
 
     def serialize_object(self, field: Any) -> str:
         match field:
-            case str() | int() | float() | Enum():
+            case str() | int() | float() | bytes() | Enum() | DType() | None:
                 return repr(field)
             case Literal(array=array) if array.nbytes <= self._constant_bytes:
                 self._constant_bytes -= array.nbytes
@@ -85,9 +87,9 @@ class Hasher:
         return self.record(field)
 
     def serialize_node(self, node: Node) -> str:
-        if isinstance(node, Weight):
+        if type(node) is Weight:
             return self.serialize((node.name, node.type))
-        return self.serialize(node.fields[isinstance(node, Parameter) :])  # without its scope
+        return self.serialize(node.fields[type(node) is Parameter :])  # without its scope
 
     def _define(self, root: Node) -> str:
         for node in topological([root], self.numbers):

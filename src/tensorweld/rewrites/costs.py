@@ -67,12 +67,12 @@ def work(*nodes: Node) -> int:
 
 
 def _work(node: Node) -> int:
+    if isinstance(node, ops.Elementwise):
+        return node.size * _EXPENSIVE_WORK if isinstance(node, Expensive) else node.size
     if isinstance(node, _Free):
         return 0
     size = max((type_.size for type_ in node.types), default=0)
     match node:
-        case ops.Elementwise():
-            return size * _EXPENSIVE_WORK if isinstance(node, Expensive) else size
         case ops.While():
             most = loop_info(node).max_trip_count
             return (_ASSUMED_TRIP_COUNT if most is None else most) * work(*node.body.nodes)
