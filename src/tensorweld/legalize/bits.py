@@ -22,10 +22,7 @@ def _repack(op: ops.Repack, context: Context) -> Lowered:
             return (pieces & 1).ne(0)
         return ops.bitcast(ops.convert(pieces, op.dtype.unsigned), op.dtype)
     wide = ops.convert(bits, op.dtype.unsigned)
-    shifted = [
-        ops.reshape(ops.slice_axis(wide, op.rank, at, at + 1), op.shape) << at * old
-        for at in range(new // old)
-    ]
+    shifted = [ops.index_axis(wide, -1, at) << at * old for at in range(new // old)]
     return ops.bitcast(functools.reduce(ops.Or, shifted), op.dtype)
 
 

@@ -82,8 +82,7 @@ def _interleaved(z: Value) -> Value:
 def _from_interleaved(pairs: Value, type_: TensorType) -> Value:
     if not type_.dtype.is_complex:
         return pairs
-    parts = (ops.slice_axis(pairs, type_.rank, at, at + 1) for at in (0, 1))
-    return ops.Complex(*(ops.Reshape(part, type_.shape) for part in parts))
+    return ops.Complex(ops.index_axis(pairs, -1, 0), ops.index_axis(pairs, -1, 1))
 
 
 def _pair(x: Value) -> Pair:

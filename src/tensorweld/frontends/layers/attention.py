@@ -11,7 +11,6 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tensorweld.frontends.layers.norms import widened
 from tensorweld.frontends.layers.rotary import positions_from
 from tensorweld.ir import ops
 from tensorweld.ir.node import Value
@@ -49,7 +48,7 @@ def _per_group(x: Value, other: Value, contracted: int) -> Value:
 def scores_of(query: Value, keys: Value, scale: float | None = None) -> Value:
     """In single precision at least. The scale defaults to 1 / sqrt(channels)."""
     scale = 1 / math.sqrt(query.shape[3]) if scale is None else scale
-    return _per_group(widened(query), widened(keys), 3) * scale
+    return _per_group(ops.widened(query), ops.widened(keys), 3) * scale
 
 
 def soft_capped(scores: Value, cap: float) -> Value:
@@ -121,7 +120,7 @@ def cached_attention(
     scores = soft_capped(scores_of(query, cache.keys, scoring.scale), scoring.softcap)
     if scoring.bias is not None:
         scores += ops.broadcast(ops.convert(scoring.bias, scores.dtype), scores.shape)
-    shape, values = scores.shape, widened(cache.values)
+    shape, values = scores.shape, ops.widened(cache.values)
     key_at = ops.iota(shape, 3, starts.dtype)
     query_at = ops.broadcast(positions_from(starts, count), shape, (0, 2))
     if lengths is not None:

@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 from tensorweld.ir import ops
 from tensorweld.ir.node import Value
-from tensorweld.ir.types import F32
 
 
 class Normalized(NamedTuple):
@@ -17,14 +16,9 @@ class Normalized(NamedTuple):
     inverse_deviation: Value
 
 
-def widened(x: Value) -> Value:
-    """A float in single precision, if it has less."""
-    return ops.convert(x, F32) if x.dtype.bits < 32 else x
-
-
 def normalize(x: Value, epsilon: float, *, centres: bool, axis: int = -1) -> Normalized:
     """Give the axes from `axis` on a mean square of 1, and first a mean of 0 if `centres`."""
-    x, axis = widened(x), axis % x.rank
+    x, axis = ops.widened(x), axis % x.rank
 
     def mean_of(terms: Value) -> Value:
         return ops.mean(terms, range(axis, x.rank))

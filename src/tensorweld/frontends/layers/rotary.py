@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from tensorweld.frontends.layers.lookups import take
-from tensorweld.frontends.layers.norms import widened
 from tensorweld.ir import ops
 from tensorweld.ir.node import Value
 
@@ -27,7 +26,7 @@ class Rotation(NamedTuple):
         pairs, channels = self.cos.shape[-1], x.shape[3]
         within, across = (4, 3) if self.interleaved else (3, 4)
         shape = (*x.shape[:3], *((pairs, 2) if self.interleaved else (2, pairs)))
-        both = ops.reshape(widened(ops.slice_axis(x, 3, 0, 2 * pairs)), shape)
+        both = ops.reshape(ops.widened(ops.slice_axis(x, 3, 0, 2 * pairs)), shape)
         cos, sin = (ops.convert(table, both.dtype) for table in (self.cos, self.sin))
         cos = ops.broadcast(cos, shape, (0, 2, across))
         one_side = ops.reshape(

@@ -12,7 +12,7 @@ from tensorweld.frontends.linalg.convolutions import convolve
 from tensorweld.frontends.linalg.vectorization import IterationSpace, Vectorized
 from tensorweld.ir import ops
 from tensorweld.ir.node import Node, Value
-from tensorweld.ir.ops.reductions import MONOIDS, combiner, neutral_element
+from tensorweld.ir.ops.reductions import MONOIDS, combiner
 from tensorweld.ir.region import Region, scalar_parameters
 from tensorweld.ir.types import BOOL, DType, Shape
 
@@ -91,16 +91,12 @@ def reduce(
 
 
 def _is_neutral(tensor: Value, monoid: type[ops.Binary]) -> bool:
-    return tensor is ops.broadcast(_start(monoid, tensor.dtype), tensor.shape)
-
-
-def _start(monoid: type[ops.Binary], dtype: DType) -> ops.Splat:
-    return ops.scalar(0, dtype) if monoid is ops.Add else neutral_element(monoid, dtype)
+    return tensor is ops.broadcast(ops.default_init(monoid, tensor.dtype), tensor.shape)
 
 
 def without_nan(how: Reduction) -> Value:
     (term,) = how.terms
-    return ops.Select(term.ne(term), _start(how.monoid, term.dtype), term)
+    return ops.Select(term.ne(term), ops.default_init(how.monoid, term.dtype), term)
 
 
 def _total(
@@ -125,7 +121,7 @@ def reduce_loops(
     if reduced:
         axes = sorted({*vector.axes, *reduced})
         dims = tuple(map(axes.index, reduced))
-        terms, start = space.broadcast(vector, axes), _start(monoid, term.dtype)
+        terms, start = space.broadcast(vector, axes), ops.default_init(monoid, term.dtype)
         (total,) = ops.Reduce(combiner(monoid, term.dtype), (terms,), (start,), dims).results
         vector = Vectorized(total, tuple(axis for axis in axes if axis not in reduced))
     return space.broadcast(vector, kept)

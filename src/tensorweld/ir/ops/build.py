@@ -10,7 +10,7 @@ from tensorweld.ir.ops.constants import Iota, Splat, scalar, splat
 from tensorweld.ir.ops.elementwise import Bitcast, Complex, Convert, Imag, Real, Select
 from tensorweld.ir.ops.indexing import DynamicSlice, DynamicUpdateSlice
 from tensorweld.ir.ops.shape import Broadcast, Concat, Pad, Reshape, Slice, Transpose
-from tensorweld.ir.types import I32, I64, DType, Shape, TensorType
+from tensorweld.ir.types import F32, I32, I64, DType, Shape, TensorType
 
 
 def index_dtype(count: int) -> DType:
@@ -75,6 +75,11 @@ def slice_axis(x: Value, axis: int, start: int, limit: int) -> Value:
     return slice_box(x, starts, limits)
 
 
+def index_axis(x: Value, axis: int, at: int) -> Value:
+    """One slice, without that axis."""
+    return reshape(slice_axis(x, axis, at, at + 1), x.shape[:axis] + x.shape[axis:][1:])
+
+
 def dynamic_index(x: Value, index: Value) -> Value:
     """x[index]."""
     starts = index, *[scalar(0, index.dtype)] * (x.rank - 1)
@@ -105,6 +110,11 @@ def concat(parts: Sequence[Value], axis: int) -> Value:
 
 def convert(x: Value, dtype: DType) -> Value:
     return x if x.dtype is dtype else Convert(x, dtype)
+
+
+def widened(x: Value) -> Value:
+    """In f32, if its type is narrower."""
+    return convert(x, F32) if x.dtype.bits < 32 else x
 
 
 def bitcast(x: Value, dtype: DType) -> Value:

@@ -20,7 +20,7 @@ from tensorweld.ir.region import Region, scalar_parameters
 from tensorweld.ir.types import I64, U64, DType
 
 
-def _default_init(monoid: type[Binary], dtype: DType) -> Value:
+def default_init(monoid: type[Binary], dtype: DType) -> Value:
     """The result for no elements. An empty sum is +0."""
     return scalar(0, dtype) if monoid is Add else neutral_element(monoid, dtype)
 
@@ -32,7 +32,7 @@ def reduce(
     if init is None and not axes:
         return x
     if not isinstance(init, Value):
-        init = _default_init(monoid, x.dtype) if init is None else scalar(init, x.dtype)
+        init = default_init(monoid, x.dtype) if init is None else scalar(init, x.dtype)
     return Reduce(combiner(monoid, x.dtype), (x,), (init,), axes).results[0]
 
 
@@ -59,7 +59,7 @@ def keep_dims(reduced: Value, axes: Iterable[int], like: Value) -> Value:
 
 
 def reduce_window(monoid: type[Binary], x: Value, window: Iterable[WindowAxis]) -> Value:
-    body, init = combiner(monoid, x.dtype), _default_init(monoid, x.dtype)
+    body, init = combiner(monoid, x.dtype), default_init(monoid, x.dtype)
     return ReduceWindow(body, (x,), (init,), tuple(window)).results[0]
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from tensorweld.ir import ops
 from tensorweld.ir.node import Value
-from tensorweld.ir.types import F32, I32
+from tensorweld.ir.types import I32
 from tensorweld.legalize.linalg import small
 from tensorweld.legalize.linalg.binding import Out, call, out
 from tensorweld.legalize.lowering import BEFORE_SPLITTING, Context, Lowered, lowers
@@ -76,13 +76,9 @@ def cholesky(a: Value, lower: bool, context: Context) -> Sequence[Value]:
     return ops.map_loop(potrf, a.shape[:-2], a)
 
 
-def _widened(x: Value) -> Value:
-    return ops.convert(x, F32) if x.dtype.is_narrow else x
-
-
 @lowers(ops.Cholesky, table=BEFORE_SPLITTING)
 def _cholesky(op: ops.Cholesky, context: Context) -> Lowered:
-    factor, info = cholesky(_widened(op.a), op.lower, context)
+    factor, info = cholesky(ops.widened(op.a), op.lower, context)
     down, across = ops.iota(op.shape, -2), ops.iota(op.shape, -1)
     factor = ops.where(down >= across if op.lower else down <= across, factor, 0)
     return ops.convert(
@@ -94,7 +90,7 @@ def _cholesky(op: ops.Cholesky, context: Context) -> Lowered:
 def _triangular_solve(op: ops.TriangularSolve, context: Context) -> Lowered:
     if op.size == 0:
         return op.b
-    a, b = _widened(op.a), _widened(op.b)
+    a, b = ops.widened(op.a), ops.widened(op.b)
     if not _is_small(a, context):
         (x,) = ops.map_loop(lambda a, b: _solve_with_blas(op, a, b), a.shape[:-2], a, b)
         return ops.convert(x, op.dtype)

@@ -18,10 +18,6 @@ from tensorweld.ir.types import I32
 _BANDS = 3  # A row of the upper factor is these many entries, followed by its right-hand sides.
 
 
-def _entry(row: Value, at: int) -> Value:
-    return ops.reshape(ops.slice_axis(row, 0, at, at + 1), ())
-
-
 def _column(x: Value) -> Value:
     return ops.reshape(x, (x.size, 1))
 
@@ -44,11 +40,11 @@ def _weight(row: Value) -> Value:
 def _eliminate(at: Value, state: Sequence[Value], captures: Sequence[Value]) -> Sequence[Value]:
     factor, current, weight = state
     below = ops.dynamic_index(captures[0], at + 1)
-    own, other = _entry(current, 0), _entry(below, 0)
+    own, other = ops.index_axis(current, 0, 0), ops.index_axis(below, 0, 0)
     swap = other.ne(0) & (own.eq(0) | (Abs(other) / _weight(below) > Abs(own) / weight))
     swapped = ops.broadcast(swap, current.shape)
     top, rest = where(swapped, below, current), where(swapped, current, below)
-    ratio = where(other.eq(0), 0, _entry(rest, 0) / _entry(top, 0))
+    ratio = where(other.eq(0), 0, ops.index_axis(rest, 0, 0) / ops.index_axis(top, 0, 0))
     rest = _moved_left(rest - ops.broadcast(ratio, top.shape) * top)
     return ops.dynamic_update_index(factor, at, top), rest, _weight(where(swapped, rest, below))
 
@@ -72,8 +68,10 @@ def _substitute(i: Value, state: Sequence[Value], captures: Sequence[Value]) -> 
     at = factor.shape[0] - 1 - i
     bands, sides = _bands_and_sides(ops.dynamic_index(factor, at))
     for band, known in ((1, near), (2, far)):
-        sides -= ops.broadcast(_entry(bands, band), sides.shape) * known
-    pivot = _safe_pivot(_entry(bands, 0), ops.reduce(ops.Max, Abs(sides), [0], init=0), nudge)
+        sides -= ops.broadcast(ops.index_axis(bands, 0, band), sides.shape) * known
+    pivot = _safe_pivot(
+        ops.index_axis(bands, 0, 0), ops.reduce(ops.Max, Abs(sides), [0], init=0), nudge
+    )
     found = sides / ops.broadcast(pivot, sides.shape)
     return ops.dynamic_update_index(solution, at, found), found, near
 

@@ -9,7 +9,6 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from ml_dtypes import finfo
 
-from tensorweld.frontends.layers.norms import widened
 from tensorweld.frontends.onnx.broadcasting import broadcast_all, broadcast_to
 from tensorweld.frontends.onnx.op import Op
 from tensorweld.frontends.onnx.table import imports
@@ -51,7 +50,7 @@ def extreme(op: Op) -> Value:
 @imports("Sum", "Mean")
 def sum_or_mean(op: Op) -> Value:
     xs = broadcast_all(*op.inputs)
-    total = functools.reduce(ops.Add, (widened(x) if x.dtype.is_float else x for x in xs))
+    total = functools.reduce(ops.Add, (ops.widened(x) if x.dtype.is_float else x for x in xs))
     return ops.convert(total / len(xs) if op.type == "Mean" else total, xs[0].dtype)
 
 
@@ -71,7 +70,7 @@ def power(op: Op) -> Value:
     x, y = broadcast_all(*op.inputs)
     common, known = x.dtype, op.constant(op.input(1))
     if x.dtype is not y.dtype and x.dtype.is_narrow:
-        common = widened(x).dtype
+        common = ops.widened(x).dtype
     is_exact = x.dtype is y.dtype or (known is not None and _holds(common, known))
     if y.dtype.is_float and (x.dtype.is_integer or (y.dtype is F64 and not is_exact)):
         common = F64
@@ -148,7 +147,7 @@ def is_nan(op: Op) -> Value:
 
 @imports("IsInf")
 def is_infinite(op: Op) -> Value:
-    x = widened(op.input(0))
+    x = ops.widened(op.input(0))
     found: Value = ops.full(x.shape, False, BOOL)
     for name, infinity in (("detect_negative", -math.inf), ("detect_positive", math.inf)):
         found = found | x.eq(infinity) if op[name] else found

@@ -7,7 +7,6 @@ import math
 import numpy as np
 
 from tensorweld.frontends.layers.lookups import take
-from tensorweld.frontends.layers.norms import widened
 from tensorweld.frontends.layers.packing import (
     as_bf16_if_exact,
     as_words,
@@ -52,11 +51,11 @@ def matmul_n_bits(op: Op) -> Value:
     elif zeros.dtype is U8:
         zeros = unpack(ops.reshape(zeros, (rows, math.ceil(blocks * bits / 8))), bits)
         zeros = ops.slice_axis(zeros, 1, 0, blocks)
-    wide, rounds = widened(x), op.get("accuracy_level") == _ROUNDS_ACTIVATIONS
+    wide, rounds = ops.widened(x), op.get("accuracy_level") == _ROUNDS_ACTIVATIONS
     if (groups := op.optional(4)) is not None:
         wide, words, rounds = *_by_group(op, wide, words, groups, bits), False
     y: Value = ops.QuantizedDot(wide, words, scales, ops.reshape(zeros, scales.shape), bits, rounds)
-    return ops.convert(y if bias is None else y + broadcast_to(widened(bias), y.shape), x.dtype)
+    return ops.convert(y if bias is None else y + broadcast_to(ops.widened(bias), y.shape), x.dtype)
 
 
 def _by_group(op: Op, x: Value, words: Value, groups: Value, bits: int) -> tuple[Value, Value]:
@@ -100,11 +99,11 @@ def gather_block_quantized(op: Op) -> Value:
             zeros = ops.slice_axis(unpack(zeros, bits), zeros.rank - 1, 0, scales.shape[-1])
     op.require(zeros.shape == scales.shape, "the zero points do not fit the scales")
     if gathered == blocked:
-        rows = scaled(codes, widened(scales), zeros)
+        rows = scaled(codes, ops.widened(scales), zeros)
     else:
         axis = blocked + (indices.rank - 1) * (blocked > gathered)
         codes = unpack(codes, bits) if is_bytes else codes
-        rows = dequantize(codes, widened(scales), zeros, axis, block)
+        rows = dequantize(codes, ops.widened(scales), zeros, axis, block)
     return ops.convert(rows, scales.dtype)
 
 

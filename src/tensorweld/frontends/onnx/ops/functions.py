@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from tensorweld.frontends.layers.norms import widened
 from tensorweld.frontends.onnx.broadcasting import broadcast_all, broadcast_to
 from tensorweld.frontends.onnx.contrib import MICROSOFT, accept_only
 from tensorweld.frontends.onnx.op import Op
@@ -123,7 +122,7 @@ _FORMULAS: dict[str, Callable[[Value, Op], Value]] = {
 def formula(op: Op) -> Value:
     """It is worked out in single precision at least, and rounded once."""
     x = op.input(0)
-    wide = widened(x) if x.dtype.is_float else ops.convert(x, F64)
+    wide = ops.widened(x) if x.dtype.is_float else ops.convert(x, F64)
     return ops.convert(_FORMULAS[op.type](wide, op), x.dtype)
 
 
@@ -141,14 +140,14 @@ def parametric_rectifier(op: Op) -> Value:
 @imports("Gelu", "BiasGelu", "FastGelu", domain=MICROSOFT)
 def biased_gelu(op: Op) -> Value:
     accept_only(op, "", 1 if op.type == "Gelu" else 2)
-    x, bias = widened(op.input(0)), op.optional(1)
+    x, bias = ops.widened(op.input(0)), op.optional(1)
     if bias is not None:
-        x = ops.Add(*broadcast_all(x, widened(bias)))
+        x = ops.Add(*broadcast_all(x, ops.widened(bias)))
     return ops.convert(gelu(x, op.type == "FastGelu"), op.input(0).dtype)
 
 
 @imports("QuickGelu", domain=MICROSOFT)
 def quick_gelu(op: Op) -> Value:
     accept_only(op, "alpha", 1)
-    x = widened(op.input(0))
+    x = ops.widened(op.input(0))
     return ops.convert(x * ops.Logistic(x * op.get("alpha", 1.702)), op.input(0).dtype)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import itertools
 
-from tensorweld.frontends.layers.norms import normalize, scale_and_shift, widened
+from tensorweld.frontends.layers.norms import normalize, scale_and_shift
 from tensorweld.frontends.onnx.broadcasting import broadcast_to
 from tensorweld.frontends.onnx.contrib import MICROSOFT, accept_only
 from tensorweld.frontends.onnx.matmul import matmul
@@ -41,10 +41,12 @@ def normalized_embedding(op: Op) -> list[Value]:
     accept_only(op, "epsilon mask_index_type", 9)
     words, mask, dtype = op.input(0), op.optional(7), op.input(2).dtype
     lookups = (3, op.optional(8) or ops.iota(words.shape, 1)), (4, op.optional(1))
-    total = widened(op.apply("Gather", op.input(2), words))
+    total = ops.widened(op.apply("Gather", op.input(2), words))
     for at, indices in lookups:
         if indices is not None:
-            total += broadcast_to(widened(op.apply("Gather", op.input(at), indices)), total.shape)
+            total += broadcast_to(
+                ops.widened(op.apply("Gather", op.input(at), indices)), total.shape
+            )
     y = normalize(total, op.get("epsilon", 1e-12), centres=True).value
     counted = ops.full(words.shape, 0, I32) if mask is None else ops.convert(mask.eq(1), I32)
     y = ops.convert(scale_and_shift(y, op.input(5), op.input(6)), dtype)

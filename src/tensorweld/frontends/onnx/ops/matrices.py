@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tensorweld.frontends.layers.einsum import einsum
-from tensorweld.frontends.layers.norms import widened
 from tensorweld.frontends.onnx.broadcasting import broadcast_to
 from tensorweld.frontends.onnx.contrib import MICROSOFT, accept_only
 from tensorweld.frontends.onnx.matmul import matmul
@@ -40,7 +39,7 @@ def matrix_product(op: Op) -> Value:
 def general_matrix_product(op: Op) -> Value:
     a, b, c = _turned(op.input(0), op["transA"]), _turned(op.input(1), op["transB"]), op.optional(2)
     op.require(b.rank == 2 and a.dtype is b.dtype, f"{b.type} is no matrix of {a.dtype}")
-    y = quantized_product(op, widened(a) if a.dtype.is_float else a, 1, bool(op["transB"]))
+    y = quantized_product(op, ops.widened(a) if a.dtype.is_float else a, 1, bool(op["transB"]))
     y = _scaled(y or matmul(a, b, F32 if a.dtype.is_narrow else a.dtype), op["alpha"])
     if c is not None and op["beta"]:
         y += broadcast_to(_scaled(ops.convert(c, y.dtype), op["beta"]), y.shape)
@@ -96,5 +95,5 @@ def _eliminate(step: Value, carries: Sequence[Value], _: Sequence[Value]) -> Seq
 def determinant(op: Op) -> Value:
     x = op.input(0)
     op.require(x.rank >= 2 and x.shape[-1] == x.shape[-2], f"{x.type} is not square")
-    start = widened(x), ops.full(x.shape[:-2], 1, widened(x).dtype)
+    start = ops.widened(x), ops.full(x.shape[:-2], 1, ops.widened(x).dtype)
     return ops.convert(ops.fori_loop(x.shape[-1], start, (), _eliminate)[1], x.dtype)

@@ -6,7 +6,7 @@ import math
 
 from ml_dtypes import finfo
 
-from tensorweld.frontends.layers.norms import normalize, scale_and_shift, widened
+from tensorweld.frontends.layers.norms import normalize, scale_and_shift
 from tensorweld.frontends.layers.packing import per_element
 from tensorweld.frontends.onnx.broadcasting import broadcast_to
 from tensorweld.frontends.onnx.op import Op
@@ -22,7 +22,7 @@ def _rows(op: Op) -> tuple[Value, int]:
     axis = op.axis(op["axis"], x.rank)
     if op.opset < 13:
         x = ops.reshape(x, (*x.shape[:axis], math.prod(x.shape[axis:])))
-    return widened(x), axis
+    return ops.widened(x), axis
 
 
 def _like_input(op: Op, y: Value) -> Value:
@@ -37,7 +37,7 @@ def softmax(op: Op) -> Value:
         return _like_input(op, x - ops.broadcast_over(ops.log_sum_exp(x, [axis]), [axis], x))
     if (dtype := op.input(0).dtype).is_narrow:
         # Each step rounds, as in the function that defines the op, but the sum cannot overflow.
-        terms = widened(ops.Exp(ops.convert(x, dtype)))
+        terms = ops.widened(ops.Exp(ops.convert(x, dtype)))
         total = ops.ReducePrecision(ops.reduce(ops.Add, terms, [axis]), 8, finfo(dtype.numpy).nmant)
         return _like_input(op, terms / ops.broadcast_over(total, [axis], x))
     return _like_input(
@@ -75,7 +75,7 @@ def _per_channel(op: Op, values: Value, like: Value) -> Value:
 
 @imports("BatchNormalization")
 def batch_normalization(op: Op) -> list[Value]:
-    x = widened(op.input(0))
+    x = ops.widened(op.input(0))
     x = x if x.rank > 1 else ops.reshape(x, (x.size, 1))
     gain, bias, mean, variance = (ops.convert(op.input(at), x.dtype) for at in range(1, 5))
     updated = []
@@ -121,12 +121,12 @@ def group_normalization(op: Op) -> Value:
     if isinstance(x, ops.Reshape) and op.type == "InstanceNormalization" and x.size:
         is_grouped = x.x.rank > 2 and x.x.shape[0] == x.shape[0] and x.x.shape[1] % groups == 0
         x = x.x if is_grouped and op.input(1).size == op.input(2).size == groups else x
-    return _like_input(op, _in_groups(op, widened(x), groups, op.input(1), op.input(2)))
+    return _like_input(op, _in_groups(op, ops.widened(x), groups, op.input(1), op.input(2)))
 
 
 @imports("LRN")
 def local_response_normalization(op: Op) -> Value:
-    x, size = widened(op.input(0)), op["size"]
+    x, size = ops.widened(op.input(0)), op["size"]
     window = [ops.WindowAxis(1)] * x.rank
     window[1] = ops.WindowAxis(size, low=(size - 1) // 2, high=size // 2)
     base = ops.reduce_window(ops.Add, x * x, window) * (op["alpha"] / size) + op["bias"]
@@ -135,7 +135,7 @@ def local_response_normalization(op: Op) -> Value:
 
 @imports("LpNormalization")
 def lp_normalization(op: Op) -> Value:
-    x = widened(op.input(0))
+    x = ops.widened(op.input(0))
     axes = [op.axis(op["axis"], x.rank)]
     op.require(op["p"] in (1, 2), "p must be 1 or 2")
     norm = (

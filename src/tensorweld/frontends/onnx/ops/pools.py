@@ -6,7 +6,6 @@ import math
 
 import numpy as np
 
-from tensorweld.frontends.layers.norms import widened
 from tensorweld.frontends.onnx.op import Op
 from tensorweld.frontends.onnx.scatters import scatter_last
 from tensorweld.frontends.onnx.table import imports
@@ -60,13 +59,13 @@ def max_pool(op: Op) -> list[Value]:
 @imports("GlobalAveragePool")
 def global_average_pool(op: Op) -> Value:
     x = op.input(0)
-    return ops.convert(_pooled(op, ops.Add, widened(x)) / math.prod(x.shape[2:]), x.dtype)
+    return ops.convert(_pooled(op, ops.Add, ops.widened(x)) / math.prod(x.shape[2:]), x.dtype)
 
 
 @imports("AveragePool")
 def average_pool(op: Op) -> Value:
     x = op.input(0)
-    total, counts = _pooled(op, ops.Add, widened(x)), np.ones((), np.int64)
+    total, counts = _pooled(op, ops.Add, ops.widened(x)), np.ones((), np.int64)
     (stated, whole), counts_padding = _windows(op, x), op.get("count_include_pad")
     if counts_padding and any(w.high > own.high for w, own in zip(whole, stated)):
         raise op.unsupported(
@@ -83,7 +82,7 @@ def average_pool(op: Op) -> Value:
 
 @imports("LpPool", "GlobalLpPool")
 def lp_pool(op: Op) -> Value:
-    x, p = widened(op.input(0)), op["p"]
+    x, p = ops.widened(op.input(0)), op["p"]
     total = _pooled(op, ops.Add, ops.Pow(ops.Abs(x), ops.splat(p, x.type)))
     return ops.convert(ops.Pow(total, ops.splat(1 / p, total.type)), op.input(0).dtype)
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from tensorweld.frontends.layers.norms import widened
 from tensorweld.frontends.layers.packing import per_element
 from tensorweld.frontends.onnx.broadcasting import broadcast_along, broadcast_to
 from tensorweld.frontends.onnx.contrib import MICROSOFT
@@ -46,7 +45,7 @@ def quantize(op: Op) -> Value:
     precision = op.dtype("precision", scale.dtype if scale.dtype.bits > 8 else F32)
     precision = precision if precision.is_float else F32
     ratio = ops.convert(x, precision) / _for_each_element(op, ops.convert(scale, precision), x)
-    ratio, zero = widened(ratio), zero and _for_each_element(op, zero, x)
+    ratio, zero = ops.widened(ratio), zero and _for_each_element(op, zero, x)
     if dtype.is_integer:
         return _rounded(ratio, zero, dtype)
     if zero is not None:

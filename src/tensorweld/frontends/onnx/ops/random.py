@@ -6,7 +6,6 @@ import functools
 import hashlib
 from collections.abc import Sequence
 
-from tensorweld.frontends.layers.norms import widened
 from tensorweld.frontends.onnx.op import Op
 from tensorweld.frontends.onnx.table import imports
 from tensorweld.ir import ops
@@ -36,7 +35,7 @@ def random_tensor(op: Op) -> Value:
 
 @imports("Bernoulli")
 def bernoulli(op: Op) -> Value:
-    chance = widened(op.input(0))
+    chance = ops.widened(op.input(0))
     hits = _draw(op, "UNIFORM", 0, 1, chance.shape, chance.dtype) < chance
     return ops.convert(hits, op.dtype("dtype", op.input(0).dtype))
 
@@ -44,7 +43,7 @@ def bernoulli(op: Op) -> Value:
 @imports("Multinomial")
 def multinomial(op: Op) -> Value:
     """The largest of the logits, each with Gumbel noise added, is a fair sample."""
-    logits = widened(op.input(0))
+    logits = ops.widened(op.input(0))
     batch, classes = logits.shape
     shape = batch, op["sample_size"], classes
     noise = -ops.Log(-ops.Log(_draw(op, "UNIFORM", 0, 1, shape, logits.dtype)))

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from tensorweld.frontends.layers.norms import widened
 from tensorweld.frontends.onnx.op import Op
 from tensorweld.frontends.onnx.ops import functions
 from tensorweld.frontends.onnx.ops.arithmetic import clamped
@@ -104,7 +103,7 @@ class _Cell(NamedTuple):
 def _one_direction(op: Op, direction: int, backwards: bool, cell: _Cell) -> Sequence[Value]:
     """The hidden state after each step, and then the last states."""
     order = (1, 0, 2) if op.get("layout") else (0, 1, 2)
-    x = ops.transpose(widened(op.input(0)), order)
+    x = ops.transpose(ops.widened(op.input(0)), order)
     (steps, batch, _), hidden = x.shape, op.input(2).shape[-1]
     width, lengths = _GATES[op.type] * hidden, op.optional(4)
 
@@ -114,7 +113,7 @@ def _one_direction(op: Op, direction: int, backwards: bool, cell: _Cell) -> Sequ
             return ops.full(shape, 0, x.dtype)
         given = ops.transpose(given, order) if at in (5, 6) else given
         op.require(given.shape[1:] == shape, f"input {at} must end in the extents {shape}")
-        return widened(ops.reshape(ops.slice_axis(given, 0, direction, direction + 1), shape))
+        return ops.widened(ops.reshape(ops.slice_axis(given, 0, direction, direction + 1), shape))
 
     def step(count: Value, carries: Sequence[Value], captures: Sequence[Value]) -> Sequence[Value]:
         (stack, *states), (xs, limits, *parameters) = carries, captures

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from tensorweld.frontends.layers.norms import widened
 from tensorweld.frontends.onnx.op import Op
 from tensorweld.frontends.onnx.table import imports
 from tensorweld.ir import ops
@@ -50,7 +49,7 @@ def _reduced(op: Op, x: Value, reduce: Callable[[Value, Sequence[int]], Value]) 
     axes = sorted({op.axis(axis, x.rank) for axis in op.ints(1, "axes") or ()})
     if not axes and not op.get("noop_with_empty_axes"):
         axes = list(range(x.rank))
-    total = ops.convert(reduce(widened(x) if x.dtype.is_float else x, axes), x.dtype)
+    total = ops.convert(reduce(ops.widened(x) if x.dtype.is_float else x, axes), x.dtype)
     return ops.keep_dims(total, axes, x) if op["keepdims"] else total
 
 

@@ -9,7 +9,6 @@ from typing import NamedTuple
 import numpy as np
 
 from tensorweld.frontends.layers.lookups import take
-from tensorweld.frontends.layers.norms import widened
 from tensorweld.frontends.layers.packing import per_element
 from tensorweld.frontends.onnx.op import Op
 from tensorweld.frontends.onnx.table import imports
@@ -131,7 +130,11 @@ def resize(op: Op) -> Value:
         news = {change.axis: change.new for change in changes}
         return ops.full([news.get(axis, n) for axis, n in enumerate(x.shape)], 0, x.dtype)
     if op["mode"] != "nearest":
-        x = widened(x) if x.dtype.is_float else ops.convert(x, F32 if x.dtype.bits < 32 else F64)
+        x = (
+            ops.widened(x)
+            if x.dtype.is_float
+            else ops.convert(x, F32 if x.dtype.bits < 32 else F64)
+        )
     outside = []
     for change in changes:
         if change.exact == change.old and tuple(change.crop) == (0, 1):

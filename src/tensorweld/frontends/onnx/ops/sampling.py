@@ -9,7 +9,6 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from tensorweld.frontends.layers.einsum import einsum
-from tensorweld.frontends.layers.norms import widened
 from tensorweld.frontends.onnx.broadcasting import broadcast_along
 from tensorweld.frontends.onnx.op import Op
 from tensorweld.frontends.onnx.ops.arithmetic import clamped
@@ -28,11 +27,6 @@ class _Tap(NamedTuple):
 
     place: Value
     weight: Value
-
-
-def _component(x: Value, at: int) -> Value:
-    """x[..., at]."""
-    return ops.reshape(ops.slice_axis(x, x.rank - 1, at, at + 1), x.shape[:-1])
 
 
 def _taps(x: Value, mode: str) -> list[_Tap]:
@@ -86,7 +80,7 @@ def _bordered(x: Value, extent: int, padding: str, aligns: bool) -> Value:
 
 @imports("GridSample")
 def grid_sample(op: Op) -> Value:
-    x, grid = op.input(0), widened(op.input(1))
+    x, grid = op.input(0), ops.widened(op.input(1))
     mode, padding, aligns = op["mode"].removeprefix("bi"), op["padding_mode"], op["align_corners"]
     op.require(mode in ("nearest", "linear", "cubic"), f"no mode is {mode!r}")
     op.require(padding in ("zeros", "border", "reflection"), f"no padding_mode is {padding!r}")
@@ -94,28 +88,28 @@ def grid_sample(op: Op) -> Value:
     op.require(fits, f"{grid.type} is no grid for {x.type}")
     taps = []
     for at, extent in zip(reversed(range(x.rank - 2)), x.shape[2:]):
-        place = _component(grid, at) + 1
+        place = ops.index_axis(grid, -1, at) + 1
         place = place * ((extent - 1) / 2) if aligns else (place * extent - 1) * 0.5
         if mode == "cubic":
             found = _taps(place, mode)
             taps.append([_Tap(_bordered(p, extent, padding, aligns), w) for p, w in found])
         else:
             taps.append(_taps(_bordered(place, extent, padding, aligns), mode))
-    wide = widened(x) if x.dtype.is_float else x if mode == "nearest" else ops.convert(x, F32)
+    wide = ops.widened(x) if x.dtype.is_float else x if mode == "nearest" else ops.convert(x, F32)
     return ops.convert(_channels_first(_sample(wide, ops.iota(grid.shape[:-1], 0), taps)), x.dtype)
 
 
 @imports("RoiAlign")
 def region_align(op: Op) -> Value:
-    x, regions, images = widened(op.input(0)), widened(op.input(1)), op.input(2)
+    x, regions, images = ops.widened(op.input(0)), ops.widened(op.input(1)), op.input(2)
     op.require(x.rank == 4 and regions.shape == (images.size, 4), "it takes images and boxes")
     images = op.within(images, 0, x.shape[0] - 1, "a batch index")
     is_centred = op.get("coordinate_transformation_mode") == "half_pixel"
     corners = regions * op["spatial_scale"] - 0.5 * is_centred
     bins, starts, widths, counts = (op["output_height"], op["output_width"]), [], [], []
     for at, count in zip((1, 0), bins):
-        starts.append(_component(corners, at))
-        length = _component(corners, at + 2) - starts[-1]
+        starts.append(ops.index_axis(corners, -1, at))
+        length = ops.index_axis(corners, -1, at + 2) - starts[-1]
         widths.append((length if is_centred else clamped(length, 1, math.inf)) / count)
         fixed = op["sampling_ratio"]
         counts.append(ops.splat(fixed, length.type) if fixed > 0 else ops.Ceil(relu(widths[-1])))
@@ -151,7 +145,7 @@ def _most_samples(op: Op, counts: Value) -> int:
 
 @imports("DeformConv")
 def deformable_convolution(op: Op) -> Value:
-    x, kernel, offsets = (widened(op.input(at)) for at in range(3))
+    x, kernel, offsets = (ops.widened(op.input(at)) for at in range(3))
     (batch, channels, *extents), (outputs, inputs, *sizes) = x.shape, kernel.shape
     groups, parts, rank = op["group"], op["offset_group"], len(sizes)
     window = window_over(op, extents, sizes)
@@ -168,11 +162,11 @@ def deformable_convolution(op: Op) -> Value:
     x = ops.reshape(x, (batch * parts, channels // parts, *extents))
     columns = _sample(x, ops.iota(shape, 0), taps)
     if (mask := op.optional(4)) is not None:
-        columns *= ops.broadcast_leading(ops.reshape(widened(mask), shape), columns.shape)
+        columns *= ops.broadcast_leading(ops.reshape(ops.widened(mask), shape), columns.shape)
     terms = inputs * math.prod(sizes)
     columns = ops.reshape(_channels_first(columns), (batch, groups, terms, math.prod(steps)))
     kernel = ops.reshape(kernel, (groups, outputs // groups, terms))
     y = ops.reshape(einsum("gok,ngkp->ngop", [kernel, columns], x.dtype), (batch, outputs, *steps))
     if (bias := op.optional(3)) is not None:
-        y += broadcast_along(widened(bias), 1, y.shape)
+        y += broadcast_along(ops.widened(bias), 1, y.shape)
     return ops.convert(y, op.input(0).dtype)

@@ -15,10 +15,6 @@ from tensorweld.ir.region import Region, scalar_parameters
 from tensorweld.ir.types import BOOL, F32, I64
 
 
-def _counting(count: int) -> Value:
-    return ops.iota((count,), 0, I64)
-
-
 @imports("NonZero")
 def non_zero(op: Op) -> Bounded:
     x = op.input(0)
@@ -55,13 +51,13 @@ def _in_lexical_order(rows: Value) -> Value:
     """Sorts by one column at a time, the last first."""
     count, width = rows.shape
     if width == 1:
-        return _ordered_by(ops.reshape(rows, [count]), _counting(count))
+        return _ordered_by(ops.reshape(rows, [count]), ops.iota((count,), 0, I64))
 
     def step(column: Value, order: Value, table: Value) -> tuple[Value, Value]:
         key = ops.DynamicSlice(table, (ops.scalar(0, I64), column), (count, 1))
         return column - 1, _ordered_by(take(ops.reshape(key, [count]), order, 0), order)
 
-    inits = ops.scalar(width - 1, I64), _counting(count)
+    inits = ops.scalar(width - 1, I64), ops.iota((count,), 0, I64)
     if not width:
         return inits[1]
     return ops.While.of(inits, [rows], lambda column, *_: column >= 0, step).results[1]
@@ -72,12 +68,12 @@ def unique(op: Op) -> list[Item]:
     x, axis = _along_axis(op)
     size, others = x.shape[axis], ops.other_axes(x.rank, (axis,))
     if not size:
-        return [x, *[_counting(0)] * 3]
+        return [x, *[ops.iota((0,), 0, I64)] * 3]
     rows = ops.reshape(ops.transpose(x, (axis, *others)), (size, x.size // size))
     if x.dtype.is_float:  # In total order, zeros and NaNs would each be several values.
         rows = ops.convert(rows, F32) if x.dtype.is_narrow else rows
         rows = ops.where(rows.ne(rows), math.nan, ops.where(rows.eq(0), 0, rows))
-    order, steps = _in_lexical_order(rows), _counting(size)
+    order, steps = _in_lexical_order(rows), ops.iota((size,), 0, I64)
     ordered = take(rows, order, 0)
     differs = ops.Compare(ordered, take(ordered, steps - 1, 0), "NE", x.dtype.is_float)
     is_first = ops.reduce(ops.Or, differs, [1]) | steps.eq(0)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from tensorweld.frontends.layers.lookups import take
-from tensorweld.frontends.layers.norms import widened
 from tensorweld.frontends.onnx.broadcasting import broadcast_along
 from tensorweld.frontends.onnx.op import Op
 from tensorweld.frontends.onnx.table import imports
@@ -19,7 +18,9 @@ def _transform(op: Op, x: Value, length: int, inverts: bool) -> Value:
     is_half = op["onesided"]
     taken = length // 2 + 1 if is_half and inverts else length
     # A signal's mean can dwarf its other bins, and ONNX expects those to be accurate all the same.
-    wide = ops.pad_axis(widened(x) if inverts else ops.convert(x, F64), -2, 0, taken - x.shape[-2])
+    wide = ops.pad_axis(
+        ops.widened(x) if inverts else ops.convert(x, F64), -2, 0, taken - x.shape[-2]
+    )
     parts = [ops.slice_axis(wide, x.rank - 1, n, n + 1) for n in range(x.shape[-1])]
     real, *others = (ops.reshape(part, wide.shape[:-1]) for part in parts)
     if is_half and not inverts:

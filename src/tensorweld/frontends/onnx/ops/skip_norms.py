@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tensorweld.frontends.layers.norms import normalize, scale_and_shift, widened
+from tensorweld.frontends.layers.norms import normalize, scale_and_shift
 from tensorweld.frontends.onnx.broadcasting import broadcast_to
 from tensorweld.frontends.onnx.contrib import MICROSOFT, accept_only
 from tensorweld.frontends.onnx.op import Op
@@ -26,9 +26,9 @@ def skip_layer_normalization(op: Op) -> list[Value]:
     centres = op.type == "SkipLayerNormalization"
     accept_only(op, "epsilon", 4 + centres)
     x, shift, bias = op.input(0), op.optional(3) if centres else None, op.optional(3 + centres)
-    total = widened(x) + broadcast_to(widened(op.input(1)), x.shape)
+    total = ops.widened(x) + broadcast_to(ops.widened(op.input(1)), x.shape)
     if bias is not None:
-        total += broadcast_to(widened(bias), x.shape)
+        total += broadcast_to(ops.widened(bias), x.shape)
     y, mean, inverse = normalize(total, op.get("epsilon", 1e-12), centres=centres)
     y = ops.convert(scale_and_shift(y, op.input(2), shift), x.dtype)
     statistics = (ops.keep_dims(value, [x.rank - 1], x) for value in (mean, inverse))
