@@ -157,14 +157,13 @@ def damaged_json(rng, value):
 
 def _import(data):
     """Dynamic dimensions are given an extent. Nothing is run."""
-    for module in read_all(data, "<input>", None):
-        program = module.program
+    for program in read_all(data, "<input>", None):
         types = [
             t if is_static(t) else TensorType(tuple(n if n >= 0 else 3 for n in t.shape), t.dtype)
             for t in program.param_types
         ]
         if not program.sparse_params:
-            module.graph(types)
+            program.graph(types)
 
 
 @reader(7)
