@@ -56,7 +56,7 @@ def _pivot(rows: Value, column: int) -> tuple[Value, Value]:
     number: Value = ops.full(best.shape, 0, I32)
     for at in range(1, rows.shape[-2]):
         size = _rows(total, at, at + 1)
-        larger = (size > best) | (best.eq(0) & size.ne(0))  # A NaN beats only a zero.
+        larger = ~(size <= best) & best.eq(best)  # A NaN wins, so that no zero hides it.
         best, number = ops.where(larger, size, best), ops.where(larger, at, number)
         row = ops.where(ops.broadcast_leading(larger, row.shape), _rows(rows, at, at + 1), row)
     return row, number
