@@ -1,5 +1,6 @@
 """Settings for every test."""
 
+import signal
 from functools import partial
 from pathlib import Path
 
@@ -21,6 +22,8 @@ def pytest_terminal_summary(terminalreporter, config):
 
 def pytest_configure(config):
     config.pluginmanager.register(RuleCoverage())
+    # A shell's background job ignores Ctrl-C, and the children that tests interrupt would too.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True, scope="session")
