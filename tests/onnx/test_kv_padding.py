@@ -3,12 +3,12 @@
 import numpy as np
 import onnx
 import pytest
+from tensorweld.onnx.kv_padding import find_kv_padding
 
 import tensorweld as tw
 from support.contrib import oracle
 from support.decoders import CACHE_HEADS, POSITIONS, SIZE, write_export
 from tensorweld.compiler import cache
-from tensorweld.onnx.kv_padding import find_kv_padding
 
 
 @pytest.fixture(scope="module")

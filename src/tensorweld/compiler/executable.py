@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from numbers import Integral
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeVar, cast
 
 import numpy as np
 
@@ -16,15 +16,21 @@ from tensorweld.compiler.options import Options
 from tensorweld.compiler.specialize import choose_guards, specialize
 from tensorweld.compiler.targets import Runner, Target, build, target_named
 from tensorweld.errors import ArgumentError, ShapeError, UnsupportedError
-from tensorweld.frontends.graph_breaks import Subgraph
 from tensorweld.frontends.protocol import Imported, Signature, SourceProgram
 from tensorweld.ir.module import Graph
 from tensorweld.ir.ops.random import Seeds
+from tensorweld.ir.region import Region
 from tensorweld.ir.types import Array
 from tensorweld.runtime.abi import Stats
 from tensorweld.runtime.forks import no_fork
-from tensorweld.runtime.host import thread_count
+from tensorweld.runtime.host import memory_bytes, thread_count
 from tensorweld.tuning.requests import requested
+
+T = TypeVar("T", bound=Hashable)
+
+_SPARE_BYTES = {"cpu": 1 << 30, "reference": 0}
+"""Padding that is never touched takes no memory on the host. The interpreter takes exact sizes."""
+_SPARE_DEVICE_BYTES = 1 << 24
 
 
 @dataclass(frozen=True)
@@ -36,6 +42,7 @@ class Settings:
     threads: int
     specialized: tuple[int, ...] | Literal["auto"]
     seeds: Seeds = field(default_factory=Seeds)
+    spare_bytes: int = 0
 
     @staticmethod
     def checked(
@@ -65,44 +72,63 @@ class Settings:
 
 
 class CallGuards(NamedTuple):
-    """Tells a front end the values that decide its shapes, and guards the code on them."""
+    """A front end's `Guards`, as steps of a trace."""
 
     trace: Trace
     settings: Settings
     breaks_graph: bool = True
 
-    def argument(self, position: int) -> Array:
-        self.trace.guard(lambda: value_guard([position], None))
-        return np.array(self.trace.arrays[position])
+    @property
+    def spare_bytes(self) -> int:
+        return self.settings.spare_bytes
 
-    def result(self, subgraph: Subgraph) -> Array:
+    @property
+    def exact_params(self) -> Sequence[int]:
+        specialized = self.settings.specialized
+        return *self.settings.options.donate, *(() if specialized == "auto" else specialized)
+
+    @property
+    def poisons_padding(self) -> bool:
+        return self.settings.options.checks_memory
+
+    def test(self, test: Callable[[list[Array]], T]) -> T:
+        return cast(T, self.trace.guard(lambda: Guard(test)))
+
+    def run(self, subgraph: Region, operands: Sequence[int]) -> int:
         def compiled() -> Guard:
             options = replace(self.settings.options, donate=(), tuning=None)
-            runner = replace(self.settings, options=options).build(Graph(subgraph.region))
-            run, operands = runner.run, subgraph.operands
+            runner = replace(self.settings, options=options).build(Graph(subgraph))
+            return _extending(lambda xs: runner.run(*[xs[at] for at in operands]), runner.stats)
 
-            def test(arrays: list[Array]) -> bytes:
-                arrays += (results := run(*[arrays[at] for at in operands]))
-                return results[0].tobytes()
+        return cast(int, self.trace.guard(compiled))
 
-            return Guard(test, stats=runner.stats)
+    def extend(self, makers: Sequence[Callable[[list[Array]], Array]]) -> int:
+        guard = _extending(lambda arrays: [make(arrays) for make in makers], Stats())
+        return cast(int, self.trace.guard(lambda: guard))
 
-        outcome, type_ = self.trace.guard(compiled), subgraph.region.result_types[0]
-        assert isinstance(outcome, bytes)
-        return np.frombuffer(outcome, type_.dtype.numpy).reshape(type_.shape)
+
+def _extending(more: Callable[[list[Array]], Sequence[Array]], stats: Stats) -> Guard:
+    def test(arrays: list[Array]) -> int:
+        first = len(arrays)
+        arrays += more(arrays)
+        return first
+
+    return Guard(test, stats=stats)
 
 
 def import_for_call(program: SourceProgram, signature: Signature, guards: CallGuards) -> Imported:
     try:
         return program.import_graph(signature, guards.settings.options.numerics, guards)
     except ShapeError as error:
-        given = (f"{name}: {list(x or ())}" for name, x in zip(program.param_names, signature))
-        raise ArgumentError(f"the arguments ({', '.join(given)}) do not fit: {error}") from None
+        shapes = ", ".join(str(list(x.shape)) for x in guards.trace.arrays[: len(signature)])
+        raise ArgumentError(f"arguments of the shapes {shapes} do not fit: {error}") from None
 
 
 def specialize_for_call(imported: Imported, trace: Trace, settings: Settings) -> Graph:
     """The graph specialized on its guarded parameters, or the general one past `MAX_VARIANTS`."""
     params = settings.guarded_params(imported.graph)
+    if settings.specialized == "auto" and imported.operands:  # Sizes have guards of their own.
+        params = tuple(at for at in params if imported.operands[at] < len(trace.signature))
     positions = [imported.operands[at] if imported.operands else at for at in params]
     if not params or trace.guard(lambda: value_guard(positions)) is None:
         return imported.graph
@@ -120,7 +146,7 @@ class Executable:
     """A compiled program. Call it with one array for each parameter, from any number of threads.
 
     A sequence is a list of arrays, and an empty optional is None. A program with dynamic
-    dimensions is compiled for each new set of shapes, when it is called.
+    dimensions is compiled when it is called, once for each bucket of sizes.
     """
 
     @no_fork()
@@ -197,8 +223,14 @@ def compile(
     with no_fork():
         choices = threads, donate, numerics, patterns, exclude, specialize_argnums
         settings = Settings.checked(module.program, chosen, *choices)
-    settings = replace(settings, options=replace(settings.options, tuning=tuning))
-    return Executable(module.program, settings)
+    options = replace(settings.options, tuning=tuning, checks_memory=checked)
+    return Executable(
+        module.program, replace(settings, options=options, spare_bytes=spare_bytes(target))
+    )
+
+
+def spare_bytes(target: str) -> int:
+    return min(_SPARE_BYTES.get(target, _SPARE_DEVICE_BYTES), memory_bytes() // 16)
 
 
 def _positions(given: Any, count: int, option: str) -> tuple[int, ...]:

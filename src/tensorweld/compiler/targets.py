@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, cast
 
@@ -87,8 +86,6 @@ def target_named(name: object, checked: bool = False) -> Target:
         raise ArgumentError(f"the target must be one of {list(TARGETS)}, not {name!r}")
     if checked and name != "cpu":
         raise ArgumentError(f"checked mode is for the target 'cpu', not {name!r}")
-    if checked:
-        return lambda graph, options, n: _cpu(graph, replace(options, checks_memory=True), n)
     if name in list(Dialect):
         from tensorweld.runtime.gpu.devices import open_device
 

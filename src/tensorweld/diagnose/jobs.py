@@ -13,6 +13,7 @@ from tensorweld.compiler.executable import (
     CallGuards,
     Settings,
     import_for_call,
+    spare_bytes,
     specialize_for_call,
 )
 from tensorweld.compiler.guards import Trace
@@ -51,10 +52,11 @@ def module_job(module: Module, /, *arguments: Any, **options: Any) -> Job:
         Settings.checked(program, target_named(target), **options),
         program.bind(arguments),
     )
-    count, trace = len(binding.arrays), Trace((binding.signature,), [], binding.arrays)
+    settings = replace(settings, spare_bytes=spare_bytes(target))
+    trace = Trace((binding.signature,), [], binding.arrays)
     imported = import_for_call(program, binding.signature, CallGuards(trace, settings, False))
     graph, boundary = expose(specialize_for_call(imported, trace, settings))
-    arrays = [*imported.arguments(binding)[:count], *boundary.arguments(settings.seeds)]
+    arrays = [*imported.arguments(binding), *boundary.arguments(settings.seeds)]
     is_own = program.module.file.__eq__
     return Job(
         graph, settings.options, settings.threads, arrays, program.param_names, is_own, target

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -13,15 +13,48 @@ from numpy.typing import ArrayLike
 from tensorweld.cached import cached_property
 from tensorweld.errors import ArgumentError
 from tensorweld.frontends.arguments import as_array
-from tensorweld.frontends.declared import admits, describe, is_static
-from tensorweld.frontends.graph_breaks import Guards
+from tensorweld.frontends.declared import DYNAMIC, admits, describe, is_static
+from tensorweld.frontends.dynamic.arguments import Cut
 from tensorweld.ir.location import Location
 from tensorweld.ir.module import Graph
 from tensorweld.ir.numerics import Numerics
+from tensorweld.ir.region import Region
 from tensorweld.ir.types import Array, Shape, TensorType
 
 Signature = tuple[Any, ...]
-"""For each argument, what its graph depends on besides guards. For a tensor, that is its shape."""
+"""For each argument, what its graph depends on besides guards. For a tensor, that is its shape,
+with `DYNAMIC` for each axis that is declared so."""
+T = TypeVar("T", bound=Hashable)
+
+
+class Guards(Protocol):
+    """The call that is being compiled for. The code will serve all calls that pass the same guards.
+
+    A call has a list of arrays: its arguments, and then whatever `run` and `extend` add.
+    """
+
+    @property
+    def breaks_graph(self) -> bool:
+        """Unless it does, the last graph is the whole program, and repeats the subgraphs' work."""
+
+    @property
+    def spare_bytes(self) -> int:
+        """How large coarse padding may make a tensor. With 0, every size is exact."""
+
+    @property
+    def exact_params(self) -> Sequence[int]: ...
+
+    @property
+    def poisons_padding(self) -> bool: ...
+
+    def test(self, test: Callable[[list[Array]], T]) -> T:
+        """Installs a guard, and gives its outcome."""
+
+    def run(self, subgraph: Region, operands: Sequence[int]) -> int:
+        """Adds the subgraph's results to the arrays, and gives the position of the first."""
+
+    def extend(self, makers: Sequence[Callable[[list[Array]], Array]]) -> int:
+        """Likewise for arrays that the host makes."""
 
 
 class Binding(NamedTuple):
@@ -39,7 +72,10 @@ class Imported:
 
     graph: Graph
     operands: Sequence[int] | None = None
-    """After a graph break, the positions of its operands among the call's arrays."""
+    """Their positions among the call's arrays, unless they are just its arguments."""
+    cuts: Sequence[Cut] = ()
+    notes: Sequence[str] = ()
+    """Why dynamic dimensions were specialized."""
 
     def arguments(self, binding: Binding) -> Sequence[Array]:
         arrays = binding.arrays
@@ -47,7 +83,12 @@ class Imported:
 
     def results(self, arrays: tuple[Array, ...], binding: Binding) -> tuple[Any, ...]:
         """The program's results, from the graph's."""
-        return arrays
+        if not self.cuts:
+            return arrays
+        results = list(arrays)
+        for cut in self.cuts:
+            results[cut.result] = cut.apply(arrays[cut.result], binding.arrays)
+        return tuple(results)
 
 
 class Entry(Protocol):
@@ -136,7 +177,23 @@ class SourceProgram(ABC):
             x = arrays[at]
             if not (type(x) is np.ndarray and x.dtype is dtype and _is_dense(x)):
                 arrays[at] = self.as_array(at, x)
-        return Binding(tuple([x.shape for x in arrays]), arrays)
+        shapes = [x.shape for x in arrays]
+        for at in self._dynamic_params:
+            shapes[at] = self.masked_shape(at, shapes[at])
+        return Binding(tuple(shapes), arrays)
+
+    @cached_property
+    def _dynamic_params(self) -> list[int]:
+        return [at for at, type_ in enumerate(self.param_types) if not is_static(type_)]
+
+    def masked_shape(self, at: int, shape: Shape) -> Shape:
+        """A shape that does not fit is left as it is, for `import_graph` to name."""
+        declared = self.param_types[at]
+        if not admits(declared, TensorType(shape, declared.dtype)):
+            return shape
+        return tuple(
+            [DYNAMIC if a in declared.bounded else n for a, n in enumerate(declared.shape)]
+        )
 
     @cached_property
     def _dtypes(self) -> list[Hashable]:

@@ -11,7 +11,6 @@ from tensorweld.frontends.layers.attention import (
     merge_heads,
     split_packed,
 )
-from tensorweld.frontends.layers.lookups import take
 from tensorweld.frontends.layers.norms import rms_norm
 from tensorweld.frontends.layers.packing import as_bf16_if_exact, dequantize, unpack
 from tensorweld.frontends.layers.rotary import Rotation, positions_from
@@ -59,8 +58,10 @@ class Llama:
 
     def _embedded(self, ids: Value) -> Value:
         if "embedding" in self._arrays:
-            return ops.convert(take(self._weight("embedding"), ids), F32)
-        words, scales = (take(self._weight(f"head.{part}"), ids) for part in ("words", "scales"))
+            return ops.convert(ops.take(self._weight("embedding"), ids), F32)
+        words, scales = (
+            ops.take(self._weight(f"head.{part}"), ids) for part in ("words", "scales")
+        )
         codes = unpack(ops.reshape(words, (ids.size, words.size // ids.size)), BITS)
         codes = ops.slice_axis(codes, 1, 0, self._model.hidden)
         return dequantize(codes, scales, ops.full(scales.shape, ZERO, U8), 1, BLOCK)

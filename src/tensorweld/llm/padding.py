@@ -14,7 +14,6 @@ import numpy as np
 
 from tensorweld.cached import cached_property
 from tensorweld.errors import Error
-from tensorweld.frontends.layers.lookups import take
 from tensorweld.ir import ops
 from tensorweld.ir.node import Node, Parameter, Value
 from tensorweld.ir.region import Region, parameters
@@ -59,7 +58,7 @@ def padded_forward(
     total = capacity if padding is Padding.SHARED else capacity + count
     pasts, mask = caches, ops.iota((total,), 0) < ops.broadcast(start + count, (total,))
     if padding is Padding.LEFT:
-        pasts = [take(cache, _counting(capacity, start - capacity), 2) for cache in caches]
+        pasts = [ops.take(cache, _counting(capacity, start - capacity), 2) for cache in caches]
         mask = _counting(total, start - capacity) >= 0
 
     def updated(node: Node) -> Value | None:

@@ -12,7 +12,6 @@ from tensorweld.compiler.executable import compile
 from tensorweld.compiler.module import Module
 from tensorweld.errors import ArgumentError, UnsupportedError
 from tensorweld.frontends import onnx
-from tensorweld.onnx.kv_padding import find_kv_padding
 
 if TYPE_CHECKING:
     from tensorweld.frontends.onnx.signature import Port
@@ -83,7 +82,6 @@ class InferenceSession:
         self._latest = self._compile(Module(self._model))
         self._executables = {self._model.param_names: self._latest}
         """By the names of their inputs: a run may feed initializers too."""
-        self._kv_padding = find_kv_padding(self._model.module.proto.graph)
         self._input_names = frozenset(self._model.param_names)
         self._positions = {port.name: at for at, port in enumerate(self._model.outputs)}
 
@@ -101,15 +99,11 @@ class InferenceSession:
         if not isinstance(input_feed, Mapping):
             kind = type(input_feed).__name__
             raise ArgumentError(f"the inputs must be a dict from names to arrays, not {kind}")
-        padding = self._kv_padding
-        input_feed, total = padding.padded(input_feed) if padding else (input_feed, None)
         names = self._model.param_names
         if input_feed.keys() != self._input_names:
             names = self._inputs_for(input_feed)
         self._latest = executable = self._executables[names]
-        results: Sequence[Any] = executable(*map(input_feed.get, names))
-        if padding and total:
-            results = padding.unpadded(results, total)
+        results = executable(*map(input_feed.get, names))
         return [results[at] for at in positions] if positions else list(results)
 
     def get_inputs(self) -> list[NodeArg]:

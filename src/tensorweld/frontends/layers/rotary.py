@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from tensorweld.frontends.layers.lookups import take
 from tensorweld.ir import ops
 from tensorweld.ir.node import Value
 
@@ -19,7 +18,7 @@ class Rotation(NamedTuple):
     @staticmethod
     def at(positions: Value, cos: Value, sin: Value, interleaved: bool = False) -> Rotation:
         """From tables with a row for each position."""
-        return Rotation(take(cos, positions), take(sin, positions), interleaved)
+        return Rotation(ops.take(cos, positions), ops.take(sin, positions), interleaved)
 
     def apply(self, x: Value) -> Value:
         """Turn the first pairs of channels of `[batch, heads, tokens, channels]`."""

@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from tensorweld.errors import ArgumentError, LimitError, ParseError, UnsupportedError
 from tensorweld.frontends import limits
 from tensorweld.frontends.declared import is_static
 from tensorweld.frontends.entries import choose_entry, no_entry
-from tensorweld.frontends.graph_breaks import Guards
 from tensorweld.frontends.linalg import control, tensors  # noqa: F401  (they register their ops)
 from tensorweld.frontends.linalg.destinations import find_destinations
 from tensorweld.frontends.linalg.formats import FORMATS
@@ -18,7 +19,7 @@ from tensorweld.frontends.linalg.reader import read
 from tensorweld.frontends.linalg.sizes import NeedsArgumentValues, ShapeEvaluator
 from tensorweld.frontends.linalg.sparse import Pattern, Sparse
 from tensorweld.frontends.linalg.syntax import Function, Source
-from tensorweld.frontends.protocol import Binding, Imported, Signature, SourceProgram
+from tensorweld.frontends.protocol import Binding, Guards, Imported, Signature, SourceProgram
 from tensorweld.ir import ops
 from tensorweld.ir.location import located
 from tensorweld.ir.module import Graph
@@ -86,6 +87,8 @@ class LinalgProgram(SourceProgram):
         place = f"{self.main.location}: @{self.main.name}"
         if self._has_sparse and not guards:
             raise ArgumentError(f"{place} has sparse tensors")
+        if guards and not self.sparse_params:
+            signature = guards.test(lambda arrays: tuple([x.shape for x in arrays]))
         entries = {at: signature[at].columns for at in self.sparse_params}
         shapes = (x.shape if at in entries else x for at, x in enumerate(signature))
         types = [self.type_for(at, shape) for at, shape in enumerate(shapes)]
@@ -100,7 +103,9 @@ class LinalgProgram(SourceProgram):
             if not guards:
                 names = ", ".join(f"%{self.param_names[at]}" for at in positions)
                 raise ArgumentError(f"{place}: its shapes depend on the values of {names}")
-            values |= {at: guards.argument(at) for at in positions}
+            for at in positions:
+                data = guards.test(lambda arrays, at=at: arrays[at].tobytes())  # type: ignore[misc]
+                values[at] = np.frombuffer(data, types[at].dtype.numpy).reshape(types[at].shape)
 
     def _import(
         self,
@@ -153,7 +158,7 @@ class LinalgProgram(SourceProgram):
             return Imported(graph)
         from tensorweld.frontends.linalg import csr
 
-        return csr.SparseImported(graph, None, sparse_results)
+        return csr.SparseImported(graph, sparse_results=sparse_results)
 
 
 def _with_checks(main: Region, checks: Sequence[Value]) -> Region:

@@ -14,11 +14,11 @@ from tensorweld.ir.types import Shape
 def common_shape(*shapes: Sequence[int]) -> Shape:
     result = []
     for extents in zip_longest(*map(reversed, shapes), fillvalue=1):
-        non_unit = set(extents) - {1}
-        if len(non_unit) > 1:
+        first, *others = [n for n in extents if n != 1] or [1]
+        if any(n != first for n in others):
             listed = " and ".join(str(list(shape)) for shape in shapes)
             raise ShapeError(f"the shapes {listed} do not broadcast")
-        result.append(non_unit.pop() if non_unit else 1)
+        result.append(first)
     return tuple(reversed(result))
 
 

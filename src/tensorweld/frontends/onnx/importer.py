@@ -11,9 +11,9 @@ from onnx import AttributeProto, FunctionProto, defs, helper
 
 from tensorweld.errors import Error, LimitError, ShapeError, UnsupportedError
 from tensorweld.frontends import limits
+from tensorweld.frontends.dynamic.context import ImportContext
 from tensorweld.frontends.onnx import functions, schemas, table
-from tensorweld.frontends.onnx.constant_folding import ConstantFolder
-from tensorweld.frontends.onnx.items import Item, tensors_in
+from tensorweld.frontends.onnx.items import Item, leaves
 from tensorweld.frontends.onnx.model import Model
 from tensorweld.frontends.onnx.op import Op, Scope
 from tensorweld.frontends.onnx.support import is_standard, unsupported_error, unsupported_reason
@@ -30,8 +30,8 @@ class _UnsupportedNodes(UnsupportedError):
 
 
 class Importer:
-    def __init__(self, model: Model, main: Body, folder: ConstantFolder) -> None:
-        self.model, self.folder, self._main = model, folder, main
+    def __init__(self, model: Model, main: Body, context: ImportContext) -> None:
+        self.model, self.context, self._main = model, context, main
         self._inner: dict[tuple[Body, str], Value] = {}
         self._functions: dict[FunctionKey, Body] = {}
         self._serials = itertools.count()
@@ -64,7 +64,7 @@ class Importer:
             for scope in self._open
             for name, item in scope.items.items()
             if scope.body.last_reads.get(name, -1) >= scope.position
-            for value in tensors_in(item)
+            for value in leaves(item)
         ]
 
     def place(self) -> str:
@@ -94,7 +94,8 @@ class Importer:
         node = Node(helper.make_node(op_type, [], ["result"], **attributes))
         newest = {"": min(schemas.NEWEST_OPSET, defs.onnx_opset_version())}
         op = Op(node, inputs, replace(scope, opsets=newest, attributes=None))
-        result: Value = op.unpadded(self._outputs(op)[0])
+        result = self._outputs(op)[0]
+        assert isinstance(result, Value)
         return result
 
     def expand(self, op: Op) -> list[Item]:
@@ -162,7 +163,7 @@ class Importer:
                 if name in scope.body.last_reads:
                     raise op.unsupported(f"output {at} is not supported")
             elif name:
-                for tensor in tensors_in(outputs[at]):
+                for tensor in leaves(outputs[at]):
                     limits.check_rank(tensor.rank, current_location.get())
                 scope.items[name], scope.producers[name] = outputs[at], op
 

@@ -3,25 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from tensorweld.ir.node import Value
 
-
-@dataclass(frozen=True)
-class Bounded:
-    """A tensor at its capacity: along `axis`, only the first `count` elements exist.
-
-    A model may return it as it is. A node that reads it needs a guard on `count`.
-    """
-
-    padded: Value
-    count: Value
-    axis: int = 0
-
-
-Item: TypeAlias = "Value | Bounded | tuple[Item, ...] | None"
+Item: TypeAlias = "Value | tuple[Item, ...] | None"
 """A tuple is a sequence. An optional is its element, or None if it has none."""
 
 
@@ -36,12 +22,6 @@ def leaves(item: Any) -> list[Any]:
     found: list[Any] = []
     map_leaves(item, found.append)
     return found
-
-
-def tensors_in(item: Any) -> list[Value]:
-    """Of a bounded tensor, its elements and its count."""
-    parts = ((x.padded, x.count) if isinstance(x, Bounded) else (x,) for x in leaves(item))
-    return [value for part in parts for value in part]
 
 
 def with_leaves(item: Any, values: Iterable[Any]) -> Any:

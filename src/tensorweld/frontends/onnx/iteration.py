@@ -8,13 +8,14 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import cast
 
 from tensorweld.errors import ShapeError
-from tensorweld.frontends.onnx.constant_folding import LoopVariant
-from tensorweld.frontends.onnx.items import Bounded, Item, leaves, types_of, with_leaves
+from tensorweld.frontends.dynamic.context import Scope
+from tensorweld.frontends.onnx.items import Item, leaves, types_of, with_leaves
 from tensorweld.frontends.onnx.op import Op
 from tensorweld.frontends.onnx.regions import close_regions
-from tensorweld.ir import ops
+from tensorweld.ir import dims, ops
 from tensorweld.ir.node import Parameter, Value
 from tensorweld.ir.region import parameters
 from tensorweld.ir.types import I64, TensorType
@@ -44,14 +45,21 @@ class Loop:
         """None unless every trip has the same shapes."""
         inits = ops.scalar(0, I64), self.condition, *leaves(self.carries)
         params = parameters(first.type for first in inits)
-        try:
-            return self._as_while(inits, params)
-        except ShapeError:
-            pass  # If the model is at fault, the trip that it fails on says so.
-        except LoopVariant as varying:
-            if varying.params.isdisjoint(params):
+        counting = self.limit and (params[0], self.limit)
+        with self.op.context.scope(params, counter=counting) as scope:
+            try:
+                trip = self._trip(params[0], with_leaves(self.carries, params[2:]))
+            except ShapeError:
+                return None  # If the model is at fault, the trip that it fails on says so.
+            except dims.Undecidable as error:
+                if scope.caused(error):
+                    return None
                 raise
-        return None
+        sizes = dims.dims_in(tuple(row.shape for row in trip[2]))
+        rows_vary = any(x in scope.bindings for size in sizes for x in dims.symbols_in(size))
+        if rows_vary or types_of(trip[1]) != types_of(self.carries):
+            return None
+        return self._as_while(inits, params, scope, *trip)
 
     def _trip(
         self, counter: Value, given: Sequence[Item]
@@ -59,20 +67,25 @@ class Loop:
         counters = self.op.scope.importer.counters
         counters.append(counter)
         try:
-            condition, *rest = self.op.unpadded(tuple(self.step(counter, given)))
+            condition, *rest = self.step(counter, given)
         finally:
             counters.pop()
         carries, rows = rest[: len(self.carries)], rest[len(self.carries) :]
         is_flag = isinstance(condition, Value) and condition.dtype.is_bool
         self.op.require(is_flag, "the body's first output must be a boolean")
         self.op.require(all(isinstance(row, Value) for row in rows), "it can stack only tensors")
-        return ops.reshape(condition, ()), tuple(carries), rows
+        return ops.reshape(cast(Value, condition), ()), tuple(carries), cast(list[Value], rows)
 
-    def _as_while(self, inits: Sequence[Value], params: Sequence[Parameter]) -> list[Item]:
+    def _as_while(
+        self,
+        inits: Sequence[Value],
+        params: Sequence[Parameter],
+        scope: Scope,
+        condition: Value,
+        carries: Sequence[Item],
+        rows: Sequence[Value],
+    ) -> list[Item]:
         op, (counter, continues, *carried) = self.op, params
-        with op.scope.importer.folder.counting(counter, self.limit):
-            condition, carries, rows = self._trip(counter, with_leaves(self.carries, carried))
-        op.require(types_of(carries) == types_of(self.carries), "the carries change shape")
         is_counted = self.limit is not None and all(
             op.constant(flag) for flag in (self.condition, condition)
         )
@@ -83,7 +96,7 @@ class Loop:
                 ops.dynamic_update_index(stack, counter, row)
                 for stack, row in zip(stack_params, rows)
             ]
-            body = counter + 1, condition, *leaves(carries), *filled
+            body = scope.bind(counter + 1), condition, *leaves(carries), *filled
             test = continues if limit is None else counter < limit
             test = test if is_counted or limit is None else test & continues
             captures, regions = close_regions(op, (*params, *stack_params), [test], body)
@@ -91,24 +104,25 @@ class Loop:
 
         if not rows:
             return list(with_leaves(self.carries, loop(self.limit, [])[2:]))
-        capacity = None if self.limit is None else max(int(op.known(self.limit)), 0)
+        capacity = None if self.limit is None else dims.maximum(*op.context.sizes(self.limit), 0)
         is_exact = is_counted
         row_bytes = sum(row.type.nbytes for row in rows)
         if capacity is None or (not is_counted and capacity * row_bytes > _MAX_SLACK_BYTES):
             # The loop runs once without its rows, to count them.
-            capacity, is_exact = int(op.known(loop(self.limit, [])[0])), True
+            (capacity,), is_exact = op.context.sizes(loop(self.limit, [])[0]), True
         stacks = [ops.full((capacity, *row.shape), 0, row.dtype) for row in rows]
         if capacity == 0:
             return [*self.carries, *stacks]
         count, _, *results = loop(ops.scalar(capacity, I64), stacks)
-        stacked = [x if is_exact else Bounded(x, count) for x in results[len(carried) :]]
+        taken = capacity if is_exact else op.context.size_from(count, capacity)
+        stacked = [ops.slice_axis(x, 0, 0, taken) for x in results[len(carried) :]]
         return [*with_leaves(self.carries, results), *stacked]
 
     def _unrolled(self) -> list[Item]:
         op, condition, carries = self.op, self.condition, self.carries
         trips: list[list[Value]] = []
         for trip in itertools.count() if self.limit is None else range(int(op.known(self.limit))):
-            if not op.known(condition, [*leaves(carries), *(trips[-1] if trips else ())]):
+            if not op.context.known(condition, [*leaves(carries), *(trips[-1] if trips else ())]):
                 break
             if trip == MAX_UNROLLED:
                 problem = f"is unrolled, up to a limit of {MAX_UNROLLED:,} trips"

@@ -9,8 +9,8 @@ from typing import Any, Protocol
 from onnx import AttributeProto, helper
 
 from tensorweld.errors import ParseError, ShapeError, UnsupportedError
-from tensorweld.frontends.onnx.constant_folding import ConstantFolder
-from tensorweld.frontends.onnx.items import Bounded, Item, map_leaves
+from tensorweld.frontends.dynamic.context import ImportContext
+from tensorweld.frontends.onnx.items import Item
 from tensorweld.frontends.onnx.model import Model
 from tensorweld.frontends.onnx.schemas import attributes_of, schema_for
 from tensorweld.frontends.onnx.syntax import Body, Node
@@ -20,11 +20,11 @@ from tensorweld.ir.node import Value
 from tensorweld.ir.types import Array, DType
 
 
-class Context(Protocol):
+class Walker(Protocol):
     """What an op needs of the importer that is walking the model."""
 
     model: Model
-    folder: ConstantFolder
+    context: ImportContext
     counters: list[Value]
 
     def place(self) -> str: ...
@@ -42,7 +42,7 @@ class Context(Protocol):
 class Scope:
     """The names of one graph or function, in one use of it."""
 
-    importer: Context
+    importer: Walker
     body: Body
     opsets: Mapping[str, int]
     parent: Scope | None = None
@@ -104,24 +104,11 @@ class Op:
         item = self.item(at)
         if isinstance(item, tuple):
             raise self.invalid(f"input {at} is a sequence, not a tensor")
-        assert not isinstance(item, Bounded)
         return item
 
     def item(self, at: int) -> Item:
         """An input that may be a sequence."""
-        return self.unpadded(self.items[at]) if at < len(self.items) else None
-
-    def unpadded(self, item: Item) -> Any:
-        """The item with its bounded tensors sliced to their sizes in this call, behind guards."""
-
-        def cut(leaf: Value | Bounded) -> Value:
-            if isinstance(leaf, Value):
-                return leaf
-            return ops.slice_axis(
-                leaf.padded, leaf.axis, 0, int(self.known(leaf.count, [leaf.padded]))
-            )
-
-        return item if isinstance(item, Value) else map_leaves(item, cut)
+        return self.items[at] if at < len(self.items) else None
 
     @property
     def output_count(self) -> int:
@@ -133,24 +120,40 @@ class Op:
 
     # Inputs whose values decide shapes
 
-    def known(self, value: Value, live: Sequence[Value] = ()) -> Array:
+    @property
+    def context(self) -> ImportContext:
+        return self.scope.importer.context
+
+    def known(self, value: Value) -> Array:
         """Its elements. Unless they are constant, this installs a guard on them."""
-        return self.scope.importer.folder.known(value, live)
+        return self.context.known(value)
 
     def array(self, at: int) -> Array:
         return self.known(self.input(at))
 
-    def ints(self, at: int, attribute: str = "") -> list[int] | None:
-        """An optional input's elements, or those of the attribute that it is in older opsets."""
+    def sizes(self, at: int, attribute: str = "") -> list[int] | None:
+        """An optional input's elements, or those of the attribute that it is in older opsets.
+
+        They may be dynamic.
+        """
         value = self.optional(at)
         if value is None:
             found = self.get(attribute)
             return None if found is None else list(found) if isinstance(found, tuple) else [found]
-        return [int(number) for number in self.known(value).flat]
+        return self.context.sizes(value)
+
+    def ints(self, at: int, attribute: str = "") -> list[int] | None:
+        """As `sizes`, but exact."""
+        sizes = self.sizes(at, attribute)
+        return sizes and [*map(int, sizes)]
+
+    def truncated(self, x: Value, count: Value, axis: int = 0) -> Value:
+        """The first `count` elements of an axis, where the program computes that count."""
+        return ops.slice_axis(x, axis, 0, self.context.size_from(count, x.shape[axis]))
 
     def constant(self, value: Value) -> Array | None:
         """Its elements, if they are the same in every call. It installs no guard."""
-        return self.scope.importer.folder.constant(value)
+        return self.context.constant(value)
 
     def producer(self, at: int) -> Op | None:
         """The node whose output this input is, if it is no input or initializer of a graph."""

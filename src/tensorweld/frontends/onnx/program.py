@@ -12,33 +12,25 @@ from numpy.typing import ArrayLike
 from onnx import printer
 
 from tensorweld.cached import cached_property
-from tensorweld.errors import ArgumentError, ParseError, UnsupportedError
+from tensorweld.errors import ParseError, UnsupportedError
 from tensorweld.frontends import limits
 from tensorweld.frontends.arguments import as_constant, checked_position
-from tensorweld.frontends.declared import is_static
-from tensorweld.frontends.graph_breaks import GraphBreaks, Guards
+from tensorweld.frontends.declared import DYNAMIC, is_static
+from tensorweld.frontends.dynamic.context import ImportContext, NeedsValues, import_dynamic
 from tensorweld.frontends.onnx import ops as _registered  # noqa: F401
-from tensorweld.frontends.onnx.constant_folding import ConstantFolder
 from tensorweld.frontends.onnx.importer import Importer
-from tensorweld.frontends.onnx.items import Bounded, leaves, map_leaves, with_leaves
+from tensorweld.frontends.onnx.items import leaves, map_leaves, with_leaves
 from tensorweld.frontends.onnx.model import Model
 from tensorweld.frontends.onnx.signature import Port, with_shapes
 from tensorweld.frontends.onnx.support import unsupported_error, unsupported_nodes
 from tensorweld.frontends.onnx.syntax import Body
-from tensorweld.frontends.protocol import Binding, Imported, Signature, SourceProgram
+from tensorweld.frontends.protocol import Binding, Guards, Imported, Signature, SourceProgram
 from tensorweld.ir import ops
 from tensorweld.ir.gc import gc_paused
-from tensorweld.ir.location import Location, located
-from tensorweld.ir.module import Graph
-from tensorweld.ir.node import Parameter, Value
+from tensorweld.ir.location import Location
+from tensorweld.ir.node import Value
 from tensorweld.ir.numerics import Numerics
-from tensorweld.ir.region import parameters
-from tensorweld.ir.types import I32, Array, Shape, TensorType, dtype_of
-from tensorweld.ir.walk import topological
-
-
-class _NeedsValues(ArgumentError):
-    """The values of some inputs decide a shape, so there is no graph without them."""
+from tensorweld.ir.types import Array, Shape, TensorType, dtype_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,7 +40,7 @@ class _Nested(Imported):
     outputs: tuple[Any, ...] = ()
 
     def results(self, arrays: tuple[Array, ...], binding: Binding) -> tuple[Any, ...]:
-        return tuple(map(_listed, with_leaves(self.outputs, arrays)))
+        return tuple(map(_listed, with_leaves(self.outputs, super().results(arrays, binding))))
 
 
 class _Entry(NamedTuple):
@@ -94,7 +86,7 @@ class OnnxProgram(SourceProgram):
         self.param_names = tuple(port.name for port in inputs)
         self.param_types = tuple(port.type for port in inputs)
         self.takes_sequences = any(port.wrappers for port in inputs)
-        for derived in "_static", "_dtypes":
+        for derived in "_static", "_dtypes", "_dynamic_params":
             vars(self).pop(derived, None)
 
     def with_inputs(self, inputs: Iterable[Port]) -> OnnxProgram:
@@ -137,6 +129,13 @@ class OnnxProgram(SourceProgram):
         array: Array = self.inputs[at].as_arrays(argument)
         return array
 
+    def masked_shape(self, at: int, shape: Shape) -> Shape:
+        return (
+            (DYNAMIC,) * len(shape)
+            if self.inputs[at].dims is None
+            else super().masked_shape(at, shape)
+        )
+
     def checked_type(self, at: int, type_: TensorType) -> TensorType:
         self.inputs[at].check(type_)
         return type_
@@ -147,7 +146,7 @@ class OnnxProgram(SourceProgram):
             return None
         try:
             return self._import(self.param_types, None)
-        except _NeedsValues:
+        except NeedsValues:
             return None
 
     @property
@@ -165,27 +164,27 @@ class OnnxProgram(SourceProgram):
     def _import(self, types: tuple[Any, ...], guards: Guards | None) -> Imported:
         """`types` has a `TensorType` for each input; for a sequence, a tuple of them."""
         self.module.weights.check_unchanged()
-        params = parameters(leaves(types))
-        names = [name for name, type_ in zip(self.param_names, types) for _ in leaves(type_)]
+        ports = [port for port, type_ in zip(self.inputs, types) for _ in leaves(type_)]
 
-        def resolve(value: Value, live: Sequence[Value]) -> Array:
-            if guards:
-                return breaks.guard(value, [*live, *importer.live()], guards)
-            read = (node for node in topological([value]) if isinstance(node, Parameter))
-            listed = ", ".join(dict.fromkeys(repr(names[param.index]) for param in read))
-            cause = f"the values of the input {listed}" if listed else "random numbers"
-            raise _NeedsValues(f"its shapes depend on {cause}")
-
-        folder = ConstantFolder(params, resolve)
-        importer = Importer(self.module, self._body, folder)
-        breaks = GraphBreaks(params, folder.sources)
-        inputs = dict(zip(self.param_names, with_leaves(types, params))) | self._constants
-        with self.module.naming_errors():
+        def build(context: ImportContext) -> Imported:
+            params = context.parameters(leaves(types), lambda at, axis: ports[at].dim_name(axis))
+            importer = Importer(self.module, self._body, context)
+            context.live = importer.live
+            inputs = dict(zip(self.param_names, with_leaves(types, params))) | self._constants
             outputs = tuple(importer.run_main(inputs))
-        main, operands = breaks.last(tuple(map(_result, leaves(outputs))), guards)
-        if all(isinstance(output, Value | Bounded) for output in outputs):
-            return Imported(Graph(main), operands)
-        return _Nested(Graph(main), operands, map_leaves(outputs, lambda _: True))
+            fields = context.finish(leaves(outputs))
+            if all(isinstance(output, Value) for output in outputs):
+                return Imported(*fields)
+            return _Nested(*fields, map_leaves(outputs, lambda _: True))
+
+        with self.module.naming_errors():
+            try:
+                return import_dynamic(guards, build)
+            except NeedsValues as error:
+                listed = ", ".join(dict.fromkeys(repr(ports[at].name) for at in error.positions))
+                cause = f"the values of the input {listed}" if listed else "random numbers"
+                error.args = (f"its shapes depend on {cause}",)
+                raise
 
     def _unsupported_inputs(self) -> Iterator[str]:
         for port in self.inputs:
@@ -195,13 +194,6 @@ class OnnxProgram(SourceProgram):
                 readers = [str(node) for node in self._body.nodes if port.name in node.reads]
                 read_by = f", which {readers[0]} reads" if readers else ""
                 yield f"input {port.name!r}{read_by}: {error}"
-
-
-def _result(item: Value | Bounded) -> Value:
-    if isinstance(item, Value):
-        return item
-    with located(item.count.location):
-        return ops.SetDimensionSize(item.padded, ops.convert(item.count, I32), item.axis)
 
 
 def _listed(output: Any) -> Any:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tensorweld.frontends.onnx.items import Item, tensors_in
+from tensorweld.frontends.onnx.items import Item, leaves
 from tensorweld.frontends.onnx.op import Op
 from tensorweld.ir import ops
 from tensorweld.ir.node import Node, Parameter, Value
@@ -20,13 +20,13 @@ def close_regions(
     A body is its results, imported over these parameters and the values around the op.
     """
     named: list[Item] = [op.scope.lookup(name) for name in op.node.reads]
-    tensors = tensors_in([*op.items, *named])
+    tensors = leaves([*op.items, *named])
     outside: set[Node] = {x for x in tensors if not isinstance(x, ops.Splat | ops.Constant)}
     results = [result for body in bodies for result in body]
     inside = topological(results, outside)
     # An importer that looks through its input's producer reaches values that have no name here.
-    leaves = Parameter | ops.Weight | ops.Seed
-    outside.update(x for x in inside if isinstance(x, leaves) and x not in params)
+    inputs = Parameter | ops.Weight | ops.Seed
+    outside.update(x for x in inside if isinstance(x, inputs) and x not in params)
     read = (*(operand for node in inside for operand in node.inputs), *results)
     captures = tuple(dict.fromkeys(x for x in read if x in outside))
     own = parameters(x.type for x in (*params, *captures))

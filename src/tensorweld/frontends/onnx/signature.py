@@ -59,6 +59,10 @@ class Port(NamedTuple):
         shape = tuple(dim if isinstance(dim, int) else DYNAMIC for dim in dims)
         return TensorType(shape, element_type(self.element))
 
+    def dim_name(self, axis: int) -> str:
+        name = self.dims and self.dims[axis]
+        return name if isinstance(name, str) else f"{self.name}.shape[{axis}]"
+
     def check(self, type_: TensorType) -> None:
         declared = self.type.with_shape(type_.shape) if self.dims is None else self.type
         if self.wrappers or not admits(declared, type_):

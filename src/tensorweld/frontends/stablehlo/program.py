@@ -11,8 +11,7 @@ from tensorweld.errors import ParseError, UnsupportedError
 from tensorweld.frontends import limits
 from tensorweld.frontends.declared import is_static
 from tensorweld.frontends.entries import choose_entry, no_entry
-from tensorweld.frontends.graph_breaks import Guards
-from tensorweld.frontends.protocol import Imported, Signature, SourceProgram
+from tensorweld.frontends.protocol import Guards, Imported, Signature, SourceProgram
 from tensorweld.frontends.stablehlo.importer import Importer
 from tensorweld.frontends.stablehlo.items import Bounded, Item, as_declared
 from tensorweld.frontends.stablehlo.mlir import MlirModule
@@ -85,6 +84,8 @@ class StablehloProgram(SourceProgram):
     def import_graph(
         self, signature: Signature, numerics: Numerics, guards: Guards | None
     ) -> Imported:
+        if guards and not self.is_static:
+            signature = guards.test(lambda arrays: tuple([x.shape for x in arrays]))
         types = [self.type_for(at, shape) for at, shape in enumerate(signature)]
         with located(self.main.location):
             *params, order = parameters((*types, ORDER))

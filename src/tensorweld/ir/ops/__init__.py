@@ -16,6 +16,7 @@ from tensorweld.ir.ops.composites import *
 from tensorweld.ir.ops.constants import *
 from tensorweld.ir.ops.contractions import *
 from tensorweld.ir.ops.control import *
+from tensorweld.ir.ops.dynamic import *
 from tensorweld.ir.ops.elementwise import *
 from tensorweld.ir.ops.fourier import *
 from tensorweld.ir.ops.functions import *

@@ -5,10 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 
+from tensorweld.ir.dims import same
 from tensorweld.ir.node import Operand, Value
-from tensorweld.ir.ops.constants import Iota, Splat, scalar, splat
+from tensorweld.ir.ops.constants import Iota, Splat, full, scalar, splat
 from tensorweld.ir.ops.elementwise import Bitcast, Complex, Convert, Imag, Real, Select
-from tensorweld.ir.ops.indexing import DynamicSlice, DynamicUpdateSlice
+from tensorweld.ir.ops.indexing import DynamicSlice, DynamicUpdateSlice, Gather, IndexingDims
 from tensorweld.ir.ops.shape import Broadcast, Concat, Pad, Reshape, Slice, Transpose
 from tensorweld.ir.types import F32, I32, I64, DType, Shape, TensorType
 
@@ -33,7 +34,7 @@ def broadcast(x: Value, shape: Iterable[int], dims: Iterable[int] | None = None)
     dims = tuple(range(len(shape) - x.rank, len(shape)) if dims is None else dims)
     if isinstance(x, Splat):
         return Splat(x.bits, x.type.with_shape(shape))
-    return x if shape == x.shape and dims == tuple(range(x.rank)) else Broadcast(x, shape, dims)
+    return x if same(shape, x.shape) and dims == tuple(range(x.rank)) else Broadcast(x, shape, dims)
 
 
 def broadcast_leading(x: Value, shape: Shape) -> Value:
@@ -43,7 +44,7 @@ def broadcast_leading(x: Value, shape: Shape) -> Value:
 
 def reshape(x: Value, shape: Iterable[int]) -> Value:
     shape = tuple(shape)
-    return x if shape == x.shape else Reshape(x, shape)
+    return x if same(shape, x.shape) else Reshape(x, shape)
 
 
 def transpose(x: Value, perm: Iterable[int]) -> Value:
@@ -66,7 +67,8 @@ def diagonal(matrix: Value) -> Value:
 
 def slice_box(x: Value, starts: Iterable[int], limits: Iterable[int]) -> Value:
     starts, limits = tuple(starts), tuple(limits)
-    return x if limits == x.shape and not any(starts) else Slice(x, starts, limits, (1,) * x.rank)
+    is_whole = same((*starts, *limits), (*[0] * x.rank, *x.shape))
+    return x if is_whole else Slice(x, starts, limits, (1,) * x.rank)
 
 
 def slice_axis(x: Value, axis: int, start: int, limit: int) -> Value:
@@ -138,3 +140,14 @@ def where(condition: Value, if_true: Operand, if_false: Operand) -> Value:
     assert isinstance(like, Value)
     yes, no = (x if isinstance(x, Value) else splat(x, like.type) for x in (if_true, if_false))
     return Select(condition, yes, no)
+
+
+def take(table: Value, indices: Value, axis: int = 0) -> Value:
+    """As `numpy.take`, with indices clamped to the axis."""
+    if not table.size or not indices.size:
+        shape = (*table.shape[:axis], *indices.shape, *table.shape[axis + 1 :])
+        return full(shape, 0, table.dtype)
+    window = (*range(axis), *range(axis + indices.rank, table.rank + indices.rank - 1))
+    dims = IndexingDims(window, (axis,), (axis,), indices.rank)
+    sizes = (*table.shape[:axis], 1, *table.shape[axis + 1 :])
+    return Gather(table, indices, dims, sizes)

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from tensorweld.ir.dims import Dim, is_dynamic, resolved
 from tensorweld.ir.node import Value
-from tensorweld.ir.types import Array, DType, TensorType, dtype_of
+from tensorweld.ir.ops.dynamic import Extent
+from tensorweld.ir.ops.elementwise import Convert
+from tensorweld.ir.ops.shape import Broadcast, Concat, Reshape
+from tensorweld.ir.types import I64, Array, DType, TensorType, dtype_of
 
 _COMPARED_BY_CONTENT = 1 << 16  # bytes; larger arrays are weights, never hashed or copied
 
@@ -113,6 +117,10 @@ class Undefined(Value):
 def splat(number: Any, type_: TensorType) -> Splat:
     """Integers wrap to the type's width."""
     dtype = type_.dtype
+    if is_dynamic(number):  # Only an importer has one, and it takes any value for a splat.
+        element = Extent(number) if dtype is I64 else Convert(Extent(number), dtype)
+        return cast(Splat, Broadcast(element, type_.shape, ()) if type_.rank else element)
+    number = resolved(number)
     if dtype.is_integer:
         low, high = dtype.limits
         number = (int(number) - low) % (high - low + 1) + low
@@ -131,6 +139,9 @@ def full(shape: Sequence[int], number: Any, dtype: DType) -> Splat:
 def constant(data: ArrayLike) -> Splat | Constant:
     """The array as a node: a splat if all its elements have the same bits."""
     array = np.asarray(data)
+    if array.dtype == object and Dim in map(type, array.flat):
+        sizes = Concat(tuple(full((1,), size, I64) for size in array.flat), 0)
+        return cast(Constant, sizes if array.ndim == 1 else Reshape(sizes, array.shape))
     type_ = TensorType(array.shape, dtype_of(array.dtype))
     if array.size == 0:
         return Splat(bytes(array.itemsize), type_)

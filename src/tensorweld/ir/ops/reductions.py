@@ -224,7 +224,7 @@ def slide(
 
 
 def _check_window(op: Node, x: Value, window: Sequence[WindowAxis]) -> Shape:
-    positive = all(min(w.size, w.stride, w.base_dilation, w.dilation) > 0 for w in window)
+    positive = all(n > 0 for w in window for n in (w.size, w.stride, w.base_dilation, w.dilation))
     op.require(len(window) == x.rank and positive, f"{window} is not a window on it")
     return tuple(w.steps(n) for w, n in zip(window, x.shape))
 

@@ -6,6 +6,7 @@ import math
 
 import numpy as np
 
+from tensorweld.ir.dims import maximum, same
 from tensorweld.ir.node import Value
 from tensorweld.ir.ops.elementwise import bits_of
 from tensorweld.ir.types import I32, Array, DType, Shape, TensorType, scalar_type
@@ -34,7 +35,9 @@ class Broadcast(View):
 
     def infer(self) -> TensorType:
         fits = len(self.dims) == self.x.rank and are_axes(self.dims, len(self.shape))
-        fits = fits and all(n in (1, self.shape[d]) for n, d in zip(self.x.shape, self.dims))
+        fits = fits and all(
+            same([n], [1]) or n in (self.shape[d], 1) for n, d in zip(self.x.shape, self.dims)
+        )
         self.require(fits, f"dims {self.dims} do not map it into shape {self.shape}")
         return self.x.type.with_shape(self.shape)
 
@@ -97,7 +100,9 @@ class Slice(View):
             for (start, limit, step), n in zip(spans, self.x.shape)
         )
         self.require(fits, f"{spans} is not a slice of it")
-        return self.x.type.with_shape(len(range(*span)) for span in spans)
+        return self.x.type.with_shape(
+            (limit - start + step - 1) // step for start, limit, step in spans
+        )
 
     def evaluate(self, x: Array) -> Array:
         return x[tuple(map(slice, self.starts, self.limits, self.strides))]
@@ -123,7 +128,7 @@ class Concat(Value):
 
 def dilated(extent: int, dilation: int) -> int:
     """The span of `extent` elements that lie `dilation` apart."""
-    return (extent - 1) * dilation + 1 if extent else 0
+    return extent if dilation == 1 else maximum((extent - 1) * dilation + 1, 0)
 
 
 def pad_array(x: Array, fill: Array, low: Shape, high: Shape, interior: Shape) -> Array:
@@ -150,7 +155,7 @@ class Pad(Value):
         self.require(counts and min(self.interior, default=0) >= 0, "the padding does not fit")
         spans = zip(self.x.shape, self.low, self.high, self.interior)
         shape = [low + dilated(n, gap + 1) + high for n, low, high, gap in spans]
-        self.require(min(shape, default=0) >= 0, "the padding cuts off more than there is")
+        self.require(all(n >= 0 for n in shape), "the padding cuts off more than there is")
         return self.x.type.with_shape(shape)
 
     def evaluate(self, x: Array, fill: Array) -> Array:

@@ -6,7 +6,6 @@ import math
 
 import numpy as np
 
-from tensorweld.frontends.layers.lookups import take
 from tensorweld.frontends.layers.packing import (
     as_bf16_if_exact,
     as_words,
@@ -65,10 +64,10 @@ def _by_group(op: Op, x: Value, words: Value, groups: Value, bits: int) -> tuple
     if known is None or not np.array_equal(np.sort(known[:depth]), np.arange(depth) // block):
         raise op.unsupported("g_idx must be constant, and give each block block_size columns")
     order = np.concatenate([known[:depth].argsort(kind="stable"), np.arange(depth, blocks * block)])
-    codes = take(
+    codes = ops.take(
         unpack(ops.reshape(words, (rows, words.size // rows)), bits), ops.constant(order), 1
     )
-    return take(x, ops.constant(order[:depth]), x.rank - 1), ops.reshape(
+    return ops.take(x, ops.constant(order[:depth]), x.rank - 1), ops.reshape(
         pack(codes, bits), words.shape
     )
 
@@ -90,11 +89,11 @@ def gather_block_quantized(op: Op) -> Value:
     op.require(list(scales.shape) == extents, f"the scales must be {extents}, not {scales.type}")
     indices = positions(op, indices, [data.shape[gathered]])
     block_at = indices / block if gathered == blocked else indices
-    codes, scales = take(data, indices, gathered), take(scales, block_at, gathered)
+    codes, scales = ops.take(data, indices, gathered), ops.take(scales, block_at, gathered)
     if zeros is None:
         zeros = ops.full(scales.shape, 2 ** (bits - 1) * is_bytes, U8)
     else:
-        zeros = take(zeros, block_at, gathered)
+        zeros = ops.take(zeros, block_at, gathered)
         if is_bytes:
             zeros = ops.slice_axis(unpack(zeros, bits), zeros.rank - 1, 0, scales.shape[-1])
     op.require(zeros.shape == scales.shape, "the zero points do not fit the scales")
@@ -120,11 +119,11 @@ def quantized_product(op: Op, x: Value, at: int, is_transposed: bool = False) ->
         return None
     codes, scales, zeros = source.input(0), source.input(1), source.optional(2)
     zeros = ops.full(scales.shape, 0, I32) if zeros is None else zeros
-    bits, folder = codes.dtype.bits, op.scope.importer.folder
+    bits = codes.dtype.bits
     if (
         not (codes.dtype.is_integer and bits in _WIDTHS and codes.rank == 2 and codes.size)
         or not (x.rank and x.shape[-1] == codes.shape[depth_axis] and x.dtype.is_float)
-        or any(map(folder.sources, (codes, scales, zeros)))
+        or any(map(op.context.sources, (codes, scales, zeros)))
     ):
         return None
     order = (1 - depth_axis, depth_axis)

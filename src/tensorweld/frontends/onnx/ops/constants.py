@@ -9,6 +9,7 @@ import numpy as np
 from tensorweld.frontends.onnx.op import Op
 from tensorweld.frontends.onnx.table import imports
 from tensorweld.ir import ops
+from tensorweld.ir.dims import is_dynamic, maximum, resolved
 from tensorweld.ir.node import Value
 from tensorweld.ir.types import F32, I64
 
@@ -28,14 +29,15 @@ def constant(op: Op) -> Value:
 
 @imports("ConstantOfShape")
 def constant_of_shape(op: Op) -> Value:
-    shape, element = op.ints(0) or [], op.get("value", np.float32(0))
-    op.require(min(shape, default=0) >= 0, f"{shape} is no shape")
+    shape, element = op.sizes(0) or [], op.get("value", np.float32(0))
+    op.require(all(n >= 0 for n in shape), f"{shape} is no shape")
     return ops.broadcast(ops.constant(element.reshape(())), shape)
 
 
 @imports("Shape")
 def shape_of(op: Op) -> Value:
-    return ops.constant(np.array(op.input(0).shape[op.get("start", 0) : op.get("end")], np.int64))
+    extents = [*map(resolved, op.input(0).shape[op.get("start", 0) : op.get("end")])]
+    return ops.constant(np.array(extents, object if any(map(is_dynamic, extents)) else np.int64))
 
 
 @imports("Size")
@@ -45,12 +47,14 @@ def size_of(op: Op) -> Value:
 
 @imports("Range")
 def range_(op: Op) -> Value:
-    start, limit, delta = (op.array(at).item() for at in range(3))
+    (start,), (limit,), (delta,) = map(op.context.sizes, op.inputs)
     dtype = op.input(0).dtype
     op.require(delta != 0, "its step is 0")
-    count = -((start - limit) // delta) if dtype.is_integer else math.ceil((limit - start) / delta)
+    if is_whole := all(is_dynamic(n) or n % 1 == 0 for n in (start, limit, delta)):
+        start, limit, delta = (n if is_dynamic(n) else int(n) for n in (start, limit, delta))
+    count = -((start - limit) // delta) if is_whole else math.ceil((limit - start) / delta)
     wide = op.dtype("stash_type", F32) if dtype.is_narrow else dtype
-    steps = ops.iota((max(count, 0),), 0, wide)
+    steps = ops.iota((maximum(count, 0),), 0, wide)
     return ops.convert(steps * delta + start, dtype)
 
 

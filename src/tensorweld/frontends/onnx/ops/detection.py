@@ -5,9 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from tensorweld.frontends.layers.lookups import take
 from tensorweld.frontends.onnx.broadcasting import broadcast_along
-from tensorweld.frontends.onnx.items import Bounded
 from tensorweld.frontends.onnx.op import Op
 from tensorweld.frontends.onnx.scatters import nonzero
 from tensorweld.frontends.onnx.table import imports
@@ -58,7 +56,7 @@ def _take_best(count: Value, picks: Value, is_left: Value, *captures: Value) -> 
 
 
 @imports("NonMaxSuppression")
-def non_maximum_suppression(op: Op) -> Value | Bounded:
+def non_maximum_suppression(op: Op) -> Value:
     boxes, scores = op.input(0), op.input(1)
     images, classes, count = scores.shape
     op.require(boxes.shape == (images, count, 4), f"{boxes.type} are no boxes for {scores.type}")
@@ -79,4 +77,4 @@ def non_maximum_suppression(op: Op) -> Value | Bounded:
     columns = ops.iota(picks.shape, 0), ops.iota(picks.shape, 1), picks
     table = ops.concat([ops.reshape(column, (picks.size, 1)) for column in columns], 1)
     rows, total = nonzero(ops.reshape(picks, [picks.size]) >= 0)
-    return Bounded(ops.convert(take(table, rows), I64), total)
+    return op.truncated(ops.convert(ops.take(table, rows), I64), total)

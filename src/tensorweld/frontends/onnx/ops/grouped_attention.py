@@ -42,7 +42,7 @@ def group_query_attention(op: Op) -> list[Value]:
         raise op.unsupported("a quantized cache is not supported")
     query, keys, values = _projections(op)
     batch, _, count, _ = query.shape
-    total = op.array(TOTAL).item()
+    (total,) = op.context.sizes(op.input(TOTAL))
     op.require(total >= count, f"total_sequence_length is {total}, with {count} new tokens")
     cache = Cache(_past(op, PAST_KEYS, keys, total), _past(op, PAST_VALUES, values, total))
     is_first = count == total  # Only then may rows be padded.

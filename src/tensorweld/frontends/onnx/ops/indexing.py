@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tensorweld.frontends.layers.lookups import take
 from tensorweld.frontends.onnx.broadcasting import broadcast_along
 from tensorweld.frontends.onnx.op import Op
 from tensorweld.frontends.onnx.scatters import scatter
@@ -20,18 +19,22 @@ def positions(op: Op, indices: Value, extents: Sequence[int]) -> Value:
     """Negative indices count from the end. With several `extents`, the last axis runs over them."""
     op.require(indices.dtype.is_integer, f"the indices are {indices.type}, not integers")
     if (known := op.constant(indices)) is not None:
-        outside = (known < [-n for n in extents]) | (known >= extents)
-        if outside.any():
-            wrong = known.reshape(outside.shape)[outside][0]
-            raise op.invalid(f"the index {wrong} is out of range for the extents {list(extents)}")
+        columns = known.reshape(-1, len(extents)).T if known.size else ()
+        for column, n in zip(columns, extents):
+            if wrong := [i for i in (int(column.min()), int(column.max())) if not -n <= i < n]:
+                raise op.invalid(
+                    f"the index {wrong[0]} is out of range for the extents {list(extents)}"
+                )
         if known.min(initial=0) >= 0:
             return indices
-    op.require(min(extents, default=1) or not indices.size, "it indexes an empty axis")
+    op.require(all(extents) or not indices.size, "it indexes an empty axis")
     wide = (
-        ops.convert(indices, I64) if max(extents, default=0) > indices.dtype.limits[1] else indices
+        ops.convert(indices, I64) if any(n > indices.dtype.limits[1] for n in extents) else indices
     )
     ends = broadcast_along(ops.convert(ops.constant(extents), wide.dtype), -1, wide.shape)
     places = ops.where(wide < 0, wide + ends, wide)
+    if known is not None:
+        return places
     ranges = " or ".join(f"from {-n} to {n - 1}" for n in extents)
     problem = f"an index must be {ranges}{', by its axis' * (len(extents) > 1)}, but is"
     return op.checked(places, (places >= 0) & (places < ends), indices, problem)
@@ -68,7 +71,7 @@ def gather(op: Op) -> Value:
     if isinstance(places, ops.Splat) and places.size == 1:
         part = ops.slice_axis(x, axis, places.value, places.value + 1)
         return ops.reshape(part, (*x.shape[:axis], *places.shape, *x.shape[axis + 1 :]))
-    return take(x, places, axis)
+    return ops.take(x, places, axis)
 
 
 @imports("GatherElements")

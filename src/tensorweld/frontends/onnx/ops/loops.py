@@ -6,7 +6,7 @@ import dataclasses
 import math
 from collections.abc import Sequence
 
-from tensorweld.frontends.onnx.items import Item
+from tensorweld.frontends.onnx.items import Item, leaves
 from tensorweld.frontends.onnx.iteration import Loop
 from tensorweld.frontends.onnx.op import Op
 from tensorweld.frontends.onnx.ops.slicing import pieces
@@ -68,18 +68,18 @@ def _with_logs_as_rows(whole: Loop, logs: Sequence[int]) -> list[Item] | None:
     def step(counter: Value, carries: Sequence[Item]) -> Sequence[Item]:
         outputs, added = list(whole.step(counter, carries)), []
         for at in logs:
-            added.append(ops.concat([_with_unit(x) for x in op.unpadded(outputs[1 + at])], 0))
+            added.append(ops.concat([_with_unit(x) for x in leaves(outputs[1 + at])], 0))
             outputs[1 + at] = ()
         return [*outputs, *added]
 
     empty = tuple(() if at in logs else carry for at, carry in enumerate(whole.carries))
     if (results := dataclasses.replace(whole, step=step, carries=empty).rolled()) is None:
         return None
-    for at, stack in zip(logs, op.unpadded(tuple(results[-len(logs) :]))):
+    for at, stack in zip(logs, leaves(results[-len(logs) :])):
         flat = ops.reshape(stack, (math.prod(stack.shape[:2]), *stack.shape[2:]))
         parts = pieces(op, flat, 0, [1] * flat.shape[0])
         added = (ops.reshape(x, x.shape[1:]) for x in parts)
-        results[at] = (*op.unpadded(whole.carries[at]), *added)
+        results[at] = (*leaves(whole.carries[at]), *added)
     return results[: -len(logs)]
 
 
@@ -104,7 +104,7 @@ def _scanned(
 
     limit, first = ops.scalar(count, I64), len(states)
     scan = Loop(op, step, limit, _TRUE, tuple(states), lambda: _declared_rows(op, first))
-    return list(op.unpadded(tuple(scan.outputs())))
+    return leaves(scan.outputs())
 
 
 def _per_tensor(op: Op, name: str, count: int) -> Sequence[int]:

@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensorweld.frontends.layers.lookups import take
 from tensorweld.frontends.layers.packing import per_element
 from tensorweld.frontends.onnx.op import Op
 from tensorweld.frontends.onnx.table import imports
@@ -96,7 +95,7 @@ def _nearest(op: Op, x: Value, change: _Change, sources: Array) -> Value:
     places = np.clip(rounding(sources), 0, old - 1).astype(np.int32)
     if new % old == 0 and np.array_equal(places, np.arange(new) // (new // old)):
         return per_element(x, axis, new // old, new)
-    return take(x, ops.constant(places), axis)
+    return ops.take(x, ops.constant(places), axis)
 
 
 def _interpolated(op: Op, x: Value, change: _Change, sources: Array) -> Value:
@@ -114,7 +113,7 @@ def _interpolated(op: Op, x: Value, change: _Change, sources: Array) -> Value:
         weights *= (places >= 0) & (places < old)
     totals = weights.sum(1, keepdims=True)
     weights /= np.where(totals == 0, 1, totals)
-    terms = take(x, ops.constant(np.clip(places, 0, old - 1).astype(np.int32).T), axis)
+    terms = ops.take(x, ops.constant(np.clip(places, 0, old - 1).astype(np.int32).T), axis)
     factors = ops.constant(weights.astype(x.dtype.numpy).T)
     return ops.reduce(
         ops.Add, terms * ops.broadcast(factors, terms.shape, (axis, axis + 1)), [axis]

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import math
 
-from tensorweld.frontends.layers.lookups import take
-from tensorweld.frontends.onnx.items import Bounded, Item
+from tensorweld.frontends.onnx.items import Item
 from tensorweld.frontends.onnx.op import Op
 from tensorweld.frontends.onnx.scatters import nonzero, prefix_ranks, scatter_last
 from tensorweld.frontends.onnx.table import imports
@@ -16,7 +15,7 @@ from tensorweld.ir.types import BOOL, F32, I64
 
 
 @imports("NonZero")
-def non_zero(op: Op) -> Bounded:
+def non_zero(op: Op) -> Value:
     x = op.input(0)
     found, count = nonzero(ops.reshape(ops.convert(x, BOOL), [x.size]))
     flat, shape = ops.reshape(found, (1, x.size)), x.shape or (1,)
@@ -24,7 +23,7 @@ def non_zero(op: Op) -> Bounded:
         ops.Rem(flat / math.prod(shape[axis + 1 :]), ops.splat(extent, flat.type))
         for axis, extent in enumerate(shape)
     ]
-    return Bounded(ops.slice_axis(ops.concat(digits, 0), 0, 0, x.rank), count, 1)
+    return op.truncated(ops.slice_axis(ops.concat(digits, 0), 0, 0, x.rank), count, 1)
 
 
 def _along_axis(op: Op) -> tuple[Value, int]:
@@ -34,10 +33,10 @@ def _along_axis(op: Op) -> tuple[Value, int]:
 
 
 @imports("Compress")
-def compress(op: Op) -> Bounded:
+def compress(op: Op) -> Value:
     (x, axis), mask = _along_axis(op), op.input(1)
     found, count = nonzero(ops.slice_axis(mask, 0, 0, min(mask.size, x.shape[axis])))
-    return Bounded(take(x, found, axis), count, axis)
+    return op.truncated(ops.take(x, found, axis), count, axis)
 
 
 def _ordered_by(key: Value, order: Value) -> Value:
@@ -55,7 +54,7 @@ def _in_lexical_order(rows: Value) -> Value:
 
     def step(column: Value, order: Value, table: Value) -> tuple[Value, Value]:
         key = ops.DynamicSlice(table, (ops.scalar(0, I64), column), (count, 1))
-        return column - 1, _ordered_by(take(ops.reshape(key, [count]), order, 0), order)
+        return column - 1, _ordered_by(ops.take(ops.reshape(key, [count]), order, 0), order)
 
     inits = ops.scalar(width - 1, I64), ops.iota((count,), 0, I64)
     if not width:
@@ -74,17 +73,19 @@ def unique(op: Op) -> list[Item]:
         rows = ops.convert(rows, F32) if x.dtype.is_narrow else rows
         rows = ops.where(rows.ne(rows), math.nan, ops.where(rows.eq(0), 0, rows))
     order, steps = _in_lexical_order(rows), ops.iota((size,), 0, I64)
-    ordered = take(rows, order, 0)
-    differs = ops.Compare(ordered, take(ordered, steps - 1, 0), "NE", x.dtype.is_float)
+    ordered = ops.take(rows, order, 0)
+    differs = ops.Compare(ordered, ops.take(ordered, steps - 1, 0), "NE", x.dtype.is_float)
     is_first = ops.reduce(ops.Or, differs, [1]) | steps.eq(0)
     (starts, count), groups = nonzero(is_first), prefix_ranks(is_first)
-    firsts = take(order, starts, 0)
+    firsts = ops.take(order, starts, 0)
     if not op["sorted"]:
         exists = steps < ops.broadcast(count, [size])
         by_first = _ordered_by(ops.where(exists, firsts, size), steps)
-        firsts = take(firsts, by_first, 0)
-        groups = take(scatter_last(by_first, steps, size), groups, 0)
+        firsts = ops.take(firsts, by_first, 0)
+        groups = ops.take(scatter_last(by_first, steps, size), groups, 0)
     counts = scatter_last(groups, ops.splat(1, groups.type), size, ops.Add)
-    values = Bounded(take(x, firsts, axis), count, axis)
+    values, firsts = ops.take(x, firsts, axis), op.truncated(firsts, count)
+    values = ops.slice_axis(values, axis, 0, firsts.size)
+    counts = ops.slice_axis(counts, 0, 0, firsts.size)
     inverse = scatter_last(order, groups, size)
-    return [values, Bounded(firsts, count), inverse, Bounded(counts, count)]
+    return [values, firsts, inverse, counts]

@@ -12,7 +12,7 @@ from tensorweld.ir.types import BOOL, I64
 
 
 def _sequence(op: Op) -> tuple[Value, ...]:
-    elements = op.unpadded(op.items[0])
+    elements = op.items[0]
     if not isinstance(elements, tuple):
         raise op.invalid("its first input must be a sequence")
     return elements

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from tensorweld.frontends.layers.lookups import take
 from tensorweld.frontends.onnx.broadcasting import broadcast_along
 from tensorweld.frontends.onnx.op import Op
 from tensorweld.frontends.onnx.table import imports
@@ -54,7 +53,7 @@ def short_time_transform(op: Op) -> Value:
     (length,) = op.ints(3) or [x.shape[1] if window is None else window.size]
     op.require(step > 0 and length <= x.shape[1], f"{x.type} has no frames of {length}")
     shape = (x.shape[1] - length) // step + 1, length
-    frames = take(x, ops.iota(shape, 0) * step + ops.iota(shape, 1), 1)
+    frames = ops.take(x, ops.iota(shape, 0) * step + ops.iota(shape, 1), 1)
     if window is not None:
         frames *= broadcast_along(window, 2, frames.shape)
     return _transform(op, frames, length, inverts=False)

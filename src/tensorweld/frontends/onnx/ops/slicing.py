@@ -10,7 +10,9 @@ import numpy as np
 from tensorweld.frontends.onnx.op import Op
 from tensorweld.frontends.onnx.table import imports
 from tensorweld.ir import ops
+from tensorweld.ir.dims import is_dynamic, maximum, minimum, same, steps_in
 from tensorweld.ir.node import Value
+from tensorweld.ir.ops.shape import dilated
 from tensorweld.ir.types import I32, I64
 
 
@@ -22,7 +24,7 @@ def joined(op: Op, parts: Sequence[Value], axis: int) -> Value:
 
 
 def pieces(op: Op, x: Value, axis: int, sizes: Sequence[int]) -> list[Value]:
-    fits = sum(sizes) == x.shape[axis] and min(sizes, default=0) >= 0
+    fits = sum(sizes) == x.shape[axis] and all(n >= 0 for n in sizes)
     op.require(fits, f"axis {axis} of {x.type} cannot be split into {list(sizes)}")
     spans = itertools.pairwise(itertools.accumulate(sizes, initial=0))
     return [ops.slice_axis(x, axis, start, limit) for start, limit in spans]
@@ -37,7 +39,7 @@ def concat(op: Op) -> Value:
 def split(op: Op) -> list[Value]:
     x = op.input(0)
     axis, count = op.axis(op["axis"], x.rank), op.get("num_outputs", op.output_count)
-    sizes = op.ints(1, "split")
+    sizes = op.sizes(1, "split")
     if not sizes:
         extent, share = x.shape[axis], -(-x.shape[axis] // count)
         is_even = extent % count == 0
@@ -47,70 +49,47 @@ def split(op: Op) -> list[Value]:
     return pieces(op, x, axis, sizes)
 
 
-def _taken(extent: int, start: int, end: int, step: int) -> range:
-    """Unlike Python, ONNX starts a backward slice at 0 if its start is before that."""
-    if step < 0 and start < -extent:
-        start = 0
-    if step < 0 and end in (I32.limits[1], I64.limits[1]):
+def _span(extent: int, start: int, end: int, step: int) -> tuple[int, int]:
+    """The first element and how many there are.
+
+    Unlike Python, ONNX starts a backward slice at 0 if its start is before that.
+    """
+    if step < 0 and any(same([end], [dtype.limits[1]]) for dtype in (I32, I64)):
         end = -extent - 1  # To ONNX Runtime these mean "all the way", in either direction.
-    return range(extent)[start:end:step]
+    last = extent - (step < 0)
+    start, end = (n + extent if n < 0 else n for n in (start, end))
+    start, end = minimum(maximum(start, 0), last), minimum(maximum(end, -(step < 0)), last)
+    return start, steps_in(start, end, step)
 
 
-def _sliced(x: Value, axis: int, taken: range) -> Value:
-    starts, limits, strides = [0] * x.rank, list(x.shape), [1] * x.rank
-    forward = taken[::-1] if taken.step < 0 else taken
-    if len(forward) <= 1 or forward.step == 1:
-        first = forward[0] if forward else 0
-        part = ops.slice_axis(x, axis, first, first + len(forward))
+def _sliced(x: Value, axis: int, start: int, count: int, step: int) -> Value:
+    if not is_dynamic(count) and count <= 1:
+        start, step = start * count, 1
+    span, first = dilated(count, abs(step)), start + (count - 1) * min(step, 0)
+    if abs(step) == 1:
+        part = ops.slice_axis(x, axis, first, first + span)
     else:
-        starts[axis], limits[axis], strides[axis] = forward[0], forward[-1] + 1, forward.step
+        starts, limits, strides = [0] * x.rank, list(x.shape), [1] * x.rank
+        starts[axis], limits[axis], strides[axis] = first, first + span, abs(step)
         part = ops.Slice(x, tuple(starts), tuple(limits), tuple(strides))
-    return ops.Reverse(part, (axis,)) if taken.step < 0 and len(taken) > 1 else part
+    return ops.Reverse(part, (axis,)) if step < 0 else part
 
 
 @imports("Slice")
 def slice_(op: Op) -> Value:
-    if (moving := _moving_slice(op)) is not None:
-        return moving
-    x, starts, ends = op.input(0), op.ints(1, "starts") or [], op.ints(2, "ends") or []
-    for axis, start, end, step in zip(*_axes_and_steps(op, starts, ends), strict=True):
-        x = _sliced(x, axis, _taken(x.shape[axis], start, end, step))
-    return x
-
-
-def _axes_and_steps(op: Op, starts: list[int], ends: list[int]) -> tuple[list[int], ...]:
-    given = op.ints(3, "axes") or range(len(starts))
-    axes = [op.axis(axis, op.input(0).rank) for axis in given]
-    steps = op.ints(4) or [1] * len(starts)
+    x, starts, ends = op.input(0), op.sizes(1, "starts") or [], op.sizes(2, "ends") or []
+    given, steps = op.ints(3, "axes") or range(len(starts)), op.ints(4) or [1] * len(starts)
+    axes = [op.axis(axis, x.rank) for axis in given]
     op.require(len(set(axes)) == len(axes), f"{axes} names an axis twice")
     op.require(0 not in steps, "a step is 0")
-    return axes, starts, ends, steps
-
-
-def _moving_slice(op: Op) -> Value | None:
-    """A slice that follows a loop's counter and keeps its size needs no unrolling."""
-    if op.opset < 10 or not (
-        trips := op.scope.importer.folder.per_iteration(op.input(1), op.input(2))
-    ):
-        return None
-    x, places = op.input(0), ops.convert(op.input(1), I64)
-    axes, _, _, steps = _axes_and_steps(op, trips[0][0].tolist(), [])
-    sizes = list(x.shape)
-    starts: list[Value] = [ops.scalar(0, I64)] * x.rank
-    for at, axis in enumerate(axes):
-        spans = [(int(first[at]), int(end[at])) for first, end in trips]
-        taken = [_taken(x.shape[axis], *span, 1) for span in spans]
-        if steps[at] != 1 or any(len(part) != len(taken[0]) for part in taken):
-            return None
-        start = ops.reshape(ops.slice_axis(places, 0, at, at + 1), ())
-        sizes[axis] = len(taken[0])
-        starts[axis] = ops.where(start < 0, start + x.shape[axis], start)
-    return ops.DynamicSlice(x, tuple(starts), tuple(sizes))
+    for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
+        x = _sliced(x, axis, *_span(x.shape[axis], start, end, step), step)
+    return x
 
 
 @imports("Pad")
 def pad(op: Op) -> Value:
-    x, mode, amounts = op.input(0), op["mode"], op.ints(1, "pads") or []
+    x, mode, amounts = op.input(0), op["mode"], op.sizes(1, "pads") or []
     given = op.ints(3)
     axes = range(x.rank) if given is None else [op.axis(axis, x.rank) for axis in given]
     op.require(len(amounts) == 2 * len(axes), f"{amounts} are not two amounts for each axis")
@@ -125,12 +104,35 @@ def pad(op: Op) -> Value:
         )
         return ops.pad(x, low, high, fill)
     for axis, (before, after) in enumerate(zip(low, high)):
-        kept = np.arange(max(-before, 0), x.shape[axis] - max(-after, 0))
-        total = before + x.shape[axis] + after
+        if not before and not after:
+            continue
+        if is_dynamic(x.shape[axis]) and (parts := _with_ends(x, axis, before, after, mode)):
+            x = ops.concat(parts, axis)
+            continue
+        extent, before, after = map(int, (x.shape[axis], before, after))
+        kept, total = np.arange(max(-before, 0), extent - max(-after, 0)), before + extent + after
         op.require(len(kept) or total == 0, f"nothing is left of axis {axis} to pad it from")
         sources = np.pad(kept, (max(before, 0), max(after, 0)), mode) if total else kept
         x = ops.concat(list(_runs(x, axis, sources.tolist())), axis)
     return x
+
+
+def _with_ends(x: Value, axis: int, before: int, after: int, mode: str) -> list[Value] | None:
+    """The parts of a padded axis, unless an end is cut or would repeat the whole axis."""
+    n = x.shape[axis]
+    if before < 0 or after < 0 or (mode != "edge" and (before >= n or after >= n)):
+        return None
+    if mode == "edge":
+        ends = [
+            ops.broadcast(
+                _sliced(x, axis, at, 1, 1), (*x.shape[:axis], count, *x.shape[axis + 1 :])
+            )
+            for at, count in ((0, before), (n - 1, after))
+        ]
+    else:
+        first, second, step = (before, n - 2, -1) if mode == "reflect" else (n - before, 0, 1)
+        ends = [_sliced(x, axis, first, before, step), _sliced(x, axis, second, after, step)]
+    return [ends[0], x, ends[1]]
 
 
 def _runs(x: Value, axis: int, sources: list[int]) -> Iterator[Value]:
@@ -147,7 +149,7 @@ def _runs(x: Value, axis: int, sources: list[int]) -> Iterator[Value]:
         if end < len(sources) and sources[end - 1 : end + 1] == [0, 1] and step != 1:
             end -= end - first > 1
         start, count = sources[first], end - first
-        part = _sliced(x, axis, range(start, start + (step * count or 1), step or 1))
+        part = _sliced(x, axis, start, count if step else 1, step or 1)
         yield ops.broadcast(part, (*x.shape[:axis], count, *x.shape[axis + 1 :]))
         first = end
 

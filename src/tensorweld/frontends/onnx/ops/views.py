@@ -10,6 +10,7 @@ from tensorweld.frontends.onnx.items import Item
 from tensorweld.frontends.onnx.op import Op
 from tensorweld.frontends.onnx.table import imports
 from tensorweld.ir import ops
+from tensorweld.ir.dims import are_equal, is_dynamic
 from tensorweld.ir.node import Value
 
 
@@ -20,14 +21,15 @@ def identity(op: Op) -> list[Item]:
 
 @imports("Reshape")
 def reshape(op: Op) -> Value:
-    x, written = op.input(0), op.array(1).tolist()
+    x = op.input(0)
+    written = (op.sizes(1) if is_dynamic(x.size) else op.ints(1)) or []
     size_mismatch = f"{x.type} cannot take the shape {written}"
     keeps_zero = op.get("allowzero")
     op.require(keeps_zero or 0 not in written[x.rank :], size_mismatch)
     shape = [n if n or keeps_zero else x.shape[axis] for axis, n in enumerate(written)]
     if shape.count(-1) == 1 and (others := -math.prod(shape)):
         shape[shape.index(-1)] = x.size // others
-    op.require(min(shape, default=0) >= 0 and math.prod(shape) == x.size, size_mismatch)
+    op.require(all(n >= 0 for n in shape) and math.prod(shape) == x.size, size_mismatch)
     return ops.reshape(x, shape)
 
 
@@ -41,8 +43,11 @@ def flatten(op: Op) -> Value:
 @imports("Squeeze")
 def squeeze(op: Op) -> Value:
     x, given = op.input(0), op.ints(1, "axes")
-    units = {axis for axis, n in enumerate(x.shape) if n == 1}
-    axes = {op.axis(axis, x.rank) for axis in given} if given else units
+    chosen = {op.axis(axis, x.rank) for axis in given or ()}
+    units = {
+        axis for axis, n in enumerate(x.shape) if (axis in chosen or not given) and are_equal(n, 1)
+    }
+    axes = chosen or units
     op.require(axes <= units, f"the axes {given} of {x.type} do not all have extent 1")
     return ops.reshape(x, (n for axis, n in enumerate(x.shape) if axis not in axes))
 
@@ -64,15 +69,15 @@ def transpose(op: Op) -> Value:
 
 @imports("Expand")
 def expand(op: Op) -> Value:
-    x, shape = op.input(0), op.ints(1) or []
-    op.require(min(shape, default=0) >= 0, f"{shape} is no shape")
+    x, shape = op.input(0), op.sizes(1) or []
+    op.require(all(n >= 0 for n in shape), f"{shape} is no shape")
     return ops.broadcast(x, common_shape(x.shape, shape))
 
 
 @imports("Tile")
 def tile(op: Op) -> Value:
-    x, repeats = op.input(0), op.ints(1) or []
-    fits = len(repeats) == x.rank and min(repeats, default=0) >= 0
+    x, repeats = op.input(0), op.sizes(1) or []
+    fits = len(repeats) == x.rank and all(n >= 0 for n in repeats)
     op.require(fits, f"{x.type} cannot be repeated {repeats} times")
     paired = [n for pair in zip(repeats, x.shape) for n in pair]
     copies = ops.broadcast(x, paired, range(1, 2 * x.rank, 2))

@@ -1,0 +1,1 @@
+"""Dynamic shapes for every front end: symbols and guards at import, and then padding."""

@@ -1,0 +1,54 @@
+"""Copies arguments to the strides of their capacities, and results back."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from tensorweld.frontends.dynamic.environment import Reader
+from tensorweld.ir.types import Array, Shape
+
+_VIEWED_FROM_BYTES = 1 << 18
+"""A smaller result is copied, so that it does not keep its padding alive."""
+
+
+def padded(x: Array, shape: Shape, poisons: bool) -> Array:
+    """With `poisons`, the padding is NaN, -1 or true."""
+    if x.shape == shape:
+        return x
+    if x.base is not None and not poisons and (whole := _uncut(x, shape)) is not None:
+        return whole
+    result = np.empty(shape, x.dtype)
+    if poisons:
+        result.view(np.uint8)[...] = 1 if x.dtype == bool else 0xFF
+    result[tuple(map(slice, x.shape))] = x
+    return result
+
+
+def _uncut(part: Array, shape: Shape) -> Array | None:
+    """The array that this is the start of, as a result that comes back as an argument may be."""
+    owner = part.base
+    if not isinstance(owner, np.ndarray) or not owner.flags.c_contiguous:
+        return None
+    try:
+        whole: Array = np.ndarray(shape, part.dtype, owner, part.ctypes.data - owner.ctypes.data)
+    except (TypeError, ValueError):  # There is no such room.
+        return None
+    fits = all(n == 1 or a == b for n, a, b in zip(part.shape, whole.strides, part.strides))
+    return whole if fits and whole.flags.aligned else None
+
+
+class Cut(NamedTuple):
+    """How one result loses its padding."""
+
+    result: int
+    counts: Sequence[Reader | None]
+    extends_an_argument: bool
+    """As a present does its past. It stays a view, which the next call reads where it is."""
+
+    def apply(self, x: Array, arrays: list[Array]) -> Array:
+        part = x[tuple([slice(count and count(arrays)) for count in self.counts])]
+        is_dense = part.flags.c_contiguous and part.nbytes >= _VIEWED_FROM_BYTES
+        return part if is_dense or self.extends_an_argument else part.copy()

@@ -1,0 +1,278 @@
+"""The symbols of one import: their ranges, the guards on them, and their capacities."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, TypeVar
+
+from tensorweld.frontends.dynamic.ranges import Range, range_of
+from tensorweld.ir import dims
+from tensorweld.ir.dims import Apply, Dim, Symbol, Undecidable, is_dynamic, key_of, terms_of
+from tensorweld.ir.location import current_location
+from tensorweld.ir.types import Array
+
+T = TypeVar("T", bound=Hashable)
+Reader = Callable[[list[Array]], int]
+"""Gives a size in a call, from that call's arrays."""
+Bucket = Callable[[int], Range]
+"""The sizes that share their code with this one. The greatest is their capacity."""
+
+_FUNCTIONS = {"//": operator.floordiv, "min": min}
+
+
+class ShapeEnvironment:
+    """A symbol is *backed* if the host can read it before the code runs, and so guard on it.
+
+    Any other is computed by the program, and has a `bound`. One outside all loops and branches
+    becomes backed, by a graph break, when a guard needs it.
+    """
+
+    def __init__(self, test: Callable[[Callable[[list[Array]], T]], T], is_exact: bool) -> None:
+        """`test` installs a guard and gives its outcome. If it `is_exact`, no size is a symbol."""
+        self._test: Callable[[Callable[[list[Array]], Any]], Any] = test
+        self.is_exact = is_exact
+        self.readers: dict[Symbol, Reader] = {}
+        self.bounds: dict[Symbol, int] = {}
+        self._breaks: dict[Symbol, Callable[[], Reader]] = {}
+        self._replacements: dict[Symbol, int] = {}
+        self._resolved: dict[Any, int] = {}
+        self._decided: dict[Any, bool] = {}
+        self._buckets: dict[Symbol, int] = {}
+        self._limits: dict[Any, int] = {}
+        self.notes: list[str] = []
+        """Why sizes were specialized."""
+
+    # Symbols
+
+    def backed(self, name: str, read: Reader) -> int:
+        """Sizes of 0 and 1 get their own code: they broadcast, and need other schedules."""
+        is_exact = self.is_exact
+
+        def unless_general(arrays: list[Array]) -> int | None:
+            size = read(arrays)
+            return None if 1 < size <= dims.MOST and not is_exact else size
+
+        if (exact := self._test(unless_general)) is not None:
+            return int(exact)
+        self.readers[symbol := Symbol(self, name, 2, dims.MOST)] = read
+        return dims.from_atom(symbol)
+
+    def unbacked(
+        self, name: str, low: int, bound: int, break_graph: Callable[[], Reader] | None = None
+    ) -> Symbol:
+        symbol = Symbol(
+            self, name, low, max(min(range_of(dims.resolved(bound))[1], dims.MOST), low)
+        )
+        self.bounds[symbol] = bound
+        symbol.is_local = break_graph is None
+        if break_graph:
+            self._breaks[symbol] = break_graph
+        return symbol
+
+    def reader(self, size: int) -> Reader:
+        readers = {symbol: self.readers[symbol] for symbol in dims.symbols_in(size)}
+        match list(terms_of(size).items()):
+            case [((Symbol() as symbol,), 1)]:
+                return readers[symbol]
+        return lambda arrays: dims.evaluate(size, lambda x: readers[x](arrays), _FUNCTIONS)
+
+    def _back(self, size: int) -> int:
+        """The size in backed symbols alone."""
+        if local := [x for x in dims.symbols_in(size) if x.is_local]:
+            raise Undecidable(local)
+        for symbol in dict.fromkeys(dims.symbols_in(size)):
+            if symbol in self._breaks and symbol not in self._replacements:
+                self._replace(symbol, self.backed(symbol.name, self._breaks[symbol]()))
+        return dims.resolved(size)
+
+    def _replace(self, symbol: Symbol, size: int) -> None:
+        self._replacements[symbol] = size
+        self._resolved.clear()
+        if is_dynamic(size):
+            self._confine(size, symbol.low, symbol.high)
+
+    @property
+    def version(self) -> int:
+        return len(self._replacements)
+
+    def resolve(self, dim: Dim) -> int:
+        if dim.key not in self._resolved:
+            found: Any = dim
+            if not self._replacements.keys().isdisjoint(dims.symbols_in(dim)):
+                found = dims.evaluate(dim, self._replaced)
+            self._resolved[dim.key] = found
+        return self._resolved[dim.key]
+
+    def _replaced(self, symbol: Symbol) -> int:
+        return dims.resolved(self._replacements.get(symbol, dims.from_atom(symbol)))
+
+    # Guards
+
+    def is_nonnegative(self, size: int) -> bool:
+        if (key := key_of(size)) not in self._decided:
+            self._decided[key] = holds = self._decide(size)
+            self._decided[key_of(-1 - size)] = not holds
+        return self._decided[key]
+
+    def _decide(self, size: int) -> bool:
+        low, high = range_of(size)
+        if low >= 0 or high < 0:
+            return low >= 0
+        if not self.bounds.keys().isdisjoint(dims.symbols_in(size)):
+            if self._holds_at_extremes(size):
+                return True
+            if self._holds_at_extremes(-1 - size):
+                return False
+            return self._back(size) >= 0
+        read = self.reader(size)
+        holds: bool = self._test(lambda arrays: read(arrays) >= 0)
+        self._narrow(size if holds else -1 - size)
+        return holds
+
+    def _holds_at_extremes(self, size: int) -> bool:
+        """Whether it is nonnegative wherever its unbacked symbols lie within their bounds."""
+        unbacked = {x for x in dims.symbols_in(size) if x in self.bounds}
+        if not unbacked or range_of(size)[0] >= 0:
+            return size >= 0
+        return any(map(self._holds_at_extremes, self._weakened(size, unbacked)))
+
+    def _weakened(self, size: int, unbacked: set[Symbol]) -> Iterator[int]:
+        """Sizes that are nonnegative only if this one is, each with an unbacked atom fewer."""
+        atoms = (x for monomial in terms_of(size) for x in monomial)
+        varying = (x for x in atoms if not unbacked.isdisjoint(dims.symbols_in(dims.from_atom(x))))
+        atom = max(varying, key=lambda x: x.key)
+        terms = terms_of(size).items()
+        rest = dims.from_terms({m: n for m, n in terms if atom not in m})
+        others = {tuple(x for x in m if x != atom): n for m, n in terms if atom in m}
+        factor = dims.from_terms(others)
+        low, high = range_of(factor)
+        is_linear = all(m.count(atom) <= 1 for m, _ in terms)
+        if not is_linear or low < 0 < high or (isinstance(atom, Apply) and low != high):
+            return
+        if isinstance(atom, Symbol):
+            if atom not in dims.symbols_in(rest + factor):
+                yield rest + factor * (atom.low if high > 0 else self.bounds[atom])
+        elif atom.function == "//" and not is_dynamic(atom.right):
+            yield rest * atom.right + factor * (atom.left - (atom.right - 1) * (factor > 0))
+        elif atom.function == "min":
+            choices = [rest + factor * side for side in (atom.left, atom.right)]
+            if factor < 0:
+                yield from choices
+            elif self._holds_at_extremes(choices[0]):
+                yield choices[1]
+
+    def _confine(self, size: int, low: int, high: int) -> None:
+        self._narrow(size - low)
+        self._narrow(high - size)
+
+    def _narrow(self, nonnegative: int) -> None:
+        terms = dict(terms_of(nonnegative))
+        offset = terms.pop((), 0)
+        match list(terms.items()):
+            case [((Symbol() as symbol,), factor)] if factor > 0:
+                symbol.low = max(symbol.low, -(offset // factor))
+            case [((Symbol() as symbol,), factor)]:
+                symbol.high = min(symbol.high, offset // -factor)
+            case [_, *_]:
+                key = key_of(offset - nonnegative)
+                self._limits[key] = min(self._limits.get(key, offset), offset)
+
+    def is_zero(self, size: int) -> bool:
+        """Within a loop or a branch, sizes that may differ count as different.
+
+        That is safe: it takes an importer off a shortcut, or makes it refuse the shapes. The loop
+        is then unrolled.
+        """
+        low, high = range_of(size)
+        if low > 0 or high < 0 or low == high:
+            return low == high == 0
+        try:
+            size = self._back(size)
+        except Undecidable:
+            return False
+        if not is_dynamic(size):
+            return size == 0
+        if (key := ("==", key_of(size))) not in self._decided:
+            read = self.reader(size)
+            self._decided[key] = self._test(lambda arrays: read(arrays) == 0)
+            self._decided["==", key_of(-size)] = self._decided[key]
+            if self._decided[key] and (solution := _solved(size)):
+                if not is_dynamic(solution[1]):
+                    self._note(solution[0], "it must equal a fixed size")
+                self._replace(*solution)
+        return self._decided[key]
+
+    def specialize(self, size: int, reason: str = "the op needs the exact size") -> int:
+        size = dims.resolved(size)
+        for symbol in dict.fromkeys(dims.symbols_in(size := self._back(size))):
+            self._note(symbol, reason)
+            self._replace(symbol, self._test(self.readers[symbol]))
+        return dims.resolved(size)
+
+    def _note(self, symbol: Symbol, reason: str) -> None:
+        self.notes.append(f"{symbol} is specialized by {current_location.get()}: {reason}")
+
+    # Capacities
+
+    def lacks_capacity(self, symbol: Symbol) -> bool:
+        return symbol in self.readers and symbol not in self._buckets
+
+    def choose_bucket(self, size: int, bucket: Bucket) -> None:
+        """Guards on the bucket of a backed symbol, or of a sum of them, which then all share it."""
+        read = self.reader(size)
+        low, high = self._test(lambda arrays: bucket(read(arrays)))
+        self._confine(size, low, high)
+        is_sum = len(terms_of(size)) > 1
+        for symbol in dims.symbols_in(size):
+            self._buckets[symbol] = high if is_sum else min(high, symbol.high)
+
+    def capacity(self, size: int) -> int:
+        """The greatest value in any call that passes the guards. Its symbols must have buckets."""
+        if not is_dynamic(size := dims.resolved(size)):
+            return size
+        offset = terms_of(size).get((), 0)
+        most = range_of(size, self._padded_range)[1]
+        return max(min(most, self._limits.get(key_of(size - offset), most) + offset), 1)
+
+    def _padded_range(self, symbol: Symbol) -> Range:
+        if symbol in self.bounds:
+            return symbol.low, max(min(self.capacity(self.bounds[symbol]), symbol.high), symbol.low)
+        return symbol.low, self._buckets[symbol]
+
+    def backed_symbols_in(self, size: int) -> Iterator[Symbol]:
+        """With those that bound its others."""
+        for symbol in dims.symbols_in(dims.resolved(size)):
+            yield from (
+                self.backed_symbols_in(self.bounds[symbol]) if symbol in self.bounds else [symbol]
+            )
+
+
+def _solved(zero: int) -> tuple[Symbol, int] | None:
+    """A symbol and what it equals. A total is replaced by its parts, and else the newest symbol."""
+    terms, found = terms_of(zero), []
+    for monomial, factor in terms.items():
+        if len(monomial) == 1 and isinstance(symbol := monomial[0], Symbol):
+            rest = dims.from_terms({m: -n for m, n in terms.items() if m != monomial})
+            divides = all(n % factor == 0 for n in terms_of(rest).values())
+            if divides and symbol not in dims.symbols_in(rest):
+                value = rest // factor
+                is_total = min(terms_of(value).values(), default=0) >= 0
+                found.append(((is_total, symbol.key), symbol, value))
+    return max(found, key=operator.itemgetter(0))[1:] if found else None
+
+
+def geometric(first: int, ratio: int, parts: int = 1) -> Bucket:
+    """Capacities that grow by a ratio, with `parts` equal steps between one and the next."""
+
+    @functools.lru_cache(4096)
+    def bucket(size: int) -> Range:
+        low, high = 0, first
+        while high < size:
+            low, high = high, high * (ratio if high < 4096 else 2)
+        step = max((high - low) // parts, 1)
+        high = low + -((low - size) // step) * step
+        return high - step + 1, min(high, dims.MOST)
+
+    return bucket

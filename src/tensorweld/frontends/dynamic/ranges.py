@@ -1,0 +1,72 @@
+"""Interval arithmetic on dynamic dimensions."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable
+from fractions import Fraction
+
+from tensorweld.ir.dims import Apply, Atom, Monomial, Symbol, is_dynamic, terms_of
+
+Range = tuple[int, int]
+RangeOf = Callable[[Symbol], Range]
+
+
+def declared_range(symbol: Symbol) -> Range:
+    return symbol.low, symbol.high
+
+
+def range_of(size: int, of_symbol: RangeOf = declared_range) -> Range:
+    """The least and the greatest value, or bounds on them."""
+    (low, high), (relaxed_low, relaxed_high) = (
+        _sum_range(terms, of_symbol, slack) for terms, slack in (_as_written(size), _relaxed(size))
+    )
+    return max(low, relaxed_low), min(high, relaxed_high)
+
+
+_Linear = tuple[dict[Monomial, Fraction], tuple[Fraction, Fraction]]
+"""Terms, and the range of what they leave out."""
+
+
+def _as_written(size: int) -> _Linear:
+    return {m: Fraction(n) for m, n in terms_of(size).items()}, (Fraction(), Fraction())
+
+
+def _relaxed(size: int) -> _Linear:
+    """With `a // c` as `a / c` less a fraction, so that in `n - 4 * (n // 4)` the `n`s cancel."""
+    terms: dict[Monomial, Fraction] = {}
+    low = high = Fraction()
+    for monomial, factor in terms_of(size).items():
+        match monomial:
+            case (Apply("//", dividend, divisor),) if not is_dynamic(divisor):
+                parts, (below, above) = _relaxed(dividend)
+                scale = Fraction(factor, divisor)
+                ends = (below - divisor + 1) * scale, above * scale
+                low, high = low + min(ends), high + max(ends)
+            case _:
+                parts, scale = {monomial: Fraction(1)}, Fraction(factor)
+        for part, weight in parts.items():
+            terms[part] = terms.get(part, 0) + weight * scale
+    return terms, (low, high)
+
+
+def _sum_range(
+    terms: dict[Monomial, Fraction], of_symbol: RangeOf, slack: tuple[Fraction, Fraction]
+) -> Range:
+    low, high = slack
+    for monomial, factor in terms.items():
+        corners = itertools.product(*(_atom_range(atom, of_symbol) for atom in monomial))
+        ends = [factor * math.prod(corner) for corner in corners]
+        low, high = low + min(ends), high + max(ends)
+    return math.ceil(low), math.floor(high)
+
+
+def _atom_range(atom: Atom, of_symbol: RangeOf) -> Range:
+    if isinstance(atom, Symbol):
+        return of_symbol(atom)
+    left, right = range_of(atom.left, of_symbol), range_of(atom.right, of_symbol)
+    if atom.function == "min":
+        return min(left[0], right[0]), min(left[1], right[1])
+    ends = [a // max(b, 1) for a in left for b in right]
+    return min(ends), max(ends)

@@ -1,0 +1,159 @@
+"""The padder's rules for ops that combine or order elements, and so must not see the padding."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+from tensorweld.frontends.dynamic.padder import Padder, pads
+from tensorweld.ir import dims, ops
+from tensorweld.ir.dims import is_dynamic, resolved
+from tensorweld.ir.node import Node, Value
+from tensorweld.ir.ops.reductions import neutral_element
+from tensorweld.ir.ops.shape import dilated
+from tensorweld.ir.region import Region, scalar_parameters
+from tensorweld.ir.types import BOOL, Shape
+
+
+def _exists(shape: Shape, axes: Sequence[int], padder: Padder) -> Value:
+    return padder.masked(ops.full(shape, True, BOOL), axes, False)
+
+
+@pads(ops.Reduce)
+def _reduce(op: ops.Reduce, padder: Padder) -> Sequence[Value]:
+    shape, inits = op.xs[0].shape, tuple(map(padder, op.inits))
+    monoids = ops.monoids_of(op.body)
+    if monoids or not any(is_dynamic(shape[axis]) for axis in op.axes):
+        fills = [*map(neutral_element, monoids or (), (x.dtype for x in op.xs))] or inits
+        xs = (padder.masked(x, op.axes, fill, shape) for x, fill in zip(op.xs, fills))
+        return ops.Reduce(op.body, tuple(xs), inits, op.axes).results
+    # No element is known to be neutral, so each comes with a flag that says whether it exists.
+    params, count = scalar_parameters([*(x.dtype for x in op.xs), BOOL] * 2), len(op.xs)
+    (*left, has_left), (*right, has_right) = params[: count + 1], params[count + 1 :]
+    combined = (
+        ops.Select(has_right, ops.Select(has_left, both, new), old)
+        for both, old, new in zip(op.body.inline(*left, *right), left, right)
+    )
+    body = Region(params, (*combined, has_left | has_right))
+    flagged = *(padder.bounded(x, shape) for x in op.xs), _exists(shape, op.axes, padder)
+    return ops.Reduce(body, flagged, (*inits, ops.scalar(True, BOOL)), op.axes).results[:count]
+
+
+@pads(ops.Dot)
+def _dot(op: ops.Dot, padder: Padder) -> Any:
+    """Both operands are masked, since 0 times a NaN is no 0."""
+    axes, shape = op.dims, list(op.rhs.shape)
+    for left, right in zip(
+        axes.lhs_batch + axes.lhs_contracting, axes.rhs_batch + axes.rhs_contracting
+    ):
+        shape[right] = op.lhs.shape[left]
+    lhs = padder.masked(op.lhs, axes.lhs_contracting, 0)
+    return op.with_operands([lhs, padder.masked(op.rhs, axes.rhs_contracting, 0, tuple(shape))])
+
+
+@pads(ops.QuantizedDot)
+def _quantized_dot(op: ops.QuantizedDot, padder: Padder) -> Any:
+    shapes = op.x.shape[-1:], op.words.shape, op.scales.shape, op.zeros.shape
+    if any(map(is_dynamic, dims.dims_in(shapes))):
+        return None
+    return op.with_operands(map(padder, op.inputs))
+
+
+def _slid(
+    x: Value, fill: Value, axes: Sequence[int], window: Sequence[ops.WindowAxis], padder: Padder
+) -> tuple[Value, tuple[ops.WindowAxis, ...]]:
+    """An operand and its window, with the fill wherever a step that exists reads past the count."""
+    lows = [0] * x.rank
+    steps = [w.steps(x.shape[axis]) for axis, w in zip(axes, window)]
+    for axis, w in zip(axes, window):
+        lows[axis] = w.low if is_dynamic(w.low) and w.base_dilation == 1 else 0
+    if any(map(is_dynamic, lows)):
+        x = ops.pad(x, lows, [0] * x.rank, fill)
+    reaching = [axis for axis, w in zip(axes, window) if is_dynamic(w.high) or w.high > 0]
+    padded, result = padder.masked(x, reaching, padder(fill)), []
+    for axis, w, count in zip(axes, window, padder.capacities(steps)):
+        high = resolved(w.high)
+        w = ops.WindowAxis(*map(operator.index, w._replace(low=w.low - lows[axis], high=0)))
+        if is_dynamic(high) or w._replace(high=high).steps(padded.shape[axis]) != count:
+            reach = dilated(count, w.stride) + dilated(w.size, w.dilation) - 1
+            high = reach - w.low - dilated(padded.shape[axis], w.base_dilation)
+        result.append(w._replace(high=high))
+    return padded, tuple(result)
+
+
+@pads(ops.Convolution)
+def _convolution(op: ops.Convolution, padder: Padder) -> Any:
+    batch, features, *space = op.dims.lhs
+    fixed = *op.rhs.shape, op.lhs.shape[features], *[op.lhs.shape[batch]] * (op.batch_groups > 1)
+    for size in fixed:
+        padder.environment.specialize(size, "a convolution needs its exact kernel and channels")
+    lhs, window = _slid(op.lhs, ops.scalar(0, op.lhs.dtype), space, op.window, padder)
+    return op.replace(lhs=lhs, rhs=padder(op.rhs), window=window)
+
+
+@pads(ops.ReduceWindow)
+def _reduce_window(op: ops.ReduceWindow, padder: Padder) -> Node | None:
+    shape, inits = op.xs[0].shape, tuple(map(padder, op.inits))
+    dynamic = [axis for axis, w in enumerate(op.window) if is_dynamic(w.size)]
+    if not dynamic:
+        axes = range(len(shape))
+        slid = (
+            _slid(ops.reshape(x, shape), init, axes, op.window, padder)
+            for x, init in zip(op.xs, op.inits)
+        )
+        xs, windows = zip(*slid)
+        return ops.ReduceWindow(op.body, xs, inits, windows[0])
+    # A cumulative window grows with its axis, and so takes in more of the fill.
+    (axis, *others), monoid = dynamic, op.monoid
+    is_neutral = monoid and inits[0] in (
+        neutral_element(monoid, inits[0].dtype),
+        _zero_for(monoid, inits[0]),
+    )
+    if others or not is_neutral:
+        return None
+    window = [ops.WindowAxis(1)] * len(shape)
+    for end in "low", "high":
+        window[axis] = ops.WindowAxis(shape[axis], **{end: shape[axis] - 1})
+        if all(map(dims.same, window, op.window)):
+            x = padder.masked(op.xs[0], [axis] * (end == "high"), inits[0])
+            window[axis] = ops.WindowAxis(x.shape[axis], **{end: x.shape[axis] - 1})
+            return ops.ReduceWindow(op.body, (x,), inits, tuple(window))
+    return None
+
+
+def _zero_for(monoid: type[ops.Binary], like: Value) -> Value | None:
+    return ops.scalar(0, like.dtype) if monoid is ops.Add else None
+
+
+@pads(ops.Sort)
+def _sort(op: ops.Sort, padder: Padder) -> Sequence[Value]:
+    """The padding sorts last, by a key of its own."""
+    shape = op.xs[0].shape
+    xs = tuple(padder.bounded(x, shape) for x in op.xs)
+    if not is_dynamic(shape[op.axis]):
+        return ops.Sort(op.body, xs, op.axis).results
+    params = scalar_parameters([BOOL, BOOL, *(param.dtype for param in op.body.params)])
+    (left, right), (is_less,) = params[:2], op.body.inline(*params[2:])
+    body = Region(params, ((left < right) | (left.eq(right) & is_less),))
+    return ops.Sort(body, (~_exists(shape, [op.axis], padder), *xs), op.axis).results[1:]
+
+
+@pads(ops.TopK)
+def _top_k(op: ops.TopK, padder: Padder) -> Node:
+    """The fill is the least in total order, and loses its ties by coming later."""
+    dtype, (k,) = op.x.dtype, padder.capacities([op.k])
+    least: Value = neutral_element(ops.Max, dtype)
+    if dtype.is_float:
+        least = ops.bitcast(ops.scalar(-1, dtype.unsigned), dtype)
+    x = padder.masked(op.x, [op.x.rank - 1], least)
+    spare = max(k - x.shape[-1], 0)
+    return ops.TopK(ops.pad_axis(x, x.rank - 1, 0, spare, least) if spare else x, k)
+
+
+@pads(ops.Fft)
+def _fft(op: ops.Fft, padder: Padder) -> Any:
+    """Rows do not mix, so only the transformed axes must be exact."""
+    for size in *op.lengths, *op.inputs[0].shape[-len(op.lengths) :]:
+        padder.environment.specialize(size, "a Fourier transform needs its exact length")
+    return op.replace(lengths=tuple(map(resolved, op.lengths)), x=padder(op.inputs[0]))
