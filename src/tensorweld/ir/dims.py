@@ -15,6 +15,8 @@ import operator
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
+import numpy as np
+
 MOST = 2**31 - 1
 """A larger size is never a symbol."""
 
@@ -39,8 +41,8 @@ class Symbol:
 
     def __init__(self, environment: Environment, name: str, low: int, high: int) -> None:
         self.environment, self.name, self.low, self.high = environment, name, low, high
-        self.is_local = False
-        """Whether it belongs to a loop or a branch, where no guard can test it."""
+        self.is_backed = True
+        """Whether the host knows it before the code runs. If not, the program computes it."""
         self.key: tuple[Any, ...] = (0, next(_SERIALS))
 
     def __repr__(self) -> str:
@@ -107,7 +109,7 @@ def resolved(size: Any) -> int:
 
 
 def is_dynamic(size: object) -> bool:
-    return type(size) is Dim and type(resolved(size)) is Dim
+    return type(size) is Dim and not isinstance(size.environment.resolve(size), int)
 
 
 def key_of(size: int) -> tuple[Any, ...]:
@@ -129,6 +131,10 @@ def symbols_in(size: Any) -> Iterator[Symbol]:
             yield atom
         else:
             yield from itertools.chain(symbols_in(atom.left), symbols_in(atom.right))
+
+
+def is_backed(size: int) -> bool:
+    return all(symbol.is_backed for symbol in symbols_in(resolved(size)))
 
 
 def dims_in(thing: object) -> Iterator[Dim]:
@@ -171,11 +177,8 @@ def maximum(left: Any, right: Any) -> int:
 
 
 def are_equal(left: int, right: int) -> bool:
-    """As `==`, but it raises `Undecidable` where that would only presume a difference."""
-    if left == right:
-        return True
-    symbols = symbols_in(resolved(left - right))
-    return any(x.is_local for x in symbols) and left >= right and left <= right
+    """As `==`, but it never presumes a difference: it breaks the graph, or raises `Undecidable`."""
+    return left == right or (not is_backed(left - right) and left >= right and left <= right)
 
 
 def steps_in(start: int, stop: int, step: int) -> int:
@@ -248,15 +251,13 @@ def _floor_quotient(dividend: int, divisor: int) -> int:
 
 
 def _binary(symbolic: Callable[[int, int], Any], plain: Callable[[Any, Any], Any]) -> Any:
-    """An operator and its reflection. Beside any other number than an int, a `Dim` is specialized."""
+    """An operator and its reflection. Beside a number that is no int, a `Dim` is specialized."""
 
     def apply(left: Any, right: Any) -> Any:
         other = right if type(left) is Dim else left
         if type(other) is not Dim and not hasattr(other, "__float__"):
             return NotImplemented
-        if type(other) is not Dim and (
-            getattr(other, "ndim", 0) or not hasattr(other, "__index__")
-        ):
+        if type(other) is not Dim and (np.ndim(other) or not hasattr(other, "__index__")):
             return plain(*(int(x) if type(x) is Dim else x for x in (left, right)))
         left, right = (resolved(x) if type(x) is Dim else int(x) for x in (left, right))
         return (symbolic if Dim in (type(left), type(right)) else plain)(left, right)
@@ -266,12 +267,12 @@ def _binary(symbolic: Callable[[int, int], Any], plain: Callable[[Any, Any], Any
 
 def _at_least(left: int, right: int) -> bool:
     gap: Any = _sum(left, right, -1)
-    return bool(gap.environment.is_nonnegative(gap) if type(gap) is Dim else gap >= 0)
+    return bool(gap >= 0 if isinstance(gap, int) else gap.environment.is_nonnegative(gap))
 
 
 def _equal(left: int, right: int) -> bool:
     gap: Any = _sum(left, right, -1)
-    return bool(gap.environment.is_zero(gap) if type(gap) is Dim else gap == 0)
+    return bool(gap == 0 if isinstance(gap, int) else gap.environment.is_zero(gap))
 
 
 def _exactly(plain: Callable[[Any, Any], Any]) -> Any:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import operator
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, TypeVar
@@ -46,6 +45,10 @@ class ShapeEnvironment:
 
     # Symbols
 
+    @property
+    def has_symbols(self) -> bool:
+        return bool(self.readers or self.bounds)
+
     def backed(self, name: str, read: Reader) -> int:
         """Sizes of 0 and 1 get their own code: they broadcast, and need other schedules."""
         is_exact = self.is_exact
@@ -66,7 +69,7 @@ class ShapeEnvironment:
             self, name, low, max(min(range_of(dims.resolved(bound))[1], dims.MOST), low)
         )
         self.bounds[symbol] = bound
-        symbol.is_local = break_graph is None
+        symbol.is_backed = False
         if break_graph:
             self._breaks[symbol] = break_graph
         return symbol
@@ -80,7 +83,7 @@ class ShapeEnvironment:
 
     def _back(self, size: int) -> int:
         """The size in backed symbols alone."""
-        if local := [x for x in dims.symbols_in(size) if x.is_local]:
+        if local := [x for x in dims.symbols_in(size) if not x.is_backed and x not in self._breaks]:
             raise Undecidable(local)
         for symbol in dict.fromkeys(dims.symbols_in(size)):
             if symbol in self._breaks and symbol not in self._replacements:
@@ -120,7 +123,7 @@ class ShapeEnvironment:
         low, high = range_of(size)
         if low >= 0 or high < 0:
             return low >= 0
-        if not self.bounds.keys().isdisjoint(dims.symbols_in(size)):
+        if not dims.is_backed(size):
             if self._holds_at_extremes(size):
                 return True
             if self._holds_at_extremes(-1 - size):
@@ -180,14 +183,17 @@ class ShapeEnvironment:
                 self._limits[key] = min(self._limits.get(key, offset), offset)
 
     def is_zero(self, size: int) -> bool:
-        """Within a loop or a branch, sizes that may differ count as different.
+        """Sizes that may differ count as different if no guard can test them, and so does an
+        unbacked one beside 0 or 1, which is not worth a graph break.
 
-        That is safe: it takes an importer off a shortcut, or makes it refuse the shapes. The loop
-        is then unrolled.
+        That is safe: it takes an importer off a shortcut, or makes it refuse the shapes, and the
+        import is then repeated on exact sizes. `dims.are_equal` is for where it would not be.
         """
         low, high = range_of(size)
         if low > 0 or high < 0 or low == high:
             return low == high == 0
+        if not dims.is_backed(size) and _is_shortcut(size):
+            return False
         try:
             size = self._back(size)
         except Undecidable:
@@ -249,6 +255,12 @@ class ShapeEnvironment:
             )
 
 
+def _is_shortcut(zero: int) -> bool:
+    """Whether it compares a product of sizes with 0 or 1."""
+    terms = dict(terms_of(zero))
+    return abs(terms.pop((), 0)) <= 1 and len(terms) == 1
+
+
 def _solved(zero: int) -> tuple[Symbol, int] | None:
     """A symbol and what it equals. A total is replaced by its parts, and else the newest symbol."""
     terms, found = terms_of(zero), []
@@ -261,18 +273,3 @@ def _solved(zero: int) -> tuple[Symbol, int] | None:
                 is_total = min(terms_of(value).values(), default=0) >= 0
                 found.append(((is_total, symbol.key), symbol, value))
     return max(found, key=operator.itemgetter(0))[1:] if found else None
-
-
-def geometric(first: int, ratio: int, parts: int = 1) -> Bucket:
-    """Capacities that grow by a ratio, with `parts` equal steps between one and the next."""
-
-    @functools.lru_cache(4096)
-    def bucket(size: int) -> Range:
-        low, high = 0, first
-        while high < size:
-            low, high = high, high * (ratio if high < 4096 else 2)
-        step = max((high - low) // parts, 1)
-        high = low + -((low - size) // step) * step
-        return high - step + 1, min(high, dims.MOST)
-
-    return bucket

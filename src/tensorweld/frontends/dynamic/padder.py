@@ -1,8 +1,8 @@
 """Turns a graph with dynamic dimensions into a static one, as XLA's dynamic padder does.
 
-Each dynamic axis is as long as its capacity, and what lies past its count is unspecified. An op that
-could carry that into a result first masks it with a `Prefix`. One whose fill is `Undefined` changes
-no value that matters, and tells the back end where work may stop.
+Each dynamic axis is as long as its capacity, and what lies past its count is unspecified. An op
+that could carry that into a result first masks it with a `Prefix`. One whose fill is `Undefined`
+changes no value that matters, and tells the back end where work may stop.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from tensorweld.frontends.dynamic.environment import ShapeEnvironment
 from tensorweld.ir import dims, ops
 from tensorweld.ir.dims import Symbol, is_dynamic
 from tensorweld.ir.location import located
-from tensorweld.ir.node import Forward, MultiOp, Node, Operand, Parameter, Result, Value
+from tensorweld.ir.node import Forward, Node, Operand, Parameter, Result, Value
 from tensorweld.ir.region import Region
 from tensorweld.ir.types import I64, Shape, TensorType, scalar_type
 from tensorweld.ir.walk import rebuild, topological
@@ -65,7 +65,7 @@ class Padder:
         return type_._replace(shape=self.capacities(type_.shape))
 
     def __call__(self, value: Value, shape: Iterable[int] | None = None) -> Value:
-        """The value at its capacity, or at that of a shape which guards have shown to equal its own."""
+        """The value at its capacity, or at that of a shape that guards have found equal."""
         for node in topological([value], self.padded):
             with located(node.location):
                 self.padded[node] = self._pad(node)
@@ -133,7 +133,7 @@ class Padder:
             for size in sizes:
                 self.environment.specialize(size, f"{type(node).__name__} needs the exact size")
             found = self._exactly(node)
-        return found if isinstance(found, Value | MultiOp) else Forward(tuple(found))
+        return found if isinstance(found, Node) else Forward(tuple(found))
 
     def _exactly(self, node: Node) -> Node:
         def exact(field: Any) -> Any:

@@ -45,7 +45,7 @@ class Loop:
         """None unless every trip has the same shapes."""
         inits = ops.scalar(0, I64), self.condition, *leaves(self.carries)
         params = parameters(first.type for first in inits)
-        counting = self.limit and (params[0], self.limit)
+        counting = None if self.limit is None else (params[0], self.limit)
         with self.op.context.scope(params, counter=counting) as scope:
             try:
                 trip = self._trip(params[0], with_leaves(self.carries, params[2:]))
@@ -104,7 +104,7 @@ class Loop:
 
         if not rows:
             return list(with_leaves(self.carries, loop(self.limit, [])[2:]))
-        capacity = None if self.limit is None else dims.maximum(*op.context.sizes(self.limit), 0)
+        capacity = None if self.limit is None else dims.maximum(op.context.sizes(self.limit)[0], 0)
         is_exact = is_counted
         row_bytes = sum(row.type.nbytes for row in rows)
         if capacity is None or (not is_counted and capacity * row_bytes > _MAX_SLACK_BYTES):

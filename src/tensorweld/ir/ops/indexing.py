@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tensorweld.ir.dims import is_backed
 from tensorweld.ir.node import Node, Value
 from tensorweld.ir.ops.elementwise import widen
 from tensorweld.ir.ops.reductions import Combining, evaluate_each
@@ -140,7 +141,8 @@ class Gather(Value):
     def infer(self) -> TensorType:
         self.dims.check(self, self.x.shape, self.indices)
         fits = len(self.sizes) == self.x.rank
-        fits = fits and all(0 <= size <= n for size, n in zip(self.sizes, self.x.shape))
+        for size, n in zip(self.sizes, self.x.shape):  # An axis that data empties has a capacity.
+            fits = fits and ((size == 1 and not is_backed(n)) or 0 <= size <= n)
         self.require(fits, f"slices of {self.sizes} do not fit")
         window = (self.sizes[axis] for axis in self.dims.windowed(self.x.rank))
         return self.x.type.with_shape(self.dims.shape(self.indices.shape, window))

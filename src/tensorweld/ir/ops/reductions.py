@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tensorweld.ir import dims
 from tensorweld.ir.node import MultiOp, Node, Parameter, Value
 from tensorweld.ir.ops.constants import Splat, scalar
 from tensorweld.ir.ops.elementwise import (
@@ -184,7 +185,7 @@ class WindowAxis(NamedTuple):
     def steps(self, extent: int) -> int:
         padded = self.low + dilated(extent, self.base_dilation) + self.high
         room = padded - dilated(self.size, self.dilation)
-        return room // self.stride + 1 if padded > 0 and room >= 0 else 0
+        return dims.maximum(room // self.stride + 1, 0)
 
     def taken(self, offset: int, steps: int) -> slice:
         """The padded elements that one position in the window passes over."""
@@ -224,7 +225,8 @@ def slide(
 
 
 def _check_window(op: Node, x: Value, window: Sequence[WindowAxis]) -> Shape:
-    positive = all(n > 0 for w in window for n in (w.size, w.stride, w.base_dilation, w.dilation))
+    sizes = [n for w in window for n in (w.size, w.stride, w.base_dilation, w.dilation)]
+    positive = 0 not in sizes and all(n >= 0 for n in sizes)  # A scan of a count needs no guard.
     op.require(len(window) == x.rank and positive, f"{window} is not a window on it")
     return tuple(w.steps(n) for w, n in zip(window, x.shape))
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from tensorweld.frontends.onnx.items import Item
 from tensorweld.frontends.onnx.op import Op
 from tensorweld.frontends.onnx.ops.slicing import joined, pieces
@@ -11,7 +13,7 @@ from tensorweld.ir.node import Value
 from tensorweld.ir.types import BOOL, I64
 
 
-def _sequence(op: Op) -> tuple[Value, ...]:
+def _sequence(op: Op) -> tuple[Any, ...]:
     elements = op.items[0]
     if not isinstance(elements, tuple):
         raise op.invalid("its first input must be a sequence")

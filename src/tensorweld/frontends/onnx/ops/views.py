@@ -10,7 +10,7 @@ from tensorweld.frontends.onnx.items import Item
 from tensorweld.frontends.onnx.op import Op
 from tensorweld.frontends.onnx.table import imports
 from tensorweld.ir import ops
-from tensorweld.ir.dims import are_equal, is_dynamic
+from tensorweld.ir.dims import are_equal, is_dynamic, same
 from tensorweld.ir.node import Value
 
 
@@ -26,7 +26,9 @@ def reshape(op: Op) -> Value:
     size_mismatch = f"{x.type} cannot take the shape {written}"
     keeps_zero = op.get("allowzero")
     op.require(keeps_zero or 0 not in written[x.rank :], size_mismatch)
-    shape = [n if n or keeps_zero else x.shape[axis] for axis, n in enumerate(written)]
+    shape = list(written)
+    for axis, (n, old) in enumerate(zip(written, x.shape) if not keeps_zero else ()):
+        shape[axis] = old if same([n], [old]) or are_equal(n, 0) else n
     if shape.count(-1) == 1 and (others := -math.prod(shape)):
         shape[shape.index(-1)] = x.size // others
     op.require(all(n >= 0 for n in shape) and math.prod(shape) == x.size, size_mismatch)

@@ -1,0 +1,68 @@
+"""Chooses capacities. A bucket of sizes is one compile, so they are as coarse as memory allows."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+
+from tensorweld.frontends.dynamic.environment import Bucket, ShapeEnvironment
+from tensorweld.frontends.dynamic.padder import dims_of
+from tensorweld.frontends.dynamic.ranges import Range
+from tensorweld.ir import dims, ops
+from tensorweld.ir.dims import Symbol, is_dynamic
+from tensorweld.ir.node import Node, Parameter
+
+_DOUBLING_FROM = 4096
+"""A sort and a few other ops work on a whole capacity, which matters more the larger that is."""
+
+
+def _geometric(first: int, ratio: int, parts: int = 1) -> Bucket:
+    """Capacities that grow by a ratio, with `parts` equal steps from one to the next."""
+
+    @functools.lru_cache(4096)
+    def bucket(size: int) -> Range:
+        low, high = 0, first
+        while high < size:
+            low, high = high, high * (ratio if high < _DOUBLING_FROM else 2)
+        step = max((high - low) // parts, 1)
+        high = low + -((low - size) // step) * step
+        return high - step + 1, min(high, dims.MOST)
+
+    return bucket
+
+
+_BUCKETS = _geometric(64, 8), _geometric(2, 2), _geometric(2, 2, 8)
+"""Each is tried in turn, while the largest tensor at its capacity is too large."""
+
+
+def choose_capacities(nodes: Sequence[Node], environment: ShapeEnvironment, spare: int) -> None:
+    """A tensor that extends an argument shares its bucket, so that it can come back as one."""
+    sizes = {dims.key_of(size): size for node in nodes for size in dims_of(node)}
+    found = (symbol for size in sizes.values() for symbol in environment.backed_symbols_in(size))
+    symbols = list(filter(environment.lacks_capacity, dict.fromkeys(found)))
+    extended = {dims.key_of(n): n for node in nodes if (n := extended_size(node)) is not None}
+    totals = [n for n in extended.values() if set(dims.symbols_in(n)).issubset(symbols)]
+    in_totals = {symbol for total in totals for symbol in dims.symbols_in(total)}
+    roots = [*totals, *(dims.from_atom(x) for x in symbols if x not in in_totals)]
+    types = {type_ for node in nodes for type_ in node.types if any(map(is_dynamic, type_.shape))}
+    for bucket in _BUCKETS if roots else ():
+        for size in roots:
+            environment.choose_bucket(size, bucket)
+        padded = (math.prod(map(environment.capacity, t.shape)) * t.dtype.itemsize for t in types)
+        if max(padded, default=0) <= spare:
+            break
+
+
+def extended_size(node: Node) -> int | None:
+    """The new extent, if the node adds to a dynamic axis of an argument."""
+    if isinstance(node, ops.Concat | ops.Pad) and isinstance(node.inputs[0], Parameter):
+        for old, new in zip(node.inputs[0].shape, map(dims.resolved, node.shape)):
+            if is_dynamic(old) and not dims.same([old], [new]) and _is_sum(new):
+                return new
+    return None
+
+
+def _is_sum(size: int) -> bool:
+    terms = dims.terms_of(size).items()
+    return all(n > 0 and [*map(type, monomial)] in ([], [Symbol]) for monomial, n in terms)
