@@ -240,7 +240,7 @@ class ShapeEnvironment:
             return size
         offset = terms_of(size).get((), 0)
         most = range_of(size, self._padded_range)[1]
-        return max(min(most, self._limits.get(key_of(size - offset), most) + offset), 1)
+        return max(min(most, self._limits.get(key_of(size - offset), most - offset) + offset), 1)
 
     def _padded_range(self, symbol: Symbol) -> Range:
         if symbol in self.bounds:

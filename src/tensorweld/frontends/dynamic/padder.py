@@ -126,7 +126,7 @@ class Padder:
     def _pad(self, node: Node) -> Node:
         if isinstance(node, Result):
             return rebuild(node, [self.padded[node.op]])
-        if not (sizes := dims_of(node)):
+        if not (sizes := dims_of(node)) and not isinstance(node, ops.BindSymbol):
             return rebuild(node, [*map(self, node.inputs)])
         rule = next((RULES[kind] for kind in type(node).__mro__ if kind in RULES), None)
         if (found := rule and rule(node, self)) is None:
