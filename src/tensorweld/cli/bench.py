@@ -52,11 +52,7 @@ def bench(
     )
     results = []
     for module, job in jobs:
-        peer = (
-            time_on_xla(module, job.arrays[: len(job.param_names)], seconds, target)
-            if xla
-            else None
-        )
+        peer = time_on_xla(module, job.unpadded, seconds, target) if xla else None
         results.append((benchmark(job, seconds), peer))
     if as_json or (output and output.suffix.lower() == ".json"):
         write_lines((json.dumps(timing_table.as_record(*result)) for result in results), output)

@@ -51,6 +51,7 @@ def benchmark(job: Job, seconds: float) -> Benchmark:
     time_on_device(program, job.arrays, seconds / 2, note, lambda: calls.append(defaultdict(float)))
     steps = [
         rated(
+            job,
             record,
             statistics.median(call[step] for call in calls[1:]),
             max((counts[id(command)] for command in report.commands[step]), default=0),

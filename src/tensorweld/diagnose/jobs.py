@@ -39,6 +39,11 @@ class Job:
     may_quote: Callable[[str], bool] = lambda file: False
     """Locations in a program's text can name any file, and a report must not copy from those."""
     target: str = "cpu"
+    padding: Sequence[str] = ()
+    """The arguments that are padded to capacities. Static counts of work then overstate it."""
+    exact_sizes: Sequence[str] = ()
+    """The dynamic dimensions that were specialized, and why."""
+    unpadded: Sequence[Array] = ()
 
 
 def module_job(module: Module, /, *arguments: Any, **options: Any) -> Job:
@@ -57,10 +62,15 @@ def module_job(module: Module, /, *arguments: Any, **options: Any) -> Job:
     imported = import_for_call(program, binding.signature, CallGuards(trace, settings, False))
     graph, boundary = expose(specialize_for_call(imported, trace, settings))
     arrays = [*imported.arguments(binding), *boundary.arguments(settings.seeds)]
-    is_own = program.module.file.__eq__
-    return Job(
-        graph, settings.options, settings.threads, arrays, program.param_names, is_own, target
-    )
+    names, is_own = program.param_names, program.module.file.__eq__
+    sized = zip(names, binding.arrays, arrays) if imported.operands else ()
+    padding = [
+        f"{name} is padded from {list(given.shape)} to the capacity {list(passed.shape)}"
+        for name, given, passed in sized
+        if given.shape != passed.shape
+    ]
+    dynamic = padding, imported.notes, binding.arrays[: len(names)]
+    return Job(graph, settings.options, settings.threads, arrays, names, is_own, target, *dynamic)
 
 
 def function_job(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Job:

@@ -62,6 +62,7 @@ class _Article:
     def render(self) -> Markup:
         summary = self._summary
         sections = {
+            "Dynamic dimensions": map(_note, summary.dynamic),
             "Kernel graph": self._graph(),
             "Memory": self._memory(),
             "Copies and host calls": self._reasons(),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from tensorweld.runtime.abi import Stats
@@ -131,3 +132,5 @@ class Summary:
     buffers: list[BufferRecord]
     target: str = "cpu"
     """For a GPU, `cpu` is the device's name and `threads` counts its compute units."""
+    dynamic: Sequence[str] = ()
+    """How dynamic dimensions were padded or specialized. Bytes and flops are at capacity."""

@@ -79,6 +79,7 @@ class CompileReport(ABC):
             [Remark(place_of(location), reason) for location, reason in placed.missed_in_place],
             self._lifetimes.buffers(self._name, len(self._steps)),
             job.target,
+            [*job.padding, *job.exact_sizes],
         )
 
     @abstractmethod

@@ -68,6 +68,10 @@ def _sections(summary: Summary, stages: bool, code: bool) -> Iterator[Renderable
     yield plain(f"{summary.name}: {formatting.headline(summary)}", "bold")
     yield plain(f"for {formatting.machine(summary.target, summary.cpu, summary.threads)}")
     yield plain(f"peak memory {formatting.size(summary.memory.peak)}{': ' * bool(memory)}{memory}")
+    if summary.dynamic:
+        yield (dimensions := table("Dynamic dimensions", "bytes and flops are at capacity"))
+        for line in summary.dynamic:
+            dimensions.add_row(plain(line))
     if summary.steps:
         yield _steps(summary.steps, stages)
     if reasoned := [step for step in summary.steps if step.reason]:

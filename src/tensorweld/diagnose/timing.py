@@ -100,9 +100,8 @@ def benchmark(job: Job, seconds: float) -> Benchmark:
     time_calls(lambda: profiled(*arrays), seconds / 2, read)
     counters = np.median(readings[1:], axis=0).tolist()
     threads = min(job.threads, available_cores())
-    steps = [
-        rated(x, *profiler.reading(counters, step), threads) for step, x in report.records.items()
-    ]
+    records = report.records.items()
+    steps = [rated(job, x, *profiler.reading(counters, step), threads) for step, x in records]
     machine = {
         "f32_flops_a_second": roofline.flop_peak(32, threads),
         "f64_flops_a_second": roofline.flop_peak(64, threads),
@@ -112,9 +111,11 @@ def benchmark(job: Job, seconds: float) -> Benchmark:
     return Benchmark(summary.name, summary.cpu, job.threads, summary.stats, whole, machine, steps)
 
 
-def rated(step: StepRecord, seconds: float | None, runs: int, threads: int = 0) -> StepTime:
+def rated(
+    job: Job, step: StepRecord, seconds: float | None, runs: int, threads: int = 0
+) -> StepTime:
     """With a number of threads, the rates are also set against the CPU's roofline."""
-    if not seconds or not step.nbytes:
+    if not seconds or not step.nbytes or job.padding:
         return StepTime(step, runs, seconds)
     flops, nbytes = step.flops * runs / seconds, step.nbytes * runs / seconds
     if not threads:

@@ -47,7 +47,7 @@ class ModelMetadata:
 class InferenceSession:
     """A compiled model, from a path, bytes or a `ModelProto`. Any number of threads may run it.
 
-    A model with dynamic dimensions is compiled for each new set of shapes, when it is run.
+    A model with dynamic dimensions is compiled when it is run, once for each bucket of sizes.
     Of ONNX Runtime's arguments, `sess_options.intra_op_num_threads` stands for `threads`, and
     `providers` for `target`: the CPU if it is listed, and else the first GPU.
     """

@@ -27,6 +27,7 @@ from tensorweld.errors import CheckError, Error, UnsupportedError
 from tensorweld.ir import ops
 from tensorweld.ir.interpreter import interpret
 from tensorweld.ir.module import Graph
+from tensorweld.ir.node import Node
 from tensorweld.ir.numerics import Numerics
 from tensorweld.ir.opt_bisect import OptBisect, bisecting, program_after
 from tensorweld.ir.precise import precise_region
@@ -101,6 +102,16 @@ class Case:
     fails_fast: bool = False
     seconds: float | None = None
     """How long the interpreter may take, if the graph is not known to end."""
+
+    def with_defined_padding(self) -> Case:
+        """With zeros past each count, so that whole results can be compared."""
+
+        def visit(node: Node) -> Node | None:
+            if isinstance(node, ops.Prefix) and isinstance(node.fill, ops.Undefined):
+                return ops.Prefix(node.x, node.axis, node.count, ops.scalar(0, node.dtype))
+            return None
+
+        return replace(self, graph=replace(self.graph, main=self.graph.main.transform(visit)))
 
     def safely(self, run: Callable[[], Arrays], seconds: float | None) -> Arrays:
         """Callbacks must run in this process, since they may enter any library."""

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from tensorweld.cached import cached_property
-from tensorweld.compiler.executable import Executable, Settings
+from tensorweld.compiler.executable import Executable, Settings, spare_bytes
 from tensorweld.compiler.module import Module
 from tensorweld.compiler.options import Options
 from tensorweld.compiler.targets import Runner
@@ -40,20 +40,27 @@ class Invocation:
     peer: Peer | None = None
     callbacks: Sequence[Callable[..., Any]] = ()
 
-    def results(self, run: Callable[[Case], Arrays]) -> Results:
-        """What the call returns if each graph that it needs is run by this function."""
+    def results(self, run: Callable[[Case], Arrays], pads: bool = False) -> Results:
+        """What the call returns if each graph that it needs is run by this function.
+
+        With `pads`, dynamic dimensions are treated as the target does, and else they are exact.
+        """
 
         def target(graph: Graph, options: Options, threads: int | None) -> Runner:
             graph = replace(graph, callbacks=self.callbacks or graph.callbacks)
-            options = replace(options, checks_memory=self.checked)
             # Other compilers regroup arithmetic and keep extra precision as they please.
             allowed_numerics = Numerics.FAST if self.peer else options.numerics
             rest = options, self.target, threads, self.tolerance, allowed_numerics
             return Runner(lambda *arrays: tuple(run(Case(graph, arrays, *rest))), Stats())
 
         settings = Settings.checked(self.module.program, target, **self.choices)
-        executable = Executable(self.module.program, replace(settings, seeds=Seeds(entropy=0)))
-        return self._named(executable(*self.arguments))
+        settings = replace(
+            settings,
+            options=replace(settings.options, checks_memory=self.checked),
+            seeds=Seeds(entropy=0),
+            spare_bytes=spare_bytes(self.target) if pads else 0,
+        )
+        return self._named(Executable(self.module.program, settings)(*self.arguments))
 
     @cached_property
     def _interpreted(self) -> tuple[Results, float]:

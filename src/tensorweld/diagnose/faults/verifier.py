@@ -9,6 +9,7 @@ from pathlib import Path
 from tensorweld.compiler.module import parse
 from tensorweld.diagnose.faults.bisection import Culprit, find_culprit, first_wrong_level
 from tensorweld.diagnose.faults.cases import GRAPH_LEVELS, Arrays, Case, Level, check_run
+from tensorweld.diagnose.faults.comparison import Results
 from tensorweld.diagnose.faults.dumps import write_stages
 from tensorweld.diagnose.faults.invocations import Invocation, Peer
 from tensorweld.diagnose.faults.onnx_peer import first_wrong_node, run_on_onnxruntime
@@ -21,6 +22,7 @@ from tensorweld.ir.types import ORDER
 from tensorweld.printing import print_module
 
 _FLAKY = "it went wrong once and not again, as a race or unset memory would"
+_PADDING = "the padding of its dynamic dimensions changes the results, even on the interpreter"
 
 
 def peer_named(against: str) -> Peer | None:
@@ -54,7 +56,10 @@ class Verifier:
             runs.append((case, opt_bisect := OptBisect()))
             return case.run(Case.compiled, opt_bisect, seconds)
 
-        fault, comparisons = check_run(lambda: invocation.results(compiled), oracle)
+        def interpreted() -> Results:
+            return invocation.results(lambda case: case.reference[0], pads=True)
+
+        fault, comparisons = check_run(lambda: invocation.results(compiled, pads=True), oracle)
         dumped: list[Path] = []
         for number, (case, opt_bisect) in enumerate(runs if self.dump_to else (), 1):
             folder = Path(self.dump_to or "", f"graph{number}" * (len(runs) > 1))
@@ -65,9 +70,11 @@ class Verifier:
         )
         if not fault or not (self.bisects or self.reduce_to):
             return found
-        cases = [case for case, _ in runs]
+        cases = [case.with_defined_padding() for case, _ in runs]
         if wrong := next((case for case in cases if case.fault(Case.compiled)), None):
             return self._blame_compiler(found, wrong)
+        if cases and not invocation.peer and check_run(interpreted, oracle)[0]:
+            return replace(found, culprit=Culprit("import", _PADDING))
         if invocation.peer and cases and not fault.message:
             return self._blame_either_side(found, cases[-1])
         culprit = Culprit("unknown", _FLAKY) if cases else Culprit("import", fault.message)
