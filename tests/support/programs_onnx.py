@@ -50,7 +50,7 @@ def step(weight):
     return lambda function: STEPS.extend([function] * weight) or function
 
 
-class _RefusedError(Exception):
+class RefusedError(Exception):
     pass
 
 
@@ -58,7 +58,7 @@ def _ints(*numbers):
     return np.array(numbers, np.int64)
 
 
-class _Builder:
+class Builder:
     def __init__(self, seed):
         self.rng, self.data = random.Random(seed), np.random.default_rng(seed)
         self.pick, self.between = self.rng.choice, self.rng.randint
@@ -119,19 +119,24 @@ class _Builder:
     def __getitem__(self, x):
         return x if isinstance(x, np.ndarray) else self.values[x]
 
-    def node(self, op, *inputs, outputs=1, **attributes):
+    def evaluated(self, op, arrays, outputs, attributes):
         """ONNX leaves open what most ops do with NaN, so only finite results are kept."""
         alone = Draft()
-        names = [None if x is None else alone.input(self[x]) for x in inputs]
+        names = [None if x is None else alone.input(x) for x in arrays]
         model = alone.model(alone.node(op, *names, outputs=outputs, **attributes), self.opset)
         try:
             results = oracle(model.SerializeToString(), quiet=True).run(None, alone.feed)
         except Exception as error:
-            raise _RefusedError from error
+            raise RefusedError from error
         if not all(
             x.size <= _MOST_ELEMENTS and x.ndim <= 5 and (abs(1.0 * x) < 1e4).all() for x in results
         ):
-            raise _RefusedError
+            raise RefusedError
+        return results
+
+    def node(self, op, *inputs, outputs=1, **attributes):
+        arrays = [None if x is None else self[x] for x in inputs]
+        results = self.evaluated(op, arrays, outputs, attributes)
         made = self.draft.node(op, *inputs, outputs=outputs, **attributes)
         self.values.update(zip([made] if outputs == 1 else made, results))
         return made
@@ -141,7 +146,7 @@ class _Builder:
         while len(self.pool) < wanted:
             try:
                 made = self.pick(STEPS)(self)
-            except _RefusedError:
+            except RefusedError:
                 continue
             self.pool += [made] if isinstance(made, str) else made
         read = {name for node in self.draft.nodes for name in node.input}
@@ -151,7 +156,7 @@ class _Builder:
 
 def generate(seed):
     """A model and its inputs."""
-    return _Builder(seed).model()
+    return Builder(seed).model()
 
 
 def describe(model):

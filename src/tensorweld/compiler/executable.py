@@ -187,6 +187,9 @@ class Executable:
         imported = imported or import_for_call(
             self._program, signature, CallGuards(trace, settings)
         )
+        if (tuning := settings.options.tuning) and imported.operands:  # on this call's sizes
+            tuning = replace(tuning, arguments=[trace.arrays[at] for at in imported.operands])
+            settings = replace(settings, options=replace(settings.options, tuning=tuning))
         runner = settings.build(specialize_for_call(imported, trace, settings))
         parts = map(dataclasses.astuple, (runner.stats, *(guard.stats for guard in trace.guards)))
         return _Code(imported, runner, Stats(*map(sum, zip(*parts))))

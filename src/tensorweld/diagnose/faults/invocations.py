@@ -60,7 +60,7 @@ class Invocation:
             seeds=Seeds(entropy=0),
             spare_bytes=spare_bytes(self.target) if pads else 0,
         )
-        return self._named(Executable(self.module.program, settings)(*self.arguments))
+        return self.named(Executable(self.module.program, settings)(*self.arguments))
 
     @cached_property
     def _interpreted(self) -> tuple[Results, float]:
@@ -69,7 +69,7 @@ class Invocation:
     def oracle(self) -> tuple[Oracle, float]:
         """The oracle, and the timeout for other runs."""
         if peer := self.peer:
-            expected, seconds = _timed(lambda: self._named(peer(self.module, self.arguments)))
+            expected, seconds = _timed(lambda: self.named(peer(self.module, self.arguments)))
         else:
             expected, seconds = self._interpreted
 
@@ -85,7 +85,7 @@ class Invocation:
         oracle = Oracle(expected, self.tolerance, sample, assumes_finite=is_fast)
         return oracle, timeout(seconds)
 
-    def _named(self, results: Sequence[Any]) -> Results:
+    def named(self, results: Sequence[Any]) -> Results:
         leaves: dict[str, Array] = {}
         for name, result in named_results(self.module, results):
             if hasattr(result, "indptr"):
