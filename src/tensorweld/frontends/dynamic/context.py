@@ -72,8 +72,10 @@ def import_dynamic(guards: Guards | None, build: Callable[[ImportContext], _I]) 
         if context.environment.is_exact or not context.environment.has_symbols:
             raise
         note = f"all sizes are specialized: {error or type(error).__name__}"
-    imported = build(ImportContext(guards, is_exact=True))
-    return replace(imported, notes=(note,))
+    imported = build(context := ImportContext(guards, is_exact=True))
+    operands = imported.operands  # The first try may have added to the call's arrays.
+    operands = range(len(context._subgraphs.params)) if operands is None else operands
+    return replace(imported, operands=operands, notes=(note,))
 
 
 class ImportContext:
@@ -219,13 +221,11 @@ class ImportContext:
         arrays = self._arrays
         for node in topological([value], _Leaves(self)):
             assert isinstance(node, Value)
-            operands = (
-                [self._leaf(x) for x in node.inputs]
-                if not isinstance(node, ops.Check)
-                else [self._leaf(node.x)]
-            )
             with located(node.location):
-                arrays[node] = evaluation.evaluate_sizes(node, operands)
+                if not isinstance(node, ops.Check):
+                    arrays[node] = evaluation.evaluate_sizes(node, [*map(self._leaf, node.inputs)])
+                elif self.varying(node) or self._leaf(node.holds).all():
+                    arrays[node] = self._leaf(node.x)  # Or else it is run, and fails the call.
         return self._leaf(value)
 
     def _leaf(self, value: Value) -> Array:
@@ -285,7 +285,16 @@ class _Leaves:
     def __contains__(self, node: Any) -> bool:
         context = self._context
         is_done = node in context._arrays or not context.sources(node)
-        return is_done or not evaluation.is_symbolic(node)
+        if is_done or not evaluation.is_symbolic(node):
+            return True
+        # What is looked up by data or in data is observed itself, or that data would be guarded on.
+        large = [
+            x
+            for x in node.inputs
+            if any(True for _ in dims.dims_in(x.shape)) or x.size > evaluation.SMALL
+        ]
+        indices = node.inputs[1:] if isinstance(node, ops.Gather | ops.DynamicSlice) else ()
+        return any(map(context.sources, large)) or not all(map(context.is_of_sizes, indices))
 
 
 def _agree(groups: Sequence[Sequence[tuple[int, int]]], arrays: list[Array]) -> bool:

@@ -76,8 +76,6 @@ def evaluate_sizes(node: Value, operands: list[Array]) -> Array:
     """Integers are arrays of objects. Booleans are plain, so each comparison may be a guard."""
     if isinstance(node, ops.Extent):
         return _objects([node.of], ())
-    if isinstance(node, ops.Check):  # The program itself still makes it.
-        return operands[0]
     if not any(x.dtype == object for x in operands):
         return np.asarray(evaluate(node, operands))
     function = _ARITHMETIC.get(type(node))

@@ -225,13 +225,18 @@ def _dynamic_update_slice(op: ops.DynamicUpdateSlice, padder: Padder) -> Value:
         return ops.DynamicUpdateSlice(x, update, tuple(starts))
     if not update.size:
         return x
-    inside: Value = ops.full(x.shape, True, BOOL)
+    # A window of the update's capacity is read and written back, which can be done in place.
+    window = tuple(map(min, x.shape, update.shape))
+    inside: Value = ops.full(window, True, BOOL)
     for axis, (start, size, n) in enumerate(zip(starts, sizes, op.shape)):
-        if not dims.same([size], [n]):
-            start = _clamped(start, padder.count(n - size))
-            update = _shifted(update, axis, -start, x.shape[axis])
-            inside &= _inside(x, axis, start, start + padder.count(size))
-    return ops.Select(inside, update, x)
+        starts[axis] = start = ops.convert(start, I64)
+        if is_dynamic(size) and not dims.same([size], [n]):
+            starts[axis] = ops.Min(start, ops.scalar(x.shape[axis] - window[axis], I64))
+            shift = start - starts[axis]
+            update = _shifted(update, axis, -shift, window[axis])
+            inside &= _inside(inside, axis, shift, shift + padder.count(size))
+    merged = ops.Select(inside, update, ops.DynamicSlice(x, tuple(starts), window))
+    return ops.DynamicUpdateSlice(x, merged, tuple(starts))
 
 
 def _index_shape(op: ops.Gather | ops.Scatter, operand: Shape) -> Shape:
