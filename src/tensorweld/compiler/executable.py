@@ -16,7 +16,7 @@ from tensorweld.compiler.options import Options
 from tensorweld.compiler.specialize import choose_guards, specialize
 from tensorweld.compiler.targets import Runner, Target, build, target_named
 from tensorweld.errors import ArgumentError, ShapeError, UnsupportedError
-from tensorweld.frontends.protocol import Imported, Signature, SourceProgram
+from tensorweld.frontends.protocol import Imported, Signature, SourceProgram, dense
 from tensorweld.ir.module import Graph
 from tensorweld.ir.ops.random import Seeds
 from tensorweld.ir.region import Region
@@ -98,7 +98,7 @@ class CallGuards(NamedTuple):
         def compiled() -> Guard:
             options = replace(self.settings.options, donate=(), tuning=None)
             runner = replace(self.settings, options=options).build(Graph(subgraph))
-            return _extending(lambda xs: runner.run(*[xs[at] for at in operands]), runner.stats)
+            return _extending(lambda xs: runner.run(*dense(xs[n] for n in operands)), runner.stats)
 
         return cast(int, self.trace.guard(compiled))
 
@@ -188,7 +188,7 @@ class Executable:
             self._program, signature, CallGuards(trace, settings)
         )
         if (tuning := settings.options.tuning) and imported.operands:  # on this call's sizes
-            tuning = replace(tuning, arguments=[trace.arrays[at] for at in imported.operands])
+            tuning = replace(tuning, arguments=dense(trace.arrays[at] for at in imported.operands))
             settings = replace(settings, options=replace(settings.options, tuning=tuning))
         runner = settings.build(specialize_for_call(imported, trace, settings))
         parts = map(dataclasses.astuple, (runner.stats, *(guard.stats for guard in trace.guards)))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, TypeVar
 
@@ -64,6 +64,8 @@ class Binding(NamedTuple):
     arrays: list[Array]
     matrices: Mapping[int, Any] = {}
     """The sparse ones, by position."""
+    is_dense: bool = True
+    """An argument with dynamic axes keeps its strides, which may be those of its capacity."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,7 +81,8 @@ class Imported:
 
     def arguments(self, binding: Binding) -> Sequence[Array]:
         arrays = binding.arrays
-        return arrays if self.operands is None else [arrays[at] for at in self.operands]
+        arrays = arrays if self.operands is None else [arrays[at] for at in self.operands]
+        return arrays if binding.is_dense else dense(arrays)
 
     def results(self, arrays: tuple[Array, ...], binding: Binding) -> tuple[Any, ...]:
         """The program's results, from the graph's."""
@@ -172,15 +175,18 @@ class SourceProgram(ABC):
         """Shapes are not checked here, but once for each signature, by `import_graph`."""
         if len(arguments) != len(self._dtypes):
             self.check_count(len(arguments))
-        arrays = list(arguments)
+        arrays, is_dense = list(arguments), True
         for at, dtype in enumerate(self._dtypes):
             x = arrays[at]
-            if not (type(x) is np.ndarray and x.dtype is dtype and _is_dense(x)):
+            if not (type(x) is np.ndarray and x.dtype is dtype and (flags := x.flags).aligned):
                 arrays[at] = self.as_array(at, x)
+            elif not flags.c_contiguous:
+                is_dense = False
+                arrays[at] = x if at in self._dynamic_params else self.as_array(at, x)
         shapes = [x.shape for x in arrays]
         for at in self._dynamic_params:
             shapes[at] = self.masked_shape(at, shapes[at])
-        return Binding(tuple(shapes), arrays)
+        return Binding(tuple(shapes), arrays, {}, is_dense)
 
     @cached_property
     def _dynamic_params(self) -> list[int]:
@@ -221,6 +227,5 @@ class SourceProgram(ABC):
         return f"argument {at}{f' ({name})' * (name != f'arg{at}')} of @{self.main.name}"
 
 
-def _is_dense(x: Array) -> bool:
-    flags = x.flags
-    return flags.c_contiguous and flags.aligned
+def dense(arrays: Iterable[Array]) -> list[Array]:
+    return [np.asarray(x, order="C") for x in arrays]
