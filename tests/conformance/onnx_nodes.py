@@ -2,7 +2,8 @@
 
     python tests/conformance/onnx_nodes.py [NAME_PATTERN ...] [--op Gather] [--target reference]
 
-A case is refused only by an `UnsupportedError`. Any other error counts as wrong.
+A case is refused only by an `UnsupportedError`. Any other error counts as wrong. With `--dynamic`,
+every dimension of every input is declared dynamic, and the padding is poisoned.
 """
 
 import argparse
@@ -16,6 +17,7 @@ import warnings
 from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 import numpy as np
 import onnx
@@ -23,6 +25,10 @@ import platformdirs
 from onnx import numpy_helper
 
 import tensorweld as tw
+from tensorweld.compiler import executable
+
+SPARE_BYTES = 1 << 20
+"""With every axis dynamic, the usual limit would have most of the time go to writing poison."""
 
 RANDOM_OPS = {"Bernoulli", "Multinomial"} | {
     f"Random{kind}{like}" for kind in ("Normal", "Uniform") for like in ("", "Like")
@@ -85,11 +91,29 @@ def compare(got, expected, rtol, atol):
     np.testing.assert_allclose(got.astype(wide), expected.astype(wide), rtol, atol)
 
 
-def outcome(case, target="cpu"):
-    """right, refused, wrong, or random for a draw that differs; and the error, if there is one."""
+def _run_dynamic(case, target, notes):
+    model = onnx.load_from_string(case.model)
+    for given in model.graph.input:
+        for dim in given.type.tensor_type.shape.dim:
+            dim.Clear()
+    with mock.patch.object(executable, "spare_bytes", lambda _: SPARE_BYTES):
+        compiled = tw.compile(tw.parse(model), target, checked=target == "cpu")
+    results = [(compiled(*inputs), outputs) for inputs, outputs in case.data_sets]
+    notes += compiled._latest.imported.notes
+    return results
+
+
+def outcome(case, target="cpu", notes=None):
+    """right, refused, wrong, or random for a draw that differs; and the error, if there is one.
+
+    Given a list of `notes`, it runs with dynamic dimensions, and adds why any was specialized.
+    """
     try:
-        prepared = tw.onnx.backend.prepare(case.model, target=target)
-        results = [(prepared.run(inputs), outputs) for inputs, outputs in case.data_sets]
+        if notes is None:
+            prepared = tw.onnx.backend.prepare(case.model, target=target)
+            results = [(prepared.run(inputs), outputs) for inputs, outputs in case.data_sets]
+        else:
+            results = _run_dynamic(case, target, notes)
     except tw.UnsupportedError as error:
         return "refused", error
     except Exception as error:
@@ -113,18 +137,24 @@ def main():
     parser.add_argument("--op", action="append", default=[], help="cases of this one op alone")
     parser.add_argument("--skip", help="a regular expression for names to leave out")
     parser.add_argument("--target", default="cpu", help="reference, cpu, opencl, ...")
+    parser.add_argument("--dynamic", action="store_true", help="open every input dimension")
+    parser.add_argument("--step", type=int, default=1, help="take only every nth case")
     parser.add_argument("--cache", help="the folder that keeps the built cases")
     parser.add_argument("--quiet", "-q", action="store_true", help="do not list the refused")
     parser.add_argument("--verbose", "-v", action="store_true", help="whole errors and tracebacks")
     options = parser.parse_args()
     wanted = {op for listed in options.op for op in listed.split(",")}
-    counts, start = Counter(), time.perf_counter()
-    for case in cases(options.cache):
+    counts, exact, start = Counter(), 0, time.perf_counter()
+    for case in cases(options.cache)[:: options.step]:
         is_named = any(re.search(pattern, case.name) for pattern in options.patterns)
         is_chosen = is_named or case.ops <= wanted or not (options.patterns or wanted)
         if not is_chosen or (options.skip and re.search(options.skip, case.name)):
             continue
-        verdict, error = outcome(case, options.target)
+        notes = [] if options.dynamic else None
+        verdict, error = outcome(case, options.target, notes)
+        exact += bool(notes)
+        if notes and not options.quiet:
+            print(f"{'exact':8}{case.name}: {'; '.join(notes)}", flush=True)
         counts[verdict] += 1
         if error and not (options.quiet and verdict != "wrong"):
             summary = " ".join(f"{type(error).__name__}: {error}".split())[:240]
@@ -135,6 +165,8 @@ def main():
     print(
         f"{totals}, of {counts.total()} on {options.target}, in {time.perf_counter() - start:.0f} s"
     )
+    if options.dynamic:
+        print(f"{exact} needed an exact size")
     return bool(counts["wrong"])
 
 

@@ -20,6 +20,15 @@ def test_no_case_is_wrong_and_few_are_refused(cases, target, step):
     assert sum(kind == "right" for kind, _ in outcomes.values()) >= 0.85 * len(sample)
 
 
+@pytest.mark.parametrize(("target", "step"), [("reference", 11), ("cpu", 101)])
+def test_no_case_is_wrong_with_dynamic_dimensions(cases, target, step):
+    sample = sorted(name for name in cases if not name.endswith("_expanded"))[5::step]
+    notes = {name: [] for name in sample}
+    outcomes = {name: onnx_nodes.outcome(cases[name], target, notes[name]) for name in sample}
+    assert {name: error for name, (kind, error) in outcomes.items() if kind == "wrong"} == {}
+    assert sum(map(bool, notes.values())) <= 0.3 * len(sample)
+
+
 @pytest.mark.parametrize("name", REFUSED)
 def test_a_refusal_names_the_op(cases, name):
     kind, error = onnx_nodes.outcome(cases[name])

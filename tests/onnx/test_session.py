@@ -98,7 +98,7 @@ def test_an_input_of_dynamic_rank():
     assert_agrees(proto, {"x": X}, {"x": B}, {"x": B[0]}, target="reference")
 
 
-def test_what_comes_before_a_count_is_compiled_once(monkeypatch):
+def test_what_follows_a_count_is_compiled_once(monkeypatch):
     proto = model(
         """(float[8,3] x) => (kept, total) {
             scores = MatMul(x, b)
@@ -114,8 +114,7 @@ def test_what_comes_before_a_count_is_compiled_once(monkeypatch):
     graphs = count_compiles(monkeypatch)
     signs = [np.where(np.arange(8) < n, 1, -1)[:, None] for n in (3, 0, 5, 3)]
     assert_agrees(proto, *({"x": (B * sign).astype(np.float32)} for sign in signs))
-    has_product = [any(type(x).__name__ == "Dot" for x in g.main.nodes) for g in graphs]
-    assert has_product == [True, False, False, False]
+    assert len(graphs) == 1
 
 
 def test_an_input_overrides_its_initializer():

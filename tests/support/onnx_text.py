@@ -1,6 +1,7 @@
 """ONNX models from their text form, run beside ONNX Runtime."""
 
 import numpy as np
+import pytest
 from onnx import numpy_helper, parser
 
 import tensorweld as tw
@@ -50,3 +51,18 @@ def count_compiles(monkeypatch):
         executable, "build", lambda graph, *rest: graphs.append(graph) or build(graph, *rest)
     )
     return graphs
+
+
+def assert_compiles(count, proto, *feeds, is_dynamic=True, theirs=None):
+    """So many graphs serve all the feeds, with their padding poisoned."""
+    theirs = theirs or oracle(proto.SerializeToString())
+    feeds = [{k: x if isinstance(x, list) else np.asarray(x) for k, x in f.items()} for f in feeds]
+    expected = [theirs.run(None, feed) for feed in feeds]
+    with pytest.MonkeyPatch.context() as patch:
+        graphs = count_compiles(patch)
+        ours = tw.compile(tw.parse(proto), checked=True)
+        for feed, wanted in zip(feeds, expected, strict=True):
+            assert_same(list(ours(*(feed[given.name] for given in proto.graph.input))), wanted)
+            assert is_dynamic != bool(ours._latest.imported.notes), ours._latest.imported.notes
+    assert len(graphs) == count, len(graphs)
+    return ours

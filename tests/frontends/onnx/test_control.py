@@ -89,13 +89,13 @@ def test_a_slice_that_follows_the_counter_keeps_the_loop():
             row = ReduceSum<keepdims=0>(part, first)
         }>
     }"""
-    for trips, is_kept in (5, True), (6, False):  # The sixth slice is shorter.
+    for trips in 5, 6:  # The sixth slice is shorter.
         proto = model(text, trips=np.int64(trips), first=FIRST, width=np.int64([2]))
-        assert ("While" in op_names(proto)) == is_kept
+        assert "While" in op_names(proto)
         assert_agrees(proto, {"x": normal(6, 2)})
 
 
-def test_a_carry_may_grow():
+def test_a_carry_that_doubles_is_unrolled():
     proto = model(
         """(float[n] x) => (y) {
             y = Loop("", yes, x) <body = b (int64 i, bool go, float[?] v) => (on, next) {
@@ -151,8 +151,8 @@ def test_a_loop_may_build_a_sequence():
     assert_agrees(proto, {"x": normal(4, 2)}, {"x": normal(2, 2)}, target="reference")
 
 
-@pytest.mark.parametrize(("reads", "is_kept"), [("start", True), ("s", False)])
-def test_a_sequence_that_only_grows_keeps_the_loop(reads, is_kept):
+@pytest.mark.parametrize("reads", ["start", "s"])
+def test_a_sequence_that_grows_keeps_the_loop(reads):
     proto = model(
         f"""(float[5,2] x) => (parts, last) {{
             start = SequenceConstruct(x)
@@ -171,7 +171,7 @@ def test_a_sequence_that_only_grows_keeps_the_loop(reads, is_kept):
         trips=np.int64(5),
         two=TWO,
     )
-    assert ("While" in op_names(proto)) == is_kept
+    assert "While" in op_names(proto)
     assert_agrees(proto, {"x": normal(5, 2)})
 
 

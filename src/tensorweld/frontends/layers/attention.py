@@ -13,7 +13,9 @@ from typing import NamedTuple
 
 from tensorweld.frontends.layers.rotary import positions_from
 from tensorweld.ir import ops
+from tensorweld.ir.dims import is_dynamic
 from tensorweld.ir.node import Value
+from tensorweld.ir.region import Region, scalar_parameters
 
 _BY_HEAD = (0, 1)
 
@@ -47,8 +49,10 @@ def _per_group(x: Value, other: Value, contracted: int) -> Value:
 
 def scores_of(query: Value, keys: Value, scale: float | None = None) -> Value:
     """In single precision at least. The scale defaults to 1 / sqrt(channels)."""
-    scale = 1 / math.sqrt(query.shape[3]) if scale is None else scale
-    return _per_group(ops.widened(query), ops.widened(keys), 3) * scale
+    scores, channels = _per_group(ops.widened(query), ops.widened(keys), 3), query.shape[3]
+    if scale is None and is_dynamic(channels):
+        return scores / ops.Sqrt(ops.splat(channels, scores.type))
+    return scores * (1 / math.sqrt(channels) if scale is None else scale)
 
 
 def soft_capped(scores: Value, cap: float) -> Value:
@@ -78,6 +82,11 @@ class Cache(NamedTuple):
 
 
 def _written(cache: Value, new: Value, starts: Value) -> Value:
+    if is_dynamic(cache.shape[0]):
+        body = Region.of(scalar_parameters([cache.dtype] * 2), lambda _, update: update)
+        dims = ops.IndexingDims((1, 3), (2,), (2,), 2, (0,), (0,))
+        places, updates = positions_from(starts, new.shape[2]), (ops.convert(new, cache.dtype),)
+        return ops.Scatter(body, (cache,), places, updates, dims).results[0]
     zero = ops.scalar(0, starts.dtype)
     for row in range(cache.shape[0]):
         start = ops.reshape(ops.slice_axis(starts, 0, row, row + 1), ())

@@ -67,7 +67,9 @@ def _on_diagonals(x: Value, labels: tuple[Hashable, ...]) -> Operand:
     """One axis for each label: a repeated one takes the diagonal of its axes."""
     for label in [label for label, count in Counter(labels).items() if count > 1]:
         same = tuple(axis for axis, other in enumerate(labels) if other == label)
-        rest, (extent,) = ops.other_axes(x.rank, same), {x.shape[axis] for axis in same}
+        rest, extent = ops.other_axes(x.rank, same), int(x.shape[same[0]])
+        if any(x.shape[axis] != extent for axis in same):
+            raise ValueError(label)
         shape = (*(x.shape[axis] for axis in rest), extent ** len(same))
         step = sum(extent**power for power in range(len(same)))
         flat = ops.reshape(ops.transpose(x, rest + same), shape)
@@ -85,8 +87,9 @@ def _parsed(equation: str, xs: Sequence[Value]) -> tuple[list[Operand], tuple[Ha
         wanted = "..." + "".join(sorted(once))
     hidden = sum(isinstance(label, int) for label in counts) if "..." in wanted else 0
     result = _labels(wanted, len(wanted.replace("...", "")) + hidden)
-    extents = {pair for own, x in zip(subscripts, xs) for pair in zip(own, x.shape) if pair[1] != 1}
-    if len(counts.keys() & set(result)) < len(result) or len(dict(extents)) < len(extents):
+    extents = [pair for own, x in zip(subscripts, xs) for pair in zip(own, x.shape) if pair[1] != 1]
+    agrees = all(n == dict(extents)[label] for label, n in extents)
+    if len(counts.keys() & set(result)) < len(result) or not agrees:
         raise ValueError(equation)
     return list(map(_on_diagonals, xs, subscripts)), result
 

@@ -6,11 +6,12 @@ import functools
 
 from onnx import FunctionProto, NodeProto, TypeProto, helper
 
-from tensorweld.frontends.onnx.items import Item
+from tensorweld.frontends.onnx.items import Item, Stack
 from tensorweld.frontends.onnx.op import Op
 from tensorweld.frontends.onnx.schemas import Schema
 from tensorweld.frontends.onnx.syntax import Body
 from tensorweld.frontends.onnx.tensors import element_code
+from tensorweld.ir.dims import is_dynamic
 from tensorweld.ir.node import Value
 
 
@@ -50,7 +51,11 @@ def _plain_body(schema: Schema, version: int) -> Body:
 
 def _type_proto(item: Item) -> TypeProto:
     if isinstance(item, Value):
-        return helper.make_tensor_type_proto(element_code(item.dtype), item.shape)
+        shape = [None if is_dynamic(n) else int(n) for n in item.shape]
+        return helper.make_tensor_type_proto(element_code(item.dtype), shape)
+    if isinstance(item, Stack):
+        element = helper.make_tensor_type_proto(element_code(item.rows.dtype), None)
+        return helper.make_sequence_type_proto(element)
     if isinstance(item, tuple):
         return helper.make_sequence_type_proto(_type_proto(item[0] if item else None))
     return TypeProto()

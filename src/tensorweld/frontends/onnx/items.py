@@ -2,19 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+from tensorweld.ir import ops
 from tensorweld.ir.node import Value
+from tensorweld.ir.types import TensorType
 
-Item: TypeAlias = "Value | tuple[Item, ...] | None"
+Item: TypeAlias = "Value | tuple[Item, ...] | Stack | None"
 """A tuple is a sequence. An optional is its element, or None if it has none."""
+
+
+@dataclass(frozen=True)
+class Stack:
+    """A sequence whose elements are the rows of one tensor, so that its length may be dynamic."""
+
+    rows: Any
+    head: tuple[Any, ...] = ()
+    """Elements of other types, which come first."""
 
 
 def map_leaves(item: Any, function: Callable[[Any], Any]) -> Any:
     """Also for structures like an item's that hold arrays, where a list is a sequence too."""
     if type(item) in (tuple, list):
         return tuple(map_leaves(part, function) for part in item)
+    if type(item) is Stack:
+        return Stack(function(item.rows), map_leaves(item.head, function))
     return None if item is None else function(item)
 
 
@@ -33,3 +47,34 @@ def with_leaves(item: Any, values: Iterable[Any]) -> Any:
 def types_of(item: Any) -> Any:
     """Equal for items whose leaves can stand for one another."""
     return map_leaves(item, lambda value: value.type)
+
+
+def kinds_of(item: Any) -> Any:
+    """Equal for items that differ in extents at most."""
+    return map_leaves(item, lambda value: (value.rank, value.dtype))
+
+
+def as_row(x: Value) -> Value:
+    return ops.reshape(x, (1, *x.shape))
+
+
+def row_type(rows: Value) -> TensorType:
+    return rows.type.with_shape(rows.shape[1:])
+
+
+def stacked(elements: Sequence[Any], type_: TensorType) -> Stack:
+    """With rows of this type. If an element has another, all are the head."""
+    if elements and all(x.type == type_ for x in elements):
+        return Stack(ops.concat([*map(as_row, elements)], 0))
+    return Stack(ops.full((0, *type_.shape), 0, type_.dtype), tuple(elements))
+
+
+def stacked_like(item: Item, other: Item) -> Item:
+    """The item as a stack, if it is a sequence that only so could take the other's length."""
+    if isinstance(item, tuple) and isinstance(other, Stack):
+        return stacked(item, row_type(other.rows))
+    if isinstance(item, tuple) and isinstance(other, tuple) and len(item) != len(other):
+        last = max(item, other, key=len)[-1]
+        if isinstance(last, Value):
+            return stacked(item, last.type)
+    return item

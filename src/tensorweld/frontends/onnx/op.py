@@ -10,7 +10,7 @@ from onnx import AttributeProto, helper
 
 from tensorweld.errors import ParseError, ShapeError, UnsupportedError
 from tensorweld.frontends.dynamic.context import ImportContext
-from tensorweld.frontends.onnx.items import Item
+from tensorweld.frontends.onnx.items import Item, Stack
 from tensorweld.frontends.onnx.model import Model
 from tensorweld.frontends.onnx.schemas import attributes_of, schema_for
 from tensorweld.frontends.onnx.syntax import Body, Node
@@ -102,7 +102,7 @@ class Op:
 
     def optional(self, at: int) -> Value | None:
         item = self.item(at)
-        if isinstance(item, tuple):
+        if isinstance(item, tuple | Stack):
             raise self.invalid(f"input {at} is a sequence, not a tensor")
         return item
 
@@ -154,6 +154,10 @@ class Op:
     def constant(self, value: Value) -> Array | None:
         """Its elements, if they are the same in every call. It installs no guard."""
         return self.context.constant(value)
+
+    def folded(self, value: Value) -> Value:
+        """A constant, if it is the same in every call."""
+        return value if (known := self.constant(value)) is None else ops.constant(known)
 
     def producer(self, at: int) -> Op | None:
         """The node whose output this input is, if it is no input or initializer of a graph."""

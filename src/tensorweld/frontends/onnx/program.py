@@ -19,7 +19,7 @@ from tensorweld.frontends.declared import DYNAMIC, is_static
 from tensorweld.frontends.dynamic.context import ImportContext, NeedsValues, import_dynamic
 from tensorweld.frontends.onnx import ops as _registered  # noqa: F401
 from tensorweld.frontends.onnx.importer import Importer
-from tensorweld.frontends.onnx.items import leaves, map_leaves, with_leaves
+from tensorweld.frontends.onnx.items import Stack, leaves, map_leaves, with_leaves
 from tensorweld.frontends.onnx.model import Model
 from tensorweld.frontends.onnx.signature import Port, with_shapes
 from tensorweld.frontends.onnx.support import unsupported_error, unsupported_nodes
@@ -122,8 +122,11 @@ class OnnxProgram(SourceProgram):
         self.check_count(len(arguments))
         given = tuple(port.as_arrays(x) for port, x in zip(self.inputs, arguments))
         types = map_leaves(given, lambda x: TensorType(x.shape, dtype_of(x.dtype)))
-        shapes = (x if port.wrappers else x.shape for port, x in zip(self.inputs, types))
-        return Binding(tuple(shapes), leaves(given))
+        signature = (
+            port.masked(x) if port.wrappers else self.masked_shape(at, x.shape)
+            for at, (port, x) in enumerate(zip(self.inputs, types))
+        )
+        return Binding(tuple(signature), leaves(given))
 
     def as_array(self, at: int, argument: Any) -> Array:
         array: Array = self.inputs[at].as_arrays(argument)
@@ -197,4 +200,6 @@ class OnnxProgram(SourceProgram):
 
 
 def _listed(output: Any) -> Any:
+    if isinstance(output, Stack):
+        return [*output.head, *(output.rows[at, ...] for at in range(len(output.rows)))]
     return list(map(_listed, output)) if isinstance(output, tuple) else output

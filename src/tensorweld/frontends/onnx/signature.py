@@ -11,6 +11,7 @@ from onnx import TypeProto, ValueInfoProto
 from tensorweld.errors import ArgumentError, UnsupportedError
 from tensorweld.frontends.arguments import as_array
 from tensorweld.frontends.declared import DYNAMIC, admits, describe
+from tensorweld.frontends.onnx.items import Stack
 from tensorweld.frontends.onnx.tensors import element_name, element_type
 from tensorweld.ir.types import Shape, TensorType
 
@@ -60,8 +61,19 @@ class Port(NamedTuple):
         return TensorType(shape, element_type(self.element))
 
     def dim_name(self, axis: int) -> str:
-        name = self.dims and self.dims[axis]
+        name = self.dims and not self.wrappers and self.dims[axis]
         return name if isinstance(name, str) else f"{self.name}.shape[{axis}]"
+
+    def masked(self, types: Any) -> Any:
+        """The types of a sequence or an optional, with the dimensions that may be dynamic so."""
+        type_ = types.rows if isinstance(types, Stack) else types
+        if not isinstance(type_, TensorType):
+            return types
+        declared = (None,) * (type_ is not types) + (self.dims or ())
+        if len(declared) != len(type_.shape):
+            declared = (None,) * len(type_.shape)
+        type_ = type_.with_shape(n if n == d else DYNAMIC for n, d in zip(type_.shape, declared))
+        return Stack(type_) if isinstance(types, Stack) else type_
 
     def check(self, type_: TensorType) -> None:
         declared = self.type.with_shape(type_.shape) if self.dims is None else self.type
@@ -70,7 +82,7 @@ class Port(NamedTuple):
             raise ArgumentError(f"input {self.name!r} must be {wanted}, not {type_}")
 
     def as_arrays(self, given: Any, depth: int = 0) -> Any:
-        """An argument as an array, or as tuples of them, or None."""
+        """An argument as an array, or as a stack or tuples of them, or None."""
         name = f"input {self.name!r}"
         if depth == len(self.wrappers):
             if self.dims is not None:
@@ -85,7 +97,9 @@ class Port(NamedTuple):
                 f"{name} is {self.type_name}: pass a list, not {type(given).__name__}"
             )
         # The shape that a sequence declares binds none of its elements in ONNX Runtime.
-        return tuple(self._replace(dims=None).as_arrays(part, depth + 1) for part in given)
+        parts = tuple(self._replace(dims=None).as_arrays(part, depth + 1) for part in given)
+        is_uniform = depth + 1 == len(self.wrappers) and len({x.shape for x in parts}) == 1
+        return Stack(np.stack(parts)) if is_uniform else parts
 
 
 def with_shapes(ports: Sequence[Port], shapes: Mapping[str, Shape]) -> list[Port]:

@@ -1,25 +1,31 @@
-"""Non-maximum suppression, for all images and classes at once."""
+"""Non-maximum suppression. Past one pass over the scores, it costs only the boxes that it visits.
+
+Each class takes its best box in turn, from a tournament of two levels, and keeps it unless it is
+too near one that it has kept.
+"""
 
 from __future__ import annotations
 
-import math
+import functools
 from collections.abc import Sequence
 
 from tensorweld.frontends.onnx.broadcasting import broadcast_along
 from tensorweld.frontends.onnx.op import Op
-from tensorweld.frontends.onnx.scatters import nonzero
 from tensorweld.frontends.onnx.table import imports
 from tensorweld.ir import ops
+from tensorweld.ir.dims import minimum
 from tensorweld.ir.node import Value
-from tensorweld.ir.types import I32, I64
+from tensorweld.ir.types import BOOL, I32, I64, TensorType
+
+_BLOCK = 64
+"""How many scores share an entry in the tournament's upper level."""
 
 
-def _edges(op: Op, boxes: Value) -> list[Value]:
+def _edges(box: Value, is_centred: bool) -> list[Value]:
     """The low and the high edge along one axis, and then along the other."""
-    numbers = [ops.reshape(ops.slice_axis(boxes, 2, n, n + 1), boxes.shape[:2]) for n in range(4)]
+    numbers = [ops.index_axis(box, 0, n) for n in range(4)]
     edges: list[Value] = []
     for a, b in zip(numbers, numbers[2:]):
-        is_centred = op["center_point_box"]
         edges += (a - b * 0.5, a + b * 0.5) if is_centred else (ops.Min(a, b), ops.Max(a, b))
     return edges
 
@@ -34,24 +40,47 @@ def _overlap(first: Sequence[Value], second: Sequence[Value]) -> Value:
     return ops.where((height > 0) & (width > 0), shared / (areas[0] + areas[1] - shared), 0)
 
 
-def _take_best(count: Value, picks: Value, is_left: Value, *captures: Value) -> Sequence[Value]:
-    """Each class takes its best box, or -1 if it has none left, and drops those too near it."""
-    scores, limit, *edges = captures
-    shape = scores.shape
-    top = ops.reduce(ops.Max, ops.where(is_left, scores, -math.inf), [2])
-    is_top = is_left & scores.eq(ops.broadcast_leading(top, shape))
-    best = ops.reduce(ops.Min, ops.where(is_top, ops.iota(shape, 2), shape[2]), [2])
-    is_best = ops.iota(shape, 2).eq(ops.broadcast_leading(best, shape))
-    every = [ops.broadcast(edge, shape, (0, 2)) for edge in edges]
-    own = [
-        ops.broadcast_leading(ops.reduce(ops.Add, ops.where(is_best, edge, 0), [2]), shape)
-        for edge in every
-    ]
-    is_left &= ~(is_best | (_overlap(own, every) > broadcast_along(limit, 0, shape)))
+def _keys(scores: Value, least: Value | None) -> Value:
+    """In blocks, integers in the order of the scores. The least integer is for one that fails."""
+    dtype, blocks = scores.dtype.signed, -(-scores.size // _BLOCK)
+    (none, most), bits = dtype.limits, ops.bitcast(scores, dtype)
+    passes = scores.eq(scores) if least is None else scores > broadcast_along(least, 0, bits.shape)
+    keys = ops.where(passes, ops.where(bits < 0, -(bits & most), bits), none)
+    return ops.reshape(
+        ops.pad_axis(keys, 0, 0, blocks * _BLOCK - keys.size, none), (blocks, _BLOCK)
+    )
+
+
+def _first(keys: Value, wanted: Value) -> Value:
+    is_wanted = keys.eq(ops.broadcast(wanted, keys.shape))
+    return ops.reduce(ops.Min, ops.where(is_wanted, ops.iota(keys.shape, 0), I32.limits[1]), [0])
+
+
+def _visit(is_centred: bool, *state: Value) -> Sequence[Value]:
+    """A box is always written after those that are kept, and counts only if it is kept too."""
+    top, count, table, keys, maxima, *kept, boxes, limit, image, label, first = state
+    block = _first(maxima, top)
+    row = ops.dynamic_index(keys, block)
+    at = _first(row, top)
+    row = ops.where(
+        ops.iota(row.shape, 0).eq(ops.broadcast(at, row.shape)), top.dtype.limits[0], row
+    )
+    maxima = ops.dynamic_update_index(maxima, block, ops.reduce(ops.Max, row, [0]))
+    index = ops.convert(block * _BLOCK + at, I64)
+    box = ops.DynamicSlice(boxes, (image, index, ops.scalar(0, I64)), (1, 1, 4))
+    edges, shape = _edges(ops.reshape(box, (4,)), is_centred), kept[0].shape
+    is_near = _overlap([ops.broadcast(x, shape) for x in edges], kept) > broadcast_along(
+        limit, 0, shape
+    )
+    is_dropped = ops.reduce(ops.Or, ops.Prefix(is_near, 0, count, ops.scalar(False, BOOL)), [0])
+    entry = ops.concat([ops.reshape(x, (1,)) for x in (image, label, index)], 0)
     return (
-        count + 1,
-        ops.dynamic_update_index(picks, count, ops.where(best < shape[2], best, -1)),
-        is_left,
+        ops.reduce(ops.Max, maxima, [0]),
+        count + ops.convert(~is_dropped, I64),
+        ops.dynamic_update_index(table, first + count, entry),
+        ops.dynamic_update_index(keys, block, row),
+        maxima,
+        *(ops.dynamic_update_index(x, count, edge) for x, edge in zip(kept, edges)),
     )
 
 
@@ -60,21 +89,37 @@ def non_maximum_suppression(op: Op) -> Value:
     boxes, scores = op.input(0), op.input(1)
     images, classes, count = scores.shape
     op.require(boxes.shape == (images, count, 4), f"{boxes.type} are no boxes for {scores.type}")
-    most = min((op.ints(2) or [0])[0], count)
-    if most <= 0 or not scores.size:
+    most = minimum((op.sizes(2) or [0])[0], count)
+    if not scores.size or most <= 0:
         return ops.full((0, 3), 0, I64)
+
+    def one_class(at: Value, carries: Sequence[Value], given: Sequence[Value]) -> Sequence[Value]:
+        (total, table), (scores, boxes, limit, *least) = carries, given
+        image = ops.convert(at, I64) / classes
+        label = ops.convert(at, I64) - image * classes
+        row = ops.DynamicSlice(scores, (image, label, ops.scalar(0, I64)), (1, 1, count))
+        keys = _keys(ops.reshape(row, (count,)), least[0] if least else None)
+        maxima, kept = (
+            ops.reduce(ops.Max, keys, [1]),
+            ops.Undefined(TensorType((most,), boxes.dtype)),
+        )
+        _, added, table, *_ = ops.While.of(
+            (
+                ops.reduce(ops.Max, maxima, [0]),
+                ops.scalar(0, I64),
+                table,
+                keys,
+                maxima,
+                *[kept] * 4,
+            ),
+            (boxes, limit, image, label, total),
+            lambda top, taken, *_: (top > top.dtype.limits[0]) & (taken < most),
+            functools.partial(_visit, bool(op["center_point_box"])),
+        ).results
+        return total + added, table
+
+    inits = ops.scalar(0, I64), ops.Undefined(TensorType((images * classes * most, 3), I64))
     limit, least = op.optional(3) or ops.scalar(0, boxes.dtype), op.optional(4)
-    is_left = (
-        scores.eq(scores) if least is None else scores > broadcast_along(least, 0, scores.shape)
-    )
-    loop = ops.While.of(
-        (ops.scalar(0, I32), ops.full((most, images, classes), -1, I32), is_left),
-        (scores, limit, *_edges(op, boxes)),
-        lambda count, _, is_left, *rest: (count < most) & ops.reduce(ops.Or, is_left, range(3)),
-        _take_best,
-    )
-    picks = ops.transpose(loop.results[1], (1, 2, 0))
-    columns = ops.iota(picks.shape, 0), ops.iota(picks.shape, 1), picks
-    table = ops.concat([ops.reshape(column, (picks.size, 1)) for column in columns], 1)
-    rows, total = nonzero(ops.reshape(picks, [picks.size]) >= 0)
-    return op.truncated(ops.convert(ops.take(table, rows), I64), total)
+    given = scores, boxes, limit, *([least] if least else [])
+    total, table = ops.fori_loop(images * classes, inits, given, one_class)
+    return op.truncated(table, total)

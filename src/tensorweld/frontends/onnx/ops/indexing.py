@@ -9,6 +9,7 @@ from tensorweld.frontends.onnx.op import Op
 from tensorweld.frontends.onnx.scatters import scatter
 from tensorweld.frontends.onnx.table import imports
 from tensorweld.ir import ops
+from tensorweld.ir.dims import is_backed, same
 from tensorweld.ir.node import Value
 from tensorweld.ir.types import F64, I64, U64
 
@@ -18,7 +19,8 @@ _REDUCTIONS = {"add": ops.Add, "mul": ops.Mul, "max": ops.Max, "min": ops.Min}
 def positions(op: Op, indices: Value, extents: Sequence[int]) -> Value:
     """Negative indices count from the end. With several `extents`, the last axis runs over them."""
     op.require(indices.dtype.is_integer, f"the indices are {indices.type}, not integers")
-    if (known := op.constant(indices)) is not None:
+    known = op.constant(indices) if all(map(is_backed, extents)) else None
+    if known is not None:
         columns = known.reshape(-1, len(extents)).T if known.size else ()
         for column, n in zip(columns, extents):
             if wrong := [i for i in (int(column.min()), int(column.max())) if not -n <= i < n]:
@@ -27,7 +29,8 @@ def positions(op: Op, indices: Value, extents: Sequence[int]) -> Value:
                 )
         if known.min(initial=0) >= 0:
             return indices
-    op.require(all(extents) or not indices.size, "it indexes an empty axis")
+    is_empty = any(same([n], [0]) for n in extents)
+    op.require(not is_empty or not indices.size, "it indexes an empty axis")
     wide = (
         ops.convert(indices, I64) if any(n > indices.dtype.limits[1] for n in extents) else indices
     )
@@ -143,7 +146,8 @@ def _scattered(op: Op, x: Value, places: Value, updates: Value, dims: ops.Indexi
 
 @imports("OneHot")
 def one_hot(op: Op) -> Value:
-    indices, depth, values = ops.convert(op.input(0), I64), int(op.array(1).item()), op.input(2)
+    indices, values = ops.convert(op.input(0), I64), op.input(2)
+    (depth,) = op.context.sizes(ops.convert(op.input(1), I64))
     op.require(depth > 0 and values.size == 2, "it takes a positive depth and two values")
     axis = op.axis(op["axis"], indices.rank + 1)
     shape = *indices.shape[:axis], depth, *indices.shape[axis:]

@@ -2,22 +2,20 @@
 
 from __future__ import annotations
 
-import dataclasses
-import math
 from collections.abc import Sequence
 
-from tensorweld.frontends.onnx.items import Item, leaves
+from tensorweld.frontends.onnx.items import Item, as_row, leaves
 from tensorweld.frontends.onnx.iteration import Loop
 from tensorweld.frontends.onnx.op import Op
-from tensorweld.frontends.onnx.ops.slicing import pieces
 from tensorweld.frontends.onnx.signature import Port
-from tensorweld.frontends.onnx.syntax import Body
 from tensorweld.frontends.onnx.table import imports
 from tensorweld.ir import ops
 from tensorweld.ir.node import Value
 from tensorweld.ir.types import BOOL, I64, TensorType
 
 _TRUE = ops.scalar(True, BOOL)
+_ENDLESS = 2**62
+"""Exporters write a while loop with the largest limit, which no run can reach."""
 
 
 def _declared_rows(op: Op, first: int) -> list[TensorType]:
@@ -40,51 +38,9 @@ def loop(op: Op) -> list[Item]:
 
     limit = limit and ops.reshape(limit, ())
     if limit and (known := op.constant(limit)) is not None:
-        limit = ops.constant(known)
+        limit = None if known >= _ENDLESS else ops.constant(known)
     rows = 1 + len(carries)
-    whole = Loop(op, step, limit, condition, carries, lambda: _declared_rows(op, rows))
-    body = op.scope.importer.graph(op, "body")
-    logs = [at for at, x in enumerate(carries) if isinstance(x, tuple) and _only_grows(body, at)]
-    return (_with_logs_as_rows(whole, logs) if logs else None) or whole.outputs()
-
-
-def _only_grows(body: Body, carry: int) -> bool:
-    """Whether all that the body does with a sequence is to append to it and yield it."""
-    name, has_grown = body.inputs[2 + carry], False
-    while readers := [node for node in body.nodes if name in node.reads]:
-        node = readers[0]
-        appends = node.function == ("", "SequenceInsert", "") and len(node.reads) == 2
-        passes = appends or node.function == ("", "Identity", "")
-        if len(readers) > 1 or name in body.outputs or not passes:
-            return False
-        name, has_grown = node.outputs[0], has_grown or appends
-    return has_grown and [at for at, x in enumerate(body.outputs) if x == name] == [1 + carry]
-
-
-def _with_logs_as_rows(whole: Loop, logs: Sequence[int]) -> list[Item] | None:
-    """A sequence that only grows is a scan output, so it does not force the loop to unroll."""
-    op = whole.op
-
-    def step(counter: Value, carries: Sequence[Item]) -> Sequence[Item]:
-        outputs, added = list(whole.step(counter, carries)), []
-        for at in logs:
-            added.append(ops.concat([_with_unit(x) for x in leaves(outputs[1 + at])], 0))
-            outputs[1 + at] = ()
-        return [*outputs, *added]
-
-    empty = tuple(() if at in logs else carry for at, carry in enumerate(whole.carries))
-    if (results := dataclasses.replace(whole, step=step, carries=empty).rolled()) is None:
-        return None
-    for at, stack in zip(logs, leaves(results[-len(logs) :])):
-        flat = ops.reshape(stack, (math.prod(stack.shape[:2]), *stack.shape[2:]))
-        parts = pieces(op, flat, 0, [1] * flat.shape[0])
-        added = (ops.reshape(x, x.shape[1:]) for x in parts)
-        results[at] = (*leaves(whole.carries[at]), *added)
-    return results[: -len(logs)]
-
-
-def _with_unit(x: Value) -> Value:
-    return ops.reshape(x, (1, *x.shape))
+    return Loop(op, step, limit, condition, carries, lambda: _declared_rows(op, rows)).outputs()
 
 
 def _row(x: Value, at: Value) -> Value:
@@ -145,5 +101,5 @@ def batched_scan(op: Op) -> list[Value]:
         for at, stack in enumerate(results[first:], first):
             filler = ops.full((longest - length, *stack.shape[1:]), 0, stack.dtype)
             results[at] = ops.concat([stack, filler], 0)
-        entries.append(list(map(_with_unit, results)))
+        entries.append(list(map(as_row, results)))
     return [ops.concat(column, 0) for column in zip(*entries)]

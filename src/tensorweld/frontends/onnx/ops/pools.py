@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import math
 
-import numpy as np
-
 from tensorweld.frontends.onnx.op import Op
 from tensorweld.frontends.onnx.scatters import scatter_last
 from tensorweld.frontends.onnx.table import imports
 from tensorweld.frontends.onnx.windows import Window, stated_window, window_over
 from tensorweld.ir import ops
+from tensorweld.ir.dims import same
 from tensorweld.ir.node import Value
 from tensorweld.ir.ops.shape import dilated
-from tensorweld.ir.types import I64
+from tensorweld.ir.types import I32, I64
 
 
 def _windows(op: Op, x: Value) -> tuple[Window, Window]:
@@ -65,18 +64,24 @@ def global_average_pool(op: Op) -> Value:
 @imports("AveragePool")
 def average_pool(op: Op) -> Value:
     x = op.input(0)
-    total, counts = _pooled(op, ops.Add, ops.widened(x)), np.ones((), np.int64)
+    total = _pooled(op, ops.Add, ops.widened(x))
     (stated, whole), counts_padding = _windows(op, x), op.get("count_include_pad")
     if counts_padding and any(w.high > own.high for w, own in zip(whole, stated)):
         raise op.unsupported(
             "count_include_pad is not supported where ceil_mode takes a window past the padding: "
             "ONNX's reference and its runtimes divide that window by different counts"
         )
-    for w, extent, steps in list(zip(stated, x.shape, total.shape))[2:]:
-        places = np.add.outer(np.arange(steps) * w.stride - w.low, np.arange(w.size) * w.dilation)
-        is_counted = (places >= 0) & (places < extent) | bool(counts_padding)
-        counts = np.multiply.outer(counts, is_counted.sum(1))
-    divisors = ops.constant(counts.astype(total.dtype.numpy))
+    grid = total.shape[2:]
+    counts: Value = ops.full(grid, 1, I32)
+    for axis, (w, extent) in enumerate(zip(stated[2:], x.shape[2:])):
+        if counts_padding or same([w.low, whole[2 + axis].high], [0, 0]):
+            counts *= w.size
+            continue
+        taps = grid[axis], w.size
+        places = ops.iota(taps, 0) * w.stride - w.low + ops.iota(taps, 1) * w.dilation
+        inside = ops.reduce(ops.Add, ops.convert((places >= 0) & (places < extent), I32), [1])
+        counts *= ops.broadcast(inside, grid, [axis])
+    divisors = op.folded(ops.convert(counts, total.dtype))
     return ops.convert(total / ops.broadcast(divisors, total.shape), x.dtype)
 
 
@@ -93,7 +98,7 @@ def max_unpool(op: Op) -> Value:
     op.require(places.shape == x.shape, f"{places.type} are no indices for {x.type}")
     window = zip(stated_window(op, op["kernel_shape"]), x.shape[2:], strict=True)
     extents = ((n - 1) * w.stride + w.size - w.low - w.high for w, n in window)
-    shape = op.ints(2) or (*x.shape[:2], *extents)
+    shape = op.sizes(2) or (*x.shape[:2], *extents)
     places = op.within(places, 0, math.prod(shape) - 1, "an index")
     places, x = (ops.reshape(y, [x.size]) for y in (places, x))
     return ops.reshape(scatter_last(places, x, math.prod(shape)), shape)

@@ -93,7 +93,7 @@ def cumulative(op: Op) -> Value:
 @imports("TopK")
 def top_k(op: Op) -> list[Value]:
     x = op.input(0)
-    axis, (count,) = op.axis(op["axis"], x.rank), op.ints(1, "k") or [op["k"]]
+    axis, (count,) = op.axis(op["axis"], x.rank), op.sizes(1, "k") or [op["k"]]
     op.require(0 <= count <= x.shape[axis], f"an axis of {x.shape[axis]} has no {count} elements")
 
     def ranked(x: Value) -> Value:

@@ -89,7 +89,7 @@ def grid_sample(op: Op) -> Value:
     taps = []
     for at, extent in zip(reversed(range(x.rank - 2)), x.shape[2:]):
         place = ops.index_axis(grid, -1, at) + 1
-        place = place * ((extent - 1) / 2) if aligns else (place * extent - 1) * 0.5
+        place = place * (extent - 1) * 0.5 if aligns else (place * extent - 1) * 0.5
         if mode == "cubic":
             found = _taps(place, mode)
             taps.append([_Tap(_bordered(p, extent, padding, aligns), w) for p, w in found])

@@ -20,7 +20,12 @@ def joined(op: Op, parts: Sequence[Value], axis: int) -> Value:
     """As in ONNX Runtime, an empty part need not match the others."""
     op.require(parts, "there is nothing to join")
     axis = op.axis(axis, parts[0].rank)
-    return ops.concat([part for part in parts if part.size] or parts, axis)
+    return ops.concat([x for x in parts if not _is_empty(x)] or parts, axis)
+
+
+def _is_empty(x: Value) -> bool:
+    """Known to be so. A size that only the program computes is worth no graph break here."""
+    return any(same([n], [0]) for n in x.shape)
 
 
 def pieces(op: Op, x: Value, axis: int, sizes: Sequence[int]) -> list[Value]:
@@ -42,8 +47,8 @@ def split(op: Op) -> list[Value]:
     sizes = op.sizes(1, "split")
     if not sizes:
         extent, share = x.shape[axis], -(-x.shape[axis] // count)
-        is_even = extent % count == 0
-        op.require(is_even or op.opset >= 18, f"{count} equal parts do not make {extent}")
+        fits = op.opset >= 18 or extent % count == 0
+        op.require(fits, f"{count} equal parts do not make {extent}")
         sizes = [share] * (count - 1) + [extent - share * (count - 1)]
     op.require(len(sizes) == op.output_count, f"it has {op.output_count} outputs for {sizes}")
     return pieces(op, x, axis, sizes)

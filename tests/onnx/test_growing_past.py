@@ -1,13 +1,14 @@
 """A session that is run as a decoder's loop runs it: each present comes back as a past."""
 
+import itertools
+
 import numpy as np
-import onnx
 import pytest
-from tensorweld.onnx.kv_padding import find_kv_padding
 
 import tensorweld as tw
-from support.contrib import oracle
+from support.contrib import normal, oracle
 from support.decoders import CACHE_HEADS, POSITIONS, SIZE, write_export
+from support.onnx_text import assert_agrees, count_compiles, model
 from tensorweld.compiler import cache
 
 
@@ -52,9 +53,40 @@ def test_a_position_past_the_rotary_tables_is_an_error(path):
         step(POSITIONS + 1)
 
 
-@pytest.mark.parametrize("seen", ["attention_mask", "past_key_values.0.key", "present.1.value"])
-def test_nothing_is_padded_if_another_node_sees_its_length(path, seen):
-    graph = onnx.load(path, load_external_data=False).graph
-    assert find_kv_padding(graph)
-    graph.node.append(onnx.helper.make_node("Size", [seen], ["size"]))
-    assert find_kv_padding(graph) is None
+def test_a_present_that_comes_back_is_read_where_it_is(path, monkeypatch):
+    from tensorweld.frontends.dynamic import subgraphs
+
+    shared, padded = [], subgraphs.padded
+
+    def spy(x, *rest):
+        whole = padded(x, *rest)
+        shared.extend([np.shares_memory(x, whole)] * (x.ndim == 4))
+        return whole
+
+    monkeypatch.setattr(subgraphs, "padded", spy)
+    *_, first = itertools.islice(run := steps(tw.onnx.InferenceSession(path), False), 2)
+    kept = [x.copy() for x in first]
+    shared.clear()
+    list(run)
+    assert shared and all(shared)
+    for now, then in zip(first, kept, strict=True):
+        np.testing.assert_array_equal(now, then)
+
+
+@pytest.mark.parametrize("target", ["cpu", "reference"])
+def test_a_strided_argument_is_read_at_every_size(target):
+    proto = model("(float[n,3] x) => (y) { s = NonZero(x)  y = Squeeze(s) }")
+    wide = np.round(normal(128, 6))
+    assert_agrees(proto, *({"x": wide[: 2 * n : 2, ::2]} for n in (1, 5, 64)), target=target)
+
+
+def test_a_batch_of_any_size_shares_its_code(path, monkeypatch):
+    graphs = count_compiles(monkeypatch)
+    ours, theirs = tw.compile(tw.load(path), checked=True), oracle(str(path))
+    names = [port.name for port in theirs.get_inputs()]
+    for batch, past in (2, 3), (5, 9), (3, 2):
+        pasts = [normal(batch, CACHE_HEADS, past, SIZE, seed=n) for n in range(len(names) - 2)]
+        given = [np.arange(batch)[:, None], np.ones((batch, past + 1), np.int64), *pasts]
+        for pair in zip(ours(*given), theirs.run(None, dict(zip(names, given))), strict=True):
+            np.testing.assert_allclose(*pair, atol=1e-4, strict=True)
+    assert len(graphs) == 1
