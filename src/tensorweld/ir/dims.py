@@ -255,10 +255,11 @@ def _binary(symbolic: Callable[[int, int], Any], plain: Callable[[Any, Any], Any
 
     def apply(left: Any, right: Any) -> Any:
         other = right if type(left) is Dim else left
-        if type(other) is not Dim and not hasattr(other, "__float__"):
-            return NotImplemented
-        if type(other) is not Dim and (np.ndim(other) or not hasattr(other, "__index__")):
-            return plain(*(int(x) if type(x) is Dim else x for x in (left, right)))
+        if type(other) not in (Dim, int):
+            if not hasattr(other, "__float__"):
+                return NotImplemented
+            if np.ndim(other) or not hasattr(other, "__index__"):
+                return plain(*(int(x) if type(x) is Dim else x for x in (left, right)))
         left, right = (resolved(x) if type(x) is Dim else int(x) for x in (left, right))
         return (symbolic if Dim in (type(left), type(right)) else plain)(left, right)
 
@@ -271,6 +272,8 @@ def _at_least(left: int, right: int) -> bool:
 
 
 def _equal(left: int, right: int) -> bool:
+    if _key(left) == _key(right):
+        return True
     gap: Any = _sum(left, right, -1)
     return bool(gap == 0 if isinstance(gap, int) else gap.environment.is_zero(gap))
 

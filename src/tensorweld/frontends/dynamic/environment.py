@@ -40,6 +40,7 @@ class ShapeEnvironment:
         self._decided: dict[Any, bool] = {}
         self._buckets: dict[Symbol, int] = {}
         self._limits: dict[Any, int] = {}
+        self._capacities: dict[Any, int] = {}
         self.notes: list[str] = []
         """Why sizes were specialized."""
 
@@ -93,6 +94,7 @@ class ShapeEnvironment:
     def _replace(self, symbol: Symbol, size: int) -> None:
         self._replacements[symbol] = size
         self._resolved.clear()
+        self._capacities.clear()
         if is_dynamic(size):
             self._confine(size, symbol.low, symbol.high)
 
@@ -171,6 +173,7 @@ class ShapeEnvironment:
         self._narrow(high - size)
 
     def _narrow(self, nonnegative: int) -> None:
+        self._capacities.clear()
         terms = dict(terms_of(nonnegative))
         offset = terms.pop((), 0)
         match list(terms.items()):
@@ -238,9 +241,12 @@ class ShapeEnvironment:
         """The greatest value in any call that passes the guards. Its symbols must have buckets."""
         if not is_dynamic(size := dims.resolved(size)):
             return size
-        offset = terms_of(size).get((), 0)
-        most = range_of(size, self._padded_range)[1]
-        return max(min(most, self._limits.get(key_of(size - offset), most - offset) + offset), 1)
+        if (key := key_of(size)) not in self._capacities:
+            offset = terms_of(size).get((), 0)
+            most = range_of(size, self._padded_range)[1]
+            limit = self._limits.get(key_of(size - offset), most - offset) + offset
+            self._capacities[key] = max(min(most, limit), 1)
+        return self._capacities[key]
 
     def _padded_range(self, symbol: Symbol) -> Range:
         if symbol in self.bounds:

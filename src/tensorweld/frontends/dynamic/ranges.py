@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from fractions import Fraction
 
 from tensorweld.ir.dims import Apply, Atom, Monomial, Symbol, is_dynamic, terms_of
 
 Range = tuple[int, int]
 RangeOf = Callable[[Symbol], Range]
+_Number = int | Fraction
 
 
 def declared_range(symbol: Symbol) -> Range:
@@ -19,22 +20,19 @@ def declared_range(symbol: Symbol) -> Range:
 
 def range_of(size: int, of_symbol: RangeOf = declared_range) -> Range:
     """The least and the greatest value, or bounds on them."""
-    (low, high), (relaxed_low, relaxed_high) = (
-        _sum_range(terms, of_symbol, slack) for terms, slack in (_as_written(size), _relaxed(size))
-    )
+    low, high = _sum_range(terms := terms_of(size), of_symbol, (0, 0))
+    if not any(isinstance(atom, Apply) for monomial in terms for atom in monomial):
+        return low, high
+    relaxed, slack = _relaxed(size)
+    relaxed_low, relaxed_high = _sum_range(relaxed, of_symbol, slack)
     return max(low, relaxed_low), min(high, relaxed_high)
 
 
-_Linear = tuple[dict[Monomial, Fraction], tuple[Fraction, Fraction]]
-"""Terms, and the range of what they leave out."""
+def _relaxed(size: int) -> tuple[dict[Monomial, Fraction], tuple[Fraction, Fraction]]:
+    """With `a // c` as `a / c` less a fraction, so that in `n - 4 * (n // 4)` the `n`s cancel.
 
-
-def _as_written(size: int) -> _Linear:
-    return {m: Fraction(n) for m, n in terms_of(size).items()}, (Fraction(), Fraction())
-
-
-def _relaxed(size: int) -> _Linear:
-    """With `a // c` as `a / c` less a fraction, so that in `n - 4 * (n // 4)` the `n`s cancel."""
+    Gives the terms, and the range of what they leave out.
+    """
     terms: dict[Monomial, Fraction] = {}
     low = high = Fraction()
     for monomial, factor in terms_of(size).items():
@@ -52,7 +50,7 @@ def _relaxed(size: int) -> _Linear:
 
 
 def _sum_range(
-    terms: dict[Monomial, Fraction], of_symbol: RangeOf, slack: tuple[Fraction, Fraction]
+    terms: Mapping[Monomial, _Number], of_symbol: RangeOf, slack: tuple[_Number, _Number]
 ) -> Range:
     low, high = slack
     for monomial, factor in terms.items():
