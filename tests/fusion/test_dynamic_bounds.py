@@ -21,7 +21,7 @@ from tensorweld.ir.types import F32
 
 def bounded_stages(graph):
     steps = place(graph, Options()).main.steps
-    return sum(bool(stage.bound) for step in steps for stage in getattr(step, "stages", ()))
+    return sum(bool(stage.all_bounds) for step in steps for stage in getattr(step, "stages", ()))
 
 
 def attend(query, keys, values, new_keys, new_values, starts):

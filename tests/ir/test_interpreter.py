@@ -111,7 +111,7 @@ def test_an_illegal_fusion_is_rejected(kernel, words):
 def test_points_past_a_dynamic_bound_are_not_computed():
     x, last, y, i = Tensor((4,), F32), Tensor((), I32), Tensor((4,), F32), new_axis(4)
     live = clip(to_index(Load(last, ZERO)), -1, 3) - i
-    stage = Stage((i,), (Write(y, i, Load(x, i)),), bound=live)
+    stage = Stage((i,), (Write(y, i, Load(x, i)),), bounds=(live,))
     program = Program((x, last), Block((Kernel((stage,)),), (y,)))
     (result,) = interpret(program, [np.float32([1, 2, 3, 4]), np.int32(1)])
     np.testing.assert_array_equal(result, [1, 2, np.nan, np.nan])

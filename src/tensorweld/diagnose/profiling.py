@@ -72,10 +72,14 @@ class ProfilingEmitter(ProgramEmitter):
         self._launching = None
 
     def _launch(
-        self, function: TaskFunction, buffers: Sequence[Register], is_threaded: bool
+        self,
+        function: TaskFunction,
+        buffers: Sequence[Register],
+        is_threaded: bool,
+        count: Register | None = None,
     ) -> None:
         with self._timing(self._launching):
-            super()._launch(function, buffers, is_threaded)
+            super()._launch(function, buffers, is_threaded, count)
 
     def _copy(self, copy: Copy) -> None:
         with self._timing(copy if copy.source.nbytes > SMALL else None):

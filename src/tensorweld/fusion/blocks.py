@@ -6,20 +6,31 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
-from tensorweld.fusion.elements import Element, Need
+from tensorweld.fusion.elements import Element, LoopLevel, Need, length_bound
 from tensorweld.fusion.inlining import Inliner, is_step
 from tensorweld.fusion.normalize import normalize
 from tensorweld.fusion.prepare import prepare, use_counts
 from tensorweld.fusion.roots import ElementalEmitter, Storage
-from tensorweld.fusion.updates import beneath_reshapes, changes_nothing
+from tensorweld.fusion.updates import beneath_aliases, changes_nothing, is_alias
 from tensorweld.ir import ops, remarks
-from tensorweld.ir.index import Coordinates
+from tensorweld.ir.index import Coordinates, counter, flatten, fresh_name
 from tensorweld.ir.machine import Machine
 from tensorweld.ir.node import Node, Result, Value
 from tensorweld.ir.numerics import Numerics
 from tensorweld.ir.region import Region
 from tensorweld.ir.scalars import Tensor, load
-from tensorweld.ir.steps import Allocate, Block, Branch, Call, Kernel, Loop, Program, Step, Tensors
+from tensorweld.ir.steps import (
+    Allocate,
+    Block,
+    Branch,
+    Call,
+    Demand,
+    Kernel,
+    Loop,
+    Program,
+    Step,
+    Tensors,
+)
 from tensorweld.ir.walk import topological
 
 _FREE = ops.Splat | ops.Iota | ops.Undefined
@@ -55,6 +66,8 @@ class _BlockBuilder:
         self._storage: dict[Node, Storage] = {}
         self._outputs: dict[Node, Tensors] = {}
         self._elements: dict[tuple[Node, Coordinates], Any] = {}
+        self._demands: list[Demand] = []
+        self._needed_whole: set[Tensor] = set()
 
     def build(
         self, region: Region, arguments: Sequence[Tensor], writable: Collection[int]
@@ -77,10 +90,11 @@ class _BlockBuilder:
                 fresh.name = node.name if isinstance(node, ops.Weight) else None
                 self._bind(node, self._constants.setdefault(node, fresh))
             elif is_step(node):
-                self._outputs[node] = self._run(node, tuple(map(self._whole, node.inputs)))
+                self._outputs[node] = self._run(node, tuple(map(self._passed, node.inputs)))
             elif isinstance(node, Result) and node.op in self._outputs:
                 self._bind(node, self._outputs[node.op][node.index])
-        results = tuple(map(self._whole, region.results))
+        results = tuple(map(self._passed, region.results))
+        self._steps += (x for x in self._demands if x.tensor not in self._needed_whole)
         return Block(_needed(self._steps, results), results)
 
     def _bind(self, value: Value, tensor: Tensor) -> None:
@@ -89,12 +103,27 @@ class _BlockBuilder:
     def _whole(self, value: Value) -> Tensor:
         if not value.size:
             return Tensor(value.shape, value.dtype)
-        value = beneath_reshapes(value)
+        value = beneath_aliases(value)
         if isinstance(value, _FREE):
             self._compute(value, Storage.row_major(_new_tensors(value), value.shape), ())
         if isinstance(value, Result) and value not in self._storage:
             return self._storage[value.op].tensors[value.index]
         return self._storage[value].tensors[0]
+
+    def _passed(self, value: Value) -> Tensor:
+        """The tensor for a result, or for an operand of a loop, a branch or a call."""
+        tensor = self._whole(value)
+        while isinstance(value, ops.Reshape):
+            value = value.x
+        at, bounds = tuple(counter(fresh_name(), n) for n in value.shape), []
+        while value.size and is_alias(value) and isinstance(value, ops.Prefix):
+            bounds.append(self._drive(length_bound(value, at, LoopLevel(value, ()))))
+            value = value.x
+        if bounds:
+            self._demands.append(Demand(tensor, flatten(at, value.shape), tuple(bounds)))
+        else:
+            self._needed_whole.add(tensor)
+        return tensor
 
     def _compute(self, node: Node, storage: Storage, bases: Sequence[Value]) -> None:
         if bases and changes_nothing(node):

@@ -1,109 +1,114 @@
-"""Turns length masks into dynamic loop bounds (`Stage.bound`).
+"""Turns length masks into dynamic loop bounds (`Stage.bounds` and `Stage.summand_bounds`).
 
-A reduction can stop where a mask makes all its remaining summands neutral. A producer that only
-such stages read can stop there too, so bounds propagate from consumers to producers.
+A reduction can stop where a mask makes all its remaining summands neutral. A producer can stop
+where no consumer needs any more, so bounds propagate from consumers to producers, axis by axis.
 """
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from tensorweld.fusion.delinearize import common_stride, is_component
+from tensorweld.fusion import masks
+from tensorweld.fusion.demand import Lasts, Read, lasts_needed, split_for
 from tensorweld.fusion.ordering import depends_on
-from tensorweld.ir import ops
-from tensorweld.ir.index import Axis, Index, Within
-from tensorweld.ir.kernel import Reduction, Stage
-from tensorweld.ir.node import Value
-from tensorweld.ir.ops.reductions import neutral_element
+from tensorweld.ir.index import Axis, maximum, new_axis
+from tensorweld.ir.kernel import Stage
 from tensorweld.ir.opt_bisect import OptKind, should_run
 from tensorweld.ir.scalars import Tensor, loads_in
-from tensorweld.ir.steps import Block, Kernel, Step
-
-Consumers = dict[Tensor, list[Stage | None]]
-"""None stands for one that needs the whole tensor."""
+from tensorweld.ir.steps import Block, Demand, Kernel, Step
 
 
 def bound_loops(block: Block) -> Block:
     """It runs before fusion, on kernels of one stage."""
-    steps = list(block.steps)
-    consumers: Consumers = defaultdict(list, {tensor: [None] for tensor in block.results})
-    writers = {tensor: at for at, step in enumerate(steps) for tensor in step.writes}
-    needed_early: dict[Step, list[int]] = {}
-    for at, step in reversed(list(enumerate(steps))):
-        stage = step.stages[0] if isinstance(step, Kernel) else None
-        bound = stage and (_bound_from_masks(stage) or _bound_from_consumers(stage, consumers))
-        early = _sources(bound, steps, at, writers) if bound else None
-        if early and any(needed_early.get(steps[n]) for n in early):
-            early = (
-                None  # One of them has a bound of its own, which would then be computed too late.
-            )
-        if stage and bound and early is not None and should_run(OptKind.DYNAMIC_BOUND, stage):
-            stage = replace(stage, bound=bound)
-            steps[at] = Kernel((stage,))
-            needed_early[steps[at]] = early
-        for tensor in step.uses:
-            consumers[tensor].append(stage)
-        for tensor in step.consumes:
-            consumers[tensor].append(None)
-    order = (x for step in steps for x in (*(steps[n] for n in needed_early.get(step, ())), step))
-    return Block(tuple(dict.fromkeys(order)), block.results)
+    has_masks = (masks.masks_in(x.stages[0].nodes) for x in block.steps if isinstance(x, Kernel))
+    if any(isinstance(step, Demand) for step in block.steps) or any(has_masks):
+        return _Bounder(block).run()
+    steps = (_without_hints(x) if isinstance(x, Kernel) else x for x in block.steps)
+    return Block(tuple(steps), block.results)
 
 
-def _mask(x: Value, neutral: Value) -> Value | None:
-    """The condition of a select that otherwise gives the neutral element."""
-    return x.condition if isinstance(x, ops.Select) and x.if_false is neutral else None
+def _without_hints(kernel: Kernel) -> Kernel:
+    stage = masks.without_hints(*kernel.stages)
+    return kernel if stage is kernel.stages[0] else Kernel((stage,))
 
 
-def _masks(reduction: Reduction) -> Iterator[Value | None]:
-    monoids = ops.monoids_of(reduction.body)
-    if not monoids:
-        yield None
-        return
-    for summand, monoid, init in zip(reduction.summands, monoids, reduction.inits):
-        neutral, zero = neutral_element(monoid, summand.dtype), ops.scalar(0, summand.dtype)
-        if monoid is not ops.Add or init is not zero:
-            yield _mask(summand, neutral)
-        elif isinstance(summand, ops.Mul):  # a sum from +0 is never -0, so either zero is neutral
-            yield from (_mask(summand.x, zero), _mask(summand.y, zero))
-        else:
-            yield _mask(summand, zero) or _mask(summand, neutral)
+class _Bounder:
+    def __init__(self, block: Block) -> None:
+        self._results = block.results
+        self._steps = [step for step in block.steps if not isinstance(step, Demand)]
+        self._writers: dict[Tensor, list[int]] = defaultdict(list)
+        for at, step in enumerate(self._steps):
+            for tensor in step.writes:
+                self._writers[tensor].append(at)
+        self._needed_early: dict[int, list[int]] = defaultdict(list)
+        self._reads: dict[object, list[Read]] = defaultdict(list)
+        demands = [step for step in block.steps if isinstance(step, Demand)]
+        self._in_part = {demand.tensor for demand in demands}
+        for demand in demands:
+            self._reads[demand.tensor].append(Read(demand.offset, demand.bounds, {}))
+            self._read_whole(demand.uses)
+
+    def run(self) -> Block:
+        steps = self._steps
+        self._read_whole([x for x in self._results if x not in self._in_part])
+        for at, step in reversed(list(enumerate(steps))):
+            if isinstance(step, Kernel):
+                steps[at] = Kernel((self._bounded(step.stages[0], at),))
+                # A variadic scatter combines the old elements of all its tensors.
+                reads = [read for tensor in step.writes for read in self._reads[tensor]]
+                for base in step.consumes:
+                    self._reads[base] += reads
+            else:
+                self._read_whole([x for x in step.reads if x not in self._in_part])
+        order = (n for at in range(len(steps)) for n in (*self._needed_early[at], at))
+        return Block(tuple(steps[at] for at in dict.fromkeys(order)), self._results)
+
+    def _read_whole(self, tensors: Sequence[Tensor]) -> None:
+        for tensor in tensors:
+            self._reads[tensor].append(Read(new_axis(max(tensor.size, 1)), (), {}))
+
+    def _bounded(self, stage: Stage, at: int) -> Stage:
+        lasts: dict[Axis, Lasts] = {}
+        if should_run(OptKind.DYNAMIC_BOUND, stage):
+            stage = split_for(stage, self._reads[stage.writes[0].tensor])
+            needed = lasts_needed(stage, self._reads).items()
+            lasts = {x: ends for x, ends in needed if self._is_known_in_time(ends, at)}
+            own = masks.write_bounds(stage)
+            lasts = {x: ends for x, ends in lasts.items() if not any(x in b.symbols for b in own)}
+            demanded = (functools.reduce(maximum, ends) - axis for axis, ends in lasts.items())
+            bounds = (*own, *demanded)
+            stage = replace(stage, bounds=bounds, summand_bounds=masks.summand_bounds(stage))
+        for tensor, read in _reads_of(stage, lasts):
+            self._reads[tensor].append(read)
+        stage = masks.without_hints(stage)
+        return masks.without_redundant_masks(stage)
+
+    def _is_known_in_time(self, lasts: Lasts, at: int) -> bool:
+        """If it can be, the steps that compute it are moved ahead of this one."""
+        early = _sources(lasts, self._steps, at, self._writers)
+        # One that has a bound of its own would then have that computed too late.
+        if early is None or any(self._needed_early[n] for n in early):
+            return False
+        self._needed_early[at] = sorted({*self._needed_early[at], *early})
+        return True
 
 
-def _bound_from_masks(stage: Stage) -> Index | None:
-    masks = {mask for reduction in stage.reductions for mask in _masks(reduction)}
-    mask = masks.pop() if len(masks) == 1 and not stage.is_scan else None
-    if not isinstance(mask, Within) or mask.high != mask.x.hi:
-        return None
-    bound = mask.x - mask.low
-    axes = [axis for axis in stage.reduce_axes if axis in bound.symbols]
-    return bound if len(bound.symbols) == 1 and axes and bound.stride(axes[0]) == -1 else None
-
-
-def _bound_from_consumers(stage: Stage, consumers: Consumers) -> Index | None:
-    if len(stage.writes) > 1 or stage.is_scan or stage.ordered:
-        return None
-    (write,), reads, ends = stage.writes, list[tuple[Index, Axis]](), set[Index]()
-    for consumer in consumers[write.tensor]:
-        if not consumer or not consumer.bound:
-            return None
-        (axis,) = consumer.bound.symbols
-        ends.add(consumer.bound + axis)
-        reads += [(load.offset, axis) for load in consumer.loads if load.tensor is write.tensor]
-    extents = {axis.extent for _, axis in reads}
-    stride = len(ends) == len(extents) == 1 and common_stride(write.tensor, reads)
-    for axis in stage.axes:
-        if stride and axis.extent in extents and is_component(write.offset, axis, stride):
-            return ends.pop() - axis
-    return None
+def _reads_of(stage: Stage, lasts: dict[Axis, Lasts]) -> Iterator[tuple[Tensor, Read]]:
+    guards = masks.guards(stage) if masks.masks_in(stage.nodes) else {}
+    own = tuple(x for x in stage.bounds if x.symbols.isdisjoint(lasts))
+    for load in stage.loads:
+        bounds = *guards.get(load, ()), *own, *stage.summand_bounds
+        yield load.tensor, Read(load.offset, bounds, lasts)
 
 
 def _sources(
-    bound: Index, steps: Sequence[Step], at: int, writers: dict[Tensor, int]
+    lasts: Lasts, steps: Sequence[Step], at: int, writers: dict[Tensor, list[int]]
 ) -> list[int] | None:
     """The later steps that must come first for the bound to be known, unless they cannot."""
-    found = {writers.get(load.tensor, -1) for load in loads_in([bound])}
+    found = {n for load in loads_in(lasts) for n in writers[load.tensor]}
     moved = [n for n in found if n >= at]
     for n in range(max(moved, default=-1), at - 1, -1):
         if n not in moved and any(m > n and depends_on(steps[m], steps[n]) for m in moved):

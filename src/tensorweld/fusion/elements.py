@@ -7,7 +7,7 @@ what to store and building the stages both drive these, so the two cannot disagr
 from __future__ import annotations
 
 import functools
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from tensorweld.fusion.splices import Splice
@@ -15,8 +15,8 @@ from tensorweld.ir import costs, index, ops
 from tensorweld.ir.index import ZERO, Axis, Coordinates, Index, clip, within
 from tensorweld.ir.kernel import ALWAYS
 from tensorweld.ir.node import Node, Result, Value
-from tensorweld.ir.scalars import from_index, simplify, to_index
-from tensorweld.ir.types import Shape, scalar_type
+from tensorweld.ir.scalars import from_index, multiply, simplify, to_index
+from tensorweld.ir.types import I32, I64, Shape, scalar_type
 
 
 class LoopLevel(NamedTuple):
@@ -176,6 +176,51 @@ def indexed_place(
     return tuple(place), all_of(inside)
 
 
+def _is_size(x: Value) -> bool:
+    """Whether it is arithmetic on clamped integers, which is how dynamic dimensions arrive."""
+    if isinstance(x, ops.Clamp) and all(isinstance(end, ops.Splat) for end in x.inputs[::2]):
+        return x.dtype is I64
+    is_arithmetic = isinstance(x, ops.Elementwise) and all(map(_is_size, x.inputs))
+    return is_arithmetic or isinstance(x, ops.Splat)
+
+
+def _size(x: Value, level: LoopLevel) -> Element:
+    """It is never stored, so that bounds keep their ranges and can be compared with each other."""
+    if isinstance(x, ops.Splat):
+        return x
+    match x:
+        case ops.Clamp(ops.Splat() as low, inner, ops.Splat() as high) if x.dtype is I64:
+            clamped = to_index((yield Need(inner, (), level)))
+            return from_index(
+                clip(clamped, min(int(low.value), int(high.value)), int(high.value)), I64
+            )
+    operands = []
+    for operand in x.inputs:
+        operands.append((yield from _size(operand, level)))
+    if isinstance(x, ops.Mul | ops.Min | ops.Max) and x.dtype is I64:
+        left, right = map(to_index, operands)
+        if min(left.lo, right.lo) >= 0 and max(left.hi, right.hi) <= I32.limits[1]:
+            return from_index(_ON_SIZES[type(x)](left, right), I64)
+    return simplify(x.with_operands(operands))
+
+
+_ON_SIZES: dict[type, Callable[[Index, Index], Index]] = {
+    ops.Mul: multiply,
+    ops.Min: index.minimum,
+    ops.Max: index.maximum,
+}
+
+
+def length_bound(op: ops.Prefix, at: Coordinates, level: LoopLevel) -> Element:
+    """An index that is negative past the count."""
+    count = yield from (
+        _size(op.count, level.inside())
+        if _is_size(op.count)
+        else _one(op.count, (), level.inside())
+    )
+    return clip(to_index(count), 0, op.shape[op.axis]) - 1 - at[op.axis]
+
+
 def element(node: Node, at: Coordinates, level: LoopLevel) -> Element:
     """For every op but those in `fusion.reductions`."""
     match node:
@@ -191,9 +236,10 @@ def element(node: Node, at: Coordinates, level: LoopLevel) -> Element:
             return from_index(at[axis], node.dtype)
         case ops.Pad(x, fill, low, _, interior):
             return (yield from padded(x, fill, low, interior, at, level))
-        case ops.Prefix(x, axis, count, fill):
-            end = clip(to_index((yield Need(count, (), level.inside()))), 0, x.shape[axis])
-            inside = within(end - 1 - at[axis], 0, x.shape[axis])
+        case ops.Prefix(x, axis, _, fill):
+            inside = within((yield from length_bound(node, at, level)), 0, x.shape[axis])
+            if isinstance(fill, ops.Undefined):  # `bound_loops` takes the mask away again
+                return simplify(ops.Select(inside, (yield Need(x, at, level)), fill))
             return (yield from _choose(inside, _one(x, at, level), _one(fill, (), level)))
         case ops.Concat():
             return (yield from _concatenated(node, at, level))

@@ -10,13 +10,23 @@ from collections.abc import Collection, Iterable, Sequence
 
 from tensorweld.fusion import reductions, updates
 from tensorweld.fusion.costs import recomputation_costs
-from tensorweld.fusion.elements import Element, LoopLevel, Need, concat_spans
+from tensorweld.fusion.elements import Element, LoopLevel, Need, concat_spans, length_bound
 from tensorweld.fusion.halos import HaloPad
 from tensorweld.fusion.layout import channel_axes, choose_strides
 from tensorweld.fusion.roots import ElementalEmitter, Storage
 from tensorweld.fusion.splices import Splice
 from tensorweld.ir import costs, ops
-from tensorweld.ir.index import Axis, Clip, Coordinates, FloorDiv, Index, IndexCast, Mod, volume
+from tensorweld.ir.index import (
+    ZERO,
+    Axis,
+    Clip,
+    Coordinates,
+    FloorDiv,
+    Index,
+    IndexCast,
+    Mod,
+    volume,
+)
 from tensorweld.ir.machine import Machine
 from tensorweld.ir.node import MultiOp, Node, Parameter, Result, Value
 from tensorweld.ir.opt_bisect import OptKind, should_run
@@ -102,7 +112,9 @@ def _epilogues(nodes: Sequence[Node], users: updates.Users) -> set[Node]:
     for node in nodes:
         is_contraction = isinstance(node, reductions.Contraction) and reductions.needs_a_loop(node)
         follows = any(x in found and len(users[x]) == 1 for x in node.operands)
-        if is_contraction or (follows and isinstance(node, ops.Elementwise | ops.Reshape)):
+        if is_contraction or (
+            follows and isinstance(node, ops.Elementwise | ops.Reshape | ops.Prefix)
+        ):
             found.add(node)
     return found
 
@@ -163,8 +175,10 @@ class Inliner:
             self._whole.update(node.operands)
         elif isinstance(node, Parameter | ops.Constant | ops.Weight) or not node.types[0].size:
             return
-        elif is_whole and isinstance(node, ops.Reshape | Result):
+        elif is_whole and (isinstance(node, Result) or updates.is_alias(node)):
             self._whole.add(node.operands[0])
+            if isinstance(node, ops.Prefix):
+                self._propagate(length_bound(node, (ZERO,) * node.rank, LoopLevel(node, ())))
             self._inline(node, demands)
         elif (
             reason := _WHOLE

@@ -15,7 +15,9 @@ from tensorweld.ir.walk import topological
 _SHORT = frozenset(range(12)) - {8}
 """Extents that fill a vector badly."""
 _LONG = 16
-_KEEPS_AXES = ops.Elementwise | ops.Pad | ops.Slice | ops.Concat | ops.ReduceWindow | Result
+_KEEPS_AXES = (
+    ops.Elementwise | ops.Pad | ops.Slice | ops.Concat | ops.ReduceWindow | ops.Prefix | Result
+)
 
 
 def channel_axes(nodes: Iterable[Node]) -> dict[Node, int]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Container
 from dataclasses import replace
 
-from tensorweld.ir.index import Axis
+from tensorweld.ir.index import Axis, Index, maximum
 from tensorweld.ir.kernel import ALWAYS, Stage
 from tensorweld.ir.opt_bisect import OptKind, should_run
 from tensorweld.ir.scalars import Tensor
@@ -65,8 +65,7 @@ def _merge(earlier: _Member, later: _Member) -> Stage | None:
     if not all(map(_is_plain, (first, second))) or len(first.nodes + second.nodes) > _MOST_NODES:
         return None
     second = second if second.axes == first.axes else second.substitute(same)
-    dynamic = set(first.dynamic_axes + second.dynamic_axes)
-    if second.bound is not first.bound and not dynamic.issubset(first.reduce_axes):
+    if (bounds := _common_bounds(first, second)) is None:
         return None
     values = {(write.tensor, write.offset): write.value for write in first.writes}
     written = {write.tensor for write in first.writes}
@@ -78,4 +77,13 @@ def _merge(earlier: _Member, later: _Member) -> Stage | None:
     if any(offset is not write.offset for offset, write in zip(new[::2], second.writes)):
         return None
     writes = (replace(write, value=value) for write, value in zip(second.writes, new[1::2]))
-    return replace(first, writes=(*first.writes, *writes), origins=first.origins + second.origins)
+    origins = first.origins + second.origins
+    return replace(first, writes=(*first.writes, *writes), bounds=bounds, origins=origins)
+
+
+def _common_bounds(first: Stage, second: Stage) -> tuple[Index, ...] | None:
+    """The later end on each axis, unless one stage would then lose a bound altogether."""
+    ours, theirs = ({x.symbols: x for x in stage.bounds} for stage in (first, second))
+    if ours.keys() != theirs.keys() or any((x - theirs[x.symbols]).symbols for x in ours.values()):
+        return None
+    return tuple(maximum(x, theirs[axes]) for axes, x in ours.items())

@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
 
+from tensorweld.fusion.masks import without_hints
 from tensorweld.ir.fingerprints import fingerprint
 from tensorweld.ir.kernel import Stage
 from tensorweld.ir.opt_bisect import OptKind, should_run
@@ -33,7 +34,7 @@ def hoist_constants(block: Block) -> Block:
         ):
             for tensor in step.writes:
                 writes = tuple(w for w in step.stages[0].writes if w.tensor is tensor)
-                found[tensor].append(replace(step.stages[0], writes=writes))
+                found[tensor].append(without_hints(replace(step.stages[0], writes=writes)))
                 if len(found[tensor]) == writers[tensor]:
                     tensor.initializers = tuple(found[tensor])
     kept = (step for step in block.steps if not any(tensor.initializers for tensor in step.writes))

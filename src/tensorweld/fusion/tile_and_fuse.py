@@ -7,6 +7,7 @@ of the tensors between them. Only composed offsets matter, never the views that 
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -37,14 +38,16 @@ Outcome = Kernel | str | None
 
 def _fusible_axes(stage: Stage, machine: Machine) -> Sequence[Axis]:
     """Outermost first. Tiling a reduction axis leaves partial results, for a later stage."""
-    axes = [x for x in stage.axes if x not in stage.ordered and x not in stage.dynamic_axes]
+    axes = [x for x in stage.axes if x not in stage.ordered]
     if stage.quantized_loads:  # weights are streamed, so each task should have its own
         return sorted(axes, key=lambda axis: axis not in stage.weight_axes)
-    length = stage.reduction_size
-    if length < 2 * machine.thresholds.partial_length or not stage.reorders or stage.bound:
+    length = stage.typical(stage.reduce_axes)
+    least = math.prod(stage.count(axis).lo for axis in stage.reduce_axes) if axes else length
+    if least < 2 * machine.thresholds.partial_length or not stage.reorders:
         return axes
     if stage.operands:
-        return (*axes, *stage.reduce_axes) if volume(stage.axes) * _MUCH_MORE <= length else axes
+        has_few_outputs = stage.typical(stage.axes) * _MUCH_MORE <= length
+        return (*axes, *stage.reduce_axes) if has_few_outputs else axes
     offset = max(stage.loads, key=lambda x: x.tensor.size).offset if stage.loads else ZERO
     return sorted([*axes, *stage.reduce_axes], key=lambda axis: -abs(offset.stride(axis) or 0))
 
@@ -125,7 +128,7 @@ class _Pair:
             return "the consumer only packs it for a later kernel"
         if self._overlap_little():
             fused, untiled = self.fuse(), self._untiled()
-            is_small = sum(x.work for x in untiled.stages if not x.bound) <= costs.TILE_WORK
+            is_small = sum(x.work for x in untiled.stages if not x.all_bounds) <= costs.TILE_WORK
             return self._if_profitable(untiled) if fused is _NO_COMMON_AXIS and is_small else fused
         is_operand = self._is_cheap_operand() and not self._is_tiny(consumer)
         if producer.stages[-1].is_packing or is_operand:
@@ -201,7 +204,7 @@ class _Pair:
 
         The reads stop at a dynamic bound, or the writes are a small update of what is read.
         """
-        if self.producer.reduces or any(stage.bound for stage in self.producer.stages):
+        if self.producer.reduces or any(stage.all_bounds for stage in self.producer.stages):
             return False
         for stage in self.consumer.stages:
             for x in (load for load in stage.loads if load.tensor in self.producer.writes):
@@ -233,12 +236,12 @@ def _tiles(kernel: Kernel) -> int:
     writes = [(n, write) for n, stage in enumerate(kernel.stages) for write in stage.writes]
     stage, write = max(writes, key=lambda found: found[1].tensor.size)
     tiles = 1
-    for axes in kernel.fused_axes:
+    for axes, extent in zip(kernel.fused_axes, kernel.typical_extents):
         step = abs(write.offset.stride(axes[stage]) or _SHORTEST_RUN)
-        count = axes[stage].extent * min(step, _SHORTEST_RUN) // _SHORTEST_RUN
+        count = extent * min(step, _SHORTEST_RUN) // _SHORTEST_RUN
         parallel = ((x, axis) for x, axis in zip(kernel.stages, axes) if axis in x.axes)
         if any(load.offset.stride(axis) == 1 for x, axis in parallel for load in x.operand_loads):
-            count = min(count, axes[stage].extent // _NARROWEST_PANEL)
+            count = min(count, extent // _NARROWEST_PANEL)
         tiles *= max(count, 1)
     return tiles
 
@@ -249,7 +252,7 @@ def _hinders_streaming(kernel: Kernel, machine: Machine) -> str | None:
         axes = kernel.axes_of(position)
         for x in stage.operand_loads:
             is_large = x.tensor.is_constant and x.tensor.nbytes >= machine.max_tile_bytes
-            has_few_rows = stage.points < _ROWS_TO_SHARE * volume(x.symbols)
+            has_few_rows = stage.typical(stage.all_axes) < _ROWS_TO_SHARE * stage.typical(x.symbols)
             if is_large and has_few_rows and x.symbols.isdisjoint(axes):
                 return "each tile would read all the weights, for too few rows"
         if not stage.quantized_loads:
@@ -268,18 +271,17 @@ def _passed(kernel: Kernel) -> int:
 
 
 def bytes_written(kernel: Kernel, tensor: Tensor) -> int:
-    """Only the updated part of a buffer, and the expected part under a dynamic bound."""
+    """Only the updated part of a buffer, and the typical part under a dynamic bound."""
     stages = [kernel.stages[n] for n, _ in _written(kernel, tensor)]
     if not tensor.base:
-        is_dynamic = set(stages[0].dynamic_axes).intersection(stages[0].axes)
-        return tensor.nbytes // (costs.DYNAMIC_SLACK if is_dynamic else 1)
-    return min(sum(volume(stage.axes) for stage in stages), tensor.size) * tensor.dtype.itemsize
+        return tensor.nbytes * stages[0].typical(stages[0].axes) // volume(stages[0].axes)
+    return min(sum(x.typical(x.axes) for x in stages), tensor.size) * tensor.dtype.itemsize
 
 
 def drawback(kernel: Kernel, machine: Machine, in_loop: bool = False) -> str | None:
     """It must still have enough tiles for threads, each small enough to stay in cache."""
     tiles = _tiles(kernel)
-    work = sum(x.work // (costs.DYNAMIC_SLACK if x.bound else 1) for x in kernel.stages)
+    work = sum(x.typical(x.all_axes) * len(x.nodes) for x in kernel.stages)
     needed = work // costs.TILE_WORK if in_loop else (work / costs.SERIAL_WORK) ** costs.TILE_GROWTH
     if tiles < min(_ENOUGH_TILES, needed):
         return "their common axes give too few tiles for the threads"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Container, Iterator, Mapping, Sequence
+from typing import TypeGuard
 
 from tensorweld.ir import ops
 from tensorweld.ir.node import Node, Value
@@ -13,8 +14,14 @@ _SEARCH_LIMIT = 256
 Users = Mapping[Node, Sequence[Node]]
 
 
-def beneath_reshapes(value: Value) -> Value:
-    while isinstance(value, ops.Reshape):
+def is_alias(node: Node) -> TypeGuard[ops.Reshape | ops.Prefix]:
+    """Whether its operand's buffer serves for it too."""
+    is_hint = isinstance(node, ops.Prefix) and isinstance(node.fill, ops.Undefined)
+    return is_hint or isinstance(node, ops.Reshape)
+
+
+def beneath_aliases(value: Value) -> Value:
+    while is_alias(value):
         value = value.x
     return value
 
@@ -38,7 +45,7 @@ def bases_of(node: Node, users: Users, writable: Container[Node]) -> tuple[Value
     if isinstance(node.x, ops.Pad) and len(users[node.x]) == 1 and has_whole_rows:
         return ()
     # Where most of it changes and the old value is still wanted, one pass over it all beats a copy.
-    others = set(users[node.x]) - {node} - _read_pointwise(node, beneath_reshapes(node.x), users)
+    others = set(users[node.x]) - {node} - _read_pointwise(node, beneath_aliases(node.x), users)
     is_wanted = bool(others) or not (node.x.operands or node.x in writable)
     return () if is_fixed and is_wanted and 2 * node.update.size >= node.size else (node.x,)
 
@@ -57,7 +64,7 @@ def _may_depend(value: Node, base: Node) -> bool:
 
 def stored_before_update(node: Node, bases: Sequence[Value], users: Users) -> Iterator[Value]:
     """Small values that would otherwise read a base during or after the update, forcing a copy."""
-    for base in map(beneath_reshapes, bases):
+    for base in map(beneath_aliases, bases):
         if len(users[base]) == 1 and base in bases and node.inputs.count(base) == 1:
             continue
         candidates = [x for x in node.inputs[len(bases) :] if _may_depend(x, base)]
@@ -66,13 +73,13 @@ def stored_before_update(node: Node, bases: Sequence[Value], users: Users) -> It
             if len(users[alias]) > _SEARCH_LIMIT:
                 continue
             for user in users[alias]:
-                if isinstance(user, ops.Reshape):
+                if is_alias(user):
                     aliases.append(user)
                 elif isinstance(user, ops.DynamicSlice | ops.Gather | ops.Slice):
                     candidates.append(user)
         harmless = _read_pointwise(node, base, users)
         small = (x for x in candidates if 2 * x.size <= base.size and x not in harmless)
-        yield from map(beneath_reshapes, small)
+        yield from map(beneath_aliases, small)
 
 
 def _read_pointwise(update: Node, base: Value, users: Users) -> set[Value]:

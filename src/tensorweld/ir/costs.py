@@ -40,7 +40,7 @@ MINOR = 8  # what takes this many times fewer cycles or bytes than its kernel ha
 TILE_WORK = 1 << 17  # in a loop, where threads stay awake, fusion keeps a tile for this much
 SERIAL_WORK, TILE_GROWTH = 1 << 21, 1 / 3  # outside loops, (work / this) ** growth tiles
 AXIS_VALUE = 4  # the ratio of bytes above which fusing one tensor must not cost another an axis
-DYNAMIC_SLACK = 8  # a loop with a dynamic bound is expected to run 1/8 of its extent
+DYNAMIC_SLACK = 8  # a count that may be as low as 0 is expected to be 1/8 of its greatest
 
 
 class Thresholds(NamedTuple):

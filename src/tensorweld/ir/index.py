@@ -246,6 +246,15 @@ def clip(x: Index, low: int, high: int) -> Index:
     return const(low) if low == high else Clip(x, low, high)
 
 
+def maximum(x: Index, y: Index) -> Index:
+    excess = y - x
+    return x + clip(excess, 0, max(excess.hi, 0))
+
+
+def minimum(x: Index, y: Index) -> Index:
+    return x + y - maximum(x, y)
+
+
 def within(x: Index, low: int, high: int) -> Value:
     low, high = max(low, x.lo), min(high, x.hi)
     if low > high or (low, high) == (x.lo, x.hi):

@@ -2,19 +2,35 @@
 
 from __future__ import annotations
 
+import functools
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from tensorweld.cached import cached_property
 from tensorweld.ir import ops
-from tensorweld.ir.index import Axis, Index, Within, axes_in, counter, fresh_name, volume
+from tensorweld.ir.costs import DYNAMIC_SLACK
+from tensorweld.ir.index import (
+    ZERO,
+    Axis,
+    Index,
+    axes_in,
+    clip,
+    const,
+    counter,
+    fresh_name,
+    minimum,
+    volume,
+    within,
+)
 from tensorweld.ir.location import UNKNOWN, Location
 from tensorweld.ir.loops import strip_mine
 from tensorweld.ir.machine import Machine
 from tensorweld.ir.node import Node, Value
+from tensorweld.ir.ops.reductions import neutral_element
 from tensorweld.ir.region import Region
-from tensorweld.ir.scalars import Load, Substitution, Tensor, Variable
+from tensorweld.ir.scalars import Load, Substitution, Tensor, Variable, loads_in, simplify
 from tensorweld.ir.types import BOOL
 from tensorweld.ir.walk import topological
 
@@ -95,11 +111,13 @@ class Stage:
     ordered: frozenset[Axis] = frozenset()
     """Axes with a loop-carried dependence: their writes may collide, and so keep their order."""
     is_packing: bool = False
-    bound: Index | None = None
-    """A dynamic loop bound, as `last - axis`. Points where it is negative may be skipped.
+    bounds: tuple[Index, ...] = ()
+    """Dynamic loop bounds, each as `last - axis`. Points where one is negative may be skipped.
 
-    Nothing reads what they would write, and their summands are masked to the neutral element.
+    Nothing needs what they write, so a loop may as well run on to the end of a vector or a tile.
     """
+    summand_bounds: tuple[Index, ...] = ()
+    """Likewise, but summands past these must be left out: a loop stops exactly, or is `masked`."""
     knobs: Knobs = UNTUNED
     location: Location = UNKNOWN
     origins: tuple[Node, ...] = ()
@@ -115,7 +133,7 @@ class Stage:
         """What is computed outside them: the inits and the epilogue."""
         inits = [init for reduction in self.reductions for init in reduction.inits]
         written = (x for write in self.writes for x in (write.value, write.offset, write.guard))
-        return topological([*inits, *written, *filter(None, [self.bound])])
+        return topological([*inits, *written])
 
     @cached_property
     def nodes(self) -> list[Node]:
@@ -123,7 +141,8 @@ class Stage:
 
     @cached_property
     def loads(self) -> list[Load]:
-        return [node for node in self.nodes if isinstance(node, Load)]
+        loads = [node for node in self.nodes if isinstance(node, Load)]
+        return list(dict.fromkeys(loads + loads_in(self.all_bounds))) if self.all_bounds else loads
 
     @property
     def accesses(self) -> list[tuple[Tensor, Index]]:
@@ -162,16 +181,65 @@ class Stage:
         """Whether its reductions may be reassociated."""
         return not self.is_scan and all(r.neutral is not None for r in self.reductions)
 
-    @cached_property
-    def dynamic_axes(self) -> tuple[Axis, ...]:
-        return tuple(x for x in self.all_axes if self.bound and x in self.bound.symbols)
+    @property
+    def all_bounds(self) -> tuple[Index, ...]:
+        return self.bounds + self.summand_bounds
 
     @cached_property
-    def unmasked(self) -> Stage:
-        """The stage within its dynamic bound, where the length masks are true."""
-        tests = (x for x in self.summand_nodes if isinstance(x, Within) and x.high == x.x.hi)
-        masks = {test: ALWAYS for test in tests if test.x - test.low is self.bound}
-        return self.substitute(masks) if masks else self
+    def dynamic_axes(self) -> tuple[Axis, ...]:
+        return tuple(axis for axis in self.all_axes if self._bounds_on(axis))
+
+    def _bounds_on(self, axis: Axis) -> list[Index]:
+        bounds = self.all_bounds if axis in self.reduce_axes else self.bounds
+        return [x for x in bounds if axis in x.symbols and self.is_monotonic(x)]
+
+    def is_monotonic(self, bound: Index) -> bool:
+        """Whether it falls evenly along each of its axes, so that a loop can stop at it."""
+        return all((bound.stride(x) or 0) < 0 for x in self.all_axes if x in bound.symbols)
+
+    def count(self, axis: Axis, placed: Mapping[Any, Value] | None = None) -> Index:
+        """How much of an axis is within the bounds, with the others at 0 unless `placed`."""
+        counts = []
+        for bound in self._bounds_on(axis):
+            origin = {x: ZERO if x is axis else (placed or {}).get(x, ZERO) for x in self.all_axes}
+            counts.append(Substitution(origin)(bound) // -(bound.stride(axis) or 0) + 1)
+        least = functools.reduce(minimum, counts) if counts else const(axis.extent)
+        return clip(least, 0, axis.extent)
+
+    @cached_property
+    def _typical(self) -> dict[Axis, int]:
+        """The geometric mean of each count's range, or a share of it if it may be near 0."""
+        found = {axis: axis.extent for axis in self.dynamic_axes}
+        for axis in self.dynamic_axes:
+            for bound in self._bounds_on(axis):
+                end = Substitution(dict.fromkeys(bound.symbols, ZERO))(bound) + 1
+                count = max(math.sqrt(max(end.lo, 0) * max(end.hi, 0)), end.hi / DYNAMIC_SLACK, 1)
+                found[axis] = min(found[axis], math.ceil(count / -(bound.stride(axis) or 0)))
+        return found
+
+    def typical(self, axes: Iterable[Axis]) -> int:
+        """The points of these axes that are within the bounds in a typical call."""
+        return math.prod(self._typical.get(axis, axis.extent) for axis in axes)
+
+    @cached_property
+    def masked(self) -> Stage:
+        """With neutral summands past `summand_bounds`, so that its loops may overrun them."""
+        tests = [within(bound, 0, bound.hi) for bound in self.summand_bounds]
+
+        def mask(x: Value, fill: Value) -> Value:
+            return functools.reduce(lambda x, test: simplify(ops.Select(test, x, fill)), tests, x)
+
+        def masked(reduction: Reduction) -> Reduction:
+            first, monoids = reduction.summands[0], ops.monoids_of(reduction.body)
+            if not monoids:  # It has no neutral element, so its summands have kept their masks.
+                return reduction
+            if reduction.contracts and isinstance(first, ops.Mul):
+                product = ops.Mul(*(mask(x, ops.scalar(0, x.dtype)) for x in first.inputs))
+                return replace(reduction, summands=(product,))
+            fills = map(neutral_element, monoids, (x.dtype for x in reduction.summands))
+            return replace(reduction, summands=tuple(map(mask, reduction.summands, fills)))
+
+        return replace(self, reductions=tuple(map(masked, self.reductions))) if tests else self
 
     @cached_property
     def quantized_loads(self) -> list[Load]:
@@ -209,8 +277,10 @@ class Stage:
         new = Substitution(replacements)
         writes = tuple(write.substitute(new) for write in self.writes)
         reductions = tuple(reduction.substitute(new) for reduction in self.reductions)
-        bound = self.bound and new(self.bound)
-        return replace(self, writes=writes, reductions=reductions, bound=bound, **changes)
+        if self.all_bounds:
+            for name, bounds in ("bounds", self.bounds), ("summand_bounds", self.summand_bounds):
+                changes.setdefault(name, tuple(x for x in map(new, bounds) if x.lo < 0))
+        return replace(self, writes=writes, reductions=reductions, **changes)
 
     def reindex(
         self, replacements: Mapping[Any, Value], successors: Mapping[Axis, Sequence[Index]]

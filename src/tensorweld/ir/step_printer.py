@@ -68,8 +68,10 @@ class _StagePrinter:
 
     def _loop(self, axes: Sequence[Axis], body: list[str]) -> list[str]:
         ranges = ", ".join(f"{self._texts[axis]} < {axis.extent}" for axis in axes)
-        if (bound := self._stage.bound) and not bound.symbols.isdisjoint(axes):
-            ranges += f" while {self._inline_text(bound)} >= 0"
+        stage = self._stage
+        bounds = stage.bounds if axes is stage.axes else stage.summand_bounds
+        if tests := " and ".join(f"{self._inline_text(bound)} >= 0" for bound in bounds):
+            return [f"for {ranges} while {tests}:" if axes else f"if {tests}:", *_indented(body)]
         return [f"for {ranges}:", *_indented(body)] if axes else body
 
     def _inline_text(self, root: Value) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -9,9 +10,9 @@ from typing import TypeVarTuple
 
 from tensorweld.cached import cached_property
 from tensorweld.ir import ops
-from tensorweld.ir.index import Axis
+from tensorweld.ir.index import Axis, Index, clip, const, maximum
 from tensorweld.ir.kernel import Stage
-from tensorweld.ir.scalars import Tensor
+from tensorweld.ir.scalars import Tensor, loads_in
 from tensorweld.ir.types import TensorType
 
 Tensors = tuple[Tensor, ...]
@@ -108,6 +109,23 @@ class Kernel(Step):
         counts = (-(-extent // n) for extent, n in zip(self.extents, self.tile))
         return {at: count for at, count in enumerate(counts) if count > 1}
 
+    def count(self, at: int) -> Index:
+        """How much of a fused axis has work, as far as is known before the kernel starts."""
+        pairs = [
+            (x, axis) for x, axis in zip(self.stages, self.fused_axes[at]) if axis in x.all_axes
+        ]
+        if pairs and all(axis in x.axes and axis in x.dynamic_axes for x, axis in pairs):
+            counts = dict.fromkeys(stage.count(axis) for stage, axis in pairs)
+            if not any(load.tensor in self.writer_of for load in loads_in(counts)):
+                return clip(functools.reduce(maximum, counts), 0, self.extents[at])
+        return const(self.extents[at])
+
+    @cached_property
+    def typical_extents(self) -> tuple[int, ...]:
+        """Those of the fused axes in a typical call."""
+        pairs = (zip(self.stages, axes) for axes in self.fused_axes)
+        return tuple(max(stage.typical([axis]) for stage, axis in each) for each in pairs)
+
     @cached_property
     def writer_of(self) -> dict[Tensor, int]:
         """The position of a stage that writes each tensor."""
@@ -201,6 +219,22 @@ class Allocate(Step):
     """Defines uninitialized tensors."""
 
     outputs: Tensors
+
+
+@dataclass(frozen=True, eq=False)
+class Demand(Step):
+    """Says that the block's results, loops, branches and calls need only a part of a tensor.
+
+    It is the elements at `offset` where no bound is negative. `bound_loops` removes these steps.
+    """
+
+    tensor: Tensor
+    offset: Index
+    bounds: tuple[Index, ...]
+
+    @property
+    def uses(self) -> Tensors:
+        return _distinct(load.tensor for load in loads_in(self.bounds))
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,13 +6,15 @@ import itertools
 
 from tensorweld.ir.index import ZERO, Affine, Axis, new_axis
 from tensorweld.ir.kernel import Stage
+from tensorweld.ir.walk import topological
 
 
 def collapse(stage: Stage) -> Stage:
     if stage.is_scan or (len(stage.axes) < 2 and len(stage.reduce_axes) < 2):
         return stage
-    sums = [node.parts[0] for node in stage.nodes if isinstance(node, Affine)]
-    bare = {x for node in stage.nodes if not isinstance(node, Affine) for x in node.operands}
+    nodes = stage.nodes + topological(stage.all_bounds)
+    sums = [node.parts[0] for node in nodes if isinstance(node, Affine)]
+    bare = {x for node in nodes if not isinstance(node, Affine) for x in node.operands}
     bare.update(write.offset for write in stage.writes)
 
     def is_one(outer: Axis, inner: Axis) -> bool:

@@ -30,7 +30,7 @@ def schedule_contraction(
 ) -> list[Stage]:
     """The kernel's one stage with the knobs that were chosen, and any merge stage."""
     (stage,) = kernel.stages
-    if not stage.operands or stage.bound or stage.points < _WORTH_A_CHOICE:
+    if not stage.operands or stage.summand_bounds or stage.points < _WORTH_A_CHOICE:
         return [stage]
     invariant = tuple(filter(is_invariant, kernel.uses))
     neighbours = partial(_neighbours, stage, machine)
@@ -45,7 +45,7 @@ def schedule_contraction(
 
 def _usual(stage: Stage) -> Schedule:
     """The panel of a very long reduction would leave the cache before the next rows reuse it."""
-    length, outputs = stage.reduction_size, volume(stage.axes)
+    length, outputs = stage.reduction_size, stage.typical(stage.axes)
     parts = next(_part_counts(stage), None) if length >= _TOO_LONG_FOR_A_PANEL else None
     if not parts or outputs * _LENGTH_FOR_AN_OUTPUT <= length:
         return {}  # tiling itself splits a reduction with so few outputs

@@ -55,34 +55,70 @@ def _horizontal(reduction: Reduction, vectors: Sequence[Value], width: int) -> S
     return vectors
 
 
+def _stops_exactly(stage: Stage, plan: Plan) -> bool:
+    """Whether loops that take one summand at a time enforce each of `summand_bounds`."""
+    return all(
+        stage.is_monotonic(bound)
+        and not bound.symbols.isdisjoint(stage.reduce_axes)
+        and all(axis is not plan.vector and plan.steps.get(axis, 1) == 1 for axis in bound.symbols)
+        for bound in stage.summand_bounds
+    )
+
+
 class NestBuilder:
     def __init__(self, stage: Stage, plan: Plan, thresholds: Thresholds) -> None:
         self._thresholds = thresholds
-        stops_exactly = len(stage.dynamic_axes) == 1 and all(
-            axis is not plan.vector and plan.steps.get(axis, 1) == 1 for axis in stage.dynamic_axes
-        )
-        self._stage, self._plan = stage.unmasked if stops_exactly else stage, plan
+        self._stage, self._plan = stage if _stops_exactly(stage, plan) else stage.masked, plan
         self._peel_points = peel_points(stage, plan.vector) if plan.vector else []
         self._is_horizontal = plan.vector in stage.reduce_axes
         self._reduced = sorted(stage.reduce_axes, key=lambda axis: axis is plan.vector)
 
     def build(self) -> Statement:
-        return Scope(self._nest(self._plan.order, [{}], 1))
+        body = self._nest(self._plan.order, [{}], 1)
+        for bound in self._stage.bounds:
+            if bound.symbols.isdisjoint(self._stage.all_axes):
+                body = [If(index.within(bound, 0, bound.hi), [Scope(body)])]
+        return Scope(body)
 
-    def _ranges(self, axis: Axis) -> Iterator[tuple[int, int, int, Index | None]]:
+    def _count(self, axis: Axis, point: Point) -> Index | None:
+        if axis not in self._stage.dynamic_axes:
+            return None
+        count = self._stage.count(axis, point)
+        first_lane = {x: index.ZERO for x in count.symbols if isinstance(x, loops.Lane)}
+        return Substitution(first_lane)(count) if first_lane else count
+
+    def _ranges(
+        self, axis: Axis, point: Point, first: int = 0
+    ) -> Iterator[tuple[int, int, int, Index | None]]:
         """Each loop's start, trip count and step, and its dynamic trip count if it has one."""
-        points = [0, *(self._peel_points if axis is self._plan.vector else ()), axis.extent]
+        count = self._count(axis, point)
+        points = [first, *(self._peel_points if axis is self._plan.vector else ()), axis.extent]
         for span in itertools.pairwise(points):
             for start, trips, step in loops.strip_mine(*span, self._plan.steps.get(axis, 1)):
-                yield start, trips, step, self._dynamic_trips(axis, start, trips, step)
+                bound = count and index.clip((count + (step - 1 - start)) // step, 0, trips)
+                yield start, trips, step, None if bound and bound.lo == trips else bound
 
-    def _dynamic_trips(self, axis: Axis, start: int, trips: int, step: int) -> Index | None:
-        bound, axes = self._stage.bound, self._stage.dynamic_axes
-        if not bound or axis not in axes or not all((bound.stride(x) or 0) < 0 for x in axes):
-            return None
-        stride = -(bound.stride(axis) or 0)
-        last = Substitution(dict.fromkeys(axes, index.ZERO))(bound) - start * stride
-        return index.clip(last // (step * stride) + 1, 0, trips)
+    def _parallel_loops(
+        self, axis: Axis, point: Point
+    ) -> Iterator[tuple[Axis, Index, int, Index | None]]:
+        """Each loop's induction variable, place, step and dynamic trip count."""
+        done, step = 0, self._plan.steps.get(axis, 1)
+        count, tail = self._count(axis, point), self._plan.tails.get(axis)
+        if count and tail and axis.extent >= step + tail:
+            # The count is rounded up to units, and then made of whole steps and the fewest tails.
+            unit = math.gcd(step, tail)
+            long, short, most = step // unit, tail // unit, axis.extent // unit
+            units = index.clip((count + (unit - 1)) // unit, short, most)
+            tails = units * (1 if short == 1 else long - 1) % long
+            whole = index.clip((units - tails * short) // long, 0, most // long)
+            each, last = index.new_axis(most // long), index.new_axis(long - 1)
+            yield each, each * step, step, whole
+            place = index.clip(whole * long + last * short, 0, most - short) * unit
+            yield last, place, tail, tails
+            done = most * unit
+        for start, trips, by, bound in self._ranges(axis, point, done):
+            each = index.new_axis(trips)
+            yield each, each * by + start, by, bound
 
     def _places(self, axis: Axis, first: Index, step: int) -> list[Index]:
         if axis is self._plan.vector:
@@ -93,12 +129,11 @@ class NestBuilder:
         if not axes:
             return (self._reduce if self._stage.reductions else self._write)(points, width)
         axis, statements = axes[0], list[Statement]()
-        for start, trips, step, bound in self._ranges(axis):
-            iteration = index.new_axis(trips)
-            places = self._places(axis, iteration * step + start, step)
+        for iteration, first, step, bound in self._parallel_loops(axis, points[0]):
+            places = self._places(axis, first, step)
             copies = [{**point, axis: place} for point in points for place in places]
             body = self._nest(axes[1:], copies, step if axis is self._plan.vector else width)
-            statements += [For(iteration, body, (), bound)] if trips > 1 or bound else body
+            statements += [For(iteration, body, (), bound)] if iteration.hi or bound else body
         return statements
 
     def _write(self, points: Sequence[Point], width: int) -> list[Statement]:
@@ -129,7 +164,7 @@ class NestBuilder:
         reductions, vector = self._stage.reductions, self._plan.vector
         widths = [width]
         if vector and self._is_horizontal:
-            widths = list(dict.fromkeys(step for _, _, step, _ in self._ranges(vector)))
+            widths = list(dict.fromkeys(step for _, _, step, _ in self._ranges(vector, {})))
         places = [Substitution(point) for point in points]
         starts = [(self._is_horizontal and x.neutral) or x.inits for x in reductions]
         accs: Accumulators = {
@@ -192,7 +227,7 @@ class NestBuilder:
         axis, statements = axes[0], list[Statement]()
         lanes_of = {x: n for x, n in self._plan.steps.items() if x is self._plan.vector}
         inner_length = math.prod(x.extent // lanes_of.get(x, 1) for x in axes[1:])
-        for start, trips, step, bound in self._ranges(axis):
+        for start, trips, step, bound in self._ranges(axis, points[0]):
 
             def iteration(n: Index, accs: Accumulators, at: int = start, by: int = step) -> Reduced:
                 body: list[Statement] = []

@@ -7,12 +7,12 @@ from dataclasses import replace
 
 from tensorweld.fusion.normalize import temporary
 from tensorweld.ir import costs
-from tensorweld.ir.index import Axis, axes_in, is_static, volume
+from tensorweld.ir.index import ZERO, Axis, axes_in, is_static, volume
 from tensorweld.ir.kernel import Stage, Write
 from tensorweld.ir.machine import Machine
 from tensorweld.ir.node import Value
 from tensorweld.ir.opt_bisect import OptKind, should_run
-from tensorweld.ir.scalars import Load, Tensor, loads_in
+from tensorweld.ir.scalars import Load, Substitution, Tensor, loads_in
 from tensorweld.ir.steps import Block, Kernel, Loop, Step
 from tensorweld.ir.walk import topological
 from tensorweld.schedule.contractions import schedule_contraction
@@ -60,7 +60,11 @@ def _packing_stage(stage: Stage, operand: Value, innermost: tuple[Axis, ...]) ->
     outer = [axis for axis in stage.all_axes if axis not in innermost]
     axes = tuple(axis for axis in (*outer, *innermost) if axis in operand.symbols)
     write = Write(*temporary(axes, operand.dtype, stage), operand)
-    return Stage(axes, (write,), is_packing=True, location=stage.location)
+    bounds = []
+    if not all(load.tensor.is_constant for load in loads_in([operand])):  # else it is prepacked
+        at_start = Substitution({x: ZERO for x in stage.all_axes if x not in axes})
+        bounds = [at_start(x) for x in stage.all_bounds if not x.symbols.isdisjoint(axes)]
+    return Stage(axes, (write,), is_packing=True, bounds=tuple(bounds), location=stage.location)
 
 
 def _cost_if_packed(stage: Stage, axis: Axis, machine: Machine, is_invariant: IsInvariant) -> float:
@@ -112,7 +116,14 @@ def _is_depthwise(stage: Stage, lanes: int) -> bool:
     """Whether both operands vary along the innermost axis, as in a depthwise convolution."""
     axis = stage.axes[-1] if stage.axes else None
     is_shared = all(axis in x.symbols for pair in stage.operands for x in pair)
-    return axis is not None and axis.extent >= lanes and is_shared and not stage.bound
+    return axis is not None and axis.extent >= lanes and is_shared
+
+
+def _is_read_in_place(stage: Stage, operand: Value) -> bool:
+    """Whether it is the filled part of a buffer such as a cache, which is too large to copy."""
+    return not operand.symbols.isdisjoint(stage.dynamic_axes) and any(
+        load.tensor.base for load in loads_in([operand])
+    )
 
 
 def _pack(stage: Stage, machine: Machine, is_invariant: IsInvariant) -> Iterable[Stage]:
@@ -123,7 +134,7 @@ def _pack(stage: Stage, machine: Machine, is_invariant: IsInvariant) -> Iterable
         return in_panels(stage, machine.vector_bytes // 4, is_hoisted)
     if stage.operands:
         return _pack_contraction(stage, machine, is_invariant)
-    return [stage] if stage.bound else _with_dense_operands(stage, stage.lanes(machine))
+    return _with_dense_operands(stage, stage.lanes(machine))
 
 
 def _pack_contraction(stage: Stage, machine: Machine, is_invariant: IsInvariant) -> Iterator[Stage]:
@@ -137,7 +148,7 @@ def _pack_contraction(stage: Stage, machine: Machine, is_invariant: IsInvariant)
         for axis in stage.axes[::-1]
         if may_vectorize(stage, axis)
         and all((axis in x.symbols) != (axis in y.symbols) for x, y in stage.operands)
-        and all(x.symbols.isdisjoint(stage.dynamic_axes) for x in vector_operands(stage, axis))
+        and not any(_is_read_in_place(stage, x) for x in vector_operands(stage, axis))
     }
     best = min(cycles, key=cycles.__getitem__, default=None)
     is_faster = best is not None and cycles[best] < plain_cycles
@@ -162,7 +173,7 @@ def _in_wide_panels(stage: Stage, columns: Axis, width: int, machine: Machine) -
     is_reused = columns.extent >= _PANELS_FOR_ROWS * width and rows > 1
     pays = is_reused and row_axis and _skips_pages(stage, row_axis, machine)
     is_wanted = (pays, False, rows > 1)[stage.knobs.row_panels]
-    if is_wanted and not stage.bound and row_axis and row_axis.extent % rows == 0:
+    if is_wanted and row_axis and row_axis not in stage.dynamic_axes and not row_axis.extent % rows:
         stage, _, row = stage.split(row_axis, rows)
         innermost = {
             operand: axis

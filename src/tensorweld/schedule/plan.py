@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tensorweld.ir import costs
 from tensorweld.ir.index import Axis, Clip, Within, volume
@@ -43,10 +43,11 @@ class Plan:
     """Unrolled copies have interleaved accesses, which should be transposed in registers."""
     cycles: float
     prefetches: tuple[Load, ...] = ()
+    tails: Mapping[Axis, int] = field(default_factory=dict)
+    """For an axis with a dynamic bound, a shorter step with which its loop ends."""
 
 
 def best_vector_axis(stage: Stage, lanes: int) -> tuple[Axis | None, float]:
-    stage = stage.unmasked
     axes = (*stage.reduce_axes[::-1], *stage.axes[::-1]) if stage.points > _SCALAR_POINTS else ()
     options = [axis for axis in axes if may_vectorize(stage, axis)]
     ranked = sorted(((a, estimate(stage, a, lanes)) for a in (*options, None)), key=lambda o: o[1])
@@ -73,6 +74,18 @@ def conflicting_stride(operand: Value, row_axis: Axis, machine: Machine) -> int:
     return 0 if stride * operand.dtype.itemsize % machine.critical_stride else stride
 
 
+def _tail(step: int, least: int) -> int:
+    """The shortest step from `least` up that divides this one, or that is two thirds of it.
+
+    Steps of 6 and of 4 add up to any even count, and either keeps the multiply-add units busy.
+    """
+    return next((n for n in range(least, step) if step % n == 0 or 3 * n == 2 * step), step)
+
+
+def _tail_rows(stage: Stage, rows: int, registers: int) -> int:
+    return _tail(rows, -(-costs.IN_FLIGHT // (registers * len(stage.reductions))))
+
+
 def register_tile(stage: Stage, axis: Axis, machine: Machine) -> tuple[Axis | None, int, int]:
     """For a contraction: an axis of rows, and how many rows and lanes to accumulate at once."""
     lanes, sums = stage.lanes(machine), len(stage.reductions)
@@ -88,11 +101,18 @@ def register_tile(stage: Stage, axis: Axis, machine: Machine) -> tuple[Axis | No
     is_transposed = not is_horizontal and stage.writes[0].offset.stride(axis) != 1
 
     def cycles(row_axis: Axis | None, rows: int, registers: int) -> float:
-        extent, total = row_axis.extent if row_axis else 1, 0.0
+        extent, total = stage.typical([row_axis] if row_axis else ()), 0.0
+        row_loops: Sequence[tuple[int, float, int]] = strip_mine(0, extent, rows)
+        if row_axis in stage.dynamic_axes:
+            overrun = (math.gcd(rows, _tail_rows(stage, rows, registers)) - 1) / 2
+            row_loops = [(0, (extent + overrun) / rows, rows)]
+        columns = axis.extent
+        if axis in stage.dynamic_axes:
+            columns = -(-stage.typical([axis]) // (registers * lanes)) * registers * lanes
         shapes = [
             (m * n, r, math.ceil(padded(width) / lanes))
-            for _, m, r in strip_mine(0, extent, rows)
-            for _, n, width in strip_mine(0, axis.extent, registers * lanes)
+            for _, m, r in row_loops
+            for _, n, width in strip_mine(0, min(columns, axis.extent), registers * lanes)
         ]
         for count, r, v in shapes:
             loads = costs.BROADCAST_LOAD * (r * narrow + costs.PANEL_LOAD * v * len(wide))
@@ -128,7 +148,12 @@ def register_tile(stage: Stage, axis: Axis, machine: Machine) -> tuple[Axis | No
 def _outer_unroll(stage: Stage, elements: int, axis: Axis, machine: Machine) -> int:
     """Unroll-and-jam one more axis, where all the rows still leave half the registers unused."""
     registers = math.ceil(elements / stage.lanes(machine)) * len(stage.reductions)
-    is_small = stage.knobs.rows or stage.bound or stage.reduction_size < _LONG_CHAIN
+    is_small = (
+        stage.knobs.rows
+        or stage.summand_bounds
+        or axis in stage.dynamic_axes
+        or stage.reduction_size < _LONG_CHAIN
+    )
     return 1 if is_small else max(min((machine.vector_registers - 4) // registers, axis.extent), 1)
 
 
@@ -153,15 +178,17 @@ def _interleave_count(stage: Stage, axis: Axis, lanes: int) -> int:
     else:
         sums = sum(len(reduction.summands) for reduction in stage.reductions)
         wanted = 4 if cost * sums < _LONG_CHAIN else 2 if sums <= 4 else 1
-    while wanted > 1 and axis.extent < wanted * lanes * (2 if axis in stage.reduce_axes else 1):
+    extent = stage.typical([axis])
+    while wanted > 1 and extent < wanted * lanes * (2 if axis in stage.reduce_axes else 1):
         wanted //= 2
     return wanted
 
 
 def plan_stage(stage: Stage, machine: Machine) -> Plan:
-    stage, lanes = stage.unmasked, stage.lanes(machine)
+    lanes = stage.lanes(machine)
     vector, cycles = best_vector_axis(stage, lanes)
     steps: dict[Axis, int] = {}
+    tails: dict[Axis, int] = {}
     offsets = [x for _, x in stage.accesses if vector and x.hi - x.lo >= lanes]
     across = next(
         (a for x in offsets if vector and (a := transposing_axis(stage, x, vector))), None
@@ -171,6 +198,7 @@ def plan_stage(stage: Stage, machine: Machine) -> Plan:
         row_axis, rows, steps[vector] = register_tile(stage, vector, machine)
         if row_axis:
             steps[row_axis] = rows
+            tails[row_axis] = _tail_rows(stage, rows, -(-steps[vector] // lanes))
             # All rows pass over one panel of the vector operand while it is in cache.
             inner += axes_outside(stage, vector_operands(stage, vector))
             inner = [*(a for a in inner if a is not row_axis), row_axis]
@@ -180,6 +208,7 @@ def plan_stage(stage: Stage, machine: Machine) -> Plan:
         steps[vector] = min(vector.extent, lanes)
         row_axes, rows = row_tile(stage)
         steps |= dict.fromkeys(row_axes[-1:], rows)
+        tails |= dict.fromkeys(row_axes[-1:], _tail(rows, -(-rows // 2)))
         inner += row_axes
     elif vector and across:
         steps[vector] = min(vector.extent, lanes)
@@ -196,7 +225,8 @@ def plan_stage(stage: Stage, machine: Machine) -> Plan:
     if vector in stage.axes and stage.operands:
         row_steps = {axis: steps.get(axis, 1) for axis in inner_axes[1:]}
         prefetches += tuple(panel_prefetches(stage, vector, row_steps, machine))
-    return Plan(order, vector, lanes, steps, across is not None, cycles, prefetches)
+    tails = {x: n for x, n in tails.items() if x in stage.dynamic_axes and n < steps[x]}
+    return Plan(order, vector, lanes, steps, across is not None, cycles, prefetches, tails)
 
 
 def _unroll_as_asked(stage: Stage, vector: Axis | None, steps: dict[Axis, int]) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping
 
 from tensorweld.ir import index
@@ -19,7 +20,7 @@ _LONGEST_ROW = 128
 def stream_prefetches(stage: Stage, vector: Axis, width: int, machine: Machine) -> tuple[Load, ...]:
     """One for each cache line of quantized weights, or of a buffer under a dynamic bound."""
     loads, distance = stage.quantized_loads, _WEIGHTS_AHEAD
-    if stage.dynamic_axes:
+    if stage.dynamic_axes and not loads:
         loads = [x for x in stage.loads if x.tensor.base and x.symbols & {*stage.dynamic_axes}]
         distance = _BUFFER_AHEAD
         if vector not in stage.dynamic_axes:
@@ -46,9 +47,9 @@ def panel_prefetches(
     memory, and memory would be idle during all the others.
     """
     k = index.flatten(stage.reduce_axes, tuple(axis.extent for axis in stage.reduce_axes))
-    counts = tuple(-(-axis.extent // step) for axis, step in row_steps.items())
+    counts = tuple(-(-stage.typical([axis]) // step) for axis, step in row_steps.items())
     number = index.flatten([axis // step for axis, step in row_steps.items()], counts)
-    width, passes = columns.extent, number.hi + 1
+    width, passes = columns.extent, math.prod(counts)
     panel, share = stage.reduction_size * width, -(-width // passes)
     for load in stage.loads:
         size, line = load.dtype.itemsize, machine.line_bytes // load.dtype.itemsize

@@ -27,4 +27,5 @@ def split_reduction(stage: Stage, tiling: Sequence[tuple[Axis, int]]) -> tuple[S
         partial.append(replace(reduction, inits=reduction.neutral))
         final.append(reduction.merging(Load(tensor, again) for tensor in tensors))
     first = replace(stage, writes=tuple(writes), reductions=tuple(partial))
-    return first, replace(stage, reduce_axes=(each_tile,), reductions=tuple(final), knobs=UNTUNED)
+    merge = replace(stage, reduce_axes=(each_tile,), reductions=tuple(final), summand_bounds=())
+    return first, replace(merge, knobs=UNTUNED)

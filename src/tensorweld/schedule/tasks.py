@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,7 +15,7 @@ from tensorweld.ir.kernel import Stage
 from tensorweld.ir.loops import If, Statement, Tasks
 from tensorweld.ir.machine import Machine
 from tensorweld.ir.opt_bisect import OptKind, should_run
-from tensorweld.ir.scalars import Load, Substitution, Tensor
+from tensorweld.ir.scalars import Load, Substitution, Tensor, divide, multiply
 from tensorweld.ir.steps import Kernel
 from tensorweld.schedule.collapse import collapse
 from tensorweld.schedule.nests import NestBuilder, peel_points
@@ -24,17 +25,36 @@ Tile = Mapping[int, tuple[Index, int]]
 """For each tiled axis, the tile's number and its extent."""
 
 
+def tile_counts(kernel: Kernel) -> dict[int, Index]:
+    """For each tiled axis, how many tiles have work. The first runs even if none has."""
+    tiles = {at: (kernel.count(at) - 1) // kernel.tile[at] + 1 for at in kernel.tile_counts}
+    return {at: index.clip(count, 1, kernel.tile_counts[at]) for at, count in tiles.items()}
+
+
+def task_count(kernel: Kernel) -> Index:
+    return functools.reduce(multiply, tile_counts(kernel).values(), index.const(1))
+
+
+def _tile_numbers(task: Index, counts: Sequence[Index]) -> list[Index]:
+    numbers: list[Index] = []
+    for count in reversed(counts[1:]):
+        task, number = divide(task, count)
+        numbers.insert(0, number)
+    return [index.clip(task, 0, counts[0].hi - 1), *numbers] if counts else []
+
+
 def to_tasks(kernel: Kernel, machine: Machine) -> Tasks:
-    counts = tuple(kernel.tile_counts.values())
-    task, first = (index.counter(name, math.prod(counts)) for name in ("task", "first"))
-    numbers = dict(zip(kernel.tile_counts, index.unflatten(task, counts)))
+    counts = tile_counts(kernel)
+    most = math.prod(count.hi for count in counts.values())
+    task, first = (index.counter(name, most) for name in ("task", "first"))
+    numbers = dict(zip(counts, _tile_numbers(task, [*counts.values()])))
     body: list[Statement] = []
     for tiled, group in itertools.groupby(range(len(kernel.stages)), kernel.tiled_axes_of):
         positions = list(group)
         statements = [*_each_shape(kernel, positions, {at: numbers[at] for at in tiled}, machine)]
-        unchanged = math.prod(n for at, n in zip(numbers, counts) if at > max(tiled, default=-1))
-        if unchanged > 1:
-            is_new = index.within(task % unchanged, 0, 0)
+        inner = (count for at, count in counts.items() if at > max(tiled, default=-1))
+        if (unchanged := functools.reduce(multiply, inner, index.const(1))).hi > 1:
+            is_new = index.within(divide(task, unchanged)[1], 0, 0)
             if kernel.stages[positions[0]].writes[0].tensor in kernel.scratch:
                 is_new |= index.within(task - first, 0, 0)
             statements = [If(is_new, statements)]
@@ -64,7 +84,7 @@ def _each_shape(
     kernel: Kernel, positions: Sequence[int], numbers: Mapping[int, Index], machine: Machine
 ) -> Iterator[Statement]:
     kinds = [
-        [(number, *run) for run in _alike_tiles(kernel, positions, at)]
+        [(number, *run) for run in _alike_tiles(kernel, positions, at) if run[0] <= number.hi]
         for at, number in numbers.items()
     ]
     for choice in itertools.product(*kinds):
@@ -74,7 +94,9 @@ def _each_shape(
             part = collapse(_on_tile(kernel, position, dict(zip(numbers, tile))))
             plan = plan_stage(part, machine)
             if plan.steps and not should_run(OptKind.VECTORIZE, kernel.stages[position]):
-                plan = replace(plan, order=part.axes, vector=None, steps={}, transposes=False)
+                plan = replace(
+                    plan, order=part.axes, vector=None, steps={}, tails={}, transposes=False
+                )
             statements.append(NestBuilder(part, plan, machine.thresholds).build())
         for number, low, high, _ in choice:
             if (low, high) != (number.lo, number.hi):

@@ -13,7 +13,7 @@ from dataclasses import replace
 from tensorweld.fusion.tile_and_fuse import as_kernel, bytes_written, is_reduced
 from tensorweld.ir import costs
 from tensorweld.ir.fingerprints import fingerprint
-from tensorweld.ir.index import Axis, volume
+from tensorweld.ir.index import Axis
 from tensorweld.ir.kernel import Stage
 from tensorweld.ir.machine import Machine
 from tensorweld.ir.opt_bisect import OptKind, should_run
@@ -60,9 +60,9 @@ def _granularity(stage: Stage, plan: Plan, axis: Axis, machine: Machine) -> tupl
         return (step, step) if stage.operands else (min(plan.lanes, step), step)
     if stage.operands and step > 1 and plan.vector:
         rows = axes_outside(stage, vector_operands(stage, plan.vector))
-        if axis in rows and volume(rows[rows.index(axis) + 1 :]) >= 4 * step:
+        if axis in rows and stage.typical(rows[rows.index(axis) + 1 :]) >= 4 * step:
             return 1, 1  # the axes inside this one have rows enough
-        return step, step * 4
+        return math.gcd(step, plan.tails.get(axis, step)), step * 4
     return (step, step) if plan.transposes else (1, 1)
 
 
@@ -85,34 +85,45 @@ def _footprint(kernel: Kernel, axes: Sequence[Axis]) -> int:
         for tensor in {tensor for tensor, offset in stage.accesses if axis in offset.symbols}
     )
     reused = (tensor for tensor, count in touches.items() if count > 1)
-    sizes = (bytes_written(kernel, x) if x in kernel.writer_of else x.nbytes for x in reused)
+    share = math.prod(kernel.typical_extents), math.prod(kernel.extents)
+    sizes = (
+        bytes_written(kernel, x) if x in kernel.writer_of else x.nbytes * share[0] // share[1]
+        for x in reused
+    )
     return sum(sorted(sizes, reverse=True)[:_LIVE_TENSORS])
 
 
 def _choose_tile(kernel: Kernel, machine: Machine) -> Tiling:
-    stages, extents = kernel.stages, kernel.extents
+    """A tile suits the typical counts. Greater ones make more tasks, and lesser ones fewer."""
+    stages, extents, typical = kernel.stages, kernel.extents, kernel.typical_extents
     cycles = [stage_cycles(stage, machine) for stage in stages]
-    tasks = min(max(sum(cycles) / machine.thresholds.task_cycles, 1), _MOST_TASKS)
-    tasks = 2 ** int(math.log2(tasks))
+    share = math.prod(typical) / math.prod(extents)
+    most_tasks = max(sum(cycles) / machine.thresholds.task_cycles, 1)
+    tasks = 2 ** math.floor(math.log2(min(most_tasks * share, _MOST_TASKS)))
     footprints = [_footprint(kernel, axes) for axes in kernel.fused_axes]
-    if tasks == 1 and max(footprints, default=0) <= machine.tile_bytes(2):
+    if most_tasks < 2 and max(footprints, default=0) <= machine.tile_bytes(2) * share:
         return extents, False
     main = [n for n, own in enumerate(cycles) if own * costs.MINOR >= max(cycles)]
     plans = {n: plan_stage(stages[n], machine) for n in main}
     is_heavy = any(stages[n].is_contraction and stages[n].reduction_size > 16 for n in main)
     tile = list(extents)
     for position, axes in enumerate(kernel.fused_axes):
-        made = math.prod(extents) / math.prod(tile)
+        extent, is_last = typical[position], position == len(extents) - 1
+        made = math.prod(typical) / math.prod(map(min, tile, typical))
         room = machine.tile_bytes(2 if is_heavy or (made > 1 and is_reduced(stages, axes)) else 1)
-        count = max(tasks / made if made < 8 else 1, footprints[position] / made / room, 1)
+        for_cache = max(footprints[position] / made / room, extent / extents[position])
+        count = max(tasks / made if made < 8 else 0, for_cache)
         granules = (_granularity(stages[n], plans[n], axes[n], machine) for n in main)
         multiples, leasts = zip(*granules)
         reduced = (_least_reduced(*pair, machine) for pair in zip(kernel.stages, axes))
-        wanted = max(extents[position] / count, *leasts, *reduced)
-        if made == 1 and tasks > 1 and position == len(extents) - 1:
-            wanted = min(wanted, max(extents[position] / 2, *multiples))
+        least = max(*leasts, *reduced)
+        wanted = max(extent / count, least)
+        if made == 1 and tasks > 1 and is_last:
+            wanted = min(wanted, max(extent / 2, *multiples))
+        elif least * 1.5 > extent and not is_last:  # later axes make the tasks
+            wanted = max(extent / for_cache, least)
         tile[position] = _tile_extent(extents[position], wanted, max(multiples))
-    return tuple(tile), tasks > 1
+    return tuple(tile), most_tasks >= 2
 
 
 def _tile(kernel: Kernel, machine: Machine, usual: Callable[[Kernel], Tiling]) -> Iterator[Kernel]:

@@ -13,6 +13,7 @@ from tensorweld.ir.kernel import Stage
 from tensorweld.ir.node import Node
 from tensorweld.ir.scalars import Load, Tensor
 from tensorweld.ir.types import Array, DType
+from tensorweld.ir.walk import topological
 
 _PERIOD = 1_000_003
 """Larger tensors repeat after this many elements, which as a prime lines up with no axis."""
@@ -28,7 +29,7 @@ def index_limits(stages: Iterable[Stage]) -> dict[Tensor, int]:
     limits: dict[Tensor, int] = defaultdict(int)
     for stage in reversed(list(stages)):
         sources: dict[Node, frozenset[Tensor]] = {}
-        for node in stage.nodes:
+        for node in dict.fromkeys(stage.nodes + topological(stage.all_bounds)):
             if isinstance(node, Load):
                 is_integer = node.dtype.is_integer
                 sources[node] = frozenset([node.tensor] if is_integer else ())
@@ -37,7 +38,7 @@ def index_limits(stages: Iterable[Stage]) -> dict[Tensor, int]:
             sources[node] = (
                 found if all(type_.dtype.is_integer for type_ in node.types) else frozenset()
             )
-            if isinstance(node, Clip | Within | ops.Compare) or node is stage.bound:
+            if isinstance(node, Clip | Within | ops.Compare) or node in stage.all_bounds:
                 for tensor in found:
                     limits[tensor] = max(limits[tensor], _limit(node, sources))
         for write in stage.writes:  # indices that are only adjusted here, and used by a later stage

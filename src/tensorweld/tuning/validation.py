@@ -41,7 +41,7 @@ class Validator:
         """False if the results are all NaN, which any candidate would match."""
         # Elements past a dynamic bound may be unwritten, so all are compared only at full extent.
         self._full: tuple[list[Array], list[Buffer], list[Array]] | None = None
-        if any(stage.bound for stage in kernel.stages):
+        if any(stage.all_bounds for stage in kernel.stages):
             arrays = [
                 np.full_like(x, min(_BEYOND_EVERY_AXIS, t.dtype.limits[1]))
                 if generator.is_count(t)

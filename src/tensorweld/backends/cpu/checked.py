@@ -65,7 +65,7 @@ def _poison(out: FunctionBuilder, start: Register, checked: CheckedBuffer) -> No
 def _dynamically_bounded(step: Step) -> set[Tensor]:
     """Tensors written only up to a dynamic bound. A vector may load, and drop, poison past it."""
     stages = step.stages if isinstance(step, Kernel) else ()
-    return {w.tensor for x in stages if set(x.dynamic_axes) & set(x.axes) for w in x.writes}
+    return {write.tensor for stage in stages if stage.bounds for write in stage.writes}
 
 
 class CheckedEmitter(ProgramEmitter):

@@ -78,6 +78,9 @@ class NestEmitter:
         else:
             self.run(tasks.body)
 
+    def evaluate(self, scalar: Value) -> Register:
+        return self._value(scalar)
+
     def run(self, statements: Sequence[Statement]) -> None:
         out = self._out
         for statement in statements:

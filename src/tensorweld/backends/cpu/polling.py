@@ -48,8 +48,10 @@ class Poller:
             self._unpolled_work = 0
             self._poll()
 
-    def launch(self, function: TaskFunction, arguments: Register, is_threaded: bool) -> None:
-        numbers = literal("i64", function.tasks), literal("i64", int(is_threaded))
+    def launch(
+        self, function: TaskFunction, arguments: Register, count: Register, is_threaded: bool
+    ) -> None:
+        numbers = count, literal("i64", int(is_threaded))
         job = self._poll_state, literal("ptr", function.name), arguments, *numbers
         call_or_return(self._out, self._context, abi.ContextSlot.RUN_CANCELLABLE, *job)
 

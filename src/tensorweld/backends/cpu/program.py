@@ -27,7 +27,7 @@ from tensorweld.memory.arena import place_scratch
 from tensorweld.memory.bufferize import Bufferized
 from tensorweld.memory.buffers import Buffer, Copy, MemorySpace, Swap
 from tensorweld.runtime import abi
-from tensorweld.schedule.tasks import to_tasks
+from tensorweld.schedule.tasks import task_count, to_tasks
 
 _CONTEXT, _BUFFERS, ARENA = (Register("ptr", 1, f"%{n}") for n in ("context", "buffers", "arena"))
 _INLINED_POINTS = 512
@@ -153,7 +153,8 @@ class ProgramEmitter:
             code = to_tasks(kernel, self.machine)
             function = tasks.kernel_function(self._out.module, code, buffers, scratch, nests)
             self._functions[key, nests] = function
-        self._launch(function, [*map(self._pointer, buffers)], kernel.is_threaded)
+        count = NestEmitter(self._out, self._pointer).evaluate(task_count(kernel))
+        self._launch(function, [*map(self._pointer, buffers)], kernel.is_threaded, count)
 
     def _nests(self, kernel: Kernel) -> tasks.Nests:
         return NestEmitter
@@ -172,19 +173,24 @@ class ProgramEmitter:
         return array
 
     def _launch(
-        self, function: tasks.TaskFunction, buffers: Sequence[Register], is_threaded: bool
+        self,
+        function: tasks.TaskFunction,
+        buffers: Sequence[Register],
+        is_threaded: bool,
+        count: Register | None = None,
     ) -> None:
+        """`count` is how many of its tasks run, if not all."""
         out, arguments = self._out, self._pointer_array([self._scratch, *buffers])
+        count = count or literal("i64", function.tasks)
         out.use(function.name)
         if function.is_cancellable:
-            self._poller.launch(function, arguments, is_threaded)
+            self._poller.launch(function, arguments, count, is_threaded)
             return
         if is_threaded and function.tasks > 1:
             pool = out.load_pointer(_CONTEXT, abi.ContextSlot.PARALLEL).name
-            task, count = f"ptr {function.name}", f"i64 {function.tasks}"
-            out.add(f"call void {pool}({_CONTEXT}, {task}, {arguments}, {count})")
+            out.add(f"call void {pool}({_CONTEXT}, ptr {function.name}, {arguments}, {count})")
         else:
-            out.add(f"call void {function.name}({arguments}, i64 0, i64 {function.tasks}, i64 0)")
+            out.add(f"call void {function.name}({arguments}, i64 0, {count}, i64 0)")
         self._poller.count_work(function.work)
 
     def _copy(self, copy: Copy) -> None:

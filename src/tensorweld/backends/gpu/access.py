@@ -6,9 +6,10 @@ import math
 from collections.abc import Container, Iterable, Sequence
 from typing import NamedTuple
 
+from tensorweld.fusion.elements import all_of
 from tensorweld.ir import index
 from tensorweld.ir.index import Axis, Index, volume
-from tensorweld.ir.kernel import ALWAYS, Stage
+from tensorweld.ir.kernel import Stage
 from tensorweld.ir.node import Node, Value
 from tensorweld.ir.scalars import Load, Substitution, Tensor
 
@@ -24,20 +25,16 @@ def point_at(axes: Sequence[Axis], position: Index) -> Point:
 
 
 def dynamic_trip_count(stage: Stage, axes: Sequence[Axis]) -> Index:
-    """How many points of these axes, in order, lie before the stage's dynamic bound."""
-    bound, total = stage.bound, volume(axes)
-    strides = {axis: bound.stride(axis) or 0 for axis in stage.dynamic_axes} if bound else {}
-    if not bound or not axes or axes[0] not in strides or max(strides.values()) >= 0:
-        return index.const(total)
-    last = Substitution(dict.fromkeys(strides, index.ZERO))(bound) // -strides[axes[0]]
-    return index.clip(last + 1, 0, axes[0].extent) * (total // axes[0].extent)
+    """How many points of these axes, in order, reach to the last within the dynamic bounds."""
+    if not axes or axes[0] not in stage.dynamic_axes:
+        return index.const(volume(axes))
+    return stage.count(axes[0]) * volume(axes[1:])
 
 
 def is_within_bound(stage: Stage, point: Point) -> Value:
     """Whether anything depends on what the stage writes at this point."""
-    if not stage.bound or not stage.bound.symbols <= point.keys():
-        return ALWAYS
-    return index.within(Substitution(point)(stage.bound), 0, stage.bound.hi)
+    bounds = map(Substitution(point), (x for x in stage.bounds if x.symbols <= point.keys()))
+    return all_of(index.within(bound, 0, bound.hi) for bound in bounds)
 
 
 def summand_loads(stage: Stage) -> list[Load]:

@@ -26,7 +26,7 @@ from tensorweld.ir.index import Axis, Index, clip, volume, within
 from tensorweld.ir.kernel import Stage
 from tensorweld.ir.loops import Element
 from tensorweld.ir.node import Node, Value
-from tensorweld.ir.scalars import Substitution, loads_in
+from tensorweld.ir.scalars import Substitution, loads_in, multiply
 
 _BANK_PADDING = 4
 """Padding for each row of an operand tile, against bank conflicts."""
@@ -122,7 +122,7 @@ def emit_matmul(code: KernelBuilder, grid: Grid) -> None:
     steps = (dynamic_trip_count(stage, reduced) + (depth - 1)) // depth
     for side, first in ((dims.rows, down * height), (dims.columns, along * width)):
         if not (count := dynamic_trip_count(stage, side)).is_constant:  # skips tiles past it
-            steps = clip(count - first, 0, 1) * ceil_div(summands, depth)
+            steps = multiply(clip(count - first, 0, 1), steps)
     with accs.reduction_loop(at, steps, at(grid.part), plan.parts, depth) as (step, inner):
         rows.fill(outer, reduced, step * depth)
         columns.fill(outer, reduced, step * depth)

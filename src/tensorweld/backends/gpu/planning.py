@@ -45,13 +45,12 @@ class Planner:
         self._device, self._numerics, self._fuser = device, numerics, Fuser(device)
 
     def adapt(self, block: Block) -> Block:
-        """Where the device has no f64, a cumulative sum of f32 does without."""
-        if self._device.has_f64:
-            return block
-        steps = (
-            Kernel((limits.without_f64(*x.stages),)) if isinstance(x, Kernel) else x
-            for x in block.steps
-        )
+        """Threads overrun a dynamic bound, so summands are masked. Scans may have to avoid f64."""
+
+        def adapted(stage: Stage) -> Stage:
+            return stage.masked if self._device.has_f64 else limits.without_f64(stage.masked)
+
+        steps = (Kernel((adapted(*x.stages),)) if isinstance(x, Kernel) else x for x in block.steps)
         return Block(tuple(steps), block.results)
 
     def plan(self, block: Block, scope: _Scope | None = None) -> Block:
@@ -140,8 +139,7 @@ def _split_reduction(stage: Stage, part: Axis) -> tuple[Stage, Stage]:
     restarted = tuple(replace(r, inits=r.neutral or ()) for r in stage.reductions)
     partial, loads = _partial(replace(stage, reductions=restarted), (part, *stage.axes))
     final = (r.merging(loads[acc] for acc in r.accumulators) for r in stage.reductions)
-    bound = stage.bound if set(stage.dynamic_axes) <= set(stage.axes) else None
-    return partial, replace(stage, reduce_axes=(part,), reductions=tuple(final), bound=bound)
+    return partial, replace(stage, reduce_axes=(part,), reductions=tuple(final), summand_bounds=())
 
 
 def _split_scan(stage: Stage, parts: int) -> tuple[Stage, Stage, Stage]:
@@ -151,7 +149,8 @@ def _split_scan(stage: Stage, parts: int) -> tuple[Stage, Stage, Stage]:
     part, step = index.new_axis(ceil_div(axis.extent, length)), index.new_axis(length)
     exists = within(part * length + step, 0, axis.extent - 1)
     position = clip(part * length + step, 0, axis.extent - 1)
-    segment = stage.substitute({axis: position}, reduce_axes=(step,))
+    bounds = tuple(bound for bound in stage.bounds if axis not in bound.symbols)
+    segment = stage.substitute({axis: position}, reduce_axes=(step,), bounds=bounds)
     pairs = zip(segment.reductions[0].summands, reduction.neutral or ())
     summands = tuple(ops.Select(exists, summand, neutral) for summand, neutral in pairs)
     own = replace(reduction, summands=summands, contracts=False)

@@ -20,7 +20,7 @@ _PITCH = SIDE + 1  # so that reading a column has no bank conflicts
 def transposed_axes(stage: Stage) -> tuple[Axis, Axis, list[Load]] | None:
     """The axis along which it writes, another along which it reads, and the loads that do so."""
     axes = fastest_last(stage.axes, main_access(stage)[1])
-    if len(axes) < 2 or 2 * axes[-1].extent < SIDE or stage.bound:
+    if len(axes) < 2 or 2 * axes[-1].extent < SIDE or stage.bounds:
         return None
     written = axes.pop()
     far = [x for x in stage.loads if (x.offset.stride(written) or 0) >= SIDE // 2]

@@ -87,9 +87,9 @@ def _coarsened(stage: Stage, axis: Axis, count: int) -> tuple[Stage, Index]:
             replace(r, accumulators=tuple(own[x] for x in r.accumulators)) for r in copy.reductions
         ]
     axes = axes_in(outer if other is axis else other for other in stage.axes)
-    bound = stage.bound and Substitution({axis: outer * count})(stage.bound)
+    first = stage.substitute({axis: outer * count})
     coarse = replace(stage, axes=axes, writes=tuple(writes), reductions=tuple(reductions))
-    return replace(coarse, bound=bound), outer
+    return replace(coarse, bounds=first.bounds, summand_bounds=first.summand_bounds), outer
 
 
 def row_count(kernel: Kernel) -> int:

@@ -12,7 +12,7 @@ from tensorweld.ir.module import Graph
 from tensorweld.ir.opt_bisect import OptBisect
 from tensorweld.ir.printer import format_graph
 from tensorweld.ir.step_printer import format_kernel
-from tensorweld.ir.steps import Block, Branch, Call, Kernel, Loop, Program, Step, Tensors
+from tensorweld.ir.steps import Block, Branch, Call, Demand, Kernel, Loop, Program, Step, Tensors
 from tensorweld.memory.bufferize import Bufferized
 from tensorweld.memory.buffers import Copy, Swap
 from tensorweld.runtime.llvm import assembly
@@ -84,6 +84,8 @@ def _step_lines(step: Step, name: TensorNames) -> Iterator[str]:
                 yield from (f"arm {number}", *_lines(arm, name))
         case Call():
             yield f"{made} = {op_name(step.op)}({', '.join(map(name, step.arguments))})"
+        case Demand():
+            yield f"only a part of {name(step.tensor)} is needed"
         case Copy():
             ends = name(step.source.tensor), name(step.destination.tensor)
             yield f"copy the buffer of {ends[0]} to that of {ends[1]}: {step.reason}"

@@ -24,8 +24,8 @@ CHUNK_POINTS = 1 << 16
 def run_stage(stage: Stage, tile: Box, memory: Memory) -> None:
     """`tile` has the ranges of the axes that are tiled."""
     whole = {axis: tile.get(axis, range(axis.extent)) for axis in (*stage.reduce_axes, *stage.axes)}
-    box = _within_bound(stage, whole, memory)
-    if not all(box[axis] for axis in stage.axes):
+    box, stage = _within_bound(stage, whole, memory), stage.masked
+    if box is None or not all(box[axis] for axis in (box if stage.is_scan else stage.axes)):
         return
     for chunk in _chunks(box, stage.axes, [stage.axes], in_order=bool(stage.ordered)):
         points = Points.of({axis: chunk[axis] for axis in stage.axes}, memory)
@@ -45,13 +45,18 @@ def _shape(box: Box, axes: Collection[Axis]) -> tuple[int, ...]:
     return tuple(len(box[axis]) for axis in axes)
 
 
-def _within_bound(stage: Stage, box: Box, memory: Memory) -> Box:
+def _within_bound(stage: Stage, box: Box, memory: Memory) -> Box | None:
     """Skips the points past a dynamic loop bound, so that it shows if they were needed."""
-    if not stage.bound or not stage.dynamic_axes:
-        return box
-    (slack,) = Points.of({axis: box[axis] for axis in stage.dynamic_axes}, memory)([stage.bound])
-    inside = zip(stage.dynamic_axes, np.nonzero(slack >= 0))
-    return box | {axis: box[axis][: positions.max(initial=-1) + 1] for axis, positions in inside}
+    box = dict(box)
+    for bound in stage.all_bounds:
+        axes = [axis for axis in box if axis in bound.symbols]
+        (slack,) = Points.of({axis: box[axis] for axis in axes}, memory)([bound])
+        if not axes and slack < 0 and bound in stage.bounds:
+            return None
+        for axis, inside in zip(axes, np.nonzero(np.atleast_1d(slack) >= 0)):
+            if bound in stage.bounds or axis in stage.reduce_axes:
+                box[axis] = box[axis][: inside.max(initial=-1) + 1]
+    return box
 
 
 def _chunks(

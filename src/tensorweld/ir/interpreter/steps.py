@@ -11,7 +11,7 @@ from tensorweld.ir.interpreter.buffers import Buffer, fail, poison
 from tensorweld.ir.interpreter.kernels import run_kernel, with_some_tiles
 from tensorweld.ir.interpreter.stages import run_stage
 from tensorweld.ir.scalars import Tensor
-from tensorweld.ir.steps import Allocate, Block, Branch, Call, Kernel, Loop, Program, Step
+from tensorweld.ir.steps import Allocate, Block, Branch, Call, Demand, Kernel, Loop, Program, Step
 from tensorweld.ir.types import Array
 
 
@@ -93,4 +93,4 @@ class _Interpreter:
             for tensor, result in zip(step.outputs, results, strict=True):
                 self._buffer(tensor).data[:] = np.ravel(result)
         else:
-            assert isinstance(step, Allocate), step
+            assert isinstance(step, Allocate | Demand), step
