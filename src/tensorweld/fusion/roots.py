@@ -129,7 +129,8 @@ class ElementalEmitter:
         # Lanes first, so that a window is written whole before the next one.
         level = LoopLevel(op, axes_in([*lanes, *windows.values()]), takes_reductions=False)
         # Updates that come straight from a gather, as in a sparse matmul, are scalar anyway.
-        gathers = any(isinstance(x, ops.Gather) for x in op.updates[0].operands)
+        update = op.updates[0].x if isinstance(op.updates[0], ops.Prefix) else op.updates[0]
+        gathers = any(isinstance(x, ops.Gather) for x in update.operands)
         if math.prod(op.sizes) < 4 and not op.unique and not gathers:
             level = level._replace(weight=costs.IN_SCATTER)
         place, inside = yield from indexed_place(dims, op.indices, shape, op.sizes, at, level)

@@ -48,7 +48,9 @@ class Scope:
     params: frozenset[Node]
     is_speculative: bool
     counter: tuple[Value, Value] | None
-    """A loop's counter, which starts at 0, and its limit. It is a symbol if a shape needs it."""
+    """A loop's counter and its limit. The counter is a symbol if a shape needs it."""
+    start: Value | None
+    """Where the counter starts, unless that is 0."""
     bindings: dict[Symbol, Value] = field(default_factory=dict)
 
     def caused(self, error: Undecidable) -> bool:
@@ -88,6 +90,7 @@ class ImportContext:
         self._bindings = self._subgraphs.padder.bindings
         self._scopes: list[Scope] = []
         self._sources: dict[Node, frozenset[Any]] = {}
+        self._foldable: dict[Node, bool] = {}
         self._arrays: dict[Node, Any] = {}
         self._counted: dict[tuple[Value, Scope | None], int] = {}
 
@@ -126,6 +129,12 @@ class ImportContext:
         self._subgraphs.take(params := parameters(shaped))
         return params
 
+    def host_value(self, type_: TensorType, make: Callable[[list[Array]], Array]) -> Parameter:
+        """A further parameter, which the host makes from the call's arrays if the code reads it."""
+        (param,) = parameters([type_])
+        self._subgraphs.makers[param] = make
+        return param
+
     def size_from(self, count: Value, bound: int, low: int = 0) -> int:
         """A size that the program computes, and that is known to lie from `low` to `bound`."""
         if (known := self.constant(count)) is not None:
@@ -148,10 +157,11 @@ class ImportContext:
         params: Iterable[Node] = (),
         condition: Value | None = None,
         counter: tuple[Value, Value] | None = None,
+        start: Value | None = None,
     ) -> Iterator[Scope]:
         """A branch that may not be taken guards on no data, if its condition can be guarded on."""
         is_speculative = condition is not None and not self.varying(condition)
-        self._scopes.append(scope := Scope(frozenset(params), is_speculative, counter))
+        self._scopes.append(scope := Scope(frozenset(params), is_speculative, counter, start))
         try:
             yield scope
         finally:
@@ -164,30 +174,40 @@ class ImportContext:
         known = self._sources
         for node in topological([value], known):
             found = frozenset[Any]([node] if isinstance(node, Parameter | ops.Seed) else ())
+            if isinstance(node, ops.CustomCall | ops.Rng):  # They too may differ from call to call.
+                found = frozenset([ops.Seed()])
             if self.environment.has_symbols and (sizes := dims_of(node)):
                 bound = self.environment.bounds.__contains__
                 found |= {_SIZES, *(x for n in sizes for x in dims.symbols_in(n) if bound(x))}
                 if node.regions:
-                    found = frozenset(filter(self._is_open, found))
+                    found = frozenset(filter(self.is_open, found))
             for operand in node.operands:
                 if not known[operand] <= found:
                     found = found | known[operand] if found else known[operand]
             known[node] = found
         return known[value]
 
-    def _is_open(self, source: Any) -> bool:
+    def is_open(self, source: Any) -> bool:
         """Whether it is no symbol of a region that has been closed."""
         owners = self._bindings, *(scope.bindings for scope in self._scopes)
         return not isinstance(source, Symbol) or any(source in own for own in owners)
 
     def varying(self, value: Value) -> frozenset[Any]:
         """Those of its sources that belong to a loop or a branch."""
-        outer = {*self._subgraphs.params, ops.Seed(), _SIZES, *self._bindings}
+        given = *self._subgraphs.params, *self._subgraphs.makers
+        outer = {*given, ops.Seed(), _SIZES, *self._bindings}
         return self.sources(value) - outer
 
     def is_of_sizes(self, value: Value) -> bool:
         """Whether it follows from the shapes of the call's arguments."""
         return self.sources(value) <= {_SIZES}
+
+    def is_foldable(self, value: Value) -> bool:
+        """Whether it follows from constants and sizes alone, by a few ops on small tensors."""
+        known = self._foldable
+        for node in topological([value], known):
+            known[node] = all(known[x] for x in node.operands) and evaluation.is_cheap(node)
+        return known[value] and evaluation.is_small(value.type, evaluation.FOLDED_SIZE)
 
     def constant(self, value: Value) -> Array | None:
         """The value, if it is the same in every call."""
@@ -211,7 +231,8 @@ class ImportContext:
         """Its elements, of which some may be dynamic."""
         if isinstance(value, ops.Convert) and value.x.dtype.is_signed and value.dtype.bits >= 32:
             value = value.x
-        return [dims.resolved(n) for n in self._evaluated(value).astype(object).flat]
+        found = self.known(value) if value.dtype.is_bool else self._evaluated(value)
+        return [dims.resolved(n) for n in found.astype(object).flat]
 
     def _evaluated(self, value: Value) -> Array:
         if any(True for _ in dims.dims_in(value.shape)):
@@ -238,6 +259,8 @@ class ImportContext:
         """The value in this call: as symbols if it may hold sizes, and else exactly."""
         for scope in self._scopes:
             if scope.counter and scope.counter[0] is value:
+                if scope.start and self.sizes(scope.start)[0] < 0:
+                    raise Undecidable([value])
                 (limit,) = self.sizes(scope.counter[1])
                 symbol = self.environment.unbacked("the counter", 0, limit - 1)
                 scope.bindings[symbol] = value

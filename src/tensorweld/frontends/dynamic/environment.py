@@ -162,7 +162,8 @@ class ShapeEnvironment:
         elif atom.function == "//" and not is_dynamic(atom.right):
             yield rest * atom.right + factor * (atom.left - (atom.right - 1) * (factor > 0))
         elif atom.function == "min":
-            choices = [rest + factor * side for side in (atom.left, atom.right)]
+            # A constant is on the left. The other side is likelier to cancel, with no guard.
+            choices = [rest + factor * side for side in (atom.right, atom.left)]
             if factor < 0:
                 yield from choices
             elif self._holds_at_extremes(choices[0]):

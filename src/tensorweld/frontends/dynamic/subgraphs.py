@@ -35,6 +35,8 @@ class Subgraphs:
         self.params: tuple[Parameter, ...] = ()
         self.positions: dict[Node, int] = {}
         """Of each value that is among the call's arrays."""
+        self.makers: dict[Node, Callable[[list[Array]], Array]] = {}
+        """Of the parameters that are no arguments."""
         self._pending: dict[Value, Callable[[list[Array]], Array]] = {}
         """Padded arguments and sizes, which the host has yet to add to those arrays."""
         self._size_parameters: dict[Symbol, Value] = {}
@@ -74,10 +76,12 @@ class Subgraphs:
         self, results: Sequence[Value], order: Sequence[Parameter]
     ) -> tuple[Region, Sequence[int] | None, Sequence[Cut]]:
         """The graph, whose first parameters are the program's, its operands, and its cuts."""
-        if not self._environment.has_symbols and len(self.positions) == len(self.params):
+        is_plain = len(self.positions) == len(self.params) and not self.makers
+        if is_plain and not self._environment.has_symbols:
             return Region((*self.params, *order), tuple(results)), None, ()
         leading = self._padded([*self.params, *results])[: len(self.params)]
-        static = [self._result(x) for x in results] if self._environment.has_symbols else results
+        is_padded = self._environment.has_symbols or self.makers
+        static = [self._result(x) for x in results] if is_padded else results
         self._pass_pending([*leading, *static])
         positions = self.positions
         if not (self._guards and self._guards.breaks_graph):
@@ -88,7 +92,7 @@ class Subgraphs:
     def _padded(self, values: Sequence[Value]) -> list[Value]:
         """An op that specializes a size takes its padding away, so then all is padded anew."""
         environment, padder = self._environment, self.padder
-        if not environment.has_symbols:
+        if not (environment.has_symbols or self.makers):
             return list(values)
         from tensorweld.frontends.dynamic import movement, reductions  # noqa: F401  (their rules)
 
@@ -105,6 +109,12 @@ class Subgraphs:
         return results
 
     def _padded_parameter(self, param: Parameter) -> Value:
+        if make := self.makers.get(param):
+            made = Parameter(param, 0, self.padder.static_type(param.type))
+            poisons = bool(self._guards and self._guards.poisons_padding)
+            if made not in self.positions:
+                self._pending[made] = lambda arrays: padded(make(arrays), made.shape, poisons)
+            return made
         if param not in self.positions or not dims_of(param):
             return param
         assert self._guards
