@@ -1,4 +1,4 @@
-"""Dynamic dimensions, which each call fixes, and bounded ones, which data sets."""
+"""Dynamic dimensions, which each call gives, and bounded ones, which data sets."""
 
 import jax
 import jax.numpy as jnp
@@ -7,6 +7,7 @@ import pytest
 from jax import export, lax
 
 import tensorweld as tw
+from support.onnx_text import count_compiles
 from support.stablehlo_text import assert_gives, main, numbers, on_both_targets, one_op, run
 
 f32 = np.float32
@@ -45,8 +46,51 @@ def test_a_polymorphic_export_runs_at_each_shape(name):
         np.testing.assert_allclose(executable(x)[0], jax.jit(FUNCTIONS[name])(x), 1e-5, 1e-5)
 
 
-def test_shape_assertions_give_their_own_message():
-    executable = tw.compile(exported(jnp.add, "n", "n"), "reference")
+def attention(x):
+    heads = x.reshape(*x.shape[:2], 2, 2)
+    return jax.nn.dot_product_attention(heads, heads / 2, heads + 1, is_causal=True)
+
+
+def strided_layers(x):
+    kernel = np.float32(numbers(3, 4, 4) / 50)
+    x = lax.conv_general_dilated(x, kernel, (2,), "SAME", dimension_numbers=("NWC", "WIO", "NWC"))
+    return lax.reduce_window(x, -np.inf, lax.max, (1, 3, 1), (1, 2, 1), "SAME")
+
+
+def recurrent(x):
+    def step(state, row):
+        return jnp.tanh(state / 2 + row), state.mean(0)
+
+    return lax.scan(step, x[:, 0], x.swapaxes(0, 1), reverse=True)
+
+
+SWEPT = {
+    "attention": attention,
+    "strided layers": strided_layers,
+    "scan": recurrent,
+    "order": lambda x: (jnp.cumsum(x, 1), jnp.sort(x[..., 0], 1), x.argmax(1), x[:, ::-1]),
+    "merge": lambda x: (jnp.arctan(x).reshape(-1, 4) - x.mean((0, 1)), x.swapaxes(1, 2).ravel()),
+}
+
+
+@pytest.mark.parametrize("name", SWEPT)
+def test_one_compile_serves_a_bucket_of_an_export(name, monkeypatch):
+    compiles = count_compiles(monkeypatch)
+    executable = tw.compile(exported(SWEPT[name], "b, n, 4"), checked=True)
+    reference = tw.compile(exported(SWEPT[name], "b, n, 4"), "reference")
+    calls = [np.sin(numbers(*shape, 4)) for shape in [(3, 9), (2, 64), (64, 10), (5, 63), (7, 12)]]
+    results = [executable(x) for x in calls]
+    assert len(compiles) == 1
+    calls += [np.sin(numbers(*shape, 4)) for shape in [(2, 2), (1, 65)]]
+    results += [executable(x) for x in calls[len(results) :]]
+    for x, found in zip(calls, results):
+        for result, wanted in zip(found, reference(x), strict=True):
+            np.testing.assert_allclose(result, wanted, 1e-5, 1e-5, strict=True)
+
+
+@on_both_targets
+def test_shape_assertions_give_their_own_message(target):
+    executable = tw.compile(exported(jnp.add, "n", "n"), target)
     with pytest.raises(tw.ArgumentError, match=r"args\[1\].shape\[0\] \(= 4\)"):
         executable(numbers(3), numbers(4))
 
@@ -74,14 +118,39 @@ def test_a_graph_needs_the_dynamic_sizes():
         tw.parse(one_op("negate", "f32[?]", "f32[?]")).graph()
 
 
-def test_a_shape_that_depends_on_data_is_refused():
-    with pytest.raises(tw.UnsupportedError, match=r"dynamic_iota .* shape does not depend on data"):
-        run(one_op("dynamic_iota", "i64[1]", "i32[?]", "iota_dimension = 0"), [3])
+def test_a_dimension_argument_gives_shapes_inside_loops_too(monkeypatch):
+    body = """
+      %zero = stablehlo.constant dense<0> : i32[]
+      %r:2 = stablehlo.while(%i = %zero, %sum = %zero) : i32[], i32[] cond {
+        %more = stablehlo.compare LT, %i, %n : (i32[], i32[]) -> i1[]
+        stablehlo.return %more : i1[]
+      } do {
+        %one = stablehlo.constant dense<1> : i32[]
+        %shape = stablehlo.reshape %n : (i32[]) -> i32[1]
+        %all = stablehlo.dynamic_iota %shape, dim = 0 : (i32[1]) -> i32[?]
+        %more = stablehlo.reduce(%all init: %sum) applies stablehlo.add across dimensions = [0]
+          : (i32[?], i32[]) -> i32[]
+        %next = stablehlo.add %i, %one : i32[]
+        stablehlo.return %next, %more : i32[], i32[]
+      }
+      return %r#1 : i32[]"""
+    compiles, module = count_compiles(monkeypatch), tw.parse(main("%n: i32[]", "i32[]", body))
+    executable = tw.compile(module, checked=True)
+    for n in (0, 1, 2, 7, 64, 65, 512):
+        assert executable(n)[0] == n * sum(range(n))
+    assert len(compiles) == 4
+    with pytest.raises(tw.ArgumentError, match=r"dynamic_iota is given the negative shape \(-3,"):
+        executable(-3)
+    with pytest.raises(tw.ArgumentError, match=r"@main: its shapes depend on the values of %n"):
+        module.graph()
 
 
-def test_a_bounded_parameter_takes_any_size_up_to_its_bound():
-    text = one_op("negate", "f32[<=4]", "f32[<=4]")
-    assert_gives(text, [numbers(3)], [-numbers(3)], "reference")
+def test_a_bounded_parameter_takes_any_size_up_to_its_bound(monkeypatch):
+    text, compiles = one_op("negate", "f32[<=4]", "f32[<=4]"), count_compiles(monkeypatch)
+    executable = tw.compile(tw.parse(text))
+    for size in (3, 2, 4):
+        np.testing.assert_array_equal(executable(numbers(size))[0], -numbers(size))
+    assert [graph.main.params[0].shape for graph in compiles] == [(4,)]
     with pytest.raises(tw.ArgumentError, match=r"must be f32\[<=4\], not f32\[5\]"):
         run(text, numbers(5))
 
@@ -102,7 +171,7 @@ def test_elements_past_a_run_time_size_do_not_count(target):
       return %t, %sum, %dot, %size : f32[2,<=4], f32[2], f32[2,2], i32[]"""
     text = main("%x: f32[4,2], %n: i32[]", "f32[2,<=4], f32[2], f32[2,2], i32[]", body)
     executable = tw.compile(tw.parse(text), target)
-    for size in (0, 3, 4):
+    for size in (0, 1, 3, 4):
         x = numbers(4, 2)
         x[size:] = np.nan
         live = x[:size]
@@ -111,17 +180,48 @@ def test_elements_past_a_run_time_size_do_not_count(target):
             np.testing.assert_array_equal(result, wanted)
 
 
-def test_a_run_time_size_passes_through_a_branch():
+@on_both_targets
+def test_branches_may_give_different_sizes(target):
     body = f"""{SET_SIZE}
-      %r = "stablehlo.case"(%n) ({{ stablehlo.return %b : f32[<=4,2] }}, {{
+      %r = "stablehlo.case"(%k) ({{ stablehlo.return %b : f32[<=4,2] }}, {{
         %m = stablehlo.negate %b : f32[<=4,2]
-        stablehlo.return %m : f32[<=4,2] }}) : (i32[]) -> f32[<=4,2]
-      return %r : f32[<=4,2]"""
-    x = numbers(4, 2)
-    assert_gives(main("%x: f32[4,2], %n: i32[]", "f32[<=4,2]", body), [x, 2], [-x[:2]], "reference")
+        %c = stablehlo.set_dimension_size %m, %k, dim = 0 : (f32[<=4,2], i32[]) -> f32[<=4,2]
+        stablehlo.return %c : f32[<=4,2] }}) : (i32[]) -> f32[<=4,2]
+      %s = stablehlo.reverse %r, dims = [0] : f32[<=4,2]
+      return %s : f32[<=4,2]"""
+    text, x = main("%x: f32[4,2], %n: i32[], %k: i32[]", "f32[<=4,2]", body), numbers(4, 2)
+    assert_gives(text, [x, 3, 0], [x[:3][::-1]], target)
+    assert_gives(text, [x, 3, 2], [-x[:2][::-1]], target)
 
 
-def test_an_op_that_would_read_past_a_run_time_size_is_refused():
-    body = f"{SET_SIZE}%r = stablehlo.reverse %b, dims = [0] : f32[<=4,2]\nreturn %r : f32[<=4,2]"
-    with pytest.raises(tw.UnsupportedError, match=r"3:6: stablehlo.reverse .* set at run time"):
-        run(main("%x: f32[4,2], %n: i32[]", "f32[<=4,2]", body), numbers(4, 2), 2)
+@pytest.mark.parametrize("options", [{"target": "reference"}, {"checked": True}])
+def test_a_loop_appends_to_a_bounded_carry(options, monkeypatch):
+    """Each new element is 1 more than the sum of those before it."""
+    body = """
+      %zero = stablehlo.constant dense<0> : i32[]
+      %none = stablehlo.set_dimension_size %x, %zero, dim = 0 : (f32[6], i32[]) -> f32[<=6]
+      %r = stablehlo.while(%list = %none) : f32[<=6] cond {
+        %size = stablehlo.get_dimension_size %list, dim = 0 : (f32[<=6]) -> i32[]
+        %more = stablehlo.compare LT, %size, %n : (i32[], i32[]) -> i1[]
+        stablehlo.return %more : i1[]
+      } do {
+        %one = stablehlo.constant dense<1> : i32[]
+        %start = stablehlo.constant dense<1.0> : f32[]
+        %sum = stablehlo.reduce(%list init: %start) applies stablehlo.add across dimensions = [0]
+          : (f32[<=6], f32[]) -> f32[]
+        %item = stablehlo.reshape %sum : (f32[]) -> f32[1]
+        %size = stablehlo.get_dimension_size %list, dim = 0 : (f32[<=6]) -> i32[]
+        %next = stablehlo.add %size, %one : i32[]
+        %room = stablehlo.set_dimension_size %list, %next, dim = 0 : (f32[<=6], i32[]) -> f32[<=6]
+        %new = stablehlo.dynamic_update_slice %room, %item, %size
+          : (f32[<=6], f32[1], i32[]) -> f32[<=6]
+        stablehlo.return %new : f32[<=6]
+      }
+      %head = stablehlo.set_dimension_size %x, %n, dim = 0 : (f32[6], i32[]) -> f32[<=6]
+      %s = stablehlo.add %r, %head : f32[<=6]
+      return %s : f32[<=6]"""
+    compiles, x = count_compiles(monkeypatch), numbers(6)
+    executable = tw.compile(tw.parse(main("%x: f32[6], %n: i32[]", "f32[<=6]", body)), **options)
+    for n in range(7):
+        np.testing.assert_array_equal(executable(x, n)[0], x[:n] + 2.0 ** np.arange(n))
+    assert len(compiles) == 1

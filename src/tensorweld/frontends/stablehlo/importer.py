@@ -1,32 +1,35 @@
 """Imports a function by abstract interpretation: it runs on graph values instead of numbers.
 
-Every node infers its type from its operands, so this one walk also specializes dynamic dimensions:
-the shapes that a program computes from them are constants by the time that an op needs them.
+Every node infers its type from its operands, so this one walk also gives each `?` its size: an int,
+or a `Dim` if it differs from call to call.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
-
-import numpy as np
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tensorweld.errors import ShapeError
 from tensorweld.frontends.declared import admits, describe
-from tensorweld.frontends.stablehlo.items import Bounded, Item, map_leaves
+from tensorweld.frontends.stablehlo.items import Item, map_leaves
 from tensorweld.frontends.stablehlo.syntax import Function, HloBlock, Operation
 from tensorweld.ir import ops
+from tensorweld.ir.dims import Undecidable
 from tensorweld.ir.location import Location, current_location, located
-from tensorweld.ir.node import MultiOp, Node, Parameter, Result, Value
-from tensorweld.ir.types import ORDER, Array, Shape, TensorType
-from tensorweld.ir.walk import topological
+from tensorweld.ir.node import MultiOp, Parameter, Value
+from tensorweld.ir.types import ORDER, Shape, TensorType
+from tensorweld.ir.walk import substitute
+
+if TYPE_CHECKING:
+    from tensorweld.frontends.dynamic.context import ImportContext
 
 Handler = Callable[..., Any]
 """Takes the importer, the op and its operands. Returns a value, a `MultiOp` or a tuple of items."""
 
-_FOLDED_SIZE = 256  # elements; enough for any shape computation
-_NEVER_FOLDED = (Parameter, ops.While, ops.Case, ops.CustomCall, ops.Rng, ops.RngBitGenerator)
+
+class NeedsContext(Exception):
+    """The program computes shapes. Most do not, and need not load what that takes."""
 
 
 class _Frame(NamedTuple):
@@ -42,6 +45,7 @@ class _Frame(NamedTuple):
 class Importer:
     functions: Mapping[str, Function]
     translate: Handler
+    given_context: ImportContext | None
     portable: bool = False
     """Whether the graph goes to other devices, so that it must not assume that there is one."""
     has_dynamic_shapes: bool = False
@@ -51,7 +55,14 @@ class Importer:
     """What is in scope at the op being translated."""
     draws: int = 0
     """How many `rng` ops have been met."""
-    _known: dict[Node, Any] = field(default_factory=dict)
+    captured: dict[Value, Value] = field(default_factory=dict)
+    """The outer value that each capture of a loop or a branch stands for."""
+
+    @property
+    def context(self) -> ImportContext:
+        if self.given_context is None:
+            raise NeedsContext
+        return self.given_context
 
     def run(
         self, block: HloBlock, arguments: Sequence[Item], captured: Mapping[int, Item] | None = None
@@ -80,7 +91,10 @@ class Importer:
             if not place.line:  # JAX gives only a name to the ops of a function that it reuses
                 place = frame.place._replace(name=place.name or frame.place.name)
             current_location.set(place)
-            made = self.translate(self, op, *[values[number] for number in op.operands])
+            try:
+                made = self.translate(self, op, *[values[number] for number in op.operands])
+            except Undecidable:
+                raise op.unsupported("needs a size that varies within a loop or a branch") from None
             if isinstance(made, Call):
                 arguments = dict(zip(made.block.params, made.arguments, strict=True))
                 return _Frame(
@@ -89,7 +103,9 @@ class Importer:
             results = as_results(made)
             for number, declared, result in zip(op.results, op.types, results, strict=True):
                 values[number] = result
-                if isinstance(result, Value) and result.type != declared:
+                if not (isinstance(declared, TensorType) and isinstance(result, Value)):
+                    continue
+                if declared.bounded or result.type != declared:
                     _check_declared(op, declared, result.type)
         return None
 
@@ -99,33 +115,36 @@ class Importer:
             raise op.unsupported(f"calls @{name}, whose body is missing or is not one block")
         return function.body
 
-    def known(self, value: Value) -> Array | None:
-        """The value's elements, if it is small and follows from constants alone."""
-        for node in topological([value], self._known):
-            operands = [self._known[operand] for operand in node.operands]
-            foldable = (
-                not isinstance(node, _NEVER_FOLDED)
-                and all(type_.size <= _FOLDED_SIZE and not type_.is_token for type_ in node.types)
-                and all(operand is not None for operand in operands)
-            )
-            self._known[node] = _evaluate(node, operands) if foldable else None
-        found: Array | None = self._known[value]
-        return found
+    def is_known(self, value: Value) -> bool:
+        """Whether it is small, and follows from constants and sizes alone."""
+        return self.context.is_foldable(value)
 
     def integers(self, op: Operation, value: Value, role: str) -> Shape:
-        """An operand that gives a shape, or otherwise must be known now."""
-        found = self.known(value)
-        if found is None:
+        """An operand that gives a shape. If data decides it, the code has a guard on it."""
+        context = self.context
+        if self.is_known(value):
+            return tuple(context.sizes(value))
+        if self.portable:
             raise op.unsupported(f"is supported only where its {role} does not depend on data")
-        return tuple(int(n) for n in found.flat)
+        while not self.captured.keys().isdisjoint(context.varying(value)):
+            (value,) = substitute([value], self.captured)
+        try:
+            return tuple(context.sizes(value))
+        except Undecidable:
+            problem = "does not depend on a loop's carries or on an effect"
+            raise op.unsupported(f"is supported only where its {role} {problem}") from None
+
+    def depends_on_sizes(self, constant: Value) -> bool:
+        return bool(self.given_context and self.given_context.sources(constant))
 
     def constant_for(self, value: Value) -> Value | None:
-        """The value in a form that any region can hold, so that it need not be captured."""
+        """The value in a form that a region can hold, so that it need not be captured."""
         if isinstance(value, ops.Splat | ops.Constant | ops.Iota):
             return value
-        if self.has_dynamic_shapes and (found := self.known(value)) is not None:
-            return ops.constant(found)
-        return None
+        if not (self.has_dynamic_shapes and self.is_known(value)):
+            return None
+        found = self.context.constant(value)
+        return value if found is None else ops.constant(found)
 
 
 class Call(NamedTuple):
@@ -136,21 +155,18 @@ class Call(NamedTuple):
 
 
 def as_results(made: Any) -> Sequence[Item]:
-    if isinstance(made, Value | Bounded):
+    if isinstance(made, Value):
         return (made,)
     results: Sequence[Item] = made.results if isinstance(made, MultiOp) else made
     return results
 
 
-def _evaluate(node: Node, operands: list[Any]) -> Any:
-    assert isinstance(node, Value | MultiOp)
-    with np.errstate(all="ignore"):
-        result = node.evaluate(*operands)
-    return np.asarray(result) if isinstance(node, Value | Result) else result
-
-
-def _check_declared(op: Operation, declared: object, actual: TensorType) -> None:
-    if isinstance(declared, TensorType) and not (actual.is_token or admits(declared, actual)):
+def _check_declared(op: Operation, declared: TensorType, actual: TensorType) -> None:
+    try:
+        fits = actual.is_token or admits(declared, actual)
+    except Undecidable:
+        fits = False
+    if not fits:
         wanted = describe(declared)
         raise ShapeError(f"{op.location}: {op.name} yields {actual}, but is declared as {wanted}")
 
@@ -168,10 +184,15 @@ class Closure:
         return self.params[-1]
 
     def capture(self, value: Value) -> Value:
-        if (constant := self._importer.constant_for(value)) is not None:
-            return constant
+        """A body of scalars has no `scope`. It is never padded, so it can hold no size."""
+        importer = self._importer
+        held = importer.constant_for(value)
+        if held is not None and (self._scope or not importer.depends_on_sizes(held)):
+            return held
         if value not in self.captures:
             self.captures[value] = self.declare(value.type)
+            if self._scope:
+                importer.captured[self.captures[value]] = value
         return self.captures[value]
 
     def run(

@@ -14,6 +14,7 @@ from typing import Any
 
 from tensorweld.errors import Error, UnsupportedError
 from tensorweld.frontends.declared import DYNAMIC, is_static
+from tensorweld.frontends.dynamic.context import ImportContext
 from tensorweld.frontends.stablehlo.importer import Importer
 from tensorweld.frontends.stablehlo.ops import translate
 from tensorweld.frontends.stablehlo.ops.table import HANDLERS, ONE_DEVICE
@@ -120,7 +121,7 @@ class _Translator:
                 raise UnsupportedError(
                     f"cannot specialize argument {at} and keep its dynamic shape"
                 )
-        importer = Importer(functions, self, True, self.refines, order)
+        importer = Importer(functions, self, ImportContext(None, True), True, self.refines, order)
         results = _values(importer.run(body, [arguments[at] for at in sorted(arguments)]))
         if importer.order is order:
             return Region(tuple(params), results)

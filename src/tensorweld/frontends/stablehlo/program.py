@@ -2,29 +2,34 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import re
 from collections.abc import Iterator, Sequence
 from graphlib import CycleError, TopologicalSorter
+from typing import TYPE_CHECKING
 
 from tensorweld.cached import cached_property
-from tensorweld.errors import ParseError, UnsupportedError
+from tensorweld.errors import ArgumentError, ParseError, UnsupportedError
 from tensorweld.frontends import limits
 from tensorweld.frontends.declared import is_static
 from tensorweld.frontends.entries import choose_entry, no_entry
 from tensorweld.frontends.protocol import Guards, Imported, Signature, SourceProgram
-from tensorweld.frontends.stablehlo.importer import Importer
-from tensorweld.frontends.stablehlo.items import Bounded, Item, as_declared
+from tensorweld.frontends.stablehlo.importer import Importer, NeedsContext
+from tensorweld.frontends.stablehlo.items import as_declared, leaves
 from tensorweld.frontends.stablehlo.mlir import MlirModule
 from tensorweld.frontends.stablehlo.ops import translate
-from tensorweld.frontends.stablehlo.portable import import_function
 from tensorweld.frontends.stablehlo.syntax import Function, HloBlock, Operation, tensors_of
-from tensorweld.ir import ops
+from tensorweld.ir import dims
 from tensorweld.ir.location import Location, located
 from tensorweld.ir.module import Destination, Graph
 from tensorweld.ir.node import Value
 from tensorweld.ir.numerics import Numerics
 from tensorweld.ir.region import Region, parameters
 from tensorweld.ir.types import ORDER, TensorType
+
+if TYPE_CHECKING:
+    from tensorweld.frontends.dynamic.context import ImportContext
 
 _VALUE_NAME = re.compile(rb"%([A-Za-z_][\w.$-]*)")
 _WRITABLE = re.compile(r"[{ ]bufferization\.writable = true[,}]")
@@ -73,43 +78,85 @@ class StablehloProgram(SourceProgram):
             return tuple(names)
         return tuple(f"arg{index}" for index in range(len(self.param_types)))
 
+    @cached_property
+    def _static(self) -> Imported | None:
+        if not all(map(is_static, self.param_types)):
+            return None
+        try:
+            return self._import(self.param_types, None)
+        except ArgumentError:  # Its shapes depend on the values of its arguments.
+            return None
+
     @property
     def is_static(self) -> bool:
-        return all(map(is_static, self.param_types))
+        return self._static is not None
 
     def portable_graph(self) -> Graph:
         """It does not assume one device: it keeps shardings and device ids."""
+        from tensorweld.frontends.stablehlo.portable import import_function
+
         return Graph(import_function(self.module.functions_as_written, self.main.name))
 
     def import_graph(
         self, signature: Signature, numerics: Numerics, guards: Guards | None
     ) -> Imported:
-        if guards and not self.is_static:
-            signature = guards.test(lambda arrays: tuple([x.shape for x in arrays]))
-        types = [self.type_for(at, shape) for at, shape in enumerate(signature)]
-        with located(self.main.location):
-            *params, order = parameters((*types, ORDER))
-            importer = Importer(self.module.functions, translate, False, not self.is_static, order)
-            items = importer.run(self.body, as_declared(self.body.param_types, iter(params)))
-            results = list(_outputs(items))
-        if importer.order is not order:
-            params, results = [*params, order], [*results, importer.order]
-        main = Region(tuple(params), tuple(results))
-        return Imported(Graph(main, self.main.name, destinations=self._destinations(main)))
+        types = tuple(self.type_for(at, shape) for at, shape in enumerate(signature))
+        return (self._static if types == self.param_types else None) or self._import(types, guards)
 
-    def _destinations(self, main: Region) -> tuple[Destination, ...]:
-        """An argument marked `bufferization.writable = true` may become any result of its type."""
+    def _import(self, types: Sequence[TensorType], guards: Guards | None) -> Imported:
+        with located(self.main.location):
+            if all(map(is_static, self.param_types)):
+                with contextlib.suppress(NeedsContext):
+                    return self._build(types, None)
+            from tensorweld.frontends.dynamic.context import NeedsValues, import_dynamic
+
+            try:
+                return import_dynamic(guards, functools.partial(self._build, types))
+            except NeedsValues as error:
+                names = ", ".join(f"%{self.param_names[at]}" for at in error.positions)
+                cause = f"the values of {names}" if names else "what it computes at run time"
+                place = f"{self.main.location}: @{self.main.name}"
+                raise ArgumentError(f"{place}: its shapes depend on {cause}") from None
+
+    def _build(self, types: Sequence[TensorType], context: ImportContext | None) -> Imported:
+        *params, order = parameters((*types, ORDER))
+        if context:
+            params = [*context.parameters(types, self._axis_name, self._writable)]
+            for at, param in enumerate(params):  # This gives each bounded size its bound.
+                self.checked_type(at, param.type)
+        importer = Importer(self.module.functions, translate, context, False, bool(context), order)
+        results = leaves(importer.run(self.body, as_declared(self.body.param_types, iter(params))))
+        destinations = self._destinations(params, results)
+        tokens = [] if importer.order is order else [order]
+        results += [importer.order] * len(tokens)
+        name = self.main.name
+        if context:
+            return Imported(*context.finish(results, *tokens, name=name, destinations=destinations))
+        main = Region((*params, *tokens), tuple(results))
+        return Imported(Graph(main, name, destinations=destinations))
+
+    def _axis_name(self, at: int, axis: int) -> str:
+        return f"%{self.param_names[at]}.shape[{axis}]"
+
+    @cached_property
+    def _writable(self) -> list[int]:
+        """The arguments that are marked `bufferization.writable = true`."""
         marks = (
             self.main.attributes["arg_attrs"].parts if "arg_attrs" in self.main.attributes else []
         )
         if len(marks) != len(self.param_types):
-            return ()
-        writable = (at for at, mark in enumerate(marks) if _WRITABLE.search(mark))
+            return []
+        return [at for at, mark in enumerate(marks) if _WRITABLE.search(mark)]
+
+    def _destinations(
+        self, params: Sequence[Value], results: Sequence[Value]
+    ) -> tuple[Destination, ...]:
+        """A writable argument may become any result of its type."""
         return tuple(
             Destination(result, at)
-            for at in writable
-            for result, type_ in enumerate(main.result_types)
-            if type_ == main.params[at].type
+            for at in self._writable
+            for result, x in enumerate(results)
+            if x.dtype is params[at].dtype and dims.same(x.shape, params[at].shape)
         )
 
     def _check_calls(self) -> None:
@@ -172,14 +219,3 @@ def _entry(module: MlirModule, name: str | None) -> Function | None:
 
 def is_module_text(declaration: str) -> bool:
     return declaration.startswith("module")
-
-
-def _outputs(items: Sequence[Item]) -> Iterator[Value]:
-    for item in items:
-        if isinstance(item, Bounded):
-            value = item.padded
-            for axis, size in sorted(item.sizes.items()):
-                value = ops.SetDimensionSize(value, size, axis)
-            yield value
-        else:
-            yield from _outputs(item) if isinstance(item, list) else (item,)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from tensorweld.frontends.stablehlo.importer import Importer
-from tensorweld.frontends.stablehlo.items import Bounded, Item
+from tensorweld.frontends.stablehlo.items import Item
 from tensorweld.frontends.stablehlo.ops import (  # noqa: F401  (importing one fills the table)
     bounded,
     calls,
@@ -28,6 +28,6 @@ def translate(importer: Importer, op: Operation, *operands: Item) -> Any:
     handler = HANDLERS.get(name)
     if handler is None or (importer.portable and name in ONE_DEVICE):
         raise op.unsupported("is not supported")  # `portable.py` then keeps the op as it is
-    if any(type(operand) is Bounded for operand in operands):
-        return bounded.translate(importer, op, handler, operands)
+    if (context := importer.given_context) and context.environment.bounds:
+        operands = bounded.aligned(op, operands)
     return handler(importer, op, *operands)

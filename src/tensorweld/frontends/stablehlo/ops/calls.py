@@ -9,7 +9,7 @@ from typing import Any
 from tensorweld.errors import ShapeError
 from tensorweld.frontends.declared import is_static
 from tensorweld.frontends.stablehlo.importer import Call, Importer
-from tensorweld.frontends.stablehlo.items import Bounded, Item, as_declared, leaves
+from tensorweld.frontends.stablehlo.items import Item, as_declared, leaves
 from tensorweld.frontends.stablehlo.ops.shapes import result_shape
 from tensorweld.frontends.stablehlo.ops.table import HANDLERS, handles
 from tensorweld.frontends.stablehlo.syntax import Operation, tensors_of
@@ -24,7 +24,7 @@ _COMPOSITES_WITH_NODES = ("chlo.erf", "chlo.tan", "chlo.lgamma", "chlo.digamma",
 @handles("func.call", "composite")
 def _call(importer: Importer, op: Operation, *arguments: Item) -> Any:
     # A portable artifact holds these CHLO ops as composites.
-    if op.get("name") in _COMPOSITES_WITH_NODES and not isinstance(arguments[0], Bounded):
+    if op.get("name") in _COMPOSITES_WITH_NODES:
         return HANDLERS[op["name"]](importer, op, *arguments)
     return Call(importer.body_of(op, str(op.callee)), arguments)
 
@@ -75,7 +75,8 @@ def _config(op: Operation) -> tuple[tuple[str, int | float | str], ...]:
 @handles("@shape_assertion")
 def _shape_assertion(importer: Importer, op: Operation, holds: Value, *sizes: Value) -> tuple[()]:
     if not importer.integers(op, holds, "condition")[0]:
-        words = {f"{{{at}}}": str(importer.known(size)) for at, size in enumerate(sizes)}
+        shown = (importer.integers(op, size, "size")[0] for size in sizes)
+        words = {f"{{{at}}}": str(size) for at, size in enumerate(shown)}
         message = op.get("error_message", "a shape assertion fails")
         raise ShapeError(re.sub(r"\{\d+\}", lambda hole: words.get(hole[0], hole[0]), message))
     return ()

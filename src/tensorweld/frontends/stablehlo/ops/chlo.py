@@ -10,8 +10,6 @@ import functools
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from tensorweld.errors import Error, ShapeError
 from tensorweld.frontends.declared import is_static
 from tensorweld.frontends.stablehlo.importer import Call, Importer
@@ -21,9 +19,11 @@ from tensorweld.frontends.stablehlo.mlir import MlirModule
 from tensorweld.frontends.stablehlo.ops.table import HANDLERS, handles
 from tensorweld.frontends.stablehlo.syntax import HloBlock, Operation
 from tensorweld.ir import ops
+from tensorweld.ir.dims import Dim
 from tensorweld.ir.location import UNKNOWN
 from tensorweld.ir.mlir_syntax import mlir_type
 from tensorweld.ir.node import Value
+from tensorweld.ir.ops.reductions import apply_each
 from tensorweld.ir.region import Region, scalar_parameters
 from tensorweld.ir.types import TensorType, scalar_type
 
@@ -72,18 +72,24 @@ def _expand(name: str, op: Operation, xs: tuple[Value, ...], result: TensorType)
 
 @handles(*(f"chlo.{name}" for name in _EXPANDED), elementwise=True)
 def _elementwise(importer: Importer, op: Operation, *xs: Value) -> Call | Value:
-    if not importer.portable or (op.name == "chlo.square" and not op.type.dtype.is_complex):
+    is_dynamic = any(Dim in map(type, x.shape) for x in xs)
+    is_kept = importer.portable and (op.name != "chlo.square" or op.type.dtype.is_complex)
+    if not (is_kept or is_dynamic):
         return _expand(op.name, op, xs, op.type.with_shape(xs[0].shape))
     params = scalar_parameters(x.dtype for x in xs)
     call = _expand(op.name, op, params, scalar_type(op.type.dtype))
-    return ops.Composite(op.name, xs, Region(params, tuple(leaves(importer.run(*call)))))
+    body = Region(params, tuple(leaves(importer.run(*call))))
+    return ops.Composite(op.name, xs, body) if is_kept else apply_each(body, *xs)[0]
 
 
 @handles("chlo.ragged_dot")
 def _ragged_dot(importer: Importer, op: Operation, *xs: Value) -> Call:
     if not is_static(op.type):
         raise op.unsupported("is supported only where the shape of its result is known")
-    return _expand(op.name, op, xs, op.type)
+    exact = tuple(
+        ops.Reshape(x, tuple(map(int, x.shape))) if Dim in map(type, x.shape) else x for x in xs
+    )
+    return _expand(op.name, op, exact, op.type)
 
 
 @handles(*(f"chlo.broadcast_{name}" for name in _BROADCASTING))
@@ -92,10 +98,12 @@ def _broadcasting(importer: Importer, op: Operation, *xs: Value) -> Any:
     placed = op.get("broadcast_dimensions")
     dims = [placed if placed and x.rank < rank else range(rank - x.rank, rank) for x in xs]
     extents = [dict(zip(axes, x.shape)) for axes, x in zip(dims, xs)]
-    try:
-        shape = np.broadcast_shapes(*([found.get(a, 1) for a in range(rank)] for found in extents))
-    except ValueError:
-        raise ShapeError(f"{op.location}: {[x.type for x in xs]} do not broadcast") from None
+    stretched = ([found[a] for found in extents if found.get(a, 1) != 1] for a in range(rank))
+    shape = []
+    for first, *others in (sizes or [1] for sizes in stretched):
+        if any(size != first for size in others):
+            raise ShapeError(f"{op.location}: {[x.type for x in xs]} do not broadcast")
+        shape.append(first)
     xs = tuple(ops.broadcast(x, shape, axes) for x, axes in zip(xs, dims))
     name = op.name.removeprefix("chlo.broadcast_")
     if name in _EXPANDED:

@@ -15,7 +15,7 @@ from tensorweld.ir import ops
 from tensorweld.ir.node import Node, Parameter, Value
 from tensorweld.ir.ops.reductions import apply_each, is_elementwise
 from tensorweld.ir.region import Region, scalar_parameters
-from tensorweld.ir.types import I64, ORDER, Shape
+from tensorweld.ir.types import I64, ORDER, Shape, TensorType
 
 
 class _Body(NamedTuple):
@@ -24,10 +24,14 @@ class _Body(NamedTuple):
     captures: tuple[Value, ...]
 
 
-def pure_body(importer: Importer, op: Operation, block: HloBlock) -> _Body:
+def pure_body(
+    importer: Importer, op: Operation, block: HloBlock, types: Sequence[TensorType] = ()
+) -> _Body:
     """Its parameters are those of every other such body, so equal bodies are one."""
     closure, order = Closure(importer, op, None), Parameter(object(), 0, ORDER)
-    params = [closure.declare(type_) for type_ in tensors_of(block.param_types, op.location)]
+    params = [
+        closure.declare(type_) for type_ in types or tensors_of(block.param_types, op.location)
+    ]
     results, after = closure.run(block, params, order)
     if after is not order:
         raise op.unsupported("cannot have an effect in its body")
@@ -83,6 +87,7 @@ def _reduce_window(importer: Importer, op: Operation, *operands: Value) -> Seque
 def _dynamic_reduce_window(importer: Importer, op: Operation, *operands: Value) -> Node:
     block = importer.body_of(op, op["called_computations"][0])
     body, (xs, inits) = _combiner(importer, op, block, *_halves(operands[:-5]))
+    inits = tuple(importer.constant_for(init) or init for init in inits)  # JAX broadcasts them.
     sizes, strides, *dilations, padding = (
         importer.integers(op, x, "window") for x in operands[-5:]
     )

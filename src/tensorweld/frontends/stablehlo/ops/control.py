@@ -2,18 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 
+from tensorweld.errors import ShapeError, UnsupportedError
 from tensorweld.frontends.stablehlo.importer import Closure, Importer
-from tensorweld.frontends.stablehlo.items import Item, leaves, map_leaves, structure, with_leaves
+from tensorweld.frontends.stablehlo.items import Item, leaves, map_leaves, with_leaves
+from tensorweld.frontends.stablehlo.ops import bounded
+from tensorweld.frontends.stablehlo.ops.bounded import Bounds
 from tensorweld.frontends.stablehlo.ops.combining import pure_body
 from tensorweld.frontends.stablehlo.ops.table import handles
-from tensorweld.frontends.stablehlo.syntax import Operation
-from tensorweld.ir import ops
+from tensorweld.frontends.stablehlo.syntax import HloBlock, Operation
+from tensorweld.ir import dims, ops
 from tensorweld.ir.mlir_syntax import CHECK
 from tensorweld.ir.node import Parameter, Value
 from tensorweld.ir.region import Region, parameters
 from tensorweld.ir.types import I64, ORDER, Shape
+
+Bind = Callable[[Sequence[Value]], tuple[Value, ...]]
+"""Gives a region's results, which then keep the counts of its own symbols."""
 
 
 @handles("tuple")
@@ -38,32 +45,70 @@ def _barrier(importer: Importer, op: Operation, *items: Item) -> Sequence[Item]:
 
 @handles("while")
 def _while(importer: Importer, op: Operation, *inits: Item) -> Sequence[Item]:
-    test, step = op.regions
-    closure, order = Closure(importer, op, object()), Parameter(object(), 0, ORDER)
+    """A bounded size is carried only if it changes, since ops know more of one that does not."""
+    step = op.regions[1]
     moving = [at for at, pair in enumerate(zip(step.params, step.results)) if pair[0] != pair[1]]
+    bounds = bounded.declared_bounds([step.param_types[at] for at in moving], op)
+    if bounds:
+        state = importer.order, importer.values
+        try:
+            return _loop(importer, op, inits, moving, {})
+        except (ShapeError, UnsupportedError):
+            importer.order, importer.values = state
+    return _loop(importer, op, inits, moving, bounds)
+
+
+def _loop(
+    importer: Importer, op: Operation, inits: Sequence[Item], moving: list[int], bounds: Bounds
+) -> Sequence[Item]:
+    closure, order = Closure(importer, op, object()), Parameter(object(), 0, ORDER)
     starts = [inits[at] for at in moving]
-    carries = dict(zip(moving, map_leaves(starts, lambda init: closure.declare(init.type))))
-    arguments = [
-        carries[at] if at in carries else map_leaves(init, closure.capture)
-        for at, init in enumerate(inits)
-    ]
-    goes_on, after_test = closure.run(test, arguments, order)
-    results, after_step = closure.run(step, arguments, order)
-    updated = [results[at] for at in moving]
-    if structure(updated) != structure(starts):
+    firsts = bounded.packed(leaves(starts), bounds)
+    own = [closure.declare(first.type) for first in firsts]
+
+    def with_carries(values: Sequence[Value]) -> dict[int, Item]:
+        return dict(zip(moving, with_leaves(starts, bounded.unpacked(importer, values, bounds))))
+
+    def run(block: HloBlock) -> tuple[list[Item], Value, Bind]:
+        with _scope(importer) as bind:
+            carries = with_carries(own)
+            arguments = [
+                carries[at] if at in carries else map_leaves(init, closure.capture)
+                for at, init in enumerate(inits)
+            ]
+            return *closure.run(block, arguments, order), bind
+
+    (goes_on, after_test, bind_test), (results, after_step, bind) = map(run, op.regions)
+    updated = bounded.packed(leaves([results[at] for at in moving]), bounds)
+    if not _have_equal_types(updated, firsts):
         raise op.unsupported("is supported only where the values that it carries keep their shapes")
 
     params, captures = tuple(closure.params), tuple(closure.captures)
     if after_test is order and after_step is order:
-        regions = Region(params, tuple(leaves(goes_on))), Region(params, tuple(leaves(updated)))
-        finals = ops.While(tuple(leaves(starts)), captures, *regions).results
+        regions = Region(params, bind_test(leaves(goes_on))), Region(params, bind(updated))
+        finals = ops.While(tuple(firsts), captures, *regions).results
     else:
-        cond = Region((*params, order), (*leaves(goes_on), after_test))
-        body = Region((*params, order), (*leaves(updated), after_step))
-        *rest, importer.order = _ordered_loop(cond, body, leaves(starts), captures, importer.order)
+        if after_test is not order and bounds:
+            raise op.unsupported("cannot change a bounded size and have an effect in its condition")
+        cond = Region((*params, order), bind_test([*leaves(goes_on), after_test]))
+        body = Region((*params, order), bind([*updated, after_step]))
+        *rest, importer.order = _ordered_loop(cond, body, firsts, captures, importer.order)
         finals = tuple(rest)
-    final_of = dict(zip(moving, with_leaves(starts, finals)))
+    final_of = with_carries(finals)
     return tuple(final_of.get(at, init) for at, init in enumerate(inits))
+
+
+@contextlib.contextmanager
+def _scope(importer: Importer) -> Iterator[Bind]:
+    if importer.given_context is None:
+        yield tuple
+        return
+    with importer.context.scope() as scope:
+        yield lambda results: (*map(scope.bind, results[:1]), *results[1:])
+
+
+def _have_equal_types(xs: Sequence[Value], others: Sequence[Value]) -> bool:
+    return [x.type for x in xs] == [x.type for x in others]
 
 
 def _ordered_loop(
@@ -96,21 +141,37 @@ def _ordered_loop(
 def _case(importer: Importer, op: Operation, index: Value) -> Sequence[Item]:
     blocks = op.regions[::-1] if op.name == "stablehlo.if" else op.regions
     closure, order = Closure(importer, op, object()), Parameter(object(), 0, ORDER)
-    outcomes = [closure.run(block, (), order) for block in blocks]
-    like = outcomes[0][0]
-    if any(structure(results) != structure(like) for results, _ in outcomes):
+    outcomes = []
+    for block in blocks:
+        with _scope(importer) as bind:
+            outcomes.append((*closure.run(block, (), order), bind))
+    like, arms = outcomes[0][0], [leaves(results) for results, _, _ in outcomes]
+    bounds = {
+        (at, axis): bound
+        for (at, axis), bound in bounded.declared_bounds(op.types, op).items()
+        if not _is_common(importer, [arm[at].shape[axis] for arm in arms])
+    }
+    arms = [bounded.packed(arm, bounds) for arm in arms]
+    if not all(_have_equal_types(arm, arms[0]) for arm in arms):
         raise op.unsupported("is supported only where its branches return the same shapes")
     params, captures = tuple(closure.params), tuple(closure.captures)
-    if all(after is order for _, after in outcomes):
-        branches = tuple(Region(params, tuple(leaves(results))) for results, _ in outcomes)
-        return with_leaves(like, ops.Case(index, captures, branches).results)
-    ordered = parameters(param.type for param in (*params, order))
-    branches = tuple(
-        Region.of(ordered, Region((*params, order), (*leaves(results), after)).inline)
-        for results, after in outcomes
-    )
-    *values, importer.order = ops.Case(index, (*captures, importer.order), branches).results
-    return with_leaves(like, values)
+    if all(after is order for _, after, _ in outcomes):
+        branches = tuple(Region(params, bind(arm)) for arm, (_, _, bind) in zip(arms, outcomes))
+        values = list(ops.Case(index, captures, branches).results)
+    else:
+        ordered = parameters(param.type for param in (*params, order))
+        branches = tuple(
+            Region.of(ordered, Region((*params, order), bind([*arm, after])).inline)
+            for arm, (_, after, bind) in zip(arms, outcomes)
+        )
+        *values, importer.order = ops.Case(index, (*captures, importer.order), branches).results
+    return with_leaves(like, bounded.unpacked(importer, values, bounds))
+
+
+def _is_common(importer: Importer, sizes: Sequence[int]) -> bool:
+    """Whether every branch gives one size, which is also known outside them."""
+    is_open = all(map(importer.context.is_open, dims.symbols_in(sizes[0])))
+    return is_open and all(dims.same([size], sizes[:1]) for size in sizes)
 
 
 @handles("chlo.scan")
@@ -120,7 +181,8 @@ def _scan(importer: Importer, op: Operation, *operands: Value) -> Sequence[Value
     count, carried = op["operandSegmentSizes"]
     xs, inits = operands[:count], operands[count:]
     length = xs[0].shape[axis] if xs else op["scan_dim_size"]
-    body, captured = pure_body(importer, op, block)
+    sliced = (x.type.with_shape((*x.shape[:axis], *x.shape[axis + 1 :])) for x in xs)
+    body, captured = pure_body(importer, op, block, [*sliced, *(x.type for x in inits)])
     rows = body.result_types[: len(body.results) - carried]
     stacks = [ops.full((*t.shape[:axis], length, *t.shape[axis:]), 0, t.dtype) for t in rows]
     if length == 0:

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import numpy as np
-
 from tensorweld.errors import ShapeError
 from tensorweld.frontends.declared import is_static
 from tensorweld.frontends.stablehlo.importer import Importer
+from tensorweld.frontends.stablehlo.ops.bounded import resized, with_room
 from tensorweld.frontends.stablehlo.ops.table import handles
 from tensorweld.frontends.stablehlo.syntax import Operation
 from tensorweld.ir import ops
@@ -16,9 +15,9 @@ from tensorweld.ir.types import I32, I64, Shape
 
 def result_shape(importer: Importer, op: Operation, shape: Value | None = None) -> Shape:
     """The shape that an operand gives, or else the declared one."""
-    if shape is not None and (not is_static(op.type) or importer.known(shape) is not None):
+    if shape is not None and (not is_static(op.type) or importer.is_known(shape)):
         extents = importer.integers(op, shape, "shape")
-        if min(extents, default=0) < 0:
+        if any(extent < 0 for extent in extents):
             raise ShapeError(f"{op.location}: {op.name} is given the negative shape {extents}")
         return extents
     if not is_static(op.type):
@@ -102,18 +101,18 @@ def _real_dynamic_slice(
     importer: Importer, op: Operation, x: Value, starts: Value, limits: Value, strides: Value
 ) -> Value:
     bounds = starts, limits, strides
-    if all(importer.known(bound) is not None for bound in bounds):
+    steps = importer.integers(op, strides, "strides") if importer.is_known(strides) else None
+    spans = None
+    if isinstance(limits, ops.Add) and starts in limits.inputs:
+        spans = limits.y if limits.x is starts else limits.x
+    is_known = all(map(importer.is_known, bounds))
+    if not is_known and steps and spans and importer.is_known(spans) and all(n > 0 for n in steps):
+        shape = tuple(-(-n // step) for n, step in zip(importer.integers(op, spans, "size"), steps))
+    elif is_known or not is_static(op.type):
         return ops.Slice(x, *(importer.integers(op, bound, "bounds") for bound in bounds))
-    steps = importer.known(strides)
-    if steps is not None and isinstance(limits, ops.Add) and starts in limits.inputs:
-        spans = importer.known(limits.y if limits.x is starts else limits.x)
     else:
-        spans = None
-    if steps is not None and spans is not None and np.all(steps > 0):
-        shape = tuple(int(n) for n in -(-spans // steps))
-    else:
-        shape = result_shape(importer, op)
-    if steps is not None and np.all(steps == 1):
+        shape = op.type.shape
+    if steps is not None and all(step == 1 for step in steps):
         return ops.DynamicSlice(x, tuple(_component(starts, a) for a in range(x.rank)), shape)
     for axis, extent in enumerate(shape):
         start, step = (_per_position(vector, axis, extent) for vector in (starts, strides))
@@ -131,7 +130,7 @@ def _dynamic_pad(
     importer: Importer, op: Operation, x: Value, fill: Value, low: Value, high: Value, gaps: Value
 ) -> Value:
     amounts = low, high, gaps
-    if all(importer.known(amount) is not None for amount in amounts):
+    if all(map(importer.is_known, amounts)) or not is_static(op.type):
         return ops.Pad(x, fill, *(importer.integers(op, amount, "padding") for amount in amounts))
     # Each position reads its element of x, or else one of fill that is put after the last.
     zeros = (0,) * x.rank
@@ -146,12 +145,15 @@ def _dynamic_pad(
 
 @handles("dynamic_slice")
 def _dynamic_slice(importer: Importer, op: Operation, x: Value, *starts: Value) -> Value:
-    return ops.DynamicSlice(x, starts, op["slice_sizes"])
+    return ops.DynamicSlice(with_room(x, op["slice_sizes"]), starts, op["slice_sizes"])
 
 
 @handles("dynamic_update_slice")
 def _update(importer: Importer, op: Operation, x: Value, update: Value, *starts: Value) -> Value:
-    return ops.DynamicUpdateSlice(x, update, starts)
+    updated: Value = ops.DynamicUpdateSlice(with_room(x, update.shape), update, starts)
+    for axis, size in enumerate(x.shape):
+        updated = resized(updated, axis, size)
+    return updated
 
 
 @handles("gather")
@@ -164,7 +166,7 @@ def _dynamic_gather(
     importer: Importer, op: Operation, x: Value, indices: Value, sizes: Value
 ) -> Value:
     dims: ops.IndexingDims = op["dimension_numbers"]
-    if importer.known(sizes) is not None:
+    if importer.is_known(sizes) or not is_static(op.type):
         return ops.Gather(x, indices, dims, importer.integers(op, sizes, "slice size"))
     shape = result_shape(importer, op)
     window = {axis: shape[at] for axis, at in zip(dims.windowed(x.rank), dims.window)}
