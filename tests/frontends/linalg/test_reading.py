@@ -81,10 +81,11 @@ def test_the_format_is_told_by_ops_and_not_by_comments_or_names():
         ),
         ("%r = func.call @main(%a) : (!a) -> !a", tw.UnsupportedError, "recursion"),
         (
-            "%x = tensor.extract %a[%c0, %c0] : !a %y = arith.fptosi %x : f32 to i64 "
-            "%e = tensor.empty(%y) : tensor<?xf32> %r = tensor.cast %a : !a to !a",
+            "%n = scf.for %i = %c0 to %c3 step %c1 iter_args(%k = %c1) -> index { "
+            "%e = tensor.empty(%k) : tensor<?xf32> %l = arith.addi %k, %k : index "
+            "scf.yield %l : index } %r = tensor.cast %a : !a to !a",
             tw.UnsupportedError,
-            "computed from data",
+            "computes from its carries",
         ),
         ("%r = arith.addf %a, %missing : !a", tw.ParseError, "%missing is not defined"),
         ("%r = arith.addf %a : !a", tw.ParseError, "arith.addf"),

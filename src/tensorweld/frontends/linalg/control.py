@@ -42,8 +42,8 @@ def _affine(importer: Importer, op: Operation, *xs: Value) -> Value:
 
 @handles("cf.assert")
 def _assert(importer: Importer, op: Operation, condition: Value) -> Sequence[Value]:
-    """One on shapes has been folded. One on data is checked in each call."""
-    holds = importer.sizes.invariant(condition)
+    """One on shapes is decided now. One on data is checked in each call."""
+    holds = importer.sizes.decided(condition)
     if holds is None:
         message = f"{op.location}: the assertion fails: {op['msg']}; the value tested is"
         importer.checks.append(ops.Check(all_of(()), condition, _tested(condition), message))
@@ -91,7 +91,7 @@ def _call(importer: Importer, op: Operation, *arguments: Item) -> Sequence[Item]
         raise unsupported(f"recursion (@{name} calls itself)")
     importer.calls.append(name)
     try:
-        limits.allow_nesting(len(importer.calls) + len(importer.sizes.counters), op.location)
+        limits.allow_nesting(len(importer.calls) + len(importer.sizes.loops), op.location)
         return importer.run(body, arguments)
     finally:
         importer.calls.pop()
@@ -165,13 +165,13 @@ def _is_scalar_code(block: LinalgBlock) -> bool:
 @handles("scf.if")
 def _if(importer: Importer, op: Operation, condition: Value) -> Sequence[Value]:
     sizes = importer.sizes
-    if (known := sizes.invariant(condition)) is not None:
+    if (known := sizes.decided(condition)) is not None:
         return importer.run(op.regions[0 if known else 1], ())
     (yes, yes_checks), (no, no_checks) = (
         importer.in_region(importer.run, arm, ()) for arm in op.regions
     )
     if [x.shape for x in yes] != [x.shape for x in no]:
-        results, checks = (yes, yes_checks) if sizes.static(condition) else (no, no_checks)
+        results, checks = (yes, yes_checks) if sizes.of(condition) else (no, no_checks)
         importer.checks += checks
         return results
     if all(map(_is_scalar_code, op.regions)):  # nothing in it can trap

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -78,7 +79,7 @@ def convolve(
     if not source or not (read := as_element(source)):
         return None
     roles = _roles(space, read.starts, weights.axes, reduced)
-    if not roles or min(roles.starts) < 0 or any(map(int.__gt__, roles.limits, read.x.shape)):
+    if not roles or min(roles.starts) < 0 or any(map(operator.gt, roles.limits, read.x.shape)):
         return None
     window = ops.slice_box(read.x, roles.starts, roles.limits)
     pixels = IterationSpace(loops := new_loops(window.shape))

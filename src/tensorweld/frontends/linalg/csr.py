@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -11,66 +12,85 @@ import scipy.sparse
 
 from tensorweld.errors import ArgumentError
 from tensorweld.frontends.arguments import as_array
-from tensorweld.frontends.declared import admits, describe
+from tensorweld.frontends.declared import DYNAMIC, admits, describe
+from tensorweld.frontends.dynamic.context import ImportContext
+from tensorweld.frontends.dynamic.environment import Reader
+from tensorweld.frontends.linalg.sparse import Pattern
 from tensorweld.frontends.protocol import Binding, Imported, SourceProgram
-from tensorweld.ir.types import Array, Shape, TensorType, dtype_of
+from tensorweld.ir.node import Parameter
+from tensorweld.ir.types import I64, Array, DType, Shape, TensorType, dtype_of
 
 
 class SparseShape(NamedTuple):
     shape: Shape
-    columns: TensorType
+    index_dtype: DType
 
 
 def bind(program: SourceProgram, arguments: Sequence[Any]) -> Binding:
-    """A sparse tensor's values stand in its place. Its rows, columns and row starts come last."""
+    """A sparse tensor's values stand in its place. Its columns, row starts and shape come last."""
     arrays, patterns, matrices = [], list[Array](), {}
     signature: list[Shape | SparseShape] = []
     for at, given in enumerate(arguments):
         if at not in program.sparse_params:
             arrays.append(program.as_array(at, given))
-            signature.append(arrays[-1].shape)
+            signature.append(program.masked_shape(at, arrays[-1].shape))
             continue
         matrices[at] = matrix = _as_csr(given, program.param_types[at], program.describe_param(at))
         arrays.append(np.require(matrix.data[: matrix.nnz], requirements=("C", "A")))
         indices = matrix.indices[: matrix.nnz], matrix.indptr
         columns, starts = (np.require(x, matrix.indices.dtype, ("C", "A")) for x in indices)
-        patterns += columns, columns, starts  # The first stands in for rows that nothing reads.
-        signature.append(
-            SparseShape(matrix.shape, TensorType(columns.shape, dtype_of(columns.dtype)))
-        )
+        patterns += columns, starts, np.array(matrix.shape, np.int64)
+        shape = program.masked_shape(at, matrix.shape)
+        signature.append(SparseShape(shape, dtype_of(columns.dtype)))
     return Binding(tuple(signature), arrays + patterns, matrices)
+
+
+def stored_types(declared: TensorType, index_dtype: DType) -> list[TensorType]:
+    """Of the arrays that `bind` puts last."""
+    rows = declared.shape[0]
+    starts = TensorType((DYNAMIC if rows == DYNAMIC else rows + 1,), index_dtype)
+    return [TensorType((DYNAMIC,), index_dtype), starts, TensorType((2,), I64)]
+
+
+def pattern_of(context: ImportContext, declared: Shape, stored: Sequence[Parameter]) -> Pattern:
+    """The host works out each entry's row, and only for code that reads it."""
+    columns, starts, sizes = stored
+    shape = tuple(
+        context.sizes(sizes)[axis] if n == DYNAMIC else n for axis, n in enumerate(declared)
+    )
+    if starts.size != shape[0] + 1:
+        raise ArgumentError("a sparse argument's row starts do not fit its shape")
+    rows = context.host_value(columns.type, functools.partial(_rows, starts.index))
+    return Pattern(rows, columns, shape, starts=starts)
+
+
+def _rows(at: int, arrays: list[Array]) -> Array:
+    starts = arrays[at]
+    return np.repeat(np.arange(len(starts) - 1, dtype=starts.dtype), np.diff(starts))
 
 
 @dataclass(frozen=True, eq=False)
 class SparseImported(Imported):
-    sparse_results: Mapping[int, tuple[Shape, int | None]] = field(default_factory=dict)
-    """The shape of each, and the argument whose pattern it has. Without one, its rows and columns
+    sparse_results: Mapping[int, int | Sequence[Reader]] = field(default_factory=dict)
+    """For each, the argument whose pattern it has. Or else its shape, and then its rows and columns
     are extra results."""
 
-    def arguments(self, binding: Binding) -> Sequence[Array]:
-        arrays, main = binding.arrays, self.graph.main
-        for at, matrix in zip(
-            range(len(binding.signature), len(arrays), 3), binding.matrices.values()
-        ):
-            if main.params[at] in main.nodes:
-                arrays[at] = matrix.tocoo(copy=False).row.astype(arrays[at].dtype, copy=False)
-        return arrays
-
     def results(self, arrays: tuple[Array, ...], binding: Binding) -> tuple[Any, ...]:
-        sparse = self.sparse_results
-        count = len(arrays) - 2 * sum(like is None for _, like in sparse.values())
+        sparse, arrays = self.sparse_results, super().results(arrays, binding)
+        count = len(arrays) - 2 * sum(not isinstance(like, int) for like in sparse.values())
         results, coordinates = list(arrays[:count]), iter(arrays[count:])
-        for at, (shape, like) in sparse.items():
+        for at, like in sparse.items():
             values = results[at]
-            if like is None:
+            if not isinstance(like, int):
                 entries = values, (next(coordinates), next(coordinates))
+                shape = tuple(read(binding.arrays) for read in like)
                 results[at] = scipy.sparse.csr_array(entries, shape)
                 continue
             matrix = binding.matrices[like]
             # SciPy sorts and prunes in place, so only a matrix that took another's place shares.
             is_own = not np.may_share_memory(values, matrix.data)
             pattern = (x.copy() if is_own else x for x in (matrix.indices, matrix.indptr))
-            results[at] = type(matrix)((values, *pattern), shape)
+            results[at] = type(matrix)((values, *pattern), matrix.shape)
         return tuple(results)
 
 

@@ -10,7 +10,7 @@ from tensorweld.cached import cached_property
 from tensorweld.errors import ParseError, UnsupportedError
 from tensorweld.frontends import limits
 from tensorweld.frontends.declared import admits
-from tensorweld.frontends.linalg.sizes import ShapeEvaluator
+from tensorweld.frontends.linalg.sizes import Sizes
 from tensorweld.frontends.linalg.sparse import Sparse
 from tensorweld.frontends.linalg.syntax import (
     NEXT_OPERAND,
@@ -21,6 +21,7 @@ from tensorweld.frontends.linalg.syntax import (
     shape_error,
 )
 from tensorweld.ir import ops
+from tensorweld.ir.dims import Undecidable
 from tensorweld.ir.location import located
 from tensorweld.ir.node import Value
 from tensorweld.ir.types import BOOL, I64
@@ -55,9 +56,7 @@ def all_of(checks: Sequence[Value]) -> Value:
 
 
 class Importer:
-    def __init__(
-        self, functions: Mapping[str, Function], sizes: ShapeEvaluator, keeps_order: bool
-    ) -> None:
+    def __init__(self, functions: Mapping[str, Function], sizes: Sizes, keeps_order: bool) -> None:
         self.functions, self.sizes = functions, sizes
         self.keeps_order = keeps_order
         """Whether float sums must take their terms in the program's order."""
@@ -94,6 +93,9 @@ class Importer:
             with located(op.location):
                 try:
                     self._bind(op.results, self._results(op))
+                except Undecidable as error:
+                    error.add_note(str(op.location))
+                    raise
                 except (ValueError, TypeError, LookupError, AttributeError, StopIteration) as error:
                     problem = error if type(error) is ValueError else "it is malformed"
                     raise ParseError(f"{op.location}: {op.name}: {problem}") from error

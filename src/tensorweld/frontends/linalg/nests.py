@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from tensorweld.frontends.linalg import argmax, reductions
 from tensorweld.frontends.linalg.regions import close, counted_loop
-from tensorweld.frontends.linalg.sizes import ShapeEvaluator
+from tensorweld.frontends.linalg.sizes import Sizes
 from tensorweld.frontends.linalg.vectorization import IterationSpace, NotVectorizable, element
 from tensorweld.frontends.linalg.walks import dependents, replace_in
 from tensorweld.ir import accumulation, ops
@@ -49,7 +49,7 @@ class LoopNest:
         return dependents(sources, [x for out in self.outputs for x in (out.new, *out.positions)])
 
 
-def lower(nest: LoopNest, sizes: ShapeEvaluator, keeps_order: bool) -> list[Value]:
+def lower(nest: LoopNest, sizes: Sizes, keeps_order: bool) -> list[Value]:
     if not all(nest.loops.values()):
         return [output.tensor for output in nest.outputs]
     results: dict[int, Value] = {}
@@ -71,7 +71,7 @@ def _groups(nest: LoopNest) -> list[list[int]]:
     return [sorted(group) for group in groups]
 
 
-def _lower_group(nest: LoopNest, sizes: ShapeEvaluator, keeps_order: bool) -> Sequence[Value]:
+def _lower_group(nest: LoopNest, sizes: Sizes, keeps_order: bool) -> Sequence[Value]:
     space = IterationSpace(nest.loops)
     try:
         if all(space.is_injective(output.positions, space.axes) for output in nest.outputs):
@@ -136,9 +136,7 @@ def _vectorize(nest: LoopNest) -> list[Value]:
     return results
 
 
-def _sequential(
-    nest: LoopNest, sequential: Sequence[Value], sizes: ShapeEvaluator
-) -> Sequence[Value]:
+def _sequential(nest: LoopNest, sequential: Sequence[Value], sizes: Sizes) -> Sequence[Value]:
     """Sequential loops for these counters. The other loops are vectorized inside them."""
     if not sequential:
         if nest.loops:

@@ -3,30 +3,29 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
-
-import numpy as np
 
 from tensorweld.errors import ArgumentError, LimitError, ParseError, UnsupportedError
 from tensorweld.frontends import limits
-from tensorweld.frontends.declared import is_static
+from tensorweld.frontends.declared import DYNAMIC, is_static
+from tensorweld.frontends.dynamic.context import ImportContext, NeedsValues, import_dynamic
 from tensorweld.frontends.entries import choose_entry, no_entry
 from tensorweld.frontends.linalg import control, tensors  # noqa: F401  (they register their ops)
 from tensorweld.frontends.linalg.destinations import find_destinations
 from tensorweld.frontends.linalg.formats import FORMATS
 from tensorweld.frontends.linalg.importer import Importer, Item
 from tensorweld.frontends.linalg.reader import read
-from tensorweld.frontends.linalg.sizes import NeedsArgumentValues, ShapeEvaluator
-from tensorweld.frontends.linalg.sparse import Pattern, Sparse
+from tensorweld.frontends.linalg.sizes import Sizes
+from tensorweld.frontends.linalg.sparse import Sparse
 from tensorweld.frontends.linalg.syntax import Function, Source
 from tensorweld.frontends.protocol import Binding, Guards, Imported, Signature, SourceProgram
-from tensorweld.ir import ops
+from tensorweld.ir.dims import Undecidable, resolved
 from tensorweld.ir.location import located
-from tensorweld.ir.module import Graph
 from tensorweld.ir.node import Value
 from tensorweld.ir.numerics import Numerics
 from tensorweld.ir.region import Region, parameters
-from tensorweld.ir.types import ORDER, Array, TensorType
+from tensorweld.ir.types import ORDER, DType, Shape, TensorType
 from tensorweld.ir.walk import substitute
 from tensorweld.legalize.checks import as_checks, defer_checks
 
@@ -68,8 +67,8 @@ class LinalgProgram(SourceProgram):
         if self._has_sparse or not all(map(is_static, self.param_types)):
             return None
         try:
-            return self._import(self.param_types, {}, {}, False)
-        except NeedsArgumentValues:
+            return self._import(self.param_types, {}, False, None)
+        except NeedsValues:
             return None
 
     def bind(self, arguments: Sequence[Any]) -> Binding:
@@ -87,87 +86,106 @@ class LinalgProgram(SourceProgram):
         place = f"{self.main.location}: @{self.main.name}"
         if self._has_sparse and not guards:
             raise ArgumentError(f"{place} has sparse tensors")
-        if guards and not self.sparse_params:
-            signature = guards.test(lambda arrays: tuple([x.shape for x in arrays]))
-        entries = {at: signature[at].columns for at in self.sparse_params}
-        shapes = (x.shape if at in entries else x for at, x in enumerate(signature))
+        indices = {at: signature[at].index_dtype for at in self.sparse_params}
+        shapes = (x.shape if at in indices else x for at, x in enumerate(signature))
         types = [self.type_for(at, shape) for at, shape in enumerate(shapes)]
         if self._static and numerics.reorders:
             return self._static
-        values: dict[int, Array] = {}
-        while True:
-            try:
-                return self._import(types, entries, values, not numerics.reorders)
-            except NeedsArgumentValues as error:
-                positions = sorted(error.positions)
-            if not guards:
-                names = ", ".join(f"%{self.param_names[at]}" for at in positions)
-                raise ArgumentError(f"{place}: its shapes depend on the values of {names}")
-            for at in positions:
-                data = guards.test(lambda arrays, at=at: arrays[at].tobytes())  # type: ignore[misc]
-                values[at] = np.frombuffer(data, types[at].dtype.numpy).reshape(types[at].shape)
+        try:
+            return self._import(types, indices, not numerics.reorders, guards)
+        except NeedsValues as error:
+            names = ", ".join(f"%{self.param_names[at]}" for at in error.positions)
+            raise ArgumentError(f"{place}: its shapes depend on the values of {names}") from None
 
     def _import(
         self,
         types: Sequence[TensorType],
-        entries: Mapping[int, TensorType],
-        values: Mapping[int, Array],
+        indices: Mapping[int, DType],
         keeps_order: bool,
+        guards: Guards | None,
     ) -> Imported:
-        """`entries` has the type of each sparse argument's columns. The arguments in `values`
-        become constants; `NeedsArgumentValues` names any others that must."""
-        stored = [
-            t.with_shape(entries[at].shape) if at in entries else t for at, t in enumerate(types)
-        ]
+        """`indices` has the type of each sparse argument's columns."""
+
+        def build(context: ImportContext) -> Imported:
+            importer = Importer(self.module.functions, Sizes(context), keeps_order)
+            arguments = self._arguments(context, types, indices)
+            outputs = importer.run(self._body, arguments)
+            return self._finish(context, arguments, outputs, importer.checks)
+
         with located(self.main.location):
-            for at, type_ in entries.items():
-                stored += type_, type_, type_.with_shape([types[at].shape[0] + 1])
-            params = parameters(stored)
-            items: list[Item] = list(params[: len(types)])
-            extra = iter(params[len(types) :])
-            patterns = {
-                at: Pattern(next(extra), next(extra), types[at].shape, starts=next(extra))
-                for at in entries
-            }
-            for at, pattern in patterns.items():
-                items[at] = Sparse(pattern, params[at])
-            for at, array in values.items():
-                items[at] = ops.constant(array)
-            dense = [param for at, param in enumerate(params[: len(types)]) if at not in entries]
-            importer = Importer(self.module.functions, ShapeEvaluator(dense), keeps_order)
             try:
-                outputs = importer.run(self._body, items)
+                return import_dynamic(guards, build)
             except RecursionError:
                 raise LimitError(f"{self.main.location}: the program is nested too deep") from None
-        results: list[Value] = [x.values if isinstance(x, Sparse) else x for x in outputs]
-        sparse_results = {}
+            except Undecidable as error:
+                place = getattr(error, "__notes__", [self.main.location])[0]
+        raise UnsupportedError(
+            f"{place}: a size that a loop computes from its carries, or a structured op from its "
+            "elements, is not supported"
+        )
+
+    def _arguments(
+        self, context: ImportContext, types: Sequence[TensorType], indices: Mapping[int, DType]
+    ) -> list[Item]:
+        stored = [t.with_shape([DYNAMIC]) if at in indices else t for at, t in enumerate(types)]
+        names = [f"%{name}.shape[{{}}]" for name in self.param_names]
+        if indices:
+            from tensorweld.frontends.linalg import csr
+        for at, dtype in indices.items():
+            stored += csr.stored_types(types[at], dtype)
+            names[at] = f"%{self.param_names[at]}.nnz"
+            names += names[at], f"%{self.param_names[at]}.indptr.size", ""
+        written = {hint.param for hint in find_destinations(self.main, self.module.functions)}
+        params = context.parameters(stored, lambda at, axis: names[at].format(axis), written)
+        items: list[Item] = list(params[: len(types)])
+        for at, first in zip(indices, range(len(types), len(params), 3)):
+            pattern = csr.pattern_of(context, types[at].shape, params[first : first + 3])
+            items[at] = Sparse(pattern, params[at])
+        return items
+
+    def _finish(
+        self,
+        context: ImportContext,
+        arguments: Sequence[Item],
+        outputs: Sequence[Item],
+        checks: Sequence[Value],
+    ) -> Imported:
+        patterns = {at: x.pattern for at, x in enumerate(arguments) if isinstance(x, Sparse)}
+        results = [x.values if isinstance(x, Sparse) else x for x in outputs]
+        likes: dict[int, int | Shape] = {}
         for at, output in enumerate(outputs):
             if isinstance(output, Sparse):
                 like = next((n for n, x in patterns.items() if x == output.pattern), None)
-                sparse_results[at] = output.shape, like
+                likes[at] = output.shape if like is None else like
                 results += output.parts[1:3] if like is None else ()
         destinations = tuple(
             hint
             for hint in find_destinations(self.main, self.module.functions)
-            if (found := sparse_results.get(hint.result)) is None or found[1] == hint.param
-            if (found is None) == (hint.param not in entries)
+            if likes.get(hint.result) == (hint.param if hint.param in patterns else None)
         )
-        main = _with_checks(Region(params, tuple(results)), importer.checks)
-        graph = Graph(main, self.main.name, destinations=destinations)
+        graph, operands, cuts, notes = context.finish(
+            [*results, *checks], name=self.main.name, destinations=destinations
+        )
+        graph = replace(graph, main=_with_checks(graph.main, len(checks)))
         if not self._has_sparse:
-            return Imported(graph)
+            return Imported(graph, operands, cuts, notes)
         from tensorweld.frontends.linalg import csr
 
-        return csr.SparseImported(graph, sparse_results=sparse_results)
+        read = context.environment.reader
+        sparse_results = {
+            at: like if isinstance(like, int) else [read(resolved(size)) for size in like]
+            for at, like in likes.items()
+        }
+        return csr.SparseImported(graph, operands, cuts, notes, sparse_results)
 
 
-def _with_checks(main: Region, checks: Sequence[Value]) -> Region:
-    """An assertion has no result, so it is the order token that keeps it live."""
-    if not checks:
+def _with_checks(main: Region, count: int) -> Region:
+    """Its last results are assertions. Only the order token keeps them live from here on."""
+    if not count:
         return main
-    results, status, failures = defer_checks([*checks, *main.results])
+    results, status, failures = defer_checks([*main.results[-count:], *main.results[:-count]])
     params = parameters([*main.param_types, ORDER])
-    results = *results[len(checks) :], as_checks(params[-1], status, failures)
+    results = *results[count:], as_checks(params[-1], status, failures)
     if not failures:
         return Region(main.params, results[:-1])
     return Region(params, substitute(results, dict(zip(main.params, params))))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -11,11 +12,12 @@ import numpy as np
 from tensorweld.frontends.linalg import nests, reductions
 from tensorweld.frontends.linalg.nests import LoopNest, Output
 from tensorweld.frontends.linalg.regions import counted_loop
-from tensorweld.frontends.linalg.sizes import ShapeEvaluator
+from tensorweld.frontends.linalg.sizes import Sizes
 from tensorweld.frontends.linalg.syntax import unsupported
 from tensorweld.frontends.linalg.vectorization import IterationSpace, element, new_loops
 from tensorweld.frontends.linalg.walks import nodes_since, replace_in
 from tensorweld.ir import ops
+from tensorweld.ir.dims import is_dynamic
 from tensorweld.ir.node import Node, Value
 from tensorweld.ir.region import Region, parameters, scalar_parameters
 from tensorweld.ir.types import I64, Shape, TensorType
@@ -75,11 +77,19 @@ class Sparse:
             return ops.scalar(0, self.values.dtype)
         key = positions[0] * self.shape[1] + positions[1]
         entry: Value = ops.scalar(0, I64)
-        while count > 1:
-            half = count // 2
-            entry = ops.Select(element(keys, [entry + (half - 1)]) < key, entry + half, entry)
-            count -= half
+        for level in reversed(range(_search_depth(count))):  # A probe past the end reads the last.
+            step = 1 << level
+            entry = ops.Select(element(keys, [entry + (step - 1)]) < key, entry + step, entry)
         return ops.where(element(keys, [entry]).eq(key), element(self.values, [entry]), 0)
+
+
+def _search_depth(count: int) -> int:
+    """A dynamic count is guarded on only where its capacity changes anyway."""
+    if not is_dynamic(count):
+        return (count - 1).bit_length()
+    return next(
+        depth for depth in itertools.chain((6, 9), itertools.count(12)) if count <= 1 << depth
+    )
 
 
 class Read(NamedTuple):
@@ -149,7 +159,7 @@ def _on_entries(
     return LoopNest({**entries, **inner.loops}, inner.outputs)
 
 
-def _sum(nest: LoopNest, reads: Sequence[Read], leader: Read, sizes: ShapeEvaluator) -> Value:
+def _sum(nest: LoopNest, reads: Sequence[Read], leader: Read, sizes: Sizes) -> Value:
     """A sum over the leader's entries. What one row adds up stays in registers, if it can."""
     (output,), pattern, (row, column) = nest.outputs, leader.tensor.pattern, leader.positions
     starts, others = pattern.starts, {column, *output.positions}
@@ -179,12 +189,12 @@ def _sum(nest: LoopNest, reads: Sequence[Read], leader: Read, sizes: ShapeEvalua
     return counted_loop(sizes, bounds, [output.tensor], outer, add_row)[0]
 
 
-def _lower(nest: LoopNest, sizes: ShapeEvaluator) -> Value:
+def _lower(nest: LoopNest, sizes: Sizes) -> Value:
     """A row's entries are in order, and so are a scatter's updates."""
     return nests.lower(nest, sizes, keeps_order=False)[0]
 
 
-def dense_result(nest: LoopNest, reads: Sequence[Read], sizes: ShapeEvaluator) -> Value:
+def dense_result(nest: LoopNest, reads: Sequence[Read], sizes: Sizes) -> Value:
     """For a nest with one output."""
     (output,) = nest.outputs
     reads = [x for x in reads if output.new in nest.dependents([x.scalar])[0]]
@@ -211,7 +221,7 @@ def _addends(term: Value, monoid: type[ops.Binary]) -> list[Value]:
     return list(term.inputs) if isinstance(term, monoid) else [term]
 
 
-def _overlaid(nest: LoopNest, reads: Sequence[Read], sizes: ShapeEvaluator) -> Value:
+def _overlaid(nest: LoopNest, reads: Sequence[Read], sizes: Sizes) -> Value:
     """The result as if nothing were stored, and over that the elements where something is."""
     (output,) = nest.outputs
     nest = nest.substitute({output.old: element(output.tensor, output.positions)})
@@ -229,9 +239,7 @@ def _overlaid(nest: LoopNest, reads: Sequence[Read], sizes: ShapeEvaluator) -> V
     return result
 
 
-def sparse_result(
-    nest: LoopNest, reads: Sequence[Read], start: Sparse, sizes: ShapeEvaluator
-) -> Sparse:
+def sparse_result(nest: LoopNest, reads: Sequence[Read], start: Sparse, sizes: Sizes) -> Sparse:
     """For a nest with one output, which starts as `start` and whose own `tensor` is not used."""
     (output,) = nest.outputs
     at, used = output.positions, nest.dependents([output.old])[0]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Iterator, Sequence
 
 from tensorweld.frontends.declared import DYNAMIC
@@ -19,13 +20,14 @@ from tensorweld.frontends.linalg.vectorization import (
     update_block,
 )
 from tensorweld.ir import ops
+from tensorweld.ir.dims import is_dynamic, same
 from tensorweld.ir.node import Value
 from tensorweld.ir.types import I64, Shape, TensorType
 
 
 def _extents(importer: Importer, sizes: Sequence[Value]) -> Shape:
-    shape = tuple(map(importer.sizes.static, sizes))
-    if min(shape, default=0) < 0:
+    shape = tuple(map(importer.sizes.of, sizes))
+    if any(size < 0 for size in shape):
         raise shape_error(f"a size cannot be negative, as one of {list(shape)} is")
     return shape
 
@@ -67,7 +69,7 @@ def _from_elements(importer: Importer, op: Operation, *xs: Value) -> Value:
 def _dim(importer: Importer, op: Operation, x: Item, axis: Value | None = None) -> Value:
     if axis is None:
         return ops.scalar(len(x.shape), I64)
-    if not 0 <= (known := importer.sizes.static(axis)) < len(x.shape):
+    if not 0 <= (known := int(importer.sizes.of(axis))) < len(x.shape):
         raise shape_error(f"{x.type} has no dimension {known}")
     return ops.scalar(x.shape[known], I64)
 
@@ -91,10 +93,12 @@ def _materialize(importer: Importer, op: Operation, x: Value, destination: Value
     return x
 
 
-def _check_inside(x: Value, axis: int, start: Value, reach: int = 0) -> None:
-    """Only positions that are constants can be checked. All others are clamped."""
-    first = start.value if isinstance(start, ops.Splat) else max(-reach, 0)
-    if not all(0 <= end < x.shape[axis] for end in (first, first + reach)):
+def _check_inside(x: Value, axis: int, start: int | None, size: int, step: int) -> None:
+    """Only starts that follow from constants and shapes can be checked. All others are clamped."""
+    reach = (size - 1) * step
+    first = (-reach if step < 0 else 0) if start is None else start
+    low, high = (first + reach, first) if step < 0 else (first, first + reach)
+    if low < 0 or high >= x.shape[axis]:
         raise shape_error(
             f"positions {first} to {first + reach} are outside axis {axis} of {x.type}"
         )
@@ -117,14 +121,16 @@ class _Slice:
         if not len(self.offsets) == len(sizes) == len(self.strides) == x.rank:
             raise ValueError(f"it needs {x.rank} offsets, sizes and strides")
         self.shape = _extents(importer, sizes)
+        known = importer.sizes
         steps = [
-            importer.sizes.invariant(s) if n > 1 else 1 for s, n in zip(self.strides, self.shape)
+            known.invariant(step) if is_dynamic(n) or n > 1 else 1
+            for step, n in zip(self.strides, self.shape)
         ]
         self.steps = [step for step in steps if step and step > 0]
         """As many as there are axes, only if all are known and positive."""
-        for axis, (step, size) in enumerate(zip(steps, self.shape)):
-            if all(self.shape):
-                _check_inside(x, axis, self.offsets[axis], (size - 1) * (step or 0))
+        for axis, offset in enumerate(self.offsets if all(self.shape) else ()):
+            start = known.decided(offset) if known.context.is_of_sizes(offset) else None
+            _check_inside(x, axis, start, self.shape[axis], steps[axis] or 0)
 
     def points(self) -> tuple[IterationSpace, list[Value]]:
         loops = new_loops(self.shape)
@@ -253,9 +259,9 @@ def _tiling(
 def _pack(importer: Importer, op: Operation, x: Value, out: Value, *rest: Value) -> Value:
     has_fill = len(rest) > op["static_inner_tiles"].count(NEXT_OPERAND)
     padded, split, order = _tiling(importer, op, x.shape, iter(rest[has_fill:]))
-    if padded != x.shape:
+    if not same(padded, x.shape):
         fill, none = rest[0] if has_fill else ops.scalar(0, x.dtype), (0,) * x.rank
-        x = ops.pad(x, none, map(int.__sub__, padded, x.shape), fill)
+        x = ops.pad(x, none, map(operator.sub, padded, x.shape), fill)
     packed = ops.transpose(ops.reshape(x, split), order)
     if packed.type != out.type:
         raise shape_error(f"packing gives a {packed.type}, not a {out.type}")

@@ -14,6 +14,7 @@ import numpy as np
 
 from tensorweld.frontends.linalg.walks import nodes_since
 from tensorweld.ir import ops
+from tensorweld.ir.dims import Dim, is_dynamic, same
 from tensorweld.ir.node import Node, Parameter, Value
 from tensorweld.ir.ops.reductions import overwriting
 from tensorweld.ir.region import Region
@@ -152,20 +153,26 @@ class IterationSpace:
 
     def reach(self, form: AffineForm) -> tuple[int, int]:
         """How far below and above its offset the form goes."""
-        ends = [factor * (self.extents[axis] - 1) for axis, factor in form.coeffs.items()]
-        return sum(min(end, 0) for end in ends), sum(max(end, 0) for end in ends)
+        ends = [(c < 0, c * (self.extents[axis] - 1)) for axis, c in form.coeffs.items()]
+        below = sum(end for is_below, end in ends if is_below)
+        return below, sum(end for _, end in ends) - below
 
     def table(self, position: Value, axes: Sequence[int]) -> Array | None:
-        """The position at each point along these axes, unless it depends on data."""
+        """The position at each point along these axes, unless it depends on data or sizes."""
         region = Region((), (self.broadcast(self.vectorize(position), axes),))
-        is_known = not any(isinstance(node, Parameter) for node in region.nodes)
-        return region.evaluate()[0] if is_known else None
+        if any(isinstance(node, Parameter | ops.Extent) for node in region.nodes):
+            return None
+        if Dim not in map(type, self.shape(axes)):
+            return region.evaluate()[0]
+        loops = enumerate(zip(self._sources, self.extents))
+        exact = IterationSpace({x: int(n) if axis in axes else 1 for axis, (x, n) in loops})
+        return exact.table(position, axes)
 
     def is_injective(self, positions: Sequence[Value], axes: Iterable[int]) -> bool:
         """Whether points that differ along these axes always have different positions."""
         forms = [form for form in map(self.linear, positions) if form]
         separated = {axis for form in forms if len(form.coeffs) == 1 for axis in form.coeffs}
-        needed = {axis for axis in axes if self.extents[axis] > 1}
+        needed = {axis for axis in axes if is_dynamic(n := self.extents[axis]) or n > 1}
         if needed <= separated or not needed <= set(self.axes_of(positions)):
             return needed <= separated
         coupled = [x for x in positions if not separated.issuperset(self.vectorize(x).axes)]
@@ -262,4 +269,4 @@ def strided_block(
 
 
 def update_block(x: Value, block: Value, starts: Sequence[Value]) -> Value:
-    return block if block.shape == x.shape else ops.DynamicUpdateSlice(x, block, tuple(starts))
+    return block if same(block.shape, x.shape) else ops.DynamicUpdateSlice(x, block, tuple(starts))
