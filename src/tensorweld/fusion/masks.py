@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 from tensorweld.ir import ops
 from tensorweld.ir.index import Index, Within
@@ -144,7 +145,7 @@ def write_bounds(stage: Stage) -> Bounds:
 def without_hints(stage: Stage) -> Stage:
     hints = [
         x
-        for x in stage.nodes
+        for x in topological([*stage.nodes, *stage.all_bounds])  # A count may be read through one.
         if isinstance(x, ops.Select) and isinstance(x.if_false, ops.Undefined)
     ]
     if not hints:
@@ -170,7 +171,8 @@ def without_hints(stage: Stage) -> Stage:
         )
         for r in stage.reductions
     )
-    return replace(stage, writes=tuple(writes), reductions=reductions)
+    bounds: dict[str, Any] = {x: each(getattr(stage, x)) for x in ("bounds", "summand_bounds")}
+    return replace(stage, writes=tuple(writes), reductions=reductions, **bounds)
 
 
 def without_redundant_masks(stage: Stage) -> Stage:
