@@ -182,6 +182,9 @@ class ShapeEnvironment:
                 symbol.low = max(symbol.low, -(offset // factor))
             case [((Symbol() as symbol,), factor)]:
                 symbol.high = min(symbol.high, offset // -factor)
+            case [((Apply("//", left, int(right)),), factor)]:
+                least, most = -(offset // factor) * right, (offset // -factor + 1) * right - 1
+                self._narrow(left - least if factor > 0 else most - left)
             case [_, *_]:
                 key = key_of(offset - nonnegative)
                 self._limits[key] = min(self._limits.get(key, offset), offset)
@@ -212,6 +215,8 @@ class ShapeEnvironment:
                 if not is_dynamic(solution[1]):
                     self._note(solution[0], "it must equal a fixed size")
                 self._replace(*solution)
+            elif not self._decided[key] and 0 in (low, high):
+                self._narrow(size - 1 if low == 0 else -1 - size)
         return self._decided[key]
 
     def specialize(self, size: int, reason: str = "the op needs the exact size") -> int:

@@ -121,18 +121,9 @@ class Padder:
             inner.padded.update(zip(region.params, params))
             binds = (node for node in region.nodes if isinstance(node, ops.BindSymbol))
             inner.bindings.update((node.symbol, node.count) for node in binds)
-            bodies.append(tuple(map(inner._passed, region.results)))
-        given = *map(self._passed, operands), *map(self.symbol, captured)
+            bodies.append(tuple(map(inner.bounded, region.results)))
+        given = *map(self.bounded, operands), *map(self.symbol, captured)
         return given, [Region((*params, *captured.values()), body) for body in bodies]
-
-    def _passed(self, value: Value) -> Value:
-        """Into or out of a region. A bound on a buffer that is at most updated would copy it."""
-        buffer = x = self(value)
-        while isinstance(buffer, ops.DynamicUpdateSlice):
-            buffer = buffer.x
-        is_carried = isinstance(buffer, Result) and isinstance(buffer.op, ops.While)
-        is_stored = is_carried or isinstance(buffer, Parameter | ops.Undefined)
-        return x if is_stored else self.bounded(value)
 
     def _pad(self, node: Node) -> Node:
         if isinstance(node, Result):
