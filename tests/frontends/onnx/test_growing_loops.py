@@ -184,6 +184,29 @@ def test_a_sliding_window_keeps_the_loop():
     assert_compiles(1, proto, *trips(4, 9, 12, x=normal(1, 4)))
 
 
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "r = Concat<axis=0>(q, row)  s = Identity(q)",
+        "r = Concat<axis=0>(q, row)  s = Identity(r)",
+        "r = Concat<axis=0>(q, row)  s = Concat<axis=0>(r, row)",
+        "r = Neg(q)  at = Range(zero, i, one)  a = Gather(q, at)  s = Concat<axis=0>(p, a)",
+        "r = Slice(q, second, end, first)  s = Concat<axis=0>(p, row)",
+    ],
+)
+def test_carries_that_read_one_another(nodes):
+    proto = loop(f"""(float[30,4] x, int64 n) => (y, z) {{
+        y, z = Loop(n, yes, x, x) <
+            body = b (int64 i, bool go, float[?,4] q, float[?,4] p) => (on, r, s) {{
+                on = Identity(go)
+                mean = ReduceMean(p, first)
+                row = Cos(mean)
+                {nodes}
+            }}>
+    }}""")
+    assert_compiles(1, proto, *trips(4, 9, 20, x=normal(30, 4)))
+
+
 def test_loops_that_append_nest():
     proto = loop("""(float[1,4] x, int64 n) => (y) {
         y = Loop(n, yes, x) <body = outer (int64 i, bool go, float[?,4] v) => (on, u) {
@@ -221,9 +244,31 @@ def test_a_sequence_of_equal_tensors_has_a_dynamic_length(position, how):
     assert_compiles(1, proto, *({"x": normal(3, m)} for m in (4, 22, 64)))
 
 
-def test_a_short_last_part_takes_a_sequence_apart():
+def test_the_last_part_of_a_split_may_be_short():
     proto = loop(MOVED.format(position="", how="axis=1"))
-    assert_compiles(2, proto, {"x": normal(3, 5)}, {"x": normal(3, 7)}, is_dynamic=False)
+    assert_compiles(1, proto, *({"x": normal(3, m)} for m in (5, 7, 63)))
+
+
+def test_a_sequence_may_collect_tensors_of_many_lengths():
+    proto = loop("""(float[m,6] x) => (y, found, chosen) {
+        rows = SplitToSequence<keepdims=0>(x)
+        found = SequenceMap(rows) <body = f (float[6] row) => (float[?] r) {
+            mean = ReduceMean(row)
+            passes = Greater(row, mean)
+            r = Compress(row, passes)
+        }>
+        chosen = SequenceAt(found, one)
+        y = ConcatFromSequence<axis=0>(found)
+    }""")
+    assert_compiles(1, proto, *({"x": normal(m, 6)} for m in (2, 9, 64)))
+
+
+def test_an_element_of_another_rank_takes_a_sequence_apart():
+    proto = loop("""(float[m,2] x) => (y) {
+        rows = SplitToSequence<keepdims=0>(x)
+        y = SequenceInsert(rows, x, one)
+    }""")
+    assert_compiles(2, proto, {"x": normal(3, 2)}, {"x": normal(4, 2)}, is_dynamic=False)
 
 
 def test_a_sequence_input_is_mapped_and_edited_as_one_tensor():

@@ -118,18 +118,18 @@ class Carries:
         never_shrinks = _holds(lambda: step >= 0)
         if not growth and never_shrinks and scope.bindings.keys().isdisjoint(dims.symbols_in(step)):
             return Growth(step)
-        most = growth.step if growth else dims.maximum(self._greatest(scope, step), 0)
+        most = growth.step if growth else dims.maximum(self.greatest(scope, step), 0)
         least = range_of(dims.resolved(first))[0]
         low = least if never_shrinks else min(least, 1) * _holds(lambda: bool(growth) and new >= 1)
         return Growth(most, tuple(map(dims.key_of, (first, old, new))), low)
 
-    def _greatest(self, scope: Scope, size: int) -> int:
+    def greatest(self, scope: Scope, size: int) -> int:
         """A guess, which the next import of the body has to bear out."""
 
         def bound(symbol: dims.Symbol) -> int:
             if symbol not in scope.bindings:
                 return dims.from_atom(symbol)
-            return self._greatest(scope, self._context.environment.bounds[symbol])
+            return self.greatest(scope, self._context.environment.bounds[symbol])
 
         return dims.resolved(dims.evaluate(size, bound))
 

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from tensorweld.ir import ops
+from tensorweld.ir.dims import resolved, same
 from tensorweld.ir.node import Value
-from tensorweld.ir.types import TensorType
+from tensorweld.ir.types import I64, TensorType
 
 Item: TypeAlias = "Value | tuple[Item, ...] | Stack | None"
 """A tuple is a sequence. An optional is its element, or None if it has none."""
@@ -21,6 +22,9 @@ class Stack:
     rows: Any
     head: tuple[Any, ...] = ()
     """Elements of other types, which come first."""
+    lengths: Any = None
+    """If the elements differ in extent along `axis`, each one's. Its row is padded."""
+    axis: int = 0
 
 
 def map_leaves(item: Any, function: Callable[[Any], Any]) -> Any:
@@ -28,7 +32,8 @@ def map_leaves(item: Any, function: Callable[[Any], Any]) -> Any:
     if type(item) in (tuple, list):
         return tuple(map_leaves(part, function) for part in item)
     if type(item) is Stack:
-        return Stack(function(item.rows), map_leaves(item.head, function))
+        parts = map_leaves((item.rows, item.head, item.lengths), function)
+        return Stack(parts[0], parts[1], parts[2], item.axis)
     return None if item is None else function(item)
 
 
@@ -62,19 +67,27 @@ def row_type(rows: Value) -> TensorType:
     return rows.type.with_shape(rows.shape[1:])
 
 
-def stacked(elements: Sequence[Any], type_: TensorType) -> Stack:
+def stacked(elements: Sequence[Any], type_: TensorType, ragged_axis: int | None = None) -> Stack:
     """With rows of this type. If an element has another, all are the head."""
+    none = ops.full((0, *type_.shape), 0, type_.dtype)
+    if ragged_axis is not None:
+        return Stack(none, tuple(elements), ops.full((0,), 0, I64), ragged_axis)
     if elements and all(x.type == type_ for x in elements):
         return Stack(ops.concat([*map(as_row, elements)], 0))
-    return Stack(ops.full((0, *type_.shape), 0, type_.dtype), tuple(elements))
+    return Stack(none, tuple(elements))
 
 
-def stacked_like(item: Item, other: Item) -> Item:
-    """The item as a stack, if it is a sequence that only so could take the other's length."""
+def stacked_like(item: Item, other: Item, greatest: Callable[[int], int] = resolved) -> Item:
+    """The item as a stack, if it is a sequence that only so could take the other's length.
+
+    `greatest` bounds an extent that differs from one element to the next.
+    """
     if isinstance(item, tuple) and isinstance(other, Stack):
-        return stacked(item, row_type(other.rows))
-    if isinstance(item, tuple) and isinstance(other, tuple) and len(item) != len(other):
-        last = max(item, other, key=len)[-1]
-        if isinstance(last, Value):
-            return stacked(item, last.type)
-    return item
+        return stacked(item, row_type(other.rows), other.axis if other.lengths else None)
+    if not (isinstance(item, tuple) and isinstance(other, tuple) and len(item) != len(other)):
+        return item
+    if not isinstance(last := max(item, other, key=len)[-1], Value):
+        return item
+    shape = tuple(map(greatest, last.shape))
+    ragged = (axis for axis, n in enumerate(shape) if not same([n], [last.shape[axis]]))
+    return stacked(item, last.type.with_shape(shape), next(ragged, None))

@@ -85,7 +85,7 @@ class Loop:
         """The last carries, and then the rows of all trips, stacked."""
         unrolled = 0
         while not self._has_ended:
-            if unrolled > _MAX_PEELED or not self.roll():
+            if unrolled > _MAX_PEELED or not self._roll():
                 self._unroll(unrolled)
                 unrolled += 1
         blocks = self._blocks or [[ops.full((0, *t.shape), 0, t.dtype) for t in self.row_types()]]
@@ -123,14 +123,15 @@ class Loop:
         self._blocks.append([*map(as_row, rows)])
         self._start += 1
 
-    def roll(self) -> bool:
+    def _roll(self) -> bool:
         """Imports a round of trips as a `While`, if it can."""
         carries, growths, round_ = self.carries, dict[Place, Growth](), None
         for _ in range(_MAX_IMPORTS):
             if not (body := self._body(carries, growths, round_)):
                 return False
             trip, scope = body.trip, body.scope
-            stacks = tuple(map(stacked_like, carries, trip.carries))
+            greatest = functools.partial(body.state.greatest, scope)
+            stacks = tuple(stacked_like(x, y, greatest) for x, y in zip(carries, trip.carries))
             if _varies([*trip.rows, *leaves(stacks)], scope):
                 return False
             if kinds_of(stacks) != kinds_of(carries):

@@ -201,5 +201,9 @@ class OnnxProgram(SourceProgram):
 
 def _listed(output: Any) -> Any:
     if isinstance(output, Stack):
-        return [*output.head, *(output.rows[at, ...] for at in range(len(output.rows)))]
+        lengths = [None] * len(output.rows) if output.lengths is None else output.lengths
+        corners = (
+            (*[slice(None)] * output.axis, slice(n)) if n is not None else () for n in lengths
+        )
+        return [*output.head, *(output.rows[(at, *x, ...)] for at, x in enumerate(corners))]
     return list(map(_listed, output)) if isinstance(output, tuple) else output

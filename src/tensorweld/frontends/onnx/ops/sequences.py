@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import cast
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import TypeGuard, cast
 
-from tensorweld.frontends.onnx.items import Item, Stack, as_row, row_type, stacked
+from tensorweld.frontends.onnx.carries import with_room
+from tensorweld.frontends.onnx.items import Item, Stack, as_row, leaves, row_type, stacked
 from tensorweld.frontends.onnx.iteration import Loop
 from tensorweld.frontends.onnx.op import Op
 from tensorweld.frontends.onnx.ops.slicing import joined, pieces
@@ -19,18 +21,25 @@ _FEW = 16
 """So many parts of a tensor are separate slices, as those of a Split are."""
 
 
+def _element(op: Op, stack: Stack, at: Value) -> Value:
+    row = op.apply("Gather", stack.rows, at)
+    if not stack.lengths:
+        return row
+    return op.truncated(row, op.apply("Gather", stack.lengths, at), stack.axis)
+
+
 def _apart(op: Op, sequence: Item) -> tuple[Value, ...]:
     if isinstance(sequence, Stack):
-        rows, reason = sequence.rows, "it needs the elements of a sequence apart"
-        count = op.context.environment.specialize(rows.shape[0], reason)
-        return *sequence.head, *(ops.index_axis(rows, 0, at) for at in range(count))
+        reason = "it needs the elements of a sequence apart"
+        count = op.context.environment.specialize(sequence.rows.shape[0], reason)
+        return *sequence.head, *(_element(op, sequence, ops.scalar(n, I64)) for n in range(count))
     if not isinstance(sequence, tuple):
         raise op.invalid("its first input must be a sequence")
     return cast(tuple[Value, ...], sequence)
 
 
-def _rows(sequence: Item) -> Value | None:
-    return sequence.rows if isinstance(sequence, Stack) and not sequence.head else None
+def _is_all_rows(sequence: Item) -> TypeGuard[Stack]:
+    return isinstance(sequence, Stack) and not sequence.head
 
 
 def _length(op: Op, sequence: Item) -> int:
@@ -47,9 +56,32 @@ def _position(op: Op, at: int, last: int) -> int:
     return position + length if position < 0 else position
 
 
-def _spliced(rows: Value, start: int, limit: int, new: Sequence[Value]) -> Value:
-    parts = ops.slice_axis(rows, 0, 0, start), *new, ops.slice_axis(rows, 0, limit, rows.shape[0])
-    return ops.concat([x for x in parts if not same(x.shape[:1], [0])] or parts, 0)
+def _spliced(op: Op, sequence: Item, start: int, limit: int, *new: Value) -> Item:
+    """With these elements in place of those from `start` to `limit`."""
+    if not (isinstance(sequence, Stack) and start >= len(sequence.head) and _fit(sequence, new)):
+        elements = _apart(op, sequence)
+        return *elements[:start], *new, *elements[limit:]
+    rows, lengths, skipped = sequence.rows, sequence.lengths, len(sequence.head)
+
+    def spliced(x: Value, added: Iterable[Value]) -> Value:
+        before = ops.slice_axis(x, 0, 0, start - skipped)
+        parts = before, *map(as_row, added), ops.slice_axis(x, 0, limit - skipped, x.shape[0])
+        return ops.concat([x for x in parts if not same(x.shape[:1], [0])] or parts, 0)
+
+    lengths = lengths and spliced(lengths, (ops.scalar(x.shape[sequence.axis], I64) for x in new))
+    rows = spliced(rows, (with_room(x, rows.shape[1:]) if lengths else x for x in new))
+    return replace(sequence, rows=rows, lengths=lengths)
+
+
+def _fit(stack: Stack, elements: Sequence[Value]) -> bool:
+    row, ragged = row_type(stack.rows), stack.axis if stack.lengths else None
+    return all(
+        (x.dtype, x.rank) == (row.dtype, len(row.shape))
+        and all(
+            n <= m if a == ragged else n == m for a, (n, m) in enumerate(zip(x.shape, row.shape))
+        )
+        for x in elements
+    )
 
 
 @imports("SequenceEmpty", "SequenceConstruct")
@@ -67,31 +99,21 @@ def element_at(op: Op) -> Value:
     sequence, position = op.item(0), ops.reshape(op.input(1), ())
     if isinstance(sequence, tuple) and sequence and op.constant(position) is None:
         sequence = stacked(sequence, _apart(op, sequence)[0].type)
-    if rows := _rows(sequence):
-        return op.apply("Gather", rows, position)
+    if _is_all_rows(sequence):
+        return _element(op, sequence, position)
     return _apart(op, sequence)[_position(op, 1, _length(op, sequence) - 1)]
 
 
 @imports("SequenceInsert")
 def insert(op: Op) -> list[Item]:
-    sequence, new = op.item(0), op.input(1)
-    at = _position(op, 2, _length(op, sequence))
-    if isinstance(sequence, Stack) and new.type == row_type(sequence.rows):
-        rows, place = sequence.rows, at - len(sequence.head)
-        if place >= 0:
-            return [Stack(_spliced(rows, place, place, [as_row(new)]), sequence.head)]
-    elements = _apart(op, sequence)
-    return [(*elements[:at], new, *elements[at:])]
+    at = _position(op, 2, _length(op, op.item(0)))
+    return [_spliced(op, op.item(0), at, at, op.input(1))]
 
 
 @imports("SequenceErase")
 def erase(op: Op) -> list[Item]:
-    sequence = op.item(0)
-    at = _position(op, 1, _length(op, sequence) - 1)
-    if rows := _rows(sequence):
-        return [Stack(_spliced(rows, at, at + 1, []))]
-    elements = _apart(op, sequence)
-    return [elements[:at] + elements[at + 1 :]]
+    at = _position(op, 1, _length(op, op.item(0)) - 1)
+    return [_spliced(op, op.item(0), at, at + 1)]
 
 
 @imports("SequenceMap")
@@ -101,16 +123,29 @@ def map_(op: Op) -> list[Item]:
     op.require(all(_length(op, x) == count for x in sequences), "the sequences differ in length")
     run, true = op.scope.importer.run_graph, ops.scalar(True, BOOL)
 
-    def step(counter: Value, _: Sequence[Item]) -> Sequence[Item]:
-        row = [ops.dynamic_index(x.rows, counter) if isinstance(x, Stack) else x for x in items]
-        return [true, *run(op, "body", row)]
+    def step(counter: Value, mapped: Sequence[Item]) -> Sequence[Item]:
+        row = [_element(op, x, counter) if isinstance(x, Stack) else x for x in items]
+        ends, results = (_length(op, x) for x in mapped), leaves(run(op, "body", row))
+        return [true, *(_spliced(op, x, n, n, y) for x, n, y in zip(mapped, ends, results))]
 
-    loop = Loop(op, step, ops.scalar(count, I64), true, (), tuple)
-    if all(map(_rows, sequences)) and count and loop.roll():
-        return [*map(Stack, loop.outputs())]
+    if all(map(_is_all_rows, sequences)):
+        return Loop(
+            op, step, ops.scalar(count, I64), true, ((),) * op.output_count, tuple
+        ).outputs()
     columns = [(x,) * count if isinstance(x, Value) else _apart(op, x) for x in items]
     rows = [run(op, "body", row) for row in zip(*columns)]
     return [tuple(row[at] for row in rows) for at in range(op.output_count)]
+
+
+def _chunks(x: Value, axis: int, size: int, is_ragged: bool, squeezes: bool) -> Stack:
+    extent = x.shape[axis]
+    count, lengths = extent // size + is_ragged, None
+    if is_ragged:
+        x = ops.pad_axis(x, axis, 0, count * size - extent)
+        lengths = ops.Min(extent - ops.iota((count,), 0, I64) * size, ops.full((count,), size, I64))
+    rows = ops.reshape(x, (*x.shape[:axis], count, *[size] * (not squeezes), *x.shape[axis + 1 :]))
+    rows = ops.transpose(rows, (axis, *ops.other_axes(rows.rank, (axis,))))
+    return Stack(rows, (), lengths, axis * is_ragged)
 
 
 @imports("SplitToSequence")
@@ -118,34 +153,42 @@ def split(op: Op) -> list[Item]:
     x, given = op.input(0), op.optional(1)
     axis, sizes = op.axis(op["axis"], x.rank), op.sizes(1) if given else [1]
     assert sizes is not None
-    before, after, squeezes = x.shape[:axis], x.shape[axis + 1 :], not (given or op["keepdims"])
+    squeezes = not (given or op["keepdims"])
     if not given or given.rank == 0:
         op.require(sizes[0] > 0, f"parts of {sizes[0]} do not make up a tensor")
         whole, rest = divmod(x.shape[axis], sizes[0])
-        if (is_dynamic(whole) or whole > _FEW) and not rest:
-            rows = ops.reshape(x, (*before, whole, *sizes[squeezes:], *after))
-            return [Stack(ops.transpose(rows, (axis, *ops.other_axes(rows.rank, (axis,)))))]
-        sizes = sizes * int(whole) + [rest] * bool(rest)
+        if is_dynamic(whole) or whole > _FEW:
+            return [_chunks(x, axis, sizes[0], bool(rest), squeezes)]
+        sizes = sizes * whole + [rest] * bool(rest)
     parts = pieces(op, x, axis, sizes)
-    return [tuple(ops.reshape(part, before + after) if squeezes else part for part in parts)]
+    return [tuple(ops.index_axis(part, axis, 0) if squeezes else part for part in parts)]
 
 
 @imports("ConcatFromSequence")
 def concat(op: Op) -> Value:
-    sequence, axis = op.item(0), op["axis"]
-    parts = list(sequence.head if isinstance(sequence, Stack) else _apart(op, sequence))
-    if op["new_axis"]:
-        places = (op.axis(axis, x.rank + 1) for x in parts)
-        parts = [ops.reshape(x, (*x.shape[:a], 1, *x.shape[a:])) for x, a in zip(parts, places)]
-    if isinstance(sequence, Stack) and not same(sequence.rows.shape[:1], [0]):
-        rows = sequence.rows
-        at = op.axis(axis, rows.rank - 1 + bool(op["new_axis"]))
-        rows = ops.transpose(rows, (*range(1, at + 1), 0, *range(at + 1, rows.rank)))
-        if not op["new_axis"]:
-            count, extent, *after = rows.shape[at:]
-            rows = ops.reshape(rows, (*rows.shape[:at], count * extent, *after))
-        parts.append(rows)
-    return joined(op, parts, axis)
+    sequence, axis, adds_axis = op.item(0), op["axis"], bool(op["new_axis"])
+    last = _joined_rows(op, sequence, axis, adds_axis) if isinstance(sequence, Stack) else None
+    parts = cast(Stack, sequence).head if last else _apart(op, sequence)
+    if adds_axis:
+        places = ((x, op.axis(axis, x.rank + 1)) for x in parts)
+        parts = tuple(ops.reshape(x, (*x.shape[:a], 1, *x.shape[a:])) for x, a in places)
+    return joined(op, [*parts, *leaves(last)], axis)
+
+
+def _joined_rows(op: Op, stack: Stack, axis: int, adds_axis: bool) -> Value | None:
+    rows, lengths = stack.rows, stack.lengths
+    at = op.axis(axis, rows.rank - 1 + adds_axis)
+    if same(rows.shape[:1], [0]) or (lengths and (adds_axis or at != stack.axis)):
+        return None
+    x = ops.transpose(rows, (*range(1, at + 1), 0, *range(at + 1, rows.rank)))
+    if adds_axis:
+        return x
+    grid = x.shape[at : at + 2]
+    x = ops.reshape(x, (*x.shape[:at], grid[0] * grid[1], *x.shape[at + 2 :]))
+    if not lengths:
+        return x
+    exists = ops.iota(grid, 1, I64) < ops.broadcast_leading(lengths, grid)
+    return op.apply("Compress", x, ops.reshape(exists, (exists.size,)), axis=at)
 
 
 @imports("Optional")
