@@ -64,7 +64,27 @@ def recurrent(x):
     return lax.scan(step, x[:, 0], x.swapaxes(0, 1), reverse=True)
 
 
+def training_step(x):
+    def loss(kernel):
+        y = lax.conv(x.reshape(-1, 1, 4), kernel, (1,), "SAME")
+        return (lax.reduce_window(y, -np.inf, lax.max, (1, 1, 2), (1, 1, 2), "VALID") ** 2).mean()
+
+    return jax.grad(loss)(numbers(2, 1, 3) / f32(6))
+
+
+def scattered_windows(x):
+    """The last two windows are partly outside, and so are dropped."""
+    starts, axes = (
+        jnp.int32([[1], [0], [2], [-1]]),
+        lax.ScatterDimensionNumbers((0, 1, 2), (), (1,)),
+    )
+    blocks = x[:, 1:, :3, None] * jnp.arange(1, 5, dtype=f32)
+    return lax.scatter_add(x, starts, blocks, axes, mode="promise_in_bounds"), x.at[1:].mul(x[:-1])
+
+
 SWEPT = {
+    "training step": training_step,
+    "scattered windows": scattered_windows,
     "attention": attention,
     "strided layers": strided_layers,
     "scan": recurrent,

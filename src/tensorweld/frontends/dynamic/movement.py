@@ -270,11 +270,14 @@ def _gather(op: ops.Gather, padder: Padder) -> Value:
 def _scatter(op: ops.Scatter, padder: Padder) -> Sequence[Value] | None:
     """A lane of padding gets an index that is dropped. An update may land in the padding."""
     shape, indexing = op.xs[0].shape, op.dims
+    partial = []
     for axis, (size, extent) in enumerate(zip(op.sizes, shape)):
         is_whole = dims.same([size], [extent])
         may_overhang = axis in indexing.indexed and is_dynamic(extent) and not is_whole
         if (is_dynamic(size) and not is_whole) or (may_overhang and not dims.same([size], [1])):
-            return None
+            partial.append(axis)
+    if partial:
+        return [padder(x) for x in _with_lanes_for(op, partial).results]
     places, lanes = _index_shape(op, shape), indexing.lane_axes(op.indices.rank)
     has_padding = any(is_dynamic(places[axis]) for axis in lanes)
     if has_padding and not indexing.indexed:
@@ -284,6 +287,33 @@ def _scatter(op: ops.Scatter, padder: Padder) -> Sequence[Value] | None:
     sizes = indexing.shape(places, (op.sizes[axis] for axis in indexing.windowed(len(shape))))
     xs, updates = (padder(x, shape) for x in op.xs), (padder.bounded(x, sizes) for x in op.updates)
     return ops.Scatter(op.body, tuple(xs), indices, tuple(updates), indexing, op.unique).results
+
+
+def _with_lanes_for(op: ops.Scatter, axes: list[int]) -> ops.Scatter:
+    """The same scatter, with an index for each place of its window along these axes."""
+    old, extents, vector = op.dims, op.xs[0].shape, op.dims.index_vector
+    lanes = old.lane_axes(op.indices.rank)
+    shape = *(op.indices.shape[at] for at in lanes), *(op.sizes[axis] for axis in axes)
+    starts = dict.fromkeys(axes, ops.broadcast(ops.scalar(0, I64), shape))
+    for at, axis in enumerate(old.indexed):
+        given = ops.index_axis(op.indices, vector, at) if vector < op.indices.rank else op.indices
+        starts[axis] = ops.broadcast_leading(ops.convert(given, I64), shape)
+    for at, axis in enumerate(axes, len(lanes)):
+        fits = (starts[axis] >= 0) & (starts[axis] <= extents[axis] - op.sizes[axis])
+        starts[axis] = ops.where(fits, starts[axis] + ops.iota(shape, at, I64), -1)
+    indices = ops.concat([ops.reshape(x, (*shape, 1)) for x in starts.values()], len(shape))
+    window = dict(zip(old.windowed(len(extents)), old.window))
+    order = *ops.other_axes(op.updates[0].rank, old.window), *map(window.pop, axes)
+    updates = tuple(ops.transpose(x, (*order, *window.values())) for x in op.updates)
+    new = ops.IndexingDims(
+        tuple(range(len(shape), len(shape) + len(window))),
+        tuple(sorted((*old.collapsed, *axes))),
+        tuple(starts),
+        len(shape),
+        old.operand_batch,
+        tuple(map(lanes.index, old.indices_batch)),
+    )
+    return ops.Scatter(op.body, op.xs, indices, updates, new, op.unique)
 
 
 @pads(ops.While)

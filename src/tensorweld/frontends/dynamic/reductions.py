@@ -84,12 +84,31 @@ def _slid(
 
 @pads(ops.Convolution)
 def _convolution(op: ops.Convolution, padder: Padder) -> Any:
-    batch, features, *space = op.dims.lhs
-    fixed = *op.rhs.shape, op.lhs.shape[features], *[op.lhs.shape[batch]] * (op.batch_groups > 1)
-    for size in fixed:
-        padder.environment.specialize(size, "a convolution needs its exact kernel and channels")
-    lhs, window = _slid(op.lhs, ops.scalar(0, op.lhs.dtype), space, op.window, padder)
-    return op.replace(lhs=lhs, rhs=padder(op.rhs), window=window)
+    """In the gradient of a kernel, the channels that are summed are a dynamic batch."""
+    (batch, features, *space), (_, summed, *_) = op.dims.lhs, op.dims.rhs
+    fixed = [n for axis, n in enumerate(op.rhs.shape) if axis != summed]
+    fixed += [op.lhs.shape[features], op.rhs.shape[summed]] * (op.feature_groups > 1)
+    for size in *fixed, *[op.lhs.shape[batch]] * (op.batch_groups > 1):
+        padder.environment.specialize(size, "a convolution needs its exact kernel and groups")
+    zero, shape = ops.scalar(0, op.lhs.dtype), list(op.rhs.shape)
+    lhs, window = _slid(op.lhs, zero, space, op.window, padder)
+    if is_dynamic(channels := op.lhs.shape[features]):
+        lhs, shape[summed] = ops.Prefix(lhs, features, padder.count(channels), zero), channels
+    return op.replace(lhs=lhs, rhs=padder.masked(op.rhs, [summed], 0, tuple(shape)), window=window)
+
+
+@pads(ops.SelectAndScatter)
+def _select_and_scatter(op: ops.SelectAndScatter, padder: Padder) -> Any:
+    """Only the axes that the window slides along must be exact."""
+    shape = list(op.source.shape)
+    for axis, (size, w) in enumerate(zip(op.x.shape, op.window)):
+        if dims.same(w, ops.WindowAxis(1)):
+            shape[axis] = size
+        else:
+            padder.environment.specialize(size, "the gradient of a pool needs its exact extent")
+    window = tuple(ops.WindowAxis(*map(operator.index, w)) for w in op.window)
+    x, source = padder(op.x), padder(op.source, shape)
+    return op.replace(x=x, source=source, init=padder(op.init), window=window)
 
 
 @pads(ops.ReduceWindow)

@@ -142,7 +142,7 @@ class Gather(Value):
         self.dims.check(self, self.x.shape, self.indices)
         fits = len(self.sizes) == self.x.rank
         for size, n in zip(self.sizes, self.x.shape):  # An axis that data empties has a capacity.
-            fits = fits and ((size == 1 and not is_backed(n)) or 0 <= size <= n)
+            fits = fits and ((not is_backed(n) and size == 1) or 0 <= size <= n)
         self.require(fits, f"slices of {self.sizes} do not fit")
         window = (self.sizes[axis] for axis in self.dims.windowed(self.x.rank))
         return self.x.type.with_shape(self.dims.shape(self.indices.shape, window))

@@ -145,11 +145,14 @@ def _dynamic_pad(
 
 @handles("dynamic_slice")
 def _dynamic_slice(importer: Importer, op: Operation, x: Value, *starts: Value) -> Value:
-    return ops.DynamicSlice(with_room(x, op["slice_sizes"]), starts, op["slice_sizes"])
+    sizes = op["slice_sizes"]
+    return ops.DynamicSlice(with_room(x, sizes) if importer.given_context else x, starts, sizes)
 
 
 @handles("dynamic_update_slice")
 def _update(importer: Importer, op: Operation, x: Value, update: Value, *starts: Value) -> Value:
+    if not importer.given_context:
+        return ops.DynamicUpdateSlice(x, update, starts)
     updated: Value = ops.DynamicUpdateSlice(with_room(x, update.shape), update, starts)
     for axis, size in enumerate(x.shape):
         updated = resized(updated, axis, size)
