@@ -71,7 +71,7 @@ def test_xla_is_timed_on_the_given_shapes(command):
 
 def test_explain_takes_dynamic_shapes_and_linalg(command):
     found = json.loads(command("explain open.mlir --shape 0=1000x3 --json")[1])
-    assert found["memory"]["arguments"] == 12_000
+    assert found["memory"]["arguments"] == 4096 * 3 * 4 + 8  # At its capacity, and its count.
     (case,) = LINALG_CASES
     assert "1 kernel, 0 copies" in command(f"explain {case}")[1]
 

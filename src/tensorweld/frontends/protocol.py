@@ -14,7 +14,6 @@ from tensorweld.cached import cached_property
 from tensorweld.errors import ArgumentError
 from tensorweld.frontends.arguments import as_array
 from tensorweld.frontends.declared import DYNAMIC, admits, describe, is_static
-from tensorweld.frontends.dynamic.arguments import Cut
 from tensorweld.ir.location import Location
 from tensorweld.ir.module import Graph
 from tensorweld.ir.numerics import Numerics
@@ -68,6 +67,15 @@ class Binding(NamedTuple):
     """An argument with dynamic axes keeps its strides, which may be those of its capacity."""
 
 
+class ResultCut(Protocol):
+    """Takes the padding off one result."""
+
+    @property
+    def result(self) -> int: ...
+
+    def apply(self, x: Array, arrays: list[Array]) -> Array: ...
+
+
 @dataclass(frozen=True, eq=False)
 class Imported:
     """A graph for one signature, and its calling convention."""
@@ -75,7 +83,7 @@ class Imported:
     graph: Graph
     operands: Sequence[int] | None = None
     """Their positions among the call's arrays, unless they are just its arguments."""
-    cuts: Sequence[Cut] = ()
+    cuts: Sequence[ResultCut] = ()
     notes: Sequence[str] = ()
     """Why dynamic dimensions were specialized."""
 

@@ -86,9 +86,7 @@ class Padder:
         return x
 
     def bounded(self, value: Value, shape: Shape | None = None) -> Value:
-        """For a use whose reads the back end cannot follow. An argument takes no work anyway."""
-        if isinstance(x := self(value, shape), Parameter):
-            return x
+        """For a use whose reads the back end cannot follow."""
         return self.masked(value, range(value.rank), None, shape)
 
     def count(self, size: int, shape: Shape = ()) -> Value:
