@@ -23,7 +23,7 @@ from tensorweld.ir.region import Region
 from tensorweld.ir.types import Array
 from tensorweld.runtime.abi import Stats
 from tensorweld.runtime.forks import no_fork
-from tensorweld.runtime.host import memory_bytes, thread_count
+from tensorweld.runtime.host import address_space_bytes, memory_bytes, thread_count
 from tensorweld.tuning.requests import requested
 
 T = TypeVar("T", bound=Hashable)
@@ -233,7 +233,8 @@ def compile(
 
 
 def spare_bytes(target: str) -> int:
-    return min(_SPARE_BYTES.get(target, _SPARE_DEVICE_BYTES), memory_bytes() // 16)
+    usable = min(memory_bytes(), address_space_bytes())
+    return min(_SPARE_BYTES.get(target, _SPARE_DEVICE_BYTES), int(usable) // 6)
 
 
 def _positions(given: Any, count: int, option: str) -> tuple[int, ...]:

@@ -38,7 +38,7 @@ class Guards(Protocol):
 
     @property
     def spare_bytes(self) -> int:
-        """How large coarse padding may make a tensor. With 0, every size is exact."""
+        """How much memory tensors may span with coarse padding. With 0, every size is exact."""
 
     @property
     def exact_params(self) -> Sequence[int]: ...

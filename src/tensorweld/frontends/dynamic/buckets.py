@@ -11,7 +11,8 @@ from tensorweld.frontends.dynamic.padder import dims_of
 from tensorweld.frontends.dynamic.ranges import Range
 from tensorweld.ir import dims, ops
 from tensorweld.ir.dims import Symbol, is_dynamic
-from tensorweld.ir.node import Node, Parameter
+from tensorweld.ir.node import Node, Parameter, Value
+from tensorweld.ir.types import TensorType
 
 _DOUBLING_FROM = 4096
 """A sort and a few other ops work on a whole capacity, which matters more the larger that is."""
@@ -32,12 +33,19 @@ def _geometric(first: int, ratio: int, parts: int = 1) -> Bucket:
     return bucket
 
 
-_BUCKETS = _geometric(64, 8), _geometric(2, 2), _geometric(2, 2, 8)
-"""Each is tried in turn, while the largest tensor at its capacity is too large."""
+_WIDE, _NARROW, _DOUBLING = _geometric(512, 8), _geometric(64, 8), _geometric(2, 2)
+_FINE = _geometric(2, 2, 8)
+_DOUBLED_BYTES = 1 << 30
 
 
-def choose_capacities(nodes: Sequence[Node], environment: ShapeEnvironment, spare: int) -> None:
-    """A tensor that extends an argument shares its bucket, so that it can come back as one."""
+def choose_capacities(
+    nodes: Sequence[Node], results: Sequence[Value], environment: ShapeEnvironment, spare: int
+) -> None:
+    """Finer buckets are tried while the arguments, results and largest tensor are too large.
+
+    A tensor that extends an argument shares its bucket, so that it can come back as one.
+    """
+    nodes = [*nodes, *results]
     sizes = {dims.key_of(size): size for node in nodes for size in dims_of(node)}
     found = (symbol for size in sizes.values() for symbol in environment.backed_symbols_in(size))
     symbols = list(filter(environment.lacks_capacity, dict.fromkeys(found)))
@@ -46,11 +54,17 @@ def choose_capacities(nodes: Sequence[Node], environment: ShapeEnvironment, spar
     in_totals = {symbol for total in totals for symbol in dims.symbols_in(total)}
     roots = [*totals, *(dims.from_atom(x) for x in symbols if x not in in_totals)]
     types = {type_ for node in nodes for type_ in node.types if any(map(is_dynamic, type_.shape))}
-    for bucket in _BUCKETS if roots else ():
+    ends = [x.type for x in {*results, *(x for x in nodes if isinstance(x, Parameter))}]
+
+    def padded_bytes(type_: TensorType) -> int:
+        return math.prod(map(environment.capacity, type_.shape)) * type_.dtype.itemsize
+
+    tiers = {_WIDE: spare // 4, _NARROW: spare, _DOUBLING: max(spare, _DOUBLED_BYTES), _FINE: 0}
+    for bucket, limit in tiers.items() if roots else ():
         for size in roots:
             environment.choose_bucket(size, bucket)
-        padded = (math.prod(map(environment.capacity, t.shape)) * t.dtype.itemsize for t in types)
-        if max(padded, default=0) <= spare:
+        largest = max(map(padded_bytes, types), default=0)
+        if largest + sum(padded_bytes(type_) for type_ in ends if type_ in types) <= limit:
             break
 
 

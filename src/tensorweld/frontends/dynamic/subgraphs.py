@@ -101,7 +101,7 @@ class Subgraphs:
             version, padder.padded = environment.version, dict(earlier)
             nodes = topological([*values, *padder.bindings.values()], padder.padded)
             if self._guards:
-                choose_capacities([*nodes, *values], environment, self._guards.spare_bytes)
+                choose_capacities(nodes, values, environment, self._guards.spare_bytes)
             for node in nodes:
                 if isinstance(node, Parameter):
                     padder.padded[node] = self._padded_parameter(node)
