@@ -137,14 +137,15 @@ def is_backed(size: int) -> bool:
     return all(symbol.is_backed for symbol in symbols_in(resolved(size)))
 
 
-def dims_in(thing: object) -> Iterator[Dim]:
+def dims_in(nest: Iterable[object]) -> list[Dim]:
     """Those in a shape, a type, or any other nest of tuples."""
-    if type(thing) is Dim:
-        yield thing
-    elif isinstance(thing, tuple):
-        for part in thing:
-            if type(part) is not int:
-                yield from dims_in(part)
+    found = []
+    for part in nest:
+        if type(part) is Dim:
+            found.append(part)
+        elif isinstance(part, tuple):
+            found += dims_in(part)
+    return found
 
 
 def evaluate(size: Any, value_of: Callable[[Symbol], Any], functions: Any = None) -> Any:

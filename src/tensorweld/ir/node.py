@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, TypeAlias, dataclass_
 
 from tensorweld.cached import cached_property
 from tensorweld.errors import ShapeError
+from tensorweld.ir.dims import dims_in
 from tensorweld.ir.location import UNKNOWN, Location, current_location
 from tensorweld.ir.types import Array, DType, Shape, TensorType
 
@@ -122,6 +123,15 @@ class Node(_Derived, metaclass=_Interned):
         firsts = (f[0] if type(f) is tuple and f else f for f in self.fields)
         attributes = (f for f, first in zip(self.fields, firsts) if not isinstance(first, Node))
         return type(self), *attributes, *(operand.types for operand in self.operands)
+
+    @cached_property
+    def dynamic_dims(self) -> tuple[Any, ...]:
+        """Those in its attributes, in its own and its operands' types, and in its regions."""
+        types = itertools.chain(self.types, *[operand.types for operand in self.operands])
+        found = dims_in((self.fields, *[type_.shape for type_ in types]))
+        for region in self.regions:
+            found += (size for inner in region.nodes for size in inner.dynamic_dims)
+        return tuple(dict(zip(map(id, found), found)).values())
 
     @property
     def regions(self) -> tuple[Region, ...]:

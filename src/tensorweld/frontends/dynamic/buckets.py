@@ -7,7 +7,6 @@ import math
 from collections.abc import Sequence
 
 from tensorweld.frontends.dynamic.environment import Bucket, ShapeEnvironment
-from tensorweld.frontends.dynamic.padder import dims_of
 from tensorweld.frontends.dynamic.ranges import Range
 from tensorweld.ir import dims, ops
 from tensorweld.ir.dims import Symbol, is_dynamic
@@ -46,7 +45,7 @@ def choose_capacities(
     A tensor that extends an argument shares its bucket, so that it can come back as one.
     """
     nodes = [*nodes, *results]
-    sizes = {dims.key_of(size): size for node in nodes for size in dims_of(node)}
+    sizes = {dims.key_of(size): size for node in nodes for size in node.dynamic_dims}
     found = (symbol for size in sizes.values() for symbol in environment.backed_symbols_in(size))
     symbols = list(filter(environment.lacks_capacity, dict.fromkeys(found)))
     extended = {dims.key_of(n): n for node in nodes if (n := extended_size(node)) is not None}

@@ -15,7 +15,6 @@ from tensorweld.frontends.declared import DYNAMIC
 from tensorweld.frontends.dynamic import evaluation
 from tensorweld.frontends.dynamic.arguments import Cut
 from tensorweld.frontends.dynamic.environment import Reader, ShapeEnvironment
-from tensorweld.frontends.dynamic.padder import dims_of
 from tensorweld.frontends.dynamic.subgraphs import Subgraphs
 from tensorweld.frontends.protocol import Guards, Imported
 from tensorweld.ir import dims, ops
@@ -176,7 +175,7 @@ class ImportContext:
             found = frozenset[Any]([node] if isinstance(node, Parameter | ops.Seed) else ())
             if isinstance(node, ops.CustomCall | ops.Rng):  # They too may differ from call to call.
                 found = frozenset([ops.Seed()])
-            if self.environment.has_symbols and (sizes := dims_of(node)):
+            if self.environment.has_symbols and (sizes := node.dynamic_dims):
                 bound = self.environment.bounds.__contains__
                 found |= {_SIZES, *(x for n in sizes for x in dims.symbols_in(n) if bound(x))}
                 if node.regions:
@@ -235,7 +234,7 @@ class ImportContext:
         return [dims.resolved(n) for n in found.astype(object).flat]
 
     def _evaluated(self, value: Value) -> Array:
-        if any(True for _ in dims.dims_in(value.shape)):
+        if dims.dims_in(value.shape):
             value = ops.Reshape(value, tuple(map(int, value.shape)))
         if not value.size:
             return np.zeros(value.shape, value.dtype.numpy)
@@ -311,11 +310,7 @@ class _Leaves:
         if is_done or not evaluation.is_symbolic(node):
             return True
         # What is looked up by data or in data is observed itself, or that data would be guarded on.
-        large = [
-            x
-            for x in node.inputs
-            if any(True for _ in dims.dims_in(x.shape)) or x.size > evaluation.SMALL
-        ]
+        large = [x for x in node.inputs if dims.dims_in(x.shape) or x.size > evaluation.SMALL]
         indices = node.inputs[1:] if isinstance(node, ops.Gather | ops.DynamicSlice) else ()
         return any(map(context.sources, large)) or not all(map(context.is_of_sizes, indices))
 

@@ -95,7 +95,7 @@ def _is_wide(value: Node) -> bool:
 
 def is_symbolic(node: Node) -> bool:
     """Whether `evaluate_sizes` takes it, given that its operands can be evaluated."""
-    if not isinstance(node, Value) or any(True for _ in dims.dims_in((node.fields, node.types))):
+    if not isinstance(node, Value) or dims.dims_in((node.fields, node.types)):
         return isinstance(node, ops.Extent)
     if not all(is_small(x.type) for x in (node, *node.inputs)):
         return False

@@ -35,14 +35,6 @@ def pads(*kinds: type[Node]) -> Callable[[_R], _R]:
     return register
 
 
-def dims_of(node: Node) -> list[Any]:
-    """Those in its attributes and in its own and its operands' types, and in its regions."""
-    found = list(dims.dims_in((node.fields, node.types, *(x.types for x in node.operands))))
-    for region in node.regions:
-        found += (size for inner in region.nodes for size in dims_of(inner))
-    return found
-
-
 def resize(x: Value, shape: Sequence[int]) -> Value:
     """With more or less padding."""
     kept = ops.slice_box(x, [0] * x.rank, map(min, x.shape, shape))
@@ -126,7 +118,7 @@ class Padder:
     def _pad(self, node: Node) -> Node:
         if isinstance(node, Result):
             return rebuild(node, [self.padded[node.op]])
-        if not (sizes := dims_of(node)) and not isinstance(node, ops.BindSymbol):
+        if not (sizes := node.dynamic_dims) and not isinstance(node, ops.BindSymbol):
             return rebuild(node, [*map(self, node.inputs)])
         rule = next((RULES[kind] for kind in type(node).__mro__ if kind in RULES), None)
         if (found := rule and rule(node, self)) is None:

@@ -14,7 +14,7 @@ import numpy as np
 from tensorweld.frontends.dynamic.arguments import Cut, padded
 from tensorweld.frontends.dynamic.buckets import choose_capacities, extended_size
 from tensorweld.frontends.dynamic.environment import ShapeEnvironment
-from tensorweld.frontends.dynamic.padder import Padder, dims_of
+from tensorweld.frontends.dynamic.padder import Padder
 from tensorweld.frontends.protocol import Guards
 from tensorweld.ir import dims, ops
 from tensorweld.ir.dims import Symbol, is_dynamic
@@ -115,7 +115,7 @@ class Subgraphs:
             if made not in self.positions:
                 self._pending[made] = lambda arrays: padded(make(arrays), made.shape, poisons)
             return made
-        if param not in self.positions or not dims_of(param):
+        if param not in self.positions or not param.dynamic_dims:
             return param
         assert self._guards
         static = Parameter(self, param.index, self.padder.static_type(param.type))
