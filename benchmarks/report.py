@@ -301,9 +301,17 @@ def calls(results):
 
 
 @section
+def dynamic_shapes(results):
+    record = results["dynamic-shapes"]
+    rows = [[n, figure(x["static_ms"]), f"{x['cost']:+.0%}"] for n, x in record["rows"].items()]
+    count = record["summary"]["compiles"]
+    compiles = f"Batches of 1 to 32 and lengths of 1 to 512 take {count} compiles in all."
+    return table(["Batch x tokens", "Static, ms", "Dynamic"], rows), compiles, sources(record)
+
+
+@section
 def checks(results):
-    if not (record := results.get("checks")):
-        return ("No run is recorded: `python benchmarks/checks.py EXPORT` measures it.",)
+    record = results["checks"]
     rows = [[name, f"{x['cost']:+.1%}", str(x["kernels"])] for name, x in record["rows"].items()]
     return table(["Model", "Time", "More kernels"], rows), sources(record)
 
