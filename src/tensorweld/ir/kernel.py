@@ -31,7 +31,7 @@ from tensorweld.ir.node import Node, Value
 from tensorweld.ir.ops.reductions import neutral_element
 from tensorweld.ir.region import Region
 from tensorweld.ir.scalars import Load, Substitution, Tensor, Variable, loads_in, simplify
-from tensorweld.ir.types import BOOL
+from tensorweld.ir.types import BOOL, I64
 from tensorweld.ir.walk import topological
 
 ALWAYS = ops.scalar(True, BOOL)
@@ -172,7 +172,9 @@ class Stage:
 
     def lanes(self, machine: Machine) -> int:
         """How many of its elements fill a vector register."""
-        dtypes = {n.dtype for n in self.nodes if isinstance(n, Value) and not isinstance(n, Index)}
+        values = [n for n in self.nodes if isinstance(n, Value) and not isinstance(n, Index)]
+        sizes = {n for n in values if self.all_bounds and n.dtype is I64 and not n.symbols}
+        dtypes = {n.dtype for n in values if n not in sizes} or {I64}
         floats = [max(dtype.itemsize, 4) for dtype in dtypes if dtype.is_float]
         return machine.vector_bytes // max(floats or [dtype.itemsize for dtype in dtypes])
 

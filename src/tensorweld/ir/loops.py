@@ -54,6 +54,27 @@ class Subvector(Value):
         return self.x.type
 
 
+class Quotient(Index):
+    """By a positive divisor that is known only at run time. x is never negative."""
+
+    x: Index
+    divisor: Index
+
+    def bounds(self) -> tuple[int, int]:
+        return 0, self.x.hi // self.divisor.lo
+
+
+class Remainder(Quotient):
+    def bounds(self) -> tuple[int, int]:
+        return 0, self.divisor.hi - 1
+
+
+def divide(x: Index, divisor: Index) -> tuple[Index, Index]:
+    if divisor.is_constant:
+        return x // divisor.lo, x % divisor.lo
+    return Quotient(x, divisor), Remainder(x, divisor)
+
+
 @dataclass(frozen=True)
 class Carry:
     """A loop-carried value: `inside` is a phi of `init` and `next`, and `after` its last value."""

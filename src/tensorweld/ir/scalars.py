@@ -11,7 +11,7 @@ from tensorweld.ir import index, ops
 from tensorweld.ir.index import Affine, Clip, FloorDiv, Index, IndexCast, Mod, Within
 from tensorweld.ir.location import UNKNOWN, Location
 from tensorweld.ir.node import Node, Value
-from tensorweld.ir.types import BOOL, I8, I64, U32, Array, DType, Shape, TensorType, scalar_type
+from tensorweld.ir.types import BOOL, I8, I64, Array, DType, Shape, TensorType, scalar_type
 from tensorweld.ir.walk import topological
 
 if TYPE_CHECKING:
@@ -125,17 +125,6 @@ def multiply(x: Index, y: Index) -> Index:
         return y * x.lo if x.is_constant else x * y.lo
     product = IndexCast(from_index(x, I64) * from_index(y, I64))
     return index.clip(product, x.lo * y.lo, x.hi * y.hi)
-
-
-def divide(x: Index, divisor: Index) -> tuple[Index, Index]:
-    """The quotient and the remainder, for a positive divisor that may be known only at run time."""
-    if divisor.is_constant:
-        return x // divisor.lo, x % divisor.lo
-    top, bottom = from_index(x, U32), from_index(divisor, U32)
-    if max(x.hi, divisor.hi) > U32.limits[1]:
-        top, bottom = from_index(x, I64), from_index(divisor, I64)
-    quotient, remainder = IndexCast(top / bottom), IndexCast(ops.Rem(top, bottom))
-    return index.clip(quotient, 0, x.hi // divisor.lo), index.clip(remainder, 0, divisor.hi - 1)
 
 
 def _index_arithmetic(node: Node, xs: Sequence[Index]) -> Index | None:

@@ -12,12 +12,12 @@ from typing import Any
 from tensorweld.ir import index
 from tensorweld.ir.index import Axis, Index
 from tensorweld.ir.kernel import Stage
-from tensorweld.ir.loops import If, Statement, Tasks
+from tensorweld.ir.loops import If, Statement, Tasks, divide
 from tensorweld.ir.machine import Machine
 from tensorweld.ir.opt_bisect import OptKind, should_run
-from tensorweld.ir.scalars import Load, Substitution, Tensor, divide, multiply
+from tensorweld.ir.scalars import Load, Substitution, Tensor, multiply
 from tensorweld.ir.steps import Kernel
-from tensorweld.schedule.collapse import collapse
+from tensorweld.schedule.collapse import coalesce_rows, collapse
 from tensorweld.schedule.nests import NestBuilder, peel_points
 from tensorweld.schedule.plan import plan_stage
 
@@ -91,7 +91,7 @@ def _each_shape(
         tile = [(index.clip(number, low, high), extent) for number, low, high, extent in choice]
         statements: list[Statement] = []
         for position in positions:
-            part = collapse(_on_tile(kernel, position, dict(zip(numbers, tile))))
+            part = coalesce_rows(collapse(_on_tile(kernel, position, dict(zip(numbers, tile)))))
             plan = plan_stage(part, machine)
             if plan.steps and not should_run(OptKind.VECTORIZE, kernel.stages[position]):
                 plan = replace(

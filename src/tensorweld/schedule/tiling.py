@@ -23,6 +23,7 @@ from tensorweld.schedule.plan import Plan, axes_outside, plan_stage, stage_cycle
 from tensorweld.schedule.split_reduction import split_reduction
 
 _MOST_TASKS = 64
+_FEWEST_TASKS, _FEWEST_ROWS = 8, 16
 _LIVE_TENSORS = 4
 
 
@@ -58,11 +59,17 @@ def _granularity(stage: Stage, plan: Plan, axis: Axis, machine: Machine) -> tupl
         return 1, 1  # a tile's own plan will find a better axis
     if axis is plan.vector:
         return (step, step) if stage.operands else (min(plan.lanes, step), step)
-    if stage.operands and step > 1 and plan.vector:
+    if stage.operands and plan.vector:
         rows = axes_outside(stage, vector_operands(stage, plan.vector))
-        if axis in rows and stage.typical(rows[rows.index(axis) + 1 :]) >= 4 * step:
-            return 1, 1  # the axes inside this one have rows enough
-        return math.gcd(step, plan.tails.get(axis, step)), step * 4
+        inside = rows[rows.index(axis) + 1 :] if axis in rows else []
+        inner_rows = max(math.prod(stage.count(x).lo for x in inside), 1)
+        if any(x in stage.dynamic_axes for x in inside):  # they may be very few
+            return 1, -(-_FEWEST_ROWS // max(inner_rows, 2))
+        if step > 1 and inner_rows < 4 * step:  # else the axes inside this one have rows enough
+            rounding = math.gcd(step, plan.tails.get(axis, step))
+            return rounding, step * (6 if axis in stage.dynamic_axes else 4)
+        if step > 1:
+            return 1, 1
     return (step, step) if plan.transposes else (1, 1)
 
 
@@ -112,7 +119,10 @@ def _choose_tile(kernel: Kernel, machine: Machine) -> Tiling:
         made = math.prod(typical) / math.prod(map(min, tile, typical))
         room = machine.tile_bytes(2 if is_heavy or (made > 1 and is_reduced(stages, axes)) else 1)
         for_cache = max(footprints[position] / made / room, extent / extents[position])
-        count = max(tasks / made if made < 8 else 0, for_cache)
+        count = max(tasks / made if made < _FEWEST_TASKS else 0, for_cache)
+        if share < 1:  # the least counts should keep the threads busy too
+            fewest = math.prod(max(kernel.count(at).lo / n, 1) for at, n in enumerate(tile))
+            count = max(count, min(_FEWEST_TASKS / fewest, most_tasks * share / made))
         granules = (_granularity(stages[n], plans[n], axes[n], machine) for n in main)
         multiples, leasts = zip(*granules)
         reduced = (_least_reduced(*pair, machine) for pair in zip(kernel.stages, axes))

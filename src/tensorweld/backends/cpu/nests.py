@@ -30,7 +30,9 @@ from tensorweld.ir.loops import (
     For,
     If,
     Prefetch,
+    Quotient,
     Read,
+    Remainder,
     Scope,
     Statement,
     Store,
@@ -266,6 +268,15 @@ class NestEmitter:
             *rest, last = (out.int_cast(self._operand(x, width), element) for x in needs)
             scaled = out.binary("mul", last, node.parts[0][needs[-1]])
             return out.binary("add", scaled, rest[0] if rest else node.offset)
+        if isinstance(node, Quotient):
+            # In f64 it is exact, and LLVM would move an integer division into the loops below.
+            x, divisor = (out.int_cast(self._operand(x, width), element) for x in needs)
+            ratio = out.binary("fdiv", *(out.cast("sitofp", y, "double") for y in (x, divisor)))
+            quotient = out.cast("fptosi", ratio, element)
+            is_rest = isinstance(node, Remainder)
+            return (
+                out.binary("sub", x, out.binary("mul", quotient, divisor)) if is_rest else quotient
+            )
         x = self._value(needs[0])
         if isinstance(node, IndexCast):
             if node.x.dtype is U64:
