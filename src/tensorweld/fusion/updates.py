@@ -42,7 +42,8 @@ def bases_of(node: Node, users: Users, writable: Container[Node]) -> tuple[Value
         return ()
     # Padding is a pass over it all anyway, which can take whole rows from the update as it goes.
     has_whole_rows = node.update.shape[-1] == node.shape[-1] > _IN_REGISTERS
-    if isinstance(node.x, ops.Pad) and len(users[node.x]) == 1 and has_whole_rows:
+    is_padded = isinstance(node.x, ops.Pad | ops.Prefix) and not is_alias(node.x)
+    if is_padded and len(users[node.x]) == 1 and has_whole_rows:
         return ()
     # Where most of it changes and the old value is still wanted, one pass over it all beats a copy.
     others = set(users[node.x]) - {node} - _read_pointwise(node, beneath_aliases(node.x), users)

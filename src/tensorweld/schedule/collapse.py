@@ -12,7 +12,7 @@ from tensorweld.ir.scalars import multiply
 from tensorweld.ir.walk import topological
 
 _WORTH_A_DIVISION = 128
-_ENOUGH_ROWS = 32
+_ENOUGH_ROWS = 8
 
 
 def collapse(stage: Stage) -> Stage:

@@ -10,7 +10,7 @@ from typing import Any
 from tensorweld.ir import index, loops, ops
 from tensorweld.ir.costs import Thresholds
 from tensorweld.ir.index import Axis, Clip, Index, Within
-from tensorweld.ir.kernel import Reduction, Stage
+from tensorweld.ir.kernel import ALWAYS, Reduction, Stage
 from tensorweld.ir.loops import Carry, Element, For, If, Scope, Statement, Store, Subvector, lanes
 from tensorweld.ir.node import Value
 from tensorweld.ir.scalars import Load, Substitution, Tensor, new_variable
@@ -197,7 +197,10 @@ class NestBuilder:
         moving = [a for a in self._stage.axes if points[0][a] is not points[-1][a]]
         registers = math.ceil(width / self._plan.lanes)
         cost = len(points) * registers * total_cost(self._stage.write_nodes)
-        if cost <= self._thresholds.epilogue_cycles or len(moving) != 1:
+        is_short = (
+            cost <= self._thresholds.epilogue_cycles and self._stage.writes[0].guard is ALWAYS
+        )
+        if is_short or len(moving) != 1:
             return self._write(points, width)
         row, point = index.new_axis(len(points)), dict(points[0])
         point[moving[0]] += row

@@ -215,6 +215,8 @@ class NestEmitter:
             return [shared] if constant_lanes(rest) else [shared, rest]
         if isinstance(node, Index) and constant_lanes(node):
             return []
+        if isinstance(node, Remainder):
+            return [node.x, node.divisor, Quotient(node.x, node.divisor)]
         if isinstance(node, Affine) and len(node.terms) > 1:
             # Leave the term of the innermost loop for last, so that the others can move out.
             last = max(node.terms, key=lambda term: (width_of(term), self._depth(term)))
@@ -269,14 +271,12 @@ class NestEmitter:
             scaled = out.binary("mul", last, node.parts[0][needs[-1]])
             return out.binary("add", scaled, rest[0] if rest else node.offset)
         if isinstance(node, Quotient):
+            x, divisor, *known = (out.int_cast(self._operand(x, width), element) for x in needs)
+            if known:
+                return out.binary("sub", x, out.binary("mul", known[0], divisor))
             # In f64 it is exact, and LLVM would move an integer division into the loops below.
-            x, divisor = (out.int_cast(self._operand(x, width), element) for x in needs)
             ratio = out.binary("fdiv", *(out.cast("sitofp", y, "double") for y in (x, divisor)))
-            quotient = out.cast("fptosi", ratio, element)
-            is_rest = isinstance(node, Remainder)
-            return (
-                out.binary("sub", x, out.binary("mul", quotient, divisor)) if is_rest else quotient
-            )
+            return out.cast("fptosi", ratio, element)
         x = self._value(needs[0])
         if isinstance(node, IndexCast):
             if node.x.dtype is U64:

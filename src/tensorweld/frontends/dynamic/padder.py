@@ -73,9 +73,14 @@ class Padder:
                 ops.Undefined(scalar_type(x.dtype)) if fill is None else ops.scalar(fill, x.dtype)
             )
         for axis in axes:
-            if is_dynamic(shape[axis]):
+            if is_dynamic(shape[axis]) and not _has_mask(x, axis, self.count(shape[axis]), fill):
                 x = ops.Prefix(x, axis, self.count(shape[axis]), fill)
         return x
+
+    def share(self, value: Value, masked: Value) -> None:
+        """Later uses of a computed value take its masked form, so that only that is stored."""
+        if isinstance(x := self.padded[value], ops.Elementwise | Result) and x.type == masked.type:
+            self.padded[value] = masked
 
     def bounded(self, value: Value, shape: Shape | None = None) -> Value:
         """For a use whose reads the back end cannot follow."""
@@ -138,6 +143,14 @@ class Padder:
             return getattr(field, "_make", tuple)(map(exact, field))
 
         return type(node)(*map(exact, node.fields))
+
+
+def _has_mask(x: Value, axis: int, count: Value, fill: Value) -> bool:
+    while isinstance(x, ops.Prefix) and x.fill is fill:
+        if x.axis == axis and x.count is count:
+            return True
+        x = x.x
+    return False
 
 
 def _as_value(size: Value | int) -> Value:

@@ -92,6 +92,8 @@ def _convolution(op: ops.Convolution, padder: Padder) -> Any:
         padder.environment.specialize(size, "a convolution needs its exact kernel and groups")
     zero, shape = ops.scalar(0, op.lhs.dtype), list(op.rhs.shape)
     lhs, window = _slid(op.lhs, zero, space, op.window, padder)
+    if not any(is_dynamic(w.low) for w in op.window):
+        padder.share(op.lhs, lhs)
     if is_dynamic(channels := op.lhs.shape[features]):
         lhs, shape[summed] = ops.Prefix(lhs, features, padder.count(channels), zero), channels
     return op.replace(lhs=lhs, rhs=padder.masked(op.rhs, [summed], 0, tuple(shape)), window=window)
