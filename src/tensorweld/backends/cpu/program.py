@@ -55,6 +55,8 @@ class ProgramEmitter:
         self._functions: dict[tuple[str, tasks.Nests], tasks.TaskFunction] = {}
         self._loop_start = 0
         self._poller = Poller(out, _CONTEXT)
+        self._sizes = NestEmitter(out, self._pointer)
+        """For task counts, so that each is computed once in a block."""
 
     def emit(self) -> ModuleBuilder:
         out = self._out
@@ -104,6 +106,7 @@ class ProgramEmitter:
     def _block(self, block: Block) -> None:
         out = self._out
         block_start = len(out.lines)
+        outer, self._sizes = self._sizes, NestEmitter(out, self._pointer)
         for step in block.steps:
             if len(out.lines) > block_start + _LINES_IN_A_BLOCK:
                 block_start = self._split_block()
@@ -122,6 +125,7 @@ class ProgramEmitter:
                 out.lines += [
                     f"store {memory}, {self._pointers[buffer]}" for memory, buffer in moved
                 ]
+        self._sizes = outer
 
     def _split_block(self) -> int:
         """LLVM's schedulers are quadratic in a block's length. It cannot remove this branch."""
@@ -153,7 +157,7 @@ class ProgramEmitter:
             code = to_tasks(kernel, self.machine)
             function = tasks.kernel_function(self._out.module, code, buffers, scratch, nests)
             self._functions[key, nests] = function
-        count = NestEmitter(self._out, self._pointer).evaluate(task_count(kernel))
+        count = self._sizes.evaluate(task_count(kernel))
         self._launch(function, [*map(self._pointer, buffers)], kernel.is_threaded, count)
 
     def _nests(self, kernel: Kernel) -> tasks.Nests:
