@@ -24,7 +24,7 @@ _DECODER = """(float[1, new, 8] x, float[1, old, 8] past)
   scores = MatMul(x, k)  p = Softmax(scores)  y = MatMul(p, now)
 }"""
 _EXACT = (
-    """(float[n, c, 9] x, float[2, c, 3] w) => (float[n, 2, 7] y) { [filter] y = Conv(x, w) }"""
+    """(float[n, 4, 9] x, float[2, 4, k] w) => (float[n, 2, m] y) { [filter] y = Conv(x, w) }"""
 )
 
 
@@ -71,10 +71,10 @@ def test_explain_names_the_op_that_needs_an_exact_size():
     explanation = tw.explain(module, _normal(5, 4, 9), _normal(2, 4, 3))
     padding, exact = json.loads(explanation.json())["dynamic"]
     assert padding.startswith("x is padded from [5, 4, 9] to the capacity")
-    assert exact.startswith("c is specialized by")
+    assert exact.startswith("k is specialized by")
     assert "filter" in exact
-    assert "exact kernel and channels" in explanation.text(width=200)
-    assert "exact kernel and channels" in explanation.html()
+    assert "exact kernel" in explanation.text(width=200)
+    assert "exact kernel" in explanation.html()
 
 
 @pytest.mark.parametrize("checked", [False, True])
