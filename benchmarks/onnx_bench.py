@@ -37,7 +37,7 @@ PAUSE_SECONDS = 0.06
 def tokens(batch, length):
     """Random words, with each row after the first padded a little more."""
     ids = np.random.default_rng(0).integers(1000, 30000, (batch, length))
-    mask = np.arange(length) < length - np.arange(batch)[:, None] % (length // 2)
+    mask = np.arange(length) < length - np.arange(batch)[:, None] % max(length // 2, 1)
     return {
         "input_ids": ids * mask,
         "attention_mask": mask.astype(np.int64),
