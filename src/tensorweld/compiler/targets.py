@@ -37,7 +37,9 @@ def _cpu(graph: Graph, options: Options, threads: int | None) -> Runner:
     from tensorweld.compiler.cache import compile_graph  # LLVM loads only for this target.
     from tensorweld.runtime.program import LoadedProgram
 
-    program, types = LoadedProgram(compile_graph(graph, options), threads), graph.main.result_types
+    padded = [at for at, x in enumerate(graph.main.results) if ops.is_hint(x)]
+    program = LoadedProgram(compile_graph(graph, options), threads, padded)
+    types = graph.main.result_types
     if program.result_types == types:
         return Runner(program, program.stats)
     return Runner(lambda *xs: tuple(map(reinterpret, program(*xs), types)), program.stats)

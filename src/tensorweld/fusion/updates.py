@@ -16,8 +16,7 @@ Users = Mapping[Node, Sequence[Node]]
 
 def is_alias(node: Node) -> TypeGuard[ops.Reshape | ops.Prefix]:
     """Whether its operand's buffer serves for it too."""
-    is_hint = isinstance(node, ops.Prefix) and isinstance(node.fill, ops.Undefined)
-    return is_hint or isinstance(node, ops.Reshape)
+    return ops.is_hint(node) or isinstance(node, ops.Reshape)
 
 
 def beneath_aliases(value: Value) -> Value:

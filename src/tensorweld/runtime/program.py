@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import dataclasses
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from functools import partial
 
 import numpy as np
@@ -21,6 +21,7 @@ from tensorweld.runtime.llvm import Library, compile_objects
 from tensorweld.runtime.native.entry import ExecutionContext
 from tensorweld.runtime.native.primitives import float_mode_for
 from tensorweld.runtime.process import runtime
+from tensorweld.runtime.recycling import RECYCLED_FROM_BYTES, recycled_empty
 
 _ALIGNED_FROM_BYTES = 1 << 15
 """Aligning a smaller result takes longer than its split cache lines would."""
@@ -35,7 +36,10 @@ class LoadedProgram:
     once. Native code can call `record.run(address, buffers)` for as long as this object lives.
     """
 
-    def __init__(self, native_program: NativeProgram, threads: int | None = None) -> None:
+    def __init__(
+        self, native_program: NativeProgram, threads: int | None = None, padded: Container[int] = ()
+    ) -> None:
+        """`padded` has the positions of the results that are written only in part."""
         program = native_program
         self.threads = thread_count(threads)
         self.param_types = program.param_types
@@ -48,7 +52,9 @@ class LoadedProgram:
         self._param_bytes = [type_.nbytes for type_ in program.param_types]
         donated = dict(program.aliases)
         self._allocators = [
-            _allocator(type_) for at, type_ in enumerate(self.result_types) if at not in donated
+            _allocator(type_, at in padded)
+            for at, type_ in enumerate(self.result_types)
+            if at not in donated
         ]
         fresh_bytes = [0] * len(self.param_types) + [
             0 if at in donated else type_.nbytes for at, type_ in enumerate(self.result_types)
@@ -129,7 +135,9 @@ class LoadedProgram:
         return tuple(arguments)
 
 
-def _allocator(type_: TensorType) -> Callable[[], Array]:
+def _allocator(type_: TensorType, is_padded: bool) -> Callable[[], Array]:
+    if is_padded and type_.nbytes >= RECYCLED_FROM_BYTES:
+        return partial(recycled_empty, type_.shape, type_.dtype.numpy)
     if type_.nbytes < _ALIGNED_FROM_BYTES:
         return partial(np.empty, type_.shape, type_.dtype.numpy)
     return partial(_empty_aligned, type_.shape, type_.dtype.numpy, type_.nbytes)

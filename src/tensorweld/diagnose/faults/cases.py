@@ -107,7 +107,7 @@ class Case:
         """With zeros past each count, so that whole results can be compared."""
 
         def visit(node: Node) -> Node | None:
-            if isinstance(node, ops.Prefix) and isinstance(node.fill, ops.Undefined):
+            if ops.is_hint(node):
                 return ops.Prefix(node.x, node.axis, node.count, ops.scalar(0, node.dtype))
             return None
 

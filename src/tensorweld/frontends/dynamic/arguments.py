@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ import numpy as np
 
 from tensorweld.frontends.dynamic.environment import Reader
 from tensorweld.ir.types import Array, Shape
+from tensorweld.runtime.recycling import recycled_empty
 
 _VIEWED_FROM_BYTES = 1 << 18
 """A smaller result is copied, so that it does not keep its padding alive."""
@@ -20,7 +22,7 @@ def padded(x: Array, shape: Shape, poisons: bool) -> Array:
         return x
     if x.base is not None and not poisons and (whole := _uncut(x, shape)) is not None:
         return whole
-    result = np.empty(shape, x.dtype)
+    result = recycled_empty(shape, x.dtype)
     if poisons:
         result.view(np.uint8)[...] = 1 if x.dtype == bool else 0xFF
     result[tuple(map(slice, x.shape))] = x
@@ -31,6 +33,8 @@ def _uncut(part: Array, shape: Shape) -> Array | None:
     """The array that this is the start of, as a result that comes back as an argument may be."""
     owner = part.base
     if not isinstance(owner, np.ndarray) or not owner.flags.c_contiguous:
+        return None
+    if owner.nbytes < math.prod(shape) * part.itemsize:
         return None
     try:
         whole: Array = np.ndarray(shape, part.dtype, owner, part.ctypes.data - owner.ctypes.data)

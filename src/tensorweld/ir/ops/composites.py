@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import ClassVar
+from typing import ClassVar, TypeGuard
 
-from tensorweld.ir.node import Value
+from tensorweld.ir.node import Node, Value
 from tensorweld.ir.ops.build import broadcast, convert, pad_axis, reshape, slice_axis, where
 from tensorweld.ir.ops.build_reductions import reduce
-from tensorweld.ir.ops.constants import Iota, splat
+from tensorweld.ir.ops.constants import Iota, Undefined, splat
 from tensorweld.ir.ops.contractions import Dot, DotDims
 from tensorweld.ir.ops.elementwise import Abs, Max, RoundEven
 from tensorweld.ir.region import Region, parameters
@@ -47,6 +47,11 @@ class Prefix(Decomposable):
     def decompose(self) -> Value:
         count = broadcast(convert(self.count, I64), self.shape)
         return where(Iota(count.type, self.axis) < count, self.x, broadcast(self.fill, self.shape))
+
+
+def is_hint(node: Node) -> TypeGuard[Prefix]:
+    """Whether it is a length mask that only says that nothing past its count matters."""
+    return isinstance(node, Prefix) and isinstance(node.fill, Undefined)
 
 
 class QuantizedDot(Decomposable):

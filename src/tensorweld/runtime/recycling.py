@@ -1,0 +1,48 @@
+"""Memory for padded tensors, which a call touches only in part.
+
+Fresh memory would have the kernel zero a page, or a huge page, for each row that is touched, in
+every call. This has small pages, and is reused once the last view of it is dropped.
+"""
+
+from __future__ import annotations
+
+import math
+import mmap
+import weakref
+from collections import deque
+
+import numpy as np
+
+from tensorweld.ir.types import Array, Shape
+
+RECYCLED_FROM_BYTES = 1 << 17
+"""The C library recycles what is smaller."""
+_MOST_IDLE_BYTES = 1 << 29
+
+_IDLE: dict[int, deque[mmap.mmap]] = {}
+
+
+def recycled_empty(shape: Shape, dtype: np.dtype[np.generic]) -> Array:
+    size = math.prod(shape) * dtype.itemsize
+    if size < RECYCLED_FROM_BYTES:
+        return np.empty(shape, dtype)
+    if (idle := _IDLE.get(size)) is None:
+        idle = _IDLE[size] = deque(maxlen=_MOST_IDLE_BYTES // size)
+    try:
+        memory = idle.pop()
+    except IndexError:
+        memory = _mapped(size)
+    owner = np.frombuffer(memory, np.uint8)  # It is the base of every view.
+    weakref.finalize(owner, idle.append, memory).atexit = False
+    return np.ndarray(shape, dtype, owner)
+
+
+def _mapped(size: int) -> mmap.mmap:
+    pools = list(_IDLE.items())
+    if sum(each * len(idle) for each, idle in pools) > _MOST_IDLE_BYTES:
+        for _, idle in pools:
+            idle.clear()
+    try:
+        return mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    except OSError as error:
+        raise MemoryError from error
