@@ -113,6 +113,8 @@ def _pad(op: ops.Pad, padder: Padder) -> Value:
         axis for axis, high in highs if axis not in moving and (is_dynamic(high) or high > 0)
     ]
     x, result = padder.masked(op.x, growing, fill), padder.capacities(op.shape)
+    for axis in filter(lambda axis: is_dynamic(shape[axis]), moving):
+        x = ops.Prefix(x, axis, padder.count(shape[axis]), ops.Undefined(fill.type))
     for axis in moving:
         low, limit = padder.count(lows[axis]), padder.count(lows[axis] + shape[axis])
         x, lows[axis] = _shifted(x, axis, -low, result[axis]), 0
@@ -166,10 +168,11 @@ def _reshape(op: ops.Reshape, padder: Padder) -> Value:
     if before == after and not any(has_gaps):
         return ops.reshape(padder(op.x), shape)
     x = ops.reshape(padder.bounded(op.x) if any(has_gaps) else padder(op.x), before)
-    for axis, (old, new) in enumerate(groups):
-        if has_gaps[axis]:
+    x = resize(x, [old if gaps else new for old, new, gaps in zip(before, after, has_gaps)])
+    for axis, (old, new) in reversed(list(enumerate(groups))):
+        if has_gaps[axis]:  # The new axes stay apart, so that each keeps its own bound.
             x = ops.take(x, _sources(old, new, padder), axis)
-    return ops.reshape(resize(x, after), shape)
+    return ops.reshape(x, shape)
 
 
 def _sources(old: Shape, new: Shape, padder: Padder) -> Value:
@@ -182,8 +185,7 @@ def _sources(old: Shape, new: Shape, padder: Padder) -> Value:
     for extent, stride in list(zip(old, row_major_strides(padder.capacities(old))))[:0:-1]:
         rest = index / (count := padder.count(extent, shape))
         source, index = source + (index - rest * count) * stride, rest
-    source += index * math.prod(padder.capacities(old[1:]))
-    return ops.reshape(source, (source.size,))
+    return source + index * math.prod(padder.capacities(old[1:]))
 
 
 def _clamped(start: Value, last: Value) -> Value:
