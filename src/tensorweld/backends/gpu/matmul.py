@@ -95,6 +95,12 @@ class _OperandTile:
             code.store([Element(tile, offset, value(x)) for x, tile in self._tiles.items()])
 
 
+def _tile_start(axes: Sequence[Axis], number: Index, size: int) -> Point:
+    """The least value in a tile of each axis that does not wrap around within it."""
+    start = point_at(axes, number * size)
+    return {x: start[x] for n, x in enumerate(axes) if not n or volume(axes[n:]) % size == 0}
+
+
 def emit_matmul(code: KernelBuilder, grid: Grid) -> None:
     (stage,), (plan,) = grid.stages, grid.plans
     dims, reduced, depth = matmul_axes(stage), reduction_order(stage), plan.depth
@@ -120,9 +126,10 @@ def emit_matmul(code: KernelBuilder, grid: Grid) -> None:
             accs.set([*map(start, combiner.inits)], n)
     summands = volume(reduced)
     steps = (dynamic_trip_count(stage, reduced) + (depth - 1)) // depth
-    for side, first in ((dims.rows, down * height), (dims.columns, along * width)):
-        if not (count := dynamic_trip_count(stage, side)).is_constant:  # skips tiles past it
-            steps = multiply(clip(count - first, 0, 1), steps)
+    corner = outer | _tile_start(dims.rows, down, height) | _tile_start(dims.columns, along, width)
+    for bound in stage.bounds:  # A tile past one takes no steps.
+        start = Substitution({x: corner.get(x, index.ZERO) for x in stage.all_axes})(bound)
+        steps = multiply(clip(start + 1, 0, 1), steps) if stage.is_monotonic(bound) else steps
     with accs.reduction_loop(at, steps, at(grid.part), plan.parts, depth) as (step, inner):
         rows.fill(outer, reduced, step * depth)
         columns.fill(outer, reduced, step * depth)
