@@ -11,11 +11,27 @@ from tensorweld.ir.loops import divide
 from tensorweld.ir.scalars import multiply
 from tensorweld.ir.walk import topological
 
+_WHOLE_VECTORS = 16
 _WORTH_A_DIVISION = 128
 _ENOUGH_ROWS = 8
 
 
 def collapse(stage: Stage) -> Stage:
+    stage = _collapsed(stage)
+    if len(stage.axes) < 2 or stage.reductions or stage.axes[-1].extent % _WHOLE_VECTORS == 0:
+        return stage
+    # A bound on rows that fill vectors badly is one on their elements too.
+    row, column = stage.axes[-2:]
+    if row not in stage.dynamic_axes or column in stage.dynamic_axes:
+        return stage
+    bounds = tuple(
+        (x + 1) * column.extent - 1 - column if x.stride(row) == -1 else x for x in stage.bounds
+    )
+    merged = _collapsed(replace(stage, bounds=bounds))
+    return merged if len(merged.axes) < len(stage.axes) else stage
+
+
+def _collapsed(stage: Stage) -> Stage:
     if stage.is_scan or (len(stage.axes) < 2 and len(stage.reduce_axes) < 2):
         return stage
     nodes = stage.nodes + topological(stage.all_bounds)

@@ -132,7 +132,12 @@ def _concat(op: ops.Concat, padder: Padder) -> Value:
     result = resize(ops.concat(in_place, axis), padder.capacities(op.shape))
     offsets = itertools.accumulate((shape[axis] for shape in shapes), initial=0)
     for part, shape, offset in list(zip(op.parts, shapes, offsets))[last + 1 :]:
-        if not dims.same([shape[axis]], [0]):
+        if axis == op.rank - 1 and is_dynamic(shape[axis]):  # A gather would have no dense vectors.
+            update, most = padder.bounded(part, shape), padder.capacities([offset])[0]
+            room = *result.shape[:-1], max(result.shape[-1], most + update.shape[-1])
+            corner = tuple(padder.count(offset * (at == axis)) for at in range(op.rank))
+            result = ops.DynamicUpdateSlice(resize(result, room), update, corner)
+        elif not dims.same([shape[axis]], [0]):
             start, length = padder.count(offset), result.shape[axis]
             moved = _shifted(padder.bounded(part, shape), axis, -start, length)
             result = ops.Select(
@@ -140,7 +145,7 @@ def _concat(op: ops.Concat, padder: Padder) -> Value:
                 result,
                 moved,
             )
-    return result
+    return resize(result, padder.capacities(op.shape))
 
 
 def _groups(old: Shape, new: Shape) -> Iterator[tuple[Shape, Shape]]:
