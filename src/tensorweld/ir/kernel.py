@@ -210,12 +210,12 @@ class Stage:
 
     @cached_property
     def _typical(self) -> dict[Axis, int]:
-        """The geometric mean of each count's range, or a share of it if it may be near 0."""
+        """The geometric mean of each count's range, or a share of it if it may be 0."""
         found = {axis: axis.extent for axis in self.dynamic_axes}
         for axis in self.dynamic_axes:
             for bound in self._bounds_on(axis):
                 end = Substitution(dict.fromkeys(bound.symbols, ZERO))(bound) + 1
-                count = max(math.sqrt(max(end.lo, 0) * max(end.hi, 0)), end.hi / DYNAMIC_SLACK, 1)
+                count = math.sqrt(end.lo * end.hi) if end.lo > 0 else max(end.hi / DYNAMIC_SLACK, 1)
                 found[axis] = min(found[axis], math.ceil(count / -(bound.stride(axis) or 0)))
         return found
 

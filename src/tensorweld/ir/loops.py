@@ -69,6 +69,16 @@ class Remainder(Quotient):
         return 0, self.divisor.hi - 1
 
 
+class Product(Index):
+    """Neither factor is ever negative. LLVM can strength-reduce it, as nothing clips it."""
+
+    x: Index
+    y: Index
+
+    def bounds(self) -> tuple[int, int]:
+        return self.x.lo * self.y.lo, self.x.hi * self.y.hi
+
+
 def divide(x: Index, divisor: Index) -> tuple[Index, Index]:
     if divisor.is_constant:
         return x // divisor.lo, x % divisor.lo

@@ -17,6 +17,7 @@ from tensorweld.ir.scalars import Load, Substitution, Tensor, new_variable
 from tensorweld.ir.types import F32
 from tensorweld.schedule.estimate import interior_stride, total_cost
 from tensorweld.schedule.plan import Plan
+from tensorweld.schedule.prefetch import TILE_ROWS
 
 _MOST_PEEL_POINTS = 8
 
@@ -70,6 +71,9 @@ class NestBuilder:
         self._thresholds = thresholds
         self._stage, self._plan = stage if _stops_exactly(stage, plan) else stage.masked, plan
         self._peel_points = peel_points(stage, plan.vector) if plan.vector else []
+        rows = (x for x, step in plan.steps.items() if step > 1 and x is not plan.vector)
+        self._is_prefetched_once = stage.operands and not set(rows).isdisjoint(stage.dynamic_axes)
+        """A tile's rows share a panel. Under a bound, their prefetches do not simplify to one."""
         self._is_horizontal = plan.vector in stage.reduce_axes
         self._reduced = sorted(stage.reduce_axes, key=lambda axis: axis is plan.vector)
 
@@ -220,7 +224,11 @@ class NestBuilder:
             accs, ahead = dict(accs), list[Statement]()
             for p, point in enumerate(points):
                 at = Substitution(point)
-                ahead += [loops.Prefetch(x.tensor, at(x.offset)) for x in self._plan.prefetches]
+                if self._plan.prefetches and not (p and self._is_prefetched_once):
+                    here = Substitution({**point, TILE_ROWS: index.const(len(points))})
+                    ahead += [
+                        loops.Prefetch(x.tensor, here(x.offset)) for x in self._plan.prefetches
+                    ]
                 for r, reduction in enumerate(self._stage.reductions):
                     summands = [at(summand) for summand in reduction.summands]
                     accs[width, p, r] = reduction.combine(accs[width, p, r], summands)

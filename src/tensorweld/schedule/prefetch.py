@@ -6,8 +6,9 @@ import math
 from collections.abc import Iterator, Mapping
 
 from tensorweld.ir import index
-from tensorweld.ir.index import Axis
+from tensorweld.ir.index import Axis, Index
 from tensorweld.ir.kernel import Stage
+from tensorweld.ir.loops import Product, divide
 from tensorweld.ir.machine import Machine
 from tensorweld.ir.scalars import Load, Substitution
 
@@ -15,6 +16,8 @@ _WEIGHTS_AHEAD, _BUFFER_AHEAD = 8192, 2048
 """In bytes. A buffer under a dynamic bound has small pages and short rows, so it gets less."""
 _PANEL_AHEAD, _WIDEST_PANEL = 2048, 256
 _LONGEST_ROW = 128
+TILE_ROWS = Axis("rows in the tile", 1 << 10)
+"""In a prefetch, it stands for the height of the register tile that makes it."""
 
 
 def stream_prefetches(stage: Stage, vector: Axis, width: int, machine: Machine) -> tuple[Load, ...]:
@@ -60,6 +63,18 @@ def panel_prefetches(
             soon = start + k * width + _PANEL_AHEAD // size
             yield from (Load(load.tensor, soon + x) for x in range(0, width, line))
         if load.tensor.is_constant and load.tensor.nbytes >= 2 * machine.cache_bytes(1):
+            if len(row_steps) == 1 and not row_steps.keys().isdisjoint(stage.dynamic_axes):
+                start += panel + _dynamic_share(stage, k, width, next(iter(row_steps)))
+                yield from (Load(load.tensor, start + x) for x in range(0, -(-width // 2), line))
+                continue
             start += panel if passes > 1 else _WEIGHTS_AHEAD // size
             start += number * -(-panel // passes) + k * share
             yield from (Load(load.tensor, start + x) for x in range(0, share, line))
+
+
+def _dynamic_share(stage: Stage, k: Index, width: int, row: Axis) -> Index:
+    """Where in the next panel to fetch, so that however many rows there are, they cover it."""
+    rows = index.clip(stage.count(row), 1, row.extent)
+    per_row = divide(index.const(stage.reduction_size * width), rows)[0]
+    share = index.clip(divide(TILE_ROWS * width + rows - 1, rows)[0], 0, width)
+    return Product(row, per_row) + Product(k, share)

@@ -30,6 +30,7 @@ from tensorweld.ir.loops import (
     For,
     If,
     Prefetch,
+    Product,
     Quotient,
     Read,
     Remainder,
@@ -270,6 +271,10 @@ class NestEmitter:
             *rest, last = (out.int_cast(self._operand(x, width), element) for x in needs)
             scaled = out.binary("mul", last, node.parts[0][needs[-1]])
             return out.binary("add", scaled, rest[0] if rest else node.offset)
+        if isinstance(node, Product):
+            return out.binary(
+                "mul", *(out.int_cast(self._operand(x, width), element) for x in needs)
+            )
         if isinstance(node, Quotient):
             x, divisor, *known = (out.int_cast(self._operand(x, width), element) for x in needs)
             if known:
