@@ -202,6 +202,22 @@ def test_a_reduction_with_no_neutral_element_stops_where_its_flags_do():
     assert native.run(graph, [x, np.array(77)])[0] == x[76]
 
 
+def test_a_search_for_a_failed_check_stops_at_the_counts():
+    def first_negative(x, rows, columns):
+        holds = x >= 0
+        for axis, count in enumerate((rows, columns)):
+            holds = ops.Prefix(holds, axis, size(count, 2, 64), ops.scalar(True, BOOL))
+        places = ops.where(holds, x.size, ops.linear_indices(x.shape))
+        return ops.reduce(ops.Min, places, [0, 1], init=x.size)
+
+    x = np.ones((64, 64), np.float32)
+    x[3, 40] = x[5, 7] = -1
+    graph = graph_on(first_negative, x, np.int64(0), np.int64(0))
+    assert len(scheduled(graph).main.steps[0].stages[0].summand_bounds) == 2
+    for counts, expected in ((5, 40), 4096), ((6, 40), 327), ((4, 41), 232):
+        assert native.run(graph, [x, *map(np.array, counts)])[0] == expected
+
+
 def test_the_interpreter_shows_a_bound_that_is_too_short():
     count, x, y, z = Tensor((), I64), *(Tensor((8,), F32) for _ in range(3))
     i, n = index.new_axis(8), index.clip(to_index(Load(count, index.ZERO)), 0, 8)

@@ -8,7 +8,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeGuard
+
+import numpy as np
 
 from tensorweld.ir import ops
 from tensorweld.ir.index import Index, Within
@@ -21,6 +23,7 @@ from tensorweld.ir.walk import substitute, topological
 
 Bounds = tuple[Index, ...]
 _NEVER = ops.scalar(False, BOOL)
+_EXACT = ops.Convert | ops.Mul | ops.Not | ops.And | ops.Or | ops.Compare
 
 
 def bound_of(mask: Node) -> Index | None:
@@ -74,23 +77,41 @@ def guards(stage: Stage) -> dict[Node, Bounds]:
     return found
 
 
-def _fills(x: Value) -> dict[Value, Value]:
-    """For each mask, the constant that x is where the mask is false."""
-    if isinstance(x, ops.Convert):
-        fills = _fills(x.x).items()
-        return {mask: _converted(x, fill) for mask, fill in fills}
-    if not isinstance(x, ops.Select) or not bound_of(x.condition):
-        return {}
-    inner, fill = _fills(x.if_true), x.if_false
-    if isinstance(fill, ops.Undefined):  # The hint goes, and so leaves what is inside it.
-        return {x.condition: fill} | inner
-    return {mask: fill for mask in inner if inner[mask] is fill} | {x.condition: fill}
+def _fill(x: Value, mask: Value) -> Value | None:
+    """The constant that x is where the mask is false, if there is one."""
+    known: dict[Node, Value] = {mask: _NEVER}
+    for node in topological([x], [mask]):
+        if isinstance(node, ops.Splat | ops.Undefined):
+            known[node] = node
+        elif isinstance(node, ops.Elementwise) and (fill := _folded(node, known)):
+            known[node] = fill
+    return known.get(x)
 
 
-def _converted(op: ops.Convert, fill: Value) -> Value:
-    if isinstance(fill, ops.Splat):
-        return ops.constant(op.evaluate(fill.evaluate()))
-    return ops.Undefined(op.type) if isinstance(fill, ops.Undefined) else op.replace(x=fill)
+def _folded(op: ops.Elementwise, known: dict[Node, Value]) -> Value | None:
+    xs = [known.get(x) for x in op.inputs]
+    if isinstance(op, ops.Select):
+        condition, if_true, if_false = xs
+        if _is_hint(op) and (if_true or condition is not _NEVER):
+            return if_true  # The hint goes, and so leaves what is inside it.
+        if isinstance(condition, ops.Splat):
+            return if_true if condition.value else if_false
+        return if_true if if_true is if_false else None
+    if isinstance(op, ops.Convert) and isinstance(xs[0], ops.Undefined):
+        return ops.Undefined(op.type)
+    if isinstance(op, ops.And | ops.Or) and op.dtype is BOOL:
+        absorbing = _NEVER if isinstance(op, ops.And) else ALWAYS
+        if absorbing in xs:
+            return absorbing
+    splats = [x for x in xs if isinstance(x, ops.Splat)]
+    if len(splats) < len(xs) or not isinstance(op, _EXACT):
+        return None
+    with np.errstate(all="ignore"):
+        return ops.constant(op.evaluate(*(x.evaluate() for x in splats)))
+
+
+def _is_hint(node: Node) -> TypeGuard[ops.Select]:
+    return isinstance(node, ops.Select) and isinstance(node.if_false, ops.Undefined)
 
 
 def _common(groups: Sequence[Sequence[Value]]) -> list[Value]:
@@ -98,7 +119,7 @@ def _common(groups: Sequence[Sequence[Value]]) -> list[Value]:
 
 
 def _masks_to(x: Value, *fills: Value) -> list[Value]:
-    return [mask for mask, fill in _fills(x).items() if fill in fills]
+    return [mask for mask in masks_in(topological([x])) if _fill(x, mask) in fills]
 
 
 def _neutralizing(reduction: Reduction) -> list[Value]:
@@ -107,12 +128,12 @@ def _neutralizing(reduction: Reduction) -> list[Value]:
     groups = []
     for summand, monoid, init in zip(reduction.summands, monoids, reduction.inits):
         neutral, zero = neutral_element(monoid, summand.dtype), ops.scalar(0, summand.dtype)
-        if monoid is not ops.Add or init is not zero:
-            groups.append(_masks_to(summand, neutral))
-        elif isinstance(summand, ops.Mul):  # a sum from +0 is never -0, so either zero is neutral
-            groups += [_masks_to(x, zero) for x in summand.inputs]
-        else:
-            groups.append(_masks_to(summand, zero, neutral))
+        fills = [neutral]
+        if monoid is ops.Add and init is zero:  # a sum from +0 is never -0
+            fills.append(zero)
+        elif monoid in (ops.Min, ops.Max) and isinstance(init, ops.Splat):
+            fills.append(init)
+        groups.append(_masks_to(summand, *fills))
     return _common(groups)
 
 
@@ -143,11 +164,7 @@ def write_bounds(stage: Stage) -> Bounds:
 
 
 def without_hints(stage: Stage) -> Stage:
-    hints = [
-        x
-        for x in topological([*stage.nodes, *stage.all_bounds])  # A count may be read through one.
-        if isinstance(x, ops.Select) and isinstance(x.if_false, ops.Undefined)
-    ]
+    hints = list(filter(_is_hint, stage.nodes))
     if not hints:
         return stage
     new: dict[Node, Value] = {}
