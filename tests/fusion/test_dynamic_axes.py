@@ -218,6 +218,16 @@ def test_a_search_for_a_failed_check_stops_at_the_counts():
         assert native.run(graph, [x, *map(np.array, counts)])[0] == expected
 
 
+def test_a_count_may_be_read_through_a_hint():
+    def last_length(x, lengths, rows):
+        chosen = ops.slice_axis(up_to(lengths, 0, size(rows, 2, 8)), 0, 3, 4)
+        return up_to(ops.Exp(x), 0, ops.reshape(chosen, ()))
+
+    inputs = normal(300), np.arange(8) * 30, np.array(5)
+    (result,) = native.run(graph_on(last_length, *inputs), inputs)
+    np.testing.assert_allclose(result[:90], np.exp(inputs[0][:90]), rtol=1e-6)
+
+
 def test_the_interpreter_shows_a_bound_that_is_too_short():
     count, x, y, z = Tensor((), I64), *(Tensor((8,), F32) for _ in range(3))
     i, n = index.new_axis(8), index.clip(to_index(Load(count, index.ZERO)), 0, 8)

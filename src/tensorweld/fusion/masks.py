@@ -164,7 +164,8 @@ def write_bounds(stage: Stage) -> Bounds:
 
 
 def without_hints(stage: Stage) -> Stage:
-    hints = list(filter(_is_hint, stage.nodes))
+    nodes = stage.nodes + topological(stage.all_bounds)  # A count may be read through a hint.
+    hints = list(filter(_is_hint, dict.fromkeys(nodes)))
     if not hints:
         return stage
     new: dict[Node, Value] = {}
