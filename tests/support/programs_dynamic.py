@@ -5,11 +5,14 @@ As a script, it tries the seeds from the first argument up to the second.
 
 import math
 import sys
+from unittest import mock
 
 import numpy as np
 
 import tensorweld as tw
+from support import native
 from support.programs_onnx import Builder, describe
+from tensorweld.compiler import pipeline
 from tensorweld.diagnose.faults.cases import check_run
 from tensorweld.diagnose.faults.invocations import Invocation
 
@@ -82,10 +85,16 @@ def _refusal(run):
 
 def compare(seed, target="cpu"):
     """Gives how many sizes agreed. Sizes that the static form refuses must be refused too."""
+    machine = native.small_machine() if seed % 2 else pipeline.host_machine()
+    with mock.patch.object(pipeline, "host_machine", lambda: machine):  # so that it is tiled
+        return _compare(seed, target)
+
+
+def _compare(seed, target):
     builder = _DynamicBuilder(seed)
     model, inputs = builder.model()
     module, agreed = tw.parse(model.SerializeToString()), 0
-    executable = tw.compile(module, target, checked=target == "cpu")
+    executable = tw.compile(module, target, 3, checked=target == "cpu" and seed % 4 != 3)
     for sizes in _sizes(builder.rng):
         if builder.most_elements(sizes) > _MOST_ELEMENTS:
             continue
