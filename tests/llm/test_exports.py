@@ -35,9 +35,12 @@ def test_a_small_layer_takes_no_more_kernels(sizes, tmp_path, monkeypatch):
     path = write_export(tmp_path, "level4") / "model.onnx"
     pasts = [normal(1, sizes[3], 7, sizes[4], seed=n) for n in range(4)]
     inputs = [np.array([[9]]), np.ones((1, 8), np.int64), *pasts]
-    executable = tw.compile(tw.load(path))
-    expected = tw.compile(tw.load(path), "reference")(*inputs)[0]
-    assert divergence(executable(*inputs)[0][0], expected[0]) < 1e-4
+    module = tw.load(path)
+    shapes = {name: x.shape for name, x in zip(module.program.param_names, inputs, strict=True)}
+    executable = tw.compile(tw.Module(module.program.specialized(shapes, {})[0]))
+    expected = tw.compile(module, "reference")(*inputs)[0]
+    for each in executable, tw.compile(module):
+        assert divergence(each(*inputs)[0][0], expected[0]) < 1e-4
     assert executable.stats.kernels <= 7 * CONFIG["num_hidden_layers"] + OUTSIDE_LAYERS
 
 
