@@ -152,7 +152,7 @@ def test_the_report_agrees_with_the_program(seed):
 def test_a_module_with_dynamic_shapes_needs_arguments():
     module = tw.parse(one_op("negate", "f32[?,3]", "f32[?,3]"))
     assert report(module, normal(1, 3))["steps"][0]["bytes_read"] == 3 * 4
-    padded = "arg0 is padded from [7, 3] to the capacity [512, 3]"
+    padded = "x0 is padded from [7, 3] to the capacity [512, 3]"
     assert report(module, normal(7, 3))["dynamic"] == [padded]
     with pytest.raises(tw.ArgumentError, match="takes 1 argument"):
         tw.explain(module)

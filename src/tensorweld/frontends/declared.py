@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from tensorweld.ir.types import TensorType
+import functools
+
+from tensorweld.ir.types import Shape, TensorType
 
 DYNAMIC = -1
 """The extent of a dimension written `?` that has no bound."""
@@ -18,6 +20,14 @@ def admits(declared: TensorType, actual: TensorType) -> bool:
         extent <= wanted if axis in declared.bounded else wanted in (DYNAMIC, extent)
         for axis, (wanted, extent) in enumerate(zip(declared.shape, actual.shape))
     )
+
+
+@functools.lru_cache(256)
+def masked(declared: TensorType, shape: Shape) -> Shape:
+    """With `DYNAMIC` where that is declared. One that does not fit is left for import to name."""
+    if not admits(declared, TensorType(shape, declared.dtype)):
+        return shape
+    return tuple(DYNAMIC if a in declared.bounded else n for a, n in enumerate(declared.shape))
 
 
 def describe(declared: TensorType) -> str:

@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 from tensorweld.cached import cached_property
 from tensorweld.errors import ArgumentError
 from tensorweld.frontends.arguments import as_array
-from tensorweld.frontends.declared import DYNAMIC, admits, describe, is_static
+from tensorweld.frontends.declared import admits, describe, is_static, masked
 from tensorweld.ir.location import Location
 from tensorweld.ir.module import Graph
 from tensorweld.ir.numerics import Numerics
@@ -201,13 +201,7 @@ class SourceProgram(ABC):
         return [at for at, type_ in enumerate(self.param_types) if not is_static(type_)]
 
     def masked_shape(self, at: int, shape: Shape) -> Shape:
-        """A shape that does not fit is left as it is, for `import_graph` to name."""
-        declared = self.param_types[at]
-        if not admits(declared, TensorType(shape, declared.dtype)):
-            return shape
-        return tuple(
-            [DYNAMIC if a in declared.bounded else n for a, n in enumerate(declared.shape)]
-        )
+        return masked(self.param_types[at], shape)
 
     @cached_property
     def _dtypes(self) -> list[Hashable]:
