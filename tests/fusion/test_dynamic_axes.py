@@ -228,6 +228,22 @@ def test_a_count_may_be_read_through_a_hint():
     np.testing.assert_allclose(result[:90], np.exp(inputs[0][:90]), rtol=1e-6)
 
 
+def test_an_argmax_stops_at_its_count():
+    def argmax(x, count):
+        inits = ops.scalar(-np.inf, F32), ops.scalar(0, I64)
+        xs = (ops.Prefix(y, 0, count, z) for y, z in zip((x, ops.iota(x.shape, 0, I64)), inits))
+        pick = functools.partial(ops.pick_extreme, "GT")
+        body = Region.of(scalar_parameters([F32, I64] * 2), pick)
+        return ops.Reduce(body, tuple(xs), inits, (0,)).results[1]
+
+    x = normal(300)
+    graph = graph_on(argmax, x, np.int64(0))
+    assert len(scheduled(graph).main.steps[0].stages[0].summand_bounds) == 1
+    program = native.load(graph)
+    for count in 1, 9, 77, 300:
+        assert program(poisoned(x, count), np.array(count))[0] == x[:count].argmax()
+
+
 def test_the_interpreter_shows_a_bound_that_is_too_short():
     count, x, y, z = Tensor((), I64), *(Tensor((8,), F32) for _ in range(3))
     i, n = index.new_axis(8), index.clip(to_index(Load(count, index.ZERO)), 0, 8)

@@ -124,6 +124,8 @@ def _masks_to(x: Value, *fills: Value) -> list[Value]:
 
 def _neutralizing(reduction: Reduction) -> list[Value]:
     if not (monoids := ops.monoids_of(reduction.body)):
+        if reduction.neutral:
+            return _common([*map(_masks_to, reduction.summands, reduction.neutral)])
         return [x for x in masks_in(topological(reduction.summands)) if _is_idle(reduction, x)]
     groups = []
     for summand, monoid, init in zip(reduction.summands, monoids, reduction.inits):

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tensorweld.frontends.dynamic.padder import Padder, pads
+from tensorweld.fusion.combiners import as_arg_extreme
 from tensorweld.ir import dims, ops
 from tensorweld.ir.dims import is_dynamic, resolved
 from tensorweld.ir.node import Node, Value
@@ -24,7 +25,8 @@ def _exists(shape: Shape, axes: Sequence[int], padder: Padder) -> Value:
 def _reduce(op: ops.Reduce, padder: Padder) -> Sequence[Value]:
     shape, inits = op.xs[0].shape, tuple(map(padder, op.inits))
     monoids = ops.monoids_of(op.body)
-    if monoids or not any(is_dynamic(shape[axis]) for axis in op.axes):
+    # An argmax may see its inits any number of times.
+    if monoids or as_arg_extreme(op.body) or not any(is_dynamic(shape[axis]) for axis in op.axes):
         fills = [*map(neutral_element, monoids or (), (x.dtype for x in op.xs))] or inits
         xs = (padder.masked(x, op.axes, fill, shape) for x, fill in zip(op.xs, fills))
         return ops.Reduce(op.body, tuple(xs), inits, op.axes).results
