@@ -47,7 +47,8 @@ def tune(
     reports = []
     for _, job in jobs:
         # An argument that no file gives is zeros here, and the tuner makes up a better one.
-        given = [array if array.any() else None for array in job.arrays]
+        bare = *job.unpadded, *job.arrays[len(job.unpadded) :]
+        given = [array if x.any() else None for array, x in zip(job.arrays, bare)]
         request = Request(seconds, job.threads, given, afresh)
         tuned = dataclasses.replace(job.options, tuning=request)
         backend = backend_named(target, tuned)
