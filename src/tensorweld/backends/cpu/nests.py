@@ -48,6 +48,8 @@ from tensorweld.ir.types import I32, I64, U64
 from tensorweld.ir.walk import on_demand, topological
 from tensorweld.memory.buffers import SMALL
 
+_FEW_TRIPS, _MANY_TRIPS = 8, 1024
+
 
 @dataclass
 class _Level:
@@ -70,7 +72,7 @@ def _index_type(index: Index, width: int) -> str:
 class NestEmitter:
     def __init__(self, out: FunctionBuilder, pointer: Callable[[Tensor], Register]) -> None:
         self._out, self._outer_pointer = out, pointer
-        self._levels = [_Level(out.lines, 0)]
+        self._levels, self._bounded_depth = [_Level(out.lines, 0)], 0
         self._values: dict[Any, tuple[Register, int]] = {}
         """The register and level of each node, splat (node, width), tensor and address."""
 
@@ -127,7 +129,9 @@ class NestEmitter:
         with self._level():
             out.begin_block(before)
             out.branch(out.binary("icmp eq", trips, 0), after, inside, then=inside)
+            self._bounded_depth += 1
             self.loop(loop, literal("i64", 0), trips)
+            self._bounded_depth -= 1
             finals = [self._value(carry.after) for carry in loop.carries]
             out.begin_block(ended)
             out.begin_block(after)
@@ -151,7 +155,11 @@ class NestEmitter:
             safepoints.end_trip(out, phis[0], loop.axis.extent, out.work - start)
             out.begin_block(latch)
             number = out.binary("add nuw nsw", phis[0], 1)
-            out.branch(out.binary("icmp eq", number, end), after, head, then=after)
+            is_last = out.binary("icmp eq", number, end)
+            out.lines += [
+                f"br {is_last}, label %{after}, label %{head}{self._weights(loop)}",
+                f"{after}:",
+            ]
             level.lines[:0] = [
                 f"br label %{before}",
                 f"{before}:",
@@ -163,6 +171,15 @@ class NestEmitter:
             ]
         for carry, value in zip(loop.carries, following):
             self._define(carry.after, value)
+
+    def _weights(self, loop: For) -> str:
+        """Bounds keep loops from collapsing, and LLVM would give the deepest nest the registers."""
+        if not self._bounded_depth:
+            return ""
+        trips = min(
+            loop.axis.extent, _FEW_TRIPS if loop.trips and not loop.carries else _MANY_TRIPS
+        )
+        return f', !prof !{{!"branch_weights", i32 1, i32 {max(trips - 1, 1)}}}'
 
     @contextmanager
     def _level(self, is_floor: bool = False) -> Iterator[_Level]:
