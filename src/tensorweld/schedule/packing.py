@@ -24,6 +24,7 @@ _HALF_A_PAGE = 1 << 11
 _PANELS_FOR_ROWS = 4
 _MOST_GROWTH = 16
 _MUCH_REUSE = 32
+_ROWS_FOR_A_COPY = 12
 
 IsInvariant = Callable[[Tensor], bool]
 
@@ -120,10 +121,11 @@ def _is_depthwise(stage: Stage, lanes: int) -> bool:
 
 
 def _is_read_in_place(stage: Stage, operand: Value) -> bool:
-    """Whether it is the filled part of a buffer such as a cache, which is too large to copy."""
-    return not operand.symbols.isdisjoint(stage.dynamic_axes) and any(
-        load.tensor.base for load in loads_in([operand])
-    )
+    """Whether it is the filled part of a buffer such as a cache, or few rows would reuse it."""
+    if operand.symbols.isdisjoint(stage.dynamic_axes):
+        return False
+    reuse = volume(axis for axis in stage.axes if axis not in operand.symbols)
+    return reuse < _ROWS_FOR_A_COPY or any(load.tensor.base for load in loads_in([operand]))
 
 
 def _pack(stage: Stage, machine: Machine, is_invariant: IsInvariant) -> Iterable[Stage]:
