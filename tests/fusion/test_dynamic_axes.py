@@ -4,9 +4,12 @@ import functools
 import math
 from unittest import mock
 
+import jax
 import numpy as np
 import pytest
+from jax import export
 
+import tensorweld as tw
 from support import bounded, native
 from support.bounded import size, up_to
 from support.native import normal
@@ -263,3 +266,12 @@ def test_a_corner_of_a_generated_program_is_right(seed):
         program.check(native.run(program.graph, program.inputs, **options))
         if machine:
             program.check(interpret(scheduled(program.graph, machine), program.inputs))
+
+
+def test_a_scatter_copies_its_argument_only_up_to_the_count():
+    spec = jax.ShapeDtypeStruct(export.symbolic_shape("n, 8"), np.float32)
+    update = jax.jit(lambda x, rows: x.at[rows].add(1.0))
+    x, rows = normal(70, 8), np.array([3, 69, 3], np.int32)
+    executable = tw.compile(tw.parse(export.export(update)(spec, rows).mlir_module_serialized))
+    np.testing.assert_array_equal(executable(x, rows)[0], update(x, rows))
+    assert executable.stats.copies == 0

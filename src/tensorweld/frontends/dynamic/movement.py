@@ -292,7 +292,8 @@ def _scatter(op: ops.Scatter, padder: Padder) -> Sequence[Value] | None:
     signed = ops.convert(op.indices, I64) if has_padding else op.indices
     indices = padder.masked(signed, lanes, -1, places)
     sizes = indexing.shape(places, (op.sizes[axis] for axis in indexing.windowed(len(shape))))
-    xs, updates = (padder(x, shape) for x in op.xs), (padder.bounded(x, sizes) for x in op.updates)
+    xs = (padder.to_update(x, shape) for x in op.xs)
+    updates = (padder.bounded(x, sizes) for x in op.updates)
     return ops.Scatter(op.body, tuple(xs), indices, tuple(updates), indexing, op.unique).results
 
 

@@ -47,6 +47,7 @@ class Padder:
 
     def __init__(self, environment: ShapeEnvironment, outer: Callable[[Symbol], Value]) -> None:
         self.environment, self._outer = environment, outer
+        self.is_main = True
         self.padded: dict[Node, Any] = {}
         self.bindings: dict[Symbol, Value] = {}
 
@@ -86,6 +87,11 @@ class Padder:
         """For a use whose reads the back end cannot follow."""
         return self.masked(value, range(value.rank), None, shape)
 
+    def to_update(self, value: Value, shape: Shape) -> Value:
+        """A padded argument is never donated. A mask copies it up to its counts, and not whole."""
+        is_argument = self.is_main and isinstance(self(value, shape), Parameter)
+        return self.masked(value, range(value.rank) if is_argument else (), 0, shape)
+
     def count(self, size: int, shape: Shape = ()) -> Value:
         """A size as an i64, repeated in this shape."""
         found = dims.evaluate(dims.resolved(size), self.symbol, _FUNCTIONS)
@@ -113,6 +119,7 @@ class Padder:
         bodies = []
         for region in regions:
             inner = Padder(self.environment, capture)
+            inner.is_main = False
             inner.padded.update(zip(region.params, params))
             binds = (node for node in region.nodes if isinstance(node, ops.BindSymbol))
             inner.bindings.update((node.symbol, node.count) for node in binds)
