@@ -158,7 +158,7 @@ def test_a_dimension_argument_gives_shapes_inside_loops_too(monkeypatch):
     executable = tw.compile(module, checked=True)
     for n in (0, 1, 2, 7, 64, 65, 512):
         assert executable(n)[0] == n * sum(range(n))
-    assert len(compiles) == 4
+    assert len(compiles) == 3
     with pytest.raises(tw.ArgumentError, match=r"dynamic_iota is given the negative shape \(-3,"):
         executable(-3)
     with pytest.raises(tw.ArgumentError, match=r"@main: its shapes depend on the values of %n"):
