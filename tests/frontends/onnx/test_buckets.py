@@ -66,6 +66,19 @@ def test_two_continuations_of_one_past_stay_apart():
         np.testing.assert_array_equal(now, np.concatenate([past, x], 1), strict=True)
 
 
+def test_an_op_that_works_at_capacity_gets_a_finer_bucket():
+    text = """(float[n, 3000] x, float[m] other) => (float[n, 3] y, int64[n, 3] at, float[m] z) {
+      k = Constant<value_ints=[3]>()  y, at = TopK(x, k)  z = Neg(other) }"""
+    assert_agrees(model(text), *({"x": _normal(n, 3000), "other": _normal(5)} for n in (3, 8, 9)))
+    explanation = tw.explain(
+        tw.parse(model(text).SerializeToString()), _normal(9, 3000), _normal(5)
+    )
+    capacities = [
+        line.rpartition("capacity ")[2] for line in json.loads(explanation.json())["dynamic"]
+    ]
+    assert capacities == ["[16, 3000]", "[512]"]
+
+
 def test_explain_names_the_op_that_needs_an_exact_size():
     module = tw.parse(model(_EXACT).SerializeToString())
     explanation = tw.explain(module, _normal(5, 4, 9), _normal(2, 4, 3))

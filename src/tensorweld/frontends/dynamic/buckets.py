@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -14,7 +15,10 @@ from tensorweld.ir.node import Node, Parameter, Value
 from tensorweld.ir.types import TensorType
 
 _DOUBLING_FROM = 4096
-"""A sort and a few other ops work on a whole capacity, which matters more the larger that is."""
+_UNBOUNDED = ops.Sort | ops.TopK | ops.Fft
+"""Their work is that of the capacity, whatever the count."""
+_MOST_UNBOUNDED = 1 << 17
+"""Elements. Past this, that work is worth the compiles of finer buckets."""
 
 
 def _geometric(first: int, ratio: int, parts: int = 1) -> Bucket:
@@ -65,6 +69,12 @@ def choose_capacities(
         largest = max(map(padded_bytes, types), default=0)
         if largest + sum(padded_bytes(type_) for type_ in ends if type_ in types) <= limit:
             break
+    shapes = [node.inputs[0].shape for node in nodes if isinstance(node, _UNBOUNDED)]
+    for shape, bucket in itertools.product(shapes, (_NARROW, _DOUBLING)):
+        if math.prod(map(environment.capacity, shape)) > _MOST_UNBOUNDED:
+            own = {symbol for size in shape for symbol in environment.backed_symbols_in(size)}
+            for size in (root for root in roots if own.intersection(dims.symbols_in(root))):
+                environment.choose_bucket(size, bucket)
 
 
 def extended_size(node: Node) -> int | None:

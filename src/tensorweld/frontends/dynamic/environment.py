@@ -241,7 +241,8 @@ class ShapeEnvironment:
         self._confine(size, low, high)
         is_sum = len(terms_of(size)) > 1
         for symbol in dims.symbols_in(size):
-            self._buckets[symbol] = high if is_sum else min(high, symbol.high)
+            most = self._buckets.get(symbol, high) if is_sum else symbol.high
+            self._buckets[symbol] = min(high, most)
 
     def capacity(self, size: int) -> int:
         """The greatest value in any call that passes the guards. Its symbols must have buckets."""
