@@ -277,7 +277,7 @@ def test_a_nan_reaches_what_depends_on_it_and_no_other_matrix(order, dtype):
             jnp.linalg.solve(a, jnp.ones(order, dtype)),
             jnp.linalg.inv(a),
             jnp.linalg.det(a / order / 2),
-            factor[..., *np.tril_indices(order)],
+            factor[..., *jnp.tril_indices(order)],
             lax.linalg.eigh(a, symmetrize_input=False)[1],
         )
 
