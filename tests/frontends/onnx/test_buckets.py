@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import tensorweld as tw
-from support.onnx_text import assert_agrees, count_compiles, model
+from support.onnx_text import assert_agrees, assert_same, count_compiles, model
+from tensorweld.diagnose.jobs import module_job
 from tensorweld.frontends.dynamic import padder
 from tensorweld.ir import ops
 
@@ -55,6 +56,21 @@ def test_a_growing_past_is_compiled_for_once(monkeypatch):
     assert len(compiles) == 1
     for now, expected in kept:  # No later call wrote into an earlier result.
         np.testing.assert_array_equal(now, expected, strict=True)
+
+
+@pytest.mark.parametrize("new", [1, 3])
+def test_a_present_that_comes_back_as_a_past_is_not_copied_in(new):
+    module = tw.parse(model(_DECODER.replace("[1, ", "[2, ")).SerializeToString())
+    _, past = tw.compile(module)(_normal(2, new, 8), _normal(2, 5, 8))
+    assert np.shares_memory(module_job(module, _normal(2, new, 8), past).arrays[1], past)
+
+
+@pytest.mark.parametrize("old", [510, 511, 512])
+def test_a_past_grows_across_the_edge_of_its_bucket(old):
+    executable, past = tw.compile(tw.parse(model(_DECODER)), checked=True), _normal(1, old, 8)
+    arguments = _normal(1, 1, 8), past
+    expected = tw.compile(tw.parse(model(_DECODER)), "reference")(*arguments)
+    assert_same(list(executable(*arguments)), list(expected))
 
 
 def test_two_continuations_of_one_past_stay_apart():

@@ -40,6 +40,7 @@ class ShapeEnvironment:
         self._decided: dict[Any, bool] = {}
         self._buckets: dict[Symbol, int] = {}
         self._limits: dict[Any, int] = {}
+        self._totals: dict[Any, int] = {}
         self._capacities: dict[Any, int] = {}
         self.notes: list[str] = []
         """Why sizes were specialized."""
@@ -239,7 +240,8 @@ class ShapeEnvironment:
         read = self.reader(size)
         low, high = self._test(lambda arrays: bucket(read(arrays)))
         self._confine(size, low, high)
-        is_sum = len(terms_of(size)) > 1
+        if is_sum := len(terms_of(size)) > 1:
+            self._totals[key_of(size)] = min(high, self._totals.get(key_of(size), high))
         for symbol in dims.symbols_in(size):
             most = self._buckets.get(symbol, high) if is_sum else symbol.high
             self._buckets[symbol] = min(high, most)
@@ -252,7 +254,7 @@ class ShapeEnvironment:
             offset = terms_of(size).get((), 0)
             most = range_of(size, self._padded_range)[1]
             limit = self._limits.get(key_of(size - offset), most - offset) + offset
-            self._capacities[key] = max(min(most, limit), 1)
+            self._capacities[key] = max(min(most, limit, self._totals.get(key, most)), 1)
         return self._capacities[key]
 
     def _padded_range(self, symbol: Symbol) -> Range:
