@@ -46,6 +46,6 @@ def test_the_handler_states_its_own_version_of_the_ffi():
     metadata = ffi.Metadata()
     query = ffi.MetadataExtension(type=ffi.METADATA_EXTENSION, metadata=ctypes.pointer(metadata))
     frame = ffi.CallFrame(extension=ctypes.addressof(query))
-    handle = link(handler.handle, variables=[handler.registry]).address("handle")
+    handle = link(handler.handle, variables=[handler.registry])().address("handle")
     assert not ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(handle)(ctypes.addressof(frame))
     assert (metadata.version.major, metadata.version.minor) == (0, 3)

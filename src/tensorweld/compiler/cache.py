@@ -19,6 +19,7 @@ from tensorweld.runtime.abi import NativeProgram
 from tensorweld.runtime.cache import ObjectCache
 from tensorweld.runtime.cache_keys import cache_key, cache_put, cached_bytes
 from tensorweld.runtime.llvm import compile_objects
+from tensorweld.runtime.process import link_in_background
 from tensorweld.schedule.choices import has_chooser
 from tensorweld.tuning.database import CPU, TuningDatabase, TuningRecord
 
@@ -136,6 +137,7 @@ def _compile(fmt: ProgramFormat[P], graph: Graph, options: Options, database: Tu
 
 
 def _to_native(graph: Graph, options: Options) -> NativeProgram:
+    link_in_background()
     from tensorweld.compiler import pipeline
 
     def compiled(program: NativeProgram) -> NativeProgram:

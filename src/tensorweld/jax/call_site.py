@@ -126,11 +126,14 @@ def _add_variant(site: CallSite, _: int, buffers: Any) -> None:
     site.add_variant(buffers)
 
 
+_library = link(handler.handle, handler.publish, variables=[handler.registry])
+
+
 class _Handler:
     """The native handler, linked and made known to XLA."""
 
     def __init__(self) -> None:
-        library = link(handler.handle, handler.publish, variables=[handler.registry])
+        library = _library()
         site, variant = ctypes.POINTER(handler.SiteRecord), ctypes.POINTER(handler.Variant)
         signature = ctypes.CFUNCTYPE(None, site, variant, ctypes.c_int64)
         self.publish = signature(library.address("publish"))

@@ -1,6 +1,6 @@
 """Graph to graph: named rules and the driver that applies them.
 
-Every module of this package is imported to find its rules, so defining a rule registers it.
+Defining a rule in any module of this package registers it: see `ir/deferred.py`.
 """
 
 from __future__ import annotations
@@ -13,7 +13,6 @@ from tensorweld.ir.numerics import Numerics
 from tensorweld.rewrites.driver import rewrite
 from tensorweld.rewrites.report import Report
 from tensorweld.rewrites.rule import Rule
-from tensorweld.rewrites.selection import select_rules
 
 
 def optimize_graph(
@@ -26,6 +25,10 @@ def optimize_graph(
 ) -> Graph:
     """Run the selected rules. `native` says that the result goes to our back end, not to text."""
     main = graph.main
+    if patterns is None and not exclude:
+        return replace(graph, main=rewrite(main, None, numerics, native, report))
+    from tensorweld.rewrites.selection import select_rules
+
     for rules in select_rules(patterns, exclude):
         main = rewrite(main, rules, numerics, native, report)
     return replace(graph, main=main)

@@ -31,14 +31,15 @@ _ROUNDS = 100
 
 def rewrite(
     region: Region,
-    rules: Sequence[Rule],
+    rules: Sequence[Rule] | None,
     numerics: Numerics,
     native: bool = False,
     report: Report | None = None,
 ) -> Region:
+    """Without `rules`, the default ones run."""
     report = report or Report()
     stopped_before = report.unfinished
-    matcher = Matcher(region, [rule for rule in rules if numerics.permits(rule.needs)], report)
+    matcher = Matcher(region, rules, numerics, report)
     with located(UNKNOWN), gc_paused():
         region = _Driver(matcher, numerics, native).to_fixpoint(region)
     if report.unfinished != stopped_before:

@@ -8,13 +8,14 @@ from collections.abc import Container, Iterable, Sequence
 from typing import NamedTuple
 
 from tensorweld.ir.location import current_location
-from tensorweld.ir.node import Forward, Node, Value
+from tensorweld.ir.node import Forward, Node, Result, Value
+from tensorweld.ir.numerics import Numerics
 from tensorweld.ir.opt_bisect import OptKind, should_run
 from tensorweld.ir.region import Region
 from tensorweld.ir.walk import topological
 from tensorweld.rewrites.context import Context, UseQueries, UsersPendingError, is_waiting
 from tensorweld.rewrites.report import Report, RewriteWarning, sketch
-from tensorweld.rewrites.rule import Rule
+from tensorweld.rewrites.rule import Rule, default_rules
 
 # A rewrite may make no tensor larger than both of these.
 SMALL_BYTES = 128 << 20
@@ -37,10 +38,10 @@ _Attempt = tuple[Rule, UseQueries | None]
 
 
 class Matcher:
-    def __init__(self, program: Region, rules: Sequence[Rule], report: Report) -> None:
-        self._rules = sorted(rules, key=lambda rule: -rule.benefit)
-        self._report = report
-        self._rules_by_op: dict[type[Node], list[Rule]] = {Forward: []}
+    def __init__(
+        self, program: Region, rules: Sequence[Rule] | None, numerics: Numerics, report: Report
+    ) -> None:
+        self._rules, self._numerics, self._report = rules, numerics, report
         self._first_attempts: dict[object, Sequence[_Attempt]] = {}
         self._untried: dict[Node, Sequence[_Attempt]] = {}
         self._largest: dict[Region, int] = {}
@@ -56,13 +57,22 @@ class Matcher:
         for near in (node, *node.operands):
             if isinstance(near, Value) and near.type.bounded:
                 return ()
-        key = op, operands = type(node), frozenset(map(type, node.operands))
-        if (attempts := self._first_attempts.get(key)) is None:
-            if op not in self._rules_by_op:
-                self._rules_by_op[op] = [rule for rule in self._rules if issubclass(op, rule.ops)]
-            attempts = [(rule, None) for rule in self._rules_by_op[op] if rule.may_read(operands)]
-            self._first_attempts[key] = attempts
+        kinds = frozenset(map(type, node.operands))
+        if Result in kinds:
+            kinds = kinds.union(type(x.op) for x in node.operands if isinstance(x, Result))
+        if (attempts := self._first_attempts.get(key := (type(node), kinds))) is None:
+            attempts = self._first_attempts[key] = [(rule, None) for rule in self._rules_for(*key)]
         return attempts
+
+    def _rules_for(self, op: type[Node], operands: frozenset[type[Node]]) -> list[Rule]:
+        if op is Forward:
+            return []
+        if self._rules is None:
+            rules = default_rules(op, operands)
+        else:
+            rules = [rule for rule in self._rules if rule.trigger.matches(op, operands)]
+        permitted = (rule for rule in rules if self._numerics.permits(rule.needs))
+        return sorted(permitted, key=lambda rule: -rule.benefit)
 
     def match(self, node: Node, context: Context, known: Container[Node]) -> Match | None:
         """The first replacement within budget. The `known` nodes have been checked before."""

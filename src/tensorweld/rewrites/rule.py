@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import functools
-import importlib
 import inspect
-import pkgutil
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from tensorweld.cached import cached_property
 from tensorweld.errors import ArgumentError
-from tensorweld.ir.node import MultiOp, Node, Result, Value
+from tensorweld.ir.deferred import DeferredModules, Trigger
+from tensorweld.ir.node import Node, Value
 from tensorweld.ir.numerics import Numerics
 
 Replacement = Value | Sequence[Value] | None
@@ -45,23 +43,23 @@ class Rule:
     def is_built_in(self) -> bool:
         return str(self.apply.__module__).startswith(f"{__package__}.")
 
-    def may_read(self, operands: Iterable[type[Node]]) -> bool:
-        """Whether it can fire on an op whose operands are of these classes."""
-        kinds = getattr(self.apply, "fed_by", None)
-        return kinds is None or any(issubclass(operand, kinds) for operand in operands)
+    @cached_property
+    def trigger(self) -> Trigger:
+        return Trigger(self.ops, getattr(self.apply, "fed_by", ()))
 
 
 def fed_by(*kinds: type[Node]) -> Callable[[_Function], _Function]:
     """Goes under `rule`: the rule is tried only on ops that have an operand of these kinds."""
 
     def mark(function: _Function) -> _Function:
-        vars(function)["fed_by"] = tuple(Result if issubclass(k, MultiOp) else k for k in kinds)
+        vars(function)["fed_by"] = kinds
         return function
 
     return mark
 
 
 _RULES: dict[str, Rule] = {}
+BUILT_IN = DeferredModules(__package__, "rule")
 
 
 def user_rules() -> dict[str, Rule]:
@@ -84,6 +82,8 @@ def rule(
         made = Rule(
             called, ops, function, Numerics(needs), benefit, parameter, tuple(aliases), default
         )
+        if not made.is_built_in:
+            BUILT_IN.load_all()  # One of them may have its name.
         # Running a definition again, as a notebook does, replaces the rule.
         if (owner := _RULES.get(called, made).apply.__module__) != function.__module__:
             raise ArgumentError(f"{owner} already has a rule named {called!r}")
@@ -93,14 +93,19 @@ def rule(
     return register
 
 
-@functools.cache
-def _import_built_in_rules() -> None:
-    package = importlib.import_module(__package__)
-    for module in pkgutil.walk_packages(package.__path__, f"{__package__}."):
-        importlib.import_module(module.name)
+def _in_order(rules: Iterable[Rule]) -> list[Rule]:
+    """An order that does not depend on that of imports."""
+    return sorted(rules, key=lambda rule: rule.apply.__module__)
 
 
 def registered_rules() -> dict[str, Rule]:
-    """Every rule by name, in an order that does not depend on the order of imports."""
-    _import_built_in_rules()
-    return dict(sorted(_RULES.items(), key=lambda entry: entry[1].apply.__module__))
+    """Every rule by name."""
+    BUILT_IN.load_all()
+    return {rule.name: rule for rule in _in_order(_RULES.copy().values())}
+
+
+def default_rules(op: type[Node], operands: Collection[type[Node]]) -> list[Rule]:
+    """Those that may fire on such an op. No module is imported that has none of them."""
+    BUILT_IN.load_for(op, operands)
+    rules = (rule for rule in _RULES.copy().values() if rule.default and issubclass(op, rule.ops))
+    return _in_order(rule for rule in rules if rule.trigger.matches(op, operands))

@@ -13,8 +13,6 @@ from enum import Enum
 from pathlib import Path
 from typing import BinaryIO
 
-import platformdirs
-
 from tensorweld.errors import ArgumentError
 from tensorweld.files import DRAFT, replacing
 
@@ -52,6 +50,8 @@ def cache_root() -> Path:
 
 
 def _default_root() -> str:
+    import platformdirs
+
     return platformdirs.user_cache_dir("tensorweld")
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import os
 import signal
@@ -37,9 +38,32 @@ def immortal(record: Any) -> Any:
     return record.from_address(address + -address % LINE_BYTES)
 
 
-def link(*functions: Callable[..., object], variables: Sequence[Variable] = ()) -> Library:
-    """Compile these functions of ours and all that they use, for the rest of the process."""
+_unlinked: list[Callable[[], Library]] = []
 
+
+def link(
+    *functions: Callable[..., object], variables: Sequence[Variable] = ()
+) -> Callable[[], Library]:
+    """Gives these functions of ours and all that they use, which are compiled on first use."""
+    _unlinked.append(library := once(lambda: _link(functions, variables)))
+    return library
+
+
+def link_in_background() -> None:
+    """LLVM needs no GIL, so it builds the runtime on another core during the first compile."""
+
+    def link_all(libraries: Sequence[Callable[[], Library]]) -> None:
+        with contextlib.suppress(Exception):  # Its first use will fail likewise.
+            for library in libraries:
+                library()
+
+    if libraries := _unlinked[:]:
+        del _unlinked[: len(libraries)]
+        with contextlib.suppress(RuntimeError):  # no more threads, or the interpreter is ending
+            threading.Thread(target=link_all, args=[libraries], name="tensorweld").start()
+
+
+def _link(functions: Sequence[Callable[..., object]], variables: Sequence[Variable]) -> Library:
     def compile_() -> bytes:
         from tensorweld.runtime.native.translate import translate
 
@@ -52,12 +76,16 @@ def link(*functions: Callable[..., object], variables: Sequence[Variable] = ()) 
     return library
 
 
+_SERVICES = entry.run, entry.parallel, entry.host_call, entry.poll, entry.run_cancellable
+_library = link(
+    *_SERVICES, entry.run_on_arrays, unmap_idle_arenas, count_interrupt, variables=[signals]
+)
+
+
 class Runtime:
     def __init__(self) -> None:
-        services = entry.run, entry.parallel, entry.host_call, entry.poll, entry.run_cancellable
-        others = entry.run_on_arrays, unmap_idle_arenas, count_interrupt
-        self.library = link(*services, *others, variables=[signals])
-        self.services = {f.__name__: self.library.address(f.__name__) for f in services}
+        self.library = _library()
+        self.services = {f.__name__: self.library.address(f.__name__) for f in _SERVICES}
         """The fields of an `entry.ExecutionContext` that are the same in all."""
         self.shared = immortal(entry.ProcessState)
         signature = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.py_object)

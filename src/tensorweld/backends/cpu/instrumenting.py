@@ -47,7 +47,7 @@ def named(tensor: Tensor, what: str) -> str:
 @functools.cache
 def checkers() -> tuple[ForeignFunction, ...]:
     functions = checks.check, checks.check_lanes
-    library = link(*functions)
+    library = link(*functions)()
     return tuple(ForeignFunction(f.__name__, library.address(f.__name__)) for f in functions)
 
 

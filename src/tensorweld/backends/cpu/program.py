@@ -14,10 +14,8 @@ from tensorweld.backends.cpu.builder import (
     literal,
     memory_type,
 )
-from tensorweld.backends.cpu.fourier import fft_function
 from tensorweld.backends.cpu.nests import NestEmitter
 from tensorweld.backends.cpu.polling import Poller, call_or_return, points_of
-from tensorweld.backends.cpu.sorting import sort_function
 from tensorweld.ir import ops
 from tensorweld.ir.fingerprints import fingerprint
 from tensorweld.ir.machine import Machine
@@ -246,11 +244,15 @@ class ProgramEmitter:
         elif isinstance(op, ops.HostCall):
             self._call_host(op.function, pointers)
         elif isinstance(op, ops.FftColumns):
+            from tensorweld.backends.cpu.fourier import fft_function
+
             instrument = self._instrument(call, "the tensor", op.re.size)
             function, nbytes = fft_function(out.module, op.re.type, instrument)
             self.scratch_bytes = max(self.scratch_bytes, nbytes + -nbytes % abi.ALIGNMENT)
             self._launch(function, pointers, is_threaded=op.re.size >= _THREADED_FFT)
         elif size := op.keys[0].size:
+            from tensorweld.backends.cpu.sorting import sort_function
+
             dtypes, length = [key.dtype for key in op.keys], op.keys[0].shape[-1]
             instrument = self._instrument(call, "a row of the tensor", length)
             function, nbytes = sort_function(

@@ -29,7 +29,7 @@ from tensorweld.frontends.text import BYTECODE_MAGIC
 from tensorweld.ir.location import UNKNOWN, Location
 from tensorweld.ir.ops import ConvDims, DotDims, IndexingDims
 from tensorweld.ir.types import DTYPES, I64, TOKEN, Array, TensorType
-from tensorweld.jax_compat import _jax_mlir_ext, chlo, ir, mhlo, passmanager, sdy, stablehlo
+from tensorweld.jax_compat import _jax_mlir_ext, chlo, ir, passmanager, sdy, stablehlo
 
 _ARTIFACT_PRODUCER = b"StableHLO_v"
 _UNNAMED_FILE = "-"
@@ -54,6 +54,8 @@ def _new_context(source: bytes) -> Any:
     context.append_dialect_registry(registry)
     for dialect in (stablehlo, chlo, sdy):
         dialect.register_dialect(context)
+    from tensorweld.jax_compat import mhlo  # slow to import, and JAX's own modules have a context
+
     mhlo.register_mhlo_dialect(context)
     context.load_all_available_dialects()
     context.allow_unregistered_dialects = True
