@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import math
-from itertools import chain
 
 from tensorweld.frontends.onnx.broadcasting import broadcast_along
 from tensorweld.frontends.onnx.op import Op
 from tensorweld.frontends.onnx.scatters import scatter_last
 from tensorweld.frontends.onnx.table import imports
 from tensorweld.frontends.onnx.windows import (
-    Window,
     convolve,
     per_axis,
     split_padding,
@@ -42,47 +40,28 @@ def convolution(op: Op) -> Value:
     return _biased(op, convolve(x, kernel, window, op["group"], _summed_type(op)))
 
 
-def _spread(op: Op, window: Window) -> Value:
-    """The full transposed convolution, before cropping.
-
-    Where the stride divides the kernel, each remainder of an output's place takes its own part of
-    the kernel. Those are computed as more channels, and no product with a zero is left.
-    """
-    x, kernel, groups, rank = op.input(0), op.input(1), op["group"], len(window)
-    inputs, outputs = kernel.shape[:2]
-    phases = [w.stride if w.dilation == 1 and w.size % w.stride == 0 else 1 for w in window]
-    plain = []
-    for w, count in zip(window, phases):
-        size, border = w.size // count, dilated(w.size // count, w.dilation) - 1
-        plain.append(ops.WindowAxis(size, 1, border, border, w.stride // count, w.dilation))
-    sizes = [w.size for w in plain]
-    kernel = ops.reshape(kernel, (groups, inputs // groups, outputs, *chain(*zip(sizes, phases))))
-    taps, parts = range(3, kernel.rank, 2), range(4, kernel.rank, 2)
-    kernel = ops.transpose(ops.Reverse(kernel, tuple(taps)), (0, *parts, 2, 1, *taps))
-    kernel = ops.reshape(kernel, (groups * math.prod(phases) * outputs, inputs // groups, *sizes))
-    y = convolve(x, kernel, tuple(plain), groups, _summed_type(op))
-    batch, _, *steps = y.shape
-    y = ops.reshape(y, (batch, groups, *phases, outputs, *steps))
-    y = ops.transpose(y, (0, 1, rank + 2, *chain(*((rank + 3 + a, 2 + a) for a in range(rank)))))
-    return ops.reshape(y, (batch, groups * outputs, *map(math.prod, zip(steps, phases))))
-
-
 @imports("ConvTranspose")
 def transposed_convolution(op: Op) -> Value:
-    x, kernel, mode = op.input(0), op.input(1), op["auto_pad"]
+    x, kernel, mode, groups = op.input(0), op.input(1), op["auto_pad"], op["group"]
     op.require(x.rank == kernel.rank > 2, f"{kernel.type} is no kernel for {x.type}")
-    window, rank = stated_window(op, kernel.shape[2:]), x.rank - 2
+    (inputs, outputs, *sizes), rank = kernel.shape, x.rank - 2
     wanted, extra = op.get("output_shape", ())[-rank:], per_axis(op, "output_padding", rank, 0)
-    y, ends = _spread(op, window), [(0, 0)] * 2
-    for axis, w in enumerate(window):
-        low, high = w.low, w.high
+    window = []
+    for axis, (w, extent) in enumerate(zip(stated_window(op, sizes), x.shape[2:])):
+        low, high, border = w.low, w.high, dilated(w.size, w.dilation) - 1
+        if wanted:
+            excess = dilated(extent, w.stride) + border + extra[axis] - wanted[axis]
+        else:
+            excess = border + 1 + extra[axis] - w.stride
         if wanted or mode.startswith("SAME"):
-            extent = wanted[axis] if wanted else x.shape[2 + axis] * w.stride
-            excess = y.shape[2 + axis] + extra[axis] - extent
             low, high = split_padding(excess, mode) if excess > 0 else (0, excess)
-        ends.append((-low, extra[axis] - high))
-    lows, highs = zip(*ends)
-    return _biased(op, ops.pad(y, lows, highs))
+        ends = border - low, border - high + extra[axis]
+        window.append(ops.WindowAxis(w.size, 1, *ends, w.stride, w.dilation))
+    kernel = ops.reshape(kernel, (groups, inputs // groups, outputs, *sizes))
+    taps = tuple(range(3, kernel.rank))
+    kernel = ops.transpose(ops.Reverse(kernel, taps), (0, 2, 1, *taps))
+    kernel = ops.reshape(kernel, (groups * outputs, inputs // groups, *sizes))
+    return _biased(op, convolve(x, kernel, tuple(window), groups, _summed_type(op)))
 
 
 @imports("Col2Im")
