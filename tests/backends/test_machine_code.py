@@ -18,6 +18,7 @@ X86 = "x86_64-unknown-linux-gnu"
 PROCESSORS = {
     r"vfmadd\w+ps.*%zmm": Machine("skylake-avx512", frozenset({"avx512f", "avx2", "fma"}), X86),
     r"vfmadd\w+ps.*%ymm": Machine("haswell", frozenset({"avx2", "fma"}), X86),
+    r"\smulps.*%xmm": Machine("x86-64-v2", frozenset({"sse4.2", "ssse3"}), X86),
     r"fmla\s+v\d+\.4s": Machine("neoverse-n1", frozenset({"neon"}), "aarch64-unknown-linux-gnu"),
 }
 PROGRAMS = {

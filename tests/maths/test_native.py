@@ -19,6 +19,7 @@ from support.accuracy import (
     random_bits,
     ulp_errors,
 )
+from support.native import narrower_machine
 from tensorweld.ir import ops
 from tensorweld.ir.numerics import Numerics
 from tensorweld.ir.types import BF16, DTYPES, F16, F32, F64, I4, I8, I32, I64, U8, U64
@@ -26,6 +27,7 @@ from tensorweld.runtime.host import host_machine
 
 each_function = pytest.mark.parametrize("op", PRECISE, ids=lambda op: op.__name__)
 each_float = pytest.mark.parametrize("dtype", [F32, F64], ids=str)
+WITHOUT_FMA = narrower_machine("fma", "fma4", "avx2", "avx512f")
 
 
 def native(build, *xs, **options):
@@ -54,9 +56,36 @@ def test_flushing_subnormals_harms_no_normal_result(op, dtype):
     assert ulp_errors(op, native(op, *xs, numerics=Numerics.DEFAULT), *xs).max() <= 4
 
 
+@each_function
+@each_float
+def test_functions_keep_their_bound_without_fma(op, dtype):
+    xs = arguments(op, dtype, 20_000 if dtype is F32 else 300)
+    assert ulp_errors(op, native(op, *xs, machine=WITHOUT_FMA), *xs).max() <= 4
+
+
+@each_float
+def test_an_emulated_fma_rounds_once(dtype):
+    rng, bits = np.random.default_rng(0), np.finfo(dtype.numpy).nmant
+    x, y, z = rng.normal(size=(3, 4000)).astype(dtype.numpy)
+    # Products a hair from half a unit of z, which two roundings would take for a tie.
+    hair = rng.integers(1, 9, 4000) * 2.0**-bits
+    near_ties = 1 + hair, (1 - hair) * np.spacing(z) / 2, z
+    edges = [grid.ravel() for grid in np.meshgrid(*[edge_values(dtype)] * 3)]
+    cases = (
+        (x, y, z),
+        (x, y, -(x * y)),
+        near_ties,
+        edges,
+        random_bits(rng, dtype, 12_000).reshape(3, -1),
+    )
+    xs = [np.concatenate(parts, dtype=dtype.numpy) for parts in zip(*cases)]
+    assert_identical(native(ops.Fma, *xs, machine=WITHOUT_FMA), interpreted(ops.Fma, *xs))
+
+
 @each_float
 @pytest.mark.parametrize("numerics", [Numerics.STRICT, Numerics.DEFAULT])
-def test_remainders_are_exact(dtype, numerics):
+@pytest.mark.parametrize("machine", [None, WITHOUT_FMA], ids=["host", "without FMA"])
+def test_remainders_are_exact(dtype, numerics, machine):
     rng = np.random.default_rng(0)
     x, y = random_bits(rng, dtype, 20_000).reshape(2, -1)
     y[::2] = rng.uniform(1, 9, 5_000) * np.finfo(dtype.numpy).tiny
@@ -64,7 +93,8 @@ def test_remainders_are_exact(dtype, numerics):
     expected = interpreted(ops.Rem, x, y)
     flushed = is_subnormal(x) | is_subnormal(y) | is_subnormal(expected)
     kept = ~flushed | (numerics is Numerics.STRICT)
-    assert_identical(native(ops.Rem, x, y, numerics=numerics)[kept], expected[kept])
+    actual = native(ops.Rem, x, y, numerics=numerics, machine=machine)
+    assert_identical(actual[kept], expected[kept])
 
 
 @pytest.mark.parametrize("dtype", [I8, I32, U64], ids=str)

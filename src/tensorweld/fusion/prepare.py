@@ -64,9 +64,9 @@ def _contract(node: ops.Add | ops.Sub, used_once: list[bool]) -> Value:
         return node  # rounding one product and not the other would break a*b - b*a = 0
     subtracts = isinstance(node, ops.Sub)
     if isinstance(x, ops.Mul) and used_once[0]:
-        return ops.Fma(x.x, x.y, -y if subtracts else y)
+        return ops.Fma(x.x, x.y, -y if subtracts else y, is_exact=False)
     if isinstance(y, ops.Mul) and used_once[1]:
-        return ops.Fma(-y.x if subtracts else y.x, y.y, x)
+        return ops.Fma(-y.x if subtracts else y.x, y.y, x, is_exact=False)
     return node
 
 

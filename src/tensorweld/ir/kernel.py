@@ -73,7 +73,7 @@ class Reduction:
 
     def combine(self, accs: Sequence[Value], summands: Sequence[Value]) -> tuple[Value, ...]:
         if self.contracts and isinstance(summands[0], ops.Mul):
-            return (ops.Fma(summands[0].x, summands[0].y, accs[0]),)
+            return (ops.Fma(summands[0].x, summands[0].y, accs[0], is_exact=False),)
         return self.body.inline(*accs, *summands)
 
     def merging(self, partials: Iterable[Value]) -> Reduction:

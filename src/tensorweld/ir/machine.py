@@ -60,6 +60,10 @@ class Machine:
         return "avx512f" in self.features
 
     @property
+    def has_fma(self) -> bool:
+        return not self.is_x86 or not self.features.isdisjoint({"fma", "fma4", "avx512f"})
+
+    @property
     def converts_halves(self) -> bool:
         return "f16c" in self.features or self.triple.startswith(("aarch64", "arm64"))
 

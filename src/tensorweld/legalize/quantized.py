@@ -86,7 +86,7 @@ def _integer_term(dtypes: tuple[DType, ...], width: int, bits: int) -> Region:
     start = ops.scalar(0, I32) if zeros else offset
     total = ops.convert(ops.ByteDot(start, codes, tuple(xs), largest), F32)
     if zeros:
-        total = ops.Fma(ops.convert(zeros[0], F32), offset, total)
+        total = ops.Fma(ops.convert(zeros[0], F32), offset, total, is_exact=False)
     return Region(params, (total, ops.convert(scale, F32) * peak))
 
 
@@ -99,5 +99,5 @@ def _float_term(dtypes: tuple[DType, ...], width: int, bits: int, zero: int | No
     weights = [ops.convert(ops.bitcast(code, I32), F32) - point for code in codes]
     total = xs[0] * weights[0]
     for x, weight in zip(xs[1:], weights[1:]):
-        total = ops.Fma(x, weight, total)
+        total = ops.Fma(x, weight, total, is_exact=False)
     return Region(params, (total, ops.convert(scale, F32)))

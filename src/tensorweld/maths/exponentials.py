@@ -15,6 +15,7 @@ from tensorweld.maths.floats import (
     fma,
     format_of,
     like,
+    multiply_add,
     polynomial,
     power_of_two,
     reduce_argument,
@@ -50,12 +51,12 @@ def _reduce_to_fraction(x: Value, offset: int) -> tuple[Value, Value]:
     rounder = format_of(x.dtype).rounder + offset
     shifted = x + rounder
     r = x - (shifted - rounder)
-    return fma(polynomial(r, EXP2), r, 1), bits(shifted)
+    return multiply_add(polynomial(r, EXP2), r, 1), bits(shifted)
 
 
 def exp(x: Value) -> Value:
     r, n = _reduce_whole_range(x)
-    return _scale(fma(polynomial(r, EXP), r, 1), n)
+    return _scale(multiply_add(polynomial(r, EXP), r, 1), n)
 
 
 def exp_precisely(x: DoubleWord) -> Value:
@@ -95,7 +96,7 @@ def logistic(x: Value) -> Value:
     r, n = reduce_argument(inside, LN2, 2, form.bias + lift)
     mirrored = {x.dtype.bits: [-c * (-1) ** k for k, c in enumerate(EXP[x.dtype.bits])]}
     scale = power_of_two(n, x.dtype)
-    return scale / (scale + fma(polynomial(r, mirrored, 2.0**lift), r, 2.0**lift))
+    return scale / (scale + multiply_add(polynomial(r, mirrored, 2.0**lift), r, 2.0**lift))
 
 
 def tanh(x: Value) -> Value:
@@ -105,7 +106,7 @@ def tanh(x: Value) -> Value:
     # One part of the period is enough: its error grows with n, but the slope falls much faster.
     r, n = reduce_argument(at_most(at_least(x, -saturated), saturated), LN2 / 2, 1, form.bias)
     square = r * r
-    small = r * fma(polynomial(square, TANH), square, 1)
+    small = r * multiply_add(polynomial(square, TANH), square, 1)
     scale = power_of_two(n, x.dtype)
     above, below = 1 + scale, 1 - scale
     return fma(above, small, -below) / fma(-below, small, above)

@@ -56,6 +56,11 @@ def fma(x: Value, y: Operand, z: Operand) -> Value:
     return Fma(x, like(y, x), like(z, x))
 
 
+def multiply_add(x: Value, y: Operand, z: Operand) -> Value:
+    """Where nothing cancels, so that a rounded product will do on a processor with no FMA."""
+    return Fma(x, like(y, x), like(z, x), is_exact=False)
+
+
 def at_least(x: Value, low: float) -> Value:
     """One instruction, unlike `Max`. NaN passes through."""
     return where(x < low, low, x)
@@ -84,12 +89,12 @@ def polynomial(x: Value, coefficients: Coefficients, scale: float = 1) -> Value:
     terms = [like(c * scale, x) for c in coefficients[x.dtype.bits]]
     if len(terms) > 9:
         square = x * x
-        terms[3:] = [fma(horner(square, terms[4::2]), x, horner(square, terms[3::2]))]
+        terms[3:] = [multiply_add(horner(square, terms[4::2]), x, horner(square, terms[3::2]))]
     return horner(x, terms)
 
 
 def horner(x: Value, terms: Sequence[Value]) -> Value:
-    return functools.reduce(lambda total, term: fma(total, x, term), reversed(terms))
+    return functools.reduce(lambda total, term: multiply_add(total, x, term), reversed(terms))
 
 
 def split(number: Fraction, dtype: DType, parts: int = 2) -> list[float]:
@@ -107,7 +112,7 @@ def split(number: Fraction, dtype: DType, parts: int = 2) -> list[float]:
 def reduce_argument(x: Value, period: Fraction, parts: int, offset: int = 0) -> tuple[Value, Value]:
     """Cody-Waite: r in x = n * period + r, for the nearest n; and a word ending in n + offset."""
     rounder = format_of(x.dtype).rounder + offset
-    shifted = fma(x, float(1 / period), rounder)
+    shifted = multiply_add(x, float(1 / period), rounder)
     n = shifted - rounder
     for part in split(period, x.dtype, parts) if parts > 1 else [float(period)]:
         x = fma(n, -part, x)

@@ -15,6 +15,7 @@ from tensorweld.maths.floats import (
     fma,
     format_of,
     is_negative,
+    multiply_add,
     polynomial,
     reduce_argument,
     sign_of,
@@ -38,12 +39,12 @@ def _periodic(x: Value, finish: Callable[[Value, Value], Value]) -> Value:
 
 def _sine(r: Value) -> Value:
     square = r * r
-    return r * fma(polynomial(square, SIN), square, 1)
+    return r * multiply_add(polynomial(square, SIN), square, 1)
 
 
 def _cosine(r: Value) -> Value:
     square = r * r
-    return fma(polynomial(square, COS), square, 1)
+    return multiply_add(polynomial(square, COS), square, 1)
 
 
 def _is_odd(quadrant: Value) -> Value:

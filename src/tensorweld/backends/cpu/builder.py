@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from tensorweld.ir.loops import padded
@@ -240,6 +240,20 @@ class FunctionBuilder:
     def branch(self, condition: Register, if_true: str, if_false: str, then: str) -> None:
         """End the block, and start the one labelled `then`."""
         self.lines += [f"br {condition}, label %{if_true}, label %{if_false}", f"{then}:"]
+
+    def if_any_lane(
+        self, condition: Register, usual: Register, slow: Callable[[], Register]
+    ) -> Register:
+        """`usual`, or the value of the one block that `slow` emits if the condition ever holds."""
+        if (width := condition.width) > 1:
+            bits = self.compute(f"i{width}", 1, f"bitcast {condition} to i{width}")
+            condition = self.binary("icmp ne", bits, 0)
+        before, taken, done = (self.fresh("b") for _ in range(3))
+        self.begin_block(before)
+        self.branch(condition, taken, done, then=taken)
+        choices = f"[{usual.name}, %{before}], [{slow().name}, %{taken}]"
+        self.begin_block(done)
+        return self.compute(usual.element, usual.width, f"phi {usual.type} {choices}")
 
     def use(self, name: str, line: str = "") -> str:
         """Refer to a global, which this line declares or defines unless something else does."""

@@ -13,6 +13,7 @@ from tensorweld.backends.cpu.builder import (
     from_bits,
     literal,
 )
+from tensorweld.backends.cpu.fma import emit_fma
 from tensorweld.ir import ops
 from tensorweld.ir.types import F16, DType
 
@@ -26,7 +27,6 @@ _FLOAT_INTRINSICS = {
     ops.Floor: "floor",
     ops.Ceil: "ceil",
     ops.RoundEven: "roundeven",
-    ops.Fma: "fma",
 }
 _NO = literal("i1", "false")
 
@@ -41,6 +41,8 @@ def emit_primitive(out: FunctionBuilder, node: ops.Elementwise, xs: Sequence[Reg
         return out.intrinsic(_FLOAT_INTRINSICS[kind], *xs)
     sign = "s" if dtype.is_signed else "u"
     match node:
+        case ops.Fma():
+            return emit_fma(out, node, *xs)
         case ops.Select():
             return out.select(*xs)
         case ops.Compare(direction=direction) if dtype.is_float:

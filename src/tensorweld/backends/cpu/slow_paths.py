@@ -21,23 +21,12 @@ from tensorweld.ir.region import Region
 
 def emit_slow_path(out: FunctionBuilder, node: ops.SlowPath, xs: Sequence[Register]) -> Register:
     condition, usual = xs[:2]
-    is_needed = condition
-    if condition.width > 1:
-        bits = out.compute(f"i{usual.width}", 1, f"bitcast {condition} to i{usual.width}")
-        is_needed = out.binary("icmp ne", bits, 0)
-    before, slow, done = (out.fresh("b") for _ in range(3))
-    out.begin_block(before)
-    out.branch(is_needed, slow, done, then=slow)
     if usual.width == 1:
         callee, arguments = _scalar_function(out.module, node.slow), xs[2:]
     else:
         callee, arguments = _lane_by_lane(out.module, node.slow, xs), xs
-    fixed = out.compute(
-        usual.element, usual.width, f"call {usual.type} {out.use(callee)}({joined(arguments)})"
-    )
-    out.begin_block(done)
-    choices = f"[{usual.name}, %{before}], [{fixed.name}, %{slow}]"
-    return out.compute(usual.element, usual.width, f"phi {usual.type} {choices}")
+    call = f"call {usual.type} {out.use(callee)}({joined(arguments)})"
+    return out.if_any_lane(condition, usual, lambda: out.compute(usual.element, usual.width, call))
 
 
 def _define(out: FunctionBuilder, params: Sequence[Register], result: Register) -> str:

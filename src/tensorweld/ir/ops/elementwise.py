@@ -340,6 +340,8 @@ class Fma(Elementwise):
     x: Value
     y: Value
     z: Value
+    is_exact: bool = True
+    """Otherwise a processor with no such instruction may round the product too."""
     kinds = FLOATS
 
     def compute(self, x: Array, y: Array, z: Array) -> Any:
