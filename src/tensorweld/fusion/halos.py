@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Container, Iterable
+from typing import cast
 
 from tensorweld.ir import ops
 from tensorweld.ir.node import Node, Value
@@ -20,8 +21,10 @@ class HaloPad(ops.Pad):
 
 
 def padding_of(op: ops.Convolution) -> ops.Pad | None:
+    """Its window's, or else its operand's: quantized images are padded with their zero point."""
     if all((w.low, w.high, w.base_dilation) == (0, 0, 1) for w in op.window) or not op.size:
-        return None
+        is_padded = type(op.lhs) is ops.Pad and isinstance(op.lhs.fill, ops.Splat) and op.size
+        return cast(ops.Pad, op.lhs) if is_padded else None
     low, high, interior = ([0] * op.lhs.rank for _ in range(3))
     for axis, window in zip(op.dims.lhs[2:], op.window):
         low[axis], high[axis], interior[axis] = window.low, window.high, window.base_dilation - 1
@@ -32,8 +35,8 @@ def pad_first(op: ops.Convolution) -> Value:
     if (padded := padding_of(op)) is None:
         return op
     # The operand may already be the interior of just this padding.
-    if isinstance(op.lhs, ops.Slice) and isinstance(whole := op.lhs.x, HaloPad):
-        is_same = whole.interior_slice is op.lhs and whole.fields[1:] == padded.fields[1:]
+    if isinstance(padded.x, ops.Slice) and isinstance(whole := padded.x.x, HaloPad):
+        is_same = whole.interior_slice is padded.x and whole.fields[1:] == padded.fields[1:]
         padded = whole if is_same else padded
     plain = tuple(w._replace(low=0, high=0, base_dilation=1) for w in op.window)
     result: Value = op.replace(lhs=padded, window=plain)
@@ -44,8 +47,8 @@ def worth_a_halo(nodes: Iterable[Node], images: Container[Node]) -> dict[Node, o
     """The images that convolutions pad in one way alone. All their consumers can use that copy."""
     found: dict[Node, set[ops.Pad]] = defaultdict(set)
     for node in nodes:
-        if isinstance(node, ops.Convolution) and node.lhs in images and (pad := padding_of(node)):
-            found[node.lhs].add(pad)
+        if isinstance(node, ops.Convolution) and (pad := padding_of(node)) and pad.x in images:
+            found[pad.x].add(pad)
     return {x: pad for x, (pad, *others) in found.items() if not others and _is_thin(pad)}
 
 

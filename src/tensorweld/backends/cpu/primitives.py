@@ -151,6 +151,11 @@ def _convert(out: FunctionBuilder, x: Register, source: DType, target: DType) ->
     def number(value: int) -> Register:
         return out.splat(from_bits(ops.scalar(value, source).bits, source), x.width)
 
+    if target.bits <= 16:  # Both limits are floats, so a clamp does, and NaN fails its first test.
+        x = out.select(out.binary("fcmp ord", x, x), x, number(0)) if low else x
+        for test, edge in (("ogt", low), ("olt", high)):
+            x = out.select(out.binary(f"fcmp {test}", x, number(edge)), x, number(edge))
+        return out.int_cast(out.cast("fptosi", x, "i32"), element)
     result = out.cast("fptosi" if target.is_signed else "fptoui", x, element)
     for test, edge, value in (("ole", low, low), ("oge", high + 1, high), ("uno", 0, 0)):
         is_past = out.binary(f"fcmp {test}", x, number(edge))

@@ -5,10 +5,13 @@ from __future__ import annotations
 import math
 
 from tensorweld.frontends.onnx.broadcasting import broadcast_along
+from tensorweld.frontends.onnx.integers import integer_convolution, per_channel
 from tensorweld.frontends.onnx.op import Op
+from tensorweld.frontends.onnx.qdq import Quantized, quantized_input, scaled, sums_exactly
 from tensorweld.frontends.onnx.scatters import scatter_last
 from tensorweld.frontends.onnx.table import imports
 from tensorweld.frontends.onnx.windows import (
+    Window,
     convolve,
     per_axis,
     split_padding,
@@ -33,18 +36,48 @@ def _biased(op: Op, y: Value) -> Value:
     return ops.convert(y, op.input(0).dtype)
 
 
+def _on_bytes(op: Op, kernel: Quantized | None, window: Window) -> Value | None:
+    """The convolution, if its input is bytes with one scale, and its kernel has one an output."""
+    if not kernel or kernel.axis not in (None, 0) or not (x := quantized_input(op, 0)):
+        return None
+    if x.axis is not None or not sums_exactly(math.prod(kernel.codes.shape[1:])):
+        return None
+    total = integer_convolution(x.codes, kernel.codes, x.zero, kernel.zero, window, op["group"])
+    return scaled(op, total, x.scale, per_channel(kernel.scale, total.rank))
+
+
 @imports("Conv")
 def convolution(op: Op) -> Value:
     x, kernel = op.input(0), op.input(1)
     window = window_over(op, x.shape[2:], kernel.shape[2:])
-    return _biased(op, convolve(x, kernel, window, op["group"], _summed_type(op)))
+    y = _on_bytes(op, quantized_input(op, 1), window)
+    return _biased(op, y or convolve(x, kernel, window, op["group"], _summed_type(op)))
+
+
+def _mirrored(kernel: Value, groups: int) -> Value:
+    """A transposed convolution's kernel, as that of a convolution that dilates its input."""
+    inputs, outputs, *sizes = kernel.shape
+    kernel = ops.reshape(kernel, (groups, inputs // groups, outputs, *sizes))
+    taps = tuple(range(3, kernel.rank))
+    kernel = ops.transpose(ops.Reverse(kernel, taps), (0, 2, 1, *taps))
+    return ops.reshape(kernel, (groups * outputs, inputs // groups, *sizes))
+
+
+def _mirrored_bytes(op: Op) -> Quantized | None:
+    if not (kernel := quantized_input(op, 1)) or kernel.axis not in (None, 1):
+        return None
+    codes = _mirrored(kernel.codes, op["group"])
+    if kernel.axis is None:
+        return kernel._replace(codes=codes)
+    scale, zero = (op.folded(ops.concat([x] * op["group"], 0)) for x in (kernel.scale, kernel.zero))
+    return Quantized(codes, scale, zero, 0)
 
 
 @imports("ConvTranspose")
 def transposed_convolution(op: Op) -> Value:
     x, kernel, mode, groups = op.input(0), op.input(1), op["auto_pad"], op["group"]
     op.require(x.rank == kernel.rank > 2, f"{kernel.type} is no kernel for {x.type}")
-    (inputs, outputs, *sizes), rank = kernel.shape, x.rank - 2
+    sizes, rank = kernel.shape[2:], x.rank - 2
     wanted, extra = op.get("output_shape", ())[-rank:], per_axis(op, "output_padding", rank, 0)
     window = []
     for axis, (w, extent) in enumerate(zip(stated_window(op, sizes), x.shape[2:])):
@@ -57,11 +90,10 @@ def transposed_convolution(op: Op) -> Value:
             low, high = split_padding(excess, mode) if excess > 0 else (0, excess)
         ends = border - low, border - high + extra[axis]
         window.append(ops.WindowAxis(w.size, 1, *ends, w.stride, w.dilation))
-    kernel = ops.reshape(kernel, (groups, inputs // groups, outputs, *sizes))
-    taps = tuple(range(3, kernel.rank))
-    kernel = ops.transpose(ops.Reverse(kernel, taps), (0, 2, 1, *taps))
-    kernel = ops.reshape(kernel, (groups * outputs, inputs // groups, *sizes))
-    return _biased(op, convolve(x, kernel, tuple(window), groups, _summed_type(op)))
+    y = _on_bytes(op, _mirrored_bytes(op), tuple(window))
+    return _biased(
+        op, y or convolve(x, _mirrored(kernel, groups), tuple(window), groups, _summed_type(op))
+    )
 
 
 @imports("Col2Im")

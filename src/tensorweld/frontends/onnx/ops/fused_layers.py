@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import itertools
+from collections.abc import Sequence
 
 from tensorweld.frontends.layers.norms import normalize, scale_and_shift
 from tensorweld.frontends.onnx.broadcasting import broadcast_to
@@ -16,23 +17,36 @@ from tensorweld.ir import ops
 from tensorweld.ir.node import Value
 from tensorweld.ir.types import I32
 
+INERT_IN_ATTENTION = {"do_rotary": 0, "past_present_share_buffer": 0}
+
 
 @imports("Attention", domain=MICROSOFT)
-def projected_attention(op: Op) -> Value:
-    accept_only(op, "num_heads scale mask_filter_value unidirectional qkv_hidden_sizes", 6)
-    x, weights, mask = op.input(0), op.input(1), op.optional(3)
-    if op.optional(4) is not None or (mask is not None and mask.rank > 3):
-        raise op.unsupported("a past and a mask of rank 4 are not supported")
+def projected_attention(op: Op) -> list[Value]:
+    attributes = "num_heads scale mask_filter_value unidirectional qkv_hidden_sizes"
+    accept_only(op, attributes, 6, INERT_IN_ATTENTION)
+    x, weights = op.input(0), op.input(1)
     ends = itertools.accumulate(
         op.get("qkv_hidden_sizes") or [weights.shape[1] // 3] * 3, initial=0
     )
     projections = [
         matmul(x, ops.slice_axis(weights, 1, *span)) for span in itertools.pairwise(ends)
     ]
-    inner = copy.copy(op)
-    inner.items = [*projections, op.optional(2), mask, op.optional(5)]
-    inner.attributes = {k: v for k, v in op.attributes.items() if k != "qkv_hidden_sizes"}
-    return multi_head_attention(inner)[0]
+    return attend(op, projections, *map(op.optional, range(2, 6)))
+
+
+def attend(op: Op, projections: Sequence[Value], *rest: Value | None) -> list[Value]:
+    """The result and the present. A past and a present hold the keys and then the values."""
+    bias, mask, past, score_bias = rest
+    if mask is not None and mask.rank > 3:
+        raise op.unsupported("a mask of rank 4 is not supported")
+    inner, cached = copy.copy(op), [past and ops.index_axis(past, 0, n) for n in range(2)]
+    inner.items = [*projections, bias, mask, score_bias, *cached]
+    own = "qkv_hidden_sizes", *INERT_IN_ATTENTION
+    inner.attributes = {k: v for k, v in op.attributes.items() if k not in own}
+    y, *present = multi_head_attention(inner)
+    return (
+        [y, ops.concat([ops.reshape(x, (1, *x.shape)) for x in present], 0)] if op.wants(1) else [y]
+    )
 
 
 @imports("EmbedLayerNormalization", domain=MICROSOFT)

@@ -10,6 +10,7 @@ from tensorweld.frontends.onnx.contrib import MICROSOFT, accept_only
 from tensorweld.frontends.onnx.matmul import matmul
 from tensorweld.frontends.onnx.op import Op
 from tensorweld.frontends.onnx.ops.block_quantized import quantized_product
+from tensorweld.frontends.onnx.qdq import dequantized_product
 from tensorweld.frontends.onnx.table import imports
 from tensorweld.ir import ops
 from tensorweld.ir.node import Value
@@ -32,14 +33,18 @@ def _scaled(x: Value, factor: float) -> Value:
 def matrix_product(op: Op) -> Value:
     a, b = op.input(0), op.input(1)
     op.require(a.dtype is b.dtype, f"{a.type} and {b.type} differ in element type")
-    return quantized_product(op, a, 1) or matmul(a, b)
+    return dequantized_product(op) or quantized_product(op, a, 1) or matmul(a, b)
 
 
 @imports("Gemm")
 def general_matrix_product(op: Op) -> Value:
     a, b, c = _turned(op.input(0), op["transA"]), _turned(op.input(1), op["transB"]), op.optional(2)
     op.require(b.rank == 2 and a.dtype is b.dtype, f"{b.type} is no matrix of {a.dtype}")
-    y = quantized_product(op, ops.widened(a) if a.dtype.is_float else a, 1, bool(op["transB"]))
+    turns, wide = (
+        (bool(op["transA"]), bool(op["transB"])),
+        ops.widened(a) if a.dtype.is_float else a,
+    )
+    y = dequantized_product(op, *turns) or quantized_product(op, wide, 1, turns[1])
     y = _scaled(y or matmul(a, b, F32 if a.dtype.is_narrow else a.dtype), op["alpha"])
     if c is not None and op["beta"]:
         y += broadcast_to(_scaled(ops.convert(c, y.dtype), op["beta"]), y.shape)

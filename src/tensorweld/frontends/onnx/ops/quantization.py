@@ -3,16 +3,22 @@
 from __future__ import annotations
 
 from tensorweld.frontends.layers.packing import per_element
-from tensorweld.frontends.onnx.broadcasting import broadcast_along, broadcast_to
+from tensorweld.frontends.onnx.broadcasting import broadcast_all, broadcast_along, broadcast_to
 from tensorweld.frontends.onnx.contrib import MICROSOFT
-from tensorweld.frontends.onnx.matmul import matmul
+from tensorweld.frontends.onnx.integers import (
+    integer_convolution,
+    integer_product,
+    nonzero,
+    per_channel,
+)
 from tensorweld.frontends.onnx.op import Op
 from tensorweld.frontends.onnx.ops.casts import to_small_float
+from tensorweld.frontends.onnx.qdq import quantized_input
 from tensorweld.frontends.onnx.table import imports
-from tensorweld.frontends.onnx.windows import convolve, window_over
+from tensorweld.frontends.onnx.windows import window_over
 from tensorweld.ir import ops
 from tensorweld.ir.node import Value
-from tensorweld.ir.types import F32, I32, U8, DType
+from tensorweld.ir.types import F32, U8, DType
 
 
 def _for_each_element(op: Op, values: Value, x: Value) -> Value:
@@ -44,6 +50,15 @@ def quantize(op: Op) -> Value:
     dtype = op.dtype("output_dtype", U8) if zero is None else zero.dtype
     precision = op.dtype("precision", scale.dtype if scale.dtype.bits > 8 else F32)
     precision = precision if precision.is_float else F32
+    if precision is F32 and (known := quantized_input(op, 0)) and known.axis is None:
+        given = (
+            op.folded(ops.reshape(y, ()))
+            for y in (scale, zero or ops.scalar(0, dtype))
+            if y.size == 1
+        )
+        if tuple(given) == (known.scale, known.zero):
+            return known.codes
+    zero = nonzero(zero) if dtype.is_integer else zero
     ratio = ops.convert(x, precision) / _for_each_element(op, ops.convert(scale, precision), x)
     ratio, zero = ops.widened(ratio), zero and _for_each_element(op, zero, x)
     if dtype.is_integer:
@@ -56,17 +71,21 @@ def quantize(op: Op) -> Value:
 @imports("DequantizeLinear")
 @imports("DequantizeLinear", domain=MICROSOFT)
 def dequantize(op: Op) -> Value:
-    x, scale, zero = op.input(0), op.input(1), op.optional(2)
+    x, scale, zero = op.input(0), op.input(1), nonzero(op.optional(2))
     y = ops.convert(x, F32)
     if zero is not None:
-        y -= _for_each_element(op, ops.convert(zero, F32), x)
+        y -= _for_each_element(op, op.folded(ops.convert(zero, F32)), x)
     y *= _for_each_element(op, ops.convert(scale, F32), x)
     return ops.convert(y, op.dtype("output_dtype", scale.dtype))
 
 
 @imports("DynamicQuantizeLinear")
-def quantize_dynamically(op: Op) -> list[Value]:
-    x = op.input(0)
+def dynamic_quantization(op: Op) -> list[Value]:
+    return quantize_dynamically(op.input(0))
+
+
+def quantize_dynamically(x: Value) -> list[Value]:
+    """The codes, scale and zero point with which bytes span all of x, and 0."""
     origin = ops.scalar(0, x.dtype)
     low, high = (end(ops.reduce(end, x, range(x.rank)), origin) for end in (ops.Min, ops.Max))
     scale = ops.where(high.eq(low), 1, (high - low) / 255)
@@ -80,40 +99,24 @@ def _as_column(x: Value) -> Value:
     return ops.reshape(x, (x.size, 1)) if x.rank == 1 else x
 
 
-def _centred(x: Value, zero: Value | None) -> Value:
-    x = ops.convert(x, I32)
-    return x if zero is None else x - broadcast_to(ops.convert(zero, I32), x.shape)
-
-
-def _integer_product(a: Value, b: Value, a_zero: Value | None, b_zero: Value | None) -> Value:
-    """The bytes are multiplied as they are, and the zero points taken out through sums."""
-    a_zero = a_zero and _as_column(a_zero)
-    if min(a.rank, b.rank) < 2:
-        return matmul(_centred(a, a_zero), _centred(b, b_zero))
-    total = matmul(a, b, I32)
-    for zero, other, axis in ((a_zero, _centred(b, b_zero), -2), (b_zero, _centred(a, None), -1)):
-        if zero is not None:
-            axes = [axis % other.rank]
-            sums = ops.keep_dims(ops.reduce(ops.Add, other, axes), axes, other)
-            total -= broadcast_to(ops.convert(zero, I32), total.shape) * broadcast_to(
-                sums, total.shape
-            )
-    return total
+def _product(a: Value, b: Value, a_zero: Value | None, b_zero: Value | None) -> Value:
+    return integer_product(a, b, a_zero and _as_column(a_zero), b_zero)
 
 
 @imports("MatMulInteger")
-def integer_product(op: Op) -> Value:
-    return _integer_product(op.input(0), op.input(1), op.optional(2), op.optional(3))
+def product_of_integers(op: Op) -> Value:
+    return _product(op.input(0), op.input(1), op.optional(2), op.optional(3))
 
 
 def _requantized(op: Op, total: Value, left_scale: Value, right_scale: Value) -> Value:
     """For the ops whose inputs 6 and 7 are the result's scale and zero point."""
     scales = (ops.convert(scale, F32) for scale in (left_scale, right_scale, op.input(6)))
-    left, right, own = (broadcast_to(scale, total.shape) for scale in scales)
+    left, right, own = broadcast_all(*scales)
+    factor = broadcast_to(op.folded(left * right / own), total.shape)
     zero = broadcast_to(op.input(7), total.shape)
     if not zero.dtype.is_integer:
         raise op.unsupported(f"results of {zero.dtype} are not supported")
-    return _rounded(ops.convert(total, F32) * (left * right / own), zero, zero.dtype)
+    return _rounded(ops.convert(total, F32) * factor, zero, zero.dtype)
 
 
 @imports("QLinearMatMul")
@@ -121,26 +124,25 @@ def requantized_product(op: Op) -> Value:
     a, a_scale, a_zero, b, b_scale, b_zero, *_ = op.inputs
     if a.dtype.is_float or b.dtype.is_float:
         raise op.unsupported("operands of 8-bit floats are not supported")
-    return _requantized(op, _integer_product(a, b, a_zero, b_zero), _as_column(a_scale), b_scale)
+    return _requantized(op, _product(a, b, a_zero, b_zero), _as_column(a_scale), b_scale)
 
 
-def _integer_convolution(
+def _convolution(
     op: Op, x: Value, kernel: Value, x_zero: Value | None, kernel_zero: Value | None
 ) -> Value:
-    kernel = _centred(kernel, kernel_zero and broadcast_along(kernel_zero, 0, kernel.shape))
     window = window_over(op, x.shape[2:], kernel.shape[2:])
-    return convolve(_centred(x, x_zero), kernel, window, op["group"], I32)
+    return integer_convolution(x, kernel, x_zero, kernel_zero, window, op["group"])
 
 
 @imports("ConvInteger")
-def integer_convolution(op: Op) -> Value:
-    return _integer_convolution(op, op.input(0), op.input(1), op.optional(2), op.optional(3))
+def convolution_of_integers(op: Op) -> Value:
+    return _convolution(op, op.input(0), op.input(1), op.optional(2), op.optional(3))
 
 
 @imports("QLinearConv")
 def quantized_convolution(op: Op) -> Value:
     x, x_scale, x_zero, kernel, kernel_scale, kernel_zero = map(op.input, range(6))
-    total = _integer_convolution(op, x, kernel, x_zero, kernel_zero)
+    total = _convolution(op, x, kernel, x_zero, kernel_zero)
     if (bias := op.optional(8)) is not None:
         total += broadcast_along(bias, 1, total.shape)
-    return _requantized(op, total, x_scale, broadcast_along(kernel_scale, 1, total.shape))
+    return _requantized(op, total, x_scale, per_channel(kernel_scale, x.rank))
