@@ -30,7 +30,8 @@ if TYPE_CHECKING:
     from tensorweld.diagnose.explanation import Explanation
     from tensorweld.diagnose.faults.api import verify
     from tensorweld.diagnose.faults.verification import Verification
-    from tensorweld.jax import jit
+    from tensorweld.jax.api import jit
+    from tensorweld.jax.enabling import disable, enable
     from tensorweld.rewrites.report import Report, RewriteWarning
     from tensorweld.rewrites.rule import rule
 
@@ -52,6 +53,8 @@ __all__ = [
     "Verification",
     "__version__",
     "compile",
+    "disable",
+    "enable",
     "explain",
     "jit",
     "load",
@@ -69,8 +72,10 @@ _DEFINED_IN = {
     "RewriteWarning": "rewrites.report",
     "Verification": "diagnose.faults.verification",
     "compile": "compiler.executable",
+    "disable": "jax.enabling",
+    "enable": "jax.enabling",
     "explain": "diagnose.api",
-    "jit": "jax",
+    "jit": "jax.api",
     "load": "compiler.module",
     "optimize": "compiler.optimize",
     "parse": "compiler.module",

@@ -17,9 +17,10 @@ OLDEST, NEWEST = "0.10.2", "0.12.2"
 _PATHS = {
     path.rpartition(".")[2]: path
     for package, names in {
-        "jax._src": "checkify core dispatch effects shard_map sharding_impls source_info_util",
+        "jax._src": "checkify compiler core dispatch effects shard_map sharding_impls "
+        "source_info_util",
         "jax._src.array": "ArrayImpl",
-        "jax._src.interpreters": "ad batching mlir partial_eval",
+        "jax._src.interpreters": "ad batching mlir partial_eval pxla",
         "jax._src.lax": "eval_jaxpr",
         "jax._src.state": "discharge",
         "jaxlib": "version xla_client",

@@ -8,14 +8,15 @@ from jax import lax
 
 import tensorweld as tw
 from support.jitting import assert_same, record_compiles
+from tensorweld.compiler.executable import Settings
 from tensorweld.compiler.guards import MAX_VARIANTS
 from tensorweld.jax import xla_lowering
 
-X = np.arange(1, 17, dtype=np.float32)
+X = np.arange(1, 16385, dtype=np.float32)
 
 
 def prefix_sum(x, n, step=1):
-    return jnp.where(jnp.arange(16) < n, x, 0).sum() + step
+    return jnp.where(jnp.arange(x.size) < n, x, 0).sum() + step
 
 
 @pytest.fixture(params=["cpu", "xla"])
@@ -83,10 +84,35 @@ def test_under_an_outer_jit_only_the_handler_can_see_values(backend, compiled):
     assert compiled() == ([1, 1] if backend == "cpu" else [2])
 
 
-def test_a_flag_that_chooses_a_branch(backend, compiled):
-    fast = tw.jit(lambda flag, x, y: lax.cond(flag, lambda: x + 1, lambda: y), backend=backend)
-    assert [fast(flag, X, -X)[0] for flag in (True, False, True)] == [2, -1, 2]
+def test_a_flag_that_chooses_between_costly_values(backend, compiled):
+    fast = tw.jit(lambda flag, x, y: jnp.where(flag, jnp.sqrt(x), y), backend=backend)
+    assert [fast(flag, X, -X)[3] for flag in (True, False, True)] == [2, -4, 2]
     assert compiled() == [2, 2]
+
+
+def test_a_counter_that_chooses_a_branch_compiles_once(backend, compiled):
+    fast = tw.jit(lambda i, x: lax.cond(i % 4 == 0, jnp.sqrt, jnp.negative, x), backend=backend)
+    assert [fast(i, X)[3] for i in range(12)] == [2, -4, -4, -4] * 3
+    assert compiled() == [2]
+
+
+def every_fourth(x, step):
+    body = lambda x, _: (jnp.where(step % 4 == 0, jnp.sqrt(x), x) + step, None)  # noqa: E731
+    return lax.scan(body, x, length=2)[0]
+
+
+def test_a_counter_compiles_once_for_each_outcome_that_saves_work(monkeypatch):
+    compiles = record_compiles(monkeypatch)
+    fast, reference = tw.jit(every_fourth, donate_argnums=0), jax.jit(every_fourth)
+    for step in range(12):
+        assert_same(fast(jnp.array(X), step), reference(X, step))
+    assert len(compiles) == 3  # one computes the outcome
+    builds, build = [], Settings.build
+    monkeypatch.setattr(Settings, "build", lambda *xs: builds.append(xs) or build(*xs))
+    exe = tw.compile(tw.parse(reference.lower(X, 0).as_text()), specialize_argnums="auto")
+    for step in range(12):
+        np.testing.assert_allclose(exe(X, np.int32(step))[0], reference(X, step), 1e-6)
+    assert len(builds) == 2
 
 
 def test_a_scalar_that_guards_nothing_compiles_once(backend, compiled):

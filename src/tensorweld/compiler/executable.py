@@ -6,14 +6,14 @@ import dataclasses
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from numbers import Integral
-from typing import Any, Literal, NamedTuple, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar, cast
 
 import numpy as np
 
 from tensorweld.compiler.guards import Guard, GuardedCache, Trace, value_guard
 from tensorweld.compiler.module import Module
 from tensorweld.compiler.options import Options
-from tensorweld.compiler.specialize import choose_guards, specialize
+from tensorweld.compiler.specialize import specialize
 from tensorweld.compiler.targets import Runner, Target, build, target_named
 from tensorweld.errors import ArgumentError, ShapeError, UnsupportedError
 from tensorweld.frontends.protocol import Imported, Signature, SourceProgram, dense
@@ -25,6 +25,9 @@ from tensorweld.runtime.abi import Stats
 from tensorweld.runtime.forks import no_fork
 from tensorweld.runtime.host import address_space_bytes, memory_bytes, thread_count
 from tensorweld.tuning.requests import requested
+
+if TYPE_CHECKING:
+    from tensorweld.compiler.auto_guards import Guards
 
 T = TypeVar("T", bound=Hashable)
 
@@ -67,8 +70,15 @@ class Settings:
     def build(self, graph: Graph) -> Runner:
         return build(graph, self.target, self.options, self.threads, self.seeds)
 
-    def guarded_params(self, graph: Graph) -> tuple[int, ...]:
-        return choose_guards(graph) if self.specialized == "auto" else self.specialized
+    def guards(self, graph: Graph, ignored: Sequence[int] = ()) -> Guards | None:
+        if not self.specialized:
+            return None
+        from tensorweld.compiler.auto_guards import Guards, choose_guards  # it loads the analyses
+
+        if self.specialized != "auto":
+            return Guards.on(graph, self.specialized)
+        chosen = choose_guards(graph, ignored)
+        return chosen if chosen.params or chosen.outcomes.results else None
 
 
 class CallGuards(NamedTuple):
@@ -126,13 +136,21 @@ def import_for_call(program: SourceProgram, signature: Signature, guards: CallGu
 
 def specialize_for_call(imported: Imported, trace: Trace, settings: Settings) -> Graph:
     """The graph specialized on its guarded parameters, or the general one past `MAX_VARIANTS`."""
-    params = settings.guarded_params(imported.graph)
-    if settings.specialized == "auto" and imported.operands:  # Sizes have guards of their own.
-        params = tuple(at for at in params if imported.operands[at] < len(trace.signature))
-    positions = [imported.operands[at] if imported.operands else at for at in params]
-    if not params or trace.guard(lambda: value_guard(positions)) is None:
-        return imported.graph
-    return specialize(imported.graph, {at: trace.arrays[n] for at, n in zip(params, positions)})
+    graph = imported.graph
+    operands = imported.operands or range(len(graph.main.params))
+    # Sizes have guards of their own.
+    sizes = [at for at, n in enumerate(operands) if n >= len(trace.signature)]
+    if not (guards := settings.guards(graph, sizes)):
+        return graph
+
+    def outcomes(arrays: list[Array]) -> list[Array]:
+        return guards.evaluate(lambda at: arrays[operands[at]]) if guards.outcomes.results else []
+
+    positions = [operands[at] for at in guards.params]
+    if trace.guard(lambda: value_guard(positions, computed=outcomes)) is None:
+        return graph
+    values = {at: trace.arrays[n] for at, n in zip(guards.params, positions)}
+    return specialize(guards.with_outcomes(graph, outcomes(trace.arrays)), values)
 
 
 class _Code(NamedTuple):
@@ -158,7 +176,7 @@ class Executable:
         self._declared = tuple(type_.shape for type_ in program.param_types)
         if program.is_static:
             self._static = program.import_graph(self._declared, settings.options.numerics, None)
-            if not settings.guarded_params(self._static.graph):
+            if not settings.guards(self._static.graph):
                 self._latest = self._cache.lookup(self._declared, [], self._compile)
 
     def __repr__(self) -> str:

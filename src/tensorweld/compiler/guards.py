@@ -41,9 +41,18 @@ class Guard:
         return found
 
 
-def value_guard(positions: Sequence[int], limit: int | None = MAX_VARIANTS) -> Guard:
-    """Its outcome is the bytes of these arrays."""
-    return Guard(lambda xs: b"".join([np.asarray(xs[at]).tobytes() for at in positions]), limit)
+def value_guard(
+    positions: Sequence[int],
+    limit: int | None = MAX_VARIANTS,
+    computed: Callable[[list[Any]], list[Any]] = lambda arrays: [],
+) -> Guard:
+    """Its outcome is the bytes of these arrays, and of those that are `computed` from the call."""
+
+    def test(arrays: list[Any]) -> bytes:
+        values = *(arrays[at] for at in positions), *computed(arrays)
+        return b"".join([np.asarray(x).tobytes() for x in values])
+
+    return Guard(test, limit)
 
 
 class Trace:

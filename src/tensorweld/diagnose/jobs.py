@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from tensorweld.compiler.auto_guards import choose_guards
 from tensorweld.compiler.boundary import expose
 from tensorweld.compiler.executable import (
     CallGuards,
@@ -19,7 +20,7 @@ from tensorweld.compiler.executable import (
 from tensorweld.compiler.guards import Trace
 from tensorweld.compiler.module import Module
 from tensorweld.compiler.options import Options
-from tensorweld.compiler.specialize import choose_guards, specialize
+from tensorweld.compiler.specialize import specialize
 from tensorweld.compiler.targets import target_named
 from tensorweld.errors import ArgumentError
 from tensorweld.frontends import stablehlo
@@ -82,7 +83,11 @@ def function_job(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) 
     graph = replace(program.graph(), name=settings.name, callbacks=call.callbacks)
     count = len(program.param_types)
     guards = {at + count for at in call.specialized}
-    guards.update(choose_guards(graph) if settings.chooses_guards else ())
+    if settings.chooses_guards:
+        chosen = choose_guards(graph, [at for at in range(count) if call.value(at - count) is None])
+        guards.update(chosen.params)
+        outcomes = chosen.evaluate(lambda at: np.asarray(call.value(at - count)))
+        graph = chosen.with_outcomes(graph, outcomes)
     values = {at: value for at in guards if (value := call.value(at - count)) is not None}
     donated = sorted({at + count for at in call.donated} - guards)
     return Job(

@@ -8,7 +8,6 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from tensorweld.diagnose import cost_analysis
 from tensorweld.diagnose.jobs import Job
 from tensorweld.diagnose.lifetimes import Lifetimes
 from tensorweld.diagnose.records import Declined, Remark, StageRecord, StepRecord, Summary
@@ -20,7 +19,7 @@ from tensorweld.diagnose.sources import (
     sources_of,
     title_of,
 )
-from tensorweld.ir import ops
+from tensorweld.ir import cost_analysis, ops
 from tensorweld.ir.gc import gc_paused
 from tensorweld.ir.index import Axis
 from tensorweld.ir.remarks import Remarks

@@ -1,5 +1,1 @@
-"""`jit`: JAX functions compiled by tensorweld."""
-
-from tensorweld.jax.api import jit
-
-__all__ = ["jit"]
+"""JAX programs compiled by tensorweld: one function with `jit`, or all of them with `enable`."""

@@ -16,9 +16,10 @@ from tensorweld.compiler.options import Options
 from tensorweld.errors import LimitError, UnsupportedError
 from tensorweld.ir.gc import gc_paused
 from tensorweld.ir.types import Array
-from tensorweld.jax import failures, handler
+from tensorweld.jax import analyses, failures, handler
 from tensorweld.jax.native_source import NativeSource, unpacked
 from tensorweld.jax.settings import Settings
+from tensorweld.jax.triage import Request
 from tensorweld.runtime.abi import NativeProgram
 from tensorweld.runtime.host_calls import array_at, python_callback
 from tensorweld.runtime.once import once
@@ -43,26 +44,35 @@ class CallSite:
         settings: Settings,
         key: int,
     ) -> None:
-        self._source = source
+        self.source, self.key = source, key
+        self.stands_for: Request | None = None
+        """The module that this call is the whole of, under `enable`."""
         self._options = options
         self._guards = guards
         self._settings = settings
+        self._types = source.buffer_types + source.outcome_types
         self._variants: GuardedCache[object] = GuardedCache()
+        self._latest: dict[int, Array] = {}
         self._record = handler.SiteRecord(
             owner=id(self),
             param_count=len(source.param_types),
-            buffer_count=len(source.param_types) + len(source.result_types),
+            buffer_count=len(source.buffer_types),
+            outcome_count=len(source.outcome_types),
             guards=self._operands(guards),
             latest_stats_number=ctypes.pointer(settings.log.latest_number),
         )
+        if source.outcome_types:
+            self._outcomes = LoadedProgram(source.compile_outcomes(options), 1)
+            self._record.outcomes = ctypes.pointer(self._outcomes.record)
         if guards:
             self.aliases = _pair_by_type(source, options.donate)
         else:
             program = source.compile(options, {})
             self.aliases = program.aliases
             self._variants.lookup((), [], lambda trace: self._load(program, None))
-            del self._source
+            source.release_graph()
         _handler().register(self, self._record, key)
+        analyses.register(self)
 
     def __call__(self) -> None:
         """Only a callable can be tied to an executable's lifetime. No op refers to this one."""
@@ -73,21 +83,29 @@ class CallSite:
 
     @gc_paused()
     def add_variant(self, buffers: Any) -> None:
-        types = self._source.param_types
-        values = [array_at(buffers[at], types[at]).copy() for at in self._guards]
+        values = [array_at(buffers[at], self._types[at]).copy() for at in self._guards]
 
         def compile_(trace: Trace) -> object:
             found = cast(bytes | None, trace.guard(lambda: value_guard(range(len(values)))))
             bound = {} if found is None else dict(zip(self._guards, values))
+            self._latest = bound
             return self._load(self._lower(bound), found)
 
         self._variants.lookup((), values, compile_)
+
+    def analyze(self) -> analyses.Analysis:
+        """Of the variant that was compiled last, or else of the general program."""
+        options = self._options
+        if self._guards:
+            options = replace(options, donate=tuple(sorted(param for _, param in self.aliases)))
+        program, graph = self.source.compile(options, self._latest), self.source.graph(self._latest)
+        return analyses.analyze(program, graph, options, self._settings.threads)
 
     def _lower(self, values: dict[int, Array]) -> NativeProgram:
         donate = {param for _, param in self.aliases}
         while True:
             options = replace(self._options, donate=tuple(sorted(donate)))
-            program = self._source.compile(options, values)
+            program = self.source.compile(options, values)
             unexpected = {param for _, param in set(program.aliases) - set(self.aliases)}
             if not unexpected:
                 return program
@@ -107,8 +125,7 @@ class CallSite:
         return loaded, values, variant
 
     def _operands(self, indices: Sequence[int]) -> handler.Operands:
-        types = self._source.param_types
-        items = [handler.Operand(at, types[at].nbytes) for at in indices]
+        items = [handler.Operand(at, self._types[at].nbytes) for at in indices]
         return handler.Operands(len(items), (handler.Operand * len(items))(*items))
 
 

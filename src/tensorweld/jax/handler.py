@@ -13,6 +13,7 @@ MAX_SITES = 1 << 20
 PROBES = 256
 MESSAGE_BYTES = 8192
 UNKNOWN_SITE = -3
+OUTCOME_BYTES = sizeof(c_int64)
 ERROR_ARGUMENT_BYTES = ffi.ErrorArguments.code.offset + sizeof(c_int32)
 
 
@@ -40,6 +41,8 @@ class SiteRecord(Structure):
         ("owner", c_void_p),
         ("param_count", c_int64),
         ("buffer_count", c_int64),
+        ("outcome_count", c_int64),
+        ("outcomes", POINTER(ExecutionContext)),  # computes guards, into buffers after the others
         ("guards", Operands),
         ("variant_count", c_int64),
         ("variants", POINTER(Variant) * MAX_VARIANTS),
@@ -83,11 +86,18 @@ def handle(frame: ffi.CallFrame) -> int:
 
 
 def run_site(site: SiteRecord, frame: ffi.CallFrame) -> int:
-    buffers = stack(c_int64, site.buffer_count)  # the order token's parameter stays unset
+    # The order token's parameter stays unset.
+    buffers = stack(c_int64, site.buffer_count + site.outcome_count)
     for index in range(frame.operands.size):
         buffers[index] = frame.operands.items[index].data
     for index in range(frame.results.size):
         buffers[site.param_count + index] = frame.results.items[index].data
+    outcomes: int = stack(c_int64, site.outcome_count)
+    for index in range(site.outcome_count):
+        buffers[site.buffer_count + index] = outcomes + index * OUTCOME_BYTES
+    status: int = site.outcomes.run(site.outcomes, buffers) if site.outcome_count else 0
+    if status:
+        return status
     variant = view(Variant, find_variant(site, buffers))
     while not variant:
         status = call_python(registry.add_variant, site.owner, 0, buffers)

@@ -9,8 +9,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from tensorweld.compiler.auto_guards import choose_guards
 from tensorweld.compiler.guards import GuardedCache, Trace, value_guard
-from tensorweld.compiler.specialize import choose_guards
 from tensorweld.frontends import stablehlo
 from tensorweld.ir.types import ORDER, Array
 from tensorweld.jax.arguments import Call
@@ -66,7 +66,8 @@ class XlaVariants:
         module = self._stager.plain_jit().lower(*call[0], **call[1]).compiler_ir()
         graph = stablehlo.parse(module, self._stager.settings.name).portable_graph()
         first_leaf = sum(type_ != ORDER for type_ in graph.main.param_types) - len(leaves)
-        return [at - first_leaf for at in choose_guards(graph) if at >= first_leaf]
+        # Only an argument can be bound while tracing, so computed outcomes stay XLA's branches.
+        return [at - first_leaf for at in choose_guards(graph, range(first_leaf)).params]
 
     def _refuse_guards(self, call: Call) -> Call:
         if self._guards(call, jax.tree.leaves(self._stager.dynamic(call))):

@@ -34,6 +34,11 @@ def _native(targets: str, operands: int | None = None) -> Callable[[_F], _F]:
     return register
 
 
+def is_third_party(op: ops.CustomCall) -> bool:
+    """Whether only XLA can run it."""
+    return op.target not in host.CALLBACKS and not any(x.fullmatch(op.target) for x, _ in _NATIVE)
+
+
 @lowers(ops.CustomCall, table=BEFORE_SPLITTING)
 def lower_custom_call(op: ops.CustomCall, context: Context) -> Sequence[Value]:
     lowering = next((found for targets, found in _NATIVE if targets.fullmatch(op.target)), None)

@@ -13,13 +13,13 @@ from tensorweld.legalize.lowering import (
     refusal,
 )
 
-_CALLBACKS = "xla_ffi_python_cpu_callback", "xla_ffi_partitioned_python_cpu_callback"
+CALLBACKS = "xla_ffi_python_cpu_callback", "xla_ffi_partitioned_python_cpu_callback"
 _BUFFER_CALLBACK = "xla_buffer_python_cpu_callback"
 
 
 def host_call(op: ops.CustomCall, context: Context) -> ops.HostCall:
     number = None
-    if op.target in _CALLBACKS:
+    if op.target in CALLBACKS:
         number = _callback_number(op, context)
         name, function = "Python callback", context.callbacks[number]
     else:

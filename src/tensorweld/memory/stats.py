@@ -5,8 +5,11 @@ A loop's counter and test, and other single numbers that never leave a register,
 
 from __future__ import annotations
 
-from tensorweld.ir import ops
-from tensorweld.ir.steps import Call, Kernel, Step
+import math
+
+from tensorweld.analysis.loops import loop_info
+from tensorweld.ir import cost_analysis, ops
+from tensorweld.ir.steps import Block, Call, Kernel, Loop, Step
 from tensorweld.memory.bufferize import Bufferized
 from tensorweld.memory.buffers import Buffer, Copy, MemorySpace
 from tensorweld.runtime.abi import Stats
@@ -37,3 +40,27 @@ def count(placed: Bufferized, arena_bytes: int) -> Stats:
         temp_bytes=arena_bytes + sum(x.nbytes for x in made if x.space is MemorySpace.STACK),
         host_calls=host_calls,
     )
+
+
+def total_cost(block: Block) -> tuple[int, int]:
+    """Flops, and bytes read and written. A loop with no known trip count is counted once."""
+    costs = [_cost(step) for step in block.steps]
+    return sum(flops for flops, _ in costs), sum(nbytes for _, nbytes in costs)
+
+
+def _cost(step: Step) -> tuple[int, int]:
+    if isinstance(step, Kernel):
+        written = cost_analysis.bytes_written(step)
+        nbytes = cost_analysis.bytes_read(step) + sum(written[x] for x in step.writes)
+        return sum(map(cost_analysis.flops, step.stages)), nbytes
+    if isinstance(step, Call):
+        op = step.op
+        flops = 5 * op.re.size * math.log2(op.re.shape[1]) if type(op) is ops.FftColumns else 0
+        return round(flops), sum(x.nbytes for x in (*step.reads, *step.outputs))
+    if isinstance(step, Loop):
+        trips = loop_info(step.op).trip_count if step.op else None
+        flops, nbytes = total_cost(step.body)
+        return (flops, nbytes) if trips is None else (trips * flops, trips * nbytes)
+    if isinstance(step, Copy):
+        return 0, 2 * step.source.nbytes
+    return max(map(total_cost, step.blocks), default=(0, 0))

@@ -11,6 +11,7 @@ from tensorweld.frontends.stablehlo.ops.table import handles
 from tensorweld.frontends.stablehlo.syntax import Operation
 from tensorweld.ir import ops
 from tensorweld.ir.node import Value
+from tensorweld.ir.ops.constants import Literal
 
 _NODES: dict[str, Callable[..., Value]] = {
     "abs": ops.Abs,
@@ -79,6 +80,8 @@ def _constant(importer: Importer, op: Operation) -> Value:
     dtype, data = op.type.dtype, op["value"]
     if not isinstance(data, np.ndarray):
         raise op.unsupported(f"has no dense data in the program: {op.attributes['value'].text:.80}")
+    if name := op.get("tensorweld.weight"):
+        return ops.Weight(name, Literal(data.view(dtype.numpy)))
     return ops.constant(data.view(dtype.numpy))
 
 
