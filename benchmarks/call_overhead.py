@@ -65,7 +65,8 @@ def main():
     }
     print(f"{'microseconds a call':<24}{'jax.jit':>10}{'cpu':>10}{'xla':>10}")
     for name, (function, arrays, number) in cases.items():
-        compiled = (jax.jit(function), tw.jit(function), tw.jit(function, backend="xla"))
+        ours = partial(tw.jit, function, specialize_argnums=1 if function is masked else "auto")
+        compiled = (jax.jit(function), ours(), ours(backend="xla"))
         times = [microseconds(partial(finish, each, *arrays), number) for each in compiled]
         rows[name] = dict(zip(("jax_us", "cpu_us", "xla_us"), times))
         print(f"{name:<24}" + "".join(f"{time:>10.1f}" for time in times))

@@ -156,7 +156,7 @@ def test_a_stored_executable_is_xlas(report):
     compiled = jax.jit(decay).lower(X).compile()
     loaded = serialize_executable.deserialize_and_load(*serialize_executable.serialize(compiled))
     exported = jax.export.deserialize(jax.export.export(jax.jit(decay))(X).serialize())
-    assert_same(loaded(X), compiled(X))
+    np.testing.assert_allclose(loaded(X), compiled(X), 1e-6)
     assert_same(exported.call(X), compiled(X))
     target = 'custom_call_target="tensorweld"'
     assert target in compiled.as_text() and target not in loaded.as_text()

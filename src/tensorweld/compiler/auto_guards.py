@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from tensorweld.ir import ops
 from tensorweld.ir.module import Graph
@@ -34,8 +34,11 @@ class Guards(NamedTuple):
 
     def evaluate(self, argument: Callable[[int], Array]) -> list[Array]:
         """The outcomes. Only the arguments that they depend on are asked for."""
-        read = tuple(x for x in self.outcomes.nodes if isinstance(x, Parameter))
-        return Region(read, self.outcomes.results).evaluate(*(argument(x.index) for x in read))
+        live = set(self.outcomes.nodes)
+        arguments = (
+            argument(at) if x in live else None for at, x in enumerate(self.outcomes.params)
+        )
+        return self.outcomes.evaluate(*cast(Iterable[Array], arguments))
 
     def with_outcomes(self, graph: Graph, outcomes: Sequence[Array]) -> Graph:
         """The graph with each outcome as a constant. Other uses of its parameters remain."""
@@ -97,7 +100,9 @@ def choose_guards(graph: Graph, ignored: Container[int] = ()) -> Guards:
     outcomes = tuple(
         x for x in chosen if any(type(y) is Parameter for y in topological([x], params))
     )
-    return Guards(tuple(sorted(x.index for x in params)), Region(main.params, outcomes))
+    return Guards(
+        tuple(at for at, x in enumerate(main.params) if x in params), Region(main.params, outcomes)
+    )
 
 
 def _fills_a_word_at_most(x: Value) -> bool:
