@@ -32,7 +32,7 @@ from tensorweld.schedule.choices import choosing
 from tensorweld.tuning.database import TuningDatabase
 
 _SUFFIXES = {abi.Dialect.OPENCL: "cl", abi.Dialect.CUDA: "cu", abi.Dialect.HIP: "hip"}
-MACHINE = Machine()
+MACHINE = Machine(features=frozenset({"dp4a"}))
 """For the passes shared with the CPU, so that a device's code does not depend on its host."""
 
 

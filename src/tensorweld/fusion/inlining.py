@@ -15,6 +15,7 @@ from tensorweld.fusion.halos import HaloPad
 from tensorweld.fusion.layout import channel_axes, choose_strides
 from tensorweld.fusion.roots import ElementalEmitter, Storage
 from tensorweld.fusion.splices import Splice
+from tensorweld.fusion.words import OfWords, word_axes
 from tensorweld.ir import costs, ops
 from tensorweld.ir.index import (
     ZERO,
@@ -100,6 +101,13 @@ def _beneath_views(x: Value) -> Node:
     return x.op if isinstance(x, Result) else x
 
 
+def _beneath_windows(x: Value) -> Value:
+    """A halo's interior, or a hint, has the axes and the layout of what it is a part of."""
+    while (isinstance(x, ops.Slice) and isinstance(x.x, HaloPad)) or ops.is_hint(x):
+        x = x.x
+    return x
+
+
 def _declined(node: Node, demands: Collection[Demand]) -> str | None:
     is_optional = demands and node.operands and not isinstance(node, Result)
     is_skipped = is_optional and not should_run(OptKind.INLINE, node)
@@ -153,6 +161,8 @@ class Inliner:
         self._whole: set[Node] = set(region.results)
         self._wanted: set[Node] = set()
         self._in_blocks: set[Node] = set()
+        self._in_words: dict[Node, int] = {}
+        """The operands that must be stored, each with the axis that must be contiguous."""
         self._depths: dict[Node, int] = {}
         """For each inlined node, the most ops between it and a store."""
         self._demands: dict[Node, dict[Demand, None]] = defaultdict(dict)
@@ -162,6 +172,8 @@ class Inliner:
                 self._wanted.update(updates.stored_before_update(node, bases, self._users))
             if isinstance(node, ops.BlockProduct):
                 self._in_blocks.update(map(_beneath_views, node.inputs))
+            if isinstance(node, OfWords):
+                self._in_words[_beneath_windows(node.lhs)] = word_axes(node)[0]
         self._of_weights = _of_weights(region.nodes)
         self._channels = channel_axes(region.nodes)
         self._epilogues = _epilogues(region.nodes, self._users)
@@ -201,6 +213,8 @@ class Inliner:
             return "it is read from a buffer that is then updated in place"
         if node in self._in_blocks:
             return "a quantized matmul reads it a block at a time"
+        if node in self._in_words:
+            return "a dot-product instruction reads it a word at a time"
         if isinstance(node, HaloPad):
             return "a convolution reads it with a halo"
         if reductions.cumulative_axis(node):
@@ -256,9 +270,8 @@ class Inliner:
 
     def _store(self, node: Node, demands: Collection[Demand]) -> None:
         tensors = tuple(Tensor(type_.shape, type_.dtype, node.location) for type_ in node.types)
-        self.storage[node] = Storage(
-            tensors, choose_strides(node, demands, self._channels.get(node))
-        )
+        strides = choose_strides(node, demands, self._channels.get(node), self._in_words.get(node))
+        self.storage[node] = Storage(tensors, strides)
         bases = self.bases.get(node, ())
         self._whole.update(bases)
         if not bases or not updates.changes_nothing(node):

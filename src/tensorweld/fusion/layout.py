@@ -53,7 +53,10 @@ def _followed(node: Node, x: Node, axis: int) -> int | None:
 
 
 def choose_strides(
-    node: Node, consumers: Collection[tuple[Coordinates, LoopLevel]], channels: int | None
+    node: Node,
+    consumers: Collection[tuple[Coordinates, LoopLevel]],
+    channels: int | None,
+    innermost: int | None,
 ) -> Shape:
     """With no consumers given, the layout is fixed: row-major."""
     shape = node.types[0].shape
@@ -69,6 +72,8 @@ def choose_strides(
         terms = (term for at, _ in consumers for axis in order[-2:] for term in at[axis].parts[0])
         if not any(isinstance(x, FloorDiv | Mod | IndexCast) for x in topological(terms)):
             order[-2:] = order[-1], order[-2]
+    if consumers and innermost is not None:
+        order.sort(key=lambda axis: axis == innermost)
     if order != sorted(order) and not should_run(OptKind.LAYOUT, node):
         order.sort()
     strides = dict(zip(order, row_major_strides(tuple(shape[axis] for axis in order))))

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections import Counter
 
 from tensorweld.analysis.literals import fit_affine
-from tensorweld.fusion.byte_dots import as_byte_dots
 from tensorweld.fusion.halos import HaloPad, pad_first, worth_a_halo
 from tensorweld.fusion.histograms import privatize
 from tensorweld.fusion.layout import channel_axes
@@ -41,8 +40,6 @@ def prepare(region: Region, numerics: Numerics, thresholds: Thresholds) -> Regio
                 node = _contract(node, [uses[operand] == 1 for operand in old.operands])
             elif isinstance(node, ops.Convolution):
                 node = plain = pad_first(node)  # not optional: stages take only plain windows
-            elif isinstance(node, ops.Dot):
-                node = as_byte_dots(node)
             elif isinstance(node, ops.Concat):
                 node = as_splice(node)
             elif isinstance(node, ops.Scatter):

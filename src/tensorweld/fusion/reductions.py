@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 
 from tensorweld.fusion import combiners
 from tensorweld.fusion.elements import Element, LoopLevel, Need, each, padded
+from tensorweld.fusion.words import OfWords, in_a_word, word_summand
 from tensorweld.ir import accumulation, index, ops
 from tensorweld.ir.index import Axis, Coordinates, Index
 from tensorweld.ir.kernel import Reduction
@@ -48,15 +49,15 @@ def reduction_shape(op: ReducingOp) -> Shape:
             return tuple(window.size for window in op.window)
         case ops.BlockProduct():
             return op.rows[0].shape[1:2]
-        case ops.Dot():
-            return tuple(op.lhs.shape[axis] for axis in op.dims.lhs_contracting)
-    return tuple(op.rhs.shape[axis] for axis in _reduced_axes(op))
+    axes = op.dims.rhs_contracting if isinstance(op, ops.Dot) else _reduced_axes(op)
+    shape = tuple(op.rhs.shape[axis] for axis in axes)
+    return shape and (*shape[:-1], shape[-1] // in_a_word(op))
 
 
 def _reduced_axes(op: ops.Convolution) -> Shape:
     """The filter's reduction axes. Very few features would make a poor inner loop."""
     _, feature, *space = op.dims.rhs
-    is_short = space and op.rhs.shape[feature] < op.rhs.shape[space[-1]]
+    is_short = space and op.rhs.shape[feature] < op.rhs.shape[space[-1]] and in_a_word(op) == 1
     return (feature, *space) if is_short else (*space, feature)
 
 
@@ -120,6 +121,12 @@ def _summands(op: ReducingOp, at: Coordinates, k: Coordinates, level: LoopLevel)
         rows = yield from _block_of(op.rows, at[0], k, level)
         weights = yield from _block_of(op.columns, at[1], k, level)
         return [ops.Mul(*op.term.inline(*rows, *weights))]
+    if isinstance(op, OfWords):
+        for part in range(count := in_a_word(op)):
+            places = _operand_indices(op, at, (*k[:-1], k[-1] * count + part))
+            for x, place in zip((op.lhs, op.rhs), places):
+                values.append((yield Need(x, place, level)))
+        return [word_summand(values[::2], values[1::2], _accumulator_dtype(op))]
     for x, place in zip((op.lhs, op.rhs), _operand_indices(op, at, k)):
         values.append(ops.convert((yield from each([x], place, level))[0], _accumulator_dtype(op)))
     return [ops.Mul(*values)]
@@ -150,7 +157,7 @@ def describe(
     body = combiners.monoid_body(monoids, dtypes)
     reduction = Reduction(body, tuple(map(ops.convert, inits, dtypes)), (), (), neutral)
     contracts = is_product and reduction.is_float_sum and inits[0].dtype is dtypes[0]
-    return replace(reduction, contracts=contracts)
+    return replace(reduction, contracts=contracts or isinstance(op, OfWords))
 
 
 def with_summands(reduction: Reduction, xs: Sequence[Value], k: Coordinates) -> InlinedReduction:

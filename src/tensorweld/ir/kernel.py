@@ -30,7 +30,15 @@ from tensorweld.ir.machine import Machine
 from tensorweld.ir.node import Node, Value
 from tensorweld.ir.ops.reductions import neutral_element
 from tensorweld.ir.region import Region
-from tensorweld.ir.scalars import Load, Substitution, Tensor, Variable, loads_in, simplify
+from tensorweld.ir.scalars import (
+    Load,
+    Substitution,
+    Tensor,
+    Variable,
+    first_load,
+    loads_in,
+    simplify,
+)
 from tensorweld.ir.types import BOOL, I64
 from tensorweld.ir.walk import topological
 
@@ -61,7 +69,7 @@ class Reduction:
     neutral: tuple[Value, ...] | None = None
     """Set if it may be reassociated: the neutral elements that partial results start from."""
     contracts: bool = False
-    """The summand is a multiplication that may be contracted into a fused multiply-add."""
+    """The summand is a product that may be fused with its addition, as one instruction."""
     quantized_loads: tuple[Value, ...] = ()
     """The summand's loads of quantized weights and their scales."""
 
@@ -74,7 +82,17 @@ class Reduction:
     def combine(self, accs: Sequence[Value], summands: Sequence[Value]) -> tuple[Value, ...]:
         if self.contracts and isinstance(summands[0], ops.Mul):
             return (ops.Fma(summands[0].x, summands[0].y, accs[0], is_exact=False),)
+        if self.contracts and isinstance(summands[0], ops.WordDot):
+            return (summands[0].replace(start=accs[0]),)
         return self.body.inline(*accs, *summands)
+
+    @property
+    def factors(self) -> tuple[Value, Value] | None:
+        """If its summand is a product: two elements, or two words."""
+        match self.summands:
+            case (ops.Mul(x, y) | ops.WordDot(_, (x,), (y,)),):
+                return x, y
+        return None
 
     def merging(self, partials: Iterable[Value]) -> Reduction:
         """The second half of a split reduction, whose summands are the first half's results."""
@@ -262,18 +280,17 @@ class Stage:
         """If this is a contraction, the left and right operand of each reduction."""
         found = []
         for reduction in self.reductions:
-            summand = reduction.summands[0]
-            if self.is_scan or not isinstance(summand, ops.Mul) or len(reduction.summands) > 1:
+            if self.is_scan or not (pair := reduction.factors):
                 return []
-            free_axes = (summand.x.symbols ^ summand.y.symbols).intersection(self.axes)
+            free_axes = (pair[0].symbols ^ pair[1].symbols).intersection(self.axes)
             if reduction.quantized_loads or not free_axes:
                 return []
-            found.append((summand.x, summand.y))
+            found.append(pair)
         return found
 
     @property
     def operand_loads(self) -> list[Load]:
-        return [x for pair in self.operands for x in pair if isinstance(x, Load)]
+        return [load for pair in self.operands for x in pair if (load := first_load(x))]
 
     def substitute(self, replacements: Mapping[Any, Value], **changes: Any) -> Stage:
         new = Substitution(replacements)

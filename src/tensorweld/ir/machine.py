@@ -6,12 +6,14 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 from tensorweld.ir.costs import Thresholds
+from tensorweld.ir.types import BF16, I8, I16, U8, DType
 
 
 class ByteDots(Enum):
     """Instructions that multiply bytes and add the products."""
 
     VNNI = auto()
+    """Unsigned bytes by signed ones, four at a time. A GPU's `dp4a` is the same."""
     PAIRS = auto()
     """x86 without VNNI adds two products at a time, in 16 bits."""
     ARM = auto()
@@ -71,11 +73,27 @@ class Machine:
     def byte_dots(self) -> ByteDots | None:
         """The instruction must exist at every width up to the processor's own."""
         is_wide = "avx512f" in self.features
-        if self.features >= ({"avx512vnni", "avx512vl"} if is_wide else {"avxvnni"}):
+        vnni = {"avx512vnni", "avx512vl"} if is_wide else {"avxvnni"}
+        if self.features >= vnni or "dp4a" in self.features:
             return ByteDots.VNNI
         if ("avx512bw" if is_wide else "ssse3") in self.features:
             return ByteDots.PAIRS
         return ByteDots.ARM if "dotprod" in self.features else None
+
+    def dot_operand(self, left: DType, right: DType) -> DType | None:
+        """The type that a left operand needs for a dot-product instruction, if one is exact.
+
+        `PAIRS` would saturate on whole bytes, so x86 without VNNI widens both sides to 16 bits.
+        """
+        if left is right is BF16:  # Intel's cores, which have AMX, run it no faster than FMAs
+            has_dot = {"avx512f", "avx512vl", "avx512bf16"} <= self.features
+            return BF16 if has_dot and "amx-bf16" not in self.features else None
+        if {left, right} <= {I8, U8} and self.byte_dots is ByteDots.VNNI:
+            return U8 if right is I8 else I8
+        if {left, right} <= {I8, U8} and self.byte_dots is ByteDots.ARM:
+            return right
+        has_shorts = self.is_x86 and ("avx512bw" in self.features or self.vector_bytes < 64)
+        return I16 if has_shorts and {left, right} <= {I8, U8, I16} else None
 
     def cache_bytes(self, level: int) -> int:
         """Rounded down to a power of two, which is how most tensors and tiles are sized."""

@@ -94,6 +94,16 @@ def loads_in(roots: Iterable[Value]) -> list[Load]:
     return [node for node in topological(roots) if isinstance(node, Load)]
 
 
+def first_load(x: Node) -> Load | None:
+    """If x is one access to memory, perhaps widened: an element, or a word of adjacent ones."""
+    parts = x.parts if isinstance(x, ops.Word) else [x]
+    first, *others = (part.x if isinstance(part, ops.Convert) else part for part in parts)
+    if not isinstance(first, Load):
+        return None
+    adjacent = (Load(first.tensor, first.offset + n) for n in range(1, len(parts)))
+    return first if others == [*adjacent] else None
+
+
 def from_index(x: Index, dtype: DType) -> Value:
     if x.is_constant and dtype.is_integer:
         return ops.scalar(x.lo, dtype)

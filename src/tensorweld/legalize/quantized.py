@@ -84,7 +84,7 @@ def _integer_term(dtypes: tuple[DType, ...], width: int, bits: int) -> Region:
     xs, (offset, peak), words, (scale, *zeros) = _split(params, width * planes, 2, width)
     codes = tuple(x for w in words for x in _fields(w, bits, planes, largest * _EVERY_BYTE))
     start = ops.scalar(0, I32) if zeros else offset
-    total = ops.convert(ops.ByteDot(start, codes, tuple(xs), largest), F32)
+    total = ops.convert(ops.WordDot(start, codes, tuple(xs), largest=largest), F32)
     if zeros:
         total = ops.Fma(ops.convert(zeros[0], F32), offset, total, is_exact=False)
     return Region(params, (total, ops.convert(scale, F32) * peak))

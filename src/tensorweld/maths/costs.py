@@ -18,8 +18,10 @@ def cost(node: Node) -> int:
         return 0
     if node.dtype.is_complex or node.inputs[0].dtype.is_complex:
         return _COMPLEX_FUNCTION if isinstance(node, ops.Function) else _COMPLEX_ARITHMETIC
-    if isinstance(node, ops.ByteDot):
-        return len(node.codes)
+    if isinstance(node, ops.WordDot):
+        return len(node.xs)
+    if isinstance(node, ops.Word):
+        return 0  # its parts are mostly one load
     return _primitive_cost(node) if is_primitive(node) else _total(expansion_of(node))
 
 

@@ -46,14 +46,14 @@ def is_primitive(node: Node, converts_halves: bool = False) -> bool:
     """
     if not isinstance(node, ops.Elementwise) or isinstance(node, ops.Select | ops.Bitcast):
         return True
+    if isinstance(node, ops.Word | ops.WordDot):
+        return False
     dtype = node.inputs[0].dtype
     if dtype.is_narrow or node.dtype.is_narrow:
         pair = {dtype, node.dtype}
         direct = pair in ({U2, U8}, {U4, U8}) or (converts_halves and pair == {F16, F32})
         return direct and isinstance(node, ops.Convert)
     match node:
-        case ops.ByteDot():
-            return False
         case ops.Rem():
             return dtype.is_integer
         case ops.Compare():
@@ -97,8 +97,10 @@ def _define(op: ops.Elementwise) -> Value:
             return narrow.convert_narrow(x, dtype)
         case ops.Compare(total_order=True):
             return exact.compare_in_total_order(op)
-        case ops.ByteDot():
-            return narrow.byte_dot(op)
+        case ops.WordDot():
+            return narrow.word_dot(op)
+        case ops.Word():
+            return narrow.word(op)
         case ops.ReducePrecision():
             return exact.reduce_precision(op)
         case _ if op.inputs[0].dtype.is_narrow:

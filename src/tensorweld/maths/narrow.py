@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
+import operator
 
 import ml_dtypes
 import numpy as np
@@ -10,7 +12,6 @@ import numpy as np
 from tensorweld.ir.node import Value
 from tensorweld.ir.ops import (
     Abs,
-    ByteDot,
     Convert,
     CountLeadingZeros,
     Elementwise,
@@ -23,6 +24,8 @@ from tensorweld.ir.ops import (
     ShiftRightArithmetic,
     ShiftRightLogical,
     Splat,
+    Word,
+    WordDot,
     bitcast,
     convert,
     scalar,
@@ -160,10 +163,23 @@ def _float_code(x: Value, dtype: DType) -> Value:
     return code ^ sign if negative_nan < nan else code | sign
 
 
-def byte_dot(op: ByteDot) -> Value:
-    total = op.start
-    for codes, xs in zip(op.codes, op.xs):
-        for shift in (0, 8, 16, 24):
-            code = bitcast(codes >> shift & 0xFF, I32)
-            total += code * (bitcast(xs << 24 - shift, I32) >> 24)
+def word(op: Word) -> Value:
+    parts = (Convert(bits(x), U32) << n * x.dtype.bits for n, x in enumerate(op.parts))
+    return functools.reduce(operator.or_, parts)
+
+
+def word_dot(op: WordDot) -> Value:
+    total, width = op.start, op.elements[0].bits
+    for pair in zip(op.xs, op.ys):
+        for low in range(0, 32, width):
+            x, y = (_part(z << 32 - width - low, dtype) for z, dtype in zip(pair, op.elements))
+            total += x * y
     return total
+
+
+def _part(word: Value, dtype: DType) -> Value:
+    """The element in a word's highest bits, widened."""
+    rest = 32 - dtype.bits
+    if dtype is BF16:
+        return bitcast(word >> rest << rest, F32)
+    return bitcast(word, I32) >> rest if dtype.is_signed else bitcast(word >> rest, I32)

@@ -10,7 +10,8 @@ from tensorweld.ir import costs, ops
 from tensorweld.ir.index import Affine, Axis, Clip, FloorDiv, Index, Mod, volume
 from tensorweld.ir.kernel import ALWAYS, Stage
 from tensorweld.ir.node import Node
-from tensorweld.ir.scalars import Load, Variable
+from tensorweld.ir.scalars import Load, Variable, first_load
+from tensorweld.ir.walk import topological
 
 _HOISTED = 16
 """What takes no more different values than this is computed once, outside the loops."""
@@ -86,14 +87,21 @@ def estimate(stage: Stage, axis: Axis | None, lanes: int, dense: Container[Node]
     vectors = -(-extent // width) + costs.RAGGED_TAIL * ((extent % width or width).bit_count() > 1)
     is_horizontal = axis in stage.reduce_axes
 
+    words = (x for x in stage.summand_nodes if isinstance(x, ops.Word))
+    word_of: dict[Node, ops.Word] = {load: word for word in words if (load := first_load(word))}
+    merged = {*topological(x for word in word_of.values() for x in word.parts[1:])}
+
     def cost(nodes: Iterable[Node], points: int, is_summand: bool) -> float:
         total = 0.0
-        for node in nodes:
+        for node in (node for node in nodes if node not in merged):
             has_variable = any(isinstance(symbol, Variable) for symbol in node.symbols)
             varies = axis in node.symbols or (has_variable and not is_horizontal)
             unit: float = scalar_cost(node)
             if axis and varies and isinstance(node, Load) and node not in dense:
-                unit = _access_cost(stage, node.offset, axis, width, is_store=False)
+                parts = len(word_of[node].parts) if node in word_of else 1
+                unit = _access_cost(stage, node.offset // parts, axis, width, is_store=False)
+            elif axis and varies and node in dense and not isinstance(node, Load):
+                unit = 0  # it is computed as the operand is packed
             if not has_variable and volume(node.symbols) <= _HOISTED < points:
                 total += unit * volume(node.symbols)
             elif is_horizontal and not is_summand:

@@ -187,10 +187,9 @@ def _in_wide_panels(stage: Stage, columns: Axis, width: int, machine: Machine) -
         packing = _packing_stage(stage, operand, (axis,))
         loads[operand] = Load(packing.writes[0].tensor, packing.writes[0].offset)
         yield packing
-    reductions = tuple(
-        replace(reduction, summands=(loads.get(x, x) * loads.get(y, y),))
-        for reduction, (x, y) in zip(stage.reductions, stage.operands)
-    )
+    products = (reduction.summands[0] for reduction in stage.reductions)
+    summands = (x.with_operands(loads.get(y, y) for y in x.inputs) for x in products)
+    reductions = tuple(replace(r, summands=(x,)) for r, x in zip(stage.reductions, summands))
     yield replace(stage, reductions=reductions)
 
 

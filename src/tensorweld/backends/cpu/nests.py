@@ -19,10 +19,10 @@ from tensorweld.backends.cpu.builder import (
     memory_type,
     pad_lanes,
 )
-from tensorweld.backends.cpu.byte_dots import emit_byte_dot, has_instruction
 from tensorweld.backends.cpu.interleaved import find_interleave_groups, load_group, store_group
 from tensorweld.backends.cpu.primitives import emit_primitive
 from tensorweld.backends.cpu.slow_paths import emit_slow_path
+from tensorweld.backends.cpu.word_dots import emit_word_dot, has_instruction
 from tensorweld.ir import ops
 from tensorweld.ir.index import Affine, Axis, Clip, FloorDiv, Index, IndexCast, Mod, Within
 from tensorweld.ir.loops import (
@@ -43,8 +43,8 @@ from tensorweld.ir.loops import (
     width_of,
 )
 from tensorweld.ir.node import Node, Value
-from tensorweld.ir.scalars import Load, Tensor
-from tensorweld.ir.types import I32, I64, U64
+from tensorweld.ir.scalars import Load, Tensor, first_load
+from tensorweld.ir.types import I8, I16, I32, I64, U8, U16, U32, U64
 from tensorweld.ir.walk import on_demand, topological
 from tensorweld.memory.buffers import SMALL
 
@@ -67,6 +67,16 @@ def _index_type(index: Index, width: int) -> str:
     """Vectors of indices are half the size where their range allows."""
     low, high = I32.limits
     return "i32" if width > 1 and low <= index.lo and index.hi <= high else "i64"
+
+
+def _as_one_load(node: Node) -> Load | None:
+    """For words whose parts are adjacent in memory, and that lie whole words apart."""
+    if not isinstance(node, ops.Word) or not (load := first_load(node)):
+        return None
+    offsets, count = constant_lanes(split_offset(load.offset)[1]) or [], len(node.parts)
+    are_whole = offsets and not any((offset - offsets[0]) % count for offset in offsets)
+    widens = load.dtype in (I8, U8) and node.parts[0].dtype is I16
+    return load if are_whole and (load is node.parts[0] or widens) else None
 
 
 class NestEmitter:
@@ -225,7 +235,9 @@ class NestEmitter:
         return self._hoisted((node, width), [node], lambda: self._out.splat(x, width))
 
     def _needs(self, node: Node) -> Sequence[Any]:
-        if isinstance(node, ops.Elementwise) and not self._is_byte_dot(node):
+        if load := _as_one_load(node):
+            return [split_offset(load.offset)[0]]
+        if isinstance(node, ops.Elementwise) and not self._is_word_dot(node):
             expansion = maths.expand(node, self._out.module.machine.converts_halves)
             return node.operands if expansion is node else [expansion]
         if isinstance(node, Load):
@@ -241,10 +253,10 @@ class NestEmitter:
             return [node - last * node.parts[0][last], last]
         return node.operands
 
-    def _is_byte_dot(self, node: Node) -> TypeGuard[ops.ByteDot]:
+    def _is_word_dot(self, node: Node) -> TypeGuard[ops.WordDot]:
         """Whether it is one that the processor does itself."""
         machine = self._out.module.machine
-        return isinstance(node, ops.ByteDot) and has_instruction(machine, _width(node))
+        return isinstance(node, ops.WordDot) and has_instruction(machine, node, _width(node))
 
     def _depth(self, node: Node) -> int:
         return max((self._values[s][1] for s in node.symbols if s in self._values), default=0)
@@ -265,8 +277,10 @@ class NestEmitter:
             shifted = out.binary("sub", self._value(node.x), node.low)
             return out.binary("icmp ule", shifted, node.high - node.low)
         assert isinstance(node, ops.Elementwise), f"{node} is not defined here"
-        if self._is_byte_dot(node):
-            return emit_byte_dot(out, node, [self._operand(x, width) for x in node.inputs])
+        if isinstance(node, ops.Word) and (load := _as_one_load(node)):
+            return self._load_words(node, load)
+        if self._is_word_dot(node):
+            return emit_word_dot(out, node, [self._operand(x, width) for x in node.inputs])
         if not maths.is_primitive(node, out.module.machine.converts_halves):
             return self._operand(needs[0], width)
         xs = [self._operand(x, width) for x in node.inputs]
@@ -328,7 +342,10 @@ class NestEmitter:
             self._memory(element.tensor, shared).store(offsets, x)
 
     def _load_groups(self, roots: Sequence[Value]) -> None:
-        loads = [node for node in topological(roots, self._values) if isinstance(node, Load)]
+        nodes = topological(roots, self._values)
+        if words := [node for node in nodes if _as_one_load(node)]:
+            nodes = topological(roots, {*self._values, *words})
+        loads = [node for node in nodes if isinstance(node, Load)]
         for group in find_interleave_groups(loads):
             tensor, out = group.members[0].tensor, self._out
             memory = self._memory(tensor, group.shared)
@@ -344,6 +361,18 @@ class NestEmitter:
         return access.MemRef(
             out, first, tensor.dtype, out.module.machine.has_masks and tensor.nbytes > SMALL
         )
+
+    def _load_words(self, word: ops.Word, load: Load) -> Register:
+        out, (shared, rest), count = self._out, split_offset(load.offset), len(word.parts)
+        offsets, memory = constant_lanes(rest) or [], self._memory(load.tensor, shared)
+        first = out.address(memory.first, memory_type(load.dtype), offsets[0])
+        memory = memory._replace(first=first, dtype=U32 if load is word.parts[0] else U16)
+        x = memory.load([(offset - offsets[0]) // count for offset in offsets])
+        if load is word.parts[0]:
+            return x
+        narrow = out.compute("i8", 2 * x.width, f"bitcast {x} to <{2 * x.width} x i8>")
+        wide = out.int_cast(narrow, "i16", load.dtype.is_signed)
+        return out.compute("i32", x.width, f"bitcast {wide} to {x._replace(element='i32').type}")
 
     def _load(self, tensor: Tensor, offset: Index) -> Register:
         shared, rest = split_offset(offset)

@@ -98,7 +98,7 @@ class Expressions:
     def _needs(self, node: Node) -> Sequence[Node]:
         if isinstance(node, Index) and node.is_constant:
             return ()
-        is_native = isinstance(node, ops.ByteDot) and self.syntax.has_byte_dot
+        is_native = isinstance(node, ops.WordDot) and self.syntax.has_byte_dot
         if isinstance(node, ops.Elementwise) and not is_native:
             expansion = maths.expand(node, converts_halves=True)
             return node.operands if expansion is node else (expansion,)

@@ -81,9 +81,9 @@ def primitive(syntax: Syntax, node: ops.Elementwise, xs: Sequence[str]) -> str:
             return _convert(syntax, xs[0], dtype, node.dtype)
         case ops.Bitcast():
             return reinterpret(syntax, xs[0], dtype, node.dtype)
-        case ops.ByteDot():
+        case ops.WordDot():
             total = xs[0]
-            for codes, signed in zip(xs[1:], xs[1 + len(node.codes) :]):
+            for codes, signed in zip(xs[1:], xs[1 + len(node.xs) :]):
                 total = f"byte_dot({codes}, {signed}, {total})"
             return total
     if dtype.is_bool:

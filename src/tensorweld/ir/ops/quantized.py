@@ -1,4 +1,4 @@
-"""What a `QuantizedDot` is legalized to."""
+"""What contractions of quantized and narrow elements are lowered to."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from tensorweld.ir.node import Value
 from tensorweld.ir.ops.elementwise import Elementwise
 from tensorweld.ir.ops.reductions import evaluate_each
 from tensorweld.ir.region import Region
-from tensorweld.ir.types import I32, U32, Array, TensorType
+from tensorweld.ir.types import F32, I8, I32, U8, U32, Array, DType, TensorType
 
 
 class BlockProduct(Value):
@@ -37,25 +37,38 @@ class BlockProduct(Value):
         return np.asarray((x.astype(np.float64) * y).sum(2), self.dtype.numpy)
 
 
-class ByteDot(Elementwise):
-    """`start` plus the products of the unsigned bytes of `codes` with the signed ones of `xs`."""
+class Word(Elementwise):
+    """Two or four narrow elements as the 32 bits that they would be in memory."""
+
+    parts: tuple[Value, ...]
+
+    def result_dtype(self, dtype: DType) -> DType:
+        self.require(len(self.parts) * dtype.bits == 32, "the parts do not fill a word")
+        return U32
+
+    def evaluate(self, *arrays: Array) -> Array:
+        return np.stack(np.broadcast_arrays(*arrays), -1).view(np.uint32)[..., 0]
+
+
+class WordDot(Elementwise):
+    """`start` plus the products of the elements in the words `xs` with those in the words `ys`."""
 
     start: Value
-    codes: tuple[Value, ...]
     xs: tuple[Value, ...]
-    largest: int
-    """No byte of the codes exceeds it, which lets a processor keep narrower sums."""
+    ys: tuple[Value, ...]
+    elements: tuple[DType, DType] = (U8, I8)
+    largest: int = 255
+    """No unsigned byte of xs exceeds it, which lets a processor keep narrower sums."""
 
     def infer(self) -> TensorType:
-        words = self.start.type.with_dtype(U32)
-        fits = self.start.dtype is I32 and all(x.type == words for x in self.codes + self.xs)
-        self.require(fits and len(self.codes) == len(self.xs), "expected pairs of words")
+        words, total = self.start.type.with_dtype(U32), F32 if self.elements[0].is_float else I32
+        fits = self.start.dtype is total and all(x.type == words for x in self.xs + self.ys)
+        self.require(fits and len(self.xs) == len(self.ys), "expected pairs of words")
         return self.start.type
 
     def evaluate(self, *arrays: Array) -> Array:
         total, *words = np.broadcast_arrays(*arrays)
-        for codes, xs in zip(words, words[len(self.codes) :]):
-            left, right = np.array(codes)[..., None], np.array(xs)[..., None]
-            products = left.view(np.uint8).astype(np.int32) * right.view(np.int8)
-            total = total + products.sum(-1, np.int32)
+        for pair in zip(words, words[len(self.xs) :]):
+            x, y = (np.array(z)[..., None].view(t.numpy) for z, t in zip(pair, self.elements))
+            total = total + (x.astype(total.dtype) * y.astype(total.dtype)).sum(-1, total.dtype)
         return np.asarray(total)
