@@ -99,7 +99,7 @@ def _run_dynamic(case, target, notes):
     with mock.patch.object(executable, "spare_bytes", lambda _: SPARE_BYTES):
         compiled = tw.compile(tw.parse(model), target, checked=target == "cpu")
     results = [(compiled(*inputs), outputs) for inputs, outputs in case.data_sets]
-    notes += compiled._latest.imported.notes
+    notes += compiled._latest.convention.notes
     return results
 
 

@@ -54,16 +54,16 @@ def test_a_position_past_the_rotary_tables_is_an_error(path):
 
 
 def test_a_present_that_comes_back_is_read_where_it_is(path, monkeypatch):
-    from tensorweld.frontends.dynamic import subgraphs
+    from tensorweld.frontends import terms
 
-    shared, padded = [], subgraphs.padded
+    shared, padded = [], terms.padded
 
     def spy(x, *rest):
         whole = padded(x, *rest)
         shared.extend([np.shares_memory(x, whole)] * (x.ndim == 4))
         return whole
 
-    monkeypatch.setattr(subgraphs, "padded", spy)
+    monkeypatch.setitem(terms.FUNCTIONS, "padded", spy)
     *_, first = itertools.islice(run := steps(tw.onnx.InferenceSession(path), False), 2)
     kept = [x.copy() for x in first]
     shared.clear()

@@ -63,6 +63,6 @@ def assert_compiles(count, proto, *feeds, is_dynamic=True, theirs=None):
         ours = tw.compile(tw.parse(proto), checked=True)
         for feed, wanted in zip(feeds, expected, strict=True):
             assert_same(list(ours(*(feed[given.name] for given in proto.graph.input))), wanted)
-            assert is_dynamic != bool(ours._latest.imported.notes), ours._latest.imported.notes
+            assert is_dynamic != bool(ours._latest.convention.notes), ours._latest.convention.notes
     assert len(graphs) == count, len(graphs)
     return ours

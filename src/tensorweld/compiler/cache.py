@@ -43,6 +43,10 @@ class ProgramFormat(Generic[P]):
     from_bytes: Callable[[bytes, Sequence[Callable[..., Any]], Callable[[str], Array] | None], P]
 
 
+class NotCached(Exception):
+    """Code that was in the cache has been evicted, or tuned since."""
+
+
 class ProgramCache:
     """The cache entries of one program. `source` is all that its graph depends on."""
 
@@ -60,6 +64,13 @@ class ProgramCache:
         """A JSON value that is computed once and cached beside the program's code."""
         key = cache_key(self._key, name)
         return json.loads(cached_bytes(key, lambda: json.dumps(compute()).encode()))
+
+    def get(self, name: str) -> Any:
+        """The JSON value that was last `put`, or None."""
+        return json.loads(ObjectCache.default().get(cache_key(self._key, name)) or "null")
+
+    def put(self, name: str, value: Any) -> None:
+        cache_put(cache_key(self._key, name), json.dumps(value, default=int).encode())
 
     def program(self, graph: Callable[[], Graph], options: Options, variant: str) -> NativeProgram:
         """`variant` names one of the graphs that are imported from this source."""
@@ -85,10 +96,32 @@ class ProgramCache:
 
 def compile_graph(graph: Graph, options: Options) -> NativeProgram:
     """For a program that has been imported already."""
-    return compile_as(_CPU_FORMAT, graph, options)
+    program, source = _compile_by_hash(_CPU_FORMAT, graph, options)
+    return replace(program, source=source)
+
+
+def cached_program(source: str, options: Options, weights: Callable[[str], Array]) -> NativeProgram:
+    """What `compile_graph` has made of the graph with this hash."""
+
+    def missing() -> Graph:
+        raise NotCached
+
+    try:
+        program = ProgramCache(source, weights=weights).program(missing, options, "")
+    except KeyError:  # A weight that only the import finds.
+        raise NotCached from None
+    return replace(program, source=source)
+
+
+def depends_on_source_alone(options: Options) -> bool:
+    return not (options.tuning or has_chooser() or _selects_user_rules(options))
 
 
 def compile_as(fmt: ProgramFormat[P], graph: Graph, options: Options) -> P:
+    return _compile_by_hash(fmt, graph, options)[0]
+
+
+def _compile_by_hash(fmt: ProgramFormat[P], graph: Graph, options: Options) -> tuple[P, str | None]:
     from tensorweld.ir.hashing import hash_graph
     from tensorweld.ir.ops import Weight
 
@@ -101,11 +134,11 @@ def compile_as(fmt: ProgramFormat[P], graph: Graph, options: Options) -> P:
         options = replace(options, patterns=(), exclude=())
     source = hash_graph(graph, ObjectCache.default().shard_bytes)
     if source is None:
-        return _uncached(fmt, graph, options)
+        return _uncached(fmt, graph, options), None
     nodes = (graph.legalized or graph.main).all_nodes()
     weights = {x.name: x.literal.array for x in nodes if isinstance(x, Weight)}
     cache = ProgramCache(source, callbacks=callbacks, weights=weights.__getitem__)
-    return cache.program_as(fmt, lambda: graph, options, "")
+    return cache.program_as(fmt, lambda: graph, options, ""), source
 
 
 def _uncached(fmt: ProgramFormat[P], graph: Graph, options: Options) -> P:

@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from numbers import Integral
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, cast
 
 import numpy as np
 
-from tensorweld.compiler.guards import Guard, GuardedCache, Trace, value_guard
+from tensorweld.cached import cached_property
+from tensorweld.compiler.guards import GuardedCache, Trace, subgraph_guard, term_guard, value_guard
 from tensorweld.compiler.module import Module
 from tensorweld.compiler.options import Options
 from tensorweld.compiler.specialize import specialize
-from tensorweld.compiler.targets import Runner, Target, build, target_named
+from tensorweld.compiler.targets import Runner, Target, build, cpu, rebuild, target_named
 from tensorweld.errors import ArgumentError, ShapeError, UnsupportedError
-from tensorweld.frontends.protocol import Imported, Signature, SourceProgram, dense
+from tensorweld.frontends.protocol import Convention, Imported, Signature, SourceProgram, dense
+from tensorweld.frontends.terms import Term, term
 from tensorweld.ir.module import Graph
 from tensorweld.ir.ops.random import Seeds
 from tensorweld.ir.region import Region
@@ -28,12 +30,12 @@ from tensorweld.tuning.requests import requested
 
 if TYPE_CHECKING:
     from tensorweld.compiler.auto_guards import Guards
-
-T = TypeVar("T", bound=Hashable)
+    from tensorweld.compiler.traces import StoredTraces
 
 _SPARE_BYTES = {"cpu": 1 << 30, "reference": 0}
 """Padding that is never touched takes no memory on the host. The interpreter takes exact sizes."""
 _SPARE_DEVICE_BYTES = 1 << 24
+_HASHED_CONSTANT_BYTES = 1 << 24
 
 
 @dataclass(frozen=True)
@@ -101,29 +103,23 @@ class CallGuards(NamedTuple):
     def poisons_padding(self) -> bool:
         return self.settings.options.checks_memory
 
-    def test(self, test: Callable[[list[Array]], T]) -> T:
-        return cast(T, self.trace.guard(lambda: Guard(test)))
+    def test(self, test: Term) -> Any:
+        return self.trace.guard(lambda: term_guard(test), test)
 
     def run(self, subgraph: Region, operands: Sequence[int]) -> int:
-        def compiled() -> Guard:
-            options = replace(self.settings.options, donate=(), tuning=None)
-            runner = replace(self.settings, options=options).build(Graph(subgraph))
-            return _extending(lambda xs: runner.run(*dense(xs[n] for n in operands)), runner.stats)
+        from tensorweld.ir.hashing import hash_graph
 
-        return cast(int, self.trace.guard(compiled))
+        graph = Graph(subgraph)
+        call = term("run", tuple(operands), hash_graph(graph, _HASHED_CONSTANT_BYTES))
+        options = replace(self.settings.options, donate=(), tuning=None)
+        build = replace(self.settings, options=options).build
+        return cast(int, self.trace.guard(lambda: subgraph_guard(call, build(graph)), call))
 
-    def extend(self, makers: Sequence[Callable[[list[Array]], Array]]) -> int:
-        guard = _extending(lambda arrays: [make(arrays) for make in makers], Stats())
-        return cast(int, self.trace.guard(lambda: guard))
+    def extend(self, makers: Sequence[Term]) -> int:
+        return cast(int, self.test(term("extend", *makers)))
 
-
-def _extending(more: Callable[[list[Array]], Sequence[Array]], stats: Stats) -> Guard:
-    def test(arrays: list[Array]) -> int:
-        first = len(arrays)
-        arrays += more(arrays)
-        return first
-
-    return Guard(test, stats=stats)
+    def restart(self) -> None:
+        pass
 
 
 def import_for_call(program: SourceProgram, signature: Signature, guards: CallGuards) -> Imported:
@@ -137,7 +133,7 @@ def import_for_call(program: SourceProgram, signature: Signature, guards: CallGu
 def specialize_for_call(imported: Imported, trace: Trace, settings: Settings) -> Graph:
     """The graph specialized on its guarded parameters, or the general one past `MAX_VARIANTS`."""
     graph = imported.graph
-    operands = imported.operands or range(len(graph.main.params))
+    operands = imported.convention.operands or range(len(graph.main.params))
     # Sizes have guards of their own.
     sizes = [at for at, n in enumerate(operands) if n >= len(trace.signature)]
     if not (guards := settings.guards(graph, sizes)):
@@ -154,7 +150,7 @@ def specialize_for_call(imported: Imported, trace: Trace, settings: Settings) ->
 
 
 class _Code(NamedTuple):
-    imported: Imported
+    convention: Convention
     runner: Runner
     stats: Stats
     """Including the subgraphs that run before it."""
@@ -172,12 +168,13 @@ class Executable:
         self._program, self._settings = program, settings
         self._cache: GuardedCache[_Code] = GuardedCache()
         self._latest: _Code | None = None
-        self._static: Imported | None = None
         self._declared = tuple(type_.shape for type_ in program.param_types)
-        if program.is_static:
-            self._static = program.import_graph(self._declared, settings.options.numerics, None)
-            if not settings.guards(self._static.graph):
-                self._latest = self._cache.lookup(self._declared, [], self._compile)
+        if program.is_static and not (settings.specialized and settings.guards(self._static.graph)):
+            self._latest = self._cache.lookup(self._declared, [], self._compile)
+
+    @cached_property
+    def _static(self) -> Imported:
+        return self._program.import_graph(self._declared, self._settings.options.numerics, None)
 
     def __repr__(self) -> str:
         return f"<tensorweld.Executable @{self._program.main.name}>"
@@ -185,32 +182,55 @@ class Executable:
     def __call__(self, *arguments: Any) -> tuple[Any, ...]:
         binding = self._program.bind(arguments)
         self._latest = code = self._cache.lookup(binding.signature, binding.arrays, self._compile)
-        imported = code.imported
-        return imported.results(code.runner.run(*imported.arguments(binding)), binding)
+        convention = code.convention
+        return convention.results(code.runner.run(*convention.arguments(binding)), binding)
 
     @property
     def stats(self) -> Stats:
         """Kernels, allocations, copies, scratch bytes and host calls, of the latest call's code."""
         if self._latest:
             return self._latest.stats
-        if self._static:
+        if self._program.is_static:
             return self._settings.build(self._static.graph).stats
         raise ArgumentError(
             "the program has dynamic or sparse tensors, so it has no stats until it is called"
         )
 
     def _compile(self, trace: Trace) -> _Code:
-        signature, settings = trace.signature, self._settings
-        imported = self._static if signature == self._declared else None
-        imported = imported or import_for_call(
-            self._program, signature, CallGuards(trace, settings)
-        )
-        if (tuning := settings.options.tuning) and imported.operands:  # on this call's sizes
-            tuning = replace(tuning, arguments=dense(trace.arrays[at] for at in imported.operands))
+        if not (found := (stored := self._stored_traces()) and stored.replay(trace)):
+            found = self._import_and_build(trace)
+            if stored := self._stored_traces():  # The import may have read further files.
+                stored.store(trace, *found)
+        runners = found[1], *(guard.runner for guard in trace.guards if guard.runner)
+        parts = (dataclasses.astuple(runner.stats) for runner in runners)
+        return _Code(*found, Stats(*map(sum, zip(*parts))))
+
+    def _import_and_build(self, trace: Trace) -> tuple[Convention, Runner]:
+        program, signature, settings = self._program, trace.signature, self._settings
+        if signature == self._declared and program.is_static:
+            imported = self._static
+        else:
+            imported = import_for_call(program, signature, CallGuards(trace, settings))
+        operands = imported.convention.operands
+        if (tuning := settings.options.tuning) and operands:  # on this call's sizes
+            tuning = replace(tuning, arguments=dense(trace.arrays[at] for at in operands))
             settings = replace(settings, options=replace(settings.options, tuning=tuning))
-        runner = settings.build(specialize_for_call(imported, trace, settings))
-        parts = map(dataclasses.astuple, (runner.stats, *(guard.stats for guard in trace.guards)))
-        return _Code(imported, runner, Stats(*map(sum, zip(*parts))))
+        return imported.convention, settings.build(specialize_for_call(imported, trace, settings))
+
+    def _stored_traces(self) -> StoredTraces | None:
+        program, settings = self._program, self._settings
+        options = settings.options
+        if settings.target is not cpu or settings.specialized or options.donate:
+            return None
+        from tensorweld.compiler.cache import ProgramCache, depends_on_source_alone
+        from tensorweld.compiler.traces import StoredTraces
+
+        if (digest := program.digest) is None or not depends_on_source_alone(options):
+            return None
+        return StoredTraces(
+            ProgramCache(digest, repr((options, settings.spare_bytes))),
+            lambda x: rebuild(x, options, settings.threads, settings.seeds, program.weight),
+        )
 
 
 def compile(

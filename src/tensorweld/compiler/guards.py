@@ -6,12 +6,15 @@ import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import numpy as np
 
-from tensorweld.runtime.abi import Stats
+from tensorweld.frontends.terms import Term
 from tensorweld.runtime.forks import no_fork
+
+if TYPE_CHECKING:
+    from tensorweld.compiler.targets import Runner
 
 MAX_VARIANTS = 8
 """How many values of its specialized arguments a program is compiled for, before general code."""
@@ -29,7 +32,10 @@ class Guard:
     """Takes the call's arrays. If it runs a subgraph, it appends the results to them."""
     limit: int | None = None
     """After this many distinct outcomes, any new one is reported as None."""
-    stats: Stats = field(default_factory=Stats)
+    term: Term | None = None
+    """The test as data, if it has that form."""
+    runner: Runner | None = None
+    """The subgraph that it runs."""
     seen: set[Hashable] = field(default_factory=set)
 
     def outcome(self, arrays: list[Any]) -> Hashable:
@@ -55,11 +61,26 @@ def value_guard(
     return Guard(test, limit)
 
 
+def term_guard(test: Term) -> Guard:
+    return Guard(test.__call__, term=test)
+
+
+def subgraph_guard(call: Term, runner: Runner) -> Guard:
+    """The term's first argument lists the operands. The outcome is where the results start."""
+
+    def run(arrays: list[Any]) -> int:
+        first = len(arrays)
+        arrays += runner.run(*(np.asarray(arrays[at], order="C") for at in call.arguments[0]))
+        return first
+
+    return Guard(run, term=call, runner=runner)
+
+
 class Trace:
     """The guards of one call that is being compiled for.
 
-    A compile must install the same guards after the same outcomes. The first few may have been
-    passed already, on the way to the miss, and those are replayed.
+    The first few may have been passed already, on the way to the miss, and those are replayed.
+    Guards that have no term must come in the same order after the same outcomes.
     """
 
     def __init__(self, key: _Key, guards: list[Guard], arrays: list[Any]) -> None:
@@ -70,13 +91,18 @@ class Trace:
     def signature(self) -> Any:
         return self.key[0]
 
-    def guard(self, make: Callable[[], Guard]) -> Hashable:
-        """The outcome of the next guard."""
+    def guard(self, make: Callable[[], Guard], term: Term | None = None) -> Hashable:
+        """The outcome of the next guard, which has this term."""
+        while self._replayed < len(self.guards) and self.guards[self._replayed].term != term:
+            self._replayed += 1
         if self._replayed == len(self.guards):
             self.guards.append(make())
             self.key += (self.guards[-1].outcome(self.arrays),)
         self._replayed += 1
         return self.key[self._replayed]
+
+    def rewind(self) -> None:
+        self._replayed = 0
 
 
 class GuardedCache(Generic[Code]):

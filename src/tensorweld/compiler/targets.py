@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from tensorweld.compiler.boundary import expose
+from tensorweld.compiler.boundary import Boundary, expose
 from tensorweld.compiler.options import Options
 from tensorweld.errors import ArgumentError, LimitError
 from tensorweld.ir import ops
 from tensorweld.ir.module import Graph
 from tensorweld.ir.node import Value
 from tensorweld.ir.ops.random import Seeds
-from tensorweld.ir.types import Array, reinterpret
-from tensorweld.runtime.abi import Stats
+from tensorweld.ir.types import Array, TensorType, reinterpret
+from tensorweld.runtime.abi import NativeProgram, Stats
 from tensorweld.runtime.gpu.abi import Dialect
+from tensorweld.runtime.serialization import decode_types, encode_types
 
 Run = Callable[..., tuple[Array, ...]]
 
@@ -28,21 +29,32 @@ class Runner(NamedTuple):
     device_put: Callable[[Array], Any] = np.asarray
     """Puts an array where the target's programs read it without a copy. If it is donated, the
     result that takes its place stays there too. `np.asarray` brings either back."""
+    recipe: Any = None
+    """JSON by which `rebuild` finds it in the disk cache, if it is there."""
 
 
 Target = Callable[[Graph, Options, int | None], Runner]
 
 
-def _cpu(graph: Graph, options: Options, threads: int | None) -> Runner:
+def cpu(graph: Graph, options: Options, threads: int | None) -> Runner:
     from tensorweld.compiler.cache import compile_graph  # LLVM loads only for this target.
-    from tensorweld.runtime.program import LoadedProgram
 
     padded = [at for at, x in enumerate(graph.main.results) if ops.is_hint(x)]
-    program = LoadedProgram(compile_graph(graph, options), threads, padded)
-    types = graph.main.result_types
+    return _loaded(compile_graph(graph, options), threads, padded, graph.main.result_types)
+
+
+def _loaded(
+    native: NativeProgram, threads: int | None, padded: list[int], types: Sequence[TensorType]
+) -> Runner:
+    from tensorweld.runtime.program import LoadedProgram
+
+    program = LoadedProgram(native, threads, padded)
+    is_stored = native.source and not native.host_functions
+    recipe = (native.source, padded, encode_types(types)) if is_stored else None
+    runner = Runner(program, program.stats, recipe=recipe)
     if program.result_types == types:
-        return Runner(program, program.stats)
-    return Runner(lambda *xs: tuple(map(reinterpret, program(*xs), types)), program.stats)
+        return runner
+    return runner._replace(run=lambda *xs: tuple(map(reinterpret, program(*xs), types)))
 
 
 def _reference(graph: Graph, options: Options, threads: int | None) -> Runner:
@@ -77,7 +89,7 @@ def _gpu(dialect: Dialect, graph: Graph, options: Options, threads: int | None) 
     return Runner(cast(Run, program), program.stats, partial(to_device, device))
 
 
-TARGETS: dict[str, Target] = {"cpu": _cpu, "reference": _reference} | {
+TARGETS: dict[str, Target] = {"cpu": cpu, "reference": _reference} | {
     dialect.value: partial(_gpu, dialect) for dialect in Dialect
 }
 
@@ -100,7 +112,22 @@ def build(
 ) -> Runner:
     """Compile the graph, to be called without its hidden parameters and results."""
     graph, boundary = expose(graph)
-    runner = target(graph, options, threads)
+    return _behind(boundary, target(graph, options, threads), seeds)
+
+
+def rebuild(
+    recipe: Any, options: Options, threads: int, seeds: Seeds, weights: Callable[[str], Array]
+) -> Runner:
+    """What `build` gave for the CPU, from the disk cache. It raises `NotCached` on a miss."""
+    from tensorweld.compiler.cache import cached_program
+
+    (source, padded, types), boundary = recipe
+    runner = _loaded(cached_program(source, options, weights), threads, padded, decode_types(types))
+    return _behind(Boundary(*boundary), runner, seeds)
+
+
+def _behind(boundary: Boundary, runner: Runner, seeds: Seeds) -> Runner:
+    runner = runner._replace(recipe=runner.recipe and (runner.recipe, boundary))
     if boundary.is_trivial:
         return runner
     run, hidden, visible = runner.run, boundary.arguments, boundary.results

@@ -62,15 +62,16 @@ def module_job(module: Module, /, *arguments: Any, **options: Any) -> Job:
     trace = Trace((binding.signature,), [], binding.arrays)
     imported = import_for_call(program, binding.signature, CallGuards(trace, settings, False))
     graph, boundary = expose(specialize_for_call(imported, trace, settings))
-    arrays = [*imported.arguments(binding), *boundary.arguments(settings.seeds)]
+    convention = imported.convention
+    arrays = [*convention.arguments(binding), *boundary.arguments(settings.seeds)]
     names, is_own = program.param_names, program.module.file.__eq__
-    sized = zip(names, binding.arrays, arrays) if imported.operands else ()
+    sized = zip(names, binding.arrays, arrays) if convention.operands else ()
     padding = [
         f"{name} is padded from {list(given.shape)} to the capacity {list(passed.shape)}"
         for name, given, passed in sized
         if given.shape != passed.shape
     ]
-    dynamic = padding, imported.notes, binding.arrays[: len(names)]
+    dynamic = padding, convention.notes, binding.arrays[: len(names)]
     return Job(graph, settings.options, settings.threads, arrays, names, is_own, target, *dynamic)
 
 

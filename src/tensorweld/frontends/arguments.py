@@ -11,10 +11,9 @@ from numpy.typing import ArrayLike
 
 from tensorweld.errors import ArgumentError
 from tensorweld.frontends.declared import admits, describe
-from tensorweld.ir.types import DTYPES, Array, TensorType
+from tensorweld.ir.types import BY_NUMPY_NAME, Array, TensorType
 
 _PYTHON_DATA = (bool, int, float, complex, list, tuple)
-_NAMES = {dtype.numpy: name for name, dtype in reversed(DTYPES.items())}
 
 
 def as_array(value: Any, declared: TensorType, name: str) -> Array:
@@ -32,7 +31,7 @@ def as_array(value: Any, declared: TensorType, name: str) -> Array:
     dtype = array.dtype.newbyteorder("=") if not array.dtype.isnative else array.dtype
     if dtype != declared.dtype.numpy or not admits(declared, declared.with_shape(array.shape)):
         extents = ",".join(map(str, array.shape))
-        raise ArgumentError(f"{wanted}, not {_NAMES.get(dtype, dtype)}[{extents}]")
+        raise ArgumentError(f"{wanted}, not {BY_NUMPY_NAME.get(dtype.name, dtype)}[{extents}]")
     return np.require(array, dtype, ("C", "A", "E"))
 
 

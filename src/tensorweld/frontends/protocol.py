@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -14,6 +14,7 @@ from tensorweld.cached import cached_property
 from tensorweld.errors import ArgumentError
 from tensorweld.frontends.arguments import as_array
 from tensorweld.frontends.declared import admits, describe, is_static, masked
+from tensorweld.frontends.terms import Cut, Term
 from tensorweld.ir.location import Location
 from tensorweld.ir.module import Graph
 from tensorweld.ir.numerics import Numerics
@@ -23,7 +24,6 @@ from tensorweld.ir.types import Array, Shape, TensorType
 Signature = tuple[Any, ...]
 """For each argument, what its graph depends on besides guards. For a tensor, that is its shape,
 with `DYNAMIC` for each axis that is declared so."""
-T = TypeVar("T", bound=Hashable)
 
 
 class Guards(Protocol):
@@ -46,14 +46,17 @@ class Guards(Protocol):
     @property
     def poisons_padding(self) -> bool: ...
 
-    def test(self, test: Callable[[list[Array]], T]) -> T:
+    def test(self, test: Term) -> Any:
         """Installs a guard, and gives its outcome."""
 
     def run(self, subgraph: Region, operands: Sequence[int]) -> int:
         """Adds the subgraph's results to the arrays, and gives the position of the first."""
 
-    def extend(self, makers: Sequence[Callable[[list[Array]], Array]]) -> int:
+    def extend(self, makers: Sequence[Term]) -> int:
         """Likewise for arrays that the host makes."""
+
+    def restart(self) -> None:
+        """Says that the import has failed on symbols, and is repeated on exact sizes."""
 
 
 class Binding(NamedTuple):
@@ -67,23 +70,13 @@ class Binding(NamedTuple):
     """An argument with dynamic axes keeps its strides, which may be those of its capacity."""
 
 
-class ResultCut(Protocol):
-    """Takes the padding off one result."""
-
-    @property
-    def result(self) -> int: ...
-
-    def apply(self, x: Array, arrays: list[Array]) -> Array: ...
-
-
 @dataclass(frozen=True, eq=False)
-class Imported:
-    """A graph for one signature, and its calling convention."""
+class Convention:
+    """How a call's arrays become a graph's arguments, and its results those of the program."""
 
-    graph: Graph
     operands: Sequence[int] | None = None
     """Their positions among the call's arrays, unless they are just its arguments."""
-    cuts: Sequence[ResultCut] = ()
+    cuts: Sequence[Cut] = ()
     notes: Sequence[str] = ()
     """Why dynamic dimensions were specialized."""
 
@@ -100,6 +93,13 @@ class Imported:
         for cut in self.cuts:
             results[cut.result] = cut.apply(arrays[cut.result], binding.arrays)
         return tuple(results)
+
+
+class Imported(NamedTuple):
+    """A graph for one signature."""
+
+    graph: Graph
+    convention: Convention = Convention()
 
 
 class Entry(Protocol):
@@ -133,6 +133,23 @@ class SourceProgram(ABC):
     """Whether StableHLO may take its place in a file."""
     takes_sequences = False
     """Whether an argument may be several arrays, so that positions among the arrays differ."""
+
+    @property
+    def digest(self) -> str | None:
+        """If it has one, its code is cached by this, and found with no import."""
+        return None
+
+    def weight(self, name: str) -> Array:
+        """For code that was found by the digest."""
+        raise KeyError(name)
+
+    def describe_model(self) -> dict[str, Any] | None:
+        """What an ONNX session tells of it, as JSON."""
+        return None
+
+    def dim_name(self, at: int, axis: int) -> str:
+        """Dynamic axes with one name are meant to be equal."""
+        return f"{self.param_names[at]}.shape[{axis}]"
 
     @property
     @abstractmethod

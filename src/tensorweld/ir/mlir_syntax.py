@@ -5,8 +5,6 @@ from __future__ import annotations
 import functools
 import re
 
-import numpy as np
-
 from tensorweld.ir.types import TOKEN, DType, Kind, TensorType
 
 CHECK = "tensorweld.check"
@@ -19,7 +17,7 @@ _ESCAPED = re.compile(rb'[^ -~]|["\\]')
 @functools.cache
 def foreign_type(text: str) -> TensorType:
     """A type that only an `Opaque` op can read. To every other op it is a token."""
-    return TensorType((0,), DType(text, Kind.TOKEN, 8, np.dtype(bool)))
+    return TensorType((0,), DType(text, Kind.TOKEN, 8, "bool"))
 
 
 @functools.lru_cache(maxsize=4096)

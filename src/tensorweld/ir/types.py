@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from tensorweld.cached import cached_property
 from tensorweld.errors import UnsupportedError
 
 Array = NDArray[Any]
@@ -34,12 +34,21 @@ class DType:
     name: str
     kind: Kind
     bits: int
-    numpy: np.dtype[Any]
+    numpy_name: str
 
     def __repr__(self) -> str:
         return self.name
 
-    @property
+    @cached_property
+    def numpy(self) -> np.dtype[Any]:
+        if hasattr(np, self.numpy_name):
+            return np.dtype(self.numpy_name)
+        import ml_dtypes  # A saved executable needs only NumPy, unless it has such a type.
+
+        found: np.dtype[Any] = np.dtype(getattr(ml_dtypes, self.numpy_name))
+        return found
+
+    @cached_property
     def itemsize(self) -> int:
         return self.numpy.itemsize
 
@@ -94,13 +103,14 @@ class DType:
 
 
 DTYPES: dict[str, DType] = {}
+BY_NUMPY_NAME: dict[str, DType] = {}
 _BY_NUMPY: dict[np.dtype[Any], DType] = {}
 
 
 def _define(name: str, kind: Kind, bits: int, numpy_name: str) -> DType:
-    dtype = DType(name, kind, bits, np.dtype(getattr(ml_dtypes, numpy_name, numpy_name)))
+    dtype = DType(name, kind, bits, numpy_name)
     DTYPES[name] = dtype
-    _BY_NUMPY.setdefault(dtype.numpy, dtype)
+    BY_NUMPY_NAME.setdefault(numpy_name, dtype)
     return dtype
 
 
@@ -125,10 +135,12 @@ C128 = _define("complex<f64>", Kind.COMPLEX, 128, "complex128")
 
 
 def dtype_of(numpy_type: DTypeLike) -> DType:
-    try:
-        return _BY_NUMPY[np.dtype(numpy_type)]
-    except KeyError:
-        raise UnsupportedError(f"element type {np.dtype(numpy_type)} is not supported") from None
+    given = np.dtype(numpy_type)
+    if given not in _BY_NUMPY:
+        if (found := BY_NUMPY_NAME.get(given.name)) is None or found.numpy != given:
+            raise UnsupportedError(f"element type {given} is not supported")
+        _BY_NUMPY[given] = found
+    return _BY_NUMPY[given]
 
 
 class TensorType(NamedTuple):

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import copy
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from tensorweld.compiler.executable import compile
-from tensorweld.compiler.module import Module
 from tensorweld.errors import ArgumentError, UnsupportedError
 from tensorweld.frontends import onnx
+from tensorweld.frontends.onnx.contents import Contents
+from tensorweld.ir.gc import gc_paused
+from tensorweld.runtime.forks import no_fork
 
 if TYPE_CHECKING:
-    from tensorweld.frontends.onnx.signature import Port
+    from tensorweld.compiler.executable import Executable
+    from tensorweld.frontends.protocol import SourceProgram
     from tensorweld.runtime.abi import Stats
 
 _TARGETS = {
@@ -64,29 +66,27 @@ class InferenceSession:
         numerics: str = "default",
         tune: bool | float = False,
     ) -> None:
-        if isinstance(path_or_bytes, str | os.PathLike):
-            self._model = onnx.load(path_or_bytes)
-        elif isinstance(path_or_bytes, bytes | bytearray | memoryview) or onnx.is_onnx(
-            path_or_bytes
-        ):
-            self._model = onnx.parse(path_or_bytes)
-        else:
-            kind = type(path_or_bytes).__name__
-            raise ArgumentError(f"a model is a path, bytes or a ModelProto, not {kind}")
         self._target = _target_for(providers) if target is None else target
         if threads is None:
             threads = getattr(sess_options, "intra_op_num_threads", None) or None
-        self._compile = partial(
-            compile, target=self._target, threads=threads, tune=tune, numerics=numerics
-        )
-        self._latest = self._compile(Module(self._model))
-        self._executables = {self._model.param_names: self._latest}
+        self._options: dict[str, Any] = {"threads": threads, "tune": tune, "numerics": numerics}
+        self._model = _read(path_or_bytes)
+        self._latest = self._compile(self._model)
+        self._file, self._described = self._model.module.file, self._model.describe_model()
+        self._names = tuple(name for name, _, _ in self._described["inputs"])
+        self._executables = {self._names: self._latest}
         """By the names of their inputs: a run may feed initializers too."""
-        self._input_names = frozenset(self._model.param_names)
-        self._positions = {port.name: at for at, port in enumerate(self._model.outputs)}
+        self._input_names = frozenset(self._names)
+        self._positions = {x.name: at for at, x in enumerate(self.get_outputs())}
+
+    def _compile(self, program: SourceProgram) -> Executable:
+        from tensorweld.compiler.executable import compile
+        from tensorweld.compiler.module import Module
+
+        return compile(Module(program), self._target, **self._options)
 
     def __repr__(self) -> str:
-        return f"<tensorweld.onnx.InferenceSession of {self._model.module.file}>"
+        return f"<tensorweld.onnx.InferenceSession of {self._file}>"
 
     def run(
         self,
@@ -99,7 +99,7 @@ class InferenceSession:
         if not isinstance(input_feed, Mapping):
             kind = type(input_feed).__name__
             raise ArgumentError(f"the inputs must be a dict from names to arrays, not {kind}")
-        names = self._model.param_names
+        names = self._names
         if input_feed.keys() != self._input_names:
             names = self._inputs_for(input_feed)
         self._latest = executable = self._executables[names]
@@ -107,25 +107,24 @@ class InferenceSession:
         return [results[at] for at in positions] if positions else list(results)
 
     def get_inputs(self) -> list[NodeArg]:
-        return list(map(_described, self._model.inputs))
+        return self._listed("inputs")
 
     def get_outputs(self) -> list[NodeArg]:
-        return list(map(_described, self._model.outputs))
+        return self._listed("outputs")
 
     def get_overridable_initializers(self) -> list[NodeArg]:
         """The inputs that have a default. A run that feeds one has code of its own."""
-        ports = self._model.ports
-        return [_described(ports[name]) for name in ports if name not in self._input_names]
+        return self._listed("overridable")
+
+    def _listed(self, kind: str) -> list[NodeArg]:
+        return [NodeArg(name, type_, list(shape)) for name, type_, shape in self._described[kind]]
 
     def get_providers(self) -> list[str]:
         named = [provider for provider, target in _TARGETS.items() if target == self._target]
         return named or [self._target]
 
     def get_modelmeta(self) -> ModelMetadata:
-        model = self._model.module.proto
-        properties = {entry.key: entry.value for entry in model.metadata_props}
-        texts = model.graph.name, model.domain, model.doc_string, model.graph.doc_string
-        return ModelMetadata(model.producer_name, *texts, model.model_version, properties)
+        return ModelMetadata(**copy.deepcopy(self._described["metadata"]))
 
     @property
     def stats(self) -> Stats:
@@ -139,22 +138,34 @@ class InferenceSession:
             raise ArgumentError("run takes a list of output names or None, and then the inputs")
         if unknown := [name for name in names if name not in self._positions]:
             problem = f"has no output {_listed(unknown)}, only {_listed(self._positions)}"
-            raise ArgumentError(f"{self._model.module.file} {problem}")
+            raise ArgumentError(f"{self._file} {problem}")
         return [self._positions[name] for name in names]
 
     def _inputs_for(self, feed: Mapping[str, Any]) -> tuple[str, ...]:
-        model = self._model
-        if unknown := [name for name in feed if name not in model.ports]:
-            problem = f"has no input {_listed(unknown)}, only {_listed(model.param_names)}"
-            raise ArgumentError(f"{model.module.file} {problem}")
-        required = (port.name for port in model.inputs if port.wrappers[:1] != ("optional",))
+        known = [x.name for x in (*self.get_inputs(), *self.get_overridable_initializers())]
+        if unknown := [name for name in feed if name not in known]:
+            problem = f"has no input {_listed(unknown)}, only {_listed(self._names)}"
+            raise ArgumentError(f"{self._file} {problem}")
+        required = (x.name for x in self.get_inputs() if not x.type.startswith("optional"))
         if missing := [name for name in required if name not in feed]:
-            raise ArgumentError(f"{model.module.file} also needs the input {_listed(missing)}")
-        names = tuple(dict.fromkeys([*model.param_names, *filter(feed.__contains__, model.ports)]))
+            raise ArgumentError(f"{self._file} also needs the input {_listed(missing)}")
+        names = tuple(dict.fromkeys([*self._names, *filter(feed.__contains__, known)]))
         if names not in self._executables:
-            program = model.with_inputs(model.ports[name] for name in names)
-            self._executables[names] = self._compile(Module(program))
+            model = getattr(self._model, "program", self._model)
+            self._executables[names] = self._compile(model.with_inputs(map(model.ports.get, names)))
         return names
+
+
+def _read(source: Any) -> Any:
+    """A program, or the outline of one."""
+    from tensorweld.onnx.outline import open_model
+
+    with no_fork(), gc_paused():
+        if isinstance(source, str | os.PathLike):
+            return open_model(Contents.load(source))
+        if isinstance(source, bytes | bytearray | memoryview) or onnx.is_onnx(source):
+            return onnx.parse(source)
+    raise ArgumentError(f"a model is a path, bytes or a ModelProto, not {type(source).__name__}")
 
 
 def _target_for(providers: Sequence[str | tuple[str, Any]] | None) -> str:
@@ -165,10 +176,6 @@ def _target_for(providers: Sequence[str | tuple[str, Any]] | None) -> str:
         problem = f"none of the providers {_listed(names)} has a target"
         raise UnsupportedError(f"{problem}: list one of {_listed(_TARGETS)}, or pass target=")
     return "cpu" if "cpu" in targets or not targets else targets[0]
-
-
-def _described(port: Port) -> NodeArg:
-    return NodeArg(port.name, port.type_name, list(port.dims or ()))
 
 
 def _listed(names: Iterable[object]) -> str:

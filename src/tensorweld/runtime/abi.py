@@ -91,3 +91,5 @@ class NativeProgram:
     data: tuple[Literal | Prepacked, ...] = ()
     initializers: tuple[NativeProgram, ...] = ()
     """Programs with one result each, which are run when this one is loaded."""
+    source: str | None = None
+    """The hash of its graph, if the disk cache finds it by that."""

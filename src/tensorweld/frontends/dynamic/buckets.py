@@ -2,42 +2,24 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
 from collections.abc import Sequence
 
 from tensorweld.frontends.dynamic.environment import Bucket, ShapeEnvironment
-from tensorweld.frontends.dynamic.ranges import Range
 from tensorweld.ir import dims, ops
 from tensorweld.ir.dims import Symbol, is_dynamic
 from tensorweld.ir.node import Node, Parameter, Value
 from tensorweld.ir.types import TensorType
 
-_DOUBLING_FROM = 4096
 _UNBOUNDED = ops.Sort | ops.TopK | ops.Fft
 """Their work is that of the capacity, whatever the count."""
 _MOST_UNBOUNDED = 1 << 17
 """Elements. Past this, that work is worth the compiles of finer buckets."""
 
 
-def _geometric(first: int, ratio: int, parts: int = 1) -> Bucket:
-    """Capacities that grow by a ratio, with `parts` equal steps from one to the next."""
-
-    @functools.lru_cache(4096)
-    def bucket(size: int) -> Range:
-        low, high = 0, first
-        while high < size:
-            low, high = high, high * (ratio if high < _DOUBLING_FROM else 2)
-        step = max((high - low) // parts, 1)
-        high = low + -((low - size) // step) * step
-        return high - step + 1, min(high, dims.MOST)
-
-    return bucket
-
-
-_WIDE, _NARROW, _DOUBLING = _geometric(512, 8), _geometric(64, 8), _geometric(2, 2)
-_FINE = _geometric(2, 2, 8)
+_WIDE, _NARROW = Bucket(512, 8), Bucket(64, 8)
+_DOUBLING, _FINE = Bucket(2, 2), Bucket(2, 2, 8)
 _DOUBLED_BYTES = 1 << 30
 
 

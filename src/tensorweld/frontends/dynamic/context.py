@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 import contextlib
-import functools
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
 from tensorweld.errors import ArgumentError
 from tensorweld.frontends.declared import DYNAMIC
 from tensorweld.frontends.dynamic import evaluation
-from tensorweld.frontends.dynamic.arguments import Cut
-from tensorweld.frontends.dynamic.environment import Reader, ShapeEnvironment
+from tensorweld.frontends.dynamic.environment import ShapeEnvironment
 from tensorweld.frontends.dynamic.subgraphs import Subgraphs
-from tensorweld.frontends.protocol import Guards, Imported
+from tensorweld.frontends.protocol import Convention, Guards, Imported
+from tensorweld.frontends.terms import Term, term
 from tensorweld.ir import dims, ops
 from tensorweld.ir.dims import Symbol, Undecidable
 from tensorweld.ir.location import current_location, located
@@ -25,9 +24,6 @@ from tensorweld.ir.node import Node, Parameter, Value
 from tensorweld.ir.region import parameters
 from tensorweld.ir.types import Array, TensorType
 from tensorweld.ir.walk import topological
-
-T = TypeVar("T", bound=Hashable)
-_I = TypeVar("_I", bound=Imported)
 
 _SIZES = "the call's sizes"
 
@@ -62,7 +58,7 @@ class Scope:
         return result
 
 
-def import_dynamic(guards: Guards | None, build: Callable[[ImportContext], _I]) -> _I:
+def import_dynamic(guards: Guards | None, build: Callable[[ImportContext], Imported]) -> Imported:
     """If the import fails on symbols, it is repeated on exact sizes, which name any real fault."""
     context = ImportContext(guards, is_exact=not (guards and guards.spare_bytes))
     try:
@@ -70,13 +66,16 @@ def import_dynamic(guards: Guards | None, build: Callable[[ImportContext], _I]) 
     except ArgumentError:
         raise
     except Exception as error:
-        if context.environment.is_exact or not context.environment.has_symbols:
+        if not guards or context.environment.is_exact or not context.environment.has_symbols:
             raise
         note = f"all sizes are specialized: {error or type(error).__name__}"
+    guards.restart()
     imported = build(context := ImportContext(guards, is_exact=True))
-    operands = imported.operands  # The first try may have added to the call's arrays.
+    operands = imported.convention.operands  # The first try may have added to the call's arrays.
     operands = range(len(context._subgraphs.params)) if operands is None else operands
-    return replace(imported, operands=operands, notes=(note,))
+    return imported._replace(
+        convention=replace(imported.convention, operands=operands, notes=(note,))
+    )
 
 
 class ImportContext:
@@ -93,7 +92,7 @@ class ImportContext:
         self._arrays: dict[Node, Any] = {}
         self._counted: dict[tuple[Value, Scope | None], int] = {}
 
-    def _test(self, test: Callable[[list[Array]], T]) -> T:
+    def _test(self, test: Term) -> Any:
         assert self._guards, "only a call has dynamic dimensions"
         return self._guards.test(test)
 
@@ -114,11 +113,11 @@ class ImportContext:
             for axis in (axis for axis, n in enumerate(type_.shape) if n == DYNAMIC):
                 places.setdefault(name(at, axis), []).append((at, axis))
         shared = [group for group in places.values() if len(group) > 1]
-        if shared and not self._test(functools.partial(_agree, shared)):
+        if shared and not self._test(term("agree", *map(tuple, shared))):
             places = {f"{k}#{n}": [x] for k, group in places.items() for n, x in enumerate(group)}
         shapes = [list(type_.shape) for type_ in types]
         for label, group in places.items():
-            size = self.environment.backed(label, functools.partial(_extent, *group[0]))
+            size = self.environment.backed(label, term("extent", *group[0]))
             for at, axis in group:
                 shapes[at][axis] = size
         for at in {*exact, *(self._guards.exact_params if self._guards else ())}:
@@ -128,7 +127,7 @@ class ImportContext:
         self._subgraphs.take(params := parameters(shaped))
         return params
 
-    def host_value(self, type_: TensorType, make: Callable[[list[Array]], Array]) -> Parameter:
+    def host_value(self, type_: TensorType, make: Term) -> Parameter:
         """A further parameter, which the host makes from the call's arrays if the code reads it."""
         (param,) = parameters([type_])
         self._subgraphs.makers[param] = make
@@ -142,8 +141,8 @@ class ImportContext:
         if (count, scope) in self._counted:
             return self._counted[count, scope]
 
-        def break_graph() -> Reader:
-            return functools.partial(_element, self._position_of(count), 0)
+        def break_graph() -> Term:
+            return term("element", self._position_of(count), 0)
 
         name = f"the size of {location}"
         symbol = self.environment.unbacked(name, low, bound, None if scope else break_graph)
@@ -271,7 +270,7 @@ class ImportContext:
             raise Undecidable(speculative[:1])
         at = self._position_of(value)
         if not evaluation.holds_sizes(value):
-            data = self._test(lambda arrays: arrays[at].tobytes())
+            data = self._test(term("contents", at))
             return np.frombuffer(data, value.dtype.numpy).reshape(value.shape)
         place = (
             f"argument {at}" if isinstance(value, Parameter) else f"the result of {value.location}"
@@ -279,7 +278,7 @@ class ImportContext:
         sizes = np.empty(value.size, object)
         for n in range(value.size):
             label = f"element {n} of {place}" if value.size > 1 else place
-            sizes[n] = self.environment.backed(label, functools.partial(_element, at, n))
+            sizes[n] = self.environment.backed(label, term("element", at, n))
         return sizes.reshape(value.shape)
 
     def _position_of(self, value: Value) -> int:
@@ -292,10 +291,12 @@ class ImportContext:
 
     def finish(
         self, results: Sequence[Value], order: Parameter | None = None, **fields: Any
-    ) -> tuple[Graph, Sequence[int] | None, Sequence[Cut], Sequence[str]]:
-        """The fields of an `Imported`. With effects, `order` is the token that they start from."""
+    ) -> Imported:
+        """With effects, `order` is the token that they start from."""
         main, operands, cuts = self._subgraphs.last(results, [order] if order else [])
-        return Graph(main, **fields), operands, cuts, tuple(self.environment.notes)
+        return Imported(
+            Graph(main, **fields), Convention(operands, cuts, tuple(self.environment.notes))
+        )
 
 
 class _Leaves:
@@ -313,15 +314,3 @@ class _Leaves:
         large = [x for x in node.inputs if dims.dims_in(x.shape) or x.size > evaluation.SMALL]
         indices = node.inputs[1:] if isinstance(node, ops.Gather | ops.DynamicSlice) else ()
         return any(map(context.sources, large)) or not all(map(context.is_of_sizes, indices))
-
-
-def _agree(groups: Sequence[Sequence[tuple[int, int]]], arrays: list[Array]) -> bool:
-    return all(len({arrays[at].shape[axis] for at, axis in group}) == 1 for group in groups)
-
-
-def _extent(at: int, axis: int, arrays: list[Array]) -> int:
-    return int(arrays[at].shape[axis])
-
-
-def _element(at: int, index: int, arrays: list[Array]) -> int:
-    return int(arrays[at].item(index))

@@ -2,23 +2,24 @@
 
 from __future__ import annotations
 
+import functools
 import operator
-from collections.abc import Callable, Hashable, Iterator
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 from tensorweld.frontends.dynamic.ranges import Range, range_of
+from tensorweld.frontends.terms import Term, term
 from tensorweld.ir import dims
-from tensorweld.ir.dims import Apply, Dim, Symbol, Undecidable, is_dynamic, key_of, terms_of
+from tensorweld.ir.dims import Apply, Atom, Dim, Symbol, Undecidable, is_dynamic, key_of, terms_of
 from tensorweld.ir.location import current_location
-from tensorweld.ir.types import Array
 
-T = TypeVar("T", bound=Hashable)
-Reader = Callable[[list[Array]], int]
-"""Gives a size in a call, from that call's arrays."""
-Bucket = Callable[[int], Range]
-"""The sizes that share their code with this one. The greatest is their capacity."""
 
-_FUNCTIONS = {"//": operator.floordiv, "min": min}
+class Bucket(NamedTuple):
+    """Sizes that share their code. From the first, capacities grow by a ratio, in so many steps."""
+
+    first: int
+    ratio: int
+    parts: int = 1
 
 
 class ShapeEnvironment:
@@ -28,13 +29,13 @@ class ShapeEnvironment:
     becomes backed, by a graph break, when a guard needs it.
     """
 
-    def __init__(self, test: Callable[[Callable[[list[Array]], T]], T], is_exact: bool) -> None:
+    def __init__(self, test: Callable[[Term], Any], is_exact: bool) -> None:
         """`test` installs a guard and gives its outcome. If it `is_exact`, no size is a symbol."""
-        self._test: Callable[[Callable[[list[Array]], Any]], Any] = test
+        self._test = test
         self.is_exact = is_exact
-        self.readers: dict[Symbol, Reader] = {}
+        self.readers: dict[Symbol, Term] = {}
         self.bounds: dict[Symbol, int] = {}
-        self._breaks: dict[Symbol, Callable[[], Reader]] = {}
+        self._breaks: dict[Symbol, Callable[[], Term]] = {}
         self._replacements: dict[Symbol, int] = {}
         self._resolved: dict[Any, int] = {}
         self._decided: dict[Any, bool] = {}
@@ -51,21 +52,17 @@ class ShapeEnvironment:
     def has_symbols(self) -> bool:
         return bool(self.readers or self.bounds)
 
-    def backed(self, name: str, read: Reader) -> int:
+    def backed(self, name: str, read: Term) -> int:
         """Sizes of 0 and 1 get their own code: they broadcast, and need other schedules."""
-        is_exact = self.is_exact
-
-        def unless_general(arrays: list[Array]) -> int | None:
-            size = read(arrays)
-            return None if 1 < size <= dims.MOST and not is_exact else size
-
-        if (exact := self._test(unless_general)) is not None:
+        if (
+            exact := self._test(read if self.is_exact else term("unless general", read))
+        ) is not None:
             return int(exact)
         self.readers[symbol := Symbol(self, name, 2, dims.MOST)] = read
         return dims.from_atom(symbol)
 
     def unbacked(
-        self, name: str, low: int, bound: int, break_graph: Callable[[], Reader] | None = None
+        self, name: str, low: int, bound: int, break_graph: Callable[[], Term] | None = None
     ) -> Symbol:
         symbol = Symbol(
             self, name, low, max(min(range_of(dims.resolved(bound))[1], dims.MOST), low)
@@ -76,12 +73,21 @@ class ShapeEnvironment:
             self._breaks[symbol] = break_graph
         return symbol
 
-    def reader(self, size: int) -> Reader:
-        readers = {symbol: self.readers[symbol] for symbol in dims.symbols_in(size)}
-        match list(terms_of(size).items()):
-            case [((Symbol() as symbol,), 1)]:
-                return readers[symbol]
-        return lambda arrays: dims.evaluate(size, lambda x: readers[x](arrays), _FUNCTIONS)
+    def reader(self, size: int) -> Term:
+        """Gives the size in a call, from that call's arrays."""
+
+        def atom(x: Atom) -> Term:
+            if isinstance(x, Symbol):
+                return self.readers[x]
+            sides = (self.reader(n) if isinstance(n, Dim) else n for n in (x.left, x.right))
+            return term(x.function, *sides)
+
+        summands = (
+            _chain("*", [*map(atom, monomial), *[factor] * (factor != 1 or not monomial)])
+            for monomial, factor in terms_of(size).items()
+        )
+        total = _chain("+", list(summands) or [0])
+        return total if callable(total) else term("+", total, 0)
 
     def _back(self, size: int) -> int:
         """The size in backed symbols alone."""
@@ -133,7 +139,7 @@ class ShapeEnvironment:
                 return False
             return self._back(size) >= 0
         read = self.reader(size)
-        holds: bool = self._test(lambda arrays: read(arrays) >= 0)
+        holds: bool = self._test(term("at least", read, 0))
         self._narrow(size if holds else -1 - size)
         return holds
 
@@ -210,7 +216,7 @@ class ShapeEnvironment:
             return size == 0
         if (key := ("==", key_of(size))) not in self._decided:
             read = self.reader(size)
-            self._decided[key] = self._test(lambda arrays: read(arrays) == 0)
+            self._decided[key] = self._test(term("equal", read, 0))
             self._decided["==", key_of(-size)] = self._decided[key]
             if self._decided[key] and (solution := _solved(size)):
                 if not is_dynamic(solution[1]):
@@ -238,7 +244,7 @@ class ShapeEnvironment:
     def choose_bucket(self, size: int, bucket: Bucket) -> None:
         """Guards on the bucket of a backed symbol, or of a sum of them, which then all share it."""
         read = self.reader(size)
-        low, high = self._test(lambda arrays: bucket(read(arrays)))
+        low, high = self._test(term("bucket", read, *bucket))
         self._confine(size, low, high)
         if is_sum := len(terms_of(size)) > 1:
             self._totals[key_of(size)] = min(high, self._totals.get(key_of(size), high))
@@ -268,6 +274,10 @@ class ShapeEnvironment:
             yield from (
                 self.backed_symbols_in(self.bounds[symbol]) if symbol in self.bounds else [symbol]
             )
+
+
+def _chain(function: str, operands: list[Any]) -> Any:
+    return functools.reduce(functools.partial(term, function), operands)
 
 
 def _is_shortcut(zero: int) -> bool:

@@ -9,19 +9,17 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-import numpy as np
-
-from tensorweld.frontends.dynamic.arguments import Cut, padded
 from tensorweld.frontends.dynamic.buckets import choose_capacities, extended_size
 from tensorweld.frontends.dynamic.environment import ShapeEnvironment
 from tensorweld.frontends.dynamic.padder import Padder
 from tensorweld.frontends.protocol import Guards
+from tensorweld.frontends.terms import Cut, Term, term
 from tensorweld.ir import dims, ops
 from tensorweld.ir.dims import Symbol, is_dynamic
 from tensorweld.ir.location import located
 from tensorweld.ir.node import Node, Parameter, Result, Value
 from tensorweld.ir.region import Region, parameters
-from tensorweld.ir.types import I32, I64, Array, scalar_type
+from tensorweld.ir.types import I32, I64, scalar_type
 from tensorweld.ir.walk import substitute, topological
 
 
@@ -35,9 +33,9 @@ class Subgraphs:
         self.params: tuple[Parameter, ...] = ()
         self.positions: dict[Node, int] = {}
         """Of each value that is among the call's arrays."""
-        self.makers: dict[Node, Callable[[list[Array]], Array]] = {}
+        self.makers: dict[Node, Term] = {}
         """Of the parameters that are no arguments."""
-        self._pending: dict[Value, Callable[[list[Array]], Array]] = {}
+        self._pending: dict[Value, Term] = {}
         """Padded arguments and sizes, which the host has yet to add to those arrays."""
         self._size_parameters: dict[Symbol, Value] = {}
 
@@ -113,7 +111,7 @@ class Subgraphs:
             made = Parameter(param, 0, self.padder.static_type(param.type))
             poisons = bool(self._guards and self._guards.poisons_padding)
             if made not in self.positions:
-                self._pending[made] = lambda arrays: padded(make(arrays), made.shape, poisons)
+                self._pending[made] = term("padded", make, made.shape, poisons)
             return made
         if param not in self.positions or not param.dynamic_dims:
             return param
@@ -123,14 +121,14 @@ class Subgraphs:
         if not any(map(is_dynamic, param.shape)):
             self.positions[static] = at
         elif static not in self.positions:
-            self._pending[static] = lambda arrays: padded(arrays[at], shape, poisons)
+            self._pending[static] = term("padded", term("array", at), shape, poisons)
         return static
 
     def _size_parameter(self, symbol: Symbol) -> Value:
         if symbol not in self._size_parameters:
             read = self._environment.readers[symbol]
             param = self._size_parameters[symbol] = Parameter(symbol, 0, scalar_type(I64))
-            self._pending[param] = lambda arrays: np.array(read(arrays), np.int64)
+            self._pending[param] = term("scalar", read)
         return self._size_parameters[symbol]
 
     def _pass_pending(self, roots: Sequence[Value]) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -14,9 +13,9 @@ from tensorweld.errors import ArgumentError
 from tensorweld.frontends.arguments import as_array
 from tensorweld.frontends.declared import DYNAMIC, admits, describe
 from tensorweld.frontends.dynamic.context import ImportContext
-from tensorweld.frontends.dynamic.environment import Reader
 from tensorweld.frontends.linalg.sparse import Pattern
-from tensorweld.frontends.protocol import Binding, Imported, SourceProgram
+from tensorweld.frontends.protocol import Binding, Convention, SourceProgram
+from tensorweld.frontends.terms import Term, term
 from tensorweld.ir.node import Parameter
 from tensorweld.ir.types import I64, Array, DType, Shape, TensorType, dtype_of
 
@@ -60,18 +59,13 @@ def pattern_of(context: ImportContext, declared: Shape, stored: Sequence[Paramet
     )
     if starts.size != shape[0] + 1:
         raise ArgumentError("a sparse argument's row starts do not fit its shape")
-    rows = context.host_value(columns.type, functools.partial(_rows, starts.index))
+    rows = context.host_value(columns.type, term("rows", term("array", starts.index)))
     return Pattern(rows, columns, shape, starts=starts)
 
 
-def _rows(at: int, arrays: list[Array]) -> Array:
-    starts = arrays[at]
-    return np.repeat(np.arange(len(starts) - 1, dtype=starts.dtype), np.diff(starts))
-
-
 @dataclass(frozen=True, eq=False)
-class SparseImported(Imported):
-    sparse_results: Mapping[int, int | Sequence[Reader]] = field(default_factory=dict)
+class SparseConvention(Convention):
+    sparse_results: Mapping[int, int | Sequence[Term]] = field(default_factory=dict)
     """For each, the argument whose pattern it has. Or else its shape, and then its rows and columns
     are extra results."""
 

@@ -163,12 +163,12 @@ class LinalgProgram(SourceProgram):
             for hint in find_destinations(self.main, self.module.functions)
             if likes.get(hint.result) == (hint.param if hint.param in patterns else None)
         )
-        graph, operands, cuts, notes = context.finish(
+        graph, convention = context.finish(
             [*results, *checks], name=self.main.name, destinations=destinations
         )
         graph = replace(graph, main=_with_checks(graph.main, len(checks)))
         if not self._has_sparse:
-            return Imported(graph, operands, cuts, notes)
+            return Imported(graph, convention)
         from tensorweld.frontends.linalg import csr
 
         read = context.environment.reader
@@ -176,7 +176,9 @@ class LinalgProgram(SourceProgram):
             at: like if isinstance(like, int) else [read(resolved(size)) for size in like]
             for at, like in likes.items()
         }
-        return csr.SparseImported(graph, operands, cuts, notes, sparse_results)
+        return Imported(
+            graph, csr.SparseConvention(**vars(convention), sparse_results=sparse_results)
+        )
 
 
 def _with_checks(main: Region, count: int) -> Region:

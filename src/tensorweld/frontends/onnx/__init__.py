@@ -7,13 +7,14 @@ import os
 from typing import TYPE_CHECKING, Any
 
 from tensorweld.errors import ArgumentError, UnsupportedError
+from tensorweld.frontends.onnx.contents import Contents
 from tensorweld.frontends.onnx.wire import check_not_lfs_pointer, starts_like_model
 from tensorweld.frontends.text import BYTECODE_MAGIC, starts_like_text
 
 if TYPE_CHECKING:
     from tensorweld.frontends.onnx.program import OnnxProgram
 
-__all__ = ["is_onnx", "is_onnx_file", "load", "parse"]
+__all__ = ["is_onnx", "is_onnx_file", "load", "parse", "read"]
 
 _START = 256
 
@@ -51,10 +52,15 @@ def parse(source: Any, file: str = "<input>", function: str | None = None) -> On
 
 def load(path: str | os.PathLike[str], function: str | None = None) -> OnnxProgram:
     _check(os.fspath(path), function)
+    return read(Contents.load(path))
+
+
+def read(contents: Contents) -> OnnxProgram:
+    _check(contents.file, None)
     from tensorweld.frontends.onnx.model import Model
     from tensorweld.frontends.onnx.program import OnnxProgram
 
-    return OnnxProgram(Model.load(path))
+    return OnnxProgram(Model(contents))
 
 
 def _check(file: str, function: str | None) -> None:

@@ -6,34 +6,31 @@ import io
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
-from typing import BinaryIO
 
-import numpy as np
 from google.protobuf.message import DecodeError, EncodeError
 from onnx import ModelProto, TensorProto
 
-from tensorweld.errors import ArgumentError, Error, LimitError, ParseError
+from tensorweld.errors import Error, LimitError, ParseError
 from tensorweld.frontends import limits
-from tensorweld.frontends.onnx import tensors, wire
+from tensorweld.frontends.onnx import tensors
+from tensorweld.frontends.onnx.contents import Contents
 from tensorweld.frontends.onnx.syntax import FunctionKey, domain_of, initializers_of, opsets_of
 from tensorweld.frontends.onnx.tensors import Stored
 from tensorweld.frontends.onnx.weights import Weights
-from tensorweld.ir.types import Array
 
-_ALIGNMENT = 64
 _MAIN: FunctionKey = "", "", "the graph"
 
 
 class Model:
     """The large initializers of `proto` have no data: `weight` gives every initializer."""
 
-    def __init__(self, stream: BinaryIO, file: str, path: Path | None = None) -> None:
-        self.file = file
+    def __init__(self, contents: Contents) -> None:
+        self._contents, path = contents, contents.path
+        self.file = file = contents.file
         self.weights = Weights(path.absolute().parent if path else None, path)
         self._stored: dict[str, Stored] = {}
         with self.naming_errors():
-            self.proto = self._read(stream)
+            self.proto = self._read(contents)
             self.initializers = initializers_of(self.proto.graph)
             for name, tensor in self.initializers.items():
                 if getattr(tensor, "data_location", None) == TensorProto.EXTERNAL:
@@ -57,13 +54,7 @@ class Model:
 
     @staticmethod
     def load(path: str | os.PathLike[str]) -> Model:
-        try:
-            with open(path, "rb") as stream:
-                source = stream if stream.seekable() else io.BytesIO(stream.read())
-                return Model(source, os.fspath(path), Path(path))
-        except (OSError, ValueError) as error:
-            reason = getattr(error, "strerror", error)
-            raise ArgumentError(f"cannot read {os.fspath(path)[:200]}: {reason}") from None
+        return Model(Contents.load(path))
 
     @staticmethod
     def parse(source: bytes | ModelProto, file: str = "<input>") -> Model:
@@ -72,7 +63,11 @@ class Model:
         except (EncodeError, ValueError):
             problem = "a ModelProto is past protobuf's limit of 2 GiB: pass the model's path"
             raise LimitError(f"{file}: {problem}") from None
-        return Model(io.BytesIO(data), file)
+        return Model(Contents(io.BytesIO(data), file))
+
+    @property
+    def digest(self) -> str | None:
+        return self._contents.digest(self.weights.stamps)
 
     @property
     def op_count(self) -> int:
@@ -92,11 +87,9 @@ class Model:
             error.args = (f"{self.file}: {error}",)
             raise
 
-    def _read(self, stream: BinaryIO) -> ModelProto:
-        wire.check_not_lfs_pointer(stream.read(256), "the model file")
+    def _read(self, contents: Contents) -> ModelProto:
         try:
-            data, spans = wire.without_weights(stream, stream.seek(0, os.SEEK_END))
-            proto: ModelProto = ModelProto.FromString(data)
+            proto: ModelProto = ModelProto.FromString(contents.messages)
         except (ValueError, DecodeError) as error:
             if "MaxDepth" in str(error) or "ecursion" in str(error):
                 raise LimitError(
@@ -106,22 +99,10 @@ class Model:
         if not proto.HasField("graph") or not proto.opset_import:
             missing = "opset" if proto.HasField("graph") else "graph"
             raise ParseError(f"not a whole ONNX model: it has no {missing}")
-        for position, span in spans.items():
+        for position, data in contents.raw_data.items():
             tensor = proto.graph.initializer[position]
             type_ = tensors.declared_type(tensor)
-            if span.end - span.content != tensors.stored_bytes(type_):
+            if len(data) != tensors.stored_bytes(type_):
                 raise tensors.size_mismatch(tensor, type_)
-            self._stored[tensor.name] = tensors.from_bytes(type_, _aligned_copy(stream, span))
+            self._stored[tensor.name] = tensors.from_bytes(type_, data)
         return proto
-
-
-def _aligned_copy(stream: BinaryIO, span: wire.Field) -> Array:
-    """Not a mapping: within a message, a weight lies at any address."""
-    size = span.end - span.content
-    buffer = np.empty(size + _ALIGNMENT, np.uint8)
-    data = buffer[-buffer.ctypes.data % _ALIGNMENT :][:size]
-    stream.seek(span.content)
-    assert isinstance(stream, io.BufferedIOBase)
-    if stream.readinto(data.data) != size:
-        raise ParseError("the file got shorter while it was being read")
-    return data

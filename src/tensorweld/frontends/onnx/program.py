@@ -24,7 +24,14 @@ from tensorweld.frontends.onnx.model import Model
 from tensorweld.frontends.onnx.signature import Port, with_shapes
 from tensorweld.frontends.onnx.support import unsupported_error, unsupported_nodes
 from tensorweld.frontends.onnx.syntax import Body
-from tensorweld.frontends.protocol import Binding, Guards, Imported, Signature, SourceProgram
+from tensorweld.frontends.protocol import (
+    Binding,
+    Convention,
+    Guards,
+    Imported,
+    Signature,
+    SourceProgram,
+)
 from tensorweld.ir import ops
 from tensorweld.ir.gc import gc_paused
 from tensorweld.ir.location import Location
@@ -34,7 +41,7 @@ from tensorweld.ir.types import Array, Shape, TensorType, dtype_of
 
 
 @dataclass(frozen=True, eq=False)
-class _Nested(Imported):
+class _Nested(Convention):
     """Some output is a sequence or an empty optional."""
 
     outputs: tuple[Any, ...] = ()
@@ -53,6 +60,7 @@ class OnnxProgram(SourceProgram):
 
     module: Model
     is_mlir = False
+    _is_as_read = True
 
     def __init__(self, model: Model) -> None:
         self.module = model
@@ -81,6 +89,36 @@ class OnnxProgram(SourceProgram):
     def main(self) -> _Entry:
         return _Entry("main", Location(name=self.module.file))
 
+    @property
+    def digest(self) -> str | None:
+        return self.module.digest if self._is_as_read else None
+
+    def weight(self, name: str) -> Array:
+        return self.module.weight(name).data
+
+    def describe_model(self) -> dict[str, Any]:
+        def described(ports: Iterable[Port]) -> list[Any]:
+            return [[port.name, port.type_name, list(port.dims or ())] for port in ports]
+
+        model, graph = self.module.proto, self.module.proto.graph
+        return {
+            "inputs": described(self.inputs),
+            "outputs": described(self.outputs),
+            "overridable": described(x for x in self.ports.values() if x not in self.inputs),
+            "metadata": {
+                "producer_name": model.producer_name,
+                "graph_name": graph.name,
+                "domain": model.domain,
+                "description": model.doc_string,
+                "graph_description": graph.doc_string,
+                "version": model.model_version,
+                "custom_metadata_map": {entry.key: entry.value for entry in model.metadata_props},
+            },
+        }
+
+    def dim_name(self, at: int, axis: int) -> str:
+        return self.inputs[at].dim_name(axis)
+
     def _take(self, inputs: list[Port]) -> None:
         self.inputs, self.ports = inputs, self.ports | {port.name: port for port in inputs}
         self.param_names = tuple(port.name for port in inputs)
@@ -92,6 +130,7 @@ class OnnxProgram(SourceProgram):
     def with_inputs(self, inputs: Iterable[Port]) -> OnnxProgram:
         program = copy.copy(self)
         program._take(list(inputs))
+        program._is_as_read = False
         return program
 
     def specialized(
@@ -175,10 +214,11 @@ class OnnxProgram(SourceProgram):
             context.live = importer.live
             inputs = dict(zip(self.param_names, with_leaves(types, params))) | self._constants
             outputs = tuple(importer.run_main(inputs))
-            fields = context.finish(leaves(outputs))
+            imported = context.finish(leaves(outputs))
             if all(isinstance(output, Value) for output in outputs):
-                return Imported(*fields)
-            return _Nested(*fields, map_leaves(outputs, lambda _: True))
+                return imported
+            nesting = map_leaves(outputs, lambda _: True)
+            return Imported(imported.graph, _Nested(**vars(imported.convention), outputs=nesting))
 
         with self.module.naming_errors():
             try:

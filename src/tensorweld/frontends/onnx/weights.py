@@ -14,6 +14,7 @@ from onnx import SparseTensorProto, TensorProto
 from tensorweld.errors import ArgumentError, ParseError
 from tensorweld.files import note_input
 from tensorweld.frontends.onnx import tensors
+from tensorweld.frontends.onnx.contents import stamp
 from tensorweld.frontends.onnx.tensors import Stored
 from tensorweld.frontends.onnx.wire import check_not_lfs_pointer
 from tensorweld.ir.types import Array
@@ -25,6 +26,7 @@ class Weights:
     def __init__(self, folder: Path | None, model_file: Path | None = None) -> None:
         self._folder, self._model_file = folder, model_file
         self._files: dict[str, Array] = {}
+        self.stamps: list[tuple[int, ...] | None] = []
         self._mapped_as: list[tuple[str, os.stat_result]] = []
 
     @property
@@ -65,6 +67,7 @@ class Weights:
         if location not in self._files:
             self._files[location], status = _mapped(path := self._path(name, location))
             self._mapped_as.append((str(path), status))
+            self.stamps.append(stamp(status))
         file, end = self._files[location], int(offset) + size
         if len(file) < end:
             raise ParseError(

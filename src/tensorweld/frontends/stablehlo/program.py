@@ -131,7 +131,7 @@ class StablehloProgram(SourceProgram):
         results += [importer.order] * len(tokens)
         name = self.main.name
         if context:
-            return Imported(*context.finish(results, *tokens, name=name, destinations=destinations))
+            return context.finish(results, *tokens, name=name, destinations=destinations)
         main = Region((*params, *tokens), tuple(results))
         return Imported(Graph(main, name, destinations=destinations))
 

@@ -1,19 +1,13 @@
-"""Copies arguments to the strides of their capacities, and results back."""
+"""Copies arguments to the strides of their capacities."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 
-from tensorweld.frontends.dynamic.environment import Reader
 from tensorweld.ir.types import Array, Shape
 from tensorweld.runtime.recycling import recycled_empty
-
-_VIEWED_FROM_BYTES = 1 << 18
-"""A smaller result is copied, so that it does not keep its padding alive."""
 
 
 def padded(x: Array, shape: Shape, poisons: bool) -> Array:
@@ -42,17 +36,3 @@ def _uncut(part: Array, shape: Shape) -> Array | None:
         return None
     fits = all(n == 1 or a == b for n, a, b in zip(part.shape, whole.strides, part.strides))
     return whole if fits and whole.flags.aligned else None
-
-
-class Cut(NamedTuple):
-    """How one result loses its padding."""
-
-    result: int
-    counts: Sequence[Reader | None]
-    extends_an_argument: bool
-    """As a present does its past. It stays a view, which the next call reads where it is."""
-
-    def apply(self, x: Array, arrays: list[Array]) -> Array:
-        part = x[tuple([slice(count and count(arrays)) for count in self.counts])]
-        is_dense = part.flags.c_contiguous and part.nbytes >= _VIEWED_FROM_BYTES
-        return part if is_dense or self.extends_an_argument else part.copy()
