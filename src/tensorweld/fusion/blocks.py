@@ -12,6 +12,7 @@ from tensorweld.fusion.normalize import normalize
 from tensorweld.fusion.prepare import prepare, use_counts
 from tensorweld.fusion.roots import ElementalEmitter, Storage
 from tensorweld.fusion.updates import beneath_aliases, changes_nothing, is_alias
+from tensorweld.fusion.winograd import by_winograd
 from tensorweld.fusion.words import in_words
 from tensorweld.ir import ops, remarks
 from tensorweld.ir.index import Coordinates, counter, flatten, fresh_name
@@ -73,6 +74,7 @@ class _BlockBuilder:
     def build(
         self, region: Region, arguments: Sequence[Tensor], writable: Collection[int]
     ) -> Block:
+        region = by_winograd(region, self._numerics, self._machine)
         region = in_words(region, self._numerics, self._machine)
         region = prepare(region, self._numerics, self._machine.thresholds)
         used_once = {node for node, count in use_counts(region).items() if count == 1}

@@ -49,9 +49,9 @@ def worth_a_halo(nodes: Iterable[Node], images: Container[Node]) -> dict[Node, o
     for node in nodes:
         if isinstance(node, ops.Convolution) and (pad := padding_of(node)) and pad.x in images:
             found[pad.x].add(pad)
-    return {x: pad for x, (pad, *others) in found.items() if not others and _is_thin(pad)}
+    return {x: pad for x, (pad, *others) in found.items() if not others and is_thin(pad)}
 
 
-def _is_thin(pad: ops.Pad) -> bool:
+def is_thin(pad: ops.Pad) -> bool:
     widths = pad.low + pad.high
     return min(widths) >= 0 and max(widths) <= _WIDEST_HALO and not any(pad.interior)

@@ -15,6 +15,7 @@ from tensorweld.fusion.halos import HaloPad
 from tensorweld.fusion.layout import channel_axes, choose_strides
 from tensorweld.fusion.roots import ElementalEmitter, Storage
 from tensorweld.fusion.splices import Splice
+from tensorweld.fusion.winograd import TileProducts, Tiles
 from tensorweld.fusion.words import OfWords, word_axes
 from tensorweld.ir import costs, ops
 from tensorweld.ir.index import (
@@ -217,6 +218,8 @@ class Inliner:
             return "a dot-product instruction reads it a word at a time"
         if isinstance(node, HaloPad):
             return "a convolution reads it with a halo"
+        if isinstance(node, Tiles | TileProducts):
+            return "it is a step of a Winograd convolution"
         if reductions.cumulative_axis(node):
             return "it is a scan"
         size, cost = node.types[0].size, self._costs[node]

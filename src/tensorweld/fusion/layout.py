@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Sequence
 
 from tensorweld.fusion.elements import LoopLevel
+from tensorweld.fusion.winograd import Tiles
 from tensorweld.ir import ops
 from tensorweld.ir.index import Coordinates, FloorDiv, IndexCast, Mod
 from tensorweld.ir.node import Node, Result
@@ -27,6 +28,8 @@ def channel_axes(nodes: Iterable[Node]) -> dict[Node, int]:
         if isinstance(node, ops.Convolution):
             if node.shape[node.dims.out[1]] >= _LONG:
                 found[node] = node.dims.out[1]
+        elif isinstance(node, Tiles):
+            found[node] = node.rank - 1
         else:
             for x in filter(found.__contains__, node.operands):
                 if (axis := _followed(node, x, found[x])) is not None:

@@ -22,14 +22,14 @@ def hoist_constants(block: Block) -> Block:
     """It runs before fusion. The tensors that are hoisted get `initializers`."""
     writers = Counter(tensor for step in block.steps for tensor in step.writes)
     found: dict[Tensor, list[Stage]] = defaultdict(list)
-    quantized = _quantized_weights(block)
+    weights = _weights(block)
     for step in block.steps:
         # A tensor in pieces is hoisted only with all its writers, so they must write no other.
         is_whole = len(step.writes) == 1 or all(writers[tensor] == 1 for tensor in step.writes)
         if (
             isinstance(step, Kernel)
             and is_whole
-            and _is_hoistable(step, quantized)
+            and _is_hoistable(step, weights)
             and should_run(OptKind.PREPACK, step)
         ):
             for tensor in step.writes:
@@ -42,25 +42,28 @@ def hoist_constants(block: Block) -> Block:
     return Block(tuple(steps), block.results)
 
 
-def _quantized_weights(block: Block) -> set[Tensor]:
-    """With all that they are computed from. These are hoisted however small they are."""
+def _weights(block: Block) -> set[Tensor]:
+    """What large or quantized contractions read, and its sources: hoisted however small."""
     found: set[Tensor] = set()
     for step in reversed(block.steps):
         if not found.isdisjoint(step.writes):
             found.update(step.uses)
         if isinstance(step, Kernel):
-            found.update(load.tensor for load in step.stages[0].quantized_loads)
+            stage = step.stages[0]
+            found.update(load.tensor for load in stage.quantized_loads)
+            if stage.operands and stage.points >= _WORTH_HOISTING:
+                found.update(step.uses)
     return found
 
 
-def _is_hoistable(kernel: Kernel, quantized: set[Tensor]) -> bool:
+def _is_hoistable(kernel: Kernel, weights: set[Tensor]) -> bool:
     """Small constants are left to the rules, and nothing may outgrow its sources by much."""
     if kernel.consumes or not all(tensor.is_constant for tensor in kernel.uses):
         return False
     read, written = (sum(x.nbytes for x in tensors) for tensors in (kernel.uses, kernel.writes))
     least = _WORTH_PACKING if kernel.stages[0].is_packing else _WORTH_HOISTING
     is_large = read >= least or any(x.name or x.initializers for x in kernel.uses)
-    is_large = is_large or not quantized.isdisjoint(kernel.writes)
+    is_large = is_large or not weights.isdisjoint(kernel.writes)
     return is_large and written <= _MOST_GROWTH * read
 
 

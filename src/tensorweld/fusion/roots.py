@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import cast
 
 from tensorweld.fusion import combiners, reductions
 from tensorweld.fusion.elements import (
@@ -20,6 +21,7 @@ from tensorweld.fusion.elements import (
     indexed_place,
 )
 from tensorweld.fusion.halos import HaloPad
+from tensorweld.fusion.winograd import Tiles
 from tensorweld.ir import accumulation, costs, index, ops
 from tensorweld.ir.index import Coordinates, Index, axes_in
 from tensorweld.ir.kernel import Stage, Write
@@ -90,16 +92,24 @@ class ElementalEmitter:
 
     def _pieces(self, op: ops.Concat, storage: Storage) -> Element:
         """Neighbouring parts of one shape are computed together, as they often share work."""
-        stages = []
-        for shape, run in itertools.groupby(concat_spans(op), lambda span: span[0].shape):
-            while spans := list(itertools.islice(run, _PIECES_AT_ONCE)):
+        stages, most = [], None if isinstance(op, Tiles) else _PIECES_AT_ONCE
+        parts = self._parts(op, (0,) * op.rank)
+        for shape, run in itertools.groupby(parts, lambda span: span[0].shape):
+            while spans := list(itertools.islice(run, most)):
                 at, level = _space((op, spans[0][1]), shape, storage.strides)
                 writes: list[Write] = []
-                for part, first, _ in spans:
-                    place = [i + first if axis == op.axis else i for axis, i in enumerate(at)]
+                for part, origin in spans:
+                    place = [i + first for i, first in zip(at, origin)]
                     writes += storage.writes(place, (yield Need(part, at, level)))
                 stages.append(Stage(level.axes, tuple(writes)))
         return stages
+
+    def _parts(self, op: ops.Concat, origin: Shape) -> Iterator[tuple[Value, Shape]]:
+        """Each with its first position. A grid of blocks is written straight into the whole."""
+        for part, first, _ in concat_spans(op):
+            start = tuple(n + first * (axis == op.axis) for axis, n in enumerate(origin))
+            is_row = type(part) is ops.Concat and part.axis > op.axis and part in self.used_once
+            yield from self._parts(cast(ops.Concat, part), start) if is_row else [(part, start)]
 
     def _with_halo(self, op: HaloPad, storage: Storage) -> Element:
         stages = []

@@ -33,6 +33,11 @@ SCALAR_STORES, MIXED_STORES = 32, 16  # steps, to transpose results one by one o
 SET_CONFLICTS = 1.25  # a factor, where the rows evict each other from L1
 CODE_SIZE = 0.08  # a share for each shape of tile, which is more code to compile
 
+# Winograd's convolution, in multiply-adds of a contraction.
+WINOGRAD_TRANSFORM = 14  # for each element of a transformed tile
+WINOGRAD_WEIGHT = 8  # for each weight that comes from memory
+WINOGRAD_GAIN = 0.85  # the ratio to beat, as there is more code to compile
+
 # Tiles and threads.
 BARRIER_CYCLES = 3_000  # to start the threads on a kernel and wait for the last
 TASK_RANGES = 8  # times in a kernel that a thread takes new tasks, with nothing in its scratch

@@ -24,6 +24,7 @@ class OptKind(StrEnum):
 
     REWRITE = "rewrite"  # the rule's name, the node, and what it becomes
     CANONICALIZE = "respell"  # the node, and what it becomes
+    WINOGRAD = "winograd"  # the convolution
     INLINE = "inline"  # the node
     LAYOUT = "lay out"  # the node, or the tensor whose leading dimension is padded
     DYNAMIC_BOUND = "stop early"  # the stage

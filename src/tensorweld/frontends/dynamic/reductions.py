@@ -63,7 +63,12 @@ def _quantized_dot(op: ops.QuantizedDot, padder: Padder) -> Any:
 
 
 def _slid(
-    x: Value, fill: Value, axes: Sequence[int], window: Sequence[ops.WindowAxis], padder: Padder
+    x: Value,
+    fill: Value,
+    axes: Sequence[int],
+    window: Sequence[ops.WindowAxis],
+    padder: Padder,
+    mixes: bool = False,
 ) -> tuple[Value, tuple[ops.WindowAxis, ...]]:
     """An operand and its window, with the fill wherever a step that exists reads past the count."""
     lows = [0] * x.rank
@@ -72,7 +77,7 @@ def _slid(
         lows[axis] = w.low if is_dynamic(w.low) and w.base_dilation == 1 else 0
     if any(map(is_dynamic, lows)):
         x = ops.pad(x, lows, [0] * x.rank, fill)
-    reaching = [axis for axis, w in zip(axes, window) if is_dynamic(w.high) or w.high > 0]
+    reaching = [axis for axis, w in zip(axes, window) if mixes or is_dynamic(w.high) or w.high > 0]
     padded, result = padder.masked(x, reaching, padder(fill)), []
     for axis, w, count in zip(axes, window, padder.capacities(steps)):
         high = resolved(w.high)
@@ -93,7 +98,14 @@ def _convolution(op: ops.Convolution, padder: Padder) -> Any:
     for size in *fixed, *[op.lhs.shape[batch]] * (op.batch_groups > 1):
         padder.environment.specialize(size, "a convolution needs its exact kernel and groups")
     zero, shape = ops.scalar(0, op.lhs.dtype), list(op.rhs.shape)
-    lhs, window = _slid(op.lhs, zero, space, op.window, padder)
+    # Winograd's transform mixes all of a tile, and so also elements that no step reads.
+    mixes = (
+        op.dtype.is_float
+        and len(space) == 2
+        and all(w.stride == 1 for w in op.window)
+        and all(w.size >= 3 for w in op.window)
+    )
+    lhs, window = _slid(op.lhs, zero, space, op.window, padder, mixes)
     if not any(is_dynamic(w.low) for w in op.window):
         padder.share(op.lhs, lhs)
     if is_dynamic(channels := op.lhs.shape[features]):
