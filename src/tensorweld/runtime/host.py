@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import math
 import os
 import resource
@@ -15,6 +16,7 @@ from tensorweld.errors import ArgumentError
 from tensorweld.ir.machine import Machine
 
 MAX_THREADS = 1024
+_AT_HWCAP, _HWCAP_ASIMDDP = 16, 1 << 20
 
 
 @cache
@@ -25,7 +27,7 @@ def host_machine() -> Machine:
     present = frozenset(feature for feature, enabled in flags.items() if enabled)
     triple = binding.get_process_triple()
     if triple.startswith("arm64-apple") or (
-        triple.startswith("aarch64") and "asimddp" in _read(Path("/proc/cpuinfo")).split()
+        triple.startswith("aarch64") and ctypes.CDLL(None).getauxval(_AT_HWCAP) & _HWCAP_ASIMDDP
     ):
         present |= {"dotprod"}  # LLVM leaves it out of its list
     name = binding.get_host_cpu_name()
