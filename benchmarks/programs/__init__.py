@@ -10,11 +10,21 @@ from collections.abc import Callable
 
 from workloads import Workload
 
-from . import dynamic, irregular, lattices, layers, linear, points, sampling, spectral
+from . import dynamic, irregular, lattices, layers, linear, points, sampling, solvers, spectral
 
 WORKLOADS: dict[str, Callable[[], Workload]] = {
     name: getattr(family, name)
-    for family in (dynamic, spectral, points, linear, lattices, irregular, layers, sampling)
+    for family in (
+        dynamic,
+        spectral,
+        points,
+        linear,
+        lattices,
+        irregular,
+        layers,
+        sampling,
+        solvers,
+    )
     for name in family.__all__
 }
 

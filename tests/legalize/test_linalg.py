@@ -85,7 +85,7 @@ def rectangular_routines(a):
     )
 
 
-@pytest.mark.parametrize(("dtype", "batch"), list(zip(DTYPES, [(), (2, 3), (2,), (1,)])))
+@pytest.mark.parametrize(("dtype", "batch"), list(zip(DTYPES, [(), (1, 3), (2,), (1,)])))
 def test_square_routines(dtype, batch):
     check(square_routines, normal((*batch, 5, 5), dtype), natively=len(batch) != 1)
 
@@ -114,12 +114,12 @@ def test_solving_and_inverting(dtype, shape):
 
     arguments = positive_definite(shape, dtype), normal((*shape[:-1], 2), dtype)
     graph = check(solve, *arguments, natively=dtype is np.float32)
-    assert (count(graph, ops.ForeignCall) > 0) == (shape[-1] == LARGE)
+    assert (count(graph, ops.Routine) > 0) == (shape[-1] == LARGE)
 
 
 @pytest.mark.parametrize("shape", [(32, 8, 8), (32, 3, 7), (32, 6, 2)])
 def test_inline_lu_up_to_its_largest_order(shape):
-    assert count(check(lax.linalg.lu, normal(shape)), ops.ForeignCall) == 0
+    assert count(check(lax.linalg.lu, normal(shape)), ops.Routine) == 0
 
 
 def test_larger_inline_code_is_only_for_matrices_factored_often():
@@ -127,7 +127,7 @@ def test_larger_inline_code_is_only_for_matrices_factored_often():
         return lax.fori_loop(0, 100, lambda _, a: jnp.linalg.cholesky(a), a)
 
     def calls(function, *shape):
-        return count(legalized(trace(function, normal(shape))), ops.ForeignCall)
+        return count(legalized(trace(function, normal(shape))), ops.Routine)
 
     assert calls(jnp.linalg.cholesky, 6, 6) == 1
     assert calls(jnp.linalg.cholesky, 4, 4) == calls(jnp.linalg.cholesky, 32, 6, 6) == 0
@@ -158,7 +158,7 @@ def test_inline_code_has_lapacks_pivots_and_info(routine, run):
     (call,) = (node for node in nodes if isinstance(node, ops.CustomCall))
     graph = graph_of(call.replace(xs=(arg("f64[9,3,3]"),)))
     inline, lapack = run(graph, AWKWARD), reference(graph, AWKWARD)
-    assert count(legalized(graph), ops.ForeignCall) == 0
+    assert count(legalized(graph), ops.Routine) == 0
     assert len(set(lapack[-1])) > 2
     if routine == "potrf":  # JAX discards what a failed factorization leaves
         inline[0], lapack[0] = inline[0][lapack[-1] == 0], lapack[0][lapack[-1] == 0]

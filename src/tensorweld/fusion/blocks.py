@@ -182,7 +182,7 @@ class _BlockBuilder:
             case ops.Case():
                 arms = tuple(self._nested(branch, operands[1:]) for branch in op.branches)
                 self._steps.append(Branch(operands[0], arms, outputs))
-            case ops.HostCall():
+            case ops.HostCall() | ops.Routine():
                 self._steps.append(Call(op, operands + outputs, outputs))
             case _:
                 assert isinstance(op, ops.ForeignCall | ops.SortKeys | ops.FftColumns), op

@@ -32,7 +32,7 @@ _SAMPLES = 1024
 _SAMPLES_ONE_BY_ONE = 16
 _TOLERANCE = 1e-6
 
-_NOT_TO_BE_TRIED = ops.While | ops.HostCall | ops.ForeignCall | ops.CustomCall
+_NOT_TO_BE_TRIED = ops.While | ops.HostCall | ops.ForeignCall | ops.Routine | ops.CustomCall
 """On made-up values a loop may never end, and a call may do anything."""
 _SELECTING = (
     Parameter, ops.Splat, ops.Select, ops.Max, ops.Min, ops.Clamp, ops.Abs, ops.Neg, ops.Bitcast,

@@ -58,16 +58,28 @@ def checked_function(
 
 @dataclass(frozen=True)
 class ForeignFunction:
-    """A C function that takes only pointers and returns nothing, as LAPACK's routines do."""
+    """A C function. LAPACK's take only pointers and return nothing."""
 
     name: str
     address: int
+
+
+_THREAD_CONTROLS = "openblas_get_num_threads", "openblas_set_num_threads"
+
+
+def blas_thread_controls() -> list[ForeignFunction]:
+    """`int get()` and `void set(int)`. Their addresses are 0 unless SciPy's BLAS is OpenBLAS."""
+    return list(map(lapack_routine, _THREAD_CONTROLS))
 
 
 @functools.cache
 def lapack_routine(name: str) -> ForeignFunction:
     from scipy.linalg import cython_blas, cython_lapack  # slow to import, and seldom needed
 
+    if name in _THREAD_CONTROLS:
+        library = ctypes.CDLL(cython_blas.__file__)  # A lookup searches what it is linked with.
+        found = getattr(library, f"scipy_{name}", None) or getattr(library, name, None)
+        return ForeignFunction(name, ctypes.cast(found or 0, ctypes.c_void_p).value or 0)
     capsule = cython_lapack.__pyx_capi__.get(name) or cython_blas.__pyx_capi__[name]
     name_of = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)
     pointer_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)

@@ -205,7 +205,7 @@ class Branch(Step):
 class Call(Step):
     """Code that is not made of stages. It gets a pointer to each argument, and fills `outputs`."""
 
-    op: ops.HostCall | ops.ForeignCall | ops.SortKeys | ops.FftColumns
+    op: ops.HostCall | ops.ForeignCall | ops.Routine | ops.SortKeys | ops.FftColumns
     arguments: Tensors
     outputs: Tensors
 

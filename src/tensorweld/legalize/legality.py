@@ -36,6 +36,7 @@ _LEGAL = (
     ops.AfterAll,
     ops.HostCall,
     ops.ForeignCall,
+    ops.Routine,
     ops.SortKeys,
     ops.FftColumns,
 )

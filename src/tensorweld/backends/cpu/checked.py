@@ -198,9 +198,10 @@ class CheckedEmitter(ProgramEmitter):
         record = out.address(tasks.first_scratch(out), "i8", -_RECORD_BYTES)
         return Instrumenter(out, record, self._accesses)
 
-    def _instrument(self, call: Call, what: str, length: int) -> tasks.Instrument:
+    def _instrument(self, call: Call, what: str, length: int | None) -> tasks.Instrument:
         parts = [
-            CheckedBuffer(x, named(x, what), length * x.dtype.itemsize) for x in call.arguments
+            CheckedBuffer(x, named(x, what), (length or x.size) * x.dtype.itemsize)
+            for x in call.arguments
         ]
         widest = max(call.arguments, key=lambda x: x.dtype.itemsize)
 

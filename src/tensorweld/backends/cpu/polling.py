@@ -55,6 +55,12 @@ class Poller:
         job = self._poll_state, literal("ptr", function.name), arguments, *numbers
         call_or_return(self._out, self._context, abi.ContextSlot.RUN_CANCELLABLE, *job)
 
+    def drive(self, name: str, arguments: Register, work: int) -> None:
+        """Call a routine's driver, which starts its own jobs."""
+        passed = joined([self._context, self._poll_state, arguments])
+        _return_unless_zero(self._out, f"call i32 {self._out.use(name)}({passed})")
+        self.count_work(work)
+
     def _poll(self) -> None:
         # A wrapper saves the integer registers, so that a loop need not spill around the call.
         # `preserve_allcc` is no use: LLVM clears the vectors' upper halves after restoring them.

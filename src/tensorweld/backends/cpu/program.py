@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from tensorweld.backends.cpu import tasks
 from tensorweld.backends.cpu.builder import (
@@ -10,13 +11,13 @@ from tensorweld.backends.cpu.builder import (
     FunctionBuilder,
     ModuleBuilder,
     Register,
-    joined,
     literal,
     memory_type,
 )
 from tensorweld.backends.cpu.nests import NestEmitter
-from tensorweld.backends.cpu.polling import Poller, call_or_return, points_of
+from tensorweld.backends.cpu.polling import Poller, call_or_return
 from tensorweld.ir import ops
+from tensorweld.ir.external import blas_thread_controls
 from tensorweld.ir.fingerprints import fingerprint
 from tensorweld.ir.machine import Machine
 from tensorweld.ir.scalars import Tensor
@@ -26,6 +27,9 @@ from tensorweld.memory.bufferize import Bufferized
 from tensorweld.memory.buffers import Buffer, Copy, MemorySpace, Swap
 from tensorweld.runtime import abi
 from tensorweld.schedule.tasks import task_count, to_tasks
+
+if TYPE_CHECKING:
+    from tensorweld.backends.cpu.routines.code import Driver
 
 _CONTEXT, _BUFFERS, ARENA = (Register("ptr", 1, f"%{n}") for n in ("context", "buffers", "arena"))
 _INLINED_POINTS = 512
@@ -51,6 +55,7 @@ class ProgramEmitter:
         self._pointers = {buffer: self._locate(buffer) for buffer in program.buffers}
         self._argument_lists: dict[int, Register] = {}
         self._functions: dict[tuple[str, tasks.Nests], tasks.TaskFunction] = {}
+        self._drivers: dict[object, Driver] = {}
         self._loop_start = 0
         self._poller = Poller(out, _CONTEXT)
         self._sizes = NestEmitter(out, self._pointer)
@@ -161,8 +166,8 @@ class ProgramEmitter:
     def _nests(self, kernel: Kernel) -> tasks.Nests:
         return NestEmitter
 
-    def _instrument(self, call: Call, what: str, length: int) -> tasks.Instrument | None:
-        """For a routine that may access so many elements of each argument."""
+    def _instrument(self, call: Call, what: str, length: int | None) -> tasks.Instrument | None:
+        """For a routine that may access so many elements of each argument, or else all."""
         return None
 
     def _pointer_array(self, pointers: Sequence[Register]) -> Register:
@@ -236,11 +241,30 @@ class ProgramEmitter:
             out, _CONTEXT, abi.ContextSlot.HOST_CALL, number, self._pointer_array(pointers)
         )
 
+    def _drive(
+        self, call: Call, op: ops.ForeignCall | ops.Routine, pointers: list[Register]
+    ) -> None:
+        from tensorweld.backends.cpu import routines
+
+        module = self._out.module
+        if isinstance(op, ops.ForeignCall):
+            pointers += map(self._link, (op.function, *blas_thread_controls()))
+            driver = routines.foreign_driver(module, op)
+        elif instrument := self._instrument(call, "the tensor", None):
+            driver = routines.routine_driver(module, op, instrument)
+        elif (known := self._drivers.get(op.signature)) is None:
+            driver = self._drivers[op.signature] = routines.routine_driver(module, op, None)
+        else:
+            driver = known
+        self.scratch_bytes = max(self.scratch_bytes, driver.scratch_bytes)
+        self._poller.drive(
+            driver.name, self._pointer_array([self._scratch, *pointers]), driver.work
+        )
+
     def _call(self, call: Call) -> None:
         out, op, pointers = self._out, call.op, [*map(self._pointer, call.arguments)]
-        if isinstance(op, ops.ForeignCall):
-            out.add(f"call void {self._link(op.function).name}({joined(pointers)})")
-            self._poller.count_work(points_of(call))
+        if isinstance(op, ops.ForeignCall | ops.Routine):
+            self._drive(call, op, pointers)
         elif isinstance(op, ops.HostCall):
             self._call_host(op.function, pointers)
         elif isinstance(op, ops.FftColumns):

@@ -80,6 +80,11 @@ class Planner:
                 f"{step.op.location}: this needs LAPACK's {step.op.function.name}, "
                 f"which the {self._device.dialect} target does not have; use target='cpu'"
             )
+        elif isinstance(step, Call) and isinstance(step.op, ops.Routine):
+            raise UnsupportedError(
+                f"{step.op.location}: this needs the {type(step.op).__name__} routine, "
+                f"which the {self._device.dialect} target does not have; use target='cpu'"
+            )
         elif isinstance(step, Call) and isinstance(step.op, ops.SortKeys):
             length = max(step.op.keys[0].shape[-1], 1)
             yield Sort.of(step.outputs, length, step.op.keep, self._device)

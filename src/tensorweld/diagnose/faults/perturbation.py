@@ -29,7 +29,14 @@ _NARROW_ERROR = 1.5
 _GRAIN = 16
 """Short sums and products of small multiples of its inverse are exact in any order."""
 
-_BY_NORM = ops.Cholesky | ops.TriangularSolve | ops.Fft | ops.ForeignCall | ops.QuantizedDot
+_BY_NORM = (
+    ops.Cholesky
+    | ops.TriangularSolve
+    | ops.Fft
+    | ops.ForeignCall
+    | ops.Factorization
+    | ops.QuantizedDot
+)
 """Their errors are relative to the largest element, and to how sensitive the problem is."""
 _ABSOLUTE = ops.Logistic | ops.Tanh | ops.Erf | ops.Sin | ops.Cos | ops.Log1p | ops.Expm1
 """Other compilers give these to a few units of 1, however small the result."""

@@ -18,6 +18,7 @@ from tensorweld.ir.ops.contractions import *
 from tensorweld.ir.ops.control import *
 from tensorweld.ir.ops.dynamic import *
 from tensorweld.ir.ops.elementwise import *
+from tensorweld.ir.ops.factorizations import *
 from tensorweld.ir.ops.fourier import *
 from tensorweld.ir.ops.functions import *
 from tensorweld.ir.ops.indexing import *

@@ -6,6 +6,7 @@ One with an effect has an `ORDER` token as its last operand and as its last resu
 from __future__ import annotations
 
 import ctypes
+import re
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -44,6 +45,18 @@ class CustomCall(MultiOp):
     def infer(self) -> Iterable[TensorType]:
         return self.result_types
 
+    @property
+    def is_column_major(self) -> bool:
+        """With another layout, jaxlib's LAPACK calls would see other matrices than the operands."""
+        for key in ("operand_layouts", "result_layouts"):
+            found = re.findall(r"<\[([\d, ]+)\]>", dict(self.attributes).get(key, ""))
+            layouts = [list(map(int, axes.split(","))) for axes in found]
+            rank = max(map(len, layouts), default=0)
+            wanted = [rank - 2, rank - 1, *reversed(range(rank - 2))]
+            if rank < 2 or any(layout != wanted for layout in layouts if len(layout) == rank):
+                return False
+        return True
+
     def evaluate(self, *xs: Array) -> Sequence[Array]:
         raise UnsupportedError(
             f"{self.location}: custom call {self.target!r} has no implementation"
@@ -66,18 +79,29 @@ class HostCall(MultiOp):
         return list(map(reinterpret, results, self.result_types))
 
 
+class Routine(MultiOp):
+    """An op that the CPU back end has an algorithm for. It writes only its results."""
+
+
 class ForeignCall(MultiOp):
     """Passes each operand as a pointer. The results are the `written` operands afterwards."""
 
     function: ForeignFunction
     xs: tuple[Value, ...]
     written: tuple[int, ...]
+    workspaces: tuple[int, ...] = ()
+    """Written operands whose contents mean nothing, before or after."""
+    batch: int = 1
+    stacked: tuple[int, ...] = ()
+    """Operands that hold one part for each call of the batch. The calls are independent."""
 
     def infer(self) -> Iterable[TensorType]:
         return (self.xs[index].type for index in self.written)
 
     def evaluate(self, *xs: Array) -> Sequence[Array]:
         arrays = [np.array(x, order="C") for x in xs]
-        signature = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * len(arrays))
-        signature(self.function.address)(*[array.ctypes.data for array in arrays])
+        function = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * len(arrays))(self.function.address)
+        steps = [x.nbytes // self.batch * (at in self.stacked) for at, x in enumerate(arrays)]
+        for item in range(self.batch):
+            function(*[x.ctypes.data + item * step for x, step in zip(arrays, steps)])
         return [arrays[index] for index in self.written]

@@ -54,18 +54,24 @@ class TriangularSolve(Value):
         return self.b.type
 
     def evaluate(self, a: Array, b: Array) -> Array:
-        a, x, lower = _in_double(a), _in_double(b), self.lower
-        if self.transpose == "ADJOINT":
-            a = a.conj()
-        if (self.transpose != "NO_TRANSPOSE") == self.left_side:
-            a, lower = a.mT, not lower
-        rows = x if self.left_side else x.mT
-        for i in range(a.shape[-1])[:: 1 if lower else -1]:
-            known = slice(i) if lower else slice(i + 1, None)
-            rows[..., i, :] -= (a[..., i, known, None] * rows[..., known, :]).sum(-2)
-            if not self.unit_diagonal:
-                rows[..., i, :] /= a[..., i, i, None]
-        return x.astype(b.dtype)
+        return substitute_in_double(a, b, *self.fields[2:]).astype(b.dtype)
+
+
+def substitute_in_double(
+    a: Array, b: Array, left_side: bool, lower: bool, unit_diagonal: bool, transpose: str
+) -> Array:
+    a, x = _in_double(a), _in_double(b)
+    if transpose == "ADJOINT":
+        a = a.conj()
+    if (transpose != "NO_TRANSPOSE") == left_side:
+        a, lower = a.mT, not lower
+    rows = x if left_side else x.mT
+    for i in range(a.shape[-1])[:: 1 if lower else -1]:
+        known = slice(i) if lower else slice(i + 1, None)
+        rows[..., i, :] -= (a[..., i, known, None] * rows[..., known, :]).sum(-2)
+        if not unit_diagonal:
+            rows[..., i, :] /= a[..., i, i, None]
+    return x
 
 
 class Fft(Value):

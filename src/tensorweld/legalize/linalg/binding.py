@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -12,8 +13,11 @@ from tensorweld.errors import LimitError
 from tensorweld.ir import ops
 from tensorweld.ir.external import lapack_routine
 from tensorweld.ir.location import current_location
-from tensorweld.ir.node import Value
-from tensorweld.ir.types import C64, C128, F32, F64, I32, U8, DType, TensorType
+from tensorweld.ir.node import Node, Value
+from tensorweld.ir.region import Region, parameters
+from tensorweld.ir.types import C64, C128, F32, F64, I32, U8, DType, Shape, TensorType
+from tensorweld.rewrites.batching.batch import Batch, stacked
+from tensorweld.rewrites.batching.vmap import batch_node
 
 PREFIXES = {F32: "s", F64: "d", C64: "c", C128: "z"}
 
@@ -99,5 +103,22 @@ def call(routine: str, dtype: DType, *arguments: Argument) -> list[Value]:
             argument = _scalar(function, argument)
         operands.append(argument if isinstance(argument, Value) else argument.initial)
     written = tuple(at for at, argument in enumerate(flat) if isinstance(argument, Out | Scratch))
-    results = ops.ForeignCall(function, tuple(operands), written).results
+    workspaces = tuple(at for at in written if isinstance(operands[at], ops.Undefined))
+    results = ops.ForeignCall(function, tuple(operands), written, workspaces).results
     return [result for at, result in zip(written, results) if isinstance(flat[at], Out)]
+
+
+def for_each(function: Callable[..., Sequence[Value]], batch: Shape, *xs: Value) -> Sequence[Value]:
+    """Map a function over the leading axes of its operands. Its calls become batches of calls."""
+    count = math.prod(batch)
+    single = Region.of(parameters(x.type.with_shape(x.shape[len(batch) :]) for x in xs), function)
+    if count < 2 or not all(type_.size for node in single.nodes for type_ in node.types):
+        return ops.map_loop(single.inline, batch, *xs)
+    batched: dict[Node, Any] = {
+        param: Batch.of(ops.reshape(x, (count, *param.shape)))
+        for param, x in zip(single.params, xs)
+    }
+    for node in single.nodes:
+        if node not in batched:
+            batched[node] = batch_node(node, [batched[x] for x in node.operands], count)
+    return [ops.reshape(stacked(batched[x], count), batch + x.shape) for x in single.results]

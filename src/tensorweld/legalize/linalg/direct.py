@@ -1,4 +1,7 @@
-"""LU, Cholesky and triangular solves, which are generated inline when they are small."""
+"""LU, Cholesky and triangular solves, as graph code when they are small and else as routines.
+
+The reference target has LAPACK factor them instead.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +13,7 @@ import numpy as np
 from tensorweld.ir import ops
 from tensorweld.ir.node import Value
 from tensorweld.ir.types import I32
-from tensorweld.legalize.linalg import small
+from tensorweld.legalize.linalg import generated, small
 from tensorweld.legalize.linalg.binding import Out, call, out
 from tensorweld.legalize.lowering import BEFORE_SPLITTING, Context, Lowered, lowers
 
@@ -50,6 +53,10 @@ def lu(a: Value, context: Context) -> Sequence[Value]:
     if _is_small(a, context):
         return small.lu(a)
     m, n = a.shape[-2:]
+    if context.native and a.size:
+        op = ops.Lu(generated.parts(a))
+        factors, pivots, info = generated.results(op, a.shape[:-2], False, True, True)
+        return factors, pivots, ops.Max(info, ops.splat(0, info.type))  # which decides JAX's test
 
     def getrf(matrix: Value) -> Sequence[Value]:
         columns, pivots = Out(ops.matrix_transpose(matrix)), out(I32, min(m, n))
@@ -63,6 +70,11 @@ def cholesky(a: Value, lower: bool, context: Context) -> Sequence[Value]:
     if _is_small(a, context):
         return small.cholesky(a, lower)
     n = a.shape[-1]
+    if context.native and a.size:
+        op = ops.CholeskyFactor(generated.parts(a), lower)
+        factor, info = generated.results(op, a.shape[:-2], False, True)
+        down, across = ops.iota(a.shape, -2), ops.iota(a.shape, -1)
+        return ops.where(down >= across if lower else down <= across, factor, a), info
 
     def potrf(matrix: Value) -> Sequence[Value]:
         # OpenBLAS is faster on a lower triangle, which is how it sees our upper one.
@@ -92,8 +104,8 @@ def _triangular_solve(op: ops.TriangularSolve, context: Context) -> Lowered:
         return op.b
     a, b = ops.widened(op.a), ops.widened(op.b)
     if not _is_small(a, context):
-        (x,) = ops.map_loop(lambda a, b: _solve_with_blas(op, a, b), a.shape[:-2], a, b)
-        return ops.convert(x, op.dtype)
+        solve = ops.Substitution(generated.parts(a), generated.parts(b), *op.fields[2:])
+        return ops.convert(generated.results(solve, a.shape[:-2], False)[0], op.dtype)
     if op.transpose == "ADJOINT":
         a = ops.conjugate(a)
     # x a = b is the transpose of a' x' = b'.
@@ -101,15 +113,3 @@ def _triangular_solve(op: ops.TriangularSolve, context: Context) -> Lowered:
     a, b = ops.matrix_transpose(a) if flipped else a, b if op.left_side else ops.matrix_transpose(b)
     x = small.substitute(a, b, op.lower != flipped, op.unit_diagonal)
     return ops.convert(x if op.left_side else ops.matrix_transpose(x), op.dtype)
-
-
-def _solve_with_blas(op: ops.TriangularSolve, a: Value, b: Value) -> Sequence[Value]:
-    """BLAS sees both matrices transposed, so it solves from the other side with no copy."""
-    order, (m, n) = a.shape[0], b.shape
-    uplo, diagonal = "U" if op.lower else "L", "U" if op.unit_diagonal else "N"
-    transpose = {"NO_TRANSPOSE": "N", "TRANSPOSE": "T", "ADJOINT": "C"}[op.transpose]
-    if b.size == order and transpose != "C":
-        transpose = "T" if (transpose == "N") == op.left_side else "N"
-        return call("trsv", a.dtype, uplo, transpose, diagonal, order, a, order, Out(b), 1)
-    side, one = "R" if op.left_side else "L", ops.scalar(1, a.dtype)
-    return call("trsm", a.dtype, side, uplo, transpose, diagonal, n, m, one, a, order, Out(b), n)

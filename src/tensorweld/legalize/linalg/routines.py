@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from tensorweld.ir import ops
 from tensorweld.ir.node import Value
 from tensorweld.ir.types import I32, Shape
-from tensorweld.legalize.linalg import direct
+from tensorweld.legalize.linalg import direct, generated
 from tensorweld.legalize.linalg.binding import (
     PREFIXES,
     Argument,
@@ -18,6 +18,7 @@ from tensorweld.legalize.linalg.binding import (
     Scratch,
     Workspace,
     call,
+    for_each,
     out,
     scratch,
 )
@@ -25,7 +26,6 @@ from tensorweld.legalize.lowering import Context, refusal
 
 TARGET = re.compile(r"lapack_([sdcz])(\w+)_ffi")
 _REAL_NAMES = {"ungqr": "orgqr", "unmqr": "ormqr", "heevd": "syevd", "hetrd": "sytrd"}
-_NOT_FINITE = -4  # the info that jaxlib reports
 
 
 @dataclass(frozen=True)
@@ -88,7 +88,7 @@ def _if_finite(routine: Routine) -> Routine:
         each = ops.IsFinite(ops.complex_parts(a)[0]) & ops.IsFinite(ops.complex_parts(a)[-1])
         finite = ops.reduce(ops.And, each, (0, 1))
         *results, info = routine(lapack, ops.where(ops.broadcast(finite, a.shape), a, 0))
-        return *results, ops.where(finite, info, _NOT_FINITE)
+        return *results, ops.where(finite, info, generated.NOT_FINITE)
 
     return guarded
 
@@ -232,12 +232,13 @@ _ROUTINES: dict[str, tuple[Routine, Shape]] = {
 
 
 def lower_lapack_call(op: ops.CustomCall, context: Context) -> Sequence[Value]:
-    found = TARGET.fullmatch(op.target)
-    assert found
-    prefix, name = found.groups()
+    target = TARGET.fullmatch(op.target)
+    assert target
+    prefix, name = target.groups()
     lapack = _LapackCall(op, name)
     lapack.require(bool(op.xs) and PREFIXES.get(op.xs[0].dtype) == prefix)
-    _check_column_major(op)
+    if not op.is_column_major:
+        raise refusal(op, f"the layouts of custom call {op.target!r} must be column-major")
     if name == "trsm":
         return [_trsm(lapack)]
     if name in ("getrf", "potrf"):
@@ -254,7 +255,8 @@ def lower_lapack_call(op: ops.CustomCall, context: Context) -> Sequence[Value]:
     batch = op.xs[0].shape[: -ranks[0]]
     lapack.require([x.rank for x in op.xs] == [len(batch) + rank for rank in ranks])
     lapack.require(all(x.shape[: len(batch)] == batch for x in op.xs))
-    return ops.map_loop(functools.partial(routine, lapack), batch, *op.xs)
+    found = _generated(lapack, real_name, context)
+    return found or for_each(functools.partial(routine, lapack), batch, *op.xs)
 
 
 def _trsm(lapack: _LapackCall) -> Value:
@@ -273,12 +275,21 @@ def _trsm(lapack: _LapackCall) -> Value:
     )
 
 
-def _check_column_major(op: ops.CustomCall) -> None:
-    """With another layout, jaxlib's routine would see other matrices than these operands."""
-    for key in ("operand_layouts", "result_layouts"):
-        text = dict(op.attributes).get(key, "")
-        layouts = [list(map(int, axes.split(","))) for axes in re.findall(r"<\[([\d, ]+)\]>", text)]
-        rank = max(map(len, layouts), default=0)
-        wanted = [rank - 2, rank - 1, *reversed(range(rank - 2))]
-        if rank < 2 or any(layout != wanted for layout in layouts if len(layout) == rank):
-            raise refusal(op, f"the {key} of custom call {op.target!r} must be column-major")
+def _generated(lapack: _LapackCall, name: str, context: Context) -> Sequence[Value] | None:
+    a, *others = lapack.op.xs
+    match name:
+        case "geqrf":
+            return generated.reflectors(a, context)
+        case "orgqr":
+            return generated.reflector_product(a, others[0], context)
+        case "syevd":
+            lapack.order(a)
+            lower, has_vectors = (
+                lapack.letter("uplo", "LU") == "L",
+                lapack.letter("mode", "VN") == "V",
+            )
+            return generated.eigh(a, lower, has_vectors, context)
+        case "gesdd" | "gesvd":
+            unwritten = [ops.splat(0, type_) for type_ in lapack.op.types[2:4]]
+            return generated.svd(a, lapack.letter("mode", "ASN"), unwritten, context)
+    return None

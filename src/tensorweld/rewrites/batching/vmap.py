@@ -128,6 +128,32 @@ def _all_stacked(op: MultiOp) -> list[Batch]:
 
 
 @batched_form.register
+def _foreign_call(op: ops.ForeignCall, count: int, *xs: Operand) -> list[Operand]:
+    """What the calls only read can stay shared, and each thread has its own workspaces."""
+    is_own = [isinstance(x, Batch) or at in (*op.written, *op.stacked) for at, x in enumerate(xs)]
+    own = tuple(at for at in range(len(xs)) if is_own[at] and at not in op.workspaces)
+    if op.batch > 1 and own != op.stacked:
+        raise UnbatchableError
+    operands = tuple(
+        stacked(x, count) if at in own else op.xs[at] if at in op.workspaces else x
+        for at, x in enumerate(xs)
+    )
+    results = op.replace(xs=operands, batch=count * op.batch, stacked=own).results
+    return [Batch.of(x) if at in own else x for at, x in zip(op.written, results)]
+
+
+@batched_form.register
+def _factorization(op: ops.Factorization, count: int, *xs: Operand) -> list[Operand]:
+    shapes = ((count * op.batch, *x.shape[1:]) for x in op.inputs)
+    whole = op.with_operands(map(reshaped, (materialized(x, count) for x in xs), shapes))
+    pairs = zip(whole.results[:-1], op.types)
+    return [
+        *(Batch.of(reshaped(x, (count, *t.shape))) for x, t in pairs),
+        ops.Undefined(op.workspace),
+    ]
+
+
+@batched_form.register
 def _top_k(op: ops.TopK, count: int, x: Batch) -> list[Batch]:
     return _all_stacked(op.replace(x=x.stacked))
 
