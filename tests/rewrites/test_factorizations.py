@@ -19,7 +19,7 @@ def optimized(rule, fires, function, *arguments, numerics=Numerics.DEFAULT, nati
     report = Report()
     graph = optimize_graph(trace(function, *arguments), numerics, native=native, report=report)
     assert_close(interpreted(graph, *arguments), on_xla(function, *arguments), 100)
-    assert bool(report.fired[rule]) == fires
+    assert bool(report.counts[rule]) == fires
     rule_coverage.recorded.append(("fired" if fires else "declined", rule))
     return graph
 
@@ -60,7 +60,9 @@ def test_only_the_symmetric_part_of_that_very_formula_is_a_pullback(change):
         product = (factor if change == "other product" else factor.T) @ cotangent
         phi = jnp.tril(product) / (1 if change == "whole diagonal" else 1 + jnp.eye(9))
         solve = lax.linalg.triangular_solve
-        s = solve(factor, solve(factor, phi, left_side=True, lower=True, transpose_a=True), lower=True)
+        s = solve(
+            factor, solve(factor, phi, left_side=True, lower=True, transpose_a=True), lower=True
+        )
         return s + (jnp.tril(s.T) if change == "unequal halves" else s.T)
 
     arguments = positive_definite(9, 9), normal((9, 9), seed=1)
@@ -69,6 +71,8 @@ def test_only_the_symmetric_part_of_that_very_formula_is_a_pullback(change):
 
 @pytest.mark.parametrize(("function", "mode"), [(jnp.linalg.eigvalsh, "N"), (jnp.linalg.eigh, "V")])
 def test_eigenvalues_alone(function, mode):
-    nodes = optimized("eigenvalues_alone", mode == "N", function, positive_definite(6, 6)).main.nodes
+    nodes = optimized(
+        "eigenvalues_alone", mode == "N", function, positive_definite(6, 6)
+    ).main.nodes
     (call,) = (node for node in nodes if isinstance(node, ops.CustomCall))
     assert dict(call.config)["mode"] == ord(mode)
