@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from tensorweld.compiler.executable import Executable, compile
     from tensorweld.compiler.module import Module, load, parse
     from tensorweld.compiler.optimize import optimize
+    from tensorweld.compiler.saved.loading import SavedExecutable, load_executable
     from tensorweld.diagnose.api import explain
     from tensorweld.diagnose.explanation import Explanation
     from tensorweld.diagnose.faults.api import verify
@@ -48,6 +49,7 @@ __all__ = [
     "ParseError",
     "Report",
     "RewriteWarning",
+    "SavedExecutable",
     "ShapeError",
     "UnsupportedError",
     "Verification",
@@ -58,6 +60,7 @@ __all__ = [
     "explain",
     "jit",
     "load",
+    "load_executable",
     "optimize",
     "parse",
     "rule",
@@ -70,6 +73,7 @@ _DEFINED_IN = {
     "Module": "compiler.module",
     "Report": "rewrites.report",
     "RewriteWarning": "rewrites.report",
+    "SavedExecutable": "compiler.saved.loading",
     "Verification": "diagnose.faults.verification",
     "compile": "compiler.executable",
     "disable": "jax.enabling",
@@ -77,6 +81,7 @@ _DEFINED_IN = {
     "explain": "diagnose.api",
     "jit": "jax.api",
     "load": "compiler.module",
+    "load_executable": "compiler.saved.loading",
     "optimize": "compiler.optimize",
     "parse": "compiler.module",
     "rule": "rewrites.rule",

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import errno
 import os
 import re
+import shutil
 import stat
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextvars import ContextVar
 from pathlib import Path
 from typing import BinaryIO
@@ -48,6 +50,60 @@ def replacing(path: Path, mode: int) -> Iterator[BinaryIO]:
             os.replace(draft, path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def replacing_folder(
+    path: Path, names: Collection[str], is_ours: Callable[[Path], bool]
+) -> Iterator[Path]:
+    """A draft beside the folder, which takes its place in one step unless the block raises.
+
+    An older folder must be empty, or else pass `is_ours` and hold only files of these names.
+    """
+
+    def check_replaceable() -> None:
+        if present := sorted(os.listdir(real)) if real.exists() else []:
+            others = [x for x in present if x not in names or (real / x).is_dir()]
+            if others or not is_ours(real):
+                problem = f"it holds {(others or present)[0]}, which would be lost"
+                raise ArgumentError(f"cannot write {path}: {problem}. Choose a new or empty folder")
+
+    try:
+        real = path.resolve()
+        check_replaceable()
+        real.parent.mkdir(parents=True, exist_ok=True)
+        (draft := real.with_name(DRAFT + os.urandom(4).hex())).mkdir()
+    except (OSError, ValueError) as error:
+        raise ArgumentError(f"cannot write {path}: {getattr(error, 'strerror', error)}") from None
+    try:
+        yield draft
+        for written in (*draft.iterdir(), draft):
+            os.fsync(descriptor := os.open(written, os.O_RDONLY))
+            os.close(descriptor)
+        check_replaceable()
+        if real.exists():
+            shutil.copymode(real, draft)
+        _exchange(draft, real)
+    except OSError as error:
+        raise ArgumentError(f"cannot write {path}: {error.strerror}") from None
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def _exchange(new: Path, old: Path) -> None:
+    """Where the system cannot swap two folders, there is a moment with neither in place."""
+    if not old.exists() or not os.listdir(old):
+        return os.rename(new, old)
+    here, swap = -100, 2  # AT_FDCWD and RENAME_EXCHANGE
+    rename = getattr(ctypes.CDLL(None), "renameat2", None)
+    if rename is None or rename(here, os.fsencode(new), here, os.fsencode(old), swap):
+        os.rename(old, aside := new.with_name(f"{new.name}-old"))
+        try:
+            os.rename(new, old)
+        except OSError:
+            os.rename(aside, old)
+            raise
+        os.rename(aside, new)
 
 
 def write_files(contents: Mapping[Path, bytes], *, makes_folders: bool = False) -> None:

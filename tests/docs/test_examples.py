@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from support import manual
-from support.toolchains import need_opencl
+from support.toolchains import need_opencl, need_program
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -22,6 +22,8 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 def test_a_page(page, tmp_path):
     if any("opencl" in x.code for x in manual.examples(page.read_text(encoding="utf-8"))):
         need_opencl()
+    if "tensorweld compile " in "".join(x.code for x in manual.examples(page.read_text("utf-8"))):
+        need_program("cc", "gcc")
     done = subprocess.run(
         [sys.executable, "-P", manual.__file__, page],
         cwd=tmp_path,

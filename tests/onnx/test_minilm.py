@@ -8,6 +8,8 @@ import pytest
 
 import tensorweld as tw
 from given_codes import error_on_given_codes
+from support.saving import c_caller, with_only_numpy
+from support.toolchains import need_program
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 onnxruntime = pytest.importorskip("onnxruntime")
@@ -46,3 +48,20 @@ def test_the_quantized_model_agrees_to_within_its_quantization_error():
 
 def test_each_quantized_layer_agrees_on_the_same_codes():
     assert error_on_given_codes(download("model_quantized"), FEED) < 1e-4
+
+
+def test_it_is_saved_with_open_sizes_and_run_with_only_numpy_and_from_c(tmp_path):
+    need_program("ld", "binutils")
+    shapes = {"batch_size": (2, 8), "sequence_length": (2, 128)}
+    tw.onnx.InferenceSession(download("model")).save(tmp_path / "saved", shapes=shapes)
+    np.savez(tmp_path / "feed.npz", **FEED)
+    script = """import numpy as np, tensorweld as tw
+np.save('out.npy', tw.onnx.InferenceSession('saved').run(None, dict(np.load('feed.npz')))[0])"""
+    with_only_numpy(script, tmp_path)
+    np.testing.assert_allclose(
+        np.load(tmp_path / "out.npy"), encode(onnxruntime, "model"), atol=1e-4
+    )
+    larger = {name: np.tile(x, (3, 7))[:5] for name, x in FEED.items()}
+    expected = onnxruntime.InferenceSession(download("model")).run(None, larger)[0]
+    output = c_caller(tmp_path / "saved", tmp_path)(*larger.values()).stdout
+    np.testing.assert_allclose(np.frombuffer(output, np.float32), expected.ravel(), atol=1e-4)

@@ -10,6 +10,7 @@ import typer
 
 from tensorweld.cli.bench import bench
 from tensorweld.cli.cache import cache
+from tensorweld.cli.compile import compile
 from tensorweld.cli.explain import explain
 from tensorweld.cli.generate import generate
 from tensorweld.cli.opt import opt
@@ -32,6 +33,7 @@ app = typer.Typer(
 app.command()(opt)
 app.command()(patterns)
 app.command()(run)
+app.command()(compile)
 app.command()(explain)
 app.command()(verify)
 app.command()(bench)

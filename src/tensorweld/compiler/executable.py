@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable, Sequence
+import os
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, cast
@@ -11,11 +12,12 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, cast
 import numpy as np
 
 from tensorweld.cached import cached_property
+from tensorweld.compiler import targets
 from tensorweld.compiler.guards import GuardedCache, Trace, subgraph_guard, term_guard, value_guard
 from tensorweld.compiler.module import Module
 from tensorweld.compiler.options import Options
 from tensorweld.compiler.specialize import specialize
-from tensorweld.compiler.targets import Runner, Target, build, cpu, rebuild, target_named
+from tensorweld.compiler.targets import Runner, Target, build, rebuild, target_named
 from tensorweld.errors import ArgumentError, ShapeError, UnsupportedError
 from tensorweld.frontends.protocol import Convention, Imported, Signature, SourceProgram, dense
 from tensorweld.frontends.terms import Term, term
@@ -118,7 +120,7 @@ class CallGuards(NamedTuple):
     def extend(self, makers: Sequence[Term]) -> int:
         return cast(int, self.test(term("extend", *makers)))
 
-    def restart(self) -> None:
+    def restart(self, cause: Exception) -> None:
         pass
 
 
@@ -196,6 +198,24 @@ class Executable:
             "the program has dynamic or sparse tensors, so it has no stats until it is called"
         )
 
+    def save(
+        self,
+        folder: str | os.PathLike[str],
+        cpu: str | None = None,
+        shapes: Mapping[str, Any] | None = None,
+    ) -> None:
+        """Write a folder for `load_executable`, an `InferenceSession` or a C program.
+
+        `cpu` names the processor that it is for, by default this one. `shapes` gives the sizes to
+        cover for each dynamic dimension, as in `{"batch": (1, 32)}`.
+        """
+        from tensorweld.compiler.saved.saving import save
+
+        settings = self._settings
+        if settings.target is not targets.cpu:
+            raise UnsupportedError("only an executable for the target 'cpu' can be saved")
+        save(self._program, settings.options, settings.spare_bytes, folder, cpu, shapes)
+
     def _compile(self, trace: Trace) -> _Code:
         if not (found := (stored := self._stored_traces()) and stored.replay(trace)):
             found = self._import_and_build(trace)
@@ -220,7 +240,7 @@ class Executable:
     def _stored_traces(self) -> StoredTraces | None:
         program, settings = self._program, self._settings
         options = settings.options
-        if settings.target is not cpu or settings.specialized or options.donate:
+        if settings.target is not targets.cpu or settings.specialized or options.donate:
             return None
         from tensorweld.compiler.cache import ProgramCache, depends_on_source_alone
         from tensorweld.compiler.traces import StoredTraces

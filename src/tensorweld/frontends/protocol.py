@@ -55,7 +55,7 @@ class Guards(Protocol):
     def extend(self, makers: Sequence[Term]) -> int:
         """Likewise for arrays that the host makes."""
 
-    def restart(self) -> None:
+    def restart(self, cause: Exception) -> None:
         """Says that the import has failed on symbols, and is repeated on exact sizes."""
 
 
@@ -146,6 +146,10 @@ class SourceProgram(ABC):
     def describe_model(self) -> dict[str, Any] | None:
         """What an ONNX session tells of it, as JSON."""
         return None
+
+    def special_kind(self, at: int) -> str | None:
+        """What a parameter is, unless it is a dense tensor of a known rank."""
+        return "sparse" if at in self.sparse_params else None
 
     def dim_name(self, at: int, axis: int) -> str:
         """Dynamic axes with one name are meant to be equal."""

@@ -16,6 +16,7 @@ from tensorweld.runtime.forks import no_fork
 
 if TYPE_CHECKING:
     from tensorweld.compiler.executable import Executable
+    from tensorweld.compiler.saved.loading import SavedExecutable
     from tensorweld.frontends.protocol import SourceProgram
     from tensorweld.runtime.abi import Stats
 
@@ -47,9 +48,11 @@ class ModelMetadata:
 
 
 class InferenceSession:
-    """A compiled model, from a path, bytes or a `ModelProto`. Any number of threads may run it.
+    """A compiled model, from a path, bytes or a `ModelProto`, or a folder that `save` wrote.
 
-    A model with dynamic dimensions is compiled when it is run, once for each bucket of sizes.
+    Any number of threads may run it. A model with dynamic dimensions is compiled when it is run,
+    once for each bucket of sizes.
+
     Of ONNX Runtime's arguments, `sess_options.intra_op_num_threads` stands for `threads`, and
     `providers` for `target`: the CPU if it is listed, and else the first GPU.
     """
@@ -70,14 +73,34 @@ class InferenceSession:
         if threads is None:
             threads = getattr(sess_options, "intra_op_num_threads", None) or None
         self._options: dict[str, Any] = {"threads": threads, "tune": tune, "numerics": numerics}
-        self._model = _read(path_or_bytes)
-        self._latest = self._compile(self._model)
-        self._file, self._described = self._model.module.file, self._model.describe_model()
+        self._latest: Executable | SavedExecutable
+        if isinstance(path_or_bytes, str | os.PathLike) and os.path.isdir(path_or_bytes):
+            self._latest, self._described = self._open_saved(path_or_bytes)
+            self._file = os.fspath(path_or_bytes)
+        else:
+            self._model = _read(path_or_bytes)
+            self._latest = self._compile(self._model)
+            self._file, self._described = self._model.module.file, self._model.describe_model()
         self._names = tuple(name for name, _, _ in self._described["inputs"])
         self._executables = {self._names: self._latest}
         """By the names of their inputs: a run may feed initializers too."""
         self._input_names = frozenset(self._names)
         self._positions = {x.name: at for at, x in enumerate(self.get_outputs())}
+
+    def _open_saved(self, folder: str | os.PathLike[str]) -> tuple[SavedExecutable, dict[str, Any]]:
+        from tensorweld.compiler.saved.loading import load_executable
+
+        saved = load_executable(folder, self._options["threads"])
+        numerics = saved.manifest["numerics"]
+        is_as_saved = self._options["numerics"] in ("default", numerics)
+        if self._target != "cpu" or self._options["tune"] or not is_as_saved:
+            compiled = f"is compiled already, for the CPU and with numerics={numerics!r}"
+            raise ArgumentError(
+                f"{folder} {compiled}: target, tune and numerics cannot change that"
+            )
+        if saved.manifest["onnx"] is None:
+            raise ArgumentError(f"{folder} was saved from no ONNX model: use load_executable")
+        return saved, saved.manifest["onnx"] | {"overridable": []}
 
     def _compile(self, program: SourceProgram) -> Executable:
         from tensorweld.compiler.executable import compile
@@ -105,6 +128,15 @@ class InferenceSession:
         self._latest = executable = self._executables[names]
         results = executable(*map(input_feed.get, names))
         return [results[at] for at in positions] if positions else list(results)
+
+    def save(
+        self,
+        folder: str | os.PathLike[str],
+        cpu: str | None = None,
+        shapes: Mapping[str, Any] | None = None,
+    ) -> None:
+        """As `Executable.save`. No initializer of a saved model can be overridden."""
+        self._executables[self._names].save(folder, cpu, shapes)
 
     def get_inputs(self) -> list[NodeArg]:
         return self._listed("inputs")

@@ -74,28 +74,40 @@ def assembly(text: str, cpu: Machine | None = None) -> str:
         return str(machine.emit_assembly(module))
 
 
-def compile_objects(program: NativeProgram) -> tuple[bytes, ...]:
-    parts = program.partitions or [program.llvm]
+def compile_objects(
+    program: NativeProgram, cpu: Machine | None = None, prefix: str = ""
+) -> tuple[bytes, ...]:
+    parts = sorted(program.partitions or [program.llvm], key=len, reverse=True)
+    compile_ = functools.partial(
+        compile_object, objects=ObjectCache.default(), cpu=cpu, prefix=prefix
+    )
     # Threads cannot be started once the interpreter has begun to shut down.
     threads = min(len(parts), available_cores()) if threading.main_thread().is_alive() else 1
     if threads == 1:
-        return tuple(map(compile_object, parts))
+        return tuple(map(compile_, parts))
     with ThreadPoolExecutor(threads) as pool:
-        compile_ = functools.partial(compile_object, objects=ObjectCache.default())
-        return tuple(pool.map(compile_, sorted(parts, key=len, reverse=True)))
+        return tuple(pool.map(compile_, parts))
 
 
 def compile_object(
-    text: str, level: int = _CODEGEN_LEVEL, objects: ObjectCache | None = None
+    text: str,
+    level: int = _CODEGEN_LEVEL,
+    objects: ObjectCache | None = None,
+    cpu: Machine | None = None,
+    prefix: str = "",
 ) -> bytes:
-    cpu = host_machine()
+    """The prefix goes before every function's name, so that several programs can be linked."""
+    cpu = cpu or host_machine()
     compiler = (__version__, llvmlite.__version__, binding.llvm_version_info)
-    recipe = (compiler, _PASSES, level, cpu.triple, cpu.name, cpu.feature_flags)
+    recipe = (compiler, _PASSES, level, cpu.triple, cpu.name, cpu.feature_flags, prefix)
     key = hashlib.sha256(f"{recipe}\n{text}".encode()).hexdigest()
     objects = objects or ObjectCache.default()
     code = objects.get(key)
     if code is None:
         with _optimized(text, cpu, level) as (machine, module):
+            for function in module.functions if prefix else ():
+                if not function.name.startswith("llvm."):
+                    function.name = prefix + function.name
             code = _emit_object(machine, module)
         objects.put(key, code)
     return code
@@ -169,6 +181,7 @@ def _target_machine(cpu: Machine, level: int) -> Any:
 def _initialize() -> None:
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()
+    binding.initialize_native_asmparser()
 
 
 @functools.lru_cache(1)

@@ -13,7 +13,7 @@ import numpy as np
 from tensorweld.errors import ArgumentError, LimitError
 from tensorweld.ir.external import ForeignFunction
 from tensorweld.ir.types import Array, TensorType
-from tensorweld.runtime.abi import ALIGNMENT, ENTRY, NativeProgram
+from tensorweld.runtime.abi import ENTRY, NativeProgram
 from tensorweld.runtime.host import host_machine, thread_count
 from tensorweld.runtime.host_calls import call_host_function, take_failure
 from tensorweld.runtime.linking import linked_arrays
@@ -21,10 +21,13 @@ from tensorweld.runtime.llvm import Library, compile_objects
 from tensorweld.runtime.native.entry import ExecutionContext
 from tensorweld.runtime.native.primitives import float_mode_for
 from tensorweld.runtime.process import runtime
-from tensorweld.runtime.recycling import RECYCLED_FROM_BYTES, recycled_empty
+from tensorweld.runtime.recycling import (
+    ALIGNED_FROM_BYTES,
+    RECYCLED_FROM_BYTES,
+    aligned_empty,
+    recycled_empty,
+)
 
-_ALIGNED_FROM_BYTES = 1 << 15
-"""Aligning a smaller result takes longer than its split cache lines would."""
 _FREED_FROM_BYTES = 1 << 20
 """A program whose arena is at least this large gives the memory back when it is dropped."""
 
@@ -138,20 +141,13 @@ class LoadedProgram:
 def _allocator(type_: TensorType, is_padded: bool) -> Callable[[], Array]:
     if is_padded and type_.nbytes >= RECYCLED_FROM_BYTES:
         return partial(recycled_empty, type_.shape, type_.dtype.numpy)
-    if type_.nbytes < _ALIGNED_FROM_BYTES:
-        return partial(np.empty, type_.shape, type_.dtype.numpy)
-    return partial(_empty_aligned, type_.shape, type_.dtype.numpy, type_.nbytes)
-
-
-def _empty_aligned(shape: tuple[int, ...], dtype: np.dtype[np.generic], size: int) -> Array:
-    memory = np.empty(size + ALIGNMENT, np.uint8)
-    address = ctypes.addressof(ctypes.c_char.from_buffer(memory.data))
-    return np.ndarray(shape, dtype, memory, -address % ALIGNMENT)
+    allocate = np.empty if type_.nbytes < ALIGNED_FROM_BYTES else aligned_empty
+    return partial(allocate, type_.shape, type_.dtype.numpy)
 
 
 def aligned_copy(array: Array) -> Array:
     """Placed as JAX would place it."""
-    copy = _empty_aligned(array.shape, array.dtype, array.nbytes)
+    copy = aligned_empty(array.shape, array.dtype)
     copy[...] = array
     return copy
 

@@ -1,11 +1,12 @@
-"""Memory for padded tensors, which a call touches only in part.
+"""Memory for results, and for padded tensors, which a call touches only in part.
 
-Fresh memory would have the kernel zero a page, or a huge page, for each row that is touched, in
-every call. This has small pages, and is reused once the last view of it is dropped.
+For those, fresh memory would have the kernel zero a page, or a huge page, for each row that is
+touched, in every call. Theirs has small pages, and is reused once the last view of it is dropped.
 """
 
 from __future__ import annotations
 
+import ctypes
 import math
 import mmap
 import weakref
@@ -14,12 +15,21 @@ from collections import deque
 import numpy as np
 
 from tensorweld.ir.types import Array, Shape
+from tensorweld.runtime.abi import ALIGNMENT
 
+ALIGNED_FROM_BYTES = 1 << 15
+"""Aligning a smaller result takes longer than its split cache lines would."""
 RECYCLED_FROM_BYTES = 1 << 17
 """The C library recycles what is smaller."""
 _MOST_IDLE_BYTES = 1 << 29
 
 _IDLE: dict[int, deque[mmap.mmap]] = {}
+
+
+def aligned_empty(shape: Shape, dtype: np.dtype[np.generic]) -> Array:
+    memory = np.empty(math.prod(shape) * dtype.itemsize + ALIGNMENT, np.uint8)
+    address = ctypes.addressof(ctypes.c_char.from_buffer(memory.data))
+    return np.ndarray(shape, dtype, memory, -address % ALIGNMENT)
 
 
 def recycled_empty(shape: Shape, dtype: np.dtype[np.generic]) -> Array:

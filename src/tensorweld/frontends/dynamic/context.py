@@ -69,7 +69,7 @@ def import_dynamic(guards: Guards | None, build: Callable[[ImportContext], Impor
         if not guards or context.environment.is_exact or not context.environment.has_symbols:
             raise
         note = f"all sizes are specialized: {error or type(error).__name__}"
-    guards.restart()
+        guards.restart(error)
     imported = build(context := ImportContext(guards, is_exact=True))
     operands = imported.convention.operands  # The first try may have added to the call's arrays.
     operands = range(len(context._subgraphs.params)) if operands is None else operands

@@ -116,6 +116,10 @@ class OnnxProgram(SourceProgram):
             },
         }
 
+    def special_kind(self, at: int) -> str | None:
+        port = self.inputs[at]
+        return port.type_name if port.wrappers else "unranked" if port.dims is None else None
+
     def dim_name(self, at: int, axis: int) -> str:
         return self.inputs[at].dim_name(axis)
 

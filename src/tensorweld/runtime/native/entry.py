@@ -149,7 +149,7 @@ def run_cancellable(
     cancellable.poll_state = poll_state
     cancellable.task = task
     cancellable.arguments = arguments
-    cancellable.status = poll(program, poll_state)
+    cancellable.status = program.poll(program, poll_state)
     job = stack(Job)
     job.pool = program.shared.pool
     job.threads = program.threads if is_threaded else 1
@@ -181,7 +181,7 @@ def safepoint(token: CancellationToken) -> int:
 
 def poll_job(job: CancellableJob) -> None:
     if not job.status:
-        job.status = poll(job.program, job.poll_state)
+        job.status = view(ExecutionContext, job.program).poll(job.program, job.poll_state)
 
 
 def host_call(program: ExecutionContext, index: int, buffers: int) -> int:

@@ -59,7 +59,7 @@ class _Module:
 
     def variable(self, variable: Variable) -> str:
         contents = f"[{ctypes.sizeof(variable.record)} x i8] zeroinitializer"
-        self.definitions[variable] = f"@{variable.name} = global {contents}, align 16"
+        self.definitions[variable] = f"@{variable.name} = global {contents}, align 128"
         return f"@{variable.name}"
 
 

@@ -1,0 +1,1 @@
+"""Saved executables. `manifest` and `loading` need only NumPy, and the rest is for saving."""
