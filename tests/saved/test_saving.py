@@ -48,7 +48,7 @@ def test_a_static_program_is_called_as_before(tmp_path, name, dtype):
     assert loaded.stats == original.stats
     with pytest.raises(tw.ArgumentError, match="'x' has the size 3 on axis 0, which must be 2"):
         loaded(x.T)
-    with pytest.raises(tw.ArgumentError, match="input 'x' must be .*, not f64"):
+    with pytest.raises(tw.ArgumentError, match=r"input 'x' must be .*, not f64"):
         loaded(np.zeros((2, 3)))
     with pytest.raises(tw.ArgumentError, match="takes 1 argument, not 2"):
         loaded(x, x)
@@ -98,7 +98,7 @@ def test_sizes_that_are_data_and_failed_checks(tmp_path):
         loaded(x, [4])
     with pytest.raises(tw.ArgumentError) as original:
         tw.compile(module)(x, [-6])
-    with pytest.raises(tw.ArgumentError, match="Gather.* -6") as again:
+    with pytest.raises(tw.ArgumentError, match=r"Gather.* -6") as again:
         loaded(x, [-6])
     assert str(original.value).endswith(str(again.value))
 
@@ -143,7 +143,9 @@ def test_another_processor_runs_it_or_says_what_it_lacks(tmp_path, cpu):
     if not host_machine().is_x86:
         pytest.skip("needs an x86 processor")
     weights = ", ".join(str(n % 7) for n in range(130 * 130))
-    graph = f"(float[9, 130] x) => (float[9, 130] y) <float[130, 130] w = {{{weights}}}> {{ y = MatMul(x, w) }}"
+    graph = f"""(float[9, 130] x) => (float[9, 130] y) <float[130, 130] w = {{{weights}}}> {{
+        y = MatMul(x, w)
+    }}"""
     if processor_named(cpu).features <= host_machine().features:
         (y,) = saved(onnx_module(graph), tmp_path, cpu=cpu)(x := counting(9, 130))
         np.testing.assert_array_equal(y, x @ (counting(130, 130) % 7))
