@@ -25,5 +25,6 @@ def patterns(
     if as_json:
         text = json.dumps([entry._asdict() for entry in entries]) + "\n"
     else:
-        text = catalogue.as_markdown(entries) if markdown else catalogue.as_text(entries)
+        show = catalogue.as_markdown if markdown else catalogue.as_text
+        text = show(entries, catalogue.idle_names(words or ()))
     write_output(text.encode())

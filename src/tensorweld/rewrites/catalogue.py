@@ -5,10 +5,11 @@ from __future__ import annotations
 import inspect
 import itertools
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from tensorweld.ir.numerics import Numerics
+from tensorweld.rewrites.idle_names import IDLE_NAMES
 from tensorweld.rewrites.rule import Rule, registered_rules
 from tensorweld.rewrites.selection import unknown_name
 
@@ -49,9 +50,14 @@ def entries(words: Sequence[str] = ()) -> list[Entry]:
     """All the rules, or those with one of these words in a name."""
     named = [(rule, " ".join([rule.name, *rule.aliases])) for rule in registered_rules().values()]
     for word in words:
-        if not any(word in names for _, names in named):
+        if not any(word in names for _, names in named) and not idle_names([word]):
             raise unknown_name(word)
     return [_entry(rule) for rule, names in named if any(w in names for w in words or [""])]
+
+
+def idle_names(words: Sequence[str] = ()) -> dict[str, str]:
+    """The names that are accepted and select no rule, with the reasons."""
+    return {n: why for n, why in IDLE_NAMES.items() if any(word in n for word in words or [""])}
 
 
 def _first_paragraph(documented: object) -> str:
@@ -72,17 +78,17 @@ def _entry(rule: Rule) -> Entry:
     )
 
 
-def as_text(listed: Sequence[Entry]) -> str:
+def as_text(listed: Sequence[Entry], idle: Mapping[str, str]) -> str:
     """One line for each rule, to suit `grep`."""
-    width = max(len(entry.syntax) for entry in listed)
+    width = max((len(entry.syntax) for entry in listed), default=0)
     return "".join(
         f"{entry.syntax:{width}}  {entry.description}"
         + (f" Also: {', '.join(entry.aliases)}\n" if entry.aliases else "\n")
         for entry in listed
-    )
+    ) + "".join(f"{name:{width}}  Selects no rule. {why}.\n" for name, why in idle.items())
 
 
-def as_markdown(listed: Sequence[Entry]) -> str:
+def as_markdown(listed: Sequence[Entry], idle: Mapping[str, str]) -> str:
     lines = [_INTRODUCTION]
     for module, group in itertools.groupby(listed, lambda entry: entry.topic):
         title = module.removeprefix(f"{__package__}.").replace("_", " ").replace(".", ": ")
@@ -93,4 +99,7 @@ def as_markdown(listed: Sequence[Entry]) -> str:
             aliases = ", ".join(f"`{alias}`" for alias in entry.aliases)
             lines.append(f"| `{entry.syntax}` | {description} | {aliases} |")
         lines.append("")
-    return "\n".join(lines)
+    lines += ["## Names that select no rule\n", "| Why | Names |", "|---|---|"]
+    for why, names in itertools.groupby(idle, idle.get):
+        lines.append(f"| {why} | {', '.join(f'`{name}`' for name in names)} |")
+    return "\n".join([*lines, ""])

@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from tensorweld.errors import ArgumentError
+from tensorweld.rewrites.idle_names import IDLE_NAMES
 from tensorweld.rewrites.rule import Rule, registered_rules
 
 _ENTRY = re.compile(r"(\w+)\s*(?:<\s*(-?\d+)\s*>)?\s*(?:\(\s*(-?\d+|true|false)?\s*\))?")
@@ -16,6 +17,8 @@ _BLOCK = re.compile(r"\bapply_patterns\s+to\b|\"transform\.apply_patterns\"")
 _PATTERN_OP = re.compile(r"\bapply_patterns\.(?:enzyme_hlo\.|tensorweld\.)?([\w.]+)")
 _SETTING = re.compile(r"(\w+)\s*=\s*(-?\d+|true|false)")
 _PIPELINE = re.compile(r"generate-td\s*\{\s*patterns=([^}]*)\}")
+_MLIRS_OWN = ("canonicalization", "linalg", "raising", "scf", "tensor")
+"""Patterns of a script that are for other dialects."""
 
 
 def select_rules(
@@ -47,7 +50,7 @@ class _Names:
     def _find(self, name: str) -> list[Rule]:
         if name in self._named:
             return self._named[name]
-        if _needs_no_rule(name):
+        if name in IDLE_NAMES:
             return []
         raise unknown_name(name)
 
@@ -68,34 +71,8 @@ class _Names:
 
 def unknown_name(name: str) -> ArgumentError:
     known = [word for rule in registered_rules().values() for word in (rule.name, *rule.aliases)]
-    (nearest,) = difflib.get_close_matches(name, known, n=1, cutoff=0)
+    (nearest,) = difflib.get_close_matches(name, [*known, *IDLE_NAMES], n=1, cutoff=0)
     return ArgumentError(f"there is no rule named {name!r}; the nearest is {nearest!r}")
-
-
-_DONE_ON_IMPORT = (
-    "chained_dynamic_broadcast_in_dim_canonicalization",
-    "cse",
-    "dynamic_broadcast_in_dim_all_dims_non_expanding",
-    "dynamic_broadcast_in_dim_op_not_actually_dynamic",
-    "dynamic_gather_op_is_not_dynamic",
-    "dynamic_pad_to_pad",
-    "dynamic_reshape_op_canon",
-    "get_dimension_size_op_canon",
-    "get_tuple_element_op_canon",
-    "split_convolution_into_reverse_convolution",
-)
-_NOT_WANTED = (
-    "broadcast_pad",  # pads a larger tensor
-    "chained_multiply_to_power",  # is slower, and rounds otherwise
-    "const_prop_through_barrier",  # undoes what a barrier is for
-    "sum_to_conv",  # makes a sum of slices, which fuses, an op that does not
-    "sum_to_reducewindow",  # likewise
-)
-
-
-def _needs_no_rule(name: str) -> bool:
-    """Enzyme-JAX patterns that select no rule, so that lists which name them still run."""
-    return name.startswith("cse_") or name in _DONE_ON_IMPORT + _NOT_WANTED
 
 
 def _as_list(given: object) -> list[Any]:
@@ -133,7 +110,7 @@ def _read_block(block: str, names: _Names) -> list[Rule]:
     for name, rest in zip(pieces[::2], pieces[1::2]):
         settings = dict(_SETTING.findall(rest.partition("}")[0]))
         benefit = settings.pop("benefit", None)
-        if name != "canonicalization":
+        if name.partition(".")[0] not in _MLIRS_OWN:
             # A few of Enzyme-JAX's patterns have a name of their own for their parameter.
             rules += names.configured(name, benefit, next(iter(settings.values()), None))
     return rules

@@ -102,7 +102,13 @@ def unread_part(op: Abs | Convert) -> Value | None:
 @rule(
     ops.Composite,
     Neg,
-    aliases=["conj_real", "involution_conj_simplify", "conj_complex_negate", "negate_imag_conj"],
+    aliases=[
+        "conj_convert_simplify",
+        "conj_real",
+        "involution_conj_simplify",
+        "conj_complex_negate",
+        "negate_imag_conj",
+    ],
 )
 def conj_complex_simplify(op: Value, context: Context) -> Value | None:
     """A conjugate does nothing to a real number, and cancels another or a negated part."""

@@ -66,7 +66,7 @@ def convert_convert_int(op: Convert) -> Value | None:
     return None
 
 
-@rule(Bitcast, Repack, benefit=8)
+@rule(Bitcast, Repack, benefit=8, aliases=["bitcast_convert_cancellation"])
 def bitcast_bitcast(op: Bitcast | Repack) -> Value | None:
     """Two casts of bits that end at the first one's width are one, or none."""
     middle = op.x

@@ -33,7 +33,7 @@ _FULL_PRECISION = (
 _SHORTEST_TILE = 8
 
 
-def _vanishes_by_zero(x: Value, dtype: DType, numerics: Numerics) -> bool:
+def vanishes_by_zero(x: Value, dtype: DType, numerics: Numerics) -> bool:
     """Whether 0 * x is 0. A sum of such terms has no sign of its own."""
     return (
         not rounds(dtype)
@@ -46,12 +46,12 @@ def _vanishes_by_zero(x: Value, dtype: DType, numerics: Numerics) -> bool:
 def dot_general_simplify(op: Dot | ops.Convolution, context: Context) -> Value | None:
     """A contraction with zero is zero, if the other operand is finite."""
     for x, y in (op.inputs, op.inputs[::-1]):
-        if is_neutral(ops.Add, x) and _vanishes_by_zero(y, op.dtype, context.numerics):
+        if is_neutral(ops.Add, x) and vanishes_by_zero(y, op.dtype, context.numerics):
             return ops.splat(0, op.type)
     return None
 
 
-@rule(Dot, needs=Numerics.DEFAULT)
+@rule(Dot, needs=Numerics.DEFAULT, aliases=["dot_general_no_contraction_to_mul"])
 def dot_general_to_multiply(op: Dot, context: Context) -> Value | None:
     """A contraction of one term is a product."""
     contraction = Contraction.of(op)
@@ -152,7 +152,7 @@ def pad_dot_general(op: Dot, context: Context) -> Value | None:
     whole = Contraction.of(op)
     for x, y in ((whole.lhs, whole.rhs), (whole.rhs, whole.lhs)):
         live, others = _zero_padding(x), _zero_padding(y)
-        if not _vanishes_by_zero(y.value, op.dtype, context.numerics):
+        if not vanishes_by_zero(y.value, op.dtype, context.numerics):
             live = {label: span for label, span in live.items() if others.get(label) == span}
         if live:
             small = clone_or_fold(op, (_unpadded(whole.lhs, live), _unpadded(whole.rhs, live)))

@@ -70,7 +70,7 @@ def convolution_pad(op: Convolution, context: Context) -> Value | None:
     return if_profitable(op, op.replace(lhs=pad.x, window=window), context) if window else None
 
 
-@rule(ReduceWindow)
+@rule(ReduceWindow, aliases=["pad_reduce_window"])
 def reduce_window_pad(op: ReduceWindow, context: Context) -> Value | None:
     """A windowed reduction pads with its initial value itself."""
     pad, monoid = op.xs[0], op.monoid
@@ -83,7 +83,7 @@ def reduce_window_pad(op: ReduceWindow, context: Context) -> Value | None:
     return if_profitable(op.results[0], op.replace(xs=(pad.x,), window=window).results[0], context)
 
 
-@rule(ReduceWindow)
+@rule(ReduceWindow, aliases=["noop_reduce_window_op_canon"])
 def trivial_reduce_window_to_reduce_op(op: ReduceWindow, context: Context) -> Value | None:
     """Windows that each span a whole axis, or one element, make a plain reduction."""
     monoid, x = free_monoid(op, context.numerics), op.xs[0]

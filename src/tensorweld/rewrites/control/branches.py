@@ -45,7 +45,7 @@ def case_to_if(case: Case) -> Replacement:
     return Case(flag, case.captures, tuple(map(case.branch_for, chosen))).results
 
 
-@rule(Case, benefit=7)
+@rule(Case, benefit=7, aliases=["case_remove_unused"])
 def if_remove_unused(case: Case, context: Context) -> Replacement:
     """Results that nothing reads, repeated results and captures that no branch reads go."""
     used = context.used_results(case)

@@ -240,7 +240,12 @@ def unary_elementwise_scatter_simplify(op: ops.Elementwise, context: Context) ->
     ops.Div,
     ops.Or,
     ops.Xor,
-    aliases=["scatter_sub_simplify", "scatter_multiply_simplify", "scatter_div_simplify"],
+    aliases=[
+        "while_scatter_accumulator_no_add",
+        "scatter_sub_simplify",
+        "scatter_multiply_simplify",
+        "scatter_div_simplify",
+    ],
 )
 @fed_by(Scatter)
 def scatter_add_simplify(op: ops.Binary, context: Context) -> Value | None:

@@ -114,6 +114,7 @@ _hoisting_rule(
     Transpose,
     Elementwise,
     "transpose_select",
+    "transpose_convert",
     "transpose_elementwise_transpose",
     *_prefixed(
         "transpose_unary_transpose_",
@@ -131,7 +132,13 @@ _hoisting_rule("transpose_dus", Transpose, ops.DynamicUpdateSlice)
 _hoisting_rule(
     "transpose_dynamic_slice", Transpose, ops.DynamicSlice, "transpose_like_broadcast_dynamic_slice"
 )
-_hoisting_rule("reshape_elementwise", Reshape, Elementwise, "reshape_elementwise_only_fusible")
+_hoisting_rule(
+    "reshape_elementwise",
+    Reshape,
+    Elementwise,
+    "reshape_elementwise_only_fusible",
+    "reshape_select",
+)
 _hoisting_rule("reshape_slice", Reshape, ops.Slice)
 _hoisting_rule("reshape_concat", Reshape, ops.Concat)
 _hoisting_rule("reshape_pad", Reshape, ops.Pad)
