@@ -20,6 +20,7 @@ _PATHS = {
         "jax._src": "checkify compiler core dispatch effects shard_map sharding_impls "
         "source_info_util",
         "jax._src.array": "ArrayImpl",
+        "jax._src.export": "serialization_generated",
         "jax._src.interpreters": "ad batching mlir partial_eval pxla",
         "jax._src.lax": "eval_jaxpr",
         "jax._src.state": "discharge",

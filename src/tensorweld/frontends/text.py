@@ -9,6 +9,7 @@ import re
 from tensorweld.errors import ParseError
 
 BYTECODE_MAGIC = b"ML\xefR"
+_FARTHEST_ROOT = 256
 _SPLIT_MARKER = re.compile(r"^[ \t]*// -----(?:[ \t]*|// IR Dump .*)$", re.MULTILINE)
 _BYTE_ORDER_MARK = re.compile("^\ufeff+", re.MULTILINE)
 """Concatenated files have one at the start of each part."""
@@ -17,7 +18,17 @@ _CODE = re.compile(r"^[ \t]*(?!//)\S", re.MULTILINE)
 
 
 def starts_like_text(data: bytes) -> bool:
-    return not _CONTROL.search(data[:64].decode(json.detect_encoding(data), "replace"))
+    """Zero bytes alone suggest a wide encoding, so that must also give a program's first signs."""
+    encoding = json.detect_encoding(data)
+    start = data[:256].decode(encoding, "replace")
+    is_guessed = encoding.endswith(("-be", "-le"))
+    return not _CONTROL.search(start) and (not is_guessed or start[:3].isascii())
+
+
+def is_exported(data: bytes) -> bool:
+    """A FlatBuffer starts with the offset of its root table, and this one holds an artifact."""
+    has_root = 4 <= int.from_bytes(data[:4], "little") < _FARTHEST_ROOT
+    return has_root and not starts_like_text(data) and BYTECODE_MAGIC in data
 
 
 def decode_text(data: bytes, place: str, errors: str = "strict") -> str:
@@ -33,7 +44,8 @@ def decode_text(data: bytes, place: str, errors: str = "strict") -> str:
 
 def decode(data: bytes, place: str) -> str:
     if not starts_like_text(data):
-        raise ParseError(f"{place}: not a program: it is not text, MLIR bytecode or an ONNX model")
+        formats = "MLIR bytecode, a whole file of jax.export or an ONNX model"
+        raise ParseError(f"{place}: not a program: it is not text, {formats}")
     # MLIR ignores the bytes of a comment, so one in a legacy code page does no harm.
     return decode_text(data, place, "surrogateescape")
 

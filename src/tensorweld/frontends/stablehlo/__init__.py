@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from tensorweld.errors import ArgumentError, ParseError
 from tensorweld.frontends import limits
-from tensorweld.frontends.text import BYTECODE_MAGIC, decode, split_sections
+from tensorweld.frontends.text import BYTECODE_MAGIC, decode, is_exported, split_sections
 
 if TYPE_CHECKING:
     from tensorweld.frontends.stablehlo.program import StablehloProgram
@@ -51,6 +51,10 @@ def sections(source: object, file: str) -> list[object]:
     if not isinstance(source, str):
         if (data := bytes(source)).startswith(BYTECODE_MAGIC):
             return [data]
+        if is_exported(data):
+            from tensorweld.frontends.stablehlo.exported import read_exported
+
+            return [read_exported(data, file)]
         source = decode(data, file)
     texts = split_sections(source)
     if not texts:

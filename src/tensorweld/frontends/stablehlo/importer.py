@@ -51,6 +51,8 @@ class Importer:
     has_dynamic_shapes: bool = False
     order: Value = field(default_factory=lambda: Parameter(object(), 0, ORDER))
     """The token of the latest effect."""
+    has_platform_index: bool = False
+    """Then a branch that is never taken is not read: it may hold another platform's calls."""
     values: dict[int, Item] = field(default_factory=dict)
     """What is in scope at the op being translated."""
     draws: int = 0

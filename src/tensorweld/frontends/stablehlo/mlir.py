@@ -15,7 +15,7 @@ from tensorweld.cached import cached_property
 from tensorweld.errors import Error, ParseError, UnsupportedError
 from tensorweld.frontends import limits
 from tensorweld.frontends.declared import DYNAMIC
-from tensorweld.frontends.stablehlo import literals
+from tensorweld.frontends.stablehlo import enzyme_syntax, literals
 from tensorweld.frontends.stablehlo.syntax import (
     Attribute,
     Declared,
@@ -128,6 +128,7 @@ def _parse(source: bytes, file: str) -> Any:
     problem = "the bytecode cannot be read: " * source.startswith(BYTECODE_MAGIC)
     if problem and b"\0linalg\0" in source and b"\0stablehlo\0" not in source:
         raise UnsupportedError(f"{file}: linalg is read only as text, which mlir-opt makes of this")
+    source = source if problem else enzyme_syntax.in_generic_syntax(source, file)
     with _failing_as(ParseError, context, file, problem):
         return ir.Module.parse(source, context)
 
@@ -224,6 +225,25 @@ class MlirModule:
         """A reading in which `index` and `si32` are foreign types, and not `i64` and `i32`."""
         renames = self.functions_as_written and any(map(_is_renamed, self._types))
         return _ExactModule(self.raw, self.file) if renames else self
+
+    def signature_of(self, name: str) -> tuple[list[str], list[str]]:
+        """The types of a function's parameters and of its results, as text."""
+        if name not in self._function_ops:
+            raise ParseError(f"{self.file}: there is no function @{name}")
+        type_ = self._function_ops[name].attributes["function_type"].value
+        return [*map(str, type_.inputs)], [*map(str, type_.results)]
+
+    def wrapped(self, name: str, new_name: str, caller: str) -> Any:
+        """A copy in which the function is renamed and private, and the text `caller` is added."""
+        copy = MlirModule(self.bytecode(), self.file)
+        params, results = map(", ".join, self.signature_of(name))
+        declaration = f"func.func private @{new_name}({params}) -> ({results})"
+        with copy.raw.context, _failing_as(ParseError, copy.raw.context, self.file):
+            added = ir.Module.parse(f"{caller} {declaration}")
+            ir.SymbolTable.set_symbol_name(copy._function_ops[name], new_name)
+            ir.SymbolTable.set_visibility(copy._function_ops[name], "private")
+            copy.raw.body.append(added.body.operations[0])
+        return copy.raw
 
     def function_text(self, name: str) -> str:
         return str(self._function_ops[name].get_asm(use_local_scope=True))
@@ -372,6 +392,11 @@ class _BlockReader:
         if not name.startswith("stablehlo.") and not op.context.is_registered_operation(name):
             text = op.get_asm(use_local_scope=True, skip_regions=True)
             read.properties = found[1] if (found := _PROPERTIES.match(text)) else ""
+        if name in enzyme_syntax.READ and read.properties:
+            settings, read.properties = ir.Attribute.parse(read.properties, op.context), ""
+            attributes |= self.module.read_attributes(settings)
+        if name == "enzyme.batch" and "fn" not in attributes:
+            raise ParseError(f"{place}: {name} names no function")
         return read
 
 

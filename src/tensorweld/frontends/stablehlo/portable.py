@@ -15,6 +15,7 @@ from typing import Any
 from tensorweld.errors import Error, UnsupportedError
 from tensorweld.frontends.declared import DYNAMIC, is_static
 from tensorweld.frontends.dynamic.context import ImportContext
+from tensorweld.frontends.stablehlo.enzyme_syntax import DIFFERENTIATION
 from tensorweld.frontends.stablehlo.importer import Importer
 from tensorweld.frontends.stablehlo.ops import translate
 from tensorweld.frontends.stablehlo.ops.table import HANDLERS, ONE_DEVICE
@@ -34,7 +35,8 @@ from tensorweld.ir.region import Region, parameters
 from tensorweld.ir.types import ORDER, TOKEN, Array, TensorType
 
 _UNDERSTOOD_ATTRIBUTES = frozenset(
-    """algorithm base_dilations batch_dims batch_group_count broadcast_dimensions broadcast_sizes
+    """amount batch_shape fn lhs rhs
+    algorithm base_dilations batch_dims batch_group_count broadcast_dimensions broadcast_sizes
     callee compare_type comparison_direction dim dimension dimension_numbers dimensions
     dot_dimension_numbers edge_padding_high edge_padding_low einsum_config exponent_bits
     feature_group_count fft_length fft_type index indices_are_sorted interior_padding iota_dimension
@@ -46,7 +48,14 @@ _UNDERSTOOD_ATTRIBUTES = frozenset(
 )
 _DEFAULT_ACCURACY = re.compile(r"#stablehlo\.result_accuracy<.*\bDEFAULT>>")
 _MAY_HAVE_EFFECTS = frozenset(
-    {"func.call", "stablehlo.composite", "stablehlo.custom_call", "stablehlo.rng"}
+    {
+        "func.call",
+        "stablehlo.composite",
+        "stablehlo.custom_call",
+        "stablehlo.rng",
+        "enzyme.batch",
+        *DIFFERENTIATION,
+    }
 )
 _SHAPE_HELPERS = ("stablehlo.dynamic_", "shape_assertion")
 """The targets of custom calls that disappear once shapes are known."""

@@ -20,7 +20,7 @@ from tensorweld.frontends.stablehlo.items import as_declared, leaves
 from tensorweld.frontends.stablehlo.mlir import MlirModule
 from tensorweld.frontends.stablehlo.ops import translate
 from tensorweld.frontends.stablehlo.syntax import Function, HloBlock, Operation, tensors_of
-from tensorweld.ir import dims
+from tensorweld.ir import dims, ops
 from tensorweld.ir.location import Location, located
 from tensorweld.ir.module import Destination, Graph
 from tensorweld.ir.node import Value
@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from tensorweld.frontends.dynamic.context import ImportContext
 
 _VALUE_NAME = re.compile(rb"%([A-Za-z_][\w.$-]*)")
+_PLATFORM_INDEX = '[{jax.global_constant = "_platform_index"'
 _WRITABLE = re.compile(r"[{ ]bufferization\.writable = true[,}]")
 
 
@@ -125,7 +126,13 @@ class StablehloProgram(SourceProgram):
             for at, param in enumerate(params):  # This gives each bounded size its bound.
                 self.checked_type(at, param.type)
         importer = Importer(self.module.functions, translate, context, False, bool(context), order)
-        results = leaves(importer.run(self.body, as_declared(self.body.param_types, iter(params))))
+        importer.has_platform_index = self._has_platform_branches
+        arguments = list[Value](params)
+        if importer.has_platform_index and _takes_platform_index(self.main):
+            arguments[0] = ops.constant(importer.context.known(params[0]))
+        results = leaves(
+            importer.run(self.body, as_declared(self.body.param_types, iter(arguments)))
+        )
         destinations = self._destinations(params, results)
         tokens = [] if importer.order is order else [order]
         results += [importer.order] * len(tokens)
@@ -134,6 +141,14 @@ class StablehloProgram(SourceProgram):
             return context.finish(results, *tokens, name=name, destinations=destinations)
         main = Region((*params, *tokens), tuple(results))
         return Imported(Graph(main, name, destinations=destinations))
+
+    @cached_property
+    def _has_platform_branches(self) -> bool:
+        """Whether JAX exported it for several platforms, and it may differ among them."""
+        functions = self.module.functions.values()
+        return any(map(_takes_platform_index, functions)) and any(
+            op.name == "stablehlo.case" for function in functions for op, _ in _walk(function)
+        )
 
     def _axis_name(self, at: int, axis: int) -> str:
         return f"%{self.param_names[at]}.shape[{axis}]"
@@ -183,6 +198,11 @@ class StablehloProgram(SourceProgram):
             walked = [(op.callee, depth + bool(op.regions)) for op, depth in _walk(function)]
             depths[function.name] = max((d + depths.get(f, 0) for f, d in walked), default=0)
             limits.allow_nesting(depths[function.name], function.location)
+
+
+def _takes_platform_index(function: Function) -> bool:
+    marks = function.attributes.get("arg_attrs")
+    return marks is not None and marks.text.startswith(_PLATFORM_INDEX)
 
 
 def _parameter_names(function: Function, source: object, file: str) -> list[str]:

@@ -73,7 +73,11 @@ class Operation:
         return UnsupportedError(f"{self.location}: {self.name} {problem}")
 
 
-_CALLEE_ATTRIBUTES = {"func.call": "callee", "stablehlo.composite": "decomposition"}
+_CALLEE_ATTRIBUTES = {
+    "func.call": "callee",
+    "stablehlo.composite": "decomposition",
+    "enzyme.batch": "fn",
+}
 
 
 @dataclass(slots=True, eq=False)

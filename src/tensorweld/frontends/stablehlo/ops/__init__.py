@@ -14,6 +14,7 @@ from tensorweld.frontends.stablehlo.ops import (  # noqa: F401  (importing one f
     contractions,
     control,
     elementwise,
+    enzyme,
     normalization,
     shapes,
 )

@@ -140,6 +140,9 @@ def _ordered_loop(
 @handles("case", "if")
 def _case(importer: Importer, op: Operation, index: Value) -> Sequence[Item]:
     blocks = op.regions[::-1] if op.name == "stablehlo.if" else op.regions
+    if importer.has_platform_index and (chosen := _constant_index(index)) is not None:
+        taken = blocks[chosen if 0 <= chosen < len(blocks) else -1]
+        return importer.run(taken, (), importer.values)
     closure, order = Closure(importer, op, object()), Parameter(object(), 0, ORDER)
     outcomes = []
     for block in blocks:
@@ -166,6 +169,13 @@ def _case(importer: Importer, op: Operation, index: Value) -> Sequence[Item]:
         )
         *values, importer.order = ops.Case(index, (*captures, importer.order), branches).results
     return with_leaves(like, bounded.unpacked(importer, values, bounds))
+
+
+def _constant_index(index: Value) -> int | None:
+    source = index.x if isinstance(index, ops.Convert) else index
+    if not isinstance(source, ops.Splat):
+        return None
+    return int(source.value if source is index else index.evaluate(source.element))
 
 
 def _is_common(importer: Importer, sizes: Sequence[int]) -> bool:
