@@ -124,14 +124,15 @@ def measure(case: str, sizes: list[int], clock: Callable[[], float]) -> dict[str
     for size in sizes:
         function, args = program(case, size)
         args = jax.device_put(args)
+        theirs, ours = jax.jit(function), tw.jit(function)
         try:
-            theirs = jax.jit(function).lower(*args).compile()
+            wanted = theirs(*args)
         except (TypeError, ValueError, NotImplementedError, AssertionError):
             return None
         start = time.process_time()
-        ours = tw.jit(function, specialize_argnums=()).lower(*args).compile()
+        got = ours(*args)
         row["compile"] = time.process_time() - start
-        row["right"] &= bool(is_right(case, function, args, ours(*args), theirs(*args)))
+        row["right"] &= bool(is_right(case, function, args, got, wanted))
         times = milliseconds([lambda f=f, args=args: f(*args) for f in (theirs, ours)], clock)
         for engine, spent in zip(("xla", "tensorweld"), times):
             row[engine].append(spent)

@@ -7,7 +7,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax, nn, random
+from jax import grad, lax, nn, random
 from jax.experimental import sparse
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {}
@@ -114,12 +114,20 @@ add(
 add("numpy fft.fft:long fft.rfft:long fft.ifft", lambda f, v: f(v))
 add("numpy fft.fftn fft.rfftn", lambda f, im: f(im, axes=(1, 2)))
 add("numpy fft.fft:prime", lambda f, m: f(m.reshape(-1)[: m.size // 1009 * 1009].reshape(-1, 1009)))
-add("numpy cross column_stack", lambda f, points, others: f(points, others) if f is jnp.cross else f([points, others]))
-add("numpy sum:last linalg.norm:last argmax:last sort:last cumsum:last", lambda f, points: f(points, axis=1))
+add(
+    "numpy cross column_stack",
+    lambda f, points, others: f(points, others) if f is jnp.cross else f([points, others]),
+)
+add(
+    "numpy sum:last linalg.norm:last argmax:last sort:last cumsum:last",
+    lambda f, points: f(points, axis=1),
+)
 add("numpy mean:first max:first cumsum:first", lambda f, points: f(points, axis=0))
-for mode in "constant edge reflect wrap linear_ramp mean".split():
+for mode in ["constant", "edge", "reflect", "wrap", "linear_ramp", "mean"]:
     add(f"numpy pad:{mode}", lambda f, m, *, mode=mode: f(m, 5, mode))
-add("numpy where select", lambda f, b, v, w: f(b, v, w) if f is jnp.where else f([b, v > w], [v, w]))
+add(
+    "numpy where select", lambda f, b, v, w: f(b, v, w) if f is jnp.where else f([b, v > w], [v, w])
+)
 add("numpy clip", lambda f, v: f(v, -1, 1))
 add("numpy tile", lambda f, m: f(m, (2, 2)))
 add("numpy resize", lambda f, v: f(v, (3, v.size - 1)))
@@ -195,8 +203,14 @@ for name, init, op in ("max", -np.inf, lax.max), ("sum", 0.0, lax.add):
         f"lax reduce_window:{name}",
         lambda f, im, *, a=(init, op): f(im, *a, (1, 3, 3, 1), (1, 2, 2, 1), "SAME"),
     )
-    add(f"lax reduce_window:long-{name}", lambda f, v, *, a=(init, op): f(v, *a, [100], [1], "SAME"))
-add("lax conv_general_dilated_patches", lambda f, im: f(im.mT.swapaxes(1, 2), (3, 3), (1, 1), "SAME"), True)
+    add(
+        f"lax reduce_window:long-{name}", lambda f, v, *, a=(init, op): f(v, *a, [100], [1], "SAME")
+    )
+add(
+    "lax conv_general_dilated_patches",
+    lambda f, im: f(im.mT.swapaxes(1, 2), (3, 3), (1, 1), "SAME"),
+    True,
+)
 add("lax linalg.tridiagonal_solve", lambda f, p, g, v: f(p / 2, g, p / 2, v[:, None]), True)
 add("ops segment_sum segment_max segment_prod", lambda f, p, segments: f(p, segments, p.size // 8))
 add("ops segment_sum:rows segment_min", lambda f, m, lines: f(m, lines, len(m)))
@@ -229,13 +243,19 @@ add(
     gumbel_r.logpdf rankdata sem""",
     lambda f, v: f(v),
 )
-add("scipy.stats t.logpdf gamma.logpdf chi2.logpdf pareto.logpdf vonmises.logpdf", lambda f, g, h: f(g, h))
+add(
+    "scipy.stats t.logpdf gamma.logpdf chi2.logpdf pareto.logpdf vonmises.logpdf",
+    lambda f, g, h: f(g, h),
+)
 add("scipy.stats beta.logpdf", lambda f, p, g, h: f(p, g, h))
 add("scipy.stats poisson.logpmf", lambda f, bins, g: f(bins, g))
 add("scipy.stats binom.logpmf nbinom.logpmf", lambda f, bins, p: f(bins, 100, p))
 add("scipy.stats truncnorm.logpdf", lambda f, p: f(p, 0, 1))
 add("scipy.stats mode", lambda f, bins: f(bins))
-add("scipy.stats multivariate_normal.logpdf", lambda f, points: f(points, points[0], jnp.eye(3, dtype=points.dtype)))
+add(
+    "scipy.stats multivariate_normal.logpdf",
+    lambda f, points: f(points, points[0], jnp.eye(3, dtype=points.dtype)),
+)
 add("scipy.stats gaussian_kde", lambda f, row: f(row[::3])(row))
 add("scipy.fft dct idct dctn", lambda f, m: f(m))
 add("scipy.signal fftconvolve", lambda f, v, w: f(v, w[:999]))
@@ -247,9 +267,14 @@ add("scipy.cluster vq.vq", lambda f, points, few: f(points, few.reshape(3, 3)))
 add("scipy.integrate trapezoid", lambda f, v, ascending: f(v, ascending))
 add(
     "scipy.interpolate RegularGridInterpolator",
-    lambda f, m, points: f([jnp.linspace(-6, 6, n, dtype=m.dtype) for n in m.shape], m)(points[:, :2]),
+    lambda f, m, points: f([jnp.linspace(-6, 6, n, dtype=m.dtype) for n in m.shape], m)(
+        points[:, :2]
+    ),
 )
-add("scipy.spatial transform.Rotation", lambda f, points, others: f.from_rotvec(points).apply(others))
+add(
+    "scipy.spatial transform.Rotation",
+    lambda f, points, others: f.from_rotvec(points).apply(others),
+)
 add("scipy.linalg toeplitz", lambda f, row: f(row))
 add("scipy.linalg block_diag", lambda f, m, k: f(m, k))
 add("scipy.linalg expm lu", lambda f, spd: f(spd), True)
@@ -274,14 +299,20 @@ add("random permutation:rows categorical", lambda f, seed, m: f(random.key(seed)
 add("random choice", lambda f, seed, v: f(random.key(seed), v, v.shape))
 add("random choice:distinct", lambda f, seed, v, p: f(random.key(seed), v, (50,), False, p))
 
-for method in "nearest linear cubic lanczos3".split():
+for method in ["nearest", "linear", "cubic", "lanczos3"]:
     for name, factor in ("up", 2), ("down", 0.5):
         add(
             f"image resize:{method}-{name}",
-            lambda f, im, *, a=(factor, method): f(im, (4, *[int(im.shape[1] * a[0])] * 2, 3), a[1]),
+            lambda f, im, *, a=(factor, method): f(
+                im, (4, *[int(im.shape[1] * a[0])] * 2, 3), a[1]
+            ),
             method != "nearest",
         )
-add("image scale_and_translate", lambda f, im, p: f(im, im.shape, (1, 2), 1 + p[:2], p[2:4], "linear"), True)
+add(
+    "image scale_and_translate",
+    lambda f, im, p: f(im, im.shape, (1, 2), 1 + p[:2], p[2:4], "linear"),
+    True,
+)
 
 for name, call in {
     "matvec": lambda v, coo, w: _bcoo(v, coo) @ w[: v.size // 8],
@@ -293,6 +324,117 @@ for name, call in {
     "sort_indices": lambda v, coo: _bcoo(v, coo).T.sort_indices().data,
     "add": lambda v, w, coo: (_bcoo(v, coo) + _bcoo(w, coo).T).data,
     "fromdense": lambda m: sparse.BCOO.fromdense(jnp.maximum(m - 1, 0), nse=m.size // 4).data,
-    "todense": lambda m, lines: sparse.BCOO((m[:, 0], jnp.stack([lines] * 2, 1)), shape=m.shape).todense(),
+    "todense": lambda m, lines: sparse.BCOO(
+        (m[:, 0], jnp.stack([lines] * 2, 1)), shape=m.shape
+    ).todense(),
 }.items():
     FUNCTIONS[f"sparse.{name}"] = call
+
+
+def in_loop(step: Callable[..., Any]) -> None:
+    """A scan of `step(state, i, x)`, with a trip for every 1,000 elements of the state."""
+
+    def loop(v: Any, i: Any, p: Any) -> Any:
+        trips = i[: v.size // 1000], p[: v.size // 1000]
+        return lax.scan(lambda state, xs: (step(state, *xs), None), v, trips)[0]
+
+    FUNCTIONS[f"loop.{step.__name__}"] = loop
+
+
+def reading(read: Callable[..., Any]) -> None:
+    """A recurrence over `read(table, i)`, whose gradient updates the table."""
+
+    def loop(v: Any, i: Any) -> Any:
+        def trip(h: Any, at: Any) -> Any:
+            return jnp.tanh(h + read(v, at).sum()), None
+
+        return lax.scan(trip, v[0], i[: v.size // 1000])[0]
+
+    FUNCTIONS[f"loop.{read.__name__}"] = loop
+
+
+@in_loop
+def guarded_store(s, i, x):
+    return jnp.where(x < 0.5, s.at[i].set(-s[i]), s)
+
+
+@in_loop
+def guarded_add(s, i, x):
+    return jnp.where(x < 0.5, s, s.at[i + jnp.arange(4) * 9].add(x))
+
+
+@in_loop
+def guarded_swap(s, i, x):
+    return jnp.where(s[i] < x, s.at[i].set(s[i // 2]).at[i // 2].set(s[i]), s)
+
+
+@in_loop
+def either_store(s, i, x):
+    return jnp.where(x < 0.5, s.at[i].set(x), s.at[i // 2].multiply(x))
+
+
+@in_loop
+def proposal(s, i, x):
+    new = s.at[i].add(x)
+    return jnp.where(new[i] * new[i // 2] < s[i] * s[i // 2], new, s)
+
+
+@in_loop
+def branched_store(s, i, x):
+    return lax.cond(x < 0.5, lambda: s.at[i].set(x * s[i - 1]), lambda: s)
+
+
+@in_loop
+def added_to_zeros(s, i, x):
+    return s + jnp.zeros_like(s).at[i].set(x)
+
+
+@in_loop
+def one_hot_add(s, i, x):
+    return s + x * nn.one_hot(i, s.size, dtype=s.dtype)
+
+
+@in_loop
+def masked_store(s, i, x):
+    return jnp.where(jnp.arange(s.size) == i, x, s)
+
+
+@in_loop
+def sparse_descent(s, i, x):
+    return s - 0.125 * grad(lambda s: (s[i] - x) ** 2)(s)
+
+
+@in_loop
+def reshaped_store(s, i, x):
+    rows = s[: s.size // 8 * 8].reshape(-1, 8)
+    return jnp.where(x < 0.5, rows.at[i // 8].multiply(x), rows).reshape(-1)
+
+
+@in_loop
+def inner_loop(s, i, x):
+    return lax.fori_loop(0, 3, lambda n, s: s.at[i // (n + 1)].add(x * s[i]), s)
+
+
+@reading
+def lookup(table, i):
+    return table[i]
+
+
+@reading
+def window(table, i):
+    return lax.dynamic_slice(table, [i], [16])
+
+
+@reading
+def several_lookups(table, i):
+    return table[i // jnp.arange(1, 9)] * table[i - 1] + table[0]
+
+
+@reading
+def branched_lookup(table, i):
+    return lax.cond(i % 3 == 0, lambda: table[i] ** 2, lambda: table[i // 2])
+
+
+@reading
+def nested_lookups(table, i):
+    return lax.scan(lambda h, n: (jnp.sin(h + table[i // n]), None), table[i], jnp.arange(1, 21))[0]
