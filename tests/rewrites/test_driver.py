@@ -209,6 +209,16 @@ def test_a_replacement_with_a_huge_tensor_is_refused():
     assert (after.results, report.over_budget) == ((y,), {"copying": 1})
 
 
+def test_a_rewrite_that_raises_the_order_of_the_work_is_refused():
+    def all_pairs(op):
+        pairs = ops.Broadcast(op.x, (1000, 1000), (0,)) * ops.Broadcast(op.x, (1000, 1000), (1,))
+        return ops.reduce(ops.Max, pairs, [1])
+
+    y = ops.Ceil(arg("f32[1000]"))
+    after, report = run(y, Rule("all_pairs", (ops.Ceil,), all_pairs))
+    assert (after.results, report.over_budget) == ((y,), {"all_pairs": 1})
+
+
 @pytest.mark.parametrize("fault", [lambda op: op.missing, lambda op: op.x < 0])
 def test_a_faulty_rule_is_reported_and_skipped(fault):
     with located(Location("model.py", 7, 1)):

@@ -160,6 +160,6 @@ def _record(before: Module, after: Module, report: Report) -> dict[str, Any]:
 def _count_lines(record: dict[str, Any]) -> list[str]:
     return [
         *(f"{count:8}  {name}" for name, count in record["counts"].items()),
-        *(f"{n:8}  {name} (refused: too large)" for name, n in record["over_budget"].items()),
+        *(f"{n:8}  {name} (refused: too costly)" for name, n in record["over_budget"].items()),
         f"{record['ops_before']} ops became {record['ops_after']}",
     ]

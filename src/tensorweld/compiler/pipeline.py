@@ -16,6 +16,7 @@ from tensorweld.fusion.siblings import fuse_siblings
 from tensorweld.fusion.tile_and_fuse import tile_and_fuse
 from tensorweld.ir.machine import Machine
 from tensorweld.ir.module import Graph
+from tensorweld.ir.ops import While
 from tensorweld.ir.opt_bisect import snapshot_ir
 from tensorweld.ir.region import Region
 from tensorweld.ir.scalars import Tensor
@@ -105,6 +106,10 @@ def place(graph: Graph, options: Options, machine: Machine | None = None) -> Buf
 def simplify(graph: Graph, options: Options, has_f64: bool = True) -> Region:
     """The graph as the back end gets it."""
     main = graph.legalized or rewrite_and_legalize(graph, options)
+    if any(isinstance(node, While) for node in main.all_nodes()):
+        from tensorweld.rewrites.control.accumulation import accumulate_in_place
+
+        main = accumulate_in_place(main, options.numerics)
     return accumulate_safely(main, options.numerics, has_f64)
 
 

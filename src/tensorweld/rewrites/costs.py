@@ -8,11 +8,12 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from tensorweld.analysis.loops import is_pure, loop_info
 from tensorweld.ir import ops
+from tensorweld.ir.accumulation import cumulative_axis
 from tensorweld.ir.node import Node, Parameter, Result, Value
 from tensorweld.rewrites.context import Context
 
@@ -23,6 +24,7 @@ HEAVY = 4096
 _MOST_FREED = 256  # nodes, beyond which a saving is not worth counting
 _EXPENSIVE_WORK = 16  # additions; about the length of an elementary function's polynomial
 _ASSUMED_TRIP_COUNT = 32  # of a loop whose trip count has no bound
+_MOST_GROWTH = 16  # in work; one exponential in place of one addition is this much
 
 ConstantLike = ops.Splat | ops.Constant | ops.Weight | ops.Iota | ops.Undefined
 """The ops that are known at compile time."""
@@ -84,6 +86,8 @@ def _work(node: Node) -> int:
             return size * node.x.shape[-1]
         case ops.Convolution():
             return size * node.rhs.size // max(node.rhs.shape[node.dims.rhs[0]], 1)
+        case ops.ReduceWindow() if cumulative_axis(node):
+            return size
         case ops.ReduceWindow() | ops.SelectAndScatter():
             windows = size if isinstance(node, ops.ReduceWindow) else node.source.size
             return max(size, windows * math.prod(axis.size for axis in node.window))
@@ -142,7 +146,7 @@ def cost_of(nodes: Iterable[Node]) -> Cost:
     return Cost(len(real), work(*filter(computes, real)), sum(map(_copied, real)))
 
 
-def new_nodes(new: Value, context: Context) -> tuple[list[Node], set[Node]]:
+def new_nodes(new: Node, context: Context) -> tuple[list[Node], set[Node]]:
     """The nodes that a value would add to the graph, and those with the old ones that they use."""
     added: list[Node] = []
     needed: set[Node] = set()
@@ -156,12 +160,8 @@ def new_nodes(new: Value, context: Context) -> tuple[list[Node], set[Node]]:
     return added, needed
 
 
-def cost_delta(
-    op: Value, new: Value, context: Context, ignored: tuple[type[Node], ...] = ()
-) -> Cost:
-    """The cost of the program with `new` in place of op, less its cost now, but for `ignored`."""
-    if new is op:
-        return Cost(0, 0, 0)
+def _exchanged(op: Node, new: Node, context: Context) -> tuple[list[Node], list[Node]]:
+    """The nodes that `new` in place of op adds to the graph, and those that it frees."""
     added, needed = new_nodes(new, context)
     freed: list[Node] = [op]
     released: Counter[Node] = Counter()
@@ -172,8 +172,38 @@ def cost_delta(
             released[x] += 1
             if x not in needed and released[x] == context.use_count(x):
                 freed.append(x)
-    sides = (cost_of(x for x in side if not isinstance(x, ignored)) for side in (added, freed))
+    return added, freed
+
+
+def cost_delta(
+    op: Value, new: Value, context: Context, ignored: tuple[type[Node], ...] = ()
+) -> Cost:
+    """The cost of the program with `new` in place of op, less its cost now, but for `ignored`."""
+    if new is op:
+        return Cost(0, 0, 0)
+    exchanged = _exchanged(op, new, context)
+    sides = (cost_of(x for x in side if not isinstance(x, ignored)) for side in exchanged)
     return Cost(*(more - less for more, less in zip(*sides)))
+
+
+def raises_order(op: Node, new: Node, fresh: Sequence[Node], context: Context) -> bool:
+    """Whether a replacement, which has these new nodes, takes many times the work that it frees.
+
+    A pass over each operand and result is allowed besides, since a view has no work to compare.
+    """
+    passes = sum(type_.size for x in (op, *op.operands) for type_ in x.types) + HEAVY
+    if (added := work(*fresh)) <= _MOST_GROWTH * passes:
+        return False
+    freed = _exchanged(op, new, context)[1]
+    is_more = added > _MOST_GROWTH * (passes + work(*freed))
+    return is_more and all(map(_has_known_trips, (*fresh, *freed)))
+
+
+def _has_known_trips(node: Node) -> bool:
+    """A rewrite that only reveals a trip count changes the estimate, and not the work."""
+    if isinstance(node, ops.While) and loop_info(node).trip_count is None:
+        return False
+    return all(_has_known_trips(x) for region in node.regions for x in region.nodes)
 
 
 def is_no_worse(op: Value, new: Value, context: Context) -> bool:

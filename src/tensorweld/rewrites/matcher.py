@@ -14,6 +14,7 @@ from tensorweld.ir.opt_bisect import OptKind, should_run
 from tensorweld.ir.region import Region
 from tensorweld.ir.walk import topological
 from tensorweld.rewrites.context import Context, UseQueries, UsersPendingError, is_waiting
+from tensorweld.rewrites.costs import raises_order
 from tensorweld.rewrites.report import Report, RewriteWarning, sketch
 from tensorweld.rewrites.rule import Rule, default_rules
 
@@ -89,7 +90,9 @@ class Matcher:
                 context.parameter = rule.parameter
                 context.queries = queries = {}
                 if (replacement := _apply(rule, node, context)) is not None:
-                    if self._largest_of(topological([replacement], known)) > self._budget:
+                    fresh = topological([replacement], known)
+                    is_large = self._largest_of(fresh) > self._budget
+                    if is_large or raises_order(node, replacement, fresh, context):
                         self._report.over_budget[rule.name] += 1
                     elif should_run(OptKind.REWRITE, rule.name, node, replacement):
                         return Match(rule, replacement, queries)

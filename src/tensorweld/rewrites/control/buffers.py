@@ -20,7 +20,8 @@ from tensorweld.ir.walk import rebuild, substitute
 from tensorweld.rewrites.context import Context
 from tensorweld.rewrites.control.branches import SPECULATED_WORK, speculated
 from tensorweld.rewrites.control.editors import LoopEditor
-from tensorweld.rewrites.costs import ConstantLike
+from tensorweld.rewrites.costs import HEAVY, ConstantLike
+from tensorweld.rewrites.indexing.updates import one_hot_update, selected_updates
 from tensorweld.rewrites.rule import Replacement, rule
 
 
@@ -210,21 +211,15 @@ def while_guarded_update(loop: While) -> Replacement:
 
 
 def _unconditional_update(choice: Value, x: Value) -> Value | None:
+    is_masked = x.size >= HEAVY and isinstance(choice, ops.Select) and choice.if_false is x
+    if is_masked and (written := one_hot_update(choice)):
+        return written
     if not isinstance(choice, ops.Select) or not isinstance(choice.condition, ops.Broadcast):
         return None
-    flag, arms = choice.condition.x, [choice.if_true, choice.if_false]
-    written = arms[0] if arms[1] is x else arms[1]
-    if flag.size != 1 or x not in arms or not isinstance(written, ops.DynamicUpdateSlice):
-        return None
-    if written.x is not x:
-        return None
-    shape = written.update.shape
-    blocks = (
-        written.update if arm is written else ops.DynamicSlice(x, written.starts, shape)
-        for arm in arms
-    )
-    block = ops.Select(ops.broadcast(ops.reshape(flag, ()), shape), *blocks)
-    return ops.DynamicUpdateSlice(x, block, written.starts)
+    arms = choice.if_true, choice.if_false
+    is_block = any(isinstance(arm, ops.DynamicUpdateSlice) and arm.x is x for arm in arms)
+    is_guarded = choice.condition.x.size == 1 and x in arms and is_block
+    return selected_updates(choice) if is_guarded else None
 
 
 @rule(While, benefit=0)

@@ -1,0 +1,138 @@
+"""An update of a carry costs its own size, however it is written, and keeps every bit."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import grad, lax
+
+import tensorweld as tw
+from support.loops import fori, read, write
+from support.rewriting import arg, assert_rewrites, assert_same_array, assert_unchanged
+from tensorweld.compiler.options import Options
+from tensorweld.compiler.pipeline import simplify
+from tensorweld.ir import ops
+from tensorweld.ir.types import I32
+
+N = 4096
+X, ROW, AT, FLAG = arg(f"f32[{N}]"), arg("f32[1]"), arg("i32[]"), arg("i1[]")
+ZEROS = ops.splat(0, X.type)
+
+
+def choice(flag, x, y):
+    return ops.Select(ops.broadcast(flag, x.shape), x, y)
+
+
+def test_a_select_between_updates_selects_the_updated_elements():
+    once = write(X, ROW, AT)
+    for taken, other in (once, X), (X, write(once, -ROW, AT + 1)), (once, write(X, -ROW, AT * 2)):
+        (result,) = assert_rewrites("select_of_updates", choice(FLAG, taken, other))
+        assert isinstance(result, ops.DynamicUpdateSlice)
+
+
+def test_an_update_with_other_readers_is_rolled_back():
+    proposal = write(write(X, ROW, AT), -ROW, AT * 2)
+    accepted = ops.reshape(read(proposal, AT + 1), ()) < 0
+    assert_rewrites("select_of_updates", choice(accepted, proposal, X))
+
+
+def test_a_select_between_other_tensors_or_large_updates_stays():
+    assert_unchanged("select_of_updates", choice(FLAG, write(X, ROW, AT), -X))
+    assert_unchanged("select_of_updates", choice(FLAG, write(X, arg(f"f32[{N // 2}]"), AT), X))
+
+
+def summing(start):
+    return fori(3, lambda i, x, row: x + write(ZEROS, row, i * 2), [start], [ROW])
+
+
+def test_a_sparse_sum_is_an_update_only_where_the_carry_has_no_minus_zero():
+    assert_rewrites("while_sparse_accumulation", summing(ZEROS))
+    assert_unchanged("while_sparse_accumulation", summing(X))
+
+
+def test_the_two_selects_of_a_cotangent_become_a_branch():
+    def loop(other):
+        def body(i, x, flag):
+            kept, rest = choice(flag, ZEROS, x), choice(flag, x, other)
+            return kept + write(rest, ops.splat(0, ROW.type), i)
+
+        return fori(3, body, [X], [FLAG])
+
+    assert_rewrites("while_unswitch_cotangent", loop(ZEROS), native=True)
+    assert_unchanged("while_unswitch_cotangent", loop(ops.splat(1, X.type)), native=True)
+
+
+def test_a_store_under_a_one_hot_mask_is_an_update_even_out_of_range():
+    def body(i, x, at):
+        return ops.Select(
+            ops.Iota(X.type.with_dtype(I32), 0).eq(ops.broadcast(at - i, X.shape)), -x, x
+        )
+
+    assert_rewrites("while_guarded_update", fori(3, body, [X], [AT]))
+
+
+def looped(step):
+    return lambda s, at: lax.scan(lambda s, i: (step(s, i), None), s, at)[0]
+
+
+def pulled_back(function):
+    return lambda s, at: jax.vjp(lambda s: function(s, at), s)[1](s)[0]
+
+
+def recurrence(lookup):
+    def loss(s, at):
+        return lax.scan(lambda h, i: (jnp.sin(h + lookup(s, i)), None), s[0], at)[0]
+
+    return grad(loss)
+
+
+def guarded(s, i):
+    return jnp.where(i % 3 == 0, s.at[i].set(-s[i]), s)
+
+
+def swapped(s, i):
+    return jnp.where(i % 3 == 0, s.at[i].set(s[i // 2]).at[i // 2].set(s[i]), s)
+
+
+def inner_lookups(s, i):
+    return lax.scan(lambda h, n: (h / 2 + s[i // n], None), s[i], jnp.arange(1, 19))[0]
+
+
+PROGRAMS = {
+    "guarded": looped(guarded),
+    "guarded under vmap": lambda s, at: jax.vmap(looped(guarded))(
+        s.reshape(2, -1), jnp.stack([at] * 2)
+    ),
+    "gradient of guarded": pulled_back(looped(guarded)),
+    "gradient of a swap": pulled_back(looped(swapped)),
+    "added to zeros": looped(lambda s, i: s + jnp.zeros_like(s).at[i].set(-s[i // 2])),
+    "counted": looped(lambda s, i: s + (jnp.arange(N) == i)),
+    "descent": looped(lambda s, i: s - 0.25 * grad(lambda s: s[i] ** 2)(s)),
+    "lookup": recurrence(lambda s, i: s[i]),
+    "lookup in a branch": recurrence(lambda s, i: lax.cond(i > 9, lambda: s[i], lambda: s[-i] * 2)),
+    "lookups in a loop": recurrence(inner_lookups),
+}
+
+
+def dense_ops(region, in_loop=False):
+    """Those that every trip runs. A branch with a barrier is the one taken for a -0."""
+    for node in region.nodes:
+        if in_loop and isinstance(node, ops.Binary | ops.Select) and node.size >= N:
+            yield node
+        for inner in node.regions:
+            if not any(isinstance(x, ops.Barrier) for x in inner.nodes):
+                yield from dense_ops(inner, in_loop or isinstance(node, ops.While))
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_no_trip_passes_over_the_carry(name):
+    rng = np.random.default_rng(0)
+    at = rng.integers(-3, 40, 20).astype(np.int32)
+    plain = rng.integers(1, 9, N).astype(np.float32)
+    module = tw.parse(jax.jit(PROGRAMS[name], keep_unused=True).lower(plain, at).as_text())
+    graph = module.graph()
+    assert not list(dense_ops(simplify(graph, Options())))
+    compiled = tw.compile(module)
+    for state in plain, np.where(rng.random(N) < 0.5, -0.0, plain):
+        (got,), (wanted,) = compiled(state, at), graph.main.evaluate(state, at)
+        assert_same_array(got, wanted, exact="lookup" not in name)
