@@ -10,9 +10,12 @@ from __future__ import annotations
 import math
 
 from tensorweld.errors import ShapeError
-from tensorweld.frontends.onnx.broadcasting import broadcast_all, broadcast_along, broadcast_to
+from tensorweld.frontends.layers.broadcasting import broadcast_all, broadcast_along, broadcast_to
+from tensorweld.frontends.layers.windows import (
+    Window,
+    convolve,
+)
 from tensorweld.frontends.onnx.matmul import matmul
-from tensorweld.frontends.onnx.windows import Window, convolve
 from tensorweld.ir import ops
 from tensorweld.ir.node import Value
 from tensorweld.ir.types import F32, I16, I32, DType

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from tensorweld.errors import ShapeError
+from tensorweld.frontends.layers.broadcasting import common_shape
 from tensorweld.frontends.layers.einsum import Operand, contract
-from tensorweld.frontends.onnx.broadcasting import common_shape
 from tensorweld.ir.node import Value
 from tensorweld.ir.types import DType
 

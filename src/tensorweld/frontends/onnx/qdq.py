@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 from typing import NamedTuple
 
-from tensorweld.frontends.onnx.broadcasting import broadcast_all, broadcast_to
+from tensorweld.frontends.layers.broadcasting import broadcast_all, broadcast_to
 from tensorweld.frontends.onnx.contrib import MICROSOFT
 from tensorweld.frontends.onnx.integers import integer_product
 from tensorweld.frontends.onnx.op import Op

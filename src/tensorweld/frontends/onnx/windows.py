@@ -4,14 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from tensorweld.frontends.layers.windows import Window
 from tensorweld.frontends.onnx.op import Op
-from tensorweld.ir import ops
-from tensorweld.ir.node import Value
 from tensorweld.ir.ops import WindowAxis
 from tensorweld.ir.ops.shape import dilated
-from tensorweld.ir.types import DType
-
-Window = tuple[WindowAxis, ...]
 
 
 def per_axis(op: Op, name: str, count: int, default: int) -> Sequence[int]:
@@ -46,9 +42,3 @@ def window_over(op: Op, extents: Sequence[int], sizes: Sequence[int]) -> Window:
         low, high = split_padding(max(reach - extent, 0), mode)
         window[axis] = w._replace(low=low, high=high)
     return tuple(window)
-
-
-def convolve(x: Value, kernel: Value, window: Window, groups: int, dtype: DType) -> Value:
-    """Images and the result have their channels first, after the batch."""
-    roles = tuple(range(x.rank))
-    return ops.Convolution(x, kernel, ops.ConvDims(roles, roles, roles), window, dtype, groups)

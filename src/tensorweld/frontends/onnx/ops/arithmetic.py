@@ -9,7 +9,8 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from ml_dtypes import finfo
 
-from tensorweld.frontends.onnx.broadcasting import broadcast_all, broadcast_to
+from tensorweld.frontends.layers.broadcasting import broadcast_all, broadcast_to
+from tensorweld.frontends.layers.functions import floored_remainder, with_sign_of
 from tensorweld.frontends.onnx.op import Op
 from tensorweld.frontends.onnx.table import imports
 from tensorweld.ir import ops
@@ -88,15 +89,6 @@ def _holds(dtype: DType, numbers: Array) -> bool:
         return bool(numbers.astype(dtype.numpy).tolist() == numbers.tolist())
 
 
-def clamped(x: Value, low: float, high: float) -> Value:
-    return ops.Clamp(ops.splat(low, x.type), x, ops.splat(high, x.type))
-
-
-def with_sign_of(sign: Value, size: Value) -> Value:
-    """`size`, which is not negative, with the sign bit of another float."""
-    return ops.where(ops.bitcast(sign, sign.dtype.signed) < 0, -size, size)
-
-
 def _division(op: Op) -> Sequence[Value]:
     x, y = op.inputs
     if y.dtype.is_integer and x.size:
@@ -112,10 +104,9 @@ def divide(op: Op) -> Value:
 @imports("Mod")
 def modulo(op: Op) -> Value:
     x, y = _division(op)
-    rest: Value = ops.Rem(x, y)
     if op["fmod"] or not (x.dtype.is_signed or x.dtype.is_float):
-        return rest
-    rest = ops.where(rest.ne(0) & (rest < 0).ne(y < 0), rest + y, rest)
+        return ops.Rem(x, y)
+    rest = floored_remainder(x, y)
     return with_sign_of(y, ops.Abs(rest)) if x.dtype.is_float else rest
 
 

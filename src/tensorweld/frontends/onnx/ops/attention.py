@@ -12,7 +12,7 @@ from tensorweld.frontends.layers.attention import (
     split_heads,
     weighted_sum,
 )
-from tensorweld.frontends.onnx.broadcasting import broadcast_to
+from tensorweld.frontends.layers.broadcasting import broadcast_to
 from tensorweld.frontends.onnx.contrib import MICROSOFT, accept_only
 from tensorweld.frontends.onnx.op import Op
 from tensorweld.frontends.onnx.table import imports

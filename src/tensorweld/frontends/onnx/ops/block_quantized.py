@@ -6,6 +6,7 @@ import math
 
 import numpy as np
 
+from tensorweld.frontends.layers.broadcasting import broadcast_to
 from tensorweld.frontends.layers.packing import (
     as_bf16_if_exact,
     as_words,
@@ -15,7 +16,6 @@ from tensorweld.frontends.layers.packing import (
     scaled,
     unpack,
 )
-from tensorweld.frontends.onnx.broadcasting import broadcast_to
 from tensorweld.frontends.onnx.contrib import MICROSOFT, accept_only
 from tensorweld.frontends.onnx.op import Op
 from tensorweld.frontends.onnx.ops.indexing import positions

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import ml_dtypes
 
+from tensorweld.frontends.layers.functions import clamped
 from tensorweld.frontends.onnx.op import Op
-from tensorweld.frontends.onnx.ops.arithmetic import clamped
 from tensorweld.frontends.onnx.table import imports
 from tensorweld.ir import ops
 from tensorweld.ir.node import Value

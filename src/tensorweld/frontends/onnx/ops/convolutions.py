@@ -4,20 +4,18 @@ from __future__ import annotations
 
 import math
 
-from tensorweld.frontends.onnx.broadcasting import broadcast_along
+from tensorweld.frontends.layers.broadcasting import broadcast_along
+from tensorweld.frontends.layers.scatters import scatter_last
+from tensorweld.frontends.layers.windows import (
+    Window,
+    convolve,
+    mirrored,
+)
 from tensorweld.frontends.onnx.integers import integer_convolution, per_channel
 from tensorweld.frontends.onnx.op import Op
 from tensorweld.frontends.onnx.qdq import Quantized, quantized_input, scaled, sums_exactly
-from tensorweld.frontends.onnx.scatters import scatter_last
 from tensorweld.frontends.onnx.table import imports
-from tensorweld.frontends.onnx.windows import (
-    Window,
-    convolve,
-    per_axis,
-    split_padding,
-    stated_window,
-    window_over,
-)
+from tensorweld.frontends.onnx.windows import per_axis, split_padding, stated_window, window_over
 from tensorweld.ir import ops
 from tensorweld.ir.node import Value
 from tensorweld.ir.ops.shape import dilated
@@ -54,19 +52,10 @@ def convolution(op: Op) -> Value:
     return _biased(op, y or convolve(x, kernel, window, op["group"], _summed_type(op)))
 
 
-def _mirrored(kernel: Value, groups: int) -> Value:
-    """A transposed convolution's kernel, as that of a convolution that dilates its input."""
-    inputs, outputs, *sizes = kernel.shape
-    kernel = ops.reshape(kernel, (groups, inputs // groups, outputs, *sizes))
-    taps = tuple(range(3, kernel.rank))
-    kernel = ops.transpose(ops.Reverse(kernel, taps), (0, 2, 1, *taps))
-    return ops.reshape(kernel, (groups * outputs, inputs // groups, *sizes))
-
-
 def _mirrored_bytes(op: Op) -> Quantized | None:
     if not (kernel := quantized_input(op, 1)) or kernel.axis not in (None, 1):
         return None
-    codes = _mirrored(kernel.codes, op["group"])
+    codes = mirrored(kernel.codes, op["group"])
     if kernel.axis is None:
         return kernel._replace(codes=codes)
     scale, zero = (op.folded(ops.concat([x] * op["group"], 0)) for x in (kernel.scale, kernel.zero))
@@ -92,7 +81,7 @@ def transposed_convolution(op: Op) -> Value:
         window.append(ops.WindowAxis(w.size, 1, *ends, w.stride, w.dilation))
     y = _on_bytes(op, _mirrored_bytes(op), tuple(window))
     return _biased(
-        op, y or convolve(x, _mirrored(kernel, groups), tuple(window), groups, _summed_type(op))
+        op, y or convolve(x, mirrored(kernel, groups), tuple(window), groups, _summed_type(op))
     )
 
 

@@ -1,90 +1,27 @@
-"""Elementary functions and activations that are formulas in the graph's own functions."""
+"""Elementary functions and activations."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 
-from tensorweld.frontends.onnx.broadcasting import broadcast_all, broadcast_to
+from tensorweld.frontends.layers import functions
+from tensorweld.frontends.layers.broadcasting import broadcast_all, broadcast_to
+from tensorweld.frontends.layers.functions import (
+    elu,
+    gelu,
+    hard_sigmoid,
+    leaky_relu,
+    relu,
+    softplus,
+    softsign,
+    thresholded_relu,
+)
 from tensorweld.frontends.onnx.contrib import MICROSOFT, accept_only
 from tensorweld.frontends.onnx.op import Op
-from tensorweld.frontends.onnx.ops.arithmetic import clamped, with_sign_of
 from tensorweld.frontends.onnx.table import imports
 from tensorweld.ir import ops
 from tensorweld.ir.node import Value
 from tensorweld.ir.types import F64
-
-_HUGE = 2.0**28
-"""From here on, adding 1 to a square changes nothing."""
-
-
-def _other_leg(x: Value) -> Value:
-    return ops.Sqrt((1 - x) * (1 + x))
-
-
-def _half_exp(size: Value) -> Value:
-    """exp(size) / 2, which stays finite a little longer than exp does."""
-    root = ops.Exp(size * 0.5)
-    return root * 0.5 * root
-
-
-def _sinh(x: Value) -> Value:
-    size = ops.Abs(x)
-    grown = ops.Expm1(size)
-    near_zero = (grown + grown / (grown + 1)) * 0.5
-    return with_sign_of(x, ops.where(size < 40, near_zero, _half_exp(size)))
-
-
-def _cosh(x: Value) -> Value:
-    half = _half_exp(ops.Abs(x))
-    return half + 0.25 / half
-
-
-def _log_of_sum(size: Value, excess: Value) -> Value:
-    """log(1 + excess), or where the size is huge and that may overflow, log(2 size)."""
-    is_huge = size > _HUGE
-    logarithm = ops.Log1p(ops.where(is_huge, size, excess))
-    return ops.where(is_huge, logarithm + math.log(2), logarithm)
-
-
-def _asinh(x: Value) -> Value:
-    size = ops.Abs(x)
-    return with_sign_of(x, _log_of_sum(size, size + x * x / (1 + ops.Sqrt(1 + x * x))))
-
-
-def relu(x: Value) -> Value:
-    return ops.Max(x, ops.splat(0, x.type))
-
-
-def leaky_relu(x: Value, slope: Value | float) -> Value:
-    return ops.where(x < 0, x * slope, x)
-
-
-def thresholded_relu(x: Value, least: float) -> Value:
-    return ops.where(x > least, x, 0)
-
-
-def softsign(x: Value) -> Value:
-    return x / (1 + ops.Abs(x))
-
-
-def softplus(x: Value) -> Value:
-    return relu(x) + ops.Log1p(ops.Exp(-ops.Abs(x)))
-
-
-def hard_sigmoid(x: Value, alpha: float, beta: float) -> Value:
-    return clamped(x * alpha + beta, 0, 1)
-
-
-def elu(x: Value, alpha: float) -> Value:
-    return ops.where(x < 0, ops.Expm1(x) * alpha, x)
-
-
-def gelu(x: Value, approximates: bool = False) -> Value:
-    if approximates:  # (1 + tanh(y)) / 2 is the logistic function of 2y
-        scale = 2 * math.sqrt(2 / math.pi)
-        return x * ops.Logistic(x * (x * x * (0.044715 * scale) + scale))
-    return x * (ops.Erf(x * math.sqrt(0.5)) * 0.5 + 0.5)
 
 
 def _shrink(x: Value, op: Op) -> Value:
@@ -93,14 +30,14 @@ def _shrink(x: Value, op: Op) -> Value:
 
 
 _FORMULAS: dict[str, Callable[[Value, Op], Value]] = {
-    "Acos": lambda x, op: ops.Atan2(_other_leg(x), x),
-    "Acosh": lambda x, op: _log_of_sum(x, x - 1 + ops.Sqrt(x - 1) * ops.Sqrt(x + 1)),
-    "Asin": lambda x, op: ops.Atan2(x, _other_leg(x)),
-    "Asinh": lambda x, op: _asinh(x),
-    "Atan": lambda x, op: ops.Atan2(x, ops.splat(1, x.type)),
-    "Atanh": lambda x, op: (ops.Log1p(x) - ops.Log1p(-x)) * 0.5,
+    "Acos": lambda x, op: functions.acos(x),
+    "Acosh": lambda x, op: functions.acosh(x),
+    "Asin": lambda x, op: functions.asin(x),
+    "Asinh": lambda x, op: functions.asinh(x),
+    "Atan": lambda x, op: functions.atan(x),
+    "Atanh": lambda x, op: functions.atanh(x),
     "Celu": lambda x, op: ops.where(x < 0, ops.Expm1(x / op["alpha"]) * op["alpha"], x),
-    "Cosh": lambda x, op: _cosh(x),
+    "Cosh": lambda x, op: functions.cosh(x),
     "Elu": lambda x, op: elu(x, op["alpha"]),
     "Erf": lambda x, op: ops.Erf(x),
     "Gelu": lambda x, op: gelu(x, op["approximate"] == "tanh"),
@@ -110,7 +47,7 @@ _FORMULAS: dict[str, Callable[[Value, Op], Value]] = {
     "Mish": lambda x, op: x * ops.Tanh(softplus(x)),
     "Selu": lambda x, op: elu(x, op["alpha"]) * op["gamma"],
     "Shrink": _shrink,
-    "Sinh": lambda x, op: _sinh(x),
+    "Sinh": lambda x, op: functions.sinh(x),
     "Softplus": lambda x, op: softplus(x),
     "Softsign": lambda x, op: softsign(x),
     "Swish": lambda x, op: x * ops.Logistic(x * op["alpha"]),

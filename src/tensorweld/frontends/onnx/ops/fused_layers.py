@@ -6,8 +6,8 @@ import copy
 import itertools
 from collections.abc import Sequence
 
+from tensorweld.frontends.layers.broadcasting import broadcast_to
 from tensorweld.frontends.layers.norms import normalize, scale_and_shift
-from tensorweld.frontends.onnx.broadcasting import broadcast_to
 from tensorweld.frontends.onnx.contrib import MICROSOFT, accept_only
 from tensorweld.frontends.onnx.matmul import matmul
 from tensorweld.frontends.onnx.op import Op

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 
-from tensorweld.frontends.onnx.broadcasting import broadcast_along
+from tensorweld.frontends.layers.broadcasting import broadcast_along
+from tensorweld.frontends.layers.scatters import scatter, scatter_along, take_along
 from tensorweld.frontends.onnx.op import Op
-from tensorweld.frontends.onnx.scatters import scatter
 from tensorweld.frontends.onnx.table import imports
 from tensorweld.ir import ops
 from tensorweld.ir.dims import is_backed, same
@@ -43,23 +44,6 @@ def positions(op: Op, indices: Value, extents: Sequence[int]) -> Value:
     return op.checked(places, (places >= 0) & (places < ends), indices, problem)
 
 
-def _take_along(x: Value, indices: Value, axis: int) -> Value:
-    """The other axes of the indices may be shorter than those of x."""
-    if not indices.size:
-        return ops.full(indices.shape, 0, x.dtype)
-    return ops.Gather(_corner(x, indices, axis), indices, _elementwise(x, axis), (1,) * x.rank)
-
-
-def _corner(x: Value, indices: Value, axis: int) -> Value:
-    limits = *indices.shape[:axis], x.shape[axis], *indices.shape[axis + 1 :]
-    return ops.slice_box(x, [0] * x.rank, limits)
-
-
-def _elementwise(x: Value, axis: int) -> ops.IndexingDims:
-    others = ops.other_axes(x.rank, (axis,))
-    return ops.IndexingDims((), (axis,), (axis,), x.rank, others, others)
-
-
 def _by_tuples(x: Value, indices: Value, batch: int = 0) -> ops.IndexingDims:
     indexed, lanes = tuple(range(batch, batch + indices.shape[-1])), indices.rank - 1
     window = tuple(range(lanes, lanes + x.rank - batch - len(indexed)))
@@ -82,7 +66,7 @@ def gather_elements(op: Op) -> Value:
     x, indices = op.inputs
     axis = op.axis(op["axis"], x.rank)
     op.require(indices.rank == x.rank, f"{x.type} and the indices {indices.type} differ in rank")
-    return _take_along(x, positions(op, indices, [x.shape[axis]]), axis)
+    return take_along(x, positions(op, indices, [x.shape[axis]]), axis)
 
 
 @imports("GatherND")
@@ -101,10 +85,8 @@ def scatter_elements(op: Op) -> Value:
     x, indices, updates = op.inputs
     axis = op.axis(op["axis"], x.rank)
     op.require(indices.shape == updates.shape, "the indices and the updates differ in shape")
-    places, corner = positions(op, indices, [x.shape[axis]]), _corner(x, indices, axis)
-    result = _scattered(op, corner, places, updates, _elementwise(x, axis))
-    origin = (ops.scalar(0, I64),) * x.rank
-    return result if corner is x else ops.DynamicUpdateSlice(x, result, origin)
+    places = positions(op, indices, [x.shape[axis]])
+    return scatter_along(x, places, updates, axis, functools.partial(_scattered, op))
 
 
 @imports("ScatterND")

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from tensorweld.frontends.layers.broadcasting import broadcast_to
 from tensorweld.frontends.layers.einsum import einsum
-from tensorweld.frontends.onnx.broadcasting import broadcast_to
 from tensorweld.frontends.onnx.contrib import MICROSOFT, accept_only
 from tensorweld.frontends.onnx.matmul import matmul
 from tensorweld.frontends.onnx.op import Op

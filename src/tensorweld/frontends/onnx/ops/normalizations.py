@@ -6,9 +6,9 @@ import math
 
 from ml_dtypes import finfo
 
+from tensorweld.frontends.layers.broadcasting import broadcast_to
 from tensorweld.frontends.layers.norms import normalize, scale_and_shift
 from tensorweld.frontends.layers.packing import per_element
-from tensorweld.frontends.onnx.broadcasting import broadcast_to
 from tensorweld.frontends.onnx.op import Op
 from tensorweld.frontends.onnx.table import imports
 from tensorweld.ir import ops

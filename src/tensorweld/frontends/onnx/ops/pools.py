@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import math
 
+from tensorweld.frontends.layers.scatters import scatter_last
+from tensorweld.frontends.layers.windows import (
+    Window,
+    rounded_up,
+    window_counts,
+)
 from tensorweld.frontends.onnx.op import Op
-from tensorweld.frontends.onnx.scatters import scatter_last
 from tensorweld.frontends.onnx.table import imports
-from tensorweld.frontends.onnx.windows import Window, stated_window, window_over
+from tensorweld.frontends.onnx.windows import stated_window, window_over
 from tensorweld.ir import ops
-from tensorweld.ir.dims import same
 from tensorweld.ir.node import Value
-from tensorweld.ir.ops.shape import dilated
-from tensorweld.ir.types import I32, I64
+from tensorweld.ir.types import I64
 
 
 def _windows(op: Op, x: Value) -> tuple[Window, Window]:
@@ -21,13 +24,7 @@ def _windows(op: Op, x: Value) -> tuple[Window, Window]:
     stated = (ops.WindowAxis(1),) * 2 + window_over(op, x.shape[2:], sizes)
     if not op.get("ceil_mode") or op["auto_pad"].startswith("SAME"):
         return stated, stated
-    whole = []
-    for w, extent in zip(stated, x.shape):
-        span = dilated(w.size, w.dilation)
-        last = -((span - w.low - extent - w.high) // w.stride) * w.stride
-        last -= w.stride * (last >= w.low + extent)  # No window starts in the padding at the end.
-        whole.append(w._replace(high=last + span - w.low - extent))
-    return stated, tuple(whole)
+    return stated, tuple(map(rounded_up, stated, x.shape))
 
 
 def _pooled(op: Op, monoid: type[ops.Binary], x: Value) -> Value:
@@ -71,16 +68,7 @@ def average_pool(op: Op) -> Value:
             "count_include_pad is not supported where ceil_mode takes a window past the padding: "
             "ONNX's reference and its runtimes divide that window by different counts"
         )
-    grid = total.shape[2:]
-    counts: Value = ops.full(grid, 1, I32)
-    for axis, (w, extent) in enumerate(zip(stated[2:], x.shape[2:])):
-        if counts_padding or same([w.low, whole[2 + axis].high], [0, 0]):
-            counts *= w.size
-            continue
-        taps = grid[axis], w.size
-        places = ops.iota(taps, 0) * w.stride - w.low + ops.iota(taps, 1) * w.dilation
-        inside = ops.reduce(ops.Add, ops.convert((places >= 0) & (places < extent), I32), [1])
-        counts *= ops.broadcast(inside, grid, [axis])
+    counts = window_counts(whole[2:], x.shape[2:], stated[2:] if counts_padding else None)
     divisors = op.folded(ops.convert(counts, total.dtype))
     return ops.convert(total / ops.broadcast(divisors, total.shape), x.dtype)
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from tensorweld.frontends.layers.broadcasting import broadcast_all, broadcast_along, broadcast_to
 from tensorweld.frontends.layers.packing import per_element
-from tensorweld.frontends.onnx.broadcasting import broadcast_all, broadcast_along, broadcast_to
 from tensorweld.frontends.onnx.contrib import MICROSOFT
 from tensorweld.frontends.onnx.integers import (
     integer_convolution,

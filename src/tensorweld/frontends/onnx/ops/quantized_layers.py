@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import math
 
-from tensorweld.frontends.onnx.broadcasting import broadcast_to
+from tensorweld.frontends.layers.broadcasting import broadcast_to
 from tensorweld.frontends.onnx.contrib import MICROSOFT, accept_only
 from tensorweld.frontends.onnx.op import Op
 from tensorweld.frontends.onnx.ops.fused_layers import (

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+from tensorweld.frontends.layers import functions
+from tensorweld.frontends.layers.functions import clamped
 from tensorweld.frontends.onnx.contrib import MICROSOFT, accept_only
 from tensorweld.frontends.onnx.integers import integer_product
 from tensorweld.frontends.onnx.op import Op
-from tensorweld.frontends.onnx.ops import functions
-from tensorweld.frontends.onnx.ops.arithmetic import clamped
 from tensorweld.frontends.onnx.ops.quantization import quantize_dynamically
 from tensorweld.frontends.onnx.table import imports
 from tensorweld.ir import ops

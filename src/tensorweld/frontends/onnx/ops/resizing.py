@@ -11,10 +11,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tensorweld.frontends.layers.functions import clamped, relu
 from tensorweld.frontends.layers.packing import per_element
 from tensorweld.frontends.onnx.op import Op
-from tensorweld.frontends.onnx.ops.arithmetic import clamped
-from tensorweld.frontends.onnx.ops.functions import relu
 from tensorweld.frontends.onnx.table import imports
 from tensorweld.ir import ops
 from tensorweld.ir.dims import is_dynamic, resolved, same

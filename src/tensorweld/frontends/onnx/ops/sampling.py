@@ -8,11 +8,10 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from tensorweld.frontends.layers.broadcasting import broadcast_along
 from tensorweld.frontends.layers.einsum import einsum
-from tensorweld.frontends.onnx.broadcasting import broadcast_along
+from tensorweld.frontends.layers.functions import clamped, relu
 from tensorweld.frontends.onnx.op import Op
-from tensorweld.frontends.onnx.ops.arithmetic import clamped
-from tensorweld.frontends.onnx.ops.functions import relu
 from tensorweld.frontends.onnx.table import imports
 from tensorweld.frontends.onnx.windows import window_over
 from tensorweld.ir import ops

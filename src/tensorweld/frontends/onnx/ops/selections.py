@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 
+from tensorweld.frontends.layers.scatters import nonzero, prefix_ranks, scatter_last
 from tensorweld.frontends.onnx.items import Item
 from tensorweld.frontends.onnx.op import Op
-from tensorweld.frontends.onnx.scatters import nonzero, prefix_ranks, scatter_last
 from tensorweld.frontends.onnx.table import imports
 from tensorweld.ir import ops
 from tensorweld.ir.node import Value

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tensorweld.frontends.onnx.broadcasting import broadcast_along
+from tensorweld.frontends.layers.broadcasting import broadcast_along
 from tensorweld.frontends.onnx.op import Op
 from tensorweld.frontends.onnx.table import imports
 from tensorweld.ir import ops

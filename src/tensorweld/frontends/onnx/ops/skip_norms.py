@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from tensorweld.frontends.layers.broadcasting import broadcast_to
 from tensorweld.frontends.layers.norms import normalize, scale_and_shift
-from tensorweld.frontends.onnx.broadcasting import broadcast_to
 from tensorweld.frontends.onnx.contrib import MICROSOFT, accept_only
 from tensorweld.frontends.onnx.op import Op
 from tensorweld.frontends.onnx.table import imports

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from tensorweld.frontends.onnx.broadcasting import common_shape
+from tensorweld.frontends.layers.broadcasting import common_shape
 from tensorweld.frontends.onnx.items import Item
 from tensorweld.frontends.onnx.op import Op
 from tensorweld.frontends.onnx.table import imports

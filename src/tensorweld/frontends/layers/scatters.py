@@ -1,6 +1,8 @@
-"""Graph builders for scatters. An update whose index is out of bounds is dropped."""
+"""Graph builders for gathers and scatters. An update whose index is out of bounds is dropped."""
 
 from __future__ import annotations
+
+from collections.abc import Callable
 
 from tensorweld.ir import ops
 from tensorweld.ir.node import Value
@@ -18,6 +20,37 @@ def scatter(
         return x
     body = Region.of(scalar_parameters([x.dtype] * 2), monoid or (lambda old, new: new))
     return ops.Scatter(body, (x,), indices, (updates,), dims).results[0]
+
+
+def take_along(x: Value, indices: Value, axis: int) -> Value:
+    """The other axes of the indices may be shorter than those of x."""
+    if not indices.size:
+        return ops.full(indices.shape, 0, x.dtype)
+    return ops.Gather(_corner(x, indices, axis), indices, _along(x, axis), (1,) * x.rank)
+
+
+def _corner(x: Value, indices: Value, axis: int) -> Value:
+    limits = *indices.shape[:axis], x.shape[axis], *indices.shape[axis + 1 :]
+    return ops.slice_box(x, [0] * x.rank, limits)
+
+
+def _along(x: Value, axis: int) -> ops.IndexingDims:
+    others = ops.other_axes(x.rank, (axis,))
+    return ops.IndexingDims((), (axis,), (axis,), x.rank, others, others)
+
+
+def scatter_along(
+    x: Value,
+    indices: Value,
+    updates: Value,
+    axis: int,
+    scatter: Callable[[Value, Value, Value, ops.IndexingDims], Value],
+) -> Value:
+    """The inverse of `take_along`, by a function like `scatter`."""
+    corner = _corner(x, indices, axis)
+    result = scatter(corner, indices, updates, _along(x, axis))
+    origin = (ops.scalar(0, I64),) * x.rank
+    return result if corner is x else ops.DynamicUpdateSlice(x, result, origin)
 
 
 def scatter_last(places: Value, updates: Value, extent: int, monoid: Monoid = None) -> Value:

@@ -1,4 +1,4 @@
-"""NumPy's broadcasting, which ONNX has and the graph's elementwise ops do not."""
+"""NumPy's broadcasting, which ONNX and PyTorch have and the graph's elementwise ops do not."""
 
 from __future__ import annotations
 
