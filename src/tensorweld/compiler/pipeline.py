@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextvars
 from collections.abc import Sequence
 
 from tensorweld.backends.cpu.program import ProgramEmitter
@@ -13,6 +14,7 @@ from tensorweld.fusion.dynamic_bounds import bound_loops
 from tensorweld.fusion.ordering import readers_first
 from tensorweld.fusion.prepacking import ConstantTensors, hoist_constants
 from tensorweld.fusion.siblings import fuse_siblings
+from tensorweld.fusion.strip_mining import LARGE, strip_mine
 from tensorweld.fusion.tile_and_fuse import tile_and_fuse
 from tensorweld.ir.machine import Machine
 from tensorweld.ir.module import Graph
@@ -25,7 +27,7 @@ from tensorweld.ir.types import TensorType
 from tensorweld.legalize import legalize
 from tensorweld.memory.arena import assign_offsets
 from tensorweld.memory.bufferize import Bufferized, bufferize
-from tensorweld.memory.buffers import Buffer
+from tensorweld.memory.buffers import Buffer, MemorySpace
 from tensorweld.memory.donation import Donations, donations_of
 from tensorweld.memory.stats import count
 from tensorweld.rewrites import optimize_graph
@@ -96,21 +98,34 @@ def _generate(
 def place(graph: Graph, options: Options, machine: Machine | None = None) -> Bufferized:
     """The program as tiled kernels on buffers."""
     donations, machine = donations_of(graph, options.donate), machine or host_machine()
-    program = to_steps(simplify(graph, options), options.numerics, machine, donations)
+    program = to_steps(simplify(graph, options, cpu=machine), options.numerics, machine, donations)
     snapshot_ir("inlined", program)
     with TuningDatabase(CPU).applied():
         program = schedule(program, machine)
     return bufferize(program, donations)
 
 
-def simplify(graph: Graph, options: Options, has_f64: bool = True) -> Region:
+def simplify(
+    graph: Graph, options: Options, has_f64: bool = True, cpu: Machine | None = None
+) -> Region:
     """The graph as the back end gets it."""
     main = graph.legalized or rewrite_and_legalize(graph, options)
     if any(isinstance(node, While) for node in main.all_nodes()):
         from tensorweld.rewrites.control.accumulation import accumulate_in_place
 
         main = accumulate_in_place(main, options.numerics)
-    return accumulate_safely(main, options.numerics, has_f64)
+    safe = accumulate_safely(main, options.numerics, has_f64)
+    if not cpu or (mined := strip_mine(main, options.numerics)) == main:
+        return safe
+    # An empty context, so that no dump, remark or tuning record sees the trial.
+    is_needed = contextvars.Context().run(_stores_pairs, safe, options, cpu)
+    return accumulate_safely(mined, options.numerics, has_f64) if is_needed else safe
+
+
+def _stores_pairs(main: Region, options: Options, machine: Machine) -> bool:
+    program = schedule(to_steps(main, options.numerics, machine, {}), machine)
+    buffers = bufferize(program, {}).buffers
+    return any(x.space is MemorySpace.ARENA and x.tensor.size >= LARGE for x in buffers)
 
 
 def rewrite_and_legalize(graph: Graph, options: Options) -> Region:

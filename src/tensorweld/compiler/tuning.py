@@ -68,9 +68,9 @@ def tune_graph(
     assert options.tuning
     with gc_paused():
         donations = donations_of(graph, options.donate)
-        program = to_steps(
-            pipeline.simplify(graph, options), options.numerics, backend.machine, donations
-        )
+        cpu = backend.machine if isinstance(backend, CpuBackend) else None
+        main = pipeline.simplify(graph, options, cpu=cpu)
+        program = to_steps(main, options.numerics, backend.machine, donations)
     with progress(options.tuning.seconds, in_lines) as show:
         is_strict = options.numerics is Numerics.STRICT
         context = tuner.TuningContext(backend, options.tuning, database, is_strict, show, CLOCK)
