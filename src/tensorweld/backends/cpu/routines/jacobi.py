@@ -168,7 +168,7 @@ def svd(a: View, m: int, n: int, u: View | None, columns: int) -> tuple[View, Vi
             a[i, j] *= up
     v, eps = _identity(a, n) if u else None, float(limits.eps)
     # Rounding leaves cosines of about eps. Columns past the rank are noise, and shrink for ever.
-    tolerance, noise = eps * max(m, 4) ** 0.5, (2.0**exponent * eps**2) ** 2
+    tolerance, noise = eps * max(m, 4) ** 0.5, (largest.value * up * eps**2).squared_modulus
     for p, q, when in _sweeps(code, n):
         first, second, off = Variable(a.real.zero), Variable(a.real.zero), Variable(a.zero)
         for i in code.range(m):
