@@ -27,6 +27,7 @@ _SMALL = Thresholds(
     epilogue_cycles=8,
     group_updates=2,
     element_updates=0,
+    segment_entries=1,
 )
 
 

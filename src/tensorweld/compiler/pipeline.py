@@ -18,7 +18,7 @@ from tensorweld.fusion.strip_mining import LARGE, strip_mine
 from tensorweld.fusion.tile_and_fuse import tile_and_fuse
 from tensorweld.ir.machine import Machine
 from tensorweld.ir.module import Graph
-from tensorweld.ir.ops import While
+from tensorweld.ir.ops import Scatter, SegmentIds, While
 from tensorweld.ir.opt_bisect import snapshot_ir
 from tensorweld.ir.region import Region
 from tensorweld.ir.scalars import Tensor
@@ -114,6 +114,10 @@ def simplify(
         from tensorweld.rewrites.control.accumulation import accumulate_in_place
 
         main = accumulate_in_place(main, options.numerics)
+    if any(isinstance(node, Scatter | SegmentIds) for node in main.all_nodes()):
+        from tensorweld.fusion.segments import with_segmented_sums
+
+        main = with_segmented_sums(main, options.numerics, cpu.thresholds if cpu else None)
     safe = accumulate_safely(main, options.numerics, has_f64)
     if not cpu or (mined := strip_mine(main, options.numerics)) == main:
         return safe

@@ -23,16 +23,20 @@ def as_array(value: Any, declared: TensorType, name: str) -> Array:
     """
     if declared.is_token:
         return np.zeros(declared.shape, declared.dtype.numpy)
-    wanted = f"{name} must be {describe(declared)}"
     try:
         array = _python_data(value, declared) if type(value) in _PYTHON_DATA else _array(value)
     except (TypeError, ValueError, OverflowError, BufferError, RuntimeError) as error:
-        raise ArgumentError(f"{wanted}, but {error}") from None
+        raise ArgumentError(f"{name} must be {describe(declared)}, but {error}") from None
     dtype = array.dtype.newbyteorder("=") if not array.dtype.isnative else array.dtype
     if dtype != declared.dtype.numpy or not admits(declared, declared.with_shape(array.shape)):
-        extents = ",".join(map(str, array.shape))
+        wanted, extents = f"{name} must be {describe(declared)}", ",".join(map(str, array.shape))
         raise ArgumentError(f"{wanted}, not {BY_NUMPY_NAME.get(dtype.name, dtype)}[{extents}]")
-    return np.require(array, dtype, ("C", "A", "E"))
+    return contiguous(np.asarray(array, dtype))
+
+
+def contiguous(x: Array) -> Array:
+    """Row-major and aligned."""
+    return x if (flags := x.flags).c_contiguous and flags.aligned else x.copy()
 
 
 def _array(value: Any) -> Array:

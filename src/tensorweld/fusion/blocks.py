@@ -182,7 +182,12 @@ class _BlockBuilder:
             case ops.Case():
                 arms = tuple(self._nested(branch, operands[1:]) for branch in op.branches)
                 self._steps.append(Branch(operands[0], arms, outputs))
-            case ops.HostCall() | ops.Routine():
+            case ops.Routine():
+                for output, operand in zip(outputs[: op.updated], operands):
+                    output.base = operand
+                given = outputs[: op.updated] + operands[op.updated :]
+                self._steps.append(Call(op, given + outputs, outputs))
+            case ops.HostCall():
                 self._steps.append(Call(op, operands + outputs, outputs))
             case _:
                 assert isinstance(op, ops.ForeignCall | ops.SortKeys | ops.FftColumns), op

@@ -59,3 +59,4 @@ class Thresholds(NamedTuple):
     epilogue_cycles: int = 160  # above this, code size matters more than spilling accumulators
     group_updates: int = 1 << 14  # updates in a privatized scatter's group, to be worth a task
     element_updates: int = 2  # and for each element, to amortize merging the private copies
+    segment_entries: int = 1 << 11  # elements of a scatter's updates, to be worth a segmented sum

@@ -9,7 +9,7 @@ from typing import TypeVar
 from tensorweld.ir import ops
 from tensorweld.ir.node import Value
 from tensorweld.ir.ops.random import threefry
-from tensorweld.ir.types import F32, F64, I32, ORDER, U32
+from tensorweld.ir.types import F32, F64, I32, I64, ORDER, U32
 from tensorweld.legalize import host
 from tensorweld.legalize.linalg import routines
 from tensorweld.legalize.linalg.tridiagonal import solve_perturbed
@@ -119,19 +119,6 @@ def _sparse_times_dense(op: ops.CustomCall, context: Context) -> Sequence[Value]
     product = ops.full((row_starts.size - 1, *dense.shape[1:]), 0, values.dtype)
     if not (values.size and dense.size):
         return [product]
-
-    def add_entry(at: Value, total: Value, end: Value, *xs: Value) -> Sequence[Value]:
-        values, columns, dense = xs
-        scale = ops.broadcast(ops.dynamic_index(values, at), total.shape)
-        return at + 1, total + scale * ops.dynamic_index(dense, ops.dynamic_index(columns, at))
-
-    def fill_row(row: Value, done: Sequence[Value], xs: Sequence[Value]) -> Sequence[Value]:
-        first, last = (ops.scalar(n, row_starts.dtype) for n in (0, values.size))
-        start, end = (ops.Clamp(first, ops.dynamic_index(xs[0], at), last) for at in (row, row + 1))
-        inits = start, ops.full(product.shape[1:], 0, values.dtype)
-        entries = ops.While.of(inits, (end, *xs[1:]), lambda at, _, end, *xs: at < end, add_entry)
-        return [ops.dynamic_update_index(done[0], row, entries.results[1])]
-
-    return ops.fori_loop(
-        product.shape[0], [product], (row_starts, values, columns, dense), fill_row
-    )
+    starts = ops.convert(row_starts, I32 if row_starts.dtype is I32 else I64)
+    rows, terms = ops.SegmentIds(starts, values.size), ops.take(dense, columns)
+    return [ops.add_to_rows(product, rows, ops.broadcast_leading(values, terms.shape) * terms)]

@@ -37,6 +37,7 @@ _LEGAL = (
     ops.HostCall,
     ops.ForeignCall,
     ops.Routine,
+    ops.SegmentIds,
     ops.SortKeys,
     ops.FftColumns,
 )

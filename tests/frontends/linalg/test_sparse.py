@@ -51,6 +51,15 @@ def test_many_rows_are_summed_one_by_one():
     check(body, [matrix, other, floats(90)], floats(90) + (matrix * other).sum(1))
 
 
+def test_large_matrices_of_many_sizes():
+    """The first few have code of their own, and the rest are padded."""
+    types = ["tensor<?x?xf32, #csr>", "tensor<?xf32>", "tensor<?xf32>"]
+    executable = tw.compile(tw.parse(function(MATVEC, types, types[2:])))
+    for rows in (*range(300, 305), 300):
+        matrix, x, y = csr(rows, 200), floats(200), floats(rows)
+        np.testing.assert_allclose(executable(matrix, x, y)[0], y + matrix @ x, atol=1e-4)
+
+
 def test_sums():
     body = "%r = linalg.reduce { arith.addf } ins(%a : !a) outs(%b : !b) dimensions = "
     check(body + "[0]", [A, floats(9)], floats(9) + A.sum(0))

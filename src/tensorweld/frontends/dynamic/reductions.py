@@ -161,6 +161,13 @@ def _zero_for(monoid: type[ops.Binary], like: Value) -> Value | None:
     return ops.scalar(0, like.dtype) if monoid is ops.Add else None
 
 
+@pads(ops.SegmentIds)
+def _segment_ids(op: ops.SegmentIds, padder: Padder) -> Node:
+    """Segments of padding are empty."""
+    starts = padder.masked(op.starts, [0], ops.convert(padder.count(op.entries), op.dtype))
+    return ops.SegmentIds(starts, *padder.capacities(op.shape))
+
+
 @pads(ops.Sort)
 def _sort(op: ops.Sort, padder: Padder) -> Sequence[Value]:
     """The padding sorts last, by a key of its own."""

@@ -10,7 +10,7 @@ import numpy as np
 import scipy.sparse
 
 from tensorweld.errors import ArgumentError
-from tensorweld.frontends.arguments import as_array
+from tensorweld.frontends.arguments import as_array, contiguous
 from tensorweld.frontends.declared import DYNAMIC, admits, describe
 from tensorweld.frontends.dynamic.context import ImportContext
 from tensorweld.frontends.linalg.sparse import Pattern
@@ -19,14 +19,22 @@ from tensorweld.frontends.terms import Term, term
 from tensorweld.ir.node import Parameter
 from tensorweld.ir.types import I64, Array, DType, Shape, TensorType, dtype_of
 
+_EXACT_FROM_ENTRIES, _MOST_EXACT = 1 << 14, 3
+"""Padding copies a matrix, which takes longer than a product with it. So a program is compiled for
+the exact sizes of its first few large ones."""
+
 
 class SparseShape(NamedTuple):
     shape: Shape
     index_dtype: DType
+    is_exact: bool
 
 
-def bind(program: SourceProgram, arguments: Sequence[Any]) -> Binding:
-    """A sparse tensor's values stand in its place. Its columns, row starts and shape come last."""
+def bind(program: SourceProgram, arguments: Sequence[Any], exact: set[Shape]) -> Binding:
+    """A sparse tensor's values stand in its place. Its columns, row starts and shape come last.
+
+    `exact` has the sizes that the program is specialized on, and this may add to it.
+    """
     arrays, patterns, matrices = [], list[Array](), {}
     signature: list[Shape | SparseShape] = []
     for at, given in enumerate(arguments):
@@ -35,12 +43,15 @@ def bind(program: SourceProgram, arguments: Sequence[Any]) -> Binding:
             signature.append(program.masked_shape(at, arrays[-1].shape))
             continue
         matrices[at] = matrix = _as_csr(given, program.param_types[at], program.describe_param(at))
-        arrays.append(np.require(matrix.data[: matrix.nnz], requirements=("C", "A")))
-        indices = matrix.indices[: matrix.nnz], matrix.indptr
-        columns, starts = (np.require(x, matrix.indices.dtype, ("C", "A")) for x in indices)
+        arrays.append(contiguous(matrix.data[: (count := matrix.nnz)]))
+        columns = contiguous(matrix.indices[:count])
+        starts = contiguous(matrix.indptr.astype(columns.dtype, copy=False))
         patterns += columns, starts, np.array(matrix.shape, np.int64)
         shape = program.masked_shape(at, matrix.shape)
-        signature.append(SparseShape(shape, dtype_of(columns.dtype)))
+        sizes = *matrix.shape, columns.size
+        if columns.size >= _EXACT_FROM_ENTRIES and len(exact) < _MOST_EXACT:
+            exact.add(sizes)
+        signature.append(SparseShape(shape, dtype_of(columns.dtype), sizes in exact))
     return Binding(tuple(signature), arrays + patterns, matrices)
 
 
@@ -51,12 +62,15 @@ def stored_types(declared: TensorType, index_dtype: DType) -> list[TensorType]:
     return [TensorType((DYNAMIC,), index_dtype), starts, TensorType((2,), I64)]
 
 
-def pattern_of(context: ImportContext, declared: Shape, stored: Sequence[Parameter]) -> Pattern:
+def pattern_of(
+    context: ImportContext, declared: Shape, stored: Sequence[Parameter], is_exact: bool
+) -> Pattern:
     """The host works out each entry's row, and only for code that reads it."""
     columns, starts, sizes = stored
     shape = tuple(
         context.sizes(sizes)[axis] if n == DYNAMIC else n for axis, n in enumerate(declared)
     )
+    shape = tuple(map(context.environment.specialize, shape)) if is_exact else shape
     if starts.size != shape[0] + 1:
         raise ArgumentError("a sparse argument's row starts do not fit its shape")
     rows = context.host_value(columns.type, term("rows", term("array", starts.index)))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tensorweld.errors import ArgumentError, LimitError, ParseError, UnsupportedError
 from tensorweld.frontends import limits
@@ -25,9 +25,12 @@ from tensorweld.ir.location import located
 from tensorweld.ir.node import Value
 from tensorweld.ir.numerics import Numerics
 from tensorweld.ir.region import Region, parameters
-from tensorweld.ir.types import ORDER, DType, Shape, TensorType
+from tensorweld.ir.types import ORDER, Shape, TensorType
 from tensorweld.ir.walk import substitute
 from tensorweld.legalize.checks import as_checks, defer_checks
+
+if TYPE_CHECKING:
+    from tensorweld.frontends.linalg.csr import SparseShape
 
 
 class LinalgProgram(SourceProgram):
@@ -49,6 +52,7 @@ class LinalgProgram(SourceProgram):
         self.param_names = tuple(param.text.removeprefix("%") for param in params)
         self.sparse_params = tuple(at for at, param in enumerate(params) if param.type.is_sparse)
         self._has_sparse = any(name.type.is_sparse for name in params + self._body.results)
+        self._exact_matrices: set[Shape] = set()
         self._static = self._import_now()
 
     def __str__(self) -> str:
@@ -77,7 +81,7 @@ class LinalgProgram(SourceProgram):
         from tensorweld.frontends.linalg import csr
 
         self.check_count(len(arguments))
-        return csr.bind(self, arguments)
+        return csr.bind(self, arguments, self._exact_matrices)
 
     def import_graph(
         self, signature: Signature, numerics: Numerics, guards: Guards | None
@@ -86,13 +90,13 @@ class LinalgProgram(SourceProgram):
         place = f"{self.main.location}: @{self.main.name}"
         if self._has_sparse and not guards:
             raise ArgumentError(f"{place} has sparse tensors")
-        indices = {at: signature[at].index_dtype for at in self.sparse_params}
-        shapes = (x.shape if at in indices else x for at, x in enumerate(signature))
+        sparse = {at: signature[at] for at in self.sparse_params}
+        shapes = (x.shape if at in sparse else x for at, x in enumerate(signature))
         types = [self.type_for(at, shape) for at, shape in enumerate(shapes)]
         if self._static and numerics.reorders:
             return self._static
         try:
-            return self._import(types, indices, not numerics.reorders, guards)
+            return self._import(types, sparse, not numerics.reorders, guards)
         except NeedsValues as error:
             names = ", ".join(f"%{self.param_names[at]}" for at in error.positions)
             raise ArgumentError(f"{place}: its shapes depend on the values of {names}") from None
@@ -100,15 +104,13 @@ class LinalgProgram(SourceProgram):
     def _import(
         self,
         types: Sequence[TensorType],
-        indices: Mapping[int, DType],
+        sparse: Mapping[int, SparseShape],
         keeps_order: bool,
         guards: Guards | None,
     ) -> Imported:
-        """`indices` has the type of each sparse argument's columns."""
-
         def build(context: ImportContext) -> Imported:
             importer = Importer(self.module.functions, Sizes(context), keeps_order)
-            arguments = self._arguments(context, types, indices)
+            arguments = self._arguments(context, types, sparse)
             outputs = importer.run(self._body, arguments)
             return self._finish(context, arguments, outputs, importer.checks)
 
@@ -125,21 +127,23 @@ class LinalgProgram(SourceProgram):
         )
 
     def _arguments(
-        self, context: ImportContext, types: Sequence[TensorType], indices: Mapping[int, DType]
+        self, context: ImportContext, types: Sequence[TensorType], sparse: Mapping[int, SparseShape]
     ) -> list[Item]:
-        stored = [t.with_shape([DYNAMIC]) if at in indices else t for at, t in enumerate(types)]
+        stored = [t.with_shape([DYNAMIC]) if at in sparse else t for at, t in enumerate(types)]
         names = [f"%{name}.shape[{{}}]" for name in self.param_names]
-        if indices:
+        if sparse:
             from tensorweld.frontends.linalg import csr
-        for at, dtype in indices.items():
+        exact = {hint.param for hint in find_destinations(self.main, self.module.functions)}
+        for at, (_, dtype, is_exact) in sparse.items():
+            exact.update((at, len(stored) + 1) if is_exact else ())
             stored += csr.stored_types(types[at], dtype)
             names[at] = f"%{self.param_names[at]}.nnz"
             names += names[at], f"%{self.param_names[at]}.indptr.size", ""
-        written = {hint.param for hint in find_destinations(self.main, self.module.functions)}
-        params = context.parameters(stored, lambda at, axis: names[at].format(axis), written)
+        params = context.parameters(stored, lambda at, axis: names[at].format(axis), exact)
         items: list[Item] = list(params[: len(types)])
-        for at, first in zip(indices, range(len(types), len(params), 3)):
-            pattern = csr.pattern_of(context, types[at].shape, params[first : first + 3])
+        for at, first in zip(sparse, range(len(types), len(params), 3)):
+            parts = params[first : first + 3]
+            pattern = csr.pattern_of(context, types[at].shape, parts, sparse[at].is_exact)
             items[at] = Sparse(pattern, params[at])
         return items
 

@@ -11,7 +11,6 @@ import numpy as np
 
 from tensorweld.frontends.linalg import nests, reductions
 from tensorweld.frontends.linalg.nests import LoopNest, Output
-from tensorweld.frontends.linalg.regions import counted_loop
 from tensorweld.frontends.linalg.sizes import Sizes
 from tensorweld.frontends.linalg.syntax import unsupported
 from tensorweld.frontends.linalg.vectorization import IterationSpace, element, new_loops
@@ -160,33 +159,13 @@ def _on_entries(
 
 
 def _sum(nest: LoopNest, reads: Sequence[Read], leader: Read, sizes: Sizes) -> Value:
-    """A sum over the leader's entries. What one row adds up stays in registers, if it can."""
-    (output,), pattern, (row, column) = nest.outputs, leader.tensor.pattern, leader.positions
-    starts, others = pattern.starts, {column, *output.positions}
-    has_own_block = len(others) > len(output.positions) and others <= nest.loops.keys()
-    is_worth_it = pattern.shape[0] > _FEW_ROWS and pattern.rows.size
-    if not (starts and is_worth_it and has_own_block and row in output.positions):
-        return _lower(_on_entries(nest, reads, pattern, leader.positions), sizes)
-    zero, one = ops.scalar(0, I64), ops.scalar(1, I64)
-    _, outer = nest.dependents([*nest.loops, output.old, *(x.scalar for x in reads)])
-    outer += [part for x in reads for part in x.tensor.parts]
-    inside = tuple(zero if x is row else x for x in output.positions)
-    shape = tuple(1 if x is row else n for x, n in zip(output.positions, output.tensor.shape))
-
-    def add_row(number: Value, tensors: Sequence[Value]) -> Sequence[Value]:
-        def add_entry(entry: Value, blocks: Sequence[Value]) -> Sequence[Value]:
-            part = replace(nest, outputs=[output._replace(tensor=blocks[0], positions=inside)])
-            place = {row: number, column: pattern.place(entry)[1]}
-            return [_lower(_at_entry(part, reads, pattern, entry, place), sizes)]
-
-        corner = tuple(number if x is row else zero for x in output.positions)
-        first, limit = (ops.convert(element(starts, [x]), I64) for x in (number, number + 1))
-        old = ops.DynamicSlice(tensors[0], corner, shape)
-        (new,) = counted_loop(sizes, (first, limit, one), [old], [*outer, number], add_entry)
-        return [ops.DynamicUpdateSlice(tensors[0], new, corner)]
-
-    bounds = zero, ops.scalar(pattern.shape[0], I64), one
-    return counted_loop(sizes, bounds, [output.tensor], outer, add_row)[0]
+    """A sum over the leader's entries. With the row starts, it can become a segmented sum."""
+    pattern = leader.tensor.pattern
+    total = _lower(_on_entries(nest, reads, pattern, leader.positions), sizes)
+    if not (pattern.starts and pattern.shape[0] > _FEW_ROWS and pattern.rows.size):
+        return total
+    rows = ops.SegmentIds(pattern.starts, pattern.rows.size)
+    return replace_in([total], {pattern.rows: rows})[0]
 
 
 def _lower(nest: LoopNest, sizes: Sizes) -> Value:

@@ -28,5 +28,6 @@ from tensorweld.ir.ops.opaque import *
 from tensorweld.ir.ops.quantized import *
 from tensorweld.ir.ops.random import *
 from tensorweld.ir.ops.reductions import *
+from tensorweld.ir.ops.segments import *
 from tensorweld.ir.ops.shape import *
 from tensorweld.ir.ops.sorting import *

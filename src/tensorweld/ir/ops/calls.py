@@ -80,7 +80,12 @@ class HostCall(MultiOp):
 
 
 class Routine(MultiOp):
-    """An op that the CPU back end has an algorithm for. It writes only its results."""
+    """An op that the CPU back end has an algorithm for."""
+
+    @property
+    def updated(self) -> int:
+        """So many of its first results start as its first operands, and may take their place."""
+        return 0
 
 
 class ForeignCall(MultiOp):

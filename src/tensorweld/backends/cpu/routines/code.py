@@ -161,6 +161,18 @@ class Code:
             yield None
         self.out.begin_block(after)
 
+    def usually(self, condition: Number) -> Iterator[bool]:
+        """An `if` and its `else`, which seldom runs."""
+        out = self.out
+        usual, seldom, after = (out.fresh("b") for _ in range(3))
+        out.add(f"br {(~condition).re}, label %{seldom}, label %{usual}, {safepoints.SELDOM}")
+        for label in usual, seldom:
+            out.add(f"{label}:")
+            with self._scope():
+                yield label is usual
+            out.add(f"br label %{after}")
+        out.add(f"{after}:")
+
     @contextmanager
     def repeat(self) -> Iterator[Callable[[Number], None]]:
         """A do-while loop. Its body ends by calling what this gives, with the condition."""
@@ -210,6 +222,9 @@ class Code:
         self._captured, self._is_serial = None, False
         self.allocate(0)
         self._launch(function, captured, count)
+
+    def count_work(self, work: int) -> None:
+        self._work += work
 
     def safepoint(self) -> None:
         """Here a long task may return, if its job is cancelled. It also may between trips."""

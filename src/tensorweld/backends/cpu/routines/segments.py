@@ -1,0 +1,194 @@
+"""Segmented sums, and the analyses of their ids. One thread sums a segment, in one order."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from tensorweld.backends.cpu.routines.code import Code, Variable
+from tensorweld.backends.cpu.routines.dispatch import Buffers, emits
+from tensorweld.backends.cpu.routines.values import Counter, Int, Number
+from tensorweld.backends.cpu.routines.views import View
+from tensorweld.ir import ops
+from tensorweld.ir.ops.segments import LONG_SEGMENT, SORTED_TOGETHER
+from tensorweld.ir.types import F32
+
+_TASK_WORK = 8192
+_WORK_IN_AN_ENTRY = 8
+_ACCUMULATORS = 8
+_INTERLEAVED, _WORTH_INTERLEAVING = 4, 24
+"""From this mean length, a narrow segment has so many accumulators, to hide their latency."""
+_LONGEST_CHAIN = 512
+"""Longer segments in single precision are summed in blocks, and the blocks in double precision."""
+
+
+def _ranges(code: Code, count: int, work: int) -> Iterator[tuple[Int, Int]]:
+    """Tasks for items that take this much work in all."""
+    size = -(-count * _TASK_WORK // max(work, 1))
+    tasks = -(-count // size)
+    for task in code.parallel(tasks, tasks, work // tasks):
+        yield task * size, code.min(task * size + size, count)
+
+
+def _clamped(x: Counter, low: int, high: int) -> Int:
+    return x.code.min(x.code.max(x, low), high)
+
+
+@emits
+def _starts(op: ops.SegmentStarts, code: Code, buffers: Buffers) -> None:
+    """Each entry says that its segment ends after it, so no branch depends on the lengths."""
+    (ids, starts), entries = buffers.split(1, 1), op.ids.size
+
+    def id_of(entry: Int) -> Int:
+        return _clamped(ids[entry].counter, -1, op.count)
+
+    def end_of_run(entry: Int) -> Int:
+        """The first entry from this one on that starts a segment, by bisection."""
+        low, high = Variable(code.number(entry)), Variable(code.number(entries))
+        for _ in code.when((code.number(entry) > 0) & (code.number(entry) < entries)):
+            previous = id_of(entry - 1)
+            with code.repeat() as again_if:
+                middle = (low.value + high.value).counter // 2
+                is_same = code.number(id_of(middle)) <= previous
+                low.value = is_same.choose(middle + 1, low.value)
+                high.value = is_same.choose(high.value, middle)
+                again_if(low.value < high.value)
+        return low.value.counter
+
+    for start, stop in _ranges(code, entries, entries * _WORK_IN_AN_ENTRY):
+        first = end_of_run(start)
+        before = (code.number(first) > 0).choose(code.number(id_of(code.max(first - 1, 0))), -1)
+        previous = Variable(before)
+        for entry in code.range(first, end_of_run(stop)):
+            own = id_of(entry)
+            for empty in code.range(previous.value.counter + 2, own + 1):
+                starts[empty] = entry
+            for _ in code.when(own < op.count):
+                starts[own + 1] = entry + 1
+            previous.value = own
+    for _ in code.when(id_of(0) >= 0):
+        starts[0] = 0
+    for empty in code.range(id_of(entries - 1) + 2, op.count + 1):
+        starts[empty] = entries
+
+
+@emits
+def _plan(op: ops.SegmentPlan, code: Code, buffers: Buffers) -> None:
+    """Counting sorts: of each window's segments by length, and then of the entries by segment."""
+    (ids, order, starts, targets, places), count = buffers.split(1, 1, 1, 1, 1), op.count
+
+    def each_inside() -> Iterator[tuple[Int, Counter]]:
+        for entry in code.range(op.ids.size):
+            for _ in code.when((own := ids[entry].counter).below(count)):
+                yield entry, own
+
+    def length_class(segment: Int) -> Int:
+        return code.min(places[segment].counter, LONG_SEGMENT)
+
+    for segment in code.range(count):
+        places[segment] = 0
+    for _, own in each_inside():
+        places[own] += 1
+    slots, total = starts.temporary(LONG_SEGMENT + 2), Variable(starts.zero)
+    for first in code.range(0, count, SORTED_TOGETHER):
+        stop = code.min(first + SORTED_TOGETHER, count)
+        for length in code.range(LONG_SEGMENT + 2):
+            slots[length] = 0
+        slots[0] = slots.zero.like(first)
+        for segment in code.range(first, stop):
+            slots[length_class(segment) + 1] += 1
+        for length in code.range(LONG_SEGMENT):
+            slots[length + 1] += slots[length]
+        for segment in code.range(first, stop):
+            slot = slots[length := length_class(segment)]
+            targets[slot.counter], slots[length] = segment, slot + 1
+        for position in code.range(first, stop):
+            size = places[own := targets[position].counter]
+            starts[position] = places[own] = total.value
+            total.value += size
+    starts[count] = total.value
+    for entry, own in each_inside():
+        order[(place := places[own]).counter] = entry
+        places[own] = place + 1
+    for rest in code.range(total.value.counter, op.ids.size):
+        order[rest] = 0
+    code.count_work(_WORK_IN_AN_ENTRY * 2 * (op.ids.size + count))
+
+
+@emits
+def _sum(op: ops.SegmentSum, code: Code, buffers: Buffers) -> None:
+    fields = op.x, [op.starts], op.targets, op.weights, op.columns, [op.table], op.types
+    views = iter(buffers.split(*[1] * sum(map(len, fields))))
+    x, (starts,), targets, weights, columns, (table,), (result,) = (
+        [next(views) for _ in field] for field in fields
+    )
+    (count, width), lanes = op.types[0].shape, code.machine.vector_bytes // result.dtype.itemsize
+    is_long = op.entries >= _WORTH_INTERLEAVING * count
+
+    def add(entry: Int, first: Int, sums: Sequence[Variable]) -> None:
+        row = columns[0][entry].counter if columns else entry
+
+        def add_row(source: View | None) -> None:
+            at, weight = first, weights[0][entry] if weights else None
+            for total in sums:
+                vectors = replace(table, strides=(1,), width=total.value.re.width)
+                term = replace(vectors, offset=source.offset)[at] if source else vectors.zero
+                old = total.value
+                total.value = old.plus_product(weight, term) if weight else old + term
+                at += vectors.width
+
+        if not (columns and isinstance(row, Counter)):
+            return add_row(table.at(row))
+        rows = op.table.shape[0]
+        for is_inside in code.usually(row.below(rows)):
+            if is_inside:
+                add_row(table.at(row))
+            else:
+                add_row(None if op.fills else table.at(_clamped(row, 0, rows - 1)))
+
+    def accumulate(start: Int, stop: Int, first: Int, initial: Sequence[Number]) -> list[Number]:
+        sums = [*map(Variable, initial)]
+        if is_long and len(sums) <= 2:
+            others = [[Variable(y.like(-0.0)) for y in initial] for _ in range(_INTERLEAVED - 1)]
+            whole = start + code.max(stop - start, 0) // _INTERLEAVED * _INTERLEAVED
+            for entry in code.range(start, whole, _INTERLEAVED):
+                for n, each in enumerate([sums, *others]):
+                    add(entry + n, first, each)
+            for total, *parts in zip(sums, *others):
+                total.value = sum((part.value for part in parts), total.value)
+            start = whole
+        for entry in code.range(start, stop):
+            add(entry, first, sums)
+        return [total.value for total in sums]
+
+    def in_blocks(start: Int, stop: Int, first: Int, initial: Sequence[Number]) -> list[Number]:
+        totals = [Variable(y.cast("fpext", "double")) for y in initial]
+        for begin in code.range(start, stop, _LONGEST_CHAIN):
+            end, zeros = code.min(begin + _LONGEST_CHAIN, stop), [y.like(-0.0) for y in initial]
+            for total, part in zip(totals, accumulate(begin, end, first, zeros)):
+                total.value += part.cast("fpext", "double")
+        return [total.value.cast("fptrunc", "float") for total in totals]
+
+    def sum_block(row: Int, start: Int, stop: Int, first: Int, widths: Sequence[int]) -> None:
+        places = [(result.vectors(n), first + sum(widths[:at])) for at, n in enumerate(widths)]
+        may_stall = result.dtype is F32 and op.entries > _LONGEST_CHAIN
+        is_short = code.number(stop - start) <= _LONGEST_CHAIN
+        for usual in code.usually(is_short) if may_stall else [True]:
+            initial = [view[row, at] if x else view.zero for view, at in places]
+            totals = (accumulate if usual else in_blocks)(start, stop, first, initial)
+            for (view, at), total in zip(places, totals):
+                view[row, at] = total
+
+    block = _ACCUMULATORS * lanes
+    rest = width % block
+    last = [lanes] * (rest // lanes) + [n for n in (8, 4, 2, 1) if rest % lanes & n]
+    work = (op.entries + 2 * count) * (_WORK_IN_AN_ENTRY + 2 * width // lanes)
+    for first, end in _ranges(code, count, work):
+        for segment in code.range(first, end):
+            row = targets[0][segment].counter if targets else segment
+            start = code.max(starts[segment].counter, 0)
+            stop = code.min(starts[segment + 1].counter, op.entries)
+            for column in code.range(0, width - rest, block):
+                sum_block(row, start, stop, column, [lanes] * _ACCUMULATORS)
+            if last:
+                sum_block(row, start, stop, width - rest, last)

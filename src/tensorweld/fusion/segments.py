@@ -1,0 +1,244 @@
+"""Turns scatter-adds into segmented sums, which threads can share and registers can accumulate.
+
+That needs the entries of each row together, which is so in one of three ways. A CSR matrix comes
+with its row starts. Indices that a loop never changes are sorted once, before it, by an inspector.
+Others are tested in each call, and keep their scatter unless they prove to be in order.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from tensorweld.analysis.loops import loop_info
+from tensorweld.ir import ops
+from tensorweld.ir.costs import Thresholds
+from tensorweld.ir.location import located
+from tensorweld.ir.node import Forward, Node, Parameter, Result, Value
+from tensorweld.ir.numerics import Numerics
+from tensorweld.ir.opt_bisect import OptKind, should_run
+from tensorweld.ir.region import Region, parameters
+from tensorweld.ir.types import F32, F64, I32, I64, Shape
+from tensorweld.ir.walk import rebuild, topological
+from tensorweld.rewrites.control.editors import editor_of
+from tensorweld.rewrites.costs import is_speculable
+
+_REPAYS_A_PLAN = 6
+"""The executions for which indices must stay the same. A loop of unknown length has so many."""
+_UNPLANNED = 16
+"""How many times as many entries it takes to repay a test for order, and the code for both ways."""
+_WIDE_ROW = 8
+_ROWS_IN_AN_ENTRY = 2
+"""A segmented sum visits every row, which a scatter of few entries must not."""
+
+
+def with_segmented_sums(main: Region, numerics: Numerics, thresholds: Thresholds | None) -> Region:
+    """Without `thresholds`, the target has none, and this only decomposes `SegmentIds`."""
+    if thresholds and numerics.reorders:
+        main = _Rewriter(thresholds.segment_entries).region(main, dict.fromkeys(main.params, 1))
+    if any(isinstance(node, ops.SegmentIds) for node in main.all_nodes()):
+        return main.transform(lambda x: x.decompose() if isinstance(x, ops.SegmentIds) else None)
+    return main
+
+
+class _Terms(NamedTuple):
+    """A scatter's updates as the operands of a `SegmentSum`."""
+
+    weights: tuple[Value, ...]
+    columns: tuple[Value, ...]
+    table: Value
+    fills: bool = False
+
+
+def _bare(x: Value) -> Value:
+    """Beneath the hints and reshapes. It still has one row for each entry, in the same order."""
+    while isinstance(x, ops.Reshape) or ops.is_hint(x):
+        x = x.x
+    return x
+
+
+def _per_entry(x: Value, entries: int) -> Value | None:
+    """As a list, if it is the same along each row."""
+    if (x := _bare(x)).size != entries and isinstance(x, ops.Broadcast):
+        kept = {axis: n for axis, n in zip(x.dims, x.x.shape) if n > 1}
+        for rank in range(max(kept, default=-1) + 1, x.rank):
+            if math.prod(lanes := x.shape[:rank]) == entries:
+                x = ops.broadcast(ops.reshape(x.x, kept.values()), lanes, kept)
+                break
+    return ops.reshape(x, (entries,)) if x.size == entries else None
+
+
+def _takes_rows(dims: ops.IndexingDims, shape: Shape, sizes: Sequence[int], rank: int) -> bool:
+    """Whether an index picks a whole row along the first axis, and the lanes come first."""
+    is_whole = (1, *shape[1:]) == tuple(sizes) and dims.indexed == (0,) and not dims.operand_batch
+    return is_whole and dims.window == tuple(range(rank - len(dims.window), rank))
+
+
+def _index_list(indices: Value) -> Value | None:
+    if indices.dtype.limits[1] > I64.limits[1]:
+        return None
+    dtype = I32 if indices.dtype.limits[1] <= I32.limits[1] else I64
+    return ops.convert(ops.reshape(indices, (indices.size,)), dtype)
+
+
+def _gathered(x: Value, entries: int) -> _Terms | None:
+    """`table[columns]`, perhaps under a mask."""
+    if isinstance(x := _bare(x), ops.Select) and _is_zero(x.if_false):
+        mask, inner = _per_entry(x.condition, entries), _gathered(x.if_true, entries)
+        if not mask or not inner or inner.fills or inner.table.shape[0] > I32.limits[1]:
+            return None
+        (columns,), last = inner.columns, inner.table.shape[0] - 1
+        inside = ops.Clamp(ops.splat(0, columns.type), columns, ops.splat(last, columns.type))
+        return inner._replace(columns=(ops.where(mask, inside, -1),), fills=True)
+    if not isinstance(x, ops.Gather) or not _takes_rows(x.dims, x.x.shape, x.sizes, x.rank):
+        return None
+    if x.indices.size != entries or not (listed := _index_list(x.indices)):
+        return None
+    return _Terms((), (listed,), ops.reshape(x.x, (x.x.shape[0], x.size // entries)))
+
+
+def _sparse_product(updates: Value, entries: int) -> _Terms | None:
+    if isinstance(product := _bare(updates), ops.Mul):
+        for factor, other in product.inputs, product.inputs[::-1]:
+            if (found := _gathered(other, entries)) and (weights := _per_entry(factor, entries)):
+                return found._replace(weights=(weights,))
+    return _gathered(updates, entries)
+
+
+def _starts_of(ids: Value) -> Value | None:
+    """The padder's mask drops only entries that are in no segment anyway."""
+    match ids:
+        case ops.SegmentIds(starts):
+            return starts
+        case ops.Reshape(inner) | ops.Convert(inner) if ids.dtype in (inner.dtype, I64):
+            return _starts_of(inner)
+        case ops.Prefix(inner, _, _, fill) if ops.is_hint(ids) or fill is ops.scalar(-1, ids.dtype):
+            return _starts_of(inner)
+    return None
+
+
+def _is_stored(x: Value) -> bool:
+    """Whether a branch can capture it without losing any fusion."""
+    return isinstance(_bare(x), Parameter | Result | ops.Constant | ops.Weight | ops.Dot)
+
+
+def _may_hoist(node: Node) -> bool:
+    return isinstance(node, ops.SegmentPlan) or is_speculable(node)
+
+
+def _is_zero(x: Value) -> bool:
+    return isinstance(x, ops.Splat) and not any(x.bits)
+
+
+def _sum(x: Value, starts: Value, targets: tuple[Value, ...], terms: _Terms) -> Value:
+    initial = () if _is_zero(x) else (ops.reshape(x, (x.shape[0], terms.table.shape[1])),)
+    return ops.reshape(ops.SegmentSum(initial, starts, targets, *terms).results[0], x.shape)
+
+
+class _Rewriter:
+    def __init__(self, least_entries: int) -> None:
+        self._least_entries = least_entries
+        self._once: set[Node] = set()
+        """What is to be hoisted as far as it will go."""
+
+    def region(self, region: Region, repeats: Mapping[Node, float]) -> Region:
+        """`repeats` has, for each parameter, how many executions in a row see the same value."""
+        new: dict[Node, Any] = {}
+        known = dict(repeats)
+
+        def repeats_of(root: Node) -> float:
+            for node in topological([root], known):
+                least = min((known[x] for x in node.operands), default=math.inf)
+                known[node] = least if least > 1 and _may_hoist(node) else 1
+            return known[root]
+
+        for old in region.nodes:
+            with located(old.location):
+                node = rebuild(old, [new[x] for x in old.operands])
+                if isinstance(node, ops.While | ops.Case):
+                    node = self._nested(node, [*map(repeats_of, node.inputs)])
+                elif isinstance(node, ops.Scatter) and (found := self._scatter(node, repeats_of)):
+                    summed = Forward((found,))
+                    node = summed if should_run(OptKind.CANONICALIZE, node, summed) else node
+            new[old] = node
+        return Region(region.params, tuple(new[x] for x in region.results))
+
+    def _nested(self, op: ops.While | ops.Case, repeats: Sequence[float]) -> Node:
+        if not any(isinstance(x, ops.Scatter) for each in op.regions for x in each.all_nodes()):
+            return op
+        if isinstance(op, ops.While):
+            most = loop_info(op).max_trip_count
+            trips = _REPAYS_A_PLAN if most is None else max(most, 1)
+            inside = [1.0] * len(op.inits) + [trips * n for n in repeats[len(op.inits) :]]
+        else:
+            inside = list(repeats[1:])
+        regions = [self.region(x, dict(zip(x.params, inside))) for x in op.regions]
+        summed: ops.While | ops.Case = op.with_regions(regions)
+        if self._once.isdisjoint(node for region in regions for node in region.nodes):
+            return summed
+        editor = editor_of(summed)
+        fixed = {x for x, n in zip(editor.bindings, inside) if n > 1}
+        values = []
+        for node in topological(editor.roots):
+            is_ready = not isinstance(node, Parameter) and fixed.issuperset(node.operands)
+            if is_ready and _may_hoist(node):
+                fixed.add(node)
+                values += [node] if node in self._once and isinstance(node, Value) else []
+        self._once.update(hoisted := editor.hoist(values))
+        editor.replace(dict(zip(values, map(editor.capture, hoisted))))
+        return Forward(tuple(editor.results()))
+
+    def _scatter(self, op: ops.Scatter, repeats_of: Callable[[Node], float]) -> Value | None:
+        x, updates, entries = op.xs[0], op.updates[0], op.indices.size
+        if op.monoid is not ops.Add or op.unique or x.dtype not in (F32, F64) or not updates.size:
+            return None
+        if not _takes_rows(op.dims, x.shape, op.sizes, updates.rank):
+            return None
+        starts, ids, count = _starts_of(op.indices), _index_list(op.indices), x.shape[0]
+        starts = starts if starts and starts.size == count + 1 else None
+        is_large = updates.size >= self._least_entries and count <= _ROWS_IN_AN_ENTRY * entries
+        if not ids or not (starts or is_large) or not 1 < entries < I32.limits[1] // 2:
+            return None
+        product, width = _sparse_product(updates, entries), updates.size // entries
+        whole = _Terms((), (), ops.reshape(updates, (entries, width)))
+        if not product and width >= _WIDE_ROW and not _is_stored(updates):
+            return None  # The scatter computes each row of updates in vectors, and stores none.
+        terms = product or whole
+        are_fixed = all(repeats_of(y) >= _REPAYS_A_PLAN for y in (*terms.weights, *terms.columns))
+        if is_large and repeats_of(ids) >= _REPAYS_A_PLAN and (are_fixed or not starts):
+            return self._planned(x, ids, terms if are_fixed or width >= _WIDE_ROW else whole)
+        if starts:
+            return _sum(x, starts, (), terms)
+        is_at_hand = all(map(_is_stored, terms.weights if product else [terms.table]))
+        if is_at_hand and updates.size >= _UNPLANNED * self._least_entries:
+            return _if_sorted(x, ids, terms)
+        return None
+
+    def _planned(self, x: Value, ids: Value, terms: _Terms) -> Value:
+        order, starts, targets, _ = ops.SegmentPlan(ids, x.shape[0]).results
+        weights = tuple(ops.take(each, order) for each in terms.weights)
+        columns = tuple(ops.take(each, order) for each in terms.columns) or (order,)
+        self._once.update((starts, targets, order, *weights, *columns))
+        return _sum(x, starts, (targets,), terms._replace(weights=weights, columns=columns))
+
+
+def _if_sorted(x: Value, ids: Value, terms: _Terms) -> Value:
+    entries = ids.size
+    pairs = ops.slice_axis(ids, 0, 0, entries - 1) <= ops.slice_axis(ids, 0, 1, entries)
+    read = ids, *terms.weights, *terms.columns, terms.table, *([] if _is_zero(x) else [x])
+    captures = tuple(dict.fromkeys(read))
+    params = parameters(each.type for each in captures)
+    own = dict[Value, Value](zip(captures, params))
+    weights, columns = (tuple(own[each] for each in field) for field in terms[:2])
+    x, ids, table = own.get(x, x), own[ids], own[terms.table]
+    updates = ops.take(table, columns[0]) if columns else table
+    if terms.fills:
+        updates = ops.where(ops.broadcast_leading(columns[0] >= 0, updates.shape), updates, 0)
+    for each in weights:
+        updates = ops.broadcast_leading(each, updates.shape) * updates
+    scattered = ops.add_to_rows(x, ids, ops.reshape(updates, (entries, *x.shape[1:])))
+    starts = ops.SegmentStarts(ids, x.shape[0]).results[0]
+    summed = _sum(x, starts, (), _Terms(weights, columns, table, terms.fills))
+    branches = tuple(Region(params, (result,)) for result in (scattered, summed))
+    return ops.Case(ops.reduce(ops.And, pairs, (0,)), captures, branches).results[0]
