@@ -15,7 +15,8 @@ from jax.experimental import checkify, io_callback, serialize_executable
 import tensorweld as tw
 from support.jitting import assert_same
 from support.native_programs import run_script
-from tensorweld.jax import analyses, whole_program
+from tensorweld.jax import executables, whole_program
+from tensorweld.jax_compat import compiler, pxla
 
 X = np.linspace(0, 1, 12, dtype=np.float32).reshape(3, 4)
 
@@ -142,10 +143,10 @@ def test_threads_compile_and_run_at_once(report):
 
 
 def test_a_dropped_function_frees_its_code(report):
-    before = set(analyses._SITES)
+    before = set(executables._SITES)
     function = jax.jit(lambda x: decay(x))
     function(X).block_until_ready()
-    (site,) = (weakref.ref(x) for key, x in analyses._SITES.items() if key not in before)
+    (site,) = (weakref.ref(x) for key, x in executables._SITES.items() if key not in before)
     del function
     gc.collect()
     jax.device_put(X).block_until_ready()  # JAX drops Python objects at its next call
@@ -174,6 +175,26 @@ def test_cost_and_memory_are_those_of_the_native_code(report, jit):
     stats = tw.compile(tw.parse(jax.jit(function).lower(x).as_text())).stats
     assert memory.temp_size_in_bytes == stats.temp_bytes >= x.nbytes
     assert memory.argument_size_in_bytes == memory.output_size_in_bytes == x.nbytes
+
+
+def test_small_programs_load_from_the_disk_cache(monkeypatch):
+    def shifted(by):
+        return jax.jit(lambda x: x + by)(X)
+
+    with tw.enable() as report:
+        shifted(1)
+        np.testing.assert_array_equal(shifted(2), X + 2)
+        monkeypatch.setattr(compiler, "backend_compile_and_load", None)
+        np.testing.assert_array_equal(shifted(1), X + 1)
+    assert len(report.programs) == 3 and not native(report)
+
+
+@pytest.mark.parametrize("jit", [jax.jit, tw.jit], ids=["enable", "jit"])
+def test_a_compiled_function_is_dispatched_in_cpp(report, jit, monkeypatch):
+    compiled = jit(decay).lower(X).compile()
+    expected = compiled(X)
+    monkeypatch.setattr(pxla.ExecuteReplicated, "__call__", None)
+    assert_same(compiled(X), expected)
 
 
 def test_the_variable_reaches_an_unchanged_script(tmp_path, monkeypatch):

@@ -16,7 +16,7 @@ from tensorweld.compiler.options import Options
 from tensorweld.errors import LimitError, UnsupportedError
 from tensorweld.ir.gc import gc_paused
 from tensorweld.ir.types import Array
-from tensorweld.jax import analyses, failures, handler
+from tensorweld.jax import executables, failures, handler
 from tensorweld.jax.native_source import NativeSource, unpacked
 from tensorweld.jax.settings import Settings
 from tensorweld.jax.triage import Request
@@ -72,7 +72,7 @@ class CallSite:
             self._variants.lookup((), [], lambda trace: self._load(program, None))
             source.release_graph()
         _handler().register(self, self._record, key)
-        analyses.register(self)
+        executables.register(self)
 
     def __call__(self) -> None:
         """Only a callable can be tied to an executable's lifetime. No op refers to this one."""
@@ -93,13 +93,13 @@ class CallSite:
 
         self._variants.lookup((), values, compile_)
 
-    def analyze(self) -> analyses.Analysis:
+    def analyze(self) -> executables.Analysis:
         """Of the variant that was compiled last, or else of the general program."""
         options = self._options
         if self._guards:
             options = replace(options, donate=tuple(sorted(param for _, param in self.aliases)))
         program, graph = self.source.compile(options, self._latest), self.source.graph(self._latest)
-        return analyses.analyze(program, graph, options, self._settings.threads)
+        return executables.analyze(program, graph, options, self._settings.threads)
 
     def _lower(self, values: dict[int, Array]) -> NativeProgram:
         donate = {param for _, param in self.aliases}

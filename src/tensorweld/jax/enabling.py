@@ -21,6 +21,7 @@ import jax
 
 from tensorweld.errors import ArgumentError, Error
 from tensorweld.jax.triage import Request, why_not_native, why_not_worthwhile
+from tensorweld.jax.xla_cache import compile_or_load
 from tensorweld.jax_compat import compiler, pxla
 
 _PROGRAMS = "worthwhile", "all"
@@ -169,8 +170,8 @@ class _Hook:
 def _compile(enabled: Enabled, request: Request, with_xla: Callable[[], Any]) -> Any:
     mode, start, executable = enabled._mode, time.perf_counter(), None
     reason = why_not_native(request)
-    if not reason and mode.programs != "all":
-        reason = why_not_worthwhile(request)
+    if not reason and mode.programs != "all" and (reason := why_not_worthwhile(request)):
+        with_xla = functools.partial(compile_or_load, request, with_xla)
     if not reason:
         try:
             from tensorweld.jax.whole_program import compile_natively

@@ -46,7 +46,7 @@ class NativeSource:
         """It keeps the module, and marks the weights in it."""
         self._name, self._target = settings.name, settings.target
         self._module, self._entry, self._destinations = module, entry, destinations
-        self._constants, self._callbacks = constants, callbacks
+        self._constants, self.callbacks = constants, callbacks
         text, weights = _text_and_weights(module)
         self.draws = "stablehlo.rng " in text
         """XLA must neither merge such calls nor move them out of loops."""
@@ -127,7 +127,7 @@ class NativeSource:
 
         graph = stablehlo.parse(self._module, self._name, self._entry).graph()
         graph = replace(
-            graph, name=self._name, callbacks=self._callbacks, destinations=self._destinations
+            graph, name=self._name, callbacks=self.callbacks, destinations=self._destinations
         )
         return _specialized(graph, self._constants)
 

@@ -86,9 +86,26 @@ def _portable_state(unloaded: Any) -> object:
     return object.__getstate__(unloaded)
 
 
+def _dispatch_in_cpp(build_unsafe_call: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """JAX calls a `Compiled` with host callbacks through Python. A site is one only in name."""
+
+    @wraps(build_unsafe_call)
+    def build(unloaded: Any) -> Any:
+        from tensorweld.jax.call_site import CallSite
+
+        call, callbacks = build_unsafe_call(unloaded), unloaded.host_callbacks
+        if all(isinstance(x, CallSite) and not x.source.callbacks for x in callbacks):
+            call.has_host_callbacks = False
+        return call
+
+    return build
+
+
 @once
 def _wrap_methods() -> None:
     _amend(pxla.MeshComputation, "cost_analysis", _with_costs)
     _amend(pxla.MeshExecutable, "cost_analysis", _with_costs)
     _amend(pxla.MeshExecutable, "memory_analysis", _with_memory)
-    pxla.UnloadedMeshExecutable.__getstate__ = _portable_state
+    unloaded = pxla.UnloadedMeshExecutable
+    unloaded.__getstate__ = _portable_state
+    unloaded.build_unsafe_call = _dispatch_in_cpp(unloaded.build_unsafe_call)
