@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from tensorweld.errors import (
     ArgumentError,
+    CancelledError,
     CheckError,
     DeviceError,
     Error,
@@ -38,6 +39,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "ArgumentError",
+    "CancelledError",
     "CheckError",
     "DeviceError",
     "Error",

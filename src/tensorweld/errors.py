@@ -33,5 +33,9 @@ class HostCallError(Error):
     """A callback or another host call failed while the program ran."""
 
 
+class CancelledError(Error):
+    """The caller asked for a run to stop."""
+
+
 class DeviceError(Error):
     """A GPU's driver or its compiler failed."""

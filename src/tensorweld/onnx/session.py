@@ -8,10 +8,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from tensorweld.errors import ArgumentError, UnsupportedError
+from tensorweld.cached import cached_property
+from tensorweld.errors import ArgumentError
 from tensorweld.frontends import onnx
 from tensorweld.frontends.onnx.contents import Contents
 from tensorweld.ir.gc import gc_paused
+from tensorweld.onnx.binding import IOBinding, OrtValue, view_of
+from tensorweld.onnx.options import TARGETS, Providers, SessionOptions, quoted, target_for
+from tensorweld.runtime.cancellation import cancelled_when
 from tensorweld.runtime.forks import no_fork
 
 if TYPE_CHECKING:
@@ -19,12 +23,6 @@ if TYPE_CHECKING:
     from tensorweld.compiler.saved.loading import SavedExecutable
     from tensorweld.frontends.protocol import SourceProgram
     from tensorweld.runtime.abi import Stats
-
-_TARGETS = {
-    "CPUExecutionProvider": "cpu",
-    "CUDAExecutionProvider": "cuda",
-    "ROCMExecutionProvider": "hip",
-}
 
 
 @dataclass(frozen=True)
@@ -61,7 +59,7 @@ class InferenceSession:
         self,
         path_or_bytes: Any,
         sess_options: Any = None,
-        providers: Sequence[str | tuple[str, Any]] | None = None,
+        providers: Providers = None,
         provider_options: Any = None,
         *,
         target: str | None = None,
@@ -69,12 +67,16 @@ class InferenceSession:
         numerics: str = "default",
         tune: bool | float = False,
     ) -> None:
-        self._target = _target_for(providers) if target is None else target
+        self._target = target_for(providers, provider_options) if target is None else target
+        self._session_options = SessionOptions() if sess_options is None else sess_options
+        is_path = isinstance(path_or_bytes, str | os.PathLike)
+        self._model_path = os.fspath(path_or_bytes) if is_path else None
+        """Under ONNX Runtime's name, since optimum reads it."""
         if threads is None:
             threads = getattr(sess_options, "intra_op_num_threads", None) or None
         self._options: dict[str, Any] = {"threads": threads, "tune": tune, "numerics": numerics}
         self._latest: Executable | SavedExecutable
-        if isinstance(path_or_bytes, str | os.PathLike) and os.path.isdir(path_or_bytes):
+        if is_path and os.path.isdir(path_or_bytes):
             self._latest, self._described = self._open_saved(path_or_bytes)
             self._file = os.fspath(path_or_bytes)
         else:
@@ -102,11 +104,11 @@ class InferenceSession:
             raise ArgumentError(f"{folder} was saved from no ONNX model: use load_executable")
         return saved, saved.manifest["onnx"] | {"overridable": []}
 
-    def _compile(self, program: SourceProgram) -> Executable:
+    def _compile(self, program: SourceProgram, target: str | None = None) -> Executable:
         from tensorweld.compiler.executable import compile
         from tensorweld.compiler.module import Module
 
-        return compile(Module(program), self._target, **self._options)
+        return compile(Module(program), target or self._target, **self._options)
 
     def __repr__(self) -> str:
         return f"<tensorweld.onnx.InferenceSession of {self._file}>"
@@ -118,6 +120,9 @@ class InferenceSession:
         run_options: Any = None,
     ) -> list[Any]:
         """The named outputs, or all of them. A sequence is a list, and an empty optional None."""
+        if run_options is not None:
+            with cancelled_when(lambda: run_options.terminate):
+                return self.run(output_names, input_feed)
         positions = None if output_names is None else self._output_positions(output_names)
         if not isinstance(input_feed, Mapping):
             kind = type(input_feed).__name__
@@ -128,6 +133,36 @@ class InferenceSession:
         self._latest = executable = self._executables[names]
         results = executable(*map(input_feed.get, names))
         return [results[at] for at in positions] if positions else list(results)
+
+    def run_with_ort_values(
+        self,
+        output_names: Sequence[str] | None,
+        input_dict_ort_values: Mapping[str, Any],
+        run_options: Any = None,
+    ) -> list[OrtValue]:
+        feed = {name: view_of(value) for name, value in input_dict_ort_values.items()}
+        return list(map(OrtValue, self.run(output_names, feed, run_options)))
+
+    def io_binding(self) -> IOBinding:
+        return IOBinding(self)
+
+    def run_with_iobinding(self, iobinding: Any, run_options: Any = None) -> None:
+        if isinstance(iobinding, IOBinding):
+            return iobinding.run_in(self, run_options)
+        from tensorweld.onnx import foreign_binding
+
+        return foreign_binding.run_in(self, self._echo, iobinding, run_options)
+
+    @property
+    def _sess(self) -> Any:
+        """What `onnxruntime.IOBinding(session)` reads."""
+        return self._echo._sess
+
+    @cached_property
+    def _echo(self) -> Any:
+        from tensorweld.onnx import foreign_binding
+
+        return foreign_binding.echo_session(self.get_inputs(), self.get_outputs())
 
     def save(
         self,
@@ -152,8 +187,24 @@ class InferenceSession:
         return [NodeArg(name, type_, list(shape)) for name, type_, shape in self._described[kind]]
 
     def get_providers(self) -> list[str]:
-        named = [provider for provider, target in _TARGETS.items() if target == self._target]
+        named = [provider for provider, target in TARGETS.items() if target == self._target]
         return named or [self._target]
+
+    def get_provider_options(self) -> dict[str, dict[str, str]]:
+        options = {} if self._target == "cpu" else {"device_id": "0"}
+        return dict.fromkeys(self.get_providers(), options)
+
+    def set_providers(self, providers: Providers = None, provider_options: Any = None) -> None:
+        """For another target, the model is compiled again."""
+        if (target := target_for(providers, provider_options)) == self._target:
+            return
+        if not hasattr(self, "_model"):
+            raise ArgumentError(f"{self._file} is compiled already, for the CPU")
+        self._latest = self._compile(self._model, target)
+        self._target, self._executables = target, {self._names: self._latest}
+
+    def get_session_options(self) -> Any:
+        return self._session_options
 
     def get_modelmeta(self) -> ModelMetadata:
         return ModelMetadata(**copy.deepcopy(self._described["metadata"]))
@@ -169,18 +220,18 @@ class InferenceSession:
         if not is_listed or not all(isinstance(name, str) for name in names):
             raise ArgumentError("run takes a list of output names or None, and then the inputs")
         if unknown := [name for name in names if name not in self._positions]:
-            problem = f"has no output {_listed(unknown)}, only {_listed(self._positions)}"
+            problem = f"has no output {quoted(unknown)}, only {quoted(self._positions)}"
             raise ArgumentError(f"{self._file} {problem}")
         return [self._positions[name] for name in names]
 
     def _inputs_for(self, feed: Mapping[str, Any]) -> tuple[str, ...]:
         known = [x.name for x in (*self.get_inputs(), *self.get_overridable_initializers())]
         if unknown := [name for name in feed if name not in known]:
-            problem = f"has no input {_listed(unknown)}, only {_listed(self._names)}"
+            problem = f"has no input {quoted(unknown)}, only {quoted(self._names)}"
             raise ArgumentError(f"{self._file} {problem}")
         required = (x.name for x in self.get_inputs() if not x.type.startswith("optional"))
         if missing := [name for name in required if name not in feed]:
-            raise ArgumentError(f"{self._file} also needs the input {_listed(missing)}")
+            raise ArgumentError(f"{self._file} also needs the input {quoted(missing)}")
         names = tuple(dict.fromkeys([*self._names, *filter(feed.__contains__, known)]))
         if names not in self._executables:
             model = getattr(self._model, "program", self._model)
@@ -198,17 +249,3 @@ def _read(source: Any) -> Any:
         if isinstance(source, bytes | bytearray | memoryview) or onnx.is_onnx(source):
             return onnx.parse(source)
     raise ArgumentError(f"a model is a path, bytes or a ModelProto, not {type(source).__name__}")
-
-
-def _target_for(providers: Sequence[str | tuple[str, Any]] | None) -> str:
-    listed = [providers] if isinstance(providers, str) else providers or ()
-    names = [entry[0] if isinstance(entry, tuple | list) else entry for entry in listed]
-    targets = [_TARGETS[name] for name in names if name in _TARGETS]
-    if names and not targets:
-        problem = f"none of the providers {_listed(names)} has a target"
-        raise UnsupportedError(f"{problem}: list one of {_listed(_TARGETS)}, or pass target=")
-    return "cpu" if "cpu" in targets or not targets else targets[0]
-
-
-def _listed(names: Iterable[object]) -> str:
-    return ", ".join(map(repr, names)) or "none"

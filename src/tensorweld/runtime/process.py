@@ -10,6 +10,7 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from tensorweld.runtime import cancellation
 from tensorweld.runtime.cache_keys import cache_key, cached_bytes
 from tensorweld.runtime.host import host_machine
 from tensorweld.runtime.host_calls import python_callback
@@ -93,6 +94,8 @@ class Runtime:
         self._signals = Signals.from_address(self.library.address(signals.name))
         self._signals.main_thread = threading.main_thread().ident
         self._signals.start_counting, self._signals.owner = _start_counting, id(self)
+        self._signals.watched_runs = ctypes.pointer(cancellation.watched_runs)
+        self._signals.check_cancelled = _check_cancelled
         os.register_at_fork(after_in_child=self._forget_threads)
 
     def free_idle_arenas(self) -> None:
@@ -116,6 +119,11 @@ class Runtime:
 @python_callback
 def _start_counting(process: Runtime, *_: object) -> None:
     process.count_interrupts()
+
+
+@python_callback
+def _check_cancelled(*_: object) -> None:
+    cancellation.check()
 
 
 runtime = once(Runtime)

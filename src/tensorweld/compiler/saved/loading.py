@@ -20,6 +20,7 @@ from tensorweld.errors import ArgumentError, LimitError, ParseError, Unsupported
 from tensorweld.frontends.arguments import as_array
 from tensorweld.frontends.declared import DYNAMIC
 from tensorweld.ir.types import DTYPES, Array, TensorType
+from tensorweld.runtime import cancellation
 from tensorweld.runtime.abi import Stats
 from tensorweld.runtime.host import thread_count
 from tensorweld.runtime.native import c_api
@@ -75,11 +76,12 @@ class SavedExecutable:
                 head = x.ctypes.data, x.nbytes, x.ndim, *x.shape
                 _HEADS[x.ndim].pack_into(tensors, at * _TENSOR_BYTES, *head)
         is_main = threading.current_thread() is threading.main_thread()
-        status, inputs = Status(_SIGNALS.address if is_main else None), ctypes.addressof(tensors)
+        watch = _SIGNALS.cancellation if cancellation.watched_runs else None
+        status, inputs = Status(_SIGNALS.address if is_main else watch), ctypes.addressof(tensors)
         outputs = inputs + len(arrays) * _TENSOR_BYTES
         if failure := self._library.tw_run(self._model, inputs, outputs, status):
             if failure == c_api.STOPPED:
-                raise _SIGNALS.raised.pop()
+                raise _SIGNALS.raised.pop() if is_main else cancellation.error()
             raise _ERRORS[failure](status.message.decode(errors="replace"))
         self._variant = status.variant
         made = zip(results, tensors[len(arrays) :], self._outputs)
@@ -164,6 +166,9 @@ class _Signals:
         next(answers := self._answers())
         self._callback = ctypes.CFUNCTYPE(ctypes.c_int64)(answers.__next__)
         self.address = ctypes.cast(self._callback, ctypes.c_void_p).value
+        self._is_cancelled = ctypes.CFUNCTYPE(ctypes.c_int64)(cancellation.is_requested)
+        self.cancellation = ctypes.cast(self._is_cancelled, ctypes.c_void_p).value
+        """The `should_stop` of other threads, which have no handlers to run."""
 
     def _answers(self) -> Iterator[int]:
         answer = 0
@@ -173,6 +178,7 @@ class _Signals:
                     yield answer
                     answer = 0
                     ctypes.pythonapi.PyErr_CheckSignals()
+                    cancellation.check()
             except GeneratorExit:
                 raise
             except BaseException as error:

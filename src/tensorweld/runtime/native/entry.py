@@ -109,7 +109,10 @@ def poll(program: ExecutionContext, poll_state: PollState) -> int:
     if not is_due(poll_state):
         return 0
     if libc.PyGILState_GetThisThreadState():
-        return handle_signals()
+        status = handle_signals()
+        if not status and signals.watched_runs[0]:
+            status = call_python(signals.check_cancelled, signals.owner, 0, 0)
+        return status
     if poll_state.polls == 1 and libc.PyOS_getsig(SIGINT) != count_interrupt:
         call_python(signals.start_counting, signals.owner, 0, 0)
     return STOPPED if grace_is_over(poll_state) else 0

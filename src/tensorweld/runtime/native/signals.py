@@ -9,7 +9,7 @@ a call counts presses of Ctrl-C instead, for as long as they mean KeyboardInterr
 
 from __future__ import annotations
 
-from ctypes import Structure, c_int64, c_void_p
+from ctypes import POINTER, Structure, c_int64, c_void_p
 
 from tensorweld.runtime.native.pool import nanoseconds
 from tensorweld.runtime.native.primitives import Words, int32, libc, ref, variable, view
@@ -27,6 +27,8 @@ class Signals(Structure):
         ("python_handler", c_void_p),
         ("start_counting", c_void_p),
         ("owner", c_void_p),
+        ("watched_runs", POINTER(c_int64)),
+        ("check_cancelled", c_void_p),
     )
 
 

@@ -1,0 +1,81 @@
+"""What libraries such as fastembed and optimum call on a session besides `run`."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import onnx
+import onnxruntime as ort
+import pytest
+
+import tensorweld as tw
+from support.contrib import normal
+from support.onnx_text import assert_same, model
+
+SUM = "(float[batch,3] x, float[3] b) => (s, d) { s = Add(x, b) d = Sub(x, b) }"
+X, B = normal(2, 3), normal(3)
+ENDLESS = """(float x, bool forever) => (y) { y = Loop("", forever, x) <body = trip
+  (int64 i, bool on, float v) => (bool again, float w) { again = Identity(on) w = Cos(v) }> }"""
+
+
+def test_options_and_providers_are_told_back(tmp_path):
+    onnx.save(model(SUM), path := tmp_path / "sum.onnx")
+    options = tw.onnx.SessionOptions()
+    options.graph_optimization_level = tw.onnx.GraphOptimizationLevel.ORT_ENABLE_ALL
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    session = tw.onnx.InferenceSession(path, options, target="reference")
+    assert session.get_session_options() is options
+    assert session._model_path == str(path)
+    session.set_providers(["CPUExecutionProvider"], provider_options=[{}])
+    assert session.get_provider_options() == {"CPUExecutionProvider": {}}
+    assert_same(session.run(["s"], {"x": X, "b": B}, tw.onnx.RunOptions()), [X + B])
+    assert tw.onnx.get_available_providers()[-1] == "CPUExecutionProvider"
+    with pytest.raises(tw.UnsupportedError, match="set TENSORWELD_DEVICE=1"):
+        session.set_providers([("CUDAExecutionProvider", {"device_id": 1})])
+
+
+@pytest.mark.parametrize("package", [tw.onnx, ort], ids=["ours", "theirs"])
+def test_bound_inputs_are_read_at_each_run_and_bound_buffers_are_filled(package):
+    session = tw.onnx.InferenceSession(model(SUM), target="reference")
+    binding, x, out = package.IOBinding(session), X.copy(), np.zeros_like(X)
+    binding.bind_input("x", "cpu", 0, np.float32, x.shape, x.ctypes.data)
+    binding.bind_ortvalue_input("b", package.OrtValue.ortvalue_from_numpy(B))
+    binding.bind_output("d", "cpu", 0, np.float32, out.shape, out.ctypes.data)
+    binding.bind_output("s")
+    for _ in range(2):
+        x *= 2
+        session.run_with_iobinding(binding)
+        assert_same(out, x - B)
+        assert_same(binding.copy_outputs_to_cpu(), [x - B, x + B])
+        assert_same(binding.get_outputs()[1].numpy(), x + B)
+    binding.bind_cpu_input("x", X[:1])
+    with pytest.raises(tw.ArgumentError, match=r"'d' is float32\[1, 3\], but .* float32\[2, 3\]"):
+        session.run_with_iobinding(binding)
+
+
+def test_ort_values_go_in_and_out():
+    session = tw.onnx.InferenceSession(model(SUM), target="reference")
+    feed = {"x": ort.OrtValue.ortvalue_from_numpy(X), "b": tw.onnx.OrtValue.ortvalue_from_numpy(B)}
+    assert_same(session.run_with_ort_values(["s"], feed)[0].numpy(), X + B)
+    assert_same(session.run(["s"], feed), [X + B])
+    with pytest.raises(tw.UnsupportedError, match="only 'cpu' memory can be bound, not 'cuda'"):
+        session.io_binding().bind_output("s", "cuda")
+
+
+def test_terminate_stops_a_run_before_it_starts_or_on_its_way(tmp_path):
+    session = tw.onnx.InferenceSession(model(ENDLESS))
+    session.save(tmp_path / "saved")
+    feed = {"x": np.float32(1), "forever": np.bool_(True)}
+    for each in session, tw.onnx.InferenceSession(tmp_path / "saved"):
+        options = ort.RunOptions()
+        threading.Timer(0.05, setattr, (options, "terminate", True)).start()
+        with ThreadPoolExecutor(1) as pool:
+            other = pool.submit(each.run, None, feed, options)
+            with pytest.raises(tw.CancelledError, match="`terminate` is set"):
+                each.run(None, feed, options)
+            assert isinstance(other.exception(), tw.CancelledError)
+        brief = feed | {"forever": np.bool_(False)}
+        with pytest.raises(tw.CancelledError):
+            each.run(None, brief, options)
+        options.terminate = False
+        assert each.run(None, brief, options) == [1]
