@@ -60,11 +60,6 @@ def as_kernel(stage: Stage, machine: Machine) -> Kernel:
     return Kernel((stage,), tuple((axis,) for axis in _fusible_axes(stage, machine)))
 
 
-def _written(kernel: Kernel, tensor: Tensor) -> list[tuple[int, Index]]:
-    stages = enumerate(kernel.stages)
-    return [(n, w.offset) for n, stage in stages for w in stage.writes if w.tensor is tensor]
-
-
 def reads_of(kernel: Kernel, tensor: Tensor) -> list[tuple[int, Index]]:
     stages = enumerate(kernel.stages)
     return [(n, x.offset) for n, stage in stages for x in stage.loads if x.tensor is tensor]
@@ -90,7 +85,7 @@ def _align(producer: Kernel, consumer: Kernel, tensor: Tensor) -> tuple[Kernel, 
     """Split axes until both delinearize the tensor's offsets in the same way."""
     kernels = [producer, consumer]
     while True:
-        accesses = _written(kernels[0], tensor)[0], reads_of(kernels[1], tensor)[0]
+        accesses = kernels[0].offsets_written[tensor][0], reads_of(kernels[1], tensor)[0]
         spans = [list(_spans(*pair)) for pair in zip(kernels, accesses)]
         splits = (
             (side, position, edge // low)
@@ -171,7 +166,7 @@ class _Pair:
         common = [x + y for x, y in pairs if x[0].extent == y[0].extent]
         for tensor in between:
             reads = [(len(producer.stages) + n, at) for n, at in reads_of(consumer, tensor)]
-            accesses = _written(producer, tensor) + reads
+            accesses = producer.offsets_written[tensor] + reads
             common = [x for x in common if common_stride(tensor, [(o, x[n]) for n, o in accesses])]
         if any(x.quantized_loads for x in stages):  # partial sums would need a kernel of their own
             common = [axes for axes in common if not is_reduced(stages, axes)]
@@ -267,12 +262,15 @@ def _hinders_streaming(kernel: Kernel, machine: Machine) -> str | None:
 
 def _passed(kernel: Kernel) -> int:
     """The bytes of the largest tensor that goes from one stage to another."""
-    return max((bytes_written(kernel, x) for x in kernel.writes if x in kernel.uses), default=0)
+    passed = set(kernel.writes).intersection(kernel.uses)
+    return max([bytes_written(kernel, x) for x in passed], default=0)
 
 
 def bytes_written(kernel: Kernel, tensor: Tensor) -> int:
     """Only the updated part of a buffer, and the typical part under a dynamic bound."""
-    stages = [kernel.stages[n] for n, _ in _written(kernel, tensor)]
+    stages = [kernel.stages[n] for n, _ in kernel.offsets_written[tensor]]
+    if not tensor.base and not stages[0].dynamic_axes:
+        return tensor.nbytes
     if not tensor.base:
         return tensor.nbytes * stages[0].typical(stages[0].axes) // volume(stages[0].axes)
     return min(sum(x.typical(x.axes) for x in stages), tensor.size) * tensor.dtype.itemsize
@@ -281,7 +279,7 @@ def bytes_written(kernel: Kernel, tensor: Tensor) -> int:
 def drawback(kernel: Kernel, machine: Machine, in_loop: bool = False) -> str | None:
     """It must still have enough tiles for threads, each small enough to stay in cache."""
     tiles = _tiles(kernel)
-    work = sum(x.typical(x.all_axes) * len(x.nodes) for x in kernel.stages)
+    work = sum([stage.typical_work for stage in kernel.stages])
     needed = work // costs.TILE_WORK if in_loop else (work / costs.SERIAL_WORK) ** costs.TILE_GROWTH
     if tiles < min(_ENOUGH_TILES, needed):
         return "their common axes give too few tiles for the threads"

@@ -6,18 +6,22 @@ is worked out for one holds for the other: their `tensors` and their `axes` pair
 
 from __future__ import annotations
 
-import weakref
-from typing import Any, NamedTuple
+import functools
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any, NamedTuple, TypeVar
 
-from tensorweld.ir.hashing import Hasher
+from tensorweld.ir.hashing import Hasher, field_names
 from tensorweld.ir.index import Affine, Axis
-from tensorweld.ir.kernel import Stage
-from tensorweld.ir.node import Node, Parameter
-from tensorweld.ir.scalars import Tensor, Variable
+from tensorweld.ir.kernel import Reduction, Stage, Write
+from tensorweld.ir.node import Node
+from tensorweld.ir.scalars import Load, Tensor, Variable
 from tensorweld.ir.steps import Kernel
+from tensorweld.ir.walk import topological
 
-_TENSOR_IDENTITY = "name", "contents", "base", "initializers"
-_SYMBOLS = Axis, Variable, Parameter
+H = TypeVar("H", bound=Hashable)
+T = TypeVar("T")
+_REMEMBERED = 2048
+_PLAIN = frozenset([int, bool, str, bytes, type(None)])
 
 
 class Fingerprint(NamedTuple):
@@ -26,42 +30,99 @@ class Fingerprint(NamedTuple):
     axes: tuple[Axis, ...]
 
 
-_KNOWN: weakref.WeakKeyDictionary[Stage | Kernel, Fingerprint] = weakref.WeakKeyDictionary()
-
-
 def fingerprint(subject: Stage | Kernel) -> Fingerprint:
     """Every field counts but locations, and the contents of constants that are never folded."""
-    if (found := _KNOWN.get(subject)) is None:
-        found = _KNOWN[subject] = _KernelHasher().fingerprint(subject)
+    own = vars(subject)
+    if (found := own.get("_fingerprint")) is None:
+        found = own["_fingerprint"] = _Numbering().fingerprint(subject)
     return found
 
 
-class _KernelHasher(Hasher):
+def by_fingerprint(analysis: Callable[[Stage, H], T]) -> Callable[[Stage, H], T]:
+    """Memoizes a function of a stage's structure, whose result has no axis or tensor in it."""
+    known: dict[tuple[str, H], T] = {}
+
+    @functools.wraps(analysis)
+    def memoized(stage: Stage, other: H) -> T:
+        if (found := known.get(key := (fingerprint(stage).key, other))) is None:
+            if len(known) >= _REMEMBERED:
+                known.clear()
+            found = known[key] = analysis(stage, other)
+        return found
+
+    return memoized
+
+
+@functools.lru_cache(_REMEMBERED)
+def _digest(form: tuple[Any, ...]) -> str:
+    hasher = Hasher()
+    return hasher.digest(hasher.serialize(form))
+
+
+class _Numbering:
+    """Gives a nested tuple with numbers for nodes and tensors, which is much cheaper than text."""
+
     def __init__(self) -> None:
-        super().__init__()
-        self._tensors: dict[Tensor, str] = {}
+        self._tensors: dict[Tensor, int] = {}
+        self._numbers: dict[Node, int] = {}
+        self._lines: list[tuple[Any, ...]] = []
 
     def fingerprint(self, subject: Stage | Kernel) -> Fingerprint:
-        texts = [self.record(subject)]
-        tensors = tuple(self._tensors)
-        for tensor in tensors:
-            base = tensor.base and self._tensors.get(tensor.base, "another")
-            contents = None if tensor.folded is None else tensor.folded.tobytes()
-            texts.append(f"{self.record(tensor, *_TENSOR_IDENTITY)}{base}{contents!r}")
-        axes = tuple(x for x in self.numbers if isinstance(x, Axis))
-        return Fingerprint(self.digest(*texts), tensors, axes)
+        tensors = self._tensors
+        if isinstance(subject, Stage):
+            for write in subject.writes:
+                tensors.setdefault(write.tensor, len(tensors))
+            self._define(subject.all_axes)
+            self._define(subject.nodes)
+        record = self._record(subject)
+        described = [
+            (x.shape, x.dtype, x.base and tensors.get(x.base, -1), _contents(x)) for x in tensors
+        ]
+        axes = [x for x in self._numbers if isinstance(x, Axis)]
+        key = _digest((record, tuple(self._lines), tuple(described)))
+        return Fingerprint(key, tuple(tensors), tuple(axes))
 
-    def serialize_object(self, field: Any) -> str:
+    def _record(self, record: Any) -> tuple[Any, ...]:
+        kind: type = type(record)
+        return self._form(tuple([getattr(record, name) for name in field_names(kind)]))  # type: ignore[no-any-return]
+
+    def _form(self, field: Any) -> Any:
+        if isinstance(field, tuple):
+            return tuple([x if type(x) in _PLAIN else self._form(x) for x in field])
+        if isinstance(field, Node):
+            if field not in self._numbers:
+                self._define(topological([field], self._numbers))
+            return self._numbers[field]
         if isinstance(field, Tensor):
-            return self._tensors.setdefault(field, f"@{len(self._tensors)}")
+            return self._tensors.setdefault(field, len(self._tensors))
+        if isinstance(field, Write | Reduction):
+            return self._record(field)
         if isinstance(field, Stage):
-            return self.serialize(fingerprint(field))
-        return super().serialize_object(field)
+            return self._form(fingerprint(field))
+        if isinstance(field, frozenset | dict):
+            return tuple(sorted(map(self._form, field.items() if type(field) is dict else field)))
+        return field
 
-    def serialize_node(self, node: Node) -> str:
-        if type(node) is Affine:  # terms with equal factors are in order of creation
-            return (
-                f"{sorted(zip(map(self.numbers.get, node.terms), node.coefficients))}{node.offset}"
-            )
-        # The first field of a symbol only tells it apart, which its number does here.
-        return self.serialize(node.fields[isinstance(node, _SYMBOLS) :])
+    def _define(self, nodes: Iterable[Any]) -> None:
+        """Operands come first."""
+        numbers, lines, tensors = self._numbers, self._lines, self._tensors
+        for node in nodes:
+            if node in numbers:
+                continue
+            kind, line = type(node), node.fields
+            if kind is Affine:  # terms with equal factors are in order of creation
+                line = node.offset, *sorted(zip(map(numbers.get, node.terms), node.coefficients))
+            elif kind is Load:
+                line = tensors.setdefault(node.tensor, len(tensors)), numbers[node.offset]
+            elif kind is Variable or isinstance(node, Axis):  # its number stands for its name
+                line = self._form(line[1:])
+            elif line == node.operands:
+                line = tuple(map(numbers.get, line))
+            else:
+                line = self._form(line)
+            numbers[node] = len(lines)
+            lines.append((kind.__name__, line))
+
+
+def _contents(tensor: Tensor) -> bytes | None:
+    return None if tensor.folded is None else tensor.folded.tobytes()

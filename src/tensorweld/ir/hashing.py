@@ -35,7 +35,7 @@ def hash_graph(graph: Graph, constant_bytes: int) -> str | None:
 
 
 @functools.cache
-def _field_names(kind: type, *left_out: str) -> tuple[str, ...]:
+def field_names(kind: type, *left_out: str) -> tuple[str, ...]:
     names = (field.name for field in dataclasses.fields(kind))
     return tuple(name for name in names if name not in _DEBUG_INFO + left_out)
 
@@ -53,7 +53,7 @@ class Hasher:
 
     def record(self, record: Any, *left_out: str) -> str:
         kind: type = type(record)
-        names = _field_names(kind, *left_out)
+        names = field_names(kind, *left_out)
         return self.serialize(tuple([getattr(record, name) for name in names]))
 
     def serialize(self, field: Any) -> str:

@@ -10,6 +10,7 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from tensorweld.cached import cached_property
 from tensorweld.ir.node import Value
 from tensorweld.ir.ops import scalar
 from tensorweld.ir.types import BOOL, I64, Shape, TensorType, row_major_strides, scalar_type
@@ -29,9 +30,11 @@ class _Ranged:
 
 
 class Index(Value, _Ranged):
+    type, types, shape, dtype = _INDEX, (_INDEX,), (), I64
+
     def _set_types(self) -> None:
-        lo, hi = self.bounds()
-        vars(self).update(type=_INDEX, types=(_INDEX,), shape=(), dtype=I64, lo=lo, hi=hi)
+        own = self.__dict__
+        own["lo"], own["hi"] = self.bounds()
 
     def bounds(self) -> tuple[int, int]:
         raise TypeError("Index is abstract")
@@ -47,9 +50,7 @@ class Index(Value, _Ranged):
 
     def stride(self, axis: Index) -> int | None:
         """The coefficient of an axis, or None if the index is not affine in it."""
-        terms, _ = self.parts
-        uneven = any(axis in term.symbols for term in terms if term is not axis)
-        return None if uneven else terms.get(axis, 0)
+        return 1 if self is axis else None if axis in self.symbols else 0
 
     def __add__(self, other: Any) -> Index:
         if isinstance(other, Index):
@@ -101,9 +102,17 @@ class Affine(Index):
             hi += factor * (term.hi if factor > 0 else term.lo)
         return lo, hi
 
-    @property
+    @cached_property
     def parts(self) -> tuple[dict[Index, int], int]:
         return dict(zip(self.terms, self.coefficients)), self.offset
+
+    @cached_property
+    def _strides(self) -> dict[Index, int | None]:
+        uneven = [x for term in self.terms if not isinstance(term, Axis) for x in term.symbols]
+        return dict(zip(self.terms, self.coefficients)) | dict.fromkeys(uneven)
+
+    def stride(self, axis: Index) -> int | None:
+        return self._strides.get(axis, 0)
 
 
 class FloorDiv(Index):
@@ -178,7 +187,7 @@ def axes_in(indices: Iterable[Index]) -> tuple[Axis, ...]:
 
 
 def volume(axes: Iterable[Axis]) -> int:
-    return math.prod(axis.extent for axis in axes)
+    return math.prod([axis.extent for axis in axes])
 
 
 def linear(products: Iterable[tuple[Index, int]], offset: int = 0) -> Index:
@@ -187,23 +196,26 @@ def linear(products: Iterable[tuple[Index, int]], offset: int = 0) -> Index:
     for index, factor in products:
         if index.lo == index.hi:
             offset += index.lo * factor
-        elif isinstance(index, Affine):
+        elif type(index) is Affine:
             offset += index.offset * factor
             for term, inner in zip(index.terms, index.coefficients):
                 terms[term] = terms.get(term, 0) + inner * factor
         else:
             terms[index] = terms.get(index, 0) + factor
-    terms = {term: factor for term, factor in terms.items() if factor}
-    if len(terms) == 1 and not offset and 1 in terms.values():
-        return next(iter(terms))
+    if 0 in terms.values():
+        terms = {term: factor for term, factor in terms.items() if factor}
+    if len(terms) < 2:
+        if not offset and 1 in terms.values():
+            return next(iter(terms))
+        return Affine(tuple(terms), tuple(terms.values()), offset)
     for term, factor in terms.items():
-        if isinstance(term, Mod) and len(terms) > 1:
+        if type(term) is Mod:
             quotient = term.x // term.divisor
             if terms.get(quotient) == factor * term.divisor:
                 rest = [pair for pair in terms.items() if pair[0] not in (term, quotient)]
                 return linear([*rest, (term.x, factor)], offset)
-    ordered = sorted(terms, key=lambda term: (-abs(terms[term]), term.serial))
-    return Affine(tuple(ordered), tuple(terms[term] for term in ordered), offset)
+    _, _, ordered, factors = zip(*sorted([(-abs(n), x.serial, x, n) for x, n in terms.items()]))
+    return Affine(ordered, factors, offset)
 
 
 def _separate(x: Index, unit: int) -> tuple[Index, Index]:

@@ -162,12 +162,12 @@ class Stage:
         loads = [node for node in self.nodes if isinstance(node, Load)]
         return list(dict.fromkeys(loads + loads_in(self.all_bounds))) if self.all_bounds else loads
 
-    @property
+    @cached_property
     def accesses(self) -> list[tuple[Tensor, Index]]:
         accesses: tuple[Load | Write, ...] = *self.loads, *self.writes
         return [(x.tensor, x.offset) for x in accesses]
 
-    @property
+    @cached_property
     def all_axes(self) -> tuple[Axis, ...]:
         return self.axes + self.reduce_axes
 
@@ -175,11 +175,11 @@ class Stage:
     def accumulators(self) -> list[Variable]:
         return [x for reduction in self.reductions for x in reduction.accumulators]
 
-    @property
+    @cached_property
     def reduction_size(self) -> int:
         return volume(self.reduce_axes)
 
-    @property
+    @cached_property
     def points(self) -> int:
         return volume(self.all_axes)
 
@@ -188,13 +188,22 @@ class Stage:
         """Scalar operations: a cheap stand-in for cycles."""
         return self.points * len(self.nodes)
 
+    @cached_property
+    def typical_work(self) -> int:
+        return self.typical(self.all_axes) * len(self.nodes)
+
     def lanes(self, machine: Machine) -> int:
         """How many of its elements fill a vector register."""
+        return machine.vector_bytes // self._widest
+
+    @cached_property
+    def _widest(self) -> int:
         values = [n for n in self.nodes if isinstance(n, Value) and not isinstance(n, Index)]
-        sizes = {n for n in values if self.all_bounds and n.dtype is I64 and not n.symbols}
-        dtypes = {n.dtype for n in values if n not in sizes} or {I64}
+        if self.all_bounds:  # Sizes are no elements.
+            values = [n for n in values if n.dtype is not I64 or n.symbols]
+        dtypes = {n.dtype for n in values} or {I64}
         floats = [max(dtype.itemsize, 4) for dtype in dtypes if dtype.is_float]
-        return machine.vector_bytes // max(floats or [dtype.itemsize for dtype in dtypes])
+        return max(floats or [dtype.itemsize for dtype in dtypes])
 
     @property
     def reorders(self) -> bool:
@@ -207,7 +216,7 @@ class Stage:
 
     @cached_property
     def dynamic_axes(self) -> tuple[Axis, ...]:
-        return tuple(axis for axis in self.all_axes if self._bounds_on(axis))
+        return tuple(filter(self._bounds_on, self.all_axes)) if self.all_bounds else ()
 
     def _bounds_on(self, axis: Axis) -> list[Index]:
         bounds = self.all_bounds if axis in self.reduce_axes else self.bounds
@@ -239,7 +248,7 @@ class Stage:
 
     def typical(self, axes: Iterable[Axis]) -> int:
         """The points of these axes that are within the bounds in a typical call."""
-        return math.prod(self._typical.get(axis, axis.extent) for axis in axes)
+        return math.prod([self._typical.get(axis, axis.extent) for axis in axes])
 
     @cached_property
     def masked(self) -> Stage:
@@ -288,7 +297,7 @@ class Stage:
             found.append(pair)
         return found
 
-    @property
+    @cached_property
     def operand_loads(self) -> list[Load]:
         return [load for pair in self.operands for x in pair if (load := first_load(x))]
 

@@ -62,7 +62,7 @@ class _Interned(type):
         key = (cls, *fields)
         if (entry := _NODES.get(key)) is not None and (node := entry()) is not None:
             return node
-        node = super().__call__()
+        node = object.__new__(cls)  # type: ignore[arg-type]
         node._set_up(fields)
         entry = _Entry(node, _forget)
         entry.key = key
@@ -146,6 +146,8 @@ class Node(_Derived, metaclass=_Interned):
 
     def with_operands(self, operands: Iterable[Node]) -> Any:
         """The same op on other operands, given in the order of `operands`."""
+        if self.fields == self.operands:
+            return type(self)(*operands)
         remaining = iter(operands)
         fields = []
         for field in self.fields:
@@ -194,8 +196,9 @@ class Value(Node, _Typed):
     """Checks the fields and returns the result's type."""
 
     def _set_types(self) -> None:
-        result = self.infer()
-        vars(self).update(type=result, types=(result,), shape=result.shape, dtype=result.dtype)
+        own, result = self.__dict__, self.infer()
+        own["type"], own["types"] = result, (result,)
+        own["shape"], own["dtype"], _ = result
 
     @property
     def rank(self) -> int:

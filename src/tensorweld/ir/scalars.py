@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from tensorweld.cached import cached_property
 from tensorweld.ir import index, ops
 from tensorweld.ir.index import Affine, Clip, FloorDiv, Index, IndexCast, Mod, Within
 from tensorweld.ir.location import UNKNOWN, Location
@@ -44,11 +45,11 @@ class Tensor:
     def type(self) -> TensorType:
         return TensorType(self.shape, self.dtype)
 
-    @property
+    @cached_property
     def size(self) -> int:
         return math.prod(self.shape)
 
-    @property
+    @cached_property
     def nbytes(self) -> int:
         return self.size * self.dtype.itemsize
 
@@ -96,6 +97,8 @@ def loads_in(roots: Iterable[Value]) -> list[Load]:
 
 def first_load(x: Node) -> Load | None:
     """If x is one access to memory, perhaps widened: an element, or a word of adjacent ones."""
+    if type(x) is Load:
+        return x
     parts = x.parts if isinstance(x, ops.Word) else [x]
     first, *others = (part.x if isinstance(part, ops.Convert) else part for part in parts)
     if not isinstance(first, Load):
@@ -175,6 +178,8 @@ def _decide(direction: str, difference: Index) -> Value | None:
 
 def simplify(node: Any) -> Any:
     """An equal expression. Arithmetic on indices stays index arithmetic if it cannot wrap."""
+    if node.dtype.is_float and type(node) is not ops.Select and type(node) is not ops.Convert:
+        return node
     match node:
         case ops.Select(ops.Splat() as condition, if_true, if_false):
             return if_true if condition.value else if_false
@@ -196,23 +201,15 @@ def simplify(node: Any) -> Any:
     return node
 
 
-def _rebuild(node: Node, xs: list[Any]) -> Any:
-    match node:
-        case Affine():
-            return index.linear(zip(xs, node.coefficients), node.offset)
-        case FloorDiv():
-            return xs[0] // node.divisor
-        case Mod():
-            return xs[0] % node.divisor
-        case Clip():
-            return index.clip(xs[0], node.low, node.high)
-        case Within():
-            return index.within(xs[0], node.low, node.high)
-        case IndexCast():
-            return to_index(xs[0])
-        case Load():
-            return load(node.tensor, xs[0])
-    return simplify(node.with_operands(xs))
+_REBUILDERS: dict[type[Node], Callable[[Any, list[Any]], Value]] = {
+    Affine: lambda node, xs: index.linear(zip(xs, node.coefficients), node.offset),
+    FloorDiv: lambda node, xs: xs[0] // node.divisor,
+    Mod: lambda node, xs: xs[0] % node.divisor,
+    Clip: lambda node, xs: index.clip(xs[0], node.low, node.high),
+    Within: lambda node, xs: index.within(xs[0], node.low, node.high),
+    IndexCast: lambda node, xs: to_index(xs[0]),
+    Load: lambda node, xs: load(node.tensor, xs[0]),
+}
 
 
 class Substitution:
@@ -220,13 +217,21 @@ class Substitution:
 
     def __init__(self, replacements: Mapping[Any, Value]) -> None:
         self._new: dict[Node, Any] = dict(replacements)
-        self._symbols = frozenset().union(*(node.symbols for node in replacements))
-
-    def __contains__(self, node: Any) -> bool:
-        return node in self._new or self._symbols.isdisjoint(node.symbols)
+        self._symbols = frozenset().union(*[node.symbols for node in replacements])
 
     def __call__(self, root: Value) -> Any:
-        new = self._new
-        for node in topological([root], self):
-            new[node] = _rebuild(node, [new.get(operand, operand) for operand in node.operands])
-        return new.get(root, root)
+        new, is_untouched = self._new, self._symbols.isdisjoint
+        if root in new or is_untouched(root.symbols):
+            return new.get(root, root)
+        path: list[tuple[Node, Iterator[Node]]] = [(root, iter(root.operands))]
+        while path:
+            node, unvisited = path[-1]
+            for x in unvisited:
+                if x not in new and not is_untouched(x.symbols):
+                    path.append((x, iter(x.operands)))
+                    break
+            else:
+                xs = [new.get(x, x) for x in node.operands]
+                rebuild, _ = _REBUILDERS.get(type(node)), path.pop()
+                new[node] = rebuild(node, xs) if rebuild else simplify(node.with_operands(xs))
+        return new[root]

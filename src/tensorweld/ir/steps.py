@@ -92,7 +92,7 @@ class Kernel(Step):
     """The tensors that exist only one tile at a time, and the elements in a tile."""
     is_threaded: bool = False
 
-    @property
+    @cached_property
     def reduces(self) -> bool:
         return any(stage.reductions for stage in self.stages)
 
@@ -123,13 +123,28 @@ class Kernel(Step):
     @cached_property
     def typical_extents(self) -> tuple[int, ...]:
         """Those of the fused axes in a typical call."""
+        if not any(stage.dynamic_axes for stage in self.stages):
+            return self.extents
         pairs = (zip(self.stages, axes) for axes in self.fused_axes)
         return tuple(max(stage.typical([axis]) for stage, axis in each) for each in pairs)
+
+    @cached_property
+    def consumes(self) -> Tensors:
+        return super().consumes
 
     @cached_property
     def writer_of(self) -> dict[Tensor, int]:
         """The position of a stage that writes each tensor."""
         return {w.tensor: n for n, stage in enumerate(self.stages) for w in stage.writes}
+
+    @cached_property
+    def offsets_written(self) -> dict[Tensor, list[tuple[int, Index]]]:
+        """For each tensor, its writes, each with its stage's position."""
+        found: dict[Tensor, list[tuple[int, Index]]] = {}
+        for position, stage in enumerate(self.stages):
+            for write in stage.writes:
+                found.setdefault(write.tensor, []).append((position, write.offset))
+        return found
 
     def tiled_axes_of(self, position: int) -> tuple[int, ...]:
         """The tiled axes that a stage depends on: all, unless `schedule.compute_at` put it here."""
@@ -138,13 +153,12 @@ class Kernel(Step):
 
     @cached_property
     def uses(self) -> Tensors:
-        loaded = (load.tensor for stage in self.stages for load in stage.loads)
-        return _distinct(tensor for tensor in loaded if tensor not in self.scratch)
+        loaded = [load.tensor for stage in self.stages for load in stage.loads]
+        return _distinct([tensor for tensor in loaded if tensor not in self.scratch])
 
     @cached_property
     def writes(self) -> Tensors:
-        written = (write.tensor for stage in self.stages for write in stage.writes)
-        return _distinct(tensor for tensor in written if tensor not in self.scratch)
+        return tuple([tensor for tensor in self.writer_of if tensor not in self.scratch])
 
 
 @dataclass(frozen=True, eq=False)

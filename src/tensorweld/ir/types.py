@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -25,6 +26,8 @@ class Kind(Enum):
     FLOAT = auto()
     COMPLEX = auto()
     TOKEN = auto()
+
+    __hash__ = object.__hash__  # An enum's own is Python code.
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -52,36 +55,36 @@ class DType:
     def itemsize(self) -> int:
         return self.numpy.itemsize
 
-    @property
+    @cached_property
     def is_bool(self) -> bool:
         return self.kind is Kind.BOOL
 
-    @property
+    @cached_property
     def is_signed(self) -> bool:
         return self.kind is Kind.SIGNED
 
-    @property
+    @cached_property
     def is_integer(self) -> bool:
         return self.kind is Kind.SIGNED or self.kind is Kind.UNSIGNED
 
-    @property
+    @cached_property
     def is_float(self) -> bool:
         return self.kind is Kind.FLOAT
 
-    @property
+    @cached_property
     def is_complex(self) -> bool:
         return self.kind is Kind.COMPLEX
 
-    @property
+    @cached_property
     def is_inexact(self) -> bool:
         return self.is_float or self.is_complex
 
-    @property
+    @cached_property
     def is_narrow(self) -> bool:
         """Whether processors lack arithmetic on this type."""
         return self.bits < 32 if self.is_float else self.is_integer and self.bits < 8
 
-    @property
+    @cached_property
     def limits(self) -> tuple[int, int]:
         """The least and the greatest value of an integer or boolean type."""
         if self.is_signed:
@@ -177,7 +180,7 @@ class TensorType(NamedTuple):
         return TensorType(tuple(shape), self.dtype)
 
     def with_dtype(self, dtype: DType) -> TensorType:
-        return TensorType(self.shape, dtype, self.bounded)
+        return self if dtype is self.dtype else TensorType(self.shape, dtype, self.bounded)
 
 
 def reinterpret(array: Array, type_: TensorType) -> Array:
@@ -185,6 +188,7 @@ def reinterpret(array: Array, type_: TensorType) -> Array:
     return np.ascontiguousarray(array).reshape(-1).view(type_.dtype.numpy).reshape(type_.shape)
 
 
+@functools.cache
 def scalar_type(dtype: DType) -> TensorType:
     return TensorType((), dtype)
 

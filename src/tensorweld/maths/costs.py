@@ -16,6 +16,13 @@ def cost(node: Node) -> int:
     """It is the same at every rank, and 0 for a node that is not elementwise."""
     if not isinstance(node, ops.Elementwise):
         return 0
+    own = vars(node)
+    if (found := own.get("_cost")) is None:
+        found = own["_cost"] = _elementwise_cost(node)
+    return found
+
+
+def _elementwise_cost(node: ops.Elementwise) -> int:
     if node.dtype.is_complex or node.inputs[0].dtype.is_complex:
         return _COMPLEX_FUNCTION if isinstance(node, ops.Function) else _COMPLEX_ARITHMETIC
     if isinstance(node, ops.WordDot):

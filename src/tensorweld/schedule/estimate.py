@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Iterator
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 from tensorweld import maths
 from tensorweld.ir import costs, ops
@@ -15,6 +17,7 @@ from tensorweld.ir.walk import topological
 
 _HOISTED = 16
 """What takes no more different values than this is computed once, outside the loops."""
+_TERMS: WeakKeyDictionary[Stage, tuple[list[_Term], list[_Term]]] = WeakKeyDictionary()
 
 
 def interior_stride(x: Index, axis: Axis) -> int | None:
@@ -25,6 +28,8 @@ def interior_stride(x: Index, axis: Axis) -> int | None:
 
 def peeled_stride(offset: Index, axis: Axis) -> int | None:
     """The stride along an axis, once its loop has been peeled where clipping starts and ends."""
+    if (stride := offset.stride(axis)) is not None:
+        return stride
     total = 0
     for term, factor in offset.parts[0].items():
         if term is axis:
@@ -80,6 +85,40 @@ def may_vectorize(stage: Stage, axis: Axis) -> bool:
     return all(w.offset.stride(axis) and axis not in w.guard.symbols for w in stage.writes)
 
 
+class _Term(NamedTuple):
+    """What is known of a node's cost whichever axis is vectorized."""
+
+    node: Node
+    unit: float
+    values: int
+    """How many it takes, or 0 if it depends on a variable."""
+    offset: Index | None
+    """If it is a load. That of a word counts words."""
+
+
+def _terms_of(stage: Stage) -> tuple[list[_Term], list[_Term]]:
+    """Inside the reduction loops, and outside them."""
+    if found := _TERMS.get(stage):
+        return found
+    words = (x for x in stage.summand_nodes if isinstance(x, ops.Word))
+    word_of: dict[Node, ops.Word] = {load: word for word in words if (load := first_load(word))}
+    merged = {*topological(x for word in word_of.values() for x in word.parts[1:])}
+    counts: dict[frozenset[Any], int] = {}
+
+    def terms(nodes: Iterable[Node]) -> Iterator[_Term]:
+        for node in nodes:
+            if (unit := scalar_cost(node)) and node not in merged:
+                if (symbols := node.symbols) not in counts:
+                    counts[symbols] = 0 if Variable in map(type, symbols) else volume(symbols)
+                offset = node.offset if isinstance(node, Load) else None
+                if offset and node in word_of:
+                    offset //= len(word_of[node].parts)
+                yield _Term(node, unit, counts[symbols], offset)
+
+    _TERMS[stage] = [*terms(stage.summand_nodes)], [*terms(stage.write_nodes)]
+    return _TERMS[stage]
+
+
 def estimate(stage: Stage, axis: Axis | None, lanes: int, dense: Container[Node] = ()) -> float:
     """`dense` are expressions to be counted as contiguous loads."""
     extent = axis.extent if axis else 1
@@ -87,33 +126,28 @@ def estimate(stage: Stage, axis: Axis | None, lanes: int, dense: Container[Node]
     vectors = -(-extent // width) + costs.RAGGED_TAIL * ((extent % width or width).bit_count() > 1)
     is_horizontal = axis in stage.reduce_axes
 
-    words = (x for x in stage.summand_nodes if isinstance(x, ops.Word))
-    word_of: dict[Node, ops.Word] = {load: word for word in words if (load := first_load(word))}
-    merged = {*topological(x for word in word_of.values() for x in word.parts[1:])}
+    has_operands, (summands, written) = bool(stage.operands), _terms_of(stage)
 
-    def cost(nodes: Iterable[Node], points: int, is_summand: bool) -> float:
+    def cost(terms: Iterable[_Term], points: int, is_summand: bool) -> float:
         total = 0.0
-        for node in (node for node in nodes if node not in merged):
-            has_variable = any(isinstance(symbol, Variable) for symbol in node.symbols)
-            varies = axis in node.symbols or (has_variable and not is_horizontal)
-            unit: float = scalar_cost(node)
-            if axis and varies and isinstance(node, Load) and node not in dense:
-                parts = len(word_of[node].parts) if node in word_of else 1
-                unit = _access_cost(stage, node.offset // parts, axis, width, is_store=False)
-            elif axis and varies and node in dense and not isinstance(node, Load):
+        for node, unit, values, offset in terms:
+            varies = axis in node.symbols or (not values and not is_horizontal)
+            if axis and varies and offset and node not in dense:
+                unit = _access_cost(stage, offset, axis, width, is_store=False)
+            elif axis and varies and not offset and node in dense:
                 unit = 0  # it is computed as the operand is packed
-            if not has_variable and volume(node.symbols) <= _HOISTED < points:
-                total += unit * volume(node.symbols)
+            if 0 < values <= _HOISTED < points:
+                total += unit * values
             elif is_horizontal and not is_summand:
                 total += unit * points
             else:
-                is_operand = is_summand and stage.operands and isinstance(node, Load)
-                unit *= costs.OPERAND_REUSE if is_operand and unit <= 1 and not is_horizontal else 1
+                if offset and is_summand and has_operands and unit <= 1 and not is_horizontal:
+                    unit *= costs.OPERAND_REUSE
                 total += unit * points / extent * (vectors if varies or is_summand else 1)
         return total
 
     outputs = stage.points if stage.is_scan else volume(stage.axes)
-    total = cost(stage.summand_nodes, stage.points, True) + cost(stage.write_nodes, outputs, False)
+    total = cost(summands, stage.points, True) + cost(written, outputs, False)
     for reduction in stage.reductions:
         combining = total_cost(reduction.body.nodes) - len(reduction.body.params)
         each = max(combining - reduction.contracts, 0 if axis else costs.LATENCY)

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from tensorweld.ir import costs
+from tensorweld.ir.fingerprints import by_fingerprint
 from tensorweld.ir.index import Axis, Clip, Within, volume
 from tensorweld.ir.kernel import Stage
 from tensorweld.ir.loops import padded, strip_mine
@@ -54,6 +55,7 @@ def best_vector_axis(stage: Stage, lanes: int) -> tuple[Axis | None, float]:
     return ranked[min(stage.knobs.vector, len(options))]
 
 
+@by_fingerprint
 def stage_cycles(stage: Stage, machine: Machine) -> float:
     return best_vector_axis(collapse(stage), stage.lanes(machine))[1]
 

@@ -57,8 +57,10 @@ class Elementwise(Value):
     compute: ClassVar[Callable[..., Any]]
 
     def infer(self) -> TensorType:
-        first, *others = self.inputs
-        self.require(all(x.type == first.type for x in others), "the operands differ in type")
+        first = self.inputs[0]
+        for x in self.inputs:
+            if x.type != first.type:
+                self.require(False, "the operands differ in type")
         self.require(first.dtype.kind in self.kinds, "it is not defined on this element type")
         return first.type.with_dtype(self.result_dtype(first.dtype))
 
