@@ -17,7 +17,8 @@ SHAPES = {
     "few short rows": ((3, 12), 1),
     "two steps": ((2, 160), 1),
     "two tables of turns": ((1 << 16,), 1),
-    "a large prime": ((3, 2 * 37), 1),
+    "primes in loops": ((17 * 23, 9), 2),
+    "a large prime": ((3, 2 * 211), 1),
     "three axes": ((3, 4, 2), 3),
 }
 

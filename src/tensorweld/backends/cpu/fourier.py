@@ -10,7 +10,7 @@ from __future__ import annotations
 import cmath
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -30,6 +30,8 @@ from tensorweld.ir.loops import padded
 from tensorweld.ir.ops.fourier import small_factors
 from tensorweld.ir.types import DType, TensorType
 
+_LARGEST_WRITTEN_OUT = 13
+"""The code for a prime grows with its square, so a larger one gets loops."""
 _PADDING_ROWS = 13
 """Spare rows, so that the areas of scratch do not compete for the same sets of the cache."""
 
@@ -47,6 +49,9 @@ class _Panel(NamedTuple):
     mask: Register | None = None
 
 
+_Store = Callable[[Sequence[Register | int], Sequence[_Complex]], None]
+
+
 def fft_function(
     module: ModuleBuilder, type_: TensorType, instrument: tasks.Instrument | None
 ) -> tuple[tasks.TaskFunction, int]:
@@ -58,12 +63,14 @@ def fft_function(
     height = n + -n % lanes + _PADDING_ROWS
     code = _Emitter(out, type_.dtype, lanes)
     parts, scratch = _Complex(*tasks.buffers_of(out, 2)), tasks.own_scratch(out)
-    scratch_bytes = 4 * height * lanes * itemsize
+    radices = _radices(n, module.machine.vector_registers // 2)
+    looped = [x for x in small_factors(n) or () if x > _LARGEST_WRITTEN_OUT]
+    scratch_bytes = (6 if looped else 4) * height * lanes * itemsize
     if instrument:
         instrument(out, [*parts, scratch], scratch_bytes)
-    areas = [out.address(scratch, code.element, at * height * lanes) for at in range(4)]
+    areas = [out.address(scratch, code.element, at * height * lanes) for at in range(6)]
     spare = itertools.cycle(_Panel(_Complex(*areas[at : at + 2]), lanes) for at in (0, 2))
-    radices = _radices(n, module.machine.vector_registers // 2)
+    folded = _Panel(_Complex(*areas[4:]), lanes)
     count = panels if columns == 1 else batch * panels
     with tasks.counted_loop(out, count, over_tasks=True) as task:
         first = out.binary("mul", out.binary("urem", task, panels), lanes)
@@ -82,7 +89,8 @@ def fft_function(
             home = _Panel(starts, columns, code.lanes_before(columns, first))
             stops = [home, *itertools.islice(spare, len(radices) - 1), home]
         for at, radix in enumerate(radices):
-            code.stockham_pass(stops[at], stops[at + 1], n, math.prod(radices[:at]), radix)
+            done, room = math.prod(radices[:at]), folded if radix in looped else None
+            code.stockham_pass(stops[at], stops[at + 1], n, done, radix, room)
         if columns == 1:
             code.transpose_signals(parts, signals, stops[-1], n, inward=False)
     return tasks.define(out, count), scratch_bytes
@@ -105,23 +113,87 @@ class _Emitter:
         self._out, self._dtype, self._lanes = out, dtype, lanes
         self.element = memory_type(dtype)
 
-    def stockham_pass(self, source: _Panel, target: _Panel, n: int, done: int, radix: int) -> None:
-        """`done` is the product of the earlier radices."""
+    def stockham_pass(
+        self, source: _Panel, target: _Panel, n: int, done: int, radix: int, room: _Panel | None
+    ) -> None:
+        """`done` is the product of the earlier radices. A large prime needs `room`."""
         out, spacing, rest = self._out, n // radix, n // done
         powers = np.outer(range(rest // radix), range(1, radix))
         twiddles = np.exp(-2j * np.pi * powers / rest).view(float).astype(self._dtype.numpy)
         with tasks.counted_loop(out, spacing) as row:
             source = self._from_row(source, row)
-            results = self._dft([self._load(source, k * spacing) for k in range(radix)])
             group = out.binary("udiv", row, done)
             skipped = out.binary("mul", group, done * (radix - 1))
             target = self._from_row(target, out.binary("add", row, skipped))
             first_twiddle = out.binary("mul", group, 2 * (radix - 1))
             own_twiddles = out.address(out.table(twiddles), self.element, first_twiddle)
-            for k in range(1, radix if rest > radix else 1):
-                twiddle = (self._load_splat(own_twiddles, 2 * k - at) for at in (2, 1))
-                results[k] = self._product(results[k], *twiddle)
-            self._store_rows([(target, k * done) for k in range(radix)], results)
+
+            def store(frequencies: Sequence[Register | int], results: Sequence[_Complex]) -> None:
+                ks = [literal("i64", k) if isinstance(k, int) else k for k in frequencies]
+                turned = list(results)
+                for at, k in enumerate(ks if rest > radix else ()):
+                    if frequencies[at] != 0:
+                        pair = out.address(own_twiddles, self.element, out.binary("mul", k, 2))
+                        twiddle = (self._load_splat(pair, part) for part in (-2, -1))
+                        turned[at] = self._product(results[at], *twiddle)
+                rows = (self._from_row(target, out.binary("mul", k, done)) for k in ks)
+                self._store_rows([(panel, 0) for panel in rows], turned)
+
+            if room:
+                self._looped_dft(source, spacing, radix, room, store)
+            else:
+                given = [self._load(source, k * spacing) for k in range(radix)]
+                store(range(radix), self._dft(given))
+
+    def _looped_dft(
+        self, source: _Panel, spacing: int, n: int, room: _Panel, store: _Store
+    ) -> None:
+        """`_dft_odd` as a product with a table, a register tile of frequencies at a time."""
+        out, half, first = self._out, n // 2, self._load(source, 0)
+        total = self._variable(first)
+        with tasks.counted_loop(out, half) as j:
+            rows = out.binary("add", j, 1), out.binary("sub", literal("i64", n - 1), j)
+            pair = [
+                self._load(self._from_row(source, out.binary("mul", x, spacing)), 0) for x in rows
+            ]
+            folded = [self._each(opcode, *pair) for opcode in ("fadd", "fsub")]
+            for at, z in enumerate(folded):
+                self._store(self._from_row(room, out.binary("mul", j, 2)), at, z)
+            self._store(total, 0, self._each("fadd", self._load(total, 0), folded[0]))
+        store([0], [self._load(total, 0)])
+
+        # The last tile overlaps the one before it.
+        tile = min(out.module.machine.vector_registers // 4 - 1, 6)
+        starts = np.minimum(range(0, half, tile), half - tile)
+        powers = np.arange(1, half + 1)[:, None] * (starts[:, None, None] + range(1, tile + 1))
+        table = np.exp(2j * np.pi * (powers % n) / n).view(float).astype(self._dtype.numpy)
+        with tasks.counted_loop(out, len(starts)) as number:
+            zero = _Complex(self._number(0), self._number(0))
+            sums = [[self._variable(start) for _ in range(tile)] for start in (first, zero)]
+            with tasks.counted_loop(out, half) as j:
+                entry = out.binary("add", out.binary("mul", number, half), j)
+                factors = out.address(
+                    out.table(table), self.element, out.binary("mul", entry, 2 * tile)
+                )
+                for part, accumulators in enumerate(sums):
+                    z = self._load(self._from_row(room, out.binary("mul", j, 2)), part)
+                    for k, own in enumerate(accumulators):
+                        factor = self._load_splat(factors, 2 * k + part)
+                        self._store(own, 0, self._plus_scaled(self._load(own, 0), z, factor))
+            start = out.intrinsic(
+                "umin", out.binary("mul", number, tile), literal("i64", half - tile)
+            )
+            for at, (cosines, sines) in enumerate(zip(*sums), 1):
+                even, odd = self._load(cosines, 0), self._times_i(self._load(sines, 0))
+                frequency = out.binary("add", start, at)
+                results = [self._each(opcode, even, odd) for opcode in ("fsub", "fadd")]
+                store([frequency, out.binary("sub", literal("i64", n), frequency)], results)
+
+    def _variable(self, z: _Complex) -> _Panel:
+        """One row on the stack, which LLVM promotes to registers."""
+        row = _Panel(_Complex(*(self._out.alloca(x.type, 64) for x in z)), self._lanes)
+        self._store(row, 0, z)
+        return row
 
     def transpose_signals(
         self, parts: _Complex, signals: Sequence[Register], panel: _Panel, n: int, inward: bool

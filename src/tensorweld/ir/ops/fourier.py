@@ -9,8 +9,8 @@ import numpy as np
 from tensorweld.ir.node import MultiOp, Value
 from tensorweld.ir.types import F32, F64, Array, TensorType
 
-LARGEST_PRIME = 31
-"""The code for a prime factor grows with its square."""
+LARGEST_PRIME = 199
+"""A prime factor costs that many multiply-adds an element. Past this, a convolution costs less."""
 
 
 def small_factors(n: int) -> list[int] | None:
