@@ -109,10 +109,14 @@ def error(got: Any, wanted: Any) -> float:
 
 
 def is_right(case: str, function: Any, args: list[Any], got: Any, peer: Any) -> bool:
-    """Where the two differ, ours must be about as near to the result in f64 as XLA's."""
+    """Where the two differ, ours must be about as near to the result in f64 as XLA's.
+
+    XLA is then told to round 16-bit floats after each op, as the specification does.
+    """
     tolerance = TOLERANCES[case.rpartition("/")[2]]
     if error(got, peer) <= tolerance:
         return True
+    peer = jax.jit(function, compiler_options={"xla_allow_excess_precision": False})(*args)
     with jax.enable_x64():
         exact = jax.jit(function)(*[np.asarray(x, float) if is_float(x) else x for x in args])
     return error(got, exact) <= 2 * error(peer, exact) + tolerance

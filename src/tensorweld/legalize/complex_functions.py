@@ -235,7 +235,7 @@ def _pow(z: Pair, w: Pair) -> Pair:
     return choose(w.equals(0) | z.equals(1), z.constant(1), result)
 
 
-def _hyperbolic(x: Value) -> tuple[Value, Value, Value]:
+def hyperbolic(x: Value) -> tuple[Value, Value, Value]:
     """sinh x and cosh x, both over a third number that is 1 unless they are near overflow."""
     large = Abs(x) > math.log(_largest(x)) - 1
     less_one = ops.Expm1(where(large, Abs(x) * 0.5, Abs(x)))
@@ -246,7 +246,7 @@ def _hyperbolic(x: Value) -> tuple[Value, Value, Value]:
 
 def _wave(in_phase: Value, quadrature: Value, y: Value) -> Pair:
     """in_phase * cosh y + i * quadrature * sinh y. An exact zero survives any other factor."""
-    sinh, cosh, rest = _hyperbolic(y)
+    sinh, cosh, rest = hyperbolic(y)
     re = where(in_phase.eq(0), in_phase, in_phase * cosh * rest)
     signed_zero = _copysign(quadrature, y)
     im = where(quadrature.eq(0), signed_zero, quadrature * sinh * rest)
@@ -263,7 +263,7 @@ def _cos(z: Pair) -> Pair:
 
 def _tanh(z: Pair) -> Pair:
     """(sinh x cosh x + i sin y cos y) / (sinh^2 x + cos^2 y), whose denominator cannot cancel."""
-    sinh, cosh, rest = _hyperbolic(z.re)
+    sinh, cosh, rest = hyperbolic(z.re)
     sin, cos = ops.Sin(z.im), ops.Cos(z.im)
     denominator = sinh * sinh + cos * cos
     re = where(Abs(z.re) > 20, ops.Sign(z.re), sinh * cosh / denominator)

@@ -29,6 +29,8 @@ _SCALAR_POINTS = 4
 _SHORT_AXIS = 4
 _UNROLLED_COST = 320
 _LONG_CHAIN = 32
+_MOST_CARRIED_BOOLEANS = 32
+"""LLVM keeps a longer vector of them in a scalar register each, from trip to trip."""
 
 
 @dataclass(frozen=True)
@@ -180,6 +182,8 @@ def _interleave_count(stage: Stage, axis: Axis, lanes: int) -> int:
     else:
         sums = sum(len(reduction.summands) for reduction in stage.reductions)
         wanted = 4 if cost * sums < _LONG_CHAIN else 2 if sums <= 4 else 1
+        if any(x.dtype.is_bool for reduction in stage.reductions for x in reduction.summands):
+            wanted = min(wanted, max(_MOST_CARRIED_BOOLEANS // lanes, 1))
     extent = stage.typical([axis])
     while wanted > 1 and extent < wanted * lanes * (2 if axis in stage.reduce_axes else 1):
         wanted //= 2

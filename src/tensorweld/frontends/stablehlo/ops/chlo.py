@@ -19,19 +19,21 @@ from tensorweld.frontends.stablehlo.mlir import MlirModule
 from tensorweld.frontends.stablehlo.ops.table import HANDLERS, handles
 from tensorweld.frontends.stablehlo.syntax import HloBlock, Operation
 from tensorweld.ir import ops
+from tensorweld.ir.accumulation import at_least
 from tensorweld.ir.dims import Dim
 from tensorweld.ir.location import UNKNOWN
 from tensorweld.ir.mlir_syntax import mlir_type
 from tensorweld.ir.node import Value
 from tensorweld.ir.ops.reductions import apply_each
 from tensorweld.ir.region import Region, scalar_parameters
-from tensorweld.ir.types import TensorType, scalar_type
+from tensorweld.ir.types import F32, DType, TensorType, scalar_type
 
 _EXPANDED = (
     "_asin_acos_kernel", "acos", "acosh", "asin", "asinh", "atan", "atanh", "bessel_i1e", "conj",
     "cosh", "erf_inv", "erfc", "is_inf", "is_neg_inf", "is_pos_inf", "mulhi", "next_after",
     "polygamma", "sinh", "square", "zeta",
 )  # fmt: skip
+_ROUNDED_ONCE = {f"chlo.{x}" for x in ("acos", "acosh", "asin", "asinh", "atanh", "cosh", "sinh")}
 _BROADCASTING = (
     "add", "and", "atan2", "compare", "complex", "divide", "maximum", "minimum", "multiply",
     "next_after", "or", "polygamma", "power", "remainder", "select", "shift_left",
@@ -70,10 +72,25 @@ def _expand(name: str, op: Operation, xs: tuple[Value, ...], result: TensorType)
     return Call(body, xs)
 
 
+def _in_one_piece(importer: Importer, op: Operation, x: Value, wide: DType) -> Value:
+    """jaxlib rounds each step of some to 16 bits, and spends three exponentials on sinh."""
+    x = ops.convert(x, wide)
+    if op.name in ("chlo.sinh", "chlo.cosh"):
+        from tensorweld.legalize.complex_functions import hyperbolic
+
+        sinh, cosh, rest = hyperbolic(x)
+        return (sinh if op.name == "chlo.sinh" else cosh) * rest
+    params = scalar_parameters([wide])
+    call = _expand(op.name, op, params, scalar_type(wide))
+    return apply_each(Region(params, tuple(leaves(importer.run(*call)))), x)[0]
+
+
 @handles(*(f"chlo.{name}" for name in _EXPANDED), elementwise=True)
 def _elementwise(importer: Importer, op: Operation, *xs: Value) -> Call | Value:
     is_dynamic = any(Dim in map(type, x.shape) for x in xs)
     is_kept = importer.portable and (op.name != "chlo.square" or op.type.dtype.is_complex)
+    if not importer.portable and op.name in _ROUNDED_ONCE and (dtype := op.type.dtype).is_float:
+        return ops.convert(_in_one_piece(importer, op, xs[0], at_least(dtype, F32)), dtype)
     if not (is_kept or is_dynamic):
         return _expand(op.name, op, xs, op.type.with_shape(xs[0].shape))
     params = scalar_parameters(x.dtype for x in xs)
