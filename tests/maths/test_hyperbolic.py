@@ -11,7 +11,7 @@ def test_functions_that_expand_are_rounded_once_up_to_overflow(dtype, ulps):
     special = [0, -0.0, np.inf, -np.inf, np.nan, 1e-30]
     x = np.concatenate([np.linspace(-edge, edge, 4001), np.linspace(-1, 1, 999), special])
     x, names = x.astype(dtype), ("sinh", "cosh", "arcsin", "arccos")
-    for name, got in zip(names, tw.jit(lambda x: [getattr(jnp, name)(x) for name in names])(x)):
+    for name, got in zip(names, tw.jit(lambda x: [getattr(jnp, f)(x) for f in names])(x)):
         with np.errstate(all="ignore"):
             wanted = getattr(np, name)(x.astype(float)).astype(dtype)
         finite, got = np.isfinite(wanted), np.asarray(got)
