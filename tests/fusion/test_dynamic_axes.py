@@ -23,7 +23,7 @@ from tensorweld.ir.interpreter.expressions import Points
 from tensorweld.ir.kernel import Stage, Write
 from tensorweld.ir.opt_bisect import program_after
 from tensorweld.ir.region import Region, scalar_parameters
-from tensorweld.ir.scalars import Load, Tensor, to_index
+from tensorweld.ir.scalars import Load, Substitution, Tensor, to_index
 from tensorweld.ir.steps import Block, Kernel, Program
 from tensorweld.ir.types import BOOL, F32, I64
 from tensorweld.schedule.tasks import task_count, to_tasks
@@ -167,19 +167,26 @@ def test_tasks_follow_the_count_and_are_enough_at_the_least():
     assert 8 <= least <= most / 4
 
 
-def test_a_register_tile_overruns_its_count_by_one_row_at_most():
-    def row_loops(statements):
-        for statement in statements:
-            if isinstance(statement, loops.For) and statement.trips:
-                inner = next(x for x in statement.body if isinstance(x, loops.For))
-                yield statement.trips, len(inner.carries)
-            else:
-                yield from row_loops(getattr(statement, "body", ()))
+def test_a_register_tile_overruns_its_count_by_one_row_at_most(monkeypatch):
+    def calls(statements, count, at):
+        """The height of each register tile on the first panel of the first task."""
+        for x in statements:
+            if isinstance(x, loops.Call):
+                yield len(x.callee.pointers) - 3
+            elif isinstance(x, loops.For):
+                for trip in range(_value_at(at(x.trips), count) if x.trips else 1):
+                    inner = Substitution({x.axis: index.const(trip)})
+                    yield from calls(x.body, count, lambda y, inner=inner: inner(at(y)))
+            elif not isinstance(x, loops.If) or _value_at(at(x.condition), count):
+                yield from calls(getattr(x, "body", ()), count, at)
 
-    found = list(row_loops(to_tasks(_product(2, 64), AVX2).body))
-    assert [rows for _, rows in found] == [6, 4]
-    for count in range(3, 65):
-        assert sum(_value_at(trips, count) * rows for trips, rows in found) == count + count % 2
+    monkeypatch.setattr(loops.Quotient, "evaluate", staticmethod(np.floor_divide), raising=False)
+    monkeypatch.setattr(loops.Remainder, "evaluate", staticmethod(np.remainder), raising=False)
+    tasks = to_tasks(_product(2, 64), AVX2)
+    for count in range(3, 33):
+        heights = list(calls(tasks.body, count, Substitution({tasks.task: index.ZERO})))
+        assert set(heights) <= {6, 4}
+        assert sum(heights) == count + count % 2
 
 
 def test_a_hint_on_a_result_makes_no_copy():

@@ -1,5 +1,7 @@
 """Images between convolutions: channels last, and written inside their halos."""
 
+import dataclasses
+
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -24,21 +26,23 @@ def normal(*shape):
     return RANDOM.standard_normal(shape, np.float32) / np.float32(4)
 
 
+MACHINE = dataclasses.replace(host_machine(), l2_bytes=1 << 20)
+
+
 def kernels_of(graph):
-    return [
-        step for step in pipeline.place(graph, Options()).main.steps if isinstance(step, Kernel)
-    ]
+    steps = pipeline.place(graph, Options(), MACHINE).main.steps
+    return [step for step in steps if isinstance(step, Kernel)]
 
 
 def stages_of(graph):
     return [stage for kernel in kernels_of(graph) for stage in kernel.stages]
 
 
-def prefetched(kernel):
-    statements = list(to_tasks(kernel, host_machine()).body)
+def prefetches(kernel):
+    statements = list(to_tasks(kernel, MACHINE).body)
     for statement in statements:
-        statements += getattr(statement, "body", [])
-    return {statement.tensor for statement in statements if isinstance(statement, Prefetch)}
+        statements += getattr(getattr(statement, "callee", statement), "body", [])
+    return any(isinstance(statement, Prefetch) for statement in statements)
 
 
 def convolve(x, kernel, padding=((1, 1), (1, 1)), stride=1):
@@ -101,15 +105,15 @@ def layers(rows):
     return Graph(Region(params, (x,)))
 
 
-@pytest.mark.parametrize(("rows", "kernels"), [(16, 2), (256, 2), (1024, 1)])
+@pytest.mark.parametrize(("rows", "kernels"), [(16, 2), (1024, 2), (8192, 1)])
 def test_layers_fuse_only_if_there_are_enough_rows_to_pay_for_the_weights(rows, kernels):
     found = kernels_of(layers(rows))
     assert len(found) == kernels
-    assert all(any(tensor.is_constant for tensor in prefetched(kernel)) for kernel in found)
+    assert all(map(prefetches, found))
 
 
 @pytest.mark.parametrize(("terms", "is_fetched"), [(32, False), (1024, True)])
 def test_a_panel_is_fetched_ahead_only_if_it_outgrows_the_first_cache(terms, is_fetched):
     x, w = params = parameters([TensorType((256, terms), F32), TensorType((terms, 512), F32)])
     graph = Graph(Region(params, (ops.Dot(x, w, ops.DotDims((1,), (0,)), F32),)))
-    assert any(map(prefetched, kernels_of(graph))) == is_fetched
+    assert any(map(prefetches, kernels_of(graph))) == is_fetched

@@ -24,6 +24,7 @@ _SMALL = Thresholds(
     partial_length=2,
     sum_block=2,
     panel_reuse=2,
+    microkernel_steps=6,
     epilogue_cycles=8,
     group_updates=2,
     element_updates=0,

@@ -28,7 +28,7 @@ _LOOK_BACK, _MOST_STAGES, _MOST_NODES = 48, 64, 6000  # these keep compile time 
 _ENOUGH_TILES = 8
 _SHORTEST_RUN, _NARROWEST_PANEL = 16, 32
 _MUCH_MORE = 16
-_ROWS_TO_SHARE = 1024
+_ROWS_TO_SHARE, _LONG_SUM = 1024, 288
 _MOST_OUTPUTS_IN_A_TILE = 64
 _NO_COMMON_AXIS = "they have no outer axis in common, so each tile would need other tiles' results"
 
@@ -241,6 +241,22 @@ def _tiles(kernel: Kernel) -> int:
     return tiles
 
 
+def _has_only_long_sums(kernel: Kernel) -> bool:
+    """If so, storing what passes between its contractions costs little beside computing it."""
+    return all(x.typical(x.reduce_axes) >= _LONG_SUM for x in kernel.stages if x.operands)
+
+
+def _starves_many_threads(kernel: Kernel, tiles: int, work: int) -> bool:
+    """A task needs enough rows for several register tiles to pass over each panel."""
+    position, stage = max(enumerate(kernel.stages), key=lambda found: found[1].points)
+    if not stage.plan or not stage.operands or not _has_only_long_sums(kernel):
+        return False
+    rows = stage.axes_outside(stage.operands_along(stage.plan.vector))
+    whole = stage.typical(axis for axis in rows if axis not in kernel.axes_of(position))
+    in_a_task = min(-(-4 * stage.plan.rows // whole), stage.typical(rows) // whole)
+    return tiles // in_a_task < min(work // costs.LARGE_TILE_WORK, costs.MANY_TASKS)
+
+
 def _hinders_streaming(kernel: Kernel, machine: Machine) -> str | None:
     """A contraction with few rows is memory-bound, so all threads must stream its weights."""
     for position, stage in enumerate(kernel.stages):
@@ -250,6 +266,10 @@ def _hinders_streaming(kernel: Kernel, machine: Machine) -> str | None:
             has_few_rows = stage.typical(stage.all_axes) < _ROWS_TO_SHARE * stage.typical(x.symbols)
             if is_large and has_few_rows and x.symbols.isdisjoint(axes):
                 return "each tile would read all the weights, for too few rows"
+        large = [x for x in stage.operand_loads if x.tensor.nbytes > machine.cache_bytes(2)]
+        is_reread = len(large) > 1 and any(x.symbols.isdisjoint(axes) for x in large)
+        if is_reread and _has_only_long_sums(kernel):
+            return "each tile would read all of an operand that outgrows the cache"
         if not stage.quantized_loads:
             continue
         own, kept = stage.weight_axes, [axis for axis in axes if axis in stage.weight_axes]
@@ -281,7 +301,7 @@ def drawback(kernel: Kernel, machine: Machine, in_loop: bool = False) -> str | N
     tiles = _tiles(kernel)
     work = sum([stage.typical_work for stage in kernel.stages])
     needed = work // costs.TILE_WORK if in_loop else (work / costs.SERIAL_WORK) ** costs.TILE_GROWTH
-    if tiles < min(_ENOUGH_TILES, needed):
+    if tiles < min(_ENOUGH_TILES, needed) or _starves_many_threads(kernel, tiles, work):
         return "their common axes give too few tiles for the threads"
     fits = _passed(kernel) <= tiles * machine.max_tile_bytes
     return None if fits else "a tile along their common axes would not fit in cache"

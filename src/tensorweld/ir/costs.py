@@ -40,10 +40,13 @@ WINOGRAD_GAIN = 0.85  # the ratio to beat, as there is more code to compile
 
 # Tiles and threads.
 BARRIER_CYCLES = 3_000  # to start the threads on a kernel and wait for the last
+MANY_TASKS = 256  # for a large kernel: several for each of 64 threads
+LARGE_TASK = 8  # times `task_cycles`, for a task whose start costs nothing even on two threads
 TASK_RANGES = 8  # times in a kernel that a thread takes new tasks, with nothing in its scratch
 MINOR = 8  # what takes this many times fewer cycles or bytes than its kernel has no say
 TILE_WORK = 1 << 17  # in a loop, where threads stay awake, fusion keeps a tile for this much
 SERIAL_WORK, TILE_GROWTH = 1 << 21, 1 / 3  # outside loops, (work / this) ** growth tiles
+LARGE_TILE_WORK = 1 << 24  # and up to `MANY_TASKS`, one for this much
 AXIS_VALUE = 4  # the ratio of bytes above which fusing one tensor must not cost another an axis
 DYNAMIC_SLACK = 8  # a count that may be as low as 0 is expected to be 1/8 of its greatest
 
@@ -56,6 +59,7 @@ class Thresholds(NamedTuple):
     partial_length: int = 16  # summands in a partial result, to amortize its store and load
     sum_block: int = 256  # f32 summands for one accumulator, before rounding errors add up
     panel_reuse: int = 12  # reads of each element, to amortize packing it in every call
+    microkernel_steps: int = 96  # in a reduction, to amortize a call and its accumulators' stores
     epilogue_cycles: int = 160  # above this, code size matters more than spilling accumulators
     group_updates: int = 1 << 14  # updates in a privatized scatter's group, to be worth a task
     element_updates: int = 2  # and for each element, to amortize merging the private copies

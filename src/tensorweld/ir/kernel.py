@@ -6,6 +6,7 @@ import functools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from enum import IntEnum
 from typing import Any, NamedTuple
 
 from tensorweld.cached import cached_property
@@ -111,12 +112,51 @@ class Knobs(NamedTuple):
     registers: int = 0  # for one vector
     rows: int = 0  # the unroll-and-jam factor of another parallel axis
     unroll: int = 0  # the unroll factor of the reduction loop
-    panels: int = 0  # 1 packs no operand of a contraction, and 2 + n packs along the nth best axis
-    row_panels: int = 0  # 1 leaves the other operand unpacked, and 2 packs it too
     ahead: int = 0  # the prefetch distance for weights, in bytes, or negative for no prefetching
 
 
 UNTUNED = Knobs()
+
+
+class Packing(IntEnum):
+    """What a contraction's panels hold."""
+
+    NONE = 0
+    VALUES = 1  # the operand, ready to multiply
+    LOADS = 2  # the narrow or quantized elements that it is computed from
+
+
+class ContractionPlan(NamedTuple):
+    """How a contraction runs on a CPU. `schedule.contractions` chooses it."""
+
+    vector: Axis
+    width: int
+    """The register tile's lanes along `vector`, and so a panel's."""
+    row_axis: Axis | None
+    rows: int
+    """The register tile's height. A microkernel takes them from all row axes, not only this."""
+    tail: int
+    """The height of the tiles that end a dynamic count of rows."""
+    panels: Packing = Packing.NONE
+    packs_rows: bool = False
+    depth: int = 0
+    """The reduction steps in a cache block, which is one call of a microkernel. 0 for none."""
+    unroll: int = 1
+    """Of the microkernel's innermost loop."""
+    ahead: int = 0
+    """The prefetch distance within a panel, in bytes."""
+
+    def following(self, successors: Mapping[Axis, Sequence[Index]]) -> ContractionPlan | None:
+        """On the axes that take the place of its own, unless its register tile no longer fits."""
+
+        def follow(axis: Axis | None, least: int) -> Axis | None:
+            found = axes_in(successors.get(axis, [axis])) if axis else ()
+            return found[-1] if found and found[-1].extent >= least else None
+
+        vector = follow(self.vector, self.width)
+        row_axis = follow(self.row_axis, 1 if self.depth else self.rows)
+        fits = row_axis or self.depth or not self.row_axis
+        return self._replace(vector=vector, row_axis=row_axis) if vector and fits else None
 
 
 @dataclass(frozen=True, eq=False)
@@ -136,6 +176,7 @@ class Stage:
     """
     summand_bounds: tuple[Index, ...] = ()
     """Likewise, but summands past these must be left out: a loop stops exactly, or is `masked`."""
+    plan: ContractionPlan | None = None
     knobs: Knobs = UNTUNED
     location: Location = UNKNOWN
     origins: tuple[Node, ...] = ()
@@ -204,6 +245,9 @@ class Stage:
         dtypes = {n.dtype for n in values} or {I64}
         floats = [max(dtype.itemsize, 4) for dtype in dtypes if dtype.is_float]
         return max(floats or [dtype.itemsize for dtype in dtypes])
+
+    def accumulator_lanes(self, machine: Machine) -> int:
+        return machine.vector_bytes // max(acc.dtype.itemsize for acc in self.accumulators)
 
     @property
     def reorders(self) -> bool:
@@ -301,6 +345,25 @@ class Stage:
     def operand_loads(self) -> list[Load]:
         return [load for pair in self.operands for x in pair if (load := first_load(x))]
 
+    def operands_along(self, axis: Axis) -> list[Value]:
+        """The operands of a contraction that vary along the axis."""
+        return list(dict.fromkeys(x for pair in self.operands for x in pair if axis in x.symbols))
+
+    def operands_across(self, axis: Axis) -> list[Value]:
+        operands = dict.fromkeys(x for pair in self.operands for x in pair)
+        return [x for x in operands if axis not in x.symbols]
+
+    def axes_outside(self, operands: Sequence[Value]) -> list[Axis]:
+        """The parallel axes along which these operands are invariant."""
+        return [axis for axis in self.axes if not any(axis in x.symbols for x in operands)]
+
+    def with_operands(self, new: Mapping[Value, Value]) -> Stage:
+        """A contraction with some of its operands replaced."""
+        products = (reduction.summands[0] for reduction in self.reductions)
+        summands = (x.with_operands(new.get(y, y) for y in x.inputs) for x in products)
+        pairs = zip(self.reductions, summands)
+        return replace(self, reductions=tuple(replace(r, summands=(x,)) for r, x in pairs))
+
     def substitute(self, replacements: Mapping[Any, Value], **changes: Any) -> Stage:
         new = Substitution(replacements)
         writes = tuple(write.substitute(new) for write in self.writes)
@@ -320,7 +383,9 @@ class Stage:
 
         axes, reduced, ordered = map(follow, (self.axes, self.reduce_axes, self.ordered))
         space = {"axes": axes, "reduce_axes": reduced, "ordered": frozenset(ordered)}
-        return self.substitute(replacements, **space)
+        return self.substitute(
+            replacements, **space, plan=self.plan and self.plan.following(successors)
+        )
 
     def split(self, axis: Axis, inner_extent: int) -> tuple[Stage, Index, Index]:
         """The stage with an axis split evenly in two, and the outer and inner one."""

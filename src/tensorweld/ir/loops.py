@@ -135,6 +135,13 @@ class Prefetch:
 
 
 @dataclass(frozen=True)
+class Fence:
+    """Computes the values, and keeps later loads from being scheduled before theirs."""
+
+    values: tuple[Value, ...]
+
+
+@dataclass(frozen=True)
 class If:
     condition: Value
     body: list[Statement]
@@ -147,7 +154,25 @@ class Scope:
     """Small tensors that live only here."""
 
 
-Statement: TypeAlias = For | Store | Read | Prefetch | If | Scope
+@dataclass(frozen=True, eq=False)
+class Microkernel:
+    """A function that many loop nests share."""
+
+    pointers: tuple[Tensor, ...]
+    sizes: tuple[Axis, ...]
+    body: list[Statement]
+
+
+@dataclass(frozen=True)
+class Call:
+    callee: Microkernel
+    pointers: tuple[tuple[Tensor, Index], ...]
+    sizes: tuple[Index, ...]
+    work: int
+    """About how many instructions it executes."""
+
+
+Statement: TypeAlias = For | Store | Read | Prefetch | Fence | If | Scope | Call
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,9 @@ from enum import Enum, auto
 from tensorweld.ir.costs import Thresholds
 from tensorweld.ir.types import BF16, I8, I16, U8, DType
 
+LARGEST_LOCAL = 1 << 17
+"""The bytes that a task may keep on its stack."""
+
 
 class ByteDots(Enum):
     """Instructions that multiply bytes and add the products."""
@@ -107,6 +110,11 @@ class Machine:
     def max_tile_bytes(self) -> int:
         """Past this, a tile's producer evicts it from L2 before its consumer runs."""
         return self.cache_bytes(2) // 2
+
+    @property
+    def accumulator_bytes(self) -> int:
+        """For a task's accumulators between the blocks of a sum. They are on the stack."""
+        return min(self.tile_bytes(2), LARGEST_LOCAL)
 
     @property
     def critical_stride(self) -> int:

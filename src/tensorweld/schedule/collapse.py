@@ -86,7 +86,7 @@ def coalesce_rows(stage: Stage) -> Stage:
     quotient, remainder = divide(row, clip(length, 1, inner.extent))
     others = tuple(x for x in stage.bounds if x.symbols.isdisjoint([outer, inner]))
     places = {outer: clip(quotient, 0, outer.hi), inner: remainder}
-    stage = replace(stage, bounds=others).reindex(places, {outer: [], inner: [row]})
+    stage = replace(stage, bounds=others, plan=None).reindex(places, {outer: [], inner: [row]})
     # A tile that overruns the bound repeats rows, which an update in place must not see.
     exists = within(last - quotient, 0, outer.hi)
     writes = tuple(replace(write, guard=exists) for write in stage.writes)

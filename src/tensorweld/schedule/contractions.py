@@ -1,105 +1,308 @@
-"""The choices about a contraction that come before fusion: packing, and split-K."""
+"""Plans a contraction: its vector axis, register tile, packing, cache blocks and prefetching.
+
+The plan follows from the `Machine` and is carried on the stage. `packing` makes the copies that it
+asks for, `tiling` gives each task one of its cache blocks, and `blocked_nests` builds its loops.
+"""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, field
 from functools import partial
 
-from tensorweld.ir.index import axes_in, volume
-from tensorweld.ir.kernel import Knobs, Stage
+from tensorweld.ir import costs, ops
+from tensorweld.ir.index import Axis, volume
+from tensorweld.ir.kernel import ContractionPlan, Packing, Stage
 from tensorweld.ir.machine import Machine
-from tensorweld.ir.opt_bisect import OptKind, should_run
-from tensorweld.ir.scalars import Tensor
+from tensorweld.ir.node import Value
+from tensorweld.ir.scalars import Load, Tensor, first_load, loads_in
 from tensorweld.ir.steps import Kernel
+from tensorweld.ir.types import BF16, F16, I16
+from tensorweld.ir.walk import topological
 from tensorweld.schedule.choices import Choice, Schedule, choose
-from tensorweld.schedule.split_reduction import split_reduction
+from tensorweld.schedule.estimate import best_vector_axis, estimate, may_vectorize
+from tensorweld.schedule.panels import packing_stage
+from tensorweld.schedule.register_tiles import (
+    RegisterTile,
+    even_heights,
+    register_tiles,
+    rows_in_flight,
+    tail_rows,
+)
 
 CONTRACTION = "product"
+IsInvariant = Callable[[Tensor], bool]
+
 _WORTH_A_CHOICE = 1 << 13
-_SPLIT_LENGTHS = 512, 256, 1024, 2048
-_LONG_SUM, _TOO_LONG_FOR_A_PANEL = 4096, 12_000
-_MUCH_REUSE = 48
-_LENGTH_FOR_AN_OUTPUT = 16
-_LARGEST_PARTIALS = 1 << 24
-_ROWS = 8, 6, 4, 12, 2, 16, 3, 1
+_MOST_GROWTH = 16
+_ROWS_FOR_A_COPY = 12
+_ROWS_FOR_QUANTIZED_PANELS = 4
+_QUANTIZED_ROWS = 8
+"""Spilling accumulators costs less than unpacking again, so this holds with few registers too."""
+_ROWS_FOR_WIDE_WEIGHTS = 24
+_COLUMNS_FOR_A_TRANSPOSE = 128
+_PANELS_IN_L2, _LEAST_DEPTH = 16, 256
+_UNROLL = 4
+_STREAMS = 16
+"""Rows of a matrix that the hardware prefetchers can follow at once."""
+_PANEL_AHEAD, _WIDEST_PANEL = 2048, 256
 
 
-def schedule_contraction(
-    kernel: Kernel, machine: Machine, is_invariant: Callable[[Tensor], bool]
-) -> list[Stage]:
-    """The kernel's one stage with the knobs that were chosen, and any merge stage."""
+def plan_contraction(
+    kernel: Kernel, machine: Machine, is_invariant: IsInvariant
+) -> ContractionPlan | None:
+    """For a kernel of one stage, before fusion. A tuning record may overrule any part."""
     (stage,) = kernel.stages
-    if not stage.operands or stage.summand_bounds or stage.points < _WORTH_A_CHOICE:
-        return [stage]
-    invariant = tuple(filter(is_invariant, kernel.uses))
-    neighbours = partial(_neighbours, stage, machine)
-    schedule = choose(Choice(CONTRACTION, kernel, _usual(stage), neighbours, invariant))
-    if not schedule:
-        return [stage]
-    knobs = {name: int(value) for name, value in schedule.items()}
-    parts = knobs.pop("parts", 1)
-    stage = replace(stage, knobs=Knobs(**knobs))
-    return [stage] if parts == 1 else _split_k(stage, parts)
+    asked: Schedule = {}
+    if stage.operands and not stage.summand_bounds and stage.points >= _WORTH_A_CHOICE:
+        invariant = tuple(filter(is_invariant, kernel.uses))
+        neighbours = partial(_neighbours, stage, machine, is_invariant)
+        asked = choose(Choice(CONTRACTION, kernel, {}, neighbours, invariant))
+    return _Planner(stage, machine, is_invariant, asked).plan()
 
 
-def _usual(stage: Stage) -> Schedule:
-    """The panel of a very long reduction would leave the cache before the next rows reuse it."""
-    length, outputs = stage.reduction_size, stage.typical(stage.axes)
-    parts = next(_part_counts(stage), None) if length >= _TOO_LONG_FOR_A_PANEL else None
-    if not parts or outputs * _LENGTH_FOR_AN_OUTPUT <= length:
-        return {}  # tiling itself splits a reduction with so few outputs
-    sizes = [volume(x.symbols) for pair in stage.operands for x in pair]
-    pays = stage.points >= _MUCH_REUSE * max(sizes) and parts * outputs <= max(sizes)
-    return {"parts": parts} if pays and should_run(OptKind.TILE, stage) else {}
+def plan_along(stage: Stage, axis: Axis, machine: Machine) -> ContractionPlan:
+    """For a part of a contraction that its plan no longer fits. Its operands stay as they are."""
+    return _Planner(stage, machine).along(axis)
 
 
-def _split_k(stage: Stage, parts: int) -> list[Stage]:
-    """Each part of the reduction is a contraction of its own, whose panels fit in cache."""
-    axis = stage.reduce_axes[0]
-    stage, outer, _ = stage.split(axis, axis.extent // parts)
-    (part,) = axes_in([outer])
-    first, merge = split_reduction(stage, [(part, 1)])
-    return [replace(first, axes=(part, *first.axes), reduce_axes=first.reduce_axes[1:]), merge]
+def can_outline(stage: Stage, axis: Axis) -> bool:
+    """Whether a microkernel can do the sums: from zero, through pointers that move evenly."""
+    if axis not in stage.axes or stage.summand_bounds or stage.ordered or not stage.reorders:
+        return False
+    if any(r.inits != (ops.scalar(0, stage.accumulators[0].dtype),) for r in stage.reductions):
+        return False
+    operands = (x for pair in stage.operands for x in pair)
+    loads = [first_load(x) for x in operands]
+    axes = *stage.reduce_axes, axis
+    strides = (load and load.offset.stride(x) for load in loads for x in axes)
+    return bool(loads and stage.reduce_axes) and all(
+        stride is not None and stride >= 0 for stride in strides
+    )
 
 
-def _part_counts(stage: Stage) -> Iterator[int]:
-    if not stage.reorders or not stage.reduce_axes:
-        return
-    extent, length = stage.reduce_axes[0].extent, stage.reduction_size
-    most = min(length // min(_SPLIT_LENGTHS), extent, _LARGEST_PARTIALS // volume(stage.axes))
-    counts = [n for n in range(2, min(most, 1024) + 1) if extent % n == 0 and n < length]
-    for wanted in _SPLIT_LENGTHS:
-        if counts and length >= 2 * wanted:
-            yield min(counts, key=lambda n: abs(length / n - wanted))
+def _is_plain(operand: Value) -> bool:
+    """Whether it goes from memory to a register in one instruction."""
+    load = first_load(operand)
+    return load is (operand.parts[0] if isinstance(operand, ops.Word) else operand)
 
 
-def _neighbours(stage: Stage, machine: Machine, best: Schedule) -> Iterator[Schedule]:
-    parts = [{"parts": n} for n in (*_part_counts(stage), *[1] * ("parts" in best))]
-    early = 2 * (stage.reduction_size >= _LONG_SUM)
-    panels = [{"panels": n} for n in (2, 1, 3)]
-    room = (machine.vector_registers - 2) // len(stage.reductions)
-    lanes = stage.lanes(machine)
+@dataclass(frozen=True)
+class _Planner:
+    stage: Stage
+    machine: Machine
+    is_invariant: IsInvariant = lambda tensor: tensor.is_constant
+    asked: Schedule = field(default_factory=dict)
 
-    def divides(step: int) -> bool:
-        return any(axis.extent % step == 0 for axis in stage.axes)
+    def _knob(self, name: str, default: int) -> int:
+        return int(self.asked.get(name, default))
 
-    counts = sorted((4, 2, 8, 3, 1, 6), key=lambda n: not divides(n * lanes))
-    widths: list[Schedule] = [{"panels": best.get("panels", 2), "registers": n} for n in counts]
-    # Rows can be packed only in whole tiles, so the two are chosen together.
-    tiles: list[Schedule] = [
-        {"panels": best.get("panels", 2), "rows": rows, "registers": n, "row_panels": packed}
-        for n in counts
-        for rows in _ROWS
-        if room // 2 < rows * n + n <= room + 2 and any(a.extent >= rows for a in stage.axes[:-1])
-        for packed in ((2, 1) if divides(rows) else (1,))
-    ]
-    changes: list[Schedule] = [
-        *parts[:early],
-        *tiles[:3],
-        *panels,
-        *widths,
-        *parts[early:],
-        *tiles[3:],
-    ]
+    def plan(self) -> ContractionPlan | None:
+        stage = self.stage
+        if stage.quantized_loads:
+            return self._of_quantized_weights()
+        plain_axis, plain_cycles = best_vector_axis(stage, stage.lanes(self.machine))
+        cycles = {x: self._cycles_if_packed(x) for x in stage.axes[::-1] if self._may_pack(x)}
+        ranked = [x for x in sorted(cycles, key=cycles.__getitem__) if cycles[x] < math.inf]
+        rank = self._knob("panels", -1)
+        if rank < 0:
+            rank = int(bool(ranked) and cycles[ranked[0]] < plain_cycles)
+            if not rank and plain_axis in ranked and self._wants_panels(plain_axis):
+                rank = 1 + ranked.index(plain_axis)
+        if rank and ranked:
+            axis = ranked[:rank][-1]
+            return self.along(axis, self._packing(axis), self._packs_rows(axis))
+        if plain_axis and stage.operands_along(plain_axis):
+            return self.along(plain_axis, packs_rows=self._packs_rows(plain_axis))
+        return None
+
+    def along(
+        self, axis: Axis, panels: Packing = Packing.NONE, packs_rows: bool = False
+    ) -> ContractionPlan:
+        stage, machine = self.stage, self.machine
+        if stage.quantized_loads:
+            return self._quantized_along(axis, panels)
+        is_outlined = self._is_outlined(axis, panels, packs_rows)
+        row_axis, rows, registers = self._tile(axis, is_outlined)
+        width = min(registers * stage.accumulator_lanes(machine), axis.extent)
+        step_bytes = width * sum(x.dtype.itemsize for x in stage.operands_along(axis))
+        is_in_l1 = stage.reduction_size * step_bytes < machine.cache_bytes(1)
+        ahead = 0 if is_in_l1 or not row_axis or step_bytes > _WIDEST_PANEL else _PANEL_AHEAD
+        return ContractionPlan(
+            axis,
+            width,
+            row_axis,
+            rows,
+            tail_rows(rows, rows_in_flight(stage, registers)),
+            panels,
+            packs_rows,
+            self._depth(axis, panels, step_bytes) if is_outlined else 0,
+            self._knob("unroll", _UNROLL if self._is_one_instruction() else 1),
+            self._knob("ahead", ahead),
+        )
+
+    def _is_one_instruction(self) -> bool:
+        """If a product's addition is another, LLVM reassociates an unrolled loop and spills."""
+        product = self.stage.reductions[0].summands[0]
+        if isinstance(product, ops.WordDot):
+            return product.elements[0] is not I16
+        return product.dtype.is_float and self.machine.has_fma
+
+    def _tile(self, axis: Axis, is_outlined: bool) -> RegisterTile:
+        tiles = register_tiles(self.stage, axis, self.machine, is_outlined)
+        asked = (
+            tile
+            for tile in tiles
+            if tile[1:] == (self._knob("rows", tile.rows), self._knob("registers", tile.registers))
+        )
+        return next(asked, tiles[0])
+
+    def _is_outlined(self, axis: Axis, panels: Packing, packs_rows: bool) -> bool:
+        """A call, and accumulators that pass through memory, take a long sum to repay."""
+        stage = self.stage
+        is_long = stage.reduction_size >= self.machine.thresholds.microkernel_steps
+        if not self._knob("depth", is_long) or axis not in stage.axes or stage.summand_bounds:
+            return False
+        wide = stage.operands_along(axis)
+        copied = (x for pair in stage.operands for x in pair)
+        copies = {
+            x: Load(write.tensor, write.offset)
+            for x in copied
+            if (panels if x in wide else packs_rows)
+            for write in packing_stage(stage, x, ()).writes
+        }
+        return can_outline(stage.with_operands(copies), axis)
+
+    def _depth(self, axis: Axis, panels: Packing, step_bytes: int) -> int:
+        """A block of a panel, and of all the rows of a task that pass over it, stay in L2."""
+        stage, machine = self.stage, self.machine
+        depth = max(machine.cache_bytes(2) // _PANELS_IN_L2 // step_bytes, _LEAST_DEPTH)
+        wide = filter(None, map(first_load, stage.operands_along(axis)))
+        strided = (x for x in wide if self._step_bytes(x) > 2 * step_bytes)
+        if not panels and any(map(self._is_large, strided)):
+            depth = _STREAMS  # Each step reads another row of the matrix.
+        return self._knob("depth", min(depth, 8 * machine.thresholds.sum_block))
+
+    def _step_bytes(self, load: Load) -> int:
+        return abs(load.offset.stride(self.stage.reduce_axes[-1]) or 0) * load.dtype.itemsize
+
+    def _is_large(self, load: Load) -> bool:
+        nbytes = min(volume(load.symbols) * load.dtype.itemsize, load.tensor.nbytes)
+        return nbytes > self.machine.max_tile_bytes
+
+    def _reuse(self, operand: Value) -> int:
+        return volume(self.stage.axes_outside([operand]))
+
+    def _may_pack(self, axis: Axis) -> bool:
+        stage = self.stage
+        is_one_sided = all((axis in x.symbols) != (axis in y.symbols) for x, y in stage.operands)
+        in_place = map(self._is_read_in_place, stage.operands_along(axis))
+        return may_vectorize(stage, axis) and is_one_sided and not any(in_place)
+
+    def _is_read_in_place(self, operand: Value) -> bool:
+        """Whether it is the filled part of a buffer such as a cache, or few rows would reuse it."""
+        if operand.symbols.isdisjoint(self.stage.dynamic_axes):
+            return False
+        is_updated = any(load.tensor.base for load in loads_in([operand]))
+        return self._reuse(operand) < _ROWS_FOR_A_COPY or is_updated
+
+    def _grows_much(self, operand: Value) -> bool:
+        sizes = (load.tensor.size for load in loads_in([operand]))
+        return volume(operand.symbols) > _MOST_GROWTH * max([self.machine.cache_bytes(1), *sizes])
+
+    def _cycles_if_packed(self, axis: Axis) -> float:
+        stage, lanes = self.stage, self.stage.lanes(self.machine)
+        wide = stage.operands_along(axis)
+        total = estimate(stage, axis, lanes, dense=set(topological(wide)))
+        for operand in wide:
+            if self._grows_much(operand):
+                return math.inf
+            _, cycles = best_vector_axis(packing_stage(stage, operand, (axis,)), lanes)
+            is_hoisted = all(self.is_invariant(load.tensor) for load in loads_in([operand]))
+            total += cycles / costs.PACKED_USES if is_hoisted else cycles + costs.PACKING_SETUP
+        return total
+
+    def _wants_panels(self, axis: Axis) -> bool:
+        """Rows of a wide matrix lie far apart, which wastes most of the cache and the TLB."""
+        stage, machine = self.stage, self.machine
+        most = stage.points / machine.thresholds.panel_reuse
+        return self.along(axis).width < axis.extent and any(
+            volume(load.symbols) * load.dtype.itemsize > machine.cache_bytes(1)
+            and (self.is_invariant(load.tensor) or volume(load.symbols) <= most)
+            for load in filter(None, map(first_load, stage.operands_along(axis)))
+        )
+
+    def _packing(self, axis: Axis) -> Packing:
+        """Narrow weights stay narrow, but for bytes that many rows would each have to widen."""
+        stage = self.stage
+        halves = (BF16, F16) if self.machine.converts_halves else (BF16,)
+
+        def stays_narrow(x: Value) -> bool:
+            part = x.parts[0] if isinstance(x, ops.Word) else x
+            load = first_load(part)
+            if not load or not load.tensor.is_constant or load.dtype.bits >= part.dtype.bits:
+                return False
+            if part is x:
+                return load.dtype in halves or (load.dtype.is_integer and load.dtype.bits >= 8)
+            return stage.typical(stage.axes_outside([x])) < _ROWS_FOR_WIDE_WEIGHTS
+
+        is_narrow = all(map(stays_narrow, stage.operands_along(axis)))
+        return Packing.LOADS if is_narrow else Packing.VALUES
+
+    def _packs_rows(self, axis: Axis) -> bool:
+        """A row's scalars must cost one load each, and should not each take a new cache line."""
+        stage, lanes = self.stage, self.stage.accumulator_lanes(self.machine)
+        others = stage.operands_across(axis)
+        if axis not in stage.axes or not others or not stage.reduce_axes:
+            return False
+        if any(self._is_read_in_place(x) or self._grows_much(x) for x in others):
+            return False
+
+        def pays(x: Value) -> bool:
+            if not (load := first_load(x)) or not _is_plain(x):
+                return self._reuse(x) >= 2 * lanes and volume(x.symbols) > lanes
+            is_strided = self._step_bytes(load) >= self.machine.line_bytes and self._is_large(load)
+            is_whole = volume(x.symbols) <= load.tensor.size
+            return is_strided and is_whole and self._reuse(x) >= _COLUMNS_FOR_A_TRANSPOSE
+
+        return bool(self._knob("row_panels", any(map(pays, others))))
+
+    def _of_quantized_weights(self) -> ContractionPlan | None:
+        stage = self.stage
+        if not (columns := stage.weight_axes):
+            return None
+        is_hoisted = all(self.is_invariant(load.tensor) for load in stage.quantized_loads)
+        is_reused = volume(stage.axes) >= _ROWS_FOR_QUANTIZED_PANELS * volume(columns)
+        return self.along(columns[-1], Packing.LOADS) if is_hoisted or is_reused else None
+
+    def _quantized_along(self, axis: Axis, panels: Packing) -> ContractionPlan:
+        """A panel is one register wide for any rows, so one token and many share the weights."""
+        stage = self.stage
+        row_axis = next(reversed(stage.axes_outside(stage.quantized_loads)), None)
+        rows = even_heights(row_axis.extent, _QUANTIZED_ROWS)[0][1] if row_axis else 1
+        tail = tail_rows(rows, -(-rows // 2))
+        width = min(self.machine.vector_bytes // 4, axis.extent)
+        return ContractionPlan(axis, width, row_axis, rows, tail, panels)
+
+
+def _neighbours(
+    stage: Stage, machine: Machine, is_invariant: IsInvariant, best: Schedule
+) -> Iterator[Schedule]:
+    """The next best tiles by the cost model come first."""
+    plan = _Planner(stage, machine, is_invariant, best).plan()
+    changes: list[Schedule] = [{"panels": n} for n in (1, 0, 2)]
+    if plan:
+        tiles = register_tiles(stage, plan.vector, machine, plan.depth > 0)
+        shapes = [{"rows": x.rows, "registers": x.registers} for x in tiles[:12]]
+        depths = (2 * plan.depth, plan.depth // 2, 0) if plan.depth > 1 else (_LEAST_DEPTH,)
+        changes = [
+            *shapes[:4],
+            *changes,
+            {"row_panels": int(not plan.packs_rows)},
+            *({"depth": n} for n in depths),
+            {"ahead": 0 if plan.ahead else _PANEL_AHEAD},
+            {"unroll": 1 if plan.unroll > 1 else _UNROLL},
+            *shapes[4:],
+        ]
     return ({**best, **change} for change in changes)

@@ -15,6 +15,7 @@ from tensorweld.ir.node import Node
 from tensorweld.ir.scalars import Load, Variable, first_load
 from tensorweld.ir.walk import topological
 
+_SCALAR_POINTS = 4
 _HOISTED = 16
 """What takes no more different values than this is computed once, outside the loops."""
 _TERMS: WeakKeyDictionary[Stage, tuple[list[_Term], list[_Term]]] = WeakKeyDictionary()
@@ -160,3 +161,12 @@ def estimate(stage: Stage, axis: Axis | None, lanes: int, dense: Container[Node]
         else:
             total += outputs
     return total
+
+
+def best_vector_axis(stage: Stage, lanes: int) -> tuple[Axis | None, float]:
+    if stage.plan:
+        return stage.plan.vector, estimate(stage, stage.plan.vector, lanes)
+    axes = (*stage.reduce_axes[::-1], *stage.axes[::-1]) if stage.points > _SCALAR_POINTS else ()
+    options = [axis for axis in axes if may_vectorize(stage, axis)]
+    ranked = sorted(((a, estimate(stage, a, lanes)) for a in (*options, None)), key=lambda o: o[1])
+    return ranked[min(stage.knobs.vector, len(options))]

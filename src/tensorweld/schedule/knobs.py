@@ -19,8 +19,8 @@ from tensorweld.ir.machine import Machine
 from tensorweld.ir.steps import Kernel
 from tensorweld.schedule.choices import Choice, Schedule, choose
 from tensorweld.schedule.collapse import collapse
-from tensorweld.schedule.estimate import total_cost
-from tensorweld.schedule.plan import best_vector_axis, plan_stage, stage_cycles
+from tensorweld.schedule.estimate import best_vector_axis, total_cost
+from tensorweld.schedule.plan import plan_stage, stage_cycles
 
 LOOPS = "loops"
 _FEWEST_TASKS, _MOST_TASKS = 8, 1 << 12
@@ -93,13 +93,15 @@ def _stage_changes(stage: Stage, position: int, machine: Machine) -> Iterator[Sc
         ],
         "rows": [
             n
-            for n in ((4, 8, 6, 2, 12, 3) if stage.is_contraction else (2, 4, 8))
+            for n in (2, 4, 8)
             if n <= longest(stage.axes) and may_grow(n / rows) and not stage.ordered
         ],
         "ahead": [2048, 8192, 1024, -1] if plan.prefetches else [],
         "unroll": [n for n in (4, 2, 8) if n <= longest(stage.reduce_axes) and may_grow(n)],
         "vector": [n for n in (1, 2) if n <= len(stage.all_axes) and is_promising(n)],
     }
+    if stage.plan:  # The rest was chosen with its packing.
+        knobs = {name: knobs[name] for name in ("ahead", "unroll") if not plan.contraction}
     for values in itertools.zip_longest(*knobs.values()):
         yield from ({f"{position}.{knob}": n} for knob, n in zip(knobs, values) if n)
 

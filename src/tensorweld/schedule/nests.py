@@ -17,7 +17,6 @@ from tensorweld.ir.scalars import Load, Substitution, Tensor, new_variable
 from tensorweld.ir.types import F32
 from tensorweld.schedule.estimate import interior_stride, total_cost
 from tensorweld.schedule.plan import Plan
-from tensorweld.schedule.prefetch import TILE_ROWS
 
 _MOST_PEEL_POINTS = 8
 
@@ -78,11 +77,14 @@ class NestBuilder:
         self._reduced = sorted(stage.reduce_axes, key=lambda axis: axis is plan.vector)
 
     def build(self) -> Statement:
-        body = self._nest(self._plan.order, [{}], 1)
+        body = self._loops()
         for bound in self._stage.bounds:
             if bound.symbols.isdisjoint(self._stage.all_axes):
                 body = [If(index.within(bound, 0, bound.hi), [Scope(body)])]
         return Scope(body)
+
+    def _loops(self) -> list[Statement]:
+        return self._nest(self._plan.order, [{}], 1)
 
     def _count(self, axis: Axis, point: Point) -> Index | None:
         if axis not in self._stage.dynamic_axes:
@@ -225,10 +227,7 @@ class NestBuilder:
             for p, point in enumerate(points):
                 at = Substitution(point)
                 if self._plan.prefetches and not (p and self._is_prefetched_once):
-                    here = Substitution({**point, TILE_ROWS: index.const(len(points))})
-                    ahead += [
-                        loops.Prefetch(x.tensor, here(x.offset)) for x in self._plan.prefetches
-                    ]
+                    ahead += [loops.Prefetch(x.tensor, at(x.offset)) for x in self._plan.prefetches]
                 for r, reduction in enumerate(self._stage.reductions):
                     summands = [at(summand) for summand in reduction.summands]
                     accs[width, p, r] = reduction.combine(accs[width, p, r], summands)

@@ -16,7 +16,7 @@ from tensorweld.ir.machine import Machine
 from tensorweld.ir.opt_bisect import OptKind, should_run
 from tensorweld.ir.scalars import Load, Tensor
 from tensorweld.ir.steps import Block, Kernel, Step
-from tensorweld.schedule.plan import conflicting_stride
+from tensorweld.schedule.register_tiles import conflicting_stride
 
 
 def pad_rows(block: Block, machine: Machine) -> Block:

@@ -3,29 +3,25 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from tensorweld.ir import costs
 from tensorweld.ir.fingerprints import by_fingerprint
 from tensorweld.ir.index import Axis, Clip, Within, volume
-from tensorweld.ir.kernel import Stage
-from tensorweld.ir.loops import padded, strip_mine
+from tensorweld.ir.kernel import ContractionPlan, Stage
+from tensorweld.ir.loops import padded
 from tensorweld.ir.machine import Machine
-from tensorweld.ir.node import Value
 from tensorweld.ir.scalars import Load
 from tensorweld.schedule.collapse import collapse
+from tensorweld.schedule.contractions import can_outline, plan_along
 from tensorweld.schedule.estimate import (
-    estimate,
-    may_vectorize,
+    best_vector_axis,
     peeled_stride,
     total_cost,
     transposing_axis,
 )
 from tensorweld.schedule.prefetch import panel_prefetches, stream_prefetches
-from tensorweld.schedule.quantized import row_tile
 
-_SCALAR_POINTS = 4
 _SHORT_AXIS = 4
 _UNROLLED_COST = 320
 _LONG_CHAIN = 32
@@ -48,13 +44,8 @@ class Plan:
     prefetches: tuple[Load, ...] = ()
     tails: Mapping[Axis, int] = field(default_factory=dict)
     """For an axis with a dynamic bound, a shorter step with which its loop ends."""
-
-
-def best_vector_axis(stage: Stage, lanes: int) -> tuple[Axis | None, float]:
-    axes = (*stage.reduce_axes[::-1], *stage.axes[::-1]) if stage.points > _SCALAR_POINTS else ()
-    options = [axis for axis in axes if may_vectorize(stage, axis)]
-    ranked = sorted(((a, estimate(stage, a, lanes)) for a in (*options, None)), key=lambda o: o[1])
-    return ranked[min(stage.knobs.vector, len(options))]
+    contraction: ContractionPlan | None = None
+    """Set if a microkernel does the sums, and has the loops over rows and reduction axes."""
 
 
 @by_fingerprint
@@ -62,101 +53,11 @@ def stage_cycles(stage: Stage, machine: Machine) -> float:
     return best_vector_axis(collapse(stage), stage.lanes(machine))[1]
 
 
-def axes_outside(stage: Stage, operands: Sequence[Value]) -> list[Axis]:
-    """The parallel axes along which these operands are invariant."""
-    return [axis for axis in stage.axes if not any(axis in x.symbols for x in operands)]
-
-
-def vector_operands(stage: Stage, axis: Axis) -> list[Value]:
-    """The operands of a contraction that vary along the axis."""
-    return list(dict.fromkeys(x for pair in stage.operands for x in pair if axis in x.symbols))
-
-
-def conflicting_stride(operand: Value, row_axis: Axis, machine: Machine) -> int:
-    """Its stride between rows, if that causes cache-set conflicts, and else 0."""
-    stride = abs(operand.offset.stride(row_axis) or 0) if isinstance(operand, Load) else 0
-    return 0 if stride * operand.dtype.itemsize % machine.critical_stride else stride
-
-
-def _tail(step: int, least: int) -> int:
-    """The shortest step from `least` up that divides this one, or that is two thirds of it.
-
-    Steps of 6 and of 4 add up to any even count, and either keeps the multiply-add units busy.
-    """
-    return next((n for n in range(least, step) if step % n == 0 or 3 * n == 2 * step), step)
-
-
-def _tail_rows(stage: Stage, rows: int, registers: int) -> int:
-    return _tail(rows, -(-costs.IN_FLIGHT // (registers * len(stage.reductions))))
-
-
-def register_tile(stage: Stage, axis: Axis, machine: Machine) -> tuple[Axis | None, int, int]:
-    """For a contraction: an axis of rows, and how many rows and lanes to accumulate at once."""
-    lanes, sums = stage.lanes(machine), len(stage.reductions)
-    wide = vector_operands(stage, axis)
-    others = {x for pair in stage.operands for x in pair}.difference(wide)
-    # Each panel makes a pass over the other operand, which is costly once it is out of cache.
-    sizes = (x.tensor.nbytes if isinstance(x, Load) else 0 for x in others)
-    narrow = sum(costs.MEMORY_LOAD if 4 * n > machine.cache_bytes(3) else 1 for n in sizes)
-    is_horizontal = axis in stage.reduce_axes
-    reused = wide if not is_horizontal else [min(wide, key=lambda x: volume(x.symbols))]
-    row_axes = axes_outside(stage, reused)[::-1]
-    conflicting = {a for a in row_axes if any(conflicting_stride(x, a, machine) for x in others)}
-    is_transposed = not is_horizontal and stage.writes[0].offset.stride(axis) != 1
-
-    def cycles(row_axis: Axis | None, rows: int, registers: int) -> float:
-        extent, total = stage.typical([row_axis] if row_axis else ()), 0.0
-        row_loops: Sequence[tuple[int, float, int]] = strip_mine(0, extent, rows)
-        if row_axis in stage.dynamic_axes:
-            overrun = (math.gcd(rows, _tail_rows(stage, rows, registers)) - 1) / 2
-            row_loops = [(0, (extent + overrun) / rows, rows)]
-        columns = axis.extent
-        if axis in stage.dynamic_axes:
-            columns = -(-stage.typical([axis]) // (registers * lanes)) * registers * lanes
-        shapes = [
-            (m * n, r, math.ceil(padded(width) / lanes))
-            for _, m, r in row_loops
-            for _, n, width in strip_mine(0, min(columns, axis.extent), registers * lanes)
-        ]
-        for count, r, v in shapes:
-            loads = costs.BROADCAST_LOAD * (r * narrow + costs.PANEL_LOAD * v * len(wide))
-            total += count * (max(r * v * sums, costs.IN_FLIGHT, r + v) + loads)
-        if row_axis and is_transposed and stage.writes[0].offset.stride(row_axis) != 1:
-            total *= 1 + costs.SCALAR_STORES / stage.reduction_size
-        elif is_transposed and rows not in (extent, padded(rows)):
-            total *= 1 + costs.MIXED_STORES / stage.reduction_size
-        if rows > machine.conflict_free_rows and row_axis in conflicting:
-            total *= costs.SET_CONFLICTS
-        return total / extent * (1 + costs.CODE_SIZE * len(shapes))
-
-    most_rows = 4 if is_horizontal else 14
-    options = [
-        (row_axis, rows, registers)
-        for row_axis in row_axes or (None,)
-        for registers in (1, 2, 4, 8)
-        for rows in range(1, min(row_axis.extent if row_axis else 1, most_rows) + 1)
-        if (rows * sums + len(wide) * (rows > 1)) * registers <= machine.vector_registers - 2
-        and not (is_horizontal and registers == 8)
-    ]
-    knobs = stage.knobs
-    if knobs.rows or knobs.registers:
-        asked = [
-            (a, min(knobs.rows, a.extent if a else 1) or r, knobs.registers or v)
-            for a, r, v in options
-        ]
-        options = [option for option in asked if option in options] or asked
-    row_axis, rows, registers = min(options, key=lambda o: cycles(*o), default=(None, 1, 1))
-    return row_axis, rows, min(registers * lanes, axis.extent)
-
-
 def _outer_unroll(stage: Stage, elements: int, axis: Axis, machine: Machine) -> int:
     """Unroll-and-jam one more axis, where all the rows still leave half the registers unused."""
     registers = math.ceil(elements / stage.lanes(machine)) * len(stage.reductions)
     is_small = (
-        stage.knobs.rows
-        or stage.summand_bounds
-        or axis in stage.dynamic_axes
-        or stage.reduction_size < _LONG_CHAIN
+        stage.summand_bounds or axis in stage.dynamic_axes or stage.reduction_size < _LONG_CHAIN
     )
     return 1 if is_small else max(min((machine.vector_registers - 4) // registers, axis.extent), 1)
 
@@ -200,22 +101,24 @@ def plan_stage(stage: Stage, machine: Machine) -> Plan:
         (a for x in offsets if vector and (a := transposing_axis(stage, x, vector))), None
     )
     inner = [vector] if vector in stage.axes else []
-    if vector and stage.operands and vector_operands(stage, vector):
-        row_axis, rows, steps[vector] = register_tile(stage, vector, machine)
+    contraction = stage.plan
+    if vector and not contraction and (stage.operands_along(vector) or vector in stage.weight_axes):
+        contraction = plan_along(stage, vector, machine)
+    if vector and contraction:
+        steps[vector], row_axis, rows = contraction.width, contraction.row_axis, contraction.rows
+        # All rows pass over one panel of the vector operand while it is in cache.
+        row_axes = stage.axes_outside(stage.operands_along(vector) or stage.quantized_loads)
+        if contraction.depth and can_outline(stage, vector):
+            order = *(axis for axis in stage.axes if axis not in (vector, *row_axes)), vector
+            return Plan(
+                (*order, *row_axes), vector, lanes, steps, False, cycles, contraction=contraction
+            )
         if row_axis:
-            steps[row_axis] = rows
-            tails[row_axis] = _tail_rows(stage, rows, -(-steps[vector] // lanes))
-            # All rows pass over one panel of the vector operand while it is in cache.
-            inner += axes_outside(stage, vector_operands(stage, vector))
-            inner = [*(a for a in inner if a is not row_axis), row_axis]
-            if rows == row_axis.extent and inner[-2:-1] not in ([], [vector]):
+            steps[row_axis], tails[row_axis] = min(rows, row_axis.extent), contraction.tail
+            inner += (*(axis for axis in row_axes if axis is not row_axis), row_axis)
+            is_short = rows == row_axis.extent and inner[-2:-1] not in ([], [vector])
+            if is_short and stage.operands:
                 steps[inner[-2]] = _outer_unroll(stage, rows * steps[vector], inner[-2], machine)
-    elif vector and vector in stage.weight_axes:
-        steps[vector] = min(vector.extent, lanes)
-        row_axes, rows = row_tile(stage)
-        steps |= dict.fromkeys(row_axes[-1:], rows)
-        tails |= dict.fromkeys(row_axes[-1:], _tail(rows, -(-rows // 2)))
-        inner += row_axes
     elif vector and across:
         steps[vector] = min(vector.extent, lanes)
         room = max(2 * _UNROLLED_COST // (total_cost(stage.nodes) + 1), 4)
@@ -228,9 +131,8 @@ def plan_stage(stage: Stage, machine: Machine) -> Plan:
     inner_axes = [axis for axis in inner if axis]
     order = *(axis for axis in stage.axes if axis not in inner_axes), *inner_axes
     prefetches = stream_prefetches(stage, vector, steps[vector], machine) if vector else ()
-    if vector in stage.axes and stage.operands:
-        row_steps = {axis: steps.get(axis, 1) for axis in inner_axes[1:]}
-        prefetches += tuple(panel_prefetches(stage, vector, row_steps, machine))
+    if contraction:
+        prefetches += tuple(panel_prefetches(stage, contraction, machine))
     tails = {x: n for x, n in tails.items() if x in stage.dynamic_axes and n < steps[x]}
     return Plan(order, vector, lanes, steps, across is not None, cycles, prefetches, tails)
 

@@ -2,27 +2,22 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 from tensorweld.ir import index
-from tensorweld.ir.index import Axis, Index
-from tensorweld.ir.kernel import Stage
-from tensorweld.ir.loops import Product, divide
+from tensorweld.ir.index import Axis
+from tensorweld.ir.kernel import ContractionPlan, Stage
 from tensorweld.ir.machine import Machine
 from tensorweld.ir.scalars import Load, Substitution
 
-_WEIGHTS_AHEAD, _BUFFER_AHEAD = 8192, 2048
+WEIGHTS_AHEAD, _BUFFER_AHEAD = 8192, 2048
 """In bytes. A buffer under a dynamic bound has small pages and short rows, so it gets less."""
-_PANEL_AHEAD, _WIDEST_PANEL = 2048, 256
 _LONGEST_ROW = 128
-TILE_ROWS = Axis("rows in the tile", 1 << 10)
-"""In a prefetch, it stands for the height of the register tile that makes it."""
 
 
 def stream_prefetches(stage: Stage, vector: Axis, width: int, machine: Machine) -> tuple[Load, ...]:
     """One for each cache line of quantized weights, or of a buffer under a dynamic bound."""
-    loads, distance = stage.quantized_loads, _WEIGHTS_AHEAD
+    loads, distance = stage.quantized_loads, WEIGHTS_AHEAD
     if stage.dynamic_axes and not loads:
         loads = [x for x in stage.loads if x.tensor.base and x.symbols & {*stage.dynamic_axes}]
         distance = _BUFFER_AHEAD
@@ -40,41 +35,19 @@ def stream_prefetches(stage: Stage, vector: Axis, width: int, machine: Machine) 
     return tuple(ahead.values())
 
 
-def panel_prefetches(
-    stage: Stage, columns: Axis, row_steps: Mapping[Axis, int], machine: Machine
-) -> Iterator[Load]:
-    """For each reduction step of a contraction: later steps, and a share of the next panel.
-
-    Some processors do not keep up with a panel that comes from L2. And a model's weights
-    do not stay in cache between calls: unaided, the first rows would wait for a panel to come from
-    memory, and memory would be idle during all the others.
-    """
+def is_panel(stage: Stage, load: Load, columns: Axis) -> bool:
+    """Whether each reduction step reads a vector that begins where the last one ended."""
     k = index.flatten(stage.reduce_axes, tuple(axis.extent for axis in stage.reduce_axes))
-    counts = tuple(-(-stage.typical([axis]) // step) for axis, step in row_steps.items())
-    number = index.flatten([axis // step for axis, step in row_steps.items()], counts)
-    width, passes = columns.extent, math.prod(counts)
-    panel, share = stage.reduction_size * width, -(-width // passes)
-    for load in stage.loads:
-        size, line = load.dtype.itemsize, machine.line_bytes // load.dtype.itemsize
-        start = Substitution(dict.fromkeys([*stage.reduce_axes, columns], index.ZERO))(load.offset)
-        if load.offset is not start + k * width + columns:
-            continue
-        if row_steps and panel * size >= machine.cache_bytes(1) and width * size <= _WIDEST_PANEL:
-            soon = start + k * width + _PANEL_AHEAD // size
-            yield from (Load(load.tensor, soon + x) for x in range(0, width, line))
-        if load.tensor.is_constant and load.tensor.nbytes >= 2 * machine.cache_bytes(1):
-            if len(row_steps) == 1 and not row_steps.keys().isdisjoint(stage.dynamic_axes):
-                start += panel + _dynamic_share(stage, k, width, next(iter(row_steps)))
-                yield from (Load(load.tensor, start + x) for x in range(0, -(-width // 2), line))
-                continue
-            start += panel if passes > 1 else _WEIGHTS_AHEAD // size
-            start += number * -(-panel // passes) + k * share
-            yield from (Load(load.tensor, start + x) for x in range(0, share, line))
+    start = Substitution(dict.fromkeys([*stage.reduce_axes, columns], index.ZERO))(load.offset)
+    stride = load.offset.stride(columns) or 0
+    return stride > 0 and load.offset is start + (k * columns.extent + columns) * stride
 
 
-def _dynamic_share(stage: Stage, k: Index, width: int, row: Axis) -> Index:
-    """Where in the next panel to fetch, so that however many rows there are, they cover it."""
-    rows = index.clip(stage.count(row), 1, row.extent)
-    per_row = divide(index.const(stage.reduction_size * width), rows)[0]
-    share = index.clip(divide(TILE_ROWS * width + rows - 1, rows)[0], 0, width)
-    return Product(row, per_row) + Product(k, share)
+def panel_prefetches(stage: Stage, plan: ContractionPlan, machine: Machine) -> Iterator[Load]:
+    """Some processors do not keep up with a panel that comes from L2."""
+    for load in stage.operand_loads if plan.ahead else ():
+        if is_panel(stage, load, plan.vector):
+            size = load.dtype.itemsize
+            soon = Substitution({plan.vector: index.ZERO})(load.offset) + plan.ahead // size
+            lines = range(0, plan.width, machine.line_bytes // size)
+            yield from (Load(load.tensor, soon + x) for x in lines)

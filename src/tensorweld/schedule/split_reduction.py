@@ -28,4 +28,4 @@ def split_reduction(stage: Stage, tiling: Sequence[tuple[Axis, int]]) -> tuple[S
         final.append(reduction.merging(Load(tensor, again) for tensor in tensors))
     first = replace(stage, writes=tuple(writes), reductions=tuple(partial))
     merge = replace(stage, reduce_axes=(each_tile,), reductions=tuple(final), summand_bounds=())
-    return first, replace(merge, knobs=UNTUNED)
+    return first, replace(merge, plan=None, knobs=UNTUNED)

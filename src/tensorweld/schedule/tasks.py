@@ -17,9 +17,10 @@ from tensorweld.ir.machine import Machine
 from tensorweld.ir.opt_bisect import OptKind, should_run
 from tensorweld.ir.scalars import Load, Substitution, Tensor, multiply
 from tensorweld.ir.steps import Kernel
+from tensorweld.schedule.blocked_nests import BlockedNestBuilder
 from tensorweld.schedule.collapse import coalesce_rows, collapse
 from tensorweld.schedule.nests import NestBuilder, peel_points
-from tensorweld.schedule.plan import plan_stage
+from tensorweld.schedule.plan import Plan, plan_stage
 
 Tile = Mapping[int, tuple[Index, int]]
 """For each tiled axis, the tile's number and its extent."""
@@ -91,17 +92,23 @@ def _each_shape(
         tile = [(index.clip(number, low, high), extent) for number, low, high, extent in choice]
         statements: list[Statement] = []
         for position in positions:
-            part = coalesce_rows(collapse(_on_tile(kernel, position, dict(zip(numbers, tile)))))
-            plan = plan_stage(part, machine)
-            if plan.steps and not should_run(OptKind.VECTORIZE, kernel.stages[position]):
-                plan = replace(
-                    plan, order=part.axes, vector=None, steps={}, tails={}, transposes=False
-                )
-            statements.append(NestBuilder(part, plan, machine.thresholds).build())
+            part = collapse(_on_tile(kernel, position, dict(zip(numbers, tile))))
+            statements.append(_loop_nest(part, kernel.stages[position], machine))
         for number, low, high, _ in choice:
             if (low, high) != (number.lo, number.hi):
                 statements = [If(index.within(number, low, high), statements)]
         yield from statements
+
+
+def _loop_nest(part: Stage, whole: Stage, machine: Machine) -> Statement:
+    plan = plan_stage(part, machine)
+    if plan.steps and not should_run(OptKind.VECTORIZE, whole):
+        plan = Plan(part.axes, None, plan.lanes, {}, False, plan.cycles)
+    elif plan.contraction:
+        return BlockedNestBuilder(part, plan, machine).build()
+    elif (dense := coalesce_rows(part)) is not part:
+        part, plan = dense, plan_stage(dense, machine)
+    return NestBuilder(part, plan, machine.thresholds).build()
 
 
 def on_first_tile(kernel: Kernel, position: int) -> tuple[Stage, dict[Axis, Axis]]:

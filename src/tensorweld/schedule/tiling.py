@@ -19,12 +19,14 @@ from tensorweld.ir.machine import Machine
 from tensorweld.ir.opt_bisect import OptKind, should_run
 from tensorweld.ir.steps import Block, Kernel, Step
 from tensorweld.schedule.knobs import Tiling, choose_loops
-from tensorweld.schedule.plan import Plan, axes_outside, plan_stage, stage_cycles, vector_operands
+from tensorweld.schedule.plan import Plan, plan_stage, stage_cycles
 from tensorweld.schedule.split_reduction import split_reduction
 
-_MOST_TASKS = 64
+_USUAL_TASKS = 64
 _FEWEST_TASKS, _FEWEST_ROWS = 8, 16
 _LIVE_TENSORS = 4
+_ROW_TILES = 8
+"""Register tiles that pass over a panel, to amortize fetching it."""
 
 
 def tile_kernels(block: Block, machine: Machine) -> Block:
@@ -59,8 +61,22 @@ def _granularity(stage: Stage, plan: Plan, axis: Axis, machine: Machine) -> tupl
         return 1, 1  # a tile's own plan will find a better axis
     if axis is plan.vector:
         return (step, step) if stage.operands else (min(plan.lanes, step), step)
+    if plan.contraction:
+        rows, height = (
+            stage.axes_outside(stage.operands_along(plan.contraction.vector)),
+            plan.contraction.rows,
+        )
+        if axis not in rows:
+            return 1, 1
+        inside = rows[rows.index(axis) + 1 :]
+        inner_rows = max(math.prod(stage.count(x).lo for x in inside), 1)
+        if any(x in stage.dynamic_axes for x in inside):  # they may be very few
+            return 1, -(-_FEWEST_ROWS // max(inner_rows, 2))
+        if axis in stage.dynamic_axes:
+            return math.gcd(height, plan.contraction.tail), -(-6 * height // inner_rows)
+        return 1 if inside else height, -(-4 * height // inner_rows)
     if stage.operands and plan.vector:
-        rows = axes_outside(stage, vector_operands(stage, plan.vector))
+        rows = stage.axes_outside(stage.operands_along(plan.vector))
         inside = rows[rows.index(axis) + 1 :] if axis in rows else []
         inner_rows = max(math.prod(stage.count(x).lo for x in inside), 1)
         if any(x in stage.dynamic_axes for x in inside):  # they may be very few
@@ -100,26 +116,69 @@ def _footprint(kernel: Kernel, axes: Sequence[Axis]) -> int:
     return sum(sorted(sizes, reverse=True)[:_LIVE_TENSORS])
 
 
+def _cache_block(
+    kernel: Kernel, position: int, plan: Plan, tasks: int, machine: Machine
+) -> dict[Axis, float]:
+    """If both a contraction's rows and its columns can be tiled, the extents of a task's.
+
+    A square reads the least of both operands for each of its products.
+    """
+    stage, fused = kernel.stages[position], kernel.axes_of(position)
+    if not plan.contraction or any(axis in fused for axis in stage.reduce_axes):
+        return {}
+    vector, height, width = plan.contraction.vector, plan.contraction.rows, plan.contraction.width
+    rows = stage.axes_outside(stage.operands_along(vector))
+    columns = [x for x in plan.order if x in stage.axes_outside(stage.operands_across(vector))]
+    if not rows or not columns or rows[0] not in fused or columns[0] not in fused:
+        return {}
+    each = stage.accumulators[0].dtype.itemsize * len(stage.reductions)
+    area = min(stage.typical(stage.axes) / tasks, machine.accumulator_bytes / each / 2)
+    tall = min(max(math.sqrt(area), _ROW_TILES * height), stage.typical(rows))
+    wide = min(max(area / tall, width), stage.typical(columns))
+    block: dict[Axis, float] = {}
+    for axes, size in (rows, max(tall, area / wide)), (columns, wide):
+        for at, axis in enumerate(axes):
+            block[axis] = max(size / stage.typical(axes[at + 1 :]), 1)
+    return block
+
+
+def _weights_first(kernel: Kernel) -> Kernel:
+    """Consecutive tasks, which one thread runs, should share a block of the larger operand."""
+    position, stage = max(enumerate(kernel.stages), key=lambda found: found[1].points)
+    if not stage.plan or not stage.plan.depth or not stage.operand_loads:
+        return kernel
+    largest = max(stage.operand_loads, key=lambda x: x.tensor.nbytes)
+    if stage.plan.vector not in largest.symbols:
+        return kernel
+    rows = stage.axes_outside([largest])
+    order = sorted(kernel.fused_axes, key=lambda axes: axes[position] in rows)
+    return replace(kernel, fused_axes=tuple(order))
+
+
 def _choose_tile(kernel: Kernel, machine: Machine) -> Tiling:
     """A tile suits the typical counts. Greater ones make more tasks, and lesser ones fewer."""
     stages, extents, typical = kernel.stages, kernel.extents, kernel.typical_extents
     cycles = [stage_cycles(stage, machine) for stage in stages]
     share = math.prod(typical) / math.prod(extents)
     most_tasks = max(sum(cycles) / machine.thresholds.task_cycles, 1)
-    tasks = 2 ** math.floor(math.log2(min(most_tasks * share, _MOST_TASKS)))
+    large_tasks = min(most_tasks * share / costs.LARGE_TASK, costs.MANY_TASKS)
+    tasks = 2 ** math.floor(math.log2(max(min(most_tasks * share, _USUAL_TASKS), large_tasks)))
     footprints = [_footprint(kernel, axes) for axes in kernel.fused_axes]
     if most_tasks < 2 and max(footprints, default=0) <= machine.tile_bytes(2) * share:
         return extents, False
     main = [n for n, own in enumerate(cycles) if own * costs.MINOR >= max(cycles)]
     plans = {n: plan_stage(stages[n], machine) for n in main}
     is_heavy = any(stages[n].is_contraction and stages[n].reduction_size > 16 for n in main)
+    heaviest = max(main, key=cycles.__getitem__)
+    block = _cache_block(kernel, heaviest, plans[heaviest], tasks, machine)
+    enough = tasks / 1.5 if block else max(_FEWEST_TASKS, large_tasks / 1.5)
     tile = list(extents)
     for position, axes in enumerate(kernel.fused_axes):
         extent, is_last = typical[position], position == len(extents) - 1
         made = math.prod(typical) / math.prod(map(min, tile, typical))
         room = machine.tile_bytes(2 if is_heavy or (made > 1 and is_reduced(stages, axes)) else 1)
         for_cache = max(footprints[position] / made / room, extent / extents[position])
-        count = max(tasks / made if made < _FEWEST_TASKS else 0, for_cache)
+        count = max(tasks / made if made < enough else 0, for_cache)
         if share < 1:  # the least counts should keep the threads busy too
             fewest = math.prod(max(kernel.count(at).lo / n, 1) for at, n in enumerate(tile))
             count = max(count, min(_FEWEST_TASKS / fewest, most_tasks * share / made))
@@ -127,10 +186,10 @@ def _choose_tile(kernel: Kernel, machine: Machine) -> Tiling:
         multiples, leasts = zip(*granules)
         reduced = (_least_reduced(*pair, machine) for pair in zip(kernel.stages, axes))
         least = max(*leasts, *reduced)
-        wanted = max(extent / count, least)
+        wanted = max(block.get(axes[heaviest], extent / count), least)
         if made == 1 and tasks > 1 and is_last:
             wanted = min(wanted, max(extent / 2, *multiples))
-        elif least * 1.5 > extent and not is_last:  # later axes make the tasks
+        elif least * 1.5 > extent and not is_last and not block:  # later axes make the tasks
             wanted = max(extent / for_cache, least)
         tile[position] = _tile_extent(extents[position], wanted, max(multiples))
     return tuple(tile), most_tasks >= 2
@@ -141,7 +200,8 @@ def _tile(kernel: Kernel, machine: Machine, usual: Callable[[Kernel], Tiling]) -
     if sum(stage.work for stage in kernel.stages) <= machine.thresholds.tiny_points**2:
         yield replace(kernel, tile=extents, scratch={})
         return
-    given, kernel = kernel, choose_loops(kernel, machine, usual)
+    given, kernel = kernel, choose_loops(_weights_first(kernel), machine, usual)
+    extents = kernel.extents
     tile = kernel.tile if kernel.tile == extents or should_run(OptKind.TILE, given) else extents
     stages, merges = [], []
     for position, stage in enumerate(kernel.stages):

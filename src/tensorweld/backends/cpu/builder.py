@@ -6,8 +6,9 @@ import itertools
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from tensorweld.ir.loops import padded
-from tensorweld.ir.machine import Machine
+from tensorweld.cached import cached_property
+from tensorweld.ir.loops import Microkernel, padded
+from tensorweld.ir.machine import LARGEST_LOCAL, Machine
 from tensorweld.ir.types import F32, F64, Array, DType
 
 if TYPE_CHECKING:
@@ -89,6 +90,7 @@ class ModuleBuilder:
         self.globals: dict[str, str] = {}
         """By name, the line that a user needs: a declaration, a constant or a metadata node."""
         self.tables: dict[str, Array] = {}
+        self.microkernels: dict[Microkernel, str] = {}
         self._names: dict[str, str] = {}
 
     def name_for(self, contents: str) -> str:
@@ -231,6 +233,12 @@ class FunctionBuilder:
     def alloca(self, type_: str, alignment: int = 8) -> Register:
         self.entry.append(f"{(name := self.fresh())} = alloca {type_}, align {alignment}")
         self.promotable.add(name)
+        return Register("ptr", 1, name)
+
+    @cached_property
+    def large_local(self) -> Register:
+        """One stack slot for large tensors that take turns, since a function may have dozens."""
+        self.entry.append(f"{(name := self.fresh())} = alloca [{LARGEST_LOCAL} x i8], align 64")
         return Register("ptr", 1, name)
 
     def begin_block(self, label: str) -> None:

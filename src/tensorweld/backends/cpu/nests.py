@@ -11,10 +11,12 @@ from tensorweld import maths
 from tensorweld.backends.cpu import access, safepoints
 from tensorweld.backends.cpu.access import constant_lanes, split_offset
 from tensorweld.backends.cpu.builder import (
+    WIDE_VECTORS,
     FunctionBuilder,
     Register,
     constant_vector,
     from_bits,
+    joined,
     literal,
     memory_type,
     pad_lanes,
@@ -26,9 +28,12 @@ from tensorweld.backends.cpu.word_dots import emit_word_dot, has_instruction
 from tensorweld.ir import ops
 from tensorweld.ir.index import Affine, Axis, Clip, FloorDiv, Index, IndexCast, Mod, Within
 from tensorweld.ir.loops import (
+    Call,
     Element,
+    Fence,
     For,
     If,
+    Microkernel,
     Prefetch,
     Product,
     Quotient,
@@ -42,6 +47,7 @@ from tensorweld.ir.loops import (
     padded,
     width_of,
 )
+from tensorweld.ir.machine import LARGEST_LOCAL
 from tensorweld.ir.node import Node, Value
 from tensorweld.ir.scalars import Load, Tensor, first_load
 from tensorweld.ir.types import I8, I16, I32, I64, U8, U16, U32, U64
@@ -49,6 +55,7 @@ from tensorweld.ir.walk import on_demand, topological
 from tensorweld.memory.buffers import SMALL
 
 _FEW_TRIPS, _MANY_TRIPS = 8, 1024
+_LARGEST_OWN_SLOT = 4096
 
 
 @dataclass
@@ -82,6 +89,7 @@ def _as_one_load(node: Node) -> Load | None:
 class NestEmitter:
     def __init__(self, out: FunctionBuilder, pointer: Callable[[Tensor], Register]) -> None:
         self._out, self._outer_pointer = out, pointer
+        self._is_slot_taken = False
         self._levels, self._bounded_depth = [_Level(out.lines, 0)], 0
         self._values: dict[Any, tuple[Register, int]] = {}
         """The register and level of each node, splat (node, width), tensor and address."""
@@ -114,21 +122,63 @@ class NestEmitter:
                         self.run(body)
                         out.begin_block(after)
                 case Scope(body, tensors):
+                    was_taken = self._is_slot_taken
                     with self._level(is_floor=True):
                         for tensor in tensors:
-                            self._define(tensor, out.alloca(f"[{tensor.nbytes} x i8]", 64))
+                            self._define(tensor, self._local(tensor))
                         self.run(body)
+                    self._is_slot_taken = was_taken
                 case Prefetch(tensor, offset):
                     self._prefetch(tensor, offset)
+                case Fence(values):
+                    for value in values:
+                        self._value(value)
+                    out.add('fence syncscope("singlethread") acquire')
+                case Call():
+                    self._call(statement)
                 case For(axis, _, _, None):
                     self.loop(statement, literal("i64", 0), literal("i64", axis.extent))
+                case For(_, _, _, Index() as trips) if trips.lo > 0:
+                    self.loop(statement, literal("i64", 0), self._value(trips))
                 case For(_, _, _, Index() as trips):
                     self._loop_unless_empty(statement, self._value(trips))
 
-    def _prefetch(self, tensor: Tensor, offset: Index) -> None:
+    def _local(self, tensor: Tensor) -> Register:
+        if _LARGEST_OWN_SLOT < tensor.nbytes <= LARGEST_LOCAL and not self._is_slot_taken:
+            self._is_slot_taken = True
+            return self._out.large_local
+        return self._out.alloca(f"[{tensor.nbytes} x i8]", 64)
+
+    def _address(self, tensor: Tensor, offset: Index) -> Register:
         shared, rest = split_offset(offset)
         first = self._memory(tensor, shared).first
-        address = self._out.address(first, memory_type(tensor.dtype), rest.lo)
+        return self._out.address(first, memory_type(tensor.dtype), rest.lo) if rest.lo else first
+
+    def _call(self, call: Call) -> None:
+        out, callee = self._out, call.callee
+        arguments = [*(self._address(*x) for x in call.pointers), *map(self._value, call.sizes)]
+        work = out.extra_work + call.work
+        if out.instrumenter:  # it must see which tensor each pointer is into
+            self._run_with(callee, arguments)
+        else:
+            if callee not in out.module.microkernels:
+                own = FunctionBuilder(out.module)
+                params = [Register(x.element, 1, own.fresh()) for x in arguments]
+                NestEmitter(own, self._outer_pointer)._run_with(callee, params)
+                own.add("ret void")
+                name = own.define("void", params, f"noinline nounwind {WIDE_VECTORS}")
+                out.module.microkernels[callee] = name
+            out.add(f"call void {out.use(out.module.microkernels[callee])}({joined(arguments)})")
+        out.extra_work = work
+
+    def _run_with(self, callee: Microkernel, arguments: Sequence[Register]) -> None:
+        with self._level(is_floor=True):
+            for param, argument in zip((*callee.pointers, *callee.sizes), arguments, strict=True):
+                NestEmitter._define(self, param, argument)
+            self.run(callee.body)
+
+    def _prefetch(self, tensor: Tensor, offset: Index) -> None:
+        address = self._address(tensor, offset)
         to_read_data = [literal("i32", n) for n in (0, 3, 1)]
         self._out.call("void", 1, "llvm.prefetch.p0", [address, *to_read_data])
 

@@ -1,0 +1,91 @@
+"""One plan serves every contraction, on every processor."""
+
+import itertools
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from support import native
+from support.native import graph_of, normal
+from tensorweld.compiler.options import Options
+from tensorweld.compiler.pipeline import lower, place
+from tensorweld.compiler.specialize import specialize
+from tensorweld.ir.machine import Machine
+from tensorweld.ir.steps import Kernel
+from tensorweld.runtime.llvm import assembly
+
+X86 = "x86_64-unknown-linux-gnu"
+AVX2 = frozenset({"avx2", "fma", "f16c"})
+AVX512 = AVX2 | {"avx512f", "avx512vl", "avx512bw"}
+ZEN3 = Machine("znver3", AVX2, X86, l2_bytes=512 << 10)
+ICE_LAKE = Machine("icelake-server", AVX512, X86, l1_bytes=48 << 10, l1_ways=12)
+NEOVERSE = Machine("neoverse-n1", frozenset({"neon"}), "aarch64-unknown-linux-gnu")
+
+
+def shaped(*shapes, dtype=np.float32):
+    return [jax.ShapeDtypeStruct(shape, dtype) for shape in shapes]
+
+
+def kernels_of(graph, machine=ZEN3):
+    return [x for x in place(graph, Options(), machine).main.steps if isinstance(x, Kernel)]
+
+
+@pytest.mark.parametrize("machine", [ZEN3, ICE_LAKE, NEOVERSE], ids=lambda x: x.name)
+def test_the_innermost_loop_only_loads_and_multiplies(machine):
+    graph = graph_of(jnp.matmul, *shaped((300, 700), (700, 256)))
+    code = assembly(lower(graph, Options(), machine).llvm, machine)
+    loop = max(re.split(r"\n\.LBB\w+:|\n\s+(?:j\w+|b\.\w+)\s", code), key=lambda x: x.count("fm"))
+    accumulators = set(re.findall(r"vfmadd.*, (%\w+)\n|fmla\s+(v\d+)", loop))
+    assert len(accumulators) >= 5 * machine.vector_registers // 8
+    assert not re.search(r"%rsp|\[sp", loop)
+
+
+def test_layers_of_different_sizes_share_their_microkernels():
+    def layers(x, *weights):
+        for weight in weights:
+            x = jnp.tanh(x @ weight)
+        return x
+
+    def multiply_adds(*sizes):
+        arrays = shaped((48, sizes[0]), *itertools.pairwise(sizes))
+        code = lower(graph_of(layers, *arrays), Options(), ZEN3).llvm
+        return sum("fmuladd" in x and "call void @" not in x for x in code.split("\ndefine "))
+
+    assert multiply_adds(400, 336, 432, 304, 464) == multiply_adds(400, 336, 432)
+
+
+@pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16])
+def test_half_weights_stay_narrow(dtype):
+    x, w = normal(9, 200).astype(dtype), normal(200, 96).astype(dtype)
+    graph = specialize(graph_of(jnp.matmul, x, w), {1: w})
+    loads = (x for kernel in kernels_of(graph) for y in kernel.stages for x in y.operand_loads)
+    assert {load.tensor.nbytes for load in loads if load.tensor.is_constant} == {w.nbytes}
+    (result,) = native.run(graph, [x, w])
+    exact = x.astype(np.float64) @ w.astype(np.float64)
+    np.testing.assert_allclose(result.astype(np.float64), exact, jnp.finfo(dtype).eps, atol=1e-4)
+
+
+@pytest.mark.parametrize("machine", [ZEN3, ICE_LAKE], ids=lambda x: x.name)
+def test_a_large_kernel_has_several_tasks_for_each_of_64_threads(machine):
+    for function, *shapes in (
+        (jnp.matmul, (2048, 2048), (2048, 2048)),
+        (lambda x, w, v: jnp.tanh(x @ w) @ v, (1500, 1024), (1024, 4096), (4096, 1024)),
+        (jnp.sin, (1 << 24,)),
+        (jax.nn.softmax, (4096, 4096)),
+    ):
+        for kernel in kernels_of(graph_of(function, *shaped(*shapes)), machine):
+            if not kernel.stages[-1].is_packing:
+                assert np.prod([*kernel.tile_counts.values()]) >= 3 * 64
+
+
+@pytest.mark.parametrize("subscripts", ["mk,kn->mn", "km,kn->nm", "mk,nk->mn"])
+def test_blocks_of_a_sum_are_exact_within_bounds_on_any_threads(subscripts):
+    sizes = {"m": 29, "k": 53, "n": 37}
+    a, b = (np.round(4 * normal(*map(sizes.get, x))) for x in subscripts[:5].split(","))
+    graph = graph_of(lambda a, b: jnp.einsum(subscripts, a, b) + 1, a, b)
+    for options in {"checked": True, "threads": 1}, {"threads": 3}:
+        (result,) = native.run(graph, [a, b], machine=native.small_machine(), **options)
+        np.testing.assert_array_equal(result, np.einsum(subscripts, a, b) + 1)
