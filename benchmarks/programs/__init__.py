@@ -10,7 +10,18 @@ from collections.abc import Callable
 
 from workloads import Workload
 
-from . import dynamic, irregular, lattices, layers, linear, points, sampling, solvers, spectral
+from . import (
+    dynamic,
+    irregular,
+    lattices,
+    layers,
+    linear,
+    points,
+    sampling,
+    solvers,
+    spectral,
+    transport,
+)
 
 WORKLOADS: dict[str, Callable[[], Workload]] = {
     name: getattr(family, name)
@@ -24,6 +35,7 @@ WORKLOADS: dict[str, Callable[[], Workload]] = {
         layers,
         sampling,
         solvers,
+        transport,
     )
     for name in family.__all__
 }

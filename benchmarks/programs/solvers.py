@@ -13,14 +13,20 @@ from jax.scipy.stats import multivariate_normal
 from workloads._common import Workload
 
 __all__ = [
+    "alternating_least_squares",
     "bcsr_pagerank",
     "bicgstab_convection",
     "cg_dense",
+    "cgls",
     "gauss_newton_peaks",
+    "gmres_dense",
     "gmres_sparse",
+    "gp_cho_solve_gradient",
+    "gp_classification",
     "gp_evidence_1500",
     "gp_hyperparameter_fit",
     "gp_matern_ard",
+    "gp_on_a_grid",
     "gp_prediction",
     "gp_sparse_elbo",
     "gp_with_solve",
@@ -29,6 +35,7 @@ __all__ = [
     "levenberg_marquardt",
     "lobpcg_laplacian",
     "many_small_fits",
+    "randomized_svd",
     "tall_lstsq",
 ]
 
@@ -294,3 +301,97 @@ def irls_huber() -> Workload:
 def tall_lstsq() -> Workload:
     """`lstsq` for 6,000 observations of 60 features."""
     return lambda x, y: jnp.linalg.lstsq(x, y)[:2], _regression(6000, 60, 58)
+
+
+def gp_classification() -> Workload:
+    """Laplace's approximation for 300 binary labels, by eight Newton steps."""
+
+    def mode(log_scales, x, y):
+        k = _squared_exponential(log_scales, x, x)
+
+        def step(_, f):
+            p = jax.nn.sigmoid(f)
+            root, b = jnp.sqrt(p * (1 - p)), p * (1 - p) * f + (y > 0) - p
+            factor = jnp.linalg.cholesky(jnp.eye(len(x)) + root[:, None] * k * root)
+            return k @ (b - root * cho_solve((factor, True), root * (k @ b)))
+
+        return lax.fori_loop(0, 8, step, jnp.zeros_like(y))
+
+    return mode, (_SCALES, *_observations(300, 2, 65))
+
+
+def gp_cho_solve_gradient() -> Workload:
+    """The gradient of a likelihood written with `cho_solve` and a matrix product for distances."""
+
+    def evidence(log_scales, x, y):
+        length, signal, noise = jnp.exp(log_scales)
+        squares = jnp.sum((z := x / length) ** 2, 1)
+        k = signal * jnp.exp(z @ z.T - 0.5 * (squares[:, None] + squares)) + noise * jnp.eye(len(x))
+        factor = cho_factor(k)
+        return -0.5 * y @ cho_solve(factor, y) - jnp.log(jnp.diag(factor[0])).sum()
+
+    return jax.value_and_grad(evidence), (_SCALES, *_observations(500, 5, 66))
+
+
+def gp_on_a_grid() -> Workload:
+    """A Kronecker-structured posterior mean on a 90 x 70 grid, from two eigendecompositions."""
+
+    def mean(log_scales, x, z, y):
+        kernels = [_squared_exponential(log_scales, each, each) for each in (x, z)]
+        (a, u), (b, v) = map(jnp.linalg.eigh, kernels)
+        spectrum = a[:, None] * b
+        return u @ (spectrum / (spectrum + jnp.exp(log_scales[2])) * (u.T @ y @ v)) @ v.T
+
+    x, z = (np.linspace(0, n / 2, n)[:, None] for n in (90, 70))
+    return mean, (_SCALES, x, z, np.random.default_rng(67).normal(size=(90, 70)))
+
+
+def gmres_dense() -> Workload:
+    """Two cycles of GMRES(30), with Givens rotations, on an integral equation of order 500."""
+
+    def solve(t, b):
+        a = jnp.eye(len(t)) + 0.08 * jnp.sin(40 * t[:, None] * t**2) / (1 + abs(t[:, None] - t))
+        return gmres(a, b, tol=0.0, restart=30, maxiter=2, solve_method="incremental")[0]
+
+    return solve, (np.linspace(0, 4, 500), np.random.default_rng(68).normal(size=500))
+
+
+def cgls() -> Workload:
+    """25 steps of conjugate gradients on the normal equations of a 3,000 x 300 problem."""
+
+    def solve(x, y):
+        return cg(lambda w: x.T @ (x @ w) + 0.1 * w, x.T @ y, tol=0.0, maxiter=25)[0]
+
+    return solve, _regression(3000, 300, 69)
+
+
+def randomized_svd() -> Workload:
+    """The leading singular values of a 4,000 x 500 matrix, by subspace iteration with QR."""
+
+    def values(a, sketch):
+        q = jnp.linalg.qr(a @ sketch)[0]
+        for _ in range(2):
+            q = jnp.linalg.qr(a @ jnp.linalg.qr(a.T @ q)[0])[0]
+        return jnp.linalg.svd(q.T @ a, compute_uv=False)
+
+    rng = np.random.default_rng(70)
+    return values, (rng.normal(size=(4000, 500)) / np.arange(1, 501), rng.normal(size=(500, 24)))
+
+
+def alternating_least_squares() -> Workload:
+    """Five sweeps that complete a 300 x 200 matrix at rank 12: a solve for each row and column."""
+
+    def complete(ratings, seen, items):
+        def fit(others, ratings, seen):
+            gram = (others.T * seen) @ others + 0.5 * jnp.eye(12)
+            return jnp.linalg.solve(gram, others.T @ (seen * ratings))
+
+        def sweep(_, items):
+            users = jax.vmap(fit, (None, 0, 0))(items, ratings, seen)
+            return jax.vmap(fit, (None, 1, 1))(users, ratings, seen)
+
+        return lax.fori_loop(0, 5, sweep, items)
+
+    rng = np.random.default_rng(71)
+    seen = (rng.uniform(size=(300, 200)) < 0.3).astype(float)
+    return complete, (rng.normal(size=(300, 200)), seen, rng.normal(size=(200, 12)))
