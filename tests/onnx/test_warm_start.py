@@ -61,6 +61,15 @@ def test_graph_breaks_and_checks_come_from_the_cache(tmp_path, reads):
     assert len(reads) == 1
 
 
+def test_outlined_scales_come_from_the_cache(tmp_path, reads):
+    graph = "g (int8[3] x) => (float[3] y) { y = DequantizeLinear(x, w) }"
+    path, x = saved(tmp_path / "m.onnx", graph, np.array(0.3, "f")), np.int8([1, -5, 127])
+    for _ in range(2):
+        (y,) = tw.onnx.InferenceSession(path).run(None, {"x": x})
+        np.testing.assert_array_equal(y, x * np.float32(0.3))
+    assert len(reads) == 1
+
+
 def test_other_weights_in_the_same_file_are_imported_anew(tmp_path, reads):
     for w in W, W + 1:
         (tmp_path / "m.onnx").unlink(missing_ok=True)

@@ -91,7 +91,8 @@ class _BlockBuilder:
                 self._compute(node, inliner.storage[node], inliner.bases.get(node, ()))
             elif isinstance(node, ops.Constant | ops.Weight):
                 fresh = Tensor(node.shape, node.dtype, node.location, node.literal.array)
-                fresh.name = node.name if isinstance(node, ops.Weight) else None
+                fresh.name = node.name if type(node) is ops.Weight else None
+                fresh.is_outlined = isinstance(node, ops.Outlined)
                 self._bind(node, self._constants.setdefault(node, fresh))
             elif is_step(node):
                 self._outputs[node] = self._run(node, tuple(map(self._passed, node.inputs)))

@@ -62,7 +62,7 @@ def _is_hoistable(kernel: Kernel, weights: set[Tensor]) -> bool:
         return False
     read, written = (sum(x.nbytes for x in tensors) for tensors in (kernel.uses, kernel.writes))
     least = _WORTH_PACKING if kernel.stages[0].is_packing else _WORTH_HOISTING
-    is_large = read >= least or any(x.name or x.initializers for x in kernel.uses)
+    is_large = read >= least or any(x.name or x.is_outlined or x.initializers for x in kernel.uses)
     is_large = is_large or not weights.isdisjoint(kernel.writes)
     return is_large and written <= _MOST_GROWTH * read
 

@@ -36,6 +36,8 @@ class Tensor:
     """Set for a weight, on whose contents the code must not depend."""
     initializers: tuple[Stage, ...] = ()
     """Set if it is computed from other constants once, when the program is loaded."""
+    is_outlined: bool = False
+    """Whether it is a constant that the code must load, however small."""
 
     @property
     def is_constant(self) -> bool:
@@ -56,7 +58,8 @@ class Tensor:
     @property
     def folded(self) -> Array | None:
         """A constant's contents, if they may be folded into the code, which is then specialized."""
-        return self.contents if self.name is None and self.nbytes <= _FOLDED_BYTES else None
+        is_opaque = self.name is not None or self.is_outlined
+        return None if is_opaque or self.nbytes > _FOLDED_BYTES else self.contents
 
 
 class Load(Value):

@@ -7,6 +7,8 @@ from onnx import TensorProto, helper
 
 import tensorweld as tw
 from support.contrib import Draft, integers, normal, oracle
+from tensorweld.compiler.options import Options
+from tensorweld.compiler.pipeline import lower
 from tensorweld.frontends import onnx as frontend
 from tensorweld.ir import ops
 from tensorweld.ir.types import F32
@@ -195,3 +197,25 @@ def test_attention_takes_a_past():
     draft.assert_agrees(
         draft.node("ms.Attention", *operands, past, outputs=2, num_heads=2, unidirectional=1)
     )
+
+
+def requantizing_layers(count):
+    draft, rng = Draft(), np.random.default_rng(0)
+    x = draft.input(extremes("u1", 288, 288))
+    for at in range(count):
+        steps = [np.array(n, np.float32) for n in (0.5 + at, 0.003 + at / 999, 140.5 + at)]
+        zeros = np.array(9 + at, "u1"), np.array(0, "i1"), np.array(99 + at, "u1")
+        w = rng.integers(-64, 64, (288, 288), "i1")
+        a, b, y = zip(steps, zeros)
+        x = draft.node("Transpose", draft.node("QLinearMatMul", x, *a, w, *b, *y))
+    return draft, x
+
+
+def test_layers_that_differ_only_in_their_scales_and_zero_points_share_code():
+    def lines(count):
+        draft, y = requantizing_layers(count)
+        return lower(frontend.parse(draft.model(y)).graph(), Options()).llvm.count("\n")
+
+    assert lines(8) < 1.3 * lines(4)
+    draft, y = requantizing_layers(3)
+    draft.assert_agrees(y, "cpu", tolerance=0)

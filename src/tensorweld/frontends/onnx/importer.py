@@ -18,6 +18,7 @@ from tensorweld.frontends.onnx.model import Model
 from tensorweld.frontends.onnx.op import Op, Scope
 from tensorweld.frontends.onnx.support import is_standard, unsupported_error, unsupported_reason
 from tensorweld.frontends.onnx.syntax import Body, FunctionKey, Node, opsets_of
+from tensorweld.ir import ops
 from tensorweld.ir.location import Location, current_location
 from tensorweld.ir.node import Value
 
@@ -33,6 +34,7 @@ class Importer:
     def __init__(self, model: Model, main: Body, context: ImportContext) -> None:
         self.model, self.context, self._main = model, context, main
         self._inner: dict[tuple[Body, str], Value] = {}
+        self._outlined: dict[tuple[Value, Value], Value] = {}
         self._functions: dict[FunctionKey, Body] = {}
         self._serials = itertools.count()
         self._count = 0
@@ -87,6 +89,10 @@ class Importer:
         """One that no other tensor has. Only in the main graph are a model's names unique."""
         unique = f"{name}#{next(self._serials)}"
         return self.weight_name(name) if unique in self._main.initializers else unique
+
+    def outlined(self, x: ops.Splat, owner: Value) -> Value:
+        fresh = ops.Outlined(f"number#{len(self._outlined)}", ops.Literal(x.evaluate().copy()))
+        return self._outlined.setdefault((x, owner), fresh)
 
     def apply(
         self, scope: Scope, op_type: str, inputs: Sequence[Item], attributes: Mapping[str, Any]

@@ -16,6 +16,7 @@ from tensorweld.frontends.onnx.schemas import attributes_of, schema_for
 from tensorweld.frontends.onnx.syntax import Body, Node
 from tensorweld.frontends.onnx.tensors import element_code, element_type
 from tensorweld.ir import ops
+from tensorweld.ir.dims import same
 from tensorweld.ir.node import Value
 from tensorweld.ir.types import Array, DType
 
@@ -32,6 +33,7 @@ class Walker(Protocol):
     def run_graph(self, op: Op, name: str, inputs: Sequence[Item]) -> list[Item]: ...
     def initializer(self, body: Body, name: str) -> Value: ...
     def weight_name(self, name: str) -> str: ...
+    def outlined(self, x: ops.Splat, owner: Value) -> Value: ...
     def expand(self, op: Op) -> list[Item]: ...
     def apply(
         self, scope: Scope, op_type: str, inputs: Sequence[Item], attributes: Mapping[str, Any]
@@ -158,6 +160,16 @@ class Op:
     def folded(self, value: Value) -> Value:
         """A constant, if it is the same in every call."""
         return value if (known := self.constant(value)) is None else ops.constant(known)
+
+    def outlined(self, value: Value, owner: Value | None = None) -> Value:
+        """As `folded`, but one number is kept in memory, unless the node's input is constant.
+
+        Equal numbers of different owners stay apart, or that accident would set their layer apart.
+        """
+        x = self.folded(value)
+        if isinstance(x, ops.Splat) and same([x.size], [1]) and self.context.sources(self.input(0)):
+            return self.scope.importer.outlined(x, owner or x)
+        return x
 
     def producer(self, at: int) -> Op | None:
         """The node whose output this input is, if it is no input or initializer of a graph."""

@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 from tensorweld.frontends.layers.broadcasting import broadcast_all, broadcast_to
 from tensorweld.frontends.onnx.contrib import MICROSOFT
-from tensorweld.frontends.onnx.integers import integer_product
+from tensorweld.frontends.onnx.integers import integer_product, nonzero
 from tensorweld.frontends.onnx.op import Op
 from tensorweld.frontends.onnx.table import handler_for
 from tensorweld.ir import ops
 from tensorweld.ir.node import Value
-from tensorweld.ir.types import F32, I8, I32, U8
+from tensorweld.ir.types import F32, I8, I32, U8, DType
 
 _SELECTS = "Flatten Gather Identity MaxPool Reshape Slice Squeeze Transpose Unsqueeze"
 """Each element of their results is an element of their first input."""
@@ -79,6 +79,12 @@ def quantized_input(op: Op, at: int, depth: int = _LONGEST_CHAIN) -> Quantized |
     return found._replace(codes=codes)
 
 
+def zero_point(op: Op, zero: Value | None, scale: Value, dtype: DType) -> Value | None:
+    """In the type that it is used in, unless it is 0."""
+    zero = nonzero(zero and op.folded(zero))
+    return zero and op.outlined(ops.convert(zero, dtype), scale)
+
+
 def sums_exactly(length: int) -> bool:
     """Whether no sum of so many products of centred bytes can overflow."""
     return length <= _LONGEST_SUM
@@ -95,11 +101,12 @@ def dequantized_product(op: Op, turns_a: bool = False, turns_b: bool = False) ->
         return None
     if not sums_exactly(a.codes.shape[-1]):
         return None
-    total = integer_product(a.codes, b.codes, a.along(a.zero), b.along(b.zero))
+    zeros = (zero_point(op, x.along(x.zero), x.scale, I32) for x in (a, b))
+    total = integer_product(a.codes, b.codes, *zeros)
     return scaled(op, total, a.along(a.scale), b.along(b.scale))
 
 
 def scaled(op: Op, total: Value, left: Value, right: Value) -> Value:
     """A sum of products as floats, by the scales of its two operands."""
-    scale = op.folded(ops.Mul(*broadcast_all(left, right)))
+    scale = op.outlined(ops.Mul(*broadcast_all(left, right)))
     return ops.convert(total, F32) * broadcast_to(scale, total.shape)

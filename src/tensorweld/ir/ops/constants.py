@@ -84,6 +84,13 @@ class Weight(Value):
         return self.literal.array
 
 
+class Outlined(Weight):
+    """A number that stays in memory, so that kernels that differ only in it share their code.
+
+    It is stored with the program, as a constant is. Its name only keeps equal numbers apart.
+    """
+
+
 class Iota(Value):
     """Each element is its own index along `axis`."""
 

@@ -8,17 +8,16 @@ from tensorweld.frontends.onnx.contrib import MICROSOFT
 from tensorweld.frontends.onnx.integers import (
     integer_convolution,
     integer_product,
-    nonzero,
     per_channel,
 )
 from tensorweld.frontends.onnx.op import Op
 from tensorweld.frontends.onnx.ops.casts import to_small_float
-from tensorweld.frontends.onnx.qdq import quantized_input
+from tensorweld.frontends.onnx.qdq import quantized_input, zero_point
 from tensorweld.frontends.onnx.table import imports
 from tensorweld.frontends.onnx.windows import window_over
 from tensorweld.ir import ops
 from tensorweld.ir.node import Value
-from tensorweld.ir.types import F32, U8, DType
+from tensorweld.ir.types import F32, I32, U8, DType
 
 
 def _for_each_element(op: Op, values: Value, x: Value) -> Value:
@@ -58,8 +57,10 @@ def quantize(op: Op) -> Value:
         )
         if tuple(given) == (known.scale, known.zero):
             return known.codes
-    zero = nonzero(zero) if dtype.is_integer else zero
-    ratio = ops.convert(x, precision) / _for_each_element(op, ops.convert(scale, precision), x)
+    if dtype.is_integer:
+        zero = zero_point(op, zero, scale, F32 if precision.bits < 32 else precision)
+    scale = op.outlined(ops.convert(scale, precision))
+    ratio = ops.convert(x, precision) / _for_each_element(op, scale, x)
     ratio, zero = ops.widened(ratio), zero and _for_each_element(op, zero, x)
     if dtype.is_integer:
         return _rounded(ratio, zero, dtype)
@@ -71,11 +72,11 @@ def quantize(op: Op) -> Value:
 @imports("DequantizeLinear")
 @imports("DequantizeLinear", domain=MICROSOFT)
 def dequantize(op: Op) -> Value:
-    x, scale, zero = op.input(0), op.input(1), nonzero(op.optional(2))
+    x, scale = op.input(0), op.input(1)
     y = ops.convert(x, F32)
-    if zero is not None:
-        y -= _for_each_element(op, op.folded(ops.convert(zero, F32)), x)
-    y *= _for_each_element(op, ops.convert(scale, F32), x)
+    if zero := zero_point(op, op.optional(2), scale, F32):
+        y -= _for_each_element(op, zero, x)
+    y *= _for_each_element(op, op.outlined(ops.convert(scale, F32)), x)
     return ops.convert(y, op.dtype("output_dtype", scale.dtype))
 
 
@@ -112,11 +113,13 @@ def _requantized(op: Op, total: Value, left_scale: Value, right_scale: Value) ->
     """For the ops whose inputs 6 and 7 are the result's scale and zero point."""
     scales = (ops.convert(scale, F32) for scale in (left_scale, right_scale, op.input(6)))
     left, right, own = broadcast_all(*scales)
-    factor = broadcast_to(op.folded(left * right / own), total.shape)
-    zero = broadcast_to(op.input(7), total.shape)
-    if not zero.dtype.is_integer:
-        raise op.unsupported(f"results of {zero.dtype} are not supported")
-    return _rounded(ops.convert(total, F32) * factor, zero, zero.dtype)
+    factor = broadcast_to(op.outlined(left * right / own), total.shape)
+    if not (dtype := op.input(7).dtype).is_integer:
+        raise op.unsupported(f"results of {dtype} are not supported")
+    zero = zero_point(op, op.input(7), op.input(6), F32)
+    return _rounded(
+        ops.convert(total, F32) * factor, zero and broadcast_to(zero, total.shape), dtype
+    )
 
 
 @imports("QLinearMatMul")
@@ -124,7 +127,8 @@ def requantized_product(op: Op) -> Value:
     a, a_scale, a_zero, b, b_scale, b_zero, *_ = op.inputs
     if a.dtype.is_float or b.dtype.is_float:
         raise op.unsupported("operands of 8-bit floats are not supported")
-    return _requantized(op, _product(a, b, a_zero, b_zero), _as_column(a_scale), b_scale)
+    zeros = zero_point(op, a_zero, a_scale, I32), zero_point(op, b_zero, b_scale, I32)
+    return _requantized(op, _product(a, b, *zeros), _as_column(a_scale), b_scale)
 
 
 def _convolution(
