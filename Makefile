@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/installed
-TOOLCHAINS := pocl-opencl-icd oclgrind hipcc g++
+TOOLCHAINS := pocl-opencl-icd oclgrind hipcc g++ qemu-user
 APT := $(if $(filter 0,$(shell id -u)),,sudo) env DEBIAN_FRONTEND=noninteractive apt-get -qq
 
 .PHONY: demo test lint bench toolchains
@@ -23,7 +23,7 @@ bench: $(READY)
 	$(BIN)/python benchmarks/jax_bench.py --json benchmarks/results/jax.json
 	$(BIN)/python benchmarks/report.py
 
-# What the GPU targets' tests need on a Debian machine with no GPU.
+# What the tests of the GPU targets and of AArch64 need on an x86 Debian machine with no GPU.
 toolchains:
 	test "$$(dpkg-query -W -f '$${Status}\n' $(TOOLCHAINS) 2>/dev/null | grep -c 'ok installed')" \
 		= $(words $(TOOLCHAINS)) \
