@@ -121,15 +121,17 @@ def simplify(
     safe = accumulate_safely(main, options.numerics, has_f64)
     if not cpu or (mined := strip_mine(main, options.numerics)) == main:
         return safe
+    before, after = ({t.size for x in y.all_nodes() for t in x.types} for y in (main, mined))
+    pairs = min((size for size in before - after if size >= LARGE), default=LARGE)
     # An empty context, so that no dump, remark or tuning record sees the trial.
-    is_needed = contextvars.Context().run(_stores_pairs, safe, options, cpu)
+    is_needed = contextvars.Context().run(_stores_pairs, safe, pairs, options, cpu)
     return accumulate_safely(mined, options.numerics, has_f64) if is_needed else safe
 
 
-def _stores_pairs(main: Region, options: Options, machine: Machine) -> bool:
+def _stores_pairs(main: Region, pairs: int, options: Options, machine: Machine) -> bool:
     program = schedule(to_steps(main, options.numerics, machine, {}), machine)
     buffers = bufferize(program, {}).buffers
-    return any(x.space is MemorySpace.ARENA and x.tensor.size >= LARGE for x in buffers)
+    return any(x.space is MemorySpace.ARENA and x.tensor.size >= pairs for x in buffers)
 
 
 def rewrite_and_legalize(graph: Graph, options: Options) -> Region:
