@@ -106,6 +106,7 @@ def test_bench_counts_and_times_each_step(command):
     for step in timed:
         assert step["flops_a_second"] == pytest.approx(5 * step["flops"] / step["seconds"])
         assert step["of_flop_peak"] == step["flops_a_second"] / found["peaks"]["f32_flops_a_second"]
+    assert [x["threads"] for x in found["estimated_speedups"]] == [8, 64]
     assert found["time"]["runs"] == found["xla"]["time"]["runs"] == 3
 
 
@@ -113,3 +114,4 @@ def test_bench_prints_a_table(command):
     status, text, messages = command("bench loop.mlir --input trips=trips.npy --seconds 0")
     assert status == 0 and "random values (seed 0) for x, w" in messages
     assert "GB/s to memory" in text and "of peak" in text and "in line" in text
+    assert "estimate from task times" in text

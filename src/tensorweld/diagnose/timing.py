@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,6 +15,7 @@ from tensorweld.diagnose.cpu_report import CpuReport
 from tensorweld.diagnose.jobs import Job
 from tensorweld.diagnose.profiling import ProfilingEmitter
 from tensorweld.diagnose.records import StepRecord
+from tensorweld.diagnose.scaling import Estimate, estimate_speedups
 from tensorweld.ir.types import Array
 from tensorweld.runtime.abi import Stats
 from tensorweld.runtime.host import available_cores, host_machine
@@ -57,6 +58,7 @@ class Benchmark:
     """None are measured for a GPU."""
     steps: list[StepTime]
     target: str = "cpu"
+    estimated_speedups: Sequence[Estimate] = ()
 
 
 def time_calls(
@@ -108,7 +110,9 @@ def benchmark(job: Job, seconds: float) -> Benchmark:
         "memory_bytes_a_second": roofline.bandwidth_peak(roofline.largest_working_set(), threads),
     }
     summary = report.summary
-    return Benchmark(summary.name, summary.cpu, job.threads, summary.stats, whole, machine, steps)
+    measured = summary.name, summary.cpu, job.threads, summary.stats, whole, machine, steps
+    estimates = estimate_speedups(report.native, arrays, seconds / 2, restore)
+    return Benchmark(*measured, estimated_speedups=estimates)
 
 
 def rated(

@@ -45,6 +45,8 @@ def _sections(result: Benchmark, xla: XlaResult | None) -> Iterator[RenderableTy
         where = "" if result.target == "cpu" else f" on {xla.platform}"
         yield plain(f"XLA of jax {xla.version}{where}: {_times(xla.time, xla.temp_bytes)}: {ratio}")
     yield plain(_machine(result))
+    if gains := [f"{x.speedup:.1f}x on {x.threads}" for x in result.estimated_speedups]:
+        yield plain(f"estimate from task times, over 1 thread: {', '.join(gains)} threads")
     rates = ">GFLOP/s", ">of peak", ">GB/s", ">of peak"
     steps = table("Steps", ">#", "ops", "source", ">runs", ">time", ">share", *rates)
     total = sum(timed.seconds or 0 for timed in result.steps if not timed.step.inside)
