@@ -1,14 +1,14 @@
 """The routine for `FftColumns`. A task takes a panel of columns, one in each vector lane.
 Matrices of one column are taken several at a time instead, and transposed on their way in and out.
 
-Stockham's passes carry the panel to scratch, across it, and back. Each is a loop of small
-transforms that are done in registers.
+Each pass is a loop of small transforms that are done in registers. They decimate in frequency, in
+place, so that a panel takes half as much of L1 as Stockham's would. The digit reversal that this
+leaves is undone as the panel goes back from scratch.
 """
 
 from __future__ import annotations
 
 import cmath
-import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -28,7 +28,7 @@ from tensorweld.backends.cpu.builder import (
 )
 from tensorweld.ir.loops import padded
 from tensorweld.ir.ops.fourier import small_factors
-from tensorweld.ir.types import DType, TensorType
+from tensorweld.ir.types import I32, Array, DType, TensorType
 
 _LARGEST_WRITTEN_OUT = 13
 """The code for a prime grows with its square, so a larger one gets loops."""
@@ -65,12 +65,12 @@ def fft_function(
     parts, scratch = _Complex(*tasks.buffers_of(out, 2)), tasks.own_scratch(out)
     radices = _radices(n, module.machine.vector_registers // 2)
     looped = [x for x in small_factors(n) or () if x > _LARGEST_WRITTEN_OUT]
-    scratch_bytes = (6 if looped else 4) * height * lanes * itemsize
+    scratch_bytes = (4 if looped else 2) * height * lanes * itemsize
     if instrument:
         instrument(out, [*parts, scratch], scratch_bytes)
-    areas = [out.address(scratch, code.element, at * height * lanes) for at in range(6)]
-    spare = itertools.cycle(_Panel(_Complex(*areas[at : at + 2]), lanes) for at in (0, 2))
-    folded = _Panel(_Complex(*areas[4:]), lanes)
+    areas = [out.address(scratch, code.element, at * height * lanes) for at in range(4)]
+    panel, folded = (_Panel(_Complex(*areas[at : at + 2]), lanes) for at in (0, 2))
+    frequencies = np.arange(n).reshape(radices[::-1]).T.ravel()  # of each row, after the passes
     count = panels if columns == 1 else batch * panels
     with tasks.counted_loop(out, count, over_tasks=True) as task:
         first = out.binary("mul", out.binary("urem", task, panels), lanes)
@@ -81,18 +81,19 @@ def fft_function(
                 (out.binary("add", first, k) for k in range(lanes)),
             )
             signals = [out.binary("mul", out.intrinsic("umin", row, last), n) for row in own]
-            stops = list(itertools.islice(spare, len(radices) + 1))
-            code.transpose_signals(parts, signals, stops[0], n, inward=True)
+            code.transpose_signals(parts, signals, panel, n, None)
+            home = panel
         else:
             matrix = out.binary("mul", out.binary("udiv", task, panels), n * columns)
             starts = code.shifted(parts, out.binary("add", matrix, first))
             home = _Panel(starts, columns, code.lanes_before(columns, first))
-            stops = [home, *itertools.islice(spare, len(radices) - 1), home]
+        stops = [home, *[panel] * (len(radices) - 1), home]
         for at, radix in enumerate(radices):
-            done, room = math.prod(radices[:at]), folded if radix in looped else None
-            code.stockham_pass(stops[at], stops[at + 1], n, done, radix, room)
+            rest, room = math.prod(radices[at:]), folded if radix in looped else None
+            order = frequencies if columns > 1 and rest == radix else None
+            code.butterflies(stops[at], stops[at + 1], n, rest, radix, room, order)
         if columns == 1:
-            code.transpose_signals(parts, signals, stops[-1], n, inward=False)
+            code.transpose_signals(parts, signals, panel, n, np.argsort(frequencies))
     return tasks.define(out, count), scratch_bytes
 
 
@@ -113,19 +114,29 @@ class _Emitter:
         self._out, self._dtype, self._lanes = out, dtype, lanes
         self.element = memory_type(dtype)
 
-    def stockham_pass(
-        self, source: _Panel, target: _Panel, n: int, done: int, radix: int, room: _Panel | None
+    def butterflies(
+        self,
+        source: _Panel,
+        target: _Panel,
+        n: int,
+        rest: int,
+        radix: int,
+        room: _Panel | None,
+        order: Array | None,
     ) -> None:
-        """`done` is the product of the earlier radices. A large prime needs `room`."""
-        out, spacing, rest = self._out, n // radix, n // done
-        powers = np.outer(range(rest // radix), range(1, radix))
+        """A pass over blocks of `rest` rows. A large prime needs `room`.
+
+        The last pass may be given the `order`: the row of the target for each of its own.
+        """
+        out, spacing = self._out, rest // radix
+        step = spacing if order is None else n // radix
+        powers = np.outer(range(spacing), range(1, radix))
         twiddles = np.exp(-2j * np.pi * powers / rest).view(float).astype(self._dtype.numpy)
-        with tasks.counted_loop(out, spacing) as row:
+        with tasks.counted_loop(out, n // rest) as block, tasks.counted_loop(out, spacing) as j:
+            row = out.binary("add", out.binary("mul", block, rest), j)
             source = self._from_row(source, row)
-            group = out.binary("udiv", row, done)
-            skipped = out.binary("mul", group, done * (radix - 1))
-            target = self._from_row(target, out.binary("add", row, skipped))
-            first_twiddle = out.binary("mul", group, 2 * (radix - 1))
+            target = self._from_row(target, row if order is None else self._look_up(order, row))
+            first_twiddle = out.binary("mul", j, 2 * (radix - 1))
             own_twiddles = out.address(out.table(twiddles), self.element, first_twiddle)
 
             def store(frequencies: Sequence[Register | int], results: Sequence[_Complex]) -> None:
@@ -136,7 +147,7 @@ class _Emitter:
                         pair = out.address(own_twiddles, self.element, out.binary("mul", k, 2))
                         twiddle = (self._load_splat(pair, part) for part in (-2, -1))
                         turned[at] = self._product(results[at], *twiddle)
-                rows = (self._from_row(target, out.binary("mul", k, done)) for k in ks)
+                rows = (self._from_row(target, out.binary("mul", k, step)) for k in ks)
                 self._store_rows([(panel, 0) for panel in rows], turned)
 
             if room:
@@ -196,15 +207,26 @@ class _Emitter:
         return row
 
     def transpose_signals(
-        self, parts: _Complex, signals: Sequence[Register], panel: _Panel, n: int, inward: bool
+        self,
+        parts: _Complex,
+        signals: Sequence[Register],
+        panel: _Panel,
+        n: int,
+        order: Array | None,
     ) -> None:
-        """Copy the signals at these offsets to the panel's columns or back, a square at a time."""
-        out, lanes = self._out, self._lanes
+        """Copy the signals at these offsets to the panel's columns, a square at a time.
+
+        Or copy them back, given the `order`: the panel's row for each element.
+        """
+        out, lanes, inward = self._out, self._lanes, order is None
         with tasks.counted_loop(out, -(-n // lanes)) as square:
             first = out.binary("mul", square, lanes)
             parts, mask = self.shifted(parts, first), self.lanes_before(n, first)
             outside = [(_Panel(self.shifted(parts, signal), 0, mask), 0) for signal in signals]
-            inside = list(zip([self._from_row(panel, first)] * lanes, range(lanes)))
+            rows = [out.binary("add", first, k) for k in range(lanes)]
+            if order is not None:
+                rows = [self._look_up(np.pad(order, (0, -n % lanes)), row) for row in rows]
+            inside = [(self._from_row(panel, row), 0) for row in rows]
             sources, targets = (outside, inside) if inward else (inside, outside)
             turned = map(self._transposed, zip(*(self._load(*source) for source in sources)))
             self._store_rows(targets, list(map(_Complex, *turned)))
@@ -234,6 +256,11 @@ class _Emitter:
             return None
         left = out.splat(out.binary("sub", literal("i64", end), first), lanes)
         return out.binary("icmp ult", constant_vector("i64", range(lanes)), left)
+
+    def _look_up(self, table: Array, at: Register) -> Register:
+        out = self._out
+        entry = MemRef(out, out.address(out.table(table.astype(np.int32)), "i32", at), I32)
+        return out.int_cast(entry.load([0]), "i64")
 
     def _from_row(self, panel: _Panel, row: Register) -> _Panel:
         offset = self._out.binary("mul", row, panel.stride)
