@@ -7,7 +7,7 @@ import os
 from typing import BinaryIO
 
 from tensorweld.errors import ArgumentError
-from tensorweld.frontends import limits, linalg, onnx, stablehlo
+from tensorweld.frontends import limits, linalg, onnx, stablehlo, torch
 from tensorweld.frontends.protocol import SourceProgram
 from tensorweld.frontends.text import BYTECODE_MAGIC
 from tensorweld.runtime.forks import no_fork
@@ -28,6 +28,8 @@ def read_all(
     source: object, file: str, function: str | None, only_one: bool = False
 ) -> list[SourceProgram]:
     """The programs in a source: more than one if `// -----` lines split it."""
+    if torch.is_exported(source):
+        return [torch.parse(source, file, function)]
     if onnx.is_onnx(source):
         return [onnx.parse(source, file, function)]
     found = [stablehlo.only_section(source, file)] if only_one else stablehlo.sections(source, file)

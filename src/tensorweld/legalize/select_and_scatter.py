@@ -24,18 +24,38 @@ def _select_and_scatter(op: ops.SelectAndScatter, context: Context) -> Lowered:
         return result
     places = ops.linear_indices(op.shape)
     chosen = _chosen_places(op, places)
-    overlaps = [-(-w.size // w.stride) for w in op.window]
-    plain = all(w.dilation == w.base_dilation == 1 for w in op.window)
-    if not plain or math.prod(overlaps) > _MOST_OVERLAPS or not is_elementwise(op.scatter):
+    if not is_gathered(op.window) or not is_elementwise(op.scatter):
         dims = ops.IndexingDims((), (0,), (0,), chosen.rank)
         flat = ops.reshape(result, (op.size,))
         scattered = ops.Scatter(op.scatter, (flat,), chosen, (op.source,), dims)
         return ops.reshape(scattered.results[0], op.shape)
-    # Each element gathers from the windows over it that selected it, earliest first. That needs no
-    # scatter, so it vectorizes and fuses with what reads it.
-    for back in itertools.product(*(range(count)[::-1] for count in overlaps)):
-        hit = _spread(chosen, op.window, back, op.shape).eq(places)
-        (added,) = apply_each(op.scatter, result, _spread(op.source, op.window, back, op.shape))
+    return gathered(result, chosen, places, op.source, op.window, op.scatter)
+
+
+def _overlaps(window: Sequence[ops.WindowAxis]) -> list[int]:
+    return [-(-w.size // w.stride) for w in window]
+
+
+def is_gathered(window: Sequence[ops.WindowAxis]) -> bool:
+    plain = all(w.dilation == w.base_dilation == 1 for w in window)
+    return plain and math.prod(_overlaps(window)) <= _MOST_OVERLAPS
+
+
+def gathered(
+    result: Value,
+    chosen: Value,
+    places: Value,
+    source: Value,
+    window: Sequence[ops.WindowAxis],
+    combine: Region,
+) -> Value:
+    """Each element gathers from the windows over it that chose its place, earliest first.
+
+    That needs no scatter, so it vectorizes and fuses with what reads it.
+    """
+    for back in itertools.product(*(range(count)[::-1] for count in _overlaps(window))):
+        hit = _spread(chosen, window, back, result.shape).eq(places)
+        (added,) = apply_each(combine, result, _spread(source, window, back, result.shape))
         result = ops.where(hit, added, result)
     return result
 

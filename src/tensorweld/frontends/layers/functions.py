@@ -80,6 +80,22 @@ def floored_remainder(x: Value, y: Value) -> Value:
     return ops.where(rest.ne(0) & (rest < 0).ne(y < 0), rest + y, rest)
 
 
+def truncated(x: Value) -> Value:
+    return ops.where(x < 0, ops.Ceil(x), ops.Floor(x))
+
+
+def floored_quotient(x: Value, y: Value) -> Value:
+    """As Python's `//`, which is exact where the floor of a rounded quotient is not."""
+    rest = ops.Rem(x, y)
+    whole = (x - rest) / y
+    whole = ops.where(rest.ne(0) & (rest < 0).ne(y < 0), whole - 1, whole)
+    if not x.dtype.is_float:
+        return whole
+    nearest = ops.where(whole - ops.Floor(whole) > 0.5, ops.Floor(whole) + 1, ops.Floor(whole))
+    zero = with_sign_of(x / y, ops.splat(0, x.type))
+    return ops.where(y.eq(0), x / y, ops.where(whole.eq(0), zero, nearest))
+
+
 def relu(x: Value) -> Value:
     return ops.Max(x, ops.splat(0, x.type))
 

@@ -1,0 +1,7 @@
+"""The importers of operators, one family a file. Loading the package registers them all."""
+
+import importlib
+import pkgutil
+
+for _module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_module.name}")

@@ -1,0 +1,69 @@
+"""From Dynamo's graph, through AOTAutograd, to a native forward and a native backward."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch._functorch.aot_autograd import aot_module_simplified
+from torch._functorch.partitioners import min_cut_rematerialization_partition
+
+from tensorweld.compiler.options import Options
+from tensorweld.errors import ArgumentError
+from tensorweld.frontends.torch.decompositions import decompositions
+from tensorweld.frontends.torch.importer import check_supported
+from tensorweld.torch.compiled import CompiledGraph
+
+_OPTIONS = "numerics", "patterns", "exclude", "threads", "tune", "checked", "target"
+
+
+def backend(
+    module: Any,
+    example_inputs: Sequence[Any],
+    *,
+    mode: str | None = None,
+    options: Mapping[str, Any] | None = None,
+) -> Callable[..., Any]:
+    """`options` are those of `tensorweld.compile`. The modes that autotune set `tune`."""
+    settings = {"tune": "max-autotune" in (mode or ""), **(options or {})}
+    if unknown := [name for name in settings if name not in _OPTIONS]:
+        raise ArgumentError(f"there is no option {unknown[0]!r}, only {', '.join(_OPTIONS)}")
+    Options.checked(
+        settings.get("numerics", "default"), settings.get("patterns"), settings.get("exclude", ())
+    )
+    if any(isinstance(x, list | tuple | dict) for x in example_inputs):  # as compiled autograd has
+        inner = functools.partial(backend, mode=mode, options=options)
+        flattened: Callable[..., Any] = torch._dynamo.utils.flatten_graph_inputs(
+            module, example_inputs, inner
+        )
+        return flattened
+
+    def compile_graph(graph: Any, _: Any, is_inference: bool = False) -> Any:
+        metadata = torch._guards.TracingContext.get().fw_metadata if is_inference else None
+        compiled = CompiledGraph(graph, settings, metadata.static_input_indices if metadata else ())
+        # A backward pass runs outside of any frame that Dynamo has been told to skip.
+        call = torch._dynamo.disable(compiled.call)
+        call._boxed_call = True
+        return call
+
+    compiled = aot_module_simplified(
+        module,
+        example_inputs,
+        fw_compiler=compile_graph,
+        bw_compiler=torch._dynamo.disable(compile_graph),
+        inference_compiler=functools.partial(compile_graph, is_inference=True),
+        partition_fn=_partition,
+        decompositions=decompositions(),
+        keep_inference_input_mutations=True,
+    )
+    result: Callable[..., Any] = torch._dynamo.disable(compiled)
+    return result
+
+
+def _partition(joint: Any, inputs: Any, **options: Any) -> Any:
+    """The backward pass is compiled when it first runs, but what it lacks is refused now."""
+    joint.graph.eliminate_dead_code()
+    check_supported(joint, joint.graph.nodes)
+    return min_cut_rematerialization_partition(joint, inputs, **options)

@@ -1,0 +1,65 @@
+"""Tensors as a program's arguments, and its results as tensors, with no copy of a dense one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from tensorweld.frontends.declared import is_static
+from tensorweld.frontends.torch.program import Port
+from tensorweld.frontends.torch.tensors import borrowed, dense
+from tensorweld.ir.types import Array
+
+Reader = Callable[[Any, list[Any]], Array]
+"""Gives an input's array. If it has to copy the tensor, the list keeps the copy alive."""
+
+
+def is_in_order(port: Port) -> bool:
+    return port.order == tuple(range(len(port.order)))
+
+
+def reader(port: Port) -> Reader:
+    dtype, order = port.type.dtype.numpy, port.order
+    example = port.node.meta["val"]
+    if not isinstance(example, torch.Tensor):
+        return lambda number, _: np.array(number, dtype)
+    is_permuted = not is_in_order(port)
+
+    def read(tensor: Any, kept: list[Any]) -> Array:
+        tensor = tensor.permute(order) if is_permuted else tensor
+        if not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg():
+            kept.append(tensor := dense(tensor))
+        return borrowed(tensor, dtype)
+
+    if not is_static(port.type):
+        return read
+    latest: tuple[Any, Any, Any] = None, None, None
+
+    def read_again(tensor: Any, kept: list[Any]) -> Array:
+        """Parameters stay where they are, and the allocator soon repeats itself for the rest."""
+        nonlocal latest
+        address, strides, array = latest
+        if address != tensor.const_data_ptr() or strides != tensor.stride():
+            count, array = len(kept), read(tensor, kept)
+            if len(kept) == count:
+                latest = tensor.const_data_ptr(), tensor.stride(), array
+        return array  # type: ignore[no-any-return]
+
+    return read if port.type.dtype.is_complex else read_again
+
+
+def writer(port: Port) -> Callable[[Array], Any]:
+    """Gives a result's tensor, in the layout that eager mode would."""
+    dtype, torch_dtype = port.type.dtype, port.node.meta["val"].dtype
+
+    def reinterpreted(array: Array) -> Any:
+        return torch.from_numpy(array.view(dtype.signed.numpy)).view(torch_dtype)
+
+    wrap: Callable[[Array], Any] = (
+        torch.from_numpy if hasattr(np, dtype.numpy_name) else reinterpreted
+    )
+    inverse = port.inverse
+    return wrap if is_in_order(port) else lambda array: wrap(array.transpose(inverse))
