@@ -74,6 +74,8 @@ def expansion_of(node: Value, converts_halves: bool = False) -> Region:
     match node:
         case ops.Pow(_, ops.Splat() as exponent) if powers.is_short_exponent(exponent):
             operands[1] = ops.broadcast(exponent, ())
+        case ops.Atan2(_, ops.Splat(value=1) as one):
+            operands[1] = ops.broadcast(one, ())
     return _expansion(node.with_operands(operands), converts_halves)
 
 
@@ -105,6 +107,8 @@ def _define(op: ops.Elementwise) -> Value:
             return exact.reduce_precision(op)
         case _ if op.inputs[0].dtype.is_narrow:
             return narrow.compute_wide(op)
+        case ops.Atan2(y, ops.Splat(value=1)):
+            return trigonometry.atan(y)
         case ops.Rem(x, y):
             return exact.remainder(x, y)
     return _DEFINITIONS[type(op)](*op.inputs)

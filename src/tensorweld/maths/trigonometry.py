@@ -81,6 +81,20 @@ def tan(x: Value) -> Value:
     return _periodic(x, tan_in_quadrant)
 
 
+def _angle(ratio: Value, steep: Value) -> Value:
+    square = ratio * ratio
+    angle = fma(ratio * square, polynomial(square, ATAN), ratio)
+    high, low = split(HALF_PI, ratio.dtype)
+    return where(steep, high - (angle - low), angle)
+
+
+def atan(y: Value) -> Value:
+    """`atan2(y, 1)`, bit for bit."""
+    height = Abs(y)
+    inverse = 1 / height
+    return flip_sign(_angle(where(inverse < height, inverse, height), height > 1), sign_of(y))
+
+
 def atan2(y: Value, x: Value) -> Value:
     """The angle from the nearer axis, added to or taken from that axis's own."""
     height, width = Abs(y), Abs(x)
@@ -88,8 +102,5 @@ def atan2(y: Value, x: Value) -> Value:
     ratio = where(steep, width, height) / where(steep, height, width)
     # Only 0 / 0 and inf / inf need this.
     ratio = where(height.eq(width), convert(height > 0, x.dtype), ratio)
-    square = ratio * ratio
-    angle = fma(ratio * square, polynomial(square, ATAN), ratio)
-    high, low = split(HALF_PI, x.dtype)
-    angle = where(steep, high - (angle - low), angle)
+    angle = _angle(ratio, steep)
     return flip_sign(where(is_negative(x), math.pi - angle, angle), sign_of(y))

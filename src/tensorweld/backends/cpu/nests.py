@@ -22,6 +22,7 @@ from tensorweld.backends.cpu.builder import (
     pad_lanes,
 )
 from tensorweld.backends.cpu.interleaved import find_interleave_groups, load_group, store_group
+from tensorweld.backends.cpu.masks import select_by_registers, splits_masks
 from tensorweld.backends.cpu.primitives import emit_primitive
 from tensorweld.backends.cpu.slow_paths import emit_slow_path
 from tensorweld.backends.cpu.word_dots import emit_word_dot, has_instruction
@@ -336,6 +337,8 @@ class NestEmitter:
         xs = [self._operand(x, width) for x in node.inputs]
         if isinstance(node, ops.SlowPath):
             return emit_slow_path(out, node, xs)
+        if splits_masks(out.module.machine, node, width):
+            return select_by_registers(out, node, xs, lambda x: self._operand(x, width))
         if not isinstance(node, ops.Convert):
             xs = [out.int_cast(x, "i64") if isinstance(n, Index) else x for n, x in zip(needs, xs)]
         return emit_primitive(out, node, xs)

@@ -111,23 +111,24 @@ def _float_extremum(out: FunctionBuilder, node: ops.Binary, xs: Sequence[Registe
 
 def _divide(out: FunctionBuilder, node: ops.Binary, x: Register, y: Register) -> Register:
     is_zero = is_unsafe = out.binary("icmp eq", y, 0)
+    sign, all_ones = "s" if node.dtype.is_signed else "u", literal(x.element, -1, x.width)
+    if x.width > 1 and node.dtype.bits <= 32 and not isinstance(node.y, ops.Splat):
+        # No processor divides vectors of integers, but a wide enough float holds them exactly.
+        real = "double" if node.dtype.bits == 32 else "float"
+        ratio = out.binary("fdiv", *(out.cast(f"{sign}itofp", z, real) for z in (x, y)))
+        quotient = out.select(is_zero, all_ones, out.cast(f"fpto{sign}i", ratio, x.element))
+        if node.dtype.is_signed:
+            negated = out.binary("sub", literal(x.element, 0, x.width), x)
+            quotient = out.select(out.binary("icmp eq", y, -1), negated, quotient)
+        is_quotient = isinstance(node, ops.Div)
+        return quotient if is_quotient else out.binary("sub", x, out.binary("mul", quotient, y))
     if node.dtype.is_signed:
         is_least = out.binary("icmp eq", x, node.dtype.limits[0])
         overflows = out.binary("and", is_least, out.binary("icmp eq", y, -1))
         is_unsafe = out.binary("or", is_zero, overflows)
     divisor = out.select(is_unsafe, literal(y.element, 1, y.width), y)
-    sign = "s" if node.dtype.is_signed else "u"
-    if x.width > 1 and node.dtype.bits <= 32 and not isinstance(node.y, ops.Splat):
-        # No processor divides vectors of integers, but a wide enough float holds them exactly.
-        real = "double" if node.dtype.bits == 32 else "float"
-        ratio = out.binary("fdiv", *(out.cast(f"{sign}itofp", z, real) for z in (x, divisor)))
-        result = out.cast(f"fpto{sign}i", ratio, x.element)
-        if isinstance(node, ops.Rem):
-            result = out.binary("sub", x, out.binary("mul", result, divisor))
-    else:
-        result = out.binary(sign + type(node).__name__.lower(), x, divisor)
-    by_zero = literal(x.element, -1, x.width) if isinstance(node, ops.Div) else x
-    return out.select(is_zero, by_zero, result)
+    result = out.binary(sign + type(node).__name__.lower(), x, divisor)
+    return out.select(is_zero, all_ones if isinstance(node, ops.Div) else x, result)
 
 
 def _convert(out: FunctionBuilder, x: Register, source: DType, target: DType) -> Register:
