@@ -8,7 +8,7 @@ import pytest
 
 from tensorweld.backends.cpu.builder import ModuleBuilder
 from tensorweld.backends.cpu.sorting import sort_function
-from tensorweld.backends.cpu.tasks import SCRATCH_BYTES
+from tensorweld.backends.cpu.tasks import define_scratch_bytes
 from tensorweld.ir.types import U32, U64
 from tensorweld.runtime.host import host_machine
 from tensorweld.runtime.llvm import Library
@@ -20,8 +20,8 @@ FEATURES = {16: set(), 32: {"avx2"}, 64: {"avx2", "avx512f"}}
 def compiled(dtypes, length, keep, vector_bytes):
     """Written for vectors of any width, and compiled for this processor."""
     module = ModuleBuilder(replace(host_machine(), features=frozenset(FEATURES[vector_bytes])))
+    define_scratch_bytes(module, 0)
     function, scratch_bytes = sort_function(module, dtypes, 1, length, keep)
-    module.globals[SCRATCH_BYTES] = f"{SCRATCH_BYTES} = private constant i64 0"
     library = Library(str(module), [name := function.name.removeprefix("@")])
     task = ctypes.CFUNCTYPE(None, ctypes.c_void_p, *[ctypes.c_int64] * 3)(library.address(name))
 

@@ -18,7 +18,7 @@ from tensorweld.runtime import serialization
 from tensorweld.runtime.abi import NativeProgram
 from tensorweld.runtime.cache import ObjectCache
 from tensorweld.runtime.cache_keys import cache_key, cache_put, cached_bytes
-from tensorweld.runtime.llvm import compile_objects
+from tensorweld.runtime.llvm import CodeGenerator
 from tensorweld.runtime.process import link_in_background
 from tensorweld.schedule.choices import has_chooser
 from tensorweld.tuning.database import CPU, TuningDatabase, TuningRecord
@@ -175,9 +175,14 @@ def _to_native(graph: Graph, options: Options) -> NativeProgram:
 
     def compiled(program: NativeProgram) -> NativeProgram:
         initializers = tuple(map(compiled, program.initializers))
-        return replace(program, objects=compile_objects(program), initializers=initializers)
+        return replace(program, objects=llvm.objects_of(program), initializers=initializers)
 
-    return compiled(pipeline.lower(graph, options))
+    with CodeGenerator() as llvm:
+        program = pipeline.lower(graph, options, None, llvm.start)
+        for initializer in program.initializers:
+            for text in initializer.partitions:
+                llvm.start(text)
+        return compiled(program)
 
 
 _CPU_FORMAT = ProgramFormat(CPU, CPU, _to_native, serialization.to_bytes, serialization.from_bytes)

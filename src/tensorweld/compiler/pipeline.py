@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextvars
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from tensorweld.backends.cpu.program import ProgramEmitter
 from tensorweld.compiler.options import Options
@@ -40,8 +40,13 @@ from tensorweld.schedule.padding import pad_rows
 from tensorweld.schedule.tiling import tile_kernels
 from tensorweld.tuning.database import CPU, TuningDatabase
 
+OnPartition = Callable[[str], None] | None
 
-def lower(graph: Graph, options: Options, machine: Machine | None = None) -> NativeProgram:
+
+def lower(
+    graph: Graph, options: Options, machine: Machine | None = None, on_partition: OnPartition = None
+) -> NativeProgram:
+    """`on_partition` is given parts of the code early, so that LLVM can work meanwhile."""
     machine = machine or host_machine()
     placed = place(graph, options, machine)
     arena_bytes = assign_offsets(placed.buffers)
@@ -52,7 +57,8 @@ def lower(graph: Graph, options: Options, machine: Machine | None = None) -> Nat
         from tensorweld.backends.cpu.checked import CheckedEmitter
 
         emitter = CheckedEmitter
-    return generate(emitter(placed, arena_bytes, machine), graph, options)
+    types = graph.main.param_types, graph.main.result_types
+    return _generate(emitter(placed, arena_bytes, machine), *types, options, on_partition)
 
 
 def generate(emitter: ProgramEmitter, graph: Graph, options: Options) -> NativeProgram:
@@ -65,8 +71,10 @@ def _generate(
     params: Sequence[TensorType],
     results: Sequence[TensorType],
     options: Options,
+    on_partition: OnPartition = None,
 ) -> NativeProgram:
-    placed, machine, module = emitter.program, emitter.machine, emitter.emit()
+    placed, machine, module = emitter.program, emitter.machine, emitter.emit(on_partition)
+    partitions = module.partitions()
     snapshot_ir("code.ll", llvm := str(module))
     constants = ConstantTensors(x for x in emitter.linked if isinstance(x, Tensor))
 
@@ -89,7 +97,7 @@ def _generate(
         placed.aliases,
         flushes_subnormals=options.flushes_subnormals,
         stats=count(placed, emitter.arena_bytes),
-        partitions=module.partitions(),
+        partitions=partitions,
         data=tuple(map(describe, constants.positions)),
         initializers=tuple(map(generate_initializer, constants.initializers)),
     )

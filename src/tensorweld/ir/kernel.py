@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import Any, NamedTuple
@@ -55,7 +55,7 @@ class Write:
     old: Variable | None = None
     """The element's previous value, for a read-modify-write such as a scatter."""
 
-    def substitute(self, new: Substitution) -> Write:
+    def substitute(self, new: Callable[[Any], Any]) -> Write:
         return Write(self.tensor, new(self.offset), new(self.value), new(self.guard), self.old)
 
 
@@ -74,7 +74,7 @@ class Reduction:
     quantized_loads: tuple[Value, ...] = ()
     """The summand's loads of quantized weights and their scales."""
 
-    def substitute(self, new: Substitution) -> Reduction:
+    def substitute(self, new: Callable[[Any], Any]) -> Reduction:
         neutral = self.neutral and tuple(map(new, self.neutral))
         inits, summands = tuple(map(new, self.inits)), tuple(map(new, self.summands))
         loads = tuple(map(new, self.quantized_loads))

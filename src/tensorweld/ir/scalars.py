@@ -215,6 +215,12 @@ _REBUILDERS: dict[type[Node], Callable[[Any, list[Any]], Value]] = {
 }
 
 
+def rebuilt(node: Node, operands: list[Any]) -> Any:
+    """The node on other operands, simplified."""
+    rebuild = _REBUILDERS.get(type(node))
+    return rebuild(node, operands) if rebuild else simplify(node.with_operands(operands))
+
+
 class Substitution:
     """Replaces symbols, or loads that depend on some, and simplifies what uses them."""
 
@@ -234,7 +240,5 @@ class Substitution:
                     path.append((x, iter(x.operands)))
                     break
             else:
-                xs = [new.get(x, x) for x in node.operands]
-                rebuild, _ = _REBUILDERS.get(type(node)), path.pop()
-                new[node] = rebuild(node, xs) if rebuild else simplify(node.with_operands(xs))
+                new[path.pop()[0]] = rebuilt(node, [new.get(x, x) for x in node.operands])
         return new[root]

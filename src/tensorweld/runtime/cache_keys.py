@@ -20,24 +20,29 @@ from tensorweld.version import __version__
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 
 
-def _source_files(folder: str = _PACKAGE) -> Iterator[tuple[str, int, int]]:
-    """Size and modification time, by which Python invalidates bytecode too."""
+def _source_files(folder: str = _PACKAGE) -> Iterator[tuple[str, tuple[int, int]]]:
     with contextlib.suppress(OSError):  # an archive has no files, and an editor's come and go
         for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
             if entry.name.endswith(".py") and entry.is_file():
-                yield entry.name, entry.stat().st_size, entry.stat().st_mtime_ns
+                yield entry.path, _stamp(entry.path)
             elif entry.is_dir() and entry.name != "__pycache__":
                 yield from _source_files(entry.path)
 
 
-_SOURCE_AT_IMPORT = list(_source_files())
+def _stamp(path: str) -> tuple[int, int]:
+    """Size and modification time, by which Python invalidates bytecode too."""
+    return (status := os.stat(path)).st_size, status.st_mtime_ns
+
+
+_SOURCE_AT_IMPORT = dict(_source_files())
+_is_as_at_import: dict[str, bool] = {}
 
 
 @cache
 def _environment() -> bytes:
     machine = [sorted(x) if isinstance(x, frozenset) else x for x in astuple(host_machine())]
     versions = __version__, sys.version, llvmlite.__version__, np.__version__
-    return repr((versions, _SOURCE_AT_IMPORT, machine, memory_bytes())).encode()
+    return repr((versions, [*_SOURCE_AT_IMPORT.values()], machine, memory_bytes())).encode()
 
 
 def cache_key(*parts: str | bytes) -> str:
@@ -48,14 +53,20 @@ def cache_key(*parts: str | bytes) -> str:
     return digest.hexdigest()
 
 
-@cache
-def _source_is_unchanged(modules_loaded: int) -> bool:
+def _source_is_unchanged() -> bool:
     """Modules load late, so after an edit or an upgrade this process may run a mix of versions."""
-    return list(_source_files()) == _SOURCE_AT_IMPORT
+    for name in [x for x in sys.modules.copy() if x.startswith("tensorweld.")]:
+        if name not in _is_as_at_import and _SOURCE_AT_IMPORT:
+            path = getattr(sys.modules.get(name), "__file__", None) or ""
+            try:
+                _is_as_at_import[name] = _SOURCE_AT_IMPORT.get(path) == _stamp(path)
+            except OSError:
+                _is_as_at_import[name] = False
+    return all(_is_as_at_import.copy().values())
 
 
 def cache_put(key: str, data: bytes) -> None:
-    if _source_is_unchanged(len(sys.modules)):
+    if _source_is_unchanged():
         ObjectCache.default().put(key, data)
 
 

@@ -6,16 +6,18 @@ import ctypes
 import functools
 import hashlib
 import itertools
+import sys
 import threading
 import weakref
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import llvmlite
 from llvmlite import binding
 
+from tensorweld.cached import cached_property
 from tensorweld.ir.machine import Machine
 from tensorweld.runtime.abi import NativeProgram
 from tensorweld.runtime.cache import ObjectCache
@@ -34,6 +36,7 @@ _PASSES = (
     "dead_code_elimination",
 )
 _CODEGEN_LEVEL = 2
+_SWITCH_SECONDS = 1e-4
 _LIBRARIES_IN_A_LINKER = 32
 _library_numbers = itertools.count()
 
@@ -77,16 +80,59 @@ def assembly(text: str, cpu: Machine | None = None) -> str:
 def compile_objects(
     program: NativeProgram, cpu: Machine | None = None, prefix: str = ""
 ) -> tuple[bytes, ...]:
-    parts = sorted(program.partitions or [program.llvm], key=len, reverse=True)
-    compile_ = functools.partial(
-        compile_object, objects=ObjectCache.default(), cpu=cpu, prefix=prefix
-    )
-    # Threads cannot be started once the interpreter has begun to shut down.
-    threads = min(len(parts), available_cores()) if threading.main_thread().is_alive() else 1
-    if threads == 1:
-        return tuple(map(compile_, parts))
-    with ThreadPoolExecutor(threads) as pool:
-        return tuple(pool.map(compile_, parts))
+    with CodeGenerator(cpu, prefix) as llvm:
+        return llvm.objects_of(program)
+
+
+class CodeGenerator:
+    """Compiles modules on the other cores while this thread emits more, and then on all."""
+
+    def __init__(self, cpu: Machine | None = None, prefix: str = "") -> None:
+        objects = ObjectCache.default()  # Another thread would not see that this one is bisecting.
+        self._compile = functools.partial(compile_object, objects=objects, cpu=cpu, prefix=prefix)
+        self._jobs: dict[str, Future[bytes]] = {}
+        self._exits = ExitStack()
+
+    def __enter__(self) -> CodeGenerator:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._exits.close()
+
+    @cached_property
+    def _pool(self) -> ThreadPoolExecutor | None:
+        # Threads cannot be started once the interpreter has begun to shut down.
+        if (cores := available_cores()) == 1 or not threading.main_thread().is_alive():
+            return None
+        self._exits.enter_context(_quick_switches())
+        pool = ThreadPoolExecutor(cores - 1, "tensorweld")
+        self._exits.callback(pool.shutdown, cancel_futures=True)
+        return pool
+
+    def start(self, text: str) -> None:
+        if text not in self._jobs and self._pool:
+            self._jobs[text] = self._pool.submit(self._compile, text)
+
+    def objects_of(self, program: NativeProgram) -> tuple[bytes, ...]:
+        parts = program.partitions or (program.llvm,)
+        for text in parts[:-1]:
+            self.start(text)
+        by_size = sorted(parts, key=len, reverse=True)
+        waiting = (x for x in by_size if x not in self._jobs or self._jobs[x].cancel())
+        done = {text: self._compile(text) for text in waiting}
+        return tuple(done.get(text) or self._jobs[text].result() for text in parts)
+
+
+@contextmanager
+def _quick_switches() -> Iterator[None]:
+    """A module takes some fifty calls of LLVM, after each of which its thread waits for the GIL."""
+    if (usual := sys.getswitchinterval()) > 2 * _SWITCH_SECONDS:
+        sys.setswitchinterval(_SWITCH_SECONDS)
+    try:
+        yield
+    finally:
+        if usual > 2 * _SWITCH_SECONDS:
+            sys.setswitchinterval(usual)
 
 
 def compile_object(

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, TypeAlias
 
 if TYPE_CHECKING:
@@ -47,6 +48,11 @@ class Choice:
 Chooser: TypeAlias = Callable[[Choice], Schedule | None]
 """None leaves the default."""
 
+
+class ByKey(partial[Schedule | None]):
+    """A chooser whose answer depends on nothing but the choice's key."""
+
+
 _chooser: ContextVar[Chooser | None] = ContextVar("chooser", default=None)
 
 
@@ -58,6 +64,11 @@ def choose(choice: Choice) -> Schedule:
 
 def has_chooser() -> bool:
     return _chooser.get() is not None
+
+
+def must_see_every_choice() -> bool:
+    """The tuner counts them. Saved records give one answer for all that have one key."""
+    return not isinstance(_chooser.get(), ByKey | None)
 
 
 @contextmanager

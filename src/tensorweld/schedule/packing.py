@@ -4,14 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 
 from tensorweld.ir import costs
 from tensorweld.ir.index import Axis, axes_in, is_static, volume
 from tensorweld.ir.kernel import ContractionPlan, Packing, Stage
 from tensorweld.ir.machine import Machine
-from tensorweld.ir.opt_bisect import OptKind, should_run
+from tensorweld.ir.opt_bisect import OptKind, is_bisecting, should_run
 from tensorweld.ir.scalars import Tensor, loads_in
+from tensorweld.ir.stage_rewrites import Rewrite, StageRewrites
 from tensorweld.ir.steps import Block, Kernel, Loop, Step
+from tensorweld.schedule.choices import must_see_every_choice
 from tensorweld.schedule.collapse import collapse
 from tensorweld.schedule.contractions import IsInvariant, plan_contraction
 from tensorweld.schedule.estimate import best_vector_axis, estimate, may_vectorize
@@ -26,10 +29,14 @@ def pack_operands(block: Block, machine: Machine, varying: set[Tensor] | None = 
     def is_invariant(tensor: Tensor) -> bool:
         return tensor.is_constant or (varying is not None and tensor not in varying)
 
+    planned: Rewrite = partial(_planned, machine=machine, is_invariant=is_invariant)
+    if not (is_bisecting() or must_see_every_choice()):
+        planned = StageRewrites(planned, lambda x: (x.is_constant, is_invariant(x)))
     steps: list[Step] = []
     for step in block.steps:
         if isinstance(step, Kernel):
-            steps += (Kernel((x,)) for x in _planned(step.stages[0], machine, is_invariant))
+            is_tiny = step.stages[0].points < 2 * machine.thresholds.tiny_points
+            steps += [step] if is_tiny else (Kernel((x,)) for x in planned(step.stages[0]))
             continue
         if isinstance(step, Loop):
             inside = {*step.carried, *(t for inner in step.body.steps for t in inner.writes)}
@@ -73,8 +80,6 @@ def _is_depthwise(stage: Stage, lanes: int) -> bool:
 def _planned(stage: Stage, machine: Machine, is_invariant: IsInvariant) -> list[Stage]:
     """The stages that pack its operands, and the parts of the stage that read those."""
     lanes, stages = stage.lanes(machine), [stage]
-    if stage.points < 2 * machine.thresholds.tiny_points:
-        return stages
     if not stage.is_contraction or (stage.operands and _is_depthwise(stage, lanes)):
         stages = [*_with_dense_operands(stage, lanes)]
     if stage.is_contraction:

@@ -5,14 +5,16 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from tensorweld.ir import index
+from tensorweld.ir.fingerprints import fingerprint
 from tensorweld.ir.index import Axis, Index
 from tensorweld.ir.kernel import Stage
-from tensorweld.ir.loops import If, Statement, Tasks, divide
+from tensorweld.ir.loops import Call, If, Microkernel, Scope, Statement, Tasks, divide
 from tensorweld.ir.machine import Machine
 from tensorweld.ir.opt_bisect import OptKind, should_run
 from tensorweld.ir.scalars import Load, Substitution, Tensor, multiply
@@ -21,6 +23,9 @@ from tensorweld.schedule.blocked_nests import BlockedNestBuilder
 from tensorweld.schedule.collapse import coalesce_rows, collapse
 from tensorweld.schedule.nests import NestBuilder, peel_points
 from tensorweld.schedule.plan import Plan, plan_stage
+
+_WORTH_A_CALL, _LONGEST_CALL = 1 << 11, 1 << 28
+"""In scalar operations."""
 
 Tile = Mapping[int, tuple[Index, int]]
 """For each tiled axis, the tile's number and its extent."""
@@ -44,7 +49,36 @@ def _tile_numbers(task: Index, counts: Sequence[Index]) -> list[Index]:
     return [index.clip(task, 0, counts[0].hi - 1), *numbers] if counts else []
 
 
-def to_tasks(kernel: Kernel, machine: Machine) -> Tasks:
+class SharedStages:
+    """Makes a function of each stage that occurs in several kernels, or twice in one.
+
+    Equal layers are seldom cut into equal kernels, but they have the same stages.
+    """
+
+    def __init__(self, kernels: Iterable[Kernel]) -> None:
+        distinct = {fingerprint(x).key: x for x in kernels if x.tile_counts or len(x.stages) > 1}
+        self._counts = Counter(fingerprint(x).key for y in distinct.values() for x in y.stages)
+        self._functions: dict[str, Microkernel] = {}
+
+    def call(self, kernel: Kernel, position: int, tile: Tile, machine: Machine) -> Call | None:
+        """None unless it repeats, and a tile is worth a call but too short to need a safepoint."""
+        stage = kernel.stages[position]
+        work = stage.work // math.prod(kernel.tile_counts[at] for at in tile)
+        if not _WORTH_A_CALL <= work <= _LONGEST_CALL or self._counts[fingerprint(stage).key] < 2:
+            return None
+        own = {at: index.counter(("tile", at), x.hi - x.lo + 1) for at, (x, _) in tile.items()}
+        arguments = {own[at]: number - number.lo for at, (number, _) in tile.items()}
+        part = _on_tile(kernel, position, {at: (own[at] + x.lo, n) for at, (x, n) in tile.items()})
+        key, tensors, axes = fingerprint(part)
+        sizes = tuple(axis for axis in axes if axis in arguments)
+        if key not in self._functions:
+            body = [_loop_nest(collapse(part), stage, machine)]
+            self._functions[key] = Microkernel(tensors, sizes, body)
+        pointers = tuple((tensor, index.ZERO) for tensor in tensors)
+        return Call(self._functions[key], pointers, tuple(arguments[x] for x in sizes), work)
+
+
+def to_tasks(kernel: Kernel, machine: Machine, shared: SharedStages | None = None) -> Tasks:
     counts = tile_counts(kernel)
     most = math.prod(count.hi for count in counts.values())
     task, first = (index.counter(name, most) for name in ("task", "first"))
@@ -52,7 +86,8 @@ def to_tasks(kernel: Kernel, machine: Machine) -> Tasks:
     body: list[Statement] = []
     for tiled, group in itertools.groupby(range(len(kernel.stages)), kernel.tiled_axes_of):
         positions = list(group)
-        statements = [*_each_shape(kernel, positions, {at: numbers[at] for at in tiled}, machine)]
+        own = {at: numbers[at] for at in tiled}
+        statements = [*_each_shape(kernel, positions, own, machine, shared)]
         inner = (count for at, count in counts.items() if at > max(tiled, default=-1))
         if (unchanged := functools.reduce(multiply, inner, index.const(1))).hi > 1:
             is_new = index.within(divide(task, unchanged)[1], 0, 0)
@@ -82,17 +117,24 @@ def _alike_tiles(
 
 
 def _each_shape(
-    kernel: Kernel, positions: Sequence[int], numbers: Mapping[int, Index], machine: Machine
+    kernel: Kernel,
+    positions: Sequence[int],
+    numbers: Mapping[int, Index],
+    machine: Machine,
+    shared: SharedStages | None,
 ) -> Iterator[Statement]:
     kinds = [
         [(number, *run) for run in _alike_tiles(kernel, positions, at) if run[0] <= number.hi]
         for at, number in numbers.items()
     ]
     for choice in itertools.product(*kinds):
-        tile = [(index.clip(number, low, high), extent) for number, low, high, extent in choice]
+        tile = {at: (index.clip(x, lo, hi), n) for at, (x, lo, hi, n) in zip(numbers, choice)}
         statements: list[Statement] = []
         for position in positions:
-            part = collapse(_on_tile(kernel, position, dict(zip(numbers, tile))))
+            if call := shared and shared.call(kernel, position, tile, machine):
+                statements.append(Scope([call]))
+                continue
+            part = collapse(_on_tile(kernel, position, tile))
             statements.append(_loop_nest(part, kernel.stages[position], machine))
         for number, low, high, _ in choice:
             if (low, high) != (number.lo, number.hi):

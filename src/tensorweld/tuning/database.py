@@ -14,7 +14,7 @@ from tensorweld.ir.opt_bisect import OptKind, should_run
 from tensorweld.runtime.cache import ObjectCache
 from tensorweld.runtime.cache_folder import Section
 from tensorweld.runtime.cache_keys import cache_key, cache_put
-from tensorweld.schedule.choices import Choice, Schedule, choosing, has_chooser
+from tensorweld.schedule.choices import ByKey, Choice, Schedule, choosing, has_chooser
 
 CPU = "cpu"
 """The device name of native code. Every cache key already identifies the processor."""
@@ -74,7 +74,7 @@ class TuningDatabase:
 
     def applied(self) -> contextlib.AbstractContextManager[None]:
         """Have back ends use the recorded schedules, unless another chooser is active."""
-        return contextlib.nullcontext() if has_chooser() else choosing(self._choose)
+        return contextlib.nullcontext() if has_chooser() else choosing(ByKey(self._choose))
 
     def _choose(self, choice: Choice) -> Schedule | None:
         self._looked_up[key := choice.key] = None

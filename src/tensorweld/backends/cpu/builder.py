@@ -91,29 +91,43 @@ class ModuleBuilder:
         """By name, the line that a user needs: a declaration, a constant or a metadata node."""
         self.tables: dict[str, Array] = {}
         self.microkernels: dict[Microkernel, str] = {}
+        self.on_partition: Callable[[str], None] | None = None
+        """Takes each partition as soon as it is full, to compile it while the rest is emitted."""
         self._names: dict[str, str] = {}
+        self._partitions: list[str] = []
+        self._unsealed: dict[str, int] = {}
 
     def name_for(self, contents: str) -> str:
         """Equal contents get one name."""
         return self._names.setdefault(contents, f"@g{len(self._names)}")
+
+    def add(self, name: str, function: Function) -> None:
+        if name in self.functions:
+            return
+        if len(function.body) >= PARTITION_CHARACTERS:  # What is there need not wait for it.
+            self._seal(PARTITION_CHARACTERS // 2)
+        self.functions[name], self.globals[name] = function, f"declare {function.signature}"
+        self._unsealed[name] = len(function.body)
+        self._seal(PARTITION_CHARACTERS)
+
+    def _seal(self, least: int) -> None:
+        used = (x for name in self._unsealed for x in self.functions[name].uses)
+        is_full = self._unsealed and sum(self._unsealed.values()) >= least
+        if is_full and all(x in self.globals for x in used):  # Some are defined after their users.
+            self._partitions.append(self._text(self._unsealed, exported=self._unsealed))
+            self._unsealed = {}
+            if self.on_partition:
+                self.on_partition(self._partitions[-1])
 
     def partitions(self) -> tuple[str, ...]:
         """Modules that can be compiled at the same time and linked together.
 
         They depend on the code alone, so each is cached whatever the number of cores.
         """
-        sizes = {name: len(function.body) for name, function in self.functions.items()}
-        if sum(sizes.values()) < 2 * PARTITION_CHARACTERS:
+        if not self._partitions:
             return (str(self),)
-        groups: list[list[str]] = []
-        filled = PARTITION_CHARACTERS
-        for name, size in sizes.items():
-            if filled >= PARTITION_CHARACTERS:
-                groups.append([])
-                filled = 0
-            groups[-1].append(name)
-            filled += size
-        return tuple(self._text(group, exported=group) for group in groups)
+        self._seal(0)
+        return tuple(self._partitions)
 
     def _text(self, names: Collection[str], exported: Collection[str]) -> str:
         functions = {name: self.functions[name] for name in names}
@@ -271,7 +285,7 @@ class FunctionBuilder:
         return name
 
     def table(self, array: Array) -> Register:
-        data = "".join(f"\\{byte:02X}" for byte in array.tobytes())
+        data = "\\" * bool(array.size) + array.tobytes().hex("\\")
         text = f'private unnamed_addr constant [{array.nbytes} x i8] c"{data}", align 64'
         self.module.tables[name := self.module.name_for(text)] = array
         return literal("ptr", self.use(name, f"{name} = {text}"))
@@ -283,9 +297,7 @@ class FunctionBuilder:
         lines = [x for x in self.lines if self.is_cancellable or not isinstance(x, Safepoint)]
         rest, body = f"({joined(params)}) {attributes}", "\n".join(["{", *self.entry, *lines, "}"])
         name = name or self.module.name_for(result + rest + body)
-        signature = f"{result} {name}{rest}"
-        self.module.functions[name] = Function(signature, body, [*self._uses])
-        self.module.globals[name] = f"declare {signature}"
+        self.module.add(name, Function(f"{result} {name}{rest}", body, [*self._uses]))
         return name
 
 

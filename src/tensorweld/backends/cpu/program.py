@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from tensorweld.backends.cpu import tasks
+from tensorweld.backends.cpu.argument_tables import ArgumentTables
 from tensorweld.backends.cpu.builder import (
     WIDE_VECTORS,
     FunctionBuilder,
@@ -20,13 +21,14 @@ from tensorweld.ir import ops
 from tensorweld.ir.external import blas_thread_controls
 from tensorweld.ir.fingerprints import fingerprint
 from tensorweld.ir.machine import Machine
+from tensorweld.ir.opt_bisect import is_bisecting
 from tensorweld.ir.scalars import Tensor
 from tensorweld.ir.steps import Block, Branch, Call, Kernel, Loop
 from tensorweld.memory.arena import place_scratch
 from tensorweld.memory.bufferize import Bufferized
 from tensorweld.memory.buffers import Buffer, Copy, MemorySpace, Swap
 from tensorweld.runtime import abi
-from tensorweld.schedule.tasks import task_count, to_tasks
+from tensorweld.schedule.tasks import SharedStages, task_count, to_tasks
 
 if TYPE_CHECKING:
     from tensorweld.backends.cpu.routines.code import Driver
@@ -35,12 +37,18 @@ _CONTEXT, _BUFFERS, ARENA = (Register("ptr", 1, f"%{n}") for n in ("context", "b
 _INLINED_POINTS = 512
 _INLINED_LINES = 10_000
 """In one loop's body. Further kernels are called, since LLVM is quadratic in a function's size."""
+_INLINED_OUTSIDE_LOOPS = 2000
 _LONGEST_ENTRY = 3 * _INLINED_LINES
 _LINES_IN_A_BLOCK = 2000
+_FEW_BUFFERS, _WORK_FOR_A_LOOKUP = 64, 100
 _THREADED_FFT = 4096
 _THREADED_SORT = 2048
 # A tight loop that straddles two lines of the instruction cache can take twice as long.
 _ALIGNED_LOOP = '!0 = distinct !{!0, !{!"llvm.loop.align", i32 64}}'
+
+
+def _is_large(kernel: Kernel) -> bool:
+    return bool(kernel.tile_counts) or any(x.points > _INLINED_POINTS for x in kernel.stages)
 
 
 class ProgramEmitter:
@@ -50,29 +58,33 @@ class ProgramEmitter:
         self.host_functions: list[ops.HostFunction] = []
         self.program, self.arena_bytes, self.machine = program, arena_bytes, machine
         self._out = out = FunctionBuilder(ModuleBuilder(machine))
-        self._scratch = out.address(ARENA, "i8", arena_bytes)
         self._links = out.load_pointer(_CONTEXT, abi.ContextSlot.LINKED)
+        self._tables = ArgumentTables(out, ARENA, _BUFFERS, self._links)
+        self._scratch = self._tables.in_arena(arena_bytes)
         self._pointers = {buffer: self._locate(buffer) for buffer in program.buffers}
         self._argument_lists: dict[int, Register] = {}
         self._functions: dict[tuple[str, tasks.Nests], tasks.TaskFunction] = {}
         self._drivers: dict[object, Driver] = {}
-        self._loop_start = 0
+        kernels = (step for step in program.main.all_steps() if isinstance(step, Kernel))
+        self._shared = None if is_bisecting() else SharedStages(filter(_is_large, kernels))
+        self._inlines_until = len(out.lines) + _INLINED_OUTSIDE_LOOPS
+        self._longest = len(out.lines) + _LONGEST_ENTRY
         self._poller = Poller(out, _CONTEXT)
         self._sizes = NestEmitter(out, self._pointer)
         """For task counts, so that each is computed once in a block."""
 
-    def emit(self) -> ModuleBuilder:
+    def emit(self, on_partition: Callable[[str], None] | None = None) -> ModuleBuilder:
         out = self._out
+        out.module.on_partition = on_partition
         self._block(self.program.main)
         out.add("ret i32 0")
-        constant = f"{tasks.SCRATCH_BYTES} = private constant i64 {self.scratch_bytes}"
-        out.module.globals[tasks.SCRATCH_BYTES] = constant
+        tasks.define_scratch_bytes(out.module, self.scratch_bytes)
         out.define("i32", [_CONTEXT, _BUFFERS, ARENA], WIDE_VECTORS, f"@{abi.ENTRY}")
         return out.module
 
     def _link(self, thing: Tensor | ops.ForeignFunction) -> Register:
         self.linked.append(thing)
-        return self._out.load_pointer(self._links, len(self.linked) - 1)
+        return self._tables.loaded(self._links, len(self.linked) - 1)
 
     def _locate(self, buffer: Buffer) -> Register:
         """The buffer's memory or, if that changes, a cell that points to it."""
@@ -80,7 +92,7 @@ class ProgramEmitter:
         if not buffer.nbytes:
             return literal("ptr", "null")
         if buffer.space is MemorySpace.ARGUMENT:
-            return out.load_pointer(_BUFFERS, buffer.position)
+            return self._tables.loaded(_BUFFERS, buffer.position)
         if buffer.space is MemorySpace.STACK:
             alignment = min(1 << (buffer.nbytes - 1).bit_length(), abi.ALIGNMENT)
             return out.alloca(
@@ -88,7 +100,7 @@ class ProgramEmitter:
             )
         if buffer.space is MemorySpace.CONSTANT:
             return self._link(buffer.tensor) if contents is None else out.table(contents)
-        memory = out.address(ARENA, "i8", buffer.position)
+        memory = self._tables.in_arena(buffer.position)
         if not buffer.is_swapped:
             return memory
         out.add(f"store {memory}, {(cell := out.alloca('ptr'))}")
@@ -143,12 +155,7 @@ class ProgramEmitter:
 
     def _kernel(self, kernel: Kernel) -> None:
         nests = self._nests(kernel)
-        has_room = len(self._out.lines) < min(self._loop_start + _INLINED_LINES, _LONGEST_ENTRY)
-        if (
-            has_room
-            and not kernel.tile_counts
-            and all(s.points <= _INLINED_POINTS for s in kernel.stages)
-        ):
+        if len(self._out.lines) < min(self._inlines_until, self._longest) and not _is_large(kernel):
             code = to_tasks(kernel, self.machine)
             nests(self._out, self._pointer).run_tasks(code, literal("i64", 0), literal("i64", 1))
             return
@@ -157,7 +164,7 @@ class ProgramEmitter:
         if not (function := self._functions.get((key, nests))):
             scratch, nbytes = place_scratch(kernel)
             self.scratch_bytes = max(self.scratch_bytes, nbytes)
-            code = to_tasks(kernel, self.machine)
+            code = to_tasks(kernel, self.machine, self._shared if nests is NestEmitter else None)
             function = tasks.kernel_function(self._out.module, code, buffers, scratch, nests)
             self._functions[key, nests] = function
         count = self._sizes.evaluate(task_count(kernel))
@@ -170,13 +177,16 @@ class ProgramEmitter:
         """For a routine that may access so many elements of each argument, or else all."""
         return None
 
-    def _pointer_array(self, pointers: Sequence[Register]) -> Register:
+    def _pointer_array(self, pointers: Sequence[Register], work: int = 0) -> Register:
+        """`work` is that of the function that takes it."""
         out, count = self._out, len(pointers)
         if count not in self._argument_lists:
             self._argument_lists[count] = out.alloca(f"[{count} x ptr]")
         array = self._argument_lists[count]
-        for position, pointer in enumerate(pointers):
-            out.add(f"store {pointer}, {out.address(array, 'ptr', position)}")
+        has_many = len(self.program.buffers) > _FEW_BUFFERS
+        is_listed = has_many and work > _WORK_FOR_A_LOOKUP * count
+        for position in self._tables.fill(array, pointers) if is_listed else range(count):
+            out.add(f"store {pointers[position]}, {out.address(array, 'ptr', position)}")
         return array
 
     def _launch(
@@ -187,7 +197,7 @@ class ProgramEmitter:
         count: Register | None = None,
     ) -> None:
         """`count` is how many of its tasks run, if not all."""
-        out, arguments = self._out, self._pointer_array([self._scratch, *buffers])
+        out, arguments = self._out, self._pointer_array([self._scratch, *buffers], function.work)
         count = count or literal("i64", function.tasks)
         out.use(function.name)
         if function.is_cancellable:
@@ -213,13 +223,13 @@ class ProgramEmitter:
     def _loop(self, loop: Loop) -> None:
         out = self._out
         test, body, done = (out.fresh("b") for _ in range(3))
-        outer, self._loop_start = self._loop_start, len(out.lines)
+        outer, self._inlines_until = self._inlines_until, len(out.lines) + _INLINED_LINES
         out.begin_block(test)
         self._block(loop.test)
         out.branch(self._scalar(loop.test.results[0]), body, done, then=body)
         self._poller.count_trip(loop)
         self._block(loop.body)
-        self._loop_start = outer
+        self._inlines_until = outer
         out.lines += [f"br label %{test}, !llvm.loop {out.use('!0', _ALIGNED_LOOP)}", f"{done}:"]
 
     def _branch(self, branch: Branch) -> None:

@@ -20,8 +20,7 @@ from tensorweld.ir.scalars import Tensor
 
 ARGUMENTS = Register("ptr", 1, "%arguments")
 _BEGIN, _END, _THREAD = (Register("i64", 1, name) for name in ("%begin", "%end", "%thread"))
-SCRATCH_BYTES = "@scratch_bytes"
-"""A constant: how far apart the threads' scratch areas lie."""
+_SCRATCH_BYTES = "@scratch_bytes"
 COPIED_BY_A_TASK = 1 << 16
 _COPIED_BETWEEN_SAFEPOINTS = 1 << 26
 """Enough for memcpy to choose non-temporal stores."""
@@ -80,8 +79,16 @@ def first_scratch(out: FunctionBuilder) -> Register:
     return out.load_pointer(ARGUMENTS)
 
 
+def define_scratch_bytes(module: ModuleBuilder, nbytes: int) -> None:
+    """How far apart the threads' scratch lies. Its users may be compiled before that is known."""
+    out = FunctionBuilder(module)
+    out.add(f"ret i64 {nbytes}")
+    out.define("i64", [], "alwaysinline nounwind", _SCRATCH_BYTES)
+
+
 def own_scratch(out: FunctionBuilder) -> Register:
-    spacing = out.compute("i64", 1, f"load i64, ptr {out.use(SCRATCH_BYTES)}")
+    name = out.use(_SCRATCH_BYTES, f"declare i64 {_SCRATCH_BYTES}() nounwind")
+    spacing = out.compute("i64", 1, f"call i64 {name}()")
     return out.address(first_scratch(out), "i8", out.binary("mul", spacing, _THREAD))
 
 
