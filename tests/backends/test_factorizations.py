@@ -10,6 +10,7 @@ from support.native import graph_of, load
 from tensorweld.compiler.options import Options
 from tensorweld.compiler.pipeline import simplify
 from tensorweld.ir import ops
+from tensorweld.runtime.host import host_machine
 
 
 def gaussian(rng, shape, dtype):
@@ -147,3 +148,53 @@ def test_each_thread_has_its_own_workspace_for_lapack():
     a = np.random.default_rng(0).normal(size=(70, 26, 25))
     u, s, vh = run(lambda a: jnp.linalg.svd(a, full_matrices=False), a, generated=False)
     assert_within(100, (u * s[:, None]) @ vh, a, a.dtype)
+
+
+def _tall_factors(a):
+    return *jnp.linalg.qr(a), *jnp.linalg.svd(a, full_matrices=False), *jnp.linalg.svd(a.T, False)
+
+
+def test_tall_matrices_by_either_branch():
+    """Only some suit CholeskyQR2. One that does has LAPACK's signs."""
+    m, n, dtype, eps = 2400, 30, np.float32, np.finfo(np.float32).eps
+    matrices = hard_matrices(m, n, dtype)
+    u, _, vh = np.linalg.svd(matrices[6].astype(float), full_matrices=False)
+    borderline = [(u * np.geomspace(1, x * eps**0.5, n)) @ vh for x in (0.1, 1, 3, 10)]
+    graph = graph_of(_tall_factors, matrices[0])
+    assert any(isinstance(node, ops.Case) for node in simplify(graph, Options()).nodes)
+    program = load(graph, rewrites=True)
+    a = np.concatenate([matrices, borderline]).astype(dtype)
+    # LAPACK's QR does not scale the extremes, and its rounding errors on ones all add up.
+    for x in a[[9, 10, 12]]:
+        assert_within(n, program(x)[1][None], scipy.linalg.qr(x, mode="r")[0][:n], dtype)
+    a = np.delete(a, [9, 10, 12], 0)
+    q, r, u, s, vh, *wide = (np.stack(x).astype(float) for x in zip(*map(program, a)))
+    for left, right in (
+        (q, r),
+        (u, s[..., None] * vh),
+        (wide[2].mT, wide[1][..., None] * wide[0].mT),
+    ):
+        assert_within(20 * n, left @ right, a, dtype)
+        assert_orthonormal(20 * n, left, dtype)
+    for found, expected in (
+        (r, scipy.linalg.qr(a[6], mode="r")[0][:n]),
+        (vh, scipy.linalg.svd(a[6], False)[2]),
+    ):
+        assert_within(200 * n, found[6:7], expected, dtype)
+    a[6, -1, -1] = np.nan
+    q, r, *others = program(a[6])
+    assert np.isfinite(q[:, :-1]).all()
+    assert all(np.isnan(x).all() for x in (q[:, -1], r[:, -1], *others))
+
+
+def test_gram_matrices_of_tall_operands():
+    def grams(x, y):
+        return x.T @ x, y @ y.T, x[70:].T @ x[70:], x[:-1].T @ x[1:], y.T[:90].T @ y.T[:90]
+
+    rng = np.random.default_rng(0)
+    x, y = rng.normal(size=(2101, 13)), rng.normal(size=(37, 900)).astype(np.float32)
+    graph = graph_of(grams, x, y)
+    kinds = [type(node) for node in simplify(graph, Options(), cpu=host_machine()).nodes]
+    assert (kinds.count(ops.PartialGrams), kinds.count(ops.Dot)) == (3, 2)
+    for found, expected in zip(load(graph, rewrites=True, checked=True)(x, y), grams(x, y)):
+        assert_within(20, found[None], expected, found.dtype)

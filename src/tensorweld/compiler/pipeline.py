@@ -11,6 +11,7 @@ from tensorweld.errors import LimitError
 from tensorweld.fusion.accumulators import accumulate_safely
 from tensorweld.fusion.blocks import to_steps
 from tensorweld.fusion.dynamic_bounds import bound_loops
+from tensorweld.fusion.gram import with_partial_grams
 from tensorweld.fusion.ordering import readers_first
 from tensorweld.fusion.prepacking import ConstantTensors, hoist_constants
 from tensorweld.fusion.siblings import fuse_siblings
@@ -126,6 +127,8 @@ def simplify(
         from tensorweld.fusion.segments import with_segmented_sums
 
         main = with_segmented_sums(main, options.numerics, cpu.thresholds if cpu else None)
+    if cpu and options.numerics.reorders:
+        main = with_partial_grams(main)
     safe = accumulate_safely(main, options.numerics, has_f64)
     if not cpu or (mined := strip_mine(main, options.numerics)) == main:
         return safe

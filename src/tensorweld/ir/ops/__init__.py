@@ -21,6 +21,7 @@ from tensorweld.ir.ops.elementwise import *
 from tensorweld.ir.ops.factorizations import *
 from tensorweld.ir.ops.fourier import *
 from tensorweld.ir.ops.functions import *
+from tensorweld.ir.ops.gram import *
 from tensorweld.ir.ops.indexing import *
 from tensorweld.ir.ops.intrinsics import *
 from tensorweld.ir.ops.linalg import *

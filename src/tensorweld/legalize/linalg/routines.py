@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from tensorweld.ir import ops
 from tensorweld.ir.node import Value
 from tensorweld.ir.types import I32, Shape
-from tensorweld.legalize.linalg import direct, generated
+from tensorweld.legalize.linalg import direct, generated, tall
 from tensorweld.legalize.linalg.binding import (
     PREFIXES,
     Argument,
@@ -256,7 +256,31 @@ def lower_lapack_call(op: ops.CustomCall, context: Context) -> Sequence[Value]:
     lapack.require([x.rank for x in op.xs] == [len(batch) + rank for rank in ranks])
     lapack.require(all(x.shape[: len(batch)] == batch for x in op.xs))
     found = _generated(lapack, real_name, context)
-    return found or for_each(functools.partial(routine, lapack), batch, *op.xs)
+    factor: Routine = functools.partial(routine, lapack)
+    if not found and ranks[0] == 2 and tall.suits(op.xs[0], context):
+        alone = (ops.reshape(x, x.shape[len(batch) :]) for x in op.xs)
+        return [ops.reshape(x, batch + x.shape) for x in _tall(lapack, real_name, factor, *alone)]
+    return found or for_each(factor, batch, *op.xs)
+
+
+def _tall(lapack: _LapackCall, name: str, factor: Routine, a: Value, *xs: Value) -> Sequence[Value]:
+    m, n = a.shape
+    if name == "geqrf" and m > n:
+        return tall.factored(a, factor, [0])
+    if name == "orgqr" and m > n == xs[0].size and xs[0].dtype is a.dtype:
+        return tall.reflector_product(a, xs[0], factor)
+    if name not in ("gesdd", "gesvd") or (mode := lapack.letter("mode", "ASN")) == "A":
+        return factor(a, *xs)
+    turn = ops.matrix_transpose if m < n else lambda x: x
+
+    def svd(x: Value) -> Sequence[Value]:
+        _, values, u, v, info = factor(turn(x))
+        return values, info, *(() if mode == "N" else (u, v) if m > n else map(turn, (v, u)))
+
+    values, info, *vectors = tall.factored(turn(a), svd, [] if mode == "N" else [2])
+    unwritten = (ops.full(t.shape[-2:], 0, a.dtype) for t in lapack.op.types[2:4])
+    u, v = unwritten if mode == "N" else map(turn, vectors if m > n else vectors[::-1])
+    return a, values, u, v, info
 
 
 def _trsm(lapack: _LapackCall) -> Value:

@@ -6,7 +6,7 @@ from tensorweld.backends.cpu import tasks
 from tensorweld.backends.cpu.builder import ModuleBuilder
 
 # Importing a module registers its routines.
-from tensorweld.backends.cpu.routines import factorizations, segments  # noqa: F401
+from tensorweld.backends.cpu.routines import factorizations, gram, segments  # noqa: F401
 from tensorweld.backends.cpu.routines.code import Code, Driver
 from tensorweld.backends.cpu.routines.dispatch import Buffers, emit
 from tensorweld.backends.cpu.routines.foreign import foreign_driver

@@ -12,7 +12,7 @@ from tensorweld.backends.cpu.routines.code import Variable
 from tensorweld.backends.cpu.routines.lanes import note_failure, spoil
 from tensorweld.backends.cpu.routines.panels import Panels, Tile, by_columns, by_rows, eliminate
 from tensorweld.backends.cpu.routines.values import Int, Number
-from tensorweld.backends.cpu.routines.views import View, copy
+from tensorweld.backends.cpu.routines.views import View, clear, copy
 
 _LU_BLOCK = 48
 """The columns that one thread factors before all apply them: the depth of each update."""
@@ -125,21 +125,10 @@ def cholesky(upper: View, result: View, n: int, shared: View | None) -> Number:
     for p in code.parallel(count, count, n * width):
         packed.unpack(p, result, (p + 1) * width)
         rest = result.shifted((p + 1) * width, p * width)
-        _clear(rest, code.max(n - (p + 1) * width, 0), packed.real_columns(p))
+        clear(rest, code.max(n - (p + 1) * width, 0), packed.real_columns(p))
     for _ in code.when(failed := info.value.ne(0)):
         spoil(result.T, n, failed)
     return info.value
-
-
-def _clear(a: View, rows: Int, columns: Int) -> None:
-    if a.strides[1] != 1:
-        a, rows, columns = a.T, columns, rows
-    whole = columns // _FEW_ROWS * _FEW_ROWS
-    for i in a.code.range(rows):
-        for j in a.code.range(0, whole, _FEW_ROWS):
-            a.vectors(_FEW_ROWS)[i, j] = 0
-        for j in a.code.range(whole, columns):
-            a[i, j] = 0
 
 
 def solve_symmetric(lower: View, b: View, x: View, n: int, shared: View | None) -> None:
@@ -156,12 +145,12 @@ def solve_symmetric(lower: View, b: View, x: View, n: int, shared: View | None) 
         rows, right = (first, first + width), b.shifted(first)
         for p in code.parallel(step, count - 1, _work(tile, b, width, n // 3)):
             panel = packed.view.at(p)
-            _clear(panel.shifted(first + size), width - size, width)
+            clear(panel.shifted(first + size), width - size, width)
             copy(panel.shifted(first), right.shifted(0, p * width), size, width)
             eliminate(panel, tile, factors, rows, (0, rows[1]), _reciprocal)
             copy(own.shifted(p * width), panel.shifted(first).T, width, width)
         block, square = own.shifted(first), triangle.view.at(step).shifted(first).T
-        _clear(block, width, width)
+        clear(block, width, width)
         copy(block, right.shifted(0, first), size, size)
         eliminate(own, tile, factors, rows, (0, first), None)
         for i in code.range(size):

@@ -1,19 +1,16 @@
-"""The driver of a `ForeignCall`: our threads share a batch, and LAPACK's own are limited."""
+"""The driver of a `ForeignCall`: our threads share a batch, and LAPACK uses none of its own."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 
 from tensorweld.backends.cpu.builder import ModuleBuilder, Register, joined, literal
-from tensorweld.backends.cpu.routines.code import CONTEXT, SCRATCH, Code, Driver, Variable
+from tensorweld.backends.cpu.routines.code import SCRATCH, Code, Driver, Variable
 from tensorweld.backends.cpu.routines.values import Number
 from tensorweld.ir import ops
-from tensorweld.runtime.native.entry import ExecutionContext
 
 _MOST_TASKS = 64
 """OpenBLAS has buffers for only so many callers."""
-_THREADED_ELEMENTS = 1 << 17
-"""Below this, OpenBLAS's threads cost more than they gain, and then spin on our cores."""
 _WORK_IN_AN_ELEMENT = 256
 
 
@@ -22,14 +19,8 @@ def foreign_driver(module: ModuleBuilder, op: ops.ForeignCall) -> Driver:
     code = Code(module, len(op.xs) + 3, None)
     *operands, function, get_threads, set_threads = code.pointers
     largest = max(x.size for at, x in enumerate(op.xs) if at not in op.workspaces) // op.batch
-    threads = code.number(1, "i32")
-    if op.batch == 1 and largest >= _THREADED_ELEMENTS:
-        field = code.out.address(CONTEXT, "i8", ExecutionContext.threads.offset)
-        threads = Number(code, code.out.compute("i64", 1, f"load i64, {field}")).cast(
-            "trunc", "i32"
-        )
     count = min(op.batch, _MOST_TASKS)
-    for _ in _at_most(threads, get_threads, set_threads):
+    for _ in _on_one_thread(code, get_threads, set_threads):
         for task in code.parallel(count, count, largest * _WORK_IN_AN_ELEMENT * op.batch // count):
             out, arguments = code.out, list(operands)
             for at in op.workspaces if op.batch > 1 else ():
@@ -43,9 +34,12 @@ def foreign_driver(module: ModuleBuilder, op: ops.ForeignCall) -> Driver:
     return code.finish()
 
 
-def _at_most(threads: Number, get_threads: Register, set_threads: Register) -> Iterator[None]:
-    """The count is the whole process's. It is only ever lowered, by a call that restores it."""
-    code, out = threads.code, threads.code.out
+def _on_one_thread(code: Code, get_threads: Register, set_threads: Register) -> Iterator[None]:
+    """OpenBLAS's threads spin at each barrier, so one that loses its core stalls them all.
+
+    The count is the whole process's. It is only ever lowered, by a call that restores it.
+    """
+    out, threads = code.out, code.number(1, "i32")
     before = Variable(threads)
     for _ in code.when(Number(code, out.binary("icmp ne", get_threads, literal("ptr", "null")))):
         before.value = Number(code, out.compute("i32", 1, f"call i32 {get_threads.name}()"))

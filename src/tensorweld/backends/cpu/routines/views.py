@@ -147,3 +147,14 @@ def copy(target: View, source: View, rows: Int, columns: Int) -> None:
     for i in code.range(whole_rows, rows):
         for j in code.range(columns):
             target[i, j] = source[i, j]
+
+
+def clear(a: View, rows: Int, columns: Int) -> None:
+    if a.strides[1] != 1:
+        a, rows, columns = a.T, columns, rows
+    whole = columns // _SQUARE * _SQUARE
+    for i in a.code.range(rows):
+        for j in a.code.range(0, whole, _SQUARE):
+            a.vectors(_SQUARE)[i, j] = 0
+        for j in a.code.range(whole, columns):
+            a[i, j] = 0
