@@ -19,6 +19,7 @@ from tensorweld.fusion import winograd
 from tensorweld.ir import costs, ops
 from tensorweld.ir.machine import Machine
 from tensorweld.ir.numerics import Numerics
+from tensorweld.ir.scalars import first_load
 from tensorweld.ir.steps import Kernel
 from tensorweld.ir.types import F32, I32
 
@@ -97,3 +98,15 @@ def test_what_lies_past_a_dynamic_count_stays_out_of_the_tiles(always):
     for height in 5, 7:
         x = normal(1, 4, height, 6)
         np.testing.assert_allclose(ours(x), theirs.run(None, {"x": x}), atol=1e-4)
+
+
+def test_the_transformed_kernel_of_bytes_is_prepacked_into_words():
+    kernel = weight(np.resize(np.arange(-99, 99, dtype="i1"), (128, 128, 3, 3)))
+    graph = graph_on(
+        lambda x: ops.Convolution(x, kernel, ROLES, PADDED, I32), np.zeros((1, 128, 14, 14), "u1")
+    )
+    steps = place(graph, Options(), AVX2).main.steps
+    stages = [stage for step in steps if isinstance(step, Kernel) for stage in step.stages]
+    operands = [x for stage in stages for pair in stage.operands for x in pair]
+    assert operands
+    assert all(map(first_load, operands))

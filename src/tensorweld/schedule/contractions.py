@@ -224,14 +224,21 @@ class _Planner:
         return total
 
     def _wants_panels(self, axis: Axis) -> bool:
-        """Rows of a wide matrix lie far apart, which wastes most of the cache and the TLB."""
+        """Rows of a wide matrix lie far apart, which wastes most of the cache and the TLB.
+
+        And a word whose parts lie apart takes shuffles, however narrow the matrix.
+        """
         stage, machine = self.stage, self.machine
         most = stage.points / machine.thresholds.panel_reuse
-        return self.along(axis).width < axis.extent and any(
-            volume(load.symbols) * load.dtype.itemsize > machine.cache_bytes(1)
-            and (self.is_invariant(load.tensor) or volume(load.symbols) <= most)
-            for load in filter(None, map(first_load, stage.operands_along(axis)))
+        wide = stage.operands_along(axis)
+        apart = loads_in(x for x in wide if isinstance(x, ops.Word) and not first_load(x))
+        far = (
+            load
+            for load in filter(None, map(first_load, wide))
+            if volume(load.symbols) * load.dtype.itemsize > machine.cache_bytes(1)
+            and self.along(axis).width < axis.extent
         )
+        return any(self.is_invariant(x.tensor) or volume(x.symbols) <= most for x in (*apart, *far))
 
     def _packing(self, axis: Axis) -> Packing:
         """Narrow weights stay narrow, but for bytes that many rows would each have to widen."""
