@@ -110,3 +110,14 @@ def test_the_transformed_kernel_of_bytes_is_prepacked_into_words():
     operands = [x for stage in stages for pair in stage.operands for x in pair]
     assert operands
     assert all(map(first_load, operands))
+
+
+def test_the_input_transform_of_few_channels_is_divided_among_threads_by_rows():
+    kernel = weight(np.resize(np.arange(-99, 99, dtype="i1"), (64, 64, 3, 3)))
+    graph = graph_on(
+        lambda x: ops.Convolution(x + x, kernel, ROLES, PADDED, I32),
+        np.zeros((1, 64, 56, 56), "u1"),
+    )
+    steps = place(graph, Options(), AVX2).main.steps
+    (transform,) = (x for x in steps if any(len(stage.writes) == 36 for stage in x.stages))
+    assert transform.fused_axes[0][0].extent == 14

@@ -28,6 +28,7 @@ _LOOK_BACK, _MOST_STAGES, _MOST_NODES = 48, 64, 6000  # these keep compile time 
 _ENOUGH_TILES = 8
 _SHORTEST_RUN, _NARROWEST_PANEL = 16, 32
 _MUCH_MORE = 16
+_SHORT_ROW, _MANY_ROWS = 4, 128  # cache lines, and rows of that length
 _ROWS_TO_SHARE, _LONG_SUM = 1024, 288
 _MOST_OUTPUTS_IN_A_TILE = 64
 _NO_COMMON_AXIS = "they have no outer axis in common, so each tile would need other tiles' results"
@@ -174,11 +175,23 @@ class _Pair:
             return _NO_COMMON_AXIS
         if reason := _hinders_streaming(fused := Kernel(stages, tuple(common)), self.machine):
             return reason
+        if len(common) == 1 and any(self._shares_lines(fused, x) for x in between):
+            return "threads would share the cache lines of every row"
         passed = sum(bytes_written(producer, tensor) for tensor in between)
         for side in () if self._overlap_little() else (producer, consumer):
             if len(common) < len(side.fused_axes) and _passed(side) > costs.AXIS_VALUE * passed:
                 return "it would cost an axis that keeps a much larger tensor in cache"
         return self._if_profitable(fused)
+
+    def _shares_lines(self, fused: Kernel, tensor: Tensor) -> bool:
+        """Whether only short rows are left to divide, as the channels of an image with a halo."""
+        stage, offset = fused.offsets_written[tensor][0]
+        (axes,) = fused.fused_axes
+        row_bytes = axes[stage].extent * tensor.dtype.itemsize
+        is_short = row_bytes <= _SHORT_ROW * self.machine.line_bytes <= tensor.nbytes // _MANY_ROWS
+        is_free = not self.consumer.reduces and len(self.consumer.fused_axes) > 1
+        is_windowed = len(reads_of(self.consumer, tensor)) > 1
+        return is_short and is_free and is_windowed and offset.stride(axes[stage]) == 1
 
     def _untiled(self) -> Kernel:
         """A single tile needs no common axis."""
