@@ -15,6 +15,7 @@ from tensorweld.cli.explain import explain
 from tensorweld.cli.generate import generate
 from tensorweld.cli.opt import opt
 from tensorweld.cli.patterns import patterns
+from tensorweld.cli.progress import showing_compiles
 from tensorweld.cli.run import run
 from tensorweld.cli.tune import tune
 from tensorweld.cli.verify import verify
@@ -23,6 +24,7 @@ from tensorweld.files import keeping_inputs
 from tensorweld.version import __version__
 
 BAD_INPUT = 2
+_WITH_NO_PROGRESS_OF_THEIR_OWN = "opt", "run", "compile", "explain", "verify", "bench"
 
 app = typer.Typer(
     add_completion=False,
@@ -50,11 +52,14 @@ def _print_version(wanted: bool) -> None:
 
 @app.callback()
 def _options(
+    context: typer.Context,
     version: Annotated[
         bool, typer.Option("--version", callback=_print_version, help="Print the version.")
     ] = False,
 ) -> None:
     """Optimize, compile and run StableHLO, linalg and ONNX programs, and language models."""
+    if context.invoked_subcommand in _WITH_NO_PROGRESS_OF_THEIR_OWN:
+        context.with_resource(showing_compiles())
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from tensorweld.compiler.options import Options
 from tensorweld.ir.gc import gc_paused
+from tensorweld.ir.progress import compiling
 from tensorweld.runtime import serialization
 from tensorweld.runtime.abi import NativeProgram
 from tensorweld.runtime.cache import ObjectCache
@@ -165,7 +166,7 @@ def _tune_once(
 
 
 def _compile(fmt: ProgramFormat[P], graph: Graph, options: Options, database: TuningDatabase) -> P:
-    with gc_paused(), database.applied():
+    with compiling(), gc_paused(), database.applied():
         return fmt.lower(graph, options)
 
 

@@ -21,6 +21,7 @@ from tensorweld.ir.machine import Machine
 from tensorweld.ir.module import Graph
 from tensorweld.ir.ops import Scatter, SegmentIds, While
 from tensorweld.ir.opt_bisect import snapshot_ir
+from tensorweld.ir.progress import compiling, enter_phase
 from tensorweld.ir.region import Region
 from tensorweld.ir.scalars import Tensor
 from tensorweld.ir.steps import Program
@@ -74,6 +75,7 @@ def _generate(
     options: Options,
     on_partition: OnPartition = None,
 ) -> NativeProgram:
+    enter_phase("generating code")
     placed, machine, module = emitter.program, emitter.machine, emitter.emit(on_partition)
     partitions = module.partitions()
     snapshot_ir("code.ll", llvm := str(module))
@@ -104,6 +106,7 @@ def _generate(
     )
 
 
+@compiling()
 def place(graph: Graph, options: Options, machine: Machine | None = None) -> Bufferized:
     """The program as tiled kernels on buffers."""
     donations, machine = donations_of(graph, options.donate), machine or host_machine()

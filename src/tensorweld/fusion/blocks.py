@@ -19,6 +19,7 @@ from tensorweld.ir.index import Coordinates, counter, flatten, fresh_name
 from tensorweld.ir.machine import Machine
 from tensorweld.ir.node import Node, Result, Value
 from tensorweld.ir.numerics import Numerics
+from tensorweld.ir.progress import enter_phase
 from tensorweld.ir.region import Region
 from tensorweld.ir.scalars import Tensor, load
 from tensorweld.ir.steps import (
@@ -43,6 +44,7 @@ def to_steps(
     main: Region, numerics: Numerics, machine: Machine, writable: Collection[int] = ()
 ) -> Program:
     """`writable` has the positions of the parameters that may be overwritten."""
+    enter_phase("fusing")
     params = tuple(Tensor(param.shape, param.dtype) for param in main.params)
     return Program(params, _BlockBuilder(numerics, machine, {}).build(main, params, writable))
 

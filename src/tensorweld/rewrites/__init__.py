@@ -10,11 +10,13 @@ from dataclasses import replace
 
 from tensorweld.ir.module import Graph
 from tensorweld.ir.numerics import Numerics
+from tensorweld.ir.progress import compiling, enter_phase
 from tensorweld.rewrites.driver import rewrite
 from tensorweld.rewrites.report import Report
 from tensorweld.rewrites.rule import Rule
 
 
+@compiling()
 def optimize_graph(
     graph: Graph,
     numerics: Numerics = Numerics.DEFAULT,
@@ -24,6 +26,7 @@ def optimize_graph(
     report: Report | None = None,
 ) -> Graph:
     """Run the selected rules. `native` says that the result goes to our back end, not to text."""
+    enter_phase("rewriting")
     main = graph.main
     if patterns is None and not exclude:
         return replace(graph, main=rewrite(main, None, numerics, native, report))

@@ -23,12 +23,14 @@ from tensorweld.files import replacing_folder
 from tensorweld.frontends.protocol import Convention, SourceProgram
 from tensorweld.ir.gc import gc_paused
 from tensorweld.ir.machine import Machine
+from tensorweld.ir.progress import compiling
 from tensorweld.runtime.forks import no_fork
 from tensorweld.runtime.processors import FEATURE_BITS, architecture, processor_named
 from tensorweld.version import __version__
 
 
 @no_fork()
+@compiling()
 def save(
     program: SourceProgram,
     options: Options,
