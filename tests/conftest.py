@@ -1,5 +1,6 @@
 """Settings for every test."""
 
+import os
 import signal
 from functools import partial
 from pathlib import Path
@@ -21,6 +22,8 @@ def pytest_terminal_summary(terminalreporter, config):
 
 
 def pytest_configure(config):
+    # SciPy computes expected values, and its threads would spin against the other workers.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     config.pluginmanager.register(RuleCoverage())
     # A shell's background job ignores Ctrl-C, and the children that tests interrupt would too.
     signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -1,5 +1,7 @@
 """The generated factorizations, by their backward errors on matrices that are hard to factor."""
 
+import ctypes
+
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -10,6 +12,7 @@ from support.native import graph_of, load
 from tensorweld.compiler.options import Options
 from tensorweld.compiler.pipeline import simplify
 from tensorweld.ir import ops
+from tensorweld.ir.external import blas_thread_controls
 from tensorweld.runtime.host import host_machine
 
 
@@ -158,7 +161,7 @@ def test_tall_matrices_by_either_branch():
     """Only some suit CholeskyQR2. One that does has LAPACK's signs."""
     m, n, dtype, eps = 2400, 30, np.float32, np.finfo(np.float32).eps
     matrices = hard_matrices(m, n, dtype)
-    u, _, vh = np.linalg.svd(matrices[6].astype(float), full_matrices=False)
+    u, _, vh = scipy.linalg.svd(matrices[6].astype(float), full_matrices=False)
     borderline = [(u * np.geomspace(1, x * eps**0.5, n)) @ vh for x in (0.1, 1, 3, 10)]
     graph = graph_of(_tall_factors, matrices[0])
     assert any(isinstance(node, ops.Case) for node in simplify(graph, Options()).nodes)
@@ -198,3 +201,17 @@ def test_gram_matrices_of_tall_operands():
     assert (kinds.count(ops.PartialGrams), kinds.count(ops.Dot)) == (3, 2)
     for found, expected in zip(load(graph, rewrites=True, checked=True)(x, y), grams(x, y)):
         assert_within(20, found[None], expected, found.dtype)
+
+
+def test_openblas_gets_its_threads_back():
+    getter, setter = (x.address for x in blas_thread_controls())
+    if not getter:
+        pytest.skip("this SciPy's BLAS is not OpenBLAS")
+    get, set_ = ctypes.CFUNCTYPE(ctypes.c_int)(getter), ctypes.CFUNCTYPE(None, ctypes.c_int)(setter)
+    before = get()
+    set_(2)
+    try:
+        (values,) = run(jnp.linalg.eigvalsh, np.diag([3.0, 1, 2]), generated=False)
+        assert (list(values), get()) == ([1, 2, 3], 2)
+    finally:
+        set_(before)
