@@ -55,7 +55,8 @@ def test_indices_are_tested_for_order_in_each_call():
         rows = weights[:, None] * table[columns]
         matrix = sparse.BCOO((weights, jnp.stack([ids, columns], 1)), shape=(ROWS, ROWS))
         return (
-            jax.ops.segment_sum(weights, ids, ROWS, indices_are_sorted=True),
+            jax.ops.segment_sum(table[columns], ids, ROWS, indices_are_sorted=True),
+            jax.vmap(matrix.__matmul__)(table[:, :6].T),
             table.at[ids].add(rows),
             matrix @ table[:, 0],
         )
@@ -63,7 +64,7 @@ def test_indices_are_tested_for_order_in_each_call():
     table = normal(ROWS, 75, dtype=np.float64)
     weights = normal(ENTRIES, dtype=np.float64)
     _, counts = check_every_pattern(sums, index_patterns()[2][::-1].copy(), weights, table)
-    assert counts[ops.SegmentSum] == counts[ops.Scatter] == 3
+    assert counts[ops.SegmentSum] == counts[ops.Scatter] == 4
 
 
 def test_indices_that_loops_never_change_are_sorted_once():

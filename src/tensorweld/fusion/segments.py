@@ -29,6 +29,8 @@ _REPAYS_A_PLAN = 6
 _UNPLANNED = 16
 """How many times as many entries it takes to repay a test for order, and the code for both ways."""
 _WIDE_ROW = 8
+_SHORT_SEGMENT = 32
+"""With fewer elements, finding a segment's ends costs more than scattering its terms."""
 _ROWS_IN_AN_ENTRY = 2
 """A segmented sum visits every row, which a scatter of few entries must not."""
 
@@ -69,10 +71,39 @@ def _per_entry(x: Value, entries: int) -> Value | None:
     return ops.reshape(x, (entries,)) if x.size == entries else None
 
 
-def _takes_rows(dims: ops.IndexingDims, shape: Shape, sizes: Sequence[int], rank: int) -> bool:
-    """Whether an index picks a whole row along the first axis, and the lanes come first."""
-    is_whole = (1, *shape[1:]) == tuple(sizes) and dims.indexed == (0,) and not dims.operand_batch
-    return is_whole and dims.window == tuple(range(rank - len(dims.window), rank))
+def _rows_first(x: Value, dims: ops.IndexingDims, sizes: Sequence[int]) -> Value | None:
+    """With the indexed axis first, if each index picks all that there is along the others."""
+    if len(dims.indexed) != 1 or dims.operand_batch:
+        return None
+    order = _indexed_first(dims, x.rank)
+    is_whole = [sizes[axis] for axis in order] == [1, *(x.shape[axis] for axis in order[1:])]
+    return ops.transpose(x, order) if is_whole else None
+
+
+def _indexed_first(dims: ops.IndexingDims, rank: int) -> Shape:
+    return *dims.indexed, *ops.other_axes(rank, dims.indexed)
+
+
+def _lanes_first(dims: ops.IndexingDims, rank: int) -> Shape:
+    return *ops.other_axes(rank, dims.window), *dims.window
+
+
+def _transposed(x: Value, perm: Shape, depth: int = 2) -> Value:
+    """Pushed up to the gather of a sparse product, whose batch `vmap` puts first."""
+    shape = tuple(x.shape[axis] for axis in perm)
+    if perm == tuple(range(x.rank)):
+        return x
+    if isinstance(x, ops.Splat):
+        return ops.broadcast(x, shape)
+    if isinstance(x, ops.Broadcast):
+        return ops.broadcast(x.x, shape, map(perm.index, x.dims))
+    if isinstance(x, ops.Gather) and perm == _lanes_first(x.dims, x.rank):
+        window = tuple(range(x.rank - len(x.dims.window), x.rank))
+        return ops.Gather(x.x, x.indices, x.dims._replace(window=window), x.sizes)
+    if isinstance(x, ops.Mul | ops.Select) and depth and all(y.rank for y in x.inputs):
+        moved: Value = x.with_operands([_transposed(y, perm, depth - 1) for y in x.inputs])
+        return moved
+    return ops.transpose(x, perm)
 
 
 def _index_list(indices: Value) -> Value | None:
@@ -91,11 +122,14 @@ def _gathered(x: Value, entries: int) -> _Terms | None:
         (columns,), last = inner.columns, inner.table.shape[0] - 1
         inside = ops.Clamp(ops.splat(0, columns.type), columns, ops.splat(last, columns.type))
         return inner._replace(columns=(ops.where(mask, inside, -1),), fills=True)
-    if not isinstance(x, ops.Gather) or not _takes_rows(x.dims, x.x.shape, x.sizes, x.rank):
+    if not isinstance(x, ops.Gather) or _lanes_first(x.dims, x.rank) != tuple(range(x.rank)):
         return None
-    if x.indices.size != entries or not (listed := _index_list(x.indices)):
+    table, listed = _rows_first(x.x, x.dims, x.sizes), _index_list(x.indices)
+    if not table or not listed or listed.size != entries:
         return None
-    return _Terms((), (listed,), ops.reshape(x.x, (x.x.shape[0], x.size // entries)))
+    if table.shape[0] > _ROWS_IN_AN_ENTRY * entries and not _is_stored(table):
+        return None  # The gather computes only the rows that it reads.
+    return _Terms((), (listed,), ops.reshape(table, (table.shape[0], x.size // entries)))
 
 
 def _sparse_product(updates: Value, entries: int) -> _Terms | None:
@@ -190,12 +224,25 @@ class _Rewriter:
         return Forward(tuple(editor.results()))
 
     def _scatter(self, op: ops.Scatter, repeats_of: Callable[[Node], float]) -> Value | None:
-        x, updates, entries = op.xs[0], op.updates[0], op.indices.size
-        if op.monoid is not ops.Add or op.unique or x.dtype not in (F32, F64) or not updates.size:
+        updates = op.updates[0]
+        if op.monoid is not ops.Add or op.unique or updates.dtype not in (F32, F64):
             return None
-        if not _takes_rows(op.dims, x.shape, op.sizes, updates.rank):
+        if not updates.size or not (x := _rows_first(op.xs[0], op.dims, op.sizes)):
             return None
-        starts, ids, count = _starts_of(op.indices), _index_list(op.indices), x.shape[0]
+        rows = _transposed(updates, _lanes_first(op.dims, updates.rank))
+        is_moved = rows is not updates or x is not op.xs[0]
+        if is_moved and not _sparse_product(rows, op.indices.size):
+            return None
+        found = self._segmented(x, op.indices, rows, repeats_of)
+        return found and ops.transpose(
+            found, map(_indexed_first(op.dims, x.rank).index, range(x.rank))
+        )
+
+    def _segmented(
+        self, x: Value, indices: Value, updates: Value, repeats_of: Callable[[Node], float]
+    ) -> Value | None:
+        entries = indices.size
+        starts, ids, count = _starts_of(indices), _index_list(indices), x.shape[0]
         starts = starts if starts and starts.size == count + 1 else None
         is_large = updates.size >= self._least_entries and count <= _ROWS_IN_AN_ENTRY * entries
         if not ids or not (starts or is_large) or not 1 < entries < I32.limits[1] // 2:
@@ -211,7 +258,8 @@ class _Rewriter:
         if starts:
             return _sum(x, starts, (), terms)
         is_at_hand = all(map(_is_stored, terms.weights if product else [terms.table]))
-        if is_at_hand and updates.size >= _UNPLANNED * self._least_entries:
+        is_short = not product and updates.size < _SHORT_SEGMENT * count
+        if is_at_hand and not is_short and updates.size >= _UNPLANNED * self._least_entries:
             return _if_sorted(x, ids, terms)
         return None
 
@@ -221,6 +269,17 @@ class _Rewriter:
         columns = tuple(ops.take(each, order) for each in terms.columns) or (order,)
         self._once.update((starts, targets, order, *weights, *columns))
         return _sum(x, starts, (targets,), terms._replace(weights=weights, columns=columns))
+
+
+def _first_entries(ids: Value, count: int) -> Value:
+    """The starts of sorted ids' segments, by a binary search for each."""
+    wanted, left = ops.iota((count + 1,), 0, ids.dtype), ids.size
+    starts: Value = ops.full(wanted.shape, 0, I32)
+    while left:
+        step = -(-left // 2)
+        starts = ops.where(ops.take(ids, starts + (step - 1)) < wanted, starts + step, starts)
+        left -= step
+    return starts
 
 
 def _if_sorted(x: Value, ids: Value, terms: _Terms) -> Value:
@@ -238,7 +297,8 @@ def _if_sorted(x: Value, ids: Value, terms: _Terms) -> Value:
     for each in weights:
         updates = ops.broadcast_leading(each, updates.shape) * updates
     scattered = ops.add_to_rows(x, ids, ops.reshape(updates, (entries, *x.shape[1:])))
-    starts = ops.SegmentStarts(ids, x.shape[0]).results[0]
-    summed = _sum(x, starts, (), _Terms(weights, columns, table, terms.fills))
+    summed = _sum(
+        x, _first_entries(ids, x.shape[0]), (), _Terms(weights, columns, table, terms.fills)
+    )
     branches = tuple(Region(params, (result,)) for result in (scattered, summed))
     return ops.Case(ops.reduce(ops.And, pairs, (0,)), captures, branches).results[0]

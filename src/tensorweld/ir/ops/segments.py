@@ -50,20 +50,6 @@ class SegmentIds(Decomposable):
         return convert(cumulative(Add, add_to_rows(blank, self.starts, ones), 0) - 1, self.dtype)
 
 
-class SegmentStarts(Routine):
-    """The inverse of `SegmentIds`, for ids that are in order."""
-
-    ids: Value
-    count: int
-
-    def infer(self) -> Iterable[TensorType]:
-        self.require(_is_index_list(self.ids), "the ids are not a list of i32 or i64")
-        return [TensorType((self.count + 1,), index_dtype(self.ids.size + 1))]
-
-    def evaluate(self, ids: Array) -> Sequence[Array]:
-        return [np.searchsorted(ids, np.arange(self.count + 1)).astype(self.types[0].dtype.numpy)]
-
-
 class SegmentPlan(Routine):
     """The inspector for ids in any order: an order of the entries, starts, and each segment's id.
 

@@ -1,4 +1,4 @@
-"""Segmented sums, and the analyses of their ids. One thread sums a segment, in one order."""
+"""Segmented sums, and their inspector. One thread sums a segment, in one order."""
 
 from __future__ import annotations
 
@@ -22,54 +22,8 @@ _LONGEST_CHAIN = 512
 """Longer segments in single precision are summed in blocks, and the blocks in double precision."""
 
 
-def _ranges(code: Code, count: int, work: int) -> Iterator[tuple[Int, Int]]:
-    """Tasks for items that take this much work in all."""
-    size = -(-count * _TASK_WORK // max(work, 1))
-    tasks = -(-count // size)
-    for task in code.parallel(tasks, tasks, work // tasks):
-        yield task * size, code.min(task * size + size, count)
-
-
 def _clamped(x: Counter, low: int, high: int) -> Int:
     return x.code.min(x.code.max(x, low), high)
-
-
-@emits
-def _starts(op: ops.SegmentStarts, code: Code, buffers: Buffers) -> None:
-    """Each entry says that its segment ends after it, so no branch depends on the lengths."""
-    (ids, starts), entries = buffers.split(1, 1), op.ids.size
-
-    def id_of(entry: Int) -> Int:
-        return _clamped(ids[entry].counter, -1, op.count)
-
-    def end_of_run(entry: Int) -> Int:
-        """The first entry from this one on that starts a segment, by bisection."""
-        low, high = Variable(code.number(entry)), Variable(code.number(entries))
-        for _ in code.when((code.number(entry) > 0) & (code.number(entry) < entries)):
-            previous = id_of(entry - 1)
-            with code.repeat() as again_if:
-                middle = (low.value + high.value).counter // 2
-                is_same = code.number(id_of(middle)) <= previous
-                low.value = is_same.choose(middle + 1, low.value)
-                high.value = is_same.choose(high.value, middle)
-                again_if(low.value < high.value)
-        return low.value.counter
-
-    for start, stop in _ranges(code, entries, entries * _WORK_IN_AN_ENTRY):
-        first = end_of_run(start)
-        before = (code.number(first) > 0).choose(code.number(id_of(code.max(first - 1, 0))), -1)
-        previous = Variable(before)
-        for entry in code.range(first, end_of_run(stop)):
-            own = id_of(entry)
-            for empty in code.range(previous.value.counter + 2, own + 1):
-                starts[empty] = entry
-            for _ in code.when(own < op.count):
-                starts[own + 1] = entry + 1
-            previous.value = own
-    for _ in code.when(id_of(0) >= 0):
-        starts[0] = 0
-    for empty in code.range(id_of(entries - 1) + 2, op.count + 1):
-        starts[empty] = entries
 
 
 @emits
@@ -183,8 +137,10 @@ def _sum(op: ops.SegmentSum, code: Code, buffers: Buffers) -> None:
     rest = width % block
     last = [lanes] * (rest // lanes) + [n for n in (8, 4, 2, 1) if rest % lanes & n]
     work = (op.entries + 2 * count) * (_WORK_IN_AN_ENTRY + 2 * width // lanes)
-    for first, end in _ranges(code, count, work):
-        for segment in code.range(first, end):
+    size = -(-count * _TASK_WORK // work)
+    tasks = -(-count // size)
+    for task in code.parallel(tasks, tasks, work // tasks):
+        for segment in code.range(task * size, code.min(task * size + size, count)):
             row = targets[0][segment].counter if targets else segment
             start = code.max(starts[segment].counter, 0)
             stop = code.min(starts[segment + 1].counter, op.entries)
