@@ -20,6 +20,7 @@ import onnx
 
 import recording
 import tensorweld as tw
+from tensorweld.llm.engine import Span
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # must precede the import of onnxruntime
 
@@ -81,8 +82,9 @@ def check(name, reference, threads, target, rows):
     rounds = not nodes or 4 in levels
     is_qdq = any(node.op_type == "DequantizeLinear" for node in nodes)
     expected = reference_logits(Path(name) if is_qdq else reference, ids)
-    with model._engine.sequence() as sequence:  # `generate` takes no tokens but its own
-        stepped = np.array([sequence.step(token).copy() for token in ids])
+    pages = range(-(-len(ids) // model._engine.limits.page_tokens))
+    spans = (Span([token], at, pages, 1) for at, token in enumerate(ids))
+    stepped = np.array([model._engine.run([span])[0][0].copy() for span in spans])
     for way, logits in (("one by one", stepped), ("in chunks", model.logits(ids))):
         agreement, mean, worst, error = compare(logits, expected)
         passes = mean <= 0.005 and agreement >= 0.94 if rounds else error <= 1e-3

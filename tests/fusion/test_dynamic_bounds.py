@@ -9,7 +9,7 @@ import pytest
 from support import native
 from support.quantized import graph_on
 from tensorweld.compiler.options import Options
-from tensorweld.compiler.pipeline import place
+from tensorweld.compiler.pipeline import lower, place
 from tensorweld.frontends.layers.attention import Cache, Scoring, cached_attention
 from tensorweld.fusion.blocks import to_steps
 from tensorweld.fusion.dynamic_bounds import bound_loops
@@ -17,6 +17,7 @@ from tensorweld.ir import ops
 from tensorweld.ir.machine import Machine
 from tensorweld.ir.numerics import Numerics
 from tensorweld.ir.types import F32
+from tensorweld.runtime.program import LoadedProgram
 
 
 def bounded_stages(graph):
@@ -115,3 +116,24 @@ def test_a_fill_that_counts_is_not_skipped():
     graph = graph_on(total, np.zeros(500, np.float32), np.int32(0))
     assert bounded_stages(graph) == 0
     assert native.run(graph, [np.zeros(500, np.float32), np.array(9, np.int32)])[0] == 491
+
+
+@pytest.mark.parametrize("shape", [(5, 7, 3), (6, 300, 40)])
+def test_a_ragged_mask_gives_each_row_its_own_bound(shape):
+    """What lies past a row's count is NaN, and its producer is shared by two reductions."""
+    rows, length, _ = shape
+    counts = np.array([0, length, 1, length + 9, -2, length // 2][:rows], np.int32)
+    data = np.random.default_rng(0).standard_normal(shape).astype(np.float32)
+    data[np.arange(length) >= counts[:, None]] = np.nan
+
+    def normalized_sums(x, n):
+        grown = ops.Exp(ops.Tanh(x))
+        peak = ops.reduce(ops.Max, ops.Prefix(grown, 1, n, ops.scalar(-np.inf, F32)), (1,))
+        scaled = grown / ops.broadcast(peak, x.shape, (0, 2))
+        return (ops.reduce(ops.Add, ops.Prefix(scaled, 1, n, ops.scalar(0, F32)), (1,)),)
+
+    graph = graph_on(normalized_sums, data, counts)
+    (found,) = LoadedProgram(lower(graph, Options()))(data, counts)
+    np.testing.assert_allclose(found, graph.main.evaluate(data, counts)[0], rtol=1e-5)
+    stages = (x for step in place(graph, Options()).main.steps for x in step.stages)
+    assert {bool(x.ragged_axes) for x in stages if x.points >= data.size} == {True}

@@ -14,6 +14,7 @@ from support.decoders import (
     tensors_for,
     write_checkpoint,
 )
+from tensorweld.llm import checkpoint
 from tensorweld.llm.architecture import read_architecture
 from tensorweld.llm.quantizing import quantize
 
@@ -30,8 +31,30 @@ IDS = integers(0, VOCABULARY, 70, dtype=int).tolist()
     ],
 )
 def test_a_checkpoint_is_its_export(shards, changes, tmp_path):
-    model = tw.llm.load(write_checkpoint(tmp_path, shards, **changes), target="reference")
-    assert divergence(model.logits(IDS), oracle_logits(IDS, **changes)) < 0.005
+    folder = write_checkpoint(tmp_path, shards, **changes)
+    logits = tw.llm.load(folder, weights="original", target="reference").logits(IDS)
+    np.testing.assert_allclose(logits, oracle_logits(IDS, "float", **changes), atol=1e-4)
+
+
+def test_weights_have_8_bits_unless_others_are_asked_for(tmp_path):
+    folder, expected = write_checkpoint(tmp_path), oracle_logits(IDS[:16], "float")
+    errors, bits = {}, {}
+    for weights in None, "int4":
+        model = tw.llm.load(folder, weights=weights, target="reference")
+        errors[weights] = divergence(model.logits(IDS[:16]), expected)
+        bits[weights] = [
+            model._engine.decoder.arrays[f"{x}.words"].shape[2] for x in ("0.o", "head")
+        ]
+    assert bits == {None: [8, 8], "int4": [4, 8]}
+    assert errors[None] < 0.002 < errors["int4"] < divergence(oracle_logits(IDS[:16]), expected)
+    with pytest.raises(tw.ArgumentError, match=r"weights must be one of.*not 'int2'"):
+        tw.llm.load(folder, weights="int2")
+
+
+def test_a_model_past_the_memory_is_told_of_int4(tmp_path, monkeypatch):
+    monkeypatch.setattr(checkpoint, "memory_bytes", lambda: 10**6)
+    with pytest.raises(tw.LimitError, match=r'int8 weights take .*: use weights="int4"'):
+        tw.llm.load(write_checkpoint(tmp_path))
 
 
 @pytest.mark.parametrize("is_copy", [False, True])
@@ -43,9 +66,9 @@ def test_a_head_in_the_file_is_used_though_the_config_ties_it(is_copy, tmp_path)
         tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].copy()
         save_file(tensors, tmp_path / "model.safetensors")
     model = tw.llm.load(tmp_path, target="reference")
-    expected = oracle_logits(IDS[:9], tie_word_embeddings=is_copy)
+    expected = oracle_logits(IDS[:9], "float", tie_word_embeddings=is_copy)
     assert divergence(model.logits(IDS[:9]), expected) < 0.005
-    assert ("embedding" in model._engine._decoder._arrays) != is_copy
+    assert ("embedding" in model._engine.decoder.arrays) != is_copy
 
 
 def test_weights_are_quantized_once(tmp_path):
@@ -61,25 +84,38 @@ def test_weights_are_quantized_once(tmp_path):
     assert "Quantizing" in stages()
 
 
-def test_rounding_is_to_the_nearest_code_and_keeps_each_peak():
-    rows = normal(5, 70)
+def restored(rows, bits, importance=None):
+    words, scales = quantize(rows, bits, importance)
+    codes = words[..., None] >> np.arange(0, 32, bits, dtype=np.uint32) & 2**bits - 1
+    steps = scales.astype(np.float32).repeat(32, 1)
+    return (codes.reshape(steps.shape) - 2.0 ** (bits - 1)) * steps, np.abs(steps)
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_rounding_is_to_the_nearest_code(bits):
+    rows = normal(5, 70) * np.float32([[1], [1e-20], [1], [1e20], [1]])
     rows[0, :32] = 0
-    words, scales = quantize(rows)
-    codes = words[..., None] >> np.arange(0, 32, 4, dtype=np.uint32) & 15
-    restored = ((codes.reshape(5, 3, 32) - 8.0) * scales[..., None]).reshape(5, -1)
-    steps = np.abs(scales).repeat(32, 1)[:, :70]
-    is_clipped = codes.reshape(5, -1)[:, :70] == 15
-    assert (np.abs(restored[:, :70] - rows) <= steps * np.where(is_clipped, 1, 0.5001)).all()
-    np.testing.assert_array_equal(np.abs(restored).max(1), np.abs(rows).max(1))
-    assert not restored[:, 70:].any()
+    found, steps = restored(rows, bits)
+    is_clipped = np.abs(rows) > steps[:, :70] * (2 ** (bits - 1) - 1)
+    assert (np.abs(found[:, :70] - rows) <= steps[:, :70] * np.where(is_clipped, 2, 0.5001)).all()
+    assert not found[:, 70:].any() and not found[0, :32].any()
+
+
+def test_scales_minimize_the_error_of_the_columns_that_matter():
+    rows, importance = normal(300, 32), np.where(np.arange(32) < 4, 100, 1)
+    peaks = np.take_along_axis(rows, np.abs(rows).argmax(1)[:, None], 1) / -8
+    nearest = np.clip(np.round(rows / peaks), -8, 7) * peaks
+    found = nearest, restored(rows, 4)[0], restored(rows, 4, importance)[0]
+    plain, searched, weighted = (np.square(x - rows).mean(0) for x in found)
+    assert searched.sum() < 0.92 * plain.sum() and weighted[:4].sum() < 0.5 * searched[:4].sum()
 
 
 def rotary(folder, **scaling):
     (folder / "config.json").write_text(
         json.dumps(CONFIG | {"head_dim": 16, "rope_scaling": scaling or None})
     )
-    model = read_architecture(folder)
-    return model.frequencies * 10000 ** (np.arange(8) / 8), model.amplitude
+    rope = read_architecture(folder).rope
+    return rope.frequencies * 10000 ** (np.arange(8) / 8), rope.amplitude
 
 
 def test_rope_scaling(tmp_path):
@@ -93,6 +129,28 @@ def test_rope_scaling(tmp_path):
     ramped, amplitude = rotary(tmp_path, rope_type="yarn", **shared)
     np.testing.assert_allclose(ramped, [1, 0.70833, 0.41667, *[0.125] * 5], rtol=1e-4)
     assert amplitude == pytest.approx(1.20794, rel=1e-5)
+
+
+@pytest.mark.parametrize("kind", ["yarn", "linear", "dynamic"])
+def test_rope_scaling_extends_the_context(kind, tmp_path):
+    scaling = {"rope_type": kind, "factor": 4.0}
+    write_checkpoint(tmp_path, max_position_embeddings=20, rope_scaling=scaling)
+    assert tw.llm.load(tmp_path, target="reference").context == 80
+    with pytest.raises(tw.ArgumentError, match="past the 80 positions"):
+        tw.llm.load(tmp_path, context=81)
+
+
+def test_dynamic_scaling_raises_the_base_past_the_trained_length(tmp_path):
+    def load(name, **changes):
+        folder = write_checkpoint(tmp_path / name, num_hidden_layers=1, **changes)
+        return tw.llm.load(folder, weights="original", target="reference")
+
+    model = load("a", max_position_embeddings=20, rope_scaling={"type": "dynamic", "factor": 4})
+    for length, growth in (20, 1), (40, 5):
+        expected = load(f"{length}", rope_theta=1e4 * growth ** (64 / 62)).logits(IDS[:length])
+        np.testing.assert_allclose(model.logits(IDS[:length]), expected, atol=1e-4)
+    runs = [model.generate(IDS[:length], 1, stop_at_eos=False) for length in (15, 16, 41, 42)]
+    assert [list(run) and run.reused_tokens for run in runs] == [14, 15, 0, 0]
 
 
 @pytest.mark.parametrize(

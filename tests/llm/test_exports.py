@@ -10,7 +10,14 @@ import pytest
 import tensorweld as tw
 from support import decoders
 from support.contrib import Draft, integers, normal
-from support.decoders import CONFIG, VOCABULARY, divergence, oracle_logits, write_export
+from support.decoders import (
+    CONFIG,
+    VOCABULARY,
+    decoded_logits,
+    divergence,
+    oracle_logits,
+    write_export,
+)
 from tensorweld.compiler import cache
 from tensorweld.llm import engine, padding
 from tensorweld.llm.export import Export
@@ -19,13 +26,6 @@ from tensorweld.runtime import cache_keys
 IDS = integers(0, VOCABULARY, 90, dtype=int).tolist()
 OUTSIDE_LAYERS = 4  # kernels: the mask's sum, the embedding, the last norm and the logits
 PROMPT = 75  # a whole chunk, and one that is padded
-
-
-def decoded_logits(model):
-    """After the prompt and after each further token, as generating computes them."""
-    with model._engine.sequence() as sequence:
-        first = sequence.prefill(IDS[:PROMPT]).copy()
-        return np.array([first, *(sequence.step(token).copy() for token in IDS[PROMPT:])])
 
 
 @pytest.mark.parametrize("sizes", [(64, 128, 4, 2, 16), (96, 256, 3, 1, 32), (128, 352, 2, 2, 64)])
@@ -48,7 +48,7 @@ def test_a_small_layer_takes_no_more_kernels(sizes, tmp_path, monkeypatch):
 def test_an_export_agrees_with_onnx_runtime(form, tmp_path):
     model = tw.llm.load(write_export(tmp_path, form))
     assert model.stats.kernels <= 7 * CONFIG["num_hidden_layers"] + OUTSIDE_LAYERS
-    logits = decoded_logits(model)
+    logits = decoded_logits(model, IDS, PROMPT)
     expected = oracle_logits(IDS, "qdq" if form == "qdq" else "level0")[PROMPT - 1 :]
     if form in ("level0", "qdq"):
         np.testing.assert_allclose(logits, expected, atol=1e-4)
@@ -68,9 +68,22 @@ def test_other_forms_give_the_same_logits(form, tmp_path):
         tw.llm.load(write_export(tmp_path, form), target="reference"),
         oracle_logits(IDS),
     )
-    np.testing.assert_allclose(decoded_logits(model), expected[PROMPT - 1 :], atol=1e-4)
+    np.testing.assert_allclose(
+        decoded_logits(model, IDS, PROMPT), expected[PROMPT - 1 :], atol=1e-4
+    )
     np.testing.assert_allclose(model.logits(IDS[:9]), expected[:9], atol=1e-4)
     assert model.context == 160  # the rows of its rotary tables
+
+
+def test_an_export_reuses_the_whole_chunks_of_an_earlier_prompt(tmp_path):
+    folder = write_export(tmp_path, "level4", num_hidden_layers=1)
+    model, prompts = tw.llm.load(folder, target="reference"), [IDS[:70], IDS[:80], IDS[1:9]]
+    runs = [model.generate(prompt, 3, stop_at_eos=False) for prompt in prompts]
+    alone = list(map(list, runs))
+    assert [run.reused_tokens for run in runs] == [0, 64, 0]
+    assert model.generate_many(prompts, 3, stop_at_eos=False) == alone
+    with pytest.raises(tw.ArgumentError, match="cannot be made int8"):
+        tw.llm.load(folder, weights="int8")
 
 
 def test_a_second_process_builds_no_graph(tmp_path):
@@ -99,12 +112,12 @@ def test_another_process_compiles_the_decoding_of_a_deep_model(tmp_path, monkeyp
     model = tw.llm.load(write_export(tmp_path, "level0", num_hidden_layers=1), threads=2)
     assert built == [engine.Phase.PREFILL]
     expected = oracle_logits(IDS, num_hidden_layers=1)[PROMPT - 1 :]
-    np.testing.assert_allclose(decoded_logits(model), expected, atol=1e-4)
+    np.testing.assert_allclose(decoded_logits(model, IDS, PROMPT), expected, atol=1e-4)
 
 
 def test_rewritten_weights_are_another_model(tmp_path):
     def source():
-        return tw.llm.load(tmp_path, target="reference")._engine._decoder.source
+        return tw.llm.load(tmp_path, target="reference")._engine.decoder.source
 
     data = write_export(tmp_path, "level4", num_hidden_layers=1) / "model.onnx.data"
     before = source()

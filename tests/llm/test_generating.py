@@ -1,26 +1,16 @@
+import io
 import json
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 import tensorweld as tw
-from support.decoders import END, POSITIONS, VOCABULARY, write_checkpoint, write_tokenizer
+from support.decoders import END, POSITIONS, VOCABULARY, write_tokenizer
 from tensorweld.cli import main
-from tensorweld.llm.sampling import Sampler
+from tensorweld.llm.sampling import Sampler, Sampling
 from tensorweld.llm.text import Text
 from tensorweld.runtime.program import LoadedProgram
-
-
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return write_checkpoint(tmp_path_factory.mktemp("model"), num_hidden_layers=1)
-
-
-@pytest.fixture(scope="module")
-def model(folder):
-    return tw.llm.load(folder)
 
 
 @pytest.mark.parametrize("length", [1, 7, 64, 66, 129])
@@ -30,34 +20,15 @@ def test_greedy_tokens_are_the_likeliest(model, length):
     logits = model.logits(prompt + new)
     assert logits.shape == (length + 6, VOCABULARY)
     rows = logits[length - 1 : -1]
-    assert (rows.max(1) - rows[range(6), new] < 0.05).all()
+    assert rows.argmax(1).tolist() == new
 
 
 def test_a_token_is_one_native_call(model, monkeypatch):
     calls, run_on = [], LoadedProgram.run_on
     monkeypatch.setattr(LoadedProgram, "run_on", lambda *xs: calls.append(xs[0]) or run_on(*xs))
-    list(model.generate(range(100), 41, stop_at_eos=False))
-    assert list(Counter(calls).values()) == [2, 40]
+    list(model.generate(range(150)[::-1], 9, stop_at_eos=False, speculate=False))
+    assert list(Counter(calls).values()) == [2, 8]
     assert model.stats.copies == model.stats.host_calls == 0
-
-
-def test_generations_do_not_disturb_each_other(model):
-    prompts = [range(start, start + 20) for start in range(4)]
-    alone = [list(model.generate(prompt, 30, stop_at_eos=False)) for prompt in prompts]
-    runs = [model.generate(prompt, 30, stop_at_eos=False) for prompt in prompts]
-    assert list(zip(*runs)) == list(zip(*alone))
-    with ThreadPoolExecutor(4) as pool:
-        assert list(pool.map(lambda x: list(model.generate(x, 30, 0, False)), prompts)) == alone
-
-
-def test_a_dropped_generation_gives_its_cache_back(model):
-    def first_text():
-        return next(model.generate("a", stop_at_eos=False))
-
-    first_text()
-    (sequence,) = model._engine._idle
-    first_text()
-    assert model._engine._idle == [sequence]
 
 
 def test_a_seed_repeats_a_sample(model):
@@ -68,19 +39,22 @@ def test_a_seed_repeats_a_sample(model):
 @pytest.mark.parametrize(
     ("options", "expected"),
     [
-        ((1, None, None), [0.2, 0.4, 0.1, 0.3]),
-        ((0.5, None, None), np.array([4, 16, 1, 9]) / 30),
-        ((1, 2, None), [0, 4 / 7, 0, 3 / 7]),
-        ((1, None, 0.75), [2 / 9, 4 / 9, 0, 3 / 9]),
+        ((1,), [0.2, 0.4, 0.1, 0.3]),
+        ((0.5,), np.array([4, 16, 1, 9]) / 30),
+        ((1, 2), [0, 4 / 7, 0, 3 / 7]),
+        ((1, 0, 0.75), [2 / 9, 4 / 9, 0, 3 / 9]),
         ((1, 3, 0.75), [0, 4 / 7, 0, 3 / 7]),
+        ((1, 0, 1, 0.6), [0, 4 / 7, 0, 3 / 7]),
         ((1e-320, 9, 1), [0, 1, 0, 0]),
     ],
 )
 def test_samples_follow_their_distribution(options, expected):
-    sample, logits = Sampler(*options, seed=0), np.full(700, -np.inf, np.float32)
+    sample, logits = Sampler(Sampling(*options, seed=0)), np.full(700, -np.inf, np.float32)
     tokens = [3, 255, 256, 699]
     logits[tokens] = np.log([2, 4, 1, 3])
-    shares = np.bincount([tokens.index(sample(logits)) for _ in range(3000)], minlength=4) / 3000
+    shares = (
+        np.bincount([tokens.index(sample(logits, [])) for _ in range(3000)], minlength=4) / 3000
+    )
     np.testing.assert_allclose(shares, expected, atol=0.03)
     assert not shares[np.equal(expected, 0)].any()
 
@@ -111,6 +85,13 @@ def test_a_full_context_is_an_error_after_the_tokens_that_fit(model, folder):
         ([1], {"temperature": -1}, "temperature"),
         ([1], {"top_p": 0}, "top_p"),
         ([1], {"top_k": 0.5}, "top_k"),
+        ([1], {"min_p": 2}, "min_p"),
+        ([1], {"repetition_penalty": 0}, "repetition_penalty"),
+        ([1], {"logit_bias": {VOCABULARY: 1}}, "past the vocabulary"),
+        ([1], {"stop": [""]}, "stop string"),
+        ([1], {"tools": [{}]}, "chat template"),
+        ("a", {"tools": [{}]}, "no place for tools"),
+        ("a", {"template_args": {"messages": [1]}}, "cannot have messages"),
         ([1], {"max_new_tokens": -1}, "max_new_tokens"),
     ],
 )
@@ -135,10 +116,29 @@ def test_text_goes_through_the_chat_template_as_text(model):
     assert "".join(model.generate(prompt, 12)) == model.decode(ids)
 
 
-def test_a_template_is_told_that_there_are_no_tools(tmp_path):
+@pytest.mark.parametrize(
+    ("template", "options", "expected"),
+    [
+        ("{{ tools is none }} {{ bos_token is defined }} {{ sep_token }}", {}, "True False |"),
+        ("{% generation %}a{% endgeneration %}{{ 'content' in messages[0] }}", {}, "aFalse"),
+        ("{{ messages[0].tool_calls | tojson }}", {}, '[{"b": "é<", "a": 2}]'),
+        (
+            "{{ messages[0].tool_calls | tojson(True, sort_keys=True, separators=(',', ':')) }}",
+            {},
+            '[{"a":2,"b":"\\u00e9<"}]',
+        ),
+        ("unused", {"tools": [{"name": "f"}]}, "use f"),
+        ("{{ think }} {{ add_generation_prompt }}", {"arguments": {"think": 0}}, "0 True"),
+    ],
+)
+def test_templates_have_the_environment_of_transformers(template, options, expected, tmp_path):
     write_tokenizer(tmp_path)
-    (tmp_path / "chat_template.jinja").write_text("{{ tools is none }}")
-    assert Text(tmp_path).encode_chat([{"role": "user", "content": ""}]) == list(b"True")
+    named = {"default": template, "tool_use": "use {{ tools[0].name }}"}
+    listed = [{"name": name, "template": text} for name, text in named.items()]
+    settings = {"chat_template": listed, "sep_token": "|"}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
+    call = {"role": "assistant", "content": None, "tool_calls": [{"b": "é<", "a": 2}]}
+    assert bytes(Text(tmp_path).encode_chat([call], **options)).decode() == expected
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
@@ -165,14 +165,35 @@ def test_a_template_cannot_reach_python(tmp_path):
         Text(tmp_path).encode_chat([{"role": "user", "content": ""}])
 
 
+def streamed(folder, ids, *stops):
+    stream = Text(folder).stream([98], stops)
+    pieces = [stream.step(token) for token in ids if not stream.has_stopped]
+    return list(filter(None, [*pieces, stream.rest()]))
+
+
 def test_streamed_text_has_whole_characters(folder):
     cut = "é😀".encode()[:-1]
-    assert list(Text(folder).stream([*"a€😀".encode(), END, *cut], [98])) == ["a", "€", "😀", "é"]
+    assert streamed(folder, [*"a€😀".encode(), END, *cut]) == ["a", "€", "😀", "é"]
 
 
-def command(capsys, *arguments):
+def test_text_that_may_open_a_stop_string_is_held_back(folder):
+    assert streamed(folder, b"xaaab!", "aab", "!") == ["x", "a"]
+    assert streamed(folder, b"xaa", "aab") == ["x", "aa"]
+    assert streamed(folder, [300, 301, 302], "1.", "w301") == ["w300."]
+
+
+def test_a_stop_string_ends_text_and_ids(model):
+    whole = model.generate("a", 30, 1.0, False, seed=1)
+    stop = (text := "".join(whole))[12:17]
+    run = model.generate("a", 30, 1.0, False, seed=1, stop=stop)
+    assert ("".join(run), run.stop_reason) == (text[: text.index(stop)], "stop")
+    assert list(model.generate(run.prompt_ids, 30, 1.0, False, seed=1, stop=[stop])) == run.ids
+    assert stop in model.decode(run.ids) and stop not in model.decode(run.ids[:-1])
+
+
+def command(capsys, *arguments, name="generate"):
     with pytest.raises(SystemExit) as exit_:
-        main(["generate", *map(str, arguments), "--target", "reference"])
+        main([name, *map(str, arguments), "--target", "reference"])
     return exit_.value.code, *capsys.readouterr()
 
 
@@ -188,3 +209,17 @@ def test_the_command_keeps_its_text_when_the_context_fills(folder, capsys):
     status, text, messages = command(capsys, folder, "hi", "--raw", "--context", 5, "--json")
     assert (status, len(json.loads(text)["token_ids"])) == (2, 3)
     assert "load the model with a larger context, up to 160" in messages
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_chat_remembers_until_it_is_cleared(encoding, folder, capsys, monkeypatch):
+    asked, generate = [], tw.llm.Model.generate
+    monkeypatch.setattr(
+        tw.llm.Model, "generate", lambda *xs, **ks: asked.append(xs[1]) or generate(*xs, **ks)
+    )
+    typed = "é\r\n\nb\n/clear\nc\n/exit\nd\n".encode(encoding)
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(typed)))
+    status, text, _ = command(capsys, folder, "-n", 1, "--system", "s", name="chat")
+    reply = text.splitlines()[0]
+    turns = [[message["content"] for message in messages] for messages in asked]
+    assert (status, turns) == (0, [["s", "é"], ["s", "é", reply, "b"], ["s", "c"]])

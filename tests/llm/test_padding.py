@@ -6,6 +6,7 @@ import pytest
 
 import tensorweld as tw
 from support.contrib import integers, normal, oracle
+from support.decoders import decoded_logits
 from support.onnx_text import model
 
 IDS = integers(0, 32, 72, dtype=int)
@@ -62,8 +63,7 @@ def test_a_mask_may_be_made_from_lengths_or_from_positions(changes, tmp_path):
     feed |= {"position_ids": np.arange(72)[None]}
     expected = oracle(decoder(tmp_path, **changes).SerializeToString()).run(None, feed)[0][0]
     loaded = tw.llm.load(tmp_path, context=80, target="cpu" if len(changes) == 2 else "reference")
-    with loaded._engine.sequence() as sequence:
-        found = [sequence.prefill(IDS[:20]).copy(), *(sequence.step(x).copy() for x in IDS[20:])]
+    found = decoded_logits(loaded, IDS.tolist(), 20)
     np.testing.assert_allclose(found, expected[19:], atol=1e-4)
 
 

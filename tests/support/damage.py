@@ -314,5 +314,5 @@ def checkpoints(rng, folder, show):
     show((name, files[name][:1000]))
     for name, data in files.items():
         (folder / name).write_bytes(data)
-    Checkpoint(folder, lambda *_: None)._weights(16)
+    Checkpoint(folder, "int8", lambda *_: None).architecture.rope.at(np.arange(2.0), [1, 2])
     Text(folder).end_ids()

@@ -9,7 +9,7 @@ import tokenizers
 from safetensors.numpy import save_file
 
 from support.contrib import Draft, normal, oracle, rotary_tables
-from tensorweld.llm.quantizing import quantize
+from tensorweld.llm.engine import Span
 
 VOCABULARY, HIDDEN, INNER, HEADS, CACHE_HEADS, SIZE, POSITIONS = 600, 256, 512, 4, 2, 64, 160
 END = 256
@@ -91,9 +91,17 @@ def write_checkpoint(folder, shards=1, **changes):
     return folder
 
 
+def _nearest(matrix):
+    """Bytes of two 4-bit codes, and a scale for each block of 32 that makes its peak code 0."""
+    blocks = matrix.reshape(len(matrix), -1, 32)
+    scales = np.take_along_axis(blocks, np.abs(blocks).argmax(2)[..., None], 2) / -8
+    codes = np.clip(np.floor(blocks / scales + 8.5), 0, 15).astype(np.uint8)
+    return codes[..., ::2] | codes[..., 1::2] << 4, scales[..., 0]
+
+
 class _Export(Draft):
     """The graph that onnxruntime-genai's builder makes. `form` is level0, level4, packed, qdq or
-    pruned; or appending, for attention that only concatenates."""
+    pruned; appending, for attention that only concatenates; or float, for a checkpoint as it is."""
 
     def __init__(self, form, config):
         super().__init__()
@@ -128,8 +136,9 @@ class _Export(Draft):
         self.node("Identity", self.product(x, head), outputs=["logits"])
 
     def packed(self, matrix):
-        words, scales = quantize(matrix)
-        data = words.view(np.uint8)
+        if self.form == "float":
+            return self.weight(np.ascontiguousarray(matrix.T)), None, matrix.shape
+        data, scales = _nearest(matrix)
         if self.form == "qdq":
             codes = np.stack([data & 15, data >> 4], -1).reshape(matrix.shape).astype(np.int8) - 8
             data, scales = codes.T.astype(ml_dtypes.int4), scales.T
@@ -137,6 +146,8 @@ class _Export(Draft):
 
     def product(self, x, packed):
         data, scales, (rows, depth) = packed
+        if self.form == "float":
+            return self.node("MatMul", x, data)
         if self.form == "qdq":
             weights = self.node("DequantizeLinear", data, scales, axis=0, block_size=32)
             return self.node("MatMul", x, weights)
@@ -154,7 +165,7 @@ class _Export(Draft):
         )
 
     def embedded(self, ids, embedding, head):
-        if self.form == "qdq" or "lm_head.weight" in self.tensors:
+        if self.form in ("qdq", "float") or "lm_head.weight" in self.tensors:
             return self.node("Gather", embedding, ids)
         rows = self.node("Reshape", head[0], np.array([VOCABULARY, HIDDEN // 2]))
         return self.node("ms.GatherBlockQuantized", rows, ids, head[1], bits=4, block_size=32)
@@ -229,6 +240,20 @@ def oracle_logits(ids, form="level0", **changes):
     feed = {name: np.zeros((1, CACHE_HEADS, 0, SIZE), np.float32) for name in export.feed}
     feed |= {"input_ids": ids, "attention_mask": np.ones_like(ids)}
     return oracle(export.model("logits").SerializeToString()).run(None, feed)[0][0]
+
+
+def extend(model, ids, start):
+    """The logits after these tokens, in one step of a sequence whose pages are out of order."""
+    limits = model._engine.limits
+    pages = range(-(-model.context // limits.page_tokens))[::-1]
+    return model._engine.run([Span(list(ids), start, pages, 1)])[0][0].copy()
+
+
+def decoded_logits(model, ids, prompt):
+    """After a prompt of so many tokens and after each further one, as generating computes them."""
+    for start in range(0, prompt, 64):
+        first = extend(model, ids[start : min(start + 64, prompt)], start)
+    return np.array([first, *(extend(model, [x], at) for at, x in enumerate(ids[prompt:], prompt))])
 
 
 def divergence(logits, expected):

@@ -10,6 +10,7 @@ import typer
 
 from tensorweld.cli.bench import bench
 from tensorweld.cli.cache import cache
+from tensorweld.cli.chat import chat
 from tensorweld.cli.compile import compile
 from tensorweld.cli.explain import explain
 from tensorweld.cli.generate import generate
@@ -17,6 +18,7 @@ from tensorweld.cli.opt import opt
 from tensorweld.cli.patterns import patterns
 from tensorweld.cli.progress import showing_compiles
 from tensorweld.cli.run import run
+from tensorweld.cli.serve import serve
 from tensorweld.cli.tune import tune
 from tensorweld.cli.verify import verify
 from tensorweld.errors import Error
@@ -41,6 +43,8 @@ app.command()(verify)
 app.command()(bench)
 app.command()(tune)
 app.command()(generate)
+app.command()(chat)
+app.command()(serve)
 app.command()(cache)
 
 

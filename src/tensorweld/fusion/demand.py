@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
-from tensorweld.ir.index import Affine, Axis, Clip, FloorDiv, Index, const, linear
+from tensorweld.ir.index import Affine, Axis, Clip, FloorDiv, Index, const, linear, row_axes
 from tensorweld.ir.kernel import Stage, Write
+from tensorweld.ir.scalars import Substitution
 
 Lasts = tuple[Index, ...]
-"""The greatest of these is the last position that is needed. None of them depends on an axis."""
+"""The greatest of these is the last position that is needed. Only a ragged one has an axis."""
 _MOST_LASTS = 4
 
 
@@ -40,6 +41,8 @@ def _from_mask(x: Index, bound: Index) -> Index | None:
     if not (x + bound).symbols:
         return x + bound
     terms, offset = bound.parts
+    if row_axes(bound):
+        return x + bound if terms.get(x) == -1 else None
     if (factor := -terms.get(x, 0)) <= 0:
         return None
     rest = (
@@ -77,19 +80,32 @@ def _greatest(x: Index, read: Read) -> Lasts:
     return lasts
 
 
-def last_needed(stage: Stage, write: Write, axis: Axis, reads: Sequence[Read]) -> Lasts:
-    """Along an axis, for one write. The axis must be a mixed-radix component of its offset."""
-    stride, everything = write.offset.stride(axis), (const(axis.hi),)
+def _position(stage: Stage, write: Write, axis: Axis, offset: Index) -> Index | None:
+    """Where along the axis an offset was written, if the axis is a mixed-radix component of it."""
+    stride = write.offset.stride(axis)
     if not stride or stride < 0:
-        return everything
+        return None
     outer = [n for x in stage.all_axes if (n := write.offset.stride(x) or 0) > stride]
     size = write.tensor.size
     for period in stride * axis.extent, min(outer, default=size):
         start = write.offset % period // stride - axis
         if size % period == 0 and not start.symbols:
-            components = ((read.offset % period // stride, read) for read in reads)
-            return _pruned(last - start for pair in components for last in _greatest(*pair))
-    return everything
+            return offset % period // stride - start
+    return None
+
+
+def _needed_by(stage: Stage, write: Write, axis: Axis, read: Read) -> Iterator[Index]:
+    """A ragged count is kept if the consumer's rows are the producer's too."""
+    position = _position(stage, write, axis, read.offset)
+    for last in (const(axis.hi),) if position is None else _greatest(position, read):
+        others = (x for x in stage.axes if x is not axis and last.symbols)
+        rows: dict[Any, Axis] = {_position(stage, write, x, read.offset): x for x in others}
+        yield Substitution(rows)(last) if last.symbols <= rows.keys() else const(last.hi)
+
+
+def last_needed(stage: Stage, write: Write, axis: Axis, reads: Sequence[Read]) -> Lasts:
+    """Along an axis, for one write."""
+    return _pruned(last for read in reads for last in _needed_by(stage, write, axis, read))
 
 
 def lasts_needed(stage: Stage, reads: Mapping[object, Sequence[Read]]) -> dict[Axis, Lasts]:
@@ -98,6 +114,8 @@ def lasts_needed(stage: Stage, reads: Mapping[object, Sequence[Read]]) -> dict[A
     for axis in stage.all_axes if stage.is_scan else stage.axes:
         each = (last_needed(stage, write, axis, reads[write.tensor]) for write in stage.writes)
         lasts = _pruned(itertools.chain.from_iterable(each))
+        if len(lasts) > 1:  # A bound has one ragged end at most.
+            lasts = _pruned(const(last.hi) if last.symbols else last for last in lasts)
         if lasts and all(last.lo < axis.hi for last in lasts):
             found[axis] = lasts
     return found

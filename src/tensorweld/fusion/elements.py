@@ -215,8 +215,8 @@ def length_bound(op: ops.Prefix, at: Coordinates, level: LoopLevel) -> Element:
     """An index that is negative past the count."""
     count = yield from (
         _size(op.count, level.inside())
-        if _is_size(op.count)
-        else _one(op.count, (), level.inside())
+        if _is_size(op.count) and not op.count.rank
+        else _one(op.count, at[: op.count.rank], level.inside())
     )
     return clip(to_index(count), 0, op.shape[op.axis]) - 1 - at[op.axis]
 

@@ -5,6 +5,7 @@ Nodes are visited users first, so each is judged knowing every place that would 
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 
@@ -44,7 +45,7 @@ _MOST_PLACES = 64
 _DEEPEST = 400
 """LLVM's time grows faster than a function does, so a longer chain of ops is split."""
 _MOST_INDEX_STEPS = 24
-_WORTH_A_LOOP = 16
+_WORTH_A_LOOP, _LEAST_PAGE = 16, 64
 _WHOLE = "a result, loop, branch, call or update takes it whole"
 
 
@@ -234,7 +235,7 @@ class Inliner:
             sliding = (level for at, level in demands if _slides(at[-1]))
             if 4 * sum(volume(level.axes) for level in sliding) > size:
                 return "the boundaries of its pieces are known only at run time"
-        if isinstance(node, ops.View | ops.DynamicSlice | ops.Prefix):
+        if isinstance(node, ops.View | ops.DynamicSlice | ops.Prefix) or self._reads_pages(node):
             return None
         if reductions.needs_a_loop(node):
             if node in self._of_weights:
@@ -262,6 +263,12 @@ class Inliner:
         repeated = evaluations - size
         pays = cost > 1 and repeated > 0 if size <= tiny else cost * repeated > storing
         return "computing it for each read would cost more than storing it" if pays else None
+
+    def _reads_pages(self, node: Node) -> bool:
+        """Whether it gathers whole blocks of a buffer that is updated in place, such as a cache."""
+        if not isinstance(node, ops.Gather) or _beneath_views(node.x) not in self.bases:
+            return False
+        return math.prod(node.sizes[max(node.dims.indexed, default=0) + 1 :]) >= _LEAST_PAGE
 
     def _depth(self, node: Node) -> int:
         return 1 + max((self._depths.get(user, 0) for user in self._users[node]), default=0)

@@ -1,7 +1,8 @@
 """Length masks in a stage's expressions: what they guard, and what stands in their place past them.
 
 A mask is a test `bound >= 0`, where the bound is `last - axis` and is known only at run time. One
-whose fill is `Undefined` is a *hint*: it changes no value that matters.
+whose fill is `Undefined` is a *hint*: it changes no value that matters. In a *ragged* one, `last`
+is loaded for each row.
 """
 
 from __future__ import annotations
@@ -13,7 +14,7 @@ from typing import Any, TypeGuard
 import numpy as np
 
 from tensorweld.ir import ops
-from tensorweld.ir.index import Index, Within
+from tensorweld.ir.index import Axis, Clip, Index, IndexCast, Within, row_axes
 from tensorweld.ir.kernel import ALWAYS, Reduction, Stage
 from tensorweld.ir.node import Node, Value
 from tensorweld.ir.ops.reductions import neutral_element
@@ -29,9 +30,17 @@ _EXACT = ops.Convert | ops.Mul | ops.Not | ops.And | ops.Or | ops.Compare
 def bound_of(mask: Node) -> Index | None:
     if not isinstance(mask, Within) or mask.high != mask.x.hi:
         return None
-    terms = mask.x.parts[0]
-    falls = all(factor < 0 for term, factor in terms.items() if term.symbols)
-    return mask.x - mask.low if falls and not all(term.symbols for term in terms) else None
+    ends = [term for term, n in mask.x.parts[0].items() if not term.symbols or n > 0]
+    if rows := row_axes(mask.x):
+        others = mask.x.parts[0].keys() - ends
+        falls = len(others) == 1 and all(isinstance(x, Axis) and x not in rows for x in others)
+        if not falls or not all(map(_is_count, ends)):
+            return None
+    return mask.x - mask.low if ends else None
+
+
+def _is_count(term: Index) -> bool:
+    return isinstance(term, Clip) and isinstance(term.x, IndexCast)
 
 
 def masks_in(nodes: Sequence[Node]) -> dict[Value, Index]:
@@ -151,7 +160,11 @@ def summand_bounds(stage: Stage) -> Bounds:
     masks = _common([] if stage.is_scan else [*map(_neutralizing, stage.reductions)])
     bounds = filter(None, map(bound_of, masks))
     reduced = frozenset(stage.reduce_axes)
-    return tuple(x for x in bounds if x.symbols and x.symbols <= reduced and stage.is_monotonic(x))
+    return tuple(
+        x
+        for x in bounds
+        if x.symbols and x.symbols - row_axes(x) <= reduced and stage.falls_by_row(x)
+    )
 
 
 def write_bounds(stage: Stage) -> Bounds:

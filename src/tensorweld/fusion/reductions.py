@@ -157,7 +157,10 @@ def describe(
     body = combiners.monoid_body(monoids, dtypes)
     reduction = Reduction(body, tuple(map(ops.convert, inits, dtypes)), (), (), neutral)
     contracts = is_product and reduction.is_float_sum and inits[0].dtype is dtypes[0]
-    return replace(reduction, contracts=contracts or isinstance(op, OfWords))
+    is_fused = isinstance(op, OfWords | ops.BlockProduct) or (
+        isinstance(op, ops.Dot) and op.precision == ops.FUSED
+    )
+    return replace(reduction, contracts=contracts or is_fused)
 
 
 def with_summands(reduction: Reduction, xs: Sequence[Value], k: Coordinates) -> InlinedReduction:

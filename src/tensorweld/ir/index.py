@@ -186,6 +186,12 @@ def axes_in(indices: Iterable[Index]) -> tuple[Axis, ...]:
     return tuple(index for index in indices if isinstance(index, Axis))
 
 
+def row_axes(bound: Index) -> frozenset[Axis]:
+    """Of a ragged bound, `last[row] - axis`: the axes along which its end varies."""
+    rising = (term for term, factor in bound.parts[0].items() if factor > 0)
+    return frozenset().union(*(term.symbols for term in rising))
+
+
 def volume(axes: Iterable[Axis]) -> int:
     return math.prod([axis.extent for axis in axes])
 

@@ -22,6 +22,7 @@ from tensorweld.ir.index import (
     counter,
     fresh_name,
     minimum,
+    row_axes,
     volume,
     within,
 )
@@ -264,7 +265,19 @@ class Stage:
 
     def _bounds_on(self, axis: Axis) -> list[Index]:
         bounds = self.all_bounds if axis in self.reduce_axes else self.bounds
-        return [x for x in bounds if axis in x.symbols and self.is_monotonic(x)]
+        falling = (x for x in bounds if (x.stride(axis) or 0) < 0)
+        return [x for x in falling if self.falls_by_row(x)]
+
+    def falls_by_row(self, bound: Index) -> bool:
+        """Whether it is monotonic, or will be in a tile that has one point of `ragged_axes`."""
+        rows = row_axes(bound)
+        axes = (x for x in self.all_axes if x in bound.symbols and x not in rows)
+        return rows.isdisjoint(self.reduce_axes) and all((bound.stride(x) or 0) < 0 for x in axes)
+
+    @cached_property
+    def ragged_axes(self) -> tuple[Axis, ...]:
+        """Those along which a bound on another axis varies."""
+        return tuple(x for x in self.axes if any(x in row_axes(y) for y in self.all_bounds))
 
     def is_monotonic(self, bound: Index) -> bool:
         """Whether it falls evenly along each of its axes, so that a loop can stop at it."""
@@ -273,7 +286,7 @@ class Stage:
     def count(self, axis: Axis, placed: Mapping[Any, Value] | None = None) -> Index:
         """How much of an axis is within the bounds, with the others at 0 unless `placed`."""
         counts = []
-        for bound in self._bounds_on(axis):
+        for bound in filter(self.is_monotonic, self._bounds_on(axis)):
             origin = {x: ZERO if x is axis else (placed or {}).get(x, ZERO) for x in self.all_axes}
             counts.append(Substitution(origin)(bound) // -(bound.stride(axis) or 0) + 1)
         least = functools.reduce(minimum, counts) if counts else const(axis.extent)

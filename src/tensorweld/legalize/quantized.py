@@ -16,6 +16,8 @@ from tensorweld.legalize.lowering import Context, Lowered, lowers
 _INTEGERS_IN_A_TERM = 32
 _FLOATS_IN_A_TERM = 16
 _EVERY_BYTE = 0x01010101
+_MAGIC = 1.5 * 2**23
+"""Adding it leaves a small whole number in the low bits of a float."""
 
 
 @lowers(ops.QuantizedDot)
@@ -39,8 +41,8 @@ def _quantized_dot(op: ops.QuantizedDot, context: Context) -> Lowered:
     rows = [ops.reshape(x, (x.shape[0], terms, width * 32 // op.bits))]
     if peaks:
         # The zero point is taken out of a term all at once, through the sum of x.
-        sums = ops.reduce(ops.Add, rows[0], [2])
-        offsets = -sums if zero is None else ops.convert(sums * -zero, I32)
+        sums = ops.reduce(ops.Add, _as_integers(rows[0]), [2])
+        offsets = ops.convert(-sums, F32) if zero is None else sums * -zero
         rows = [_as_words(rows[0], op.bits), ops.broadcast_leading(offsets, (*sums.shape, 1))]
         rows.append(for_each_term(peaks))
     dtypes = tuple(y.dtype for y in (*rows, *columns) for _ in range(y.shape[2]))
@@ -57,14 +59,18 @@ def _whole_number(zeros: Value) -> int | None:
     return int(zeros.value) if isinstance(zeros, ops.Splat) and is_code else None
 
 
+def _as_integers(x: Value) -> Value:
+    """Whole numbers that are small, so that no conversion need saturate."""
+    return ops.bitcast(x + _MAGIC, I32) - int(np.float32(_MAGIC).view(np.int32))
+
+
 def _as_words(x: Value, bits: int) -> Value:
     """Whole numbers as bytes, in the order in which a shift and a mask take codes from a word."""
     rows, terms, length = x.shape
     planes = 8 // bits
     values = ops.reshape(x, (rows, terms, length // (4 * planes), 4, planes))
     shifts = ops.broadcast(ops.constant(np.arange(0, 32, 8, dtype=np.uint32)), values.shape, [3])
-    # Adding 1.5 * 2**23 leaves a small whole number in the low bits of a float.
-    placed = (ops.bitcast(values + 1.5 * 2**23, U32) & 0xFF) << shifts
+    placed = (ops.bitcast(values + _MAGIC, U32) & 0xFF) << shifts
     return ops.reshape(ops.reduce(ops.Or, placed, [3]), (rows, terms, length // 4))
 
 

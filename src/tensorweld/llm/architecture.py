@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,9 +20,34 @@ _MOST_LAYERS = 4096
 
 
 @dataclass(frozen=True, eq=False)
+class Rope:
+    frequencies: Array
+    """The angle by which each pair of channels turns from one position to the next."""
+    positions: int
+    """How many the model can take, with its scaling."""
+    amplitude: float = 1
+    dynamic: tuple[float, int] | None = None
+    """The factor of dynamic NTK scaling, and the length past which it acts."""
+
+    def stretches(self, length: int) -> bool:
+        return self.dynamic is not None and length > self.dynamic[1]
+
+    def at(self, positions: Array, lengths: Sequence[int]) -> tuple[Array, Array]:
+        """The cosines and sines. Each position comes with the length of its sequence just then."""
+        frequencies = self.frequencies
+        if self.dynamic and self.stretches(max(lengths)):
+            factor, trained = self.dynamic
+            growth = np.maximum(factor * (np.array(lengths) / trained - 1) + 1, 1)
+            frequencies = frequencies / growth[:, None] ** np.linspace(0, 1, len(frequencies))
+        # Models are trained with angles rounded to single precision.
+        angles = positions[:, None] * frequencies.astype(np.float32)
+        amplitude = np.float32(self.amplitude)
+        return np.cos(angles) * amplitude, np.sin(angles) * amplitude
+
+
+@dataclass(frozen=True, eq=False)
 class Architecture:
     vocabulary: int
-    positions: int
     hidden: int
     intermediate: int
     heads: int
@@ -32,15 +58,13 @@ class Architecture:
     """For each layer, how many keys a query sees."""
     ties_embeddings: bool
     normalizes_heads: bool
-    frequencies: Array
-    """The angle by which each pair of channels turns from one position to the next."""
-    amplitude: float
+    rope: Rope
 
-    def rotary_tables(self, positions: int) -> dict[str, Array]:
-        # Models are trained with angles rounded to single precision.
-        angles = np.outer(np.arange(positions, dtype=np.float32), self.frequencies)
-        amplitude = np.float32(self.amplitude)
-        return {"cos": np.cos(angles) * amplitude, "sin": np.sin(angles) * amplitude}
+    @property
+    def layer_weights(self) -> int:
+        """The elements in the matrices of all the layers."""
+        attention = 2 * (self.heads + self.cache_heads) * self.head_size
+        return len(self.windows) * self.hidden * (attention + 3 * self.intermediate)
 
 
 class _Settings:
@@ -72,13 +96,10 @@ def read_architecture(folder: Path) -> Architecture:
     if heads % cache_heads or head_size % 2:
         problem = f"{heads} heads of size {head_size} do not fit {cache_heads} key-value heads"
         raise ParseError(f"{path}: {problem}")
-    positions = config.count("max_position_embeddings", 2048)
     if kind == "mistral" and "sliding_window" not in written:
         config.values["sliding_window"] = 4096
-    frequencies, amplitude = _rotary(config, head_size, positions)
     return Architecture(
         vocabulary=config.count("vocab_size"),
-        positions=positions,
         hidden=hidden,
         intermediate=config.count("intermediate_size"),
         heads=heads,
@@ -88,8 +109,7 @@ def read_architecture(folder: Path) -> Architecture:
         windows=_windows(config, kind),
         ties_embeddings=bool(config.values.get("tie_word_embeddings")),
         normalizes_heads=kind == "qwen3",
-        frequencies=frequencies.astype(np.float32),
-        amplitude=amplitude,
+        rope=_rope(config, head_size),
     )
 
 
@@ -126,7 +146,8 @@ def _windows(config: _Settings, kind: str) -> tuple[int | None, ...]:
     return tuple(window if layer >= first else None for layer in range(layers))
 
 
-def _rotary(config: _Settings, head_size: int, positions: int) -> tuple[Array, float]:
+def _rope(config: _Settings, head_size: int) -> Rope:
+    positions = config.count("max_position_embeddings", 2048)
     given = config.values.get("rope_scaling") or config.values.get("rope_parameters") or {}
     if type(given) is not dict or dict in map(type, given.values()):
         problem = f"must be one set of parameters for all layers, not {given!r:.80}"
@@ -140,17 +161,21 @@ def _rotary(config: _Settings, head_size: int, positions: int) -> tuple[Array, f
     if (base := rope.number("rope_theta", 10000)) <= 1:
         raise ParseError(f"{config.path}: rope_theta must be above 1, not {base}")
     plain = base ** -(np.arange(pairs) / pairs)
-    if kind in ("default", "dynamic"):  # the second differs only past the model's positions
-        return plain, 1
-    factor = rope.number("factor")
+    if kind == "default":
+        return Rope(plain, positions)
+    if (factor := rope.number("factor")) * positions >= 2**31:
+        raise ParseError(f"{config.path}: a rope factor of {factor} gives too many positions")
+    extended = max(int(factor * positions), positions)
+    if kind == "dynamic":
+        return Rope(plain, extended, dynamic=(factor, positions))
     if kind == "linear":
-        return plain / factor, 1
+        return Rope(plain / factor, extended)
     trained = rope.count("original_max_position_embeddings", positions)
     # Pairs that turned often in training stay as they are, and slow ones are slowed further.
     if kind == "llama3":
         band = rope.number("low_freq_factor"), rope.number("high_freq_factor")
         kept = np.interp(plain * trained / math.tau, band, (0, 1))
-        return plain * (kept + (1 - kept) / factor), 1
+        return Rope(plain * (kept + (1 - kept) / factor), positions)
     first, last = (
         pairs * math.log(trained / (math.tau * turns), base)
         for turns in (rope.number("beta_fast", 32), rope.number("beta_slow", 1))
@@ -164,4 +189,5 @@ def _rotary(config: _Settings, head_size: int, positions: int) -> tuple[Array, f
         amplitude = (1 + growth * rope.number("mscale")) / (
             1 + growth * rope.number("mscale_all_dim")
         )
-    return plain * (kept + (1 - kept) / factor), rope.number("attention_factor", amplitude)
+    frequencies, extended = plain * (kept + (1 - kept) / factor), int(factor * trained)
+    return Rope(frequencies, max(extended, positions), rope.number("attention_factor", amplitude))

@@ -1,68 +1,87 @@
-"""A Llama-family safetensors checkpoint as a decoder."""
+"""A Llama-family safetensors checkpoint, with its weights in the precision that was asked for."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from tensorweld.ir.types import F32, Array, TensorType
-from tensorweld.llm.architecture import read_architecture
+from tensorweld.errors import ArgumentError, LimitError
+from tensorweld.ir.types import F16, F32, Array, TensorType
+from tensorweld.llm.architecture import Architecture, read_architecture
 from tensorweld.llm.decoder import Dimensions
 from tensorweld.llm.files import Progress, checkpoint_files, identity, no_progress
-from tensorweld.llm.quantizing import TensorFiles
+from tensorweld.llm.quantizing import BLOCK, quantize
+from tensorweld.llm.tensor_files import TensorFiles
 from tensorweld.runtime.cache import ArrayCache
+from tensorweld.runtime.host import address_space_bytes, memory_bytes
 
-if TYPE_CHECKING:
-    from tensorweld.ir.node import Value
-
-_LAYOUT = "checkpoint 2"
+_LAYOUT = "checkpoint 3"
 """Change it with the names or the meaning of the arrays that are kept in the cache."""
+_BITS: dict[str, tuple[int | None, int | None]] = {
+    "int8": (8, 8),
+    "int4": (4, 8),
+    "original": (None, None),
+}
+"""Of the layers' matrices, and of the output head."""
+DEFAULT_WEIGHTS = "int8"
 
 Named = Iterator[tuple[str, Array]]
 
 
+def check_weights(weights: object) -> None:
+    if not isinstance(weights, str) or weights not in _BITS:
+        raise ArgumentError(f"weights must be one of {list(_BITS)}, not {weights!r}")
+
+
+def check_fits(model: Architecture, weights: str) -> None:
+    """Before anything is downloaded or converted. Original weights have 16 bits at least."""
+
+    def size(kind: str) -> float:
+        counts = model.layer_weights, model.vocabulary * model.hidden
+        each = (bits / 8 + 2 / BLOCK if bits else 2 for bits in _BITS[kind])
+        return sum(count * nbytes for count, nbytes in zip(counts, each))
+
+    if size(weights) > (limit := min(memory_bytes(), address_space_bytes())):
+        smaller = [f'weights="{x}" (--weights {x})' for x in ("int8", "int4") if size(x) <= limit]
+        least = f"{size('int4') / 2**30:.1f} GiB"
+        remedy = f"use {' or '.join(smaller)}" if smaller else f"even int4 takes {least}"
+        raise LimitError(
+            f"the model's {weights} weights take {size(weights) / 2**30:.1f} GiB, past the "
+            f"{limit / 2**30:.1f} GiB of memory here: {remedy}"
+        )
+
+
 class Checkpoint:
-    def __init__(self, folder: Path, progress: Progress) -> None:
-        self._model = model = read_architecture(folder)
-        self._folder, files = folder, checkpoint_files(folder)
-        self.source = _LAYOUT + identity([folder / "config.json", *files])
-        cache = TensorType((1, model.cache_heads, 1, model.head_size), F32)
-        caches = (cache,) * 2 * len(model.windows)
-        self.dimensions = Dimensions(model.vocabulary, model.positions, caches)
-        self._arrays = ArrayCache.default().mapped(
+    def __init__(self, folder: Path, weights: str, progress: Progress) -> None:
+        self.architecture = model = read_architecture(folder)
+        self._folder, self._weights, files = folder, weights, checkpoint_files(folder)
+        check_fits(model, weights)
+        self.source = f"{_LAYOUT} {weights} {identity([folder / 'config.json', *files])}"
+        dtype = F32 if weights == "original" else F16
+        caches = (TensorType((1, model.cache_heads, 1, model.head_size), dtype),) * 2
+        self.dimensions = Dimensions(
+            model.vocabulary, model.rope.positions, caches * len(model.windows)
+        )
+        self.arrays = ArrayCache.default().mapped(
             self.source, lambda: self._converted(TensorFiles(files), progress)
         )
-        self._tables: dict[int, dict[str, Array]] = {}
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Checkpoint, (self._folder, no_progress)
+        return Checkpoint, (self._folder, self._weights, no_progress)
 
-    def weight(self, name: str, capacity: int) -> Array:
-        return self._arrays[name] if name in self._arrays else self._weights(capacity)[name]
-
-    def check_weights(self) -> None:
-        """They are a copy in the cache, whose entries are never written in place."""
-
-    def _weights(self, capacity: int) -> Mapping[str, Array]:
-        if capacity not in self._tables:
-            self._tables[capacity] = self._model.rotary_tables(capacity)
-        return self._arrays | self._tables[capacity]
-
-    def forward(self, ids: Value, start: Value, caches: Sequence[Value]) -> Sequence[Value]:
-        from tensorweld.llm.llama import Llama  # compiled code from the cache needs no graph
-
-        return Llama(self._model, self._weights(caches[0].shape[2])).forward(ids, start, caches)
+    def weight(self, name: str) -> Array:
+        return self.arrays[name]
 
     def _converted(self, tensors: TensorFiles, progress: Progress) -> Named:
-        model, layers = self._model, len(self._model.windows)
+        model, layers = self.architecture, len(self.architecture.windows)
+        stage = "Reading" if self._weights == "original" else "Quantizing"
         for layer in range(layers):
-            progress("Quantizing", layer, layers + 1)
+            progress(stage, layer, layers + 1)
             for name, array in self._layer(tensors, f"model.layers.{layer}."):
                 yield f"{layer}.{name}", array
-        progress("Quantizing", layers, layers + 1)
+        progress(stage, layers, layers + 1)
         yield "norm", _vector(tensors, "model.norm.weight", model.hidden)
         embedding, head = "model.embed_tokens", "lm_head"
         shape = model.vocabulary, model.hidden
@@ -70,38 +89,62 @@ class Checkpoint:
         # As in transformers, a stored output head overrides `tie_word_embeddings`.
         differ = all(x in tensors for x in names) and not tensors.are_equal(*names, shape)
         if differ or not model.ties_embeddings:
-            yield "embedding", tensors.read(names[0], shape)
+            yield "embedding", _joined(list(tensors.rows(names[0], shape)))
         elif names[0] in tensors:
             head = embedding
-        yield from _linear(tensors, "head", {head: model.vocabulary}, model.hidden)
-        progress("Quantizing", layers + 1, layers + 1)
+        bits = _BITS[self._weights][1]
+        yield from _linear(tensors, "head", {head: model.vocabulary}, model.hidden, bits)
+        progress(stage, layers + 1, layers + 1)
 
     def _layer(self, tensors: TensorFiles, layer: str) -> Named:
-        model, attention, mlp = self._model, f"{layer}self_attn.", f"{layer}mlp."
+        model, attention, mlp = self.architecture, f"{layer}self_attn.", f"{layer}mlp."
         queries, keys = model.heads * model.head_size, model.cache_heads * model.head_size
+        bits, gains = _BITS[self._weights][0], []
         for name in ("input_layernorm", "post_attention_layernorm"):
-            yield name, _vector(tensors, f"{layer}{name}.weight", model.hidden)
+            gains.append(_vector(tensors, f"{layer}{name}.weight", model.hidden))
+            yield name, gains[-1]
         for name in ("q_norm", "k_norm") if model.normalizes_heads else ():
             yield name, _vector(tensors, f"{attention}{name}.weight", model.head_size)
         parts = {f"{attention}{x}_proj": queries if x == "q" else keys for x in "qkv"}
-        yield from _linear(tensors, "qkv", parts, model.hidden)
-        yield from _linear(tensors, "o", {f"{attention}o_proj": model.hidden}, queries)
+        yield from _linear(tensors, "qkv", parts, model.hidden, bits, gains[0])
+        yield from _linear(tensors, "o", {f"{attention}o_proj": model.hidden}, queries, bits)
         for name in ("gate", "up"):
-            yield from _linear(
-                tensors, name, {f"{mlp}{name}_proj": model.intermediate}, model.hidden
-            )
-        yield from _linear(tensors, "down", {f"{mlp}down_proj": model.hidden}, model.intermediate)
+            parts = {f"{mlp}{name}_proj": model.intermediate}
+            yield from _linear(tensors, name, parts, model.hidden, bits, gains[1])
+        parts = {f"{mlp}down_proj": model.hidden}
+        yield from _linear(tensors, "down", parts, model.intermediate, bits)
 
 
 def _vector(tensors: TensorFiles, name: str, length: int) -> Array:
     return tensors.read(name, (length,)).astype(np.float32)
 
 
-def _linear(tensors: TensorFiles, name: str, parts: dict[str, int], inputs: int) -> Named:
-    """One linear layer with the outputs of all these, each of which has so many."""
-    words, scales = tensors.quantized({f"{x}.weight": rows for x, rows in parts.items()}, inputs)
-    yield f"{name}.words", words
-    yield f"{name}.scales", scales
+def _joined(pieces: list[Array]) -> Array:
+    """In their own type if they have just one, and it is no wider than the arithmetic."""
+    is_kept = len({x.dtype for x in pieces}) == 1 and pieces[0].itemsize <= 4
+    return np.concatenate(pieces if is_kept else [x.astype(np.float32) for x in pieces])
+
+
+def _linear(
+    tensors: TensorFiles,
+    name: str,
+    parts: dict[str, int],
+    inputs: int,
+    bits: int | None,
+    gain: Array | None = None,
+) -> Named:
+    """One linear layer with the outputs of all these, each of which has so many.
+
+    `gain` is that of a norm before it, which tells what inputs are large.
+    """
+    pieces = (x for part, n in parts.items() for x in tensors.rows(f"{part}.weight", (n, inputs)))
+    if bits:
+        importance = None if gain is None else np.square(gain)
+        words, scales = zip(*(quantize(rows, bits, importance) for rows in pieces))
+        yield f"{name}.words", np.concatenate(words)
+        yield f"{name}.scales", np.concatenate(scales)
+    else:
+        yield name, _joined(list(pieces))
     if any(f"{part}.bias" in tensors for part in parts):
         biases = [_vector(tensors, f"{part}.bias", rows) for part, rows in parts.items()]
         yield f"{name}.bias", np.concatenate(biases)

@@ -19,12 +19,13 @@ from tensorweld.ir.region import Region
 from tensorweld.ir.types import I32, Array, TensorType
 from tensorweld.llm.decoder import Dimensions
 from tensorweld.llm.files import identity
-from tensorweld.llm.sequence import CHUNK
 from tensorweld.runtime.serialization import decode_types, encode_types
 
 if TYPE_CHECKING:
     from tensorweld.frontends.onnx.program import OnnxProgram
 
+CHUNK = 64
+"""The tokens of a prompt that one call takes."""
 _NAMES = {
     "input_ids": "input_ids",
     "attention_mask": "attention_mask",
@@ -55,7 +56,7 @@ class Export:
     def __reduce__(self) -> tuple[object, ...]:
         return Export, (Path(self._model.file), {"inputs": self._names})
 
-    def weight(self, name: str, capacity: int) -> Array:
+    def weight(self, name: str) -> Array:
         if name in self._model.initializers:
             return self._model.weight(name).data
         # Only importing finds one that lies within a node.
@@ -63,9 +64,12 @@ class Export:
         return next(x.literal.array for x in nodes if isinstance(x, ops.Weight) and x.name == name)
 
     def check_weights(self) -> None:
+        """Raise if their memory no longer holds what was loaded."""
         self._model.weights.check_unchanged()
 
     def forward(self, ids: Value, start: Value, caches: Sequence[Value]) -> Sequence[Value]:
+        """The logits `[tokens, vocabulary]` of `ids`, which follow `start` cached positions, and
+        then the caches with those tokens added."""
         # Compiled code from the cache needs no graph, nor the modules that build one.
         from tensorweld.llm.padding import Padding, padded_forward
 

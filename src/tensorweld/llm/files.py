@@ -27,6 +27,7 @@ _SETTINGS = [
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
+    "additional_chat_templates/*.jinja",
 ]
 CHECKPOINT, CHECKPOINT_INDEX = "model.safetensors", "model.safetensors.index.json"
 

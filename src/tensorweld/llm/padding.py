@@ -20,7 +20,7 @@ from tensorweld.ir.region import Region, parameters
 from tensorweld.ir.types import I32, Array, TensorType, scalar_type
 from tensorweld.ir.walk import topological, transform
 from tensorweld.llm.decoder import Dimensions
-from tensorweld.llm.sequence import CHUNK
+from tensorweld.llm.export import CHUNK
 
 Apply = Callable[[Sequence[Value], Sequence[Value]], Sequence[Value]]
 """From the ids, the mask and the positions, and the pasts, to the logits and the presents."""
@@ -53,7 +53,7 @@ def _at(start: Value) -> tuple[Value, ...]:
 def padded_forward(
     apply: Apply, padding: Padding, ids: Value, start: Value, caches: Sequence[Value]
 ) -> Sequence[Value]:
-    """As `Decoder.forward`."""
+    """As `Export.forward`."""
     count, capacity = ids.size, caches[0].shape[2]
     total = capacity if padding is Padding.SHARED else capacity + count
     pasts, mask = caches, ops.iota((total,), 0) < ops.broadcast(start + count, (total,))

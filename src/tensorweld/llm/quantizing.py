@@ -1,85 +1,87 @@
-"""A checkpoint's tensors, read a few rows at a time and rounded to 4 bits."""
+"""Rounds rows of weights to blocks of 4- or 8-bit codes, with a kernel compiled for the purpose.
+
+A block has one bf16 scale, and its zero point is the middle code.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from pathlib import Path
-from typing import Any
+import functools
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from tensorweld.errors import ParseError, UnsupportedError
-from tensorweld.ir.types import Array, Shape
-from tensorweld.llm.files import library, read_bytes
+from tensorweld.compiler.cache import ProgramCache
+from tensorweld.compiler.options import Options
+from tensorweld.ir import ops
+from tensorweld.ir.module import Graph
+from tensorweld.ir.region import Region, parameters
+from tensorweld.ir.types import BF16, F32, U32, Array, TensorType
+from tensorweld.runtime.program import LoadedProgram
 
-BITS, BLOCK, ZERO = 4, 32, 8
-_ELEMENTS_AT_ONCE = 1 << 20
-_FLOATS = "BF16", "F16", "F32", "F64"
+if TYPE_CHECKING:
+    from tensorweld.ir.node import Value
 
-
-def quantize(rows: Array) -> tuple[Array, Array]:
-    """Words of codes, and a scale for each block, which makes its largest element code 0."""
-    padded = np.pad(rows.astype(np.float32), ((0, 0), (0, -rows.shape[1] % BLOCK)))
-    blocks = padded.reshape(len(rows), -1, BLOCK)
-    lows, highs = blocks.min(2, keepdims=True), blocks.max(2, keepdims=True)
-    with np.errstate(all="ignore"):  # the caller looks for scales that are not finite
-        scales = np.where(highs > -lows, highs, lows) / -ZERO
-        blocks *= np.where(scales == 0, 0, 1 / scales)
-        codes = np.clip(np.floor(blocks + (ZERO + 0.5)), 0, 2**BITS - 1).astype(np.uint8)
-    return (codes[..., ::2] | codes[..., 1::2] << BITS).view(np.uint32), scales[..., 0]
+BLOCK = 32
+_BLOCKS_AT_ONCE = 1 << 11
+_TRIED = np.linspace(6.6, 9.6, 16, dtype=np.float32)
+"""The 4-bit codes, before rounding and clipping, that a block's peak is tried at."""
+_LEAST = 1e-30
 
 
-class TensorFiles:
-    """Files are opened for each read, so that what was read does not stay mapped."""
+def quantize(rows: Array, bits: int, importance: Array | None = None) -> tuple[Array, Array]:
+    """The words, `[rows, blocks, bits]`, and the scales that give the least squared error.
 
-    def __init__(self, paths: Sequence[Path]) -> None:
-        self._folder = paths[0].parent
-        self._homes: dict[str, Path] = {}
-        for path in paths:
-            read_bytes(path, 64)
-            with _opened(path) as file:
-                self._homes |= dict.fromkeys(file.keys(), path)
-
-    def __contains__(self, name: str) -> bool:
-        return name in self._homes
-
-    def read(self, name: str, shape: Shape, rows: slice = slice(None)) -> Array:
-        if name not in self._homes:
-            raise ParseError(f"the checkpoint in {self._folder} lacks the tensor {name}")
-        with _opened(path := self._homes[name]) as file:
-            tensor = file.get_slice(name)
-            if (found := tuple(tensor.get_shape())) != shape:
-                raise ParseError(f"{path}: {name} is {found}, but config.json makes it {shape}")
-            if (kind := tensor.get_dtype()) not in _FLOATS:
-                raise UnsupportedError(f"{path}: {name} is {kind}, not one of {', '.join(_FLOATS)}")
-            return np.asarray(tensor[rows])
-
-    def are_equal(self, first: str, second: str, shape: Shape) -> bool:
-        return all(map(np.array_equal, self._pieces(first, shape), self._pieces(second, shape)))
-
-    def _pieces(self, name: str, shape: Shape) -> Iterator[Array]:
-        step = max(_ELEMENTS_AT_ONCE // shape[1], 1)
-        for first in range(0, shape[0], step):
-            yield self.read(name, shape, slice(first, min(first + step, shape[0])))
-
-    def quantized(self, matrices: dict[str, int], columns: int) -> tuple[Array, Array]:
-        """These matrices, each of so many rows, one below the other."""
-        parts = []
-        for name, count in matrices.items():
-            for rows in self._pieces(name, (count, columns)):
-                parts.append(quantize(rows))
-                if not np.isfinite(parts[-1][1]).all():
-                    raise ParseError(f"{self._homes[name]}: {name} holds an infinity or a NaN")
-        words, scales = map(np.concatenate, zip(*parts))
-        return words, scales
+    `importance` weighs the errors of each column.
+    """
+    count, columns = rows.shape
+    blocks = -(-columns // BLOCK)
+    total = count * blocks + -(count * blocks) % _BLOCKS_AT_ONCE
+    values, weights = np.zeros((2, total, BLOCK), np.float32)
+    for array, given in (values, rows), (weights, 1 if importance is None else importance):
+        array[: count * blocks].reshape(count, -1)[:, :columns] = given
+    words, scales = np.empty((total, bits), U32.numpy), np.empty(total, BF16.numpy)
+    for first in range(0, total, _BLOCKS_AT_ONCE):
+        part = slice(first, first + _BLOCKS_AT_ONCE)
+        _kernel(bits).run_on([values[part], weights[part], words[part], scales[part]])
+    used = slice(count * blocks)
+    return words[used].reshape(count, blocks, bits), scales[used].reshape(count, blocks)
 
 
-@contextmanager
-def _opened(path: Path) -> Iterator[Any]:
-    safetensors = library("safetensors")
-    try:
-        with safetensors.safe_open(path, "numpy") as file:
-            yield file
-    except (safetensors.SafetensorError, OSError) as error:
-        raise ParseError(f"{path} is cut short or is no safetensors file: {error}") from None
+@functools.cache
+def _kernel(bits: int) -> LoadedProgram:
+    options = Options(keeps_subnormals=True)
+    return LoadedProgram(ProgramCache(__name__).program(lambda: _graph(bits), options, str(bits)))
+
+
+def _graph(bits: int) -> Graph:
+    x, importance = params = parameters([TensorType((_BLOCKS_AT_ONCE, BLOCK), F32)] * 2)
+    low, high = (ops.reduce(monoid, x, (1,)) for monoid in (ops.Min, ops.Max))
+    # There is one more negative code than positive ones, so the peak is given a negative one.
+    peak = ops.where(high > -low, high, low)
+    peak = ops.where(ops.Abs(peak) > _LEAST, peak, _LEAST)
+    scale = peak * (-1 / 127.5) if bits == 8 else _best_scale(x, importance, peak, bits)
+    stored = ops.convert(scale, BF16)
+    codes = _codes(x / ops.broadcast_leading(ops.convert(stored, F32), x.shape), bits)
+    codes = ops.convert(codes + 2 ** (bits - 1), U32)
+    codes = ops.reshape(codes, (_BLOCKS_AT_ONCE, bits, 32 // bits))
+    words = ops.reduce(ops.Or, codes << ops.iota(codes.shape, 2, U32) * bits, (2,))
+    return Graph(Region(params, (words, stored)), "quantize")
+
+
+def _codes(x: Value, bits: int) -> Value:
+    half = 2 ** (bits - 1)
+    return ops.RoundEven(ops.Clamp(ops.splat(-half, x.type), x, ops.splat(half - 1, x.type)))
+
+
+def _best_scale(x: Value, importance: Value, peak: Value, bits: int) -> Value:
+    """Each candidate gives codes, to which a scale is fitted by least squares."""
+    tried = ops.constant(-_TRIED)
+    shape = (*x.shape, tried.size)
+    x = ops.broadcast_leading(x / ops.broadcast_leading(peak, x.shape), shape)
+    codes = _codes(x * ops.broadcast(tried, shape), bits)
+    weighted = codes * ops.broadcast_leading(importance, shape)
+    overlap, norm = (ops.reduce(ops.Add, weighted * y, (1,)) for y in (x, codes))
+    fitted = ops.where(norm > 0, overlap / norm, -1 / 2 ** (bits - 1))
+    gain = fitted * overlap
+    is_best = gain >= ops.broadcast_leading(ops.reduce(ops.Max, gain, (1,)), gain.shape)
+    return ops.reduce(ops.Min, ops.where(is_best, fitted, 0), (1,)) * peak

@@ -2,22 +2,20 @@
 
 from __future__ import annotations
 
-import datetime
-import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 from tensorweld.cached import cached_property
 from tensorweld.errors import ArgumentError, ParseError
 from tensorweld.llm.files import library, read_settings, read_text
+from tensorweld.llm.templates import render
 
 Messages = Sequence[Mapping[str, Any]]
 
 _BROKEN = "\N{REPLACEMENT CHARACTER}"
-_SPECIAL_TOKENS = "bos_token", "eos_token", "pad_token", "unk_token"
-_NOT_GIVEN = {"tools": None, "documents": None}
-"""Templates test these against `none`, which an undefined name is not."""
+_TEMPLATES = "additional_chat_templates"
 
 
 class Text:
@@ -48,14 +46,17 @@ class Text:
         return token if isinstance(token, str) else None
 
     @cached_property
-    def template(self) -> str | None:
+    def templates(self) -> dict[str, str]:
+        """By name. Files of their own replace those in the tokenizer's settings."""
+        paths = {path.stem: path for path in (self._folder / _TEMPLATES).glob("*.jinja")}
         if (path := self._folder / "chat_template.jinja").exists():
-            return read_text(path)
+            paths["default"] = path
+        if paths:
+            return {name: read_text(path) for name, path in paths.items()}
         found = self._settings.get("chat_template")
-        if isinstance(found, list):
-            named = {x.get("name"): x.get("template") for x in found if isinstance(x, dict)}
-            found = named.get("default")
-        return found if isinstance(found, str) else None
+        listed = found if isinstance(found, list) else [{"name": "default", "template": found}]
+        named = ((x.get("name"), x.get("template")) for x in listed if isinstance(x, dict))
+        return {str(name): text for name, text in named if isinstance(text, str)}
 
     def end_ids(self) -> list[int]:
         token = self._special("eos_token")
@@ -73,55 +74,73 @@ class Text:
     def decode(self, ids: Sequence[int]) -> str:
         return str(self._tokenizer.decode(ids, skip_special_tokens=True))
 
-    def encode_chat(self, messages: Messages) -> list[int]:
+    def encode_chat(
+        self,
+        messages: Messages,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        arguments: Mapping[str, Any] | None = None,
+    ) -> list[int]:
         """The conversation, up to where the assistant's next turn begins."""
-        if self.template is None:
+        name = "tool_use" if tools is not None and "tool_use" in self.templates else "default"
+        if name not in self.templates:
             raise ArgumentError(f"{self._folder} has no chat template: give the prompt as text")
-        if not isinstance(messages, Sequence):
-            kind = type(messages).__name__
-            raise ArgumentError(f"a prompt is text or a list of messages, not {kind}")
-        for at, message in enumerate(messages):
-            if not isinstance(message, Mapping) or not {"role", "content"} <= set(message):
-                raise ArgumentError(f"message {at} must be a dict with a role and a content")
-        given = {role: self._special(role) or "" for role in _SPECIAL_TOKENS} | _NOT_GIVEN
-        try:
-            text = self._compiled.render(messages=messages, add_generation_prompt=True, **given)
-        except ParseError:
-            raise
-        except Exception as error:  # a template is a program, and may fail in any way
-            raise ArgumentError(f"the chat template of {self._folder} failed: {error}") from None
+        roles = (role for role in self._settings if role.endswith("_token"))
+        tokens = {role: token for role in roles if (token := self._special(role)) is not None}
+        place = f"the chat template of {self._folder}"
+        text = render(self.templates[name], place, messages, tools, tokens, arguments)
         return self.encode(text, marks_start=False)
 
-    @cached_property
-    def _compiled(self) -> Any:
-        # A template comes with a download, so it gets no access to Python's internals.
-        environment = library("jinja2.sandbox").ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-        )
-        environment.globals.update(raise_exception=_refuse, strftime_now=_now)
-        environment.filters["tojson"] = _to_json
-        try:
-            return environment.from_string(self.template)
-        except library("jinja2").TemplateSyntaxError as error:
-            place = f"the chat template of {self._folder}, line {error.lineno}"
-            raise ParseError(f"{place}: {error.message}") from None
+    def stream(self, before: Sequence[int], stops: Sequence[str] = ()) -> TextStream:
+        """A token's spelling may depend on its neighbour, so it is decoded after those `before`."""
+        tokenizer, kind = self._tokenizer, library("tokenizers.decoders").DecodeStream
+        if hasattr(tokenizer, "decode_stream"):  # from version 1.0 on
+            step = kind(tokenizer, list(before), skip_special_tokens=True).step
+        else:
+            step = partial(kind(list(before), skip_special_tokens=True).step, tokenizer)
+        known = len(self.decode(before))
+        return TextStream(step, lambda ids: self.decode([*before, *ids])[known:], stops)
 
-    def stream(self, tokens: Iterable[int], before: Sequence[int]) -> Iterator[str]:
-        """The text of tokens as they come, in whole characters.
 
-        A token's spelling may depend on its neighbour, so each is decoded after those `before` it.
-        """
-        window = list(before)
-        settled, shown = len(window), self.decode(window)
-        for token in tokens:
-            window.append(token)
-            text = self.decode(window)
-            if len(text) > len(shown) and not text.endswith(_BROKEN):
-                yield text[len(shown) :]
-                window = window[settled:]
-                settled, shown = len(window), self.decode(window)
-        if rest := self.decode(window)[len(shown) :].rstrip(_BROKEN):
-            yield rest
+def stop_strings(given: object) -> tuple[str, ...]:
+    stops = [given] if isinstance(given, str) else [] if given is None else given
+    if not isinstance(stops, list | tuple) or not all(isinstance(x, str) and x for x in stops):
+        raise ArgumentError(f"a stop string must be text, and not empty: {given!r:.80}")
+    return tuple(stops)
+
+
+class TextStream:
+    """The text of tokens as they come, in whole characters, and up to the first stop string."""
+
+    def __init__(
+        self,
+        step: Callable[[int], str | None],
+        decode: Callable[[Sequence[int]], str],
+        stops: Sequence[str],
+    ) -> None:
+        self._step, self._decode, self._stops = step, decode, stops
+        self._ids, self._decoded, self._held = list[int](), 0, ""
+        self.has_stopped = False
+
+    def step(self, token: int) -> str:
+        self._ids.append(token)
+        self._decoded += len(new := self._step(token) or "")
+        return self._released(new, False) if self._stops else new
+
+    def rest(self) -> str:
+        """What was held back, but for a character that was cut short."""
+        if self.has_stopped:
+            return ""
+        return self._released(self._decode(self._ids)[self._decoded :].rstrip(_BROKEN), True)
+
+    def _released(self, new: str, is_last: bool) -> str:
+        text = self._held + new
+        if found := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
+            self.has_stopped = True
+            return text[: min(found)]
+        opening = (at for at in range(len(text)) for x in self._stops if x.startswith(text[at:]))
+        end = len(text) if is_last else next(opening, len(text))
+        self._held = text[end:]
+        return text[:end]
 
 
 def _without_limits(tokenizer: Any) -> Any:
@@ -132,16 +151,3 @@ def _without_limits(tokenizer: Any) -> Any:
     tokenizer.no_truncation()
     tokenizer.no_padding()
     return tokenizer
-
-
-def _refuse(message: str) -> NoReturn:
-    raise ValueError(message)
-
-
-def _now(form: str) -> str:
-    return datetime.datetime.now().strftime(form)
-
-
-def _to_json(value: object, indent: int | None = None) -> str:
-    """Jinja's own filter escapes for HTML."""
-    return json.dumps(value, ensure_ascii=False, indent=indent)

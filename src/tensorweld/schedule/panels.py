@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 
 from tensorweld.fusion.normalize import temporary
 from tensorweld.ir import index
-from tensorweld.ir.index import ZERO, Axis, axes_in, volume
+from tensorweld.ir.index import ZERO, Axis, axes_in, row_axes, volume
 from tensorweld.ir.kernel import Stage, Write
 from tensorweld.ir.node import Value
 from tensorweld.ir.scalars import Load, Substitution, Tensor, first_load, loads_in
@@ -25,7 +25,9 @@ def packing_stage(stage: Stage, operand: Value, innermost: tuple[Axis, ...]) -> 
     bounds = []
     if not all(load.tensor.is_constant for load in loads_in([operand])):  # else it is prepacked
         at_start = Substitution({x: ZERO for x in stage.all_axes if x not in axes})
-        bounds = [at_start(x) for x in stage.all_bounds if not x.symbols.isdisjoint(axes)]
+        # Rows with counts of their own may share the operand, so the first does not speak for all.
+        own = (x for x in stage.all_bounds if row_axes(x) <= {*axes})
+        bounds = [at_start(x) for x in own if not x.symbols.isdisjoint(axes)]
     return Stage(axes, (write,), is_packing=True, bounds=tuple(bounds), location=stage.location)
 
 

@@ -195,6 +195,11 @@ def _choose_tile(kernel: Kernel, machine: Machine) -> Tiling:
     return tuple(tile), most_tasks >= 2
 
 
+def _is_ragged(kernel: Kernel, position: int) -> bool:
+    """If so, only a tile of one row has a single count at which its loops can stop."""
+    return any(axis in x.ragged_axes for x, axis in zip(kernel.stages, kernel.fused_axes[position]))
+
+
 def _tile(kernel: Kernel, machine: Machine, usual: Callable[[Kernel], Tiling]) -> Iterator[Kernel]:
     extents = kernel.extents
     if sum(stage.work for stage in kernel.stages) <= machine.thresholds.tiny_points**2:
@@ -203,6 +208,7 @@ def _tile(kernel: Kernel, machine: Machine, usual: Callable[[Kernel], Tiling]) -
     given, kernel = kernel, choose_loops(_weights_first(kernel), machine, usual)
     extents = kernel.extents
     tile = kernel.tile if kernel.tile == extents or should_run(OptKind.TILE, given) else extents
+    tile = tuple(1 if _is_ragged(kernel, at) else n for at, n in enumerate(tile))
     stages, merges = [], []
     for position, stage in enumerate(kernel.stages):
         tiling = zip(kernel.axes_of(position), tile)

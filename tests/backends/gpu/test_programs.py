@@ -11,7 +11,7 @@ import tensorweld as tw
 from conformance import gpu_sweep, run
 from conformance.test_sample import cases  # noqa: F401
 from support import gpus, program_trials, quantized, toolchains
-from support.decoders import VOCABULARY, divergence, oracle_logits, write_export
+from support.decoders import VOCABULARY, decoded_logits, divergence, oracle_logits, write_export
 from tensorweld.ir import ops
 from tensorweld.ir.types import DTYPES
 
@@ -90,6 +90,5 @@ def test_a_decoder_generates_within_tolerance(tmp_path):
     with gpus.opencl_as_gpu():
         model = tw.llm.load(write_export(tmp_path, "level4"), target="opencl")
         ids = [*range(3, VOCABULARY, VOCABULARY // 9)]
-        with model._engine.sequence() as sequence:
-            logits = [sequence.prefill(ids[:5]).copy(), *(sequence.step(x).copy() for x in ids[5:])]
+        logits = decoded_logits(model, ids, 5)
     assert divergence(np.array(logits), oracle_logits(ids)[4:]) < 0.005

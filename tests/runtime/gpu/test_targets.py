@@ -12,7 +12,14 @@ import pytest
 from numpy.testing import assert_allclose
 
 import tensorweld as tw
-from support.decoders import divergence, oracle_logits, write_checkpoint
+from support.decoders import (
+    SIZE,
+    decoded_logits,
+    divergence,
+    extend,
+    oracle_logits,
+    write_checkpoint,
+)
 from support.stand_in.libraries import stand_in
 from support.toolchains import HIP_DEVICES, compile_with_hiprtc, need_module, need_opencl, oclgrind
 from tensorweld.cli.app import main
@@ -93,14 +100,13 @@ def test_a_decoders_weights_and_caches_stay_on_the_device(dialect, tmp_path):
     ids = list(range(5, 10))
     with stand_in(dialect) as api:
         model = tw.llm.load(write_checkpoint(tmp_path), context=16, target=dialect)
-        with model._engine.sequence() as sequence:
-            logits = [sequence.step(token) for token in ids[:-1]]
-            api.machine.bytes_moved.clear()
-            logits.append(sequence.step(ids[-1]))
-        assert api.machine.bytes_moved["HtoD"] <= 3 * 4
+        logits = [*decoded_logits(model, ids[:-1], 3)]
+        api.machine.bytes_moved.clear()
+        logits.append(extend(model, ids[-1:], 4))
+        assert api.machine.bytes_moved["HtoD"] <= 4 * (9 + SIZE)  # indices, and rotary angles
         assert api.machine.bytes_moved["DtoH"] == logits[-1].nbytes
-        del model, sequence
-    assert divergence(np.array(logits), oracle_logits(ids)) < 0.005
+        del model
+    assert divergence(np.array(logits), oracle_logits(ids, "float")[2:]) < 0.005
 
 
 def test_explain_and_bench_describe_launches(target, text, tmp_path):

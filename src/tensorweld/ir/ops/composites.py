@@ -30,7 +30,8 @@ class Decomposable(Value):
 class Prefix(Decomposable):
     """A length mask: x where the index along an axis is below `count`, and `fill` elsewhere.
 
-    A reduction for which the fill is neutral takes the count as a dynamic loop bound.
+    A reduction for which the fill is neutral takes the count as a dynamic loop bound. The count is
+    a scalar, or else *ragged*: it has the leading axes of x, and so gives each row its own length.
     """
 
     x: Value
@@ -40,12 +41,14 @@ class Prefix(Decomposable):
 
     def infer(self) -> TensorType:
         self.require(0 <= self.axis < self.x.rank, f"there is no axis {self.axis}")
-        self.require(self.count.dtype.is_signed and not self.count.rank, "the count is no integer")
+        self.require(self.count.dtype.is_signed, "the count is no integer")
+        rows = self.x.shape[: min(self.count.rank, self.axis)]
+        self.require(self.count.shape == rows, "the count does not have the axes that come first")
         self.require(self.fill.type == self.x.type.with_shape(()), "the fill is not one element")
         return self.x.type
 
     def decompose(self) -> Value:
-        count = broadcast(convert(self.count, I64), self.shape)
+        count = broadcast(convert(self.count, I64), self.shape, range(self.count.rank))
         return where(Iota(count.type, self.axis) < count, self.x, broadcast(self.fill, self.shape))
 
 

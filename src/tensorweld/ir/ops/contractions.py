@@ -22,6 +22,10 @@ def _factor(value: Value, array: Array, result: DType) -> Array:
     return widen(Convert(value, result).evaluate(array), result)
 
 
+FUSED = "fused"
+"""A `Dot.precision`: each product is fused with its addition, under strict numerics too."""
+
+
 class DotDims(NamedTuple):
     lhs_contracting: Shape
     rhs_contracting: Shape

@@ -1,0 +1,71 @@
+"""Drafts for speculative decoding: what followed the latest tokens when they last occurred."""
+
+from __future__ import annotations
+
+_GRAMS = 8, 4, 2
+_PRIOR = 0.0, 0.0, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.8, 0.85, 0.85, 0.9
+"""By the length of a match, the chance that it goes on, until the sequence itself says more."""
+_PRIOR_WEIGHT, _MEMORY = 4, 0.95
+_TILE = 4
+"""Rows are multiplied so many at a time, so a step takes as long with fewer."""
+_FIRST_TILE_COST, _TILE_COST = 0.6, 0.7
+"""What verifying adds to a step, in steps of one token, with a margin."""
+
+
+class Drafter:
+    """Each token tests the prediction before it, whether or not that was drafted. So drafts stop
+    where they would fail, and start again, with no step spent on finding out."""
+
+    def __init__(self, tokens: list[int]) -> None:
+        """The list is the sequence's own, which only grows."""
+        self._tokens, self._seen = tokens, len(tokens)
+        self._following: dict[tuple[int, ...], int] = {}
+        """For each n-gram, the position after its last occurrence before the end."""
+        self._indexed = self._source = self._matched = 0
+        self._hits = [chance * _PRIOR_WEIGHT for chance in _PRIOR]
+        self._trials = [float(_PRIOR_WEIGHT)] * len(_PRIOR)
+        self._search()
+
+    def draft(self, most: int) -> list[int]:
+        """As many tokens as are expected to repay their rows."""
+        self._catch_up()
+        if not self._matched:
+            return []
+        count, best, profit, chance = 0, 0.0, 0.0, 1.0
+        for n in range(1, most + 1):
+            profit -= _FIRST_TILE_COST if n == 1 else _TILE_COST * (n % _TILE == 0)
+            at = min(self._matched + n - 1, len(_PRIOR) - 1)
+            chance *= self._hits[at] / self._trials[at]
+            if (profit := profit + chance) > best:
+                count, best = n, profit
+        # A draft that reaches the end of the sequence repeats itself, as the sequence is doing.
+        period = self._seen - self._source
+        return [self._tokens[self._source + n % period] for n in range(count)]
+
+    def _catch_up(self) -> None:
+        while self._seen < len(self._tokens):
+            is_hit = self._matched > 0 and self._tokens[self._seen] == self._tokens[self._source]
+            if self._matched:
+                at = min(self._matched, len(_PRIOR) - 1)
+                self._hits[at] = self._hits[at] * _MEMORY + is_hit
+                self._trials[at] = self._trials[at] * _MEMORY + 1
+            self._seen += 1
+            self._source, self._matched = self._source + 1, self._matched + 1 if is_hit else 0
+            if self._matched < _GRAMS[0]:
+                self._search()
+
+    def _search(self) -> None:
+        tokens, end = self._tokens, self._seen
+        for at in range(self._indexed + 1, end):
+            for n in _GRAMS:
+                if n <= at:
+                    self._following[tuple(tokens[at - n : at])] = at
+        self._indexed = end - 1
+        for n in _GRAMS:
+            if self._matched < n < end and (
+                at := self._following.get(tuple(tokens[end - n : end]), 0)
+            ):
+                while n < min(at, len(_PRIOR)) and tokens[at - n - 1] == tokens[end - n - 1]:
+                    n += 1
+                self._source, self._matched = at, n
+                return
