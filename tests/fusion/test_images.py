@@ -1,7 +1,5 @@
 """Images between convolutions: channels last, and written inside their halos."""
 
-import dataclasses
-
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -12,11 +10,11 @@ from tensorweld.compiler import pipeline
 from tensorweld.compiler.options import Options
 from tensorweld.ir import ops
 from tensorweld.ir.loops import Prefetch
+from tensorweld.ir.machine import Machine
 from tensorweld.ir.module import Graph
 from tensorweld.ir.region import Region, parameters
 from tensorweld.ir.steps import Kernel
 from tensorweld.ir.types import F32, TensorType
-from tensorweld.runtime.host import host_machine
 from tensorweld.schedule.tasks import to_tasks
 
 RANDOM = np.random.default_rng(0)
@@ -26,7 +24,7 @@ def normal(*shape):
     return RANDOM.standard_normal(shape, np.float32) / np.float32(4)
 
 
-MACHINE = dataclasses.replace(host_machine(), l2_bytes=1 << 20)
+MACHINE = Machine("skylake-avx512", frozenset({"avx512f", "avx2", "fma"}), "x86_64-linux-gnu")
 
 
 def kernels_of(graph):

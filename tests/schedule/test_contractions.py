@@ -16,6 +16,7 @@ from tensorweld.compiler.specialize import specialize
 from tensorweld.ir.machine import Machine
 from tensorweld.ir.steps import Kernel
 from tensorweld.runtime.llvm import assembly
+from tensorweld.schedule.plan import plan_stage
 
 X86 = "x86_64-unknown-linux-gnu"
 AVX2 = frozenset({"avx2", "fma", "f16c"})
@@ -89,3 +90,25 @@ def test_blocks_of_a_sum_are_exact_within_bounds_on_any_threads(subscripts):
     for options in {"checked": True, "threads": 1}, {"threads": 3}:
         (result,) = native.run(graph, [a, b], machine=native.small_machine(), **options)
         np.testing.assert_array_equal(result, np.einsum(subscripts, a, b) + 1)
+
+
+def test_a_long_sum_is_split_whatever_its_length():
+    a, b = np.round(4 * normal(9, 211)), np.round(4 * normal(211, 35))
+    graph, machine = graph_of(lambda a, b: jnp.abs(a @ b), a, b), native.small_machine()
+    kernel = kernels_of(graph, machine)[0]
+    assert any(x.reduce_axes and x.plan and x.plan.part for x in kernel.stages)
+    assert any(kernel.fused_axes[at][-1].extent == 211 for at in kernel.tile_counts)
+    (result,) = native.run(graph, [a, b], machine=machine, checked=True)
+    np.testing.assert_array_equal(result, abs(a @ b))
+
+
+def test_few_results_are_summed_in_several_chains():
+    def sums(v, x):
+        return v @ x, x.sum(0) + 5
+
+    v, x = np.round(4 * normal(1003)), np.round(4 * normal(1003, 8))
+    graph = graph_of(sums, v, x)
+    stages = [x for kernel in kernels_of(graph) for x in kernel.stages if x.reduction_size > 999]
+    assert [plan_stage(stage, ZEN3).chains for stage in stages] == [8, 8]
+    for result, expected in zip(native.run(graph, [v, x]), sums(v, x), strict=True):
+        np.testing.assert_array_equal(result, expected)

@@ -47,8 +47,9 @@ def _fusible_axes(stage: Stage, machine: Machine) -> Sequence[Axis]:
     if least < 2 * machine.thresholds.partial_length or not stage.reorders:
         return axes
     if stage.operands:
-        has_few_outputs = stage.typical(stage.axes) * _MUCH_MORE <= length
-        return (*axes, *stage.reduce_axes) if has_few_outputs else axes
+        if stage.typical(stage.axes) * costs.FEW_OUTPUTS <= length:
+            return *axes, *stage.reduce_axes
+        return (*stage.reduce_axes[:1], *axes) if stage.plan and stage.plan.part else axes
     offset = max(stage.loads, key=lambda x: x.tensor.size).offset if stage.loads else ZERO
     return sorted([*axes, *stage.reduce_axes], key=lambda axis: -abs(offset.stride(axis) or 0))
 
@@ -169,7 +170,9 @@ class _Pair:
             reads = [(len(producer.stages) + n, at) for n, at in reads_of(consumer, tensor)]
             accesses = producer.offsets_written[tensor] + reads
             common = [x for x in common if common_stride(tensor, [(o, x[n]) for n, o in accesses])]
-        if any(x.quantized_loads for x in stages):  # partial sums would need a kernel of their own
+        # Partial sums would need a kernel of their own, or a producer's tiles would be too long.
+        is_split = any(x.plan and x.plan.part for x in stages) and not stages[0].is_packing
+        if is_split or any(x.quantized_loads for x in stages):
             common = [axes for axes in common if not is_reduced(stages, axes)]
         if not common:
             return _NO_COMMON_AXIS

@@ -23,10 +23,13 @@ RAGGED_TAIL = 0.25  # of one iteration, for a last vector that is not a power of
 OPERAND_REUSE = 0.2  # the share of a contraction's loads that a register tile leaves
 PACKING_SETUP = 20  # for one more loop nest
 PACKED_USES = 16  # runs over which the packing of a loop-invariant operand is amortized
+BLOCK_REUSE, SHORT_BLOCK_REUSE = 5, 20  # factors on `panel_reuse`, for wide and for narrow matrices
 PACKING_GAIN = 0.9  # the ratio of cycles to beat, as the estimate omits the copy itself
 
 # Register tiles, in multiply-adds for each reduction step.
 IN_FLIGHT = 8  # the least: two units, each with a latency of four cycles
+OVERLAPPED_STEPS = 16  # a shorter sum hides some of that behind the next tile
+PEELED_VECTOR = 1.5  # a factor, where a remainder would keep a vector result from fusing
 BROADCAST_LOAD = 0.35  # a row's scalar competes with the multiply-adds for issue slots
 PANEL_LOAD, MEMORY_LOAD = 4, 3  # factors on that, for a vector from L2 and a scalar from memory
 SCALAR_STORES, MIXED_STORES = 32, 16  # steps, to transpose results one by one or in uneven blocks
@@ -47,6 +50,7 @@ MINOR = 8  # what takes this many times fewer cycles or bytes than its kernel ha
 TILE_WORK = 1 << 17  # in a loop, where threads stay awake, fusion keeps a tile for this much
 SERIAL_WORK, TILE_GROWTH = 1 << 21, 1 / 3  # outside loops, (work / this) ** growth tiles
 LARGE_TILE_WORK = 1 << 24  # and up to `MANY_TASKS`, one for this much
+FEW_OUTPUTS = 16  # a contraction's sum is this many times as long, if only its parts make tasks
 AXIS_VALUE = 4  # the ratio of bytes above which fusing one tensor must not cost another an axis
 DYNAMIC_SLACK = 8  # a count that may be as low as 0 is expected to be 1/8 of its greatest
 

@@ -146,6 +146,8 @@ class ContractionPlan(NamedTuple):
     """Of the microkernel's innermost loop."""
     ahead: int = 0
     """The prefetch distance within a panel, in bytes."""
+    part: int = 0
+    """For split-K: the reduction steps of one task, which leaves partial results. 0 for all."""
 
     def following(self, successors: Mapping[Axis, Sequence[Index]]) -> ContractionPlan | None:
         """On the axes that take the place of its own, unless its register tile no longer fits."""

@@ -43,7 +43,10 @@ _QUANTIZED_ROWS = 8
 _ROWS_FOR_WIDE_WEIGHTS = 24
 _COLUMNS_FOR_A_TRANSPOSE = 128
 _PANELS_IN_L2, _LEAST_DEPTH = 16, 256
+_PARTIALS = 4
+"""An operand is this many times as large as the partial results of split-K."""
 _UNROLL = 4
+_FEW_ROWS, _FEW_TILES = 6, 256
 _STREAMS = 16
 """Rows of a matrix that the hardware prefetchers can follow at once."""
 _PANEL_AHEAD, _WIDEST_PANEL = 2048, 256
@@ -127,7 +130,9 @@ class _Planner:
         row_axis, rows, registers = self._tile(axis, is_outlined)
         width = min(registers * stage.accumulator_lanes(machine), axis.extent)
         step_bytes = width * sum(x.dtype.itemsize for x in stage.operands_along(axis))
-        is_in_l1 = stage.reduction_size * step_bytes < machine.cache_bytes(1)
+        depth = self._depth(axis, panels, step_bytes) if is_outlined else 0
+        steps = min(stage.reduction_size, 3 * depth // 2 or stage.reduction_size)
+        is_in_l1 = steps * step_bytes < machine.cache_bytes(1)
         ahead = 0 if is_in_l1 or not row_axis or step_bytes > _WIDEST_PANEL else _PANEL_AHEAD
         return ContractionPlan(
             axis,
@@ -137,10 +142,25 @@ class _Planner:
             tail_rows(rows, rows_in_flight(stage, registers)),
             panels,
             packs_rows,
-            self._depth(axis, panels, step_bytes) if is_outlined else 0,
+            depth,
             self._knob("unroll", _UNROLL if self._is_one_instruction() else 1),
             self._knob("ahead", ahead),
+            self._part(axis, rows * width, step_bytes) if is_outlined else 0,
         )
+
+    def _part(self, axis: Axis, tile: int, step_bytes: int) -> int:
+        """Split-K, if a panel would leave L2 before it is read, or the results make few tasks."""
+        stage, wide = self.stage, self.stage.operands_along(axis)
+        length, outputs = stage.reduction_size, volume(stage.axes)
+        if stage.dynamic_axes or outputs * costs.FEW_OUTPUTS <= length:  # tiling splits those
+            return 0
+        largest = max(volume(x.symbols) for pair in stage.operands for x in pair)
+        has_few_tasks = outputs < _FEW_TILES * tile
+        least = (2 if has_few_tasks else 4) * self.machine.thresholds.sum_block
+        part = max(least, _PARTIALS * outputs * length // largest)
+        is_hoisted = all(self.is_invariant(load.tensor) for load in loads_in(wide))
+        pays = has_few_tasks or length * step_bytes > self.machine.max_tile_bytes
+        return self._knob("part", part if pays and length >= 4 * part and not is_hoisted else 0)
 
     def _is_one_instruction(self) -> bool:
         """If a product's addition is another, LLVM reassociates an unrolled loop and spills."""
@@ -159,9 +179,13 @@ class _Planner:
         return next(asked, tiles[0])
 
     def _is_outlined(self, axis: Axis, panels: Packing, packs_rows: bool) -> bool:
-        """A call, and accumulators that pass through memory, take a long sum to repay."""
+        """A call, and accumulators that pass through memory, take a long sum to repay.
+
+        Very few results are summed in line, in several chains.
+        """
         stage = self.stage
         is_long = stage.reduction_size >= self.machine.thresholds.microkernel_steps
+        is_long &= 2 * volume(stage.axes) > costs.IN_FLIGHT * stage.accumulator_lanes(self.machine)
         if not self._knob("depth", is_long) or axis not in stage.axes or stage.summand_bounds:
             return False
         wide = stage.operands_along(axis)
@@ -175,14 +199,28 @@ class _Planner:
         return can_outline(stage.with_operands(copies), axis)
 
     def _depth(self, axis: Axis, panels: Packing, step_bytes: int) -> int:
-        """A block of a panel, and of all the rows of a task that pass over it, stay in L2."""
+        """A panel's block takes half of L1, unless so short a one would not repay its call.
+
+        Then it stays in L2, as do all the rows of a task that pass over it.
+        """
         stage, machine = self.stage, self.machine
-        depth = max(machine.cache_bytes(2) // _PANELS_IN_L2 // step_bytes, _LEAST_DEPTH)
-        wide = filter(None, map(first_load, stage.operands_along(axis)))
-        strided = (x for x in wide if self._step_bytes(x) > 2 * step_bytes)
-        if not panels and any(map(self._is_large, strided)):
-            depth = _STREAMS  # Each step reads another row of the matrix.
+        if (depth := machine.cache_bytes(1) // 2 // step_bytes) < _LEAST_DEPTH:
+            depth = max(machine.cache_bytes(2) // _PANELS_IN_L2 // step_bytes, _LEAST_DEPTH)
+        if not panels and (pitch := self._pitch(axis)) > self._short_pitch():
+            # Each step reads another row of the matrix, and later register tiles find it in L1.
+            is_reread = stage.typical(stage.axes_outside(stage.operands_along(axis))) > _FEW_ROWS
+            depth = _STREAMS * (4 if is_reread else 1)
+            depth //= 1 if pitch % machine.critical_stride else 2
         return self._knob("depth", min(depth, 8 * machine.thresholds.sum_block))
+
+    def _pitch(self, axis: Axis) -> int:
+        """The bytes between reduction steps of the vector operand, or 0 if it stays in L2."""
+        loads = filter(None, map(first_load, self.stage.operands_along(axis)))
+        return max(map(self._step_bytes, filter(self._is_large, loads)), default=0)
+
+    def _short_pitch(self) -> int:
+        """Up to this, a block of whole rows stays in L2."""
+        return self.machine.max_tile_bytes // _LEAST_DEPTH
 
     def _step_bytes(self, load: Load) -> int:
         return abs(load.offset.stride(self.stage.reduce_axes[-1]) or 0) * load.dtype.itemsize
@@ -229,15 +267,18 @@ class _Planner:
         And a word whose parts lie apart takes shuffles, however narrow the matrix.
         """
         stage, machine = self.stage, self.machine
-        most = stage.points / machine.thresholds.panel_reuse
-        wide = stage.operands_along(axis)
+        wide, most = stage.operands_along(axis), stage.points / machine.thresholds.panel_reuse
         apart = loads_in(x for x in wide if isinstance(x, ops.Word) and not first_load(x))
-        far = (
-            load
-            for load in filter(None, map(first_load, wide))
-            if volume(load.symbols) * load.dtype.itemsize > machine.cache_bytes(1)
-            and self.along(axis).width < axis.extent
-        )
+        loads = filter(None, map(first_load, wide))
+        far = [x for x in loads if volume(x.symbols) * x.dtype.itemsize > machine.cache_bytes(1)]
+        if far and (plan := self.along(axis)).width >= axis.extent:
+            far = []
+        if far and plan.depth and not stage.dynamic_axes and (pitch := self._pitch(axis)):
+            # Blocks of the sum keep such a matrix in cache with no copy, if less well.
+            if pitch <= self._short_pitch() and 4 * pitch % machine.critical_stride:
+                most /= costs.SHORT_BLOCK_REUSE
+            else:
+                most /= costs.BLOCK_REUSE / (1 if pitch % machine.critical_stride else 2)
         return any(self.is_invariant(x.tensor) or volume(x.symbols) <= most for x in (*apart, *far))
 
     def _packing(self, axis: Axis) -> Packing:
@@ -309,6 +350,7 @@ def _neighbours(
             {"row_panels": int(not plan.packs_rows)},
             *({"depth": n} for n in depths),
             {"ahead": 0 if plan.ahead else _PANEL_AHEAD},
+            {"part": 0 if plan.part else _PARTIALS * _LEAST_DEPTH},
             {"unroll": 1 if plan.unroll > 1 else _UNROLL},
             *shapes[4:],
         ]

@@ -23,7 +23,7 @@ _MOST_PEEL_POINTS = 8
 Point = dict[Any, Value]
 """What each axis and variable stands for in one unrolled copy of the body."""
 Accumulators = dict[tuple[int, int, int], Sequence[Value]]
-"""By vector width, point and reduction."""
+"""By vector width, point and reduction. Each further chain has as many points again."""
 Reduced = tuple[list[Statement], Accumulators]
 Iteration = Callable[[Index, Accumulators], Reduced]
 
@@ -179,7 +179,17 @@ class NestBuilder:
             for p, at in enumerate(places)
             for r, start in enumerate(starts)
         }
+        further = [
+            (p, r)
+            for p in range(len(points), len(points) * self._plan.chains)
+            for r in range(len(reductions))
+        ]
+        for p, r in further:
+            accs[width, p, r] = tuple(map(places[p % len(points)], reductions[r].neutral or ()))
         statements, accs = self._accumulate(self._reduced, points, width, accs)
+        for p, r in further:
+            first = width, p % len(points), r
+            accs[first] = reductions[r].body.inline(*accs[first], *accs[width, p, r])
         if self._stage.is_scan:
             return statements
         if self._is_horizontal:
@@ -220,11 +230,16 @@ class NestBuilder:
         return [Scope([*spills, Scope([For(row, self._write([point], width))])], tuple(tiles))]
 
     def _accumulate(
-        self, axes: Sequence[Axis], points: list[Point], width: int, accs: Accumulators
+        self,
+        axes: Sequence[Axis],
+        points: list[Point],
+        width: int,
+        accs: Accumulators,
+        chain: int = 0,
     ) -> Reduced:
         if not axes:
             accs, ahead = dict(accs), list[Statement]()
-            for p, point in enumerate(points):
+            for p, point in enumerate(points, chain * len(points)):
                 at = Substitution(point)
                 if self._plan.prefetches and not (p and self._is_prefetched_once):
                     ahead += [loops.Prefetch(x.tensor, at(x.offset)) for x in self._plan.prefetches]
@@ -241,10 +256,12 @@ class NestBuilder:
 
             def iteration(n: Index, accs: Accumulators, at: int = start, by: int = step) -> Reduced:
                 body: list[Statement] = []
-                for place in self._places(axis, n * by + at, by):
+                for copy, place in enumerate(self._places(axis, n * by + at, by)):
                     placed = [{**point, axis: place} for point in points]
                     inner_width = by if axis is self._plan.vector else width
-                    more, accs = self._accumulate(axes[1:], placed, inner_width, accs)
+                    more, accs = self._accumulate(
+                        axes[1:], placed, inner_width, accs, copy % self._plan.chains
+                    )
                     body += more
                 return self._grouped(body), accs
 

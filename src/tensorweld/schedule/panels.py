@@ -22,6 +22,8 @@ def packing_stage(stage: Stage, operand: Value, innermost: tuple[Axis, ...]) -> 
     outer = [axis for axis in stage.all_axes if axis not in innermost]
     axes = tuple(axis for axis in (*outer, *innermost) if axis in operand.symbols)
     write = Write(*temporary(axes, operand.dtype, stage), operand)
+    if innermost and (load := first_load(operand)) and load.offset.stride(innermost[-1]) == 1:
+        axes = tuple(sorted(axes, key=lambda x: -abs(load.offset.stride(x) or load.tensor.size)))
     bounds = []
     if not all(load.tensor.is_constant for load in loads_in([operand])):  # else it is prepacked
         at_start = Substitution({x: ZERO for x in stage.all_axes if x not in axes})

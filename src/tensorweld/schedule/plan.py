@@ -6,6 +6,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from tensorweld.ir import costs
 from tensorweld.ir.fingerprints import by_fingerprint
 from tensorweld.ir.index import Axis, Clip, Within, volume
 from tensorweld.ir.kernel import ContractionPlan, Stage
@@ -46,6 +47,8 @@ class Plan:
     """For an axis with a dynamic bound, a shorter step with which its loop ends."""
     contraction: ContractionPlan | None = None
     """Set if a microkernel does the sums, and has the loops over rows and reduction axes."""
+    chains: int = 1
+    """Sets of accumulators, which the innermost reduction loop's copies take in turn."""
 
 
 @by_fingerprint
@@ -134,7 +137,24 @@ def plan_stage(stage: Stage, machine: Machine) -> Plan:
     if contraction:
         prefetches += tuple(panel_prefetches(stage, contraction, machine))
     tails = {x: n for x, n in tails.items() if x in stage.dynamic_axes and n < steps[x]}
-    return Plan(order, vector, lanes, steps, across is not None, cycles, prefetches, tails)
+    if (chains := _chains(stage, vector, steps, lanes)) > 1:
+        steps[stage.reduce_axes[-1]] = chains
+    transposes = across is not None
+    return Plan(order, vector, lanes, steps, transposes, cycles, prefetches, tails, chains=chains)
+
+
+def _chains(stage: Stage, vector: Axis | None, steps: Mapping[Axis, int], lanes: int) -> int:
+    """A long float sum with few results is bound by the latency of its accumulators."""
+    if not vector or vector not in stage.axes or not stage.reduce_axes or stage.all_bounds:
+        return 1
+    if not stage.reorders or not all(r.is_float_sum for r in stage.reductions):
+        return 1
+    inner = stage.reduce_axes[-1]
+    if inner in steps or inner.extent < _LONG_CHAIN or stage.quantized_loads:
+        return 1
+    registers = math.prod(-(-n // lanes) if x is vector else n for x, n in steps.items())
+    busy = registers * max(len(stage.accumulators), total_cost(stage.summand_nodes) // 4)
+    return max(costs.IN_FLIGHT // busy, 1)
 
 
 def _unroll_as_asked(stage: Stage, vector: Axis | None, steps: dict[Axis, int]) -> None:

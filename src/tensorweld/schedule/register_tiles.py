@@ -68,6 +68,8 @@ def register_tiles(
     row_axes = stage.axes_outside(reused)[::-1]
     conflicting = {a for a in row_axes if any(conflicting_stride(x, a, machine) for x in others)}
     is_transposed = not is_horizontal and stage.writes[0].offset.stride(axis) != 1
+    # The processor overlaps successive tiles of a short sum.
+    latency = costs.IN_FLIGHT * min(stage.reduction_size / costs.OVERLAPPED_STEPS, 1)
 
     def cycles(tile: RegisterTile) -> float:
         row_axis, rows, registers = tile
@@ -87,9 +89,11 @@ def register_tiles(
             for _, n, width in widths:
                 v = math.ceil(padded(width) / lanes)
                 loads = costs.BROADCAST_LOAD * (r * narrow + costs.PANEL_LOAD * v * len(wide))
-                total += m * n * (max(r * v * sums, costs.IN_FLIGHT, r + v) + loads)
+                total += m * n * (max(r * v * sums, latency, r + v) + loads)
         if rows > machine.conflict_free_rows and row_axis in conflicting:
             total *= costs.SET_CONFLICTS
+        if len(widths) > 1 and not row_axes:
+            total *= costs.PEELED_VECTOR
         if is_outlined:
             return total / extent
         if row_axis and is_transposed and stage.writes[0].offset.stride(row_axis) != 1:

@@ -17,6 +17,7 @@ from tensorweld.ir.index import Axis
 from tensorweld.ir.kernel import Stage
 from tensorweld.ir.machine import Machine
 from tensorweld.ir.opt_bisect import OptKind, should_run
+from tensorweld.ir.scalars import loads_in
 from tensorweld.ir.steps import Block, Kernel, Step
 from tensorweld.schedule.knobs import Tiling, choose_loops
 from tensorweld.schedule.plan import Plan, plan_stage, stage_cycles
@@ -25,7 +26,10 @@ from tensorweld.schedule.split_reduction import split_reduction
 _USUAL_TASKS = 64
 _FEWEST_TASKS, _FEWEST_ROWS = 8, 16
 _LIVE_TENSORS = 4
-_ROW_TILES = 8
+_ASPECT = 4
+_LONGEST_RUN = 4096
+"""The bytes that a task reads from each row of a matrix that is not prepacked."""
+_ROW_TILES = 5
 """Register tiles that pass over a panel, to amortize fetching it."""
 
 
@@ -45,6 +49,8 @@ def tile_kernels(block: Block, machine: Machine) -> Block:
 
 def _least_reduced(stage: Stage, axis: Axis, machine: Machine) -> int:
     """A partial result must cover enough summands to be worth storing."""
+    if axis in stage.reduce_axes and stage.plan and stage.plan.part:
+        return -(-stage.plan.part * axis.extent // stage.reduction_size)
     others = math.sqrt(stage.reduction_size / axis.extent)
     return math.ceil(machine.thresholds.partial_length / others) if axis in stage.reduce_axes else 1
 
@@ -121,34 +127,53 @@ def _cache_block(
 ) -> dict[Axis, float]:
     """If both a contraction's rows and its columns can be tiled, the extents of a task's.
 
-    A square reads the least of both operands for each of its products.
+    It is wider than tall, since panels are prefetched and rows are not.
     """
     stage, fused = kernel.stages[position], kernel.axes_of(position)
-    if not plan.contraction or any(axis in fused for axis in stage.reduce_axes):
+    split = [axis for axis in stage.reduce_axes if axis in fused]
+    if not plan.contraction or (split and not plan.contraction.part):
         return {}
+    block: dict[Axis, float] = {axis: _least_reduced(stage, axis, machine) for axis in split}
+    parts = math.prod(axis.extent / n for axis, n in block.items())
     vector, height, width = plan.contraction.vector, plan.contraction.rows, plan.contraction.width
     rows = stage.axes_outside(stage.operands_along(vector))
     columns = [x for x in plan.order if x in stage.axes_outside(stage.operands_across(vector))]
     if not rows or not columns or rows[0] not in fused or columns[0] not in fused:
-        return {}
+        return block
     each = stage.accumulators[0].dtype.itemsize * len(stage.reductions)
-    area = min(stage.typical(stage.axes) / tasks, machine.accumulator_bytes / each / 2)
-    tall = min(max(math.sqrt(area), _ROW_TILES * height), stage.typical(rows))
+    area = min(stage.typical(stage.axes) * parts / tasks, machine.accumulator_bytes / each / 2)
+    tall = max(math.sqrt(area / _ASPECT), _ROW_TILES * height)
+    if _rows_fit_cache(stage, machine):  # then nothing is gained by more panels
+        tall = max(area / width, 2 * _ROW_TILES * height)
+    if not plan.contraction.panels:
+        tall = max(tall, 2 * _ROW_TILES * height)
+    if not any(x.tensor.is_constant for x in stage.operand_loads):
+        # The fewer rows there are to hide the wait for memory, the longer its runs must be.
+        row_tiles = -(-stage.typical(rows) // height)
+        run = _LONGEST_RUN // min(row_tiles**2, 16 if plan.contraction.panels else 8)
+        width = max(width, min(run // each, int(stage.typical(columns) * parts / _FEWEST_TASKS)))
+    tall = min(tall, stage.typical(rows))
     wide = min(max(area / tall, width), stage.typical(columns))
-    block: dict[Axis, float] = {}
     for axes, size in (rows, max(tall, area / wide)), (columns, wide):
         for at, axis in enumerate(axes):
             block[axis] = max(size / stage.typical(axes[at + 1 :]), 1)
     return block
 
 
-def _weights_first(kernel: Kernel) -> Kernel:
-    """Consecutive tasks, which one thread runs, should share a block of the larger operand."""
+def _rows_fit_cache(stage: Stage, machine: Machine) -> bool:
+    loads = loads_in(stage.operands_across(stage.plan.vector)) if stage.plan else []
+    sizes = (min(stage.typical(x.symbols), x.tensor.size) * x.dtype.itemsize for x in loads)
+    return sum(sizes) <= machine.max_tile_bytes
+
+
+def _weights_first(kernel: Kernel, machine: Machine) -> Kernel:
+    """Consecutive tasks, which one thread runs, share rows unless those are cheap to reread."""
     position, stage = max(enumerate(kernel.stages), key=lambda found: found[1].points)
-    if not stage.plan or not stage.plan.depth or not stage.operand_loads:
+    if not stage.plan or not stage.plan.depth or not stage.operand_loads or stage.plan.part:
         return kernel
     largest = max(stage.operand_loads, key=lambda x: x.tensor.nbytes)
-    if stage.plan.vector not in largest.symbols:
+    is_far = 2 * largest.tensor.nbytes > machine.cache_bytes(3)
+    if stage.plan.vector not in largest.symbols or not (is_far or _rows_fit_cache(stage, machine)):
         return kernel
     rows = stage.axes_outside([largest])
     order = sorted(kernel.fused_axes, key=lambda axes: axes[position] in rows)
@@ -205,7 +230,7 @@ def _tile(kernel: Kernel, machine: Machine, usual: Callable[[Kernel], Tiling]) -
     if sum(stage.work for stage in kernel.stages) <= machine.thresholds.tiny_points**2:
         yield replace(kernel, tile=extents, scratch={})
         return
-    given, kernel = kernel, choose_loops(_weights_first(kernel), machine, usual)
+    given, kernel = kernel, choose_loops(_weights_first(kernel, machine), machine, usual)
     extents = kernel.extents
     tile = kernel.tile if kernel.tile == extents or should_run(OptKind.TILE, given) else extents
     tile = tuple(1 if _is_ragged(kernel, at) else n for at, n in enumerate(tile))
