@@ -9,6 +9,7 @@ import pytest
 from jax import lax
 from jax.experimental import sparse
 
+from support import legalizing, rewriting
 from support.native import graph_of, load, normal, small_machine
 from tensorweld.compiler.options import Options
 from tensorweld.compiler.pipeline import simplify
@@ -92,6 +93,14 @@ def test_weights_that_several_entries_share():
 
     arrays = normal(ENTRIES // 4, dtype=np.float64) / 50, normal(ROWS, dtype=np.float64)
     assert check_every_pattern(assemble, index_patterns()[0], *arrays)[1][ops.SegmentSum] == 1
+
+
+def test_the_inspector_is_a_stable_sort_in_slabs():
+    graph = legalizing.graph_of(ops.SegmentPlan(rewriting.arg("i32[14001]"), ROWS).results[:3])
+    program = load(graph, checked=True)
+    for ids in index_patterns(entries=14001):
+        for found, expected in zip(program(ids), graph.main.evaluate(ids), strict=True):
+            np.testing.assert_array_equal(found, expected)
 
 
 def test_a_long_segment_does_not_stall():

@@ -264,7 +264,7 @@ class _Rewriter:
         return None
 
     def _planned(self, x: Value, ids: Value, terms: _Terms) -> Value:
-        order, starts, targets, _ = ops.SegmentPlan(ids, x.shape[0]).results
+        order, starts, targets, *_ = ops.SegmentPlan(ids, x.shape[0]).results
         weights = tuple(ops.take(each, order) for each in terms.weights)
         columns = tuple(ops.take(each, order) for each in terms.columns) or (order,)
         self._once.update((starts, targets, order, *weights, *columns))

@@ -22,6 +22,7 @@ from tensorweld.ir.types import F32, F64, I32, I64, Array, TensorType
 
 SORTED_TOGETHER, LONG_SEGMENT = 1024, 63
 """A plan orders so many neighbouring segments by their lengths, up to this one."""
+_SLAB_ENTRIES, _MOST_SLABS = 1 << 12, 64
 
 
 def _is_index_list(x: Value) -> bool:
@@ -54,8 +55,8 @@ class SegmentPlan(Routine):
     """The inspector for ids in any order: an order of the entries, starts, and each segment's id.
 
     The order is stable, and ends in zeros for entries whose ids are out of range. Segments of one
-    length are neighbours, so that the processor can predict where each ends. The last result is a
-    workspace.
+    length are neighbours, so that the processor can predict where each ends. The last two results
+    are workspaces: a histogram for each slab of entries, and a total for each window of segments.
     """
 
     ids: Value
@@ -64,7 +65,10 @@ class SegmentPlan(Routine):
     def infer(self) -> Iterable[TensorType]:
         self.require(_is_index_list(self.ids), "the ids are not a list of i32 or i64")
         self.require(max(self.ids.size, self.count) < I32.limits[1], "it is too long")
-        return (TensorType((n,), I32) for n in (self.ids.size, self.count + 1, *[self.count] * 2))
+        entries, count = self.ids.size, self.count
+        slabs = min(max(entries // max(4 * count, _SLAB_ENTRIES), 1), _MOST_SLABS)
+        shapes = [entries], [count + 1], [count], [slabs, count], [-(-count // SORTED_TOGETHER)]
+        return (TensorType(tuple(shape), I32) for shape in shapes)
 
     def evaluate(self, ids: Array) -> Sequence[Array]:
         (inside,) = np.nonzero((ids >= 0) & (ids < self.count))
@@ -73,7 +77,8 @@ class SegmentPlan(Routine):
         order = np.zeros(ids.shape, int)
         order[: inside.size] = inside[np.argsort(np.argsort(targets)[ids[inside]], kind="stable")]
         starts = np.concatenate([[0], np.cumsum(lengths[targets])])
-        return [x.astype(np.int32) for x in (order, starts, targets, np.zeros(self.count))]
+        workspaces = (np.zeros(type_.shape) for type_ in self.types[3:])
+        return [x.astype(np.int32) for x in (order, starts, targets, *workspaces)]
 
 
 class SegmentSum(Routine):

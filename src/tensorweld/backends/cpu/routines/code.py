@@ -223,9 +223,6 @@ class Code:
         self.allocate(0)
         self._launch(function, captured, count)
 
-    def count_work(self, work: int) -> None:
-        self._work += work
-
     def safepoint(self) -> None:
         """Here a long task may return, if its job is cancelled. It also may between trips."""
         if self._captured is not None:

@@ -29,44 +29,59 @@ def _clamped(x: Counter, low: int, high: int) -> Int:
 @emits
 def _plan(op: ops.SegmentPlan, code: Code, buffers: Buffers) -> None:
     """Counting sorts: of each window's segments by length, and then of the entries by segment."""
-    (ids, order, starts, targets, places), count = buffers.split(1, 1, 1, 1, 1), op.count
+    ids, order, starts, targets, places, totals = buffers.split(*[1] * 6)
+    entries, (slabs, count), (windows,) = op.ids.size, op.types[3].shape, op.types[4].shape
+    slab_work = _WORK_IN_AN_ENTRY * entries // slabs
+    window_work = _WORK_IN_AN_ENTRY * (slabs + 2) * SORTED_TOGETHER
 
-    def each_inside() -> Iterator[tuple[Int, Counter]]:
-        for entry in code.range(op.ids.size):
+    def each_inside(slab: Int) -> Iterator[tuple[Int, Counter]]:
+        for entry in code.range(slab * entries // slabs, (slab + 1) * entries // slabs):
             for _ in code.when((own := ids[entry].counter).below(count)):
                 yield entry, own
 
-    def length_class(segment: Int) -> Int:
-        return code.min(places[segment].counter, LONG_SEGMENT)
+    def segments(window: Int) -> Iterator[Int]:
+        first = window * SORTED_TOGETHER
+        return code.range(first, code.min(first + SORTED_TOGETHER, count))
 
-    for segment in code.range(count):
-        places[segment] = 0
-    for _, own in each_inside():
-        places[own] += 1
-    slots, total = starts.temporary(LONG_SEGMENT + 2), Variable(starts.zero)
-    for first in code.range(0, count, SORTED_TOGETHER):
-        stop = code.min(first + SORTED_TOGETHER, count)
+    for slab in code.parallel(slabs, slabs, slab_work):
+        for segment in code.range(count):
+            places[slab, segment] = 0
+        for _, own in each_inside(slab):
+            places[slab, own] += 1
+    for window in code.parallel(windows, windows, window_work):
+        slots, total = starts.temporary(LONG_SEGMENT + 2), Variable(starts.zero)
         for length in code.range(LONG_SEGMENT + 2):
             slots[length] = 0
-        slots[0] = slots.zero.like(first)
-        for segment in code.range(first, stop):
-            slots[length_class(segment) + 1] += 1
+        slots[0] = window * SORTED_TOGETHER
+        for segment in segments(window):  # Until the next step, `starts` has the capped lengths.
+            size = Variable(starts.zero)
+            for slab in code.range(slabs):
+                size.value += places[slab, segment]
+            total.value += size.value
+            starts[segment] = length = code.min(size.value.counter, LONG_SEGMENT)
+            slots[length + 1] += 1
+        totals[window] = total.value
         for length in code.range(LONG_SEGMENT):
             slots[length + 1] += slots[length]
-        for segment in code.range(first, stop):
-            slot = slots[length := length_class(segment)]
+        for segment in segments(window):
+            slot = slots[length := starts[segment].counter]
             targets[slot.counter], slots[length] = segment, slot + 1
-        for position in code.range(first, stop):
-            size = places[own := targets[position].counter]
-            starts[position] = places[own] = total.value
-            total.value += size
+    total = Variable(starts.zero)
+    for window in code.range(windows):
+        totals[window], total.value = total.value, total.value + totals[window]
     starts[count] = total.value
-    for entry, own in each_inside():
-        order[(place := places[own]).counter] = entry
-        places[own] = place + 1
-    for rest in code.range(total.value.counter, op.ids.size):
+    for rest in code.range(total.value.counter, entries):
         order[rest] = 0
-    code.count_work(_WORK_IN_AN_ENTRY * 2 * (op.ids.size + count))
+    for window in code.parallel(windows, windows, window_work):
+        place = Variable(totals[window])
+        for position in segments(window):
+            starts[position], own = place.value, targets[position].counter
+            for slab in code.range(slabs):
+                places[slab, own], place.value = place.value, place.value + places[slab, own]
+    for slab in code.parallel(slabs, slabs, slab_work):
+        for entry, own in each_inside(slab):
+            order[(slot := places[slab, own]).counter] = entry
+            places[slab, own] = slot + 1
 
 
 @emits
