@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import operator
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, cast
@@ -19,7 +20,14 @@ from tensorweld.compiler.options import Options
 from tensorweld.compiler.specialize import specialize
 from tensorweld.compiler.targets import Runner, Target, build, rebuild, target_named
 from tensorweld.errors import ArgumentError, ShapeError, UnsupportedError
-from tensorweld.frontends.protocol import Convention, Imported, Signature, SourceProgram, dense
+from tensorweld.frontends.protocol import (
+    Binding,
+    Convention,
+    Imported,
+    Signature,
+    SourceProgram,
+    dense,
+)
 from tensorweld.frontends.terms import Term, term
 from tensorweld.ir.module import Graph
 from tensorweld.ir.ops.random import Seeds
@@ -37,6 +45,7 @@ if TYPE_CHECKING:
 _SPARE_BYTES = {"cpu": 1 << 30, "reference": 0}
 """Padding that is never touched takes no memory on the host. The interpreter takes exact sizes."""
 _SPARE_DEVICE_BYTES = 1 << 24
+_MOST_DIRECT = 16
 _HASHED_CONSTANT_BYTES = 1 << 24
 
 
@@ -156,6 +165,12 @@ class _Code(NamedTuple):
     runner: Runner
     stats: Stats
     """Including the subgraphs that run before it."""
+    is_direct: bool
+    """Whether shapes alone choose it, and it needs no padding."""
+
+
+def _kinds_of(arguments: Sequence[Any]) -> Hashable:
+    return tuple([type(x) is np.ndarray and (x.shape, x.dtype, x.flags.num) for x in arguments])
 
 
 class Executable:
@@ -169,6 +184,8 @@ class Executable:
     def __init__(self, program: SourceProgram, settings: Settings) -> None:
         self._program, self._settings = program, settings
         self._cache: GuardedCache[_Code] = GuardedCache()
+        self._direct: dict[Hashable, tuple[_Code, Binding]] = {}
+        """A call skips checks and guards if one like it passed its arrays on as they were."""
         self._latest: _Code | None = None
         self._declared = tuple(type_.shape for type_ in program.param_types)
         if program.is_static and not (settings.specialized and settings.guards(self._static.graph)):
@@ -182,10 +199,26 @@ class Executable:
         return f"<tensorweld.Executable @{self._program.main.name}>"
 
     def __call__(self, *arguments: Any) -> tuple[Any, ...]:
+        if self._direct and (known := self._direct.get(_kinds_of(arguments))):
+            self._latest, binding = known
+            convention, results = self._latest.convention, self._latest.runner.run(*arguments)
+            return (
+                results if type(convention) is Convention else convention.results(results, binding)
+            )
         binding = self._program.bind(arguments)
         self._latest = code = self._cache.lookup(binding.signature, binding.arrays, self._compile)
         convention = code.convention
-        return convention.results(code.runner.run(*convention.arguments(binding)), binding)
+        passed = convention.arguments(binding)
+        is_direct = (
+            code.is_direct and len(self._direct) < _MOST_DIRECT and self._program.binds_by_type
+        )
+        if (
+            is_direct
+            and len(passed) == len(arguments)
+            and all(map(operator.is_, passed, arguments))
+        ):
+            self._direct[_kinds_of(arguments)] = code, Binding(binding.signature, [])
+        return convention.results(code.runner.run(*passed), binding)
 
     @property
     def stats(self) -> Stats:
@@ -223,7 +256,8 @@ class Executable:
                 stored.store(trace, *found)
         runners = found[1], *(guard.runner for guard in trace.guards if guard.runner)
         parts = (dataclasses.astuple(runner.stats) for runner in runners)
-        return _Code(*found, Stats(*map(sum, zip(*parts))))
+        by_shapes = all(guard.term and guard.term.reads_only_shapes for guard in trace.guards)
+        return _Code(*found, Stats(*map(sum, zip(*parts))), by_shapes and not found[0].cuts)
 
     def _import_and_build(self, trace: Trace) -> tuple[Convention, Runner]:
         program, signature, settings = self._program, trace.signature, self._settings

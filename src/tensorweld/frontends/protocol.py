@@ -25,6 +25,8 @@ Signature = tuple[Any, ...]
 """For each argument, what its graph depends on besides guards. For a tensor, that is its shape,
 with `DYNAMIC` for each axis that is declared so."""
 
+_NO_DTYPE = np.dtype("V0")
+
 
 class Guards(Protocol):
     """The call that is being compiled for. The code will serve all calls that pass the same guards.
@@ -68,6 +70,8 @@ class Binding(NamedTuple):
     """The sparse ones, by position."""
     is_dense: bool = True
     """An argument with dynamic axes keeps its strides, which may be those of its capacity."""
+    strings: Iterable[str] = ()
+    """Those of the arguments that the program itself does not have, in the order of their codes."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -139,6 +143,11 @@ class SourceProgram(ABC):
         """If it has one, its code is cached by this, and found with no import."""
         return None
 
+    @property
+    def binds_by_type(self) -> bool:
+        """Whether `bind` does nothing for an array but check its type and layout."""
+        return True
+
     def weight(self, name: str) -> Array:
         """For code that was found by the digest."""
         raise KeyError(name)
@@ -207,7 +216,7 @@ class SourceProgram(ABC):
         arrays, is_dense = list(arguments), True
         for at, dtype in enumerate(self._dtypes):
             x = arrays[at]
-            if not (type(x) is np.ndarray and x.dtype is dtype and (flags := x.flags).aligned):
+            if not (type(x) is np.ndarray and x.dtype == dtype and (flags := x.flags).aligned):
                 arrays[at] = self.as_array(at, x)
             elif not flags.c_contiguous:
                 is_dense = False
@@ -226,7 +235,7 @@ class SourceProgram(ABC):
 
     @cached_property
     def _dtypes(self) -> list[Hashable]:
-        return [None if type_.is_token else type_.dtype.numpy for type_ in self.param_types]
+        return [_NO_DTYPE if type_.is_token else type_.dtype.numpy for type_ in self.param_types]
 
     def as_array(self, at: int, argument: Any) -> Array:
         return as_array(argument, self.param_types[at], self.describe_param(at))

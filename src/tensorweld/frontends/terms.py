@@ -34,6 +34,14 @@ class Term(NamedTuple):
             return _READERS[function](arrays, *arguments)
         return FUNCTIONS[function](*[x(arrays) if callable(x) else x for x in arguments])
 
+    @property
+    def reads_only_shapes(self) -> bool:
+        if self.function not in FUNCTIONS:
+            return self.function in ("extent", "agree")
+        return all(
+            isinstance(x, Term) and x.reads_only_shapes for x in self.arguments if callable(x)
+        )
+
 
 def term(function: str, *arguments: Any) -> Term:
     return Term(function, arguments)

@@ -83,7 +83,7 @@ def open_model(contents: Contents) -> Outline | OnnxProgram:
     if record := (cache := ProgramCache(digest)).get(_ENTRY):
         return Outline(contents, record)
     program = onnx.read(contents)
-    has_plain_inputs = not any(x.wrappers or x.dims is None for x in program.inputs)
+    has_plain_inputs = not any(map(program.special_kind, range(len(program.inputs))))
     if has_plain_inputs and not program.module.weights.paths:
         tensors = program.module.proto.graph.initializer
         record = {

@@ -124,7 +124,7 @@ class InferenceSession:
             with cancelled_when(lambda: run_options.terminate):
                 return self.run(output_names, input_feed)
         positions = None if output_names is None else self._output_positions(output_names)
-        if not isinstance(input_feed, Mapping):
+        if type(input_feed) is not dict and not isinstance(input_feed, Mapping):
             kind = type(input_feed).__name__
             raise ArgumentError(f"the inputs must be a dict from names to arrays, not {kind}")
         names = self._names

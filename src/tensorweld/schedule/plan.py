@@ -12,6 +12,7 @@ from tensorweld.ir.index import Axis, Clip, Within, volume
 from tensorweld.ir.kernel import ContractionPlan, Stage
 from tensorweld.ir.loops import padded
 from tensorweld.ir.machine import Machine
+from tensorweld.ir.node import Node
 from tensorweld.ir.scalars import Load
 from tensorweld.schedule.collapse import collapse
 from tensorweld.schedule.contractions import can_outline, plan_along
@@ -26,6 +27,7 @@ from tensorweld.schedule.prefetch import panel_prefetches, stream_prefetches
 _SHORT_AXIS = 4
 _UNROLLED_COST = 320
 _LONG_CHAIN = 32
+_POINTER_CHASE = 8
 _MOST_CARRIED_BOOLEANS = 32
 """LLVM keeps a longer vector of them in a scalar register each, from trip to trip."""
 
@@ -72,14 +74,25 @@ def _is_dense(stage: Stage, axis: Axis) -> bool:
     return all(peeled_stride(offset, axis) in (None, -1, 0, 1) for offset in offsets)
 
 
+def _dependent_loads(stage: Stage) -> int:
+    """The longest chain of loads of which each gives the next its address."""
+    depths: dict[Node, int] = {}
+    for node in stage.nodes:
+        below = max((depths.get(x, 0) for x in node.operands), default=0)
+        depths[node] = below + isinstance(node, Load)
+    return max(depths.values(), default=0)
+
+
 def _interleave_count(stage: Stage, axis: Axis, lanes: int) -> int:
     """Several independent registers hide the latency of accumulators and of long chains."""
     cost = total_cost(stage.nodes)
     if stage.knobs.registers:
         return stage.knobs.registers
     if not _is_dense(stage, axis):
-        return 1
-    if stage.ordered:
+        if stage.ordered or _dependent_loads(stage) < _POINTER_CHASE:
+            return 1
+        wanted = 4  # each gather waits for the one before
+    elif stage.ordered:
         wanted = 4  # each pass over the indices is costly
     elif not stage.reductions:
         wanted = 2 if cost >= _LONG_CHAIN else 1

@@ -7,13 +7,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from onnx import AttributeProto, FunctionProto, defs, helper
+from onnx import AttributeProto, FunctionProto, TensorProto, defs, helper
 
 from tensorweld.errors import Error, LimitError, ShapeError, UnsupportedError
 from tensorweld.frontends import limits
 from tensorweld.frontends.dynamic.context import ImportContext
-from tensorweld.frontends.onnx import functions, schemas, table
-from tensorweld.frontends.onnx.items import Item, leaves
+from tensorweld.frontends.onnx import functions, schemas, strings, table
+from tensorweld.frontends.onnx.items import Item, Strings, leaves
 from tensorweld.frontends.onnx.model import Model
 from tensorweld.frontends.onnx.op import Op, Scope
 from tensorweld.frontends.onnx.support import is_standard, unsupported_error, unsupported_reason
@@ -69,6 +69,10 @@ class Importer:
             for value in leaves(item)
         ]
 
+    @property
+    def vocabulary(self) -> strings.Vocabulary:
+        return self.model.vocabulary
+
     def place(self) -> str:
         """The node being imported, after those that hold or call it, as errors name it."""
         own = (scope.body.nodes[scope.position] for scope in self._open if not scope.caller)
@@ -77,7 +81,12 @@ class Importer:
     def graph(self, op: Op, name: str) -> Body:
         return op.node.bodies.get(name) or Body(op[name])
 
-    def initializer(self, body: Body, name: str) -> Value:
+    def initializer(self, body: Body, name: str) -> Item:
+        if (
+            isinstance(tensor := body.initializers[name], TensorProto)
+            and tensor.data_type == tensor.STRING
+        ):
+            return Strings(ops.constant(self.vocabulary.encode(strings.strings_of(tensor), {})))
         if body is self._main:
             return self.model.weight(name).value(name)
         if (body, name) not in self._inner:
@@ -182,6 +191,11 @@ class Importer:
                 self._functions[key] = Body(function)
             defaults = {attribute.name: attribute for attribute in function.attribute_proto}
             return self._call(op, self._functions[key], defaults, op.scope.caller)
+        is_moved = node.op_type in strings.MOVING_OPS
+        if (is_moved or node.op_type in strings.COMPARING_OPS) and Strings in map(type, op.items):
+            codes = [x.codes if isinstance(x, Strings) else x for x in op.items]
+            made = self._outputs(Op(node, codes, op.scope))
+            return [Strings(x) for x in made] if is_moved else made
         if handler := table.handler_for(node.domain, node.op_type, op.opset):
             outputs = handler(op)
             return list(outputs) if isinstance(outputs, Sequence) else [outputs]

@@ -11,7 +11,7 @@ from tensorweld.ir.dims import resolved, same
 from tensorweld.ir.node import Value
 from tensorweld.ir.types import I64, TensorType
 
-Item: TypeAlias = "Value | tuple[Item, ...] | Stack | None"
+Item: TypeAlias = "Value | tuple[Item, ...] | Stack | Strings | Map | Maps | None"
 """A tuple is a sequence. An optional is its element, or None if it has none."""
 
 
@@ -27,6 +27,29 @@ class Stack:
     axis: int = 0
 
 
+@dataclass(frozen=True)
+class Strings:
+    """A tensor of strings, each as its number in the vocabulary."""
+
+    codes: Any
+
+
+@dataclass(frozen=True)
+class Map:
+    """An input that is a dict."""
+
+    keys: Any
+    values: Any
+
+
+@dataclass(frozen=True)
+class Maps:
+    """A sequence of maps that have the same keys. Each row has one's values."""
+
+    keys: tuple[Any, ...]
+    rows: Any
+
+
 def map_leaves(item: Any, function: Callable[[Any], Any]) -> Any:
     """Also for structures like an item's that hold arrays, where a list is a sequence too."""
     if type(item) in (tuple, list):
@@ -34,6 +57,12 @@ def map_leaves(item: Any, function: Callable[[Any], Any]) -> Any:
     if type(item) is Stack:
         parts = map_leaves((item.rows, item.head, item.lengths), function)
         return Stack(parts[0], parts[1], parts[2], item.axis)
+    if type(item) is Strings:
+        return Strings(function(item.codes))
+    if type(item) is Map:
+        return Map(*map_leaves((item.keys, item.values), function))
+    if type(item) is Maps:
+        return Maps(item.keys, function(item.rows))
     return None if item is None else function(item)
 
 

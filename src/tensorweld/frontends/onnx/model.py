@@ -10,11 +10,19 @@ from contextlib import contextmanager
 from google.protobuf.message import DecodeError, EncodeError
 from onnx import ModelProto, TensorProto
 
+from tensorweld.cached import cached_property
 from tensorweld.errors import Error, LimitError, ParseError
 from tensorweld.frontends import limits
 from tensorweld.frontends.onnx import tensors
 from tensorweld.frontends.onnx.contents import Contents
-from tensorweld.frontends.onnx.syntax import FunctionKey, domain_of, initializers_of, opsets_of
+from tensorweld.frontends.onnx.strings import Vocabulary, decoded, strings_in
+from tensorweld.frontends.onnx.syntax import (
+    Body,
+    FunctionKey,
+    domain_of,
+    initializers_of,
+    opsets_of,
+)
 from tensorweld.frontends.onnx.tensors import Stored
 from tensorweld.frontends.onnx.weights import Weights
 
@@ -68,6 +76,13 @@ class Model:
     @property
     def digest(self) -> str | None:
         return self._contents.digest(self.weights.stamps)
+
+    @cached_property
+    def vocabulary(self) -> Vocabulary:
+        """With the defaults of the attributes that name a string."""
+        bodies = map(Body, [self.proto.graph, *self.functions.values()])
+        found = (decoded(data) for body in bodies for data in strings_in(body))
+        return Vocabulary(["_Unused", *found])
 
     @property
     def op_count(self) -> int:

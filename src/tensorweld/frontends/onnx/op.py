@@ -6,13 +6,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from onnx import AttributeProto, helper
+import numpy as np
+from onnx import AttributeProto, TensorProto, helper
 
 from tensorweld.errors import ParseError, ShapeError, UnsupportedError
 from tensorweld.frontends.dynamic.context import ImportContext
-from tensorweld.frontends.onnx.items import Item, Stack
+from tensorweld.frontends.onnx.items import Item, Map, Maps, Stack, Strings
 from tensorweld.frontends.onnx.model import Model
 from tensorweld.frontends.onnx.schemas import attributes_of, schema_for
+from tensorweld.frontends.onnx.strings import Vocabulary, decoded, strings_of
 from tensorweld.frontends.onnx.syntax import Body, Node
 from tensorweld.frontends.onnx.tensors import element_code, element_type
 from tensorweld.ir import ops
@@ -28,10 +30,12 @@ class Walker(Protocol):
     context: ImportContext
     counters: list[Value]
 
+    @property
+    def vocabulary(self) -> Vocabulary: ...
     def place(self) -> str: ...
     def graph(self, op: Op, name: str) -> Body: ...
     def run_graph(self, op: Op, name: str, inputs: Sequence[Item]) -> list[Item]: ...
-    def initializer(self, body: Body, name: str) -> Value: ...
+    def initializer(self, body: Body, name: str) -> Item: ...
     def weight_name(self, name: str) -> str: ...
     def outlined(self, x: ops.Splat, owner: Value) -> Value: ...
     def expand(self, op: Op) -> list[Item]: ...
@@ -106,6 +110,9 @@ class Op:
         item = self.item(at)
         if isinstance(item, tuple | Stack):
             raise self.invalid(f"input {at} is a sequence, not a tensor")
+        if isinstance(item, Strings | Map | Maps):
+            kind = "strings" if isinstance(item, Strings) else "maps"
+            raise self.unsupported(f"the op is not supported on {kind}")
         return item
 
     def item(self, at: int) -> Item:
@@ -204,14 +211,24 @@ class Op:
         return axis % rank
 
     def _decoded(self, attribute: AttributeProto) -> Any:
-        def decoded(value: Any) -> Any:
+        def plain(value: Any) -> Any:
             if isinstance(value, bytes):
-                return value.decode(errors="replace")
+                return decoded(value)
+            if getattr(value, "data_type", None) == TensorProto.STRING:
+                return strings_of(value)
             is_tensor = hasattr(value, "dims")
             return self.scope.importer.model.weights.read(value).array() if is_tensor else value
 
         value = helper.get_attribute_value(attribute)
-        return tuple(map(decoded, value)) if isinstance(value, list) else decoded(value)
+        if attribute.floats or attribute.ints:
+            return tuple(value)
+        return tuple(map(plain, value)) if isinstance(value, list) else plain(value)
+
+    def elements(self, data: Any) -> Value | Strings:
+        """An attribute's numbers or strings, as a constant."""
+        if (array := np.asarray(data)).dtype.kind not in "OU":
+            return ops.constant(array)
+        return Strings(ops.constant(self.scope.importer.vocabulary.encode(data, {})))
 
     # Other ops
 

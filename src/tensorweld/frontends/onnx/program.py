@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,14 +18,14 @@ from tensorweld.frontends.declared import DYNAMIC, is_static
 from tensorweld.frontends.dynamic.context import ImportContext, NeedsValues, import_dynamic
 from tensorweld.frontends.onnx import ops as _registered  # noqa: F401
 from tensorweld.frontends.onnx.importer import Importer
-from tensorweld.frontends.onnx.items import Stack, leaves, map_leaves, with_leaves
+from tensorweld.frontends.onnx.items import Strings, leaves, map_leaves, with_leaves
 from tensorweld.frontends.onnx.model import Model
+from tensorweld.frontends.onnx.results import Nested
 from tensorweld.frontends.onnx.signature import Port, with_shapes
 from tensorweld.frontends.onnx.support import unsupported_error, unsupported_nodes
 from tensorweld.frontends.onnx.syntax import Body
 from tensorweld.frontends.protocol import (
     Binding,
-    Convention,
     Guards,
     Imported,
     Signature,
@@ -35,19 +34,10 @@ from tensorweld.frontends.protocol import (
 from tensorweld.ir import ops
 from tensorweld.ir.gc import gc_paused
 from tensorweld.ir.location import Location
+from tensorweld.ir.module import Graph
 from tensorweld.ir.node import Value
 from tensorweld.ir.numerics import Numerics
 from tensorweld.ir.types import Array, Shape, TensorType, dtype_of
-
-
-@dataclass(frozen=True, eq=False)
-class _Nested(Convention):
-    """Some output is a sequence or an empty optional."""
-
-    outputs: tuple[Any, ...] = ()
-
-    def results(self, arrays: tuple[Array, ...], binding: Binding) -> tuple[Any, ...]:
-        return tuple(map(_listed, with_leaves(self.outputs, super().results(arrays, binding))))
 
 
 class _Entry(NamedTuple):
@@ -93,6 +83,10 @@ class OnnxProgram(SourceProgram):
     def digest(self) -> str | None:
         return self.module.digest if self._is_as_read else None
 
+    @property
+    def binds_by_type(self) -> bool:
+        return not self.module.weights.stamps  # Each call checks that mapped files are unchanged.
+
     def weight(self, name: str) -> Array:
         return self.module.weight(name).data
 
@@ -118,7 +112,13 @@ class OnnxProgram(SourceProgram):
 
     def special_kind(self, at: int) -> str | None:
         port = self.inputs[at]
-        return port.type_name if port.wrappers else "unranked" if port.dims is None else None
+        return (
+            port.type_name
+            if port.wrappers or port.has_strings
+            else "unranked"
+            if port.dims is None
+            else None
+        )
 
     def dim_name(self, at: int, axis: int) -> str:
         return self.inputs[at].dim_name(axis)
@@ -128,6 +128,7 @@ class OnnxProgram(SourceProgram):
         self.param_names = tuple(port.name for port in inputs)
         self.param_types = tuple(port.type for port in inputs)
         self.takes_sequences = any(port.wrappers for port in inputs)
+        self._takes_strings = any(port.has_strings for port in inputs)
         for derived in "_static", "_dtypes", "_dynamic_params":
             vars(self).pop(derived, None)
 
@@ -155,21 +156,44 @@ class OnnxProgram(SourceProgram):
     def types_with(self, shapes: Mapping[str, Shape]) -> tuple[TensorType, ...]:
         return self.specialized(shapes, {})[0].param_types
 
+    def graph(
+        self, types: Sequence[TensorType] | None = None, numerics: Numerics = Numerics.DEFAULT
+    ) -> Graph:
+        for port in *self.inputs, *self.outputs:
+            if port.has_strings and "map" not in port.wrappers[1:]:
+                raise UnsupportedError(
+                    f"{self.module.file}: {port.name!r} has strings, and so no StableHLO form"
+                )
+        return super().graph(types, numerics)
+
     def describe_param(self, at: int) -> str:
         return f"input {self.param_names[at]!r}"
 
     def bind(self, arguments: Sequence[Any]) -> Binding:
         self.module.weights.check_unchanged()
-        if not self.takes_sequences:
+        if not self.takes_sequences and not self._takes_strings:
             return super().bind(arguments)
         self.check_count(len(arguments))
-        given = tuple(port.as_arrays(x) for port, x in zip(self.inputs, arguments))
+        others: dict[str, int] = {}
+
+        def arrays_of(port: Port, x: Any) -> Any:
+            def encode(strings: Any) -> Array:
+                return self.module.vocabulary.encode(strings, others, f"input {port.name!r}")
+
+            if port.key:
+                return port.as_map(x, encode)
+            if not port.has_strings:
+                return port.as_arrays(x)
+            port.check(port.type.with_shape((codes := encode(x)).shape))
+            return codes
+
+        given = tuple(map(arrays_of, self.inputs, arguments))
         types = map_leaves(given, lambda x: TensorType(x.shape, dtype_of(x.dtype)))
         signature = (
             port.masked(x) if port.wrappers else self.masked_shape(at, x.shape)
             for at, (port, x) in enumerate(zip(self.inputs, types))
         )
-        return Binding(tuple(signature), leaves(given))
+        return Binding(tuple(signature), leaves(given), strings=others)
 
     def as_array(self, at: int, argument: Any) -> Array:
         array: Array = self.inputs[at].as_arrays(argument)
@@ -216,13 +240,18 @@ class OnnxProgram(SourceProgram):
             params = context.parameters(leaves(types), lambda at, axis: ports[at].dim_name(axis))
             importer = Importer(self.module, self._body, context)
             context.live = importer.live
-            inputs = dict(zip(self.param_names, with_leaves(types, params))) | self._constants
-            outputs = tuple(importer.run_main(inputs))
+            inputs = {
+                port.name: Strings(x) if port.has_strings and not port.wrappers else x
+                for port, x in zip(self.inputs, with_leaves(types, params))
+            }
+            outputs = tuple(importer.run_main(inputs | self._constants))
             imported = context.finish(leaves(outputs))
             if all(isinstance(output, Value) for output in outputs):
                 return imported
             nesting = map_leaves(outputs, lambda _: True)
-            return Imported(imported.graph, _Nested(**vars(imported.convention), outputs=nesting))
+            words = self.module.vocabulary if Strings in map(type, outputs) else None
+            nested = Nested(**vars(imported.convention), outputs=nesting, vocabulary=words)
+            return Imported(imported.graph, nested)
 
         with self.module.naming_errors():
             try:
@@ -241,13 +270,3 @@ class OnnxProgram(SourceProgram):
                 readers = [str(node) for node in self._body.nodes if port.name in node.reads]
                 read_by = f", which {readers[0]} reads" if readers else ""
                 yield f"input {port.name!r}{read_by}: {error}"
-
-
-def _listed(output: Any) -> Any:
-    if isinstance(output, Stack):
-        lengths = [None] * len(output.rows) if output.lengths is None else output.lengths
-        corners = (
-            (*[slice(None)] * output.axis, slice(n)) if n is not None else () for n in lengths
-        )
-        return [*output.head, *(output.rows[(at, *x, ...)] for at, x in enumerate(corners))]
-    return list(map(_listed, output)) if isinstance(output, tuple) else output

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from onnx import TypeProto, ValueInfoProto
+from onnx import TensorProto, TypeProto, ValueInfoProto
 
 from tensorweld.errors import ArgumentError, UnsupportedError
 from tensorweld.frontends.arguments import as_array
 from tensorweld.frontends.declared import DYNAMIC, admits, describe
-from tensorweld.frontends.onnx.items import Stack
+from tensorweld.frontends.onnx.items import Map, Stack, Strings, map_leaves
 from tensorweld.frontends.onnx.tensors import element_name, element_type
-from tensorweld.ir.types import Shape, TensorType
+from tensorweld.ir.types import I32, Array, Shape, TensorType
 
 
 class Port(NamedTuple):
@@ -21,10 +21,12 @@ class Port(NamedTuple):
 
     name: str
     wrappers: tuple[str, ...]
-    """"seq" or "optional", outermost first. Any other is a kind of value that has no support."""
+    """"seq", "optional" or "map", outermost first. Any other kind of value has no support."""
     element: int
     dims: tuple[int | str | None, ...] | None
     """For each axis an extent, a symbolic name or None. None for an unranked tensor."""
+    key: int = 0
+    """The element type of a map's keys."""
 
     @staticmethod
     def of(info: ValueInfoProto) -> Port:
@@ -33,9 +35,10 @@ class Port(NamedTuple):
         while (kind := type_.WhichOneof("value")) in ("sequence_type", "optional_type"):
             wrappers.append("seq" if kind == "sequence_type" else "optional")
             type_ = getattr(type_, kind).elem_type
+        key = type_.map_type.key_type
         if kind not in ("tensor_type", None):
             wrappers.append(str(kind).removesuffix("_type"))
-        tensor = type_.tensor_type
+        tensor = (type_.map_type.value_type if key else type_).tensor_type
         dims = tuple(
             dim.dim_value
             if dim.HasField("dim_value") and dim.dim_value >= 0
@@ -43,22 +46,42 @@ class Port(NamedTuple):
             for dim in tensor.shape.dim
         )
         shaped = tensor.HasField("shape")
-        return Port(info.name, tuple(wrappers), tensor.elem_type, dims if shaped else None)
+        return Port(info.name, tuple(wrappers), tensor.elem_type, dims if shaped else None, key)
 
     @property
     def type_name(self) -> str:
         """As ONNX's documents write a type, such as `seq(tensor(float))`."""
         opened = "".join(f"{wrapper}(" for wrapper in self.wrappers)
+        opened += f"{element_name(self.key)}," if self.key else ""
         return f"{opened}tensor({element_name(self.element)}){')' * len(self.wrappers)}"
 
     @property
     def type(self) -> TensorType:
         """Its tensors' type. A dimension may be `DYNAMIC`, and an unranked tensor has one such."""
-        if others := set(self.wrappers) - {"seq", "optional"}:
-            raise UnsupportedError(f"a {others.pop()} is not supported")
+        is_plain = set(self.wrappers) <= {"seq", "optional"} and not self.has_strings
+        if not is_plain and self.wrappers not in ((), ("map",)):
+            raise UnsupportedError(f"the type {self.type_name} is not supported")
         dims = (None,) if self.dims is None else self.dims
         shape = tuple(dim if isinstance(dim, int) else DYNAMIC for dim in dims)
-        return TensorType(shape, element_type(self.element))
+        return TensorType(
+            shape, I32 if self.element == TensorProto.STRING else element_type(self.element)
+        )
+
+    @property
+    def has_strings(self) -> bool:
+        return TensorProto.STRING in (self.element, self.key)
+
+    def as_map(self, given: Any, encode: Callable[[Any], Array]) -> Map:
+        if not isinstance(given, Mapping):
+            problem = f"is {self.type_name}: pass a dict, not {type(given).__name__}"
+            raise ArgumentError(f"input {self.name!r} {problem}")
+        keys, values = (
+            Strings(encode([*x]))
+            if code == TensorProto.STRING
+            else Port(self.name, (), code, (None,)).as_arrays([*x])
+            for code, x in ((self.key, given.keys()), (self.element, given.values()))
+        )
+        return Map(keys, values)
 
     def dim_name(self, axis: int) -> str:
         name = self.dims and not self.wrappers and self.dims[axis]
@@ -66,6 +89,8 @@ class Port(NamedTuple):
 
     def masked(self, types: Any) -> Any:
         """The types of a sequence or an optional, with the dimensions that may be dynamic so."""
+        if isinstance(types, Map):
+            return map_leaves(types, lambda type_: type_.with_shape([DYNAMIC]))
         type_ = types.rows if isinstance(types, Stack) else types
         if not isinstance(type_, TensorType):
             return types
@@ -79,6 +104,11 @@ class Port(NamedTuple):
         declared = self.type.with_shape(type_.shape) if self.dims is None else self.type
         if self.wrappers or not admits(declared, type_):
             wanted = self.type_name if self.wrappers else describe(declared)
+            if self.has_strings:
+                wanted = f"strings of the shape {list(self.dims or ())}"
+                raise ArgumentError(
+                    f"input {self.name!r} must be {wanted}, not {list(type_.shape)}"
+                )
             raise ArgumentError(f"input {self.name!r} must be {wanted}, not {type_}")
 
     def as_arrays(self, given: Any, depth: int = 0) -> Any:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import ml_dtypes
+from onnx import TensorProto
 
 from tensorweld.frontends.layers.functions import clamped
+from tensorweld.frontends.onnx.items import Item, Strings
 from tensorweld.frontends.onnx.op import Op
 from tensorweld.frontends.onnx.table import imports
 from tensorweld.ir import ops
@@ -39,7 +41,9 @@ def _to_power_of_two(op: Op, x: Value) -> Value:
 
 
 @imports("Cast", "CastLike")
-def cast(op: Op) -> Value:
+def cast(op: Op) -> Item:
+    if isinstance(op.item(0), Strings) and op.get("to") == TensorProto.STRING:
+        return op.item(0)
     x = op.input(0)
     dtype = op.dtype("to") if op.type == "Cast" else op.input(1).dtype
     if x.dtype is dtype:

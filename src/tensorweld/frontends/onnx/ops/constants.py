@@ -6,6 +6,7 @@ import math
 
 import numpy as np
 
+from tensorweld.frontends.onnx.items import Item
 from tensorweld.frontends.onnx.op import Op
 from tensorweld.frontends.onnx.table import imports
 from tensorweld.ir import ops
@@ -15,15 +16,15 @@ from tensorweld.ir.types import F32, I64
 
 
 @imports("Constant")
-def constant(op: Op) -> Value:
+def constant(op: Op) -> Item:
     op.require(len(op.attributes) == 1, "it must have exactly one attribute")
     ((name, attribute),) = op.attributes.items()
+    if name.startswith("value_string") or attribute.t.data_type == attribute.t.STRING:
+        return op.elements(np.array(op[name], object))
     if name in ("value", "sparse_value"):
         importer = op.scope.importer
         tensor = attribute.t if name == "value" else attribute.sparse_tensor
         return importer.model.weights.read(tensor).value(importer.weight_name(op.node.name))
-    if name.startswith("value_string"):
-        raise op.unsupported("the element type string is not supported")
     return ops.constant(np.array(op[name], np.float32 if "float" in name else np.int64))
 
 

@@ -66,6 +66,15 @@ def layer_normalization(op: Op) -> list[Value]:
     return [ops.convert(y, gain.dtype), *(ops.convert(s, stash) for s in kept)]
 
 
+@imports("MeanVarianceNormalization")
+def mean_variance_normalization(op: Op) -> Value:
+    """The standard's function has an f32 constant whatever the type, and its variance cancels."""
+    x = ops.widened(op.input(0))
+    axes = sorted(op.axis(axis, x.rank) for axis in op["axes"])
+    x -= ops.broadcast_over(ops.mean(x, axes), axes, x)
+    return _like_input(op, x / ops.broadcast_over(ops.Sqrt(ops.mean(x * x, axes)) + 1e-9, axes, x))
+
+
 def _per_channel(op: Op, values: Value, like: Value) -> Value:
     """Their axes are the ones after the batch."""
     fits = values.rank and values.shape == like.shape[1 : values.rank + 1]
