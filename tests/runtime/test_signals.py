@@ -134,6 +134,16 @@ def test_ctrl_c_stops_a_kernel_whose_every_task_would_take_hours():
     )
 
 
+def test_ctrl_c_stops_endless_loops_on_several_threads():
+    assert lines_of("""
+        import jax
+        x = np.ones(1 << 14, np.float32)
+        endless = jax.vmap(lambda x: jax.lax.while_loop(lambda x: x > 0, jax.numpy.cos, x))
+        exe = tw.compile(tw.parse(jax.jit(endless).lower(x).as_text()), threads=3)
+        print(outcome(lambda: exe(x)), exe(-x)[0].sum())
+        """) == ["KeyboardInterrupt() -16384.0"]
+
+
 def test_a_caller_that_only_waits_for_a_worker_hears_ctrl_c():
     assert lines_of("""
         from support.native_programs import endless_on_a_worker

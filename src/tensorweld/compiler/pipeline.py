@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextvars
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from tensorweld.backends.cpu.program import ProgramEmitter
 from tensorweld.compiler.options import Options
@@ -121,7 +122,7 @@ def simplify(
     graph: Graph, options: Options, has_f64: bool = True, cpu: Machine | None = None
 ) -> Region:
     """The graph as the back end gets it."""
-    main = graph.legalized or rewrite_and_legalize(graph, options)
+    main = graph.legalized or rewrite_and_legalize(graph, options, cpu is not None)
     if any(isinstance(node, While) for node in main.all_nodes()):
         from tensorweld.rewrites.control.accumulation import accumulate_in_place
 
@@ -148,10 +149,18 @@ def _stores_pairs(main: Region, pairs: int, options: Options, machine: Machine) 
     return any(x.space is MemorySpace.ARENA and x.tensor.size >= pairs for x in buffers)
 
 
-def rewrite_and_legalize(graph: Graph, options: Options) -> Region:
+def rewrite_and_legalize(graph: Graph, options: Options, on_cpu: bool = False) -> Region:
     def optimize(graph: Graph) -> Graph:
         return optimize_graph(graph, options.numerics, options.patterns, options.exclude, True)
 
+    if (
+        on_cpu
+        and options.patterns is None
+        and any(isinstance(x, While) for x in graph.main.all_nodes())
+    ):
+        from tensorweld.fusion.interchange import interchange
+
+        graph = replace(graph, main=interchange(graph.main, donations_of(graph, options.donate)))
     optimized = optimize(graph)
     snapshot_ir("rewritten", optimized)
     legal = legalize(optimized, options.numerics)

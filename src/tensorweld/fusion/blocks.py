@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
+from tensorweld.fusion.carry_layouts import Layouts, is_same_layout
 from tensorweld.fusion.elements import Element, LoopLevel, Need, length_bound
 from tensorweld.fusion.inlining import Inliner, is_step
 from tensorweld.fusion.normalize import normalize
@@ -15,7 +16,8 @@ from tensorweld.fusion.updates import beneath_aliases, changes_nothing, is_alias
 from tensorweld.fusion.winograd import by_winograd
 from tensorweld.fusion.words import in_words
 from tensorweld.ir import ops, remarks
-from tensorweld.ir.index import Coordinates, counter, flatten, fresh_name
+from tensorweld.ir.index import Coordinates, axes_in, counter, flatten, fresh_name, unflatten
+from tensorweld.ir.kernel import Stage
 from tensorweld.ir.machine import Machine
 from tensorweld.ir.node import Node, Result, Value
 from tensorweld.ir.numerics import Numerics
@@ -34,6 +36,7 @@ from tensorweld.ir.steps import (
     Step,
     Tensors,
 )
+from tensorweld.ir.types import Shape, row_major_strides
 from tensorweld.ir.walk import topological
 
 _FREE = ops.Splat | ops.Iota | ops.Undefined
@@ -46,7 +49,9 @@ def to_steps(
     """`writable` has the positions of the parameters that may be overwritten."""
     enter_phase("fusing")
     params = tuple(Tensor(param.shape, param.dtype) for param in main.params)
-    return Program(params, _BlockBuilder(numerics, machine, {}).build(main, params, writable))
+    return Program(
+        params, _BlockBuilder(numerics, machine, {}, Layouts()).build(main, params, writable)
+    )
 
 
 def _new_tensors(node: Node) -> Tensors:
@@ -64,7 +69,11 @@ def _needed(steps: Sequence[Step], results: Tensors) -> tuple[Step, ...]:
 
 
 class _BlockBuilder:
-    def __init__(self, numerics: Numerics, machine: Machine, constants: dict[Node, Tensor]) -> None:
+    def __init__(
+        self, numerics: Numerics, machine: Machine, constants: dict[Node, Tensor], layouts: Layouts
+    ) -> None:
+        self._layouts = layouts
+        self._layouts_in: dict[Node, Layouts] = {}
         self._numerics, self._machine, self._constants = numerics, machine, constants
         self._steps: list[Step] = []
         self._storage: dict[Node, Storage] = {}
@@ -82,10 +91,14 @@ class _BlockBuilder:
         used_once = {node for node, count in use_counts(region).items() if count == 1}
         self._emitter = ElementalEmitter(self._numerics, used_once)
         inliner = Inliner(
-            region, self._emitter, {region.params[n] for n in writable}, self._machine
+            region,
+            self._emitter,
+            {region.params[n] for n in writable},
+            self._machine,
+            self._layouts,
         )
         for param, tensor in zip(region.params, arguments):
-            self._bind(param, tensor)
+            self._bind(param, tensor, self._layouts)
         for node in region.nodes:
             if isinstance(node, _FREE):
                 continue
@@ -95,31 +108,52 @@ class _BlockBuilder:
                 fresh = Tensor(node.shape, node.dtype, node.location, node.literal.array)
                 fresh.name = node.name if type(node) is ops.Weight else None
                 fresh.is_outlined = isinstance(node, ops.Outlined)
-                self._bind(node, self._constants.setdefault(node, fresh))
+                self._bind(node, self._constants.setdefault(node, fresh), Layouts())
             elif is_step(node):
-                self._outputs[node] = self._run(node, tuple(map(self._passed, node.inputs)))
+                is_nested = isinstance(node, ops.While | ops.Case | ops.Barrier)
+                self._layouts_in[node] = inside = (
+                    self._layouts.inside(node) if is_nested else Layouts()
+                )
+                operands = tuple(self._passed(x, inside) for x in node.inputs)
+                self._outputs[node] = self._run(node, operands)
             elif isinstance(node, Result) and node.op in self._outputs:
-                self._bind(node, self._outputs[node.op][node.index])
-        results = tuple(map(self._passed, region.results))
+                self._bind(node, self._outputs[node.op][node.index], self._layouts_in[node.op])
+        results = tuple(self._passed(x, self._layouts) for x in region.results)
         self._steps += (x for x in self._demands if x.tensor not in self._needed_whole)
         return Block(_needed(self._steps, results), results)
 
-    def _bind(self, value: Value, tensor: Tensor) -> None:
-        self._storage[value] = Storage.row_major([tensor], value.shape)
+    def _bind(self, value: Value, tensor: Tensor, layouts: Layouts) -> None:
+        self._storage[value] = Storage((tensor,), layouts.strides(value.shape))
 
-    def _whole(self, value: Value) -> Tensor:
+    def _whole(self, value: Value, strides: Shape) -> Tensor:
+        """It is copied if it is stored with other strides."""
         if not value.size:
             return Tensor(value.shape, value.dtype)
-        value = beneath_aliases(value)
-        if isinstance(value, _FREE):
-            self._compute(value, Storage.row_major(_new_tensors(value), value.shape), ())
-        if isinstance(value, Result) and value not in self._storage:
-            return self._storage[value.op].tensors[value.index]
-        return self._storage[value].tensors[0]
+        source = beneath_aliases(value)
+        if isinstance(source, _FREE):
+            is_alike = source.shape == value.shape
+            fresh = Storage(
+                _new_tensors(source), strides if is_alike else row_major_strides(source.shape)
+            )
+            self._compute(source, fresh, ())
+        is_of_op = isinstance(source, Result) and source not in self._storage
+        storage = self._storage[source.operands[0] if is_of_op else source]
+        tensor = storage.tensors[cast(Result, source).index if is_of_op else 0]
+        if is_same_layout(source.shape, storage.strides, value.shape, strides):
+            return tensor
+        at = tuple(counter(fresh_name(), n) for n in value.shape)
+        element = load(tensor, storage.offset(unflatten(flatten(at, value.shape), source.shape)))
+        copy = Storage(_new_tensors(value), strides)
+        order = sorted(range(value.rank), key=lambda axis: -strides[axis])
+        stage = Stage(
+            axes_in(at[axis] for axis in order), copy.writes(at, element), location=value.location
+        )
+        self._steps += [Kernel((part,)) for part in normalize(stage)]
+        return copy.tensors[0]
 
-    def _passed(self, value: Value) -> Tensor:
+    def _passed(self, value: Value, layouts: Layouts) -> Tensor:
         """The tensor for a result, or for an operand of a loop, a branch or a call."""
-        tensor = self._whole(value)
+        tensor = self._whole(value, layouts.strides(value.shape))
         while isinstance(value, ops.Reshape):
             value = value.x
         at, bounds = tuple(counter(fresh_name(), n) for n in value.shape), []
@@ -134,12 +168,14 @@ class _BlockBuilder:
 
     def _compute(self, node: Node, storage: Storage, bases: Sequence[Value]) -> None:
         if bases and changes_nothing(node):
-            storage = replace(storage, tensors=tuple(map(self._whole, bases)))
+            storage = replace(
+                storage, tensors=tuple(self._whole(x, storage.strides) for x in bases)
+            )
         elif isinstance(node, ops.Undefined):
             self._steps.append(Allocate(storage.tensors))
         else:
             for tensor, base in zip(storage.tensors, bases):
-                tensor.base = self._whole(base)
+                tensor.base = self._whole(base, storage.strides)
             origins = (
                 tuple(topological([node], self._storage)) if remarks.active_remarks.get() else ()
             )
@@ -168,8 +204,12 @@ class _BlockBuilder:
                 stack.append((self._emitter.element(node, at, level), (node, at)))
         return sent
 
-    def _nested(self, region: Region, arguments: Sequence[Tensor], carries: int = 0) -> Block:
-        builder = _BlockBuilder(self._numerics, self._machine, self._constants)
+    def _nested(
+        self, op: Node, region: Region, arguments: Sequence[Tensor], carries: int = 0
+    ) -> Block:
+        builder = _BlockBuilder(
+            self._numerics, self._machine, self._constants, self._layouts_in[op]
+        )
         return builder.build(region, arguments, range(carries))
 
     def _run(self, op: Node, operands: Tensors) -> Tensors:
@@ -180,10 +220,10 @@ class _BlockBuilder:
             case ops.While():
                 inits, carried = operands[: len(outputs)], _new_tensors(op)
                 given = carried + operands[len(inits) :]
-                test, body = (self._nested(r, given, len(inits)) for r in op.regions)
+                test, body = (self._nested(op, r, given, len(inits)) for r in op.regions)
                 self._steps.append(Loop(inits, carried, outputs, test, body, op))
             case ops.Case():
-                arms = tuple(self._nested(branch, operands[1:]) for branch in op.branches)
+                arms = tuple(self._nested(op, branch, operands[1:]) for branch in op.branches)
                 self._steps.append(Branch(operands[0], arms, outputs))
             case ops.Routine():
                 for output, operand in zip(outputs[: op.updated], operands):

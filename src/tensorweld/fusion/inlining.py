@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 
 from tensorweld.fusion import reductions, updates
+from tensorweld.fusion.carry_layouts import Layouts
 from tensorweld.fusion.costs import recomputation_costs
 from tensorweld.fusion.elements import Element, LoopLevel, Need, concat_spans, length_bound
 from tensorweld.fusion.halos import HaloPad
@@ -154,11 +155,12 @@ class Inliner:
         emitter: ElementalEmitter,
         writable: Collection[Node],
         machine: Machine,
+        layouts: Layouts,
     ) -> None:
         self.storage: dict[Node, Storage] = {}
         """For each stored node that stages compute."""
         self.bases: dict[Node, tuple[Value, ...]] = {}
-        self._emitter, self._machine = emitter, machine
+        self._emitter, self._machine, self._layouts = emitter, machine, layouts
         self._users = users_of(region.nodes)
         self._whole: set[Node] = set(region.results)
         self._wanted: set[Node] = set()
@@ -281,6 +283,8 @@ class Inliner:
     def _store(self, node: Node, demands: Collection[Demand]) -> None:
         tensors = tuple(Tensor(type_.shape, type_.dtype, node.location) for type_ in node.types)
         strides = choose_strides(node, demands, self._channels.get(node), self._in_words.get(node))
+        if self._layouts.transposes(shape := node.types[0].shape) and node not in self._in_words:
+            strides = self._layouts.strides(shape)
         self.storage[node] = Storage(tensors, strides)
         bases = self.bases.get(node, ())
         self._whole.update(bases)

@@ -13,9 +13,9 @@ from tensorweld.ir.opt_bisect import OptKind, should_run
 from tensorweld.ir.types import Shape, row_major_strides
 from tensorweld.ir.walk import topological
 
-_SHORT = frozenset(range(12)) - {8}
+SHORT = frozenset(range(12)) - {8}
 """Extents that fill a vector badly."""
-_LONG = 16
+LONG = 16
 _KEEPS_AXES = (
     ops.Elementwise | ops.Pad | ops.Slice | ops.Concat | ops.ReduceWindow | ops.Prefix | Result
 )
@@ -26,7 +26,7 @@ def channel_axes(nodes: Iterable[Node]) -> dict[Node, int]:
     found: dict[Node, int] = {}
     for node in nodes:
         if isinstance(node, ops.Convolution):
-            if node.shape[node.dims.out[1]] >= _LONG:
+            if node.shape[node.dims.out[1]] >= LONG:
                 found[node] = node.dims.out[1]
         elif isinstance(node, Tiles):
             found[node] = node.rank - 1
@@ -68,9 +68,9 @@ def choose_strides(
         # A contraction can be computed in any order of its axes at the same cost.
         wanted = {_reading_order(order, at, level) for at, level in consumers}
         order = list(wanted.pop() or order) if len(wanted) == 1 else order
-    if consumers and channels is not None and shape[channels] >= _LONG:
+    if consumers and channels is not None and shape[channels] >= LONG:
         order.sort(key=lambda axis: axis == channels)
-    if len(order) > 1 and consumers and shape[order[-1]] in _SHORT and shape[order[-2]] >= _LONG:
+    if len(order) > 1 and consumers and shape[order[-1]] in SHORT and shape[order[-2]] >= LONG:
         # A very short last axis goes outside the one before it, so that vectors are dense.
         terms = (term for at, _ in consumers for axis in order[-2:] for term in at[axis].parts[0])
         if not any(isinstance(x, FloorDiv | Mod | IndexCast) for x in topological(terms)):

@@ -67,6 +67,45 @@ def operand_axes(node: Node, axis: int) -> Axes | None:
                 *((x, None) for x in node.lhs_free),
                 *((None, x) for x in node.rhs_free),
             ][axis]
+        case ops.DynamicSlice() if node.shape[axis] == node.x.shape[axis]:
+            return axis, *[None] * node.rank
+        case ops.DynamicUpdateSlice() if node.shape[axis] == node.update.shape[axis]:
+            return axis, axis, *[None] * node.rank
+        case ops.Gather():
+            return _of_gather(node, axis)
+        case ops.Scatter():
+            return _of_scatter(node, axis)
+        case ops.Sort() if axis != node.axis:
+            return (axis,) * len(node.xs)
+        case ops.TopK() if axis < node.x.rank - 1:
+            return (axis,)
+        case ops.Fft() if axis < node.rank - len(node.lengths):
+            return (axis,)
+        case ops.Repack() if axis < min(node.rank, node.x.rank):
+            return (axis,)
+        case ops.ReduceWindow() if node.window[axis] == ops.WindowAxis(1):
+            return (axis,) * len(node.xs) + (None,) * len(node.inits)
+    return None
+
+
+def _of_gather(op: ops.Gather, axis: int) -> Axes | None:
+    dims = op.dims
+    if axis in dims.window:
+        along = dims.windowed(op.x.rank)[dims.window.index(axis)]
+        return (along, None) if op.sizes[along] == op.x.shape[along] else None
+    lane = dims.lane_axes(op.indices.rank)[axis - sum(x < axis for x in dims.window)]
+    return dict(zip(dims.indices_batch, dims.operand_batch)).get(lane), lane
+
+
+def _of_scatter(op: ops.Scatter, axis: int) -> Axes | None:
+    dims, count = op.dims, len(op.xs)
+    if axis in dims.operand_batch:
+        lane = dims.indices_batch[dims.operand_batch.index(axis)]
+        lanes = [x for x in range(op.updates[0].rank) if x not in dims.window]
+        return *[axis] * count, lane, *[lanes[dims.lane_axes(op.indices.rank).index(lane)]] * count
+    windows = dict(zip(dims.windowed(op.xs[0].rank), dims.window))
+    if axis in windows and axis not in dims.indexed and op.sizes[axis] == op.xs[0].shape[axis]:
+        return *[axis] * count, None, *[windows[axis]] * count
     return None
 
 
@@ -115,4 +154,9 @@ class Strip:
                 return node.replace(x=operands[0], shape=shape)
             case ops.Slice():
                 return node.replace(x=operands[0], limits=self.shape(node.limits, axis))
+            case ops.DynamicSlice():
+                return ops.DynamicSlice(operands[0], tuple(operands[1:]), shape)
+            case ops.Gather():
+                sizes = tuple(map(min, node.sizes, operands[0].shape))
+                return ops.Gather(operands[0], operands[1], node.dims, sizes)
         return node.with_operands(operands)

@@ -62,6 +62,13 @@ def assign_offsets(
     return total
 
 
+def place_private(buffers: Iterable[Buffer]) -> tuple[dict[Buffer, int], int]:
+    """The same for a thread's own copies of some of the arena's buffers."""
+    packed = [x for x in buffers if x.space is MemorySpace.ARENA and x.nbytes]
+    offsets, total = _pack([(x.first, x.last, x.nbytes) for x in packed], ALIGNMENT)
+    return dict(zip(packed, offsets)), total
+
+
 def place_scratch(kernel: Kernel) -> tuple[dict[Tensor, int], int]:
     """The offset of each of a kernel's tiles in a thread's scratch, and that scratch's size."""
     uses: dict[Tensor, list[int]] = {tensor: [] for tensor in kernel.scratch}

@@ -1,7 +1,8 @@
-"""The entry function's polls for signals such as Ctrl-C: on back edges, and between steps."""
+"""Polls for signals such as Ctrl-C: on back edges, and between steps."""
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 
 from tensorweld.backends.cpu import safepoints
@@ -16,14 +17,12 @@ _POINTS_IN_A_TRIP = 64
 _POINTS_IN_A_CALLS_ELEMENT = 64
 
 
-class Poller:
+class Poller(ABC):
     """Loops count their work down in one register, so a trip costs a subtraction and no load."""
 
-    def __init__(self, out: FunctionBuilder, context: Register) -> None:
-        self._out, self._context = out, context
+    def __init__(self, out: FunctionBuilder) -> None:
+        self._out = out
         self._budget = out.alloca("i64")
-        self._poll_state = out.alloca(words := f"[{abi.POLL_STATE_WORDS} x i64]")
-        out.add(f"store {words} zeroinitializer, {self._poll_state}")
         self._refill()
         self._unpolled_work = 0
 
@@ -47,6 +46,40 @@ class Poller:
         if self._unpolled_work > safepoints.LONG:
             self._unpolled_work = 0
             self._poll()
+
+    @abstractmethod
+    def launch(
+        self, function: TaskFunction, arguments: Register, count: Register, is_threaded: bool
+    ) -> None:
+        """Run a cancellable function."""
+
+    @abstractmethod
+    def _poll(self) -> None: ...
+
+    def _refill(self) -> None:
+        self._out.add(f"store i64 {_POINTS_BETWEEN_POLLS}, {self._budget}")
+
+
+class TaskPoller(Poller):
+    """For a task function that has loops of steps."""
+
+    def launch(
+        self, function: TaskFunction, arguments: Register, count: Register, is_threaded: bool
+    ) -> None:
+        token = safepoints.CANCELLATION_TOKEN
+        self._out.add(f"call void {function.name}({arguments}, i64 0, {count}, i64 0, {token})")
+        self._poll()
+
+    def _poll(self) -> None:
+        safepoints.safepoint(self._out, "icmp eq i64 0, 0")
+
+
+class EntryPoller(Poller):
+    def __init__(self, out: FunctionBuilder, context: Register) -> None:
+        super().__init__(out)
+        self._context = context
+        self._poll_state = out.alloca(words := f"[{abi.POLL_STATE_WORDS} x i64]")
+        out.add(f"store {words} zeroinitializer, {self._poll_state}")
 
     def launch(
         self, function: TaskFunction, arguments: Register, count: Register, is_threaded: bool
@@ -75,9 +108,6 @@ class Poller:
         )
         arguments = joined([self._context, self._poll_state])
         _return_unless_zero(self._out, f"call preserve_mostcc i32 {name}({arguments})")
-
-    def _refill(self) -> None:
-        self._out.add(f"store i64 {_POINTS_BETWEEN_POLLS}, {self._budget}")
 
 
 def call_or_return(

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from tensorweld.backends.cpu import tasks
@@ -16,7 +17,7 @@ from tensorweld.backends.cpu.builder import (
     memory_type,
 )
 from tensorweld.backends.cpu.nests import NestEmitter
-from tensorweld.backends.cpu.polling import Poller, call_or_return
+from tensorweld.backends.cpu.polling import EntryPoller, Poller, call_or_return
 from tensorweld.ir import ops
 from tensorweld.ir.external import blas_thread_controls
 from tensorweld.ir.fingerprints import fingerprint
@@ -52,24 +53,30 @@ def _is_large(kernel: Kernel) -> bool:
 
 
 class ProgramEmitter:
+    runs_loops_in_parallel = True
+
     def __init__(self, program: Bufferized, arena_bytes: int, machine: Machine) -> None:
-        self.scratch_bytes = 0
         self.linked: list[Tensor | ops.ForeignFunction] = []
         self.host_functions: list[ops.HostFunction] = []
         self.program, self.arena_bytes, self.machine = program, arena_bytes, machine
         self._out = out = FunctionBuilder(ModuleBuilder(machine))
         self._links = out.load_pointer(_CONTEXT, abi.ContextSlot.LINKED)
         self._tables = ArgumentTables(out, ARENA, _BUFFERS, self._links)
-        self._scratch = self._tables.in_arena(arena_bytes)
         self._pointers = {buffer: self._locate(buffer) for buffer in program.buffers}
-        self._argument_lists: dict[int, Register] = {}
         self._functions: dict[tuple[str, tasks.Nests], tasks.TaskFunction] = {}
         self._drivers: dict[object, Driver] = {}
         kernels = (step for step in program.main.all_steps() if isinstance(step, Kernel))
         self._shared = None if is_bisecting() else SharedStages(filter(_is_large, kernels))
+        self._entry_poller = EntryPoller(out, _CONTEXT)
+        self._start_function(_CONTEXT, self._tables.in_arena(arena_bytes), self._entry_poller)
+
+    def _start_function(self, parameter: Register, scratch: Register, poller: Poller) -> None:
+        out = self._out
+        self._parameter, self._scratch, self._poller = parameter, scratch, poller
+        self.scratch_bytes = 0
+        self._argument_lists: dict[int, Register] = {}
         self._inlines_until = len(out.lines) + _INLINED_OUTSIDE_LOOPS
         self._longest = len(out.lines) + _LONGEST_ENTRY
-        self._poller = Poller(out, _CONTEXT)
         self._sizes = NestEmitter(out, self._pointer)
         """For task counts, so that each is computed once in a block."""
 
@@ -100,11 +107,14 @@ class ProgramEmitter:
             )
         if buffer.space is MemorySpace.CONSTANT:
             return self._link(buffer.tensor) if contents is None else out.table(contents)
-        memory = self._tables.in_arena(buffer.position)
+        memory = self._temporary(buffer)
         if not buffer.is_swapped:
             return memory
         out.add(f"store {memory}, {(cell := out.alloca('ptr'))}")
         return cell
+
+    def _temporary(self, buffer: Buffer) -> Register:
+        return self._tables.in_arena(buffer.position)
 
     def _memory(self, buffer: Buffer) -> Register:
         pointer = self._pointers[buffer]
@@ -145,7 +155,7 @@ class ProgramEmitter:
     def _split_block(self) -> int:
         """LLVM's schedulers are quadratic in a block's length. It cannot remove this branch."""
         out, never, after = self._out, self._out.fresh("b"), self._out.fresh("b")
-        load = f"load volatile ptr, {_CONTEXT}"
+        load = f"load volatile ptr, {self._parameter}"
         is_null = out.binary("icmp eq", out.compute("ptr", 1, load), literal("ptr", "null"))
         out.branch(is_null, never, after, then=never)
         out.compute("ptr", 1, load)
@@ -220,16 +230,37 @@ class ProgramEmitter:
         else:
             self._launch(tasks.copy_function(self._out.module, nbytes), ends, is_threaded=True)
 
-    def _loop(self, loop: Loop) -> None:
-        out = self._out
-        test, body, done = (out.fresh("b") for _ in range(3))
-        outer, self._inlines_until = self._inlines_until, len(out.lines) + _INLINED_LINES
-        out.begin_block(test)
-        self._block(loop.test)
-        out.branch(self._scalar(loop.test.results[0]), body, done, then=body)
+    def _in_parallel(self, loop: Loop) -> bool:
+        from tensorweld.backends.cpu.parallel_loops import TripEmitter, as_parallel, set_counters
+
+        if parallel := as_parallel(loop, self.program):
+            function, nbytes = TripEmitter(self, parallel).task_function()
+            self.scratch_bytes = max(self.scratch_bytes, nbytes)
+            self._launch(function, [*map(self._memory, parallel.shared)], is_threaded=True)
+            last = literal("i64", parallel.trips)
+            set_counters(self._out, [*map(self._memory, parallel.counters)], parallel, last)
+        return parallel is not None
+
+    def _trip(self, loop: Loop) -> None:
         self._poller.count_trip(loop)
         self._block(loop.body)
+
+    @contextmanager
+    def _inlining(self) -> Iterator[None]:
+        outer, self._inlines_until = self._inlines_until, len(self._out.lines) + _INLINED_LINES
+        yield
         self._inlines_until = outer
+
+    def _loop(self, loop: Loop) -> None:
+        if self.runs_loops_in_parallel and self._in_parallel(loop):
+            return
+        out = self._out
+        test, body, done = (out.fresh("b") for _ in range(3))
+        with self._inlining():
+            out.begin_block(test)
+            self._block(loop.test)
+            out.branch(self._scalar(loop.test.results[0]), body, done, then=body)
+            self._trip(loop)
         out.lines += [f"br label %{test}, !llvm.loop {out.use('!0', _ALIGNED_LOOP)}", f"{done}:"]
 
     def _branch(self, branch: Branch) -> None:
@@ -267,7 +298,7 @@ class ProgramEmitter:
         else:
             driver = known
         self.scratch_bytes = max(self.scratch_bytes, driver.scratch_bytes)
-        self._poller.drive(
+        self._entry_poller.drive(
             driver.name, self._pointer_array([self._scratch, *pointers]), driver.work
         )
 

@@ -36,6 +36,7 @@ from tensorweld.ir.types import Array, TensorType, reinterpret
 from tensorweld.legalize import resolve_calls
 from tensorweld.processes import ChildDied, isolated
 from tensorweld.rewrites import optimize_graph
+from tensorweld.runtime.host import host_machine
 from tensorweld.runtime.process import runtime
 
 T = TypeVar("T")
@@ -155,7 +156,8 @@ class Case:
         return self.interpret(graph, seconds)
 
     def legalized(self, seconds: float) -> Arrays:
-        main = pipeline.simplify(self.graph, self.options)
+        cpu = host_machine() if self.target == "cpu" else None
+        main = pipeline.simplify(self.graph, self.options, cpu=cpu)
         results = self.interpret(replace(self.graph, main=main), seconds)
         return _viewed(results, self.graph.main.result_types)
 
