@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from support import native
+from tensorweld.backends.cpu import program as emitter
 from tensorweld.compiler import pipeline
 from tensorweld.compiler.options import Options
 from tensorweld.runtime import llvm
@@ -61,3 +62,45 @@ def test_llvm_starts_on_a_partition_before_the_last_is_emitted():
         assert len(generator.objects_of(lowered)) == len(lowered.partitions) > 1
     assert early[0] is lowered.partitions[0] and "@tensorweld_main" not in early[0]
     assert sys.getswitchinterval() == usual
+
+
+def lowered_and_checked(function, *arguments, **tolerances):
+    program = pipeline.lower(native.graph_of(function, *arguments), Options())
+    for ours, theirs in zip(LoadedProgram(program)(*arguments), function(*arguments), strict=True):
+        np.testing.assert_allclose(ours, theirs, **tolerances)
+    return program.llvm
+
+
+def test_a_long_chain_calls_its_elementary_functions():
+    def chain(x):
+        for _ in range(60):
+            x = jnp.sin(x * 0.9) ** 2.5 + 0.3
+        return (x,)
+
+    code = lowered_and_checked(chain, abs(native.normal(1000)) % 3, atol=1e-5)
+    assert code.count("\n") < 2500  # Each of the 120 would take some 40 lines, in two loops.
+
+
+def test_loops_past_the_entry_functions_room_become_functions(monkeypatch):
+    def loops(x, large):
+        def step(i, carry):
+            small, large = carry
+            return small * 0.5 + scale + i, jnp.roll(large, 1) + small[0]
+
+        scale = x.sum()
+        for _ in range(4):
+            x, large = jax.lax.fori_loop(0, 21, step, (x, large))
+        return x, large
+
+    monkeypatch.setattr(emitter, "_INLINED_OUTSIDE_LOOPS", 0)
+    code = lowered_and_checked(loops, native.normal(3), native.normal(700), rtol=1e-5)
+    assert "llvm.loop" in code and "llvm.loop" not in code.partition("@tensorweld_main")[2]
+
+
+def test_transposes_of_bytes_stay_short():
+    def transposes(c, x):
+        step = lambda c: c.reshape(383, 33).T + c + x  # noqa: E731
+        return step(step(c)), c.T
+
+    x = np.arange(33 * 383).astype(np.uint8).reshape(33, 383)
+    assert lowered_and_checked(transposes, x, x[::-1].copy(), rtol=0).count("\n") < 6000

@@ -248,20 +248,20 @@ def _mined(roots: Sequence[Value], pairs: set[Node], numerics: Numerics) -> Sequ
 def _mined_region(region: Region, numerics: Numerics) -> Region:
     roots = stacked = transform(region.results, as_stack)
     declined: set[Node] = set()
-    while True:
-        users = users_of(topological(roots))
-        large = (x for x in users if has_strips(x) and x.types[0].size >= LARGE)
-        seed = max(
-            (x for x in large if x not in declined), key=lambda x: x.types[0].size, default=None
-        )
-        if seed is None:
-            break
-        for expansion in _EXPANSIONS:
-            pairs, is_closed = _pairs_around(seed, users, seed.types[0].size // expansion)
-            if is_closed and (mined := _mined(roots, pairs, numerics)):
-                roots = tuple(mined)
+    is_changed = True
+    while is_changed:
+        users, is_changed = users_of(topological(roots)), False
+        large = [x for x in users if has_strips(x) and x.types[0].size >= LARGE]
+        for seed in sorted(large, key=lambda x: -x.types[0].size):
+            if seed in declined:
+                continue
+            for expansion in _EXPANSIONS:
+                pairs, is_closed = _pairs_around(seed, users, seed.types[0].size // expansion)
+                if is_closed and (mined := _mined(roots, pairs, numerics)):
+                    roots, is_changed = tuple(mined), True
+                    break
+            if is_changed:
                 break
-        else:
             declined |= pairs
     return region if roots is stacked else Region(region.params, roots)
 

@@ -26,6 +26,7 @@ from tensorweld.schedule.prefetch import panel_prefetches, stream_prefetches
 
 _SHORT_AXIS = 4
 _UNROLLED_COST = 320
+_MOST_TRANSPOSED = 16
 _LONG_CHAIN = 32
 _POINTER_CHASE = 8
 _MOST_CARRIED_BOOLEANS = 32
@@ -83,6 +84,12 @@ def _dependent_loads(stage: Stage) -> int:
     return max(depths.values(), default=0)
 
 
+def _scalarized(stage: Stage, vector: Axis, across: Axis) -> int:
+    """The instructions for each lane, of the accesses that transposing does not make vectors."""
+    strides = ((peeled_stride(x, vector), x.stride(across)) for _, x in stage.accesses)
+    return sum(4 if x is None else abs(x) > _SHORT_AXIS and y != 1 for x, y in strides)
+
+
 def _interleave_count(stage: Stage, axis: Axis, lanes: int) -> int:
     """Several independent registers hide the latency of accumulators and of long chains."""
     cost = total_cost(stage.nodes)
@@ -137,8 +144,9 @@ def plan_stage(stage: Stage, machine: Machine) -> Plan:
                 steps[inner[-2]] = _outer_unroll(stage, rows * steps[vector], inner[-2], machine)
     elif vector and across:
         steps[vector] = min(vector.extent, lanes)
-        room = max(2 * _UNROLLED_COST // (total_cost(stage.nodes) + 1), 4)
-        steps[across] = min(across.extent, lanes, padded(room + 1) // 2)
+        size = total_cost(stage.nodes) + steps[vector] * _scalarized(stage, vector, across) + 1
+        room = max(2 * _UNROLLED_COST // size, 4)
+        steps[across] = min(across.extent, lanes, padded(room + 1) // 2, _MOST_TRANSPOSED)
     elif vector:
         steps[vector] = min(vector.extent, lanes * _interleave_count(stage, vector, lanes))
     _unroll_as_asked(stage, vector, steps)

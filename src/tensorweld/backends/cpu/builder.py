@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from tensorweld.cached import cached_property
@@ -91,6 +91,8 @@ class ModuleBuilder:
         """By name, the line that a user needs: a declaration, a constant or a metadata node."""
         self.tables: dict[str, Array] = {}
         self.microkernels: dict[Microkernel, str] = {}
+        self.maths: dict[Hashable, str] = {}
+        """The functions of the maths library that are out of line."""
         self.on_partition: Callable[[str], None] | None = None
         """Takes each partition as soon as it is full, to compile it while the rest is emitted."""
         self._names: dict[str, str] = {}

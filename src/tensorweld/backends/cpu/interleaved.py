@@ -61,14 +61,10 @@ def _concatenate(out: FunctionBuilder, xs: Sequence[Register]) -> Register:
 def load_group(memory: MemRef, group: InterleaveGroup[Load]) -> list[Register]:
     out, count = memory.out, len(group.members)
     first, stride, width = group.first, group.stride, group.width
-    if count != padded(count) or width != padded(width):
-        if count == stride:
-            run = memory.load(range(first, first + count * width))
-            return [out.extract_lanes(run, range(n, count * width, count)) for n in range(count)]
-        return [
-            memory.load(range(c, c + stride * width, stride)) for c in range(first, first + count)
-        ]
-    starts = range(first, first + stride * width, stride)
+    if count == stride and (count != padded(count) or width != padded(width)):
+        run = memory.load(range(first, first + count * width))
+        return [out.extract_lanes(run, range(n, count * width, count)) for n in range(count)]
+    starts, width = pad_lanes(range(first, first + stride * width, stride)), padded(width)
     if count == stride:
         xs = [memory.load(range(start, start + width)) for start in starts[:: width // count]]
     else:

@@ -15,11 +15,13 @@ from tensorweld.backends.cpu.builder import (
     FunctionBuilder,
     Register,
     constant_vector,
+    element_type,
     from_bits,
     joined,
     literal,
     memory_type,
     pad_lanes,
+    vector_type,
 )
 from tensorweld.backends.cpu.interleaved import find_interleave_groups, load_group, store_group
 from tensorweld.backends.cpu.masks import select_by_registers, splits_masks
@@ -45,17 +47,20 @@ from tensorweld.ir.loops import (
     Store,
     Subvector,
     Tasks,
+    lanes,
     padded,
     width_of,
 )
 from tensorweld.ir.machine import LARGEST_LOCAL
 from tensorweld.ir.node import Node, Value
-from tensorweld.ir.scalars import Load, Tensor, first_load
+from tensorweld.ir.scalars import Load, Tensor, Variable, first_load
 from tensorweld.ir.types import I8, I16, I32, I64, U8, U16, U32, U64
 from tensorweld.ir.walk import on_demand, topological
 from tensorweld.memory.buffers import SMALL
 
 _FEW_TRIPS, _MANY_TRIPS = 8, 1024
+_WORTH_A_CALL, _EXPANDED, _EXPANDED_IF_COLD = 12, 1000, 100
+"""In instructions: of one elementary function, and of all those in a loop's body."""
 _LARGEST_OWN_SLOT = 4096
 
 
@@ -90,6 +95,10 @@ def _as_one_load(node: Node) -> Load | None:
 class NestEmitter:
     def __init__(self, out: FunctionBuilder, pointer: Callable[[Tensor], Register]) -> None:
         self._out, self._outer_pointer = out, pointer
+        self.is_cold = False
+        """Whether the code runs once in a call of the program."""
+        self._called: set[Node] = set()
+        """Elementary functions that are not expanded in line."""
         self._is_slot_taken = False
         self._levels, self._bounded_depth = [_Level(out.lines, 0)], 0
         self._values: dict[Any, tuple[Register, int]] = {}
@@ -288,6 +297,8 @@ class NestEmitter:
     def _needs(self, node: Node) -> Sequence[Any]:
         if load := _as_one_load(node):
             return [split_offset(load.offset)[0]]
+        if node in self._called:
+            return node.operands
         if isinstance(node, ops.Elementwise) and not self._is_word_dot(node):
             expansion = maths.expand(node, self._out.module.machine.converts_halves)
             return node.operands if expansion is node else [expansion]
@@ -330,6 +341,8 @@ class NestEmitter:
         assert isinstance(node, ops.Elementwise), f"{node} is not defined here"
         if isinstance(node, ops.Word) and (load := _as_one_load(node)):
             return self._load_words(node, load)
+        if node in self._called:
+            return self._call_maths(node, width)
         if self._is_word_dot(node):
             return emit_word_dot(out, node, [self._operand(x, width) for x in node.inputs])
         if not maths.is_primitive(node, out.module.machine.converts_halves):
@@ -343,6 +356,33 @@ class NestEmitter:
             xs = [out.int_cast(x, "i64") if isinstance(n, Index) else x for n, x in zip(needs, xs)]
         return emit_primitive(out, node, xs)
 
+    def _choose_calls(self, nodes: Sequence[Node]) -> None:
+        """So many expansions would overflow the processor's cache of decoded instructions."""
+        costs = {x: maths.cost(x) for x in nodes if isinstance(x, ops.Function)}
+        long = [x for x, cost in costs.items() if cost >= _WORTH_A_CALL]
+        if sum(map(costs.__getitem__, long)) > (_EXPANDED_IF_COLD if self.is_cold else _EXPANDED):
+            self._called.update(long)
+
+    def _call_maths(self, node: ops.Elementwise, width: int) -> Register:
+        """Constant operands stay in the routine, as they may choose its formula."""
+        out, module = self._out, self._out.module
+        given = dict.fromkeys(x for x in node.inputs if not isinstance(x, ops.Splat))
+        params = {x: Variable(at, x.dtype, (lanes(width),)) for at, x in enumerate(given)}
+        routine = node.with_operands(params.get(x, x) for x in node.inputs)
+        xs = [self._operand(x, width) for x in given]
+        if routine not in module.maths:
+            inner = NestEmitter(own := FunctionBuilder(module), self._outer_pointer)
+            registers = [x._replace(name=own.fresh()) for x in xs]
+            for param, register in zip(params.values(), registers):
+                inner._define(param, register)
+            own.add(f"ret {(result := inner._operand(routine, width))}")
+            attributes = f"noinline nounwind {WIDE_VECTORS}"
+            module.maths[routine] = own.define(result.type, registers, attributes)
+        out.extra_work += maths.cost(node)
+        element = element_type(node.dtype)
+        call = f"call {vector_type(element, width)} {out.use(module.maths[routine])}({joined(xs)})"
+        return out.compute(element, width, call)
+
     def _index(self, node: Index, needs: Sequence[Any], width: int) -> Register:
         out, element = self._out, _index_type(node, width)
         if not needs:
@@ -353,8 +393,9 @@ class NestEmitter:
             return constant_vector(element, pad_lanes(numbers))
         if isinstance(node, Affine):
             *rest, last = (out.int_cast(self._operand(x, width), element) for x in needs)
-            scaled = out.binary("mul", last, node.parts[0][needs[-1]])
-            return out.binary("add", scaled, rest[0] if rest else node.offset)
+            factor, addend = node.parts[0][needs[-1]], rest[0] if rest else node.offset
+            scaled = last if factor == 1 else out.binary("mul", last, factor)
+            return out.binary("add", scaled, addend) if addend else scaled
         if isinstance(node, Product):
             return out.binary(
                 "mul", *(out.int_cast(self._operand(x, width), element) for x in needs)
@@ -395,7 +436,7 @@ class NestEmitter:
             self._memory(element.tensor, shared).store(offsets, x)
 
     def _load_groups(self, roots: Sequence[Value]) -> None:
-        nodes = topological(roots, self._values)
+        self._choose_calls(nodes := topological(roots, self._values))
         if words := [node for node in nodes if _as_one_load(node)]:
             nodes = topological(roots, {*self._values, *words})
         loads = [node for node in nodes if isinstance(node, Load)]

@@ -7,7 +7,7 @@ updates in place, of which each trip writes its own blocks.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tensorweld.analysis.dependence import accesses, may_depend
@@ -17,11 +17,12 @@ from tensorweld.backends.cpu import safepoints, tasks
 from tensorweld.backends.cpu.builder import FunctionBuilder, Register, memory_type
 from tensorweld.backends.cpu.polling import TaskPoller
 from tensorweld.backends.cpu.program import ProgramEmitter
+from tensorweld.backends.cpu.touches import touched_by
 from tensorweld.ir import ops
-from tensorweld.ir.steps import Call, Kernel, Loop, Step
+from tensorweld.ir.steps import Call, Kernel, Loop
 from tensorweld.memory.arena import place_private
 from tensorweld.memory.bufferize import Bufferized
-from tensorweld.memory.buffers import Buffer, Copy, MemorySpace, Swap
+from tensorweld.memory.buffers import Buffer, MemorySpace
 from tensorweld.rewrites.costs import work
 
 _LEAST_WORK = 1 << 16
@@ -45,21 +46,6 @@ def _is_written_apart(op: ops.While, index: int, trips: int) -> bool:
     return bool(found and not found.reads) and not any(may_depend(x, y, trips) for x, y in pairs)
 
 
-def _buffers(step: Step, program: Bufferized) -> Iterator[tuple[Buffer, bool]]:
-    """Those that a step uses itself, and whether it writes each."""
-    if isinstance(step, Copy):
-        yield from ((step.source, False), (step.destination, True))
-    elif isinstance(step, Swap):
-        yield from ((x, True) for x in step.sources)
-    elif isinstance(step, Loop):
-        yield program.buffer_of[step.test.results[0]], False
-    elif step.blocks:
-        yield program.buffer_of[step.uses[0]], False
-    else:
-        yield from ((program.buffer_of[x], False) for x in step.uses)
-        yield from ((program.buffer_of[x], True) for x in step.writes)
-
-
 def as_parallel(loop: Loop, program: Bufferized) -> ParallelLoop | None:
     if not (op := loop.op) or (trips := (info := loop_info(op)).trip_count or 0) < 2:
         return None
@@ -74,7 +60,7 @@ def as_parallel(loop: Loop, program: Bufferized) -> ParallelLoop | None:
             return None
         if isinstance(step, Kernel) and step.is_threaded and trips < _TRIPS_FOR_ALL_THREADS:
             return None
-        own = list(_buffers(step, program))
+        own = list(touched_by(step, program))
         if not outputs.isdisjoint(x for x, _ in own):
             updated = (x for x in step.writes if program.buffer_of[x] in outputs)
             if not isinstance(step, Kernel) or not all(x.base for x in updated):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from tensorweld.backends.cpu import safepoints
 from tensorweld.backends.cpu.builder import FunctionBuilder, Register, joined, literal
@@ -90,8 +90,11 @@ class EntryPoller(Poller):
 
     def drive(self, name: str, arguments: Register, work: int) -> None:
         """Call a routine's driver, which starts its own jobs."""
-        passed = joined([self._context, self._poll_state, arguments])
-        _return_unless_zero(self._out, f"call i32 {self._out.use(name)}({passed})")
+        self.call(name, [self._context, self._poll_state, arguments], work)
+
+    def call(self, name: str, arguments: Sequence[Register], work: int) -> None:
+        """Of a function that returns a status, and may do this much work after its last poll."""
+        _return_unless_zero(self._out, f"call i32 {self._out.use(name)}({joined(arguments)})")
         self.count_work(work)
 
     def _poll(self) -> None:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+import copy
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from tensorweld.backends.cpu import tasks
+from tensorweld.backends.cpu import safepoints, tasks
 from tensorweld.backends.cpu.argument_tables import ArgumentTables
 from tensorweld.backends.cpu.builder import (
     WIDE_VECTORS,
@@ -18,6 +19,7 @@ from tensorweld.backends.cpu.builder import (
 )
 from tensorweld.backends.cpu.nests import NestEmitter
 from tensorweld.backends.cpu.polling import EntryPoller, Poller, call_or_return
+from tensorweld.backends.cpu.touches import count_touches
 from tensorweld.ir import ops
 from tensorweld.ir.external import blas_thread_controls
 from tensorweld.ir.fingerprints import fingerprint
@@ -56,24 +58,30 @@ class ProgramEmitter:
     runs_loops_in_parallel = True
 
     def __init__(self, program: Bufferized, arena_bytes: int, machine: Machine) -> None:
-        self.linked: list[Tensor | ops.ForeignFunction] = []
+        self.linked: dict[Tensor | ops.ForeignFunction, int] = {}
+        """Each with its position."""
         self.host_functions: list[ops.HostFunction] = []
         self.program, self.arena_bytes, self.machine = program, arena_bytes, machine
-        self._out = out = FunctionBuilder(ModuleBuilder(machine))
-        self._links = out.load_pointer(_CONTEXT, abi.ContextSlot.LINKED)
-        self._tables = ArgumentTables(out, ARENA, _BUFFERS, self._links)
-        self._pointers = {buffer: self._locate(buffer) for buffer in program.buffers}
         self._functions: dict[tuple[str, tasks.Nests], tasks.TaskFunction] = {}
         self._drivers: dict[object, Driver] = {}
         kernels = (step for step in program.main.all_steps() if isinstance(step, Kernel))
         self._shared = None if is_bisecting() else SharedStages(filter(_is_large, kernels))
+        self._touches = count_touches(program.main.steps, program)
+        self._start_with_context(ModuleBuilder(machine), program.buffers)
+
+    def _start_with_context(self, module: ModuleBuilder, buffers: Iterable[Buffer]) -> None:
+        """Of a function that has the entry point's parameters."""
+        self._out = out = FunctionBuilder(module)
+        self._links = out.load_pointer(_CONTEXT, abi.ContextSlot.LINKED)
+        self._tables = ArgumentTables(out, ARENA, _BUFFERS, self._links)
+        self._pointers = {buffer: self._locate(buffer) for buffer in buffers}
         self._entry_poller = EntryPoller(out, _CONTEXT)
-        self._start_function(_CONTEXT, self._tables.in_arena(arena_bytes), self._entry_poller)
+        self._start_function(_CONTEXT, self._tables.in_arena(self.arena_bytes), self._entry_poller)
 
     def _start_function(self, parameter: Register, scratch: Register, poller: Poller) -> None:
         out = self._out
         self._parameter, self._scratch, self._poller = parameter, scratch, poller
-        self.scratch_bytes = 0
+        self.scratch_bytes, self._is_in_loop = 0, False
         self._argument_lists: dict[int, Register] = {}
         self._inlines_until = len(out.lines) + _INLINED_OUTSIDE_LOOPS
         self._longest = len(out.lines) + _LONGEST_ENTRY
@@ -90,8 +98,7 @@ class ProgramEmitter:
         return out.module
 
     def _link(self, thing: Tensor | ops.ForeignFunction) -> Register:
-        self.linked.append(thing)
-        return self._tables.loaded(self._links, len(self.linked) - 1)
+        return self._tables.loaded(self._links, self.linked.setdefault(thing, len(self.linked)))
 
     def _locate(self, buffer: Buffer) -> Register:
         """The buffer's memory or, if that changes, a cell that points to it."""
@@ -138,7 +145,8 @@ class ProgramEmitter:
             if isinstance(step, Kernel):
                 self._kernel(step)
             elif isinstance(step, Loop):
-                self._loop(step)
+                is_plain = type(self) is ProgramEmitter  # The others keep state in registers.
+                (self._outline if is_plain and not self._has_room else self._loop)(step)
             elif isinstance(step, Branch):
                 self._branch(step)
             elif isinstance(step, Call):
@@ -163,11 +171,16 @@ class ProgramEmitter:
         self._argument_lists.clear()  # instcombine is quadratic in the uses of one stack slot
         return len(out.lines)
 
+    @property
+    def _has_room(self) -> bool:
+        return len(self._out.lines) < min(self._inlines_until, self._longest)
+
     def _kernel(self, kernel: Kernel) -> None:
         nests = self._nests(kernel)
-        if len(self._out.lines) < min(self._inlines_until, self._longest) and not _is_large(kernel):
-            code = to_tasks(kernel, self.machine)
-            nests(self._out, self._pointer).run_tasks(code, literal("i64", 0), literal("i64", 1))
+        if self._has_room and not _is_large(kernel):
+            emitter, code = nests(self._out, self._pointer), to_tasks(kernel, self.machine)
+            emitter.is_cold = not self._is_in_loop
+            emitter.run_tasks(code, literal("i64", 0), literal("i64", 1))
             return
         key, tensors, _ = fingerprint(kernel)
         buffers = [tensor for tensor in tensors if tensor not in kernel.scratch]
@@ -220,10 +233,10 @@ class ProgramEmitter:
             out.add(f"call void {function.name}({arguments}, i64 0, {count}, i64 0)")
         self._poller.count_work(function.work)
 
-    def _copy(self, copy: Copy) -> None:
+    def _copy(self, step: Copy) -> None:
         nbytes, ends = (
-            copy.source.nbytes,
-            [self._memory(copy.destination), self._memory(copy.source)],
+            step.source.nbytes,
+            [self._memory(step.destination), self._memory(step.source)],
         )
         if nbytes < 2 * tasks.COPIED_BY_A_TASK:
             tasks.emit_copy(self._out, ends[0], ends[1], literal("i64", nbytes))
@@ -247,9 +260,10 @@ class ProgramEmitter:
 
     @contextmanager
     def _inlining(self) -> Iterator[None]:
-        outer, self._inlines_until = self._inlines_until, len(self._out.lines) + _INLINED_LINES
+        outer = self._inlines_until, self._is_in_loop
+        self._inlines_until, self._is_in_loop = len(self._out.lines) + _INLINED_LINES, True
         yield
-        self._inlines_until = outer
+        self._inlines_until, self._is_in_loop = outer
 
     def _loop(self, loop: Loop) -> None:
         if self.runs_loops_in_parallel and self._in_parallel(loop):
@@ -262,6 +276,27 @@ class ProgramEmitter:
             out.branch(self._scalar(loop.test.results[0]), body, done, then=body)
             self._trip(loop)
         out.lines += [f"br label %{test}, !llvm.loop {out.use('!0', _ALIGNED_LOOP)}", f"{done}:"]
+
+    def _outline(self, loop: Loop) -> None:
+        """As a function of its own, which works on copies of what is on its caller's stack."""
+        touches, inner = count_touches([loop], self.program), copy.copy(self)
+        inner._start_with_context(self._out.module, (x for x in touches if not x.is_swapped))
+        out, given = inner._out, Register("ptr", 1, "%given")
+        on_stack = (x for x in touches if x.space is MemorySpace.STACK and x.nbytes)
+        copied = [x for x in on_stack if touches[x] < self._touches[x]]
+        passed = copied + [x for x in touches if x.is_swapped]
+        theirs = {buffer: out.load_pointer(given, at) for at, buffer in enumerate(passed)}
+        inner._pointers = theirs | inner._pointers
+        for x in copied:
+            tasks.emit_copy(out, inner._pointers[x], theirs[x], literal("i64", x.nbytes))
+        inner._loop(loop)
+        for x in copied:
+            tasks.emit_copy(out, theirs[x], inner._pointers[x], literal("i64", x.nbytes))
+        out.add("ret i32 0")
+        self.scratch_bytes = max(self.scratch_bytes, inner.scratch_bytes)
+        name = out.define("i32", [_CONTEXT, _BUFFERS, ARENA, given], f"noinline {WIDE_VECTORS}")
+        pointers = self._pointer_array([self._pointers[buffer] for buffer in passed])
+        self._entry_poller.call(name, [_CONTEXT, _BUFFERS, ARENA, pointers], safepoints.LONG // 16)
 
     def _branch(self, branch: Branch) -> None:
         out = self._out

@@ -21,10 +21,13 @@ from tensorweld.ir.region import Region
 
 def emit_slow_path(out: FunctionBuilder, node: ops.SlowPath, xs: Sequence[Register]) -> Register:
     condition, usual = xs[:2]
-    if usual.width == 1:
-        callee, arguments = _scalar_function(out.module, node.slow), xs[2:]
-    else:
-        callee, arguments = _lane_by_lane(out.module, node.slow, xs), xs
+    module, is_scalar = out.module, usual.width == 1
+    if not (callee := module.maths.get(key := (node.slow, *(x.type for x in xs)))):
+        if is_scalar:
+            callee = module.maths[key] = _scalar_function(module, node.slow)
+        else:
+            callee = module.maths[key] = _lane_by_lane(module, node.slow, xs)
+    arguments = xs[2:] if is_scalar else xs
     call = f"call {usual.type} {out.use(callee)}({joined(arguments)})"
     return out.if_any_lane(condition, usual, lambda: out.compute(usual.element, usual.width, call))
 
