@@ -25,7 +25,7 @@ import numpy as np
 
 import recording
 import tensorweld as tw
-from sweep_functions import DENSE, FUNCTIONS, operand
+from sweep_functions import DENSE, FUNCTIONS, SINGLE_PRECISION, operand
 
 TRANSFORMATIONS = "plain", "grad", "vmap", "scan"
 TYPES = {"f32": jnp.float32, "f64": jnp.float64, "bf16": jnp.bfloat16, "f16": jnp.float16}
@@ -45,7 +45,7 @@ def is_float(x: Any) -> bool:
 def gradient(function: Callable[..., Any]) -> Callable[..., Any]:
     def loss(*args: Any) -> Any:
         results = filter(is_float, jax.tree.leaves(function(*args)))
-        return sum((x * x.conj()).real.astype(jnp.result_type(float)).sum() for x in results)
+        return sum(((x + 1) * x.conj()).real.astype(jnp.result_type(float)).sum() for x in results)
 
     def call(*args: Any) -> Any:
         floats = [at for at, x in enumerate(args) if is_float(x)]
@@ -113,7 +113,8 @@ def is_right(case: str, function: Any, args: list[Any], got: Any, peer: Any) -> 
 
     XLA is then told to round 16-bit floats after each op, as the specification does.
     """
-    tolerance = TOLERANCES[case.rpartition("/")[2]]
+    name, _, element = case.split("/")
+    tolerance = max(TOLERANCES[element], TOLERANCES["f32"] * (name in SINGLE_PRECISION))
     if error(got, peer) <= tolerance:
         return True
     peer = jax.jit(function, compiler_options={"xla_allow_excess_precision": False})(*args)

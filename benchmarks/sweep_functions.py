@@ -13,6 +13,8 @@ from jax.experimental import sparse
 FUNCTIONS: dict[str, Callable[..., Any]] = {}
 DENSE: set[str] = set()
 """Those whose time is in products, convolutions or factorizations."""
+SINGLE_PRECISION = {"nn.dot_product_attention"}
+"""JAX computes a part of these in f32, whatever the operands."""
 
 
 def operand(name: str, n: int, rng: np.random.Generator) -> np.ndarray:
@@ -181,7 +183,8 @@ add("lax erf erfc logistic cummin cumsum", lambda f, v: f(v))
 add("lax cumlogsumexp cummax:reverse", lambda f, v: f(v, reverse=f is lax.cummax))
 add("lax rsqrt lgamma digamma bessel_i0e bessel_i1e", lambda f, g: f(g))
 add("lax clz population_count", lambda f, i: f(i))
-add("lax top_k approx_max_k", lambda f, m: f(m, 8))
+add("lax top_k", lambda f, m: f(m, 8))
+add("lax approx_max_k", lambda f, m: f(m, 8)[0])  # the order of ties is unspecified
 add("lax top_k:long", lambda f, v: f(v, 100))
 add("lax sort_key_val", lambda f, v, w: f(v, w))
 add("lax reduce_precision", lambda f, v: f(v, 5, 7))

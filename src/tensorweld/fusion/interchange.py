@@ -68,7 +68,7 @@ def _interchanged(loop: While, is_inner: bool) -> Sequence[Value] | None:
         return None  # such as the stages of a Runge-Kutta step, which are few
     if (trips is not None and trips < _FEWEST_TRIPS) or _has_effects(loop):
         return None
-    if (whole := work(loop)) < _LEAST_WORK:
+    if (whole := work(loop, in_place=True)) < _LEAST_WORK:
         return None
     for extent, _ in extents.most_common(2):
         lanes = Lanes(extent)
@@ -96,7 +96,7 @@ def _rows(loop: While, lanes: Lanes, whole: int) -> int | None:
         rows *= 2
     while 2 * rows <= extent and sum(x.type.nbytes for x in cut) * rows <= _LARGEST_STRIP * extent:
         inner = _one_strip(loop, lanes, Strip(parameters([scalar_type(I32)])[0], rows), None)
-        if work(inner) * -(-extent // rows) <= _MOST_REPEATED * whole:
+        if work(inner, in_place=True) * -(-extent // rows) <= _MOST_REPEATED * whole:
             near = sorted(range(rows, min(2 * rows, extent // 2 + 1)), key=lambda n: n % 8 > 0)
             return next((n for n in near if extent % n == 0 and (n % 4 == 0 or n > 64)), rows)
         rows *= 2

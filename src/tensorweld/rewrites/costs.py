@@ -63,12 +63,15 @@ def leads_to_work(x: Node, depth: int = 4) -> bool:
     return depth > 0 and any(leads_to_work(y, depth - 1) for y in x.inputs[:4] if y.rank)
 
 
-def work(*nodes: Node) -> int:
-    """Roughly how many operations as cheap as an addition these nodes take."""
-    return sum(map(_work, nodes))
+def work(*nodes: Node, in_place: bool = False) -> int:
+    """Roughly how many operations as cheap as an addition these nodes take.
+
+    `in_place` assumes that no update has to copy its operand.
+    """
+    return sum(_work(node, in_place) for node in nodes)
 
 
-def _work(node: Node) -> int:
+def _work(node: Node, in_place: bool = False) -> int:
     if isinstance(node, ops.Elementwise):
         return node.size * _EXPENSIVE_WORK if isinstance(node, Expensive) else node.size
     if isinstance(node, _Free):
@@ -77,9 +80,13 @@ def _work(node: Node) -> int:
     match node:
         case ops.While():
             most = loop_info(node).max_trip_count
-            return (_ASSUMED_TRIP_COUNT if most is None else most) * work(*node.body.nodes)
+            return (_ASSUMED_TRIP_COUNT if most is None else most) * work(
+                *node.body.nodes, in_place=in_place
+            )
         case ops.Case():
-            return max(work(*branch.nodes) for branch in node.branches)
+            return max(work(*branch.nodes, in_place=in_place) for branch in node.branches)
+        case ops.DynamicUpdateSlice(_, update) | ops.Scatter(updates=(update, *_)) if in_place:
+            return update.size
         case ops.Dot():
             return size * math.prod(node.lhs.shape[axis] for axis in node.dims.lhs_contracting)
         case ops.QuantizedDot():

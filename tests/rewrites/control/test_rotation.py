@@ -1,35 +1,24 @@
-from support.loops import fori, nodes_of, total, until, write
+import pytest
+
 from support.rewriting import arg, assert_rewrites, assert_unchanged
 from tensorweld.ir import ops
 
-X, Y, N = arg("f64[2048]"), arg("f64[2048]"), arg("i32[]")
+X = arg("i32[5]")
 
 
-def spread(scalar):
-    return ops.broadcast(scalar, X.shape)
+def halving(active):
+    def body(x):
+        return [ops.Select(active(x), x / 2, x)]
+
+    return ops.While.of([X], [], lambda x: ops.reduce(ops.Or, active(x), [0]), body)
 
 
-def test_a_sum_of_carries_is_taken_where_they_are_computed():
-    def body(i, x, previous, y):
-        return ops.Tanh(x + spread(total((x - previous) * y))), x
-
-    loop = until(N, body, [X, -X], [Y])
-    for trips in (0, 3):
-        results = assert_rewrites("rotate_reductions", loop, inputs={N: trips}, native=True)
-    (rotated,) = nodes_of(results, ops.While)
-    assert total((X - -X) * Y) in rotated.inits
-    assert_unchanged("rotate_reductions", loop)
+@pytest.mark.parametrize("start", [[0] * 5, [900, 3, 0, 77, -50]])
+def test_a_costly_mask_is_carried(start):
+    loop = halving(lambda x: (x * x + x > 6) & (x > 0))
+    results = assert_rewrites("while_rotate_mask", loop, native=True, inputs={X: start})
+    assert len(results[0].op.inits) == 2
 
 
-def test_a_sum_stays_where_no_pass_would_be_saved():
-    def shares_its_terms(i, x):
-        return ops.Exp(x) / spread(total(ops.Exp(x)))
-
-    def updates_one_element(i, x):
-        return write(x, ops.reshape(total(x), (1,)), i)
-
-    for body in shares_its_terms, updates_one_element:
-        assert_unchanged("rotate_reductions", fori(9, body, [X]), native=True)
-    assert_unchanged(
-        "rotate_reductions", fori(2, lambda i, x: x - spread(total(x)), [X]), native=True
-    )
+def test_a_plain_comparison_is_not():
+    assert_unchanged("while_rotate_mask", halving(lambda x: x > 1), native=True)

@@ -15,7 +15,7 @@ from tensorweld.analysis.loops import loop_info
 from tensorweld.analysis.scalar_evolution import AddRec
 from tensorweld.backends.cpu import safepoints, tasks
 from tensorweld.backends.cpu.builder import FunctionBuilder, Register, memory_type
-from tensorweld.backends.cpu.polling import TaskPoller
+from tensorweld.backends.cpu.polling import TaskPoller, points_of
 from tensorweld.backends.cpu.program import ProgramEmitter
 from tensorweld.backends.cpu.touches import touched_by
 from tensorweld.ir import ops
@@ -27,7 +27,8 @@ from tensorweld.rewrites.costs import work
 
 _LEAST_WORK = 1 << 16
 _TRIPS_FOR_ALL_THREADS = 32
-"""With fewer, a kernel that has tasks of its own keeps more threads busy."""
+_LARGE_KERNEL = 1 << 18
+"""Points. Its own tasks keep more threads busy than fewer trips would."""
 _MOST_PRIVATE_BYTES = 48 << 20
 
 
@@ -52,13 +53,20 @@ def as_parallel(loop: Loop, program: Bufferized) -> ParallelLoop | None:
     carried = [program.buffer_of[x] for x in loop.carried]
     counters = {carried[at]: x for at, x in info.inductions.items() if not op.inits[at].rank}
     stacked = {at: x for at, x in enumerate(carried) if x not in counters}
-    if not all(_is_written_apart(op, at, trips) for at in stacked) or work(op) < _LEAST_WORK:
+    if (
+        not all(_is_written_apart(op, at, trips) for at in stacked)
+        or work(op, in_place=True) < _LEAST_WORK
+    ):
         return None
     outputs, touched, written = set(stacked.values()), dict[Buffer, None](), set(counters)
     for step in loop.body.all_steps():
         if isinstance(step, Call) and not isinstance(step.op, ops.SortKeys | ops.FftColumns):
             return None
-        if isinstance(step, Kernel) and step.is_threaded and trips < _TRIPS_FOR_ALL_THREADS:
+        if (
+            isinstance(step, Kernel)
+            and points_of(step) >= _LARGE_KERNEL
+            and trips < _TRIPS_FOR_ALL_THREADS
+        ):
             return None
         own = list(touched_by(step, program))
         if not outputs.isdisjoint(x for x, _ in own):
