@@ -55,7 +55,9 @@ def _least_reduced(stage: Stage, axis: Axis, machine: Machine) -> int:
     return math.ceil(machine.thresholds.partial_length / others) if axis in stage.reduce_axes else 1
 
 
-def _granularity(stage: Stage, plan: Plan, axis: Axis, machine: Machine) -> tuple[int, int]:
+def _granularity(
+    stage: Stage, plan: Plan, axis: Axis, fused: Sequence[Axis], machine: Machine
+) -> tuple[int, int]:
     """What a tile's extent should be a multiple of, and the least that is efficient."""
     step = plan.steps.get(axis, 1)
     if axis in stage.reduce_axes:
@@ -74,7 +76,9 @@ def _granularity(stage: Stage, plan: Plan, axis: Axis, machine: Machine) -> tupl
         )
         if axis not in rows:
             return 1, 1
-        inside = rows[rows.index(axis) + 1 :]
+        inside = [*rows[rows.index(axis) + 1 :]]
+        if plan.contraction.depth:  # a microkernel also takes rows from the untiled axes outside
+            inside += (x for x in rows[: rows.index(axis)] if x not in fused)
         inner_rows = max(math.prod(stage.count(x).lo for x in inside), 1)
         if any(x in stage.dynamic_axes for x in inside):  # they may be very few
             return 1, -(-_FEWEST_ROWS // max(inner_rows, 2))
@@ -207,7 +211,9 @@ def _choose_tile(kernel: Kernel, machine: Machine) -> Tiling:
         if share < 1:  # the least counts should keep the threads busy too
             fewest = math.prod(max(kernel.count(at).lo / n, 1) for at, n in enumerate(tile))
             count = max(count, min(_FEWEST_TASKS / fewest, most_tasks * share / made))
-        granules = (_granularity(stages[n], plans[n], axes[n], machine) for n in main)
+        granules = (
+            _granularity(stages[n], plans[n], axes[n], kernel.axes_of(n), machine) for n in main
+        )
         multiples, leasts = zip(*granules)
         reduced = (_least_reduced(*pair, machine) for pair in zip(kernel.stages, axes))
         least = max(*leasts, *reduced)
