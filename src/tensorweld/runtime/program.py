@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import dataclasses
+import itertools
 import weakref
 from collections.abc import Callable, Container, Sequence
 from functools import partial
@@ -28,6 +29,8 @@ from tensorweld.runtime.recycling import (
     recycled_empty,
 )
 
+_FEW_ALIASES = 4
+"""Up to this many, testing all pairs costs less than sorting the addresses."""
 _FREED_FROM_BYTES = 1 << 20
 """A program whose arena is at least this large gives the memory back when it is dropped."""
 
@@ -128,14 +131,20 @@ class LoadedProgram:
 
     def _donate(self, arguments: list[Array], results: list[Array]) -> tuple[Array, ...]:
         """Put donated arguments among the results, or copies where writing would do harm."""
+        is_apart = len(self._aliases) > _FEW_ALIASES and _are_disjoint(arguments)
         for result, param in sorted(self._aliases):
             array = arguments[param]
-            others = arguments[:param] + arguments[param + 1 :]
+            others = () if is_apart else arguments[:param] + arguments[param + 1 :]
             if not array.flags.writeable or any(np.may_share_memory(array, x) for x in others):
                 array = arguments[param] = array.copy()
             type_ = self.result_types[result]
             results.insert(result, np.ndarray(type_.shape, type_.dtype.numpy, array.reshape(-1)))
         return tuple(arguments)
+
+
+def _are_disjoint(arrays: Sequence[Array]) -> bool:
+    spans = sorted((x.ctypes.data, x.nbytes) for x in arrays if x.size)
+    return all(start + size <= later for (start, size), (later, _) in itertools.pairwise(spans))
 
 
 def _allocator(type_: TensorType, is_padded: bool) -> Callable[[], Array]:
