@@ -73,6 +73,16 @@ def _compare(name, found, wanted, is_random):
     )
 
 
+def _is_traced(run, function, dynamic):
+    """Whether PyTorch's own reference back end runs it."""
+    torch._dynamo.reset()
+    try:
+        run(torch.compile(function, backend="aot_eager", fullgraph=True, dynamic=dynamic))
+    except Exception:
+        return False
+    return True
+
+
 def check(op, count, dtype=torch.float32, gradients=False, dynamic=False, **options):
     """The outcome, and its cause: right, wrong, refused, crashed, or untraced by PyTorch itself."""
     samples = _samples(op, dtype, count, gradients and op.supports_autograd)
@@ -115,9 +125,7 @@ def check(op, count, dtype=torch.float32, gradients=False, dynamic=False, **opti
             frames = traceback.extract_tb(cause.__traceback__)
             if isinstance(cause, tw.UnsupportedError):
                 return "refused", str(cause)
-            is_ours = any(
-                "/tensorweld/" in x.filename and "backend.py" not in x.filename for x in frames
-            )
+            is_ours = _is_traced(run, run_all, dynamic)
             place = " < ".join(f"{x.name}:{x.lineno}" for x in frames[:-4:-1])
             return "crashed" if is_ours else "untraced", f"{cause!r:.300} in {place}"
     try:

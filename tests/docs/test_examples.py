@@ -24,6 +24,8 @@ def test_a_page(page, tmp_path):
         need_opencl()
     if "tensorweld compile " in "".join(x.code for x in manual.examples(page.read_text("utf-8"))):
         need_program("cc", "gcc")
+    if "import torch" in "".join(x.code for x in manual.examples(page.read_text("utf-8"))):
+        pytest.importorskip("torch", reason="it needs the `torch` extra")
     done = subprocess.run(
         [sys.executable, "-P", manual.__file__, page],
         cwd=tmp_path,

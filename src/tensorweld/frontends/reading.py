@@ -30,6 +30,8 @@ def read_all(
     """The programs in a source: more than one if `// -----` lines split it."""
     if torch.is_exported(source):
         return [torch.parse(source, file, function)]
+    if isinstance(source, bytes):
+        torch.check_not_pickled(source[:256], file)
     if onnx.is_onnx(source):
         return [onnx.parse(source, file, function)]
     found = [stablehlo.only_section(source, file)] if only_one else stablehlo.sections(source, file)

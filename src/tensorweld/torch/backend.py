@@ -16,7 +16,7 @@ from tensorweld.frontends.torch.decompositions import decompositions
 from tensorweld.frontends.torch.importer import check_supported
 from tensorweld.torch.compiled import CompiledGraph
 
-_OPTIONS = "numerics", "patterns", "exclude", "threads", "tune", "checked", "target"
+_OPTIONS = "numerics", "patterns", "exclude", "threads", "tune", "checked", "target", "freeze"
 
 
 def backend(
@@ -26,13 +26,14 @@ def backend(
     mode: str | None = None,
     options: Mapping[str, Any] | None = None,
 ) -> Callable[..., Any]:
-    """`options` are those of `tensorweld.compile`. The modes that autotune set `tune`."""
+    """`options` are `freeze`, and those of `tensorweld.compile`. Autotuning modes set `tune`."""
     settings = {"tune": "max-autotune" in (mode or ""), **(options or {})}
     if unknown := [name for name in settings if name not in _OPTIONS]:
         raise ArgumentError(f"there is no option {unknown[0]!r}, only {', '.join(_OPTIONS)}")
     Options.checked(
         settings.get("numerics", "default"), settings.get("patterns"), settings.get("exclude", ())
     )
+    freezes = settings.pop("freeze", True)
     if any(isinstance(x, list | tuple | dict) for x in example_inputs):  # as compiled autograd has
         inner = functools.partial(backend, mode=mode, options=options)
         flattened: Callable[..., Any] = torch._dynamo.utils.flatten_graph_inputs(
@@ -41,7 +42,9 @@ def backend(
         return flattened
 
     def compile_graph(graph: Any, _: Any, is_inference: bool = False) -> Any:
-        metadata = torch._guards.TracingContext.get().fw_metadata if is_inference else None
+        metadata = (
+            torch._guards.TracingContext.get().fw_metadata if is_inference and freezes else None
+        )
         compiled = CompiledGraph(graph, settings, metadata.static_input_indices if metadata else ())
         # A backward pass runs outside of any frame that Dynamo has been told to skip.
         call = torch._dynamo.disable(compiled.call)
@@ -66,4 +69,10 @@ def _partition(joint: Any, inputs: Any, **options: Any) -> Any:
     """The backward pass is compiled when it first runs, but what it lacks is refused now."""
     joint.graph.eliminate_dead_code()
     check_supported(joint, joint.graph.nodes)
-    return min_cut_rematerialization_partition(joint, inputs, **options)
+    forward, backward = min_cut_rematerialization_partition(joint, inputs, **options)
+    for node in backward.graph.nodes:
+        if str(node.target) == "run_with_rng_state":  # The partitioner gives it no example.
+            examples = torch.fx.map_arg((node.args[2:], node.kwargs), lambda x: x.meta["val"])
+            with torch._guards.TracingContext.get().fake_mode:
+                node.meta["val"] = node.args[1](*examples[0], **examples[1])
+    return forward, backward

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -20,8 +21,10 @@ from tensorweld.frontends.torch.sizes import SYMBOLIC
 from tensorweld.frontends.torch.tensors import memory_order
 from tensorweld.ir.module import Destination
 from tensorweld.ir.node import Value
+from tensorweld.torch.freezing import Frozen
 from tensorweld.torch.marshalling import reader, writer
 from tensorweld.torch.splitting import Split
+from tensorweld.torch.threads import on_openmp_team
 
 
 class DataError(ArgumentError, RuntimeError):
@@ -46,7 +49,7 @@ class CompiledGraph:
 
     def __init__(self, module: Any, options: Mapping[str, Any], parameters: Sequence[int]) -> None:
         """`parameters` has the positions of the inputs that are likely to stay as they are."""
-        self._module, self._options, self._parameters = module, options, parameters
+        self._module, self._options = module, options
         self._split = split = Split(module)
         nodes = needed_nodes(module, [*split.mutations, *split.results])
         check_supported(module, nodes)
@@ -63,20 +66,45 @@ class CompiledGraph:
             ):
                 self._inputs[at] = _port(node)
         self._epilogue = split.epilogue()
-        self._code: _Code | None = None
+        written = {node.args[0] for node in split.mutations}
+        self._stable = {
+            at: x for at, x in self._inputs.items() if at in parameters and x.node not in written
+        }
+        self._has_thawed = False
+        self._code: tuple[Frozen, _Code] | None = None
+
+    def _code_for(self, inputs: Sequence[Any]) -> _Code:
+        """A change thaws the parameters that it touched, and a second change all the rest."""
+        if found := self._code:
+            if not (changed := found[0].changed(inputs)):
+                return found[1]
+            stable = {at: port for at, port in found[0].ports.items() if at not in changed}
+            self._stable, self._has_thawed = {} if self._has_thawed else stable, True
+        frozen = Frozen(self._stable, inputs)
+        ports = {at: port for at, port in self._inputs.items() if at not in frozen.ports}
+        code = _Code(self._module, self._split, ports, frozen.weights, self._options)
+        self._code = frozen, code
+        if frozen.ports:  # Dynamo keeps a graph for longer than its model.
+            owner = inputs[next(iter(frozen.ports))].untyped_storage()
+            weakref.finalize(owner, _forget, weakref.ref(self), weakref.ref(code)).atexit = False
+        return code
 
     def call(self, inputs: list[Any]) -> Sequence[Any]:
         """It takes the list over, so that a backward pass frees what was saved for it."""
         given = inputs[:]
         inputs.clear()
-        if (code := self._code) is None:
-            code = self._code = _Code(self._module, self._split, self._inputs, {}, self._options)
+        code = self._code_for(given)
         try:
             return self._epilogue(given, code.run(given))
         except ArgumentError as error:
             message = str(error)
             kind = BadIndexError if BAD_INDEX in message else DataError
             raise (BadMatrixError if BAD_MATRIX in message else kind)(message) from None
+
+
+def _forget(graph: weakref.ref[CompiledGraph], code: weakref.ref[_Code]) -> None:
+    if (owner := graph()) and owner._code and owner._code[1] is code():
+        owner._code = None
 
 
 class _Code:
@@ -118,7 +146,7 @@ class _Code:
         arrays = [read(inputs[at], kept) for at, read in self._readers]
         if self._takes_seed:
             arrays.append(np.array(torch.empty((), dtype=torch.int64).random_().item(), np.uint64))
-        results = self.executable(*arrays)
+        results = on_openmp_team(self.executable, arrays)
         for (at, _, write), result in zip(self._mutations, results):
             if result.ctypes.data != inputs[at].const_data_ptr():
                 inputs[at].detach().copy_(write(result))

@@ -26,6 +26,8 @@ def reader(port: Port) -> Reader:
     example = port.node.meta["val"]
     if not isinstance(example, torch.Tensor):
         return lambda number, _: np.array(number, dtype)
+    if port.type.shape == (0,):  # An effect's token is traced as one, and then given as None.
+        return lambda *_: np.empty(0, dtype)
     is_permuted = not is_in_order(port)
 
     def read(tensor: Any, kept: list[Any]) -> Array:

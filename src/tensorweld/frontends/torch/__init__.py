@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import re
 from typing import TYPE_CHECKING, Any
 
-from tensorweld.errors import ArgumentError
+from tensorweld.errors import ArgumentError, UnsupportedError
 
 if TYPE_CHECKING:
     from tensorweld.frontends.torch.program import AtenProgram
@@ -12,6 +13,17 @@ if TYPE_CHECKING:
 
 def is_exported(source: object) -> bool:
     return type(source).__name__ == "ExportedProgram"
+
+
+def check_not_pickled(start: bytes, file: str) -> None:
+    """What PyTorch saves is a zip archive of pickles, and unpickling runs code."""
+    if start.startswith(b"PK\3\4") and re.search(
+        rb"/(data\.pkl|data/|archive_format|models/)", start
+    ):
+        advice = "if you trust it, give `parse` what `torch.export.load` returns"
+        raise UnsupportedError(
+            f"{file}: PyTorch's files hold pickles, so they are not read; {advice}"
+        )
 
 
 def parse(source: Any, file: str, function: str | None) -> AtenProgram:

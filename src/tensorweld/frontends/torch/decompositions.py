@@ -10,12 +10,13 @@ import torch
 from torch._decomp import decomposition_table
 
 from tensorweld.frontends.torch import ops as _registered  # noqa: F401
+from tensorweld.frontends.torch.composites import DECOMPOSITIONS
 from tensorweld.frontends.torch.table import handler_for
 
 
 @functools.cache
 def decompositions() -> dict[Any, Callable[..., Any]]:
-    return {
+    return DECOMPOSITIONS | {
         target: rule
         for target, rule in decomposition_table.items()
         if isinstance(target, torch._ops.OpOverload)

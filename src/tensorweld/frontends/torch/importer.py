@@ -32,7 +32,8 @@ _TENSOR_OPTIONS = frozenset({
 })  # fmt: skip
 """The result's example says all that they do."""
 _NUMBERS = "Tensor", "number", "Optional[number]", "Optional[Tensor]"
-_RNG_WRAPPERS = "run_and_save_rng_state", "run_with_rng_state"
+_WRAPPERS = {"run_and_save_rng_state": 0, "run_with_rng_state": 1, "with_effects": 1}
+"""Where each has the operator that it applies."""
 
 
 def location_of(node: Any) -> Location:
@@ -66,8 +67,8 @@ def _problems(module: Any, nodes: Iterable[Any]) -> Iterator[tuple[str, Any]]:
             yield from _problems(inner, inner.graph.nodes)
         elif node.op == "call_function" and node.target is not operator.getitem:
             target = node.target
-            if name_of(target) in _RNG_WRAPPERS:
-                target = node.args[_RNG_WRAPPERS.index(name_of(target))]
+            if name_of(target) in _WRAPPERS:
+                target = node.args[_WRAPPERS[name_of(target)]]
             if not handler_for(target) and not is_arithmetic_on_sizes(node):
                 yield str(target), node
         example = node.meta.get("val")
@@ -119,7 +120,7 @@ class Importer:
         outer = self._seed, self._draws
         self._seed, self._draws = key, itertools.count()
         try:
-            return self._apply(node, target, arguments)
+            return self.apply(node, target, arguments)
         finally:
             self._seed, self._draws = outer
 
@@ -173,9 +174,9 @@ class Importer:
             return ops.weight(name, copied(found)) if isinstance(found, torch.Tensor) else found
         if node.target is operator.getitem:
             return self.items[node.args[0]][node.args[1]]
-        return self._apply(node, node.target, node.args)
+        return self.apply(node, node.target, node.args)
 
-    def _apply(self, node: Any, target: Any, given: Sequence[Any]) -> Any:
+    def apply(self, node: Any, target: Any, given: Sequence[Any]) -> Any:
         op, handler = Op(node, target, self), handler_for(target)
         assert handler
         if not hasattr(target, "_schema"):

@@ -34,6 +34,7 @@ class Walker(Protocol):
 
     def random_key(self) -> Value: ...
     def with_key(self, key: Value, node: Any, target: Any, arguments: Sequence[Any]) -> Any: ...
+    def apply(self, node: Any, target: Any, given: Sequence[Any]) -> Any: ...
     def value(self, node: Any) -> Value: ...
     def checked(self, x: Value) -> Value: ...
     def call(self, module: Any, inputs: Sequence[Any]) -> list[Value]: ...
@@ -46,11 +47,11 @@ class Op:
         self.node, self.importer, self.context = node, importer, importer.context
         self.name, _, self.overload = name_of(target).removeprefix("prims.").partition(".")
         example = node.meta.get("val")
+        if target is not node.target and name_of(node.target) != "run_with_rng_state":
+            parts = (x for x in node.users if x.args[1] == 1)  # It follows a state or a token.
+            example = next((part.meta.get("val") for part in parts), None)
         self.examples = list(example) if isinstance(example, list | tuple) else [example]
         """A fake tensor for each result."""
-        if target is not node.target and node.target.name() == "run_and_save_rng_state":
-            inner = self.examples[1]
-            self.examples = list(inner) if isinstance(inner, list | tuple) else [inner]
 
     @property
     def dtype(self) -> DType:

@@ -136,6 +136,10 @@ class Symbols:
         if expression.is_Symbol:
             found = self._meaning(expression)
             assert isinstance(found, Value)
+        elif name == "Piecewise":
+            found = self._scalar(expression.args[-1][0])
+            for choice, condition in expression.args[-2::-1]:
+                found = ops.Select(self._scalar(condition), self._scalar(choice), found)
         elif name in _ON_SCALARS:
             xs = [self._scalar(x) for x in expression.args]
             is_float = any(x.dtype.is_float for x in xs)

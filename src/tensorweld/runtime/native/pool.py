@@ -76,7 +76,10 @@ class Pool(Structure):
     _fields_ = (
         ("busy", c_int64),
         ("started", c_int64),
-        ("_", padding(LINE_BYTES - 2 * 8)),
+        ("team_owner", c_int64),  # a thread whose jobs run on its OpenMP team, and on no worker
+        ("gomp_parallel", c_void_p),
+        ("omp_get_thread_num", c_void_p),
+        ("_", padding(LINE_BYTES - 5 * 8)),
         ("queues", WorkQueue * MAX_THREADS),
         ("workers", Worker * MAX_THREADS),
     )
@@ -100,6 +103,11 @@ def run_job(job: Job) -> None:
         if job.count > 0:
             job.task(job.arguments, 0, job.count, 0)
         return
+    if pool.team_owner and pool.team_owner == libc.pthread_self():
+        distribute(job, threads)
+        pool.gomp_parallel(help_with, job, job.threads, 0)  # A team that changes size is rebuilt.
+        pool.busy = 0
+        return
     while pool.started + 1 < threads and start_worker(pool, pool.started + 1):
         pool.started += 1
     threads = min(threads, pool.started + 1)
@@ -110,6 +118,20 @@ def run_job(job: Job) -> None:
     for owner in range(threads):
         await_queue(job, pool.queues[owner])
     pool.busy = 0
+
+
+def help_with(job: Job) -> None:
+    """One thread's part in a job that runs as an OpenMP parallel region."""
+    pool: Pool = job.pool
+    thread = int32(pool.omp_get_thread_num())
+    threads = min(job.threads, job.count)
+    mode = float_mode()
+    for step in range(threads):
+        drain(pool, (thread + step) % threads, thread)
+    enter_float_mode(mode)
+    if job.while_waiting and not thread:
+        for owner in range(threads):
+            await_queue(job, pool.queues[owner])
 
 
 def distribute(job: Job, threads: int) -> None:

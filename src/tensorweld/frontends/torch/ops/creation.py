@@ -57,3 +57,9 @@ def assertion(op: Op, condition: Scalar, message: str = "an assertion fails") ->
 @imports("_assert_tensor_metadata sym_constrain_range sym_constrain_range_for_size")
 def remark(op: Op, *_: Any, **__: Any) -> None:
     """What tracing has shown, or an assertion repeats."""
+
+
+@imports("with_effects")
+def with_effects(op: Op, token: Any, target: Any, *arguments: Any) -> list[Any]:
+    """The only effects that have importers are checks, which keep their order with no token."""
+    return [op.importer.items[token], op.importer.apply(op.node, target, arguments)]

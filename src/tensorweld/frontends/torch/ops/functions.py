@@ -61,6 +61,24 @@ def _normal_quantile(p: Value) -> Value:
     return ops.where(p > 0.5, -x, x)
 
 
+def _bessel_i(order: int, is_scaled: bool, x: Value) -> Value:
+    """The power series, and from 20 on the asymptotic one. Both reach double precision there."""
+    x = ops.convert(x, F64)
+    size = ops.Abs(x)
+    near: Value = ops.splat(1, x.type)
+    far = near
+    for k in range(40, 0, -1):
+        near = 1 + near * (x * x) * (0.25 / (k * (k + order)))
+    for k in range(24, 0, -1):
+        far = 1 + far * (1 / size) * (((2 * k - 1) ** 2 - 4 * order**2) / (8 * k))
+    near, far = near * size * 0.5 if order else near, far * ops.Rsqrt(size * math.tau)
+    if is_scaled:
+        y = ops.where(size < 20, near * ops.Exp(-size), far)
+    else:
+        y = ops.where(size < 20, near, far * ops.Exp(size))
+    return functions.with_sign_of(x, y) if order else y
+
+
 _NODES = "Sqrt Rsqrt Exp Exp2 Expm1 Log Log2 Log1p Sin Cos Tan Tanh Erf Lgamma Atan2"
 _FORMULAS = "asin acos atan sinh cosh asinh acosh atanh"
 elementwise(
@@ -73,7 +91,10 @@ elementwise(
         "digamma prims.digamma": _digamma,
         "erfc prims.erfc": functools.partial(_chlo, "erfc"),
         "erfinv prims.erf_inv": functools.partial(_chlo, "erf_inv"),
-        "special_i1e prims.bessel_i1e": functools.partial(_chlo, "bessel_i1e"),
+        "i0 special_modified_bessel_i0": functools.partial(_bessel_i, 0, False),
+        "special_i1 special_modified_bessel_i1": functools.partial(_bessel_i, 1, False),
+        "special_i0e": functools.partial(_bessel_i, 0, True),
+        "special_i1e": functools.partial(_bessel_i, 1, True),
         "special_ndtri prims.ndtri": _normal_quantile,
         "special_zeta prims.zeta": _in_doubles("zeta"),
         "sigmoid": ops.Logistic,
@@ -88,6 +109,16 @@ elementwise(
         "tanh_backward": lambda grad, y: grad * ops.conjugate(1 - y * y),
     }
 )
+
+
+@imports("polygamma")
+def polygamma(op: Op, order: int, x: Value) -> Value:
+    x = op.operand(x, F64)
+    if order == 0:
+        return _digamma(x)
+    return _chlo("zeta", ops.splat(order + 1, x.type), x) * (
+        (-1.0) ** (order + 1) * math.factorial(order)
+    )
 
 
 @imports("nextafter prims.nextafter")

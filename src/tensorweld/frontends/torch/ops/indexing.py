@@ -7,6 +7,8 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from tensorweld.frontends.layers.broadcasting import broadcast_to, common_shape
 from tensorweld.frontends.layers.functions import floored_quotient
 from tensorweld.frontends.layers.scatters import (
@@ -202,8 +204,27 @@ def _addressing(
     return ops.concat(parts, len(lanes)), dims, (*rest[:first], *lanes, *rest[first:])
 
 
+def _repeats(op: Op, x: Value, indices: Sequence[Value | None]) -> Shape | None:
+    """If the indices only repeat elements, as in nearest upsampling: each extent and its count."""
+    given = [index for index in indices if index is not None]
+    first, paired = len(indices) - len(given), [(n, 1) for n in x.shape]
+    if not all(indices[first:]) or x.dynamic_dims or any(y.dynamic_dims for y in given):
+        return None
+    for axis, index in enumerate(given, first):
+        is_along = index.shape == (index.size, *[1] * (len(indices) - 1 - axis))
+        if not is_along or not x.size or _is_mask(index):
+            return None
+        count, known = index.size // x.shape[axis], op.context.constant(index)
+        if known is None or not np.array_equal(known.flat, np.arange(x.shape[axis]).repeat(count)):
+            return None
+        paired[axis] = x.shape[axis], count
+    return tuple(n for pair in paired for n in pair)
+
+
 @imports("index.Tensor _unsafe_index.Tensor")
 def index(op: Op, x: Value, indices: Sequence[Value | None]) -> Value:
+    if paired := _repeats(op, x, indices):
+        return ops.reshape(ops.broadcast(x, paired, range(0, len(paired), 2)), op.shape)
     places, dims, shape = _addressing(op, x, indices)
     if not x.size:
         return ops.full(shape, 0, x.dtype)
@@ -224,6 +245,9 @@ def index_put(
             new = ops.broadcast(broadcast_to(source, x.shape[end:]), x.shape)
             return ops.where(mask, x + new if accumulate else new, x)
     places, dims, shape = _addressing(op, x, indices)
+    if accumulate and (paired := _repeats(op, x, indices)):
+        copies = ops.reshape(widened(broadcast_to(source, shape)), paired)
+        return widened(x) + ops.reduce(ops.Add, copies, range(1, len(paired), 2))
     return scatter(x, places, broadcast_to(source, shape), dims, ops.Add if accumulate else None)
 
 

@@ -13,9 +13,10 @@ from tensorweld.frontends.torch.op import BAD_MATRIX, Op
 from tensorweld.frontends.torch.table import imports
 from tensorweld.ir import ops
 from tensorweld.ir.node import Value
-from tensorweld.ir.types import I32, DType, Shape, TensorType
+from tensorweld.ir.types import C128, F64, I32, DType, Shape, TensorType
 
 _PREFIXES = {"f32": "s", "f64": "d", "complex<f32>": "c", "complex<f64>": "z"}
+_DEGREE = 18
 _COMPLEX_NAMES = {"orgqr": "ungqr", "ormqr": "unmqr", "syevd": "heevd"}
 
 
@@ -253,3 +254,29 @@ def symmetric_eigenvalues(op: Op, a: Value, triangle: str, has_vectors: bool) ->
     vectors, values, info = _lapack("syevd", [a], types, uplo=triangle.upper(), mode=mode)
     check_errors(op, info)
     return [values, vectors if has_vectors else ops.full((0,), 0, a.dtype)]
+
+
+@imports("linalg_matrix_exp")
+def exponential(op: Op, a: Value) -> Value:
+    """Scaling and squaring, around Taylor's series for a norm of 1 at most."""
+    if not a.size:
+        return a
+    x, batch = ops.convert(a, C128 if a.dtype.is_complex else F64), tuple(range(a.rank - 2))
+
+    def times(x: Value, y: Value) -> Value:
+        return ops.Dot(x, y, ops.DotDims((a.rank - 1,), (a.rank - 2,), batch, batch), x.dtype)
+
+    norm = ops.reduce(ops.Max, ops.reduce(ops.Add, ops.Abs(x), [a.rank - 2]), [a.rank - 2])
+    halvings = ops.where(ops.IsFinite(norm) & (norm > 1), ops.Ceil(ops.Log2(norm)), 0)
+    x *= ops.broadcast_leading(ops.convert(ops.Exp2(-halvings), x.dtype), x.shape)
+
+    def add_term(count: Value, sums: Sequence[Value], xs: Sequence[Value]) -> Sequence[Value]:
+        degree = ops.broadcast(ops.convert(_DEGREE - count, x.dtype), x.shape)
+        return [_identity(x) + times(xs[0], sums[0]) / degree]
+
+    def square(y: Value, left: Value) -> tuple[Value, Value]:
+        return ops.where(ops.broadcast_leading(left > 0, y.shape), times(y, y), y), left - 1
+
+    inits = *ops.fori_loop(_DEGREE, [_identity(x)], [x], add_term), halvings
+    loop = ops.While.of(inits, [], lambda _, left: ops.reduce(ops.Or, left > 0, batch), square)
+    return loop.results[0]

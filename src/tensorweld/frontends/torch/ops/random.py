@@ -130,14 +130,13 @@ def multinomial(op: Op, weights: Value, count: int, replaces: bool) -> Value:
     return ops.TopK(ops.convert(weights, F64) / times, count).results[1]
 
 
-# Activation checkpointing repeats a draw in the backward pass. The saved state holds its key.
+# Activation checkpointing repeats a draw in the backward pass. The saved state is its key.
 
 
 @imports("run_and_save_rng_state")
 def save_state(op: Op, target: Any, *arguments: Any) -> list[Any]:
     key = op.importer.random_key()
-    state = ops.pad_axis(ops.Repack(key, U8), 0, 0, op.shape[0] - U64.itemsize)
-    return [state, op.importer.with_key(key, op.node, target, arguments)]
+    return [ops.Repack(key, U8), op.importer.with_key(key, op.node, target, arguments)]
 
 
 @imports("run_with_rng_state")

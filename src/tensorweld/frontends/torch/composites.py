@@ -1,0 +1,143 @@
+"""Decompositions that PyTorch lacks. They must not write a tensor in place."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+aten = torch.ops.aten
+
+
+def _multi_head_attention(
+    query: Any,
+    key: Any,
+    value: Any,
+    width: int,
+    heads: int,
+    weight: Any,
+    bias: Any,
+    out_weight: Any,
+    out_bias: Any,
+    mask: Any = None,
+    needs_weights: bool = True,
+    averages: bool = True,
+    mask_type: int | None = None,
+) -> tuple[Any, Any]:
+    parts = map(functional.linear, (query, key, value), weight.chunk(3), bias.chunk(3))
+    query, key, value = (x.unflatten(-1, (heads, -1)).transpose(1, 2) for x in parts)
+    scores = query @ key.mT * (width // heads) ** -0.5
+    if mask is not None:
+        is_of_keys = mask_type == 1 and mask.ndim == 2
+        scores = scores.masked_fill((mask[:, None, None] if is_of_keys else mask).bool(), -math.inf)
+    weights = scores.softmax(-1)
+    y = functional.linear((weights @ value).transpose(1, 2).flatten(2), out_weight, out_bias)
+    return y, (weights.mean(1) if averages else weights) if needs_weights else y.new_empty(0)
+
+
+def _encoder_layer(x: Any, width: int, *rest: Any) -> Any:
+    attention, (is_gelu, norms_first, epsilon), norms, dense = (
+        rest[:5],
+        rest[5:8],
+        rest[8:12],
+        rest[12:16],
+    )
+    mask, mask_type = (*rest[16:], None, None)[:2]
+    activation = functional.gelu if is_gelu else functional.relu
+
+    def attend(x: Any) -> Any:
+        named: dict[str, Any] = {"mask": mask, "mask_type": mask_type, "needs_weights": False}
+        return _multi_head_attention(x, x, x, width, *attention, **named)[0]
+
+    def feed_forward(x: Any) -> Any:
+        return functional.linear(activation(functional.linear(x, *dense[:2])), *dense[2:])
+
+    for layer, (gain, bias) in (attend, norms[:2]), (feed_forward, norms[2:]):
+        norm = functools.partial(
+            functional.layer_norm, normalized_shape=[width], weight=gain, bias=bias, eps=epsilon
+        )
+        x = x + layer(norm(x)) if norms_first else norm(x + layer(x))
+    return x
+
+
+def _pseudoinverse(a: Any, *, atol: Any = None, rtol: Any = None, hermitian: bool = False) -> Any:
+    if not a.numel():
+        return a.mT.clone()
+    if hermitian:
+        values, u = torch.linalg.eigh(a)
+        v = u.mH
+    else:
+        u, values, v = torch.linalg.svd(a, full_matrices=False)
+    atol = values.new_zeros(()) if atol is None else atol
+    if rtol is None:
+        rtol = torch.where(atol > 0, 0, torch.finfo(values.dtype).eps * max(a.shape[-2:]))
+    least = torch.maximum(atol[..., None], rtol[..., None] * values.abs().amax(-1, keepdim=True))
+    return v.mH * torch.where(values.abs() > least, 1 / values, 0)[..., None, :] @ u.mH
+
+
+def _renormalized(table: Any, indices: Any, most: float, order: float) -> Any:
+    rows = table[indices]
+    norms = torch.linalg.vector_norm(rows, order, -1, keepdim=True)
+    return table.index_put(
+        [indices], torch.where(norms > most, rows * (most / (norms + 1e-7)), rows)
+    )
+
+
+def _randomized_relu(
+    x: Any,
+    noise: Any,
+    low: float = 1 / 8,
+    high: float = 1 / 3,
+    is_training: bool = False,
+    _: Any = None,
+) -> tuple[Any, Any]:
+    if not is_training:
+        return functional.leaky_relu(x, (low + high) / 2), noise.clone()
+    slopes = torch.where(x <= 0, torch.rand_like(x) * (high - low) + low, 1)
+    return x * slopes, slopes
+
+
+def _for_each(name: str, *arguments: Any, **named: Any) -> list[Any]:
+    """What optimizers use on lists of tensors."""
+    lists = [x for x in arguments if isinstance(x, list | tuple)]
+    results = []
+    for at in range(len(lists[0])):
+        xs = [x[at] if isinstance(x, list | tuple) else x for x in arguments]
+        if name in ("addcmul", "addcdiv"):
+            x, y, z = xs[:3]
+            scale: Any = xs[3] if xs[3:] else 1
+            scale = scale[at] if getattr(scale, "ndim", 0) else scale
+            results.append(x + scale * (y * z if name == "addcmul" else y / z))
+        else:
+            results.append(_ON_ONE.get(name, getattr(aten, name))(*xs, **named))
+    return results
+
+
+_ON_ONE: dict[str, Callable[..., Any]] = {
+    "maximum": torch.clamp_min,
+    "minimum": torch.clamp_max,
+    "norm": lambda x, order=2, dtype=None: torch.linalg.vector_norm(x, order, dtype=dtype),
+}
+_FOR_EACH = (
+    "abs add addcdiv addcmul clamp_max clamp_min copy div exp lerp log maximum minimum mul neg "
+    "norm pow reciprocal rsqrt sign sqrt sub zero"
+)
+
+DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
+    aten._native_multi_head_attention.default: _multi_head_attention,
+    aten._transformer_encoder_layer_fwd.default: _encoder_layer,
+    aten.embedding_renorm.default: _renormalized,
+    aten.rrelu_with_noise_functional.default: _randomized_relu,
+    aten.linalg_pinv.atol_rtol_tensor: _pseudoinverse,
+    **{
+        getattr(packet, overload): functools.partial(_for_each, name)
+        for name in _FOR_EACH.split()
+        for packet in [getattr(aten, f"_foreach_{name}")]
+        for overload in packet.overloads()
+        if not overload.endswith("out")
+    },
+}
