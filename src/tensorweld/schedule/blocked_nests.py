@@ -19,6 +19,7 @@ from tensorweld.ir.scalars import Load, Substitution, Tensor, first_load, multip
 from tensorweld.ir.types import F32
 from tensorweld.ir.walk import substitute
 from tensorweld.schedule.collapse import collapse
+from tensorweld.schedule.estimate import total_cost
 from tensorweld.schedule.microkernels import (
     STEP,
     Operand,
@@ -28,7 +29,7 @@ from tensorweld.schedule.microkernels import (
     placeholder,
 )
 from tensorweld.schedule.nests import NestBuilder, Point
-from tensorweld.schedule.plan import Plan, plan_stage
+from tensorweld.schedule.plan import LONG_CHAIN, Plan, plan_stage
 from tensorweld.schedule.prefetch import WEIGHTS_AHEAD, is_panel
 from tensorweld.schedule.register_tiles import even_heights
 
@@ -100,16 +101,16 @@ class BlockedNestBuilder(NestBuilder):
         return (volume(self._rows) + overruns * self._contraction.rows) * volume(self._columns)
 
     def _keeps_accumulators(self) -> bool:
-        """That also lets an epilogue transpose them."""
+        """That also lets an epilogue transpose them, or interleave its long chains."""
         stage, plan = self._stage, self._contraction
         nbytes = self._sums * self._accumulators() * self._dtype.itemsize
         is_dense = not any(axis in stage.dynamic_axes for axis in self._rows[1:])
         is_blocked = 2 * stage.reduction_size > 3 * plan.depth
         is_blocked = is_blocked and volume(stage.axes) > plan.rows * plan.width
         is_transposed = stage.writes[0].offset.stride(plan.vector) != 1
-        return (
-            nbytes <= self._machine.accumulator_bytes and is_dense and (is_blocked or is_transposed)
-        )
+        is_slow = plan.width <= self._plan.lanes and total_cost(stage.write_nodes) >= LONG_CHAIN
+        fits = nbytes <= self._machine.accumulator_bytes and is_dense
+        return fits and (is_blocked or is_transposed or is_slow)
 
     def _each_block(self, depth: int, body: Callable[[_Block], list[Statement]]) -> list[Statement]:
         """The innermost axes are whole in a block, and the next one is divided evenly."""

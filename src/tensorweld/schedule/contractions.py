@@ -18,7 +18,7 @@ from tensorweld.ir.machine import Machine
 from tensorweld.ir.node import Value
 from tensorweld.ir.scalars import Load, Tensor, first_load, loads_in
 from tensorweld.ir.steps import Kernel
-from tensorweld.ir.types import BF16, F16, I16
+from tensorweld.ir.types import BF16, F16
 from tensorweld.ir.walk import topological
 from tensorweld.schedule.choices import Choice, Schedule, choose
 from tensorweld.schedule.estimate import best_vector_axis, estimate, may_vectorize
@@ -26,6 +26,7 @@ from tensorweld.schedule.panels import packing_stage
 from tensorweld.schedule.register_tiles import (
     RegisterTile,
     even_heights,
+    is_one_instruction,
     register_tiles,
     rows_in_flight,
     tail_rows,
@@ -143,7 +144,8 @@ class _Planner:
             panels,
             packs_rows,
             depth,
-            self._knob("unroll", _UNROLL if self._is_one_instruction() else 1),
+            # If a product's addition is apart, LLVM reassociates an unrolled loop and spills.
+            self._knob("unroll", _UNROLL if is_one_instruction(stage, machine) else 1),
             self._knob("ahead", ahead),
             self._part(axis, rows * width, step_bytes) if is_outlined else 0,
         )
@@ -161,13 +163,6 @@ class _Planner:
         is_hoisted = all(self.is_invariant(load.tensor) for load in loads_in(wide))
         pays = has_few_tasks or length * step_bytes > self.machine.max_tile_bytes
         return self._knob("part", part if pays and length >= 4 * part and not is_hoisted else 0)
-
-    def _is_one_instruction(self) -> bool:
-        """If a product's addition is another, LLVM reassociates an unrolled loop and spills."""
-        product = self.stage.reductions[0].summands[0]
-        if isinstance(product, ops.WordDot):
-            return product.elements[0] is not I16
-        return product.dtype.is_float and self.machine.has_fma
 
     def _tile(self, axis: Axis, is_outlined: bool) -> RegisterTile:
         tiles = register_tiles(self.stage, axis, self.machine, is_outlined)
@@ -269,9 +264,9 @@ class _Planner:
         stage, machine = self.stage, self.machine
         wide, most = stage.operands_along(axis), stage.points / machine.thresholds.panel_reuse
         apart = loads_in(x for x in wide if isinstance(x, ops.Word) and not first_load(x))
-        loads = filter(None, map(first_load, wide))
-        far = [x for x in loads if volume(x.symbols) * x.dtype.itemsize > machine.cache_bytes(1)]
-        if far and (plan := self.along(axis)).width >= axis.extent:
+        far = [*filter(None, map(first_load, wide))]
+        is_small = sum(volume(x.symbols) * x.dtype.itemsize for x in far) <= machine.cache_bytes(1)
+        if is_small or (plan := self.along(axis)).width >= axis.extent:
             far = []
         if far and plan.depth and not stage.dynamic_axes and (pitch := self._pitch(axis)):
             # Blocks of the sum keep such a matrix in cache with no copy, if less well.

@@ -27,8 +27,8 @@ from tensorweld.schedule.prefetch import panel_prefetches, stream_prefetches
 _SHORT_AXIS = 4
 _UNROLLED_COST = 320
 _MOST_TRANSPOSED = 16
-_LONG_CHAIN = 32
 _POINTER_CHASE = 8
+LONG_CHAIN, _LONG_LOOP = 32, 1 << 12
 _MOST_CARRIED_BOOLEANS = 32
 """LLVM keeps a longer vector of them in a scalar register each, from trip to trip."""
 
@@ -63,7 +63,7 @@ def _outer_unroll(stage: Stage, elements: int, axis: Axis, machine: Machine) -> 
     """Unroll-and-jam one more axis, where all the rows still leave half the registers unused."""
     registers = math.ceil(elements / stage.lanes(machine)) * len(stage.reductions)
     is_small = (
-        stage.summand_bounds or axis in stage.dynamic_axes or stage.reduction_size < _LONG_CHAIN
+        stage.summand_bounds or axis in stage.dynamic_axes or stage.reduction_size < LONG_CHAIN
     )
     return 1 if is_small else max(min((machine.vector_registers - 4) // registers, axis.extent), 1)
 
@@ -90,9 +90,9 @@ def _scalarized(stage: Stage, vector: Axis, across: Axis) -> int:
     return sum(4 if x is None else abs(x) > _SHORT_AXIS and y != 1 for x, y in strides)
 
 
-def _interleave_count(stage: Stage, axis: Axis, lanes: int) -> int:
+def _interleave_count(stage: Stage, axis: Axis, machine: Machine) -> int:
     """Several independent registers hide the latency of accumulators and of long chains."""
-    cost = total_cost(stage.nodes)
+    cost, lanes = total_cost(stage.nodes), stage.lanes(machine)
     if stage.knobs.registers:
         return stage.knobs.registers
     if not _is_dense(stage, axis):
@@ -102,10 +102,11 @@ def _interleave_count(stage: Stage, axis: Axis, lanes: int) -> int:
     elif stage.ordered:
         wanted = 4  # each pass over the indices is costly
     elif not stage.reductions:
-        wanted = 2 if cost >= _LONG_CHAIN else 1
+        is_narrow = machine.vector_bytes < machine.line_bytes and stage.points >= _LONG_LOOP
+        wanted = 2 if cost >= LONG_CHAIN or is_narrow else 1
     else:
         sums = sum(len(reduction.summands) for reduction in stage.reductions)
-        wanted = 4 if cost * sums < _LONG_CHAIN else 2 if sums <= 4 else 1
+        wanted = 4 if cost * sums < LONG_CHAIN else 2 if sums <= 4 else 1
         if any(x.dtype.is_bool for reduction in stage.reductions for x in reduction.summands):
             wanted = min(wanted, max(_MOST_CARRIED_BOOLEANS // lanes, 1))
     extent = stage.typical([axis])
@@ -148,7 +149,7 @@ def plan_stage(stage: Stage, machine: Machine) -> Plan:
         room = max(2 * _UNROLLED_COST // size, 4)
         steps[across] = min(across.extent, lanes, padded(room + 1) // 2, _MOST_TRANSPOSED)
     elif vector:
-        steps[vector] = min(vector.extent, lanes * _interleave_count(stage, vector, lanes))
+        steps[vector] = min(vector.extent, lanes * _interleave_count(stage, vector, machine))
     _unroll_as_asked(stage, vector, steps)
     if not stage.quantized_loads:
         _unroll_short_axes(stage, vector, steps, lanes)
@@ -171,7 +172,7 @@ def _chains(stage: Stage, vector: Axis | None, steps: Mapping[Axis, int], lanes:
     if not stage.reorders or not all(r.is_float_sum for r in stage.reductions):
         return 1
     inner = stage.reduce_axes[-1]
-    if inner in steps or inner.extent < _LONG_CHAIN or stage.quantized_loads:
+    if inner in steps or inner.extent < LONG_CHAIN or stage.quantized_loads:
         return 1
     registers = math.prod(-(-n // lanes) if x is vector else n for x, n in steps.items())
     busy = registers * max(len(stage.accumulators), total_cost(stage.summand_nodes) // 4)

@@ -6,13 +6,14 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tensorweld.ir import costs
+from tensorweld.ir import costs, ops
 from tensorweld.ir.index import Axis, volume
 from tensorweld.ir.kernel import Stage
 from tensorweld.ir.loops import padded, strip_mine
 from tensorweld.ir.machine import Machine
 from tensorweld.ir.node import Value
 from tensorweld.ir.scalars import first_load
+from tensorweld.ir.types import I16
 
 _MOST_ROWS, _MOST_HORIZONTAL_ROWS = 14, 4
 _ROW_POINTERS = 8
@@ -31,6 +32,14 @@ def conflicting_stride(operand: Value, row_axis: Axis, machine: Machine) -> int:
         return 0
     stride = abs(load.offset.stride(row_axis) or 0)
     return 0 if stride * load.dtype.itemsize % machine.critical_stride else stride
+
+
+def is_one_instruction(stage: Stage, machine: Machine) -> bool:
+    """Whether a product and its addition are."""
+    product = stage.reductions[0].summands[0]
+    if isinstance(product, ops.WordDot):
+        return product.elements[0] is not I16
+    return product.dtype.is_float and machine.has_fma
 
 
 def tail_rows(rows: int, least: int) -> int:
@@ -89,7 +98,8 @@ def register_tiles(
             for _, n, width in widths:
                 v = math.ceil(padded(width) / lanes)
                 loads = costs.BROADCAST_LOAD * (r * narrow + costs.PANEL_LOAD * v * len(wide))
-                total += m * n * (max(r * v * sums, latency, r + v) + loads)
+                ports = r * len(others) + v * len(wide)
+                total += m * n * (max(r * v * sums, latency, ports) + loads)
         if rows > machine.conflict_free_rows and row_axis in conflicting:
             total *= costs.SET_CONFLICTS
         if len(widths) > 1 and not row_axes:
@@ -108,12 +118,14 @@ def register_tiles(
         most = _MOST_HORIZONTAL_ROWS if is_horizontal else _MOST_ROWS
         return min(row_axis.extent if row_axis else 1, most)
 
+    # One register holds a row's scalar, and one a product that is not added as it is made.
+    room = machine.vector_registers - (1 if is_one_instruction(stage, machine) else 2)
     tiles = [
         RegisterTile(row_axis, rows, registers)
         for row_axis in (row_axes[:1] if is_outlined else row_axes) or (None,)
         for registers in (1, 2, 4, 8)
         for rows in range(1, most_rows(row_axis) + 1)
-        if (rows * sums + len(wide) * (rows > 1)) * registers <= machine.vector_registers - 2
+        if (rows * sums + len(wide) * (rows > 1)) * registers <= room
         and not (is_horizontal and registers == 8)
     ]
     return sorted(tiles, key=cycles) or [RegisterTile(None, 1, 1)]
