@@ -199,10 +199,13 @@ class BlockedNestBuilder(NestBuilder):
         unroll = min(self._contraction.unroll, steps.lo)
         if unroll > 1 and steps.hi == steps.lo <= _SHORT_LOOP:
             unroll = steps.lo
+        loads = list(self._loads.values())
+        single = (self._operand(load, inner, width, 1) for load in loads)
+        if any(x.stride is None and not x.is_shared for x in single):
+            unroll = 1  # or LLVM keeps a pointer for each row and copy, and spills them
         has_remainder = bool(inner.extent % unroll or steps.hi % unroll)
         trips = [*(block.trips[axis] for axis in outer), steps // unroll]
         starts = [Substitution(row | block.start) for row in rows]
-        loads = list(self._loads.values())
         pointers = [[(x.tensor, _first_lane(at(x.offset))) for at in starts] for x in loads]
         strides = [[const(x.offset.stride(axis) or 0) for axis in block.trips] for x in loads]
         fetches, ahead = 0, []
