@@ -433,7 +433,7 @@ def main() -> int:
     parser.add_argument(
         "--budget", type=float, default=10, help="seconds of tuning for a workload (default 10)"
     )
-    parser.add_argument("--only", metavar="NAME,...", help="run just these workloads")
+    parser.add_argument("--only", metavar="NAME,...", help="run just these workloads, or modules")
     recording.add_option(parser)
     parser.add_argument("--rounds", type=int, default=9, help="timing rounds (default 9)")
     parser.add_argument(
@@ -444,7 +444,10 @@ def main() -> int:
     os.environ[BUDGET] = str(options.budget)
     workloads = load_suite(options.suite)
     engines = list(dict.fromkeys(["xla", *options.engines.split(",")]))
-    names = options.only.split(",") if options.only else list(workloads)
+    names = [] if options.only else list(workloads)
+    for word in options.only.split(",") if options.only else ():
+        family = [name for name, make in workloads.items() if make.__module__.endswith(f".{word}")]
+        names += [word] if word in workloads else family or [word]
     for kind, chosen, known in (("engine", engines, ENGINES), ("workload", names, workloads)):
         if unknown := [item for item in chosen if item not in known]:
             parser.error(f"unknown {kind} {unknown[0]!r}; choose from {', '.join(known)}")

@@ -9,6 +9,7 @@ result of the section function NAME.
 import json
 import math
 import re
+import statistics
 import textwrap
 from html import escape
 from pathlib import Path
@@ -185,6 +186,25 @@ def examples(results):
 
 
 @section
+def solvers(results):
+    records = results["jax-solvers"], results["jax-transport"]
+    rows = {name: row for record in records for name, row in record["rows"].items()}
+    mean = times(statistics.geometric_mean(row["speedup"] for row in rows.values()), 2)
+    listed = jax_table({"rows": rows, "summary": {}}, "Program")
+    return listed, f"The speed-up is {mean} in geometric mean.", sources(*records)
+
+
+@section
+def sparse(results):
+    rows = [
+        [name, figure(row["scipy_ms"]), figure(row["ms"]), times(row["speedup"], 2)]
+        for name, row in results["sparse"]["rows"].items()
+    ]
+    heads = ["Matrix", "SciPy, ms", "tensorweld, ms", "Speed-up"]
+    return table(heads, rows), sources(results["sparse"])
+
+
+@section
 def decode(results):
     records, rows, starts = family(results, "decode"), [], []
     engines = "ONNX Runtime", "llama.cpp", "tensorweld"
@@ -261,6 +281,7 @@ def losses(results):
         for length, case in record["rows"].items()
         for key in ("decode", "prefill")
     ]
+    found += [(f"CSR: {name}", "SciPy", x) for name, x in results["sparse"]["rows"].items()]
     slower = [(name, peer, x["speedup"]) for name, peer, x in found if x.get("speedup", 1) < 0.995]
     rows = [
         [name, peer, f"{ratio:.2f}x"] for name, peer, ratio in sorted(slower, key=lambda x: x[2])

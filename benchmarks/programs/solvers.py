@@ -1,4 +1,4 @@
-"""Gaussian processes, Krylov iterations and least squares."""
+"""Gaussian processes, Krylov iterations, least squares and batches of factorizations."""
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,8 @@ from workloads._common import Workload
 
 __all__ = [
     "alternating_least_squares",
+    "batched_svd_eigh",
+    "bcoo_cg",
     "bcsr_pagerank",
     "bicgstab_convection",
     "cg_dense",
@@ -34,6 +36,7 @@ __all__ = [
     "lanczos_chain",
     "levenberg_marquardt",
     "lobpcg_laplacian",
+    "local_kriging",
     "many_small_fits",
     "randomized_svd",
     "tall_lstsq",
@@ -395,3 +398,45 @@ def alternating_least_squares() -> Workload:
     rng = np.random.default_rng(71)
     seen = (rng.uniform(size=(300, 200)) < 0.3).astype(float)
     return complete, (rng.normal(size=(300, 200)), seen, rng.normal(size=(200, 12)))
+
+
+def batched_svd_eigh() -> Workload:
+    """Polar rotations (SVD) and principal stresses (eigh) of 4000 3 x 3 matrices (float64)."""
+
+    def stresses(f):
+        u, s, vt = jnp.linalg.svd(f)
+        stress = 2 * (f - u @ vt) @ f.T + (s.prod() - 1) * jnp.eye(3)
+        return stress, jnp.linalg.eigvalsh(stress)
+
+    return jax.vmap(stresses), (
+        np.eye(3) + np.random.default_rng(21).normal(0, 0.15, (4000, 3, 3)),
+    )
+
+
+def bcoo_cg() -> Workload:
+    """50 steps of CG on a BCOO graph Laplacian, 20,000 nodes, 180,000 entries (float64)."""
+    n, rng = 20000, np.random.default_rng(23)
+    i, j = np.repeat(np.arange(n), 4), rng.integers(0, n, 4 * n)
+    w = rng.uniform(0.5, 1, 4 * n)
+    degree = np.bincount(i, w, n) + np.bincount(j, w, n) + 0.5
+    rows, columns = np.r_[i, j, np.arange(n)], np.r_[j, i, np.arange(n)]
+    order = np.lexsort((columns, rows))
+    indices = np.stack([rows, columns], 1)[order].astype(np.int32)
+
+    def solve(data, indices, b):
+        a = sparse.BCOO((data, indices), shape=(n, n), indices_sorted=True)
+        return cg(lambda v: a @ v, b, tol=0.0, maxiter=50)[0]
+
+    return solve, (np.r_[-w, -w, degree][order], indices, rng.normal(size=n))
+
+
+def local_kriging() -> Workload:
+    """Leave-one-out kriging in 256 neighbourhoods of 48 points: a batch of inverses (float64)."""
+
+    def residuals(x, y):
+        k = jnp.exp(-0.5 * jnp.sum((x[:, None] - x) ** 2, -1)) + 0.1 * jnp.eye(len(x))
+        inverse = jnp.linalg.inv(k)
+        return inverse @ y / jnp.diag(inverse)
+
+    rng = np.random.default_rng(30)
+    return jax.vmap(residuals), (rng.normal(size=(256, 48, 2)), rng.normal(size=(256, 48)))
