@@ -4,7 +4,7 @@ READY := .venv/installed
 TOOLCHAINS := pocl-opencl-icd oclgrind hipcc g++ qemu-user
 APT := $(if $(filter 0,$(shell id -u)),,sudo) env DEBIAN_FRONTEND=noninteractive apt-get -qq
 
-.PHONY: demo test lint bench toolchains
+.PHONY: demo test lint bench gpu-check toolchains
 
 demo: $(READY)
 	$(BIN)/python examples/nbody.py
@@ -22,6 +22,11 @@ lint: $(READY)
 bench: $(READY)
 	$(BIN)/python benchmarks/jax_bench.py --json benchmarks/results/jax.json
 	$(BIN)/python benchmarks/report.py
+
+# On a machine with a GPU. It writes gpu-check.json.
+TARGET ?= cuda
+gpu-check: $(READY)
+	$(BIN)/python benchmarks/gpu_check.py --target $(TARGET) $(if $(CASES),--cases $(CASES))
 
 # What the tests of the GPU targets and of AArch64 need on an x86 Debian machine with no GPU.
 toolchains:
