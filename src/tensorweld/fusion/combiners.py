@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from tensorweld.ir import ops
-from tensorweld.ir.node import Parameter
+from tensorweld.ir.node import Parameter, Value
 from tensorweld.ir.numerics import Numerics
 from tensorweld.ir.ops.reductions import evaluate_each
 from tensorweld.ir.region import Region, scalar_parameters
@@ -63,3 +63,12 @@ def as_arg_extreme(body: Region) -> Region | None:
         if np.array_equal(table(body), table(symmetric), equal_nan=True):
             return symmetric
     return None
+
+
+def in_order(symmetric: Region) -> Region:
+    """An argmax or argmin need not compare the indices if they ascend."""
+    a, i, b, j = symmetric.params
+    is_max = symmetric.results == ops.pick_extreme("GT", a, i, b, j)
+    keeps: Value = a >= b if is_max else a <= b
+    keeps = keeps | a.ne(a) if a.dtype.is_float else keeps
+    return Region(symmetric.params, (ops.Select(keeps, a, b), ops.Select(keeps, i, j)))

@@ -132,6 +132,17 @@ def _summands(op: ReducingOp, at: Coordinates, k: Coordinates, level: LoopLevel)
     return [ops.Mul(*values)]
 
 
+def _ascends(op: ops.Reduce | ops.ReduceWindow) -> bool:
+    """Whether an argmax numbers its elements along its one axis, and starts from the first."""
+    indices, first = op.xs[1], op.inits[1]
+    if not isinstance(op, ops.Reduce) or not isinstance(indices, ops.Iota):
+        return False
+    counts_up = (
+        op.axes == (indices.axis,) and indices.shape[indices.axis] <= indices.dtype.limits[1]
+    )
+    return counts_up and isinstance(first, ops.Splat) and first.value <= 0
+
+
 def describe(
     op: ReducingOp,
     inits: Sequence[Value],
@@ -150,7 +161,8 @@ def describe(
         if monoids is None:
             symmetric = combiners.as_arg_extreme(op.body)
             restart = tuple(inits) if symmetric else None
-            return Reduction(symmetric or op.body, tuple(inits), (), (), restart)
+            step = combiners.in_order(symmetric) if symmetric and _ascends(op) else None
+            return Reduction(symmetric or op.body, tuple(inits), (), (), restart, in_order=step)
     dtypes = [widen(init.dtype) for init in inits]
     reorders = all(combiners.may_reorder(monoids[n], t, numerics) for n, t in enumerate(dtypes))
     neutral = tuple(map(neutral_element, monoids, dtypes)) if reorders else None

@@ -74,6 +74,8 @@ class Reduction:
     """The summand is a product that may be fused with its addition, as one instruction."""
     quantized_loads: tuple[Value, ...] = ()
     """The summand's loads of quantized weights and their scales."""
+    in_order: Region | None = None
+    """A cheaper body, for a summand that comes after all that the accumulators have seen."""
 
     def substitute(self, new: Callable[[Any], Any]) -> Reduction:
         neutral = self.neutral and tuple(map(new, self.neutral))
@@ -86,7 +88,7 @@ class Reduction:
             return (ops.Fma(summands[0].x, summands[0].y, accs[0], is_exact=False),)
         if self.contracts and isinstance(summands[0], ops.WordDot):
             return (summands[0].replace(start=accs[0]),)
-        return self.body.inline(*accs, *summands)
+        return (self.in_order or self.body).inline(*accs, *summands)
 
     @property
     def factors(self) -> tuple[Value, Value] | None:
@@ -98,7 +100,9 @@ class Reduction:
 
     def merging(self, partials: Iterable[Value]) -> Reduction:
         """The second half of a split reduction, whose summands are the first half's results."""
-        return replace(self, summands=tuple(partials), contracts=False, quantized_loads=())
+        return replace(
+            self, summands=tuple(partials), contracts=False, quantized_loads=(), in_order=None
+        )
 
     @property
     def is_float_sum(self) -> bool:

@@ -108,6 +108,10 @@ PROGRAMS = {
     "added to zeros": looped(lambda s, i: s + jnp.zeros_like(s).at[i].set(-s[i // 2])),
     "counted": looped(lambda s, i: s + (jnp.arange(N) == i)),
     "descent": looped(lambda s, i: s - 0.25 * grad(lambda s: s[i] ** 2)(s)),
+    "descent on repeated rows": looped(
+        lambda s, i: s - 1 / (i % 2) * grad(lambda s: s[i // jnp.arange(1, 4)].sum())(s)
+    ),
+    "descent at a varying rate": looped(lambda s, i: s - i * grad(lambda s: s[i] + s[i // 2])(s)),
     "lookup": recurrence(lambda s, i: s[i]),
     "lookup in a branch": recurrence(lambda s, i: lax.cond(i > 9, lambda: s[i], lambda: s[-i] * 2)),
     "lookups in a loop": recurrence(inner_lookups),

@@ -21,7 +21,7 @@ from tensorweld.ir.walk import substitute, topological, transform
 from tensorweld.rewrites.algebra.predicates import lacks_minus_zero
 from tensorweld.rewrites.context import Context
 from tensorweld.rewrites.control.editors import BranchEditor, LoopEditor
-from tensorweld.rewrites.control.sparse_sums import SparseSum, is_zero, may_be_sparse, scaled
+from tensorweld.rewrites.control.sparse_sums import Scaled, SparseSum, is_zero, may_be_sparse
 from tensorweld.rewrites.costs import HEAVY
 from tensorweld.rewrites.indexing.updates import SPARSITY, Update
 from tensorweld.rewrites.rule import Replacement, rule
@@ -121,8 +121,11 @@ class _Follower:
         return None
 
     def _added(self, op: ops.Add | ops.Sub, total: Value, term: Value) -> Value | None:
-        added, flag = SparseSum(), self._flags[total]
-        new = added.into(total, *scaled(op, term))
+        added, flag, scaled = SparseSum(), self._flags[total], Scaled.of(op, term)
+        new = added.into(total, scaled.x, scaled.scale)
+        if scaled.factor and (is_dense := scaled.is_dense):
+            flag = is_dense if flag is _NO else flag | is_dense
+            added.leaves.append(scaled.factor)
         if new is None or SPARSITY * added.touched > op.size:
             return None
         if added.regroups and op.dtype.is_inexact and not self._numerics.reorders:
@@ -156,7 +159,7 @@ class _Follower:
 def _in_place(loop: While, numerics: Numerics, fewest: int, tests: bool) -> Sequence[Value] | None:
     sums = (x for x in loop.body.all_nodes() if isinstance(x, ops.Add | ops.Sub))
     large = (x for x in sums if x.size >= fewest and x.dtype.bits >= 16)
-    sizes = {x.size for x in large if any(may_be_sparse(scaled(x, y)[0]) for y in x.inputs)}
+    sizes = {x.size for x in large if any(may_be_sparse(Scaled.of(x, y).x) for y in x.inputs)}
     for index, init in enumerate(loop.inits):
         follower = _Follower(numerics, tests)
         if init.size in sizes and (results := follower.loop(loop, index)) and follower.changed:

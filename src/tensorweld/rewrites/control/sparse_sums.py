@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from tensorweld.analysis.loops import loop_info
 from tensorweld.ir import ops
@@ -63,13 +64,11 @@ class SparseSum:
             return total if self._terms <= _MOST_TERMS else None
         if update := _as_update(x):
             return self._update(total, update, scale)
-        if scale:
-            return None
         self.regroups = True
         if isinstance(x, ops.Add):
-            partial = self.into(total, x.x, None)
-            return partial and self.into(partial, x.y, None)
-        if not isinstance(x, Result) or not isinstance(x.op, Case | While):
+            partial = self.into(total, x.x, scale)
+            return partial and self.into(partial, x.y, scale)
+        if scale or not isinstance(x, Result) or not isinstance(x.op, Case | While):
             return None
         if x.op in topological([total]):
             return None
@@ -86,12 +85,12 @@ class SparseSum:
         is_first = is_zero(update.base)
         is_distinct = not update.scatter or access_of(update.scatter).distinct
         term = update.values if is_first and is_distinct and update.overwrites else update.summand
-        if term is None or (scale and not (is_first and is_distinct)):
+        if term is None:
             return None
         self.regroups |= not (is_first and is_distinct)
         self.touched += term.size
         self.leaves += term, *update.positions
-        partial = self.into(total, update.base, None)
+        partial = self.into(total, update.base, scale)
         return partial and update.write(partial, scale(term) if scale else term, ops.Add)
 
     def _branches(self, total: Value, x: Result) -> Sequence[Value] | None:
@@ -143,10 +142,40 @@ def _summands(x: Value) -> list[Value]:
     return _summands(update.base) if (update := Update.of(x)) else [x]
 
 
-def scaled(op: ops.Add | ops.Sub, term: Value) -> tuple[Value, Callable[[Value], Value] | None]:
-    """The sparse part of a term, and what is done to its updates, if anything."""
-    factor = term.y if isinstance(term, ops.Mul) and not term.dtype.is_complex else None
-    if isinstance(factor, ops.Splat) and math.isfinite(factor.value):
-        sign = ops.Neg if isinstance(op, ops.Sub) else lambda x: x
-        return term.inputs[0], lambda x: sign(x * ops.broadcast(factor, x.shape))
-    return term, ops.Neg if isinstance(op, ops.Sub) else None
+class Scaled(NamedTuple):
+    """A term of a sum, as a factor and a tensor that may be sparse."""
+
+    x: Value
+    factor: Value | None
+    """One element."""
+    is_subtracted: bool
+
+    @staticmethod
+    def of(op: ops.Add | ops.Sub, term: Value) -> Scaled:
+        pairs = (term.inputs, term.inputs[::-1]) if isinstance(term, ops.Mul) else ()
+        for x, factor in () if term.dtype.is_complex else pairs:
+            if isinstance(factor, ops.Splat):
+                return Scaled(x, ops.broadcast(factor, ()), isinstance(op, ops.Sub))
+            if isinstance(factor, ops.Broadcast) and factor.x.size == 1:
+                return Scaled(x, factor.x, isinstance(op, ops.Sub))
+        return Scaled(term, None, isinstance(op, ops.Sub))
+
+    @property
+    def scale(self) -> Callable[[Value], Value] | None:
+        """What is done to each update, if anything."""
+
+        def apply(x: Value) -> Value:
+            if self.factor:
+                x = x * ops.broadcast(reshape_of(self.factor, ()), x.shape)
+            return -x if self.is_subtracted else x
+
+        return apply if self.factor or self.is_subtracted else None
+
+    @property
+    def is_dense(self) -> Value | None:
+        """If it may be so: whether the factor makes NaN of every zero."""
+        if not self.factor or not self.factor.dtype.is_float:
+            return None
+        if isinstance(self.factor, ops.Splat) and math.isfinite(self.factor.value):
+            return None
+        return ~ops.IsFinite(reshape_of(self.factor, ()))
