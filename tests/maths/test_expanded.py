@@ -38,3 +38,12 @@ def test_vector_division_at_its_edges_and_under_combined_masks():
     np.testing.assert_array_equal(rest, x - np.array(wanted).astype(np.int32) * y)
     exact = x[y != 0].astype(np.int64) // y[y != 0]
     np.testing.assert_array_equal(np.asarray(floored)[y != 0], exact.astype(np.int32))
+
+
+@pytest.mark.parametrize("name", ["argmax", "argmin"])
+def test_the_first_extreme_wins_along_either_axis(name):
+    x = np.random.default_rng(0).choice([-np.inf, -0.0, 0, 1, np.inf], (70, 301)).astype("f")
+    x[3], x[:, 5], x[4], x[9, 200::7], x[20::3, 8] = -np.inf, -np.inf, np.inf, np.nan, np.nan
+    got = tw.jit(lambda x: [getattr(jnp, name)(x, axis) for axis in (0, 1, None)])(x)
+    for axis, found in zip((0, 1, None), got):
+        np.testing.assert_array_equal(found, getattr(np, name)(x, axis))

@@ -81,3 +81,13 @@ def test_rewrites(rule, before, after):
 @pytest.mark.parametrize(("rule", "expression"), NEAR_MISSES)
 def test_near_misses(rule, expression):
     assert_unchanged(rule, expression)
+
+
+def sort_key(x):
+    return ops.where(x.ne(x), float("nan"), ops.where(x.eq(0), 0, x))
+
+
+@pytest.mark.parametrize("direction", ["LT", "LE", "GT", "GE"])
+def test_canonical_floats_need_no_total_order(direction):
+    assert_rewrites("compare_sort_keys", Compare(sort_key(x), sort_key(y), direction, True))
+    assert_unchanged("compare_sort_keys", Compare(sort_key(x), y, direction, True))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 
 from tensorweld.analysis.intervals import MIRRORED
 from tensorweld.analysis.value_ranges import facts_of, range_of
@@ -300,3 +301,28 @@ def floor_divide_sign_test(op: ops.And) -> Value | None:
             ) if x is dividend and x.dtype.is_integer:
                 return remainder < 0
     return None
+
+
+def _before_canonical(key: Value) -> Value | None:
+    """The float whose NaNs and zeros were made positive, for a sort's order."""
+    match key:
+        case ops.Select(
+            Compare(x, y, "NE", False),
+            Splat() as nan,
+            ops.Select(Compare(z, Splat(value=0), "EQ", False), Splat() as zero, w),
+        ) if x is y is z is w and not any(zero.bits):
+            return x if math.isnan(nan.value) and math.copysign(1, nan.value) > 0 else None
+    return None
+
+
+@rule(Compare, benefit=4)
+@fed_by(ops.Select)
+def compare_sort_keys(op: Compare) -> Value | None:
+    """The order of `searchsorted`, in which NaN is greatest, needs no total-order comparison."""
+    x, y = map(_before_canonical, op.inputs)
+    if not (op.total_order and op.rank and x and y) or op.direction in ("EQ", "NE"):
+        return None
+    low, high = (x, y) if op.direction in ("LT", "LE") else (y, x)
+    if op.direction in ("LE", "GE"):
+        return (low <= high) | high.ne(high)
+    return (low < high) | (high.ne(high) & low.eq(low))
