@@ -181,6 +181,27 @@ def conditions(results):
 
 
 @section
+def sweep(results):
+    record = results["sweep"]
+    rows = dict(reversed(by_speedup(record).items()))
+    worst = [(name, x) for name, x in rows.items() if x["tensorweld"][-1] > 0.2][:10]
+    lines = [
+        [f"`{name}`", figure(x["xla"][-1]), figure(x["tensorweld"][-1]), f"{x['speedup']:.2f}x"]
+        for name, x in worst
+    ]
+    mean = statistics.geometric_mean(x["speedup"] for x in rows.values())
+    wrong = sum(not x["right"] for x in rows.values())
+    growing = sum(x["grows_faster"] for x in rows.values())
+    text = (
+        f"Of {len(rows)} cases, {wrong} differ from XLA's results and {growing} grow faster than "
+        f"its time. The speed-up is {times(mean, 2)} in geometric mean. These are the least among "
+        "those that take over 0.2 ms:"
+    )
+    heads = ["Case", "XLA, ms", "tensorweld, ms", "Speed-up"]
+    return prose(text), table(heads, lines), sources(record)
+
+
+@section
 def examples(results):
     return jax_table(results["jax-examples"], "Example", 2), sources(results["jax-examples"])
 

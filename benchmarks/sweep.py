@@ -123,18 +123,26 @@ def is_right(case: str, function: Any, args: list[Any], got: Any, peer: Any) -> 
     return error(got, exact) <= 2 * error(peer, exact) + tolerance
 
 
-def measure(case: str, sizes: list[int], clock: Callable[[], float]) -> dict[str, Any] | None:
+def through_enable(function: Callable[..., Any], args: list[Any]) -> Callable[..., Any]:
+    with tw.enable(programs="all"):
+        return jax.jit(lambda *args: function(*args)).lower(*args).compile()
+
+
+def measure(
+    case: str, sizes: list[int], clock: Callable[[], float], enables: bool
+) -> dict[str, Any] | None:
     """None if JAX itself has no such case, as for the gradient of an integer."""
     row: dict[str, Any] = {"case": case, "xla": [], "tensorweld": [], "right": True}
     for size in sizes:
         function, args = program(case, size)
         args = jax.device_put(args)
-        theirs, ours = jax.jit(function), tw.jit(function)
+        theirs = jax.jit(function)
         try:
             wanted = theirs(*args)
         except (TypeError, ValueError, NotImplementedError, AssertionError):
             return None
         start = time.process_time()
+        ours = through_enable(function, args) if enables else tw.jit(function)
         got = ours(*args)
         row["compile"] = time.process_time() - start
         row["right"] &= bool(is_right(case, function, args, got, wanted))
@@ -184,6 +192,7 @@ def main() -> int:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--sizes", type=int, nargs="+", default=SIZES)
     parser.add_argument("--cpu-time", action="store_true", help="for one core of a busy machine")
+    parser.add_argument("--enable", action="store_true", help="jax.jit under tw.enable, not tw.jit")
     recording.add_option(parser)
     options = parser.parse_args()
     clock = time.process_time if options.cpu_time else time.perf_counter
@@ -192,7 +201,7 @@ def main() -> int:
     for cases in choices(options.patterns, options.seed):
         for case in cases:
             with jax.enable_x64(case.endswith("f64")):
-                row = measure(case, options.sizes, clock)
+                row = measure(case, options.sizes, clock, options.enable)
             if row:
                 rows.append(row | {"dense": case.partition("/")[0] in DENSE})
                 print(line(rows[-1]), file=sys.stderr, flush=True)
@@ -200,7 +209,10 @@ def main() -> int:
     rows.sort(key=speed_up)
     print(f"Speed-up, case, then ms under XLA and tensorweld at each of {options.sizes}, compile")
     print(*map(line, rows), sep="\n")
-    by_case = {row["case"]: row | {"speedup": speed_up(row)} for row in rows}
+    by_case = {
+        row["case"]: row | {"speedup": speed_up(row), "grows_faster": grows_faster(row)}
+        for row in rows
+    }
     cliffs = [x for x in rows if not x["dense"] and (is_slow(x) or grows_faster(x))]
     recording.save(options.json, recording.installed("jax"), by_case, sizes=options.sizes)
     return int(any(cliffs) or not all(x["right"] for x in rows))

@@ -12,6 +12,7 @@ from workloads import Workload
 
 from . import (
     dynamic,
+    ensembles,
     irregular,
     lattices,
     layers,
@@ -27,6 +28,7 @@ WORKLOADS: dict[str, Callable[[], Workload]] = {
     name: getattr(family, name)
     for family in (
         dynamic,
+        ensembles,
         spectral,
         points,
         linear,
