@@ -17,7 +17,9 @@ from . import (
     lattices,
     layers,
     linear,
+    odes,
     points,
+    recurrences,
     sampling,
     solvers,
     spectral,
@@ -38,6 +40,8 @@ WORKLOADS: dict[str, Callable[[], Workload]] = {
         sampling,
         solvers,
         transport,
+        odes,
+        recurrences,
     )
     for name in family.__all__
 }
