@@ -65,6 +65,11 @@ class Machine:
         return "avx512f" in self.features
 
     @property
+    def gathers(self) -> bool:
+        """Whether LLVM uses a gather instruction. AMD's is slow until AVX-512."""
+        return self.has_masks or ("avx2" in self.features and "sse4a" not in self.features)
+
+    @property
     def has_fma(self) -> bool:
         return not self.is_x86 or not self.features.isdisjoint({"fma", "fma4", "avx512f"})
 

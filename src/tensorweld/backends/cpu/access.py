@@ -11,6 +11,7 @@ from tensorweld.backends.cpu.builder import (
     constant_vector,
     literal,
     memory_type,
+    vector_type,
 )
 from tensorweld.ir.index import Axis, Index, IndexCast, const, linear
 from tensorweld.ir.loops import Lane, padded, width_of
@@ -103,6 +104,9 @@ class MemRef(NamedTuple):
 
     def gather(self, offsets: Register) -> Register:
         out, unset = self.out, Register(memory_type(self.dtype), offsets.width, "poison")
+        has_instruction = out.module.machine.gathers and self.dtype.itemsize >= 4
+        if offsets.width > 1 and not has_instruction:
+            return self._gather_by_lanes(offsets)
         pointers = out.address(self.first, unset.element, offsets)
         if out.instrumenter:
             pointers = out.instrumenter.check_gather(pointers, self.dtype)
@@ -111,6 +115,23 @@ class MemRef(NamedTuple):
         name = f"llvm.masked.gather.{unset.suffix}.{pointers.suffix}"
         every_lane = literal("i1", "true", unset.width)
         return out.call(unset.element, unset.width, name, [pointers, every_lane, unset])
+
+    def _gather_by_lanes(self, offsets: Register) -> Register:
+        """LLVM would compute whole addresses in vectors. Offsets leave a register two at a time."""
+        out, width = self.out, offsets.width
+        if offsets.element == "i32":
+            cast = f"bitcast {offsets} to {vector_type('i64', width // 2)}"
+            pairs = out.compute("i64", width // 2, cast)
+            words = (out.extract_lanes(pairs, [n]) for n in range(width // 2))
+            halves = (half for x in words for half in (out.binary("shl", x, 32), x))
+            scalars = (out.binary("ashr", half, 32) for half in halves)
+        else:
+            scalars = (out.extract_lanes(offsets, [n]) for n in range(width))
+        result = self._zeros(width)
+        for lane, offset in enumerate(scalars):
+            insert = f"insertelement {result}, {self.gather(offset)}, i32 {lane}"
+            result = out.compute(result.element, width, insert)
+        return result
 
     def _zeros(self, width: int) -> Register:
         return Register(memory_type(self.dtype), width, "zeroinitializer")
