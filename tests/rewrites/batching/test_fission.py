@@ -198,6 +198,30 @@ def test_wide_work_and_text_are_left_in_the_loop(per_step):
     assert_unchanged("while_batch_ahead", recurrence(per_step, 1, 1))
 
 
+def filtering(term, feedback=False, **options):
+    """A state, and a second recurrence on a function of it."""
+
+    def body(i, state, level, x):
+        level = level * 0.5 + term(state)
+        return state * 0.5 + read(x, i) + (level if feedback else 0), level
+
+    first = arg("f32[1,1]")
+    return fori(40, body, [first, -first], [arg("f32[80,1]")], **options).results
+
+
+@pytest.mark.parametrize("options", [{}, {"start": 79, "step": -2}])
+def test_a_recurrence_runs_before_the_functions_of_it(options):
+    results = assert_rewrites("while_distribute", filtering(ops.Cos, **options), native=True)
+    first, second = nodes_of(results, ops.While)
+    assert nodes_of(second.body.results, ops.Cos) and not nodes_of(first.body.results, ops.Cos)
+
+
+def test_cheap_functions_and_those_that_feed_back_stay_with_the_recurrence():
+    assert_unchanged("while_distribute", filtering(ops.Abs), native=True)
+    assert_unchanged("while_distribute", filtering(ops.Cos, feedback=True), native=True)
+    assert_unchanged("while_distribute", filtering(ops.Cos))
+
+
 @pytest.mark.parametrize("swap", [False, True])
 def test_a_conditional_sum_is_a_masked_reduction(swap):
     def combine(running, term):
