@@ -98,19 +98,10 @@ class EntryPoller(Poller):
         self.count_work(work)
 
     def _poll(self) -> None:
-        # A wrapper saves the integer registers, so that a loop need not spill around the call.
-        # `preserve_allcc` is no use: LLVM clears the vectors' upper halves after restoring them.
-        wrapper, params = (
-            FunctionBuilder(self._out.module),
-            [self._context, literal("ptr", "%poll_state")],
-        )
-        poll = wrapper.load_pointer(self._context, abi.ContextSlot.POLL).name
-        wrapper.add(f"ret {wrapper.compute('i32', 1, f'call i32 {poll}({joined(params)})')}")
-        name = self._out.use(
-            wrapper.define("preserve_mostcc i32", params, "noinline cold", "@poll_signals")
-        )
-        arguments = joined([self._context, self._poll_state])
-        _return_unless_zero(self._out, f"call preserve_mostcc i32 {name}({arguments})")
+        out, params = self._out, [self._context, literal("ptr", "%poll_state")]
+        safepoints.define_cold_call(out, "@poll_signals", params, abi.ContextSlot.POLL)
+        call = f"@poll_signals({joined([self._context, self._poll_state])})"
+        _return_unless_zero(out, f"call {safepoints.cold_convention(out)} i32 {call}")
 
 
 def call_or_return(

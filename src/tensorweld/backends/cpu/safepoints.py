@@ -6,7 +6,7 @@ safepoint, and a function keeps them only if it turns out to be long as a whole.
 
 from __future__ import annotations
 
-from tensorweld.backends.cpu.builder import FunctionBuilder, Register, Safepoint
+from tensorweld.backends.cpu.builder import FunctionBuilder, Register, Safepoint, joined
 
 LONG = 1 << 29
 """The work that may pass with no poll: 30 ms of a matmul, and well under a second of a scatter."""
@@ -19,16 +19,29 @@ CANCELLATION_TOKEN = Register("ptr", 1, "%token")
 SELDOM = '!prof !{!"branch_weights", i32 1, i32 65536}'
 
 
+def cold_convention(out: FunctionBuilder) -> str:
+    """The callee saves the registers, so that a loop need not spill its carries around the call.
+
+    AArch64's ordinary convention keeps enough of the float registers.
+    """
+    return "preserve_allcc" if out.module.machine.is_x86 else "preserve_mostcc"
+
+
+def define_cold_call(out: FunctionBuilder, name: str, params: list[Register], slot: int) -> None:
+    """A function that passes its parameters to the one in that slot of the first."""
+    wrapper, machine, attributes = FunctionBuilder(out.module), out.module.machine, "noinline cold"
+    if "avx" in machine.features:
+        # Left to itself, LLVM would clear the vectors' upper halves after restoring them.
+        attributes += f' "target-features"="{machine.feature_flags},-vzeroupper"'
+        wrapper.call("void", 1, "llvm.x86.avx.vzeroupper", [])
+    callee = wrapper.load_pointer(params[0], slot).name
+    wrapper.add(f"ret {wrapper.compute('i32', 1, f'call i32 {callee}({joined(params)})')}")
+    out.use(wrapper.define(f"{cold_convention(out)} i32", params, attributes, name))
+
+
 def make_cancellable(out: FunctionBuilder) -> Register:
     """Keep the function's safepoints. Returns the parameter that they need."""
-    check = FunctionBuilder(out.module)
-    status = check.compute(
-        "i32", 1, f"call i32 {check.load_pointer(CANCELLATION_TOKEN).name}({CANCELLATION_TOKEN})"
-    )
-    check.add(f"ret {check.binary('icmp ne', status, 0)}")
-    out.use(
-        check.define("preserve_mostcc i1", [CANCELLATION_TOKEN], "noinline cold", "@is_cancelled")
-    )
+    define_cold_call(out, "@cancellation", [CANCELLATION_TOKEN], 0)
     out.is_cancellable = True
     return CANCELLATION_TOKEN
 
@@ -40,7 +53,8 @@ def safepoint(out: FunctionBuilder, comparison: str, *before: str) -> None:
         f"%{name}.due = {comparison}",
         f"br i1 %{name}.due, label %{name}.poll, label %{name}.on, {SELDOM}",
         f"{name}.poll:",
-        f"%{name}.cancelled = call preserve_mostcc i1 @is_cancelled({CANCELLATION_TOKEN})",
+        f"%{name}.status = call {cold_convention(out)} i32 @cancellation({CANCELLATION_TOKEN})",
+        f"%{name}.cancelled = icmp ne i32 %{name}.status, 0",
         f"br i1 %{name}.cancelled, label %{name}.stop, label %{name}.on",
         f"{name}.stop:",
         "ret void",

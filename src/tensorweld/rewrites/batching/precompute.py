@@ -13,8 +13,8 @@ from tensorweld.ir.node import Node, Result, Value
 from tensorweld.ir.ops import While
 from tensorweld.ir.types import I64
 from tensorweld.ir.walk import topological
-from tensorweld.rewrites.batching.budget import fits, largest
 from tensorweld.rewrites.batching.batch import UnbatchableError, reshaped, stacked
+from tensorweld.rewrites.batching.budget import fits, largest
 from tensorweld.rewrites.batching.vectorized_loop import VectorizedLoop
 from tensorweld.rewrites.context import Context
 from tensorweld.rewrites.control.editors import LoopEditor
