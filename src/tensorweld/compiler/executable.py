@@ -182,7 +182,7 @@ class Executable:
 
     @no_fork()
     def __init__(self, program: SourceProgram, settings: Settings) -> None:
-        self._program, self._settings = program, settings
+        self._program, self._settings = program.instance(), settings
         self._cache: GuardedCache[_Code] = GuardedCache()
         self._direct: dict[Hashable, tuple[_Code, Binding]] = {}
         """A call skips checks and guards if one like it passed its arrays on as they were."""

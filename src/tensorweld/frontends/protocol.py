@@ -67,7 +67,7 @@ class Binding(NamedTuple):
     signature: Signature
     arrays: list[Array]
     matrices: Mapping[int, Any] = {}
-    """The sparse ones, by position."""
+    """The sparse ones and those to be overwritten, by position."""
     is_dense: bool = True
     """An argument with dynamic axes keeps its strides, which may be those of its capacity."""
     strings: Iterable[str] = ()
@@ -147,6 +147,10 @@ class SourceProgram(ABC):
     def binds_by_type(self) -> bool:
         """Whether `bind` does nothing for an array but check its type and layout."""
         return True
+
+    def instance(self) -> SourceProgram:
+        """The program for one executable, with state of its own if calls change any."""
+        return self
 
     def weight(self, name: str) -> Array:
         """For code that was found by the digest."""

@@ -75,9 +75,9 @@ def test_the_format_is_told_by_ops_and_not_by_comments_or_names():
         ("%r = tensor.cast %a : !a to memref<4x3xf32>", tw.UnsupportedError, "memref<4x3xf32>"),
         (
             "%e = tensor.empty() : tensor<4x3xf32, "
-            "#sparse_tensor.encoding<{map = (i, j) -> (j : dense, i : compressed)}>>",
+            "#sparse_tensor.encoding<{map = (i, j) -> (j : dense, i : structured[2, 4])}>>",
             tw.UnsupportedError,
-            r"only CSR.*\(j : dense, i : compressed\)",
+            r"only matrices in CSR.*i : structured",
         ),
         ("%r = func.call @main(%a) : (!a) -> !a", tw.UnsupportedError, "recursion"),
         (

@@ -111,7 +111,7 @@ class Explorer:
             return Path(self._steps, str(error))
         if type(convention) is not Convention:
             raise UnsupportedError(
-                "a result that is a sequence, an optional, strings or sparse cannot be saved"
+                "state, or a result that is no dense tensor of numbers, cannot be saved"
             )
         if self._exact_sizes > MAX_VARIANTS:
             raise _too_many(convention.notes)

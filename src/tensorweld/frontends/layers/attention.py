@@ -65,10 +65,10 @@ def weighted_sum(weights: Value, values: Value) -> Value:
 
 def softmax(scores: Value) -> Value:
     """Over the keys. A query that sees no key gets zeros."""
-    peak = ops.reduce(ops.Max, scores, (3,))
+    peak = ops.reduce(ops.Max, scores, last := [scores.rank - 1])
     is_blind = peak.eq(-math.inf)
     weights = ops.Exp(scores - ops.broadcast_leading(ops.where(is_blind, 0, peak), scores.shape))
-    total = ops.where(is_blind, 1, ops.reduce(ops.Add, weights, (3,)))
+    total = ops.where(is_blind, 1, ops.reduce(ops.Add, weights, last))
     return weights / ops.broadcast_leading(total, scores.shape)
 
 

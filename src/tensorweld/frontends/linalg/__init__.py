@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 __all__ = ["is_linalg", "parse"]
 
 _COMPANIONS = b"tensor|arith|math|scf|affine|bufferization|sparse_tensor|memref|vector|index|cf"
+_COMPANIONS += b"|complex|util|hal|ml_program|tm_tensor|iree_linalg_ext"
 
 
 def _mentions(text: bytes, dialects: bytes) -> bool:

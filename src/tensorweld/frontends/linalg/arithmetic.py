@@ -45,7 +45,7 @@ def truncated(x: Value, dtype: DType) -> Value:
 
 def cast(x: Value, dtype: DType, is_unsigned: bool = False) -> Value:
     """Between any two types, as named ops convert their operands."""
-    if x.dtype is dtype or (x.dtype.is_float and dtype.is_float):
+    if x.dtype is dtype or (x.dtype.is_inexact and dtype.is_inexact):
         return ops.convert(x, dtype)
     if x.dtype.is_float:
         whole = I8 if dtype is BOOL else dtype.unsigned if is_unsigned else dtype.signed
@@ -165,6 +165,21 @@ _SAME_TYPE: dict[str, Function] = {
         f"math.{name}": _composite(name)
         for name in ("acos", "acosh", "asin", "asinh", "atan", "atanh", "cosh", "erfc", "sinh")
     },
+    **{
+        f"complex.{name}": getattr(ops, name.capitalize())
+        for name in (
+            "abs", "add", "atan2", "cos", "div", "exp", "expm1", "log", "log1p", "mul", "neg",
+            "pow", "rsqrt", "sign", "sin", "sqrt", "sub", "tan", "tanh",
+        )
+    },
+    "complex.angle": lambda x: ops.Atan2(ops.Imag(x), ops.Real(x)),
+    "complex.conj": ops.conjugate,
+    "complex.create": ops.Complex,
+    "complex.eq": lambda x, y: x.eq(y),
+    "complex.im": ops.Imag,
+    "complex.neq": lambda x, y: x.ne(y),
+    "complex.powi": lambda x, n: ops.Pow(x, ops.Convert(n, x.dtype)),
+    "complex.re": ops.Real,
     "math.absf": ops.Abs,
     "math.absi": _reading(signed, ops.Abs),
     "math.clampf": lambda x, low, high: ops.Clamp(low, x, high),
@@ -189,6 +204,7 @@ _SIGNED_CASTS = ("extf", "truncf", "extsi", "trunci", "sitofp", "fptosi", "index
 _UNSIGNED_CASTS = ("extui", "uitofp", "fptoui", "index_castui")
 _CASTS = {f"arith.{name}": name in _UNSIGNED_CASTS for name in _SIGNED_CASTS + _UNSIGNED_CASTS}
 
+OF_PARTS = "complex.abs", "complex.angle", "complex.im", "complex.re"
 OPS = (*_SAME_TYPE, *_CASTS, *PREDICATES, "arith.bitcast")
 
 
@@ -204,7 +220,9 @@ def _reads_floats(name: str) -> bool:
 
 def apply(op: Operation, *xs: Value) -> Value:
     takes_any = op.name in ("arith.bitcast", "arith.select")
-    if not takes_any and xs[0].dtype.is_float != _reads_floats(op.name):
+    reads_complex = op.name.startswith("complex.") and op.name != "complex.create"
+    wanted = reads_complex, op.name == "complex.create" or _reads_floats(op.name)
+    if not takes_any and (xs[0].dtype.is_complex, xs[0].dtype.is_float) != wanted:
         raise ValueError(f"it is not defined on {xs[0].dtype}")
     if op.get("roundingmode"):
         mode = ROUNDINGS[op["roundingmode"]]

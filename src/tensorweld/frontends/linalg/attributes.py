@@ -22,14 +22,18 @@ from xdsl.utils.mlir_lexer import MLIRLexer, MLIRToken, MLIRTokenKind
 from tensorweld.errors import UnsupportedError
 from tensorweld.frontends import limits
 from tensorweld.frontends.declared import DYNAMIC
+from tensorweld.frontends.linalg.hal import HANDLES
 from tensorweld.frontends.linalg.syntax import Type
 from tensorweld.ir import ops
 from tensorweld.ir.location import Location
-from tensorweld.ir.types import DTYPES, I64, Array, DType, TensorType
+from tensorweld.ir.types import DTYPES, I64, Array, DType, Shape, TensorType
 
 _T = TypeVar("_T")
 
-_CSR = re.compile(r"map=\((\w+),(\w+)\)->\(\1:dense,\2:compressed\)(?:,(?:pos|crd)Width=\d+)*")
+_ENCODING = re.compile(
+    r"#sparse_tensor\.encoding<{map=\((\w+),(\w+)\)->\((.*)\)(?:,(?:pos|crd)Width=\d+)*}>"
+)
+_LEVEL = r"(?:dense|compressed|loose_compressed)(?:\([\w,]*\))?"
 _PLAIN_TENSOR = re.compile(r"tensor<[\w?]+>")
 _RESOURCE = re.compile(r'"?([\w.$-]+)"?\s*:\s*"0x([0-9A-Fa-f]*)"')
 _ALIGNMENT_BYTES = 4
@@ -125,6 +129,8 @@ class AttributeReader(AttrParser):
         if plain and plain[0] in self._types:
             self._resume_from(plain.end())
             return self._types[plain[0]]
+        if self.token in HANDLES:
+            return HANDLES[self.take()]
         place = self.location()
         type_ = _as_type(self.parse_type(), place)
         return self._types.setdefault(plain[0], type_) if plain else type_
@@ -194,6 +200,17 @@ class AttributeReader(AttrParser):
 
 
 def _element(value: Any, place: Span, dtype: DType) -> Array:
+    if isinstance(value, tuple) != dtype.is_complex:
+        raise SyntaxProblem(place, f"{place.text} is no {dtype}")
+    if dtype.is_complex:
+        texts = place.text.strip("()").split(",")
+        parts = (
+            np.array(int(x, 16), f"u{dtype.real.itemsize}").view(dtype.real.numpy)
+            if "0x" in x
+            else n
+            for x, n in zip(texts, value)
+        )
+        return np.array(complex(*parts), dtype.numpy)
     if dtype.is_float and place.text.startswith("0x"):
         return np.array(value, f"u{dtype.itemsize}").view(dtype.numpy)
     if isinstance(value, float) and not dtype.is_float:
@@ -218,7 +235,7 @@ def _from_bytes(data: bytes, type_: TensorType, packs_bits: bool) -> Array:
 
 def _as_dtype(element: Attribute, place: Location) -> DType:
     dtype = I64 if str(element) == "index" else DTYPES.get(str(element).removeprefix("s"))
-    if dtype is None or dtype.is_complex:
+    if dtype is None:
         raise UnsupportedError(f"{place}: the type {element} is not supported")
     return dtype
 
@@ -232,10 +249,25 @@ def _as_type(given: Attribute, place: Location) -> Type:
     if isinstance(given.encoding, builtin.NoneAttr):
         return Type(tensor)
     encoding = " ".join(re.sub("//.*", "", str(given.encoding)).split())
-    body = encoding.replace(" ", "").removeprefix("#sparse_tensor.encoding<{").removesuffix("}>")
-    if not _CSR.fullmatch(body) or len(shape) != 2:
-        raise UnsupportedError(f"{place}: of the encodings only CSR is supported, not {encoding}")
-    return Type(tensor, is_sparse=True)
+    if len(shape) != 2 or not (storage := _storage(encoding.replace(" ", ""))):
+        known = "only matrices in CSR, CSC, DCSR, DCSC, COO and BSR are supported"
+        raise UnsupportedError(f"{place}: of the encodings {known}, not {encoding}")
+    return Type(tensor, False, *storage)
+
+
+def _storage(encoding: str) -> tuple[str, Shape] | None:
+    """SciPy's nearest format, and the shape of its blocks."""
+    if not (found := _ENCODING.fullmatch(encoding)):
+        return None
+    i, j, levels = found.groups()
+    if re.fullmatch(rf"{i}:{_LEVEL},{j}:singleton(?:\([\w,]*\))?", levels):
+        return "coo", ()
+    for name, outer, inner in ("csr", i, j), ("csc", j, i):
+        if re.fullmatch(f"{outer}:{_LEVEL},{inner}:{_LEVEL}", levels):
+            return name, ()
+    blocks = rf"{i}floordiv([1-9]\d*):{_LEVEL},{j}floordiv([1-9]\d*):{_LEVEL},"
+    sizes = re.fullmatch(rf"{blocks}{i}mod\1:dense,{j}mod\2:dense", levels)
+    return sizes and ("bsr", (int(sizes[1]), int(sizes[2])))
 
 
 def _plain(given: Any) -> Any:

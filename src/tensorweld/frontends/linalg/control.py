@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any
 
 from tensorweld.frontends import limits
 from tensorweld.frontends.linalg import arithmetic
@@ -21,12 +22,18 @@ from tensorweld.frontends.linalg.syntax import (
 from tensorweld.ir import ops
 from tensorweld.ir.node import Value
 from tensorweld.ir.region import parameters
+from tensorweld.ir.types import TensorType
 
 
-@handles("arith.constant")
+def literal(value: Any, type_: TensorType) -> Value:
+    return ops.constant(value.array) if isinstance(value, Elements) else ops.splat(value, type_)
+
+
+@handles("arith.constant", "complex.constant")
 def _constant(importer: Importer, op: Operation) -> Value:
-    value = op["value"]
-    return ops.constant(value.array) if isinstance(value, Elements) else ops.splat(value, op.type)
+    return literal(
+        complex(*op["value"]) if isinstance(op["value"], tuple) else op["value"], op.type
+    )
 
 
 @handles(*arithmetic.OPS)

@@ -1,8 +1,11 @@
-"""Sparse arguments and results, as SciPy's CSR matrices. SciPy loads only for such a program."""
+"""Sparse arguments and results, as SciPy's matrices. SciPy loads only for such a program.
+
+The code takes CSR. A CSC matrix is that of its transpose, and other formats are converted.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -14,6 +17,7 @@ from tensorweld.frontends.arguments import as_array, contiguous
 from tensorweld.frontends.declared import DYNAMIC, admits, describe
 from tensorweld.frontends.dynamic.context import ImportContext
 from tensorweld.frontends.linalg.sparse import Pattern
+from tensorweld.frontends.linalg.syntax import Type
 from tensorweld.frontends.protocol import Binding, Convention, SourceProgram
 from tensorweld.frontends.terms import Term, term
 from tensorweld.ir.node import Parameter
@@ -30,7 +34,9 @@ class SparseShape(NamedTuple):
     is_exact: bool
 
 
-def bind(program: SourceProgram, arguments: Sequence[Any], exact: set[Shape]) -> Binding:
+def bind(
+    program: SourceProgram, arguments: Sequence[Any], exact: set[Shape], by_columns: Container[int]
+) -> Binding:
     """A sparse tensor's values stand in its place. Its columns, row starts and shape come last.
 
     `exact` has the sizes that the program is specialized on, and this may add to it.
@@ -42,12 +48,13 @@ def bind(program: SourceProgram, arguments: Sequence[Any], exact: set[Shape]) ->
             arrays.append(program.as_array(at, given))
             signature.append(program.masked_shape(at, arrays[-1].shape))
             continue
-        matrices[at] = matrix = _as_csr(given, program.param_types[at], program.describe_param(at))
+        given = _checked(given, program.param_types[at], program.describe_param(at))
+        matrices[at] = matrix = _as_csr(given.T if at in by_columns else given)
         arrays.append(contiguous(matrix.data[: (count := matrix.nnz)]))
         columns = contiguous(matrix.indices[:count])
         starts = contiguous(matrix.indptr.astype(columns.dtype, copy=False))
         patterns += columns, starts, np.array(matrix.shape, np.int64)
-        shape = program.masked_shape(at, matrix.shape)
+        shape = program.masked_shape(at, given.shape)
         sizes = *matrix.shape, columns.size
         if columns.size >= _EXACT_FROM_ENTRIES and len(exact) < _MOST_EXACT:
             exact.add(sizes)
@@ -82,6 +89,8 @@ class SparseConvention(Convention):
     sparse_results: Mapping[int, int | Sequence[Term]] = field(default_factory=dict)
     """For each, the argument whose pattern it has. Or else its shape, and then its rows and columns
     are extra results."""
+    formats: Mapping[int, tuple[Type, bool]] = field(default_factory=dict)
+    """The declared type of each, and whether the code gives its transpose."""
 
     def results(self, arrays: tuple[Array, ...], binding: Binding) -> tuple[Any, ...]:
         sparse, arrays = self.sparse_results, super().results(arrays, binding)
@@ -99,11 +108,19 @@ class SparseConvention(Convention):
             is_own = not np.may_share_memory(values, matrix.data)
             pattern = (x.copy() if is_own else x for x in (matrix.indices, matrix.indptr))
             results[at] = type(matrix)((values, *pattern), matrix.shape)
+        for at, (declared, by_columns) in self.formats.items():
+            made: Any = results[at].T if by_columns else results[at]
+            if declared.block and np.remainder(made.shape, declared.block).any():
+                problem = f"{list(made.shape)} is no multiple of its block {list(declared.block)}"
+                raise ArgumentError(f"the shape of result {at} does not fit: {problem}")
+            is_blocked = bool(declared.block)
+            results[at] = (
+                made.tobsr(declared.block) if is_blocked else made.asformat(declared.format)
+            )
         return tuple(results)
 
 
-def _as_csr(given: Any, declared: TensorType, name: str) -> Any:
-    """A matrix with each entry once and in order. The caller's own is never put in order."""
+def _checked(given: Any, declared: TensorType, name: str) -> Any:
     if not scipy.sparse.issparse(given):
         given = as_array(given, declared, name)
         try:
@@ -115,6 +132,11 @@ def _as_csr(given: Any, declared: TensorType, name: str) -> Any:
     ):
         found = f"{given.dtype}[{','.join(map(str, given.shape))}]"
         raise ArgumentError(f"{name} must be a sparse {describe(declared)}, not {found}")
+    return given
+
+
+def _as_csr(given: Any) -> Any:
+    """A matrix with each entry once and in order. The caller's own is never put in order."""
     matrix = given.tocsr()
     if not matrix.has_canonical_format:
         matrix = matrix.copy()

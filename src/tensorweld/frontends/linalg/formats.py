@@ -17,17 +17,17 @@ _KEYWORDS = (
     "attrs", "dimensions", "indexing_maps", "inner_dims_pos", "kind", "outer_dims_perm",
     "permutation",
 )  # fmt: skip
-_REGION = re.compile(r"\{(?:\s|//.*)*+(?:[\^%]|linalg\.yield)")
+_REGION = re.compile(r"\{(?:\s|//.*)*+(?:[\^%]|\w+\.yield)")
 
 
 def _scalar(dtype: DType) -> Type:
     return Type(scalar_type(dtype), is_scalar=True)
 
 
-_INDEX = _scalar(I64)
+INDEX = _scalar(I64)
 
 
-def _format(*names: str) -> Callable[[Format], Format]:
+def syntax_of(*names: str) -> Callable[[Format], Format]:
     def register(read: Format) -> Format:
         FORMATS.update(dict.fromkeys(names, read))
         return read
@@ -59,7 +59,7 @@ def _keyword_attributes(r: Reader, op: Operation) -> None:
             return
 
 
-@_format("builtin.module")
+@syntax_of("builtin.module")
 def _module(r: Reader, op: Operation) -> Sequence[Type]:
     r.parse_optional_symbol_name()
     if r.accept("attributes"):
@@ -68,7 +68,7 @@ def _module(r: Reader, op: Operation) -> Sequence[Type]:
     return ()
 
 
-@_format("func.func")
+@syntax_of("func.func")
 def _func(r: Reader, op: Operation) -> Sequence[Type]:
     def entry() -> tuple[SsaValue, dict[str, Any]]:
         name = r.parameter() if r.token.startswith("%") else SsaValue(r.type())
@@ -92,7 +92,7 @@ def _func(r: Reader, op: Operation) -> Sequence[Type]:
     return ()
 
 
-@_format(*TERMINATORS)
+@syntax_of(*TERMINATORS)
 def _terminator(r: Reader, op: Operation) -> Sequence[Type]:
     condition = r.listed("(", r.operand) if op.name == "scf.condition" else []
     r.dictionary()
@@ -100,7 +100,7 @@ def _terminator(r: Reader, op: Operation) -> Sequence[Type]:
     return ()
 
 
-@_format("func.call")
+@syntax_of("func.call")
 def _call(r: Reader, op: Operation) -> Sequence[Type]:
     op.attributes["callee"] = r.parse_symbol_name().data
     op.operands = r.listed("(", r.operand)
@@ -108,7 +108,7 @@ def _call(r: Reader, op: Operation) -> Sequence[Type]:
     return r.signature(op)
 
 
-@_format("cf.assert")
+@syntax_of("cf.assert")
 def _assert(r: Reader, op: Operation) -> Sequence[Type]:
     op.operands = [r.operand()]
     r.skip(",")
@@ -116,14 +116,26 @@ def _assert(r: Reader, op: Operation) -> Sequence[Type]:
     return ()
 
 
-@_format("arith.constant")
+@syntax_of("arith.constant")
 def _constant(r: Reader, op: Operation) -> Sequence[Type]:
     r.dictionary()
     op.attributes["value"], type_ = r.constant()
     return [type_]
 
 
-@_format(*arithmetic.OPS)
+@syntax_of("complex.constant")
+def _complex_constant(r: Reader, op: Operation) -> Sequence[Type]:
+    op.attributes["value"] = r.attribute()
+    return [_last_type(r, op)]
+
+
+@syntax_of("bufferization.dealloc_tensor")
+def _dealloc(r: Reader, op: Operation) -> Sequence[Type]:
+    op.operands = r.typed_operands()
+    return ()
+
+
+@syntax_of(*arithmetic.OPS)
 def _arithmetic(r: Reader, op: Operation) -> Sequence[Type]:
     if predicates := arithmetic.PREDICATES.get(op.name):
         if (predicate := r.token.strip('"')) not in predicates:
@@ -139,25 +151,29 @@ def _arithmetic(r: Reader, op: Operation) -> Sequence[Type]:
         elif r.token == "<":
             r.skip_group("<", ">")
     type_ = _last_type(r, op)
-    if predicates or op.name.startswith("math.is"):
+    if op.name in arithmetic.OF_PARTS:
+        return [type_._replace(tensor=type_.tensor.with_dtype(type_.tensor.dtype.real))]
+    if op.name == "complex.powi":
+        return [op.operands[0].type]
+    if predicates or op.name.startswith("math.is") or op.name in ("complex.eq", "complex.neq"):
         return [type_._replace(tensor=type_.tensor.with_dtype(BOOL))]
     return [op.operands[0].type if op.name == "math.fpowi" and op.operands else type_]
 
 
-@_format("affine.apply", "affine.min", "affine.max")
+@syntax_of("affine.apply", "affine.min", "affine.max")
 def _affine(r: Reader, op: Operation) -> Sequence[Type]:
     op.attributes["map"] = r.attribute()
     op.operands = r.listed("(", r.operand) + (r.listed("[", r.operand) if r.token == "[" else [])
-    return [_INDEX]
+    return [INDEX]
 
 
-@_format("linalg.index")
+@syntax_of("linalg.index")
 def _index(r: Reader, op: Operation) -> Sequence[Type]:
     op.attributes["dim"] = r.parse_integer()
     return [_last_type(r, op)]
 
 
-def _ins_and_outs(r: Reader, op: Operation) -> list[Type]:
+def ins_and_outs(r: Reader, op: Operation) -> list[Type]:
     """Returns the types of the outs."""
     _keyword_attributes(r, op)
     groups = {}
@@ -170,12 +186,12 @@ def _ins_and_outs(r: Reader, op: Operation) -> list[Type]:
     return [name.type for name in groups.get("outs", [])]
 
 
-@_format("linalg.generic", "linalg.softmax", "linalg.transpose", "linalg.broadcast", *named.OPS)
+@syntax_of("linalg.generic", "linalg.softmax", "linalg.transpose", "linalg.broadcast", *named.OPS)
 def _structured(r: Reader, op: Operation) -> Sequence[Type]:
     if op.name == "linalg.softmax" and r.accept("dimension"):
         with r.in_parens():
             op.attributes["dimension"] = r.parse_integer()
-    outs = _ins_and_outs(r, op)
+    outs = ins_and_outs(r, op)
     if op.name == "linalg.generic":
         op.regions = [r.region()]
     written = r.types() if r.accept("->") else outs
@@ -185,7 +201,7 @@ def _structured(r: Reader, op: Operation) -> Sequence[Type]:
     return outs
 
 
-@_format("linalg.map", "linalg.reduce")
+@syntax_of("linalg.map", "linalg.reduce")
 def _with_payload(r: Reader, op: Operation) -> Sequence[Type]:
     payload = None
     if r.accept("{"):
@@ -193,7 +209,7 @@ def _with_payload(r: Reader, op: Operation) -> Sequence[Type]:
         if payload.name not in arithmetic.OPS:
             r.raise_error(f"{payload.name} is not supported as the body of {op.name}")
         r.skip("}")
-    outs = _ins_and_outs(r, op)
+    outs = ins_and_outs(r, op)
     if payload is None:
         op.regions = [r.region(r.listed("(", r.parameter) if r.token == "(" else ())]
         return outs
@@ -204,7 +220,7 @@ def _with_payload(r: Reader, op: Operation) -> Sequence[Type]:
     return outs
 
 
-@_format("linalg.pack", "linalg.unpack")
+@syntax_of("linalg.pack", "linalg.unpack")
 def _pack(r: Reader, op: Operation) -> Sequence[Type]:
     op.operands = [r.operand()]
     if r.accept("padding_value"):
@@ -218,7 +234,7 @@ def _pack(r: Reader, op: Operation) -> Sequence[Type]:
     return [_last_type(r, op)]
 
 
-@_format("tensor.empty", "bufferization.alloc_tensor")
+@syntax_of("tensor.empty", "bufferization.alloc_tensor")
 def _empty(r: Reader, op: Operation) -> Sequence[Type]:
     op.operands = r.listed("(", r.operand)
     if r.accept("copy"):
@@ -226,8 +242,8 @@ def _empty(r: Reader, op: Operation) -> Sequence[Type]:
     return [_last_type(r, op)]
 
 
-@_format("tensor.dim", "tensor.rank", "tensor.cast", "tensor.from_elements", "tensor.splat")
-@_format("tensor.extract", "tensor.insert", "sparse_tensor.convert", "sparse_tensor.load")
+@syntax_of("tensor.dim", "tensor.rank", "tensor.cast", "tensor.from_elements", "tensor.splat")
+@syntax_of("tensor.extract", "tensor.insert", "sparse_tensor.convert", "sparse_tensor.load")
 def _tensor(r: Reader, op: Operation) -> Sequence[Type]:
     r.dictionary()
     op.operands = r.operands()
@@ -238,10 +254,10 @@ def _tensor(r: Reader, op: Operation) -> Sequence[Type]:
     type_ = _last_type(r, op)
     if op.name == "tensor.extract":
         return [_scalar(type_.tensor.dtype)]
-    return [_INDEX if op.name in ("tensor.dim", "tensor.rank") else type_]
+    return [INDEX if op.name in ("tensor.dim", "tensor.rank") else type_]
 
 
-@_format("tensor.extract_slice", "tensor.insert_slice", "tensor.parallel_insert_slice")
+@syntax_of("tensor.extract_slice", "tensor.insert_slice", "tensor.parallel_insert_slice")
 def _slice(r: Reader, op: Operation) -> Sequence[Type]:
     op.operands = [r.operand()]
     if r.accept("into"):
@@ -252,7 +268,7 @@ def _slice(r: Reader, op: Operation) -> Sequence[Type]:
     return [] if "parallel" in op.name else [type_]
 
 
-@_format("tensor.expand_shape", "tensor.collapse_shape")
+@syntax_of("tensor.expand_shape", "tensor.collapse_shape")
 def _regroup(r: Reader, op: Operation) -> Sequence[Type]:
     op.operands, op.attributes["reassociation"] = [r.operand()], r.attribute()
     if r.accept("output_shape"):
@@ -260,7 +276,7 @@ def _regroup(r: Reader, op: Operation) -> Sequence[Type]:
     return [_last_type(r, op)]
 
 
-@_format("tensor.pad")
+@syntax_of("tensor.pad")
 def _pad(r: Reader, op: Operation) -> Sequence[Type]:
     op.operands = [r.operand()]
     r.accept("nofold")
@@ -271,13 +287,13 @@ def _pad(r: Reader, op: Operation) -> Sequence[Type]:
     return [_last_type(r, op)]
 
 
-@_format("tensor.generate")
+@syntax_of("tensor.generate")
 def _generate(r: Reader, op: Operation) -> Sequence[Type]:
     op.operands, op.regions = r.operands(), [r.region()]
     return [_last_type(r, op)]
 
 
-@_format("tensor.concat", "tensor.reshape", "bufferization.materialize_in_destination")
+@syntax_of("tensor.concat", "tensor.reshape", "bufferization.materialize_in_destination")
 def _with_signature(r: Reader, op: Operation) -> Sequence[Type]:
     if r.accept("dim"):
         with r.in_parens():
@@ -305,7 +321,7 @@ def _assignments(r: Reader, op: Operation) -> list[SsaValue]:
     return r.listed("(", assignment)
 
 
-@_format("scf.for")
+@syntax_of("scf.for")
 def _for(r: Reader, op: Operation) -> Sequence[Type]:
     if r.accept("unsigned"):
         op.attributes["unsignedCmp"] = True
@@ -315,15 +331,15 @@ def _for(r: Reader, op: Operation) -> Sequence[Type]:
         op.operands.append(r.operand())
     carried = _assignments(r, op) if r.accept("iter_args") else []
     r.check(carried, r.arrow())
-    counter = SsaValue(r.type() if r.accept(":") else _INDEX, text)
+    counter = SsaValue(r.type() if r.accept(":") else INDEX, text)
     op.regions = [r.region([counter, *carried])]
     op.attributes |= r.dictionary()
     return [name.type for name in carried]
 
 
-@_format("scf.forall")
+@syntax_of("scf.forall")
 def _forall(r: Reader, op: Operation) -> Sequence[Type]:
-    counters = [SsaValue(_INDEX, text) for text in r.listed("(", r.label)]
+    counters = [SsaValue(INDEX, text) for text in r.listed("(", r.label)]
     lower, step = (0,) * len(counters), (1,) * len(counters)
     if r.accept("in"):
         upper = r.mixed_values(op, "(")
@@ -341,7 +357,7 @@ def _forall(r: Reader, op: Operation) -> Sequence[Type]:
     return [name.type for name in shared]
 
 
-@_format("scf.forall.in_parallel", "scf.execute_region")
+@syntax_of("scf.forall.in_parallel", "scf.execute_region")
 def _one_region(r: Reader, op: Operation) -> Sequence[Type]:
     types = r.arrow()
     r.accept("no_inline")
@@ -349,7 +365,7 @@ def _one_region(r: Reader, op: Operation) -> Sequence[Type]:
     return types
 
 
-@_format("scf.if")
+@syntax_of("scf.if")
 def _if(r: Reader, op: Operation) -> Sequence[Type]:
     op.operands, types = [r.operand()], r.arrow()
     op.regions = [r.region(), r.region() if r.accept("else") else LinalgBlock([], [], [])]
@@ -357,7 +373,7 @@ def _if(r: Reader, op: Operation) -> Sequence[Type]:
     return types
 
 
-@_format("scf.while")
+@syntax_of("scf.while")
 def _while(r: Reader, op: Operation) -> Sequence[Type]:
     carried = _assignments(r, op) if r.token == "(" else []
     types = r.signature(op)

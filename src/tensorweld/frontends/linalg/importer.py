@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 from tensorweld.cached import cached_property
@@ -14,9 +14,9 @@ from tensorweld.frontends.linalg.sizes import Sizes
 from tensorweld.frontends.linalg.sparse import Sparse
 from tensorweld.frontends.linalg.syntax import (
     NEXT_OPERAND,
-    Function,
     LinalgBlock,
     Operation,
+    Source,
     SsaValue,
     shape_error,
 )
@@ -56,13 +56,17 @@ def all_of(checks: Sequence[Value]) -> Value:
 
 
 class Importer:
-    def __init__(self, functions: Mapping[str, Function], sizes: Sizes, keeps_order: bool) -> None:
-        self.functions, self.sizes = functions, sizes
+    def __init__(self, source: Source, sizes: Sizes, keeps_order: bool) -> None:
+        self.source, self.functions, self.sizes = source, source.functions, sizes
         self.keeps_order = keeps_order
         """Whether float sums must take their terms in the program's order."""
         self.items: dict[SsaValue, Item] = {}
         self.loops: Sequence[Value] = ()
         """What `linalg.index` gives."""
+        self.globals: dict[str, Value] = {}
+        """Those that may differ from their first values."""
+        self.overwritten: dict[int, Value] = {}
+        """The new contents of arguments, by position."""
         self.calls: list[str] = []
         self.checks: list[Value] = []
         """The run-time checks of the region so far. Each is true, unless it fails the call."""
@@ -105,7 +109,7 @@ class Importer:
         """The graph values from outside that these blocks use."""
         items = (self.items[name] for block in blocks for name in block.free)
         values = (x for item in items for x in (item.parts if isinstance(item, Sparse) else [item]))
-        return [*values, *self.loops]
+        return [*values, *self.loops, *self.globals.values()]
 
     def _results(self, op: Operation) -> Sequence[Item]:
         if op.name not in HANDLERS:

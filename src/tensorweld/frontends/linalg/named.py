@@ -78,6 +78,8 @@ _BINARY = {
 
 
 def _binary(kind: str, x: Value, y: Value) -> Value:
+    if x.dtype.is_complex:
+        return arithmetic.function(f"complex.{kind}")(x, y)
     if x.dtype is BOOL and kind in ("add", "mul"):
         return x | y if kind == "add" else x & y
     return arithmetic.function(f"arith.{_BINARY[kind][not x.dtype.is_float]}")(x, y)

@@ -2,16 +2,24 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
+
+import numpy as np
 
 from tensorweld.errors import ArgumentError, LimitError, ParseError, UnsupportedError
 from tensorweld.frontends import limits
 from tensorweld.frontends.declared import DYNAMIC, is_static
 from tensorweld.frontends.dynamic.context import ImportContext, NeedsValues, import_dynamic
-from tensorweld.frontends.entries import choose_entry, no_entry
-from tensorweld.frontends.linalg import control, tensors  # noqa: F401  (they register their ops)
+from tensorweld.frontends.linalg import (  # noqa: F401  (some only register their ops)
+    extension_formats,
+    hal,
+    state,
+    symbols,
+    tensors,
+)
 from tensorweld.frontends.linalg.destinations import find_destinations
 from tensorweld.frontends.linalg.formats import FORMATS
 from tensorweld.frontends.linalg.importer import Importer, Item
@@ -25,7 +33,7 @@ from tensorweld.ir.location import located
 from tensorweld.ir.node import Value
 from tensorweld.ir.numerics import Numerics
 from tensorweld.ir.region import Region, parameters
-from tensorweld.ir.types import ORDER, Shape, TensorType
+from tensorweld.ir.types import ORDER, Array, Shape, TensorType
 from tensorweld.ir.walk import substitute
 from tensorweld.legalize.checks import as_checks, defer_checks
 
@@ -41,11 +49,16 @@ class LinalgProgram(SourceProgram):
     def __init__(self, text: str, file: str, function: str | None = None) -> None:
         self._text = text
         self.module = read(text, file, FORMATS)
-        self._main = _entry(self.module, function)
+        self._main = symbols.entry_of(self.module, function)
+        writes = state.writes(self.module, self.main.name)
+        list(symbols.reached(self.module, (), self.module.initializers))
         if self.main.body is None:
             raise UnsupportedError(f"{self.main.location}: @{self.main.name} has no body")
         find = self.module.functions.get
-        limits.check_inlined(self.main.name, lambda name: _callees(find(name)), self.main.location)
+        limits.check_inlined(
+            self.main.name, lambda name: symbols.callees(find(name)), self.main.location
+        )
+        hal.strip_convention(self.module.functions, self.main.name, set())
         self._body = self.main.body
         params = self._body.params
         self.param_types = tuple(param.type.tensor for param in params)
@@ -53,7 +66,34 @@ class LinalgProgram(SourceProgram):
         self.sparse_params = tuple(at for at, param in enumerate(params) if param.type.is_sparse)
         self._has_sparse = any(name.type.is_sparse for name in params + self._body.results)
         self._exact_matrices: set[Shape] = set()
+        self._by_columns = [at for at, param in enumerate(params) if param.type.format == "csc"]
+        self._has_state = bool(writes)
+        if self._has_state and self._has_sparse:
+            problem = f"{writes[0].name} is not supported beside sparse tensors"
+            raise UnsupportedError(f"{writes[0].location}: {problem}")
+        self._state = self._first_values([op["global"] for op in writes if op.get("global")])
+        """The globals that calls change."""
         self._static = self._import_now()
+
+    def _importer(self, context: ImportContext, keeps_order: bool) -> Importer:
+        importer = Importer(self.module, Sizes(context), keeps_order)
+        for block in self.module.initializers:
+            importer.run(block, ())
+        return importer
+
+    def _first_values(self, names: Sequence[str]) -> dict[str, Array]:
+        if unknown := [name for name in names if name not in self.module.globals]:
+            raise ParseError(f"{self.module.file}: there is no global @{unknown[0]}")
+        if not names:
+            return {}
+        importer = self._importer(ImportContext(None, is_exact=True), False)
+        values = Region((), tuple(state.current(importer, name) for name in names)).evaluate()
+        return dict(zip(names, map(np.array, values)))
+
+    def instance(self) -> LinalgProgram:
+        program = copy.copy(self)
+        program._state = dict(self._state)
+        return program
 
     def __str__(self) -> str:
         return self._text
@@ -68,20 +108,28 @@ class LinalgProgram(SourceProgram):
 
     def _import_now(self) -> Imported | None:
         """This verifies the program, if nothing in it waits for the arguments."""
-        if self._has_sparse or not all(map(is_static, self.param_types)):
+        if self._has_sparse or self._has_state or not all(map(is_static, self.param_types)):
             return None
         try:
             return self._import(self.param_types, {}, False, None)
         except NeedsValues:
             return None
 
+    @property
+    def binds_by_type(self) -> bool:
+        return not self._has_state
+
     def bind(self, arguments: Sequence[Any]) -> Binding:
+        if self._has_state:
+            binding = super().bind(arguments)
+            arrays = [*binding.arrays, *self._state.values()]
+            return binding._replace(arrays=arrays, matrices=dict(enumerate(arguments)))
         if not self.sparse_params:
             return super().bind(arguments)
         from tensorweld.frontends.linalg import csr
 
         self.check_count(len(arguments))
-        return csr.bind(self, arguments, self._exact_matrices)
+        return csr.bind(self, arguments, self._exact_matrices, self._by_columns)
 
     def import_graph(
         self, signature: Signature, numerics: Numerics, guards: Guards | None
@@ -90,6 +138,8 @@ class LinalgProgram(SourceProgram):
         place = f"{self.main.location}: @{self.main.name}"
         if self._has_sparse and not guards:
             raise ArgumentError(f"{place} has sparse tensors")
+        if self._has_state and not guards:
+            raise ArgumentError(f"{place} writes to a global or an argument")
         sparse = {at: signature[at] for at in self.sparse_params}
         shapes = (x.shape if at in sparse else x for at, x in enumerate(signature))
         types = [self.type_for(at, shape) for at, shape in enumerate(shapes)]
@@ -109,10 +159,18 @@ class LinalgProgram(SourceProgram):
         guards: Guards | None,
     ) -> Imported:
         def build(context: ImportContext) -> Imported:
-            importer = Importer(self.module.functions, Sizes(context), keeps_order)
-            arguments = self._arguments(context, types, sparse)
-            outputs = importer.run(self._body, arguments)
-            return self._finish(context, arguments, outputs, importer.checks)
+            importer = self._importer(context, keeps_order)
+            kept = [self.module.globals[name]["type"].tensor for name in self._state]
+            items = self._arguments(context, [*types, *kept], sparse)
+            importer.globals |= zip(self._state, cast(list[Value], items[len(types) :]))
+            outputs = importer.run(self._body, items[: len(types)])
+            outputs += *map(importer.globals.get, self._state), *importer.overwritten.values()
+            graph, convention = self._finish(context, items, outputs, importer.checks)
+            if self._has_state:
+                convention = state.StatefulConvention(
+                    **vars(convention), state=self._state, overwritten=[*importer.overwritten]
+                )
+            return Imported(graph, convention)
 
         with located(self.main.location):
             try:
@@ -134,6 +192,10 @@ class LinalgProgram(SourceProgram):
         if sparse:
             from tensorweld.frontends.linalg import csr
         exact = {hint.param for hint in find_destinations(self.main, self.module.functions)}
+        types = [
+            t.with_shape(t.shape[::-1]) if at in self._by_columns else t
+            for at, t in enumerate(types)
+        ]
         for at, (_, dtype, is_exact) in sparse.items():
             exact.update((at, len(stored) + 1) if is_exact else ())
             stored += csr.stored_types(types[at], dtype)
@@ -144,7 +206,7 @@ class LinalgProgram(SourceProgram):
         for at, first in zip(sparse, range(len(types), len(params), 3)):
             parts = params[first : first + 3]
             pattern = csr.pattern_of(context, types[at].shape, parts, sparse[at].is_exact)
-            items[at] = Sparse(pattern, params[at])
+            items[at] = Sparse(pattern, params[at], at in self._by_columns)
         return items
 
     def _finish(
@@ -160,7 +222,7 @@ class LinalgProgram(SourceProgram):
         for at, output in enumerate(outputs):
             if isinstance(output, Sparse):
                 like = next((n for n, x in patterns.items() if x == output.pattern), None)
-                likes[at] = output.shape if like is None else like
+                likes[at] = output.pattern.shape if like is None else like
                 results += output.parts[1:3] if like is None else ()
         destinations = tuple(
             hint
@@ -180,8 +242,16 @@ class LinalgProgram(SourceProgram):
             at: like if isinstance(like, int) else [read(resolved(size)) for size in like]
             for at, like in likes.items()
         }
+        formats = {
+            at: (self._body.results[at].type, x.by_columns)
+            for at, x in enumerate(outputs)
+            if isinstance(x, Sparse)
+        }
         return Imported(
-            graph, csr.SparseConvention(**vars(convention), sparse_results=sparse_results)
+            graph,
+            csr.SparseConvention(
+                **vars(convention), sparse_results=sparse_results, formats=formats
+            ),
         )
 
 
@@ -195,16 +265,3 @@ def _with_checks(main: Region, count: int) -> Region:
     if not failures:
         return Region(main.params, results[:-1])
     return Region(params, substitute(results, dict(zip(main.params, params))))
-
-
-def _callees(function: Function | None) -> list[str | None]:
-    """One entry for each op."""
-    return [op.get("callee") for op in function.body.walk()] if function and function.body else []
-
-
-def _entry(source: Source, name: str | None) -> Function:
-    if not source.functions:
-        raise ParseError(f"{source.file}: the program has no function")
-    if entry := choose_entry(source.functions, name, source.file, _callees):
-        return entry
-    raise no_entry(source.functions, source.file)

@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 from xdsl.utils.exceptions import DiagnosticException
 from xdsl.utils.exceptions import ParseError as SyntaxProblem
 
 from tensorweld.errors import LimitError, ParseError, UnsupportedError
 from tensorweld.frontends import limits
+from tensorweld.frontends.linalg import symbols
 from tensorweld.frontends.linalg.attributes import AttributeReader
 from tensorweld.frontends.linalg.syntax import (
     NEXT_OPERAND,
-    Function,
     LinalgBlock,
     Operation,
     Source,
@@ -24,8 +23,24 @@ from tensorweld.frontends.linalg.syntax import (
 Format = Callable[["Reader", Operation], Sequence[Type]]
 """Reads what follows an op's name into the op, and returns the types of its results."""
 
-TERMINATORS = ("func.return", "linalg.yield", "scf.yield", "scf.condition", "tensor.yield")
-_SHORT_NAMES = {"module": "builtin.module", "return": "func.return", "call": "func.call"}
+TERMINATORS = (
+    "func.return", "linalg.yield", "scf.yield", "scf.condition", "tensor.yield", "tm_tensor.yield",
+    "iree_linalg_ext.yield",
+)  # fmt: skip
+_SYNONYMS = {
+    "module": "builtin.module",
+    "return": "func.return",
+    "call": "func.call",
+    "flow.tensor.constant": "arith.constant",
+    "util.unfoldable_constant": "arith.constant",
+    "util.initializer.return": "func.return",
+    **{f"{own}.{op}": f"func.{op}" for own in ("util", "ml_program") for op in ("func", "return")},
+    "util.call": "func.call",
+    "ml_program.global": "util.global",
+    "ml_program.global_load": "util.global.load",
+    "ml_program.global_load_const": "util.global.load",
+    "ml_program.global_store": "util.global.store",
+}
 
 
 def read(text: str, file: str, formats: Mapping[str, Format]) -> Source:
@@ -35,8 +50,7 @@ def read(text: str, file: str, formats: Mapping[str, Format]) -> Source:
         reader = Reader(text, file, formats)
         return reader.source()
     except SyntaxProblem as error:
-        place = reader.location(error.span.start) if reader else f"{file}:1"
-        raise ParseError(f"{place}: {error.msg}") from None
+        raise (reader.as_error(error) if reader else ParseError(f"{file}:1: {error.msg}")) from None
     except RecursionError:
         raise LimitError(f"{file}: the text is nested too deep") from None
     except (DiagnosticException, ValueError, TypeError, OverflowError, AssertionError) as error:
@@ -51,6 +65,7 @@ class Reader(AttributeReader):
         self._scopes: list[list[str]] = [[]]
         self._scopes_outside = 1
         self._op_count = 0
+        self._in_module = True
 
     def source(self) -> Source:
         pending = []
@@ -60,16 +75,29 @@ class Reader(AttributeReader):
                 self.skip("=")
                 self.attribute_aliases[alias] = self.parse_attribute()
             else:
-                pending.append(self._operation())
-        functions: dict[str, Function] = {}
-        for op in pending:
-            if op.name == "builtin.module":
-                pending += [inner for region in op.regions for inner in region.ops]
-            elif op.name != "func.func":
-                raise UnsupportedError(f"{op.location}: {op.name} must be inside a function")
-            elif functions.setdefault(op["sym_name"], new := _function(op)) is not new:
-                raise ParseError(f"{op.location}: @{new.name} is defined twice")
-        return Source(self.file, functions)
+                pending.append(self._definition())
+        return symbols.collect(self.file, pending)
+
+    def _definition(self) -> Operation:
+        """An op of a module. One that cannot be read is skipped, and is an error only if needed."""
+        start, depth, text = self.pos, len(self._scopes), self.lexer.input.content
+        is_module = self.token in ("module", "builtin.module", '"builtin.module"')
+        try:
+            return self._operation()
+        except (UnsupportedError, SyntaxProblem) as problem:
+            if not (end := symbols.end_of_op(text, start)) or end == start or is_module:
+                raise
+            error = self.as_error(problem) if isinstance(problem, SyntaxProblem) else problem
+        while len(self._scopes) > depth:
+            self._close_scope()
+        self._in_module = True
+        self._resume_from(end)
+        return symbols.unreadable(
+            Operation(symbols.UNREADABLE, self.location(start)), text[start:end], error
+        )
+
+    def as_error(self, problem: SyntaxProblem) -> ParseError:
+        return ParseError(f"{self.location(problem.span.start)}: {problem.msg}")
 
     def operand(self) -> SsaValue:
         place, text = self.pos, self.label()
@@ -147,14 +175,19 @@ class Reader(AttributeReader):
         while not self.accept("}"):
             if self.token.startswith("^"):
                 raise UnsupportedError(f"{self.location()}: a region must have only one block")
-            if (op := self._operation()).name in TERMINATORS:
+            if (
+                op := self._definition() if self._in_module else self._operation()
+            ).name in TERMINATORS:
                 block.results = op.operands
                 self.skip("}")
                 break
             block.ops.append(op)
+        self._close_scope()
+        return block
+
+    def _close_scope(self) -> None:
         for text in self._scopes.pop():
             del self._names[text]
-        return block
 
     def _define(self, text: str, names: Sequence[SsaValue], place: int) -> None:
         if self._names.setdefault(text, names) is not names:
@@ -173,14 +206,16 @@ class Reader(AttributeReader):
             self.skip("=")
         place, quoted = self.location(), self.parse_optional_str_literal()
         name = quoted or self.parse_identifier(context_msg=" as the name of an op")
-        op = Operation(_SHORT_NAMES.get(name, name), place)
+        op = Operation(_SYNONYMS.get(name, name), place)
         if op.name not in self._formats:
             raise UnsupportedError(f"{place}: {op.name[:80]} is not supported")
         if op.name == "func.func":
             self._scopes_outside = len(self._scopes)
         self._op_count += op.name not in (*TERMINATORS, "func.func", "builtin.module")
         limits.check_op_count(self._op_count, place)
+        was_in_module, self._in_module = self._in_module, op.name == "builtin.module"
         types = self._generic(op) if quoted else self._formats[op.name](self, op)
+        self._in_module = was_in_module
         op.results = [SsaValue(type_) for type_ in types]
         self.parse_optional_location()
         if groups and (bound := sum(count for _, count in groups)) != len(types):
@@ -200,14 +235,3 @@ class Reader(AttributeReader):
             op.regions = self.listed("(", self.region)
         op.attributes |= self.dictionary()
         return self.signature(op)
-
-
-def _function(op: Operation) -> Function:
-    body = next((region for region in op.regions if region.ops or region.results), None)
-    if not body and op.regions and op.regions[0].params:
-        body = op.regions[0]
-    marks: Sequence[Mapping[str, Any]] = op.get("arg_attrs", ())
-    writable = tuple(at for at, mark in enumerate(marks) if mark.get("bufferization.writable"))
-    return Function(
-        op["sym_name"], op.location, body, op.get("sym_visibility") != "private", writable
-    )

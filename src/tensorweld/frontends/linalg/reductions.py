@@ -26,7 +26,7 @@ class Reduction(NamedTuple):
 
     @property
     def rounds(self) -> bool:
-        return self.monoid in (ops.Add, ops.Mul) and self.terms[0].dtype.is_float
+        return self.monoid in (ops.Add, ops.Mul) and self.terms[0].dtype.is_inexact
 
 
 def recognize(old: Value, new: Value, varying: Container[Node]) -> Reduction | None:

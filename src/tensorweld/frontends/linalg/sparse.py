@@ -1,4 +1,4 @@
-"""CSR tensors. A nest that uses one becomes a dense nest with a loop over its stored entries."""
+"""Sparse matrices. A nest that uses one becomes a dense nest with a loop over its entries."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tensorweld.frontends.layers.scatters import nonzero
 from tensorweld.frontends.linalg import nests, reductions
 from tensorweld.frontends.linalg.nests import LoopNest, Output
 from tensorweld.frontends.linalg.sizes import Sizes
@@ -50,15 +51,23 @@ class Pattern(NamedTuple):
 class Sparse:
     pattern: Pattern
     values: Value
+    by_columns: bool = False
+    """The pattern is then that of its transpose."""
 
     @staticmethod
-    def empty(type_: TensorType) -> Sparse:
+    def empty(type_: TensorType, by_columns: bool = False) -> Sparse:
+        if by_columns:
+            return Sparse.empty(type_.with_shape(type_.shape[::-1])).transposed
         none = ops.full((0,), 0, I64)
         return Sparse(Pattern(none, none, type_.shape), ops.full((0,), 0, type_.dtype))
 
     @property
     def shape(self) -> Shape:
-        return self.pattern.shape
+        return self.pattern.shape[::-1] if self.by_columns else self.pattern.shape
+
+    @property
+    def transposed(self) -> Sparse:
+        return replace(self, by_columns=not self.by_columns)
 
     @property
     def type(self) -> TensorType:
@@ -80,6 +89,17 @@ class Sparse:
             step = 1 << level
             entry = ops.Select(element(keys, [entry + (step - 1)]) < key, entry + step, entry)
         return ops.where(element(keys, [entry]).eq(key), element(self.values, [entry]), 0)
+
+
+def compressed(x: Value, sizes: Sizes) -> Sparse:
+    """The elements of a dense matrix that are not zero."""
+    if not x.size:
+        return Sparse.empty(x.type)
+    flat = ops.reshape(x, [x.size])
+    keys, count = nonzero(flat.ne(0))
+    keys = ops.slice_axis(keys, 0, 0, sizes.of(count))
+    width = ops.splat(x.shape[1], keys.type)
+    return Sparse(Pattern(keys / width, ops.Rem(keys, width), x.shape), ops.take(flat, keys))
 
 
 def _search_depth(count: int) -> int:

@@ -57,7 +57,7 @@ def _check_bounds(
             raise shape_error(f"operand {at} is {operand.type}, but its map goes {reach}")
 
 
-def _structured(
+def structured(
     importer: Importer,
     op: Operation,
     operands: Sequence[Item],
@@ -65,6 +65,14 @@ def _structured(
     body: Body,
 ) -> Sequence[Item]:
     count = len(operands) - len(op.results)
+    if any(turned := [isinstance(x, Sparse) and x.by_columns for x in operands]):
+        _loops(maps, operands)
+        operands = [
+            x.transposed if isinstance(x, Sparse) and t else x for x, t in zip(operands, turned)
+        ]
+        maps = [AffineMap(m.num_dims, 0, m.results[::-1]) if t else m for m, t in zip(maps, turned)]
+        made = zip(structured(importer, op, operands, maps, body), turned[count:])
+        return [x.transposed if isinstance(x, Sparse) and t else x for x, t in made]
     ins, outs, loops = operands[:count], operands[count:], _loops(maps, operands)
     if not all(loops.values()):
         return outs
@@ -129,14 +137,14 @@ def generate(importer: Importer, type_: TensorType, block: LinalgBlock) -> Value
     return _lower(importer, LoopNest(loops, [output]), checks)[0]
 
 
-def _projection(rank: int, axes: Iterable[int]) -> AffineMap:
+def projection(rank: int, axes: Iterable[int]) -> AffineMap:
     return AffineMap(rank, 0, tuple(map(AffineExpr.dimension, axes)))
 
 
 def _without(op: Operation, rank: int) -> AffineMap:
     if not are_axes(op["dimensions"], rank):
         raise shape_error(f"{list(op['dimensions'])} are not dimensions of a tensor of rank {rank}")
-    return _projection(rank, other_axes(rank, op["dimensions"]))
+    return projection(rank, other_axes(rank, op["dimensions"]))
 
 
 @handles("linalg.index")
@@ -149,7 +157,7 @@ def _index(importer: Importer, op: Operation) -> Value:
 @handles("linalg.generic", "linalg.map", "linalg.reduce", sparse=True)
 def _with_region(importer: Importer, op: Operation, *operands: Item) -> Sequence[Item]:
     (block,), rank, outs = op.regions, len(operands[0].shape), len(op.results)
-    maps = [_projection(rank, range(rank))] * len(operands)
+    maps = [projection(rank, range(rank))] * len(operands)
     if op.name == "linalg.generic":
         maps = op["indexing_maps"]
         if maps and len(op["iterator_types"]) != maps[0].num_dims:
@@ -161,7 +169,7 @@ def _with_region(importer: Importer, op: Operation, *operands: Item) -> Sequence
     def body(*scalars: Value) -> Sequence[Value]:
         return importer.run(block, scalars[:-1] if omits_outs else scalars)
 
-    return _structured(importer, op, operands, maps, body)
+    return structured(importer, op, operands, maps, body)
 
 
 @handles("linalg.transpose", "linalg.broadcast", sparse=True)
@@ -170,17 +178,28 @@ def _view(importer: Importer, op: Operation, x: Item, out: Item) -> Sequence[Ite
     if op.name == "linalg.broadcast":
         source = _without(op, rank)
     elif sorted(op["permutation"]) == list(range(rank)):
-        source = _projection(rank, map(op["permutation"].index, range(rank)))
+        source = projection(rank, map(op["permutation"].index, range(rank)))
     else:
         raise shape_error(f"{list(op['permutation'])} does not permute the axes of {out.type}")
-    maps = source, _projection(rank, range(rank))
-    return _structured(importer, op, (x, out), maps, lambda x, _: [x])
+    maps = source, projection(rank, range(rank))
+    return structured(importer, op, (x, out), maps, lambda x, _: [x])
+
+
+@handles("sparse_tensor.convert", sparse=True)
+def _convert(importer: Importer, op: Operation, x: Item) -> Sequence[Item]:
+    """One sparse format serves for all until the result is returned."""
+    if op.results[0].type.is_sparse == isinstance(x, Sparse):
+        return [x]
+    if isinstance(x, Value):
+        return [sparse.compressed(x, importer.sizes)]
+    maps = [projection(2, range(2))] * 2
+    return structured(importer, op, (x, ops.splat(0, x.type)), maps, lambda x, _: [x])
 
 
 @handles(*named.OPS, sparse=True)
 def _named(importer: Importer, op: Operation, *operands: Item) -> Sequence[Item]:
     maps, body = named.define(op, [len(x.shape) for x in operands])
-    return _structured(importer, op, operands, maps, lambda *xs: [importer.sizes.folded(body(*xs))])
+    return structured(importer, op, operands, maps, lambda *xs: [importer.sizes.folded(body(*xs))])
 
 
 @handles("linalg.softmax")

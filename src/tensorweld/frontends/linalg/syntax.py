@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from tensorweld.cached import cached_property
-from tensorweld.errors import ShapeError, UnsupportedError
+from tensorweld.errors import Error, ShapeError, UnsupportedError
 from tensorweld.frontends.declared import describe
 from tensorweld.ir.location import Location, current_location
-from tensorweld.ir.types import TensorType
+from tensorweld.ir.types import Shape, TensorType
 
 NEXT_OPERAND = -(1 << 63)
 """In a list of offsets, sizes or strides, stands for the next operand."""
@@ -29,11 +29,19 @@ class Type(NamedTuple):
 
     tensor: TensorType
     is_scalar: bool = False
-    is_sparse: bool = False
+    format: str = ""
+    """SciPy's name for the storage of a sparse tensor."""
+    block: Shape = ()
+    handle: str = ""
+    """The type as written, if it is one of IREE's runtime objects."""
+
+    @property
+    def is_sparse(self) -> bool:
+        return bool(self.format)
 
     def __str__(self) -> str:
         name = self.tensor.dtype.name if self.is_scalar else describe(self.tensor)
-        return f"sparse {name}" if self.is_sparse else name
+        return self.handle or (f"sparse {name} ({self.format.upper()})" if self.format else name)
 
 
 @dataclass(eq=False)
@@ -103,6 +111,10 @@ class Function:
 class Source(NamedTuple):
     file: str
     functions: dict[str, Function]
+    globals: dict[str, Operation]
+    initializers: list[LinalgBlock]
+    errors: dict[str, Error]
+    """Why each of these symbols could not be read."""
 
     @property
     def op_count(self) -> int:

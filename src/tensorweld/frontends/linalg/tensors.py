@@ -10,7 +10,7 @@ from tensorweld.frontends.declared import DYNAMIC
 from tensorweld.frontends.linalg.importer import Importer, Item, handles, mixed_values
 from tensorweld.frontends.linalg.sparse import Sparse
 from tensorweld.frontends.linalg.structured import generate
-from tensorweld.frontends.linalg.syntax import NEXT_OPERAND, Operation, shape_error, unsupported
+from tensorweld.frontends.linalg.syntax import NEXT_OPERAND, Operation, shape_error
 from tensorweld.frontends.linalg.vectorization import (
     IterationSpace,
     Vectorized,
@@ -45,7 +45,8 @@ def _empty(importer: Importer, op: Operation, *operands: Value) -> Item:
     if operands and not op.operands[-1].type.is_scalar:
         return operands[-1]
     type_ = _sized(importer, op, operands)
-    return Sparse.empty(type_) if op.results[0].type.is_sparse else ops.Undefined(type_)
+    storage = op.results[0].type.format
+    return Sparse.empty(type_, storage == "csc") if storage else ops.Undefined(type_)
 
 
 @handles("tensor.splat")
@@ -79,11 +80,51 @@ def _same(importer: Importer, op: Operation, x: Item) -> Item:
     return x
 
 
-@handles("sparse_tensor.convert", sparse=True)
-def _convert(importer: Importer, op: Operation, x: Item) -> Item:
-    if op.results[0].type.is_sparse != isinstance(x, Sparse):
-        raise unsupported("sparse_tensor.convert between sparse and dense")
+@handles("util.optimization_barrier", "util.assume.int", "hal.tensor.barrier")
+def _all_the_same(importer: Importer, op: Operation, *xs: Value) -> Sequence[Value]:
+    return xs
+
+
+@handles("bufferization.dealloc_tensor", sparse=True)
+def _dealloc(importer: Importer, op: Operation, x: Item) -> tuple[()]:
+    return ()
+
+
+@handles("hal.buffer_view.dim")
+def _view_dim(importer: Importer, op: Operation, x: Value) -> Value:
+    return ops.scalar(x.shape[op["index"]], I64)
+
+
+@handles("hal.tensor.import", "hal.tensor.export")
+def _at_the_boundary(importer: Importer, op: Operation, x: Value) -> Value:
+    """A buffer may give its integers a sign, and hold its booleans as bytes."""
+    if x.dtype is not op.type.dtype and (x.dtype.is_inexact or op.type.dtype.is_inexact):
+        return ops.bitcast(x, op.type.dtype)
+    return ops.convert(x, op.type.dtype)
+
+
+@handles("flow.tensor.clone", "flow.tensor.tie_shape")
+def _with_own_sizes(importer: Importer, op: Operation, x: Value, *sizes: Value) -> Value:
     return x
+
+
+@handles("flow.tensor.reshape", "flow.tensor.bitcast", "iree_tensor_ext.bitcast")
+def _reinterpret(importer: Importer, op: Operation, x: Value, *sizes: Value) -> Value:
+    """The same bytes in another shape or type."""
+    type_ = _sized(importer, op, sizes)
+    if x.dtype is type_.dtype:
+        return ops.reshape(x, type_.shape)
+    if x.dtype.is_complex:
+        x = ops.concat([ops.reshape(part, (*x.shape, 1)) for part in ops.complex_parts(x)], x.rank)
+    dtype = type_.dtype.real if type_.dtype.is_complex else type_.dtype
+    shape = (*type_.shape, 2) if type_.dtype.is_complex else type_.shape
+    if x.dtype.bits < dtype.bits:
+        x = ops.reshape(x, (*shape, dtype.bits // x.dtype.bits))
+    x = ops.bitcast(x, dtype) if x.dtype.bits == dtype.bits else ops.Repack(x, dtype)
+    x = ops.reshape(x, shape)
+    if not type_.dtype.is_complex:
+        return x
+    return ops.Complex(*(ops.index_axis(x, type_.rank, at) for at in (0, 1)))
 
 
 @handles("bufferization.materialize_in_destination")
