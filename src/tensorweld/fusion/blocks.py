@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
-from dataclasses import replace
 from typing import Any, cast
 
 from tensorweld.fusion.carry_layouts import Layouts, is_same_layout
@@ -22,6 +21,7 @@ from tensorweld.ir.machine import Machine
 from tensorweld.ir.node import Node, Result, Value
 from tensorweld.ir.numerics import Numerics
 from tensorweld.ir.progress import enter_phase
+from tensorweld.ir.records import replace
 from tensorweld.ir.region import Region
 from tensorweld.ir.scalars import Tensor, load
 from tensorweld.ir.steps import (

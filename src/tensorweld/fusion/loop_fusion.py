@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Container
-from dataclasses import replace
 
 from tensorweld.ir.index import Axis, Index, maximum
 from tensorweld.ir.kernel import ALWAYS, Stage
 from tensorweld.ir.opt_bisect import OptKind, should_run
+from tensorweld.ir.records import replace
 from tensorweld.ir.scalars import Tensor
 from tensorweld.ir.steps import Kernel
 from tensorweld.ir.walk import substitute

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from tensorweld.fusion.reductions import InlinedReduction
 from tensorweld.ir import index
 from tensorweld.ir.index import Axis, FloorDiv, Index, Mod
 from tensorweld.ir.kernel import Stage, Write
 from tensorweld.ir.node import Value
+from tensorweld.ir.records import replace
 from tensorweld.ir.scalars import Load, Tensor, Variable
 from tensorweld.ir.types import DType
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Container, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from tensorweld.fusion import combiners
 from tensorweld.fusion.elements import Element, LoopLevel, Need, each, padded
@@ -16,6 +16,7 @@ from tensorweld.ir.kernel import Reduction
 from tensorweld.ir.node import Node, Value
 from tensorweld.ir.numerics import Numerics
 from tensorweld.ir.ops.reductions import neutral_element
+from tensorweld.ir.records import replace
 from tensorweld.ir.scalars import Variable
 from tensorweld.ir.types import F32, F64, DType, Shape
 
@@ -166,7 +167,7 @@ def describe(
     dtypes = [widen(init.dtype) for init in inits]
     reorders = all(combiners.may_reorder(monoids[n], t, numerics) for n, t in enumerate(dtypes))
     neutral = tuple(map(neutral_element, monoids, dtypes)) if reorders else None
-    body = combiners.monoid_body(monoids, dtypes)
+    body = combiners.monoid_body(tuple(monoids), tuple(dtypes))
     reduction = Reduction(body, tuple(map(ops.convert, inits, dtypes)), (), (), neutral)
     contracts = is_product and reduction.is_float_sum and inits[0].dtype is dtypes[0]
     is_fused = isinstance(op, OfWords | ops.BlockProduct) or (

@@ -9,8 +9,8 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 from tensorweld.fusion.delinearize import common_stride
 from tensorweld.fusion.loop_fusion import fuse_loops
@@ -102,8 +102,7 @@ def _align(producer: Kernel, consumer: Kernel, tensor: Tensor) -> tuple[Kernel, 
         kernels[found[0]] = _split(kernels[found[0]], *found[1:])
 
 
-@dataclass(frozen=True)
-class _Pair:
+class _Pair(NamedTuple):
     producer: Kernel
     consumer: Kernel
     machine: Machine
@@ -275,7 +274,10 @@ def _starves_many_threads(kernel: Kernel, tiles: int, work: int) -> bool:
 
 def _hinders_streaming(kernel: Kernel, machine: Machine) -> str | None:
     """A contraction with few rows is memory-bound, so all threads must stream its weights."""
+    least = machine.max_tile_bytes
     for position, stage in enumerate(kernel.stages):
+        if not stage.reductions or not (stage.quantized_loads or stage.largest_operand >= least):
+            continue
         axes = kernel.axes_of(position)
         for x in stage.operand_loads:
             is_large = x.tensor.is_constant and x.tensor.nbytes >= machine.max_tile_bytes

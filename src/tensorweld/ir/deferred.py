@@ -45,11 +45,17 @@ class DeferredModules:
             rf"\n@{decorator}{_ARGUMENTS}(.*?)^def ", re.DOTALL | re.MULTILINE
         )
         self.triggers = functools.cache(self._scan)
+        self._unloaded: dict[type[Node], dict[str, list[Trigger]]] = {}
 
     def load_for(self, op: type[Node], operands: Iterable[type[Node]] = ()) -> None:
-        for module, triggers in self.triggers().items():
+        if op not in self._unloaded:
+            every = self.triggers().items()
+            own = ((name, [x for x in xs if issubclass(op, x.ops)]) for name, xs in every)
+            self._unloaded[op] = {name: triggers for name, triggers in own if triggers}
+        for module, triggers in list(self._unloaded[op].items()):
             if any(trigger.matches(op, operands) for trigger in triggers):
                 importlib.import_module(module)
+                self._unloaded[op].pop(module, None)
 
     def load_all(self) -> None:
         for module in self.triggers():

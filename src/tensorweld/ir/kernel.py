@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any, NamedTuple
 
@@ -31,6 +31,7 @@ from tensorweld.ir.loops import strip_mine
 from tensorweld.ir.machine import Machine
 from tensorweld.ir.node import Node, Value
 from tensorweld.ir.ops.reductions import neutral_element
+from tensorweld.ir.records import replace
 from tensorweld.ir.region import Region
 from tensorweld.ir.scalars import (
     Load,
@@ -382,6 +383,11 @@ class Stage:
         summands = (x.with_operands(new.get(y, y) for y in x.inputs) for x in products)
         pairs = zip(self.reductions, summands)
         return replace(self, reductions=tuple(replace(r, summands=(x,)) for r, x in pairs))
+
+    @cached_property
+    def largest_operand(self) -> int:
+        """The bytes of the largest tensor that it contracts."""
+        return max([load.tensor.nbytes for load in self.operand_loads], default=0)
 
     def substitute(self, replacements: Mapping[Any, Value], **changes: Any) -> Stage:
         new = Substitution(replacements)

@@ -14,5 +14,4 @@ class Numerics(StrEnum):
         return self is not Numerics.STRICT
 
     def permits(self, needed: "Numerics") -> bool:
-        members = list(Numerics)
-        return members.index(self) >= members.index(needed)
+        return self is needed or self is Numerics.FAST or needed is Numerics.STRICT

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 from tensorweld.ir.fingerprints import fingerprint
 from tensorweld.ir.kernel import Stage
 from tensorweld.ir.node import Node
+from tensorweld.ir.records import replace
 from tensorweld.ir.scalars import Load, Tensor, Variable, rebuilt
 from tensorweld.ir.walk import topological
 

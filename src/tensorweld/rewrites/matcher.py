@@ -16,7 +16,7 @@ from tensorweld.ir.walk import topological
 from tensorweld.rewrites.context import Context, UseQueries, UsersPendingError, is_waiting
 from tensorweld.rewrites.costs import raises_order
 from tensorweld.rewrites.report import Report, RewriteWarning, sketch
-from tensorweld.rewrites.rule import Rule, default_rules
+from tensorweld.rewrites.rule import DefaultRules, Rule
 
 # A rewrite may make no tensor larger than both of these.
 SMALL_BYTES = 128 << 20
@@ -43,6 +43,7 @@ class Matcher:
         self, program: Region, rules: Sequence[Rule] | None, numerics: Numerics, report: Report
     ) -> None:
         self._rules, self._numerics, self._report = rules, numerics, report
+        self._default_rules = DefaultRules()
         self._first_attempts: dict[object, Sequence[_Attempt]] = {}
         self._untried: dict[Node, Sequence[_Attempt]] = {}
         self._largest: dict[Region, int] = {}
@@ -69,7 +70,7 @@ class Matcher:
         if op is Forward:
             return []
         if self._rules is None:
-            rules = default_rules(op, operands)
+            rules = self._default_rules(op, operands)
         else:
             rules = [rule for rule in self._rules if rule.trigger.matches(op, operands)]
         permitted = (rule for rule in rules if self._numerics.permits(rule.needs))

@@ -104,8 +104,18 @@ def registered_rules() -> dict[str, Rule]:
     return {rule.name: rule for rule in _in_order(_RULES.copy().values())}
 
 
-def default_rules(op: type[Node], operands: Collection[type[Node]]) -> list[Rule]:
-    """Those that may fire on such an op. No module is imported that has none of them."""
-    BUILT_IN.load_for(op, operands)
-    rules = (rule for rule in _RULES.copy().values() if rule.default and issubclass(op, rule.ops))
-    return _in_order(rule for rule in rules if rule.trigger.matches(op, operands))
+class DefaultRules:
+    """For one run of the driver, during which rules are added but never replaced."""
+
+    def __init__(self) -> None:
+        self._by_op: dict[type[Node], tuple[int, list[Rule]]] = {}
+
+    def __call__(self, op: type[Node], operands: Collection[type[Node]]) -> list[Rule]:
+        """Those that may fire on such an op. No module is imported that has none of them."""
+        BUILT_IN.load_for(op, operands)
+        seen, rules = self._by_op.get(op, (0, []))
+        if seen < len(_RULES):
+            every = list(_RULES.values())
+            new = [rule for rule in every[seen:] if issubclass(op, rule.ops) and rule.default]
+            _, rules = self._by_op[op] = len(every), _in_order(rules + new)
+        return [x for x in rules if not x.trigger.fed_by or x.trigger.matches(op, operands)]

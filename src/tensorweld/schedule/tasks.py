@@ -7,7 +7,6 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 from tensorweld.ir import index
@@ -17,6 +16,7 @@ from tensorweld.ir.kernel import Stage
 from tensorweld.ir.loops import Call, If, Microkernel, Scope, Statement, Tasks, divide
 from tensorweld.ir.machine import Machine
 from tensorweld.ir.opt_bisect import OptKind, should_run
+from tensorweld.ir.records import replace
 from tensorweld.ir.scalars import Load, Substitution, Tensor, multiply
 from tensorweld.ir.steps import Kernel
 from tensorweld.schedule.blocked_nests import BlockedNestBuilder

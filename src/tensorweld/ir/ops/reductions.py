@@ -32,6 +32,7 @@ from tensorweld.ir.types import BOOL, I32, Array, DType, Shape, TensorType, scal
 MONOIDS = (Add, Mul, Max, Min, And, Or, Xor)
 
 
+@functools.cache
 def neutral_element(monoid: type[Binary], dtype: DType) -> Splat:
     """Of a float sum it is -0, which leaves either zero as it is."""
     low, high = dtype.limits if dtype.is_integer or dtype.is_bool else (-math.inf, math.inf)

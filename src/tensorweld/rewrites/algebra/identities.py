@@ -10,7 +10,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from tensorweld.ir import ops
 from tensorweld.ir.node import Node, Parameter, Value
@@ -27,6 +27,8 @@ T = TypeVar("T")
 Kinds = frozenset[Kind]
 Predicate = Callable[..., object]
 Bindings = dict[Node, Value]
+Sketch = tuple[type[Value], Any]
+_SKETCHES = 1024
 
 NONE: Kinds = frozenset()
 COMPLEX: Kinds = frozenset({Kind.COMPLEX})
@@ -104,6 +106,20 @@ def _fits(pattern: Value, kind: type[Value]) -> bool:
     return kind is type(pattern)
 
 
+def _sketch(x: Any) -> Sketch:
+    """Its class, and its bits or its operands' classes."""
+    return type(x), x.bits if type(x) is ops.Splat else tuple(map(type, x.inputs))
+
+
+def _may_match(pattern: Value, sketch: Sketch) -> bool:
+    kind, below = sketch
+    if not _fits(pattern, kind) or isinstance(pattern, Parameter):
+        return _fits(pattern, kind)
+    if isinstance(pattern, ops.Splat):
+        return bool(below == pattern.bits)
+    return any(all(map(_fits, pattern.inputs, order)) for order in _orders(pattern, below))
+
+
 def _orders(op: Value, inputs: tuple[T, ...]) -> list[tuple[T, ...]]:
     swaps = isinstance(op, ops.Elementwise) and op.commutative
     return [inputs, inputs[::-1]] if swaps else [inputs]
@@ -111,7 +127,7 @@ def _orders(op: Value, inputs: tuple[T, ...]) -> list[tuple[T, ...]]:
 
 def _matches(pattern: Value, value: Value, bound: Bindings) -> Iterator[Bindings]:
     """Each way to extend the bindings so that the pattern is the value."""
-    if not _fits(pattern, type(value)) or value.dtype is not pattern.dtype:
+    if value.dtype is not pattern.dtype or not _fits(pattern, type(value)):
         return
     if isinstance(pattern, Parameter):
         is_weight = isinstance(value, ops.Constant) and value.size > LARGEST_NEW_CONSTANT
@@ -147,8 +163,20 @@ def table(
             and any(all(map(_fits, pattern.inputs, order)) for order in _orders(pattern, inputs))
         ]
 
+    @functools.lru_cache(_SKETCHES)
+    def closer(kind: type[Value], dtype: DType, *inputs: Sketch) -> list[Identity]:
+        near = candidates(kind, dtype, *(x[0] for x in inputs))
+        patterns = ((identity, _pattern(identity, dtype)[0]) for identity in near)
+        return [
+            identity
+            for identity, pattern in patterns
+            if any(all(map(_may_match, pattern.inputs, xs)) for xs in _orders(pattern, inputs))
+        ]
+
     def apply(op: Value, context: Context) -> Value | None:
-        for identity in candidates(type(op), op.dtype, *map(type, op.operands)):
+        if not candidates(type(op), op.dtype, *map(type, op.operands)):
+            return None
+        for identity in closer(type(op), op.dtype, *map(_sketch, op.operands)):
             new = identity.apply(op, context.numerics)
             if new and cost_delta(op, new, context).work <= 0:
                 return new

@@ -96,11 +96,13 @@ def _fuse_terms(op: ops.Binary, context: Context) -> Value | None:
     if context.used_once(op) and any(type(user) is monoid for user in context.users(op) or ()):
         return None  # the root of the tree sees all the terms
     terms, tree = _flattened(op, context)
+    if len(terms) < (fewest := _FEWEST_NATIVE_TERMS if context.native else 2):
+        return None
     any_order = needed is Numerics.STRICT or context.numerics is Numerics.FAST
     runs = _like_terms(terms) if any_order else _leading_terms(terms, tree)
     totals: dict[Value, Value | None] = {}
     for run in runs:
-        if len(run) >= (_FEWEST_NATIVE_TERMS if context.native else 2):
+        if len(run) >= fewest:
             finish = functools.partial(reduce_batch, monoid)
             if total := replaced_by_batch(run, tree, len(run) - 1, finish, context):
                 totals |= dict.fromkeys(run) | {run[0]: total}
