@@ -1,5 +1,8 @@
 """A model that is in the disk cache is run with no import."""
 
+import subprocess
+import sys
+
 import numpy as np
 import onnx
 import pytest
@@ -49,6 +52,18 @@ def test_only_a_new_bucket_reads_the_model_again(tmp_path, reads):
     assert again.get_inputs() == first.get_inputs()
     np.testing.assert_array_equal(again.run(None, {"x": W[:1]})[0], W[:1] @ W)
     assert len(reads) == 2
+
+
+def test_a_new_process_loads_neither_onnx_nor_an_op(tmp_path):
+    path = saved(tmp_path / "m.onnx", LAYER)
+    script = f"""import sys, time, numpy, tensorweld as tw
+time.time_ns = lambda: 2**62
+tw.onnx.InferenceSession({str(path)!r}).run(None, dict(x=numpy.ones((5, 130), "f")))
+print(*sys.modules)"""
+    compiler = {"onnx", "ml_dtypes", "tensorweld.ir.ops", "tensorweld.rewrites"}
+    for expected in compiler, set():
+        loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+        assert compiler.intersection(loaded) == expected
 
 
 def test_graph_breaks_and_checks_come_from_the_cache(tmp_path, reads):

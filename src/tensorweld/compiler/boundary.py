@@ -12,13 +12,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensorweld.ir import ops
+from tensorweld.ir.hidden import Failure, Seeds, raise_failure
 from tensorweld.ir.module import Graph
 from tensorweld.ir.node import Value
-from tensorweld.ir.ops.random import Seeds
 from tensorweld.ir.region import Region, parameters
 from tensorweld.ir.types import ORDER, Array
-from tensorweld.legalize import checks, random
 
 
 class Boundary(NamedTuple):
@@ -28,7 +26,7 @@ class Boundary(NamedTuple):
     takes_order: bool
     bounded_axes: Sequence[Sequence[int]]
     """For each result that the caller sees."""
-    failures: Sequence[checks.Failure]
+    failures: Sequence[Failure]
 
     @property
     def is_trivial(self) -> bool:
@@ -42,7 +40,7 @@ class Boundary(NamedTuple):
         count = len(self.bounded_axes)
         hidden, results = iter(arrays[count:]), list(arrays[:count])
         if self.failures:
-            checks.raise_failure(next(hidden), self.failures)
+            raise_failure(next(hidden), self.failures)
         for at, axes in enumerate(self.bounded_axes):
             for axis in axes:
                 results[at] = results[at].take(np.arange(int(next(hidden))), axis)
@@ -51,6 +49,9 @@ class Boundary(NamedTuple):
 
 def expose(graph: Graph) -> tuple[Graph, Boundary]:
     """The graph with its hidden parameters and results made explicit, and how to call it."""
+    from tensorweld.ir import ops  # A cached program loads no op.
+    from tensorweld.legalize import checks, random
+
     main = graph.main
     takes_seed, takes_order = random.draws(main), main.param_types[-1:] == (ORDER,)
     params, results = list(main.params), main.results
@@ -59,7 +60,7 @@ def expose(graph: Graph) -> tuple[Graph, Boundary]:
         params, seed = list(own if takes_order else own[:-1]), own[-2]
         results = random.seeded(main.inline(*(x for x in params if x is not seed)), seed)
     hidden: list[Value] = []
-    failures: list[checks.Failure] = []
+    failures: list[Failure] = []
     if checks.has_checks(main):
         # An assertion on the order token comes first, as it may guard what the results compute.
         results, status, failures = checks.defer_checks(results[::-1] if takes_order else results)
@@ -74,7 +75,9 @@ def expose(graph: Graph) -> tuple[Graph, Boundary]:
 
 
 def _unbounded(result: Value) -> tuple[Value, dict[int, Value]]:
+    from tensorweld.ir.ops import SetDimensionSize
+
     sizes = {}
-    while isinstance(result, ops.SetDimensionSize):
+    while isinstance(result, SetDimensionSize):
         sizes[result.axis], result = result.count, result.x
     return result, sizes

@@ -17,7 +17,6 @@ from tensorweld.compiler import targets
 from tensorweld.compiler.guards import GuardedCache, Trace, subgraph_guard, term_guard, value_guard
 from tensorweld.compiler.module import Module
 from tensorweld.compiler.options import Options
-from tensorweld.compiler.specialize import specialize
 from tensorweld.compiler.targets import Runner, Target, build, rebuild, target_named
 from tensorweld.errors import ArgumentError, ShapeError, UnsupportedError
 from tensorweld.frontends.protocol import (
@@ -29,8 +28,8 @@ from tensorweld.frontends.protocol import (
     dense,
 )
 from tensorweld.frontends.terms import Term, term
+from tensorweld.ir.hidden import Seeds
 from tensorweld.ir.module import Graph
-from tensorweld.ir.ops.random import Seeds
 from tensorweld.ir.region import Region
 from tensorweld.ir.types import Array
 from tensorweld.runtime.abi import Stats
@@ -156,6 +155,8 @@ def specialize_for_call(imported: Imported, trace: Trace, settings: Settings) ->
     positions = [operands[at] for at in guards.params]
     if trace.guard(lambda: value_guard(positions, computed=outcomes)) is None:
         return graph
+    from tensorweld.compiler.specialize import specialize  # A cached program loads no op.
+
     values = {at: trace.arrays[n] for at, n in zip(guards.params, positions)}
     return specialize(guards.with_outcomes(graph, outcomes(trace.arrays)), values)
 

@@ -11,13 +11,12 @@ import numpy as np
 from tensorweld.compiler.boundary import Boundary, expose
 from tensorweld.compiler.options import Options
 from tensorweld.errors import ArgumentError, LimitError
-from tensorweld.ir import ops
+from tensorweld.ir.hidden import Seeds
 from tensorweld.ir.module import Graph
 from tensorweld.ir.node import Value
-from tensorweld.ir.ops.random import Seeds
 from tensorweld.ir.types import Array, TensorType, reinterpret
 from tensorweld.runtime.abi import NativeProgram, Stats
-from tensorweld.runtime.gpu.abi import Dialect
+from tensorweld.runtime.gpu.dialect import Dialect
 from tensorweld.runtime.serialization import decode_types, encode_types
 
 Run = Callable[..., tuple[Array, ...]]
@@ -38,6 +37,7 @@ Target = Callable[[Graph, Options, int | None], Runner]
 
 def cpu(graph: Graph, options: Options, threads: int | None) -> Runner:
     from tensorweld.compiler.cache import compile_graph  # LLVM loads only for this target.
+    from tensorweld.ir import ops
 
     padded = [at for at, x in enumerate(graph.main.results) if ops.is_hint(x)]
     return _loaded(compile_graph(graph, options), threads, padded, graph.main.result_types)
@@ -58,6 +58,7 @@ def _loaded(
 
 
 def _reference(graph: Graph, options: Options, threads: int | None) -> Runner:
+    from tensorweld.ir import ops
     from tensorweld.ir.precise import precise_region
     from tensorweld.legalize import resolve_calls  # A cached native program imports no pass.
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -19,8 +20,12 @@ def accumulator_dtype(dtype: DType) -> DType:
     return F32 if dtype.is_float and dtype.is_narrow else dtype
 
 
+def monoid_body(monoids: Sequence[type[ops.Binary]], dtypes: Sequence[DType]) -> Region:
+    return _monoid_body(tuple(monoids), tuple(dtypes))
+
+
 @functools.lru_cache(maxsize=256)
-def monoid_body(monoids: tuple[type[ops.Binary], ...], dtypes: tuple[DType, ...]) -> Region:
+def _monoid_body(monoids: tuple[type[ops.Binary], ...], dtypes: tuple[DType, ...]) -> Region:
     params = scalar_parameters([*dtypes, *dtypes])
     pairs = zip(monoids, params, params[len(dtypes) :])
     return Region(params, tuple(monoid(acc, x) for monoid, acc, x in pairs))

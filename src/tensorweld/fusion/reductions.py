@@ -167,7 +167,7 @@ def describe(
     dtypes = [widen(init.dtype) for init in inits]
     reorders = all(combiners.may_reorder(monoids[n], t, numerics) for n, t in enumerate(dtypes))
     neutral = tuple(map(neutral_element, monoids, dtypes)) if reorders else None
-    body = combiners.monoid_body(tuple(monoids), tuple(dtypes))
+    body = combiners.monoid_body(monoids, dtypes)
     reduction = Reduction(body, tuple(map(ops.convert, inits, dtypes)), (), (), neutral)
     contracts = is_product and reduction.is_float_sum and inits[0].dtype is dtypes[0]
     is_fused = isinstance(op, OfWords | ops.BlockProduct) or (

@@ -11,13 +11,11 @@ import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
-
-from tensorweld.errors import ArgumentError
 from tensorweld.ir import ops
+from tensorweld.ir.hidden import Failure
 from tensorweld.ir.node import Forward, Node, Value
 from tensorweld.ir.region import Region, parameters
-from tensorweld.ir.types import DTYPES, F32, I32, I64, U64, Array, DType
+from tensorweld.ir.types import DTYPES, F32, I32, I64, U64, DType
 from tensorweld.ir.walk import transform
 
 
@@ -31,27 +29,11 @@ class Status(NamedTuple):
         return ops.concat([ops.reshape(ops.convert(x, U64), (1,)) for x in self], 0)
 
 
-class Failure(NamedTuple):
-    """What a status's number stands for. JSON can hold it."""
-
-    message: str
-    dtype: str
-
-
 _PASSED = Status(ops.scalar(0, I32), ops.scalar(0, U64))
 
 
 def has_checks(region: Region) -> bool:
     return any(isinstance(node, ops.Check) for node in region.all_nodes())
-
-
-def raise_failure(status: Array, failures: Sequence[Failure]) -> None:
-    """`status` is a packed one."""
-    if number := int(status[0]):
-        message, name = failures[number - 1]
-        dtype = DTYPES[name]
-        value = np.asarray(status[1]).astype(dtype.unsigned.numpy).view(dtype.numpy)[()]
-        raise ArgumentError(f"{message} {value!s}")
 
 
 def defer_checks(values: Sequence[Value]) -> tuple[tuple[Value, ...], Status, list[Failure]]:

@@ -5,8 +5,9 @@ from __future__ import annotations
 import itertools
 
 from tensorweld.ir import ops
+from tensorweld.ir.hidden import Seeds
 from tensorweld.ir.node import Forward, Node, Value
-from tensorweld.ir.ops.random import Seeds, split_key
+from tensorweld.ir.ops.random import split_key
 from tensorweld.ir.region import Region, parameters
 from tensorweld.ir.types import U64
 from tensorweld.ir.walk import substitute, transform

@@ -21,8 +21,8 @@ from tensorweld.compiler.options import Options
 from tensorweld.compiler.targets import Runner, build, target_named
 from tensorweld.errors import LimitError
 from tensorweld.ir.gc import gc_paused
+from tensorweld.ir.hidden import Seeds
 from tensorweld.ir.module import Destination, Graph
-from tensorweld.ir.ops.random import Seeds
 from tensorweld.ir.region import Region
 from tensorweld.ir.types import Array, TensorType
 from tensorweld.llm.decoder import Decoder

@@ -18,9 +18,9 @@ from tensorweld.compiler.targets import Runner
 from tensorweld.diagnose.faults.cases import Arrays, Case, timeout, until_stopped
 from tensorweld.diagnose.faults.comparison import Oracle, Results, Tolerance
 from tensorweld.diagnose.results import CSR_PARTS, named_results
+from tensorweld.ir.hidden import Seeds
 from tensorweld.ir.module import Graph
 from tensorweld.ir.numerics import Numerics
-from tensorweld.ir.ops.random import Seeds
 from tensorweld.ir.types import Array
 from tensorweld.runtime.abi import Stats
 

@@ -6,14 +6,13 @@ Salmon, Moraes, Dror and Shaw, "Parallel random numbers: as easy as 1, 2, 3".
 
 from __future__ import annotations
 
-import itertools
 import math
-import secrets
 from collections.abc import Iterable, Sequence
 
 import ml_dtypes
 import numpy as np
 
+from tensorweld.ir.hidden import Seeds
 from tensorweld.ir.node import MultiOp, Value
 from tensorweld.ir.ops.build import bitcast, broadcast, concat, convert, reshape, slice_axis, where
 from tensorweld.ir.ops.constants import Iota, scalar
@@ -150,18 +149,6 @@ class Seed(Value):
 
     def word(self, is_reproducible: bool) -> Value:
         return reshape(slice_axis(self, 0, int(is_reproducible), is_reproducible + 1), ())
-
-
-class Seeds:
-    """Gives `Seed` its value in each call of one executable. Pinned entropy makes runs repeat."""
-
-    def __init__(self, entropy: int | None = None) -> None:
-        self._entropy, self._calls = entropy, itertools.count()
-
-    def __call__(self) -> Array:
-        # The system's generator has no state in this process for a forked child to repeat.
-        entropy = secrets.randbits(64) if self._entropy is None else self._entropy
-        return np.array([entropy, next(self._calls)], np.uint64)
 
 
 def split_key(key: Value, number: Value) -> Value:

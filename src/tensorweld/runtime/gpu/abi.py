@@ -15,14 +15,9 @@ from enum import StrEnum, auto
 from tensorweld.ir.external import HostFunction
 from tensorweld.ir.types import Array, TensorType
 from tensorweld.runtime.abi import Stats
+from tensorweld.runtime.gpu.dialect import Dialect as Dialect
 
 Extents = tuple[int, int, int]
-
-
-class Dialect(StrEnum):
-    OPENCL = auto()
-    CUDA = auto()
-    HIP = auto()
 
 
 @dataclass(frozen=True)
