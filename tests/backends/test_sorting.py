@@ -3,9 +3,11 @@
 import ctypes
 from dataclasses import replace
 
+import jax
 import numpy as np
 import pytest
 
+import tensorweld as tw
 from tensorweld.backends.cpu.builder import ModuleBuilder
 from tensorweld.backends.cpu.sorting import sort_function
 from tensorweld.backends.cpu.tasks import define_scratch_bytes
@@ -89,3 +91,10 @@ def test_any_number_kept(keep):
 
 def test_keeping_few_takes_little_scratch():
     assert sort_function(ModuleBuilder(host_machine()), (U64,), 1, 10**6, 10)[1] < 1024
+
+
+def test_rows_are_gathered_by_offsets_of_which_few_bits_are_unknown():
+    """LLVM once used a pair of 32-bit offsets as one address, where gathers go lane by lane."""
+    x = np.random.default_rng(0).normal(size=(4, 8, 8)).astype(np.float32)
+    module = tw.parse(jax.jit(lambda x: jax.numpy.sort(x, 1)).lower(x).as_text())
+    np.testing.assert_array_equal(tw.compile(module, checked=True)(x)[0], np.sort(x, 1))

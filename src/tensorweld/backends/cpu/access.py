@@ -120,8 +120,12 @@ class MemRef(NamedTuple):
         """LLVM would compute whole addresses in vectors. Offsets leave a register two at a time."""
         out, width = self.out, offsets.width
         if offsets.element == "i32":
-            cast = f"bitcast {offsets} to {vector_type('i64', width // 2)}"
-            pairs = out.compute("i64", width // 2, cast)
+            # The fence hides which bits are known. From those, LLVM's x86 address matcher may
+            # conclude that the low half needs no mask.
+            count = width // 2
+            cast = f"bitcast {offsets} to {vector_type('double', count)}"
+            bits = out.intrinsic("arithmetic.fence", out.compute("double", count, cast))
+            pairs = out.compute("i64", count, f"bitcast {bits} to {vector_type('i64', count)}")
             words = (out.extract_lanes(pairs, [n]) for n in range(width // 2))
             halves = (half for x in words for half in (out.binary("shl", x, 32), x))
             scalars = (out.binary("ashr", half, 32) for half in halves)
