@@ -88,6 +88,7 @@ def test_a_damaged_file_is_named(folder, name, damage, message):
 def test_a_manifest_may_be_laid_out_anew_but_not_be_newer(folder):
     fields = json.loads((path := folder / "manifest.json").read_text())
     path.write_text(json.dumps(fields, indent=4, sort_keys=True), "utf-8-sig", newline="\r\n")
+    (folder / "model.h").write_text((folder / "model.h").read_text(), newline="\r\n")
     np.testing.assert_array_equal(tw.load_executable(folder)(X)[0], Y)
     path.write_text(json.dumps({"format": fields["format"], "version": 2}))
     with pytest.raises(tw.UnsupportedError, match=r"format version 2, .* upgrade tensorweld"):

@@ -71,7 +71,8 @@ def verified(folder: Path, manifest: Manifest, name: str) -> bytes:
     path, expected = folder / name, manifest["files"][name]
     data = _read(path, 256 if name == WEIGHTS else -1)
     check_not_lfs_pointer(data, str(path))
-    if (size := path.stat().st_size) != expected["bytes"]:
+    data = data.replace(b"\r\n", b"\n") if name == HEADER else data  # as Git may check it out
+    if (size := path.stat().st_size if name == WEIGHTS else len(data)) != expected["bytes"]:
         problem = "is cut off" if size < expected["bytes"] else "has been changed"
         raise ParseError(f"{path} {problem}: it has {size:,} bytes, not {expected['bytes']:,}")
     if name != WEIGHTS and hashlib.sha256(data).hexdigest() != expected["sha256"]:
