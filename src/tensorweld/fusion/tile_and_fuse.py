@@ -93,6 +93,7 @@ def _align(producer: Kernel, consumer: Kernel, tensor: Tensor) -> tuple[Kernel, 
             (side, position, edge // low)
             for side in (0, 1)
             for position, low, high in spans[side]
+            if high >= 4 * low  # A shorter axis has no factors.
             for _, *edges in spans[1 - side]
             for edge in edges
             if low < edge < high and edge % low == 0 and high % edge == 0
@@ -168,6 +169,8 @@ class _Pair(NamedTuple):
         for tensor in between:
             reads = [(len(producer.stages) + n, at) for n, at in reads_of(consumer, tensor)]
             accesses = producer.offsets_written[tensor] + reads
+            (n, written), (m, read) = accesses[0], reads[0]
+            common = [x for x in common if written.stride(x[n]) == read.stride(x[m])]  # quickly
             common = [x for x in common if common_stride(tensor, [(o, x[n]) for n, o in accesses])]
         # Partial sums would need a kernel of their own, or a producer's tiles would be too long.
         is_split = any(x.plan and x.plan.part for x in stages) and not stages[0].is_packing

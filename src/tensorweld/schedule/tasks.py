@@ -55,9 +55,10 @@ class SharedStages:
     Equal layers are seldom cut into equal kernels, but they have the same stages.
     """
 
-    def __init__(self, kernels: Iterable[Kernel]) -> None:
-        distinct = {fingerprint(x).key: x for x in kernels if x.tile_counts or len(x.stages) > 1}
-        self._counts = Counter(fingerprint(x).key for y in distinct.values() for x in y.stages)
+    def __init__(self, emitted: Iterable[Kernel]) -> None:
+        """A kernel is listed once for each time that its code is emitted."""
+        stages = (x for kernel in emitted for x in kernel.stages if x.work >= _WORTH_A_CALL)
+        self._counts = Counter(fingerprint(stage).key for stage in stages)
         self._functions: dict[str, Microkernel] = {}
 
     def call(self, kernel: Kernel, position: int, tile: Tile, machine: Machine) -> Call | None:

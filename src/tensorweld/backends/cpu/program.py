@@ -65,7 +65,8 @@ class ProgramEmitter:
         self._functions: dict[tuple[str, tasks.Nests], tasks.TaskFunction] = {}
         self._drivers: dict[object, Driver] = {}
         kernels = (step for step in program.main.all_steps() if isinstance(step, Kernel))
-        self._shared = None if is_bisecting() else SharedStages(filter(_is_large, kernels))
+        emitted = {fingerprint(x).key if _is_large(x) else x: x for x in kernels}
+        self._shared = None if is_bisecting() else SharedStages(emitted.values())
         self._touches = count_touches(program.main.steps, program)
         self._start_with_context(ModuleBuilder(machine), program.buffers)
 
@@ -177,8 +178,9 @@ class ProgramEmitter:
 
     def _kernel(self, kernel: Kernel) -> None:
         nests = self._nests(kernel)
+        shared = self._shared if nests is NestEmitter else None
         if self._has_room and not _is_large(kernel):
-            emitter, code = nests(self._out, self._pointer), to_tasks(kernel, self.machine)
+            emitter, code = nests(self._out, self._pointer), to_tasks(kernel, self.machine, shared)
             emitter.is_cold = not self._is_in_loop
             emitter.run_tasks(code, literal("i64", 0), literal("i64", 1))
             return
@@ -187,7 +189,7 @@ class ProgramEmitter:
         if not (function := self._functions.get((key, nests))):
             scratch, nbytes = place_scratch(kernel)
             self.scratch_bytes = max(self.scratch_bytes, nbytes)
-            code = to_tasks(kernel, self.machine, self._shared if nests is NestEmitter else None)
+            code = to_tasks(kernel, self.machine, shared)
             function = tasks.kernel_function(self._out.module, code, buffers, scratch, nests)
             self._functions[key, nests] = function
         count = self._sizes.evaluate(task_count(kernel))

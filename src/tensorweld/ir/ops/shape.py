@@ -18,7 +18,7 @@ def are_axes(axes: Shape, rank: int) -> bool:
 
 def other_axes(rank: int, *groups: Shape) -> Shape:
     """The axes that are in none of the groups, in order."""
-    return tuple(axis for axis in range(rank) if not any(axis in group for group in groups))
+    return tuple(sorted(set(range(rank)).difference(*groups)))
 
 
 class View(Value):
