@@ -95,6 +95,6 @@ def test_keeping_few_takes_little_scratch():
 
 def test_rows_are_gathered_by_offsets_of_which_few_bits_are_unknown():
     """LLVM once used a pair of 32-bit offsets as one address, where gathers go lane by lane."""
-    x = np.random.default_rng(0).normal(size=(4, 8, 8)).astype(np.float32)
+    x = np.random.default_rng(0).normal(size=(64, 8, 8)).astype(np.float32)
     module = tw.parse(jax.jit(lambda x: jax.numpy.sort(x, 1)).lower(x).as_text())
     np.testing.assert_array_equal(tw.compile(module, checked=True)(x)[0], np.sort(x, 1))

@@ -73,3 +73,17 @@ def test_opt_prints_stablehlo(command):
 def test_bad_input(command, line, message):
     status, _, errors = command(line)
     assert status == 2 and message in errors
+
+
+def test_strings_and_maps_are_read_saved_and_verified(command):
+    text = """<ir_version: 10, opset_import: ["": 21, "ai.onnx.ml": 3]>
+    g (string[n] city) => (string[n] same, seq(map(int64, float)) p) { same = Identity(city)
+      hot = ai.onnx.ml.OneHotEncoder<cats_strings=["Oslo", "Köln"]>(city)
+      p = ai.onnx.ml.ZipMap<classlabels_int64s=[3, 5]>(hot) }"""
+    onnx.save(onnx.parser.parse_model(text), "s.onnx")
+    np.save("city.npy", ["Köln", "東京"])
+    assert command("run s.onnx --input city.npy -o out.npz")[0] == 0
+    saved = {name: x.tolist() for name, x in np.load("out.npz").items()}
+    assert saved == {"same": ["Köln", "東京"], "p[3]": [0, 0], "p[5]": [1, 0]}
+    assert command("verify s.onnx --input city.npy --against onnxruntime")[0] == 0
+    assert "city holds strings: give its --input" in command("run s.onnx --shape n=2")[2]

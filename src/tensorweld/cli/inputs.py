@@ -36,7 +36,8 @@ def make_arguments(
     for name, array in (pair for text in inputs for pair in read_input(text, names)):
         if (at := position_of(name, names)) in given:
             raise ArgumentError(f"--input gives the argument {names[at]} twice")
-        given[at] = _as_declared(array, types[at], name)
+        is_text = getattr(array, "dtype", np.dtype(int)).kind in "SU" and _takes_text(program, at)
+        given[at] = array if is_text else _as_declared(array, types[at], name)
     stated = read_shapes(shapes, names)
     fixed = {position_of(name, names): x for name, x in stated.items() if name in names}
     types = program.types_with({names[at]: array.shape for at, array in given.items()} | stated)
@@ -44,6 +45,8 @@ def make_arguments(
     for at, (name, type_) in enumerate(zip(names, types)):
         if at in given and fixed.get(at, given[at].shape) != given[at].shape:
             raise ArgumentError(f"--shape gives {name} {fixed[at]}, but its file {given[at].shape}")
+        if at not in given and _takes_text(program, at):
+            raise ArgumentError(f"{name} holds strings: give its --input, as a .npy file")
         if at not in given and not is_static(type_):
             raise ArgumentError(f"{name} is {describe(type_)}: give its --input or its --shape")
         is_sparse = at in program.sparse_params
@@ -51,6 +54,10 @@ def make_arguments(
             given[at] if at in given else sample_argument(name, type_, seed, at, is_sparse)
         )
     return arguments, {at: name for at, name in enumerate(names) if at not in given}
+
+
+def _takes_text(program: SourceProgram, at: int) -> bool:
+    return program.special_kind(at) == "tensor(string)"
 
 
 def announce_random(names: Mapping[int, str], seed: int) -> None:

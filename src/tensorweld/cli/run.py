@@ -100,17 +100,20 @@ def _saved(named: Mapping[str, Array], suffix: str) -> bytes:
 
 
 def _listing(name: str, result: Any, whole: bool) -> str:
-    type_ = TensorType(result.shape, dtype_of(result.dtype))
+    is_text = result.dtype.kind == "U"
+    type_ = "strings" if is_text else TensorType(result.shape, dtype_of(result.dtype))
     threshold = sys.maxsize if whole else None
     show = partial(np.array2string, separator=", ", threshold=threshold, floatmode="unique")
     if isinstance(result, np.ndarray):
         return f"{name}: {type_}\n{show(result)}"
-    parts = (f"{part}: {show(getattr(result, part))}" for part in CSR_PARTS)
+    parts = (f"{part}: {show(getattr(result.tocsr(), part))}" for part in CSR_PARTS)
     return "\n".join([f"{name}: {type_}, in CSR", *parts])
 
 
 def _record(name: str, result: Any, with_values: bool) -> dict[str, Any]:
     record = {"name": name, "dtype": result.dtype.name, "shape": result.shape}
     if with_values and not isinstance(result, np.ndarray):
-        return record | {part: jsonable(getattr(result, part).tolist()) for part in CSR_PARTS}
+        return record | {
+            part: jsonable(getattr(result.tocsr(), part).tolist()) for part in CSR_PARTS
+        }
     return record | {"values": jsonable(result.tolist())} if with_values else record

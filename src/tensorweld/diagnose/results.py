@@ -7,6 +7,8 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from tensorweld.ir.types import Array
 
 if TYPE_CHECKING:
@@ -18,19 +20,23 @@ CSR_PARTS = ("indptr", "indices", "data")
 def named_results(
     module: Module, results: Sequence[Any], first: int = 0
 ) -> Iterator[tuple[str, Array]]:
-    """Of a sequence each tensor is one, and an empty optional is none."""
+    """Of a sequence each tensor is one, of maps each key's values, and of an empty optional none."""
     names = module.program.result_names
     for at, result in enumerate(results):
         name = names[at] if names else f"result{first + at}"
-        if isinstance(result, list):
+        if isinstance(result, list) and result and isinstance(result[0], dict):
+            for key in result[0]:
+                yield f"{name}[{key}]", np.array([row[key] for row in result], np.float32)
+        elif isinstance(result, list):
             yield from ((f"{name}[{index}]", part) for index, part in enumerate(result))
         elif result is not None:
-            yield name, result
+            yield name, result.astype(str) if result.dtype == object else result
 
 
 def as_saved(array: Array) -> Array:
     """NumPy cannot name ml_dtypes' types in a file, nor always read back what it writes for one."""
-    return array if array.dtype.isbuiltin == 1 else array.view(f"V{array.itemsize}")
+    is_named = array.dtype.isbuiltin == 1 or array.dtype.kind == "U"
+    return array if is_named else array.view(f"V{array.itemsize}")
 
 
 def jsonable(value: Any) -> Any:

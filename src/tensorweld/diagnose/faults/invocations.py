@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import time
+import zlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -60,7 +62,9 @@ class Invocation:
             seeds=Seeds(entropy=0),
             spare_bytes=spare_bytes(self.target) if pads else 0,
         )
-        return self.named(Executable(self.module.program, settings)(*self.arguments))
+        program = self.module.program
+        arguments = self.arguments if program.binds_by_type else copy.deepcopy(self.arguments)
+        return self.named(Executable(program, settings)(*arguments))
 
     @cached_property
     def _interpreted(self) -> tuple[Results, float]:
@@ -88,8 +92,11 @@ class Invocation:
     def named(self, results: Sequence[Any]) -> Results:
         leaves: dict[str, Array] = {}
         for name, result in named_results(self.module, results):
-            if hasattr(result, "indptr"):
-                leaves |= {f"{name}.{part}": getattr(result, part) for part in CSR_PARTS}
+            if hasattr(result, "tocsr"):
+                leaves |= {f"{name}.{part}": getattr(result.tocsr(), part) for part in CSR_PARTS}
+            elif result.dtype.kind == "U":
+                sums = [zlib.crc32(text.encode(errors="replace")) for text in result.flat]
+                leaves[f"{name}.crc32"] = np.array(sums, np.uint32).reshape(result.shape)
             else:
                 leaves[name] = np.asarray(result)
         return leaves

@@ -43,7 +43,9 @@ def run_on_onnxruntime(module: Module, arguments: Sequence[Any]) -> Sequence[Any
     file = program.module.file
     source = file if os.path.isfile(file) else _whole(module).SerializeToString()
     feeds = {
-        port.name: x if port.wrappers else np.asarray(x, port.type.dtype.numpy, order="C")
+        port.name: x
+        if port.wrappers or port.has_strings
+        else np.asarray(x, port.type.dtype.numpy, order="C")
         for port, x in zip(program.inputs, arguments)
     }
     try:
