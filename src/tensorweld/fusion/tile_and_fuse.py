@@ -32,6 +32,7 @@ _SHORT_ROW, _MANY_ROWS = 4, 128  # cache lines, and rows of that length
 _ROWS_TO_SHARE, _LONG_SUM = 1024, 288
 _MOST_OUTPUTS_IN_A_TILE = 64
 _NO_COMMON_AXIS = "they have no outer axis in common, so each tile would need other tiles' results"
+_TOO_FEW_TILES = "their common axes give too few tiles for the threads"
 
 Outcome = Kernel | str | None
 """The fused kernel, or why there is none. None if a strategy is not for such a pair."""
@@ -182,6 +183,9 @@ class _Pair(NamedTuple):
             return reason
         if len(common) == 1 and any(self._shares_lines(fused, x) for x in between):
             return "threads would share the cache lines of every row"
+        is_long = any(x.operands for x in producer.stages) and _has_only_long_sums(producer)
+        if (is_long or producer.stages[-1].is_packing) and _starves_many_threads(fused):
+            return _TOO_FEW_TILES
         passed = sum(bytes_written(producer, tensor) for tensor in between)
         for side in () if self._overlap_little() else (producer, consumer):
             if len(common) < len(side.fused_axes) and _passed(side) > costs.AXIS_VALUE * passed:
@@ -264,15 +268,16 @@ def _has_only_long_sums(kernel: Kernel) -> bool:
     return all(x.typical(x.reduce_axes) >= _LONG_SUM for x in kernel.stages if x.operands)
 
 
-def _starves_many_threads(kernel: Kernel, tiles: int, work: int) -> bool:
+def _starves_many_threads(kernel: Kernel) -> bool:
     """A task needs enough rows for several register tiles to pass over each panel."""
     position, stage = max(enumerate(kernel.stages), key=lambda found: found[1].points)
-    if not stage.plan or not stage.operands or not _has_only_long_sums(kernel):
+    if not stage.plan or not stage.operands:
         return False
     rows = stage.axes_outside(stage.operands_along(stage.plan.vector))
     whole = stage.typical(axis for axis in rows if axis not in kernel.axes_of(position))
     in_a_task = min(-(-4 * stage.plan.rows // whole), stage.typical(rows) // whole)
-    return tiles // in_a_task < min(work // costs.LARGE_TILE_WORK, costs.MANY_TASKS)
+    wanted = sum(x.typical_work for x in kernel.stages) // costs.LARGE_TILE_WORK
+    return _tiles(kernel) // in_a_task < min(wanted, costs.MANY_TASKS)
 
 
 def _hinders_streaming(kernel: Kernel, machine: Machine) -> str | None:
@@ -322,8 +327,9 @@ def drawback(kernel: Kernel, machine: Machine, in_loop: bool = False) -> str | N
     tiles = _tiles(kernel)
     work = sum([stage.typical_work for stage in kernel.stages])
     needed = work // costs.TILE_WORK if in_loop else (work / costs.SERIAL_WORK) ** costs.TILE_GROWTH
-    if tiles < min(_ENOUGH_TILES, needed) or _starves_many_threads(kernel, tiles, work):
-        return "their common axes give too few tiles for the threads"
+    is_starved = _has_only_long_sums(kernel) and _starves_many_threads(kernel)
+    if tiles < min(_ENOUGH_TILES, needed) or is_starved:
+        return _TOO_FEW_TILES
     fits = _passed(kernel) <= tiles * machine.max_tile_bytes
     return None if fits else "a tile along their common axes would not fit in cache"
 
