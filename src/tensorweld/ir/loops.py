@@ -132,6 +132,8 @@ class Prefetch:
 
     tensor: Tensor
     offset: Index
+    level: int = 1
+    """The cache that it fills."""
 
 
 @dataclass(frozen=True)

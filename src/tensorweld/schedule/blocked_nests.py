@@ -136,9 +136,12 @@ class BlockedNestBuilder(NestBuilder):
         counts = [self._count(axis, point) or const(axis.extent) for axis in self._rows]
         total = functools.reduce(multiply, counts, const(1))
         each, tile = self._row_tile(total)
+        stays_inside = len(self._rows) == 1 and not self._overruns(total)
 
         def placed(row: Index) -> Point:
             """Rows are numbered densely through all their axes."""
+            if stays_inside:
+                return point | dict.fromkeys(self._rows, row)
             place, row = dict(point), clip(row, 0, total.hi - 1)
             for axis, count in zip(self._rows[:0:-1], counts[:0:-1]):
                 row, place[axis] = divide(row, clip(count, 1, axis.extent))
@@ -152,19 +155,30 @@ class BlockedNestBuilder(NestBuilder):
             pitch = math.prod(shape)
             first = tile.start * pitch + index.flatten([*columns], shape)
             body = self._calls(tile, rows, width, block, (sums, first), pitch)
-        else:
-            sums = Tensor((self._sums, len(rows), width), self._dtype)
-            depth = 4 * self._thresholds.sum_block * (1 if self._dtype is F32 else 256)
-            body = self._each_block(
-                depth, lambda block: self._calls(tile, rows, width, block, (sums, ZERO), width)
-            )
-            row = index.new_axis(len(rows))
-            finished = placed(tile.start + row)
-            for n, acc in enumerate(self._stage.accumulators):
-                finished[acc] = Load(sums, index.flatten([const(n), row, lanes(width)], sums.shape))
-            epilogue = For(row, self._write([finished], width), (), tile.rows)
-            body = [Scope([*body, Scope([epilogue])], (sums,))]
-        return [For(each, body, (), tile.among)]
+            return [For(each, body, (), tile.among)]
+        sums = Tensor((self._sums, len(rows), width), self._dtype)
+        depth = 4 * self._thresholds.sum_block * (1 if self._dtype is F32 else 256)
+        body = self._each_block(
+            depth, lambda block: self._calls(tile, rows, width, block, (sums, ZERO), width)
+        )
+        row = index.new_axis(len(rows))
+        finished = placed(tile.start + row)
+        for n, acc in enumerate(self._stage.accumulators):
+            finished[acc] = Load(sums, index.flatten([const(n), row, lanes(width)], sums.shape))
+        epilogue = For(row, self._write([finished], width), (), tile.rows)
+        return [Scope([For(each, [*body, Scope([epilogue])], (), tile.among)], (sums,))]
+
+    def _overruns(self, total: Index) -> bool:
+        """Whether the tiles of some count may end past the greatest."""
+        tall, short = self._contraction.rows, self._contraction.tail
+        if total.is_constant or total.hi <= tall:
+            return False
+        for count in range(max(total.hi - tall, 1), total.hi + 1):
+            tiles = -(-count // tall)
+            shorts = min((tiles * tall - count) // (tall - short), tiles) if short < tall else 0
+            if tiles * tall - shorts * (tall - short) > total.hi:
+                return True
+        return False
 
     def _row_tile(self, total: Index) -> tuple[Axis, _RowTile]:
         """Tall tiles, and then short ones in the place of a remainder."""

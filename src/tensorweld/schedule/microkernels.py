@@ -149,7 +149,7 @@ class _Builder:
             found += (Prefetch(self._pointers[n][0], here + x) for x in operand.ahead)
         for line in range(signature.fetches):
             here = offsets[-1] + self._scaled(trip, -1, -1)
-            found.append(Prefetch(self._ahead, here + line * signature.line_bytes))
+            found.append(Prefetch(self._ahead, here + line * signature.line_bytes, level=2))
         return found
 
     def _step(self, offsets: Sequence[Index], step: Index, sums: Sequence[Value]) -> list[Value]:

@@ -138,8 +138,8 @@ class NestEmitter:
                             self._define(tensor, self._local(tensor))
                         self.run(body)
                     self._is_slot_taken = was_taken
-                case Prefetch(tensor, offset):
-                    self._prefetch(tensor, offset)
+                case Prefetch(tensor, offset, level):
+                    self._prefetch(tensor, offset, level)
                 case Fence(values):
                     for value in values:
                         self._value(value)
@@ -187,9 +187,9 @@ class NestEmitter:
                 NestEmitter._define(self, param, argument)
             self.run(callee.body)
 
-    def _prefetch(self, tensor: Tensor, offset: Index) -> None:
+    def _prefetch(self, tensor: Tensor, offset: Index, level: int) -> None:
         address = self._address(tensor, offset)
-        to_read_data = [literal("i32", n) for n in (0, 3, 1)]
+        to_read_data = [literal("i32", n) for n in (0, 4 - level, 1)]
         self._out.call("void", 1, "llvm.prefetch.p0", [address, *to_read_data])
 
     def _loop_unless_empty(self, loop: For, trips: Register) -> None:
