@@ -97,3 +97,14 @@ def test_one_token_and_many_read_the_same_repacked_weights():
     matrix = Matrix(512, 256)
     one, many = (native.load(graph_on(matrix.times, native.normal(n, 256))) for n in (1, 24))
     assert list(map(id, one._linked)) == list(map(id, many._linked)) != []
+
+
+def test_bounded_pairs_do_not_saturate_16_bits():
+    words = weight(np.full((48, 4, 8), 2**32 - 1, np.uint32))
+    scales, zeros = ops.full((48, 4), 1, F32), ops.full((48, 4), 0, U8)
+    x = np.float32([[1, 1], [-1, -1], [1, 0], [-3, 1]])
+    x = np.tile(x, 64)
+    graph = graph_on(lambda x: ops.QuantizedDot(x, words, scales, zeros, 8, True, True), x)
+    (y,) = native.run(graph, [x], machine=native.narrower_machine("avx512f", "avxvnni"))
+    sums = np.float32([128 * 2, -128 * 2, 127, (42 - 127) * 3]) / 127
+    np.testing.assert_allclose(y, np.repeat(sums[:, None], 48, 1) * 64 * 255, 1e-6)

@@ -11,7 +11,7 @@ import pytest
 import tensorweld as tw
 from support.contrib import integers
 from support.decoders import VOCABULARY, decoded_logits, divergence, oracle_logits
-from tensorweld.llm.drafting import Drafter
+from tensorweld.llm.drafting import Drafter, StepCosts
 from tensorweld.llm.engine import Phase
 from tensorweld.llm.pages import PagePool
 from tensorweld.llm.scheduler import Scheduler
@@ -30,6 +30,7 @@ def fresh(model):
         engine.settings = engine.settings._replace(retained=retained)
         engine.run = lambda spans: made.steps.append(spans) or model._engine.run(spans)
         made._engine, made._scheduler, made.steps = engine, Scheduler(engine), []
+        made._scheduler._costs.observe = lambda *_: None  # so that drafts do not depend on times
         return made
 
     yield make
@@ -99,12 +100,12 @@ def test_a_prompt_reuses_the_longest_cached_prefix(fresh):
     assert found == [list(fresh().generate(prompt, 5, **SAMPLED)) for prompt, _ in cases]
 
 
-@pytest.mark.parametrize("retained", [0, 64])
+@pytest.mark.parametrize("retained", [0, 96])
 def test_the_cache_keeps_to_its_bound(retained, fresh):
     model = fresh(retained)
     for first in range(12):
         list(model.generate(IDS[first : first + 60], 2, **SAMPLED))
-    assert model._scheduler.pool.touched == 2 + retained // 32
+    assert model._scheduler.pool.touched == max(2, retained // 32)
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -131,7 +132,7 @@ def test_equal_pages_of_two_sequences_are_both_followed(model):
         path = []
         for _ in range(length // 2):
             pool.extend(path)
-        pool.publish(path, tokens, 0, length)
+        pool.publish(path, tokens, length)
     assert pool.match(tokens)[1] == 6
 
 
@@ -164,6 +165,13 @@ def test_drafts_that_fail_are_taken_back_and_then_given_up(fresh):
     drafter, drafts = Drafter(tokens), []
     for n in range(30):  # Each phrase is repeated, but never what follows it.
         for token in (*range(1, 9), 200 + n):
-            drafts.append(drafter.draft(15)) if token > 8 else None
+            drafts.append(drafter.draft(15, lambda n: 0.7 + n // 4)) if token > 8 else None
             tokens.append(token)
     assert drafts[1][0] == 200 and not any(drafts[-20:])
+
+
+def test_the_cost_of_a_draft_is_learnt_from_the_steps():
+    costs = StepCosts()
+    for rows, seconds in [(1, 9.0), *[(1, 0.01), (3, 0.011), (8, 0.04)] * 30, (4, 9.0)]:
+        costs.observe(rows, seconds)
+    assert costs.of_more(1, 3) < 0.3 and costs.of_more(1, 4) > 3 and costs.of_more(2, 2) == 0

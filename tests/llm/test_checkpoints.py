@@ -14,8 +14,10 @@ from support.decoders import (
     tensors_for,
     write_checkpoint,
 )
+from tensorweld.ir import ops
 from tensorweld.llm import checkpoint
 from tensorweld.llm.architecture import read_architecture
+from tensorweld.llm.engine import Phase
 from tensorweld.llm.quantizing import quantize
 
 IDS = integers(0, VOCABULARY, 70, dtype=int).tolist()
@@ -84,8 +86,16 @@ def test_weights_are_quantized_once(tmp_path):
     assert "Quantizing" in stages()
 
 
-def restored(rows, bits, importance=None):
-    words, scales = quantize(rows, bits, importance)
+def test_cached_code_holds_no_weights(model):
+    """Or a real model's would be too large for the cache, and each load would compile it."""
+    nodes = model._engine.graph(Phase.DECODE).main.nodes
+    assert {
+        x.name for x in nodes if isinstance(x, ops.Weight)
+    } == model._engine.decoder.arrays.keys()
+
+
+def restored(rows, bits):
+    words, scales = quantize(rows, bits)
     codes = words[..., None] >> np.arange(0, 32, bits, dtype=np.uint32) & 2**bits - 1
     steps = scales.astype(np.float32).repeat(32, 1)
     return (codes.reshape(steps.shape) - 2.0 ** (bits - 1)) * steps, np.abs(steps)
@@ -101,13 +111,11 @@ def test_rounding_is_to_the_nearest_code(bits):
     assert not found[:, 70:].any() and not found[0, :32].any()
 
 
-def test_scales_minimize_the_error_of_the_columns_that_matter():
-    rows, importance = normal(300, 32), np.where(np.arange(32) < 4, 100, 1)
+def test_scales_give_less_error_than_the_peaks_would():
+    rows = normal(300, 32)
     peaks = np.take_along_axis(rows, np.abs(rows).argmax(1)[:, None], 1) / -8
     nearest = np.clip(np.round(rows / peaks), -8, 7) * peaks
-    found = nearest, restored(rows, 4)[0], restored(rows, 4, importance)[0]
-    plain, searched, weighted = (np.square(x - rows).mean(0) for x in found)
-    assert searched.sum() < 0.92 * plain.sum() and weighted[:4].sum() < 0.5 * searched[:4].sum()
+    assert np.square(restored(rows, 4)[0] - rows).sum() < 0.92 * np.square(nearest - rows).sum()
 
 
 def rotary(folder, **scaling):

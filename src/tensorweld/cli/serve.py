@@ -23,7 +23,7 @@ def serve(
     weights: models.Weights = None,
     context: models.Context = None,
     prefix_cache: Annotated[
-        int | None, typer.Option(help="Tokens of finished requests to keep. By default a context.")
+        int | None, typer.Option(help="Tokens to cache for later requests. By default a context.")
     ] = None,
     unset: models.Unset = None,
     target: options.Target = "cpu",
@@ -40,7 +40,7 @@ def serve(
     listener, access = listen(host, port, api_key)
     with listener:
         settings = {"weights": weights, "context": context, "prefix_cache": prefix_cache}
-        loaded = models.load(model, threads, unset, target=target, **settings)
+        loaded = models.load(model, threads, unset, target=target, preallocate=True, **settings)
         loaded.decode([])  # A missing tokenizer is named now, and not to each client.
         address, port = listener.getsockname()[:2]
         url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"

@@ -47,7 +47,7 @@ def _quantized_dot(op: ops.QuantizedDot, context: Context) -> Lowered:
         rows.append(for_each_term(peaks))
     dtypes = tuple(y.dtype for y in (*rows, *columns) for _ in range(y.shape[2]))
     layout = dtypes, width, op.bits
-    term = _integer_term(*layout) if peaks else _float_term(*layout, zero)
+    term = _integer_term(*layout, op.bounds_pairs) if peaks else _float_term(*layout, zero)
     product: Value = ops.BlockProduct(term, tuple(rows), tuple(columns))
     product = product * (1 / 127) if peaks else product
     return ops.convert(ops.reshape(product, op.shape), op.dtype)
@@ -85,12 +85,14 @@ def _fields(word: Value, bits: int, count: int, mask: int) -> list[Value]:
 
 
 @functools.cache
-def _integer_term(dtypes: tuple[DType, ...], width: int, bits: int) -> Region:
+def _integer_term(dtypes: tuple[DType, ...], width: int, bits: int, pairs_fit: bool) -> Region:
     params, planes, largest = scalar_parameters(dtypes), 8 // bits, 2**bits - 1
     xs, (offset, peak), words, (scale, *zeros) = _split(params, width * planes, 2, width)
     codes = tuple(x for w in words for x in _fields(w, bits, planes, largest * _EVERY_BYTE))
     start = ops.scalar(0, I32) if zeros else offset
-    total = ops.convert(ops.WordDot(start, codes, tuple(xs), largest=largest), F32)
+    total = ops.convert(
+        ops.WordDot(start, codes, tuple(xs), largest=largest, pairs_fit=pairs_fit), F32
+    )
     if zeros:
         total = ops.Fma(ops.convert(zeros[0], F32), offset, total, is_exact=False)
     return Region(params, (total, ops.convert(scale, F32) * peak))

@@ -54,7 +54,8 @@ def check_fits(model: Architecture, weights: str) -> None:
 
 
 class Checkpoint:
-    def __init__(self, folder: Path, weights: str, progress: Progress) -> None:
+    def __init__(self, folder: Path, weights: str, progress: Progress, threads: int = 1) -> None:
+        self._threads = threads
         self.architecture = model = read_architecture(folder)
         self._folder, self._weights, files = folder, weights, checkpoint_files(folder)
         check_fits(model, weights)
@@ -93,26 +94,42 @@ class Checkpoint:
         elif names[0] in tensors:
             head = embedding
         bits = _BITS[self._weights][1]
-        yield from _linear(tensors, "head", {head: model.vocabulary}, model.hidden, bits)
+        yield from self._linear(tensors, "head", {head: model.vocabulary}, model.hidden, bits)
         progress(stage, layers + 1, layers + 1)
 
     def _layer(self, tensors: TensorFiles, layer: str) -> Named:
         model, attention, mlp = self.architecture, f"{layer}self_attn.", f"{layer}mlp."
         queries, keys = model.heads * model.head_size, model.cache_heads * model.head_size
-        bits, gains = _BITS[self._weights][0], []
+        bits = _BITS[self._weights][0]
         for name in ("input_layernorm", "post_attention_layernorm"):
-            gains.append(_vector(tensors, f"{layer}{name}.weight", model.hidden))
-            yield name, gains[-1]
+            yield name, _vector(tensors, f"{layer}{name}.weight", model.hidden)
         for name in ("q_norm", "k_norm") if model.normalizes_heads else ():
             yield name, _vector(tensors, f"{attention}{name}.weight", model.head_size)
         parts = {f"{attention}{x}_proj": queries if x == "q" else keys for x in "qkv"}
-        yield from _linear(tensors, "qkv", parts, model.hidden, bits, gains[0])
-        yield from _linear(tensors, "o", {f"{attention}o_proj": model.hidden}, queries, bits)
+        yield from self._linear(tensors, "qkv", parts, model.hidden, bits)
+        yield from self._linear(tensors, "o", {f"{attention}o_proj": model.hidden}, queries, bits)
         for name in ("gate", "up"):
             parts = {f"{mlp}{name}_proj": model.intermediate}
-            yield from _linear(tensors, name, parts, model.hidden, bits, gains[1])
+            yield from self._linear(tensors, name, parts, model.hidden, bits)
         parts = {f"{mlp}down_proj": model.hidden}
-        yield from _linear(tensors, "down", parts, model.intermediate, bits)
+        yield from self._linear(tensors, "down", parts, model.intermediate, bits)
+
+    def _linear(
+        self, tensors: TensorFiles, name: str, parts: dict[str, int], inputs: int, bits: int | None
+    ) -> Named:
+        """One linear layer with the outputs of all these, each of which has so many."""
+        pieces = (
+            x for part, n in parts.items() for x in tensors.rows(f"{part}.weight", (n, inputs))
+        )
+        if bits:
+            words, scales = zip(*(quantize(rows, bits, self._threads) for rows in pieces))
+            yield f"{name}.words", np.concatenate(words)
+            yield f"{name}.scales", np.concatenate(scales)
+        else:
+            yield name, _joined(list(pieces))
+        if any(f"{part}.bias" in tensors for part in parts):
+            biases = [_vector(tensors, f"{part}.bias", rows) for part, rows in parts.items()]
+            yield f"{name}.bias", np.concatenate(biases)
 
 
 def _vector(tensors: TensorFiles, name: str, length: int) -> Array:
@@ -123,28 +140,3 @@ def _joined(pieces: list[Array]) -> Array:
     """In their own type if they have just one, and it is no wider than the arithmetic."""
     is_kept = len({x.dtype for x in pieces}) == 1 and pieces[0].itemsize <= 4
     return np.concatenate(pieces if is_kept else [x.astype(np.float32) for x in pieces])
-
-
-def _linear(
-    tensors: TensorFiles,
-    name: str,
-    parts: dict[str, int],
-    inputs: int,
-    bits: int | None,
-    gain: Array | None = None,
-) -> Named:
-    """One linear layer with the outputs of all these, each of which has so many.
-
-    `gain` is that of a norm before it, which tells what inputs are large.
-    """
-    pieces = (x for part, n in parts.items() for x in tensors.rows(f"{part}.weight", (n, inputs)))
-    if bits:
-        importance = None if gain is None else np.square(gain)
-        words, scales = zip(*(quantize(rows, bits, importance) for rows in pieces))
-        yield f"{name}.words", np.concatenate(words)
-        yield f"{name}.scales", np.concatenate(scales)
-    else:
-        yield name, _joined(list(pieces))
-    if any(f"{part}.bias" in tensors for part in parts):
-        biases = [_vector(tensors, f"{part}.bias", rows) for part, rows in parts.items()]
-        yield f"{name}.bias", np.concatenate(biases)

@@ -2,14 +2,46 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 _GRAMS = 8, 4, 2
 _PRIOR = 0.0, 0.0, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.8, 0.85, 0.85, 0.9
 """By the length of a match, the chance that it goes on, until the sequence itself says more."""
 _PRIOR_WEIGHT, _MEMORY = 4, 0.95
+ROWS_WITH_DRAFTS = 16
+"""A larger step is bound by arithmetic and not by memory, so a draft's rows save nothing."""
 _TILE = 4
 """Rows are multiplied so many at a time, so a step takes as long with fewer."""
-_FIRST_TILE_COST, _TILE_COST = 0.6, 0.7
-"""What verifying adds to a step, in steps of one token, with a margin."""
+_MARGIN = 1.15
+_LEARNING, _OUTLIER = 0.25, 1.5
+
+
+class StepCosts:
+    """How long steps of few rows take here, which decides only how much is drafted."""
+
+    def __init__(self) -> None:
+        self._one = 0.0
+        """The seconds for one token."""
+        self._ratios = [1.0, *(0.75 + n for n in range(1, ROWS_WITH_DRAFTS // _TILE + 1))]
+        """To that, for each count of tiles."""
+
+    def observe(self, rows: int, seconds: float) -> None:
+        def blend(old: float, new: float) -> float:
+            return old + _LEARNING * (min(new, _OUTLIER * old) - old)
+
+        if rows == 1:
+            self._one = min(blend(self._one or seconds, seconds), _OUTLIER * seconds)
+        elif rows <= ROWS_WITH_DRAFTS and self._one:
+            self._ratios[_tiles(rows)] = blend(self._ratios[_tiles(rows)], seconds / self._one)
+
+    def of_more(self, rows: int, more: int) -> float:
+        """What further rows add to a step, in the tokens that this time would otherwise give."""
+        before, after = self._ratios[_tiles(rows)], self._ratios[_tiles(rows + more)]
+        return _MARGIN * max(after / before - 1, 0) * rows
+
+
+def _tiles(rows: int) -> int:
+    return 0 if rows == 1 else -(-rows // _TILE)
 
 
 class Drafter:
@@ -26,18 +58,18 @@ class Drafter:
         self._trials = [float(_PRIOR_WEIGHT)] * len(_PRIOR)
         self._search()
 
-    def draft(self, most: int) -> list[int]:
-        """As many tokens as are expected to repay their rows."""
+    def draft(self, most: int, cost: Callable[[int], float]) -> list[int]:
+        """As many tokens as are expected to gain the most over their cost."""
         self._catch_up()
         if not self._matched:
             return []
-        count, best, profit, chance = 0, 0.0, 0.0, 1.0
+        count, best, expected, chance = 0, 0.0, 0.0, 1.0
         for n in range(1, most + 1):
-            profit -= _FIRST_TILE_COST if n == 1 else _TILE_COST * (n % _TILE == 0)
             at = min(self._matched + n - 1, len(_PRIOR) - 1)
             chance *= self._hits[at] / self._trials[at]
-            if (profit := profit + chance) > best:
-                count, best = n, profit
+            expected += chance
+            if (gain := (1 + expected) / (1 + cost(n)) - 1) > best:
+                count, best = n, gain
         # A draft that reaches the end of the sequence repeats itself, as the sequence is doing.
         period = self._seen - self._source
         return [self._tokens[self._source + n % period] for n in range(count)]

@@ -76,7 +76,8 @@ class Limits(NamedTuple):
 class EngineSettings(NamedTuple):
     context: int
     retained: int
-    """How many tokens of finished sequences stay in the cache."""
+    """How many tokens the cache may grow to, to keep those of finished sequences."""
+    preallocates: bool = False
     target: str = "cpu"
     threads: int = 1
     options: Options = Options()

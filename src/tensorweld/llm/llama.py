@@ -58,7 +58,8 @@ class Llama:
         return logits, *updated
 
     def _weight(self, name: str) -> Value:
-        return ops.weight(name, self._arrays[name])
+        """Never a constant, however small: those are cached with the code, within a limit."""
+        return ops.Weight(name, ops.Literal(self._arrays[name]))
 
     def _normalized(self, name: str, x: Value) -> Value:
         return rms_norm(x, self._weight(name), self._model.epsilon)
@@ -69,7 +70,8 @@ class Llama:
             y = ops.Dot(x, self._weight(name), ops.DotDims((1,), (1,)), F32, ops.FUSED)
         else:
             words, scales = self._weight(f"{name}.words"), self._weight(f"{name}.scales")
-            y = ops.QuantizedDot(x, words, scales, _zeros(words), _bits(words), True)
+            bits = _bits(words)
+            y = ops.QuantizedDot(x, words, scales, _zeros(words), bits, True, bits == 8)
         if f"{name}.bias" in self._arrays:
             y += ops.broadcast(self._weight(f"{name}.bias"), y.shape)
         return y

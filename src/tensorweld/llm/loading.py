@@ -42,6 +42,7 @@ def load(
     weights: str | None = None,
     context: int | None = None,
     prefix_cache: int | None = None,
+    preallocate: bool = False,
     generation_config: Mapping[str, Any] | None = None,
     target: str = "cpu",
     tune: bool | float = False,
@@ -51,10 +52,10 @@ def load(
 
     A checkpoint's `weights` are "int8" by default, or "int4" or "original". `context` is the most
     tokens in a sequence: by default the model's own limit, up to 8,192. `prefix_cache` is how many
-    tokens of finished sequences stay cached: by default, as many. `generation_config` changes
-    entries of the model's own. `progress` is called with what is being done, the steps finished and
-    the steps in all. `tune` measures schedules first; a number is the seconds for each of its two
-    programs.
+    tokens the cache may grow to for the sake of later prompts: by default, as many. `preallocate`
+    takes that memory at once. `generation_config` changes entries of the model's own. `progress` is
+    called with what is being done, the steps finished and the steps in all. `tune` measures
+    schedules first; a number is the seconds for each of its two programs.
     """
     threads, report = thread_count(threads), progress or no_progress
     context = None if context is None else whole_number(context, "context", 1)
@@ -70,7 +71,7 @@ def load(
     model, folder = os.fspath(folder_or_hub_id), _settings_folder(path)
     genai = _section(read_settings(folder / "genai_config.json"), "model")
     config = read_settings(folder / "config.json")
-    decoder = _decoder(path, _section(genai, "decoder"), weights, report)
+    decoder = _decoder(path, _section(genai, "decoder"), weights, report, threads)
     written = read_generation_config(folder, generation_config or {})
     defaults = parse_generation_config(written, folder, decoder.dimensions.vocabulary)
     limits: list[Any] = [decoder.dimensions.positions]
@@ -82,7 +83,12 @@ def load(
         raise ArgumentError(f"context is {context}, past the {most} positions that {model} has")
     context = context or min(most or DEFAULT_CONTEXT, DEFAULT_CONTEXT)
     settings = EngineSettings(
-        context, context if retained is None else retained, target, threads, options
+        context,
+        context if retained is None else retained,
+        bool(preallocate),
+        target,
+        threads,
+        options,
     )
     engine = _engine(decoder, settings)
     engine.prepare(report)
@@ -111,10 +117,10 @@ def _section(settings: dict[str, Any], key: str) -> dict[str, Any]:
 
 
 def _decoder(
-    path: Path, settings: dict[str, Any], weights: str | None, progress: Progress
+    path: Path, settings: dict[str, Any], weights: str | None, progress: Progress, threads: int
 ) -> Checkpoint | Export:
     if path.is_dir() and not settings and checkpoint_files(path):
-        return Checkpoint(path, weights or DEFAULT_WEIGHTS, progress)
+        return Checkpoint(path, weights or DEFAULT_WEIGHTS, progress, threads)
     file = _onnx_file(path, settings) if path.is_dir() else path
     if file.suffix in (".safetensors", ".gguf"):
         raise ArgumentError(f"{file}: give the folder of a checkpoint, or an ONNX export")

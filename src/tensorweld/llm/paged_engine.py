@@ -15,6 +15,7 @@ from tensorweld.ir.region import Region, parameters
 from tensorweld.ir.types import F32, I32, Array, TensorType
 from tensorweld.llm.checkpoint import Checkpoint
 from tensorweld.llm.engine import Engine, EngineSettings, Limits, Phase, Span, lazy_zeros
+from tensorweld.llm.files import Progress
 from tensorweld.runtime.host import address_space_bytes, memory_bytes
 
 PAGE_TOKENS = 32
@@ -45,20 +46,26 @@ class PagedEngine(Engine[Checkpoint]):
     def __init__(self, decoder: Checkpoint, settings: EngineSettings) -> None:
         super().__init__(decoder, settings)
         self._table_pages = -(-settings.context // PAGE_TOKENS)
+        self._retained_pages = -(-settings.retained // PAGE_TOKENS)
         if settings.target == "cpu":
             # Strict numerics fix the order of each sum, whatever the tile that it is computed in.
             self.is_batch_invariant = True
             self._options = replace(self._options, numerics=Numerics.STRICT)
             self.limits = Limits(self._pages(_CONTEXTS), PAGE_TOKENS, 128, 64)
         else:  # The cache and the logits are allocated, and copied, at their capacities.
-            self.limits = Limits(self._pages(1), PAGE_TOKENS, 64, 16)
+            self.limits = Limits(self._pages(2), PAGE_TOKENS, 64, 16)
         self._calls: dict[Phase, tuple[Batch[Array], Callable[[], Array]]] = {}
 
     def _pages(self, contexts: int) -> int:
         page_bytes = PAGE_TOKENS * sum(type_.nbytes for type_ in self.dimensions.caches)
         room = int(min(memory_bytes(), address_space_bytes())) // _SHARE_OF_MEMORY // page_bytes
-        wanted = contexts * self._table_pages + -(-self.settings.retained // PAGE_TOKENS)
+        wanted = max(contexts * self._table_pages, self._retained_pages)
         return max(min(wanted, room), self._table_pages)
+
+    def prepare(self, progress: Progress) -> None:
+        super().prepare(progress)
+        for cache in self._caches if self.settings.preallocates else ():
+            cache[:, : self._retained_pages] = 0
 
     def can_share(self, prompt_length: int) -> bool:
         return not self.decoder.architecture.rope.stretches(prompt_length)

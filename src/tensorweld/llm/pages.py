@@ -20,7 +20,10 @@ class Page:
 
 
 class PagePool:
-    """Only a full page is shared. Pages that nobody uses stay cached, and the oldest go first."""
+    """Only a full page is shared. Pages that nobody uses stay cached, and the oldest go first.
+
+    It takes memory for more than `retained` tokens only while sequences use that many.
+    """
 
     def __init__(self, limits: Limits, retained: int) -> None:
         self._limits, self._most_idle = limits, -(-retained // limits.page_tokens)
@@ -65,7 +68,8 @@ class PagePool:
 
     def extend(self, path: list[Page]) -> None:
         """Add an empty page. One must be available."""
-        if not self._free and self.touched == self._limits.pages:
+        is_full = self.touched >= min(self._most_idle, self._limits.pages)
+        if is_full and self._idle and not self._free:
             self._drop(next(iter(self._idle)))
         if not self._free:
             self._free.append(self.touched)
@@ -74,11 +78,12 @@ class PagePool:
         path.append(Page(heapq.heappop(self._free), parent))
         parent.children.add(path[-1])
 
-    def publish(self, path: Sequence[Page], tokens: list[int], start: int, end: int) -> None:
-        """Record that the pages now hold `tokens[start:end]` too."""
+    def publish(self, path: Sequence[Page], tokens: list[int], end: int) -> None:
+        """Record that the pages now hold `tokens[:end]`."""
         size = self._limits.page_tokens
-        for at in range(start // size, -(-end // size)):
-            held = path[at].tokens
+        for at in reversed(range(-(-end // size))):
+            if len(held := path[at].tokens) == size:
+                break
             held += tokens[at * size + len(held) : min(end, (at + 1) * size)]
 
     def release(self, path: list[Page]) -> None:

@@ -28,38 +28,35 @@ _TRIED = np.linspace(6.6, 9.6, 16, dtype=np.float32)
 _LEAST = 1e-30
 
 
-def quantize(rows: Array, bits: int, importance: Array | None = None) -> tuple[Array, Array]:
-    """The words, `[rows, blocks, bits]`, and the scales that give the least squared error.
-
-    `importance` weighs the errors of each column.
-    """
+def quantize(rows: Array, bits: int, threads: int = 1) -> tuple[Array, Array]:
+    """The words, `[rows, blocks, bits]`, and the scales."""
     count, columns = rows.shape
     blocks = -(-columns // BLOCK)
     total = count * blocks + -(count * blocks) % _BLOCKS_AT_ONCE
-    values, weights = np.zeros((2, total, BLOCK), np.float32)
-    for array, given in (values, rows), (weights, 1 if importance is None else importance):
-        array[: count * blocks].reshape(count, -1)[:, :columns] = given
+    values = np.zeros((total, BLOCK), np.float32)
+    values[: count * blocks].reshape(count, -1)[:, :columns] = rows
     words, scales = np.empty((total, bits), U32.numpy), np.empty(total, BF16.numpy)
     for first in range(0, total, _BLOCKS_AT_ONCE):
         part = slice(first, first + _BLOCKS_AT_ONCE)
-        _kernel(bits).run_on([values[part], weights[part], words[part], scales[part]])
+        _kernel(bits, threads).run_on([values[part], words[part], scales[part]])
     used = slice(count * blocks)
     return words[used].reshape(count, blocks, bits), scales[used].reshape(count, blocks)
 
 
 @functools.cache
-def _kernel(bits: int) -> LoadedProgram:
+def _kernel(bits: int, threads: int) -> LoadedProgram:
     options = Options(keeps_subnormals=True)
-    return LoadedProgram(ProgramCache(__name__).program(lambda: _graph(bits), options, str(bits)))
+    program = ProgramCache(__name__).program(lambda: _graph(bits), options, str(bits))
+    return LoadedProgram(program, threads)
 
 
 def _graph(bits: int) -> Graph:
-    x, importance = params = parameters([TensorType((_BLOCKS_AT_ONCE, BLOCK), F32)] * 2)
+    (x,) = params = parameters([TensorType((_BLOCKS_AT_ONCE, BLOCK), F32)])
     low, high = (ops.reduce(monoid, x, (1,)) for monoid in (ops.Min, ops.Max))
     # There is one more negative code than positive ones, so the peak is given a negative one.
     peak = ops.where(high > -low, high, low)
     peak = ops.where(ops.Abs(peak) > _LEAST, peak, _LEAST)
-    scale = peak * (-1 / 127.5) if bits == 8 else _best_scale(x, importance, peak, bits)
+    scale = peak * (-1 / 127.5) if bits == 8 else _best_scale(x, peak, bits)
     stored = ops.convert(scale, BF16)
     codes = _codes(x / ops.broadcast_leading(ops.convert(stored, F32), x.shape), bits)
     codes = ops.convert(codes + 2 ** (bits - 1), U32)
@@ -73,14 +70,13 @@ def _codes(x: Value, bits: int) -> Value:
     return ops.RoundEven(ops.Clamp(ops.splat(-half, x.type), x, ops.splat(half - 1, x.type)))
 
 
-def _best_scale(x: Value, importance: Value, peak: Value, bits: int) -> Value:
-    """Each candidate gives codes, to which a scale is fitted by least squares."""
+def _best_scale(x: Value, peak: Value, bits: int) -> Value:
+    """Each candidate gives codes, to which a scale is fitted by least squares. The best wins."""
     tried = ops.constant(-_TRIED)
     shape = (*x.shape, tried.size)
     x = ops.broadcast_leading(x / ops.broadcast_leading(peak, x.shape), shape)
     codes = _codes(x * ops.broadcast(tried, shape), bits)
-    weighted = codes * ops.broadcast_leading(importance, shape)
-    overlap, norm = (ops.reduce(ops.Add, weighted * y, (1,)) for y in (x, codes))
+    overlap, norm = (ops.reduce(ops.Add, codes * y, (1,)) for y in (x, codes))
     fitted = ops.where(norm > 0, overlap / norm, -1 / 2 ** (bits - 1))
     gain = fitted * overlap
     is_best = gain >= ops.broadcast_leading(ops.reduce(ops.Max, gain, (1,)), gain.shape)

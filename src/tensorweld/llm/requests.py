@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Container
+from collections.abc import Callable, Container
 from typing import Literal
 
 import numpy as np
@@ -44,7 +44,7 @@ class Request(ABC):
     def is_paused(self) -> bool:
         return False
 
-    def draft(self, most: int) -> list[int]:
+    def draft(self, most: int, cost: Callable[[int], float]) -> list[int]:
         return []
 
     @abstractmethod
@@ -104,9 +104,9 @@ class Decoding(Request):
     def is_paused(self) -> bool:
         return len(self.output) >= _RUN_AHEAD and not self.runs_ahead
 
-    def draft(self, most: int) -> list[int]:
+    def draft(self, most: int, cost: Callable[[int], float]) -> list[int]:
         most = min(most, min(self._wanted, self._context) - len(self.tokens) - 1)
-        return self._drafter.draft(most) if self._drafter and self.chosen else []
+        return self._drafter.draft(most, cost) if self._drafter and self.chosen else []
 
     def scored(self, count: int) -> int:
         return int(self.computed + count == len(self.tokens))

@@ -6,16 +6,16 @@ import threading
 import time
 from collections import deque
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
+from tensorweld.llm.drafting import ROWS_WITH_DRAFTS, StepCosts
 from tensorweld.llm.engine import Engine, Span
 from tensorweld.llm.pages import PagePool
 from tensorweld.llm.requests import Request
 
 MOST_RUNNING = 32
 """Further sequences wait, in the order in which they came."""
-_ROWS_WITH_DRAFTS = 16
-"""A larger step is bound by arithmetic and not by memory, so a draft's rows are far from free."""
 
 
 class _Share(NamedTuple):
@@ -37,6 +37,7 @@ class Scheduler:
     def __init__(self, engine: Engine[Any]) -> None:
         self._engine, self._limits = engine, engine.limits
         self.pool = PagePool(engine.limits, engine.settings.retained)
+        self._costs = StepCosts()
         self._arrivals: deque[Request] = deque()
         self._requests: list[Request] = []
         self._turn, self._is_stepping = threading.Condition(), False
@@ -103,17 +104,15 @@ class Scheduler:
         return self._with_drafts(shares)
 
     def _with_drafts(self, shares: list[_Share]) -> list[_Share]:
-        room = _ROWS_WITH_DRAFTS - sum(share.tokens for share in shares)
+        rows = sum(share.tokens for share in shares)
         for request, count, draft in shares:
-            if room > 0 and _is_decoding(request):
-                draft += request.draft(room)
-                if self._missing(request, end := request.computed + count + len(draft)) > (
-                    self.pool.available
-                ):
-                    draft.clear()
-                else:
+            if rows < ROWS_WITH_DRAFTS and _is_decoding(request):
+                found = request.draft(ROWS_WITH_DRAFTS - rows, partial(self._costs.of_more, rows))
+                end = request.computed + count + len(found)
+                if found and self._missing(request, end) <= self.pool.available:
                     self._reserve(request, end)
-                room -= len(draft)
+                    draft += found
+                    rows += len(found)
         return shares
 
     def _missing(self, request: Request, length: int) -> int:
@@ -167,21 +166,21 @@ class Scheduler:
                 self._run([share])
             return
         seconds = time.perf_counter() - began
+        self._costs.observe(sum(x.tokens + len(x.draft) for x in shares), seconds)
         for (request, count, draft), logits in zip(shares, results):
-            start = request.computed
             try:
                 request.advance(count, draft, logits, seconds)
             except Exception as error:
                 request.error, request.is_done = error, True
-            self._publish(request, start)
+            self._publish(request)
 
-    def _publish(self, request: Request, start: int) -> None:
+    def _publish(self, request: Request) -> None:
         """Only what a later prompt would compute in the same way, and so with the same bits."""
         end = request.computed
         if self._limits.granule > 1:
             end = min(end, request.prompt_length) * request.reuses
-        if self._engine.can_share(request.prompt_length) and start < end:
-            self.pool.publish(request.pages, request.tokens, start, end)
+        if self._engine.can_share(request.prompt_length):
+            self.pool.publish(request.pages, request.tokens, end)
 
 
 def _is_decoding(request: Request) -> bool:

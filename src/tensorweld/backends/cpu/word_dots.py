@@ -41,7 +41,10 @@ def emit_word_dot(out: FunctionBuilder, op: ops.WordDot, operands: Sequence[Regi
         return _of_shorts(out, total, pairs)
     if op.elements == (U8, U8):
         return _chain(out, "aarch64.neon.udot.v4i32.v16i8", total, pairs, "i8")
-    if op.elements[0] is I8 or op.largest <= 127 or machine.byte_dots is ByteDots.VNNI:
+    is_exact = machine.byte_dots is ByteDots.VNNI or (
+        op.pairs_fit and machine.byte_dots is not ByteDots.ARM
+    )
+    if op.elements[0] is I8 or op.largest <= 127 or is_exact:
         return _of_bytes(out, total, pairs, op.largest)
     # The other instructions are not exact for codes past 127, so those go a half at a time.
     lows = [(out.binary("and", x, _LOW_HALVES), y) for x, y in pairs]
@@ -85,7 +88,7 @@ def _of_bytes(out: FunctionBuilder, total: Register, pairs: Pairs, largest: int)
     if instruction is ByteDots.ARM:
         return _chain(out, "aarch64.neon.sdot.v4i32.v16i8", total, pairs, "i8")
     # Sums of two products are kept in 16 bits for as long as they cannot overflow.
-    at_once, multiply = _LARGEST_SHORT // (2 * 128 * max(largest, 1)), _PMADDUBSW[width]
+    at_once, multiply = max(_LARGEST_SHORT // (256 * max(largest, 1)), 1), _PMADDUBSW[width]
     for first in range(0, len(pairs), at_once):
         operands = (_unpacked(out, pair, "i8") for pair in pairs[first : first + at_once])
         shorts = (out.call("i16", 2 * width, f"llvm.x86.{multiply}", xs) for xs in operands)

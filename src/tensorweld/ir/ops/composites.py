@@ -11,6 +11,7 @@ from tensorweld.ir.ops.build_reductions import reduce
 from tensorweld.ir.ops.constants import Iota, Undefined, splat
 from tensorweld.ir.ops.contractions import Dot, DotDims
 from tensorweld.ir.ops.elementwise import Abs, Max, RoundEven
+from tensorweld.ir.ops.shape import Slice
 from tensorweld.ir.region import Region, parameters
 from tensorweld.ir.types import F32, I64, U32, Array, TensorType
 
@@ -71,6 +72,9 @@ class QuantizedDot(Decomposable):
     bits: int
     rounds: bool
     """Each block of x is first rounded to 8 bits, so that the products are of integers."""
+    bounds_pairs: bool = False
+    """Its steps are also so large that no pair's sum is past 128. Two products with 8-bit codes
+    then fit in 16 bits, which `vpmaddubsw` needs."""
 
     def infer(self) -> TensorType:
         x, words = self.x, self.words
@@ -98,7 +102,11 @@ class QuantizedDot(Decomposable):
     def rounded_x(self) -> tuple[Value, Value]:
         """`blocks_of_x` as whole numbers up to 127, and what 127 stands for in each block."""
         x = self.blocks_of_x()
-        peaks = reduce(Max, Abs(x), [2], _LEAST_PEAK)
+        sizes: Value = Abs(x)
+        if self.bounds_pairs:
+            left, right = (Slice(x, (0, 0, at), x.shape, (1, 1, 2)) for at in (0, 1))
+            sizes = Max(Max(Abs(left), Abs(right)), Abs(left + right))
+        peaks = reduce(Max, sizes, [2], _LEAST_PEAK)
         return RoundEven(x * broadcast(127 / peaks, x.shape, (0, 1))), peaks
 
     def decompose(self) -> Value:

@@ -59,6 +59,8 @@ class WordDot(Elementwise):
     elements: tuple[DType, DType] = (U8, I8)
     largest: int = 255
     """No unsigned byte of xs exceeds it, which lets a processor keep narrower sums."""
+    pairs_fit: bool = False
+    """The two products in each half of a word add up to something that 16 bits hold."""
 
     def infer(self) -> TensorType:
         words, total = self.start.type.with_dtype(U32), F32 if self.elements[0].is_float else I32
