@@ -5,12 +5,15 @@ import sys
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 from support import native
 from tensorweld.backends.cpu import program as emitter
 from tensorweld.compiler import pipeline
 from tensorweld.compiler.options import Options
+from tensorweld.compiler.specialize import specialize
 from tensorweld.runtime import llvm
+from tensorweld.runtime.abi import QUICKLY
 from tensorweld.runtime.program import LoadedProgram
 from tensorweld.schedule import packing, tasks
 
@@ -104,3 +107,13 @@ def test_transposes_of_bytes_stay_short():
 
     x = np.arange(33 * 383).astype(np.uint8).reshape(33, 383)
     assert lowered_and_checked(transposes, x, x[::-1].copy(), rtol=0).count("\n") < 6000
+
+
+@pytest.mark.parametrize(("width", "is_quick"), [(130, True), (700, False)])
+def test_only_a_short_initializer_is_compiled_quickly(width, is_quick):
+    x, w = native.normal(9, 130), native.normal(130, width)
+    graph = specialize(native.graph_of(jnp.dot, x, w), {1: w})
+    program = pipeline.lower(graph, Options())
+    largest = max(program.initializers, key=lambda x: x.result_types[0].size)
+    assert largest.partitions[0].startswith(QUICKLY) == is_quick
+    np.testing.assert_allclose(LoadedProgram(program)(x, w)[0], x @ w, atol=1e-4)

@@ -179,11 +179,7 @@ def _to_native(graph: Graph, options: Options) -> NativeProgram:
         return replace(program, objects=llvm.objects_of(program), initializers=initializers)
 
     with CodeGenerator() as llvm:
-        program = pipeline.lower(graph, options, None, llvm.start)
-        for initializer in program.initializers:
-            for text in initializer.partitions:
-                llvm.start(text)
-        return compiled(program)
+        return compiled(pipeline.lower(graph, options, None, llvm.start))
 
 
 _CPU_FORMAT = ProgramFormat(CPU, CPU, _to_native, serialization.to_bytes, serialization.from_bytes)

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextvars
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import starmap
 
 from tensorweld.backends.cpu.program import ProgramEmitter
 from tensorweld.compiler.options import Options
@@ -34,7 +36,7 @@ from tensorweld.memory.buffers import Buffer, MemorySpace
 from tensorweld.memory.donation import Donations, donations_of
 from tensorweld.memory.stats import count
 from tensorweld.rewrites import optimize_graph
-from tensorweld.runtime.abi import Literal, NativeProgram, Prepacked
+from tensorweld.runtime.abi import QUICKLY, Literal, NativeProgram, Prepacked
 from tensorweld.runtime.host import address_space_bytes, host_machine, memory_bytes
 from tensorweld.schedule.choices import choosing
 from tensorweld.schedule.compute_at import fuse_into_tiles
@@ -43,11 +45,20 @@ from tensorweld.schedule.padding import pad_rows
 from tensorweld.schedule.tiling import tile_kernels
 from tensorweld.tuning.database import CPU, TuningDatabase
 
-OnPartition = Callable[[str], None] | None
+OnPartition = Callable[[str], None]
+_FEW = 1 << 17
+"""Elements. An initializer that touches no more in all loses under a millisecond unoptimized."""
+
+
+def _ignore(partition: str) -> None:
+    pass
 
 
 def lower(
-    graph: Graph, options: Options, machine: Machine | None = None, on_partition: OnPartition = None
+    graph: Graph,
+    options: Options,
+    machine: Machine | None = None,
+    on_partition: OnPartition = _ignore,
 ) -> NativeProgram:
     """`on_partition` is given parts of the code early, so that LLVM can work meanwhile."""
     machine = machine or host_machine()
@@ -74,18 +85,24 @@ def _generate(
     params: Sequence[TensorType],
     results: Sequence[TensorType],
     options: Options,
-    on_partition: OnPartition = None,
+    on_partition: OnPartition = _ignore,
 ) -> NativeProgram:
     enter_phase("generating code")
     placed, machine, module = emitter.program, emitter.machine, emitter.emit(on_partition)
     partitions = module.partitions()
     snapshot_ir("code.ll", llvm := str(module))
     constants = ConstantTensors(x for x in emitter.linked if isinstance(x, Tensor))
+    runs = Counter(number for number, _ in constants.calls.values())
 
-    def generate_initializer(program: Program) -> NativeProgram:
+    def generate_initializer(number: int, program: Program) -> NativeProgram:
         with choosing(lambda choice: None):  # It runs once, so it is never tuned.
             kernels = tiled(Program(program.params, tile_and_fuse(program.main, machine)), machine)
-        return native_program(kernels, {}, machine, options, type(emitter))
+        native = native_program(kernels, {}, machine, options, type(emitter))
+        if runs[number] * sum(x.size for x in (*program.params, *program.main.results)) <= _FEW:
+            native = replace(native, partitions=tuple(QUICKLY + x for x in native.partitions))
+        for text in native.partitions:
+            on_partition(text)
+        return native
 
     def describe(x: Tensor) -> Literal | Prepacked:
         return Prepacked(*constants.calls[x]) if x.contents is None else Literal(x.contents, x.name)
@@ -103,7 +120,7 @@ def _generate(
         stats=count(placed, emitter.arena_bytes),
         partitions=partitions,
         data=tuple(map(describe, constants.positions)),
-        initializers=tuple(map(generate_initializer, constants.initializers)),
+        initializers=tuple(starmap(generate_initializer, enumerate(constants.initializers))),
     )
 
 

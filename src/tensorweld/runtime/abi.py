@@ -20,6 +20,8 @@ from tensorweld.ir.external import ForeignFunction, HostFunction
 from tensorweld.ir.types import Array, TensorType
 
 ENTRY = "tensorweld_main"
+QUICKLY = "; compile quickly\n"
+"""Starts a module that is so seldom run that LLVM should not optimize it."""
 ALIGNMENT = 64
 POLL_STATE_WORDS = 4
 

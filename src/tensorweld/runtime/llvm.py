@@ -19,7 +19,7 @@ from llvmlite import binding
 
 from tensorweld.cached import cached_property
 from tensorweld.ir.machine import Machine
-from tensorweld.runtime.abi import NativeProgram
+from tensorweld.runtime.abi import QUICKLY, NativeProgram
 from tensorweld.runtime.cache import ObjectCache
 from tensorweld.runtime.forks import no_fork
 from tensorweld.runtime.host import available_cores, host_machine
@@ -137,13 +137,12 @@ def _quick_switches() -> Iterator[None]:
 
 def compile_object(
     text: str,
-    level: int = _CODEGEN_LEVEL,
     objects: ObjectCache | None = None,
     cpu: Machine | None = None,
     prefix: str = "",
 ) -> bytes:
     """The prefix goes before every function's name, so that several programs can be linked."""
-    cpu = cpu or host_machine()
+    cpu, level = cpu or host_machine(), 0 if text.startswith(QUICKLY) else _CODEGEN_LEVEL
     compiler = (__version__, llvmlite.__version__, binding.llvm_version_info)
     recipe = (compiler, _PASSES, level, cpu.triple, cpu.name, cpu.feature_flags, prefix)
     key = hashlib.sha256(f"{recipe}\n{text}".encode()).hexdigest()

@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tensorweld.runtime import cancellation
+from tensorweld.runtime.abi import QUICKLY
 from tensorweld.runtime.cache_keys import cache_key, cached_bytes
 from tensorweld.runtime.host import host_machine
 from tensorweld.runtime.host_calls import python_callback
@@ -69,7 +70,7 @@ def _link(functions: Sequence[Callable[..., object]], variables: Sequence[Variab
         from tensorweld.runtime.native.translate import translate
 
         # This code waits on memory and on the kernel. Optimizing it would slow the first compile.
-        return compile_object(translate(functions, host_machine()), level=0)
+        return compile_object(QUICKLY + translate(functions, host_machine()))
 
     exports = [f.__name__ for f in functions] + [variable.name for variable in variables]
     library = Library([cached_bytes(cache_key("runtime", *exports), compile_)], exports)
