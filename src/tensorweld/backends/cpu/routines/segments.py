@@ -14,6 +14,8 @@ from tensorweld.ir.ops.segments import LONG_SEGMENT, SORTED_TOGETHER
 from tensorweld.ir.types import F32
 
 _TASK_WORK = 8192
+_SHARED_WORK = 1 << 17
+"""With less, threads lose more than they gain: each reads all over what the others have written."""
 _WORK_IN_AN_ENTRY = 8
 _ACCUMULATORS = 8
 _INTERLEAVED, _WORTH_INTERLEAVING = 4, 24
@@ -152,7 +154,7 @@ def _sum(op: ops.SegmentSum, code: Code, buffers: Buffers) -> None:
     rest = width % block
     last = [lanes] * (rest // lanes) + [n for n in (8, 4, 2, 1) if rest % lanes & n]
     work = (op.entries + 2 * count) * (_WORK_IN_AN_ENTRY + 2 * width // lanes)
-    size = -(-count * _TASK_WORK // work)
+    size = -(-count * _TASK_WORK // work) if work >= _SHARED_WORK else count
     tasks = -(-count // size)
     for task in code.parallel(tasks, tasks, work // tasks):
         for segment in code.range(task * size, code.min(task * size + size, count)):
