@@ -13,6 +13,7 @@ from support.accuracy import (
     pairs,
     ulp_errors,
 )
+from tensorweld import maths
 from tensorweld.ir import ops
 from tensorweld.ir.types import F32, F64
 
@@ -78,6 +79,20 @@ def test_constant_exponents(exponent, dtype):
     assert ulp_errors(ops.Pow, actual, x, y).max() <= 3
     special = ~np.isfinite(x) | (x == 0)
     assert_identical(actual[special], interpreted(ops.Pow, x, y)[special])
+
+
+@each_float
+@pytest.mark.parametrize("exponent", [-1.67, -0.2, 1e-3, 1 / 3, 1.4, 1.67])
+def test_moderate_constant_exponents_cost_half_as_much(exponent, dtype):
+    x = np.concatenate([*arguments(ops.Cbrt, dtype, 300), edge_values(dtype)])
+    y, constant = np.full_like(x, exponent), ops.scalar(exponent, dtype)
+    actual = expanded(lambda x: ops.Pow(x, constant), x)
+    assert ulp_errors(ops.Pow, actual, x, y).max() <= 4
+    special = ~np.isfinite(x) | (x <= 0) | (x == 1)
+    assert_identical(actual[special], interpreted(ops.Pow, x, y)[special])
+    assert maths.cost(ops.Pow(-constant, constant)) < 0.55 * maths.cost(
+        ops.Pow(constant, -constant)
+    )
 
 
 @each_float

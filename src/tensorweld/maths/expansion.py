@@ -72,7 +72,7 @@ def expansion_of(node: Value, converts_halves: bool = False) -> Region:
     """What the op computes from one element of each operand, in primitives."""
     operands: list[Value] = [*scalar_parameters(x.dtype for x in node.inputs)]
     match node:
-        case ops.Pow(_, ops.Splat() as exponent) if powers.is_short_exponent(exponent):
+        case ops.Pow(_, ops.Splat() as exponent) if powers.is_special_exponent(exponent):
             operands[1] = ops.broadcast(exponent, ())
         case ops.Atan2(_, ops.Splat(value=1) as one):
             operands[1] = ops.broadcast(one, ())

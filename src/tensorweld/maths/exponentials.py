@@ -59,6 +59,12 @@ def exp(x: Value) -> Value:
     return _scale(multiply_add(polynomial(r, EXP), r, 1), n)
 
 
+def scaled_exp(x: Value, n: Value) -> Value:
+    """exp(x) 2^n, for a small x and a word that ends in n, which is within twice the bias."""
+    r, more = reduce_argument(x, LN2, 2, 2 * format_of(x.dtype).bias)
+    return _scale(multiply_add(polynomial(r, EXP), r, 1), n + more)
+
+
 def exp_precisely(x: DoubleWord) -> Value:
     """Within one ULP, and so exact wherever a float holds the result."""
     r, n = _reduce_whole_range(x.high)

@@ -16,6 +16,8 @@ from tensorweld.ir.types import DType
 
 Coefficients = Mapping[int, Sequence[float]]
 """A polynomial for each width of float, lowest power first."""
+_LONGEST_ESTRIN = 11
+"""The terms of longer polynomials fall too slowly, and their powers take too many registers."""
 
 
 class Format(NamedTuple):
@@ -85,12 +87,19 @@ def flip_sign(x: Value, sign: Value) -> Value:
 
 
 def polynomial(x: Value, coefficients: Coefficients, scale: float = 1) -> Value:
-    """Horner's rule. The high terms of a long polynomial run as two chains, to cut its latency."""
+    """Horner's rule for the low terms, which decide the error, and less latency for the others."""
     terms = [like(c * scale, x) for c in coefficients[x.dtype.bits]]
-    if len(terms) > 9:
+    if len(terms) > _LONGEST_ESTRIN:
         square = x * x
         terms[3:] = [multiply_add(horner(square, terms[4::2]), x, horner(square, terms[3::2]))]
+    elif x.dtype.bits == 64:
+        terms[1:] = [_estrin(x, terms[1:])]
     return horner(x, terms)
+
+
+def _estrin(x: Value, terms: Sequence[Value]) -> Value:
+    pairs = [horner(x, terms[at : at + 2]) for at in range(0, len(terms), 2)]
+    return _estrin(x * x, pairs) if len(pairs) > 1 else pairs[0]
 
 
 def horner(x: Value, terms: Sequence[Value]) -> Value:

@@ -27,7 +27,7 @@ def _shift_toward_one(x: Value) -> tuple[Value, Value]:
     return distance & -unit, count
 
 
-def _normalize(x: Value) -> tuple[Value, Value]:
+def normalize(x: Value) -> tuple[Value, Value]:
     """f and k in x 2^k = 1 + f."""
     form = format_of(x.dtype)
     subnormal = x < form.tiny
@@ -36,7 +36,7 @@ def _normalize(x: Value) -> tuple[Value, Value]:
     return bitcast(bits(x) + addend, x.dtype) - 1, where(subnormal, k + form.mantissa, k)
 
 
-def _log_near_one(f: Value) -> Value:
+def log_near_one(f: Value) -> Value:
     """log(1 + f). In double precision a division is cheaper than the terms that it saves."""
     if f.dtype is F32:
         return fma(f * f, polynomial(f, LOG1P), f)
@@ -52,13 +52,13 @@ def with_special_cases(x: Value, logarithm: Value) -> Value:
 
 
 def log(x: Value) -> Value:
-    f, k = _normalize(x)
-    return with_special_cases(x, fma(k, -float(LN2), _log_near_one(f)))
+    f, k = normalize(x)
+    return with_special_cases(x, fma(k, -float(LN2), log_near_one(f)))
 
 
 def log2(x: Value) -> Value:
-    f, k = _normalize(x)
-    return with_special_cases(x, fma(_log_near_one(f), float(1 / LN2), -k))
+    f, k = normalize(x)
+    return with_special_cases(x, fma(log_near_one(f), float(1 / LN2), -k))
 
 
 def log1p(x: Value) -> Value:
@@ -67,12 +67,12 @@ def log1p(x: Value) -> Value:
     addend, k = _shift_toward_one(rounded)
     four_scales = bitcast(addend + pattern(4, x.dtype), x.dtype)  # 2^k itself may be subnormal
     f = bitcast(bits(x) + addend, x.dtype) - fma(four_scales, -0.25, 1)
-    return with_special_cases(rounded, fma(k, -float(LN2), _log_near_one(f)))
+    return with_special_cases(rounded, fma(k, -float(LN2), log_near_one(f)))
 
 
 def log_precisely(x: Value) -> DoubleWord:
     """The logarithm of a positive finite x, with about 11 bits more than a float has."""
-    f, k = _normalize(x)
+    f, k = normalize(x)
     inverse = 1 / (f + 2)
     high = f * inverse
     s = DoubleWord(high, fma(-high, f, fma(high, -2, f)) * inverse)

@@ -9,7 +9,7 @@ import operator
 from tensorweld.ir.node import Value
 from tensorweld.ir.ops import Abs, Floor, SlowPath, Splat, Sqrt, While, bitcast, where
 from tensorweld.ir.region import Region, scalar_parameters
-from tensorweld.maths.exponentials import exp_precisely
+from tensorweld.maths.exponentials import LN2, exp_precisely, scaled_exp
 from tensorweld.maths.floats import (
     bits,
     flip_sign,
@@ -20,9 +20,10 @@ from tensorweld.maths.floats import (
     pattern,
     sign_of,
 )
-from tensorweld.maths.logarithms import log_precisely, with_special_cases
+from tensorweld.maths.logarithms import log_near_one, log_precisely, normalize, with_special_cases
 
 _SHORT_EXPONENTS = {-3, -2, -1.5, -1, -0.5, 0.5, 1, 1.5, 2, 2.5, 3, 4}  # three roundings at most
+_MODERATE = 1.68  # below it, the power of any float is in the range of `scaled_exp`
 _UNROLLED_BITS = 6  # any larger power of 2 or more overflows, so programs seldom ask for one
 
 
@@ -50,13 +51,27 @@ def cbrt(x: Value) -> Value:
 
 
 def power(x: Value, y: Value) -> Value:
-    if isinstance(y, Splat) and is_short_exponent(y):
-        return _short_power(x, y.value)
+    if isinstance(y, Splat) and is_special_exponent(y):
+        return (_short_power if y.value in _SHORT_EXPONENTS else _moderate_power)(x, y.value)
     return _integer_power(x, y) if x.dtype.is_integer else _float_power(x, y)
 
 
-def is_short_exponent(y: Splat) -> bool:
-    return y.dtype.is_float and y.value in _SHORT_EXPONENTS
+def is_special_exponent(y: Splat) -> bool:
+    """A moderate one has so many bits that no power but that of 1 needs to be exact."""
+    if not y.dtype.is_float:
+        return False
+    return y.value in _SHORT_EXPONENTS or (abs(y.value) < _MODERATE and y.value * 1024 % 1 > 0)
+
+
+def _moderate_power(x: Value, exponent: float) -> Value:
+    """Only the power of two needs extra precision, and a multiply-add has that."""
+    form, (f, k) = format_of(x.dtype), normalize(x)
+    shifted = fma(k, -exponent, form.rounder)
+    fraction = fma(k, -exponent, form.rounder - shifted)
+    result = scaled_exp(fma(log_near_one(f), exponent, fraction * float(LN2)), bits(shifted))
+    of_zero, of_infinity = (0.0, math.inf)[:: 1 if exponent > 0 else -1]
+    edge = where(x.eq(0), of_zero, where(Abs(x).eq(math.inf), of_infinity, like(math.nan, x)))
+    return where((x > 0) & (x < math.inf), result, edge)
 
 
 def _short_power(x: Value, exponent: float) -> Value:
