@@ -172,9 +172,9 @@ def test_an_exception_in_the_compiler_is_bisected_too():
 
     real = loop_fusion.fuse_loops
 
-    def fragile(kernel, private):
+    def fragile(kernel, *others):
         assert len(kernel.stages) == 1
-        return real(kernel, private)
+        return real(kernel, *others)
 
     with mock.patch("tensorweld.fusion.tile_and_fuse.fuse_loops", fragile):
         found = tw.verify(softmax_parts, X, bisect=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 
 from tensorweld.backends.gpu.fourier import expand_transforms
@@ -16,6 +17,7 @@ from tensorweld.fusion.ordering import readers_first
 from tensorweld.fusion.prepacking import ConstantTensors, hoist_constants
 from tensorweld.fusion.siblings import fuse_siblings
 from tensorweld.fusion.tile_and_fuse import tile_and_fuse
+from tensorweld.ir.costs import Thresholds
 from tensorweld.ir.fingerprints import fingerprint
 from tensorweld.ir.machine import Machine
 from tensorweld.ir.module import Graph
@@ -32,7 +34,7 @@ from tensorweld.schedule.choices import choosing
 from tensorweld.tuning.database import TuningDatabase
 
 _SUFFIXES = {abi.Dialect.OPENCL: "cl", abi.Dialect.CUDA: "cu", abi.Dialect.HIP: "hip"}
-MACHINE = Machine(features=frozenset({"dp4a"}))
+MACHINE = Machine(features=frozenset({"dp4a"}), thresholds=Thresholds(fused_epilogue=math.inf))
 """For the passes shared with the CPU, so that a device's code does not depend on its host."""
 
 

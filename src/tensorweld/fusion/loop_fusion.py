@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Container
 
+from tensorweld import maths
 from tensorweld.ir.index import Axis, Index, maximum
 from tensorweld.ir.kernel import ALWAYS, Stage
+from tensorweld.ir.machine import Machine
 from tensorweld.ir.opt_bisect import OptKind, should_run
 from tensorweld.ir.records import replace
 from tensorweld.ir.scalars import Tensor
@@ -18,7 +20,7 @@ _Member = tuple[Stage, tuple[Axis, ...]]
 """A stage, and its axis for each fused one."""
 
 
-def fuse_loops(kernel: Kernel, private: Container[Tensor]) -> Kernel:
+def fuse_loops(kernel: Kernel, private: Container[Tensor], machine: Machine) -> Kernel:
     """Nothing outside the kernel reads the `private` tensors."""
     if len(kernel.stages) == 1:
         return kernel
@@ -26,8 +28,11 @@ def fuse_loops(kernel: Kernel, private: Container[Tensor]) -> Kernel:
     for position, given in enumerate(kernel.stages):
         member = given, kernel.axes_of(position)
         loaded = {load.tensor for load in member[0].loads}
+        cost = sum(map(maths.cost, given.nodes))
         for at in reversed(range(len(members))):
-            merged = _merge(members[at], member)
+            # Beside accumulators a long chain spills, and too few copies of it overlap.
+            is_too_long = members[at][0].operands and cost > machine.thresholds.fused_epilogue
+            merged = None if is_too_long else _merge(members[at], member)
             if merged and should_run(OptKind.FUSE_LOOPS, members[at][0], given):
                 members[at] = merged, members[at][1]
                 break

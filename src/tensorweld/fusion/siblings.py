@@ -60,4 +60,4 @@ def _merged(
         common = [*set(first.uses).intersection(second.uses)]
     if all(2 * x.size <= size for x in common):
         return None
-    return merged if len((merged := fuse_loops(merged, ())).stages) == 1 else None
+    return merged if len((merged := fuse_loops(merged, (), machine)).stages) == 1 else None

@@ -393,7 +393,7 @@ def tile_and_fuse(block: Block, machine: Machine, in_loop: bool = False) -> Bloc
     for at, step in enumerate(steps):
         if isinstance(step, Kernel):
             private = {t for t in step.writes if touching[t] == 1 and not t.base}
-            merged = fuse_loops(step, private)
+            merged = fuse_loops(step, private, machine)
             scratch = {t: t.size for t in merged.writes if t in private and t in merged.uses}
             steps[at] = replace(merged, scratch=scratch)
     return Block(tuple(steps), block.results)

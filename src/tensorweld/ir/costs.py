@@ -64,6 +64,7 @@ class Thresholds(NamedTuple):
     sum_block: int = 256  # f32 summands for one accumulator, before rounding errors add up
     panel_reuse: int = 12  # reads of each element, to amortize packing it in every call
     microkernel_steps: int = 96  # in a reduction, to amortize a call and its accumulators' stores
+    fused_epilogue: float = 20  # the most cycles of a stage that joins a contraction's own loop
     epilogue_cycles: int = 160  # above this, code size matters more than spilling accumulators
     group_updates: int = 1 << 14  # updates in a privatized scatter's group, to be worth a task
     element_updates: int = 2  # and for each element, to amortize merging the private copies
