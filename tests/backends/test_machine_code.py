@@ -45,6 +45,16 @@ def test_an_odd_width_is_not_taken_apart_lane_by_lane():
     assert "vinsertps" not in code_for(cpu, lambda a, b: a @ b, normal(64, 64), normal(64, 48))
 
 
+def test_a_scalar_carry_stays_in_a_register_past_polls_and_calls():
+    def smooth(x):
+        return jax.lax.scan(lambda c, y: (c * 0.75 + y, c), x.var(), x)
+
+    code = code_for(PROCESSORS[r"vfmadd\w+ps.*%ymm"], smooth, normal(5000))
+    (trip,) = (x for x in re.split(r"\n\.LBB", code) if re.search(r"vfmadd\w+ss", x))
+    assert "%rsp" not in re.split(r"\n\s+j(?:le|ne|mp)", trip)[0]
+    check(smooth, normal(5000), rtol=1e-4)
+
+
 def test_equal_kernels_are_compiled_once():
     def layers(count):
         def function(x, weights):

@@ -44,6 +44,7 @@ _INLINED_OUTSIDE_LOOPS = 2000
 _LONGEST_ENTRY = 3 * _INLINED_LINES
 _LINES_IN_A_BLOCK = 2000
 _FEW_BUFFERS, _WORK_FOR_A_LOOKUP = 64, 100
+_LARGEST_LENT = 32
 _THREADED_FFT = 4096
 _THREADED_SORT = 2048
 # A tight loop that straddles two lines of the instruction cache can take twice as long.
@@ -193,7 +194,27 @@ class ProgramEmitter:
             function = tasks.kernel_function(self._out.module, code, buffers, scratch, nests)
             self._functions[key, nests] = function
         count = self._sizes.evaluate(task_count(kernel))
-        self._launch(function, [*map(self._pointer, buffers)], kernel.is_threaded, count)
+        with self._lent(buffers, kernel.writes) as pointers:
+            self._launch(function, pointers, kernel.is_threaded, count)
+
+    @contextmanager
+    def _lent(
+        self, tensors: Sequence[Tensor], written: Sequence[Tensor]
+    ) -> Iterator[list[Register]]:
+        """A call gets a copy of a small carry, which stays in memory once its address escapes."""
+        out, buffer_of = self._out, self.program.buffer_of
+        copies = {
+            x: out.alloca(f"[{x.nbytes} x i8]", _LARGEST_LENT)
+            for x in dict.fromkeys(buffer_of[tensor] for tensor in tensors)
+            if x.wants_registers and x.nbytes <= _LARGEST_LENT
+            if self._memory(x).name in out.promotable
+        }
+        for x, copy_ in copies.items():
+            tasks.emit_copy(out, copy_, self._memory(x), literal("i64", x.nbytes))
+        yield [copies.get(buffer_of[tensor]) or self._pointer(tensor) for tensor in tensors]
+        for x in dict.fromkeys(buffer_of[tensor] for tensor in written if tensor in tensors):
+            if x in copies:
+                tasks.emit_copy(out, self._memory(x), copies[x], literal("i64", x.nbytes))
 
     def _nests(self, kernel: Kernel) -> tasks.Nests:
         return NestEmitter
