@@ -29,7 +29,7 @@ def compiles(monkeypatch, tmp_path):
     """The graphs that are compiled, starting from an empty cache."""
     monkeypatch.setenv("TENSORWELD_CACHE_DIR", str(tmp_path))
     graphs, lower = [], pipeline.lower
-    monkeypatch.setattr(pipeline, "lower", lambda g, o: (graphs.append(g), lower(g, o))[1])
+    monkeypatch.setattr(pipeline, "lower", lambda g, *rest: graphs.append(g) or lower(g, *rest))
     return graphs
 
 
