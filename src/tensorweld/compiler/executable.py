@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-import operator
 import os
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, cast
@@ -14,13 +13,19 @@ import numpy as np
 
 from tensorweld.cached import cached_property
 from tensorweld.compiler import targets
+from tensorweld.compiler.direct_calls import (
+    MOST_DIRECT_CALLS,
+    direct_call,
+    is_bound_as_given,
+    kinds_of,
+    makers_among,
+)
 from tensorweld.compiler.guards import GuardedCache, Trace, subgraph_guard, term_guard, value_guard
 from tensorweld.compiler.module import Module
 from tensorweld.compiler.options import Options
 from tensorweld.compiler.targets import Runner, Target, build, rebuild, target_named
 from tensorweld.errors import ArgumentError, ShapeError, UnsupportedError
 from tensorweld.frontends.protocol import (
-    Binding,
     Convention,
     Imported,
     Signature,
@@ -44,7 +49,6 @@ if TYPE_CHECKING:
 _SPARE_BYTES = {"cpu": 1 << 30, "reference": 0}
 """Padding that is never touched takes no memory on the host. The interpreter takes exact sizes."""
 _SPARE_DEVICE_BYTES = 1 << 24
-_MOST_DIRECT = 16
 _HASHED_CONSTANT_BYTES = 1 << 24
 
 
@@ -166,12 +170,8 @@ class _Code(NamedTuple):
     runner: Runner
     stats: Stats
     """Including the subgraphs that run before it."""
-    is_direct: bool
-    """Whether shapes alone choose it, and it needs no padding."""
-
-
-def _kinds_of(arguments: Sequence[Any]) -> Hashable:
-    return tuple([type(x) is np.ndarray and (x.shape, x.dtype, x.flags.num) for x in arguments])
+    makers: Sequence[Term] | None
+    """None unless shapes alone choose it, and give the sizes of its results."""
 
 
 class Executable:
@@ -185,8 +185,7 @@ class Executable:
     def __init__(self, program: SourceProgram, settings: Settings) -> None:
         self._program, self._settings = program.instance(), settings
         self._cache: GuardedCache[_Code] = GuardedCache()
-        self._direct: dict[Hashable, tuple[_Code, Binding]] = {}
-        """A call skips checks and guards if one like it passed its arrays on as they were."""
+        self._direct: dict[Hashable, tuple[_Code, Callable[..., tuple[Any, ...]]]] = {}
         self._latest: _Code | None = None
         self._declared = tuple(type_.shape for type_ in program.param_types)
         if program.is_static and not (settings.specialized and settings.guards(self._static.graph)):
@@ -200,26 +199,18 @@ class Executable:
         return f"<tensorweld.Executable @{self._program.main.name}>"
 
     def __call__(self, *arguments: Any) -> tuple[Any, ...]:
-        if self._direct and (known := self._direct.get(_kinds_of(arguments))):
-            self._latest, binding = known
-            convention, results = self._latest.convention, self._latest.runner.run(*arguments)
-            return (
-                results if type(convention) is Convention else convention.results(results, binding)
-            )
+        if self._direct and (known := self._direct.get(kinds_of(arguments))):
+            self._latest, call = known
+            return call(*arguments)
         binding = self._program.bind(arguments)
+        is_as_given = is_bound_as_given(arguments, binding)
         self._latest = code = self._cache.lookup(binding.signature, binding.arrays, self._compile)
-        convention = code.convention
-        passed = convention.arguments(binding)
-        is_direct = (
-            code.is_direct and len(self._direct) < _MOST_DIRECT and self._program.binds_by_type
-        )
-        if (
-            is_direct
-            and len(passed) == len(arguments)
-            and all(map(operator.is_, passed, arguments))
-        ):
-            self._direct[_kinds_of(arguments)] = code, Binding(binding.signature, [])
-        return convention.results(code.runner.run(*passed), binding)
+        convention, run = code.convention, code.runner.run
+        has_room = len(self._direct) < MOST_DIRECT_CALLS and self._program.binds_by_type
+        if is_as_given and has_room and code.makers is not None:
+            call = direct_call(run, convention, code.makers, binding)
+            self._direct[kinds_of(arguments)] = code, call
+        return convention.results(run(*convention.arguments(binding)), binding)
 
     @property
     def stats(self) -> Stats:
@@ -257,8 +248,9 @@ class Executable:
                 stored.store(trace, *found)
         runners = found[1], *(guard.runner for guard in trace.guards if guard.runner)
         parts = (dataclasses.astuple(runner.stats) for runner in runners)
-        by_shapes = all(guard.term and guard.term.reads_only_shapes for guard in trace.guards)
-        return _Code(*found, Stats(*map(sum, zip(*parts))), by_shapes and not found[0].cuts)
+        counts = (count for cut in found[0].cuts for count in cut.counts if count)
+        makers = makers_among(trace.guards) if all(x.reads_only_shapes for x in counts) else None
+        return _Code(*found, Stats(*map(sum, zip(*parts))), makers)
 
     def _import_and_build(self, trace: Trace) -> tuple[Convention, Runner]:
         program, signature, settings = self._program, trace.signature, self._settings

@@ -20,7 +20,7 @@ CSR_PARTS = ("indptr", "indices", "data")
 def named_results(
     module: Module, results: Sequence[Any], first: int = 0
 ) -> Iterator[tuple[str, Array]]:
-    """Of a sequence each tensor is one, of maps each key's values, and of an empty optional none."""
+    """A sequence gives each tensor, maps give each key's values, and an empty optional nothing."""
     names = module.program.result_names
     for at, result in enumerate(results):
         name = names[at] if names else f"result{first + at}"

@@ -9,12 +9,17 @@ import numpy as np
 from tensorweld.ir.types import Array, Shape
 from tensorweld.runtime.recycling import recycled_empty
 
+_COPIED_BYTES = 1 << 13
+"""Up to this size, a copy takes less time than finding out that none is needed."""
+
 
 def padded(x: Array, shape: Shape, poisons: bool) -> Array:
     """With `poisons`, the padding is NaN, -1 or true."""
     if x.shape == shape:
         return x
-    if x.base is not None and not poisons and (whole := _uncut(x, shape)) is not None:
+    is_quickly_copied = x.nbytes <= _COPIED_BYTES and x.flags.c_contiguous
+    may_be_cut = x.base is not None and not is_quickly_copied and not poisons
+    if may_be_cut and (whole := _uncut(x, shape)) is not None:
         return whole
     result = recycled_empty(shape, x.dtype)
     if poisons:

@@ -42,6 +42,13 @@ class Term(NamedTuple):
             isinstance(x, Term) and x.reads_only_shapes for x in self.arguments if callable(x)
         )
 
+    def with_sizes(self, arrays: Any) -> Any:
+        """For arrays of these shapes: its value, or a term with its sizes as constants."""
+        if self.reads_only_shapes:
+            return self(arrays)
+        parts = (x.with_sizes(arrays) if isinstance(x, Term) else x for x in self.arguments)
+        return Term(self.function, tuple(parts))
+
 
 def term(function: str, *arguments: Any) -> Term:
     return Term(function, arguments)
@@ -116,6 +123,12 @@ class Cut(NamedTuple):
     """As a present does its past. It stays a view, which the next call reads where it is."""
 
     def apply(self, x: Array, arrays: list[Array]) -> Array:
-        part = x[tuple([slice(count and count(arrays)) for count in self.counts])]
+        return self.take(x, self.window(arrays))
+
+    def window(self, arrays: list[Array]) -> tuple[slice, ...]:
+        return tuple([slice(count and count(arrays)) for count in self.counts])
+
+    def take(self, x: Array, window: tuple[slice, ...]) -> Array:
+        part = x[window]
         is_dense = part.flags.c_contiguous and part.nbytes >= _VIEWED_FROM_BYTES
         return part if is_dense or self.extends_an_argument else part.copy()
