@@ -15,7 +15,7 @@ from tensorweld.fusion.updates import beneath_aliases, changes_nothing, is_alias
 from tensorweld.fusion.winograd import by_winograd
 from tensorweld.fusion.words import in_words
 from tensorweld.ir import ops, remarks
-from tensorweld.ir.index import Coordinates, axes_in, counter, flatten, fresh_name, unflatten
+from tensorweld.ir.index import Coordinates, Index, axes_in, counter, flatten, fresh_name, unflatten
 from tensorweld.ir.kernel import Stage
 from tensorweld.ir.machine import Machine
 from tensorweld.ir.node import Node, Result, Value
@@ -79,6 +79,7 @@ class _BlockBuilder:
         self._storage: dict[Node, Storage] = {}
         self._outputs: dict[Node, Tensors] = {}
         self._elements: dict[tuple[Node, Coordinates], Any] = {}
+        self._offsets: dict[tuple[Shape, Coordinates], Index] = {}
         self._demands: list[Demand] = []
         self._needed_whole: set[Tensor] = set()
 
@@ -198,7 +199,9 @@ class _BlockBuilder:
                 continue
             node, at, level = need
             if (storage := self._storage.get(node)) and not isinstance(node, _FREE):
-                loads = [load(tensor, storage.offset(at)) for tensor in storage.tensors]
+                if (offset := self._offsets.get(key := (storage.strides, at))) is None:
+                    offset = self._offsets[key] = storage.offset(at)
+                loads = [load(tensor, offset) for tensor in storage.tensors]
                 sent = loads[0] if isinstance(node, Value) else loads
             elif (sent := self._elements.get((node, at))) is None:
                 stack.append((self._emitter.element(node, at, level), (node, at)))

@@ -14,9 +14,9 @@ def depends_on(later: Step, earlier: Step) -> bool:
     """Whether a data dependence, an anti-dependence or side effects order the two."""
     if not isinstance(later, Kernel) and not isinstance(earlier, Kernel):
         return True
-    return not (
-        set(earlier.writes).isdisjoint(later.reads) and set(later.consumes).isdisjoint(earlier.uses)
-    )
+    if not set(earlier.writes).isdisjoint(later.reads):
+        return True
+    return bool(later.consumes) and not set(later.consumes).isdisjoint(earlier.uses)
 
 
 def readers_first(block: Block, replaced: Mapping[Tensor, Tensor] | None = None) -> Block:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Container, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Container, Hashable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import cast
 
@@ -19,6 +19,7 @@ from tensorweld.fusion.elements import (
     each,
     element,
     indexed_place,
+    view_coordinates,
 )
 from tensorweld.fusion.halos import HaloPad
 from tensorweld.fusion.winograd import Tiles
@@ -66,11 +67,21 @@ class ElementalEmitter:
 
     numerics: Numerics
     used_once: Container[Node]
+    _sources: dict[Hashable, Coordinates] = field(default_factory=dict)
+    """The coordinates beneath views, which inlining asks for too, and each layer again."""
 
     def element(self, node: Node, at: Coordinates, level: LoopLevel) -> Element:
         if isinstance(node, reductions.ReducingOp):
             return reductions.reduced_element(node, at, level, self.numerics, self.used_once)
+        if isinstance(node, ops.Broadcast | ops.Reshape | ops.Transpose):
+            return self._viewed(node, at, level)
         return element(node, at, level)
+
+    def _viewed(self, view: ops.View, at: Coordinates, level: LoopLevel) -> Element:
+        key = type(view), view.x.shape, view.fields[1:], at
+        if (source := self._sources.get(key)) is None:
+            source = self._sources[key] = view_coordinates(view, at)
+        return (yield Need(view.x, source, level))
 
     def stages(self, node: Node, storage: Storage, in_place: bool) -> Element:
         """Their reductions are still `InlinedReduction` variables."""

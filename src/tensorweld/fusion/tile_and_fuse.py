@@ -31,6 +31,7 @@ _MUCH_MORE = 16
 _SHORT_ROW, _MANY_ROWS = 4, 128  # cache lines, and rows of that length
 _ROWS_TO_SHARE, _LONG_SUM = 1024, 288
 _MOST_OUTPUTS_IN_A_TILE = 64
+_TOO_MANY_STAGES = "the kernel would have too many stages"
 _NO_COMMON_AXIS = "they have no outer axis in common, so each tile would need other tiles' results"
 _TOO_FEW_TILES = "their common axes give too few tiles for the threads"
 
@@ -161,7 +162,7 @@ class _Pair(NamedTuple):
     def fuse(self) -> Kernel | str:
         """Along every axis that the two have in common."""
         producer, consumer = self.producer, self.consumer
-        between = [tensor for tensor in producer.writes if tensor in consumer.uses]
+        between = [*filter(set(consumer.uses).__contains__, producer.writes)]
         for tensor in between:
             producer, consumer = _align(producer, consumer, tensor)
         stages = producer.stages + consumer.stages
@@ -336,8 +337,8 @@ def drawback(kernel: Kernel, machine: Machine, in_loop: bool = False) -> str | N
 
 def _obstacle(producer: Kernel, consumer: Kernel, after: Sequence[Step]) -> str | None:
     stages = producer.stages + consumer.stages
-    if len(stages) > _MOST_STAGES or sum(len(stage.nodes) for stage in stages) > _MOST_NODES:
-        return "the kernel would have too many stages"
+    if sum([len(stage.nodes) for stage in stages]) > _MOST_NODES:
+        return _TOO_MANY_STAGES
     if any(depends_on(consumer, step) for step in after):
         return "another step must run between them"
     if not set(consumer.consumes).isdisjoint(producer.uses + producer.writes):
@@ -359,7 +360,8 @@ def _absorb(steps: list[Step], at: int, strategy: Strategy, *context: Any) -> in
         if isinstance(step := steps[place], Kernel) and (passed := used.intersection(step.writes))
     ]
     for _, place, producer in sorted(candidates, key=lambda found: found[:2], reverse=True):
-        fused = strategy(_Pair(producer, consumer, *context))
+        is_full = len(producer.stages) + len(consumer.stages) > _MOST_STAGES
+        fused = _TOO_MANY_STAGES if is_full else strategy(_Pair(producer, consumer, *context))
         if isinstance(fused, Kernel):
             before: list[Step] = []
             after: list[Step] = []
