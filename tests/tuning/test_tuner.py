@@ -154,7 +154,7 @@ def test_strict_numerics_stay_exact():
 
 def test_the_budget_goes_to_the_kernel_in_the_loop():
     def program(x, y):
-        return sums(x), lax.fori_loop(0, 900, lambda _, y: y / jnp.square(y).sum(0), y)
+        return sums(x), lax.fori_loop(0, 900, lambda _, y: y / jnp.square(y).sum(0)[::-1], y)
 
     clock = MadeUpClock(candidates=1000)
     report = tune(graph_of(program, X, normal(90, 100)), clock, 0.3)
