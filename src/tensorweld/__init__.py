@@ -24,6 +24,7 @@ from tensorweld.version import __version__
 if TYPE_CHECKING:
     from tensorweld import llm as llm
     from tensorweld import onnx as onnx
+    from tensorweld.compiler.device_arrays import device_put
     from tensorweld.compiler.executable import Executable, compile
     from tensorweld.compiler.module import Module, load, parse
     from tensorweld.compiler.optimize import optimize
@@ -36,11 +37,13 @@ if TYPE_CHECKING:
     from tensorweld.jax.enabling import disable, enable
     from tensorweld.rewrites.report import Report, RewriteWarning
     from tensorweld.rewrites.rule import rule
+    from tensorweld.runtime.gpu.arrays import DeviceArray
 
 __all__ = [
     "ArgumentError",
     "CancelledError",
     "CheckError",
+    "DeviceArray",
     "DeviceError",
     "Error",
     "Executable",
@@ -57,6 +60,7 @@ __all__ = [
     "Verification",
     "__version__",
     "compile",
+    "device_put",
     "disable",
     "enable",
     "explain",
@@ -70,6 +74,7 @@ __all__ = [
 ]
 
 _DEFINED_IN = {
+    "DeviceArray": "runtime.gpu.arrays",
     "Executable": "compiler.executable",
     "Explanation": "diagnose.explanation",
     "Module": "compiler.module",
@@ -78,6 +83,7 @@ _DEFINED_IN = {
     "SavedExecutable": "compiler.saved.loading",
     "Verification": "diagnose.faults.verification",
     "compile": "compiler.executable",
+    "device_put": "compiler.device_arrays",
     "disable": "jax.enabling",
     "enable": "jax.enabling",
     "explain": "diagnose.api",

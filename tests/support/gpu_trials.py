@@ -1,7 +1,8 @@
 """Programs that take every GPU algorithm in turn, over awkward extents, with their results."""
 
+import contextlib
 import functools
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import jax
 import jax.numpy as jnp
@@ -48,6 +49,8 @@ class Trial:
     rtol: float = 3e-5
     launches: str = ""
     """The algorithm that is launched, where `runs` turns into another."""
+    is_large: bool = False
+    """It takes the paths of a large program."""
 
     @cached_property
     def graph(self):
@@ -59,7 +62,10 @@ class Trial:
 
     def lower(self, device):
         schedule = {"algorithm": self.runs, **self.knobs}
-        with forcing(self.kind, schedule) if self.kind else choosing(lambda choice: None):
+        with (
+            forcing(self.kind, schedule) if self.kind else choosing(lambda choice: None),
+            gpus.as_if_large() if self.is_large else contextlib.nullcontext(),
+        ):
             program = gpus.lower(self.graph, device, self.numerics)
         assert (self.launches or self.runs) in gpus.algorithms(program)
         return program
@@ -156,11 +162,43 @@ def _fused():
     yield "fused-long-rows", Trial(jax.nn.softmax, (normal(5, 1031),), "fused")
     yield "fused-elements", Trial(elements, (normal(71, 5, 5), normal(5, 5)), "fused")
     yield "fused-scan", Trial(sampling, (normal(9, 301),), "fused")
-    yield "fused-loops", Trial(iterate, (normal(301),), "fused")
+    yield "loops", Trial(iterate, (normal(301),), "loop")
     vectors = Trial(lambda x, y: x * 2 + y[:, None], (normal(130, 132), normal(130)), "map")
     yield "map-vectors", vectors
     inputs = normal(2, 33, 70), normal(2, 70, 33)
     yield "map-transposed", Trial(lambda x, y: x.swapaxes(1, 2) + y, inputs, "transpose")
+
+
+def _control_flow():
+    def stepping(x):
+        """Its carries change places, a branch swaps one, and its history is too large to move."""
+
+        def step(state, _):
+            x, y = state
+            z = lax.cond(x[0] > y[1], lambda: jnp.roll(x, 1) * 0.5 + y.mean(), lambda: x)
+            return (y, z), z
+
+        return lax.scan(step, (x, x[::-1]), length=40)
+
+    def relaxing(x):
+        def step(state):
+            n, x, y = state
+            y = lax.cond(n % 3 == 0, lambda: jnp.roll(y, 1) + 1, lambda: y)
+            return n + 1, jnp.roll(x, 1) * 0.5, y
+
+        ends = (lax.while_loop(lambda s, n=n: s[1].max() > n, step, (0, x, x)) for n in (0.9, 0.45))
+        return [*ends], lax.fori_loop(0, 35, lambda i, y: jnp.roll(y, i) - y[0], x)
+
+    yield "loop-swaps", Trial(stepping, (normal(301),), "loop")
+    yield "predicated", Trial(relaxing, (normal(301),), "set_state", is_large=True)
+
+    def attend(q, k, v, bias):
+        scores = jnp.einsum("qghd,kgd->ghqk", q, k) * 0.25 + bias
+        is_seen = jnp.arange(45) >= jnp.arange(19)[:, None] * 2  # some rows see no key at first
+        return jnp.einsum("ghqk,kge->qghe", jax.nn.softmax(jnp.where(is_seen, scores, -jnp.inf)), v)
+
+    inputs = normal(19, 2, 2, 5), normal(45, 2, 5), normal(45, 2, 18), normal(19, 45)
+    yield "attention-online", Trial(attend, inputs, "attention", is_large=True)
 
 
 def _scatters():
@@ -182,6 +220,10 @@ def _scatters():
     def assemble(x, at):
         return lax.fori_loop(0, 40, lambda i, y: (y / 9).at[at].add(y[at] / (9 + i)), x)
 
+    inputs = normal(23), np.sort(abs(at)), normal(301)
+    in_order = Trial(lambda x, at, u: x.at[at].add(u), inputs, "sorted", "scatter", is_large=True)
+    yield "scatter-in-order", in_order
+    yield "scatter-out-of-order", replace(in_order, inputs=floats[:3])
     yield "scatter-in-a-loop", Trial(assemble, floats[:2], "sorted", "scatter")
     yield "scatter-atomic", Trial(scatters, whole, "atomic", "scatter")
     yield "scatter-masked", Trial(scatters, floats, "masked", "scatter", launches="block")
@@ -232,5 +274,14 @@ def attention_trial(tokens, heads, *how):
     return Trial(attend, inputs, *how, build=quantized.graph_on)
 
 
-_GROUPS = _reductions, _scans, _products, _fused, _scatters, _sorts_and_transforms, _language_models
+_GROUPS = (
+    _reductions,
+    _scans,
+    _products,
+    _fused,
+    _control_flow,
+    _scatters,
+    _sorts_and_transforms,
+    _language_models,
+)
 TRIALS = {name: trial for group in _GROUPS for name, trial in group()}

@@ -15,7 +15,14 @@ from unittest import mock
 import numpy as np
 
 from support import toolchains
-from tensorweld.backends.gpu import accumulators, launch_fusion, scatters, schedules, sorting
+from tensorweld.backends.gpu import (
+    accumulators,
+    attention_matching,
+    launch_fusion,
+    scatters,
+    schedules,
+    sorting,
+)
 from tensorweld.backends.gpu.dialects import syntax_of
 from tensorweld.compiler import gpu_pipeline
 from tensorweld.compiler.options import Options
@@ -25,7 +32,8 @@ from tensorweld.runtime.gpu.program import LoadedDeviceProgram
 
 _DEFINED_NAME = re.compile(r"\b[a-z_]+_\d+\b")
 _SIZES_FOR_SMALL_PROGRAMS = [
-    (launch_fusion, {"_SMALL_POINTS": 4, "_SMALL_SCATTER": 1}),
+    (launch_fusion, {"_SMALL_POINTS": 4, "_SMALL_SCATTER": 1, "_SMALL_LOOP_POINTS": 4}),
+    (attention_matching, {"_LEAST_SCORES": 1, "_LEAST_ROWS": 2}),
     (scatters, {"_FEW_UPDATES": 2}),
     (schedules, {"_FEW_SUMMANDS": 1, "_LEAST_IN_A_PART": 1, "_LEAST_PRODUCT": 4}),
     (schedules, {"_THREADS_FOR_A_UNIT": 16, "_BROADCAST_TILE": 3}),
@@ -87,7 +95,7 @@ def in_one_source(programs, device):
         if isinstance(x, abi.Launch):
             return replace(x, kernel=f"{x.kernel}_{n}")
         if isinstance(x, abi.While | abi.For | abi.Switch | abi.Initializer):
-            return type(x)(*renamed(tuple(vars(x).values()), n))
+            return replace(x, **{name: renamed(field, n) for name, field in vars(x).items()})
         return tuple(renamed(item, n) for item in x) if isinstance(x, tuple) else x
 
     return [

@@ -38,12 +38,12 @@ class Boundary(NamedTuple):
 
     def results(self, arrays: Sequence[Array]) -> tuple[Array, ...]:
         count = len(self.bounded_axes)
-        hidden, results = iter(arrays[count:]), list(arrays[:count])
+        hidden, results = map(np.asarray, arrays[count:]), list(arrays[:count])
         if self.failures:
             raise_failure(next(hidden), self.failures)
         for at, axes in enumerate(self.bounded_axes):
             for axis in axes:
-                results[at] = results[at].take(np.arange(int(next(hidden))), axis)
+                results[at] = np.take(results[at], np.arange(int(next(hidden))), axis)
         return tuple(results)
 
 

@@ -39,6 +39,8 @@ from tensorweld.ir.region import Region
 from tensorweld.ir.types import Array
 from tensorweld.runtime.abi import Stats
 from tensorweld.runtime.forks import no_fork
+from tensorweld.runtime.gpu.abi import Dialect
+from tensorweld.runtime.gpu.arrays import is_on_a_gpu
 from tensorweld.runtime.host import address_space_bytes, memory_bytes, thread_count
 from tensorweld.tuning.requests import requested
 
@@ -154,14 +156,18 @@ def specialize_for_call(imported: Imported, trace: Trace, settings: Settings) ->
         return graph
 
     def outcomes(arrays: list[Array]) -> list[Array]:
-        return guards.evaluate(lambda at: arrays[operands[at]]) if guards.outcomes.results else []
+        return (
+            guards.evaluate(lambda at: np.asarray(arrays[operands[at]]))
+            if guards.outcomes.results
+            else []
+        )
 
     positions = [operands[at] for at in guards.params]
     if trace.guard(lambda: value_guard(positions, computed=outcomes)) is None:
         return graph
     from tensorweld.compiler.specialize import specialize  # A cached program loads no op.
 
-    values = {at: trace.arrays[n] for at, n in zip(guards.params, positions)}
+    values = {at: np.asarray(trace.arrays[n]) for at, n in zip(guards.params, positions)}
     return specialize(guards.with_outcomes(graph, outcomes(trace.arrays)), values)
 
 
@@ -187,6 +193,7 @@ class Executable:
         self._cache: GuardedCache[_Code] = GuardedCache()
         self._direct: dict[Hashable, tuple[_Code, Callable[..., tuple[Any, ...]]]] = {}
         self._latest: _Code | None = None
+        self._dialect = targets.dialect_of(settings.target)
         self._declared = tuple(type_.shape for type_ in program.param_types)
         if program.is_static and not (settings.specialized and settings.guards(self._static.graph)):
             self._latest = self._cache.lookup(self._declared, [], self._compile)
@@ -202,6 +209,8 @@ class Executable:
         if self._direct and (known := self._direct.get(kinds_of(arguments))):
             self._latest, call = known
             return call(*arguments)
+        if self._dialect and any(map(is_on_a_gpu, arguments)):
+            return self._call_on_device(self._dialect, arguments)
         binding = self._program.bind(arguments)
         is_as_given = is_bound_as_given(arguments, binding)
         self._latest = code = self._cache.lookup(binding.signature, binding.arrays, self._compile)
@@ -211,6 +220,21 @@ class Executable:
             call = direct_call(run, convention, code.makers, binding)
             self._direct[kinds_of(arguments)] = code, call
         return convention.results(run(*convention.arguments(binding)), binding)
+
+    def _call_on_device(self, dialect: Dialect, arguments: Sequence[Any]) -> tuple[Any, ...]:
+        """Padding is the host's work, so dynamic dimensions get code for their exact sizes."""
+        from tensorweld.compiler.device_arrays import bind_on_device
+        from tensorweld.runtime.gpu.devices import open_device
+
+        own = self if self._program.is_static else self._exact
+        binding = bind_on_device(own._program, open_device(dialect), arguments)
+        self._latest = code = own._cache.lookup(binding.signature, binding.arrays, own._compile)
+        results = code.runner.run(*code.convention.arguments(binding))
+        return code.convention.results(results, binding)
+
+    @cached_property
+    def _exact(self) -> Executable:
+        return Executable(self._program, replace(self._settings, spare_bytes=0))
 
     @property
     def stats(self) -> Stats:
@@ -260,7 +284,9 @@ class Executable:
             imported = import_for_call(program, signature, CallGuards(trace, settings))
         operands = imported.convention.operands
         if (tuning := settings.options.tuning) and operands:  # on this call's sizes
-            tuning = replace(tuning, arguments=dense(trace.arrays[at] for at in operands))
+            tuning = replace(
+                tuning, arguments=dense(np.asarray(trace.arrays[at]) for at in operands)
+            )
             settings = replace(settings, options=replace(settings.options, tuning=tuning))
         return imported.convention, settings.build(specialize_for_call(imported, trace, settings))
 

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from dataclasses import replace
 
+from tensorweld.backends.gpu.attention_matching import with_fused_attention
 from tensorweld.backends.gpu.fourier import expand_transforms
+from tensorweld.backends.gpu.library import with_library_products
+from tensorweld.backends.gpu.module import ModuleState
 from tensorweld.backends.gpu.planning import Planner
-from tensorweld.backends.gpu.program import CommandEmitter, ModuleState
+from tensorweld.backends.gpu.program import CommandEmitter
 from tensorweld.compiler.options import Options
-from tensorweld.compiler.pipeline import check_memory, simplify
+from tensorweld.compiler.pipeline import check_memory, rewrite_and_legalize, simplify
 from tensorweld.errors import UnsupportedError
 from tensorweld.fusion.blocks import to_steps
 from tensorweld.fusion.dynamic_bounds import bound_loops
@@ -22,7 +26,9 @@ from tensorweld.ir.fingerprints import fingerprint
 from tensorweld.ir.machine import Machine
 from tensorweld.ir.module import Graph
 from tensorweld.ir.numerics import Numerics
+from tensorweld.ir.ops import Factorization
 from tensorweld.ir.opt_bisect import snapshot_ir
+from tensorweld.ir.region import Region
 from tensorweld.ir.steps import Block, Kernel, Program
 from tensorweld.ir.types import TensorType
 from tensorweld.memory.arena import assign_offsets
@@ -54,13 +60,26 @@ def place(graph: Graph, options: Options, device: abi.DeviceProperties) -> Buffe
             f"which {device.name} does not have"
         )
     donations, planner = donations_of(graph, options.donate), Planner(device, options.numerics)
-    main = simplify(graph, options, device.has_f64)
+    main = simplify(replace(graph, legalized=_legalized(graph, options)), options, device.has_f64)
+    if options.numerics.reorders:
+        main = with_fused_attention(main)
+        main = with_library_products(main) if device.blas else main
     program = to_steps(main, options.numerics, MACHINE, donations)
     snapshot_ir("inlined", program)
     with TuningDatabase(repr(device)).applied():
         program = schedule(program, planner)
     snapshot_ir("placed", placed := bufferize(program, donations))
     return placed
+
+
+def _legalized(graph: Graph, options: Options) -> Region:
+    main = graph.legalized or rewrite_and_legalize(graph, options, has_lapack=False)
+    if not any(isinstance(node, Factorization) for node in main.all_nodes()):
+        return main
+    from tensorweld.legalize.linalg.portable import without_factorizations
+
+    loops = replace(graph, main=without_factorizations(main), legalized=None)
+    return rewrite_and_legalize(loops, options, has_lapack=False)
 
 
 def schedule(program: Program, planner: Planner) -> Program:
@@ -86,13 +105,19 @@ def generate(
     device = module.source.device
     arena_bytes = assign_offsets(placed.buffers, device.alignment, 0)
     check_memory(placed.buffers, arena_bytes, (device.memory_bytes, "the device's"))
-    commands = CommandEmitter(module, placed).commands(placed.main)
+    module.arena_bytes = arena_bytes
+    commands = CommandEmitter(module, placed).main()
+    arena_bytes, emitted = (
+        module.arena_bytes,
+        Counter(type(x) for xs in module.commands_of.values() for x in xs),
+    )
     initializers, initializer_bytes = _initializers(
         module, Planner(device, options.numerics), device.alignment
     )
-    launches = sum(isinstance(command, abi.Launch) for command in abi.all_commands(commands))
+    every = abi.all_commands([*commands, *(x for each in initializers for x in each.commands)])
+    counts = {"kernels": emitted[abi.Launch], "library_calls": emitted[abi.Matmul]}
     return abi.DeviceProgram(
-        str(module.source),
+        module.source.text({x.kernel for x in every if isinstance(x, abi.Launch)}),
         params,
         results,
         tuple(module.views),
@@ -103,7 +128,7 @@ def generate(
         tuple(module.host_functions),
         placed.aliases,
         flushes_subnormals=options.flushes_subnormals,
-        stats=replace(count(placed, arena_bytes), kernels=launches),
+        stats=replace(count(placed, arena_bytes), **counts),
     )
 
 
@@ -119,6 +144,6 @@ def _initializers(
     views = [module.constant_view(tensor) for tensor in constants.positions]
     for tensor, (number, sources) in constants.calls.items():
         arguments = [views[at] for at in (*sources, constants.positions[tensor])]
-        commands = CommandEmitter(module, placed[number], arguments).commands(placed[number].main)
+        commands = CommandEmitter(module, placed[number], arguments).main()
         initializers.append(abi.Initializer(fingerprint(Kernel(tensor.initializers)).key, commands))
     return tuple(initializers), arena_bytes

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from tensorweld.backends.gpu.module import ModuleState
 from tensorweld.backends.gpu.planning import KINDS, Planner
-from tensorweld.backends.gpu.program import ModuleState
 from tensorweld.compiler import gpu_pipeline
 from tensorweld.compiler.options import Options
 from tensorweld.ir.steps import Program

@@ -166,7 +166,9 @@ def _stores_pairs(main: Region, pairs: int, options: Options, machine: Machine) 
     return any(x.space is MemorySpace.ARENA and x.tensor.size >= pairs for x in buffers)
 
 
-def rewrite_and_legalize(graph: Graph, options: Options, on_cpu: bool = False) -> Region:
+def rewrite_and_legalize(
+    graph: Graph, options: Options, on_cpu: bool = False, has_lapack: bool = True
+) -> Region:
     def optimize(graph: Graph) -> Graph:
         return optimize_graph(graph, options.numerics, options.patterns, options.exclude, True)
 
@@ -180,7 +182,7 @@ def rewrite_and_legalize(graph: Graph, options: Options, on_cpu: bool = False) -
         graph = replace(graph, main=interchange(graph.main, donations_of(graph, options.donate)))
     optimized = optimize(graph)
     snapshot_ir("rewritten", optimized)
-    legal = legalize(optimized, options.numerics)
+    legal = legalize(optimized, options.numerics, has_lapack)
     if legal.main != optimized.main:
         snapshot_ir("legalized", legal)
         snapshot_ir("rewritten again", optimized := optimize(legal))

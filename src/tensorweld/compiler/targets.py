@@ -95,6 +95,10 @@ TARGETS: dict[str, Target] = {"cpu": cpu, "reference": _reference} | {
 }
 
 
+def dialect_of(target: Target) -> Dialect | None:
+    return next((dialect for dialect in Dialect if TARGETS[dialect] is target), None)
+
+
 def target_named(name: object, checked: bool = False) -> Target:
     """Refuses a target that cannot run here at once, and not when something is first compiled."""
     if not isinstance(name, str) or name not in TARGETS:

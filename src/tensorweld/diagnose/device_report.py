@@ -6,15 +6,16 @@ import math
 from collections.abc import Sequence
 
 from tensorweld.backends.gpu.grid import Algorithm, Grid
-from tensorweld.backends.gpu.program import ModuleState
+from tensorweld.backends.gpu.module import ModuleState
 from tensorweld.backends.gpu.sorting import Sort
 from tensorweld.compiler import gpu_pipeline
 from tensorweld.diagnose.records import LaunchRecord, StepRecord
 from tensorweld.diagnose.report import BackendOutput, CompileReport
 from tensorweld.diagnose.sources import sources_of
 from tensorweld.ir.index import Axis
+from tensorweld.ir.ops.gpu import LibraryProduct
 from tensorweld.ir.remarks import collecting_remarks
-from tensorweld.ir.steps import Kernel, Step
+from tensorweld.ir.steps import Call, Kernel, Step
 from tensorweld.runtime.gpu.abi import Dialect, Launch
 from tensorweld.runtime.gpu.devices import open_device
 
@@ -41,6 +42,11 @@ class DeviceReport(CompileReport):
             record.bytes_read = record.bytes_written = sum(key.nbytes for key in step.keys)
         else:
             super()._step(step, record)
+        if isinstance(step, Call) and isinstance(op := step.op, LibraryProduct):
+            (batch, m, n, k), precision = op.sizes, "tf32" if op.allows_tf32 else op.lhs.dtype
+            record.title = (
+                f"{self.device.properties.blas}: {batch} of {m}x{k} by {k}x{n} in {precision}"
+            )
         launches = self._launches(step)
         record.launches = [
             LaunchRecord(x.kernel, math.prod(x.groups), math.prod(x.workgroup)) for x in launches

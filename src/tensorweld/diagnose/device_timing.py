@@ -31,7 +31,11 @@ def time_on_device(
         for _, param in program.program.aliases:
             kept[param] = to_device(program.device, arrays[param])
 
-    return time_calls(lambda: program.run(kept, stopwatch, fetches=False), seconds, restore)
+    def call() -> None:
+        program.run(kept, stopwatch)
+        program.wait()
+
+    return time_calls(call, seconds, restore)
 
 
 def benchmark(job: Job, seconds: float) -> Benchmark:
@@ -39,14 +43,12 @@ def benchmark(job: Job, seconds: float) -> Benchmark:
     program = LoadedDeviceProgram(report.device, report.program)
     whole = time_on_device(program, job.arrays, seconds)
 
-    # Equal commands may stand for different steps.
-    step_of = {id(x): step for step, commands in report.commands.items() for x in commands}
     calls: list[dict[object, float]] = [defaultdict(float)]
-    counts: Counter[int] = Counter()
+    counts: Counter[object] = Counter()
 
     def note(command: Command, taken: float) -> None:
-        calls[-1][step_of[id(command)]] += taken
-        counts[id(command)] += len(calls) == 1
+        calls[-1][command.origin] += taken
+        counts[command.origin] += len(calls) == 1
 
     time_on_device(program, job.arrays, seconds / 2, note, lambda: calls.append(defaultdict(float)))
     steps = [
@@ -54,7 +56,7 @@ def benchmark(job: Job, seconds: float) -> Benchmark:
             job,
             record,
             statistics.median(call[step] for call in calls[1:]),
-            max((counts[id(command)] for command in report.commands[step]), default=0),
+            counts[step] // max(len(report.commands[step]), 1),
         )
         for step, record in report.records.items()
     ]

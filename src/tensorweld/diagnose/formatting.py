@@ -42,6 +42,7 @@ def counted(number: int, noun: str, plural: str = "") -> str:
 def headline(summary: Summary) -> str:
     stats = summary.stats
     counts = [counted(stats.kernels, "kernel"), counted(stats.copies, "copy", "copies")]
+    counts = [*counts, *[counted(stats.library_calls, "library call")] * bool(stats.library_calls)]
     return ", ".join([*counts, counted(stats.host_calls, "host call")])
 
 

@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 from tensorweld.errors import ArgumentError
 from tensorweld.frontends.declared import admits, describe
 from tensorweld.ir.types import BY_NUMPY_NAME, Array, TensorType
+from tensorweld.runtime.gpu.arrays import DeviceArray
 
 _PYTHON_DATA = (bool, int, float, complex, list, tuple)
 
@@ -42,7 +43,7 @@ def contiguous(x: Array) -> Array:
 def _array(value: Any) -> Array:
     if isinstance(value, np.ma.MaskedArray):
         raise TypeError("it is a masked array, whose mask would be lost")
-    if isinstance(value, np.ndarray | np.generic):
+    if isinstance(value, np.ndarray | np.generic | DeviceArray):
         return np.asarray(value)
     if hasattr(value, "__dlpack__"):
         try:

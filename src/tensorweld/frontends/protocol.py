@@ -20,6 +20,7 @@ from tensorweld.ir.module import Graph
 from tensorweld.ir.numerics import Numerics
 from tensorweld.ir.region import Region
 from tensorweld.ir.types import Array, Shape, TensorType
+from tensorweld.runtime.gpu.arrays import DeviceArray
 
 Signature = tuple[Any, ...]
 """For each argument, what its graph depends on besides guards. For a tensor, that is its shape,
@@ -95,7 +96,7 @@ class Convention:
             return arrays
         results = list(arrays)
         for cut in self.cuts:
-            results[cut.result] = cut.apply(arrays[cut.result], binding.arrays)
+            results[cut.result] = cut.apply(np.asarray(arrays[cut.result]), binding.arrays)
         return tuple(results)
 
 
@@ -264,4 +265,4 @@ class SourceProgram(ABC):
 
 
 def dense(arrays: Iterable[Array]) -> list[Array]:
-    return [np.asarray(x, order="C") for x in arrays]
+    return [x if isinstance(x, DeviceArray) else np.asarray(x, order="C") for x in arrays]

@@ -36,6 +36,8 @@ class CallSite:
     so `aliases` is settled beforehand and each variant has to live with it.
     """
 
+    target = TARGET
+
     def __init__(
         self,
         source: NativeSource,

@@ -24,20 +24,25 @@ class CallbackError(HostCallError, jax.errors.JaxRuntimeError):  # type: ignore[
 
 
 @python_callback
-def describe_failure(recent: dict[int, BaseException], status: int, message: Any) -> None:
-    if status == UNKNOWN_SITE:
-        problem = "this executable calls code that another process compiled, or that is gone"
-        error: BaseException = UnsupportedError(f"{problem}; lower the function again")
-    else:
-        error = take_failure(status)
+def describe_failure(_: object, status: int, message: Any) -> None:
+    data = remember(unknown_site() if status == UNKNOWN_SITE else take_failure(status), status)
+    ctypes.memmove(message, data + b"\0", len(data) + 1)
+
+
+def unknown_site() -> UnsupportedError:
+    problem = "this executable calls code that another process compiled, or that is gone"
+    return UnsupportedError(f"{problem}; lower the function again")
+
+
+def remember(error: BaseException, status: int) -> bytes:
+    """The message by which `original` finds it."""
     recent[status] = error
     for old in list(recent)[:-_REMEMBERED]:
         recent.pop(old, None)
     cause = "".join(traceback.format_exception(error.__cause__)) if error.__cause__ else ""
     text = f"tensorweld failure {status}: {type(error).__name__}: {error}\n{cause}"
     whole_characters = text.encode(errors="replace")[: MESSAGE_BYTES - 1].decode(errors="ignore")
-    data = whole_characters.encode() + b"\0"
-    ctypes.memmove(message, data, len(data))
+    return whole_characters.encode()
 
 
 def original(error: Exception) -> BaseException | None:

@@ -34,7 +34,22 @@ class MetadataExtension(Structure):
 
 
 class Api(Structure):
-    _fields_ = (*_HEAD, ("version", Version), ("internal", c_void_p), ("create_error", c_void_p))
+    _fields_ = (
+        *_HEAD,
+        ("version", Version),
+        ("internal", c_void_p),
+        ("create_error", c_void_p),
+        ("unused", c_void_p * 3),
+        ("get_stream", c_void_p),
+        ("also_unused", c_void_p * 12),
+        ("get_device_ordinal", c_void_p),
+    )
+
+
+class ContextQuery(Structure):
+    """The arguments of either getter. An ordinal fills only the answer's low half."""
+
+    _fields_ = (*_HEAD, ("context", c_void_p), ("answer", c_size_t))
 
 
 class ErrorArguments(Structure):

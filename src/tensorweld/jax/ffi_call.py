@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from tensorweld.ir.types import ORDER, TensorType
-from tensorweld.jax.call_site import TARGET, CallSite
+from tensorweld.jax.call_site import CallSite
 from tensorweld.jax.native_source import unpacked
 from tensorweld.jax_compat import ir, mlir, stablehlo
+
+if TYPE_CHECKING:
+    from tensorweld.jax.device_call import DeviceSite
 
 
 def key_from(seed: bytes) -> int:
@@ -23,12 +26,12 @@ def private_key() -> int:
     return key_from(os.urandom(8))
 
 
-def emit_call(site: CallSite, arguments: Sequence[Any]) -> list[Any]:
+def emit_call(site: CallSite | DeviceSite, arguments: Sequence[Any]) -> list[Any]:
     """At MLIR's current insertion point."""
     source, result_types = site.source, site.source.result_types
     operands = list(map(_converted, arguments, source.param_types))
     call = mlir.custom_call(
-        TARGET,
+        site.target,
         operands=operands,
         result_types=[_mlir_type(unpacked(type_)) for type_ in result_types],
         operand_layouts=[_row_major(type_) for type_ in source.param_types[: len(operands)]],

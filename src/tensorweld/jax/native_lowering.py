@@ -7,7 +7,7 @@ import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 
@@ -19,18 +19,31 @@ from tensorweld.jax.native_source import NativeSource
 from tensorweld.jax.primitive import Role
 from tensorweld.jax.settings import Settings
 
+if TYPE_CHECKING:
+    from tensorweld.jax.device_call import DeviceSite
+
 _SHARED_CALLS: defaultdict[str, Iterator[int]] = defaultdict(itertools.count)
+_GPU_TARGETS: dict[tuple[str, ...], str] = {("cuda",): "cuda", ("rocm",): "hip"}
+"""The target that runs on the arrays of each of JAX's platforms."""
+
+
+def _platforms(ctx: Any) -> tuple[str, ...]:
+    return tuple(ctx.platforms or ctx.module_context.platforms)
 
 
 def check_platform(ctx: Any, settings: Settings) -> None:
-    platforms = tuple(ctx.platforms or ctx.module_context.platforms)
+    platforms, remedy = _platforms(ctx), 'use jit(backend="xla")'
     if ctx.module_context.lowering_parameters.for_export:
         problem = "native code belongs to this process and cannot be exported"
-    elif platforms != ("cpu",):
-        problem = f"native code runs on the CPU, not on {', '.join(platforms)}"
+    elif platforms != ("cpu",) and _GPU_TARGETS.get(platforms) != settings.target:
+        problem = (
+            f"the target {settings.target!r} takes arrays on the CPU, not on {', '.join(platforms)}"
+        )
+        own = f"pass target={target!r}, " if (target := _GPU_TARGETS.get(platforms)) else ""
+        remedy = f"set JAX_PLATFORMS=cpu or jax.default_device, {own}or {remedy}"
     else:
         return
-    raise UnsupportedError(f'{settings.name}: {problem}; use jit(backend="xla")')
+    raise UnsupportedError(f"{settings.name}: {problem}; {remedy}")
 
 
 def call_native(program: InnerModule, settings: Settings) -> Sequence[Any]:
@@ -40,12 +53,19 @@ def call_native(program: InnerModule, settings: Settings) -> Sequence[Any]:
     )
     has_elements = [type_.size > 0 for type_ in source.param_types]
     guards = {at for at in program.parameters_marked(Role.GUARD) if has_elements[at]}
-    if settings.chooses_guards:
+    is_on_cpu = _platforms(program.ctx) == ("cpu",)
+    if settings.chooses_guards and is_on_cpu:
         guards.update(source.choose_guards())
     donated = [at for at in program.parameters_marked(Role.DONATED) if at not in guards]
     options = replace(settings.options, donate=tuple(at for at in donated if has_elements[at]))
     key = _new_key(context.axis_context, f"{settings.name}{source.param_types}")
-    site = CallSite(source, options, sorted(guards), settings, key)
+    site: CallSite | DeviceSite
+    if is_on_cpu:
+        site = CallSite(source, options, sorted(guards), settings, key)
+    else:
+        from tensorweld.jax import device_call
+
+        site = device_call.DeviceSite(source, options, settings, key)
     # JAX keeps host callbacks, unlike its other keepalives, until the last run has ended.
     context.add_host_callback(site)
     return emit_call(site, program.operands)

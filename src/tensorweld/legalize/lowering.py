@@ -21,6 +21,7 @@ class Context:
     native: bool = True
     """False when the result goes to the interpreter, which must not share generated algorithms."""
     in_loop: bool = False
+    has_lapack: bool = True
 
 
 Lowered = Value | Sequence[Value] | None

@@ -174,7 +174,7 @@ class Engine(ABC, Generic[D]):
 
             def run() -> Array:
                 logits, *caches[:] = program.run(*inputs, *caches)
-                return logits
+                return np.asarray(logits)
 
             return run
         (native, boundary), seeds = program, Seeds()

@@ -54,6 +54,8 @@ class Stats:
     copies: int = 0
     temp_bytes: int = 0
     host_calls: int = 0
+    library_calls: int = 0
+    """Products that a GPU vendor's library computes."""
 
 
 class Literal(NamedTuple):

@@ -22,7 +22,7 @@ from tensorweld.frontends.torch.tensors import memory_order
 from tensorweld.ir.module import Destination
 from tensorweld.ir.node import Value
 from tensorweld.torch.freezing import Frozen
-from tensorweld.torch.marshalling import reader, writer
+from tensorweld.torch.marshalling import address_of, is_on_gpu, reader, writer
 from tensorweld.torch.splitting import Split
 from tensorweld.torch.threads import on_openmp_team
 
@@ -56,8 +56,15 @@ class CompiledGraph:
         needed, self._inputs = set(nodes), {}
         for at, node in enumerate(split.placeholders):
             example = node.meta.get("val")
-            if isinstance(example, torch.Tensor) and example.device.type != "cpu":
-                raise UnsupportedError(f"{node.name} is on {example.device}, and not on the CPU")
+            if isinstance(example, torch.Tensor) and is_on_gpu(node):
+                self._options = {"target": "hip" if torch.version.hip else "cuda", **options}
+                if self._options["target"] not in ("cuda", "hip"):
+                    target = self._options["target"]
+                    raise UnsupportedError(f"{node.name} is on {example.device}, not on {target!r}")
+            elif isinstance(example, torch.Tensor) and example.device.type != "cpu":
+                raise UnsupportedError(
+                    f"{node.name} is on {example.device}, and not on the CPU or a GPU"
+                )
             is_sized = isinstance(example, torch.Tensor) and not is_static(_port(node).type)
             if (
                 is_sized
@@ -68,7 +75,9 @@ class CompiledGraph:
         self._epilogue = split.epilogue()
         written = {node.args[0] for node in split.mutations}
         self._stable = {
-            at: x for at, x in self._inputs.items() if at in parameters and x.node not in written
+            at: x
+            for at, x in self._inputs.items()
+            if at in parameters and x.node not in written and not is_on_gpu(x.node)
         }
         self._has_thawed = False
         self._code: tuple[Frozen, _Code] | None = None
@@ -121,7 +130,11 @@ class _Code:
         ports, positions = list(inputs.values()), {port.node: at for at, port in inputs.items()}
         written = [positions[node.args[0]] for node in split.mutations]
         outputs = [Port(node, inputs[at].order) for node, at in zip(split.mutations, written)]
-        self._mutations = [(at, ports.index(inputs[at]), writer(inputs[at])) for at in written]
+        ends = [port.node for port in ports] + list(split.results)
+        has_gpu = any(map(is_on_gpu, ends))
+        self._mutations = [
+            (at, ports.index(inputs[at]), writer(inputs[at], has_gpu)) for at in written
+        ]
         destinations = [
             Destination(result, param, is_required=True)
             for result, (_, param, _) in enumerate(self._mutations)
@@ -137,7 +150,7 @@ class _Code:
             Module(program), **{"threads": torch.get_num_threads(), **options}
         )
         self._readers = [(at, reader(port)) for at, port in inputs.items()]
-        self._writers = [writer(port) for port in outputs[len(written) :]]
+        self._writers = [writer(port, has_gpu) for port in outputs[len(written) :]]
 
     def run(self, inputs: Sequence[Any]) -> list[Any]:
         for at, _, _ in self._mutations:
@@ -148,6 +161,6 @@ class _Code:
             arrays.append(np.array(torch.empty((), dtype=torch.int64).random_().item(), np.uint64))
         results = on_openmp_team(self.executable, arrays)
         for (at, _, write), result in zip(self._mutations, results):
-            if result.ctypes.data != inputs[at].const_data_ptr():
+            if address_of(result) != inputs[at].const_data_ptr():
                 inputs[at].detach().copy_(write(result))
         return [write(x) for write, x in zip(self._writers, results[len(self._mutations) :])]

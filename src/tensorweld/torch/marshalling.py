@@ -12,9 +12,20 @@ from tensorweld.frontends.declared import is_static
 from tensorweld.frontends.torch.program import Port
 from tensorweld.frontends.torch.tensors import borrowed, dense
 from tensorweld.ir.types import Array
+from tensorweld.runtime.gpu.arrays import DeviceArray
 
 Reader = Callable[[Any, list[Any]], Array]
 """Gives an input's array. If it has to copy the tensor, the list keeps the copy alive."""
+
+
+def is_on_gpu(node: Any) -> bool:
+    """PyTorch calls AMD's GPUs "cuda" too."""
+    example = node.meta["val"]
+    return isinstance(example, torch.Tensor) and example.device.type == "cuda"
+
+
+def address_of(result: Array | DeviceArray) -> int:
+    return result.memory.pointer if isinstance(result, DeviceArray) else result.ctypes.data
 
 
 def is_in_order(port: Port) -> bool:
@@ -28,6 +39,8 @@ def reader(port: Port) -> Reader:
         return lambda number, _: np.array(number, dtype)
     if port.type.shape == (0,):  # An effect's token is traced as one, and then given as None.
         return lambda *_: np.empty(0, dtype)
+    if is_on_gpu(port.node):  # The executable takes it by DLPack, behind PyTorch's stream.
+        return lambda tensor, _: dense(tensor.detach().permute(order))
     is_permuted = not is_in_order(port)
 
     def read(tensor: Any, kept: list[Any]) -> Array:
@@ -53,7 +66,7 @@ def reader(port: Port) -> Reader:
     return read if port.type.dtype.is_complex else read_again
 
 
-def writer(port: Port) -> Callable[[Array], Any]:
+def writer(port: Port, has_gpu: bool) -> Callable[[Array], Any]:
     """Gives a result's tensor, in the layout that eager mode would."""
     dtype, torch_dtype = port.type.dtype, port.node.meta["val"].dtype
 
@@ -63,5 +76,13 @@ def writer(port: Port) -> Callable[[Array], Any]:
     wrap: Callable[[Array], Any] = (
         torch.from_numpy if hasattr(np, dtype.numpy_name) else reinterpreted
     )
-    inverse = port.inverse
+    inverse, device = port.inverse, port.node.meta["val"].device
+
+    def write(array: Array | DeviceArray) -> Any:
+        if isinstance(array, DeviceArray) and device.type != "cpu":
+            return torch.from_dlpack(array).permute(inverse)
+        return wrap(np.asarray(array).transpose(inverse)).to(device)
+
+    if has_gpu:
+        return write
     return wrap if is_in_order(port) else lambda array: wrap(array.transpose(inverse))

@@ -222,10 +222,8 @@ def test_a_launch_with_more_threads_than_the_device_counts_is_refused_with_its_p
 
 
 def test_what_a_device_cannot_do_is_refused_by_name():
-    with pytest.raises(tw.UnsupportedError, match="the CholeskyFactor routine"):
-        lowered(jnp.linalg.cholesky, shaped(40, 40))
-    with pytest.raises(tw.UnsupportedError, match="LAPACK's ssyevd"):
-        lowered(jnp.linalg.eigh, shaped(40, 40))
+    with pytest.raises(tw.UnsupportedError, match="LAPACK's sgeev"):
+        lowered(jnp.linalg.eig, shaped(40, 40))
     with pytest.raises(
         tw.LimitError, match=r"device's limit of 16.0 GiB; its largest tensor is f32"
     ):

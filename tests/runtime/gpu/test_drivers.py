@@ -79,13 +79,13 @@ def test_launch_sizes_reach_the_kernel_in_all_dimensions(dialect, machine):
     assert machine.launches[0][1:3] == ((1, 2, 4), (2, 4, 1))
 
 
-def test_a_later_call_only_copies_and_launches(dialect, api, machine):
+def test_a_later_call_only_copies_and_replays(dialect, api, machine):
     run = load(dialect)
     run(X)
     machine.calls.clear(), machine.bytes_moved.clear()
     run(X)
     methods = {method: machine.calls[name] for method, name in api.NAMES.items()}
-    assert [methods[x] for x in ("launch", "upload", "download")] == [3, 1, 1]
+    assert [methods[x] for x in ("launch", "launch_graph", "upload", "download")] == [0, 1, 1, 1]
     assert [methods[x] for x in ("allocate", "free", "load", "function")] == [0] * 4
     assert machine.bytes_moved == {"HtoD": X.nbytes, "DtoH": X.nbytes}
 
@@ -172,12 +172,16 @@ def test_idle_programs_give_up_their_arenas_when_memory_runs_out(dialect, machin
         assert_array_equal(run(X)[0], 3 * X)
 
 
-@pytest.mark.parametrize("method", ["upload", "launch", "download", "synchronize"])
+@pytest.mark.parametrize(
+    "method", ["upload", "launch", "instantiate", "launch_graph", "download", "synchronize"]
+)
 def test_a_failed_call_is_named_and_the_next_works(dialect, api, machine, method):
     run = load(dialect)
     machine.failures[method] = Status.LAUNCH_OUT_OF_RESOURCES
-    name = "the launch of axpy" if method == "launch" else api.NAMES[method]
-    with pytest.raises(tw.DeviceError, match=rf"(?i){name} failed with .*out_?of_?resources"):
+    name = (
+        "the launch of axpy" if method == "launch" else api.NAMES[method].removesuffix("WithFlags")
+    )
+    with pytest.raises(tw.DeviceError, match=rf"(?i){name}\w* failed with .*out_?of_?resources"):
         run(X)
     assert_array_equal(run(X)[0], 3 * X)
 

@@ -50,13 +50,13 @@ def test_results_outlive_later_calls_and_arguments_may_be_strided(device):
     assert_array_equal([first, second], [3 * X, 6 * X])
 
 
-@pytest.mark.parametrize("trips", [0, 1, 4, 5])
-def test_a_counted_loop_swaps_its_carry_and_starts_afresh(device, trips):
+@pytest.mark.parametrize("trips", [0, 1, 5, 129, 300])
+def test_a_counted_loop_makes_its_trips_in_each_call(device, trips):
     views = [argument(0), argument(1), temporary(0), temporary(1)]
-    loop = abi.For(trips, (axpy(2, 0, 3, 2), abi.SwapBuffers((2, 3), (3, 2))))
+    loop = abi.For(trips, (axpy(2, 0, 3), abi.Memcpy(3, 2)))
     run = load(device, views, abi.Memcpy(0, 2), loop, abi.Memcpy(2, 1))
     for x in (X, -X):
-        assert_array_equal(run(x)[0], (2 ** (trips + 1) - 1) * x)
+        assert_array_equal(run(x)[0], (trips + 1) * x)
 
 
 @pytest.mark.parametrize(("scale", "factor"), [(1, 128), (30, 4), (100, 1)])
@@ -100,8 +100,8 @@ def test_a_donated_device_array_is_updated_where_it_is(device):
     for _ in range(3):
         total, other = run(total, X)
     assert isinstance(total, DeviceArray) and total.memory is memory
-    assert isinstance(other, np.ndarray)
-    assert_array_equal([np.asarray(total), other], [4 * X, X])
+    assert isinstance(other, DeviceArray)
+    assert_array_equal([np.asarray(total), np.asarray(other)], [4 * X, X])
 
 
 @pytest.mark.parametrize("put", [to_device, lambda device, x: x.copy()])

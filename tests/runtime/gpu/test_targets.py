@@ -81,7 +81,9 @@ def test_a_cached_program_needs_no_lowering_and_takes_the_new_weights(target, mo
 
 def test_every_kind_of_command_is_stored():
     launch = abi.Launch("k", (1, 2, 3), (4, 5, 6), (0,), (-1,))
-    inner = abi.For(2, (abi.Memcpy(0, 1), abi.SwapBuffers((0, 1), (1, 0))))
+    inner = abi.For(
+        2, (abi.Memcpy(0, 1), abi.Matmul((0,) * 4, (1,) * 4, (True, False), ("f16", "f32")))
+    )
     commands = (abi.While((launch,), 0, (abi.Switch(1, ((), (inner,))),)),)
     views, initializers = (
         (abi.BufferView(abi.Storage.PREPACKED, 0, 4),),

@@ -13,14 +13,19 @@ from ctypes import c_size_t as size
 from ctypes import c_uint as unsigned
 from ctypes import c_uint64 as word
 
+from support.stand_in import blas, graphs
 from support.stand_in.kernels import CompileError, compile_kernels
-from support.stand_in.machine import Gpu, Refusal, Status, Stream
+from support.stand_in.machine import Event, Gpu, Refusal, Status, Stream
 
 _COMPILATION_FAILED = 6
 
 
 def _give(address, value, kind=word):
     kind.from_address(address).value = value
+
+
+def _words(address, count):
+    return list((word * count).from_address(address)) if count else []
 
 
 class Api:
@@ -57,6 +62,46 @@ class Api:
     def synchronize(self, stream: word):
         self.machine.synchronize(self.current_gpu(), stream)
 
+    def synchronize_all(self):
+        self.machine.synchronize_all(self.current_gpu())
+
+    def new_event(self, out: word, flags: unsigned):
+        if flags > 7:
+            self.machine.violate("unknown flags for an event")
+        _give(out, self.machine.new_handle(Event(self.healthy_gpu())))
+
+    def record_event(self, event: word, stream: word):
+        self.machine.record(self.healthy_gpu(), event, stream)
+
+    def wait_for_event(self, stream: word, event: word, flags: unsigned):
+        if flags:
+            self.machine.violate("a wait for an external event")
+        self.machine.wait_for(self.healthy_gpu(), stream, event)
+
+    def destroy_event(self, event: word):
+        self.machine.find(self.current_gpu(), event, Event)
+        del self.machine.handles[event]
+
+    def end_capture(self, stream: word, out: word):
+        _give(out, graphs.end_capture(self.machine, self.current_gpu(), stream))
+
+    def instantiate(self, out: word, graph: word, flags: word):
+        if flags:
+            self.machine.violate("unknown flags for a graph's instance")
+        _give(out, graphs.instantiate(self.machine, self.healthy_gpu(), graph))
+
+    def launch_graph(self, instance: word, stream: word):
+        gpu = self.healthy_gpu()
+        self.machine.idle_stream(gpu, stream)
+        self.machine.submit(gpu, stream, self.machine.find(gpu, instance, graphs.Instance).work)
+
+    def destroy_graph(self, graph: word):
+        graphs.destroy(self.machine, self.current_gpu(), graph)
+
+    def destroy_instance(self, instance: word):
+        self.machine.find(self.current_gpu(), instance, graphs.Instance)
+        del self.machine.handles[instance]
+
     def load(self, out: word, image: word):
         _give(out, self.machine.load(self.healthy_gpu(), image))
 
@@ -92,6 +137,14 @@ def _names(prefix, **names):
         "download": "MemcpyDtoHAsync",
         "copy": "MemcpyDtoDAsync",
         "synchronize": "StreamSynchronize",
+        "record_event": "EventRecord",
+        "wait_for_event": "StreamWaitEvent",
+        "destroy_event": "EventDestroy",
+        "end_capture": "StreamEndCapture",
+        "instantiate": "GraphInstantiateWithFlags",
+        "launch_graph": "GraphLaunch",
+        "destroy_graph": "GraphDestroy",
+        "destroy_instance": "GraphExecDestroy",
         "load": "ModuleLoadData",
         "unload": "ModuleUnload",
         "function": "ModuleGetFunction",
@@ -99,7 +152,7 @@ def _names(prefix, **names):
     return {method: prefix + name for method, name in (common | names).items()}
 
 
-class Cuda(Api):
+class Cuda(Api, blas.CublasLt):
     NAMES = _names(
         "cu",
         allocate="MemAlloc",
@@ -116,7 +169,15 @@ class Cuda(Api):
         retain="DevicePrimaryCtxRetain",
         push="CtxPushCurrent",
         pop="CtxPopCurrent",
-    )
+        synchronize_all="CtxSynchronize",
+        new_event="EventCreate",
+        new_graph="GraphCreate",
+        capture_to="StreamBeginCaptureToGraph",
+        capture_info="StreamGetCaptureInfo",
+        set_dependencies="StreamUpdateCaptureDependencies",
+        new_condition="GraphConditionalHandleCreate",
+        add_node="GraphAddNode",
+    ) | blas.names("cublasLt")
     is_initialized = False
     driver_version = 13_000
 
@@ -185,8 +246,65 @@ class Cuda(Api):
         self.current_gpu()
         self.contexts.pop()
 
+    # These have the signatures of CUDA 13, in which each list of nodes comes with edge data.
 
-class Hip(Api):
+    def new_graph(self, out: word, flags: unsigned):
+        if flags:
+            self.machine.violate("unknown flags for a graph")
+        _give(out, graphs.Graph(self.machine, self.healthy_gpu()).handle)
+
+    def capture_to(
+        self, stream: word, graph: word, nodes: word, edges: word, count: size, mode: integer
+    ):
+        graph = self.machine.find(self.healthy_gpu(), graph, graphs.Graph)
+        graphs.begin_capture(self.machine, stream, graph, _words(nodes, count), mode)
+
+    def _captured(self, stream):
+        if not (graph := self.machine.stream(self.healthy_gpu(), stream).capture):
+            self.machine.violate("the stream is not capturing", Status.ILLEGAL_STATE)
+        return graph
+
+    def capture_info(
+        self,
+        stream: word,
+        status: word,
+        number: word,
+        out: word,
+        nodes: word,
+        edges: word,
+        count: word,
+    ):
+        graph = self._captured(stream)
+        self._listed = (word * len(graph.last))(*graph.last), (word * len(graph.last))()
+        _give(status, 1, integer)
+        given = graph.handle, graph.handle, *map(ctypes.addressof, self._listed), len(graph.last)
+        for address, value in zip((number, out, nodes, edges, count), given):
+            if address:
+                _give(address, value)
+
+    def set_dependencies(
+        self, stream: word, nodes: word, edges: word, count: size, replaces: unsigned
+    ):
+        graph = self._captured(stream)
+        graph.last = [*([] if replaces else graph.last), *_words(nodes, count)]
+
+    def new_condition(
+        self, out: word, graph: word, context: word, value: unsigned, flags: unsigned
+    ):
+        gpu = self.healthy_gpu()
+        if self.machine.handles.get(context) is not gpu or value or flags:
+            self.machine.violate("a condition has another context, or a default")
+        _give(out, self.machine.find(gpu, graph, graphs.Graph).new_condition())
+
+    def add_node(self, out: word, graph: word, nodes: word, edges: word, count: size, params: word):
+        gpu, node = self.healthy_gpu(), graphs.ConditionalNode.from_address(params)
+        if self.machine.handles.get(node.context) is not gpu:
+            self.machine.violate("a conditional node has another context")
+        graph = self.machine.find(gpu, graph, graphs.Graph)
+        _give(out, graph.add_conditional(node, _words(nodes, count)))
+
+
+class Hip(Api, blas.HipblasLt):
     NAMES = _names(
         "hip",
         allocate="Malloc",
@@ -198,6 +316,9 @@ class Hip(Api):
         properties="GetDevicePropertiesR0600",
         get_device="GetDevice",
         set_device="SetDevice",
+        synchronize_all="DeviceSynchronize",
+        new_event="EventCreateWithFlags",
+        capture="StreamBeginCapture",
         rtc_version="rtcVersion",
         create="rtcCreateProgram",
         compile="rtcCompileProgram",
@@ -206,7 +327,7 @@ class Hip(Api):
         code_size="rtcGetCodeSize",
         code="rtcGetCode",
         destroy="rtcDestroyProgram",
-    )
+    ) | blas.names("hipblasLt")
 
     @staticmethod
     def gpus():
@@ -251,6 +372,10 @@ class Hip(Api):
     def set_device(self, device: integer):
         self.machine.gpu(device)
         self.thread.device = device
+
+    def capture(self, stream: word, mode: integer):
+        graph = graphs.Graph(self.machine, self.healthy_gpu())
+        graphs.begin_capture(self.machine, stream, graph, [], mode)
 
     def rtc_version(self, major: word, minor: word):
         _give(major, 9, integer)

@@ -83,8 +83,11 @@ template <class... Ts> void call(void (*kernel)(Ts...), void **values) {
   call(kernel, values, Positions<__integer_pack(sizeof...(Ts))...>());
 }
 
+template <class T> constexpr bool is_pointer = false;
+template <class T> constexpr bool is_pointer<T *> = true;
+
 template <class... Ts> const char *sizes_of(void (*)(Ts...)) {
-  static const char sizes[] = {sizeof(Ts)..., 0};
+  static const char sizes[] = {(is_pointer<Ts> ? 'p' : char(sizeof(Ts)))..., 0};
   return sizes;
 }
 }  // namespace host
@@ -153,6 +156,11 @@ UNDEFINED(negate_overflow) UNDEFINED(divrem_overflow)
 #else
 #define __shfl_xor_sync(lanes, x, bits) host::shuffle(x, (lanes) == ~0u ? (bits) : WAVE, __LINE__)
 #endif
+
+// The stand-in's handle of a condition is the address of its value.
+extern "C" void cudaGraphSetConditional(unsigned long long handle, unsigned value) {
+  *(unsigned *)handle = value;
+}
 
 #define ATOMIC(name, new_value) \
   template <class T> T atomic##name(T *p, decltype(+*p) y) { T x = *p; *p = new_value; return x; }

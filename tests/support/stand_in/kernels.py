@@ -24,6 +24,7 @@ class Kernel:
     name: str
     max_threads: int
     parameter_sizes: bytes
+    """In bytes, or "p" for a pointer."""
     run: object
     """Takes six extents and the parameters' addresses, and returns the cause of a fault or None."""
 

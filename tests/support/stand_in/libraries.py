@@ -8,6 +8,7 @@ import ctypes
 import functools
 import gc
 import inspect
+import itertools
 import tempfile
 import traceback
 from pathlib import Path
@@ -15,21 +16,24 @@ from pathlib import Path
 import pytest
 
 from support.stand_in.apis import Cuda, Hip
+from support.stand_in.graphs import Graph, Instance
 from support.stand_in.kernels import compile_kernels, shared_library
-from support.stand_in.machine import Machine, Memory, Module, Refusal, Status
+from support.stand_in.machine import Event, Machine, Memory, Module, Refusal, Status
 from support.toolchains import need_module, nvrtc
+from tensorweld.ir.gc import gc_paused
 from tensorweld.runtime.gpu import devices
 
 _APIS = {"cuda": Cuda, "hip": Hip}
+_OWNED = Memory | Module | Event | Graph | Instance
 _present = {dialect: kind(Machine([])) for dialect, kind in _APIS.items()}
 """A library cannot be unloaded, so between tests it is that of a machine with no GPU."""
 
 _FORWARD = """
 extern "C" {
 typedef long W;
-int (*target_%(name)s)(W, W, W, W, W, W, W, W, W, W, W);
-int %(name)s(W a, W b, W c, W d, W e, W f, W g, W h, W i, W j, W k) {
-  return target_%(name)s(a, b, c, d, e, f, g, h, i, j, k);
+int (*target_%(name)s)(W, W, W, W, W, W, W, W, W, W, W, W, W, W, W, W);
+int %(name)s(W a, W b, W c, W d, W e, W f, W g, W h, W i, W j, W k, W l, W m, W n, W o, W p) {
+  return target_%(name)s(a, b, c, d, e, f, g, h, i, j, k, l, m, n, o, p);
 }}"""
 _FIND = """
 extern "C" int cuGetProcAddress_v2(const char *name, void **found, int, long, int *) {
@@ -41,7 +45,7 @@ extern "C" int cuGetProcAddress_v2(const char *name, void **found, int, long, in
 def _callback(dialect, method, name):
     def call(*arguments):
         api = _present[dialect]
-        with api.machine.lock:
+        with api.machine.lock, gc_paused():  # No finalizer runs inside a real driver.
             api.machine.calls[name] += 1
             try:
                 failure = api.machine.failures.pop(method, None)
@@ -74,14 +78,19 @@ def _install(dialect):
         path = Path(root, "lib", "libcuda.so.1" if dialect == "cuda" else "libamdhip64.so")
         path.parent.mkdir()
         library = shared_library(text, path=path)
-        for name, callback in callbacks.items():
+        libraries = [library]
+        if dialect == "cuda":
+            libraries.append(shared_library(text, path=path.with_name("libcublasLt.so.13")))
+        for (name, callback), each in itertools.product(callbacks.items(), libraries):
             address = ctypes.cast(callback, ctypes.c_void_p).value
-            ctypes.c_void_p.in_dll(library, f"target_{name}").value = address
+            ctypes.c_void_p.in_dll(each, f"target_{name}").value = address
         if dialect == "cuda":
             need_module("cuda.bindings.driver", "cuda").cuDriverGetVersion()
         else:
             path.with_name("libhiprtc.so").symlink_to(path)
+            path.with_name("libhipblaslt.so").symlink_to(path)
             patch.setenv("ROCM_PATH", root)
+            need_module("rocm.bindings.hipblaslt", "hip").hipblasLtCreate()
             need_module("hip", "hip").hiprtc.hiprtcVersion()
             need_module("hip", "hip").hip.hipRuntimeGetVersion()
     return callbacks, _present[dialect].machine.calls[names["version"]] > 0
@@ -104,11 +113,11 @@ def stand_in(dialect):
         if dialect == "cuda":
             patch.setattr(runtime, "compile_source", _registering(api))
         yield api
-        if api.machine.living(Memory | Module):
+        if api.machine.living(_OWNED):
             gc.collect()
         assert not api.machine.violations, api.machine.violations
         assert api.is_left_as_found, "the thread's device or context has changed"
-        leaked = [x for x in api.machine.living(Memory | Module) if not x.gpu.fault]
+        leaked = [x for x in api.machine.living(_OWNED) if not x.gpu.fault]
         assert not leaked, f"{leaked} was never released"
 
 

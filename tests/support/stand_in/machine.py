@@ -13,6 +13,7 @@ import threading
 from collections import Counter
 from dataclasses import dataclass, field
 from enum import IntEnum
+from functools import partial
 
 import numpy as np
 
@@ -33,10 +34,12 @@ class Status(IntEnum):
     INVALID_CONTEXT = 201
     NO_BINARY_FOR_GPU = 209
     INVALID_HANDLE = 400
+    ILLEGAL_STATE = 401
     NOT_FOUND = 500
     ILLEGAL_ADDRESS = 700
     LAUNCH_OUT_OF_RESOURCES = 701
     LAUNCH_FAILED = 719
+    STREAM_CAPTURE_UNSUPPORTED = 900
 
 
 class Refusal(Exception):
@@ -74,10 +77,28 @@ class Memory:
 
 
 @dataclass(eq=False)
+class Work:
+    run: object
+    ranges: list = field(default_factory=list)
+    """The address and the length of each piece of memory that it uses."""
+    modules: list = field(default_factory=list)
+
+
+@dataclass(eq=False)
 class Stream:
     gpu: Gpu
     queue: list = field(default_factory=list)
     """Pairs of a function and the memory and modules that it uses."""
+    done: int = 0
+    capture: object = None
+    """The graph that takes its work in place of the queue."""
+
+
+@dataclass(eq=False)
+class Event:
+    gpu: Gpu
+    stream: Stream | None = None
+    position: int = 0
 
 
 @dataclass(eq=False)
@@ -111,6 +132,7 @@ class Machine:
         self.images = {}
         """For each binary that a compiler made, its architecture and its kernels."""
         self.memories, self.handles = {}, {}
+        self.default_streams = {gpu: Stream(gpu) for gpu in gpus}
         self._numbers = itertools.count(0x1000, 0x10)
 
     def violate(self, cause, status=Status.INVALID_VALUE):
@@ -132,8 +154,28 @@ class Machine:
             self.violate(f"not a live {kind.__name__} of {gpu.name}", Status.INVALID_HANDLE)
         return thing
 
+    def stream(self, gpu, handle):
+        """0 is the default stream, and so is CUDA's 1."""
+        return self.default_streams[gpu] if handle < 2 else self.find(gpu, handle, Stream)
+
+    def idle_stream(self, gpu, handle):
+        if (stream := self.stream(gpu, handle)).capture:
+            self.violate("a call that cannot be captured", Status.STREAM_CAPTURE_UNSUPPORTED)
+        return stream
+
+    def submit(self, gpu, handle, work):
+        """A graph's addresses are checked each time that it is launched."""
+        used = [self._memory_at(gpu, *each) for each in work.ranges]
+        if any(module not in self.handles.values() for module in work.modules):
+            self.violate("a graph's module has been unloaded")
+        if (stream := self.stream(gpu, handle)).capture:
+            stream.capture.append(work)
+        else:
+            stream.queue.append((work.run, used + work.modules))
+
     def living(self, kind):
-        return [x for x in [*self.handles.values(), *self.memories.values()] if isinstance(x, kind)]
+        things = [*self.handles.values(), *self.memories.values(), *self.default_streams.values()]
+        return [x for x in things if isinstance(x, kind)]
 
     def allocate(self, gpu, nbytes):
         if not nbytes:
@@ -148,7 +190,12 @@ class Machine:
     def free(self, gpu, address):
         if address not in self.memories or self.memories[address].gpu is not gpu:
             self.violate("a free of what is not an allocation")
+        self._check_no_capture(gpu)
         self._check_idle(self.memories.pop(address))
+
+    def _check_no_capture(self, gpu):
+        if any(stream.capture for stream in self.living(Stream) if stream.gpu is gpu):
+            self.violate("a wait for the whole device during a capture")
 
     def _check_idle(self, thing):
         if any(thing in used for stream in self.living(Stream) for _, used in stream.queue):
@@ -162,7 +209,8 @@ class Machine:
 
     def copy(self, gpu, direction, destination, source, nbytes, stream):
         ends = {"HtoD": [destination], "DtoH": [source], "DtoD": [destination, source]}[direction]
-        used = [self._memory_at(gpu, address, nbytes) for address in ends]
+        if direction != "DtoD":
+            self.idle_stream(gpu, stream)  # The host's memory is pageable.
         if direction == "DtoD" and abs(destination - source) < nbytes:
             self.violate("a copy overlaps itself")
         self.bytes_moved[direction] += nbytes
@@ -173,7 +221,7 @@ class Machine:
                 self.violations.append("host memory changed before its copy was awaited")
             ctypes.memmove(destination, source, nbytes)
 
-        self.find(gpu, stream, Stream).queue.append((move, used))
+        self.submit(gpu, stream, Work(move, [(address, nbytes) for address in ends]))
 
     def load(self, gpu, image):
         def is_there(binary):  # The header says how long the rest is.
@@ -210,29 +258,47 @@ class Machine:
         # The driver copies the arguments before the call returns.
         addresses = (ctypes.c_uint64 * len(kernel.parameter_sizes)).from_address(parameters or 1)
         values = [
-            (ctypes.c_uint64 if size == 8 else ctypes.c_int32).from_address(address).value
+            (ctypes.c_int32 if size == 4 else ctypes.c_uint64).from_address(address).value
             for address, size in zip(addresses, kernel.parameter_sizes)
         ]
-        pointers = [x for x, size in zip(values, kernel.parameter_sizes) if size == 8 and x]
-        used = [self._memory_at(gpu, pointer) for pointer in pointers]
+        pointers = [x for x, size in zip(values, kernel.parameter_sizes) if size == ord("p") and x]
         self.launches.append((kernel.name, grid, block, values))
 
         def run():
-            words = np.array(values, np.int64)
+            words = np.array([x % 2**64 for x in values], np.uint64)
             table = words.ctypes.data + 8 * np.arange(len(words), dtype=np.uint64)
             if cause := kernel.run((ctypes.c_uint * 6)(*grid, *block), table.ctypes):
                 print(f"{kernel.name}: {cause.decode()}", file=sys.stderr)
                 gpu.fault = Status.LAUNCH_FAILED
-            elif any(memory.is_overrun for memory in used):
+            elif any(self._memory_at(gpu, pointer).is_overrun for pointer in pointers):
                 gpu.fault = Status.ILLEGAL_ADDRESS
 
-        self.find(gpu, stream, Stream).queue.append((run, [*used, function.module]))
+        self.submit(gpu, stream, Work(run, [(x, 1) for x in pointers], [function.module]))
+
+    def record(self, gpu, event, handle):
+        event, stream = self.find(gpu, event, Event), self.idle_stream(gpu, handle)
+        event.stream, event.position = stream, stream.done + len(stream.queue)
+
+    def wait_for(self, gpu, handle, event):
+        """It is the event's latest record that counts, even if the event is then destroyed."""
+        event, stream = self.find(gpu, event, Event), self.idle_stream(gpu, handle)
+        if event.stream and event.stream is not stream:
+            stream.queue.append((partial(self._advance, event.stream, event.position), []))
+
+    def _advance(self, stream, position=math.inf):
+        while stream.queue and stream.done < position and not stream.gpu.fault:
+            stream.queue[0][0]()
+            del stream.queue[0]
+            stream.done += 1
+        if stream.gpu.fault:
+            stream.queue.clear()
+            raise Refusal(stream.gpu.fault)
 
     def synchronize(self, gpu, handle):
-        queue = self.find(gpu, handle, Stream).queue
-        while queue and not gpu.fault:
-            queue[0][0]()
-            del queue[0]
-        if gpu.fault:
-            queue.clear()
-            raise Refusal(gpu.fault)
+        self._advance(self.idle_stream(gpu, handle))
+
+    def synchronize_all(self, gpu):
+        self._check_no_capture(gpu)
+        for stream in self.living(Stream):
+            if stream.gpu is gpu:
+                self._advance(stream)

@@ -83,9 +83,9 @@ class KernelBuilder(Expressions):
                     f"past the limit of {most} on {device.name}"
                 )
         local = self.syntax.local_array.format(name="space", words=self._local_bytes // 8)
-        lines = [f"({', '.join(self._params)}) {{", *[f"  {local}"] * bool(self._local_bytes)]
+        lines = [*[f"  {local}"] * bool(self._local_bytes), *self.lines]
         before = self.syntax.kernel.format(threads=self.threads)
-        name = self.source.define(stem, before, "\n".join([*lines, *self.lines, "}"]))
+        name = self.source.define_kernel(stem, before, self._params, lines)
         return EmittedKernel(name, self._groups, self.threads)
 
     # Indices
@@ -135,6 +135,9 @@ class KernelBuilder(Expressions):
     def local(self, dtype: DType, size: int) -> Tensor:
         self.place_local(tensor := Tensor((size,), dtype), self.local_used, size)
         return tensor
+
+    def share(self, owner: Tensor, tensors: Sequence[Tensor]) -> None:
+        self._memory.update(dict.fromkeys(tensors, self._memory[owner]))
 
     def private(self, dtype: DType, size: int = 1) -> Tensor:
         """It stays in registers if every loop that indexes it is unrolled.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -27,14 +27,33 @@ class Source:
     def __init__(self, device: DeviceProperties) -> None:
         self.device, self.syntax = device, syntax_of(device)
         self._names: dict[tuple[str, str], str] = {}
+        self.kernels: dict[str, tuple[str, list[str], list[str]]] = {}
+        """For each, what comes before its name, its parameters and its lines."""
 
-    def __str__(self) -> str:
-        parts = (f"{before} {name}{after}\n" for (before, after), name in self._names.items())
+    def text(self, launched: Container[str]) -> str:
+        """It leaves out the other kernels, such as those that run only in a predicated form."""
+        parts = (
+            f"{before} {name}{after}\n"
+            for (before, after), name in self._names.items()
+            if name in launched or name not in self.kernels
+        )
         return "\n".join([self.syntax.prelude, *parts])
 
     def define(self, stem: str, before: str, after: str) -> str:
         """The name of a definition with this text around its name."""
         return self._names.setdefault((before, after), f"{stem}_{len(self._names)}")
+
+    def define_kernel(self, stem: str, before: str, params: list[str], lines: list[str]) -> str:
+        name = self.define(stem, before, "\n".join([f"({', '.join(params)}) {{", *lines, "}"]))
+        self.kernels[name] = before, params, lines
+        return name
+
+    def predicated(self, kernel: str) -> str:
+        """A variant that does nothing unless its new first argument points to its new last one."""
+        before, params, lines = self.kernels[kernel]
+        params = [f"const {self.syntax.in_global}i32 *state", *params, "int wanted"]
+        lines = ["  if (*state != wanted) return;", *lines]
+        return self.define_kernel(kernel.rpartition("_")[0], before, params, lines)
 
     def definition(self, name: str) -> str:
         return next(f"{x} {name}{y}" for (x, y), own in self._names.items() if own == name)

@@ -30,6 +30,8 @@ class Algorithm(StrEnum):
     SORTED = auto()
     FUSED = auto()
     STAGES = auto()
+    LOOP = auto()
+    ATTENTION = auto()
 
 
 class Plan(NamedTuple):
@@ -65,6 +67,8 @@ class Grid(Kernel):
     """In a split reduction, the axis that numbers the parts, each with its share of summands."""
     keys: Tensor | None = None
     """For a sorted scatter, its keys."""
+    loop_threads: int = 0
+    """If its loop is meant to be one kernel, the threads of that kernel's only workgroup."""
 
     @cached_property
     def uses(self) -> Tensors:

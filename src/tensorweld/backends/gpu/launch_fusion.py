@@ -19,12 +19,16 @@ from tensorweld.ir.index import volume
 from tensorweld.ir.kernel import Stage
 from tensorweld.ir.opt_bisect import OptKind, should_run
 from tensorweld.ir.scalars import Tensor
-from tensorweld.ir.steps import Block, Kernel, Step, count_touches
+from tensorweld.ir.steps import Allocate, Block, Branch, Kernel, Loop, Step, count_touches
 from tensorweld.memory.arena import place_scratch
 from tensorweld.runtime.gpu.abi import DeviceProperties
 
 _SMALL_POINTS = 2048
 _SMALL_SCATTER = 64
+_SMALL_LOOP_POINTS = 1 << 14
+"""One workgroup does so much in about the time of a launch."""
+_POINTS_FOR_ONE_THREAD = 16
+_MOST_LOOP_NODES = 8000
 _POINTS_FOR_ONE_WORKGROUP = 1 << 17
 """Past this, a stage is quicker spread over an idle device, though that takes another launch."""
 _POINTS_FOR_A_THREAD = 4
@@ -143,6 +147,31 @@ class Fuser:
         )
         if plan.algorithm == Algorithm.STAGES:
             return None
+        return self._grid(kernel, plan)
+
+    def threads_for_loop(self, loop: Loop) -> int:
+        """Those of the one workgroup that is to run all of it; 0 if it has too much work."""
+        steps = list(Block((loop,), ()).all_steps())
+        if not all(isinstance(step, Kernel | Loop | Branch | Allocate) for step in steps):
+            return 0
+        kernels = [step for step in steps if isinstance(step, Kernel)]
+        stages = [stage for kernel in kernels for stage in kernel.stages]
+        widest = max((stage.points for stage in stages), default=0)
+        if (
+            not 0 < widest <= _SMALL_LOOP_POINTS
+            or any(volume(stage.ordered) > _SMALL_SCATTER for stage in stages)
+            or sum(len(stage.nodes) for stage in stages) > _MOST_LOOP_NODES
+            or not all(self._has_room(x) and self._fits(Kernel(x.stages), 1, 1) for x in kernels)
+        ):
+            return 0
+        is_serial = self._device.is_cpu or widest <= _POINTS_FOR_ONE_THREAD
+        return 1 if is_serial else schedules.threads_for(widest, self._device)
+
+    def in_one_workgroup(self, kernel: Kernel, threads: int) -> Grid:
+        whole = Kernel(kernel.stages) if kernel.fused_axes else kernel
+        return replace(self._grid(whole, Plan(Algorithm.FUSED, threads)), loop_threads=threads)
+
+    def _grid(self, kernel: Kernel, plan: Plan) -> Grid:
         kernel = _with_scratch(kernel, [*kernel.scratch], plan.rows)
 
         def plan_for(stage: Stage) -> Plan:

@@ -18,6 +18,7 @@ from tensorweld.ir.index import Axis, axes_in, clip, within
 from tensorweld.ir.kernel import Stage, Write
 from tensorweld.ir.node import Value
 from tensorweld.ir.numerics import Numerics
+from tensorweld.ir.ops.gpu import Attention, LibraryProduct
 from tensorweld.ir.scalars import Load, Substitution, Tensor
 from tensorweld.ir.steps import Block, Call, Kernel, Loop, Step
 from tensorweld.runtime.gpu.abi import DeviceProperties
@@ -63,7 +64,9 @@ class Planner:
         return Block(tuple(steps), block.results)
 
     def _step(self, step: Step, scope: _Scope) -> Iterator[Step]:
-        if isinstance(step, Loop):
+        if isinstance(step, Loop) and (threads := self._fuser.threads_for_loop(step)):
+            yield self._in_one_workgroup(step, threads)
+        elif isinstance(step, Loop):
             body = self.plan(step.body, inside := _Scope(set(step.uses)))
             yield from inside.before
             yield step.with_blocks([self.plan(step.test), body])
@@ -80,6 +83,8 @@ class Planner:
                 f"{step.op.location}: this needs LAPACK's {step.op.function.name}, "
                 f"which the {self._device.dialect} target does not have; use target='cpu'"
             )
+        elif isinstance(step, Call) and isinstance(step.op, Attention | LibraryProduct):
+            yield step
         elif isinstance(step, Call) and isinstance(step.op, ops.Routine):
             raise UnsupportedError(
                 f"{step.op.location}: this needs the {type(step.op).__name__} routine, "
@@ -90,6 +95,15 @@ class Planner:
             yield Sort.of(step.outputs, length, step.op.keep, self._device)
         else:
             yield step.with_blocks([*map(self.plan, step.blocks)])
+
+    def _in_one_workgroup(self, step: Step, threads: int) -> Step:
+        if isinstance(step, Kernel):
+            return self._fuser.in_one_workgroup(step, threads)
+        blocks = (
+            Block(tuple(self._in_one_workgroup(x, threads) for x in block.steps), block.results)
+            for block in map(self._fuser.regroup, step.blocks)
+        )
+        return step.with_blocks([*blocks])
 
     def _stage(self, stage: Stage, is_tunable: bool = True) -> Iterator[Step]:
         """The stages that an algorithm adds are not tunable: its own schedule covers them."""
@@ -122,10 +136,14 @@ class Planner:
             if (same := (write.offset, write.value)) not in scope.sorted_keys:
                 keys = scope.sorted_keys[same] = replace(write.tensor, base=write.tensor)
                 sort = Sort.of((keys,), count, count, self._device)
+                steps = list(self._stage(space.key_stage, is_tunable=False))
+                if sort.rows.merges:  # Keys that come in order, as those of CSR rows do, need none.
+                    steps += self._stage(test := scatters.order_test(write.tensor), False)
+                    sort = replace(sort, is_sorted=test.writes[0].tensor)
                 if space.sorts_once:
-                    scope.before += [*self._stage(space.key_stage, is_tunable=False), sort]
+                    scope.before += *steps, sort
                 else:
-                    yield from (*self._stage(space.key_stage, is_tunable=False), sort)
+                    yield from (*steps, sort)
             keys = scope.sorted_keys[same]
             yield Grid((scatters.in_key_order(stage, keys),), plans=(plan,), keys=keys)
         else:

@@ -1,93 +1,70 @@
-"""From kernels on buffers to the commands that the host runs, and the source that they launch."""
+"""From kernels on buffers to the commands that run them, and the source that those launch."""
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
 
-from tensorweld.analysis.loops import loop_info
-from tensorweld.backends.gpu.code import EmittedKernel, KernelBuilder
-from tensorweld.backends.gpu.expressions import Source
-from tensorweld.backends.gpu.grid import Algorithm, Grid
-from tensorweld.backends.gpu.matmul import emit_matmul
-from tensorweld.backends.gpu.scatters import emit_sorted_scatter
-from tensorweld.backends.gpu.sorting import Sort, Sorter
-from tensorweld.backends.gpu.transposes import emit_transpose
-from tensorweld.backends.gpu.workgroups import emit_fused, emit_single_stage
+from tensorweld.backends.gpu.attention import emit_attention
+from tensorweld.backends.gpu.attention_matching import Formula
+from tensorweld.backends.gpu.grid import Grid
+from tensorweld.backends.gpu.module import ModuleState, launch_of
+from tensorweld.backends.gpu.predication import Predicator, Trip, can_predicate
+from tensorweld.backends.gpu.small_loops import SmallLoop, known_trips
+from tensorweld.backends.gpu.sorting import Sort
 from tensorweld.ir import ops
 from tensorweld.ir.fingerprints import fingerprint
-from tensorweld.ir.location import Location, located
+from tensorweld.ir.location import located
+from tensorweld.ir.ops.gpu import Attention, LibraryProduct
 from tensorweld.ir.scalars import Tensor
 from tensorweld.ir.steps import Block, Branch, Call, Loop, Step
 from tensorweld.memory.bufferize import Bufferized
 from tensorweld.memory.buffers import Buffer, Copy, MemorySpace, Swap
 from tensorweld.runtime.gpu import abi
 
-_EMITTERS: dict[str, Callable[[KernelBuilder, Grid], None]] = {
-    Algorithm.FUSED: emit_fused,
-    Algorithm.TILED: emit_matmul,
-    Algorithm.TRANSPOSE: emit_transpose,
-    Algorithm.SORTED: emit_sorted_scatter,
-}
-
-
-class ModuleState:
-    """The source, constants and views that a program shares with its initializers."""
-
-    def __init__(self, device: abi.DeviceProperties) -> None:
-        self.source = Source(device)
-        self.sorter = Sorter(self.source)
-        self.views: list[abi.BufferView] = []
-        self.constants: list[abi.Constant] = []
-        self.host_functions: list[ops.HostFunction] = []
-        self.constant_views: dict[Tensor, int] = {}
-        self.commands_of: dict[Step, abi.Commands] = defaultdict(tuple)
-        self._emitted: dict[tuple[str, tuple[int, ...]], EmittedKernel] = {}
-
-    def new_view(self, storage: abi.Storage, position: int, nbytes: int) -> int:
-        self.views.append(abi.BufferView(storage, position, nbytes))
-        return len(self.views) - 1
-
-    def constant_view(self, tensor: Tensor) -> int:
-        if tensor not in self.constant_views:
-            storage = abi.Storage.PREPACKED if tensor.contents is None else abi.Storage.CONSTANT
-            self.constant_views[tensor] = self.new_view(storage, len(self.constants), tensor.nbytes)
-            if tensor.contents is not None:
-                self.constants.append(abi.Constant(tensor.contents, tensor.name))
-        return self.constant_views[tensor]
-
-    def kernel(
-        self, grid: Grid, tensors: Sequence[Tensor], pointers: tuple[int, ...]
-    ) -> EmittedKernel:
-        """`pointers` has the argument through which each tensor is reached."""
-        key = fingerprint(grid).key, pointers
-        if key not in self._emitted:
-            plan = grid.plans[0]
-            code = KernelBuilder(self.source, plan.threads)
-            for pointer in dict.fromkeys(pointers):
-                own = [tensor for tensor, at in zip(tensors, pointers) if at == pointer]
-                own.sort(key=lambda tensor: tensor not in grid.writes)
-                code.pointer(own, is_written=own[0] in grid.writes)
-            algorithm = Algorithm.FUSED if len(grid.stages) > 1 else plan.algorithm
-            _EMITTERS.get(algorithm, emit_single_stage)(code, grid)
-            self._emitted[key] = code.finish(algorithm)
-        return self._emitted[key]
+_MOST_UNROLLED = 3
+_Homes = dict[Buffer, Buffer]
 
 
 class CommandEmitter:
+    """A recorded command keeps its addresses, so buffers swap here, as later commands are emitted.
+
+    A loop is unrolled until its double buffers are back where they started.
+    """
+
     def __init__(
         self, module: ModuleState, program: Bufferized, arguments: Sequence[int] = ()
     ) -> None:
         """An initializer's arguments and result are views that exist already."""
         self._module, self._program, self._arguments = module, program, arguments
+        self._predicator = Predicator(module)
         self._views: dict[Buffer, int] = {}
+        self._homes: _Homes = {}
+        """Whose memory each swapped buffer has now."""
 
-    def commands(self, block: Block) -> abi.Commands:
-        made = {step: tuple(self._step(step)) for step in block.steps}
-        self._module.commands_of.update(made)
-        return tuple(command for step in block.steps for command in made[step])
+    def main(self) -> abi.Commands:
+        return self._predicator.without_switches(self._block(self._program.main))
+
+    def _block(self, block: Block) -> abi.Commands:
+        commands: list[abi.Command] = []
+        for step in block.steps:
+            if isinstance(step, Loop) and (launch := self._as_one_kernel(step)):
+                made: abi.Commands = (launch,)
+            elif isinstance(step, Loop | Branch):
+                commands += self._control(step)
+                continue
+            else:
+                made = tuple(self._step(step))
+            made = tuple(replace(command, origin=step) for command in made)
+            self._module.commands_of.setdefault(step, made)
+            commands += self._unless_sorted(step, made)
+        return tuple(commands)
 
     def _view(self, buffer: Buffer) -> int:
+        return self._home_view(self._homes.get(buffer, buffer))
+
+    def _home_view(self, buffer: Buffer) -> int:
         if buffer not in self._views:
             if buffer.space is MemorySpace.CONSTANT and buffer.nbytes:
                 self._views[buffer] = self._module.constant_view(buffer.tensor)
@@ -111,40 +88,96 @@ class CommandEmitter:
                 distinct, location = tuple(dict.fromkeys(views)), step.stages[-1].location
                 with located(location):
                     emitted = self._module.kernel(step, tensors, tuple(map(distinct.index, views)))
-                yield _launch(emitted, distinct, (), location)
+                yield launch_of(emitted, distinct, (), location)
             case Sort() if step.keys[0].size and step.rows.length > 1:
                 with located(step.location):
                     launches = list(self._module.sorter.launches(step))
                 for emitted, ends, integers in launches:
-                    yield _launch(emitted, self._views_of(*ends), integers, step.location)
+                    yield launch_of(emitted, self._views_of(*ends), integers, step.location)
             case Copy():
                 yield abi.Memcpy(self._view(step.source), self._view(step.destination))
             case Swap():
-                dims = step.sources, step.destinations
-                yield abi.SwapBuffers(*(tuple(map(self._view, buffers)) for buffers in dims))
-            case Loop() if (trips := _known_trips(step)) is not None:
-                yield abi.For(trips, self.commands(step.body))
-            case Loop():
-                (condition,) = self._views_of(step.test.results[0])
-                yield abi.While(self.commands(step.test), condition, self.commands(step.body))
-            case Branch():
-                arms = tuple(map(self.commands, step.arms))
-                yield abi.Switch(self._views_of(step.index)[0], arms)
+                pairs = zip(step.destinations, step.sources)
+                self._homes |= {to: self._homes.get(source, source) for to, source in pairs}
+            case Call(LibraryProduct() as op):
+                lhs, rhs, result = self._views_of(*step.arguments)
+                given = lhs, rhs, result, self._module.workspace
+                names = str(op.lhs.dtype), str(op.result_dtype)
+                yield abi.Matmul(given, op.sizes, op.transposed, names, op.allows_tf32)
+            case Call(Attention(formula=Formula() as formula)):
+                with located(location := step.op.location):
+                    emitted = emit_attention(self._module.source, formula)
+                yield launch_of(emitted, self._views_of(*step.arguments), (), location)
             case Call(ops.HostCall(function)):
                 self._module.host_functions.append(function)
                 number = len(self._module.host_functions) - 1
                 yield abi.HostCallback(number, self._views_of(*step.arguments))
 
+    def _unless_sorted(self, step: Step, commands: abi.Commands) -> abi.Commands:
+        if not isinstance(step, Sort) or not step.is_sorted:
+            return commands
+        return (abi.Switch(self._views_of(step.is_sorted)[0], (commands, ())),)
 
-def _known_trips(loop: Loop) -> int | None:
-    """A counted loop never runs its condition, so that must have no side effect."""
-    is_pure = not any(isinstance(step, Call) for step in loop.test.all_steps())
-    return loop_info(loop.op).trip_count if is_pure and loop.op else None
+    def _as_one_kernel(self, loop: Loop) -> abi.Launch | None:
+        small = SmallLoop(self._module.source, loop, self._program.buffer_of)
+        if not small.fits():
+            return None
+        with located(location := loop.outputs[0].location):
+            return launch_of(small.emit(), [*map(self._view, small.arguments)], (), location)
 
+    def _control(self, step: Loop | Branch) -> abi.Commands:
+        if isinstance(step, Branch):
+            (index,) = self._views_of(step.index)
+            trips = (self._trips(partial(self._block, x), step.outputs, 1) for x in step.arms)
+            arms = tuple(trip.commands + trip.epilogue for (trip,) in trips)
+            return (abi.Switch(index, arms, origin=step),)
+        count = known_trips(step)
+        return self._while(step) if count is None else self._for(step, count)
 
-def _launch(
-    emitted: EmittedKernel, views: tuple[int, ...], integers: tuple[int, ...], location: Location
-) -> abi.Launch:
-    name, groups, threads = emitted
-    label = f"{name.rpartition('_')[0]} from {location}"
-    return abi.Launch(name, (groups, 1, 1), (threads, 1, 1), views, integers, label)
+    def _for(self, loop: Loop, count: int) -> abi.Commands:
+        trips = self._trips(partial(self._block, loop.body), loop.carried, _MOST_UNROLLED)
+        rounds, rest = divmod(count, len(trips))
+        body = tuple(x for trip in trips for x in trip.commands) + trips[-1].epilogue
+        remainder = (x for _ in range(rest) for x in self._block(loop.body))
+        return abi.For(rounds, body, origin=loop), *remainder
+
+    def _while(self, loop: Loop) -> abi.Commands:
+        test, (condition,) = self._block(loop.test), self._views_of(*loop.test.results)
+        ((body, copies),) = self._trips(partial(self._block, loop.body), loop.carried, 1)
+        is_ready = self._module.source.device.can_branch and not copies
+        if is_ready or not can_predicate(test + body):
+            return (abi.While(test, condition, body + copies, origin=loop),)
+
+        def trip() -> abi.Commands:
+            return self._block(loop.body) + self._block(loop.test)
+
+        trips = self._trips(trip, loop.carried, _MOST_UNROLLED)
+        if trips[-1].epilogue:
+            trips = [Trip(body + copies + test, ())]
+        return self._predicator.loop(test, condition, trips)
+
+    def _trips(
+        self, emit: Callable[[], abi.Commands], live: Iterable[Tensor], most: int
+    ) -> list[Trip]:
+        """Up to `most`, until one leaves the live tensors at home. Or else the first."""
+        start, trips = dict(self._homes), list[Trip]()
+        buffers = [self._program.buffer_of[tensor] for tensor in live]
+        while len(trips) < most and (not trips or trips[-1].epilogue):
+            trips.append(Trip(emit(), self._copies_back(start, buffers)))
+        self._homes = start
+        return trips[:1] if trips[-1].epilogue else trips
+
+    def _copies_back(self, homes: _Homes, buffers: Sequence[Buffer]) -> abi.Commands:
+        """A parallel move of the buffers' contents, from where they are now to these homes."""
+        moved = (x for x in buffers if homes.get(x, x) is not self._homes.get(x, x))
+        sources = {self._home_view(homes.get(x, x)): self._view(x) for x in moved}
+        copies: list[abi.Command] = []
+        while sources:
+            to = next((x for x in sources if x not in sources.values()), None)
+            if to is None:  # Only cycles are left, and a temporary opens one.
+                to = next(iter(sources))
+                spare = self._module.new_temporary(self._module.views[to].nbytes)
+                copies.append(abi.Memcpy(to, spare))
+                sources = {x: spare if source == to else source for x, source in sources.items()}
+            copies.append(abi.Memcpy(sources.pop(to), to))
+        return tuple(copies)

@@ -139,6 +139,15 @@ def _key_stage(stage: Stage) -> Stage | None:
     return Stage(tuple(keyed), (key,), location=stage.location)
 
 
+def order_test(keys: Tensor) -> Stage:
+    """Writes 1 if the keys are sorted already, and else 0."""
+    at, acc, one = index.new_axis(keys.size - 1), new_variable(I32), ops.scalar(1, I32)
+    ascends = ops.convert(Load(keys, at) < Load(keys, at + 1), I32)
+    least = Reduction(combiners.monoid_body([ops.Min], [I32]), (one,), (ascends,), (acc,), (one,))
+    write = Write(Tensor((), I32, keys.location), ZERO, acc)
+    return Stage((), (write,), (at,), (least,), location=keys.location)
+
+
 def in_key_order(stage: Stage, keys: Tensor) -> Stage:
     keyed, turn = _keyed_axes(stage), index.new_axis(keys.size)
     update = IndexCast(Load(keys, turn) & (1 << _number_bits(keys.size)) - 1)

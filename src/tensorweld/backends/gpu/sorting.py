@@ -48,6 +48,12 @@ class Sort(Step):
     rows: Rows
     keys: Tensors
     spares: Tensors
+    is_sorted: Tensor | None = None
+    """A flag that lets it be skipped."""
+
+    @property
+    def uses(self) -> Tensors:
+        return (self.is_sorted,) if self.is_sorted else ()
 
     @property
     def writes(self) -> Tensors:

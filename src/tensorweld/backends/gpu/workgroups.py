@@ -104,8 +104,9 @@ def row_pitch(kernel: Kernel, tensor: Tensor) -> int:
 def emit_fused(code: KernelBuilder, grid: Grid) -> None:
     rows, taken = row_count(grid), grid.plans[0].rows
     group = code.workgroup(ceil_div(rows, taken))
+    base = code.local_used
     for tensor, position in place_scratch(grid)[0].items():
-        code.place_local(tensor, position, grid.scratch[tensor])
+        code.place_local(tensor, base + position, grid.scratch[tensor])
     local_row, floor = index.counter(index.fresh_name(), taken), code.local_used
     for position, (given, plan) in enumerate(zip(grid.stages, grid.plans)):
         fused = [axes[position] for axes in grid.fused_axes]

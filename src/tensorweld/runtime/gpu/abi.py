@@ -1,7 +1,8 @@
 """The contract between the GPU lowering and the runtimes.
 
 A program is source text and a list of commands, which one queue runs in order. Commands name
-memory by its number in `DeviceProgram.views`. A kernel takes a pointer to global memory for each
+memory by its number in `DeviceProgram.views`, and a view's address stays the same throughout a
+call, so commands can be recorded and replayed. A kernel takes a pointer to global memory for each
 of its views and then a 32-bit `int` for each of its integers; its local memory is static. In CUDA
 and HIP it is `extern "C"`, and is built with no include path and no contraction of `a * b + c`.
 """
@@ -18,6 +19,8 @@ from tensorweld.runtime.abi import Stats
 from tensorweld.runtime.gpu.dialect import Dialect as Dialect
 
 Extents = tuple[int, int, int]
+ARGUMENT_ALIGNMENT = 16
+"""All that kernels and libraries assume of the address of an argument or a result."""
 
 
 @dataclass(frozen=True)
@@ -51,7 +54,11 @@ class DeviceProperties:
     memory_bytes: int = 16 << 30
     max_allocation: int = 16 << 30
     alignment: int = 256
-    """Every view starts at a multiple of this, so an offset in the arena must be one too."""
+    """An offset in the arena must be a multiple of this."""
+    can_branch: bool = False
+    """Its driver runs `While` and `Switch` with no help from the host."""
+    blas: str = ""
+    """The vendor's library that runs a `Matmul`, if it is installed."""
 
 
 class Storage(StrEnum):
@@ -82,7 +89,13 @@ class Constant:
 
 
 @dataclass(frozen=True)
-class Launch:
+class _Command:
+    origin: object = field(default=None, compare=False, repr=False, kw_only=True)
+    """The step that it does the work of, for reports."""
+
+
+@dataclass(frozen=True)
+class Launch(_Command):
     kernel: str
     groups: Extents
     """How many workgroups. Each extent is at least 1."""
@@ -94,7 +107,7 @@ class Launch:
 
 
 @dataclass(frozen=True)
-class Memcpy:
+class Memcpy(_Command):
     """Copies all of `source` to the start of `destination`."""
 
     source: int
@@ -102,24 +115,33 @@ class Memcpy:
 
 
 @dataclass(frozen=True)
-class SwapBuffers:
-    """Each of `destinations` takes the memory of its source, all at once. All are in the arena."""
+class Matmul(_Command):
+    """A batch of products of row-major matrices, by the vendor's library. Sums are in f32."""
 
-    sources: tuple[int, ...]
-    destinations: tuple[int, ...]
+    views: tuple[int, int, int, int]
+    """The left and the right operand, the result, and a workspace."""
+    sizes: tuple[int, int, int, int]
+    """The batch, M, N and K."""
+    transposed: tuple[bool, bool]
+    """Whether the left operand is stored as K by M, and the right one as N by K."""
+    dtypes: tuple[str, str]
+    """Of the operands and of the result: "f16", "bf16" or "f32"."""
+    allows_tf32: bool = False
 
 
 @dataclass(frozen=True)
-class While:
+class While(_Command):
     """Runs `test`, and then `body` and `test` again until the byte at `condition` is 0."""
 
     test: Commands
     condition: int
     body: Commands
+    is_predicated: bool = False
+    """There is no `test`, and the body does nothing once that byte is 0. So it may be overrun."""
 
 
 @dataclass(frozen=True)
-class For:
+class For(_Command):
     """A loop whose trips are known, so that the host never waits for the device."""
 
     trips: int
@@ -127,7 +149,7 @@ class For:
 
 
 @dataclass(frozen=True)
-class Switch:
+class Switch(_Command):
     """Runs one arm: the last, if the unsigned integer that fills `index` is out of range."""
 
     index: int
@@ -135,14 +157,14 @@ class Switch:
 
 
 @dataclass(frozen=True)
-class HostCallback:
+class HostCallback(_Command):
     """Runs `host_functions[function]`. `views` has its operands and then its results."""
 
     function: int
     views: tuple[int, ...]
 
 
-Command = Launch | Memcpy | SwapBuffers | While | For | Switch | HostCallback
+Command = Launch | Memcpy | Matmul | While | For | Switch | HostCallback
 Commands = tuple[Command, ...]
 
 
@@ -190,16 +212,30 @@ def all_commands(commands: Iterable[Command]) -> Iterator[Command]:
             yield from all_commands(step for arm in command.arms for step in arm)
 
 
+def unrolled_size(commands: Iterable[Command]) -> int:
+    """How many commands there are, once counted loops are unrolled."""
+
+    def size(command: Command) -> int:
+        match command:
+            case For(trips, body):
+                return trips * unrolled_size(body)
+            case While(test, _, body):
+                return 1 + unrolled_size(test + body + test)
+            case Switch(_, arms):
+                return 1 + sum(map(unrolled_size, arms))
+        return 1
+
+    return sum(map(size, commands))
+
+
 def views_of(commands: Iterable[Command]) -> list[int]:
     """The views that the commands touch, in order of first use."""
     found: list[int] = []
     for command in all_commands(commands):
-        if isinstance(command, Launch | HostCallback):
+        if isinstance(command, Launch | Matmul | HostCallback):
             found += command.views
         elif isinstance(command, Memcpy):
             found += command.source, command.destination
-        elif isinstance(command, SwapBuffers):
-            found += command.sources + command.destinations
         elif isinstance(command, While):
             found.append(command.condition)
         elif isinstance(command, Switch):

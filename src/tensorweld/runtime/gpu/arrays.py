@@ -9,20 +9,59 @@ from typing import Any
 import numpy as np
 
 from tensorweld.ir.types import Array, Shape
-from tensorweld.runtime.gpu.device import Allocation, Device
+from tensorweld.runtime.gpu.abi import Dialect
+from tensorweld.runtime.gpu.device import Allocation, Device, Memory
+
+DEVICE_TYPES = {Dialect.CUDA: 2, Dialect.HIP: 10}
+"""As DLPack numbers them."""
 
 
 @dataclass(frozen=True, eq=False)
 class DeviceArray:
-    """`np.asarray` copies it to the host."""
+    """A row-major array on a GPU. `np.asarray` copies it to the host, and DLPack shares it."""
 
-    memory: Allocation
+    memory: Memory
     shape: Shape
     dtype: np.dtype[Any]
 
+    def __repr__(self) -> str:
+        return f"<tensorweld.DeviceArray {self.dtype}{list(self.shape)} on {self.memory.device}>"
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
     @property
     def nbytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
+        return self.size * self.dtype.itemsize
+
+    def item(self, *index: int) -> Any:
+        return np.asarray(self).item(*index)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        from tensorweld.runtime.gpu import dlpack
+
+        return dlpack.place_of(self.memory.device)
+
+    def __dlpack__(
+        self,
+        *,
+        stream: int | None = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any:
+        from tensorweld.runtime.gpu import dlpack
+
+        if dl_device and dl_device[0] == dlpack.CPU and copy is not False:
+            return np.asarray(self).__dlpack__(max_version=max_version)
+        if copy or (dl_device and tuple(dl_device) != self.__dlpack_device__()):
+            raise BufferError(f"{self} is shared only where it is, or copied to the host")
+        return dlpack.export(self, stream)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         if copy is False:
@@ -32,6 +71,13 @@ class DeviceArray:
             with device.active():
                 device.download(bytes_of(array), self.memory.pointer)
         return np.asarray(array, dtype)
+
+
+def is_on_a_gpu(value: Any) -> bool:
+    if isinstance(value, np.ndarray | DeviceArray):
+        return isinstance(value, DeviceArray)
+    place = getattr(value, "__dlpack_device__", None)
+    return place is not None and place()[0] in DEVICE_TYPES.values()
 
 
 def bytes_of(array: Array) -> Array:

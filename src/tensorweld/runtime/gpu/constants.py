@@ -14,7 +14,7 @@ from tensorweld.ir.types import Array
 from tensorweld.runtime.gpu import abi
 from tensorweld.runtime.gpu.arrays import bytes_of, uploaded
 from tensorweld.runtime.gpu.device import Allocation, Device
-from tensorweld.runtime.gpu.executor import Executor
+from tensorweld.runtime.gpu.executor import Executor, perform
 
 
 @dataclass(frozen=True, eq=False)
@@ -137,7 +137,7 @@ class _Loader:
         for view, memory in pairs:
             executor.set_buffer(view, memory.pointer)
         try:
-            executor.run(executor.prepare(recipe.commands))
+            perform(executor.prepare(recipe.commands))
         finally:
             device.synchronize()
         for view, _ in pairs:

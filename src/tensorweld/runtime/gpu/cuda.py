@@ -4,17 +4,45 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from cuda.bindings import driver, nvrtc
 
 from tensorweld.errors import UnsupportedError
 from tensorweld.runtime.gpu.abi import DeviceProperties, Dialect
-from tensorweld.runtime.gpu.device import Device, Handle, build_failure, choose_device
+from tensorweld.runtime.gpu.blas import CublasLt, opened
+from tensorweld.runtime.gpu.device import (
+    Allocation,
+    Device,
+    Handle,
+    LoadedModule,
+    Pointer,
+    build_failure,
+    choose_device,
+)
+from tensorweld.runtime.gpu.graphs import Body, BranchingRecorder, Recorder
 from tensorweld.runtime.gpu.streams import MAX_POINTERS, Driver, StreamDevice, checked, needing
 
 _NAME_BYTES = 256
 _FIRST_WITH_CACHE = [12, 9]
+_FIRST_WITH_SWITCH_NODES = 12_080
+_CONDITIONS = """
+extern "C" __device__ void cudaGraphSetConditional(unsigned long long, unsigned int);
+
+extern "C" __global__ void choose(
+    unsigned long long handle, const unsigned char *index, long long nbytes, long long last) {
+  unsigned long long chosen = 0;
+  while (nbytes--) chosen = chosen << 8 | index[nbytes];
+  cudaGraphSetConditional(handle, chosen < last ? chosen : last);
+}
+
+extern "C" __global__ void count_down(unsigned long long handle, long long *left, long long start) {
+  *left = start ? start : *left - 1;
+  cudaGraphSetConditional(handle, *left != 0);
+}
+"""
 
 
 def open_device(wanted: str) -> Device:
@@ -39,8 +67,9 @@ def _device(number: int) -> Device:
     # The primary context is the one that other libraries in this process use too.
     context = checked(driver.cuDevicePrimaryCtxRetain, device)
     with _current(context):
-        stream = checked(driver.cuStreamCreate, int(driver.CUstream_flags.CU_STREAM_NON_BLOCKING))
-    return CudaDevice(properties, context, stream)
+        flags = int(driver.CUstream_flags.CU_STREAM_NON_BLOCKING)
+        streams = checked(driver.cuStreamCreate, flags), checked(driver.cuStreamCreate, flags)
+        return CudaDevice(properties, number, context, streams)
 
 
 def _properties(device: Handle) -> DeviceProperties:
@@ -79,6 +108,7 @@ def _properties(device: Handle) -> DeviceProperties:
         compute_units=ask("MULTIPROCESSOR_COUNT"),
         memory_bytes=memory,
         max_allocation=memory,
+        can_branch=version >= _FIRST_WITH_SWITCH_NODES,
     )
 
 
@@ -122,7 +152,13 @@ def compile_source(source: str, architecture: str, flushes_subnormals: bool) -> 
 
 
 class CudaDevice(StreamDevice):
-    def __init__(self, properties: DeviceProperties, context: Handle, stream: Handle) -> None:
+    def __init__(
+        self,
+        properties: DeviceProperties,
+        number: int,
+        context: Handle,
+        streams: tuple[Handle, Handle],
+    ) -> None:
         calls = Driver(
             allocate=driver.cuMemAlloc,
             free=driver.cuMemFree,
@@ -135,13 +171,104 @@ class CudaDevice(StreamDevice):
             find_kernel=driver.cuModuleGetFunction,
             launch=driver.cuLaunchKernel,
             no_extra=0,
+            synchronize_all=driver.cuCtxSynchronize,
+            new_event=driver.cuEventCreate,
+            record_event=driver.cuEventRecord,
+            wait_for_event=driver.cuStreamWaitEvent,
+            destroy_event=driver.cuEventDestroy,
+            instantiate=driver.cuGraphInstantiate,
+            launch_graph=driver.cuGraphLaunch,
+            destroy_graph=driver.cuGraphDestroy,
+            destroy_instance=driver.cuGraphExecDestroy,
         )
-        super().__init__(properties, calls, stream)
-        self._context = context
+        blas = opened(CublasLt)
+        properties = replace(properties, blas=blas.name if blas else "")
+        super().__init__(properties, calls, number, streams, blas)
+        self.context = context
+
+    def recorder(self) -> Recorder:
+        return _Recorder(self)
 
     def _entered(self) -> contextlib.AbstractContextManager[None]:
-        return _current(self._context)
+        return _current(self.context)
 
     def build(self, source: str, flushes_subnormals: bool) -> tuple[Handle, bytes | None]:
         binary = compile_source(source, self.properties.architecture, flushes_subnormals)
         return self.load(binary), binary
+
+
+class _Recorder(BranchingRecorder):
+    """A loop or a branch is a conditional node, after a kernel that sets its condition."""
+
+    device: CudaDevice
+
+    def __init__(self, device: CudaDevice) -> None:
+        super().__init__(device)
+        self._pending: deque[tuple[Handle, Body]] = deque()
+        self._conditions: LoadedModule | None = None
+
+    def prepare_to_branch(self) -> None:
+        self._conditions = self.device.support_code(_CONDITIONS)
+        self.held.append(self._conditions)
+
+    def capture(self, body: Body) -> Handle:
+        """A conditional node's graphs are captured after its parent, so one stream is enough."""
+        root = checked(driver.cuGraphCreate, 0)
+        relaxed = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        self._pending.append((root, body))
+        while self._pending:
+            graph, fill = self._pending.popleft()
+            checked(driver.cuStreamBeginCaptureToGraph, self.stream, graph, None, None, 0, relaxed)
+            with self.ending(driver.cuStreamEndCapture, root):
+                fill()
+        return root
+
+    def _position(self) -> tuple[Handle, list[Handle]]:
+        """The graph that is being captured, and the nodes that the next one follows."""
+        _, _, graph, last, *_ = checked(driver.cuStreamGetCaptureInfo, self.stream)
+        return graph, last
+
+    def _new_condition(self) -> Handle:
+        graph, context = self._position()[0], self.device.context
+        return checked(driver.cuGraphConditionalHandleCreate, graph, context, 0, 0)
+
+    def _setter(self, kernel: str, condition: Handle, *words: int) -> Body:
+        assert self._conditions
+        launch = functools.partial(
+            self.device.launch, self._conditions, kernel, (1, 1), self.stream
+        )
+        return functools.partial(launch, int(condition), *words)
+
+    def _add_node(self, kind: str, condition: Handle, bodies: Sequence[Body]) -> None:
+        node = driver.CUgraphNodeParams()
+        node.type = driver.CUgraphNodeType.CU_GRAPH_NODE_TYPE_CONDITIONAL
+        node.conditional.handle, node.conditional.ctx = condition, self.device.context
+        node.conditional.type = getattr(
+            driver.CUgraphConditionalNodeType, f"CU_GRAPH_COND_TYPE_{kind}"
+        )
+        node.conditional.size = len(bodies)
+        graph, last = self._position()
+        added = checked(driver.cuGraphAddNode, graph, last, None, len(last), node)
+        flags = int(
+            driver.CUstreamUpdateCaptureDependencies_flags.CU_STREAM_SET_CAPTURE_DEPENDENCIES
+        )
+        checked(driver.cuStreamUpdateCaptureDependencies, self.stream, [added], None, 1, flags)
+        self._pending += zip(node.conditional.phGraph_out, bodies, strict=True)
+
+    def _loop(self, condition: Handle, first: Body, body: Body, again: Body) -> None:
+        first()
+        self._add_node("WHILE", condition, [lambda: (body(), again())])
+
+    def loop(self, flag: Pointer, body: Body) -> None:
+        test = self._setter("choose", condition := self._new_condition(), flag, 1, 1)
+        self._loop(condition, test, body, test)
+
+    def repeat(self, trips: int, body: Body) -> None:
+        self.held.append(left := Allocation(self.device, 8, "a loop's counter"))
+        condition = self._new_condition()
+        start, step = (self._setter("count_down", condition, left.pointer, n) for n in (trips, 0))
+        self._loop(condition, start, body, step)
+
+    def switch(self, index: Pointer, nbytes: int, arms: Sequence[Body]) -> None:
+        self._setter("choose", condition := self._new_condition(), index, nbytes, len(arms) - 1)()
+        self._add_node("SWITCH", condition, arms)

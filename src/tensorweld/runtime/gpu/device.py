@@ -16,24 +16,29 @@ from tensorweld.errors import ArgumentError, DeviceError, LimitError
 from tensorweld.ir.types import Array
 from tensorweld.runtime.cache import ObjectCache
 from tensorweld.runtime.cache_keys import cache_key, cache_put
-from tensorweld.runtime.gpu.abi import DeviceProperties, Launch
+from tensorweld.runtime.gpu.abi import DeviceProperties, Launch, Matmul
 
 DEVICE_VARIABLE = "TENSORWELD_DEVICE"
+_MOST_FREE = 4
 
 Pointer = Any
 """Device memory as the driver names it; None for none."""
 Handle = Any
+Enqueue = Callable[[Handle], object]
+"""Puts some work in a recorder's stream or, given None, in the device's queue."""
 
 
 class Launcher(ABC):
-    """Kernels whose arguments are packed once. They follow each view when its memory changes."""
+    """Kernels whose arguments are packed once. They follow each view's memory from call to call."""
 
     @abstractmethod
     def set_buffer(self, view: int, pointer: Pointer) -> None: ...
 
     @abstractmethod
-    def bind(self, launch: Launch) -> Callable[[], object]:
-        """A function that puts the launch in the queue."""
+    def bind(self, launch: Launch) -> Enqueue: ...
+
+    def bind_matmul(self, matmul: Matmul, workspace_bytes: int) -> Enqueue:
+        raise DeviceError("the device has no library for matrix products")
 
 
 class Device(ABC):
@@ -54,6 +59,8 @@ class Device(ABC):
         )
         self._accounts = threading.RLock()
         self._process = os.getpid()
+        self._releases: deque[Callable[[], None]] = deque()
+        self._undisturbed = threading.Lock()
 
     def __str__(self) -> str:
         return f"the {self.properties.dialect} device {self.properties.name!r}"
@@ -85,14 +92,34 @@ class Device(ABC):
         gc.collect()  # Programs that were dropped may still hold memory through cycles.
 
     def release_with(self, owner: object, release: Callable[[], None]) -> None:
-        """Call `release` when the owner is dropped, on whichever thread that is."""
+        """Call `release` when the owner has been dropped and the queue is empty."""
 
         def finalize() -> None:
-            # A device that has failed, or is another process's, has nothing left to give back.
-            with contextlib.suppress(DeviceError), self.active():
-                release()
+            self._releases.append(release)
+            self._release_pending()
 
         weakref.finalize(owner, finalize).atexit = False
+
+    def _release_pending(self) -> None:
+        while self._releases and self._undisturbed.acquire(blocking=False):
+            # A device that has failed, or is another process's, has nothing left to give back.
+            try:
+                with contextlib.suppress(DeviceError, IndexError):
+                    release = self._releases.popleft()
+                    with self.active():
+                        self.synchronize()
+                        release()
+            finally:
+                self._undisturbed.release()
+
+    @contextlib.contextmanager
+    def undisturbed(self) -> Iterator[None]:
+        """Puts off releases, which wait for the whole device and so would spoil a recording."""
+        try:
+            with self._undisturbed:
+                yield
+        finally:
+            self._release_pending()
 
     @abstractmethod
     def _entered(self) -> contextlib.AbstractContextManager[None]: ...
@@ -117,11 +144,16 @@ class Device(ABC):
         """Fills the array, which is contiguous bytes, after all that is in the queue."""
 
     @abstractmethod
-    def copy(self, destination: Pointer, source: Pointer, nbytes: int) -> None: ...
+    def copy(
+        self, destination: Pointer, source: Pointer, nbytes: int, stream: Handle = None
+    ) -> None: ...
 
     @abstractmethod
     def synchronize(self) -> None:
         """Wait until the queue is empty."""
+
+    def synchronize_all(self) -> None:  # noqa: B027
+        """Wait for other libraries' work too, if memory can be shared with them."""
 
     @abstractmethod
     def build(self, source: str, flushes_subnormals: bool) -> tuple[Handle, bytes | None]:
@@ -141,12 +173,25 @@ def sized(nbytes: int) -> str:
     return f"{nbytes / 2**30:.1f} GiB" if nbytes >= 1 << 30 else f"{nbytes / 2**20:.1f} MiB"
 
 
-class Allocation:
+class Memory:
+    """Bytes on a device, which stay valid while this holds their owner."""
+
+    def __init__(self, device: Device, pointer: Pointer, nbytes: int, owner: object = None) -> None:
+        self.device, self.pointer, self.nbytes, self.owner = device, pointer, nbytes, owner
+        self.is_shared = False
+        """Another library has it too, and may use it in a stream of its own."""
+
+    def overlaps(self, other: Memory) -> bool:
+        if not isinstance(self.pointer, int) or not isinstance(other.pointer, int):
+            return self.pointer is other.pointer
+        return -self.nbytes < self.pointer - other.pointer < other.nbytes
+
+
+class Allocation(Memory):
     """Device memory, which is freed when this is dropped."""
 
     def __init__(self, device: Device, nbytes: int, purpose: str) -> None:
-        self.device, self.nbytes = device, nbytes
-        self.pointer: Pointer = None
+        super().__init__(device, None, nbytes)
         if not nbytes:
             return
         try:
@@ -158,6 +203,7 @@ class Allocation:
 
         def release() -> None:
             device.account(-nbytes)
+            device.synchronize_all()
             device.free(pointer)
 
         device.release_with(self, release)
@@ -172,6 +218,33 @@ class Allocation:
             with contextlib.suppress(LimitError):
                 return device.allocate(self.nbytes)
         raise LimitError(f"{device} is out of memory for {purpose} ({sized(self.nbytes)}): {cause}")
+
+
+class Lease(Memory):
+    """An allocation that goes back to its free list when this is dropped.
+
+    So a repeated call allocates nothing, and sees addresses that it has a recording for. One queue
+    runs everything, so the memory may be reused while work on it is still pending.
+    """
+
+    def __init__(
+        self, device: Device, free_list: deque[Allocation], nbytes: int, purpose: str
+    ) -> None:
+        try:
+            allocation = free_list.pop()
+        except IndexError:
+            allocation = Allocation(device, nbytes, purpose)
+        if allocation.is_shared:
+            with device.undisturbed():
+                device.synchronize_all()
+        super().__init__(device, allocation.pointer, nbytes, allocation)
+        self._allocation, self._free_list = allocation, weakref.ref(free_list)
+
+    def __del__(self) -> None:
+        free_list = self._free_list() if hasattr(self, "_free_list") else None
+        if free_list is not None and len(free_list) < _MOST_FREE:
+            self._allocation.is_shared = self.is_shared
+            free_list.append(self._allocation)
 
 
 class LoadedModule:

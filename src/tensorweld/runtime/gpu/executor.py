@@ -1,25 +1,35 @@
-"""Runs commands on a device. Control flow is the host's."""
+"""Runs commands on a device: as recorded graphs where its driver has them, or else one by one."""
 
 from __future__ import annotations
 
+import itertools
 import time
-from collections.abc import Callable, Iterable
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
+from typing import cast
 
 import numpy as np
 
 from tensorweld.ir.types import Array
 from tensorweld.runtime.gpu import abi
 from tensorweld.runtime.gpu.arrays import bytes_of
-from tensorweld.runtime.gpu.device import Allocation, Device, LoadedModule, Pointer
+from tensorweld.runtime.gpu.device import Allocation, Device, Enqueue, Handle, LoadedModule, Pointer
+from tensorweld.runtime.gpu.graphs import BranchingRecorder, Graph, Recorder
+from tensorweld.runtime.gpu.streams import StreamDevice
 from tensorweld.runtime.host_calls import call_on_arrays
 
 Action = Callable[[], object]
 Stopwatch = Callable[[abi.Command, float], None]
 """Is told how many seconds each command took, from an empty queue to an empty queue."""
+Work = abi.Launch | abi.Memcpy | abi.Matmul
 
-_QUEUED_COMMANDS = 4096
+_QUEUED_COMMANDS = 1 << 14
 """A counted loop waits after this many, which bounds the queue and lets an interrupt through."""
+_UNROLLED_COMMANDS = 256
+_PREDICATED_RUNS = 16
+"""The host reads a predicated loop's condition after so many runs, and then after twice as many."""
+_KEPT_GRAPHS = 16
 
 
 class Executor:
@@ -31,6 +41,7 @@ class Executor:
         self._device, self._program, self._code = device, program, code
         self._launcher = device.launcher(code.module if code else None, len(program.views))
         self._pointers: list[Pointer] = [None] * len(program.views)
+        self._bound: dict[abi.Launch | abi.Matmul, Enqueue] = {}
         self._arena = arena = Allocation(device, program.arena_bytes, "the program's temporaries")
         parts: dict[abi.BufferView, Pointer] = {}
         for at, view in enumerate(program.views):
@@ -38,44 +49,55 @@ class Executor:
                 if view not in parts:
                     parts[view] = device.sub_buffer(arena.pointer, view.position, view.nbytes)
                 self.set_buffer(at, parts[view])
-        self._start = list(self._pointers)
-        self._moved: set[int] = set()
 
     def set_buffer(self, view: int, pointer: Pointer) -> None:
         if self._pointers[view] is not pointer:
             self._pointers[view] = pointer
             self._launcher.set_buffer(view, pointer)
 
-    def prepare(self, commands: abi.Commands, stopwatch: Stopwatch | None = None) -> list[Action]:
+    def prepare(
+        self, commands: abi.Commands, stopwatch: Stopwatch | None = None, records: bool = False
+    ) -> list[Action]:
         """The commands as functions, with all worked out that can be before a call."""
-        actions = [self._action(command, stopwatch) for command in commands]
-        if not stopwatch:
-            return actions
-        return [partial(self._timed, *pair, stopwatch) for pair in zip(actions, commands)]
+        if stopwatch:
+            return [
+                partial(self._timed, self._action(x, stopwatch, False), x, stopwatch)
+                for x in commands
+            ]
+        if not records or not isinstance(self._device, StreamDevice):
+            return [self._action(command, None, False) for command in commands]
+        actions: list[Action] = []
+        for is_recordable, run in itertools.groupby(_strip_mined(commands), self._is_recordable):
+            if is_recordable:
+                actions.append(self._replayer(tuple(run)))
+            else:
+                actions += (self._action(command, None, True) for command in run)
+        return actions
 
-    def run(self, actions: Iterable[Action]) -> None:
-        while self._moved:
-            view = self._moved.pop()
-            self.set_buffer(view, self._start[view])
-        _perform(actions)
-
-    def _action(self, command: abi.Command, stopwatch: Stopwatch | None) -> Action:
-        inner = partial(self.prepare, stopwatch=stopwatch)
+    def _action(self, command: abi.Command, stopwatch: Stopwatch | None, records: bool) -> Action:
+        inner = partial(self.prepare, stopwatch=stopwatch, records=records)
         match command:
-            case abi.Launch():
-                return self._launcher.bind(command)
-            case abi.Memcpy():
-                return partial(self._memcpy, command)
-            case abi.SwapBuffers():
-                return partial(self._swap, command)
+            case abi.While(_, condition, body, is_predicated=True) if not stopwatch:
+                return partial(self._overrun, condition, inner((abi.For(_PREDICATED_RUNS, body),)))
             case abi.While(test, condition, body):
-                return partial(self._while, inner(test), condition, inner(body))
+                return partial(self._while, inner(test), condition, inner(body + test))
             case abi.For(trips, body):
-                return partial(self._for, trips, inner(body))
+                return partial(self._for, trips, inner(body), abi.unrolled_size(body))
             case abi.Switch(index, arms):
                 return partial(self._switch, index, [*map(inner, arms)])
             case abi.HostCallback():
                 return partial(self._call_host, command)
+        return partial(self._enqueuer(command), None)
+
+    def _enqueuer(self, work: Work) -> Enqueue:
+        if isinstance(work, abi.Memcpy):
+            return partial(self._memcpy, work)
+        if work not in self._bound and isinstance(work, abi.Launch):
+            self._bound[work] = self._launcher.bind(work)
+        elif work not in self._bound and isinstance(work, abi.Matmul):
+            workspace = self._program.views[work.views[-1]]
+            self._bound[work] = self._launcher.bind_matmul(work, workspace.nbytes)
+        return self._bound[work]
 
     def _timed(self, action: Action, command: abi.Command, stopwatch: Stopwatch) -> None:
         self._device.synchronize()
@@ -84,33 +106,92 @@ class Executor:
         self._device.synchronize()
         stopwatch(command, time.perf_counter() - start)
 
-    def _memcpy(self, command: abi.Memcpy) -> None:
+    def _memcpy(self, command: abi.Memcpy, stream: Handle) -> None:
         if nbytes := self._program.views[command.source].nbytes:
             pointers = self._pointers
-            self._device.copy(pointers[command.destination], pointers[command.source], nbytes)
+            self._device.copy(
+                pointers[command.destination], pointers[command.source], nbytes, stream
+            )
 
-    def _swap(self, command: abi.SwapBuffers) -> None:
-        pointers = [self._pointers[view] for view in command.sources]
-        self._moved.update(command.destinations)
-        for view, pointer in zip(command.destinations, pointers):
-            self.set_buffer(view, pointer)
+    # Recording
 
-    def _while(self, test: list[Action], condition: int, body: list[Action]) -> None:
-        _perform(test)
+    def _is_recordable(self, command: abi.Command) -> bool:
+        commands = list(abi.all_commands([command]))
+        if any(isinstance(x, abi.HostCallback) for x in commands):
+            return False
+        return self._device.properties.can_branch or not any(map(_branches, commands))
+
+    def _replayer(self, commands: abi.Commands) -> Action:
+        """There is a graph for each set of addresses that arguments and results come to have."""
+        views, flat = self._program.views, list(abi.all_commands(commands))
+        varying = [x for x in abi.views_of(commands) if views[x].storage is abi.Storage.ARGUMENT]
+        branches = any(map(_branches, flat))
+        direct = self.prepare(commands)
+        graphs: OrderedDict[tuple[Pointer, ...], Graph | None] = OrderedDict()
+
+        def replay() -> None:
+            addresses = tuple([self._pointers[view] for view in varying])
+            # Addresses that never come back would not repay their recording.
+            is_worth_it = branches or not graphs or addresses in graphs
+            graph = graphs.pop(addresses, None)
+            if not graph and is_worth_it:
+                graph = self._recorded(commands, branches)
+            graphs[addresses] = graph
+            if len(graphs) > _KEPT_GRAPHS:
+                graphs.popitem(last=False)
+            graph.replay() if graph else perform(direct)
+
+        return replay
+
+    def _recorded(self, commands: abi.Commands, branches: bool) -> Graph:
+        recorder = cast(StreamDevice, self._device).recorder()
+        recorder.held.append(self._code)
+        if branches:
+            cast(BranchingRecorder, recorder).prepare_to_branch()
+        return Graph(recorder, partial(self._record, recorder, commands))
+
+    def _record(self, recorder: Recorder, commands: abi.Commands) -> None:
+        branching, record = cast(BranchingRecorder, recorder), partial(self._record, recorder)
+        for command in _strip_mined(commands):
+            match command:
+                case abi.While(test, condition, body):
+                    record(test)
+                    branching.loop(self._pointers[condition], partial(record, body + test))
+                case abi.For(trips, body) if _branches(command):
+                    branching.repeat(trips, partial(record, body))
+                case abi.For(trips, body):
+                    record(body * trips)
+                case abi.Switch(index, arms):
+                    nbytes, bodies = (
+                        self._program.views[index].nbytes,
+                        [partial(record, x) for x in arms],
+                    )
+                    branching.switch(self._pointers[index], nbytes, bodies)
+                case _:
+                    self._enqueuer(cast(Work, command))(recorder.stream)
+
+    # Control flow on the host
+
+    def _while(self, test: list[Action], condition: int, trip: list[Action]) -> None:
+        perform(test)
         while self._read(condition)[0]:
-            _perform(body)
-            _perform(test)
+            perform(trip)
 
-    def _for(self, trips: int, body: list[Action]) -> None:
-        period = max(1, _QUEUED_COMMANDS // max(1, len(body)))
+    def _overrun(self, condition: int, runs: list[Action]) -> None:
+        perform(runs)
+        while self._read(condition)[0]:
+            perform(runs * 2)
+
+    def _for(self, trips: int, body: list[Action], size: int) -> None:
+        period = max(1, _QUEUED_COMMANDS // max(1, size))
         for trip in range(1, trips + 1):
-            _perform(body)
+            perform(body)
             if trip % period == 0:
                 self._device.synchronize()
 
     def _switch(self, index: int, arms: list[list[Action]]) -> None:
         chosen = int.from_bytes(self._read(index).tobytes(), "little")
-        _perform(arms[min(chosen, len(arms) - 1)])
+        perform(arms[min(chosen, len(arms) - 1)])
 
     def _call_host(self, command: abi.HostCallback) -> None:
         function = self._program.host_functions[command.function]
@@ -133,6 +214,26 @@ class Executor:
         return data
 
 
-def _perform(actions: Iterable[Action]) -> None:
+def _branches(command: abi.Command) -> bool:
+    """Whether it needs a conditional node, as a counted loop does that is too long to unroll."""
+    if isinstance(command, abi.For):
+        return command.trips > 1 and abi.unrolled_size([command]) > _UNROLLED_COMMANDS
+    return isinstance(command, abi.While | abi.Switch)
+
+
+def _strip_mined(commands: abi.Commands) -> Iterator[abi.Command]:
+    """A long counted loop becomes a loop over strips that can be unrolled, and a remainder."""
+    for command in commands:
+        if isinstance(command, abi.For) and _branches(command):
+            strip = _UNROLLED_COMMANDS // abi.unrolled_size(command.body)
+            if strip > 1:
+                strips, rest = divmod(command.trips, strip)
+                yield abi.For(strips, (abi.For(strip, command.body),))
+                command = abi.For(rest, command.body)
+        if abi.unrolled_size([command]):
+            yield command
+
+
+def perform(actions: Iterable[Action]) -> None:
     for action in actions:
         action()

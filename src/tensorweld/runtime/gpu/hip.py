@@ -5,11 +5,14 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Iterator
+from dataclasses import replace
 
 from hip import hip, hiprtc
 
 from tensorweld.runtime.gpu.abi import DeviceProperties, Dialect
+from tensorweld.runtime.gpu.blas import HipblasLt, opened
 from tensorweld.runtime.gpu.device import Device, Handle, build_failure, choose_device
+from tensorweld.runtime.gpu.graphs import Body, Recorder
 from tensorweld.runtime.gpu.streams import MAX_POINTERS, Driver, StreamDevice, checked, needing
 
 _MAX_THREADS = 2**32 - 1
@@ -28,8 +31,8 @@ def open_device(wanted: str) -> Device:
 def _device(number: int) -> Device:
     properties = _properties(number)
     with _current(number):
-        stream = checked(hip.hipStreamCreateWithFlags, hip.hipStreamNonBlocking)
-    return HipDevice(properties, number, stream)
+        create = functools.partial(checked, hip.hipStreamCreateWithFlags, hip.hipStreamNonBlocking)
+        return HipDevice(properties, number, (create(), create()))
 
 
 def _properties(number: int) -> DeviceProperties:
@@ -99,7 +102,9 @@ def compile_source(source: str, architecture: str, flushes_subnormals: bool) -> 
 
 
 class HipDevice(StreamDevice):
-    def __init__(self, properties: DeviceProperties, number: int, stream: Handle) -> None:
+    def __init__(
+        self, properties: DeviceProperties, number: int, streams: tuple[Handle, Handle]
+    ) -> None:
         calls = Driver(
             allocate=hip.hipMalloc,
             free=hip.hipFree,
@@ -112,13 +117,35 @@ class HipDevice(StreamDevice):
             find_kernel=hip.hipModuleGetFunction,
             launch=hip.hipModuleLaunchKernel,
             no_extra=None,
+            synchronize_all=hip.hipDeviceSynchronize,
+            new_event=hip.hipEventCreateWithFlags,
+            record_event=hip.hipEventRecord,
+            wait_for_event=hip.hipStreamWaitEvent,
+            destroy_event=hip.hipEventDestroy,
+            instantiate=hip.hipGraphInstantiateWithFlags,
+            launch_graph=hip.hipGraphLaunch,
+            destroy_graph=hip.hipGraphDestroy,
+            destroy_instance=hip.hipGraphExecDestroy,
         )
-        super().__init__(properties, calls, stream)
-        self._number = number
+        blas = opened(HipblasLt)
+        properties = replace(properties, blas=blas.name if blas else "")
+        super().__init__(properties, calls, number, streams, blas)
+
+    def recorder(self) -> Recorder:
+        return _Recorder(self)
 
     def _entered(self) -> contextlib.AbstractContextManager[None]:
-        return _current(self._number)
+        return _current(self.number)
 
     def build(self, source: str, flushes_subnormals: bool) -> tuple[Handle, bytes | None]:
         binary = compile_source(source, self.properties.architecture, flushes_subnormals)
         return self.load(binary), binary
+
+
+class _Recorder(Recorder):
+    def capture(self, body: Body) -> Handle:
+        relaxed = hip.hipStreamCaptureMode.hipStreamCaptureModeRelaxed
+        checked(hip.hipStreamBeginCapture, self.stream, relaxed)
+        with self.ending(hip.hipStreamEndCapture) as graphs:
+            body()
+        return graphs[0]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from tensorweld.ir.types import Array
 from tensorweld.runtime.gpu.abi import DeviceProperties, Dialect, Launch
 from tensorweld.runtime.gpu.device import (
     Device,
+    Enqueue,
     Handle,
     Launcher,
     Pointer,
@@ -111,7 +112,9 @@ class OpenCLDevice(Device):
     def download(self, destination: Array, source: Pointer) -> None:
         cl.enqueue_copy(self._queue, destination, source)
 
-    def copy(self, destination: Pointer, source: Pointer, nbytes: int) -> None:
+    def copy(
+        self, destination: Pointer, source: Pointer, nbytes: int, stream: Handle = None
+    ) -> None:
         cl.enqueue_copy(self._queue, destination, source, byte_count=nbytes)
 
     def synchronize(self) -> None:
@@ -155,14 +158,14 @@ class _Launcher(Launcher):
         self._queue, self._program = queue, program
         self._buffers: list[Pointer] = [None] * views
         self._uses: list[list[tuple[Any, int]]] = [[] for _ in range(views)]
-        self._bound: dict[Launch, Callable[[], object]] = {}
+        self._bound: dict[Launch, Enqueue] = {}
 
     def set_buffer(self, view: int, pointer: Pointer) -> None:
         self._buffers[view] = pointer
         for kernel, position in self._uses[view]:
             kernel.set_arg(position, pointer)
 
-    def bind(self, launch: Launch) -> Callable[[], object]:
+    def bind(self, launch: Launch) -> Enqueue:
         if launch not in self._bound:
             kernel = cl.Kernel(self._program, launch.kernel)
             for position, view in enumerate(launch.views):
@@ -171,7 +174,6 @@ class _Launcher(Launcher):
             for position, integer in enumerate(launch.integers, len(launch.views)):
                 kernel.set_arg(position, np.int32(integer))
             threads = tuple(n * size for n, size in zip(launch.groups, launch.workgroup))
-            self._bound[launch] = functools.partial(
-                cl.enqueue_nd_range_kernel, self._queue, kernel, threads, launch.workgroup
-            )
+            arguments = self._queue, kernel, threads, launch.workgroup
+            self._bound[launch] = lambda _: cl.enqueue_nd_range_kernel(*arguments)
         return self._bound[launch]

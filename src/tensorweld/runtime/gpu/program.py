@@ -5,8 +5,9 @@ from __future__ import annotations
 import contextlib
 import functools
 import threading
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,25 +16,22 @@ from tensorweld.ir.types import Array
 from tensorweld.runtime.gpu import abi
 from tensorweld.runtime.gpu.arrays import DeviceArray, bytes_of
 from tensorweld.runtime.gpu.constants import load_constants
-from tensorweld.runtime.gpu.device import Allocation, Device, LoadedModule
-from tensorweld.runtime.gpu.executor import Action, Executor, Stopwatch
+from tensorweld.runtime.gpu.device import Allocation, Device, Lease, LoadedModule, Memory
+from tensorweld.runtime.gpu.executor import Action, Executor, Stopwatch, perform
 
 Argument = Array | DeviceArray
 
 
-class _Call:
-    """An executor, with memory for the arguments that come from the host and for the results."""
-
-    def __init__(self, executor: Executor, actions: list[Action]) -> None:
-        self.executor, self.actions = executor, actions
-        self.staged: dict[int, Allocation] = {}
+class _Call(NamedTuple):
+    executor: Executor
+    actions: list[Action]
 
 
 class LoadedDeviceProgram:
     """Takes one array for each parameter and returns one for each result, from any thread.
 
-    A `DeviceArray` is read where it is. If it is donated, the result that takes its view is a
-    `DeviceArray` too; all other results are copied to the host.
+    A `DeviceArray` is read where it is. If any argument is one, so is every result, and the call
+    waits for the device only if it reads memory that is the host's or another library's.
     """
 
     def __init__(self, device: Device, program: abi.DeviceProgram) -> None:
@@ -47,6 +45,8 @@ class LoadedDeviceProgram:
         # may call this program again, or wait for a thread that does.
         self._call_lock = contextlib.nullcontext() if program.host_functions else threading.Lock()
         self._idle: deque[_Call] = device.new_free_list()
+        self._free: dict[int, deque[Allocation]] = defaultdict(device.new_free_list)
+        """By the position of an argument or a result."""
         with device.active():
             source = program.source
             self._code = (
@@ -60,23 +60,44 @@ class LoadedDeviceProgram:
         return self.run(arguments)
 
     def run(
-        self,
-        arguments: Sequence[Argument],
-        stopwatch: Stopwatch | None = None,
-        fetches: bool = True,
+        self, arguments: Sequence[Argument], stopwatch: Stopwatch | None = None
     ) -> tuple[Argument, ...]:
-        """Unless it `fetches` them it returns no results, so only the device's work takes time."""
         self._check(arguments)
-        held: dict[int, Allocation] = {}
+        resident = [x.memory for x in arguments if isinstance(x, DeviceArray)]
+        count, types = len(arguments), self.program.result_types
+        held: dict[int, Memory] = {}
+        sent: list[Array] = []
         with self._calling() as call:
-            self._run(call, arguments, held, stopwatch)
-            fetched = range(len(self.program.result_types) if fetches else 0)
-            return tuple(self._receive(at, held, arguments) for at in fetched)
+            self._send(arguments, resident, held, sent)
+            for at, type_ in enumerate(types):
+                if at in self._donors:
+                    held[count + at] = held[self._donors[at]]
+                else:
+                    held[count + at] = self._lease(count + at, type_.nbytes, f"result {at}")
+            self._launch(call, held, stopwatch)
+            if sent or any(memory.is_shared for memory in resident):
+                self.device.synchronize()
+            results = (
+                DeviceArray(held[at], type_.shape, type_.dtype.numpy)
+                for at, type_ in enumerate(types, count)
+            )
+            if resident:
+                return tuple(results)
+            return tuple(self._fetch(at, x, arguments) for at, x in enumerate(results))
+
+    def enqueue(self, buffers: Sequence[Memory]) -> None:
+        """Start on a buffer for each parameter and then for each result, which are not checked."""
+        with self._calling() as call:
+            self._launch(call, dict(enumerate(buffers)), None)
 
     def run_on(self, buffers: Sequence[DeviceArray]) -> None:
-        """Run on a buffer for each parameter and then for each result, which are not checked."""
-        with self._calling() as call:
-            self._launch(call, dict(enumerate(x.memory for x in buffers)), None)
+        """`enqueue`, and wait."""
+        self.enqueue([x.memory for x in buffers])
+        self.wait()
+
+    def wait(self) -> None:
+        with self.device.active():
+            self.device.synchronize()
 
     @contextlib.contextmanager
     def _calling(self) -> Iterator[_Call]:
@@ -88,7 +109,7 @@ class LoadedDeviceProgram:
             try:
                 yield call
             except BaseException:
-                with contextlib.suppress(Error):  # Nothing may be freed while kernels use it.
+                with contextlib.suppress(Error):  # The queue may still be reading the arguments.
                     self.device.synchronize()
                 raise
             finally:
@@ -97,7 +118,7 @@ class LoadedDeviceProgram:
     def _new_call(self, executor: Executor) -> _Call:
         for view, (_, memory) in self._constants.items():
             executor.set_buffer(view, memory.pointer)
-        return _Call(executor, executor.prepare(self.program.commands))
+        return _Call(executor, executor.prepare(self.program.commands, records=True))
 
     def _check(self, arguments: Sequence[Argument]) -> None:
         types = self.program.param_types
@@ -109,73 +130,44 @@ class LoadedDeviceProgram:
             if isinstance(x, DeviceArray) and x.memory.device is not self.device:
                 raise ArgumentError(f"argument {at} is on {x.memory.device}, not on {self.device}")
 
-    def _run(
-        self,
-        call: _Call,
-        arguments: Sequence[Argument],
-        held: dict[int, Allocation],
-        stopwatch: Stopwatch | None,
-    ) -> None:
-        """`held` gets the memory of each argument and result, and outlives the queue's work."""
-        count = len(arguments)
-        sent = self._send(call, arguments, held)
-        for at, type_ in enumerate(self.program.result_types):
-            if at in self._donors:
-                held[count + at] = held[self._donors[at]]
-            else:
-                held[count + at] = self._staged(call, count + at, type_.nbytes, f"result {at}")
-        self._launch(call, held, stopwatch)
-        sent.clear()
-
-    def _launch(
-        self, call: _Call, held: dict[int, Allocation], stopwatch: Stopwatch | None
-    ) -> None:
+    def _launch(self, call: _Call, held: dict[int, Memory], stopwatch: Stopwatch | None) -> None:
         executor = call.executor
         for position, views in self._views_of.items():
             for view in views:
                 executor.set_buffer(view, held[position].pointer)
-        executor.run(
-            executor.prepare(self.program.commands, stopwatch) if stopwatch else call.actions
-        )
-        self.device.synchronize()
+        perform(executor.prepare(self.program.commands, stopwatch) if stopwatch else call.actions)
 
     def _send(
-        self, call: _Call, arguments: Sequence[Argument], held: dict[int, Allocation]
-    ) -> list[Array]:
-        """Put the arguments on the device. Returns the bytes that the queue has yet to read."""
-        device, donated, sent = self.device, set(self._donors.values()), []
-        resident = [x.memory for x in arguments if isinstance(x, DeviceArray)]
-        has_repeats = len(set(resident)) < len(resident)
+        self,
+        arguments: Sequence[Argument],
+        resident: Sequence[Memory],
+        held: dict[int, Memory],
+        sent: list[Array],
+    ) -> None:
+        """Put the arguments on the device. `sent` gets the bytes that the queue has yet to read."""
+        device, donated = self.device, set(self._donors.values())
         for at, x in enumerate(arguments):
             if not isinstance(x, DeviceArray):
                 if at in self._views_of or at in donated:
-                    held[at] = self._staged(call, at, x.nbytes, f"argument {at}")
+                    held[at] = self._lease(at, x.nbytes, f"argument {at}")
                     if x.nbytes:
                         sent.append(bytes_of(x))
                         device.upload(held[at].pointer, sent[-1])
-            elif at in donated and has_repeats and x.nbytes and resident.count(x.memory) > 1:
-                held[at] = Allocation(device, x.nbytes, f"a copy of argument {at}")
+            elif at in donated and x.nbytes and sum(map(x.memory.overlaps, resident)) > 1:
+                held[at] = self._lease(at, x.nbytes, f"a copy of argument {at}")
                 device.copy(held[at].pointer, x.memory.pointer, x.nbytes)
             else:
                 held[at] = x.memory
-        return sent
 
-    def _staged(self, call: _Call, position: int, nbytes: int, purpose: str) -> Allocation:
-        if position not in call.staged:
-            call.staged[position] = Allocation(self.device, nbytes, purpose)
-        return call.staged[position]
+    def _lease(self, position: int, nbytes: int, purpose: str) -> Memory:
+        return Lease(self.device, self._free[position], nbytes, purpose)
 
-    def _receive(
-        self, result: int, held: dict[int, Allocation], arguments: Sequence[Argument]
-    ) -> Argument:
-        type_, donor = self.program.result_types[result], self._donors.get(result)
-        memory, shape, dtype = held[len(arguments) + result], type_.shape, type_.dtype.numpy
-        if donor is not None and isinstance(arguments[donor], DeviceArray):
-            return DeviceArray(memory, shape, dtype)
-        spare = None if donor is None else _spare_bytes(arguments, donor)
+    def _fetch(self, at: int, result: DeviceArray, arguments: Sequence[Argument]) -> Array:
+        shape, dtype = result.shape, result.dtype
+        spare = _spare_bytes(arguments, self._donors[at]) if at in self._donors else None
         array = np.empty(shape, dtype) if spare is None else np.ndarray(shape, dtype, spare)
         if array.size:
-            self.device.download(bytes_of(array), memory.pointer)
+            self.device.download(bytes_of(array), result.memory.pointer)
         return array
 
 

@@ -5,14 +5,19 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tensorweld.errors import DeviceError, LimitError, UnsupportedError
 from tensorweld.ir.types import Array
-from tensorweld.runtime.gpu.abi import DeviceProperties, Launch
-from tensorweld.runtime.gpu.device import Device, Handle, Launcher, Pointer
+from tensorweld.runtime.gpu.abi import DeviceProperties, Launch, Matmul
+from tensorweld.runtime.gpu.device import Device, Enqueue, Handle, Launcher, LoadedModule, Pointer
+
+if TYPE_CHECKING:
+    from tensorweld.runtime.gpu.blas import Blas
+    from tensorweld.runtime.gpu.graphs import Recorder
 
 Function = Callable[..., tuple[Any, ...]]
 """A function of the vendor's bindings. It returns a status, and then what it made."""
@@ -20,6 +25,7 @@ Function = Callable[..., tuple[Any, ...]]
 MAX_POINTERS = 4096 // 8
 """A kernel's parameters may take 4 KiB."""
 _OUT_OF_MEMORY = 2
+_EVENT_WITHOUT_TIMING = 2
 
 
 def checked(function: Function, *arguments: Any) -> Any:
@@ -61,48 +67,101 @@ class Driver:
     launch: Function
     no_extra: object
     """How the bindings spell a null `extra` for a launch."""
+    synchronize_all: Function
+    new_event: Function
+    record_event: Function
+    wait_for_event: Function
+    destroy_event: Function
+    instantiate: Function
+    launch_graph: Function
+    destroy_graph: Function
+    destroy_instance: Function
 
 
 class StreamDevice(Device):
     """Its queue is a stream of its own, and a pointer is an address."""
 
-    def __init__(self, properties: DeviceProperties, driver: Driver, stream: Handle) -> None:
+    def __init__(
+        self,
+        properties: DeviceProperties,
+        driver: Driver,
+        number: int,
+        streams: tuple[Handle, Handle],
+        blas: Blas | None,
+    ) -> None:
         super().__init__(properties)
-        self._driver, self._stream = driver, stream
+        self.driver, self.number, self.blas = driver, number, blas
+        self.stream, self.capture_stream = streams
+
+    @abstractmethod
+    def recorder(self) -> Recorder: ...
+
+    def order(self, first: Handle, then: Handle) -> None:
+        """What one stream is given from now on waits for what the other has been given."""
+        event = checked(self.driver.new_event, _EVENT_WITHOUT_TIMING)
+        try:
+            checked(self.driver.record_event, event, first)
+            checked(self.driver.wait_for_event, then, event, 0)
+        finally:
+            self.driver.destroy_event(event)  # The driver keeps it until it has happened.
+
+    def support_code(self, source: str) -> LoadedModule:
+        """Kernels of the runtime's own, which are loaded for as long as something holds them."""
+        with self.loading:
+            code: LoadedModule = self.shared.get(source) or LoadedModule(self, source, True)
+            self.shared[source] = code
+        return code
+
+    def launch(
+        self, code: LoadedModule, name: str, sizes: tuple[int, int], stream: Handle, *words: int
+    ) -> None:
+        """A support kernel on so many workgroups and threads. Each argument has 64 bits."""
+        kernel = checked(self.driver.find_kernel, code.module, name.encode())
+        values = (ctypes.c_uint64 * len(words))(*words)
+        addresses = [ctypes.addressof(values) + 8 * at for at in range(len(words))]
+        parameters = (ctypes.c_uint64 * len(words))(*addresses)
+        where = 0, stream, ctypes.addressof(parameters), self.driver.no_extra
+        checked(self.driver.launch, kernel, sizes[0], 1, 1, sizes[1], 1, 1, *where)
 
     def allocate(self, nbytes: int) -> Pointer:
-        return int(checked(self._driver.allocate, nbytes))
+        return int(checked(self.driver.allocate, nbytes))
 
     def free(self, pointer: Pointer) -> None:
-        checked(self._driver.free, pointer)
+        checked(self.driver.free, pointer)
 
     def sub_buffer(self, pointer: Pointer, offset: int, nbytes: int) -> Pointer:
         return pointer + offset
 
     def upload(self, destination: Pointer, source: Array) -> None:
-        checked(self._driver.upload, destination, source.ctypes.data, source.size, self._stream)
+        checked(self.driver.upload, destination, source.ctypes.data, source.size, self.stream)
 
     def download(self, destination: Array, source: Pointer) -> None:
         address, nbytes = destination.ctypes.data, destination.size
         try:
-            checked(self._driver.download, address, source, nbytes, self._stream)
+            checked(self.driver.download, address, source, nbytes, self.stream)
         finally:  # Even an interrupt must not leave the device writing to memory that is freed.
             self.synchronize()
 
-    def copy(self, destination: Pointer, source: Pointer, nbytes: int) -> None:
-        checked(self._driver.copy, destination, source, nbytes, self._stream)
+    def copy(
+        self, destination: Pointer, source: Pointer, nbytes: int, stream: Handle = None
+    ) -> None:
+        stream = self.stream if stream is None else stream
+        checked(self.driver.copy, destination, source, nbytes, stream)
 
     def synchronize(self) -> None:
-        checked(self._driver.synchronize, self._stream)
+        checked(self.driver.synchronize, self.stream)
+
+    def synchronize_all(self) -> None:
+        checked(self.driver.synchronize_all)
 
     def load(self, binary: bytes) -> Handle:
-        return checked(self._driver.load, binary)
+        return checked(self.driver.load, binary)
 
     def unload(self, module: Handle) -> None:
-        checked(self._driver.unload, module)
+        checked(self.driver.unload, module)
 
     def launcher(self, module: Handle, views: int) -> Launcher:
-        return _Launcher(self._driver, self._stream, module, views)
+        return _Launcher(self, module, views)
 
 
 class _Launcher(Launcher):
@@ -111,8 +170,8 @@ class _Launcher(Launcher):
     So nothing is packed again when a view gets other memory.
     """
 
-    def __init__(self, driver: Driver, stream: Handle, module: Handle, views: int) -> None:
-        self._driver, self._stream = driver, stream
+    def __init__(self, device: StreamDevice, module: Handle, views: int) -> None:
+        self._device, driver = device, device.driver
         self._table = (ctypes.c_uint64 * views)()
         self._kernel = functools.cache(lambda name: checked(driver.find_kernel, module, name))
         self._packed: dict[Launch, tuple[Any, Any]] = {}
@@ -120,18 +179,30 @@ class _Launcher(Launcher):
     def set_buffer(self, view: int, pointer: Pointer) -> None:
         self._table[view] = pointer or 0
 
-    def bind(self, launch: Launch) -> Callable[[], object]:
+    def bind(self, launch: Launch) -> Enqueue:
         if launch not in self._packed:
             integers = (ctypes.c_int32 * len(launch.integers))(*launch.integers)
             addresses = [ctypes.addressof(self._table) + 8 * view for view in launch.views]
             addresses += [ctypes.addressof(integers) + 4 * at for at in range(len(integers))]
             self._packed[launch] = (ctypes.c_uint64 * len(addresses))(*addresses), integers
         kernel, parameters = self._kernel(launch.kernel.encode()), self._packed[launch][0]
-        where = 0, self._stream, ctypes.addressof(parameters), self._driver.no_extra
-        start, arguments = self._driver.launch, (kernel, *launch.groups, *launch.workgroup, *where)
+        driver, queue = self._device.driver, self._device.stream
+        before = kernel, *launch.groups, *launch.workgroup, 0
+        after = ctypes.addressof(parameters), driver.no_extra
 
-        def enqueue() -> None:
-            if int(status := start(*arguments)[0]):
+        def enqueue(stream: Handle) -> None:
+            if int(
+                status := driver.launch(*before, queue if stream is None else stream, *after)[0]
+            ):
                 raise failure(f"the launch of {launch.label or launch.kernel}", status)
 
         return enqueue
+
+    def bind_matmul(self, matmul: Matmul, workspace_bytes: int) -> Enqueue:
+        if not self._device.blas:
+            return super().bind_matmul(matmul, workspace_bytes)
+        multiply, table = self._device.blas.plan(matmul, workspace_bytes), self._table
+        queue = self._device.stream
+        return lambda stream: multiply(
+            [table[view] for view in matmul.views], int(queue if stream is None else stream)
+        )
