@@ -24,8 +24,11 @@ class Literal:
     def __init__(self, array: Array) -> None:
         self.array = np.asarray(array, order="C").view()
         self.array.flags.writeable = False
-        small = array.nbytes <= _COMPARED_BY_CONTENT
-        content = self.array.tobytes() if small else self.array.ctypes.data
+        content: bytes | int = self.array.ctypes.data
+        if array.nbytes <= _COMPARED_BY_CONTENT:
+            # It may come to stand for another program's, so it must outlast a change to its source.
+            content = self.array.tobytes()
+            self.array = np.frombuffer(content, array.dtype).reshape(array.shape)
         self._key = array.dtype, array.shape, content
 
     def __hash__(self) -> int:
