@@ -85,6 +85,11 @@ def _split(kernel: Kernel, position: int, inner_extent: int) -> Kernel:
     return Kernel(stages, (*before, axes_in(outer), axes_in(inner), *after))
 
 
+def _cuts_register_tile(kernel: Kernel, position: int, inner_extent: int) -> bool:
+    plans = ((x.plan, axis) for x, axis in zip(kernel.stages, kernel.fused_axes[position]))
+    return any(x and x.depth and x.vector is axis and inner_extent < x.width for x, axis in plans)
+
+
 def _align(producer: Kernel, consumer: Kernel, tensor: Tensor) -> tuple[Kernel, Kernel]:
     """Split axes until both delinearize the tensor's offsets in the same way."""
     kernels = [producer, consumer]
@@ -99,6 +104,7 @@ def _align(producer: Kernel, consumer: Kernel, tensor: Tensor) -> tuple[Kernel, 
             for _, *edges in spans[1 - side]
             for edge in edges
             if low < edge < high and edge % low == 0 and high % edge == 0
+            and not _cuts_register_tile(kernels[side], position, edge // low)
         )
         if not (found := next(splits, None)):
             return kernels[0], kernels[1]

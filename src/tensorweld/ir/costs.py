@@ -30,6 +30,7 @@ PACKING_GAIN = 0.9  # the ratio of cycles to beat, as the estimate omits the cop
 IN_FLIGHT = 8  # the least: two units, each with a latency of four cycles
 OVERLAPPED_STEPS = 16  # a shorter sum hides some of that behind the next tile
 PEELED_VECTOR = 1.5  # a factor, where a remainder would keep a vector result from fusing
+LOAD_PORT = 1.15  # a load, where loads are the limit: prefetches and misses use their ports too
 BROADCAST_LOAD = 0.35  # a row's scalar competes with the multiply-adds for issue slots
 PANEL_LOAD, MEMORY_LOAD = 4, 3  # factors on that, for a vector from L2 and a scalar from memory
 SCALAR_STORES, MIXED_STORES = 32, 16  # steps, to transpose results one by one or in uneven blocks

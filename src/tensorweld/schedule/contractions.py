@@ -43,7 +43,7 @@ _QUANTIZED_ROWS = 8
 """Spilling accumulators costs less than unpacking again, so this holds with few registers too."""
 _ROWS_FOR_WIDE_WEIGHTS = 24
 _COLUMNS_FOR_A_TRANSPOSE = 128
-_PANELS_IN_L2, _LEAST_DEPTH = 16, 256
+_PANELS_IN_L2, _LEAST_DEPTH = 8, 256
 _PARTIALS = 4
 """An operand is this many times as large as the partial results of split-K."""
 _UNROLL = 4
@@ -132,9 +132,10 @@ class _Planner:
         width = min(registers * stage.accumulator_lanes(machine), axis.extent)
         step_bytes = width * sum(x.dtype.itemsize for x in stage.operands_along(axis))
         depth = self._depth(axis, panels, step_bytes) if is_outlined else 0
-        steps = min(stage.reduction_size, 3 * depth // 2 or stage.reduction_size)
-        is_in_l1 = steps * step_bytes < machine.cache_bytes(1)
-        ahead = 0 if is_in_l1 or not row_axis or step_bytes > _WIDEST_PANEL else _PANEL_AHEAD
+        is_in_l1 = stage.reduction_size * step_bytes < machine.cache_bytes(1)
+        # The hardware keeps up with a cache line in each step, where prefetches only take slots.
+        is_fast = machine.line_bytes < step_bytes <= _WIDEST_PANEL
+        ahead = _PANEL_AHEAD if is_fast and row_axis and not is_in_l1 else 0
         return ContractionPlan(
             axis,
             width,
@@ -194,19 +195,17 @@ class _Planner:
         return can_outline(stage.with_operands(copies), axis)
 
     def _depth(self, axis: Axis, panels: Packing, step_bytes: int) -> int:
-        """A panel's block takes half of L1, unless so short a one would not repay its call.
-
-        Then it stays in L2, as do all the rows of a task that pass over it.
-        """
+        """A block of a panel, and of all the rows of a task that pass over it, stay in L2."""
         stage, machine = self.stage, self.machine
-        if (depth := machine.cache_bytes(1) // 2 // step_bytes) < _LEAST_DEPTH:
-            depth = max(machine.cache_bytes(2) // _PANELS_IN_L2 // step_bytes, _LEAST_DEPTH)
-        if not panels and (pitch := self._pitch(axis)) > self._short_pitch():
+        pitch = 0 if panels else self._pitch(axis)
+        depth = machine.cache_bytes(2) // _PANELS_IN_L2 // max(step_bytes, pitch)
+        depth = max(depth, _LEAST_DEPTH)
+        if pitch > self._short_pitch():
             # Each step reads another row of the matrix, and later register tiles find it in L1.
             is_reread = stage.typical(stage.axes_outside(stage.operands_along(axis))) > _FEW_ROWS
             depth = _STREAMS * (4 if is_reread else 1)
             depth //= 1 if pitch % machine.critical_stride else 2
-        return self._knob("depth", min(depth, 8 * machine.thresholds.sum_block))
+        return self._knob("depth", min(depth, 4 * machine.thresholds.sum_block))
 
     def _pitch(self, axis: Axis) -> int:
         """The bytes between reduction steps of the vector operand, or 0 if it stays in L2."""

@@ -98,7 +98,7 @@ def register_tiles(
             for _, n, width in widths:
                 v = math.ceil(padded(width) / lanes)
                 loads = costs.BROADCAST_LOAD * (r * narrow + costs.PANEL_LOAD * v * len(wide))
-                ports = r * len(others) + v * len(wide)
+                ports = costs.LOAD_PORT * (r * len(others) + v * len(wide))
                 total += m * n * (max(r * v * sums, latency, ports) + loads)
         if rows > machine.conflict_free_rows and row_axis in conflicting:
             total *= costs.SET_CONFLICTS
