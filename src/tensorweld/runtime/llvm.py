@@ -7,11 +7,10 @@ import functools
 import hashlib
 import itertools
 import sys
-import threading
 import weakref
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import llvmlite
@@ -101,8 +100,7 @@ class CodeGenerator:
 
     @cached_property
     def _pool(self) -> ThreadPoolExecutor | None:
-        # Threads cannot be started once the interpreter has begun to shut down.
-        if (cores := available_cores()) == 1 or not threading.main_thread().is_alive():
+        if (cores := available_cores()) == 1:
             return None
         self._exits.enter_context(_quick_switches())
         pool = ThreadPoolExecutor(cores - 1, "tensorweld")
@@ -111,7 +109,8 @@ class CodeGenerator:
 
     def start(self, text: str) -> None:
         if text not in self._jobs and self._pool:
-            self._jobs[text] = self._pool.submit(self._compile, text)
+            with suppress(RuntimeError):  # no more threads, or the interpreter is ending
+                self._jobs[text] = self._pool.submit(self._compile, text)
 
     def objects_of(self, program: NativeProgram) -> tuple[bytes, ...]:
         parts = program.partitions or (program.llvm,)
