@@ -84,7 +84,8 @@ def test_a_long_chain_calls_its_elementary_functions():
     assert code.count("\n") < 2500  # Each of the 120 would take some 40 lines, in two loops.
 
 
-def test_loops_past_the_entry_functions_room_become_functions(monkeypatch):
+@pytest.mark.parametrize("limit", [("_INLINED_OUTSIDE_LOOPS", 0), ("_STEPS_IN_A_FUNCTION", 1)])
+def test_steps_past_the_entry_functions_room_become_functions(monkeypatch, limit):
     def loops(x, large):
         def step(i, carry):
             small, large = carry
@@ -95,7 +96,7 @@ def test_loops_past_the_entry_functions_room_become_functions(monkeypatch):
             x, large = jax.lax.fori_loop(0, 21, step, (x, large))
         return x, large
 
-    monkeypatch.setattr(emitter, "_INLINED_OUTSIDE_LOOPS", 0)
+    monkeypatch.setattr(emitter, *limit)
     code = lowered_and_checked(loops, native.normal(3), native.normal(700), rtol=1e-5)
     assert "llvm.loop" in code and "llvm.loop" not in code.partition("@tensorweld_main")[2]
 

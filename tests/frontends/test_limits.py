@@ -72,7 +72,7 @@ def test_a_long_chain(name):
 def test_no_function_grows_with_a_chain(monkeypatch):
     """LLVM's time is quadratic in that."""
     monkeypatch.setattr(tile_and_fuse, "_MOST_NODES", 1000)
-    monkeypatch.setattr(emitter, "_INLINED_LINES", 100)
+    monkeypatch.setattr(emitter, "_INLINED_OUTSIDE_LOOPS", 100)
     program, _ = large.CHAINS["arithmetic"](4000)
     text = lower(tw.parse(program).graph(), Options(patterns=())).llvm
     assert max(function.count("\n") for function in text.split("\ndefine ")) < 2000

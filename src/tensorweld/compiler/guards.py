@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import numpy as np
 
-from tensorweld.frontends.terms import Term
 from tensorweld.runtime.forks import no_fork
 
 if TYPE_CHECKING:
     from tensorweld.compiler.targets import Runner
+    from tensorweld.frontends.terms import Term
 
 MAX_VARIANTS = 8
 """How many values of its specialized arguments a program is compiled for, before general code."""

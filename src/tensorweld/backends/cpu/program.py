@@ -26,7 +26,7 @@ from tensorweld.ir.fingerprints import fingerprint
 from tensorweld.ir.machine import Machine
 from tensorweld.ir.opt_bisect import is_bisecting
 from tensorweld.ir.scalars import Tensor
-from tensorweld.ir.steps import Block, Branch, Call, Kernel, Loop
+from tensorweld.ir.steps import Block, Branch, Call, Kernel, Loop, Step
 from tensorweld.memory.arena import place_scratch
 from tensorweld.memory.bufferize import Bufferized
 from tensorweld.memory.buffers import Buffer, Copy, MemorySpace, Swap
@@ -42,7 +42,7 @@ _INLINED_LINES = 10_000
 """In one loop's body. Further kernels are called, since LLVM is quadratic in a function's size."""
 _INLINED_OUTSIDE_LOOPS = 2000
 _LONGEST_ENTRY = 3 * _INLINED_LINES
-_LINES_IN_A_BLOCK = 2000
+_LINES_IN_A_BLOCK, _STEPS_IN_A_FUNCTION = 2000, 500
 _FEW_BUFFERS, _WORK_FOR_A_LOOKUP = 64, 100
 _LARGEST_LENT = 32
 _THREADED_FFT = 4096
@@ -138,6 +138,11 @@ class ProgramEmitter:
         return self._out.binary("icmp ne", x, 0) if tensor.dtype.is_bool else x
 
     def _block(self, block: Block) -> None:
+        is_plain = type(self) is ProgramEmitter  # The others keep state in registers.
+        if is_plain and len(block.steps) > 2 * _STEPS_IN_A_FUNCTION:
+            for first in range(0, len(block.steps), _STEPS_IN_A_FUNCTION):
+                self._outline(block.steps[first : first + _STEPS_IN_A_FUNCTION])
+            return
         out = self._out
         block_start = len(out.lines)
         outer, self._sizes = self._sizes, NestEmitter(out, self._pointer)
@@ -146,9 +151,10 @@ class ProgramEmitter:
                 block_start = self._split_block()
             if isinstance(step, Kernel):
                 self._kernel(step)
+            elif isinstance(step, Loop) and is_plain and not self._has_room:
+                self._outline((step,))
             elif isinstance(step, Loop):
-                is_plain = type(self) is ProgramEmitter  # The others keep state in registers.
-                (self._outline if is_plain and not self._has_room else self._loop)(step)
+                self._loop(step)
             elif isinstance(step, Branch):
                 self._branch(step)
             elif isinstance(step, Call):
@@ -300,9 +306,9 @@ class ProgramEmitter:
             self._trip(loop)
         out.lines += [f"br label %{test}, !llvm.loop {out.use('!0', _ALIGNED_LOOP)}", f"{done}:"]
 
-    def _outline(self, loop: Loop) -> None:
-        """As a function of its own, which works on copies of what is on its caller's stack."""
-        touches, inner = count_touches([loop], self.program), copy.copy(self)
+    def _outline(self, steps: tuple[Step, ...]) -> None:
+        """As a function of their own, which works on copies of what is on its caller's stack."""
+        touches, inner = count_touches(steps, self.program), copy.copy(self)
         inner._start_with_context(self._out.module, (x for x in touches if not x.is_swapped))
         out, given = inner._out, Register("ptr", 1, "%given")
         on_stack = (x for x in touches if x.space is MemorySpace.STACK and x.nbytes)
@@ -312,7 +318,9 @@ class ProgramEmitter:
         inner._pointers = theirs | inner._pointers
         for x in copied:
             tasks.emit_copy(out, inner._pointers[x], theirs[x], literal("i64", x.nbytes))
-        inner._loop(loop)
+        room = _INLINED_LINES if self._is_in_loop else max(_INLINED_OUTSIDE_LOOPS, 1)
+        inner._is_in_loop, inner._inlines_until = self._is_in_loop, len(out.lines) + room
+        inner._block(Block(steps, ()))
         for x in copied:
             tasks.emit_copy(out, theirs[x], inner._pointers[x], literal("i64", x.nbytes))
         out.add("ret i32 0")

@@ -1,4 +1,4 @@
-"""Which buffers a step touches, for a loop that becomes a function or a task."""
+"""Which buffers a step touches, for steps that become a function or a task."""
 
 from __future__ import annotations
 
