@@ -1,12 +1,12 @@
-"""Greedy decoding of an int4 model beside ONNX Runtime and llama.cpp, taking turns in one run.
+"""Greedy decoding of a checkpoint beside llama.cpp and ONNX Runtime, taking turns in one run.
 
-    python benchmarks/decode.py EXPORT [--pruned EXPORT] [--gguf FILE] [--llama-python PYTHON]
+    python benchmarks/decode.py MODEL --weights int8 [--gguf FILE] [--export FOLDER ...]
 
-Make the exports with make_int4_onnx.py and the GGUF file with make_gguf.py. Build llama-cpp-python
+Make the GGUF files with make_gguf.py and the exports with make_int4_onnx.py. Build llama-cpp-python
 for this machine, with CMAKE_ARGS=-DGGML_NATIVE=ON and pip's --no-binary.
 
-ONNX Runtime also runs the export that computes only the last position's logits, and llama.cpp runs
-with and without flash attention. Each ratio is to the best peer for that figure. Rates are medians.
+llama.cpp runs with and without flash attention. Each ratio is to the best peer for that figure.
+Rates are medians, with no speculation and no cached prefix.
 """
 
 import argparse
@@ -23,18 +23,18 @@ from pathlib import Path
 import recording
 
 _WORKER = Path(__file__).with_name("decode_worker.py")
+_LONG_PROMPT = 512
+"""A run with a longer one takes seconds, and is not repeated."""
 _SETTLING_SECONDS = 0.3
 """Thread pools spin for a while after their last job, which would slow the next engine."""
 
 
 def engines(args):
     """By label: the interpreter, the engine and its model."""
-    found = {
-        "tensorweld": (sys.executable, "tensorweld", args.checkpoint or args.export),
-        "ONNX Runtime": (sys.executable, "onnxruntime", args.export),
-    }
-    if args.pruned:
-        found["ONNX Runtime, pruned"] = sys.executable, "onnxruntime", args.pruned
+    ours = f"tensorweld-{args.weights or ''}".rstrip("-")
+    found = {"tensorweld": (sys.executable, ours, args.model)}
+    for export in args.export:
+        found[f"ONNX Runtime, {Path(export).name}"] = sys.executable, "onnxruntime", export
     if args.gguf:
         found["llama.cpp"] = args.llama_python, "llama.cpp", args.gguf
         found["llama.cpp, flash"] = args.llama_python, "llama.cpp-flash", args.gguf
@@ -59,7 +59,7 @@ def measure(args, length):
             workers[label] = stack.enter_context(subprocess.Popen(command, **pipes))
             rows[label] = _reply(label, workers[label])
         runs = {label: [] for label in workers}
-        for _ in range(args.repeats):
+        for _ in range(args.repeats if length <= _LONG_PROMPT else 1):
             for label, worker in workers.items():
                 print(file=worker.stdin, flush=True)
                 runs[label].append(_reply(label, worker))
@@ -73,8 +73,9 @@ def measure(args, length):
 
 def first_token_seconds(args):
     """Of the whole command, from an empty cache and then again."""
-    model, prompt = args.checkpoint or args.export, "Write a story about a lighthouse."
+    model, prompt = args.model, "Write a story about a lighthouse."
     command = [sys.executable, "-m", "tensorweld", "generate", model, prompt, "-n", "1"]
+    command += ["--weights", args.weights] if args.weights else []
     seconds = {}
     with tempfile.TemporaryDirectory() as cache:
         settings = {"TENSORWELD_CACHE_DIR": cache, "TENSORWELD_THREADS": str(args.threads)}
@@ -91,9 +92,7 @@ def show(length, rows):
         print(f"{label:24}{row['prefill']:11.1f}{row['decode']:11.1f}{row['peak_mib']:11}")
     ours, *peers = rows.values()
     prefill, decode = (ours[k] / max(peer[k] for peer in peers) for k in ("prefill", "decode"))
-    least = min(row["peak_mib"] for label, row in rows.items() if label.startswith("ONNX"))
-    ratios = f"{prefill:10.2f}x{decode:10.2f}x{ours['peak_mib'] / least:10.2f}x"
-    print(f"{'to the best peer':24}{ratios} (memory: to ONNX Runtime)", flush=True)
+    print(f"{'to the best peer':24}{prefill:10.2f}x{decode:10.2f}x", flush=True)
 
 
 def best_of_each(rows):
@@ -112,11 +111,11 @@ def best_of_each(rows):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("export")
-    parser.add_argument("--pruned", help="the export with prune_lm_head=true")
+    parser.add_argument("model", help="a checkpoint, or an export")
+    parser.add_argument("--weights")
+    parser.add_argument("--export", nargs="+", default=[], help="for ONNX Runtime")
     parser.add_argument("--gguf")
     parser.add_argument("--llama-python", default=sys.executable, help="one that has llama_cpp")
-    parser.add_argument("--checkpoint", help="run tensorweld on this, and not on the export")
     parser.add_argument("--prompts", type=int, nargs="+", default=[64, 2000])
     parser.add_argument("--tokens", type=int, default=128)
     parser.add_argument("--threads", type=int, default=2)
@@ -124,6 +123,8 @@ def main():
     parser.add_argument("--skip-first-token", action="store_true")
     recording.add_option(parser)
     args = parser.parse_args()
+    if not (args.gguf or args.export):
+        parser.error("there is no peer: give --gguf or --export")
     # Peak memory is that of a run from the cache, as for the peers, which compile nothing.
     warm = [
         sys.executable,

@@ -25,7 +25,7 @@ from tensorweld.llm.engine import Span
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # must precede the import of onnxruntime
 
 _TOKENS = 300
-_PROSE = """\
+PROSE = """\
 The ferry left the harbour a little after six, when the town was still asleep and the gulls had \
 the fish market to themselves. Marta stood at the rail with a paper cup of coffee and watched the \
 houses shrink until only the church tower could be told from the hills. She had made the crossing \
@@ -77,7 +77,7 @@ def compare(logits, expected):
 
 def check(name, reference, threads, target, rows):
     model, nodes = tw.llm.load(name, threads, target=target), nodes_of(name)
-    ids = tuple(model.encode(_PROSE, chat=False)[:_TOKENS])
+    ids = tuple(model.encode(PROSE, chat=False)[:_TOKENS])
     levels = (a.i for node in nodes for a in node.attribute if a.name == "accuracy_level")
     rounds = not nodes or 4 in levels
     is_qdq = any(node.op_type == "DequantizeLinear" for node in nodes)

@@ -15,12 +15,15 @@ import numpy as np
 
 import ort_decode
 
+WEIGHTS = "original", "int8", "int4"
 
-def tensorweld_engine(model, threads, length):
+
+def tensorweld_engine(model, threads, length, weights=None):
     import tensorweld as tw
 
-    loaded = tw.llm.load(model, threads)
-    return partial(loaded.generate, stop_at_eos=False), f"tensorweld {tw.__version__}"
+    loaded = tw.llm.load(model, threads, weights=weights, prefix_cache=0)
+    generate = partial(loaded.generate, stop_at_eos=False, speculate=False)
+    return generate, f"tensorweld {tw.__version__}"
 
 
 def onnxruntime_engine(model, threads, length):
@@ -58,6 +61,7 @@ def llama_engine(model, threads, length, flash_attention):
 
 ENGINES = {
     "tensorweld": tensorweld_engine,
+    **{f"tensorweld-{x}": partial(tensorweld_engine, weights=x) for x in WEIGHTS},
     "onnxruntime": onnxruntime_engine,
     "llama.cpp": partial(llama_engine, flash_attention=False),
     "llama.cpp-flash": partial(llama_engine, flash_attention=True),

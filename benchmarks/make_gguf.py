@@ -1,6 +1,9 @@
-"""Make a SmolLM2 checkpoint into a GGUF file with every matrix in Q4_0, for llama.cpp.
+"""Make a SmolLM2 checkpoint into GGUF files by llama.cpp's own recipes, Q8_0 and Q4_0.
 
-    python benchmarks/make_gguf.py HuggingFaceTB/SmolLM2-135M-Instruct out/135M.gguf
+    python benchmarks/make_gguf.py HuggingFaceTB/SmolLM2-135M-Instruct out/135M
+
+That writes out/135M-Q8_0.gguf and out/135M-Q4_0.gguf. The second keeps the head in Q8_0 for these
+models, whose rows do not suit its usual Q6_K.
 
 It needs gguf, llama-cpp-python, huggingface_hub, safetensors and ml_dtypes.
 """
@@ -76,11 +79,12 @@ def main():
         writer.write_kv_data_to_file()
         writer.write_tensors_to_file()
         writer.close()
-        options = llama_cpp.llama_model_quantize_default_params()
-        options.ftype, options.pure, options.nthread = llama_cpp.LLAMA_FTYPE_MOSTLY_Q4_0, True, 1
-        return llama_cpp.llama_model_quantize(
-            bytes(floats), bytes(args.output), ctypes.byref(options)
-        )
+        options, failures = llama_cpp.llama_model_quantize_default_params(), 0
+        for recipe in "Q8_0", "Q4_0":
+            options.ftype, options.nthread = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{recipe}"), 1
+            output = f"{args.output}-{recipe}.gguf".encode()
+            failures += llama_cpp.llama_model_quantize(bytes(floats), output, ctypes.byref(options))
+        return failures
 
 
 if __name__ == "__main__":

@@ -138,12 +138,13 @@ def headlines(results):
     cold, cached = (times(compiles["summary"][state], 2) for state in ("cold", "cached"))
     took = f"A first compile takes {cold} as long, and one from the disk cache {cached}"
     rows.append(("Compiling them", "`jax.jit`", took, [compiles]))
-    decoders = list(family(results, "decode").values())
-    cases = [case for record in decoders for case in record["rows"].values()]
-    rates = (f"{x} {span([case[x]['speedup'] for case in cases])}" for x in ("decode", "prefill"))
-    has_llama = all("llama.cpp" in case["decode"] for case in cases)
-    peer = "The faster of ONNX Runtime and llama.cpp" if has_llama else "ONNX Runtime"
-    rows.append(("SmolLM2 in int4", peer, "; ".join(rates).capitalize(), decoders))
+    for weights in "int8", "int4":
+        decoders = [x for name, x in family(results, "decode").items() if name.endswith(weights)]
+        cases = [case for record in decoders for case in record["rows"].values()]
+        rates = (f"{x} {span([y[x]['speedup'] for y in cases])}" for x in ("decode", "prefill"))
+        has_both = any("ONNX Runtime" in case["decode"] for case in cases)
+        peer = "The faster of ONNX Runtime and llama.cpp" if has_both else "llama.cpp"
+        rows.append((f"SmolLM2 in {weights}", peer, "; ".join(rates).capitalize(), decoders))
     groups = {}
     for model, _, row, record in onnx_rows(results):
         name = "ResNets" if model.startswith("ResNet") else model
@@ -227,27 +228,54 @@ def sparse(results):
 
 @section
 def decode(results):
-    records, rows, starts = family(results, "decode"), [], []
-    engines = "ONNX Runtime", "llama.cpp", "tensorweld"
-    for model, record in records.items():
-        for length, case in record["rows"].items():
-            for key, name in {
-                "decode": "Decode",
-                "prefill": "Prefill",
-                "peak_mib": "Peak MiB",
-            }.items():
-                cells = [figure(case[key][x]) if x in case[key] else "" for x in engines]
-                speedup = times(case[key]["speedup"]) if "speedup" in case[key] else ""
-                labels = [model, f"{int(length):,}"] if key == "decode" else ["", ""]
-                rows.append([*labels, name, *cells, speedup])
+    records, qualities, rows, starts = family(results, "decode"), family(results, "quality"), [], []
+    lengths = list(next(iter(records.values()))["rows"])
+    columns = [(length, key) for length in lengths for key in ("decode", "prefill")]
+    for name, record in sorted(records.items(), key=lambda x: x[0].replace("int8", "")):
+        (model, weights), cases = name.split("-"), record["rows"]
+        quality = qualities[model]["rows"]
+        if not rows or model not in (row[0] for row in rows):
+            exact = f"{quality['original']['perplexity']:.2f}"
+            rows.append([model, "original", "", exact, "0", *[""] * (len(columns) + 1)])
+        for engine in "ONNX Runtime", "llama.cpp", "tensorweld":
+            if engine in (peaks := cases[lengths[-1]]["peak_mib"]):
+                recipe = {"int8": "Q8_0", "int4": "Q4_0"}[weights] if "llama" in engine else weights
+                own = quality.get(recipe) if engine != "ONNX Runtime" else None
+                scores = [f"{own['perplexity']:.2f}", f"{own['kl']:#.3g}"] if own else ["", ""]
+                rates = (figure(cases[length][key][engine]) for length, key in columns)
+                rows.append(["", recipe, engine, *scores, *rates, figure(peaks[engine])])
+        ratios = (f"**{times(cases[length][key]['speedup'])}**" for length, key in columns)
+        rows.append(["", "", "Speed-up", "", "", *ratios, ""])
         if seconds := record["summary"]:
-            starts.append([model, f"{seconds['cold']:.1f}", f"{seconds['cached']:.1f}"])
+            starts.append([model, weights, f"{seconds['cold']:.1f}", f"{seconds['cached']:.1f}"])
+    heads = [f"{key.capitalize()}, {int(length):,}" for length, key in columns]
     return (
-        table(["Model", "Prompt", "Figure", *engines, "Speed-up"], rows, 3),
+        table(["Model", "Weights", "Engine", "Perplexity", "KL", *heads, "Peak MiB"], rows, 3),
         "From the start of `tensorweld generate` to its first token:",
-        table(["Model", "Empty cache, s", "From the cache, s"], starts),
-        sources(*records.values()),
+        table(["Model", "Weights", "Empty cache, s", "From the cache, s"], starts, 2),
+        sources(*records.values(), *qualities.values()),
     )
+
+
+@section
+def serving(results):
+    records = family(results, "serving")
+    labels = {
+        "edit": ("Speculation, editing the prompt", "speedup", times),
+        "prose": ("Speculation, open prose", "speedup", times),
+        "batch": ("Eight sequences, to one", "speedup", times),
+        "chat": ("Time to the sixth turn's first token, to the first's", "ratio", times),
+        "server": ("The server's memory after the last request, to the 20th", "ratio", times),
+    }
+    rows = [
+        [
+            label,
+            *(show(x["rows"][case][key]) if case in x["rows"] else "" for x in records.values()),
+        ]
+        for case, (label, key, show) in labels.items()
+    ]
+    heads = ["", *(name.replace("-", ", ") for name in records)]
+    return table(heads, rows), sources(*records.values())
 
 
 @section

@@ -103,7 +103,9 @@ def _align(producer: Kernel, consumer: Kernel, tensor: Tensor) -> tuple[Kernel, 
             if high >= 4 * low  # A shorter axis has no factors.
             for _, *edges in spans[1 - side]
             for edge in edges
-            if low < edge < high and edge % low == 0 and high % edge == 0
+            if low < edge < high
+            and edge % low == 0
+            and high % edge == 0
             and not _cuts_register_tile(kernels[side], position, edge // low)
         )
         if not (found := next(splits, None)):
