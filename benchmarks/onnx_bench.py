@@ -1,8 +1,8 @@
 """Times ONNX models on tensorweld and ONNX Runtime, and checks that the two agree.
 
-    python benchmarks/onnx_bench.py [--resnets FOLDER] [--only WORD] [--threads 2] [--json OUT]
+    python benchmarks/onnx_bench.py [--models FOLDER] [--only WORD] [--threads 2] [--json OUT]
 
-MiniLM comes from the Hugging Face hub, and `export_resnets.py` writes the ResNets. The two engines
+MiniLM comes from the Hugging Face hub, and `export_models.py` writes the others. The two engines
 take turns, with a pause in which the other's workers stop spinning. A time is the median over the
 rounds of each round's median. The exit status is 1 if any result disagrees; a quantized
 model is judged as given_codes.py says.
@@ -28,7 +28,13 @@ from given_codes import error_on_given_codes, relative_error
 
 MINILM = "Xenova/all-MiniLM-L6-v2"
 TEXT_SHAPES = (1, 16), (1, 128), (1, 512), (8, 32), (8, 128), (32, 64)
-IMAGE_BATCHES = 1, 8
+IMAGE = 3, 224, 224
+EXPORTED = {  # the shape of one input, and the batches
+    "resnet18": (IMAGE, (1, 8)),
+    "resnet50": (IMAGE, (1, 8)),
+    "vit": (IMAGE, (1,)),
+    "whisper": ((80, 3000), (1,)),
+}
 TOLERANCE = 1e-4
 ROUND_SECONDS = 0.15
 PAUSE_SECONDS = 0.06
@@ -45,19 +51,16 @@ def tokens(batch, length):
     }
 
 
-def images(batch):
-    return {"images": np.random.default_rng(0).standard_normal((batch, 3, 224, 224), np.float32)}
-
-
-def cases(resnets):
+def cases(folder):
     """Each case's name, a function that finds its model, its inputs and whether it is quantized."""
     for name, file in (("minilm", "model"), ("minilm-int8", "model_quantized")):
         find = functools.partial(hf_hub_download, MINILM, f"onnx/{file}.onnx")
         for batch, length in TEXT_SHAPES:
             yield f"{name} {batch}x{length}", find, tokens(batch, length), file != "model"
-    for path in sorted(resnets.glob("resnet*.onnx")) if resnets else ():
-        for batch in IMAGE_BATCHES:
-            yield f"{path.stem} {batch}", path.__str__, images(batch), False
+    for name, (shape, batches) in EXPORTED.items() if folder else ():
+        for batch in batches:
+            x = np.random.default_rng(0).standard_normal((batch, *shape), np.float32)
+            yield f"{name} {batch}", (folder / f"{name}.onnx").__str__, {"x": x}, False
 
 
 @functools.lru_cache(maxsize=1)
@@ -80,7 +83,7 @@ def one_round(session, feeds):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--resnets", type=Path, help="the folder that export_resnets.py filled")
+    parser.add_argument("--models", type=Path, help="the folder that export_models.py filled")
     parser.add_argument("--only", action="append", help="run the cases whose names start so")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=7)
@@ -89,7 +92,7 @@ def main():
     print("| Model and batch | tensorweld ms | ONNX Runtime ms | Speedup | Error | First call s |")
     print("|---|---|---|---|---|---|")
     agree, rows, errors = True, {}, {}
-    for name, find, feeds, is_quantized in cases(arguments.resnets):
+    for name, find, feeds, is_quantized in cases(arguments.models):
         if not name.startswith(tuple(arguments.only or [""])):
             continue
         both = sessions(find(), arguments.threads)

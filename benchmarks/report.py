@@ -19,6 +19,7 @@ PAGES = "README.md", "docs/benchmarks.md"
 GENERATED = re.compile(r"(<!-- generated: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 ROW, LABELS, DECADE, TOP = 22, 150, 140, 44
 MODELS = {"minilm": "MiniLM-L6", "minilm-int8": "MiniLM-L6, int8", "resnet": "ResNet-"}
+MODELS |= {"vit": "ViT-B/16", "whisper": "Whisper tiny's encoder"}
 CONDITIONS = {
     "jax-programs": "{} other programs",
     "jax-one-core": "{} workloads on one core",
@@ -214,6 +215,30 @@ def solvers(results):
     mean = times(statistics.geometric_mean(row["speedup"] for row in rows.values()), 2)
     listed = jax_table({"rows": rows, "summary": {}}, "Program")
     return listed, f"The speed-up is {mean} in geometric mean.", sources(*records)
+
+
+@section
+def products(results):
+    record, groups = results["products"], {}
+    for name, row in record["rows"].items():
+        label = name.partition(", ")[2] if "of_peak" in row else row["family"].capitalize()
+        groups.setdefault(label, []).append(row)
+    lines = []
+    for label, rows in groups.items():
+        ratios = [
+            [x[p] / x["tensorweld_ms"] for x in rows if p in x] for p in ("xla_ms", "numpy_ms")
+        ]
+        peak = f"{rows[0]['of_peak']:.0%}" if "of_peak" in rows[0] else ""
+        lines.append([label, *(span(each) if each else "" for each in ratios), peak])
+    seeded = [x for x in record["rows"].values() if "of_peak" not in x]
+    mean = statistics.geometric_mean(x["over_better"] for x in seeded)
+    text = (
+        f"Over the {len(seeded)} seeded shapes, the speed-up over the better peer is "
+        f"{times(mean, 2)} in geometric mean, "
+        f"and that over the worse is at least {times(min(x['over_worse'] for x in seeded), 2)}."
+    )
+    heads = ["Products", "Over XLA", "Over NumPy", "Of the peak"]
+    return table(heads, lines), prose(text), sources(record)
 
 
 @section
