@@ -98,6 +98,14 @@ def test_sizes_are_numbers_too(builds):
     assert len(builds) == 1
 
 
+def test_a_growing_cache_stays_contiguous(builds):
+    run, cache = compiled(lambda cache, x: torch.cat([cache, x], 1), dynamic=None), torch.ones(3, 2)
+    for step in range(5):
+        cache = run(cache, torch.full((3, 1), float(step)))
+    assert cache.is_contiguous() and cache[2].tolist() == [1, 1, 0, 1, 2, 3, 4]
+    assert len(builds) == 2
+
+
 def test_an_lstm_is_a_loop_in_both_passes():
     lstm, x = nn.LSTM(3, 4, bidirectional=True, batch_first=True), torch.randn(2, 5, 3)
     with torch._dynamo.config.patch(allow_rnn=True):
@@ -152,7 +160,7 @@ def test_narrow_types_round_as_eager_mode_does():
 def test_dropout_follows_the_seed_and_its_gradient_the_mask():
     def function(x):
         again = torch.utils.checkpoint.checkpoint(F.dropout, x, 0.25, use_reentrant=False)
-        return F.dropout(x, 0.25), again, torch.randn_like(x)
+        return F.dropout(x, 0.25), again, (torch.randn_like(x) - torch.randn_like(x)) * 0.5**0.5
 
     run, x = compiled(function), torch.ones(100, 100, requires_grad=True)
     state = torch.get_rng_state()

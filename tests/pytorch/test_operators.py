@@ -9,7 +9,8 @@ pytest.importorskip("expecttest", reason="PyTorch's `op_db` imports it")
 from conformance import torch_ops
 
 FORWARD = """
-    div.floor_rounding pow logaddexp erfinv special.i1 arange as_strided diagonal_scatter unfold
+    div.floor_rounding pow logaddexp erfinv special.i1 special.zeta
+    arange as_strided diagonal_scatter unfold
     slice_scatter var_mean cummax argmin sort topk nanmedian searchsorted __getitem__ index_put
     scatter_reduce.mean nonzero addbmm einsum fft.irfft2 linalg.solve linalg.svd matrix_exp
     nn.functional.adaptive_max_pool2d nn.functional.interpolate.bicubic multinomial

@@ -69,7 +69,8 @@ def _partition(joint: Any, inputs: Any, **options: Any) -> Any:
     """The backward pass is compiled when it first runs, but what it lacks is refused now."""
     joint.graph.eliminate_dead_code()
     check_supported(joint, joint.graph.nodes)
-    forward, backward = min_cut_rematerialization_partition(joint, inputs, **options)
+    with torch._functorch.config.patch(cse=False):  # It would merge two draws of `randn_like`.
+        forward, backward = min_cut_rematerialization_partition(joint, inputs, **options)
     for node in backward.graph.nodes:
         if str(node.target) == "run_with_rng_state":  # The partitioner gives it no example.
             examples = torch.fx.map_arg((node.args[2:], node.kwargs), lambda x: x.meta["val"])

@@ -53,6 +53,10 @@ class CompiledGraph:
         self._split = split = Split(module)
         nodes = needed_nodes(module, [*split.mutations, *split.results])
         check_supported(module, nodes)
+        for node in (*split.placeholders, *split.results):
+            device = getattr(node.meta.get("val"), "device", None)
+            if device and device.type not in ("cpu", "cuda"):
+                raise UnsupportedError(f"{node.name} is on {device}, and not on the CPU or a GPU")
         needed, self._inputs = set(nodes), {}
         for at, node in enumerate(split.placeholders):
             example = node.meta.get("val")
@@ -61,10 +65,6 @@ class CompiledGraph:
                 if self._options["target"] not in ("cuda", "hip"):
                     target = self._options["target"]
                     raise UnsupportedError(f"{node.name} is on {example.device}, not on {target!r}")
-            elif isinstance(example, torch.Tensor) and example.device.type != "cpu":
-                raise UnsupportedError(
-                    f"{node.name} is on {example.device}, and not on the CPU or a GPU"
-                )
             is_sized = isinstance(example, torch.Tensor) and not is_static(_port(node).type)
             if (
                 is_sized

@@ -20,6 +20,8 @@ from tensorweld.ir.node import Value
 
 _OWN_USES = 2
 """Of a storage: by its one tensor, and by the Python object that is asking."""
+_MOST_MOVES = 4
+"""With no change. Each costs a copy and a comparison."""
 _address = torch.Tensor.const_data_ptr
 
 
@@ -57,18 +59,22 @@ class Frozen:
                 array.base.tensor = clone  # type: ignore[union-attr]
                 self.ports[at], self._snapshots[at] = port, clone
                 self.weights[port] = ops.Weight(port.node.name, ops.Literal(array))
-        self._guards = dict(self._snapshots)
+        self._guards, self._moves = dict(self._snapshots), 0
         self._addresses = [*map(_address, self._guards.values())]
 
     def changed(self, inputs: Sequence[Any]) -> list[int]:
         """Memory may also have been asked for and left as it was. It is then watched again."""
         if [_address(inputs[at]) for at in self._guards] == self._addresses:
             return []
-        changed = []
+        changed, self._moves = [], self._moves + 1
         for at, port in self.ports.items():
             if _address(tensor := inputs[at]) != _address(self._guards[at]):
                 is_same = torch.equal(_bytes(tensor, port), _bytes(self._snapshots[at], port))
-                if is_same and (clone := _lazy_clone(tensor)) is not None:
+                if (
+                    is_same
+                    and self._moves <= _MOST_MOVES
+                    and (clone := _lazy_clone(tensor)) is not None
+                ):
                     self._guards[at] = clone
                 else:
                     changed.append(at)

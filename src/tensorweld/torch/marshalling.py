@@ -81,8 +81,8 @@ def writer(port: Port, has_gpu: bool) -> Callable[[Array], Any]:
     def write(array: Array | DeviceArray) -> Any:
         if isinstance(array, DeviceArray) and device.type != "cpu":
             return torch.from_dlpack(array).permute(inverse)
-        return wrap(np.asarray(array).transpose(inverse)).to(device)
+        return wrap(np.asarray(array, order="C").transpose(inverse)).to(device)
 
-    if has_gpu:
+    if has_gpu or not is_static(port.type):  # One that extends an argument has gaps.
         return write
     return wrap if is_in_order(port) else lambda array: wrap(array.transpose(inverse))

@@ -36,8 +36,26 @@ def _chlo(name: str, *xs: Value) -> Value:
     return apply_each(_expansion(name, xs[0].dtype, len(xs)), *xs)[0]
 
 
-def _in_doubles(name: str) -> Callable[..., Value]:
-    return lambda *xs: _chlo(name, *(ops.convert(x, F64) for x in xs))
+def _zeta(s: Value, q: Value) -> Value:
+    """Hurwitz's. The expansion takes too few terms for a negative q, so those are reflected."""
+    s, q = ops.convert(s, F64), ops.convert(q, F64)
+    part = q - ops.Floor(q)
+    is_reflected = (q < 0) & part.ne(0) & s.eq(ops.Floor(s)) & (s > 1)
+    negative = _chlo("zeta", s, 1 - part) - _chlo("zeta", s, 1 - q)
+    positive = _chlo("zeta", s, ops.where(is_reflected, part, q))
+    total = ops.where(
+        is_reflected, positive + ops.Pow(ops.splat(-1, s.type), s) * negative, positive
+    )
+    return ops.where((q <= 0) & part.eq(0) & (s >= 1), math.inf, total)
+
+
+def _scaled_erfc(x: Value) -> Value:
+    """By the asymptotic series where `erfc` would underflow."""
+    x = ops.convert(x, F64)
+    series: Value = ops.splat(1, x.type)
+    for k in range(8, 0, -1):
+        series = 1 - series * (k - 0.5) / (x * x)
+    return ops.where(x > 25, series / (x * math.sqrt(math.pi)), ops.Exp(x * x) * _chlo("erfc", x))
 
 
 def _formula(name: str) -> Callable[[Value], Value]:
@@ -96,7 +114,8 @@ elementwise(
         "special_i0e": functools.partial(_bessel_i, 0, True),
         "special_i1e": functools.partial(_bessel_i, 1, True),
         "special_ndtri prims.ndtri": _normal_quantile,
-        "special_zeta prims.zeta": _in_doubles("zeta"),
+        "special_zeta prims.zeta": _zeta,
+        "special_erfcx prims.erfcx": _scaled_erfc,
         "sigmoid": ops.Logistic,
         "relu": functions.relu,
         "silu": lambda x: x * ops.Logistic(x),
@@ -116,9 +135,7 @@ def polygamma(op: Op, order: int, x: Value) -> Value:
     x = op.operand(x, F64)
     if order == 0:
         return _digamma(x)
-    return _chlo("zeta", ops.splat(order + 1, x.type), x) * (
-        (-1.0) ** (order + 1) * math.factorial(order)
-    )
+    return _zeta(ops.splat(order + 1, x.type), x) * ((-1.0) ** (order + 1) * math.factorial(order))
 
 
 @imports("nextafter prims.nextafter")
