@@ -32,9 +32,19 @@ def vit():
     return model, (torch.randn(1, 3, 224, 224),)
 
 
+def _calibrated(model, images):
+    """With a batch norm's initial statistics, the signal would fade out on its way."""
+    for layer in model.modules():
+        if isinstance(layer, nn.BatchNorm2d):
+            layer.momentum = 1.0
+    with torch.no_grad():
+        model(images)
+    return model, (images,)
+
+
 def resnet():
     sizes = {"depths": [2] * 4, "hidden_sizes": [64, 128, 256, 512], "layer_type": "basic"}
-    return _transformer("ResNetModel", **sizes), (torch.randn(1, 3, 224, 224),)
+    return _calibrated(_transformer("ResNetModel", **sizes), torch.randn(1, 3, 224, 224))
 
 
 def _unit(inputs, outputs, size, stride=1, groups=1, activation=nn.ReLU):
@@ -64,7 +74,7 @@ def mobilenet():
     plan = (16, 24, 2), (24, 24, 1), (24, 32, 2), (32, 32, 1), (32, 64, 2), (64, 64, 1), (64, 96, 2)
     blocks = (InvertedResidual(*sizes) for sizes in plan)
     model = nn.Sequential(_unit(3, 16, 3, 2), *blocks, _unit(96, 640, 1), *_head(640, 1000))
-    return model, (torch.randn(1, 3, 224, 224),)
+    return _calibrated(model, torch.randn(1, 3, 224, 224))
 
 
 class Tagger(nn.Module):

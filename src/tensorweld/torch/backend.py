@@ -14,6 +14,7 @@ from tensorweld.compiler.options import Options
 from tensorweld.errors import ArgumentError
 from tensorweld.frontends.torch.decompositions import decompositions
 from tensorweld.frontends.torch.importer import check_supported
+from tensorweld.ir.gc import gc_paused
 from tensorweld.torch.compiled import CompiledGraph
 
 _OPTIONS = "numerics", "patterns", "exclude", "threads", "tune", "checked", "target", "freeze"
@@ -51,7 +52,7 @@ def backend(
         call._boxed_call = True
         return call
 
-    compiled = aot_module_simplified(
+    compiled = gc_paused()(aot_module_simplified)(
         module,
         example_inputs,
         fw_compiler=compile_graph,

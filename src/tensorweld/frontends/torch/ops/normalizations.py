@@ -78,6 +78,7 @@ def _or(x: Value | None, default: float, like: Value) -> Value:
 def _group_means(sums: Value, groups: int, count: int) -> Value:
     """From each channel's sum over its `count` places, so that the image's axes are never split."""
     batch, channels = sums.shape
+    (sums,) = ops.Barrier((sums,)).results  # As one sum, it would split a convolution's vectors.
     total = ops.reduce(ops.Add, ops.reshape(sums, (batch, groups, channels // groups)), [2])
     return total / (channels // groups * count)
 

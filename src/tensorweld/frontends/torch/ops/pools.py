@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
+import operator
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -18,6 +20,8 @@ from tensorweld.ir.node import Value
 from tensorweld.ir.ops.shape import dilated
 from tensorweld.ir.types import I32, I64, Shape
 from tensorweld.legalize.select_and_scatter import gathered, is_gathered
+
+_UNROLLED_TAPS = 9
 
 
 def _rank(op: Op) -> int:
@@ -49,8 +53,20 @@ def _places(x: Value, rank: int) -> Value:
 @imports("max_pool2d_with_indices max_pool3d_with_indices")
 def max_pool(op: Op, x: Value, *geometry: Any) -> list[Value]:
     window = _on_all_axes(_windows(op, x.shape, *geometry)[1], x)
-    choice = ops.arg_reducer(ops.Max, x, _places(x, _rank(op)))
-    return [ops.reduce_window(ops.Max, x, window), ops.ReduceWindow(*choice, window).results[1]]
+    peaks, places = ops.reduce_window(ops.Max, x, window), _places(x, _rank(op))
+    if math.prod(w.size for w in window) > _UNROLLED_TAPS or x.dynamic_dims:
+        return [peaks, ops.ReduceWindow(*ops.arg_reducer(ops.Max, x, places), window).results[1]]
+    # Tap by tap, the places are elementwise code, which vectorizes in any layout.
+    ends = [w.low for w in window], [w.high for w in window]
+    padded = ops.pad(x, *ends, ops.default_init(ops.Max, x.dtype)), ops.pad(places, *ends, -1)
+    chosen: Value = ops.full(peaks.shape, -1, places.dtype)
+    for tap in itertools.product(*(range(w.size) for w in window)):
+        starts = tuple(at * w.dilation for at, w in zip(tap, window))
+        spans = (dilated(n, w.stride) for n, w in zip(peaks.shape, window))
+        box = starts, tuple(map(operator.add, starts, spans)), tuple(w.stride for w in window)
+        value, place = (ops.Slice(y, *box) for y in padded)
+        chosen = ops.where(value.ne(value) | value.eq(peaks) & (chosen < 0), place, chosen)
+    return [peaks, chosen]
 
 
 @imports("adaptive_max_pool2d_backward adaptive_max_pool3d_backward")
