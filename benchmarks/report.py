@@ -130,6 +130,17 @@ def onnx_rows(results):
             yield model, shape.replace("x", " x "), row, record
 
 
+def torch_rows(results):
+    return {k: x for record in family(results, "torch").values() for k, x in record["rows"].items()}
+
+
+def torch_average(results):
+    speedups = [x["speedup"] for x in torch_rows(results).values()]
+    mean, median = (times(x(speedups), 2) for x in (statistics.geometric_mean, statistics.median))
+    least = times(min(speedups), 2)
+    return f"{mean} in geometric mean and {median} at the median; at least {least}"
+
+
 @section
 def headlines(results):
     jax, compiles = results["jax"], results["compile-time"]
@@ -139,6 +150,9 @@ def headlines(results):
     cold, cached = (times(compiles["summary"][state], 2) for state in ("cold", "cached"))
     took = f"A first compile takes {cold} as long, and one from the disk cache {cached}"
     rows.append(("Compiling them", "`jax.jit`", took, [compiles]))
+    work = f"{len(torch_rows(results))} PyTorch programs"
+    peer = "The faster of eager mode and Inductor"
+    rows.append((work, peer, torch_average(results), family(results, "torch").values()))
     for weights in "int8", "int4":
         decoders = [x for name, x in family(results, "decode").items() if name.endswith(weights)]
         cases = [case for record in decoders for case in record["rows"].values()]
@@ -340,6 +354,25 @@ def onnx(results):
 
 
 @section
+def pytorch(results):
+    compiles, rows = results["compile-torch"], []
+    for name, x in torch_rows(results).items():
+        cold = compiles["rows"][name]
+        took = (figure(x[f"{engine}_ms"]) for engine in ("eager", "inductor", "tensorweld"))
+        seconds = (f"{cold[f'{engine}_s']:.1f}" for engine in ("inductor", "tensorweld"))
+        rows.append([f"`{name}`", *took, f"{x['speedup']:.2f}x", *seconds])
+    heads = ["Program", "Eager, ms", "Inductor, ms", "tensorweld, ms", "Speed-up"]
+    heads += "Inductor's compile, s", "tensorweld's, s"
+    quicker = [x["speedup"] for x in compiles["rows"].values()]
+    error = max(x["error"] for x in torch_rows(results).values())
+    text = (
+        f"The speed-up is {torch_average(results)}. A first compile is {span(quicker)} as quick as "
+        f"Inductor's. Results and gradients agree with eager mode to {error:.0e} of the largest."
+    )
+    return table(heads, rows), prose(text), sources(*family(results, "torch").values(), compiles)
+
+
+@section
 def losses(results):
     found = [
         (f"`{name}`" + f" ({x['name'].removeprefix('jax-')})" * (x["name"] != "jax"), "XLA", row)
@@ -356,6 +389,7 @@ def losses(results):
         for key in ("decode", "prefill")
     ]
     found += [(f"CSR: {name}", "SciPy", x) for name, x in results["sparse"]["rows"].items()]
+    found += [(f"`{name}`", "PyTorch", x) for name, x in torch_rows(results).items()]
     slower = [(name, peer, x["speedup"]) for name, peer, x in found if x.get("speedup", 1) < 0.995]
     rows = [
         [name, peer, f"{ratio:.2f}x"] for name, peer, ratio in sorted(slower, key=lambda x: x[2])
