@@ -115,7 +115,11 @@ def test_scales_give_less_error_than_the_peaks_would():
     rows = normal(300, 32)
     peaks = np.take_along_axis(rows, np.abs(rows).argmax(1)[:, None], 1) / -8
     nearest = np.clip(np.round(rows / peaks), -8, 7) * peaks
-    assert np.square(restored(rows, 4)[0] - rows).sum() < 0.92 * np.square(nearest - rows).sum()
+    importance = np.square(rows) + 0.1 * np.square(8 * peaks)
+    found, plain = (
+        (importance * np.square(x - rows)).sum() for x in (restored(rows, 4)[0], nearest)
+    )
+    assert found < 0.92 * plain
 
 
 def rotary(folder, **scaling):

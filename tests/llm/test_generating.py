@@ -1,5 +1,6 @@
 import io
 import json
+import re
 from collections import Counter
 
 import numpy as np
@@ -184,7 +185,7 @@ def test_text_that_may_open_a_stop_string_is_held_back(folder):
 
 def test_a_stop_string_ends_text_and_ids(model):
     whole = model.generate("a", 30, 1.0, False, seed=1)
-    stop = (text := "".join(whole))[12:17]
+    stop = re.search(r"\d\.w\d", text := "".join(whole))[0]  # It spans two tokens.
     run = model.generate("a", 30, 1.0, False, seed=1, stop=stop)
     assert ("".join(run), run.stop_reason) == (text[: text.index(stop)], "stop")
     assert list(model.generate(run.prompt_ids, 30, 1.0, False, seed=1, stop=[stop])) == run.ids

@@ -80,8 +80,9 @@ def test_chat_gives_what_generate_does_whole_and_streamed(service, model):
     assert "".join(x.choices[0].delta.content or "" for x in chunks) == text
     assert chunks[0].choices[0].delta.role == "assistant" and len(chunks) > 3
     assert (chunks[-1].choices[0].finish_reason, last.usage.completion_tokens) == ("length", 12)
-    (stopped,) = service.chat(**options, stop=text[9:14]).choices
-    assert (stopped.message.content, stopped.finish_reason) == (text[:9], "stop")
+    stop = re.search(r"\d\.", text)
+    (stopped,) = service.chat(**options, stop=stop[0]).choices
+    assert (stopped.message.content, stopped.finish_reason) == (text[: stop.start()], "stop")
 
 
 def test_completions_and_models(service, model):

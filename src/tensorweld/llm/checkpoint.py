@@ -17,7 +17,7 @@ from tensorweld.llm.tensor_files import TensorFiles
 from tensorweld.runtime.cache import ArrayCache
 from tensorweld.runtime.host import address_space_bytes, memory_bytes
 
-_LAYOUT = "checkpoint 3"
+_LAYOUT = "checkpoint 4"
 """Change it with the names or the meaning of the arrays that are kept in the cache."""
 _BITS: dict[str, tuple[int | None, int | None]] = {
     "int8": (8, 8),

@@ -25,6 +25,7 @@ BLOCK = 32
 _BLOCKS_AT_ONCE = 1 << 11
 _TRIED = np.linspace(6.6, 9.6, 16, dtype=np.float32)
 """The 4-bit codes, before rounding and clipping, that a block's peak is tried at."""
+_LEAST_IMPORTANCE = 0.1
 _LEAST = 1e-30
 
 
@@ -71,12 +72,14 @@ def _codes(x: Value, bits: int) -> Value:
 
 
 def _best_scale(x: Value, peak: Value, bits: int) -> Value:
-    """Each candidate gives codes, to which a scale is fitted by least squares. The best wins."""
+    """Each candidate gives codes, to which a scale is fitted by weighted least squares."""
     tried = ops.constant(-_TRIED)
     shape = (*x.shape, tried.size)
     x = ops.broadcast_leading(x / ops.broadcast_leading(peak, x.shape), shape)
     codes = _codes(x * ops.broadcast(tried, shape), bits)
-    overlap, norm = (ops.reduce(ops.Add, codes * y, (1,)) for y in (x, codes))
+    # Plain least squares would clip the largest weights, and those matter the most.
+    weighted = codes * (x * x + _LEAST_IMPORTANCE)
+    overlap, norm = (ops.reduce(ops.Add, weighted * y, (1,)) for y in (x, codes))
     fitted = ops.where(norm > 0, overlap / norm, -1 / 2 ** (bits - 1))
     gain = fitted * overlap
     is_best = gain >= ops.broadcast_leading(ops.reduce(ops.Max, gain, (1,)), gain.shape)
