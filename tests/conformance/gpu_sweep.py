@@ -42,7 +42,9 @@ def run_on_opencl(program, arguments):
 
 def compile_for(device, graphs):
     programs = gpus.in_one_source([gpus.lower(graph, device) for graph in graphs], device)
-    toolchains.compile_for(device, programs[0].source)
+    source = programs[0].source
+    spills = toolchains.spills(device, source, toolchains.compile_for(device, source))
+    assert spills and not any(spills.values()), f"{[x for x in spills if spills[x]]} spill"
 
 
 def passes(name, check, *arguments):

@@ -256,6 +256,8 @@ def _language_models():
     yield "int4-wave", trial(1, True, "wave", "reduction")
     yield "int4-floats", trial(1, False, "block", "reduction")
     yield "int4-tokens", trial(3, True, "block_tile", "reduction")
+    wide = quantized.Matrix(96, 800)
+    yield "prologue", Trial(wide.times, (normal(1, 800),), "wave", build=quantized.graph_on)
     yield "int4-tiled", trial(19, True, "tiled", "reduction")
     for tokens, *how in [(1, "fused"), (17, "tiled"), (2, "split", "reduction")]:
         yield f"attention-{how[0]}", attention_trial(tokens, 2, *how)

@@ -3,11 +3,13 @@
 import functools
 import importlib
 import os
+import re
 import shutil
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -54,12 +56,43 @@ def need_opencl():
         missing(f"an OpenCL device: {error}")
 
 
+@functools.lru_cache(16)
+def _with_nvrtc(source, architecture, flushes_subnormals):
+    """The runtime's binary, and what ptxas says of each function."""
+    runtime, logs = need_module("tensorweld.runtime.gpu.cuda", "cuda"), []
+    api = runtime.nvrtc
+    compile_program = api.nvrtcCompileProgram
+
+    def verbosely(program, count, options):
+        status = compile_program(program, count + 1, [*options, b"--ptxas-options=-v"])
+        logs.append(bytearray(api.nvrtcGetProgramLogSize(program)[1]))
+        api.nvrtcGetProgramLog(program, logs[0])
+        return status
+
+    with mock.patch.object(api, "nvrtcCompileProgram", verbosely):
+        return _real_nvrtc()(source, architecture, flushes_subnormals), logs[0].decode()
+
+
 @functools.cache
+def _real_nvrtc():
+    return need_module("tensorweld.runtime.gpu.cuda", "cuda").compile_source
+
+
 def nvrtc():
     """The CUDA runtime's compiler, which takes each source only once."""
-    return functools.lru_cache(16)(
-        need_module("tensorweld.runtime.gpu.cuda", "cuda").compile_source
-    )
+    _real_nvrtc()  # before the stand-in takes its place
+    return lambda *arguments: _with_nvrtc(*arguments)[0]
+
+
+def spills(device, source, binary):
+    """Whether each function spills registers to memory, by its name."""
+    if device.dialect is Dialect.CUDA:
+        log = _with_nvrtc(source, device.architecture, True)[1]
+        found = re.findall(r"properties for (\w+)\n.*?(\d+) bytes spill stores", log)
+        return {name: count != "0" for name, count in found}
+    # The code object's metadata is MessagePack, with sorted keys.
+    found = re.findall(rb"(?s)\.symbol.(\w+)\.kd.*?\.vgpr_spill_count(.)", binary)
+    return {name.decode(): count != b"\0" for name, count in found}
 
 
 def compile_for(device, source):

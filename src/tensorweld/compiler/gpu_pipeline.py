@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import math
 from collections import Counter
 from dataclasses import replace
 
 from tensorweld.backends.gpu.attention_matching import with_fused_attention
 from tensorweld.backends.gpu.fourier import expand_transforms
+from tensorweld.backends.gpu.launch_fusion import MACHINE
 from tensorweld.backends.gpu.library import with_library_products
 from tensorweld.backends.gpu.module import ModuleState
 from tensorweld.backends.gpu.planning import Planner
@@ -21,9 +21,7 @@ from tensorweld.fusion.ordering import readers_first
 from tensorweld.fusion.prepacking import ConstantTensors, hoist_constants
 from tensorweld.fusion.siblings import fuse_siblings
 from tensorweld.fusion.tile_and_fuse import tile_and_fuse
-from tensorweld.ir.costs import Thresholds
 from tensorweld.ir.fingerprints import fingerprint
-from tensorweld.ir.machine import Machine
 from tensorweld.ir.module import Graph
 from tensorweld.ir.numerics import Numerics
 from tensorweld.ir.ops import Factorization
@@ -40,8 +38,6 @@ from tensorweld.schedule.choices import choosing
 from tensorweld.tuning.database import TuningDatabase
 
 _SUFFIXES = {abi.Dialect.OPENCL: "cl", abi.Dialect.CUDA: "cu", abi.Dialect.HIP: "hip"}
-MACHINE = Machine(features=frozenset({"dp4a"}), thresholds=Thresholds(fused_epilogue=math.inf))
-"""For the passes shared with the CPU, so that a device's code does not depend on its host."""
 
 
 def lower(graph: Graph, options: Options, device: abi.DeviceProperties) -> abi.DeviceProgram:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from tensorweld.backends.gpu.launch_fusion import MACHINE
 from tensorweld.backends.gpu.module import ModuleState
 from tensorweld.backends.gpu.planning import KINDS, Planner
 from tensorweld.compiler import gpu_pipeline
@@ -23,7 +24,7 @@ from tensorweld.tuning.measure import BuildResult, Run
 
 class GpuBackend:
     kinds: Sequence[str] = KINDS
-    machine = gpu_pipeline.MACHINE
+    machine = MACHINE
 
     def __init__(self, dialect: Dialect, options: Options) -> None:
         self._device, self._options = open_device(dialect), options

@@ -22,8 +22,8 @@ if TYPE_CHECKING:
 
 
 class Llama:
-    def __init__(self, checkpoint: Checkpoint, batch: Batch[Value], is_ragged: bool) -> None:
-        """`is_ragged` bounds each token's attention by its own length, and not by the longest."""
+    def __init__(self, checkpoint: Checkpoint, batch: Batch[Value], is_on_cpu: bool) -> None:
+        """On a CPU each token's attention is bounded by its own length, and not by the longest."""
         self._model, self._arrays, self._batch = checkpoint.architecture, checkpoint.arrays, batch
         self._is_one = batch.ids.size == 1
         self._tokens = self._count(0, 2, batch.ids.size)
@@ -31,8 +31,10 @@ class Llama:
         if not self._is_one:
             slots = ops.Prefix(slots, 0, self._tokens, ops.scalar(-1, I32))
         longest = self._count(2, 1, batch.tables.shape[1])
-        is_ragged = is_ragged and not self._is_one
-        self._paging = Paging(batch.positions, slots, batch.tables, None if is_ragged else longest)
+        pages = None if is_on_cpu and not self._is_one else longest
+        self._paging = Paging(
+            batch.positions, slots, batch.tables, pages, self._is_one and not is_on_cpu
+        )
         cos, sin = (ops.reshape(x, (1, *x.shape)) for x in (batch.cos, batch.sin))
         self._rotation = Rotation(cos, sin)
 

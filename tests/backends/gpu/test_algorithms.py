@@ -67,8 +67,9 @@ def test_the_emulator_finds_a_shuffle_that_some_lanes_miss(capfd):
 
 
 @pytest.mark.parametrize("device", VENDORS, ids=architecture)
-def test_the_vendors_compilers_take_every_kernel(device):
+def test_the_vendors_compilers_take_every_kernel_and_spill_nothing(device):
     programs = programs_for(device).values()
-    binary = toolchains.compile_for(device, next(iter(programs)).source)
-    for launch in (x for program in programs for x in gpus.launches(program.commands)):
-        assert launch.kernel.encode() in binary
+    source = next(iter(programs)).source
+    spills = toolchains.spills(device, source, toolchains.compile_for(device, source))
+    launched = {x.kernel for program in programs for x in gpus.launches(program.commands)}
+    assert [name for name in launched if spills[name]] == []

@@ -15,6 +15,7 @@ from tensorweld.backends.gpu import schedules
 from tensorweld.ir import ops
 from tensorweld.runtime.gpu import abi
 from tensorweld.runtime.gpu.devices import open_device
+from tensorweld.runtime.gpu.program import LoadedDeviceProgram
 from tensorweld.schedule.choices import choosing
 
 GPU = toolchains.CUDA_DEVICES[0]
@@ -142,7 +143,7 @@ def test_an_int4_matvec_has_its_epilogue_and_uses_dp4a():
     matrix = quantized.Matrix(576, 576)
     graph = quantized.graph_on(lambda x: ops.Tanh(matrix.times(x)) + x, normal(1, 576))
     program = gpus.lower(graph, GPU)
-    assert gpus.algorithms(program) == ["fused", "wave"]
+    assert gpus.algorithms(program) == ["wave"]  # with the rounding of x as its prologue
     assert program.source.count("= byte_dot(") == 1 and "uint4" in program.source
 
 
@@ -242,3 +243,44 @@ def test_a_workgroup_of_one_thread_has_no_barrier():
     assert [launch.workgroup for launch in on_cpu.commands] == [(1, 1, 1)]
     assert "__syncthreads" not in on_cpu.source
     assert "__syncthreads" in lowered(centred, shaped(26)).source
+
+
+def attend(q, k, v):
+    return jax.nn.dot_product_attention(q, k, v, is_causal=True)
+
+
+def test_attentions_scratch_is_linear_in_the_tokens():
+    for tokens in 1024, 4096:
+        query, keys = shaped(1, tokens, 32, 64), shaped(1, tokens, 8, 64)
+        program = lowered(attend, query, keys, keys)
+        assert "attention" in gpus.algorithms(program)
+        assert program.arena_bytes < 4 * tokens * 32 * 66
+
+
+def test_scores_that_something_else_needs_are_stored_once():
+    def with_weights(q, k):
+        weights = jax.nn.softmax(q @ k.T)
+        return weights @ k, weights
+
+    x = shaped(1024, 16)
+    assert "attention" in gpus.algorithms(lowered(lambda q, k: with_weights(q, k)[0], x, x))
+    assert "attention" not in gpus.algorithms(lowered(with_weights, x, x))
+
+
+def test_a_small_loop_is_one_kernel_and_a_norm_is_a_prologue():
+    program = lowered(
+        lambda x: jax.lax.fori_loop(0, 100_000, lambda _, y: y - y.mean(), x), shaped(99)
+    )
+    assert gpus.algorithms(program)[-1] == "loop" and abi.unrolled_size(program.commands) <= 4
+    assert gpus.algorithms(TRIALS["prologue"].lower(gpus.small_gpu(GPU))) == ["wave"]
+
+
+def test_keys_that_come_in_order_are_not_sorted():
+    for name, sorts in ("scatter-in-order", False), ("scatter-out-of-order", True):
+        trial, ran = TRIALS[name], []
+        with stand_in("cuda"):
+            device = open_device(abi.Dialect.CUDA)
+            run = LoadedDeviceProgram(device, trial.lower(device.properties))
+            trial.check(run.run(trial.inputs, lambda x, _, ran=ran: ran.append(repr(x)[:20])))
+            del run
+        assert ("Launch(kernel='sort_" in ran) == sorts

@@ -12,6 +12,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import tensorweld as tw
+from support import gpus
 from support.decoders import (
     SIZE,
     decoded_logits,
@@ -20,16 +21,29 @@ from support.decoders import (
     oracle_logits,
     write_checkpoint,
 )
+from support.native import normal
+from support.quantized import graph_on
 from support.stand_in.libraries import stand_in
-from support.toolchains import HIP_DEVICES, compile_with_hiprtc, need_module, need_opencl, oclgrind
+from support.toolchains import (
+    CUDA_DEVICES,
+    HIP_DEVICES,
+    compile_with_hiprtc,
+    need_module,
+    need_opencl,
+    oclgrind,
+)
 from tensorweld.cli.app import main
 from tensorweld.compiler import gpu_pipeline
 from tensorweld.compiler.options import Options
 from tensorweld.compiler.targets import target_named
+from tensorweld.frontends.layers.attention import Cache
 from tensorweld.ir import ops
 from tensorweld.ir.module import Graph
 from tensorweld.ir.region import Region, parameters
 from tensorweld.ir.types import F32, TensorType
+from tensorweld.llm.engine import Phase
+from tensorweld.llm.paged_attention import Paging
+from tensorweld.llm.paged_engine import PagedEngine
 from tensorweld.runtime.gpu import abi, serialization
 
 X = np.linspace(-1, 1, 6 * 100, dtype=np.float32).reshape(6, 100)
@@ -103,12 +117,35 @@ def test_a_decoders_weights_and_caches_stay_on_the_device(dialect, tmp_path):
     with stand_in(dialect) as api:
         model = tw.llm.load(write_checkpoint(tmp_path), context=16, target=dialect)
         logits = [*decoded_logits(model, ids[:-1], 3)]
-        api.machine.bytes_moved.clear()
+        api.machine.bytes_moved.clear(), api.machine.calls.clear()
         logits.append(extend(model, ids[-1:], 4))
+        assert [api.machine.calls[api.NAMES[x]] for x in ("launch_graph", "launch")] == [1, 0]
         assert api.machine.bytes_moved["HtoD"] <= 4 * (9 + SIZE)  # indices, and rotary angles
         assert api.machine.bytes_moved["DtoH"] == logits[-1].nbytes
         del model
     assert divergence(np.array(logits), oracle_logits(ids, "float")[2:]) < 0.005
+
+
+def test_a_token_takes_few_kernels_in_a_long_context(tmp_path, monkeypatch):
+    need_opencl()
+    monkeypatch.setattr(PagedEngine, "prepare", lambda *_: None)
+    folder = write_checkpoint(tmp_path, max_position_embeddings=8192)
+    engine = tw.llm.load(folder, weights="int4", target="opencl")._engine
+    layers, around = 2, 2  # the embedding, and the logits
+    assert (
+        len(gpus.lower(engine.graph(Phase.DECODE), CUDA_DEVICES[0]).commands) <= 8 * layers + around
+    )
+
+
+@pytest.mark.parametrize("window", [None, 3])
+def test_attention_in_chunks_is_attention(window):
+    def both(query, keys, values, positions, tables, longest):
+        pagings = (Paging(positions, positions, tables, longest, x) for x in (True, False))
+        return [x.attend(query, Cache(keys, values), window) for x in pagings]
+
+    caches = normal(2, 12, 5, 2), normal(2, 12, 2, 5)
+    inputs = normal(6, 1, 5), *caches, np.int32([12]), np.int32([range(12)[::-1]]), np.array(7)
+    assert_allclose(*graph_on(both, *inputs).main.evaluate(*inputs), atol=1e-6)
 
 
 def test_explain_and_bench_describe_launches(target, text, tmp_path):

@@ -6,6 +6,7 @@ workgroups fill the device. Adjacent small kernels, whatever their axes, become 
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -15,14 +16,20 @@ from tensorweld.backends.gpu.access import main_access, step_along
 from tensorweld.backends.gpu.accumulators import cross_lane_bytes
 from tensorweld.backends.gpu.grid import Algorithm, Grid, Plan, power_above, power_below
 from tensorweld.backends.gpu.workgroups import row_count, row_pitch
+from tensorweld.fusion.tile_and_fuse import tile_and_fuse
+from tensorweld.ir.costs import Thresholds
 from tensorweld.ir.index import volume
 from tensorweld.ir.kernel import Stage
+from tensorweld.ir.machine import Machine
 from tensorweld.ir.opt_bisect import OptKind, should_run
 from tensorweld.ir.scalars import Tensor
 from tensorweld.ir.steps import Allocate, Block, Branch, Kernel, Loop, Step, count_touches
 from tensorweld.memory.arena import place_scratch
 from tensorweld.runtime.gpu.abi import DeviceProperties
 
+MACHINE = Machine(features=frozenset({"dp4a"}), thresholds=Thresholds(fused_epilogue=math.inf))
+"""For the passes shared with the CPU, so that a device's code does not depend on its host."""
+_MOST_PIECES = 8
 _SMALL_POINTS = 2048
 _SMALL_SCATTER = 64
 _SMALL_LOOP_POINTS = 1 << 14
@@ -51,7 +58,9 @@ class Fuser:
         """Splits and merges kernels, until each with several stages suits one launch."""
         steps: list[Step] = []
         for step in block.steps:
-            for piece in self._pieces(step) if isinstance(step, Kernel) else [step]:
+            for piece in (
+                self._fused_again([*self._pieces(step)]) if isinstance(step, Kernel) else [step]
+            ):
                 if joined := steps and self._joined(steps[-1], piece):
                     steps[-1] = joined
                 else:
@@ -71,12 +80,34 @@ class Fuser:
                 yield Kernel(part.stages, part.fused_axes if end - start > 1 else ())
                 start = end
 
+    def _fused_again(self, pieces: list[Kernel]) -> list[Kernel]:
+        """Some of a kernel's pieces may share more axes than all did, and so fill one launch."""
+        count = len(pieces)
+        if not 2 < count <= _MOST_PIECES:
+            return pieces
+        for length in range(count - 1, 1, -1):
+            for start in range(count - length + 1):
+                before, after = pieces[:start], pieces[start + length :]
+                stages = [x for piece in pieces[start : start + length] for x in piece.stages]
+                if any(self._stands_alone(stage) for stage in stages):
+                    continue
+                results = tuple(x for piece in pieces[start : start + length] for x in piece.writes)
+                block = tile_and_fuse(Block(tuple(Kernel((x,)) for x in stages), results), MACHINE)
+                kernel, *others = block.steps
+                if others or not isinstance(kernel, Kernel):
+                    continue
+                if row_count(kernel) >= self._device.compute_units and self._suits(kernel):
+                    return [*before, kernel, *after]
+        return pieces
+
+    def _stands_alone(self, stage: Stage) -> bool:
+        is_product = stage.reduce_axes and schedules.Reductions(stage, self._device).is_product
+        return bool(stage.ordered or is_product)
+
     def _suits(self, kernel: Kernel) -> bool:
         rows = row_count(kernel)
         for stage in kernel.stages:
-            if stage.ordered or (
-                stage.reduce_axes and schedules.Reductions(stage, self._device).is_product
-            ):
+            if self._stands_alone(stage):
                 return False
             if (
                 rows < self._device.compute_units

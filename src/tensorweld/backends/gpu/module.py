@@ -75,18 +75,20 @@ class ModuleState:
         """`pointers` has the argument through which each tensor is reached."""
         key = fingerprint(grid).key, pointers
         if key not in self._emitted:
-            plan = grid.plans[0]
-            code = KernelBuilder(self.source, plan.threads)
+            code = KernelBuilder(self.source, grid.plans[0].threads)
             for pointer in dict.fromkeys(pointers):
                 own = [tensor for tensor, at in zip(tensors, pointers) if at == pointer]
                 own.sort(key=lambda tensor: tensor not in grid.writes)
                 code.pointer(own, is_written=own[0] in grid.writes)
-            algorithm = (
-                Algorithm.FUSED if len(grid.stages) > 1 or grid.loop_threads else plan.algorithm
-            )
-            _EMITTERS.get(algorithm, emit_single_stage)(code, grid)
-            self._emitted[key] = code.finish(algorithm)
+            self._emitted[key] = emit_grid(code, grid)
         return self._emitted[key]
+
+
+def emit_grid(code: KernelBuilder, grid: Grid) -> EmittedKernel:
+    is_fused = len(grid.stages) > 1 or grid.loop_threads
+    algorithm = Algorithm.FUSED if is_fused else grid.plans[0].algorithm
+    _EMITTERS.get(algorithm, emit_single_stage)(code, grid)
+    return code.finish(algorithm)
 
 
 def launch_of(

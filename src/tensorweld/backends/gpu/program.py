@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -11,6 +12,7 @@ from tensorweld.backends.gpu.attention_matching import Formula
 from tensorweld.backends.gpu.grid import Grid
 from tensorweld.backends.gpu.module import ModuleState, launch_of
 from tensorweld.backends.gpu.predication import Predicator, Trip, can_predicate
+from tensorweld.backends.gpu.prologues import with_prologue
 from tensorweld.backends.gpu.small_loops import SmallLoop, known_trips
 from tensorweld.backends.gpu.sorting import Sort
 from tensorweld.ir import ops
@@ -48,9 +50,13 @@ class CommandEmitter:
 
     def _block(self, block: Block) -> abi.Commands:
         commands: list[abi.Command] = []
-        for step in block.steps:
-            if isinstance(step, Loop) and (launch := self._as_one_kernel(step)):
-                made: abi.Commands = (launch,)
+        steps = deque(block.steps)
+        while steps:
+            step = steps.popleft()
+            if steps and (launch := self._as_prologue(step, steps[0])):
+                step, made = steps.popleft(), tuple[abi.Command, ...]([launch])
+            elif isinstance(step, Loop) and (launch := self._as_one_kernel(step)):
+                made = (launch,)
             elif isinstance(step, Loop | Branch):
                 commands += self._control(step)
                 continue
@@ -117,6 +123,11 @@ class CommandEmitter:
         if not isinstance(step, Sort) or not step.is_sorted:
             return commands
         return (abi.Switch(self._views_of(step.is_sorted)[0], (commands, ())),)
+
+    def _as_prologue(self, first: Step, second: Step) -> abi.Launch | None:
+        if not isinstance(first, Grid) or not isinstance(second, Grid):
+            return None
+        return with_prologue(self._module, first, second, self._program.buffer_of, self._view)
 
     def _as_one_kernel(self, loop: Loop) -> abi.Launch | None:
         small = SmallLoop(self._module.source, loop, self._program.buffer_of)

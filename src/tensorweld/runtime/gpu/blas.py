@@ -78,7 +78,7 @@ def opened(library: Callable[[], Blas]) -> Blas | None:
     """None if the package or the library is not installed: then products are our own kernels."""
     try:
         return library()
-    except (ImportError, RuntimeError, OSError):
+    except (ImportError, RuntimeError, OSError, DeviceError):
         return None
 
 

@@ -27,6 +27,7 @@ from tensorweld.runtime.gpu.streams import MAX_POINTERS, Driver, StreamDevice, c
 
 _NAME_BYTES = 256
 _FIRST_WITH_CACHE = [12, 9]
+_FIRST_WITH_BF16 = 80
 _FIRST_WITH_SWITCH_NODES = 12_080
 _CONDITIONS = """
 extern "C" __device__ void cudaGraphSetConditional(unsigned long long, unsigned int);
@@ -181,7 +182,8 @@ class CudaDevice(StreamDevice):
             destroy_graph=driver.cuGraphDestroy,
             destroy_instance=driver.cuGraphExecDestroy,
         )
-        blas = opened(CublasLt)
+        has_bf16 = int(properties.architecture.removeprefix("sm_")) >= _FIRST_WITH_BF16
+        blas = opened(CublasLt) if has_bf16 else None
         properties = replace(properties, blas=blas.name if blas else "")
         super().__init__(properties, calls, number, streams, blas)
         self.context = context

@@ -70,10 +70,16 @@ class Graph:
             graph = recorder.capture(body)
             try:
                 self._instance = instance = checked(driver.instantiate, graph, 0)
-            finally:
+            except BaseException:
                 driver.destroy_graph(graph)
+                raise
         self._held = recorder.held
-        self._device.release_with(self, lambda: checked(driver.destroy_instance, instance))
+
+        def release() -> None:  # The graph owns the conditions, so it outlives its instance.
+            checked(driver.destroy_instance, instance)
+            checked(driver.destroy_graph, graph)
+
+        self._device.release_with(self, release)
 
     def replay(self) -> None:
         checked(self._device.driver.launch_graph, self._instance, self._device.stream)

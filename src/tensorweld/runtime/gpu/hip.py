@@ -16,6 +16,8 @@ from tensorweld.runtime.gpu.graphs import Body, Recorder
 from tensorweld.runtime.gpu.streams import MAX_POINTERS, Driver, StreamDevice, checked, needing
 
 _MAX_THREADS = 2**32 - 1
+_WITH_BLAS = "gfx90a", "gfx94", "gfx95", "gfx110", "gfx120"
+"""On other GPUs hipBLASLt loads, but has no kernels."""
 
 
 def open_device(wanted: str) -> Device:
@@ -127,7 +129,7 @@ class HipDevice(StreamDevice):
             destroy_graph=hip.hipGraphDestroy,
             destroy_instance=hip.hipGraphExecDestroy,
         )
-        blas = opened(HipblasLt)
+        blas = opened(HipblasLt) if properties.architecture.startswith(_WITH_BLAS) else None
         properties = replace(properties, blas=blas.name if blas else "")
         super().__init__(properties, calls, number, streams, blas)
 
