@@ -16,6 +16,8 @@ _MANY_OPS = 32
 _FEW_OPS = 3
 """Fewer leave nothing to fuse."""
 _MANY_ELEMENTS = 1 << 16
+_FEW_ELEMENTS = 128
+"""A call on so few takes the time of its dispatch, whatever its code."""
 _JAX_ITSELF = os.path.join(os.path.dirname(jax.__file__), "_src", "")
 _CALLS_USER_CODE = re.compile(r"scan|while|cond|custom_linear_solve|checkpoint|remat\d?|.*_call")
 _FREE_OPS = frozenset(
@@ -71,12 +73,26 @@ def why_not_worthwhile(request: Request) -> str:
         nonlocal ops, elements
         if op.name not in _FREE_OPS:
             ops += _MANY_OPS if op.name == "stablehlo.while" else 1
-            types = (x.type for x in (*op.operands, *op.results))
-            sizes = (math.prod(x.shape) for x in types if isinstance(x, ir.RankedTensorType))
-            elements += max(sizes, default=0)
+            elements += _largest_tensor(op)
         return ir.WalkResult.ADVANCE if ops < _MANY_OPS else ir.WalkResult.INTERRUPT
 
     request.module.operation.walk(visit)
     if ops >= _MANY_OPS or (ops >= _FEW_OPS and elements >= _MANY_ELEMENTS):
         return ""
     return "too small to repay a compile: it has little to fuse, and no loop"
+
+
+def has_only_small_tensors(request: Request) -> bool:
+    sizes = []
+
+    def visit(op: Any) -> Any:
+        sizes.append(_largest_tensor(op))
+        return ir.WalkResult.ADVANCE
+
+    request.module.operation.walk(visit)
+    return max(sizes) <= _FEW_ELEMENTS
+
+
+def _largest_tensor(op: Any) -> int:
+    types = (x.type for x in (*op.operands, *op.results))
+    return max((math.prod(x.shape) for x in types if isinstance(x, ir.RankedTensorType)), default=0)

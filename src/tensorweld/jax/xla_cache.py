@@ -12,7 +12,7 @@ from typing import Any
 
 import jax
 
-from tensorweld.jax.triage import Request
+from tensorweld.jax.triage import Request, has_only_small_tensors
 from tensorweld.jax_compat import version, xla_client
 from tensorweld.runtime.cache import ObjectCache
 
@@ -26,6 +26,9 @@ def compile_or_load(request: Request, with_xla: Callable[[], Any]) -> Any:
     if stored := disk.get(key):
         with contextlib.suppress(jax.errors.JaxRuntimeError):
             return backend.deserialize_executable(stored, request.devices, request.options)
+    if has_only_small_tensors(request):  # LLVM's loop passes are half of a random draw's compile.
+        debug = request.options.executable_build_options.debug_options
+        debug.xla_backend_optimization_level = min(debug.xla_backend_optimization_level, 1)
     executable = with_xla()
     with contextlib.suppress(jax.errors.JaxRuntimeError):
         disk.put(key, backend.serialize_executable(executable))
