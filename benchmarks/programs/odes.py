@@ -62,7 +62,7 @@ def odeint_reaction_diffusion() -> Workload:
         return 5 * (jnp.roll(u, 1) - 2 * u + jnp.roll(u, -1)) + u * (1 - u)
 
     start = np.exp(-(np.linspace(-8, 8, 500) ** 2))
-    return lambda u: odeint(field, u, jnp.linspace(0, 20, 10)), (start,)
+    return lambda u: odeint(field, u, jnp.linspace(0, 20, 10), rtol=1e-11, atol=1e-11), (start,)
 
 
 def _solve(field, start, args, times, solver="Tsit5", rtol=1e-9):
