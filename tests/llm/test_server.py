@@ -32,6 +32,7 @@ def serving(model, key=None, most=16):
     server, service.port = service.server(), listener.getsockname()[1]
     thread = threading.Thread(target=server.run, args=([listener],))
     thread.start()
+    service.running = server
     url, direct = f"http://127.0.0.1:{service.port}/v1", openai.DefaultHttpxClient(trust_env=False)
     try:
         with openai.OpenAI(base_url=url, api_key="k", max_retries=0, http_client=direct) as client:
@@ -166,6 +167,16 @@ def test_a_client_that_leaves_frees_its_place_in_the_queue(stream, model, monkey
         until(lambda: not service.sequences)
         assert len(seen) == 1 and not seen[0].pages
         assert service.chat(messages=HI, max_tokens=2, **LONG).usage.completion_tokens == 2
+
+
+def test_a_reply_that_the_servers_end_cuts_short_is_an_error(model, monkeypatch):
+    def stop_the_server(request, *_):
+        service.running.should_exit = True
+        until(lambda: request.is_done)
+
+    monkeypatch.setattr(Decoding, "advance", stop_the_server)
+    with serving(model) as service, pytest.raises(openai.APIError, match="cut short"):
+        list(service.chat(messages=HI, stream=True, **LONG))
 
 
 def test_clients_are_answered_rightly_while_others_leave(service, model):

@@ -45,4 +45,4 @@ def serve(
         address, port = listener.getsockname()[:2]
         url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
         print(f"Serving {model} at {url}/v1", file=sys.stderr, flush=True)
-        Service(loaded, model, access, max_requests).run(listener)
+        Service(loaded, model, access, max_requests).server().run([listener])

@@ -7,7 +7,7 @@ import json
 import logging
 import socket
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -32,6 +32,19 @@ _COMPLETION_TOKENS = 16
 Endpoint = Callable[[Request], Awaitable[Response]]
 
 
+class _Server(uvicorn.Server):
+    """Replies under way end with an error as it stops, so that it need not wait for them."""
+
+    def __init__(self, config: uvicorn.Config, replies: Iterable[Reply]) -> None:
+        super().__init__(config)
+        self._replies = replies
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        for reply in self._replies:
+            reply.close()
+        await super().shutdown(sockets)
+
+
 class Service:
     def __init__(self, model: Model, name: str, access: Access, most: int) -> None:
         """`most` is how many sequences may be running or waiting."""
@@ -52,14 +65,7 @@ class Service:
         config = uvicorn.Config(
             app, log_level="warning", lifespan="off", timeout_graceful_shutdown=5
         )
-        return uvicorn.Server(config)
-
-    def run(self, listener: socket.socket) -> None:
-        try:
-            self.server().run([listener])
-        finally:  # or else the interpreter would wait for the readers as it exits
-            for reply in self._jobs.values():
-                reply.close()
+        return _Server(config, self._jobs.values())
 
     def _guarded(self, endpoint: Endpoint) -> Endpoint:
         async def guarded(request: Request) -> Response:

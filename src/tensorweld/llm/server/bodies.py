@@ -28,7 +28,7 @@ class ApiError(Exception):
         self, status: int, message: str, code: str | None = None, param: str | None = None
     ) -> None:
         super().__init__(message)
-        kinds = {429: "rate_limit_error", 500: "server_error"}
+        kinds = {429: "rate_limit_error", 500: "server_error", 503: "server_error"}
         kind, self.status = kinds.get(status, "invalid_request_error"), status
         self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
 

@@ -10,6 +10,7 @@ from collections.abc import Container, Iterator, Sequence
 from typing import Any
 
 from tensorweld.llm.model import Generation
+from tensorweld.llm.server.bodies import ApiError
 
 Json = dict[str, Any]
 
@@ -73,6 +74,10 @@ class Reply:
         return _choice(at, self._reason(at), text=text)
 
     def _reason(self, at: int) -> str:
+        if self.runs[at].stop_reason is None:
+            raise ApiError(
+                503, "the reply was cut short: the server is stopping, or the client left"
+            )
         return "length" if self.runs[at].stop_reason == "length" else "stop"
 
     def _usage(self) -> Json:
