@@ -109,6 +109,23 @@ def _radices(n: int, largest: int) -> list[int]:
     return primes
 
 
+class _Variable:
+    """A stack slot for each part, which LLVM promotes to registers."""
+
+    def __init__(self, out: FunctionBuilder, z: _Complex) -> None:
+        self._out, self._like, self._slots = out, z.re, [out.alloca(x.type, 64) for x in z]
+        self.set(z)
+
+    def get(self) -> _Complex:
+        out, x = self._out, self._like
+        return _Complex(
+            *(out.compute(x.element, x.width, f"load {x.type}, {at}") for at in self._slots)
+        )
+
+    def set(self, z: _Complex) -> None:
+        self._out.lines += [f"store {x}, {at}" for x, at in zip(z, self._slots)]
+
+
 class _Emitter:
     def __init__(self, out: FunctionBuilder, dtype: DType, lanes: int) -> None:
         self._out, self._dtype, self._lanes = out, dtype, lanes
@@ -161,7 +178,7 @@ class _Emitter:
     ) -> None:
         """`_dft_odd` as a product with a table, a register tile of frequencies at a time."""
         out, half, first = self._out, n // 2, self._load(source, 0)
-        total = self._variable(first)
+        total = _Variable(out, first)
         with tasks.counted_loop(out, half) as j:
             rows = out.binary("add", j, 1), out.binary("sub", literal("i64", n - 1), j)
             pair = [
@@ -170,8 +187,8 @@ class _Emitter:
             folded = [self._each(opcode, *pair) for opcode in ("fadd", "fsub")]
             for at, z in enumerate(folded):
                 self._store(self._from_row(room, out.binary("mul", j, 2)), at, z)
-            self._store(total, 0, self._each("fadd", self._load(total, 0), folded[0]))
-        store([0], [self._load(total, 0)])
+            total.set(self._each("fadd", total.get(), folded[0]))
+        store([0], [total.get()])
 
         # The last tile overlaps the one before it.
         tile = min(out.module.machine.vector_registers // 4 - 1, 6)
@@ -180,7 +197,7 @@ class _Emitter:
         table = np.exp(2j * np.pi * (powers % n) / n).view(float).astype(self._dtype.numpy)
         with tasks.counted_loop(out, len(starts)) as number:
             zero = _Complex(self._number(0), self._number(0))
-            sums = [[self._variable(start) for _ in range(tile)] for start in (first, zero)]
+            sums = [[_Variable(out, start) for _ in range(tile)] for start in (first, zero)]
             with tasks.counted_loop(out, half) as j:
                 entry = out.binary("add", out.binary("mul", number, half), j)
                 factors = out.address(
@@ -190,21 +207,15 @@ class _Emitter:
                     z = self._load(self._from_row(room, out.binary("mul", j, 2)), part)
                     for k, own in enumerate(accumulators):
                         factor = self._load_splat(factors, 2 * k + part)
-                        self._store(own, 0, self._plus_scaled(self._load(own, 0), z, factor))
+                        own.set(self._plus_scaled(own.get(), z, factor))
             start = out.intrinsic(
                 "umin", out.binary("mul", number, tile), literal("i64", half - tile)
             )
             for at, (cosines, sines) in enumerate(zip(*sums), 1):
-                even, odd = self._load(cosines, 0), self._times_i(self._load(sines, 0))
+                even, odd = cosines.get(), self._times_i(sines.get())
                 frequency = out.binary("add", start, at)
                 results = [self._each(opcode, even, odd) for opcode in ("fsub", "fadd")]
                 store([frequency, out.binary("sub", literal("i64", n), frequency)], results)
-
-    def _variable(self, z: _Complex) -> _Panel:
-        """One row on the stack, which LLVM promotes to registers."""
-        row = _Panel(_Complex(*(self._out.alloca(x.type, 64) for x in z)), self._lanes)
-        self._store(row, 0, z)
-        return row
 
     def transpose_signals(
         self,
