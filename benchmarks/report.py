@@ -218,6 +218,21 @@ def sweep(results):
 
 
 @section
+def scripts(results):
+    record = results["scripts"]
+    rows = [
+        [
+            f"`{name}`",
+            figure(x["xla"]),
+            *map(times, (x["xla"] / x["cold"], x["xla"] / x["cached"], x["running"])),
+        ]
+        for name, x in record["rows"].items()
+    ]
+    heads = ["Script", "XLA, s", "Empty cache", "From the cache", "Running"]
+    return table(heads, rows), sources(record)
+
+
+@section
 def examples(results):
     return jax_table(results["jax-examples"], "Example", 2), sources(results["jax-examples"])
 

@@ -3,8 +3,8 @@
     python benchmarks/whole_process.py [SCRIPT ...] [--json FILE]
 
 The default is every script in benchmarks/scripts. Each runs under XLA, with an empty cache, and
-with the cache that this left. "Running" is the time after its longest compile, less later compiles.
-A script's last line of output is its result, in JSON, which must agree with XLA's.
+with the cache that this left. "Running" is the time after the compile that is XLA's longest, less
+later ones. A script's last line of output is its result, in JSON, which must agree with XLA's.
 """
 
 import argparse
@@ -27,30 +27,31 @@ import runpy, sys, time, jax
 compiles = []
 def listen(event, seconds, **_):
     if event.endswith("backend_compile_duration"):
-        compiles.append((seconds, time.perf_counter()))
+        compiles.append([seconds, time.perf_counter()])
 jax.monitoring.register_event_duration_secs_listener(listen)
 runpy.run_path(sys.argv[1], run_name="__main__")
-start = max(compiles)[1]
-print(time.perf_counter() - start - sum(seconds for seconds, end in compiles if end > start))
+print([[seconds, time.perf_counter() - end] for seconds, end in compiles])
 """
 
 
 def run(script, **variables):
-    """The seconds of the process and of its running, and its result."""
+    """The process's seconds; each compile's, and those from its end to the exit; and the result."""
     start, command = time.perf_counter(), [sys.executable, "-c", RUNNER, script]
     done = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
     if done.returncode:
         sys.exit(f"{script} failed:\n{done.stderr}")
-    *_, result, running = map(json.loads, done.stdout.splitlines()[-2:])
-    return time.perf_counter() - start, running, result
+    result, compiles = map(json.loads, done.stdout.splitlines()[-2:])
+    return time.perf_counter() - start, compiles, result
 
 
 def measure(script):
-    xla, xla_running, expected = run(script, TENSORWELD_ENABLE="0")
+    xla, theirs, expected = run(script, TENSORWELD_ENABLE="0")
     with tempfile.TemporaryDirectory() as cache:
         cold, *_ = run(script, TENSORWELD_ENABLE="1", TENSORWELD_CACHE_DIR=cache)
-        cached, running, result = run(script, TENSORWELD_ENABLE="1", TENSORWELD_CACHE_DIR=cache)
+        cached, ours, result = run(script, TENSORWELD_ENABLE="1", TENSORWELD_CACHE_DIR=cache)
     np.testing.assert_allclose(result, expected, atol=TOLERANCE * np.abs(expected).max())
+    at = theirs.index(max(theirs))
+    xla_running, running = (x[at][1] - sum(own for own, _ in x[at + 1 :]) for x in (theirs, ours))
     return {"xla": xla, "cold": cold, "cached": cached, "running": xla_running / running}
 
 
