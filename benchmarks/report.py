@@ -34,6 +34,11 @@ OPTIMIZED = {
     "loops": "A loop in every six ops",
     "gradient": "A JAX gradient, of about 1.5 times as many ops",
 }
+COMPILED = {
+    "compile-time": "{} workloads",
+    "compile-time-examples": "{} programs on diffrax, equinox and numpyro",
+    "compile-time-deep": "A training step of 32 equal layers",
+}
 SECTIONS = {}
 
 
@@ -414,20 +419,26 @@ def losses(results):
 
 @section
 def compile_time(results):
-    main, others = results["compile-time"], family(results, "compile-time").values()
-    columns, summary = ("xla", "cold", "cached"), main["summary"]
+    def row(record):
+        slowest = max(record["rows"].values(), key=lambda x: x["xla"])
+        seconds = f"{slowest['cold']:.1f} against {slowest['xla']:.1f}"
+        ratios = (times(record["summary"][state], 2) for state in ("cold", "cached"))
+        return [COMPILED[record["name"]].format(len(record["rows"])), *ratios, seconds]
+
+    records = [results[name] for name in COMPILED]
+    heads = ["Programs", "Empty cache", "From the cache", "XLA's slowest, s"]
+    return table(heads, list(map(row, records))), sources(*records)
+
+
+@section
+def compile_scaling(results):
     rows = [
-        [f"`{name}`", *(f"{row[column]:.2f}" for column in columns)]
-        for record in (main, *others)
-        for name, row in record["rows"].items()
+        [OPTIMIZED[name], f"{x['s']:.0f}", f"{x['mb']:.0f}"]
+        + [f"{x[ratio]:.1f}" for ratio in ("time_ratio", "memory_ratio")]
+        for name, x in results["scaling"]["rows"].items()
     ]
-    text = (
-        f"In geometric mean over the {summary['count']} workloads, a compile takes "
-        f"{summary['cold']:.2f} times as long as XLA's with an empty cache, and "
-        f"{summary['cached']:.2f} times from the cache."
-    )
-    heads = ["Program", "XLA, s", "Empty cache, s", "From the cache, s"]
-    return prose(text), table(heads, rows), sources(main, *others)
+    heads = ["Program", "50,000 ops, s", "MB", "Ratio of times", "Of memory"]
+    return table(heads, rows), sources(results["scaling"])
 
 
 @section
