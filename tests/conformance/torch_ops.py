@@ -132,7 +132,7 @@ def check(op, count, dtype=torch.float32, gradients=False, dynamic=False, **opti
         assert len(found) == len(wanted)
         for ours, theirs, repeated in zip(found, wanted, again):
             differs = torch.is_tensor(theirs) and not torch.equal(
-                theirs.nan_to_num(), repeated.nan_to_num()
+                theirs.detach().nan_to_num(), repeated.detach().nan_to_num()
             )
             is_random = op.full_name.startswith(RANDOM) or "dropout" in op.full_name or differs
             _compare(op.full_name, ours, theirs, is_random)

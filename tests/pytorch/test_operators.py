@@ -17,7 +17,7 @@ FORWARD = """
 """
 WITH_GRADIENTS = """
     nn.functional.conv_transpose2d nn.functional.embedding_bag nn.functional.cross_entropy
-    nn.functional.max_pool3d
+    nn.functional.max_pool3d nn.functional.pad.replicate
 """
 OPERATORS = torch_ops.operators(torch.float32)
 

@@ -101,6 +101,16 @@ def _randomized_relu(
     return x * slopes, slopes
 
 
+def _replication_backward(grad: Any, x: Any, amounts: Any) -> Any:
+    for axis, low in zip(range(x.ndim - 1, -1, -1), amounts[::2]):
+        sources = (torch.arange(grad.shape[axis], device=x.device) - low).clamp(
+            0, x.shape[axis] - 1
+        )
+        zeros = grad.new_zeros((*grad.shape[:axis], *x.shape[axis:]))
+        grad = zeros.index_add(axis, sources, grad)
+    return grad
+
+
 def _for_each(name: str, *arguments: Any, **named: Any) -> list[Any]:
     """What optimizers use on lists of tensors."""
     lists = [x for x in arguments if isinstance(x, list | tuple)]
@@ -132,6 +142,9 @@ DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     aten._transformer_encoder_layer_fwd.default: _encoder_layer,
     aten.embedding_renorm.default: _renormalized,
     aten.rrelu_with_noise_functional.default: _randomized_relu,
+    aten.replication_pad1d_backward.default: _replication_backward,
+    aten.replication_pad2d_backward.default: _replication_backward,
+    aten.replication_pad3d_backward.default: _replication_backward,
     aten.linalg_pinv.atol_rtol_tensor: _pseudoinverse,
     **{
         getattr(packet, overload): functools.partial(_for_each, name)
