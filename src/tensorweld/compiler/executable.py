@@ -39,8 +39,8 @@ from tensorweld.ir.region import Region
 from tensorweld.ir.types import Array
 from tensorweld.runtime.abi import Stats
 from tensorweld.runtime.forks import no_fork
-from tensorweld.runtime.gpu.abi import Dialect
 from tensorweld.runtime.gpu.arrays import is_on_a_gpu
+from tensorweld.runtime.gpu.dialect import Dialect
 from tensorweld.runtime.host import address_space_bytes, memory_bytes, thread_count
 from tensorweld.tuning.requests import requested
 

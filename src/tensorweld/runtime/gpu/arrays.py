@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from tensorweld.ir.types import Array, Shape
-from tensorweld.runtime.gpu.abi import Dialect
-from tensorweld.runtime.gpu.device import Allocation, Device, Memory
+from tensorweld.runtime.gpu.dialect import Dialect
+
+if TYPE_CHECKING:  # Every call asks if it has such an array, even a saved one with only NumPy.
+    from tensorweld.runtime.gpu.device import Allocation, Device, Memory
 
 DEVICE_TYPES = {Dialect.CUDA: 2, Dialect.HIP: 10}
 """As DLPack numbers them."""
@@ -86,6 +88,8 @@ def bytes_of(array: Array) -> Array:
 
 
 def uploaded(device: Device, array: Array, purpose: str) -> Allocation:
+    from tensorweld.runtime.gpu.device import Allocation
+
     with device.active():
         memory, data = Allocation(device, array.nbytes, purpose), bytes_of(array)
         if array.size:
