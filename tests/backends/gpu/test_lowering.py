@@ -17,6 +17,7 @@ from tensorweld.runtime.gpu import abi
 from tensorweld.runtime.gpu.devices import open_device
 from tensorweld.runtime.gpu.program import LoadedDeviceProgram
 from tensorweld.schedule.choices import choosing
+from workloads import WORKLOADS
 
 GPU = toolchains.CUDA_DEVICES[0]
 
@@ -284,3 +285,11 @@ def test_keys_that_come_in_order_are_not_sorted():
             trial.check(run.run(trial.inputs, lambda x, _, ran=ran: ran.append(repr(x)[:20])))
             del run
         assert ("Launch(kernel='sort_" in ran) == sorts
+
+
+def test_no_launch_is_fused_along_an_axis_that_it_reduces():
+    function, arrays = WORKLOADS["lennard_jones"]()
+    for device in GPU, replace(GPU, is_cpu=True, compute_units=2):
+        for launch in gpus.launches(lowered(function, *arrays, device=device).commands):
+            for axes in getattr(launch.origin, "fused_axes", ()):
+                assert all(axis in x.axes for axis, x in zip(axes, launch.origin.stages))

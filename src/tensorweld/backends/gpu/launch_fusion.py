@@ -96,6 +96,7 @@ class Fuser:
                 kernel, *others = block.steps
                 if others or not isinstance(kernel, Kernel):
                     continue
+                kernel = Kernel(kernel.stages, _part(kernel, 0, len(kernel.stages)).fused_axes)
                 if row_count(kernel) >= self._device.compute_units and self._suits(kernel):
                     return [*before, kernel, *after]
         return pieces
