@@ -32,6 +32,8 @@ TYPES = {"f32": jnp.float32, "f64": jnp.float64, "bf16": jnp.bfloat16, "f16": jn
 TOLERANCES = {"f32": 1e-4, "f64": 1e-9, "bf16": 3e-2, "f16": 4e-3}
 SIZES = 30_000, 300_000
 BATCH = 6
+UNSTABLY_SORTED = "median", "quantile", "percentile"
+"""Which of two equal elements gets their gradient is unspecified, and 16-bit inputs have many."""
 NOTICEABLE_MS = 0.2
 """Below this, the cost of a call and the noise of the clock decide a ratio."""
 GROWTH_SLACK = 2
@@ -172,6 +174,8 @@ def choices(patterns: list[str], seed: int) -> Iterator[list[str]]:
     """Lists of cases, of which the first that JAX has is measured."""
     for name in FUNCTIONS:
         cases = ["/".join(x) for x in itertools.product([name], TRANSFORMATIONS, TYPES)]
+        if any(word in name for word in UNSTABLY_SORTED):
+            cases = [x for x in cases if not x.endswith(("/grad/f16", "/grad/bf16"))]
         if patterns:
             yield from ([x] for x in cases if any(fnmatch.fnmatch(x, p) for p in patterns))
         else:

@@ -1,7 +1,7 @@
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax import lax
+from jax import grad, lax
 
 import tensorweld as tw
 
@@ -47,3 +47,14 @@ def test_the_first_extreme_wins_along_either_axis(name):
     got = tw.jit(lambda x: [getattr(jnp, name)(x, axis) for axis in (0, 1, None)])(x)
     for axis, found in zip((0, 1, None), got):
         np.testing.assert_array_equal(found, getattr(np, name)(x, axis))
+
+
+def test_a_narrow_scan_is_linear_and_a_diagonals_gradient_is_placed():
+    x = np.random.default_rng(0).normal(size=20_000).astype(jnp.bfloat16)
+    scan = tw.jit(lax.cumlogsumexp)
+    wanted = np.logaddexp.accumulate(x.astype(float))
+    np.testing.assert_allclose(np.asarray(scan(x), float), wanted, 2**-8, 1e-6)
+    assert scan.stats.temp_bytes < 3 * x.nbytes
+    matrix = np.arange(20 * 30, dtype="f").reshape(20, 30)
+    got = tw.jit(grad(lambda m: (jnp.diagonal(m, 2) ** 2).sum()))(matrix)
+    np.testing.assert_array_equal(got, 2 * matrix * np.eye(20, 30, 2))

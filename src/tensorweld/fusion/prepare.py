@@ -9,17 +9,20 @@ from tensorweld.fusion.halos import HaloPad, pad_first, worth_a_halo
 from tensorweld.fusion.histograms import privatize
 from tensorweld.fusion.layout import channel_axes
 from tensorweld.fusion.splices import as_splice
+from tensorweld.fusion.updates import beneath_aliases
 from tensorweld.ir import ops
 from tensorweld.ir.costs import Thresholds
 from tensorweld.ir.location import located
 from tensorweld.ir.node import Node, Value
 from tensorweld.ir.numerics import Numerics
+from tensorweld.ir.ops.reductions import overwriting
 from tensorweld.ir.opt_bisect import OptKind, should_run
 from tensorweld.ir.region import Region
 from tensorweld.ir.types import I32, I64
 from tensorweld.ir.walk import rebuild
 
 _LARGEST_INSPECTED = 1 << 20
+_SPARSE = 16
 
 
 def use_counts(region: Region) -> Counter[Node]:
@@ -33,6 +36,7 @@ def prepare(region: Region, numerics: Numerics, thresholds: Thresholds) -> Regio
     uses = use_counts(region)
     halos = worth_a_halo(region.nodes, channel_axes(region.nodes))
     new: dict[Node, Node] = {}
+    returned = set(map(beneath_aliases, region.results))
     for old in region.nodes:
         with located(old.location):
             node = plain = rebuild(old, [new[operand] for operand in old.operands])
@@ -44,6 +48,8 @@ def prepare(region: Region, numerics: Numerics, thresholds: Thresholds) -> Regio
                 node = as_splice(node)
             elif isinstance(node, ops.Scatter):
                 node = privatize(node, numerics, thresholds)
+            elif isinstance(node, ops.Pad) and old in returned:
+                node = _as_scatter(node)
             elif isinstance(node, ops.Constant) and node.dtype in (I32, I64):
                 node = _as_iotas(node)
             if (pad := halos.get(old)) and isinstance(node, Value):
@@ -65,6 +71,20 @@ def _contract(node: ops.Add | ops.Sub, used_once: list[bool]) -> Value:
     if isinstance(y, ops.Mul) and used_once[1]:
         return ops.Fma(-y.x if subtracts else y.x, y.y, x, is_exact=False)
     return node
+
+
+def _as_scatter(pad: ops.Pad) -> Value:
+    """Interior padding that is nearly all fill, as a diagonal's gradient is, needs no division."""
+    is_sparse = 0 < _SPARSE * pad.x.size <= pad.size and min(pad.interior, default=0) >= _SPARSE
+    if pad.rank != 1 or not is_sparse or min(pad.low + pad.high) < 0:
+        return pad
+    places = ops.Iota(pad.x.type.with_dtype(I64), 0) * (pad.interior[0] + 1) + pad.low[0]
+    filled, dims = ops.broadcast(pad.fill, pad.shape), ops.IndexingDims((), (0,), (0,), 1)
+    body = overwriting(pad.dtype)
+    scatter = ops.Scatter(
+        body=body, xs=(filled,), indices=places, updates=(pad.x,), dims=dims, unique=True
+    )
+    return scatter.results[0]
 
 
 def _as_iotas(constant: ops.Constant) -> Value:

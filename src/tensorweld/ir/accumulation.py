@@ -71,7 +71,14 @@ def at_least(dtype: DType, least: DType) -> DType:
 
 def widened(op: _C, least: DType) -> _C:
     """The op on operands and accumulators whose floats are at least this wide."""
-    operands = (ops.convert(x, at_least(x.dtype, least)) for x in op.inputs)
+
+    def wider(x: Value) -> Value:
+        dtype = at_least(x.dtype, least)
+        if isinstance(x, ops.Splat) and dtype is not x.dtype:  # an init must stay a known number
+            return ops.splat(x.value, x.type.with_dtype(dtype))
+        return ops.convert(x, dtype)
+
+    operands = map(wider, op.inputs)
     xs, *rest = (tuple(next(operands) for _ in op.xs), *operands)
     body = widened_body(op.body, least)
     others = {"updates": tuple(rest[1:])} if isinstance(op, ops.Scatter) else {"inits": tuple(rest)}
