@@ -270,7 +270,7 @@ def test_native_code_is_neither_exported_nor_lowered_for_other_devices():
         jax.export.export(jax.jit(fast))(X)
     with pytest.raises(tw.UnsupportedError, match="cannot be stored"):
         serialize(fast.lower(X).compile())
-    with pytest.raises(tw.UnsupportedError, match=r'not on tpu; use jit\(backend="xla"'):
+    with pytest.raises(tw.UnsupportedError, match=r'not on tpu; .* use jit\(backend="xla"'):
         fast.trace(X).lower(lowering_platforms=("tpu",))
 
 

@@ -233,7 +233,7 @@ class Spectral(Factorization):
         return 60 * super().work
 
     def factor(self, *matrices: Array) -> Sequence[Array]:
-        is_finite = np.isfinite(a := self.read(matrices[0])).all((1, 2))
+        is_finite = np.asarray(np.isfinite(a := self.read(matrices[0])).all((1, 2)))
         results = self.decompose(np.where(is_finite[:, None, None], a, 0))
         for x in results:
             x[~is_finite] *= np.nan
