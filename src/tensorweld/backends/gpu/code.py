@@ -240,7 +240,7 @@ class KernelBuilder(Expressions):
     def loop(
         self, end: Index | int, first: Index = ZERO, step: int = 1, unroll: int = 0
     ) -> Iterator[Index]:
-        """From `first`, which is less than the step. Up to `unroll` trips are unrolled."""
+        """From `first`, which is less than the step. Up to `unroll` trips are unrolled; 1 forbids it."""
         end = index.const(end) if isinstance(end, int) else end
         if end.hi <= step:
             with self.when(within(end - first, 1, end.hi)):
@@ -251,6 +251,8 @@ class KernelBuilder(Expressions):
         start, limit = ("0", extent) if is_even else (self.value(first), self.value(end))
         if end.is_constant and (is_even or first.is_constant) and end.hi <= unroll * step:
             self.line("#pragma unroll")
+        elif unroll == 1:
+            self.line("#pragma unroll 1")
         counter, name = index.new_axis(extent), self.fresh("k")
         kind = index_type(0, extent + stride)
         with self.scope(f"for ({kind} {name} = {start}; {name} < {limit}; {name} += {stride})"):

@@ -130,7 +130,8 @@ def emit_matmul(code: KernelBuilder, grid: Grid) -> None:
     for bound in stage.bounds:  # A tile past one takes no steps.
         start = Substitution({x: corner.get(x, index.ZERO) for x in stage.all_axes})(bound)
         steps = multiply(clip(start + 1, 0, 1), steps) if stage.is_monotonic(bound) else steps
-    with accs.reduction_loop(at, steps, at(grid.part), plan.parts, depth) as (step, inner):
+    # If it were unrolled, AMD's compiler would hoist all its loads and spill them.
+    with accs.reduction_loop(at, steps, at(grid.part), plan.parts, depth, 1) as (step, inner):
         rows.fill(outer, reduced, step * depth)
         columns.fill(outer, reduced, step * depth)
         code.barrier()
