@@ -44,6 +44,12 @@ def positive_definite(shape, dtype):
     return (a @ a.conj().mT + shape[-1] * np.eye(shape[-1])).astype(dtype)
 
 
+def eig_invariants(a):
+    """An eigenvector's sign follows LAPACK's rounding, but its projector does not."""
+    values, *vectors = lax.linalg.eig(a)
+    return values, [v[..., :, None, :] * v[..., None, :, :].conj() for v in vectors]
+
+
 def schur_invariants(a):
     """The phases of complex Schur vectors are free, and jaxlib's releases choose different ones."""
     form, vectors = lax.linalg.schur(a)
@@ -59,7 +65,7 @@ def square_routines(a):
     return (
         linalg.eigh(a, symmetrize_input=False),
         linalg.eigh(a, lower=False, symmetrize_input=False),
-        linalg.eig(a),
+        eig_invariants(a),
         linalg.eig(a, compute_left_eigenvectors=False, compute_right_eigenvectors=False),
         schur_invariants(a),
         linalg.hessenberg(a),
