@@ -240,7 +240,7 @@ class KernelBuilder(Expressions):
     def loop(
         self, end: Index | int, first: Index = ZERO, step: int = 1, unroll: int = 0
     ) -> Iterator[Index]:
-        """From `first`, which is less than the step. Up to `unroll` trips are unrolled; 1 forbids it."""
+        """From `first`, which is less than the step. Unrolls up to `unroll` trips; 1 forbids it."""
         end = index.const(end) if isinstance(end, int) else end
         if end.hi <= step:
             with self.when(within(end - first, 1, end.hi)):
