@@ -58,3 +58,14 @@ def test_a_narrow_scan_is_linear_and_a_diagonals_gradient_is_placed():
     matrix = np.arange(20 * 30, dtype="f").reshape(20, 30)
     got = tw.jit(grad(lambda m: (jnp.diagonal(m, 2) ** 2).sum()))(matrix)
     np.testing.assert_array_equal(got, 2 * matrix * np.eye(20, 30, 2))
+
+
+def test_costly_summands_of_one_long_scan_are_computed_in_vectors_first():
+    x = np.linspace(0, 1, 20_000, dtype="f")
+    cheap, costly = (tw.jit(lambda x, f=f: jnp.cumsum(f(x))) for f in (jnp.negative, jnp.exp))
+    np.testing.assert_allclose(costly(x), np.cumsum(np.exp(x.astype(float))), 1e-6)
+    np.testing.assert_allclose(cheap(x), -np.cumsum(x.astype(float)), 1e-6)
+    assert (
+        cheap.stats.temp_bytes == 0
+        and "exp" not in tw.explain(costly, x).text(code=True).split("r0 =")[-1]
+    )

@@ -172,7 +172,10 @@ class ElementalEmitter:
         start, level = _space(op, op.xs[0].shape)
         at = list(start)
         at[axis] = at[axis] * -1 + (extent - 1) if backwards else at[axis]
-        summands = yield from each(op.xs, tuple(at), level.inside())
+        inside = level.inside()
+        if extent == op.xs[0].size >= _LONG_NARROW_SCAN:  # one chain, so it is scalar code
+            inside = inside._replace(weight=costs.IN_SCATTER)
+        summands = yield from each(op.xs, tuple(at), inside)
         widen: Callable[[DType], DType] = combiners.accumulator_dtype
         drifts = any(x.dtype is F32 for x in op.xs) or extent > _LONG_NARROW_SCAN
         if ops.Add in (ops.monoids_of(op.body) or ()) and drifts and self.numerics.reorders:
