@@ -10,15 +10,12 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-from tensorweld.fusion.strips import Axes, Strip, operand_axes
+from tensorweld.fusion.strips import Axes, Cut, Strip, operand_axes
 from tensorweld.ir import ops
 from tensorweld.ir.node import Node, Parameter, Result, Value
 from tensorweld.ir.ops import Case, While
 from tensorweld.ir.region import Region, parameters
 from tensorweld.ir.walk import on_demand
-
-Cut = tuple[Any, int | None]
-"""A node's strip along an axis, or the whole node."""
 
 _ALL_RESULTS = -1
 """The axis of a nested loop or branch, each of whose results has its own."""

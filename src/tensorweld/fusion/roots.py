@@ -32,6 +32,8 @@ from tensorweld.ir.scalars import Tensor, new_variable
 from tensorweld.ir.types import F32, F64, DType, Shape, row_major_strides
 
 _PIECES_AT_ONCE = 16
+_LONG_SCAN = 1 << 13
+"""From this many summands on, costly ones repay a vector pass of their own."""
 _LONG_NARROW_SCAN = 1 << 13
 """Past this many summands, the drift of an f32 accumulator can show in an f16 sum."""
 
@@ -173,7 +175,7 @@ class ElementalEmitter:
         at = list(start)
         at[axis] = at[axis] * -1 + (extent - 1) if backwards else at[axis]
         inside = level.inside()
-        if extent == op.xs[0].size >= _LONG_NARROW_SCAN:  # one chain, so it is scalar code
+        if extent == op.xs[0].size >= _LONG_SCAN:  # one chain, so it is scalar code
             inside = inside._replace(weight=costs.IN_SCATTER)
         summands = yield from each(op.xs, tuple(at), inside)
         widen: Callable[[DType], DType] = combiners.accumulator_dtype

@@ -11,7 +11,15 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, cast
 
-from tensorweld.fusion.strips import Axes, Strip, as_stack, has_strips, operand_axes, reduction_axes
+from tensorweld.fusion.strips import (
+    Axes,
+    Cut,
+    Strip,
+    as_stack,
+    has_strips,
+    operand_axes,
+    reduction_axes,
+)
 from tensorweld.ir import accumulation, ops
 from tensorweld.ir.node import MultiOp, Node, Result, Value
 from tensorweld.ir.numerics import Numerics
@@ -30,8 +38,6 @@ _EXPANSIONS = 4096, 512, 64, 12
 _MOST_RECOMPUTED = 4
 
 _FREE = ops.Splat | ops.Iota
-_Cut = tuple[Node, int | None]
-"""A node's strip along an axis, or the whole node."""
 
 
 class _Exit(NamedTuple):
@@ -64,7 +70,7 @@ def _exits(op: Node, numerics: Numerics) -> Iterator[_Exit]:
 class _Loop:
     pairs: set[Node]
     exits: list[_Exit] = field(default_factory=list)
-    computed: dict[_Cut, list[_Cut]] = field(default_factory=dict)
+    computed: dict[Cut, list[Cut]] = field(default_factory=dict)
     """Each strip that the loop computes, with its operands."""
     dependent: set[Node] = field(default_factory=set)
     """What needs one of the exits, and so cannot be captured."""
@@ -72,9 +78,9 @@ class _Loop:
     def _is_inside(self, node: Node) -> bool:
         return node in self.pairs or node in self.dependent
 
-    def needs(self, exit_: _Exit) -> dict[_Cut, list[_Cut]] | None:
+    def needs(self, exit_: _Exit) -> dict[Cut, list[Cut]] | None:
         """The strips that this exit adds, or None if the loop cannot compute them."""
-        added: dict[_Cut, list[_Cut]] = {}
+        added: dict[Cut, list[Cut]] = {}
         pending = list(zip(exit_.op.operands, exit_.axes))
         while pending:
             node, axis = cut = pending.pop()
@@ -85,7 +91,7 @@ class _Loop:
                 pending += added[cut]
         return added
 
-    def add(self, exit_: _Exit, needs: dict[_Cut, list[_Cut]]) -> None:
+    def add(self, exit_: _Exit, needs: dict[Cut, list[Cut]]) -> None:
         self.exits.append(exit_)
         self.computed |= needs
         self.dependent.add(exit_.op)

@@ -13,6 +13,8 @@ from tensorweld.ir.types import Shape
 
 Axes = tuple[int | None, ...]
 """For each operand, the axis along which it is cut, or None if it is read whole."""
+Cut = tuple[Any, int | None]
+"""A node's strip along an axis, or the whole node."""
 
 _CUT = ops.Elementwise | ops.View | ops.Concat | ops.Pad | ops.Dot | ops.Reduce | ops.SortKeys
 
