@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from tensorweld.cached import cached_property
 from tensorweld.compiler.cache import ProgramCache
 from tensorweld.errors import UnsupportedError
+from tensorweld.frontends.onnx.contents import Contents
 from tensorweld.frontends.onnx.model import Model
 from tensorweld.frontends.onnx.signature import Port
 from tensorweld.frontends.onnx.syntax import Body, Node
@@ -44,7 +45,7 @@ _COSINES = {"GroupQueryAttention": 7, "RotaryEmbedding": 2}
 class Export:
     def __init__(self, path: Path, settings: Mapping[str, Any]) -> None:
         """`settings` is what genai_config.json has under model.decoder, if anything."""
-        self._model = model = Model.load(path)
+        self._model = model = Model(Contents.load(path))
         given = [part for key in ("inputs", "outputs") if type(part := settings.get(key)) is dict]
         self._names = _NAMES | {k: str(v) for part in given for k, v in part.items() if k in _NAMES}
         self.source = identity([path, *model.weights.paths]) + repr(self._names)

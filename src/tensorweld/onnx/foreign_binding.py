@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import onnx
 import onnxruntime
+from onnxruntime.capi import onnxruntime_inference_collection
 
 from tensorweld.errors import ArgumentError, UnsupportedError
 from tensorweld.onnx.binding import store, view_of
@@ -37,13 +38,21 @@ def echo_session(inputs: Sequence[NodeArg], outputs: Sequence[NodeArg]) -> Any:
         [helper.make_tensor_value_info(name, code, None) for name, code in given.items()],
         [helper.make_tensor(name, code, [0], []) for name, code in made.items()],
     )
-    opsets = [helper.make_opsetid("", _OPSET)]
-    model = helper.make_model(graph, opset_imports=opsets, ir_version=_IR_VERSION)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
-    return onnxruntime.InferenceSession(
-        model.SerializeToString(), options, ["CPUExecutionProvider"]
-    )
+    return foreign_session(serialized(graph), options)
+
+
+def serialized(graph: onnx.GraphProto) -> bytes:
+    opsets = [onnx.helper.make_opsetid("", _OPSET)]
+    model = onnx.helper.make_model(graph, opset_imports=opsets, ir_version=_IR_VERSION)
+    return bytes(model.SerializeToString())
+
+
+def foreign_session(model: str | bytes, options: Any) -> Any:
+    """By the class's first name, since users set `onnxruntime.InferenceSession` to ours."""
+    session = onnxruntime_inference_collection.InferenceSession
+    return session(model, options, ["CPUExecutionProvider"], enable_fallback=False)
 
 
 def run_in(session: InferenceSession, echo: Any, binding: Any, run_options: Any) -> None:

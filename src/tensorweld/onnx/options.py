@@ -32,7 +32,7 @@ class ExecutionMode(enum.IntEnum):
 
 @dataclass(slots=True)
 class SessionOptions:
-    """`intra_op_num_threads` is the number of threads. The rest steers only ONNX Runtime."""
+    """`intra_op_num_threads` is the number of threads. The other fields steer only ONNX Runtime."""
 
     intra_op_num_threads: int = 0
     inter_op_num_threads: int = 0
@@ -46,6 +46,19 @@ class SessionOptions:
     log_verbosity_level: int = 0
     logid: str = ""
     _entries: dict[str, str] = field(default_factory=dict, init=False, repr=False)
+    initializers: dict[str, Any] = field(default_factory=dict, init=False, repr=False)
+
+    def add_initializer(self, name: str, value: Any) -> None:
+        """An `OrtValue` in place of the model's own. A session copies it when it is made."""
+        if name in self.initializers:
+            raise ArgumentError(f"the options already have an initializer {name!r}")
+        self.initializers[name] = value
+
+    def add_external_initializers(self, names: Sequence[str], values: Sequence[Any]) -> None:
+        if len(names) != len(values):
+            raise ArgumentError(f"there are {len(names)} names for {len(values)} initializers")
+        for name, value in zip(names, values):
+            self.add_initializer(name, value)
 
     def add_session_config_entry(self, key: str, value: str) -> None:
         self._entries[key] = value

@@ -52,7 +52,8 @@ class InferenceSession:
     once for each bucket of sizes.
 
     Of ONNX Runtime's arguments, `sess_options.intra_op_num_threads` stands for `threads`, and
-    `providers` for `target`: the CPU if it is listed, and else the first GPU.
+    `providers` for `target`: the CPU if it is listed, and else the first GPU. Initializers that
+    were added to `sess_options` take the place of the model's.
     """
 
     def __init__(
@@ -80,7 +81,7 @@ class InferenceSession:
             self._latest, self._described = self._open_saved(path_or_bytes)
             self._file = os.fspath(path_or_bytes)
         else:
-            self._model = _read(path_or_bytes)
+            self._model = _read(path_or_bytes, sess_options)
             self._latest = self._compile(self._model)
             self._file, self._described = self._model.module.file, self._model.describe_model()
         self._names = tuple(name for name, _, _ in self._described["inputs"])
@@ -92,6 +93,12 @@ class InferenceSession:
     def _open_saved(self, folder: str | os.PathLike[str]) -> tuple[SavedExecutable, dict[str, Any]]:
         from tensorweld.compiler.saved.loading import load_executable
 
+        options = self._session_options
+        if _is_foreign(options) or getattr(options, "initializers", None):
+            raise ArgumentError(
+                f"{folder} is compiled already, so it takes no initializers, nor ONNX Runtime's "
+                "SessionOptions, which may hold some: pass threads="
+            )
         saved = load_executable(folder, self._options["threads"])
         numerics = saved.manifest["numerics"]
         is_as_saved = self._options["numerics"] in ("default", numerics)
@@ -239,13 +246,27 @@ class InferenceSession:
         return names
 
 
-def _read(source: Any) -> Any:
+def _is_foreign(options: Any) -> bool:
+    return hasattr(options, "add_initializer") and not isinstance(options, SessionOptions)
+
+
+def _read(source: Any, options: Any) -> Any:
     """A program, or the outline of one."""
     from tensorweld.onnx.outline import open_model
 
     with no_fork(), gc_paused():
         if isinstance(source, str | os.PathLike):
-            return open_model(Contents.load(source))
-        if isinstance(source, bytes | bytearray | memoryview) or onnx.is_onnx(source):
-            return onnx.parse(source)
-    raise ArgumentError(f"a model is a path, bytes or a ModelProto, not {type(source).__name__}")
+            contents = Contents.load(source)
+        elif isinstance(source, bytes | bytearray | memoryview) or onnx.is_onnx(source):
+            contents = Contents.parse(source)
+        else:
+            kind = type(source).__name__
+            raise ArgumentError(f"a model is a path, bytes or a ModelProto, not {kind}")
+        if _is_foreign(options):
+            onnx.check_readable(contents.file)
+            from tensorweld.onnx.foreign_options import added_initializers
+
+            contents.added = added_initializers(options, contents)
+        elif isinstance(options, SessionOptions):
+            contents.added = {name: view_of(x).copy() for name, x in options.initializers.items()}
+        return open_model(contents) if contents.path else onnx.read(contents)

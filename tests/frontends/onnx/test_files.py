@@ -12,6 +12,7 @@ from onnx import helper, numpy_helper
 import tensorweld as tw
 from support.contrib import normal
 from support.onnx_text import assert_same, model
+from tensorweld.frontends.onnx.contents import Contents
 from tensorweld.frontends.onnx.model import Model
 from tensorweld.ir import ops
 
@@ -49,7 +50,7 @@ def test_a_model_is_told_by_its_content(tmp_path):
 
 
 def test_a_large_weight_is_held_once():
-    loaded = Model.parse(product().SerializeToString())
+    loaded = Model(Contents.parse(product()))
     assert loaded.proto.ByteSize() < 1000
     np.testing.assert_array_equal(loaded.weight("w").array(), W)
     (weight,) = (x for x in tw.parse(product()).graph().main.nodes if isinstance(x, ops.Weight))
@@ -59,7 +60,7 @@ def test_a_large_weight_is_held_once():
 @pytest.mark.parametrize("offset", [0, 4096, 3])
 def test_external_data_is_mapped_where_it_is_aligned(tmp_path, offset):
     path = external(tmp_path, offset=offset, length=W.nbytes)
-    assert Model.load(path).weight("w").data.flags.owndata == (offset == 3)
+    assert Model(Contents.load(path)).weight("w").data.flags.owndata == (offset == 3)
     assert_same(run(path), X @ W)
 
 
@@ -144,7 +145,7 @@ def test_every_changed_byte_gives_a_result_or_an_error_of_ours():
 def test_four_bit_weights_stay_packed(count):
     w = np.random.default_rng(0).integers(-8, 8, count).astype(ml_dtypes.int4)
     proto = model("(float x) => (y) { f = Cast<to=1>(w) y = Mul(f, x) }", w=w)
-    assert Model.parse(proto).weight("w").data.nbytes == (count + 1) // 2
+    assert Model(Contents.parse(proto)).weight("w").data.nbytes == (count + 1) // 2
     (y,) = tw.onnx.InferenceSession(proto).run(None, {"x": np.float32(2)})
     assert_same(y, w.astype(np.float32) * 2)
 

@@ -14,7 +14,7 @@ from tensorweld.frontends.text import BYTECODE_MAGIC, starts_like_text
 if TYPE_CHECKING:
     from tensorweld.frontends.onnx.program import OnnxProgram
 
-__all__ = ["is_onnx", "is_onnx_file", "load", "parse", "read"]
+__all__ = ["check_readable", "is_onnx", "is_onnx_file", "load", "parse", "read"]
 
 _START = 256
 
@@ -43,27 +43,24 @@ def is_onnx_file(path: object) -> bool:
 
 
 def parse(source: Any, file: str = "<input>", function: str | None = None) -> OnnxProgram:
-    _check(file, function)
-    from tensorweld.frontends.onnx.model import Model
-    from tensorweld.frontends.onnx.program import OnnxProgram
-
-    return OnnxProgram(Model.parse(source, file))
+    check_readable(file, function)
+    return read(Contents.parse(source, file))
 
 
 def load(path: str | os.PathLike[str], function: str | None = None) -> OnnxProgram:
-    _check(os.fspath(path), function)
+    check_readable(os.fspath(path), function)
     return read(Contents.load(path))
 
 
 def read(contents: Contents) -> OnnxProgram:
-    _check(contents.file, None)
+    check_readable(contents.file)
     from tensorweld.frontends.onnx.model import Model
     from tensorweld.frontends.onnx.program import OnnxProgram
 
     return OnnxProgram(Model(contents))
 
 
-def _check(file: str, function: str | None) -> None:
+def check_readable(file: str, function: str | None = None) -> None:
     if importlib.util.find_spec("onnx") is None:
         advice = "install the `onnx` extra: pip install '.[onnx]' in a clone"
         raise UnsupportedError(f"{file}: reading a model needs the onnx package; {advice}")

@@ -8,12 +8,12 @@ import os
 import time
 from collections.abc import Iterable
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 
 from tensorweld.cached import cached_property
-from tensorweld.errors import ArgumentError, ParseError
+from tensorweld.errors import ArgumentError, LimitError, ParseError
 from tensorweld.frontends.onnx import wire
 from tensorweld.ir.types import Array
 
@@ -23,6 +23,8 @@ _ALIGNMENT = 64
 class Contents:
     def __init__(self, stream: BinaryIO, file: str, path: Path | None = None) -> None:
         self.file, self.path = file, path
+        self.added: dict[str, Array] = {}
+        """What a session's options put in place of the initializers with these names."""
         self._stamp = None if isinstance(stream, io.BytesIO) else stamp(os.fstat(stream.fileno()))
         try:
             wire.check_not_lfs_pointer(stream.read(256), "the model file")
@@ -44,6 +46,19 @@ class Contents:
             reason = getattr(error, "strerror", error)
             raise ArgumentError(f"cannot read {os.fspath(path)[:200]}: {reason}") from None
 
+    @staticmethod
+    def parse(source: Any, file: str = "<input>") -> Contents:
+        """From bytes or a `ModelProto`."""
+        if not isinstance(source, bytes | bytearray | memoryview):
+            from google.protobuf.message import EncodeError
+
+            try:
+                source = source.SerializeToString()
+            except (EncodeError, ValueError):
+                problem = "a ModelProto is past protobuf's limit of 2 GiB: pass the model's path"
+                raise LimitError(f"{file}: {problem}") from None
+        return Contents(io.BytesIO(source), file)
+
     def digest(self, others: Iterable[tuple[int, ...] | None] = ()) -> str | None:
         """`others` are the stamps of the files of its external weights.
 
@@ -51,7 +66,7 @@ class Contents:
         longer than the import, and their files' stamps stand for them.
         """
         stamps = [*[self._stamp] * bool(self.raw_data), *others]
-        return None if None in stamps else f"{self._hash} {self.file!r} {stamps}"
+        return None if None in stamps or self.added else f"{self._hash} {self.file!r} {stamps}"
 
     @cached_property
     def _hash(self) -> str:

@@ -90,7 +90,7 @@ class Importer:
         if body is self._main:
             return self.model.weight(name).value(name)
         if (body, name) not in self._inner:
-            stored = self.model.weights.read(body.initializers[name])
+            stored = self.model.read_initializer(name, tensor)
             self._inner[body, name] = stored.value(self.weight_name(name))
         return self._inner[body, name]
 

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import io
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from google.protobuf.message import DecodeError, EncodeError
-from onnx import ModelProto, TensorProto
+from google.protobuf.message import DecodeError
+from onnx import ModelProto, SparseTensorProto, TensorProto
 
 from tensorweld.cached import cached_property
-from tensorweld.errors import Error, LimitError, ParseError
+from tensorweld.errors import ArgumentError, Error, LimitError, ParseError
 from tensorweld.frontends import limits
 from tensorweld.frontends.onnx import tensors
 from tensorweld.frontends.onnx.contents import Contents
@@ -41,7 +39,8 @@ class Model:
             self.proto = self._read(contents)
             self.initializers = initializers_of(self.proto.graph)
             for name, tensor in self.initializers.items():
-                if getattr(tensor, "data_location", None) == TensorProto.EXTERNAL:
+                is_external = getattr(tensor, "data_location", None) == TensorProto.EXTERNAL
+                if is_external or name in contents.added:
                     self.weight(name)  # A missing or short file is an error now, not on first use.
         self.opsets = opsets_of(self.proto)
         self.functions = {
@@ -59,19 +58,6 @@ class Model:
                 pending += [attribute.g for attribute in node.attribute if attribute.HasField("g")]
                 callee = domain_of(node.domain), node.op_type, node.overload
                 yield callee if callee in self.functions else None
-
-    @staticmethod
-    def load(path: str | os.PathLike[str]) -> Model:
-        return Model(Contents.load(path))
-
-    @staticmethod
-    def parse(source: bytes | ModelProto, file: str = "<input>") -> Model:
-        try:
-            data = source.SerializeToString() if isinstance(source, ModelProto) else source
-        except (EncodeError, ValueError):
-            problem = "a ModelProto is past protobuf's limit of 2 GiB: pass the model's path"
-            raise LimitError(f"{file}: {problem}") from None
-        return Model(Contents(io.BytesIO(data), file))
 
     @property
     def digest(self) -> str | None:
@@ -91,8 +77,21 @@ class Model:
     def weight(self, name: str) -> Stored:
         """An initializer of the main graph. It is read once, so every graph shares its memory."""
         if name not in self._stored:
-            self._stored.setdefault(name, self.weights.read(self.initializers[name]))
+            self._stored.setdefault(name, self.read_initializer(name, self.initializers[name]))
         return self._stored[name]
+
+    def read_initializer(self, name: str, tensor: TensorProto | SparseTensorProto) -> Stored:
+        """Of any graph."""
+        if name not in self._contents.added:
+            return self.weights.read(tensor)
+        added, declared = (
+            tensors.from_array(self._contents.added[name]),
+            tensors.declared_type(tensor),
+        )
+        if added.type != declared:
+            problem = f"is {declared}, but the session's options give {added.type}"
+            raise ArgumentError(f"the initializer {name!r} {problem}")
+        return added
 
     @contextmanager
     def naming_errors(self) -> Iterator[None]:
@@ -119,5 +118,6 @@ class Model:
             type_ = tensors.declared_type(tensor)
             if len(data) != tensors.stored_bytes(type_):
                 raise tensors.size_mismatch(tensor, type_)
-            self._stored[tensor.name] = tensors.from_bytes(type_, data)
+            if tensor.name not in contents.added:
+                self._stored[tensor.name] = tensors.from_bytes(type_, data)
         return proto

@@ -74,11 +74,12 @@ class Stored(NamedTuple):
         return ops.reshape(flat, self.type.shape)
 
 
-def declared_type(tensor: TensorProto) -> TensorType:
-    limits.check_rank(len(tensor.dims), f"tensor {tensor.name!r}")
+def declared_type(tensor: TensorProto | SparseTensorProto) -> TensorType:
+    named = tensor.values if isinstance(tensor, SparseTensorProto) else tensor
+    limits.check_rank(len(tensor.dims), f"tensor {named.name!r}")
     if min(tensor.dims, default=0) < 0:
-        raise ParseError(f"tensor {tensor.name!r} has the shape {list(tensor.dims)}")
-    return TensorType(tuple(tensor.dims), element_type(tensor.data_type))
+        raise ParseError(f"tensor {named.name!r} has the shape {list(tensor.dims)}")
+    return TensorType(tuple(tensor.dims), element_type(named.data_type))
 
 
 def stored_bytes(type_: TensorType) -> int:
