@@ -25,6 +25,8 @@ _FEWEST_ROWS = 16
 _WIDE_LANE = 64
 """Elements. Such a lane fills vectors by itself, and that many hide the latency of a chain."""
 _MOST_STRIPS = 256
+_STRIPS_TO_SPARE = 8
+"""With so many, half as many still keep the threads busy."""
 _INDEXED = 16
 """Elements. A smaller tensor is rewritten whole, which two threads must not do."""
 _LEAST_WORK = 1 << 17
@@ -78,29 +80,47 @@ def _interchanged(loop: While, is_inner: bool) -> Sequence[Value] | None:
 
 
 def _rows(loop: While, lanes: Lanes, whole: int) -> int | None:
-    """How many lanes a strip should have, if strips pay."""
+    """How many lanes a strip should have, if strips pay. `whole` is the loop's work."""
     extent, cut = lanes.extent, [x for x, axis in lanes.operands(loop) if axis is not None]
+    matrix_bytes = _shared_matrix_bytes(lanes)
+    if matrix_bytes > _LARGEST_SHARED_MATRIX or whole < _WORK_TO_COPY * sum(x.size for x in cut):
+        return None
+    most = min(extent // 2, _LARGEST_STRIP * extent // max(sum(x.type.nbytes for x in cut), 1))
+    rows = _fewest_rows(loop, lanes, matrix_bytes > 0)
+    while rows <= most:
+        strip = _one_strip(loop, lanes, Strip(parameters([scalar_type(I32)])[0], rows), None)
+        if work(strip, in_place=True) * -(-extent // rows) <= _MOST_REPEATED * whole:
+            return _dividing(extent, rows)
+        rows *= 2
+    return None
+
+
+def _shared_matrix_bytes(lanes: Lanes) -> int:
+    """Of the operands of products that every lane reads whole."""
     products = (
         xs for cuts in lanes.cuts.values() for (x, _), xs in cuts.items() if isinstance(x, ops.Dot)
     )
     shared = {x for operands in products for x, axis in operands if axis is None}
-    if sum(x.type.nbytes for x in shared) > _LARGEST_SHARED_MATRIX:
-        return None
-    if whole < _WORK_TO_COPY * sum(x.size for x in cut):
-        return None
-    axes = lanes.axes_of(loop) or ()
-    state = min(x.size for x, axis in zip(loop.inits, axes) if axis is not None) // extent
-    state = state if state >= _WIDE_LANE else 1
-    rows = 1 if state >= _WIDE_LANE and not shared else _FEWEST_ROWS
-    while extent > _MOST_STRIPS * rows or (extent >= 8 * rows and rows * state < _WIDE_LANE):
+    return sum(x.type.nbytes for x in shared)
+
+
+def _fewest_rows(loop: While, lanes: Lanes, shares_matrix: bool) -> int:
+    """Enough to fill vectors, to reuse a shared matrix, and to keep the strips few."""
+    extent, carries = lanes.extent, zip(loop.inits, lanes.axes_of(loop) or ())
+    is_wide = min(x.size for x, axis in carries if axis is not None) // extent >= _WIDE_LANE
+    rows = 1 if is_wide and not shares_matrix else _FEWEST_ROWS
+    while not is_wide and rows < _WIDE_LANE and extent >= _STRIPS_TO_SPARE * rows:
         rows *= 2
-    while 2 * rows <= extent and sum(x.type.nbytes for x in cut) * rows <= _LARGEST_STRIP * extent:
-        inner = _one_strip(loop, lanes, Strip(parameters([scalar_type(I32)])[0], rows), None)
-        if work(inner, in_place=True) * -(-extent // rows) <= _MOST_REPEATED * whole:
-            near = sorted(range(rows, min(2 * rows, extent // 2 + 1)), key=lambda n: n % 8 > 0)
-            return next((n for n in near if extent % n == 0 and (n % 4 == 0 or n > 64)), rows)
+    while extent > _MOST_STRIPS * rows:
         rows *= 2
-    return None
+    return rows
+
+
+def _dividing(extent: int, rows: int) -> int:
+    """Up to twice the rows, if that many suit vectors and make strips that do not overlap."""
+    divisors = [n for n in range(rows, min(2 * rows, extent // 2 + 1)) if extent % n == 0]
+    suited = (n for n in divisors if n % 4 == 0 or n > _WIDE_LANE)
+    return min(suited, key=lambda n: n % 8 > 0, default=rows)
 
 
 def _one_strip(loop: While, lanes: Lanes, strip: Strip, inputs: Sequence[Value] | None) -> Node:
