@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import starmap
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -27,6 +28,14 @@ Signature = tuple[Any, ...]
 with `DYNAMIC` for each axis that is declared so."""
 
 _NO_DTYPE = np.dtype("V0")
+
+
+class NeedsValues(ArgumentError):
+    """The values of these parameters decide a shape, so there is no graph without a call."""
+
+    def __init__(self, positions: Iterable[int]) -> None:
+        self.positions = sorted(positions)
+        super().__init__("its shapes depend on the values of its arguments")
 
 
 class Guards(Protocol):
@@ -123,6 +132,18 @@ class SourceFile(Protocol):
     def op_count(self) -> int: ...
 
 
+class SoleGraph(NamedTuple):
+    """The file and the entry of a program that has one graph and no functions to choose from."""
+
+    file: str
+    op_count: int
+    name: str = "main"
+
+    @property
+    def location(self) -> Location:
+        return Location(name=self.file)
+
+
 class SourceProgram(ABC):
     """A parsed program with its entry function. `str` gives it in its own syntax."""
 
@@ -170,8 +191,8 @@ class SourceProgram(ABC):
         return f"{self.param_names[at]}.shape[{axis}]"
 
     @property
-    @abstractmethod
-    def main(self) -> Entry: ...
+    def main(self) -> Entry:
+        return SoleGraph(self.module.file, self.module.op_count)
 
     @property
     @abstractmethod
@@ -262,6 +283,32 @@ class SourceProgram(ABC):
     def describe_param(self, at: int) -> str:
         name = self.param_names[at]
         return f"argument {at}{f' ({name})' * (name != f'arg{at}')} of @{self.main.name}"
+
+
+class TensorProgram(SourceProgram):
+    """It is imported for its arguments' types: once, unless shapes vary or depend on values."""
+
+    @abstractmethod
+    def _import(self, types: tuple[Any, ...], guards: Guards | None) -> Imported: ...
+
+    @cached_property
+    def _static(self) -> Imported | None:
+        if self.takes_sequences or not all(map(is_static, self.param_types)):
+            return None
+        try:
+            return self._import(self.param_types, None)
+        except NeedsValues:
+            return None
+
+    @property
+    def is_static(self) -> bool:
+        return self._static is not None
+
+    def import_graph(
+        self, signature: Signature, numerics: Numerics, guards: Guards | None
+    ) -> Imported:
+        types = tuple(starmap(self.type_for, enumerate(signature)))
+        return (self._static if types == self.param_types else None) or self._import(types, guards)
 
 
 def dense(arrays: Iterable[Array]) -> list[Array]:

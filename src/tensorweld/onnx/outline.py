@@ -6,14 +6,13 @@ outline binds a call's arguments and finds its weights, and reads the model only
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from tensorweld.cached import cached_property
 from tensorweld.compiler.cache import ProgramCache
 from tensorweld.frontends import onnx
 from tensorweld.frontends.onnx.contents import Contents
-from tensorweld.frontends.protocol import Guards, Imported, Signature, SourceProgram
-from tensorweld.ir.location import Location
+from tensorweld.frontends.protocol import Guards, Imported, Signature, SoleGraph, SourceProgram
 from tensorweld.ir.numerics import Numerics
 from tensorweld.ir.types import Array
 from tensorweld.runtime.serialization import decode_types, encode_types
@@ -24,20 +23,12 @@ if TYPE_CHECKING:
 _ENTRY = "outline"
 
 
-class _File(NamedTuple):
-    file: str
-    op_count: int
-    location: Location
-    name: str = "main"
-
-
 class Outline(SourceProgram):
-    module: _File
     is_mlir = False
 
     def __init__(self, contents: Contents, record: dict[str, Any]) -> None:
         self._contents, self._record = contents, record
-        self.module = _File(contents.file, record["op_count"], Location(name=contents.file))
+        self.module = SoleGraph(contents.file, record["op_count"])
         self.param_names = tuple(name for name, _, _ in record["model"]["inputs"])
         self.result_names = [name for name, _, _ in record["model"]["outputs"]]
         self.param_types = decode_types(record["param_types"])
@@ -45,10 +36,6 @@ class Outline(SourceProgram):
     @cached_property
     def program(self) -> OnnxProgram:
         return onnx.read(self._contents)
-
-    @property
-    def main(self) -> _File:
-        return self.module
 
     @property
     def is_static(self) -> bool:

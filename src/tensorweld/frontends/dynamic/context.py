@@ -14,7 +14,7 @@ from tensorweld.frontends.declared import DYNAMIC
 from tensorweld.frontends.dynamic import evaluation
 from tensorweld.frontends.dynamic.environment import ShapeEnvironment
 from tensorweld.frontends.dynamic.subgraphs import Subgraphs
-from tensorweld.frontends.protocol import Convention, Guards, Imported
+from tensorweld.frontends.protocol import Convention, Guards, Imported, NeedsValues
 from tensorweld.frontends.terms import Term, term
 from tensorweld.ir import dims, ops
 from tensorweld.ir.dims import Symbol, Undecidable
@@ -26,14 +26,6 @@ from tensorweld.ir.types import Array, TensorType
 from tensorweld.ir.walk import topological
 
 _SIZES = "the call's sizes"
-
-
-class NeedsValues(ArgumentError):
-    """The values of these parameters decide a shape, so there is no graph without a call."""
-
-    def __init__(self, positions: Iterable[int]) -> None:
-        self.positions = sorted(positions)
-        super().__init__("its shapes depend on the values of its arguments")
 
 
 @dataclass(eq=False)

@@ -12,7 +12,7 @@ import numpy as np
 from tensorweld.errors import ArgumentError, LimitError, ParseError, UnsupportedError
 from tensorweld.frontends import limits
 from tensorweld.frontends.declared import DYNAMIC, is_static
-from tensorweld.frontends.dynamic.context import ImportContext, NeedsValues, import_dynamic
+from tensorweld.frontends.dynamic.context import ImportContext, import_dynamic
 from tensorweld.frontends.linalg import (  # noqa: F401  (some only register their ops)
     extension_formats,
     hal,
@@ -27,7 +27,14 @@ from tensorweld.frontends.linalg.reader import read
 from tensorweld.frontends.linalg.sizes import Sizes
 from tensorweld.frontends.linalg.sparse import Sparse
 from tensorweld.frontends.linalg.syntax import Function, Source
-from tensorweld.frontends.protocol import Binding, Guards, Imported, Signature, SourceProgram
+from tensorweld.frontends.protocol import (
+    Binding,
+    Guards,
+    Imported,
+    NeedsValues,
+    Signature,
+    SourceProgram,
+)
 from tensorweld.ir.dims import Undecidable, resolved
 from tensorweld.ir.location import located
 from tensorweld.ir.node import Value

@@ -4,18 +4,17 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 from onnx import printer
 
-from tensorweld.cached import cached_property
 from tensorweld.errors import ParseError, UnsupportedError
 from tensorweld.frontends import limits
 from tensorweld.frontends.arguments import as_constant, checked_position
-from tensorweld.frontends.declared import DYNAMIC, is_static
-from tensorweld.frontends.dynamic.context import ImportContext, NeedsValues, import_dynamic
+from tensorweld.frontends.declared import DYNAMIC
+from tensorweld.frontends.dynamic.context import ImportContext, import_dynamic
 from tensorweld.frontends.onnx import ops as _registered  # noqa: F401
 from tensorweld.frontends.onnx.importer import Importer
 from tensorweld.frontends.onnx.items import Strings, leaves, map_leaves, with_leaves
@@ -28,24 +27,18 @@ from tensorweld.frontends.protocol import (
     Binding,
     Guards,
     Imported,
-    Signature,
-    SourceProgram,
+    NeedsValues,
+    TensorProgram,
 )
 from tensorweld.ir import ops
 from tensorweld.ir.gc import gc_paused
-from tensorweld.ir.location import Location
 from tensorweld.ir.module import Graph
 from tensorweld.ir.node import Value
 from tensorweld.ir.numerics import Numerics
 from tensorweld.ir.types import Array, Shape, TensorType, dtype_of
 
 
-class _Entry(NamedTuple):
-    name: str
-    location: Location
-
-
-class OnnxProgram(SourceProgram):
+class OnnxProgram(TensorProgram):
     """Its parameters are the inputs that have no initializer."""
 
     module: Model
@@ -74,10 +67,6 @@ class OnnxProgram(SourceProgram):
     def __str__(self) -> str:
         """In ONNX's text form, without the large weights."""
         return printer.to_text(self.module.proto)
-
-    @property
-    def main(self) -> _Entry:
-        return _Entry("main", Location(name=self.module.file))
 
     @property
     def digest(self) -> str | None:
@@ -210,25 +199,9 @@ class OnnxProgram(SourceProgram):
         self.inputs[at].check(type_)
         return type_
 
-    @cached_property
-    def _static(self) -> Imported | None:
-        if self.takes_sequences or not all(map(is_static, self.param_types)):
-            return None
-        try:
-            return self._import(self.param_types, None)
-        except NeedsValues:
-            return None
-
-    @property
-    def is_static(self) -> bool:
-        return self._static is not None
-
-    def import_graph(
-        self, signature: Signature, numerics: Numerics, guards: Guards | None
-    ) -> Imported:
-        ports = enumerate(zip(self.inputs, signature))
-        types = tuple(x if port.wrappers else self.type_for(at, x) for at, (port, x) in ports)
-        return (self._static if types == self.param_types else None) or self._import(types, guards)
+    def type_for(self, at: int, shape: Any) -> Any:
+        """A sequence's part of the signature has its types already."""
+        return shape if self.inputs[at].wrappers else super().type_for(at, shape)
 
     @gc_paused()
     def _import(self, types: tuple[Any, ...], guards: Guards | None) -> Imported:

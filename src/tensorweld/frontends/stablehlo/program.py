@@ -10,11 +10,11 @@ from graphlib import CycleError, TopologicalSorter
 from typing import TYPE_CHECKING
 
 from tensorweld.cached import cached_property
-from tensorweld.errors import ArgumentError, ParseError, UnsupportedError
+from tensorweld.errors import ParseError, UnsupportedError
 from tensorweld.frontends import limits
 from tensorweld.frontends.declared import is_static
 from tensorweld.frontends.entries import choose_entry, no_entry
-from tensorweld.frontends.protocol import Guards, Imported, Signature, SourceProgram
+from tensorweld.frontends.protocol import Guards, Imported, NeedsValues, TensorProgram
 from tensorweld.frontends.stablehlo.importer import Importer, NeedsContext
 from tensorweld.frontends.stablehlo.items import as_declared, leaves
 from tensorweld.frontends.stablehlo.mlir import MlirModule
@@ -24,7 +24,6 @@ from tensorweld.ir import dims, ops
 from tensorweld.ir.location import Location, located
 from tensorweld.ir.module import Destination, Graph
 from tensorweld.ir.node import Value
-from tensorweld.ir.numerics import Numerics
 from tensorweld.ir.region import Region, parameters
 from tensorweld.ir.types import ORDER, TensorType
 
@@ -36,7 +35,7 @@ _PLATFORM_INDEX = '[{jax.global_constant = "_platform_index"'
 _WRITABLE = re.compile(r"[{ ]bufferization\.writable = true[,}]")
 
 
-class StablehloProgram(SourceProgram):
+class StablehloProgram(TensorProgram):
     """One function of a module, with all that it calls. Tuples in its signature are flattened."""
 
     module: MlirModule
@@ -79,37 +78,18 @@ class StablehloProgram(SourceProgram):
             return tuple(names)
         return tuple(f"arg{index}" for index in range(len(self.param_types)))
 
-    @cached_property
-    def _static(self) -> Imported | None:
-        if not all(map(is_static, self.param_types)):
-            return None
-        try:
-            return self._import(self.param_types, None)
-        except ArgumentError:  # Its shapes depend on the values of its arguments.
-            return None
-
-    @property
-    def is_static(self) -> bool:
-        return self._static is not None
-
     def portable_graph(self) -> Graph:
         """It does not assume one device: it keeps shardings and device ids."""
         from tensorweld.frontends.stablehlo.portable import import_function
 
         return Graph(import_function(self.module.functions_as_written, self.main.name))
 
-    def import_graph(
-        self, signature: Signature, numerics: Numerics, guards: Guards | None
-    ) -> Imported:
-        types = tuple(self.type_for(at, shape) for at, shape in enumerate(signature))
-        return (self._static if types == self.param_types else None) or self._import(types, guards)
-
     def _import(self, types: Sequence[TensorType], guards: Guards | None) -> Imported:
         with located(self.main.location):
             if all(map(is_static, self.param_types)):
                 with contextlib.suppress(NeedsContext):
                     return self._build(types, None)
-            from tensorweld.frontends.dynamic.context import NeedsValues, import_dynamic
+            from tensorweld.frontends.dynamic.context import import_dynamic
 
             try:
                 return import_dynamic(guards, functools.partial(self._build, types))
@@ -117,7 +97,8 @@ class StablehloProgram(SourceProgram):
                 names = ", ".join(f"%{self.param_names[at]}" for at in error.positions)
                 cause = f"the values of {names}" if names else "what it computes at run time"
                 place = f"{self.main.location}: @{self.main.name}"
-                raise ArgumentError(f"{place}: its shapes depend on {cause}") from None
+                error.args = (f"{place}: its shapes depend on {cause}",)
+                raise
 
     def _build(self, types: Sequence[TensorType], context: ImportContext | None) -> Imported:
         *params, order = parameters((*types, ORDER))

@@ -7,19 +7,16 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tensorweld.cached import cached_property
 from tensorweld.errors import ArgumentError
-from tensorweld.frontends.declared import DYNAMIC, is_static
-from tensorweld.frontends.dynamic.context import ImportContext, NeedsValues, import_dynamic
-from tensorweld.frontends.protocol import Guards, Imported, Signature, SourceProgram
+from tensorweld.frontends.declared import DYNAMIC
+from tensorweld.frontends.dynamic.context import ImportContext, import_dynamic
+from tensorweld.frontends.protocol import Guards, Imported, SoleGraph, TensorProgram
 from tensorweld.frontends.torch.importer import Importer, check_supported, needed_nodes
 from tensorweld.frontends.torch.tensors import element_type, is_symbolic
 from tensorweld.ir import ops
 from tensorweld.ir.gc import gc_paused
-from tensorweld.ir.location import Location
 from tensorweld.ir.module import Destination
 from tensorweld.ir.node import Value
-from tensorweld.ir.numerics import Numerics
 from tensorweld.ir.types import BOOL, F64, I64, U64, Shape, TensorType, scalar_type
 
 
@@ -53,17 +50,7 @@ class Port(NamedTuple):
         )
 
 
-class _File(NamedTuple):
-    file: str
-    op_count: int
-
-
-class _Entry(NamedTuple):
-    name: str
-    location: Location
-
-
-class AtenProgram(SourceProgram):
+class AtenProgram(TensorProgram):
     is_mlir = False
 
     def __init__(
@@ -83,37 +70,15 @@ class AtenProgram(SourceProgram):
         self._destinations, self._takes_seed, self._ranges = destinations, takes_seed, ranges or {}
         self._nodes = needed_nodes(module, (port.node for port in outputs))
         check_supported(module, self._nodes)
-        self.module = _File(file, len(self._nodes))
+        self.module = SoleGraph(file, len(self._nodes))
         self.param_names = *(port.node.name for port in inputs), *["seed"] * takes_seed
         self.param_types = *(port.type for port in inputs), *[scalar_type(U64)] * takes_seed
 
     def __str__(self) -> str:
         return str(self._fx.print_readable(print_output=False))
 
-    @property
-    def main(self) -> _Entry:
-        return _Entry("main", Location(name=self.module.file))
-
     def dim_name(self, at: int, axis: int) -> str:
         return str(self._inputs[at].extents[axis])
-
-    @cached_property
-    def _static(self) -> Imported | None:
-        try:
-            is_shaped = all(map(is_static, self.param_types))
-            return self._import(self.param_types, None) if is_shaped else None
-        except NeedsValues:
-            return None
-
-    @property
-    def is_static(self) -> bool:
-        return self._static is not None
-
-    def import_graph(
-        self, signature: Signature, numerics: Numerics, guards: Guards | None
-    ) -> Imported:
-        types = tuple(self.type_for(at, shape) for at, shape in enumerate(signature))
-        return (self._static if types == self.param_types else None) or self._import(types, guards)
 
     @gc_paused()
     def _import(self, types: Sequence[TensorType], guards: Guards | None) -> Imported:
