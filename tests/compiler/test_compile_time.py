@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 from support import native
-from tensorweld.backends.cpu import program as emitter
 from tensorweld.compiler import pipeline
 from tensorweld.compiler.options import Options
 from tensorweld.compiler.specialize import specialize
@@ -84,7 +83,7 @@ def test_a_long_chain_calls_its_elementary_functions():
     assert code.count("\n") < 2500  # Each of the 120 would take some 40 lines, in two loops.
 
 
-@pytest.mark.parametrize("limit", [("_INLINED_OUTSIDE_LOOPS", 0), ("_STEPS_IN_A_FUNCTION", 1)])
+@pytest.mark.parametrize("limit", ["steps._INLINED_OUTSIDE_LOOPS", "program._STEPS_IN_A_FUNCTION"])
 def test_steps_past_the_entry_functions_room_become_functions(monkeypatch, limit):
     def loops(x, large):
         def step(i, carry):
@@ -96,7 +95,7 @@ def test_steps_past_the_entry_functions_room_become_functions(monkeypatch, limit
             x, large = jax.lax.fori_loop(0, 21, step, (x, large))
         return x, large
 
-    monkeypatch.setattr(emitter, *limit)
+    monkeypatch.setattr(f"tensorweld.backends.cpu.{limit}", 1)
     code = lowered_and_checked(loops, native.normal(3), native.normal(700), rtol=1e-5)
     assert "llvm.loop" in code and "llvm.loop" not in code.partition("@tensorweld_main")[2]
 

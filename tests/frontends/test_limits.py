@@ -6,7 +6,7 @@ import pytest
 import tensorweld as tw
 from support import large_programs as large
 from support.native_programs import run_script
-from tensorweld.backends.cpu import program as emitter
+from tensorweld.backends.cpu import steps as emitter
 from tensorweld.compiler.options import Options
 from tensorweld.compiler.pipeline import lower
 from tensorweld.frontends import limits

@@ -9,7 +9,7 @@ import pytest
 from support import native
 from support.programs import generate
 from support.schedules import at_random
-from tensorweld.backends.cpu import program as emitter
+from tensorweld.backends.cpu import steps as emitter
 from tensorweld.compiler.specialize import specialize
 from tensorweld.schedule.choices import choosing
 

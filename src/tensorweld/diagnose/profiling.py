@@ -22,7 +22,7 @@ from tensorweld.memory.buffers import SMALL, Copy
 class ProfilingEmitter(ProgramEmitter):
     """Kernels that are emitted in line take less time than the clock does, and are left alone."""
 
-    runs_loops_in_parallel = False
+    is_instrumented = True
 
     def __init__(self, program: Bufferized, arena_bytes: int, machine: Machine) -> None:
         super().__init__(program, arena_bytes, machine)

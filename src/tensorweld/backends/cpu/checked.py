@@ -69,7 +69,7 @@ def _dynamically_bounded(step: Step) -> set[Tensor]:
 
 
 class CheckedEmitter(ProgramEmitter):
-    runs_loops_in_parallel = False
+    is_instrumented = True
 
     def __init__(self, program: Bufferized, arena_bytes: int, machine: Machine) -> None:
         self._params, self._moved = program.param_count, dict[Buffer, int]()

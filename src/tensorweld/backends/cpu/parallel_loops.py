@@ -16,7 +16,7 @@ from tensorweld.analysis.scalar_evolution import AddRec
 from tensorweld.backends.cpu import safepoints, tasks
 from tensorweld.backends.cpu.builder import FunctionBuilder, Register, memory_type
 from tensorweld.backends.cpu.polling import TaskPoller, points_of
-from tensorweld.backends.cpu.program import ProgramEmitter
+from tensorweld.backends.cpu.steps import SharedCode, StepEmitter
 from tensorweld.backends.cpu.touches import touched_by
 from tensorweld.ir import ops
 from tensorweld.ir.steps import Call, Kernel, Loop
@@ -89,15 +89,12 @@ def set_counters(
         out.add(f"store {out.int_cast(value, memory_type(buffer.tensor.dtype))}, {pointer}")
 
 
-class TripEmitter(ProgramEmitter):
+class TripEmitter(StepEmitter):
     """Emits the body as a task function, whose kernels run on the thread that calls them."""
 
-    runs_loops_in_parallel = False
-
-    def __init__(self, outer: ProgramEmitter, parallel: ParallelLoop) -> None:
-        self.program, self.machine, self._parallel = outer.program, outer.machine, parallel
-        self._functions, self._shared = outer._functions, outer._shared
-        self._out = out = FunctionBuilder(outer._out.module)
+    def __init__(self, code: SharedCode, parallel: ParallelLoop) -> None:
+        super().__init__(code)
+        out, self._parallel = self._out, parallel
         self._offsets, self._private_bytes = place_private(parallel.private)
         self._own = tasks.own_scratch(out)
         self._given = dict(zip(parallel.shared, tasks.buffers_of(out, len(parallel.shared))))
@@ -117,20 +114,8 @@ class TripEmitter(ProgramEmitter):
         out.extra_work += safepoints.LONG  # its inner loops may run for any time
         return tasks.define(out, parallel.trips), self._private_bytes + self.scratch_bytes
 
-    def _temporary(self, buffer: Buffer) -> Register:
+    def _address(self, buffer: Buffer) -> Register:
         return self._out.address(self._own, "i8", self._offsets[buffer])
 
     def _memory(self, buffer: Buffer) -> Register:
         return self._pointers[buffer] if buffer in self._given else super()._memory(buffer)
-
-    def _pointer_array(self, pointers: Sequence[Register], work: int = 0) -> Register:
-        return super()._pointer_array(pointers)  # the tables are of the entry function's buffers
-
-    def _launch(
-        self,
-        function: tasks.TaskFunction,
-        buffers: Sequence[Register],
-        is_threaded: bool,
-        count: Register | None = None,
-    ) -> None:
-        super()._launch(function, buffers, False, count)
