@@ -19,6 +19,10 @@ SHAPES = {
     "two tables of turns": ((1 << 16,), 1),
     "primes in loops": ((17 * 23, 9), 2),
     "a large prime": ((3, 2 * 211), 1),
+    "a convolution in a panel": ((211, 7), 2),
+    "convolutions of rows": ((7, 223), 1),
+    "odd real rows": ((7, 75), 1),
+    "odd real rows with primes in loops": ((2, 3, 17 * 19), 1),
     "three axes": ((3, 4, 2), 3),
 }
 
@@ -49,13 +53,20 @@ def test_every_kind_of_transform(case):
     assert_transforms(complex_normal(shape, dtype), rank, ["fftn", "ifftn", "rfftn", "irfftn"])
 
 
+@pytest.mark.parametrize(("n", "parts"), [(1009, [2]), (4096, [2]), (387, [1])])
+def test_many_rows_take_one_routine(n, parts):
+    graph = legalize(graph_of(jnp.fft.rfft, normal(64, n)), Numerics.DEFAULT)
+    assert [len(x.parts) for x in graph.main.nodes if isinstance(x, ops.FftColumns)] == parts
+
+
 def test_narrow_vectors_without_masks():
     cpu = narrower_machine("avx512f", "avx2")
     assert_transforms(complex_normal((64, 14), np.float32), 2, ["fftn"], machine=cpu)
 
 
-def test_a_row_of_nan_spoils_no_other():
-    x = normal(20, 16)
+@pytest.mark.parametrize("n", [16, 15])
+def test_a_row_of_nan_spoils_no_other(n):
+    x = normal(20, n)
     x[3] = np.nan
     (spectra,) = load(graph_of(jnp.fft.rfft, x))(x)
     assert np.flatnonzero(np.isnan(spectra).any(axis=1)).tolist() == [3]

@@ -5,7 +5,7 @@ from support.rewriting import arg, assert_rewrites, assert_unchanged
 from tensorweld.ir import ops
 from tensorweld.ir.types import C128
 
-SHAPES = [((3, 2048), 1), ((2, 33, 64), 2), ((6, 12, 64), 3)]
+SHAPES = [((3, 2048), 1), ((2, 33, 64), 2), ((6, 12, 64), 3), ((2, 34, 63), 2)]
 
 
 def signal(kind, shape):
@@ -24,8 +24,8 @@ def test_real_signals_take_half_a_spectrum(shape, rank):
     assert_rewrites("real_of_ifft", real, native=True, inputs=inputs)
 
 
-def test_an_odd_length_or_a_result_that_is_read_whole_stays_complex():
-    odd = ops.Convert(arg("f64[3,2049]"), C128)
-    assert_unchanged("fft_of_real", ops.Fft(odd, "FFT", (2049,)), native=True)
+def test_a_short_length_or_a_result_that_is_read_whole_stays_complex():
+    short = ops.Convert(arg("f64[2049,3]"), C128)
+    assert_unchanged("fft_of_real", ops.Fft(short, "FFT", (3,)), native=True)
     inverse = ops.Fft(arg("c128[3,2048]"), "IFFT", (2048,))
     assert_unchanged("real_of_ifft", [ops.Real(inverse), ops.Imag(inverse)], native=True)

@@ -69,13 +69,13 @@ def place(graph: Graph, options: Options, device: abi.DeviceProperties) -> Buffe
 
 
 def _legalized(graph: Graph, options: Options) -> Region:
-    main = graph.legalized or rewrite_and_legalize(graph, options, has_lapack=False)
+    main = graph.legalized or rewrite_and_legalize(graph, options, has_routines=False)
     if not any(isinstance(node, Factorization) for node in main.all_nodes()):
         return main
     from tensorweld.legalize.linalg.portable import without_factorizations
 
     loops = replace(graph, main=without_factorizations(main), legalized=None)
-    return rewrite_and_legalize(loops, options, has_lapack=False)
+    return rewrite_and_legalize(loops, options, has_routines=False)
 
 
 def schedule(program: Program, planner: Planner) -> Program:

@@ -167,7 +167,7 @@ def _stores_pairs(main: Region, pairs: int, options: Options, machine: Machine) 
 
 
 def rewrite_and_legalize(
-    graph: Graph, options: Options, on_cpu: bool = False, has_lapack: bool = True
+    graph: Graph, options: Options, on_cpu: bool = False, has_routines: bool = True
 ) -> Region:
     def optimize(graph: Graph) -> Graph:
         return optimize_graph(graph, options.numerics, options.patterns, options.exclude, True)
@@ -182,7 +182,7 @@ def rewrite_and_legalize(
         graph = replace(graph, main=interchange(graph.main, donations_of(graph, options.donate)))
     optimized = optimize(graph)
     snapshot_ir("rewritten", optimized)
-    legal = legalize(optimized, options.numerics, has_lapack)
+    legal = legalize(optimized, options.numerics, has_routines)
     if legal.main != optimized.main:
         snapshot_ir("legalized", legal)
         snapshot_ir("rewritten again", optimized := optimize(legal))

@@ -11,7 +11,7 @@ from tensorweld.legalize.legality import problem_with
 __all__ = ["legalize", "resolve_calls"]
 
 
-def legalize(graph: Graph, numerics: Numerics, has_lapack: bool = True) -> Graph:
+def legalize(graph: Graph, numerics: Numerics, has_routines: bool = True) -> Graph:
     """The same program in only the ops that a back end compiles.
 
     A complex parameter or result becomes a real tensor with a last axis of 2: the same bytes.
@@ -20,7 +20,7 @@ def legalize(graph: Graph, numerics: Numerics, has_lapack: bool = True) -> Graph
         return graph
     from tensorweld.legalize import driver  # most programs never need the lowerings loaded
 
-    return driver.lower_ops(graph, numerics, has_lapack)
+    return driver.lower_ops(graph, numerics, has_routines)
 
 
 def resolve_calls(graph: Graph) -> Graph:

@@ -20,8 +20,8 @@ from tensorweld.legalize.random import seeded_by_host
 LOWERINGS = DeferredModules(__package__, "lowers")
 
 
-def lower_ops(graph: Graph, numerics: Numerics, has_lapack: bool = True) -> Graph:
-    main, context = graph.main, Context(numerics, graph.callbacks, has_lapack=has_lapack)
+def lower_ops(graph: Graph, numerics: Numerics, has_routines: bool = True) -> Graph:
+    main, context = graph.main, Context(numerics, graph.callbacks, has_routines=has_routines)
     main = _lower(seeded_by_host(main), BEFORE_SPLITTING, context)
     if any(map(is_complex, itertools.chain(main.params, main.all_nodes()))):
         from tensorweld.legalize.complex_splitting import split_complex

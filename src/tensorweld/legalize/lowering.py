@@ -21,7 +21,8 @@ class Context:
     native: bool = True
     """False when the result goes to the interpreter, which must not share generated algorithms."""
     in_loop: bool = False
-    has_lapack: bool = True
+    has_routines: bool = True
+    """Whether the target has the CPU back end's routines, and LAPACK."""
 
 
 Lowered = Value | Sequence[Value] | None

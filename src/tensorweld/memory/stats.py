@@ -55,7 +55,9 @@ def _cost(step: Step) -> tuple[int, int]:
         return sum(map(cost_analysis.flops, step.stages)), nbytes
     if isinstance(step, Call):
         op = step.op
-        flops = 5 * op.re.size * math.log2(op.re.shape[1]) if type(op) is ops.FftColumns else 0
+        flops = 0.0
+        if isinstance(op, ops.FftColumns):
+            flops = 2.5 * len(op.parts) * op.matrices.size * math.log2(op.matrices.shape[1])
         return round(flops), sum(x.nbytes for x in (*step.reads, *step.outputs))
     if isinstance(step, Loop):
         trips = loop_info(step.op).trip_count if step.op else None

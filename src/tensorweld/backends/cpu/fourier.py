@@ -9,6 +9,7 @@ leaves is undone as the panel goes back from scratch.
 from __future__ import annotations
 
 import cmath
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -27,8 +28,13 @@ from tensorweld.backends.cpu.builder import (
     memory_type,
 )
 from tensorweld.ir.loops import padded
-from tensorweld.ir.ops.fourier import small_factors
-from tensorweld.ir.types import I32, Array, DType, TensorType
+from tensorweld.ir.ops.fourier import (
+    FftColumns,
+    bluestein_tables,
+    convolution_length,
+    small_factors,
+)
+from tensorweld.ir.types import I32, Array, DType
 
 _LARGEST_WRITTEN_OUT = 13
 """The code for a prime grows with its square, so a larger one gets loops."""
@@ -47,54 +53,82 @@ class _Panel(NamedTuple):
     starts: _Complex
     stride: int
     mask: Register | None = None
+    is_real: bool = False
+    """Its imaginary part is read as zero, and is never written."""
 
 
 _Store = Callable[[Sequence[Register | int], Sequence[_Complex]], None]
 
 
 def fft_function(
-    module: ModuleBuilder, type_: TensorType, instrument: tasks.Instrument | None
+    module: ModuleBuilder, op: FftColumns, instrument: tasks.Instrument | None
 ) -> tuple[tasks.TaskFunction, int]:
-    """A function of the real and the imaginary parts, and the bytes of scratch that it needs."""
-    (batch, n, columns), out = type_.shape, FunctionBuilder(module)
-    side_by_side, itemsize = batch if columns == 1 else columns, type_.dtype.itemsize
+    """A function of the op's parts, and the bytes of scratch that it needs."""
+    type_, is_real, out = op.matrices, len(op.parts) == 1, FunctionBuilder(module)
+    (batch, n, columns), itemsize = type_.shape, type_.dtype.itemsize
+    side_by_side = batch if columns == 1 else columns
     lanes = min(module.machine.vector_bytes // itemsize, padded(side_by_side))
-    panels = -(-side_by_side // lanes)
-    height = n + -n % lanes + _PADDING_ROWS
+    panels, primes = -(-side_by_side // lanes), small_factors(n)
+    length = n if primes else convolution_length(n)
+    height = length + -length % lanes + _PADDING_ROWS
     code = _Emitter(out, type_.dtype, lanes)
-    parts, scratch = _Complex(*tasks.buffers_of(out, 2)), tasks.own_scratch(out)
-    radices = _radices(n, module.machine.vector_registers // 2)
-    looped = [x for x in small_factors(n) or () if x > _LARGEST_WRITTEN_OUT]
-    scratch_bytes = (4 if looped else 2) * height * lanes * itemsize
+    buffers, scratch = tasks.buffers_of(out, len(op.parts)), tasks.own_scratch(out)
+    is_in_place = primes and primes[0] <= _LARGEST_WRITTEN_OUT and not is_real
+    scratch_bytes = (2 if is_in_place else 4) * height * lanes * itemsize
     if instrument:
-        instrument(out, [*parts, scratch], scratch_bytes)
+        instrument(out, [*buffers, scratch], scratch_bytes)
     areas = [out.address(scratch, code.element, at * height * lanes) for at in range(4)]
-    panel, folded = (_Panel(_Complex(*areas[at : at + 2]), lanes) for at in (0, 2))
-    frequencies = np.arange(n).reshape(radices[::-1]).T.ravel()  # of each row, after the passes
+    panel, spare = (_Panel(_Complex(*areas[at : at + 2]), lanes) for at in (0, 2))
+    whole = _Panel(_Complex(buffers[0], buffers[-1]), columns, is_real=is_real)
     count = panels if columns == 1 else batch * panels
     with tasks.counted_loop(out, count, over_tasks=True) as task:
         first = out.binary("mul", out.binary("urem", task, panels), lanes)
         if columns == 1:
             # Spare lanes repeat the last signal, and store what its own lane does.
-            last, own = (
-                literal("i64", batch - 1),
-                (out.binary("add", first, k) for k in range(lanes)),
-            )
-            signals = [out.binary("mul", out.intrinsic("umin", row, last), n) for row in own]
-            code.transpose_signals(parts, signals, panel, n, None)
-            home = panel
+            last = literal("i64", batch - 1)
+            own = (out.intrinsic("umin", out.binary("add", first, k), last) for k in range(lanes))
+            signals = [out.binary("mul", row, n) for row in own]
+            source = panel._replace(is_real=is_real)
+            target = spare._replace(is_real=True) if is_real else panel
+            code.transpose_signals(whole, signals, source, n, None)
         else:
             matrix = out.binary("mul", out.binary("udiv", task, panels), n * columns)
-            starts = code.shifted(parts, out.binary("add", matrix, first))
-            home = _Panel(starts, columns, code.lanes_before(columns, first))
-        stops = [home, *[panel] * (len(radices) - 1), home]
-        for at, radix in enumerate(radices):
-            rest, room = math.prod(radices[at:]), folded if radix in looped else None
-            order = frequencies if columns > 1 and rest == radix else None
-            code.butterflies(stops[at], stops[at + 1], n, rest, radix, room, order)
+            starts = code.shifted(whole.starts, out.binary("add", matrix, first))
+            source = target = whole._replace(starts=starts, mask=code.lanes_before(columns, first))
+        rows = np.arange(n)
+        if not primes:
+            _bluestein(code, source, target, panel, spare, n)
+        elif is_real:
+            _hartley(code, source, target, panel, spare, n)
+        else:
+            rows = code.passes(source, target, panel, spare, n)
         if columns == 1:
-            code.transpose_signals(parts, signals, panel, n, np.argsort(frequencies))
+            code.transpose_signals(whole, signals, target, n, rows)
     return tasks.define(out, count), scratch_bytes
+
+
+def _hartley(
+    code: _Emitter, source: _Panel, target: _Panel, panel: _Panel, spare: _Panel, n: int
+) -> None:
+    """A frequency that the passes leave out is the conjugate of its negative."""
+    rows = code.passes(source, panel, panel, spare, n)
+    mirrored = rows[-np.arange(n)]
+    factors = np.where(rows <= mirrored, 1 + 1j, 1 - 1j)
+    code.multiply_rows(panel, target, factors, np.minimum(rows, mirrored))
+
+
+def _bluestein(
+    code: _Emitter, source: _Panel, target: _Panel, panel: _Panel, spare: _Panel, n: int
+) -> None:
+    """A convolution with a chirp. Exchanging the parts before and after makes the inverse."""
+    chirp, kernel = bluestein_tables(n)
+    code.multiply_rows(source, panel, chirp)
+    code.clear_rows(panel, n, len(kernel))
+    rows = code.passes(panel, panel, panel, spare, len(kernel))
+    swapped = spare._replace(starts=_Complex(spare.starts.im, spare.starts.re))
+    code.multiply_rows(panel, swapped, kernel, rows)
+    rows = code.passes(spare, spare, spare, panel, len(kernel))
+    code.multiply_rows(swapped, target, chirp, rows[:n])
 
 
 def _radices(n: int, largest: int) -> list[int]:
@@ -129,9 +163,42 @@ class _Variable:
 class _Emitter:
     def __init__(self, out: FunctionBuilder, dtype: DType, lanes: int) -> None:
         self._out, self._dtype, self._lanes = out, dtype, lanes
-        self.element = memory_type(dtype)
+        self.element, self._zero = memory_type(dtype), self._number(0)
 
-    def butterflies(
+    def passes(self, source: _Panel, target: _Panel, panel: _Panel, spare: _Panel, n: int) -> Array:
+        """Transform by way of the panel. Returns the target's row for each frequency.
+
+        Of a real source, it computes only the blocks up to the middle one of the first pass.
+        """
+        radices, count = _radices(n, self._out.module.machine.vector_registers // 2), n
+        radices = radices[::-1] if source.is_real else radices
+        frequencies = np.arange(n).reshape(radices[::-1]).T.ravel()  # of each row, at the end
+        order = None if target is panel else frequencies
+        stops = [source, *[panel] * (len(radices) - 1), target]
+        for at, radix in enumerate(radices):
+            rest, is_prime = math.prod(radices[at:]), small_factors(radix) == [radix]
+            room = spare if is_prime and radix > _LARGEST_WRITTEN_OUT else None
+            own_order = order if rest == radix else None
+            self._butterflies(stops[at], stops[at + 1], count, rest, radix, room, own_order)
+            count = n // radices[0] * (radices[0] // 2 + 1) if source.is_real else n
+        return np.argsort(frequencies) if order is None else np.arange(n)
+
+    def multiply_rows(
+        self, source: _Panel, target: _Panel, factors: Array, rows: Array | None = None
+    ) -> None:
+        """Each row of the target becomes a factor times that of the source, or one of `rows`."""
+        out, table = self._out, self._out.table(factors.view(float).astype(self._dtype.numpy))
+        with tasks.counted_loop(out, len(factors)) as row:
+            origin = self._from_row(source, row if rows is None else self._look_up(rows, row))
+            pair = out.address(table, self.element, out.binary("mul", row, 2))
+            z = self._product(self._load(origin, 0), *(self._load_splat(pair, k) for k in (0, 1)))
+            self._store_rows([(self._from_row(target, row), 0)], [z])
+
+    def clear_rows(self, panel: _Panel, start: int, end: int) -> None:
+        with tasks.counted_loop(self._out, end - start) as row:
+            self._store(self._from_row(panel, row), start, _Complex(self._zero, self._zero))
+
+    def _butterflies(
         self,
         source: _Panel,
         target: _Panel,
@@ -141,7 +208,7 @@ class _Emitter:
         room: _Panel | None,
         order: Array | None,
     ) -> None:
-        """A pass over blocks of `rest` rows. A large prime needs `room`.
+        """A pass over `n` rows, in blocks of `rest`. A large prime needs `room`.
 
         The last pass may be given the `order`: the row of the target for each of its own.
         """
@@ -168,10 +235,13 @@ class _Emitter:
                 self._store_rows([(panel, 0) for panel in rows], turned)
 
             if room:
-                self._looped_dft(source, spacing, radix, room, store)
+                self._looped_dft(
+                    source, spacing, radix, room._replace(is_real=source.is_real), store
+                )
             else:
                 given = [self._load(source, k * spacing) for k in range(radix)]
-                store(range(radix), self._dft(given))
+                kept = radix // 2 + 1 if source.is_real else radix
+                store(range(kept), self._dft(given)[:kept])
 
     def _looped_dft(
         self, source: _Panel, spacing: int, n: int, room: _Panel, store: _Store
@@ -191,12 +261,12 @@ class _Emitter:
         store([0], [total.get()])
 
         # The last tile overlaps the one before it.
-        tile = min(out.module.machine.vector_registers // 4 - 1, 6)
+        tile = min(out.module.machine.vector_registers // (2 if source.is_real else 4) - 1, 6)
         starts = np.minimum(range(0, half, tile), half - tile)
         powers = np.arange(1, half + 1)[:, None] * (starts[:, None, None] + range(1, tile + 1))
         table = np.exp(2j * np.pi * (powers % n) / n).view(float).astype(self._dtype.numpy)
         with tasks.counted_loop(out, len(starts)) as number:
-            zero = _Complex(self._number(0), self._number(0))
+            zero = _Complex(self._zero, self._zero)
             sums = [[_Variable(out, start) for _ in range(tile)] for start in (first, zero)]
             with tasks.counted_loop(out, half) as j:
                 entry = out.binary("add", out.binary("mul", number, half), j)
@@ -215,11 +285,13 @@ class _Emitter:
                 even, odd = cosines.get(), self._times_i(sines.get())
                 frequency = out.binary("add", start, at)
                 results = [self._each(opcode, even, odd) for opcode in ("fsub", "fadd")]
-                store([frequency, out.binary("sub", literal("i64", n), frequency)], results)
+                both = frequency, out.binary("sub", literal("i64", n), frequency)
+                kept = 1 if source.is_real else 2
+                store(both[:kept], results[:kept])
 
     def transpose_signals(
         self,
-        parts: _Complex,
+        whole: _Panel,
         signals: Sequence[Register],
         panel: _Panel,
         n: int,
@@ -232,8 +304,8 @@ class _Emitter:
         out, lanes, inward = self._out, self._lanes, order is None
         with tasks.counted_loop(out, -(-n // lanes)) as square:
             first = out.binary("mul", square, lanes)
-            parts, mask = self.shifted(parts, first), self.lanes_before(n, first)
-            outside = [(_Panel(self.shifted(parts, signal), 0, mask), 0) for signal in signals]
+            parts, mask = self.shifted(whole.starts, first), self.lanes_before(n, first)
+            outside = [(_Panel(self.shifted(parts, x), 0, mask, whole.is_real), 0) for x in signals]
             rows = [out.binary("add", first, k) for k in range(lanes)]
             if order is not None:
                 rows = [self._look_up(np.pad(order, (0, -n % lanes)), row) for row in rows]
@@ -278,7 +350,8 @@ class _Emitter:
         return panel._replace(starts=self.shifted(panel.starts, offset))
 
     def _addresses(self, panel: _Panel, row: int) -> list[Register]:
-        return [self._out.address(x, self.element, row * panel.stride) for x in panel.starts]
+        starts = panel.starts[: 1 if panel.is_real else 2]
+        return [self._out.address(x, self.element, row * panel.stride) for x in starts]
 
     def _load(self, panel: _Panel, row: int) -> _Complex:
         out = self._out
@@ -291,7 +364,7 @@ class _Emitter:
             memory = MemRef(out, address, self._dtype)
             return memory.load_masked(panel.mask) if panel.mask else memory.load(range(self._lanes))
 
-        return _Complex(*map(load, self._addresses(panel, row)))
+        return _Complex(*[*map(load, self._addresses(panel, row)), self._zero][:2])
 
     def _store_rows(self, places: Sequence[tuple[_Panel, int]], rows: Sequence[_Complex]) -> None:
         """The rows share a mask. Where masks are slow, only a ragged vector uses it."""
@@ -331,7 +404,8 @@ class _Emitter:
     def _plus_scaled(self, total: _Complex | None, z: _Complex, factor: Register) -> _Complex:
         if total is None:
             return self._each("fmul", z, _Complex(factor, factor))
-        return _Complex(*(self._out.intrinsic("fmuladd", x, factor, t) for x, t in zip(z, total)))
+        fma = functools.partial(self._out.intrinsic, "fmuladd")
+        return _Complex(*(t if x == self._zero else fma(x, factor, t) for x, t in zip(z, total)))
 
     def _times_i(self, z: _Complex) -> _Complex:
         return _Complex(self._negated(z.im), z.re)

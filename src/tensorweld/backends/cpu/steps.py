@@ -287,10 +287,10 @@ class StepEmitter(ABC):
         if isinstance(op, ops.FftColumns):
             from tensorweld.backends.cpu.fourier import fft_function
 
-            instrument = self._instrument(call, "the tensor", op.re.size)
-            function, nbytes = fft_function(out.module, op.re.type, instrument)
+            instrument = self._instrument(call, "the tensor", op.matrices.size)
+            function, nbytes = fft_function(out.module, op, instrument)
             self.scratch_bytes = max(self.scratch_bytes, nbytes + -nbytes % abi.ALIGNMENT)
-            self._launch(function, pointers, is_threaded=op.re.size >= _THREADED_FFT)
+            self._launch(function, pointers, is_threaded=op.matrices.size >= _THREADED_FFT)
         elif size := op.keys[0].size:
             from tensorweld.backends.cpu.sorting import sort_function
 

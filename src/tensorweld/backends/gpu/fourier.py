@@ -123,7 +123,7 @@ def expand_transforms(block: Block) -> Block:
     steps: list[Step] = []
     for step in block.steps:
         if isinstance(step, Call) and isinstance(step.op, ops.FftColumns):
-            steps += _passes(step, step.op.re.shape)
+            steps += _passes(step, step.op.matrices.shape)
         else:
             steps.append(step)
     return Block(tuple(steps), block.results)

@@ -23,19 +23,46 @@ def small_factors(n: int) -> list[int] | None:
     return factors[::-1] if n == 1 else None
 
 
-class FftColumns(MultiOp):
-    """The forward transform of each column of a batch of matrices, on real and imaginary parts."""
+def roots_of_unity(powers: Array, n: int) -> Array:
+    """Whole quarter turns are exact."""
+    quarters = (8 * powers + n) // (2 * n)
+    rest = np.exp(-0.5j * np.pi * (4 * powers - quarters * n) / n)
+    return np.asarray(rest * np.array([1, -1j, -1, 1j])[quarters % 4])
 
-    re: Value
-    im: Value
+
+def convolution_length(n: int) -> int:
+    """The convenient length at which Bluestein's method convolves with a chirp."""
+    return min(odd << ((2 * n - 2) // odd).bit_length() for odd in (1, 3, 5, 7))
+
+
+def bluestein_tables(n: int) -> tuple[Array, Array]:
+    """The chirp, and the spectrum of the convolution's kernel with the inverse's scale."""
+    padded, chirp = convolution_length(n), roots_of_unity(np.arange(n) ** 2 % (2 * n), 2 * n)
+    kernel = np.concatenate([chirp, np.zeros(padded - 2 * n + 1), chirp[:0:-1]]).conj()
+    return chirp, np.fft.fft(kernel) / padded
+
+
+class FftColumns(MultiOp):
+    """The forward transform of each column of a batch of matrices, on real and imaginary parts.
+
+    A real part alone gives Hartley's transform: the spectrum's real part less its imaginary one.
+    Only the CPU has that, and lengths with a prime factor past `LARGEST_PRIME`.
+    """
+
+    parts: tuple[Value, ...]
+
+    @property
+    def matrices(self) -> TensorType:
+        return self.parts[0].type
 
     def infer(self) -> Iterable[TensorType]:
-        self.require(self.re.type == self.im.type, "the parts differ")
-        self.require(self.re.rank == 3 and self.re.size, "it takes a batch of matrices")
-        self.require(self.re.dtype in (F32, F64), "it needs single or double precision")
-        self.require(small_factors(self.re.shape[1]), "the length must have small prime factors")
-        return self.re.type, self.im.type
+        type_ = self.matrices
+        self.require(self.parts[-1].type == type_, "the parts differ")
+        self.require(type_.rank == 3 and type_.size, "it takes a batch of matrices")
+        self.require(type_.dtype in (F32, F64), "it needs single or double precision")
+        return [type_] * len(self.parts)
 
-    def evaluate(self, re: Array, im: Array) -> Sequence[Array]:
-        spectrum = np.fft.fft(re + 1j * im, axis=1)
-        return [part.astype(re.dtype) for part in (spectrum.real, spectrum.imag)]
+    def evaluate(self, re: Array, im: Array | None = None) -> Sequence[Array]:
+        z = np.fft.fft(re if im is None else re + 1j * im, axis=1)
+        parts = [z.real - z.imag] if im is None else [z.real, z.imag]
+        return [part.astype(re.dtype) for part in parts]

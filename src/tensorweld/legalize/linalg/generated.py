@@ -34,7 +34,7 @@ def results(op: ops.Factorization, batch: Shape, *is_real: bool) -> list[Value]:
 
 def _fills_lanes(a: Value, largest: int, context: Context) -> bool:
     """A matrix in each lane beats LAPACK while they fit in the cache. A tiny one does alone."""
-    if not context.has_lapack:
+    if not context.has_routines:
         return a.size > 0
     least, most = sorted(a.shape[-2:])
     if math.prod(a.shape[:-2]) < _LEAST_BATCH:
@@ -75,7 +75,7 @@ def svd(
     """The results of `gesdd`, whose U and V^H are `unwritten` in mode N."""
     least, most = sorted(a.shape[-2:])
     columns = {"A": most, "S": least, "N": 0}[mode]
-    is_large = context.has_lapack and most * columns > _LANE_ELEMENTS
+    is_large = context.has_routines and most * columns > _LANE_ELEMENTS
     if is_large or not _fills_lanes(a, _LARGEST_SPECTRAL, context):
         return None
     is_wide = a.shape[-2] < a.shape[-1]

@@ -11,8 +11,7 @@ from tensorweld.rewrites.rule import fed_by, rule
 
 
 def _is_worth_halving(op: ops.Fft, context: Context) -> bool:
-    """An odd real transform is done as a complex one."""
-    return context.native and op.size >= HEAVY and op.lengths[-1] % 2 == 0 and op.lengths[-1] > 8
+    return context.native and op.size >= HEAVY and op.lengths[-1] > 8
 
 
 def _reflected(z: Value, axes: range) -> Value:
@@ -32,7 +31,7 @@ def fft_of_real(op: ops.Fft, context: Context) -> Value | None:
     if not _is_worth_halving(op, context):
         return None
     half, last = ops.Fft(ops.convert(op.x.x, op.dtype.real), "RFFT", op.lengths), op.rank - 1
-    inner = ops.Reverse(ops.slice_axis(half, last, 1, op.lengths[-1] // 2), (last,))
+    inner = ops.Reverse(ops.slice_axis(half, last, 1, (op.lengths[-1] + 1) // 2), (last,))
     mirrored = _reflected(inner, range(op.rank - len(op.lengths), last))
     return ops.concat([half, ops.conjugate(mirrored)], last)
 
@@ -47,7 +46,7 @@ def real_of_ifft(op: ops.Real, context: Context) -> Value | None:
     if not _is_worth_halving(inverse, context) or not context.used_once(inverse):
         return None
     z, last, n = inverse.x, op.rank - 1, inverse.lengths[-1]
-    upper = ops.Reverse(ops.slice_axis(z, last, n // 2, n), (last,))
+    upper = ops.Reverse(ops.slice_axis(z, last, n - n // 2, n), (last,))
     mirrored = ops.concat([ops.slice_axis(z, last, 0, 1), upper], last)
     mirrored = _reflected(mirrored, range(op.rank - len(inverse.lengths), last))
     doubled = ops.slice_axis(z, last, 0, n // 2 + 1) + ops.conjugate(mirrored)
