@@ -107,6 +107,7 @@ PROGRAMS = {
     "gradient of a swap": pulled_back(looped(swapped)),
     "added to zeros": looped(lambda s, i: s + jnp.zeros_like(s).at[i].set(-s[i // 2])),
     "counted": looped(lambda s, i: s + (jnp.arange(N) == i)),
+    "weighted count": looped(lambda s, i: s + 1 / (i % 4) * jax.nn.one_hot(i, N)),
     "descent": looped(lambda s, i: s - 0.25 * grad(lambda s: s[i] ** 2)(s)),
     "descent on repeated rows": looped(
         lambda s, i: s - 1 / (i % 2) * grad(lambda s: s[i // jnp.arange(1, 4)].sum())(s)

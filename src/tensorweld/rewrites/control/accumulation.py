@@ -12,7 +12,7 @@ from typing import Any
 
 from tensorweld.analysis.loops import loop_info
 from tensorweld.ir import ops
-from tensorweld.ir.node import Forward, Node, Result, Value
+from tensorweld.ir.node import Forward, Node, Parameter, Result, Value
 from tensorweld.ir.numerics import Numerics
 from tensorweld.ir.ops import Case, While
 from tensorweld.ir.region import Region, parameters
@@ -35,6 +35,15 @@ def _branch(flag: Value, *arms: Sequence[Value], captures: Sequence[Value]) -> S
     params = parameters(x.type for x in captures)
     inside = (substitute(arm, dict(zip(captures, params))) for arm in arms)
     return Case(flag, tuple(captures), tuple(Region(params, arm) for arm in inside)).results
+
+
+def _captures(sums: Sequence[Value], total: Value, leaves: Sequence[Value]) -> list[Value]:
+    """What the sums read of all that the updates need anyway. Only dense terms are made inside."""
+    values = (x for x in topological(leaves, [total]) if isinstance(x, Value) and x.operands)
+    at_hand = {x for x in values if isinstance(x, Result) or SPARSITY * x.size <= total.size}
+    at_hand.update(leaves, [total])
+    read = (x for node in topological(sums, at_hand) for x in node.inputs)
+    return [*dict.fromkeys([total, *(x for x in read if x in at_hand or isinstance(x, Parameter))])]
 
 
 class _Follower:
@@ -133,8 +142,7 @@ class _Follower:
         if flag is not _NO:
             if not self._tests or added.replaced:
                 return None
-            read = {x for y in topological([op, new], [total, *added.leaves]) for x in y.operands}
-            captures = [total, *(x for x in dict.fromkeys(added.leaves) if x in read)]
+            captures = _captures([op, new], total, added.leaves)
             # The barrier keeps this sum from being found again, in this loop or an inner one.
             (opaque,) = ops.Barrier((term,)).results
             summed = op.with_operands([total if x is total else opaque for x in op.inputs])
