@@ -224,6 +224,16 @@ def test_tridiagonal_solve(dtype, shape, perturb):
     check(solve, *bands, normal((*shape, 3), dtype), natively=dtype is np.float64)
 
 
+@pytest.mark.parametrize("order", [1, 2, 21])
+def test_a_singular_tridiagonal_system_spoils_only_itself(order):
+    lower, diagonal, upper = (normal((3, order), np.float64, seed) for seed in range(3))
+    lower[:, 0] = upper[:, -1] = np.nan  # They lie outside the matrix.
+    lower[1, -1] = diagonal[1, -1] = 0
+    sides = normal((3, order, 2), np.float64)
+    legal = check(lax.linalg.tridiagonal_solve, lower, diagonal, upper, sides, natively=order > 2)
+    assert count(legal, ops.ForeignCall) == 0
+
+
 @pytest.mark.parametrize("diagonal", [[1.0, 2, 2, 1], [0.0]])
 def test_singular_tridiagonal_solve_stays_finite(diagonal):
     diagonal = np.array(diagonal)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from tensorweld.ir import ops
 from tensorweld.ir.node import Value
 from tensorweld.ir.types import I32, Shape
-from tensorweld.legalize.linalg import direct, generated, tall
+from tensorweld.legalize.linalg import direct, generated, tall, tridiagonal
 from tensorweld.legalize.linalg.binding import (
     PREFIXES,
     Argument,
@@ -202,16 +202,11 @@ def _sytrd(lapack: _LapackCall, a: Value) -> Sequence[Value]:
     )
 
 
-def _gtsv(
-    lapack: _LapackCall, lower: Value, diagonal: Value, upper: Value, b: Value
-) -> Sequence[Value]:
-    """JAX pads the lower diagonal at its start, and the upper one at its end."""
-    lapack.require(lower.type == diagonal.type == upper.type == b.type.with_shape(b.shape[:1]))
-    bands = Out(ops.pad_axis(lower, 0, -1, 1)), Out(diagonal), Out(upper)
-    factored, *results = lapack.call(*b.shape, *bands, Out(b), _stride(b))
-    return ops.where(
-        ops.iota(lower.shape, 0).eq(0), lower, ops.pad_axis(factored, 0, 1, -1)
-    ), *results
+def _gtsv(lapack: _LapackCall) -> Sequence[Value]:
+    *bands, b = lapack.op.xs
+    lapack.require(len(bands) == 3 and b.rank >= 2)
+    lapack.require(all(band.type == b.type.with_shape(b.shape[:-1]) for band in bands))
+    return tridiagonal.solve(bands, b) if b.size else [*bands, b, ops.full(b.shape[:-2], 0, I32)]
 
 
 # Each routine on one item of the batch, and the ranks of that item's operands.
@@ -227,7 +222,6 @@ _ROUTINES: dict[str, tuple[Routine, Shape]] = {
     "gees": (_if_finite(_gees), (2,)),
     "gehrd": (_gehrd, (2,)),
     "sytrd": (_sytrd, (2,)),
-    "gtsv": (_gtsv, (1, 1, 1, 2)),
 }
 
 
@@ -241,6 +235,8 @@ def lower_lapack_call(op: ops.CustomCall, context: Context) -> Sequence[Value]:
         raise refusal(op, f"the layouts of custom call {op.target!r} must be column-major")
     if name == "trsm":
         return [_trsm(lapack)]
+    if name == "gtsv":
+        return _gtsv(lapack)
     if name in ("getrf", "potrf"):
         lapack.require(len(op.xs) == 1 and op.xs[0].rank >= 2)
         if name == "getrf":

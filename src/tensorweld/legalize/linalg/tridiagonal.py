@@ -1,7 +1,8 @@
-"""A tridiagonal solve that stays finite on a singular matrix, as inverse iteration needs.
+"""Tridiagonal solves, by elimination with partial pivoting.
 
-It is elimination with scaled partial pivoting. In the back substitution, a pivot that would make
-the solution overflow is nudged away from zero, by the rule of LAPACK's `lagts`.
+`solve` has the pivots and results of LAPACK's `gtsv`, and takes a batch's systems side by side.
+`solve_perturbed` stays finite on a singular matrix, as inverse iteration needs: its pivoting is
+scaled, and one that would make the solution overflow is nudged away from zero, as in `lagts`.
 """
 
 from __future__ import annotations
@@ -16,6 +17,59 @@ from tensorweld.ir.ops import Abs, where
 from tensorweld.ir.types import I32
 
 _BANDS = 3  # A row of the upper factor is these many entries, followed by its right-hand sides.
+
+
+def solve(bands: Sequence[Value], b: Value) -> Sequence[Value]:
+    """The upper factor's bands (the farthest first, moved down by one), the solution and `info`."""
+    axis, n = b.rank - 2, b.shape[-2]
+
+    def by_rows(x: Value) -> Value:
+        return ops.transpose(x, (axis, *ops.other_axes(x.rank, (axis,))))
+
+    def by_systems(x: Value) -> Value:
+        return ops.transpose(x, (*range(1, axis + 1), 0, *range(axis + 1, x.rank)))
+
+    lower, diagonal, upper, sides = map(by_rows, (*bands, b))
+    upper = ops.pad_axis(ops.slice_axis(upper, 0, 0, n - 1), 0, 0, 1)
+    rows = lower, diagonal, upper, sides
+    first = [ops.index_axis(x, 0, 0) for x in rows[1:]]
+    blank = [ops.Undefined(x.type) for x in rows]
+    *factor, pivot, near, side = ops.fori_loop(n - 1, [*blank, *first], rows, _pivot_and_eliminate)
+    end, last = ops.scalar(n - 1, I32), (pivot, near, ops.splat(0, pivot.type), side)
+    factor = [ops.dynamic_update_index(x, end, row) for x, row in zip(factor, last)]
+    nothing = ops.splat(0, side.type)
+    solution = ops.fori_loop(n, [blank[-1], nothing, nothing], factor, _substitute_back)[0]
+    numbers = ops.iota(diagonal.shape, 0) + 1
+    singular = ops.reduce(ops.Min, where(factor[0].eq(0), numbers, n + 1), [0])
+    far = where(numbers.eq(1), lower, ops.pad_axis(factor[2], 0, 1, -1))
+    return *map(by_systems, (far, *factor[:2], solution)), where(singular > n, 0, singular)
+
+
+def _magnitude(x: Value) -> Value:
+    return Abs(ops.Real(x)) + Abs(ops.Imag(x)) if x.dtype.is_complex else Abs(x)
+
+
+def _pivot_and_eliminate(
+    at: Value, state: Sequence[Value], rows: Sequence[Value]
+) -> Sequence[Value]:
+    *factor, pivot, near, side = state
+    current = pivot, near, ops.splat(0, pivot.type), side
+    below = [ops.dynamic_index(x, at + 1) for x in rows]
+    own, other = map(_magnitude, (pivot, below[0]))
+    keeps = [ops.broadcast_leading(own >= other, x.shape) for x in current]
+    top, rest = ([*map(where, keeps, *pair)] for pair in ((current, below), (below, current)))
+    ratio = rest[0] / top[0]
+    left = (x - ops.broadcast_leading(ratio, x.shape) * y for x, y in zip(rest[1:], top[1:]))
+    return *(ops.dynamic_update_index(x, at, row) for x, row in zip(factor, top)), *left
+
+
+def _substitute_back(i: Value, state: Sequence[Value], factor: Sequence[Value]) -> Sequence[Value]:
+    solution, previous, earlier = state
+    at = solution.shape[0] - 1 - i
+    rows = (ops.broadcast_leading(ops.dynamic_index(x, at), previous.shape) for x in factor)
+    pivot, near, far, side = rows
+    found = (side - far * earlier - near * previous) / pivot
+    return ops.dynamic_update_index(solution, at, found), found, previous
 
 
 def _column(x: Value) -> Value:
