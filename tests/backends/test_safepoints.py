@@ -78,6 +78,16 @@ def test_checked_mode_takes_safepoints(name, monkeypatch):
     assert max(safepoints_reached(checked, inputs, False), default=0) > 0
 
 
+def test_an_arm_brings_the_next_poll_nearer_only_if_it_runs():
+    def loop(x, period):
+        return lax.fori_loop(0, 600, lambda n, x: lax.cond(n % period, lambda: x, lambda: -x), x)
+
+    x = np.ones(1 << 16, np.float32)
+    program = native.load(native.graph_of(loop, x, np.int32(1)))
+    assert native.count_polls(program, x, np.array(1, np.int32)) >= 8
+    assert native.count_polls(program, x, np.array(600, np.int32)) == 0
+
+
 def test_a_long_run_of_short_kernels_polls(monkeypatch):
     def chain(x):
         return [lax.optimization_barrier(x[n:] + 1) for n in range(40)]

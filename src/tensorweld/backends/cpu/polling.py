@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from tensorweld.backends.cpu import safepoints
 from tensorweld.backends.cpu.builder import FunctionBuilder, Register, joined, literal
 from tensorweld.backends.cpu.tasks import TaskFunction
-from tensorweld.ir.steps import Block, Branch, Call, Kernel, Loop, Step
+from tensorweld.ir.steps import Block, Call, Kernel, Loop, Step
 from tensorweld.memory.buffers import Copy
 from tensorweld.runtime import abi
 
@@ -28,10 +28,7 @@ class Poller(ABC):
 
     def count_trip(self, loop: Loop) -> None:
         out = self._out
-        steps = (step for block in loop.blocks for step in _own_steps(block))
-        points = min(_POINTS_IN_A_TRIP + sum(map(points_of, steps)), _POINTS_BETWEEN_POLLS)
-        left = out.binary("sub", out.compute("i64", 1, f"load i64, {self._budget}"), points)
-        out.add(f"store {left}, {self._budget}")
+        left = self.spend(loop.blocks, _POINTS_IN_A_TRIP)
         spent, done = out.fresh("b"), out.fresh("b")
         is_spent = out.binary("icmp slt", left, 0)
         out.add(f"br {is_spent}, label %{spent}, label %{done}, {safepoints.SELDOM}")
@@ -39,6 +36,14 @@ class Poller(ABC):
         self._refill()
         self._poll()
         out.begin_block(done)
+
+    def spend(self, blocks: Sequence[Block], more: int = 0) -> Register:
+        """What is left after their own steps. Inner loops and arms count for themselves."""
+        out, steps = self._out, (step for block in blocks for step in block.steps)
+        points = min(more + sum(map(points_of, steps)), _POINTS_BETWEEN_POLLS)
+        left = out.binary("sub", out.compute("i64", 1, f"load i64, {self._budget}"), points)
+        out.add(f"store {left}, {self._budget}")
+        return left
 
     def count_work(self, work: int) -> None:
         """Poll after a long run of steps, none of which is long enough to poll for itself."""
@@ -125,11 +130,3 @@ def points_of(step: Step) -> int:
     if isinstance(step, Call):
         return _POINTS_IN_A_CALLS_ELEMENT * sum(tensor.size for tensor in step.arguments)
     return step.source.tensor.size if isinstance(step, Copy) else 0
-
-
-def _own_steps(block: Block) -> Iterator[Step]:
-    """An inner loop counts for itself."""
-    for step in block.steps:
-        yield step
-        for arm in step.arms if isinstance(step, Branch) else ():
-            yield from _own_steps(arm)

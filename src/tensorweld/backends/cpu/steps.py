@@ -277,6 +277,7 @@ class StepEmitter(ABC):
         out.add(f"switch {index}, label %{labels[-1]} [{cases}]")
         for label, arm in zip(labels, branch.arms):
             out.add(f"{label}:")
+            self._poller.spend([arm])
             self._block(arm)
             out.add(f"br label %{done}")
         out.add(f"{done}:")
