@@ -8,8 +8,13 @@ from jax import lax
 from support import native
 from support.native import check, normal
 from support.quantized import graph_on
+from tensorweld.compiler.options import Options
+from tensorweld.compiler.pipeline import place
 from tensorweld.ir import ops
+from tensorweld.ir.kernel import ALWAYS
+from tensorweld.ir.steps import Kernel, Loop
 from tensorweld.ir.types import F32
+from tensorweld.memory.in_place import skipping_unchanged
 
 AT = np.int32(5)
 
@@ -61,3 +66,16 @@ def test_sibling_updates_merge_if_their_common_axes_give_enough_tiles(systems, s
     logs = (np.zeros((systems, 2, n * size // 3), np.float32) for n in (1, 2))
     stats = check(record, *logs, normal(systems, size), AT, donate=(0, 1))
     assert (stats.kernels, stats.copies) == (kernels, 0)
+
+
+def test_rows_that_a_mask_keeps_are_skipped():
+    def sums(table, starts):
+        return jnp.add.reduceat(table, starts), jnp.maximum.reduceat(table[:, :70], starts)
+
+    inputs = normal(40, 600), np.int32([0, 3, 3, 17, 9, 39])
+    check(sums, *inputs, checked=True)
+    placed = place(native.graph_of(sums, *inputs), Options())
+    loops = [step for step in placed.main.steps if isinstance(step, Loop)]
+    kernels = [step for loop in loops for step in loop.body.steps if isinstance(step, Kernel)]
+    stages = [x for y in kernels for x in skipping_unchanged(y, placed.buffer_of).stages]
+    assert sorted(x.points for x in stages if x.writes[0].guard is not ALWAYS) == [6 * 70, 6 * 600]

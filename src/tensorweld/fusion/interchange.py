@@ -13,6 +13,7 @@ from tensorweld.analysis.loops import is_pure, loop_info
 from tensorweld.fusion.independent_lanes import Lanes, active_lanes
 from tensorweld.fusion.strips import Strip
 from tensorweld.ir import ops
+from tensorweld.ir.costs import LONG_ROW
 from tensorweld.ir.node import Forward, Node, Value
 from tensorweld.ir.ops import Case, While
 from tensorweld.ir.region import Region, parameters
@@ -85,6 +86,8 @@ def _rows(loop: While, lanes: Lanes, whole: int) -> int | None:
     matrix_bytes = _shared_matrix_bytes(lanes)
     if matrix_bytes > _LARGEST_SHARED_MATRIX or whole < _WORK_TO_COPY * sum(x.size for x in cut):
         return None
+    if any(map(_masks_whole_rows, loop.body.results, lanes.axes_of(loop) or ())):
+        return None
     most = min(extent // 2, _LARGEST_STRIP * extent // max(sum(x.type.nbytes for x in cut), 1))
     rows = _fewest_rows(loop, lanes, matrix_bytes > 0)
     while rows <= most:
@@ -93,6 +96,18 @@ def _rows(loop: While, lanes: Lanes, whole: int) -> int | None:
             return _dividing(extent, rows)
         rows *= 2
     return None
+
+
+def _masks_whole_rows(x: Value, axis: int | None) -> bool:
+    """Whether a carry keeps some rows of lanes as they are. They are skipped, so work is small."""
+    if (
+        not axis
+        or not isinstance(x, ops.Select)
+        or not isinstance(mask := x.condition, ops.Broadcast)
+    ):
+        return False
+    varying = [to for to, extent in zip(mask.dims, mask.x.shape) if extent > 1]
+    return max(varying, default=axis) < axis and x.shape[axis] >= LONG_ROW
 
 
 def _shared_matrix_bytes(lanes: Lanes) -> int:

@@ -11,6 +11,7 @@ CHEAP = 8  # a shared value that costs more is expected to be stored
 MASK_LOAD = 4  # loading booleans and widening them to a mask
 ELEMENT_GATHER = 8  # a gather of single elements has a load for each lane
 IN_GATHER, IN_SCATTER = 4, 2  # factors on what is inlined there, and so loses its dense vectors
+LONG_ROW = 64  # elements that take as long to rewrite as a branch does to mispredict
 
 # The choice of a vector axis, in cycles.
 GATHERED_LANE = 1.5  # for each lane whose address must be computed and extracted

@@ -2,11 +2,20 @@
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Mapping
+
 from tensorweld.fusion.delinearize import is_component
+from tensorweld.ir import ops
+from tensorweld.ir.costs import LONG_ROW
 from tensorweld.ir.index import Index, unflatten, volume
-from tensorweld.ir.scalars import Tensor
+from tensorweld.ir.kernel import ALWAYS, Stage, Write
+from tensorweld.ir.node import Value
+from tensorweld.ir.records import replace
+from tensorweld.ir.scalars import Load, Tensor
 from tensorweld.ir.steps import Kernel
 from tensorweld.ir.types import Shape
+from tensorweld.memory.buffers import Buffer
 
 
 def may_overwrite(kernel: Kernel, new: Tensor, old: Tensor) -> bool:
@@ -46,6 +55,36 @@ def may_update(kernel: Kernel, new: Tensor, base: Tensor) -> bool:
                 if not _are_disjoint(load.offset, write.offset, new.shape):
                     return False
     return True
+
+
+def skipping_unchanged(kernel: Kernel, buffer_of: Mapping[Tensor, Buffer]) -> Kernel:
+    """A mask that keeps whole rows of a tensor which is overwritten in place becomes a guard."""
+
+    def is_unchanged(write: Write, x: Value) -> bool:
+        is_same_place = isinstance(x, Load) and x.offset is write.offset
+        tensors = (x.tensor, write.tensor) if isinstance(x, Load) and is_same_place else ()
+        buffers = {None if t in kernel.scratch else buffer_of.get(t) for t in tensors}
+        return len(buffers) == 1 and None not in buffers
+
+    def guarded(write: Write) -> Write:
+        if isinstance(x := write.value, ops.Select) and write.guard is ALWAYS:
+            if is_unchanged(write, x.if_false):
+                return replace(write, value=x.if_true, guard=x.condition)
+            if is_unchanged(write, x.if_true):
+                return replace(write, value=x.if_false, guard=~x.condition)
+        return write
+
+    def skipping(stage: Stage) -> Stage:
+        if stage.reductions or stage.points < LONG_ROW:
+            return stage
+        guard, *others = (write.guard for write in map(guarded, stage.writes))
+        row = itertools.takewhile(lambda axis: axis not in guard.symbols, stage.axes[::-1])
+        if guard is stage.writes[0].guard or {*others} - {guard} or volume(row) < LONG_ROW:
+            return stage
+        return replace(stage, writes=tuple(map(guarded, stage.writes)))
+
+    stages = tuple(map(skipping, kernel.stages))
+    return kernel if stages == kernel.stages else replace(kernel, stages=stages)
 
 
 def _are_disjoint(x: Index, y: Index, shape: Shape) -> bool:

@@ -84,7 +84,16 @@ class NestBuilder:
         return Scope(body)
 
     def _loops(self) -> list[Statement]:
-        return self._nest(self._plan.order, [{}], 1)
+        return self._unswitched(self._nest(self._plan.order, [{}], 1), self._plan.order, [{}])
+
+    def _unswitched(
+        self, body: list[Statement], axes: Sequence[Axis], points: Sequence[Point]
+    ) -> list[Statement]:
+        """A guard is tested outside the loops along which it does not change."""
+        guard = self._stage.writes[0].guard
+        if guard is ALWAYS or not axes or points[1:] or not guard.symbols.isdisjoint(axes):
+            return body
+        return body if self._stage.reductions else [If(Substitution(points[0])(guard), body)]
 
     def _count(self, axis: Axis, point: Point) -> Index | None:
         if axis not in self._stage.dynamic_axes:
@@ -139,6 +148,8 @@ class NestBuilder:
             places = self._places(axis, first, step)
             copies = [{**point, axis: place} for point in points for place in places]
             body = self._nest(axes[1:], copies, step if axis is self._plan.vector else width)
+            if axis in self._stage.writes[0].guard.symbols:
+                body = self._unswitched(body, axes[1:], copies)
             statements += [For(iteration, body, (), bound)] if iteration.hi or bound else body
         return statements
 

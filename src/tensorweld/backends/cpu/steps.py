@@ -25,6 +25,7 @@ from tensorweld.ir.steps import Block, Branch, Call, Kernel, Loop
 from tensorweld.memory.arena import place_scratch
 from tensorweld.memory.bufferize import Bufferized
 from tensorweld.memory.buffers import Buffer, Copy, MemorySpace, Swap
+from tensorweld.memory.in_place import skipping_unchanged
 from tensorweld.runtime import abi
 from tensorweld.schedule.tasks import SharedStages, task_count, to_tasks
 
@@ -157,7 +158,7 @@ class StepEmitter(ABC):
         return len(self._out.lines) < min(self._inlines_until, self._longest)
 
     def _kernel(self, kernel: Kernel) -> None:
-        nests = self._nests(kernel)
+        nests, kernel = self._nests(kernel), skipping_unchanged(kernel, self.program.buffer_of)
         shared = self._code.stages if nests is NestEmitter else None
         if self._has_room and not _is_large(kernel):
             emitter, code = nests(self._out, self._pointer), to_tasks(kernel, self.machine, shared)

@@ -6,6 +6,7 @@ Each version of such a carry stays a single tensor: the one after that update of
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ import numpy as np
 from tensorweld.analysis.dependence import accesses, can_distribute
 from tensorweld.analysis.loops import LoopInfo, loop_info
 from tensorweld.ir import ops
+from tensorweld.ir.costs import LONG_ROW
 from tensorweld.ir.node import Node, Result, Value
 from tensorweld.ir.numerics import Numerics
 from tensorweld.ir.ops.reductions import MONOIDS, neutral_element, overwriting
@@ -126,7 +128,9 @@ def _match_update(
                     if len(info.users[changed]) > 1 or info.returned[changed]:
                         return None
                     monoid, _, term = found
-                    combine = functools.partial(_combine_where, version, changed, monoid)
+                    combine = functools.partial(
+                        _combine_where, context.native, version, changed, monoid
+                    )
                     return Update((before, term, flag), combine), monoid, {version, changed}
     if found := _combination(version, accumulator.__contains__):
         monoid, before, term = found
@@ -164,7 +168,18 @@ def _combine(op: Value, monoid: Monoid, count: int, accumulator: Value, term: Op
     raise UnbatchableError
 
 
+def _picks_rows(flag: Operand, term: Operand) -> bool:
+    """Whether each iteration offers one long row to several accumulators, as `reduceat` does."""
+    if not isinstance(flag, Batch) or not isinstance(term, Batch):
+        return False
+    return (
+        bool({*flag.axes} - {*term.axes})
+        and math.prod(flag.shape[max(flag.axes) + 1 :]) >= LONG_ROW
+    )
+
+
 def _combine_where(
+    native: bool,
     choice: ops.Select,
     op: Value,
     monoid: Monoid,
@@ -174,6 +189,8 @@ def _combine_where(
     flag: Operand,
 ) -> Value:
     """An iteration that leaves the accumulator alone contributes the neutral element."""
+    if native and _picks_rows(flag, term):
+        raise UnbatchableError  # The loop skips those that do not take it, and a reduction cannot.
     arms = [_signed(op, term, count), ops.broadcast(neutral_element(monoid, op.dtype), op.shape)]
     masked = batch_node(choice, [flag, *arms[:: 1 if op is choice.if_true else -1]], count)
     return _combine(choice, monoid, count, accumulator, masked)
