@@ -129,6 +129,7 @@ class NestEmitter:
                     test = self._value(condition)
                     with self._level():
                         out.branch(test, inside, after, then=inside)
+                        self._assume(condition)
                         self.run(body)
                         out.begin_block(after)
                 case Scope(body, tensors):
@@ -152,6 +153,16 @@ class NestEmitter:
                     self.loop(statement, literal("i64", 0), self._value(trips))
                 case For(_, _, _, Index() as trips):
                     self._loop_unless_empty(statement, self._value(trips))
+
+    def _assume(self, condition: Value) -> None:
+        """An index that its guard has tested needs no clipping, which LLVM does not see."""
+        if isinstance(condition, ops.And):
+            self._assume(condition.x)
+            self._assume(condition.y)
+        elif isinstance(condition, Within) and condition.x in self._values:
+            clipped = Clip(condition.x, condition.low, condition.high)
+            if clipped not in self._values:
+                self._define(clipped, self._values[condition.x][0])
 
     def _local(self, tensor: Tensor) -> Register:
         if _LARGEST_OWN_SLOT < tensor.nbytes <= LARGEST_LOCAL and not self._is_slot_taken:

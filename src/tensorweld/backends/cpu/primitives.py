@@ -11,6 +11,7 @@ from tensorweld.backends.cpu.builder import (
     Register,
     element_type,
     from_bits,
+    joined,
     literal,
 )
 from tensorweld.backends.cpu.fma import emit_fma
@@ -43,6 +44,9 @@ def emit_primitive(out: FunctionBuilder, node: ops.Elementwise, xs: Sequence[Reg
     match node:
         case ops.Fma():
             return emit_fma(out, node, *xs)
+        case ops.Select() if x.width == 1 and node.dtype.is_integer:  # or LLVM makes a branch of it
+            select = f"select {joined(xs)}, !unpredictable !{{}}"
+            return out.compute(xs[1].element, 1, select)
         case ops.Select():
             return out.select(*xs)
         case ops.Compare(direction=direction) if dtype.is_float:
@@ -102,6 +106,9 @@ def _float_extremum(out: FunctionBuilder, node: ops.Binary, xs: Sequence[Registe
     test, bits = "fcmp ogt" if is_max else "fcmp olt", f"i{node.dtype.bits}"
     picks = (out.select(out.binary(test, x, y), x, y) for x, y in (xs, xs[::-1]))
     first, second = (out.cast("bitcast", pick, bits) for pick in picks)
+    if is_max and xs[0].width == 1:  # A mask for the sign would move scalars to integer registers.
+        ordered = out.cast("bitcast", out.binary("and", first, second), xs[0].element)
+        return out.select(out.binary("fcmp uno", *xs), out.binary("fadd", *xs), ordered)
     result = out.binary("or", first, second)
     if is_max:
         signs_differ = out.binary("and", out.binary("xor", first, second), 1 << node.dtype.bits - 1)
