@@ -10,7 +10,7 @@ from jax import lax
 from jax.experimental import sparse
 
 from support import legalizing, rewriting
-from support.native import graph_of, load, normal, small_machine
+from support.native import check, graph_of, load, normal, small_machine
 from tensorweld.compiler.options import Options
 from tensorweld.compiler.pipeline import simplify
 from tensorweld.ir import ops
@@ -65,7 +65,19 @@ def test_indices_are_tested_for_order_in_each_call():
     table = normal(ROWS, 75, dtype=np.float64)
     weights = normal(ENTRIES, dtype=np.float64)
     _, counts = check_every_pattern(sums, index_patterns()[2][::-1].copy(), weights, table)
-    assert counts[ops.SegmentSum] == counts[ops.Scatter] == 4
+    # Short segments of scalars stay a scatter. The others find their starts by one, if in order.
+    assert (counts[ops.SegmentSum], counts[ops.Scatter]) == (3, 7)
+
+
+def test_updates_that_are_taken_in_turn_all_arrive():
+    def combined(ids, x):
+        rows = jax.vmap(lambda ids, x: jax.ops.segment_min(x, ids, 50))
+        pairs = jnp.zeros((50, 3), int).at[ids[0], ids[1] % 3].add(ids[0])
+        return jax.ops.segment_max(x[0], ids[0], 50), rows(ids, x), pairs
+
+    ids, x = np.stack(index_patterns(50, 4099)[2:4]), normal(2, 4099)
+    x[0, :40], x[1, 9] = -0.0, np.nan
+    check(combined, ids, x, rtol=0, checked=True)
 
 
 def test_indices_that_loops_never_change_are_sorted_once():

@@ -10,6 +10,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import cast
 
+from tensorweld.analysis.value_ranges import range_of
 from tensorweld.fusion.combiners import as_arg_extreme
 from tensorweld.ir import accumulation, ops
 from tensorweld.ir.accumulation import SHORT_CHAIN, Reducing, chain_length, rounds, widened
@@ -19,12 +20,16 @@ from tensorweld.ir.ops.reductions import is_elementwise, overwriting
 from tensorweld.ir.region import Region
 from tensorweld.ir.types import F32, F64, DType, TensorType
 from tensorweld.legalize import trees
+from tensorweld.rewrites.indexing.access import most_collisions
 
 _FEW_OUTPUTS = 8
 """So few chains fill no vector, and a tree is faster even where nothing is rounded."""
 _WORTH_A_TREE = 2048
 _CROWDED = 1 << 10
 """A scatter needs f64 if the mean number of updates to an element is past this."""
+_WORTH_COMPACTING = 8
+"""Elements for each update. Fewer are widened in less time than slots for them are found."""
+_EXACT_IN_F32 = 1 << 24
 
 
 def accumulate_safely(main: Region, numerics: Numerics, has_f64: bool = True) -> Region:
@@ -62,7 +67,9 @@ def _replacing(
 def _stalls_natively(op: ops.Combining) -> bool:
     """Back ends take the reductions of known monoids in blocks themselves."""
     if isinstance(op, ops.Scatter):
-        return rounds(op.body)
+        # A narrow extremum loses nothing, but would be converted to and fro for each update.
+        is_crowded = op.monoid in (ops.Max, ops.Min) and op.xs[0].size <= op.updates[0].size
+        return rounds(op.body) or is_crowded
     return not ops.monoids_of(op.body) and not as_arg_extreme(op.body)
 
 
@@ -88,9 +95,29 @@ def _reduction(op: Reducing, widest: DType) -> Sequence[Value]:
 def _scatter(op: ops.Scatter, widest: DType) -> Sequence[Value]:
     """Its body need not be associative, and which updates meet is known only at run time."""
     size, updates = op.xs[0].size, op.updates[0].size
-    is_long = chain_length(op) > accumulation.DRIFTING_CHAIN or updates > _CROWDED * size
-    wide = widened(op, widest if is_long else F32)
-    return wide.results if wide.types == op.types or size <= updates else _compactly(op, wide)
+    is_long = most_collisions(op) > accumulation.DRIFTING_CHAIN or updates > _CROWDED * size
+    wide = widened(op, widest if is_long and rounds(op.body) and not _counts(op) else F32)
+    is_dense = size <= _WORTH_COMPACTING * updates
+    return wide.results if wide.types == op.types or is_dense else _compactly(op, wide)
+
+
+def _counts(op: ops.Scatter) -> bool:
+    """Whether it adds only zeros, or whole numbers whose every sum f32 holds exactly."""
+    x, update = op.xs[0], op.updates[0]
+    if op.monoid is not ops.Add or not x.dtype.is_float:
+        return False
+    if isinstance(update, ops.Splat) and update.value == 0:
+        return True
+    return _largest_whole(x) + _largest_whole(update) * chain_length(op) <= _EXACT_IN_F32
+
+
+def _largest_whole(x: Value) -> float:
+    """The greatest magnitude, or infinity unless all elements are whole numbers."""
+    if isinstance(x, ops.Splat):
+        return abs(float(x.value)) if float(x.value).is_integer() else math.inf
+    if isinstance(x, ops.Convert) and not x.x.dtype.is_inexact:
+        return float(max(map(abs, range_of(x.x)[:2])))
+    return _largest_whole(x.x) if isinstance(x, ops.View) else math.inf
 
 
 def _compactly(op: ops.Scatter, wide: ops.Scatter) -> Sequence[Value]:

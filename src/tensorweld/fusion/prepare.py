@@ -6,10 +6,9 @@ from collections import Counter
 
 from tensorweld.analysis.literals import fit_affine
 from tensorweld.fusion.halos import HaloPad, pad_first, worth_a_halo
-from tensorweld.fusion.histograms import privatize
+from tensorweld.fusion.histograms import reorder_updates
 from tensorweld.fusion.layout import channel_axes
 from tensorweld.fusion.splices import as_splice
-from tensorweld.fusion.updates import beneath_aliases
 from tensorweld.ir import ops
 from tensorweld.ir.costs import Thresholds
 from tensorweld.ir.location import located
@@ -18,11 +17,13 @@ from tensorweld.ir.numerics import Numerics
 from tensorweld.ir.ops.reductions import overwriting
 from tensorweld.ir.opt_bisect import OptKind, should_run
 from tensorweld.ir.region import Region
-from tensorweld.ir.types import I32, I64
+from tensorweld.ir.types import I32, I64, row_major_strides
 from tensorweld.ir.walk import rebuild
 
 _LARGEST_INSPECTED = 1 << 20
-_SPARSE = 16
+_FEWEST_SCATTERED = 32
+_LANES = 8
+"""Padding whose period divides this is one fixed shuffle for each vector."""
 
 
 def use_counts(region: Region) -> Counter[Node]:
@@ -36,7 +37,7 @@ def prepare(region: Region, numerics: Numerics, thresholds: Thresholds) -> Regio
     uses = use_counts(region)
     halos = worth_a_halo(region.nodes, channel_axes(region.nodes))
     new: dict[Node, Node] = {}
-    returned = set(map(beneath_aliases, region.results))
+    is_bounded = any(isinstance(node, ops.Prefix) for node in region.nodes)
     for old in region.nodes:
         with located(old.location):
             node = plain = rebuild(old, [new[operand] for operand in old.operands])
@@ -47,8 +48,8 @@ def prepare(region: Region, numerics: Numerics, thresholds: Thresholds) -> Regio
             elif isinstance(node, ops.Concat):
                 node = as_splice(node)
             elif isinstance(node, ops.Scatter):
-                node = privatize(node, numerics, thresholds)
-            elif isinstance(node, ops.Pad) and old in returned:
+                node = reorder_updates(node, numerics, thresholds, is_bounded)
+            elif isinstance(node, ops.Pad) and old not in halos:
                 node = _as_scatter(node)
             elif isinstance(node, ops.Constant) and node.dtype in (I32, I64):
                 node = _as_iotas(node)
@@ -74,17 +75,18 @@ def _contract(node: ops.Add | ops.Sub, used_once: list[bool]) -> Value:
 
 
 def _as_scatter(pad: ops.Pad) -> Value:
-    """Interior padding that is nearly all fill, as a diagonal's gradient is, needs no division."""
-    is_sparse = 0 < _SPARSE * pad.x.size <= pad.size and min(pad.interior, default=0) >= _SPARSE
-    if pad.rank != 1 or not is_sparse or min(pad.low + pad.high) < 0:
+    """Interior padding that is mostly fill, as a strided slice's gradient is, needs no division."""
+    period = pad.interior[-1] + 1 if pad.rank else 1
+    is_regular = _LANES % period == 0 or (period < _LANES and pad.shape[-1] % period == 0)
+    if is_regular or pad.x.size < _FEWEST_SCATTERED or min(pad.low + pad.high) < 0:
         return pad
-    places = ops.Iota(pad.x.type.with_dtype(I64), 0) * (pad.interior[0] + 1) + pad.low[0]
-    filled, dims = ops.broadcast(pad.fill, pad.shape), ops.IndexingDims((), (0,), (0,), 1)
-    body = overwriting(pad.dtype)
-    scatter = ops.Scatter(
-        body=body, xs=(filled,), indices=places, updates=(pad.x,), dims=dims, unique=True
-    )
-    return scatter.results[0]
+    places: Value = ops.full(pad.x.shape, 0, I64)
+    for axis, stride in enumerate(row_major_strides(pad.shape)):
+        place = ops.iota(pad.x.shape, axis, I64) * (pad.interior[axis] + 1) + pad.low[axis]
+        places = places + place * stride
+    filled, dims = ops.broadcast(pad.fill, (pad.size,)), ops.IndexingDims((), (0,), (0,), pad.rank)
+    scatter = ops.Scatter(overwriting(pad.dtype), (filled,), places, (pad.x,), dims, unique=True)
+    return ops.reshape(scatter.results[0], pad.shape)
 
 
 def _as_iotas(constant: ops.Constant) -> Value:

@@ -165,7 +165,12 @@ class ElementalEmitter:
         colliding = axes_in(i for axis, i in paired if axis not in dims.indices_batch)
         sliding = axes_in(i for axis, i in windows.items() if axis in dims.indexed)
         ordered = frozenset(colliding + sliding if colliding and not op.unique else ())
-        return [Stage(level.axes, writes, ordered=ordered)]
+        axes, offset = level.axes, writes[0].offset
+        may_reorder = op.monoid and combiners.may_reorder(op.monoid, op.xs[0].dtype, self.numerics)
+        if ordered and may_reorder and index.is_static(offset):
+            # Windows that overlap: short ones would each wait for the stores of the one before.
+            axes = tuple(sorted(axes, key=lambda x: x.extent * (offset.stride(x) in (1, -1))))
+        return [Stage(axes, writes, ordered=ordered)]
 
     def _cumulative(
         self, op: ops.ReduceWindow, storage: Storage, axis: int, backwards: bool

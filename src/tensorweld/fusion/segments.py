@@ -17,6 +17,7 @@ from tensorweld.ir.costs import Thresholds
 from tensorweld.ir.location import located
 from tensorweld.ir.node import Forward, Node, Parameter, Result, Value
 from tensorweld.ir.numerics import Numerics
+from tensorweld.ir.ops.reductions import overwriting
 from tensorweld.ir.opt_bisect import OptKind, should_run
 from tensorweld.ir.region import Region, parameters
 from tensorweld.ir.types import F32, F64, I32, I64, Shape
@@ -38,7 +39,8 @@ _ROWS_IN_AN_ENTRY = 2
 def with_segmented_sums(main: Region, numerics: Numerics, thresholds: Thresholds | None) -> Region:
     """Without `thresholds`, the target has none, and this only decomposes `SegmentIds`."""
     if thresholds and numerics.reorders:
-        main = _Rewriter(thresholds.segment_entries).region(main, dict.fromkeys(main.params, 1))
+        rewriter = _Rewriter(thresholds.segment_entries)
+        main = rewriter.region(main, dict.fromkeys(main.params, 1), 1)
     if any(isinstance(node, ops.SegmentIds) for node in main.all_nodes()):
         return main.transform(lambda x: x.decompose() if isinstance(x, ops.SegmentIds) else None)
     return main
@@ -176,14 +178,14 @@ class _Rewriter:
         self._once: set[Node] = set()
         """What is to be hoisted as far as it will go."""
 
-    def region(self, region: Region, repeats: Mapping[Node, float]) -> Region:
-        """`repeats` has, for each parameter, how many executions in a row see the same value."""
+    def region(self, region: Region, repeats: Mapping[Node, float], runs: float) -> Region:
+        """Of the region's `runs` in a call, `repeats` in a row see one value of each parameter."""
         new: dict[Node, Any] = {}
         known = dict(repeats)
 
         def repeats_of(root: Node) -> float:
             for node in topological([root], known):
-                least = min((known[x] for x in node.operands), default=math.inf)
+                least = min((known[x] for x in node.operands), default=runs)
                 known[node] = least if least > 1 and _may_hoist(node) else 1
             return known[root]
 
@@ -191,23 +193,24 @@ class _Rewriter:
             with located(old.location):
                 node = rebuild(old, [new[x] for x in old.operands])
                 if isinstance(node, ops.While | ops.Case):
-                    node = self._nested(node, [*map(repeats_of, node.inputs)])
+                    node = self._nested(node, [*map(repeats_of, node.inputs)], runs)
                 elif isinstance(node, ops.Scatter) and (found := self._scatter(node, repeats_of)):
                     summed = Forward((found,))
                     node = summed if should_run(OptKind.CANONICALIZE, node, summed) else node
             new[old] = node
         return Region(region.params, tuple(new[x] for x in region.results))
 
-    def _nested(self, op: ops.While | ops.Case, repeats: Sequence[float]) -> Node:
+    def _nested(self, op: ops.While | ops.Case, repeats: Sequence[float], runs: float) -> Node:
         if not any(isinstance(x, ops.Scatter) for each in op.regions for x in each.all_nodes()):
             return op
         if isinstance(op, ops.While):
             most = loop_info(op).max_trip_count
             trips = _REPAYS_A_PLAN if most is None else max(most, 1)
             inside = [1.0] * len(op.inits) + [trips * n for n in repeats[len(op.inits) :]]
+            runs *= trips
         else:
             inside = list(repeats[1:])
-        regions = [self.region(x, dict(zip(x.params, inside))) for x in op.regions]
+        regions = [self.region(x, dict(zip(x.params, inside)), runs) for x in op.regions]
         summed: ops.While | ops.Case = op.with_regions(regions)
         if self._once.isdisjoint(node for region in regions for node in region.nodes):
             return summed
@@ -258,7 +261,7 @@ class _Rewriter:
         if starts:
             return _sum(x, starts, (), terms)
         is_at_hand = all(map(_is_stored, terms.weights if product else [terms.table]))
-        is_short = not product and updates.size < _SHORT_SEGMENT * count
+        is_short = (not product or width == 1) and updates.size < _SHORT_SEGMENT * count
         if is_at_hand and not is_short and updates.size >= _UNPLANNED * self._least_entries:
             return _if_sorted(x, ids, terms)
         return None
@@ -272,7 +275,14 @@ class _Rewriter:
 
 
 def _first_entries(ids: Value, count: int) -> Value:
-    """The starts of sorted ids' segments, by a binary search for each."""
+    """The starts of sorted ids' segments: by a binary search for each, unless they are short."""
+    if ids.size < _SHORT_SEGMENT * count:
+        # Each entry says that the next segment starts after it. Empty ones start where others end.
+        first, last = ops.splat(-1, ids.type), ops.splat(count, ids.type)
+        following, after = ops.Clamp(first, ids, last) + 1, ops.iota(ids.shape, 0, I32) + 1
+        blank, dims = ops.full((count + 1,), 0, I32), ops.IndexingDims((), (0,), (0,), 1)
+        (ends,) = ops.Scatter(overwriting(I32), (blank,), following, (after,), dims).results
+        return ops.cumulative(ops.Max, ends, 0)
     wanted, left = ops.iota((count + 1,), 0, ids.dtype), ids.size
     starts: Value = ops.full(wanted.shape, 0, I32)
     while left:

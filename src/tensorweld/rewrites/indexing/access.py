@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import weakref
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ from tensorweld.analysis.literals import MOST_READ
 from tensorweld.analysis.value_ranges import facts_of
 from tensorweld.analysis.windows import whole
 from tensorweld.ir import ops
+from tensorweld.ir.accumulation import chain_length
 from tensorweld.ir.node import Value
 from tensorweld.ir.types import Shape, row_major_strides
 
@@ -138,6 +140,16 @@ def is_injective(digits: list[Digit] | tuple[Digit, ...]) -> bool:
             return False
         reach += (extent - 1) * abs(stride)
     return True
+
+
+def most_collisions(op: ops.Scatter) -> int:
+    """At most how many updates meet in one element."""
+    if is_empty(op) or not (address := access_of(op).address):
+        return chain_length(op)
+    apart: list[Digit] = []
+    for digit in sorted(address.digits, reverse=True):
+        apart += [digit] if is_injective([*apart, digit]) else []
+    return min(op.updates[0].size // math.prod(x.extent for x in apart), chain_length(op))
 
 
 def _listed_once(op: Indexing) -> bool:

@@ -26,12 +26,12 @@ from tensorweld.rewrites.rule import fed_by, rule
 _MUCH_SMALLER = 4
 
 
-def _single_scatter(value: Value) -> Scatter | None:
+def single_scatter(value: Value) -> Scatter | None:
     op = value.op if isinstance(value, Result) else None
     return op if isinstance(op, Scatter) and len(op.xs) == 1 and not is_empty(op) else None
 
 
-def _same_places(a: Indexing, b: Indexing) -> bool:
+def same_places(a: Indexing, b: Indexing) -> bool:
     """Whether the two, on operands of one shape, name the same elements in the same order."""
     if a.indices is not b.indices or a.sizes != b.sizes or is_empty(a):
         return False
@@ -92,8 +92,8 @@ def _is_neutral(op: type[ops.Binary], value: Value, numerics: Numerics) -> bool:
 @rule(Scatter, benefit=10)
 def scatter_of_scatter_simplify(op: Scatter, context: Context) -> Sequence[Value] | None:
     """Two scatters to the same places are one, if the later overwrites or both accumulate."""
-    inner = _single_scatter(op.xs[0]) if len(op.xs) == 1 else None
-    if inner is None or not _same_places(inner, op) or not context.used_once(op.xs[0]):
+    inner = single_scatter(op.xs[0]) if len(op.xs) == 1 else None
+    if inner is None or not same_places(inner, op) or not context.used_once(op.xs[0]):
         return None
     (x,), (update,) = inner.xs, op.updates
     if overwrites(op):
@@ -111,7 +111,7 @@ def scatter_of_scatter_simplify(op: Scatter, context: Context) -> Sequence[Value
 def _reads_back(value: Value, op: Scatter) -> bool:
     """Whether the value is what the scatter's operand has at the scatter's places."""
     read = value.x if isinstance(value, ops.Reshape) else value
-    return isinstance(read, Gather) and read.x is op.xs[0] and _same_places(read, op)
+    return isinstance(read, Gather) and read.x is op.xs[0] and same_places(read, op)
 
 
 @rule(Scatter, benefit=10)
@@ -140,8 +140,8 @@ def scatter_masked_index_simplify(op: Scatter, context: Context) -> Sequence[Val
 @rule(Gather, benefit=10)
 def gather_of_scatter_simplify(op: Gather) -> Value | None:
     """Reading back gives the updates, if all were in bounds and none overwrote another."""
-    scatter = _single_scatter(op.x)
-    if scatter is None or not overwrites(scatter) or not _same_places(scatter, op):
+    scatter = single_scatter(op.x)
+    if scatter is None or not overwrites(scatter) or not same_places(scatter, op):
         return None
     access, (update,) = access_of(scatter), scatter.updates
     survives = access.inside.constant == 1 and (access.distinct or isinstance(update, Splat))
@@ -218,7 +218,7 @@ def elementwise_gather(op: ops.Elementwise, context: Context) -> Value | None:
 def unary_elementwise_scatter_simplify(op: ops.Elementwise, context: Context) -> Value | None:
     """An elementwise op on what was scattered over a constant is computed on the updates."""
     varying = {x for x in op.inputs if not isinstance(x, Splat)}
-    if len(varying) != 1 or not (scatter := _single_scatter(x := varying.pop())):
+    if len(varying) != 1 or not (scatter := single_scatter(x := varying.pop())):
         return None
     (base,), (update,) = scatter.xs, scatter.updates
     if not isinstance(base, Splat) or not overwrites(scatter) or update.size > base.size:
@@ -252,7 +252,7 @@ def scatter_add_simplify(op: ops.Binary, context: Context) -> Value | None:
     """Combining y with what was scattered over a neutral constant is scattering into y."""
     kind, numerics = type(op), context.numerics
     for y, sparse in ((op.x, op.y), (op.y, op.x))[: 1 + op.commutative]:
-        scatter = _single_scatter(sparse)
+        scatter = single_scatter(sparse)
         if scatter is None or y is sparse or not isinstance(scatter.xs[0], Splat):
             continue
         unsigned_zeros = kind is ops.Add and op.dtype.is_float and lacks_minus_zero(y)
@@ -273,7 +273,7 @@ def scatter_multiply_simplify(op: ops.Mul, context: Context) -> Value | None:
     if not vanishes_in_products(op.dtype, context.numerics) or op.size < HEAVY:
         return None
     for y, sparse in ((op.x, op.y), (op.y, op.x)):
-        scatter = _single_scatter(sparse)
+        scatter = single_scatter(sparse)
         if scatter is None or y is sparse or not overwrites(scatter):
             continue
         (zeros,), (update,) = scatter.xs, scatter.updates

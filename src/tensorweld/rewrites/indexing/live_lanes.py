@@ -37,7 +37,7 @@ def scatter_out_of_bounds_noop(op: ops.Scatter) -> Sequence[Value] | None:
     return op.xs if is_empty(op) or access_of(op).inside.constant == 0 else None
 
 
-def _only_lanes(op: ops.Scatter, facts: Facts, box: Box) -> list[Value]:
+def only_lanes(op: ops.Scatter, facts: Facts, box: Box) -> list[Value]:
     """The scatter on a box of the grid on which these facts about its lanes lie."""
     dims, indices, grid = with_lanes(op, facts.digits)
     written, read = lane_windows(dims, op.xs[0].shape, indices, box)
@@ -65,7 +65,7 @@ def scatter_masked_index_slice(op: ops.Scatter) -> Sequence[Value] | None:
         return None
     facts = _with_plain_batches(op, access_of(op).inside)
     box = facts.box_around(True)
-    return None if box is None or box == whole(facts.grid) else _only_lanes(op, facts, box)
+    return None if box is None or box == whole(facts.grid) else only_lanes(op, facts, box)
 
 
 def _neutral(op: ops.Scatter, numerics: Numerics) -> int | None:
@@ -93,7 +93,7 @@ def scatter_neutral_update_slice(op: ops.Scatter, context: Context) -> Sequence[
     facts = _with_plain_batches(op, facts.any_along(op.dims.window))
     box = facts.box_around(True)
     halves = box is not None and 2 * math.prod(shape_of(box)) <= math.prod(lanes_of(op))
-    return _only_lanes(op, facts, box) if box and halves else None
+    return only_lanes(op, facts, box) if box and halves else None
 
 
 @slice_producer.register
