@@ -8,10 +8,15 @@ import numpy as np
 import pytest
 
 import tensorweld as tw
+from support.native import graph_of, load, narrower_machine
 from tensorweld.backends.cpu.builder import ModuleBuilder
+from tensorweld.backends.cpu.radix_sort import radix_digits
 from tensorweld.backends.cpu.sorting import sort_function
 from tensorweld.backends.cpu.tasks import define_scratch_bytes
+from tensorweld.ir.numerics import Numerics
+from tensorweld.ir.ops import SortKeys
 from tensorweld.ir.types import U32, U64
+from tensorweld.legalize import legalize
 from tensorweld.runtime.host import host_machine
 from tensorweld.runtime.llvm import Library
 
@@ -19,11 +24,11 @@ GUARD = 64  # bytes on each side of a buffer, which the routine must leave alone
 FEATURES = {16: set(), 32: {"avx2"}, 64: {"avx2", "avx512f"}}
 
 
-def compiled(dtypes, length, keep, vector_bytes):
+def compiled(dtypes, length, keep, vector_bytes, spans):
     """Written for vectors of any width, and compiled for this processor."""
     module = ModuleBuilder(replace(host_machine(), features=frozenset(FEATURES[vector_bytes])))
     define_scratch_bytes(module, 0)
-    function, scratch_bytes = sort_function(module, dtypes, 1, length, keep)
+    function, scratch_bytes = sort_function(module, dtypes, 1, length, keep, spans)
     library = Library(str(module), [name := function.name.removeprefix("@")])
     task = ctypes.CFUNCTYPE(None, ctypes.c_void_p, *[ctypes.c_int64] * 3)(library.address(name))
 
@@ -53,8 +58,8 @@ def rows_to_try(dtypes, length):
     yield [np.full(length, values[-1]) for values in extremes]
 
 
-def check(dtypes, length, keep, vector_bytes):
-    scratch_bytes, _library, sort = compiled(dtypes, length, keep, vector_bytes)
+def check(dtypes, length, keep, vector_bytes, spans=()):
+    scratch_bytes, _library, sort = compiled(dtypes, length, keep, vector_bytes, spans)
     for rows in rows_to_try(dtypes, length):
         buffers = [guarded(row.nbytes, row.itemsize) for row in rows]
         buffers.append(guarded(scratch_bytes, 0))
@@ -87,6 +92,25 @@ def test_lengths_around_whole_blocks(length):
 @pytest.mark.parametrize("keep", [0, 1, 32, 33, 256, 257, 4095])
 def test_any_number_kept(keep):
     check((U32, U32), 4096, keep, 32)
+
+
+@pytest.mark.parametrize("dtypes", [(U32,), (U64, U32)], ids=str)
+def test_long_rows_take_a_radix_sort(dtypes):
+    spans, narrow = [(0, x.bits) for x in dtypes], replace(host_machine(), features=frozenset())
+    assert len(radix_digits(narrow, dtypes, spans, 40_001)) == 3 * sum(x.bits for x in dtypes) // 32
+    assert not radix_digits(narrow, dtypes, spans, 200)
+    check(dtypes, 40_001, 40_001, 16, spans)
+
+
+@pytest.mark.parametrize(("dtype", "length"), [(np.float16, 70_000), (np.float64, 20_000)])
+def test_a_radix_sort_skips_the_positions_and_is_stable(dtype, length):
+    x = np.random.default_rng(0).normal(size=(2, length)).round(2).astype(dtype)
+    x[:, ::97] = np.nan
+    graph = legalize(graph_of(jax.numpy.argsort, x), Numerics.DEFAULT)
+    (sort,) = (node for node in graph.main.nodes if isinstance(node, SortKeys))
+    assert sum(high - low for low, high in sort.spans) == 8 * x.itemsize
+    (order,) = load(graph, machine=narrower_machine("avx512f"), checked=True)(x)
+    np.testing.assert_array_equal(order, np.argsort(x, kind="stable"))
 
 
 def test_keeping_few_takes_little_scratch():

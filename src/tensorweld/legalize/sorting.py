@@ -110,7 +110,7 @@ def _sort_by(
             now.insert(0, pending.pop())
         if order is not None:
             now[:-1] = [field._replace(value=_take(field.value, order)) for field in now[:-1]]
-        found = _sort_words(now, shape[-1] if pending else keep)
+        found = _sort_words(now, shape[-1] if pending else keep, 0 if now[-1].descending else width)
         moved = ops.bitcast(found[positions], positions.dtype.signed)
         order, found = (moved, found) if order is None else (_take(order, moved), {})
     return [found.get(x) or _take(x, order) for x in rows]
@@ -125,8 +125,11 @@ def _into_words(fields: Iterable[_Field]) -> list[list[_Field]]:
     return words
 
 
-def _sort_words(fields: Sequence[_Field], keep: int) -> dict[Value, Value]:
-    """Each field's tensor, and the first `keep` of its rows once sorted."""
+def _sort_words(fields: Sequence[_Field], keep: int, ascending_bits: int = 0) -> dict[Value, Value]:
+    """Each field's tensor, and the first `keep` of its rows once sorted.
+
+    The lowest `ascending_bits` of all already ascend along each row.
+    """
     groups, words = _into_words(fields), []
     for first, *others in groups:
         dtype = U32 if sum(field.width for field in (first, *others)) <= 32 else U64
@@ -134,8 +137,9 @@ def _sort_words(fields: Sequence[_Field], keep: int) -> dict[Value, Value]:
         for field in others:
             word = word << field.width | field.encode(dtype)
         words.append(word)
-    found = {}
-    for group, word in zip(groups, ops.SortKeys(tuple(words), keep).results):
+    found, spans = {}, [(0, sum(field.width for field in group)) for group in groups]
+    spans[-1] = ascending_bits, spans[-1][1]
+    for group, word in zip(groups, ops.SortKeys(tuple(words), keep, tuple(spans)).results):
         word = ops.slice_axis(word, word.rank - 1, 0, keep)
         for field in reversed(group):
             found[field.value] = field.decode(word)

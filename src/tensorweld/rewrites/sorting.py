@@ -26,5 +26,5 @@ def partial_sort(op: Slice, context: Context) -> Value | None:
         greatest_first = SortKeys(tuple(~key for key in sort.keys), from_end).results[op.x.index]
         return Slice(~Reverse(greatest_first, (op.rank - 1,)), op.starts, op.limits, op.strides)
     if limit < sort.keep:
-        return Slice(SortKeys(sort.keys, limit).results[op.x.index], *op.fields[1:])
+        return Slice(SortKeys(sort.keys, limit, sort.spans).results[op.x.index], *op.fields[1:])
     return None

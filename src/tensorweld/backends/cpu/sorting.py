@@ -4,6 +4,7 @@ It is a bitonic sort, which has no branch on the data and no bad case. A block o
 sorted in registers, and blocks are merged depth first, so that most passes stay in cache. Every
 comparison ascends, so the greatest key can stand for all that lies past the end of the row.
 Where few entries are kept, only those under the worst of the best so far are ever sorted.
+Other long rows go to `radix_sort`.
 """
 
 from __future__ import annotations
@@ -22,6 +23,7 @@ from tensorweld.backends.cpu.builder import (
     literal,
     memory_type,
 )
+from tensorweld.backends.cpu.radix_sort import emit_radix_sort, radix_digits, scratch_offsets
 from tensorweld.backends.cpu.sorting_network import (
     Entries,
     in_order,
@@ -48,10 +50,11 @@ def sort_function(
     rows: int,
     length: int,
     keep: int,
+    spans: Sequence[tuple[int, int]] = (),
     instrument: tasks.Instrument | None = None,
 ) -> tuple[tasks.TaskFunction, int]:
     """A function of the keys with a task for each row, and the bytes of scratch that it needs."""
-    sorter, out = _Sorter(module, dtypes, length, keep, instrument), FunctionBuilder(module)
+    sorter, out = _Sorter(module, dtypes, length, keep, spans, instrument), FunctionBuilder(module)
     sorter.define()
     buffers, scratch = tasks.buffers_of(out, len(dtypes)), tasks.own_scratch(out)
     with tasks.counted_loop(out, rows, over_tasks=True) as row:
@@ -82,11 +85,13 @@ class _Sorter:
         dtypes: Sequence[DType],
         length: int,
         keep: int,
+        spans: Sequence[tuple[int, int]],
         instrument: tasks.Instrument | None,
     ) -> None:
         self.out, self.instrument = FunctionBuilder(module), instrument
         self.dtypes, self.length, self.keep = dtypes, length, keep
         self.name = f"@sort.{'.'.join(map(str, dtypes))}.{length}.{keep}"
+        self.name += "".join(f".{low}to{high}" for low, high in spans)
         self.name += f".checked{len(module.functions)}" if instrument else ""
         self.rows = [literal("ptr", f"%row{key}") for key in range(len(dtypes))]
         self.widest = widest = max(dtypes, key=lambda dtype: dtype.bits)
@@ -98,6 +103,9 @@ class _Sorter:
         self.count = candidates if self.filters else -(-length // self.block) * self.block
         self.plane = self.count + self.lanes
         self.scratch_bytes = len(dtypes) * self.plane * widest.itemsize
+        self.digits = [] if self.filters else radix_digits(module.machine, dtypes, spans, length)
+        if self.digits:
+            self.scratch_bytes = scratch_offsets(dtypes, length, self.digits)[-1]
         self.greatest = (literal(self.word, 2 ** (widest.bits - 1) - 1, self.lanes),) * len(dtypes)
         comparisons = length // self.lanes * self.count.bit_length() ** 2 // 2
         self.work = comparisons * len(dtypes) * _INSTRUCTIONS_IN_A_COMPARISON
@@ -109,6 +117,10 @@ class _Sorter:
         if self.name in self.out.module.functions:
             return
         with self._function(self.name, *self.rows, _SCRATCH):
+            if self.digits:
+                rows, loop = [*self._in_rows(0)], lambda trips: self._loop(0, trips, 1)
+                emit_radix_sort(self.out, rows, _SCRATCH, self.length, self.digits, loop)
+                return
             if self.filters:
                 self._filter_row()
             elif self.count == self.block:

@@ -299,7 +299,7 @@ class StepEmitter(ABC):
             dtypes, length = [key.dtype for key in op.keys], op.keys[0].shape[-1]
             instrument = self._instrument(call, "a row of the tensor", length)
             function, nbytes = sort_function(
-                out.module, dtypes, size // length, length, op.keep, instrument
+                out.module, dtypes, size // length, length, op.keep, op.spans, instrument
             )
             self.scratch_bytes = max(self.scratch_bytes, nbytes + -nbytes % abi.ALIGNMENT)
             self._launch(function, pointers, is_threaded=size >= _THREADED_SORT)

@@ -18,6 +18,8 @@ class SortKeys(MultiOp):
 
     keys: tuple[Value, ...]
     keep: int
+    spans: tuple[tuple[int, int], ...] = ()
+    """If known, each key's range of bits by which a stable sort would put the entries in order."""
 
     def infer(self) -> Iterable[TensorType]:
         self.require(len(self.keys) in (1, 2), "it takes one or two keys")
