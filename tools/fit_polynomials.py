@@ -76,6 +76,12 @@ def erf_far(t):
     return mp.log(mp.erfc(1 + t), 2), mp.erfc(1 + t) / mp.erf(1 + t)
 
 
+def erf_root(t):
+    """The far end has extra weight, so that the result there rounds to 1."""
+    root = mp.sqrt(mp.erfc(1 + t))
+    return root, 2 * root / mp.erf(1 + t) * (1 + t**4 / 20)
+
+
 def lgamma_near(t):
     value = mp.loggamma(2 + t) / (t * (t + 1))
     return value, 1 / value
@@ -120,7 +126,8 @@ FITS = [
     Fit("TAN", "tan(r) = r + r^3 P(r^2)", 0, EIGHTH_TURN**2, {32: 6, 64: 14}, odd(mp.tan)),
     Fit("ATAN", "atan(r) = r + r^3 P(r^2)", 0, 1, {32: 8, 64: 20}, odd(mp.atan)),
     Fit("ERF_NEAR", "erf(x) = x + x P(x^2)", 0, 1, {32: 6, 64: 12}, erf_near),
-    Fit("ERF_FAR", "erf(1 + t) = 1 - 2^P(t)", 0, 5, {32: 6, 64: 17}, erf_far),
+    Fit("ERF_FAR", "erf(1 + t) = 1 - 2^P(t)", 0, 5, {64: 17}, erf_far),
+    Fit("ERF_ROOT", "erf(1 + t) = 1 - P(t)^2", 0, 3, {32: 10}, erf_root),
     Fit("LGAMMA_NEAR", "lgamma(2 + t) = t (t + 1) P(t)", -1, 1, {64: 28}, lgamma_near),
     Fit(
         "LGAMMA_FAR",

@@ -43,6 +43,8 @@ def prepare(region: Region, numerics: Numerics, thresholds: Thresholds) -> Regio
             node = plain = rebuild(old, [new[operand] for operand in old.operands])
             if isinstance(node, ops.Add | ops.Sub) and numerics.reorders:
                 node = _contract(node, [uses[operand] == 1 for operand in old.operands])
+            elif isinstance(node, ops.Fma):
+                node = _by_pieces(node)
             elif isinstance(node, ops.Convolution):
                 node = plain = pad_first(node)  # not optional: stages take only plain windows
             elif isinstance(node, ops.Concat):
@@ -68,10 +70,27 @@ def _contract(node: ops.Add | ops.Sub, used_once: list[bool]) -> Value:
         return node  # rounding one product and not the other would break a*b - b*a = 0
     subtracts = isinstance(node, ops.Sub)
     if isinstance(x, ops.Mul) and used_once[0]:
-        return ops.Fma(x.x, x.y, -y if subtracts else y, is_exact=False)
+        return _by_pieces(ops.Fma(x.x, x.y, -y if subtracts else y, is_exact=False))
     if isinstance(y, ops.Mul) and used_once[1]:
-        return ops.Fma(-y.x if subtracts else y.x, y.y, x, is_exact=False)
+        return _by_pieces(ops.Fma(-y.x if subtracts else y.x, y.y, x, is_exact=False))
     return node
+
+
+def _by_pieces(step: ops.Fma) -> Value:
+    """A polynomial whose coefficients are each selected becomes a select of polynomials.
+
+    That is no more instructions, and a piece that no lane takes can then be skipped.
+    """
+    last = step.operands[-1]
+    if not isinstance(last, ops.Select) or ops.Splat not in map(type, last.operands):
+        return step
+    alike = {
+        x for x in step.operands if isinstance(x, ops.Select) and x.condition is last.condition
+    }
+    if len(alike) < 2:
+        return step
+    pieces = ([x.operands[arm] if x in alike else x for x in step.operands] for arm in (1, 2))
+    return ops.Select(last.condition, *(_by_pieces(step.with_operands(xs)) for xs in pieces))
 
 
 def _as_scatter(pad: ops.Pad) -> Value:

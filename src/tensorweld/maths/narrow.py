@@ -9,6 +9,7 @@ import operator
 import ml_dtypes
 import numpy as np
 
+from tensorweld.ir import ops
 from tensorweld.ir.node import Value
 from tensorweld.ir.ops import (
     Abs,
@@ -36,6 +37,10 @@ from tensorweld.maths.exact import shift_right_rounding
 from tensorweld.maths.floats import bits, format_of, is_negative, like, pattern, sign_of
 
 _SCALE = DTYPES["f8E8M0FNU"]  # only an exponent: it has no sign, no zero and no infinity
+_EXACT = (
+    ops.Max | ops.Min | ops.Clamp | ops.Floor | ops.Ceil | ops.RoundEven | ops.RoundAway | ops.Sign
+)
+_ARITHMETIC = ops.Add | ops.Sub | ops.Mul | ops.Div | ops.Sqrt | ops.Rsqrt
 
 
 def compute_wide(op: Elementwise) -> Value:
@@ -57,7 +62,20 @@ def compute_wide(op: Elementwise) -> Value:
                 scalar(x.value, wide) if isinstance(x, Splat) else convert(x, wide)
                 for x in op.inputs
             )
+            if op.dtype is BF16 and isinstance(op, _EXACT | _ARITHMETIC):
+                return _round_result(result)
     return convert(result, op.dtype)
+
+
+def _round_result(x: Value) -> Value:
+    """To bf16, with no test for NaN: one from bf16 operands has no low bits for rounding to carry.
+
+    The exception is a GPU's own NaN, which has every bit but the sign.
+    """
+    if isinstance(x, _EXACT):
+        return bitcast(Convert(bits(x) >> 16, U16), BF16)
+    word = Min(bitcast(x, I32), scalar(0x7FFF0000, I32))
+    return bitcast(Convert(shift_right_rounding(bits(word), 16), U16), BF16)
 
 
 def convert_narrow(x: Value, dtype: DType) -> Value:

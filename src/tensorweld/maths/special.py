@@ -12,18 +12,29 @@ from collections.abc import Callable
 from tensorweld.ir.node import Value
 from tensorweld.ir.ops import Abs, Floor, Log, RoundEven, SlowPath, convert, where
 from tensorweld.ir.region import Region, scalar_parameters
-from tensorweld.ir.types import F64, I64
+from tensorweld.ir.types import F32, F64, I64
 from tensorweld.maths.coefficients import (
     DIGAMMA_FAR,
     DIGAMMA_NEAR,
     ERF_FAR,
     ERF_NEAR,
+    ERF_ROOT,
     LGAMMA_FAR,
     LGAMMA_NEAR,
 )
 from tensorweld.maths.doubleword import DoubleWord, fast_two_sum, two_product
 from tensorweld.maths.exponentials import one_minus_exp2
-from tensorweld.maths.floats import at_most, bits, flip_sign, fma, like, polynomial, sign_of, split
+from tensorweld.maths.floats import (
+    at_most,
+    bits,
+    flip_sign,
+    fma,
+    is_negative,
+    like,
+    polynomial,
+    sign_of,
+    split,
+)
 from tensorweld.maths.logarithms import log_precisely
 from tensorweld.maths.payne_hanek import HALF_PI
 from tensorweld.maths.trigonometry import sin_in_quadrant, tan_in_quadrant
@@ -33,10 +44,15 @@ _STIRLING_OFFSET = 0.4189385332046727  # (log(2 pi) - 1) / 2
 
 
 def erf(x: Value) -> Value:
-    size = at_most(Abs(x), 6)
+    size = at_most(Abs(x), 4 if x.dtype is F32 else 6)
     near = fma(polynomial(size * size, ERF_NEAR), size, size)
-    far = one_minus_exp2(polynomial(size - 1, ERF_FAR))
-    return flip_sign(where(size < 1, near, far), sign_of(x))
+    past_one = size - 1
+    if x.dtype is F32:
+        root = polynomial(past_one, ERF_ROOT)
+        far = fma(-root, root, 1)
+    else:
+        far = one_minus_exp2(polynomial(past_one, ERF_FAR))
+    return flip_sign(where(is_negative(past_one), near, far), sign_of(x))
 
 
 def lgamma(x: Value) -> Value:

@@ -28,6 +28,7 @@ _SHORT_AXIS = 4
 _UNROLLED_COST = 320
 _MOST_TRANSPOSED = 16
 _POINTER_CHASE = 8
+_LONG_ROW = 32
 LONG_CHAIN, _LONG_LOOP = 32, 1 << 12
 _MOST_CARRIED_BOOLEANS = 32
 """LLVM keeps a longer vector of them in a scalar register each, from trip to trip."""
@@ -95,6 +96,10 @@ def _interleave_count(stage: Stage, axis: Axis, machine: Machine) -> int:
     cost, lanes = total_cost(stage.nodes), stage.lanes(machine)
     if stage.knobs.registers:
         return stage.knobs.registers
+    extent = stage.typical([axis])
+    # Twice the code must repay its compile, and still fit the cache of decoded instructions.
+    is_hot = extent >= _LONG_ROW * lanes and stage.points >= _LONG_LOOP // 4
+    is_latency_bound = is_hot and LONG_CHAIN // 2 <= cost <= _UNROLLED_COST
     if not _is_dense(stage, axis):
         if stage.ordered or _dependent_loads(stage) < _POINTER_CHASE:
             return 1
@@ -103,13 +108,18 @@ def _interleave_count(stage: Stage, axis: Axis, machine: Machine) -> int:
         wanted = 4  # each pass over the indices is costly
     elif not stage.reductions:
         is_narrow = machine.vector_bytes < machine.line_bytes and stage.points >= _LONG_LOOP
-        wanted = 2 if cost >= LONG_CHAIN or is_narrow else 1
+        wanted = 4 if is_latency_bound else 2 if cost >= LONG_CHAIN or is_narrow else 1
     else:
         sums = sum(len(reduction.summands) for reduction in stage.reductions)
-        wanted = 4 if cost * sums < LONG_CHAIN else 2 if sums <= 4 else 1
+        wanted = (
+            4
+            if cost * sums < LONG_CHAIN or (is_latency_bound and sums == 1)
+            else 2
+            if sums <= 4
+            else 1
+        )
         if any(x.dtype.is_bool for reduction in stage.reductions for x in reduction.summands):
             wanted = min(wanted, max(_MOST_CARRIED_BOOLEANS // lanes, 1))
-    extent = stage.typical([axis])
     while wanted > 1 and extent < wanted * lanes * (2 if axis in stage.reduce_axes else 1):
         wanted //= 2
     return wanted

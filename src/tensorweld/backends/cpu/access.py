@@ -17,7 +17,7 @@ from tensorweld.ir.index import Axis, Index, IndexCast, const, linear
 from tensorweld.ir.loops import Lane, padded, width_of
 from tensorweld.ir.node import Node
 from tensorweld.ir.scalars import Substitution
-from tensorweld.ir.types import DType
+from tensorweld.ir.types import F16, DType
 
 _DENSE_ENOUGH = 4
 _LONGEST_ODD_LOAD = 3
@@ -137,6 +137,12 @@ class MemRef(NamedTuple):
             result = out.compute(result.element, width, insert)
         return result
 
+    @property
+    def _is_local_half(self) -> bool:
+        """As an integer, a carry would cross to a general register and back in every trip."""
+        is_local = self.dtype is F16 and self.first.name in self.out.promotable
+        return is_local and self.out.module.machine.converts_halves
+
     def _zeros(self, width: int) -> Register:
         return Register(memory_type(self.dtype), width, "zeroinitializer")
 
@@ -156,6 +162,11 @@ class MemRef(NamedTuple):
         out, address = self.out, self._address(start, count, used, is_store=False)
         if padded(count) > count and may_mask:
             return self._masked_load(address, _first_lanes(count))
+        if count == 1 and self._is_local_half:
+            half = out.intrinsic(
+                "arithmetic.fence", out.compute("half", 1, f"load half, {address}")
+            )
+            return out.cast("bitcast", half, "i16")
         zeros = self._zeros(count)
         load = f"load {zeros.type}, {address}, align {self.dtype.itemsize}"
         run = out.compute(zeros.element, count, load)
@@ -169,6 +180,8 @@ class MemRef(NamedTuple):
             self._masked_store(x, address, _first_lanes(count))
         else:
             x = out.shuffle(x, range(count)) if x.width > count else x
+            if count == 1 and self._is_local_half:
+                x = out.intrinsic("arithmetic.fence", out.cast("bitcast", x, "half"))
             out.add(f"store {x}, {address}, align {self.dtype.itemsize}")
 
     def _masked_load(self, address: Register, mask: Register) -> Register:

@@ -19,7 +19,7 @@ PARTITION_CHARACTERS = 20_000
 WIDE_VECTORS = '"min-legal-vector-width"="512"'
 """The attribute without which LLVM splits 512-bit vectors on some processors."""
 _FLOATS = {F32: "float", F64: "double"}
-_MANGLED = {"float": "f32", "double": "f64", "ptr": "p0"}
+_MANGLED = {"float": "f32", "double": "f64", "half": "f16", "ptr": "p0"}
 
 
 def element_type(dtype: DType) -> str:
@@ -268,14 +268,15 @@ class FunctionBuilder:
     def if_any_lane(
         self, condition: Register, usual: Register, slow: Callable[[], Register]
     ) -> Register:
-        """`usual`, or the value of the one block that `slow` emits if the condition ever holds."""
+        """`usual`, or the value that `slow` emits if the condition ever holds."""
         if (width := condition.width) > 1:
             bits = self.compute(f"i{width}", 1, f"bitcast {condition} to i{width}")
             condition = self.binary("icmp ne", bits, 0)
-        before, taken, done = (self.fresh("b") for _ in range(3))
+        before, taken, ended, done = (self.fresh("b") for _ in range(4))
         self.begin_block(before)
         self.branch(condition, taken, done, then=taken)
-        choices = f"[{usual.name}, %{before}], [{slow().name}, %{taken}]"
+        choices = f"[{usual.name}, %{before}], [{slow().name}, %{ended}]"
+        self.begin_block(ended)
         self.begin_block(done)
         return self.compute(usual.element, usual.width, f"phi {usual.type} {choices}")
 

@@ -1,60 +1,45 @@
-"""Logic on masks, a register at a time, for a processor with no mask registers.
+"""Logic on masks in whole lanes, for an x86 processor with no mask registers.
 
-LLVM packs a vector of booleans that spans several registers into bytes, and unpacks it again.
+LLVM would pack each vector of booleans into narrower lanes, and unpack the result again.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import TypeGuard
+from collections.abc import Callable
 
-from tensorweld import maths
 from tensorweld.backends.cpu.builder import FunctionBuilder, Register
-from tensorweld.backends.cpu.primitives import emit_primitive
 from tensorweld.ir import ops
-from tensorweld.ir.index import Index
 from tensorweld.ir.loops import width_of
 from tensorweld.ir.machine import Machine
-from tensorweld.ir.node import Value
+from tensorweld.ir.node import Node, Value
+from tensorweld.ir.walk import on_demand
 
-_LOGIC = ops.And | ops.Or | ops.Xor | ops.Not
-
-
-def _lanes(machine: Machine, node: Value) -> int:
-    return machine.vector_bytes // node.dtype.itemsize
+_OPCODES = {ops.And: "and", ops.Or: "or", ops.Xor: "xor"}
 
 
-def splits_masks(machine: Machine, node: Value, width: int) -> bool:
-    if not isinstance(node, ops.Select) or machine.has_masks or node.dtype.bits < 32:
+def _is_logic(x: Node) -> bool:
+    return (type(x) in _OPCODES or isinstance(x, ops.Not)) and width_of(x) > 1
+
+
+def widens_masks(machine: Machine, node: ops.Select, width: int) -> bool:
+    if machine.has_masks or not machine.is_x86:
         return False
-    is_wide = width in (n * _lanes(machine, node) for n in (2, 4, 8))
-    return is_wide and isinstance(node.condition, _LOGIC)
+    fills_registers = node.dtype.bits >= 32 and width * node.dtype.itemsize >= machine.vector_bytes
+    return fills_registers and _is_logic(node.condition)
 
 
-def _is_split(x: Value) -> TypeGuard[ops.Elementwise]:
-    is_test = isinstance(x, ops.Compare | _LOGIC) and x.dtype.is_bool and maths.is_primitive(x)
-    return is_test and width_of(x) > 1 and not any(isinstance(y, Index) for y in x.inputs)
-
-
-def select_by_registers(
-    out: FunctionBuilder,
-    node: ops.Elementwise,
-    xs: Sequence[Register],
-    whole: Callable[[Value], Register],
+def widened_mask(
+    out: FunctionBuilder, select: ops.Select, booleans: Callable[[Value], Register]
 ) -> Register:
-    def select(lanes: range) -> Register:
-        known: dict[Value, Register] = {}
-
-        def mask(x: Value) -> Register:
-            if x not in known and _is_split(x):
-                known[x] = emit_primitive(out, x, [*map(mask, x.inputs)])
-            return known.get(x) or out.extract_lanes(whole(x), lanes)
-
-        return out.select(mask(node.inputs[0]), *(out.extract_lanes(x, lanes) for x in xs[1:]))
-
-    step = _lanes(out.module.machine, node)
-    parts = [select(range(first, first + step)) for first in range(0, xs[0].width, step)]
-    while len(parts) > 1:
-        both = range(2 * parts[0].width)
-        parts = [out.shuffle(x, both, y) for x, y in zip(parts[::2], parts[1::2])]
-    return parts[0]
+    """The select's condition, computed in lanes as wide as its own."""
+    word, real = f"i{select.dtype.bits}", "float" if select.dtype.bits == 32 else "double"
+    known: dict[Node, Register] = {}
+    for x, operands in on_demand(select.condition, known, lambda x: x.operands * _is_logic(x)):
+        if isinstance(x, ops.Not) and operands:
+            known[x] = out.binary("xor", known[x.x], -1)
+        elif operands:
+            known[x] = out.binary(_OPCODES[type(x)], *(known[y] for y in operands))
+        else:  # The fence hides that these are booleans.
+            lanes = out.cast("bitcast", out.int_cast(booleans(x), word), real)
+            known[x] = out.cast("bitcast", out.intrinsic("arithmetic.fence", lanes), word)
+    return out.binary("icmp slt", known[select.condition], 0)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -23,8 +24,9 @@ from tensorweld.backends.cpu.builder import (
     pad_lanes,
     vector_type,
 )
+from tensorweld.backends.cpu.costly_arms import Arms, costly_arms
 from tensorweld.backends.cpu.interleaved import find_interleave_groups, load_group, store_group
-from tensorweld.backends.cpu.masks import select_by_registers, splits_masks
+from tensorweld.backends.cpu.masks import widened_mask, widens_masks
 from tensorweld.backends.cpu.primitives import emit_primitive
 from tensorweld.backends.cpu.slow_paths import emit_slow_path
 from tensorweld.backends.cpu.word_dots import emit_word_dot, has_instruction
@@ -62,6 +64,7 @@ _FEW_TRIPS, _MANY_TRIPS = 8, 1024
 _WORTH_A_CALL, _EXPANDED, _EXPANDED_IF_COLD = 12, 1000, 100
 """In instructions: of one elementary function, and of all those in a loop's body."""
 _LARGEST_OWN_SLOT = 4096
+_LABEL, _STEPS_BETWEEN_LABELS = "@llvm.codeview.annotation", 3
 
 
 @dataclass
@@ -99,6 +102,8 @@ class NestEmitter:
         """Whether the code runs once in a call of the program."""
         self._called: set[Node] = set()
         """Elementary functions that are not expanded in line."""
+        self._arms: dict[Node, Arms] = {}
+        self._polynomial_steps = itertools.count(1)
         self._is_slot_taken = False
         self._levels, self._bounded_depth = [_Level(out.lines, 0)], 0
         self._values: dict[Any, tuple[Register, int]] = {}
@@ -310,6 +315,8 @@ class NestEmitter:
             return [split_offset(load.offset)[0]]
         if node in self._called:
             return node.operands
+        if arms := self._arms.get(node):
+            return [x for at, operand in enumerate(node.operands) for x in arms.get(at, [operand])]
         if isinstance(node, ops.Elementwise) and not self._is_word_dot(node):
             expansion = maths.expand(node, self._out.module.machine.converts_halves)
             return node.operands if expansion is node else [expansion]
@@ -358,14 +365,64 @@ class NestEmitter:
             return emit_word_dot(out, node, [self._operand(x, width) for x in node.inputs])
         if not maths.is_primitive(node, out.module.machine.converts_halves):
             return self._operand(needs[0], width)
-        xs = [self._operand(x, width) for x in node.inputs]
+        arms = self._arms.get(node, ())
+        xs = [
+            self._arm(node, at, width) if at in arms else self._operand(x, width)
+            for at, x in enumerate(node.inputs)
+        ]
         if isinstance(node, ops.SlowPath):
             return emit_slow_path(out, node, xs)
-        if splits_masks(out.module.machine, node, width):
-            return select_by_registers(out, node, xs, lambda x: self._operand(x, width))
+        if isinstance(node, ops.Select) and widens_masks(out.module.machine, node, width):
+            xs[0] = widened_mask(out, node, lambda x: self._operand(x, width))
         if not isinstance(node, ops.Convert):
-            xs = [out.int_cast(x, "i64") if isinstance(n, Index) else x for n, x in zip(needs, xs)]
+            xs = [
+                out.int_cast(x, "i64") if isinstance(n, Index) else x
+                for n, x in zip(node.inputs, xs)
+            ]
+        if isinstance(node, ops.Fma) and isinstance(node.operands[2], ops.Splat):
+            self._keep_in_lockstep(width * node.dtype.itemsize)
         return emit_primitive(out, node, xs)
+
+    def _keep_in_lockstep(self, nbytes: int) -> None:
+        """Called at each step of a polynomial. A label bounds what LLVM's scheduler may reorder.
+
+        It counts the coefficients as live, and to save registers would evaluate the registers of a
+        vector one after another, which leaves the processor waiting on one chain.
+        """
+        out, machine = self._out, self._out.module.machine
+        is_interleaved = machine.vector_registers <= 16 and nbytes > 2 * machine.vector_bytes
+        if is_interleaved and next(self._polynomial_steps) % _STEPS_BETWEEN_LABELS == 0:
+            out.add(
+                f"call void {out.use(_LABEL, f'declare void {_LABEL}(metadata)')}(metadata !{{}})"
+            )
+
+    def _choose_branches(self, roots: Sequence[Value], nodes: Sequence[Node]) -> None:
+        def may_move(node: Node, select: Node) -> bool:
+            return width_of(node) == width_of(select) and self._depth(node) == self._depth(select)
+
+        def registers(select: Value) -> int:
+            nbytes = _width(select) * max(select.dtype.itemsize, 4)
+            return -(-nbytes // self._out.module.machine.vector_bytes)
+
+        if not self.is_cold and any(isinstance(node, ops.Select) for node in nodes):
+            self._arms |= costly_arms(roots, nodes, may_move, registers)
+
+    def _arm(self, select: ops.Elementwise, position: int, width: int) -> Register:
+        """An operand of a select, or zeros if no lane takes it."""
+        out, arm = self._out, select.inputs[position]
+        if out.lines is not self._levels[-1].lines:  # the select is being hoisted
+            return self._operand(arm, width)
+
+        def compute() -> Register:
+            with self._level(is_floor=True):
+                self._choose_branches([arm], topological([arm], self._values))
+                return self._operand(arm, width)
+
+        mask = self._value(select.inputs[0])
+        unused = Register(element_type(arm.dtype), width, "zeroinitializer")
+        return out.if_any_lane(
+            mask if position == 1 else out.binary("xor", mask, -1), unused, compute
+        )
 
     def _choose_calls(self, nodes: Sequence[Node]) -> None:
         """So many expansions would overflow the processor's cache of decoded instructions."""
@@ -448,6 +505,7 @@ class NestEmitter:
 
     def _load_groups(self, roots: Sequence[Value]) -> None:
         self._choose_calls(nodes := topological(roots, self._values))
+        self._choose_branches(roots, nodes)
         if words := [node for node in nodes if _as_one_load(node)]:
             nodes = topological(roots, {*self._values, *words})
         loads = [node for node in nodes if isinstance(node, Load)]

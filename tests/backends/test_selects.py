@@ -1,0 +1,92 @@
+"""Selects in vector code: branches around costly arms, and logic on masks."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from support.native import check, graph_of, narrower_machine, normal
+from tensorweld.compiler.options import Options
+from tensorweld.compiler.pipeline import lower
+from tensorweld.ir.machine import Machine
+from tensorweld.runtime.llvm import assembly
+
+HASWELL = Machine("haswell", frozenset({"avx2", "fma", "f16c"}), "x86_64-unknown-linux-gnu")
+LENGTH = 2048
+
+
+def llvm_of(function, *arrays):
+    return lower(graph_of(function, *arrays), Options(), HASWELL).llvm
+
+
+def shared_with_the_other_arm(x):
+    return jnp.where(x > 0, jnp.exp(x), -jnp.exp(x))
+
+
+def nested(x):
+    return jnp.where(x > 0, jnp.where(x > 2, jnp.log(x), jnp.tanh(x)), x)
+
+
+@pytest.mark.parametrize(
+    ("function", "branches"),
+    [
+        (lambda x: jnp.where(x > 0, jnp.log(x), x), 1),
+        (lambda x: jnp.where(x > 0, jnp.log(x), jnp.exp(x)), 2),
+        (nested, 3),
+        (lambda x: jnp.where(x > 0, x * x, x), 0),
+        (shared_with_the_other_arm, 0),
+    ],
+)
+def test_only_a_costly_arm_of_its_own_gets_a_branch(function, branches):
+    assert len(re.findall(r"bitcast <\d+ x i1>", llvm_of(function, normal(LENGTH)))) == branches
+
+
+def test_skipped_arms_change_no_value():
+    def functions(x, rows):
+        twice = jnp.where(x > 1, jnp.log(x), 0), jnp.log(x)
+        invariant = jnp.where(x[:100] > -3, jnp.exp(x[:100]), 0) * rows[:, None]
+        return nested(x), nested(x).sum(), *twice, invariant, jax.lax.erf_inv(x / 4)
+
+    x = np.sort(normal(LENGTH + 5))  # some vectors take one arm, and some both
+    check(functions, x, normal(7), machine=narrower_machine("avx512f"))
+
+
+def test_selected_coefficients_become_selected_polynomials():
+    def polynomial(x):
+        total = jnp.where(x > 0, 1.5, 2.5)
+        for k in range(3, 11):
+            total = total * x + jnp.where(x > 0, 1 / k, -1 / k)
+        return total
+
+    assert llvm_of(polynomial, normal(8)).count("= select") == 1
+    check(polynomial, normal(100))
+
+
+def test_masks_are_not_packed():
+    def inside(x, y):
+        return jnp.where(~jnp.isnan(y) & (x >= 0) & jnp.isfinite(x) | (y > 1), x, y)
+
+    x, y = normal(LENGTH, dtype=float), normal(LENGTH, dtype=float)[::-1].copy()
+    assert "vpack" not in assembly(llvm_of(inside, x, y), HASWELL)
+    x[::7], y[::5] = np.inf, np.nan
+    check(inside, x, y, machine=narrower_machine("avx512f"))
+
+
+def test_a_long_polynomial_interleaves_its_registers():
+    code = assembly(llvm_of(jax.lax.erf, normal(LENGTH)), HASWELL)
+    results = re.findall(r"vfmadd\w+ps.*(%ymm\d+)$", code, re.MULTILINE)
+    assert len(results) >= 4 * 15
+    assert not any(len(set(results[at : at + 4])) == 1 for at in range(len(results) - 3))
+
+
+def test_a_scalar_half_is_loaded_without_waiting_for_a_vector():
+    def smooth(x):
+        return jax.lax.scan(lambda c, y: (c / 2 + y,) * 2, np.float16(1), x)
+
+    x = normal(LENGTH, dtype=np.float16)
+    assert not re.search(r"vpinsrw.*\(%r\w+,", assembly(llvm_of(smooth, x), HASWELL))
+    check(smooth, x, rtol=0)
+    arm = Machine("neoverse-n1", frozenset({"neon"}), "aarch64-unknown-linux-gnu")
+    assert "fadd" in assembly(lower(graph_of(smooth, x), Options(), arm).llvm, arm)
