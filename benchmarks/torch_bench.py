@@ -73,7 +73,7 @@ def main():
     arguments = parser.parse_args()
     torch._dynamo.config.allow_rnn = True  # Otherwise no back end sees an LSTM.
     for backend in ("inductor", "tensorweld") if arguments.compiles else ():
-        prepared(lambda x: x.sin().sum(), [torch.ones(99)], backend)()
+        prepared(torch.nn.Sequential(torch.nn.Tanh()), [torch.ones(99)], backend)()
     rows = {}
     for name in arguments.only or PROGRAMS:
         torch.manual_seed(0)

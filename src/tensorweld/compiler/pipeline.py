@@ -20,6 +20,7 @@ from tensorweld.fusion.prepacking import ConstantTensors, hoist_constants
 from tensorweld.fusion.siblings import fuse_siblings
 from tensorweld.fusion.strip_mining import LARGE, strip_mine
 from tensorweld.fusion.tile_and_fuse import tile_and_fuse
+from tensorweld.ir.kernel import Knobs
 from tensorweld.ir.machine import Machine
 from tensorweld.ir.module import Graph
 from tensorweld.ir.ops import Scatter, SegmentIds, While
@@ -27,7 +28,7 @@ from tensorweld.ir.opt_bisect import snapshot_ir
 from tensorweld.ir.progress import compiling, enter_phase
 from tensorweld.ir.region import Region
 from tensorweld.ir.scalars import Tensor
-from tensorweld.ir.steps import Program
+from tensorweld.ir.steps import Block, Kernel, Program
 from tensorweld.ir.types import TensorType
 from tensorweld.legalize import legalize
 from tensorweld.memory.arena import assign_offsets
@@ -95,10 +96,13 @@ def _generate(
     runs = Counter(number for number, _ in constants.calls.values())
 
     def generate_initializer(number: int, program: Program) -> NativeProgram:
-        with choosing(lambda choice: None):  # It runs once, so it is never tuned.
-            kernels = tiled(Program(program.params, tile_and_fuse(program.main, machine)), machine)
-        native = native_program(kernels, {}, machine, options, type(emitter))
-        if runs[number] * sum(x.size for x in (*program.params, *program.main.results)) <= _FEW:
+        is_brief = (
+            runs[number] * sum(x.size for x in (*program.params, *program.main.results)) <= _FEW
+        )
+        native = native_program(
+            _initializer(program, is_brief, machine), {}, machine, options, type(emitter)
+        )
+        if is_brief:
             native = replace(native, partitions=tuple(QUICKLY + x for x in native.partitions))
         for text in native.partitions:
             on_partition(text)
@@ -122,6 +126,16 @@ def _generate(
         data=tuple(map(describe, constants.positions)),
         initializers=tuple(starmap(generate_initializer, enumerate(constants.initializers))),
     )
+
+
+def _initializer(program: Program, is_brief: bool, machine: Machine) -> Program:
+    """It runs once, so it is never tuned, and a brief one with no reduction is not vectorized."""
+    stages = [x for step in program.main.steps if isinstance(step, Kernel) for x in step.stages]
+    if is_brief and not any(stage.reduce_axes for stage in stages):
+        kernels = (Kernel((replace(x, knobs=Knobs(scalar=1)),)) for x in stages)
+        return Program(program.params, Block(tuple(kernels), program.main.results))
+    with choosing(lambda choice: None):
+        return tiled(Program(program.params, tile_and_fuse(program.main, machine)), machine)
 
 
 @compiling()

@@ -119,6 +119,7 @@ class Knobs(NamedTuple):
     rows: int = 0  # the unroll-and-jam factor of another parallel axis
     unroll: int = 0  # the unroll factor of the reduction loop
     ahead: int = 0  # the prefetch distance for weights, in bytes, or negative for no prefetching
+    scalar: int = 0  # 1 for plain loops, for a stage that takes longer to compile than to run
 
 
 UNTUNED = Knobs()

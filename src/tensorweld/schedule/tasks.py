@@ -144,6 +144,8 @@ def _each_shape(
 
 
 def _loop_nest(part: Stage, whole: Stage, machine: Machine) -> Statement:
+    if part.knobs.scalar:
+        return NestBuilder(part, Plan(part.axes, None, 1, {}, False, 0), machine.thresholds).build()
     plan = plan_stage(part, machine)
     if plan.steps and not should_run(OptKind.VECTORIZE, whole):
         plan = Plan(part.axes, None, plan.lanes, {}, False, plan.cycles)
