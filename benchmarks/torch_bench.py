@@ -71,7 +71,7 @@ def main():
     parser.add_argument("--rounds", type=int, default=5)
     recording.add_option(parser)
     arguments = parser.parse_args()
-    torch._dynamo.config.allow_rnn = True  # Otherwise no back end sees an LSTM.
+    torch._dynamo.config.allow_rnn = True  # Otherwise Inductor sees no LSTM.
     for backend in ("inductor", "tensorweld") if arguments.compiles else ():
         prepared(torch.nn.Sequential(torch.nn.Tanh()), [torch.ones(99)], backend)()
     rows = {}

@@ -106,10 +106,61 @@ def test_a_growing_cache_stays_contiguous(builds):
     assert len(builds) == 2
 
 
-def test_an_lstm_is_a_loop_in_both_passes():
-    lstm, x = nn.LSTM(3, 4, bidirectional=True, batch_first=True), torch.randn(2, 5, 3)
-    with torch._dynamo.config.patch(allow_rnn=True):
-        assert_close(*(with_gradients(f, [x], lstm.parameters()) for f in (compiled(lstm), lstm)))
+@pytest.mark.filterwarnings("ignore:LSTM with projections")
+def test_recurrent_layers_are_loops_for_every_length_in_both_passes(builds):
+    layers = nn.ModuleList([
+        nn.LSTM(3, 5, batch_first=True, proj_size=2),
+        nn.GRU(2, 2, bidirectional=True),
+        nn.RNN(4, 3, bias=False),
+        nn.RNN(3, 2, nonlinearity="relu"),
+    ])  # fmt: skip
+
+    def function(x):
+        states = []
+        for layer in layers:
+            x, state = layer(x)
+            states.append(state)
+        return x, states
+
+    run = compiled(function, dynamic=None)
+    for length in 7, 9:
+        torch._dynamo.mark_dynamic(x := torch.randn(length, 6, 3, requires_grad=True), 0)
+        assert_close(*(with_gradients(f, [x], layers.parameters()) for f in (run, function)))
+    assert len(builds) == 2
+    assert not torch._dynamo.config.allow_rnn
+
+
+def test_dropout_between_recurrent_layers_is_kept():
+    """PyTorch's own decomposition loses it."""
+    lstm, x = nn.LSTM(3, 4, 2, dropout=1.0), torch.randn(5, 2, 3)
+    with torch.no_grad():
+        assert_close(compiled(lstm)(x), lstm(x))
+
+
+def test_a_changing_float_needs_no_new_compile(builds):
+    def function(x, s):
+        filled = torch.full_like(x, s) + x.new_full((4,), s) + torch.full((4,), s) * x
+        limited = x.clamp(-s, s) + torch.where(x > s, x, s) + x.masked_fill(x < 0, s)
+        scaled = torch.add(x, s, alpha=2) + torch.sub(x, x.sin(), alpha=s) + (s - x) * (1 - s)
+        return filled, limited, scaled, F.leaky_relu(x, s), x.detach().abs() ** s
+
+    run, x = compiled(function, dynamic=True), torch.randn(4, requires_grad=True)
+    for s in 0.1, 0.7, 2.0:
+        assert_close(*(with_gradients(f, [x, s]) for f in (run, function)))
+    assert len(builds) == 2
+
+
+def test_a_compiled_optimizer_follows_its_schedule():
+    def trained(wrap):
+        weight = nn.Parameter(torch.linspace(-1, 1, 6))
+        optimizer = torch.optim.AdamW([weight], 0.1, foreach=False)
+        step = wrap(lambda: optimizer.step())
+        for rate in 0.1, 0.05, 0.02:
+            weight.grad, optimizer.param_groups[0]["lr"] = weight.detach().cos(), rate
+            step()
+        return weight
+
+    assert_close(trained(lambda f: torch.compile(f, backend=backend)), trained(lambda f: f))
 
 
 def test_mutations_and_aliases():

@@ -15,6 +15,7 @@ from tensorweld.errors import ArgumentError
 from tensorweld.frontends.torch.decompositions import decompositions
 from tensorweld.frontends.torch.importer import check_supported
 from tensorweld.ir.gc import gc_paused
+from tensorweld.torch import capturing, floats
 from tensorweld.torch.compiled import CompiledGraph
 
 _OPTIONS = "numerics", "patterns", "exclude", "threads", "tune", "checked", "target", "freeze"
@@ -59,7 +60,7 @@ def backend(
         bw_compiler=torch._dynamo.disable(compile_graph),
         inference_compiler=functools.partial(compile_graph, is_inference=True),
         partition_fn=_partition,
-        decompositions=decompositions(),
+        decompositions=decompositions() | floats.DECOMPOSITIONS,
         keep_inference_input_mutations=True,
     )
     result: Callable[..., Any] = torch._dynamo.disable(compiled)
@@ -78,3 +79,6 @@ def _partition(joint: Any, inputs: Any, **options: Any) -> Any:
             with torch._guards.TracingContext.get().fake_mode:
                 node.meta["val"] = node.args[1](*examples[0], **examples[1])
     return forward, backward
+
+
+capturing.install(backend)

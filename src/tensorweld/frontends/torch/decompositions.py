@@ -9,17 +9,18 @@ from typing import Any
 import torch
 from torch._decomp import decomposition_table
 
+from tensorweld.frontends.torch import composites, recurrence
 from tensorweld.frontends.torch import ops as _registered  # noqa: F401
-from tensorweld.frontends.torch.composites import DECOMPOSITIONS
 from tensorweld.frontends.torch.table import handler_for
 
 
 @functools.cache
 def decompositions() -> dict[Any, Callable[..., Any]]:
-    return DECOMPOSITIONS | {
+    theirs = {
         target: rule
         for target, rule in decomposition_table.items()
         if isinstance(target, torch._ops.OpOverload)
         and target.namespace == "aten"
         and not handler_for(target)
     }
+    return composites.DECOMPOSITIONS | theirs | recurrence.DECOMPOSITIONS

@@ -88,6 +88,7 @@ elementwise({
     "bitwise_left_shift __lshift__": Value.__lshift__,
     "bitwise_right_shift __rshift__": Value.__rshift__,
     "copysign": lambda x, y: with_sign_of(y, ops.Abs(x)), "hypot": _hypot, "gcd prims.gcd": _gcd,
+    "prims.fma": lambda x, y, z: x * y + z,
     "_conj _conj_physical conj_physical prims.conj prims.conj_physical": ops.conjugate,
 })  # fmt: skip
 
