@@ -58,7 +58,7 @@ def induction_ranges(loop: While) -> dict[int, tuple[int, int]]:
 
 def is_pure(node: Node) -> bool:
     """Whether a node is a function of its operands alone, so that it may run elsewhere."""
-    if isinstance(node, ops.Barrier | ops.Rng | ops.HostCall):
+    if isinstance(node, ops.Barrier | ops.Rng | ops.HostCall | ops.Invoke):
         return False
     if any(type_.is_token or type_.bounded for type_ in node.types):
         return False

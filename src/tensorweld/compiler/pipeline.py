@@ -14,6 +14,7 @@ from tensorweld.errors import LimitError
 from tensorweld.fusion.accumulators import accumulate_safely
 from tensorweld.fusion.blocks import to_steps
 from tensorweld.fusion.dynamic_bounds import bound_loops
+from tensorweld.fusion.functions import in_each_function, inline_functions
 from tensorweld.fusion.gram import with_partial_grams
 from tensorweld.fusion.ordering import readers_first
 from tensorweld.fusion.prepacking import ConstantTensors, hoist_constants
@@ -23,10 +24,11 @@ from tensorweld.fusion.tile_and_fuse import tile_and_fuse
 from tensorweld.ir.kernel import Knobs
 from tensorweld.ir.machine import Machine
 from tensorweld.ir.module import Graph
-from tensorweld.ir.ops import Scatter, SegmentIds, While
-from tensorweld.ir.opt_bisect import snapshot_ir
+from tensorweld.ir.ops import Invoke, Scatter, SegmentIds, While
+from tensorweld.ir.opt_bisect import is_bisecting, snapshot_ir
 from tensorweld.ir.progress import compiling, enter_phase
 from tensorweld.ir.region import Region
+from tensorweld.ir.remarks import active_remarks
 from tensorweld.ir.scalars import Tensor
 from tensorweld.ir.steps import Block, Kernel, Program
 from tensorweld.ir.types import TensorType
@@ -143,7 +145,7 @@ def place(graph: Graph, options: Options, machine: Machine | None = None) -> Buf
     """The program as tiled kernels on buffers."""
     donations, machine = donations_of(graph, options.donate), machine or host_machine()
     program = to_steps(simplify(graph, options, cpu=machine), options.numerics, machine, donations)
-    snapshot_ir("inlined", program)
+    _snapshot("inlined", program)
     with TuningDatabase(CPU).applied():
         program = schedule(program, machine)
     return bufferize(program, donations)
@@ -153,7 +155,7 @@ def simplify(
     graph: Graph, options: Options, has_f64: bool = True, cpu: Machine | None = None
 ) -> Region:
     """The graph as the back end gets it."""
-    main = graph.legalized or rewrite_and_legalize(graph, options, cpu is not None)
+    main = graph.legalized or rewrite_and_legalize(graph, options, cpu)
     if any(isinstance(node, While) for node in main.all_nodes()):
         from tensorweld.rewrites.control.accumulation import accumulate_in_place
 
@@ -181,20 +183,21 @@ def _stores_pairs(main: Region, pairs: int, options: Options, machine: Machine) 
 
 
 def rewrite_and_legalize(
-    graph: Graph, options: Options, on_cpu: bool = False, has_routines: bool = True
+    graph: Graph, options: Options, cpu: Machine | None = None, has_routines: bool = True
 ) -> Region:
     def optimize(graph: Graph) -> Graph:
         return optimize_graph(graph, options.numerics, options.patterns, options.exclude, True)
 
-    if (
-        on_cpu
-        and options.patterns is None
-        and any(isinstance(x, While) for x in graph.main.all_nodes())
-    ):
-        from tensorweld.fusion.interchange import interchange
-
-        graph = replace(graph, main=interchange(graph.main, donations_of(graph, options.donate)))
+    if cpu and options.patterns is None:
+        graph = replace(graph, main=_restructured(graph, options, cpu))
     optimized = optimize(graph)
+    if any(isinstance(node, Invoke) for node in optimized.main.nodes):
+        from tensorweld.fusion.call_sites import without_obstructing_calls
+
+        main = without_obstructing_calls(
+            optimized.main, lambda main: optimize(replace(graph, main=main)).main
+        )
+        optimized = replace(graph, main=main)
     snapshot_ir("rewritten", optimized)
     legal = legalize(optimized, options.numerics, has_routines)
     if legal.main != optimized.main:
@@ -203,22 +206,50 @@ def rewrite_and_legalize(
     return optimized.main
 
 
+def _restructured(graph: Graph, options: Options, cpu: Machine) -> Region:
+    main = graph.main
+    if any(isinstance(x, While) for x in main.all_nodes()):
+        from tensorweld.fusion.interchange import interchange
+
+        main = interchange(main, donations_of(graph, options.donate))
+    if len(main.nodes) > 3 * cpu.thresholds.outlined_ops:
+        from tensorweld.fusion.outlining import outline
+
+        # Reports and checks name each layer's own ops, and the tuner counts each layer's kernels.
+        is_observed = active_remarks.get() or options.checks_memory or options.tuning
+        main = outline(main, cpu, shares_bodies=not is_observed)
+    return main
+
+
 def schedule(program: Program, machine: Machine) -> Program:
     """From kernels of one stage each to fused and tiled ones."""
-    block = hoist_constants(program.main.transform(readers_first)).transform(bound_loops)
-    block = hoist_constants(pack_operands(block, machine))
-    snapshot_ir("packed", Program(program.params, block))
-    block = (
-        tile_and_fuse(block, machine).transform(fuse_siblings, machine).transform(pad_rows, machine)
-    )
-    snapshot_ir("fused", program := Program(program.params, block))
+
+    def packed(block: Block) -> Block:
+        block = hoist_constants(block.transform(readers_first)).transform(bound_loops)
+        return hoist_constants(pack_operands(block, machine))
+
+    def fused(block: Block) -> Block:
+        block = tile_and_fuse(block, machine).transform(fuse_siblings, machine)
+        return block.transform(pad_rows, machine)
+
+    _snapshot("packed", program := in_each_function(program, packed))
+    _snapshot("fused", program := in_each_function(program, fused))
     snapshot_ir("tiled", program := tiled(program, machine))
     return program
 
 
 def tiled(program: Program, machine: Machine) -> Program:
-    block = program.main.transform(tile_kernels, machine).transform(fuse_into_tiles, machine)
-    return Program(program.params, block)
+    """Functions are inlined here, after the last pass that is costly for each op."""
+
+    def tile(block: Block) -> Block:
+        return block.transform(tile_kernels, machine).transform(fuse_into_tiles, machine)
+
+    return inline_functions(in_each_function(program, tile))
+
+
+def _snapshot(name: str, program: Program) -> None:
+    if is_bisecting():
+        snapshot_ir(name, inline_functions(program))
 
 
 def native_program(

@@ -7,6 +7,7 @@ from typing import Any, cast
 
 from tensorweld.fusion.carry_layouts import Layouts, is_same_layout
 from tensorweld.fusion.elements import Element, LoopLevel, Need, length_bound
+from tensorweld.fusion.functions import inline_functions
 from tensorweld.fusion.inlining import Inliner, is_step
 from tensorweld.fusion.normalize import normalize
 from tensorweld.fusion.prepare import prepare, use_counts
@@ -30,6 +31,7 @@ from tensorweld.ir.steps import (
     Branch,
     Call,
     Demand,
+    Invocation,
     Kernel,
     Loop,
     Program,
@@ -49,9 +51,11 @@ def to_steps(
     """`writable` has the positions of the parameters that may be overwritten."""
     enter_phase("fusing")
     params = tuple(Tensor(param.shape, param.dtype) for param in main.params)
-    return Program(
-        params, _BlockBuilder(numerics, machine, {}, Layouts()).build(main, params, writable)
-    )
+    builder = _BlockBuilder(numerics, machine, {}, Layouts())
+    program = Program(params, builder.build(main, params, writable))
+    # Demand passes from layer to layer, so `bound_loops` must see them all in one block.
+    is_dynamic = any(isinstance(node, ops.Prefix) for node in main.all_nodes())
+    return inline_functions(program) if is_dynamic else program
 
 
 def _new_tensors(node: Node) -> Tensors:
@@ -82,6 +86,7 @@ class _BlockBuilder:
         self._offsets: dict[tuple[Shape, Coordinates], Index] = {}
         self._demands: list[Demand] = []
         self._needed_whole: set[Tensor] = set()
+        self._functions: dict[object, Program] = {}
 
     def build(
         self, region: Region, arguments: Sequence[Tensor], writable: Collection[int]
@@ -98,10 +103,11 @@ class _BlockBuilder:
             self._machine,
             self._layouts,
         )
+        self._read_only = {x for n, x in enumerate(arguments) if n not in writable}
         for param, tensor in zip(region.params, arguments):
             self._bind(param, tensor, self._layouts)
         for node in region.nodes:
-            if isinstance(node, _FREE):
+            if isinstance(node, _FREE) or node in self._storage:
                 continue
             if node in inliner.storage:
                 self._compute(node, inliner.storage[node], inliner.bases.get(node, ()))
@@ -110,6 +116,8 @@ class _BlockBuilder:
                 fresh.name = node.name if type(node) is ops.Weight else None
                 fresh.is_outlined = isinstance(node, ops.Outlined)
                 self._bind(node, self._constants.setdefault(node, fresh), Layouts())
+            elif isinstance(node, ops.Invoke):
+                self._layouts_in[node], self._outputs[node] = Layouts(), self._invoke(node)
             elif is_step(node):
                 is_nested = isinstance(node, ops.While | ops.Case | ops.Barrier)
                 self._layouts_in[node] = inside = (
@@ -214,6 +222,26 @@ class _BlockBuilder:
             self._numerics, self._machine, self._constants, self._layouts_in[op]
         )
         return builder.build(region, arguments, range(carries))
+
+    def _invoke(self, call: ops.Invoke) -> Tensors:
+        arguments = tuple(self._whole(x, row_major_strides(x.shape)) for x in call.xs)
+        step = Invocation(self._function(call, arguments), arguments, _new_tensors(call))
+        self._steps.append(step)
+        return step.outputs
+
+    def _function(self, call: ops.Invoke, arguments: Tensors) -> Program:
+        """Calls share one if their arguments are alike in being constant, and writable."""
+        constant = tuple(x.contents is not None for x in arguments)
+        updates = any(isinstance(x, ops.DynamicUpdateSlice) for x in call.body.nodes)
+        writable = tuple(n for n, x in enumerate(arguments) if updates and x not in self._read_only)
+        if (key := (call.body, constant, writable)) not in self._functions:
+            params = tuple(
+                Tensor(x.shape, x.dtype, x.location, given.contents, is_outlined=True)
+                for x, given in zip(call.xs, arguments)
+            )
+            builder = _BlockBuilder(self._numerics, self._machine, self._constants, Layouts())
+            self._functions[key] = Program(params, builder.build(call.body, params, writable))
+        return self._functions[key]
 
     def _run(self, op: Node, operands: Tensors) -> Tensors:
         outputs = _new_tensors(op)

@@ -8,7 +8,8 @@ from collections.abc import Container, Mapping, Sequence
 from tensorweld import maths
 from tensorweld.fusion import reductions
 from tensorweld.ir import ops
-from tensorweld.ir.costs import CHEAP, ELEMENT_GATHER
+from tensorweld.ir.costs import CHEAP, ELEMENT_GATHER, STORE_IN_L2, STORE_IN_L3, STORE_IN_MEMORY
+from tensorweld.ir.machine import Machine
 from tensorweld.ir.node import MultiOp, Node, Result
 
 _CAP = 10_000
@@ -70,3 +71,9 @@ def recomputation_costs(
         is_loaded = node in stored or is_opaque or is_shared or reductions.needs_a_loop(node)
         as_operand[node] = 1 if is_loaded else cost
     return costs
+
+
+def store_cost(nbytes: int, machine: Machine) -> int:
+    if nbytes < machine.cache_bytes(2):
+        return STORE_IN_L2
+    return STORE_IN_L3 if nbytes < 2 * machine.cache_bytes(3) else STORE_IN_MEMORY

@@ -176,11 +176,11 @@ def indexed_place(
     return tuple(place), all_of(inside)
 
 
-def _is_size(x: Value) -> bool:
+def is_size(x: Value) -> bool:
     """Whether it is arithmetic on clamped integers, which is how dynamic dimensions arrive."""
     if isinstance(x, ops.Clamp) and all(isinstance(end, ops.Splat) for end in x.inputs[::2]):
         return x.dtype is I64
-    is_arithmetic = isinstance(x, ops.Elementwise) and all(map(_is_size, x.inputs))
+    is_arithmetic = isinstance(x, ops.Elementwise) and all(map(is_size, x.inputs))
     return is_arithmetic or isinstance(x, ops.Splat)
 
 
@@ -215,7 +215,7 @@ def length_bound(op: ops.Prefix, at: Coordinates, level: LoopLevel) -> Element:
     """An index that is negative past the count."""
     count = yield from (
         _size(op.count, level.inside())
-        if _is_size(op.count) and not op.count.rank
+        if is_size(op.count) and not op.count.rank
         else _one(op.count, at[: op.count.rank], level.inside())
     )
     return clip(to_index(count), 0, op.shape[op.axis]) - 1 - at[op.axis]

@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterable, Sequence
 
 from tensorweld.fusion import reductions, updates
 from tensorweld.fusion.carry_layouts import Layouts
-from tensorweld.fusion.costs import recomputation_costs
+from tensorweld.fusion.costs import recomputation_costs, store_cost
 from tensorweld.fusion.elements import Element, LoopLevel, Need, concat_spans, length_bound
 from tensorweld.fusion.halos import HaloPad
 from tensorweld.fusion.layout import channel_axes, choose_strides
@@ -154,12 +154,6 @@ def _of_weights(nodes: Iterable[Node]) -> set[Node]:
     return found
 
 
-def _store_cost(nbytes: int, machine: Machine) -> int:
-    if nbytes < machine.cache_bytes(2):
-        return costs.STORE_IN_L2
-    return costs.STORE_IN_L3 if nbytes < 2 * machine.cache_bytes(3) else costs.STORE_IN_MEMORY
-
-
 class Inliner:
     def __init__(
         self,
@@ -277,7 +271,7 @@ class Inliner:
             return "its code would be repeated in too many places" if cost > 1 else None
         if node.types[0].dtype.is_bool and cost <= costs.MASK_LOAD:
             return None
-        storing = size * _store_cost(node.types[0].nbytes, self._machine) + evaluations
+        storing = size * store_cost(node.types[0].nbytes, self._machine) + evaluations
         repeated = evaluations - size
         pays = cost > 1 and repeated > 0 if size <= tiny else cost * repeated > storing
         return "computing it for each read would cost more than storing it" if pays else None

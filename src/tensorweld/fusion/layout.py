@@ -55,6 +55,11 @@ def _followed(node: Node, x: Node, axis: int) -> int | None:
     return axis if isinstance(node, _KEEPS_AXES) else None
 
 
+def has_short_rows(shape: Sequence[int]) -> bool:
+    extents = [n for n in shape if n > 1]
+    return len(extents) > 1 and extents[-1] in SHORT and extents[-2] >= LONG
+
+
 def choose_strides(
     node: Node,
     consumers: Collection[tuple[Coordinates, LoopLevel]],
@@ -70,7 +75,7 @@ def choose_strides(
         order = list(wanted.pop() or order) if len(wanted) == 1 else order
     if consumers and channels is not None and shape[channels] >= LONG:
         order.sort(key=lambda axis: axis == channels)
-    if len(order) > 1 and consumers and shape[order[-1]] in SHORT and shape[order[-2]] >= LONG:
+    if consumers and has_short_rows([shape[axis] for axis in order]):
         # A very short last axis goes outside the one before it, so that vectors are dense.
         terms = (term for at, _ in consumers for axis in order[-2:] for term in at[axis].parts[0])
         if not any(isinstance(x, FloorDiv | Mod | IndexCast) for x in topological(terms)):

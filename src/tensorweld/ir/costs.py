@@ -71,3 +71,6 @@ class Thresholds(NamedTuple):
     group_updates: int = 1 << 14  # updates in a privatized scatter's group, to be worth a task
     element_updates: int = 2  # and for each element, to amortize merging the private copies
     segment_entries: int = 1 << 11  # elements of a scatter's updates, to be worth a segmented sum
+    outlined_ops: int = 150  # that a function spares the passes, to repay finding and inlining it
+    function_ops: int = 24  # in an outlined function
+    boundary_share: float = 0.01  # of its work, for storing what crosses its boundary

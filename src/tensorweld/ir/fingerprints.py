@@ -38,6 +38,15 @@ def fingerprint(subject: Stage | Kernel) -> Fingerprint:
     return found
 
 
+def inherit_fingerprint(new: Kernel, old: Kernel, rename: Callable[[Tensor], Tensor]) -> None:
+    """For a kernel that is the old one on other tensors, which saves walking it."""
+    key, tensors, axes = fingerprint(old)
+    renamed = tuple(map(rename, tensors))
+    is_alike = all(x is y or x.folded is y.folded is None for x, y in zip(tensors, renamed))
+    if is_alike and len(set(renamed)) == len(renamed):
+        vars(new)["_fingerprint"] = Fingerprint(key, renamed, axes)
+
+
 def by_fingerprint(analysis: Callable[[Stage, H], T]) -> Callable[[Stage, H], T]:
     """Memoizes a function of a stage's structure, whose result has no axis or tensor in it."""
     known: dict[tuple[str, H], T] = {}

@@ -229,6 +229,24 @@ class Call(Step):
 
 
 @dataclass(frozen=True, eq=False)
+class Invocation(Step):
+    """Calls an outlined function. `inline_functions` removes these steps."""
+
+    function: Program
+    arguments: Tensors
+    outputs: Tensors
+
+    @property
+    def uses(self) -> Tensors:
+        return self.arguments
+
+    @cached_property
+    def consumes(self) -> Tensors:
+        inside = {tensor for step in self.function.main.steps for tensor in step.consumes}
+        return tuple(x for x, param in zip(self.arguments, self.function.params) if param in inside)
+
+
+@dataclass(frozen=True, eq=False)
 class Allocate(Step):
     """Defines uninitialized tensors."""
 

@@ -32,6 +32,7 @@ _LEGAL = (
     ops.Convolution,
     ops.While,
     ops.Case,
+    ops.Invoke,
     ops.Barrier,
     ops.AfterAll,
     ops.HostCall,

@@ -85,6 +85,8 @@ def _work(node: Node, in_place: bool = False) -> int:
             )
         case ops.Case():
             return max(work(*branch.nodes, in_place=in_place) for branch in node.branches)
+        case ops.Invoke():
+            return work(*node.body.nodes, in_place=in_place)
         case ops.DynamicUpdateSlice(_, update) | ops.Scatter(updates=(update, *_)) if in_place:
             return update.size
         case ops.Dot():

@@ -12,6 +12,7 @@ from dataclasses import replace
 import numpy as np
 
 from tensorweld.analysis.loops import loop_info
+from tensorweld.fusion.functions import inline_functions
 from tensorweld.ir import index, ops
 from tensorweld.ir.kernel import Stage, Write
 from tensorweld.ir.node import Value
@@ -44,7 +45,8 @@ class ProgramBenchmark:
     ) -> tuple[AbTimer, float]:
         """A timer with the fewest loop trips that can be timed, and this variant's time on it."""
         program, upload = self.workload.program, self.workload.backend.upload
-        kernels = (step for step in program.main.all_steps() if isinstance(step, Kernel))
+        steps = inline_functions(program).main.all_steps()
+        kernels = (step for step in steps if isinstance(step, Kernel))
         generator = InputGenerator(
             index_limits(stage for kernel in kernels for stage in kernel.stages)
         )

@@ -64,7 +64,7 @@ def find_culprit(case: Case, level: Level, progress: Callable[[str], None]) -> C
     if level is Case.legalized:
         case.fault(Case.rewritten, cleared := OptBisect())
         least = len(cleared.decisions)
-    elif level is not Case.rewritten:
+    if level is not Case.rewritten:
         case.fault(level, everything := OptBisect())
         kinds = sorted({OptKind.REWRITE, *(d.kind for d in everything.decisions)}, key=_KINDS.index)
     if fails(OptKind.REWRITE, least):

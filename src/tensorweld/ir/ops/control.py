@@ -1,4 +1,4 @@
-"""Loops and branches."""
+"""Loops, branches and calls of functions."""
 
 from __future__ import annotations
 
@@ -87,6 +87,28 @@ class Case(MultiOp):
 
     def evaluate(self, index: Array, *captures: Array) -> Sequence[Array]:
         return self.branch_for(int(index)).evaluate(*captures)
+
+
+class Invoke(MultiOp):
+    """Calls a function. A `Weight` among the body's parameters takes a constant."""
+
+    xs: tuple[Value, ...]
+    body: Region
+
+    def infer(self) -> Iterable[TensorType]:
+        fits = self.body.param_types == tuple(x.type for x in self.xs)
+        self.require(fits, "its body takes other types")
+        return self.body.result_types
+
+    @property
+    def regions(self) -> tuple[Region, ...]:
+        return (self.body,)
+
+    def with_regions(self, regions: Sequence[Region]) -> Any:
+        return Invoke(self.xs, regions[0])
+
+    def evaluate(self, *xs: Array) -> Sequence[Array]:
+        return self.body.evaluate(*xs)
 
 
 class Barrier(MultiOp):
