@@ -265,6 +265,8 @@ class Inliner:
             return "it is the epilogue of a contraction, whose own result would otherwise be stored"
         if isinstance(node, ops.Concat) and evaluations * 4 > size:
             mixed = max(self._parts_reached(node, at) for at, _ in demands)
+            if mixed == 1 and node.dtype.is_integer:
+                return None  # the components of an index, each of which is judged by itself
             if mixed > 1 and (cost > costs.CHEAP or size <= tiny):
                 return "a consumer would compute every part of the concatenation for each element"
         if len(demands) > _MOST_PLACES and evaluations * _MOST_PLACES > size:

@@ -121,14 +121,22 @@ def _shared_matrix_bytes(lanes: Lanes) -> int:
 
 def _fewest_rows(loop: While, lanes: Lanes, shares_matrix: bool) -> int:
     """Enough to fill vectors, to reuse a shared matrix, and to keep the strips few."""
-    extent, carries = lanes.extent, zip(loop.inits, lanes.axes_of(loop) or ())
-    is_wide = min(x.size for x, axis in carries if axis is not None) // extent >= _WIDE_LANE
+    extent, carries = lanes.extent, zip(loop.body.params, lanes.axes_of(loop) or ())
+    widths = (_size_read(loop, x) // extent for x, axis in carries if axis is not None)
+    is_wide = min(widths) >= _WIDE_LANE
     rows = 1 if is_wide and not shares_matrix else _FEWEST_ROWS
     while not is_wide and rows < _WIDE_LANE and extent >= _STRIPS_TO_SPARE * rows:
         rows *= 2
     while extent > _MOST_STRIPS * rows:
         rows *= 2
     return rows
+
+
+def _size_read(loop: While, carry: Value) -> int:
+    """Of a carry that is indexed, a trip takes only a part."""
+    readers = loop_info(loop).users.get(carry, ())
+    parts = (x.size for x in readers if isinstance(x, ops.DynamicSlice | ops.Gather))
+    return max(parts, default=carry.size)
 
 
 def _dividing(extent: int, rows: int) -> int:

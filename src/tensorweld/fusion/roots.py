@@ -167,7 +167,9 @@ class ElementalEmitter:
         ordered = frozenset(colliding + sliding if colliding and not op.unique else ())
         axes, offset = level.axes, writes[0].offset
         may_reorder = op.monoid and combiners.may_reorder(op.monoid, op.xs[0].dtype, self.numerics)
-        if ordered and may_reorder and index.is_static(offset):
+        if not ordered and index.is_static(offset):
+            axes = tuple(sorted(axes, key=lambda x: -abs(offset.stride(x) or 0)))
+        elif may_reorder and index.is_static(offset):
             # Windows that overlap: short ones would each wait for the stores of the one before.
             axes = tuple(sorted(axes, key=lambda x: x.extent * (offset.stride(x) in (1, -1))))
         return [Stage(axes, writes, ordered=ordered)]

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import math
+
 from tensorweld.ir import ops
 from tensorweld.ir.index import Index, clip
 from tensorweld.ir.node import Value
 from tensorweld.ir.types import TensorType
 
 _MOST_PIECES = 3
+_SHORT_ROW = 8
 
 
 class Splice(ops.View):
@@ -45,4 +48,10 @@ def as_splice(op: ops.Concat) -> Value:
             runs.append((0, part.shape[op.axis]))
     if len(sources) > 1 or len(runs) > _MOST_PIECES or not all(part.size for part in op.parts):
         return op
-    return Splice(sources.pop(), op.axis, tuple(runs))
+    source, inner = sources.pop(), math.prod(op.shape[op.axis + 1 :])
+    if not 1 < inner < _SHORT_ROW:
+        return Splice(source, op.axis, tuple(runs))
+    # A few channels are merged into the axis, so that their loops can be collapsed with its own.
+    merged = ops.reshape(source, (*op.shape[: op.axis], source.shape[op.axis] * inner))
+    scaled = tuple((start * inner, length * inner) for start, length in runs)
+    return ops.reshape(Splice(merged, op.axis, scaled), op.shape)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import TypeGuard
 
@@ -10,6 +12,7 @@ from tensorweld.ir.node import Node, Value
 
 _IN_REGISTERS = 8
 _SEARCH_LIMIT = 256
+_UNROLLED, _MANY = 4, 64
 
 Users = Mapping[Node, Sequence[Node]]
 
@@ -47,7 +50,17 @@ def bases_of(node: Node, users: Users, writable: Container[Node]) -> tuple[Value
     # Where most of it changes and the old value is still wanted, one pass over it all beats a copy.
     others = set(users[node.x]) - {node} - _read_pointwise(node, beneath_aliases(node.x), users)
     is_wanted = bool(others) or not (node.x.operands or node.x in writable)
+    if is_fixed and _sets_components(node) and (is_wanted or node.x.operands):
+        return ()
     return () if is_fixed and is_wanted and 2 * node.update.size >= node.size else (node.x,)
+
+
+def _sets_components(update: ops.DynamicUpdateSlice) -> bool:
+    """Whether it sets a part of each of many tiny vectors or matrices, and so every cache line."""
+    kept = itertools.takewhile(lambda n: n[0] == n[1], zip(update.shape, update.update.shape))
+    inner = update.shape[len([*kept]) :]
+    is_tiny = len(inner) <= 2 and max(inner) <= _UNROLLED
+    return is_tiny and update.size >= _MANY * math.prod(inner)
 
 
 def _may_depend(value: Node, base: Node) -> bool:

@@ -11,7 +11,7 @@ from typing import Any
 
 from tensorweld.ir import index
 from tensorweld.ir.fingerprints import fingerprint
-from tensorweld.ir.index import Axis, Index
+from tensorweld.ir.index import Axis, Index, volume
 from tensorweld.ir.kernel import Stage
 from tensorweld.ir.loops import Call, If, Microkernel, Scope, Statement, Tasks, divide
 from tensorweld.ir.machine import Machine
@@ -26,6 +26,8 @@ from tensorweld.schedule.plan import Plan, plan_stage
 
 _WORTH_A_CALL, _LONGEST_CALL = 1 << 11, 1 << 28
 """In scalar operations."""
+_SHORT_ROW = 8
+"""With fewer points inside it, an axis is likely to be the one that is vectorized and peeled."""
 
 Tile = Mapping[int, tuple[Index, int]]
 """For each tiled axis, the tile's number and its extent."""
@@ -110,7 +112,8 @@ def _alike_tiles(
     special = {count - 1} if extent % size else set()
     for position in positions:
         stage, axis = kernel.stages[position], kernel.fused_axes[at][position]
-        if axis in stage.axes[-1:] + stage.reduce_axes[-1:]:
+        inner = stage.axes[stage.axes.index(axis) + 1 :] if axis in stage.axes else None
+        if axis in stage.reduce_axes[-1:] or (inner is not None and volume(inner) < _SHORT_ROW):
             special.update((x + side) // size for x in peel_points(stage, axis) for side in (-1, 0))
     edges = sorted({0, count, *special, *(number + 1 for number in special)})
     for first, end in itertools.pairwise(edges):

@@ -148,18 +148,22 @@ def _block_in(
     return None
 
 
-def _updated(op: ops.Scatter, xs: Sequence[Value], address: IndexMap) -> list[Value] | None:
+def _updated(
+    op: ops.Scatter, xs: Sequence[Value], address: IndexMap, native: bool
+) -> list[Value] | None:
     """The operands `xs` with the scatter's updates combined into them at this address."""
-    shape, size = xs[0].shape, xs[0].size
+    shape, size, are_blank = xs[0].shape, xs[0].size, all(isinstance(x, ops.Splat) for x in xs)
     # A constant can be padded between elements, while an update has no strides.
-    if found := _block_in(shape, address, all(isinstance(x, ops.Splat) for x in xs)):
+    if found := _block_in(shape, address, are_blank):
         staged, box, steps = found
         xs = [reshape_of(x, staged) for x in xs]
         updates = (view_of(update, *steps) for update in op.updates)
         blocks = apply_combiner(op.body, *(slice_of(x, box) for x in xs), *updates)
+    elif native and not are_blank and size >= HEAVY:
+        return None  # A band would be copied out and back, while the scatter is done in place.
     elif band := _band(size, address):
         box, xs = band[0], [reshape_of(x, [size]) for x in xs]
-        blocks = _updated(op, [slice_of(x, box) for x in xs], band[1]) or []
+        blocks = _updated(op, [slice_of(x, box) for x in xs], band[1], native) or []
     else:
         return None
     updated = (insert_slice(x, block, box) for x, block in zip(xs, blocks))
@@ -182,7 +186,7 @@ def scatter_to_dynamic_update_slice(op: ops.Scatter, context: Context) -> list[V
     access, one_lane = access_of(op), math.prod(lanes_of(op)) == 1
     if access.inside.constant != 1 or not access.distinct:
         return None
-    new = access.address and _updated(op, op.xs, access.address)
+    new = access.address and _updated(op, op.xs, access.address, context.native)
     if not new and one_lane and op.indices.dtype.bits >= 32:
         new = updated_at(op, _scalar_components(op))
     return new if new and _is_profitable(op, new[0], context, _spare_ops(op, one_lane)) else None
