@@ -199,3 +199,14 @@ def test_the_parts_of_a_sum_are_plain_sums():
     total = ops.Reduce(ops.combiner(ops.Add, C64), (z,), (ops.scalar(0, C64),), (0,))
     nodes = legalized(graph_of(total)).main.nodes
     assert [node.monoid for node in nodes if isinstance(node, ops.Reduce)] == [ops.Add] * 2
+
+
+def test_many_scattered_sums_keep_their_parts_side_by_side():
+    z, at = normal((5000,), np.complex64), np.random.default_rng(0).integers(-9, 80, 5000)
+
+    def function(z, at):
+        return z[:70].at[at].add(z) * z[3]
+
+    graph = trace(function, z, at)
+    assert count(legalized(graph), ops.Scatter) == 1
+    assert_close(native(graph, z, at), on_xla(function, z, at), roundings=200)

@@ -2,7 +2,8 @@
 
 While a region is rebuilt, each complex value stands as `Complex(re, im)`, so the graph stays well
 typed and every op finds its operands' parts one node away. None of these nodes is left at the end.
-Parts are interleaved only where other code reads the bytes: at the program's edges and in calls.
+Parts are interleaved where other code reads the bytes, at the program's edges and in calls, and in
+large scatter-adds.
 """
 
 from __future__ import annotations
@@ -21,6 +22,7 @@ from tensorweld.legalize.complex_functions import FUNCTIONS, Pair, compare, modu
 from tensorweld.legalize.lowering import refusal
 
 _MOVES = (ops.View, ops.Concat, ops.Pad, ops.DynamicSlice, ops.DynamicUpdateSlice, ops.Gather)
+_FEWEST_PAIRS = 1 << 12
 
 
 def split_complex(main: Region) -> Region:
@@ -206,9 +208,22 @@ def _results_on_parts(op: MultiOp) -> Sequence[Value]:
             return ops.Sort(_split_region(body, _comparator_order(xs)), _flatten(xs), axis).results
         case ops.Reduce() | ops.ReduceWindow():
             return _combine_parts(op, op.xs, "inits")
+        case ops.Scatter(xs=(x,), updates=(update,)) if _adds_pairs(op):
+            dims = op.dims._replace(window=(*op.dims.window, update.rank))
+            pairs, body = _interleaved(x), ops.combiner(ops.Add, x.dtype.real)
+            summed = ops.Scatter(body, (pairs,), op.indices, (_interleaved(update),), dims)
+            return ops.complex_parts(_from_interleaved(summed.results[0], x.type))
         case ops.Scatter():
             return _combine_parts(op, op.xs, "updates")
     raise refusal(op, f"{type(op).__name__} is not supported on complex numbers")
+
+
+def _adds_pairs(op: ops.Scatter) -> bool:
+    """Many single elements are added faster with their parts side by side, in one cache line."""
+    is_dense = (
+        op.updates[0].size >= max(op.xs[0].size, _FEWEST_PAIRS) and max(op.sizes, default=0) == 1
+    )
+    return op.monoid is ops.Add and is_dense and not op.unique
 
 
 def _comparator_order(xs: Sequence[Value]) -> list[int]:
