@@ -221,3 +221,22 @@ def test_a_few_updates_do_not_widen_a_large_table():
     expected = table.copy()
     expected[7] = 1.0625
     np.testing.assert_array_equal(native.run(graph, arguments, checked=True)[0], expected)
+
+
+def test_a_large_scatter_takes_f64_only_for_a_crowded_element():
+    def summed(x, rows, columns, terms):
+        return x.at[rows, columns].add(terms)
+
+    rng, count = np.random.default_rng(0), 1 << 19
+    x, terms = np.zeros((256, 256), np.float32), np.full(count, 0.1, np.float32)
+    spread = rng.integers(0, 256, (2, count), np.int32)
+    spread[:, :2000] = 7
+    program = native.load(native.graph_of(summed, x, *spread, terms), rewrites=True)
+    chained = x.copy()
+    np.add.at(chained, tuple(spread), terms)
+    assert abs(program(x, *spread, terms)[0][7, 7] / chained[7, 7] - 1) < 1e-6
+    for crowded in np.s_[::4], np.s_[3::4], np.s_[-count // 4 :]:
+        places = spread.copy()
+        places[:, crowded] = 9
+        total = np.float32(0.1) * (places == 9).all(0).sum()
+        np.testing.assert_allclose(program(x, *places, terms)[0][9, 9], total, 1e-6)

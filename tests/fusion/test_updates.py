@@ -79,3 +79,31 @@ def test_rows_that_a_mask_keeps_are_skipped():
     kernels = [step for loop in loops for step in loop.body.steps if isinstance(step, Kernel)]
     stages = [x for y in kernels for x in skipping_unchanged(y, placed.buffer_of).stages]
     assert sorted(x.points for x in stages if x.writes[0].guard is not ALWAYS) == [6 * 70, 6 * 600]
+
+
+def test_components_of_many_tiny_matrices_are_set_in_one_pass():
+    def skew(v):
+        blank = jnp.zeros((len(v), 3, 3), v.dtype)
+        upper = blank.at[:, 0, 1].set(-v[:, 2]).at[:, 0, 2].set(v[:, 1]).at[:, 1, 2].set(-v[:, 0])
+        return upper.at[:, 2].add(v)
+
+    stats = check(skew, normal(701, 3))
+    assert (stats.kernels, stats.copies) == (1, 0)
+
+
+def test_diagonals_are_set_in_place():
+    def banded(d):
+        at = jnp.arange(d.size)
+        return jnp.zeros((d.size,) * 2, d.dtype).at[at, at].set(d).at[at[:-1], at[1:]].set(-d[1:])
+
+    stats = check(banded, normal(70))
+    assert (stats.copies, stats.temp_bytes) == (0, 0)
+
+
+def test_halos_and_patches_of_a_few_channels_store_nothing():
+    def moved(image):
+        near = jnp.arange(30)[:, None] + jnp.arange(3)
+        patches = image[:, near[:, None, :, None], near[None, :, None, :]]
+        return jnp.concatenate([image[:, :, -2:], image, image[:, :, :1]], 2) * 2, patches
+
+    assert check(moved, normal(5, 32, 33, 3)).temp_bytes == 0

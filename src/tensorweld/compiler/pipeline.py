@@ -166,14 +166,14 @@ def simplify(
         main = with_segmented_sums(main, options.numerics, cpu.thresholds if cpu else None)
     if cpu and options.numerics.reorders:
         main = with_partial_grams(main)
-    safe = accumulate_safely(main, options.numerics, has_f64)
+    safe = accumulate_safely(main, options.numerics, has_f64, cpu is not None)
     if not cpu or (mined := strip_mine(main, options.numerics)) == main:
         return safe
     before, after = ({t.size for x in y.all_nodes() for t in x.types} for y in (main, mined))
     pairs = min((size for size in before - after if size >= LARGE), default=LARGE)
     # An empty context, so that no dump, remark or tuning record sees the trial.
     is_needed = contextvars.Context().run(_stores_pairs, safe, pairs, options, cpu)
-    return accumulate_safely(mined, options.numerics, has_f64) if is_needed else safe
+    return accumulate_safely(mined, options.numerics, has_f64, True) if is_needed else safe
 
 
 def _stores_pairs(main: Region, pairs: int, options: Options, machine: Machine) -> bool:

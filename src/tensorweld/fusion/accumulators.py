@@ -8,10 +8,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import cast
 
 from tensorweld.analysis.value_ranges import range_of
 from tensorweld.fusion.combiners import as_arg_extreme
+from tensorweld.fusion.crowding import by_crowding, can_sample
 from tensorweld.ir import accumulation, ops
 from tensorweld.ir.accumulation import SHORT_CHAIN, Reducing, chain_length, rounds, widened
 from tensorweld.ir.node import Forward, Node, Value
@@ -29,11 +31,18 @@ _CROWDED = 1 << 10
 """A scatter needs f64 if the mean number of updates to an element is past this."""
 _WORTH_COMPACTING = 8
 """Elements for each update. Fewer are widened in less time than slots for them are found."""
+_WORTH_SAMPLING = 1 << 15
+"""Elements. Fewer stay in cache however wide they are."""
 _EXACT_IN_F32 = 1 << 24
 
 
-def accumulate_safely(main: Region, numerics: Numerics, has_f64: bool = True) -> Region:
-    return _replacing(main, numerics, has_f64, _stalls_natively, _reduction)
+def accumulate_safely(
+    main: Region, numerics: Numerics, has_f64: bool = True, may_branch: bool = False
+) -> Region:
+    """`may_branch` is for a target on which a test at run time costs next to nothing."""
+    # A dynamic loop bound would not reach into the branch.
+    may_branch = may_branch and not any(isinstance(x, ops.Prefix) for x in main.all_nodes())
+    return _replacing(main, numerics, has_f64, _stalls_natively, _reduction, may_branch)
 
 
 def widen_for_xla(main: Region, numerics: Numerics, has_f64: bool) -> Region:
@@ -47,6 +56,7 @@ def _replacing(
     has_f64: bool,
     stalls: Callable[[ops.Combining], bool],
     reduction: Callable[[Reducing, DType], Sequence[Value]],
+    may_branch: bool = False,
 ) -> Region:
     widest = F64 if has_f64 else F32
 
@@ -57,7 +67,9 @@ def _replacing(
     def visit(op: Reducing | ops.Scatter) -> Node | None:
         if not is_wanted(op):
             return None
-        results = _scatter(op, widest) if isinstance(op, ops.Scatter) else reduction(op, widest)
+        if isinstance(op, ops.Scatter):
+            return Forward(tuple(_scatter(op, widest, may_branch)))
+        results = reduction(op, widest)
         return Forward(tuple(ops.convert(x, type_.dtype) for x, type_ in zip(results, op.types)))
 
     changes = numerics.reorders and any(map(is_wanted, main.all_nodes()))
@@ -92,13 +104,22 @@ def _reduction(op: Reducing, widest: DType) -> Sequence[Value]:
     return _chain(op, widest) if rounds(op.body) else op.results
 
 
-def _scatter(op: ops.Scatter, widest: DType) -> Sequence[Value]:
+def _scatter(op: ops.Scatter, widest: DType, may_branch: bool) -> Sequence[Value]:
     """Its body need not be associative, and which updates meet is known only at run time."""
     size, updates = op.xs[0].size, op.updates[0].size
-    is_long = most_collisions(op) > accumulation.DRIFTING_CHAIN or updates > _CROWDED * size
-    wide = widened(op, widest if is_long and rounds(op.body) and not _counts(op) else F32)
-    is_dense = size <= _WORTH_COMPACTING * updates
-    return wide.results if wide.types == op.types or is_dense else _compactly(op, wide)
+    is_crowded = updates > _CROWDED * size
+    is_long = most_collisions(op) > accumulation.DRIFTING_CHAIN or is_crowded
+    if not is_long or not rounds(op.body) or _counts(op) or widened(op, widest).types == op.types:
+        return _widened_scatter(op, F32)
+    if may_branch and not is_crowded and size >= _WORTH_SAMPLING and can_sample(op):
+        return by_crowding(op, *(partial(_widened_scatter, least=x) for x in (F32, widest)))
+    return _widened_scatter(op, widest)
+
+
+def _widened_scatter(op: ops.Scatter, least: DType) -> Sequence[Value]:
+    wide, is_dense = widened(op, least), op.xs[0].size <= _WORTH_COMPACTING * op.updates[0].size
+    results = wide.results if wide.types == op.types or is_dense else _compactly(op, wide)
+    return [ops.convert(x, type_.dtype) for x, type_ in zip(results, op.types)]
 
 
 def _counts(op: ops.Scatter) -> bool:
