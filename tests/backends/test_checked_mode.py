@@ -157,6 +157,7 @@ def test_sorts_and_transforms_are_checked_inside(function):
             "_planes",
             lambda self, at: planes(self, self.out.binary("add", sorting._i64(at), self.plane)),
         ),
+        mock.patch.object(sorting, "scratch_offsets", lambda *_: [64]),
         pytest.raises(tw.CheckError, match=rf"for {PLACE} .* which has only"),
     ):
         run(function, X, rewrites=True)

@@ -26,13 +26,14 @@ def shared_with_the_other_arm(x):
 
 
 def nested(x):
-    return jnp.where(x > 0, jnp.where(x > 2, jnp.log(x), jnp.tanh(x)), x)
+    return jnp.where(x > 0, jnp.where(x > 2, jnp.log(x), jnp.tanh(x)), x * x)
 
 
 @pytest.mark.parametrize(
     ("function", "branches"),
     [
-        (lambda x: jnp.where(x > 0, jnp.log(x), x), 1),
+        (lambda x: jnp.where(x > 0, jnp.log(x), x * x), 1),
+        (lambda x: jnp.where(x > 0, jnp.log(x), 0), 0),
         (lambda x: jnp.where(x > 0, jnp.log(x), jnp.exp(x)), 2),
         (nested, 3),
         (lambda x: jnp.where(x > 0, x * x, x), 0),
@@ -45,8 +46,8 @@ def test_only_a_costly_arm_of_its_own_gets_a_branch(function, branches):
 
 def test_skipped_arms_change_no_value():
     def functions(x, rows):
-        twice = jnp.where(x > 1, jnp.log(x), 0), jnp.log(x)
-        invariant = jnp.where(x[:100] > -3, jnp.exp(x[:100]), 0) * rows[:, None]
+        twice = jnp.where(x > 1, jnp.log(x), -x), jnp.log(x)
+        invariant = jnp.where(x[:100] > -3, jnp.exp(x[:100]), -x[:100]) * rows[:, None]
         return nested(x), nested(x).sum(), *twice, invariant, jax.lax.erf_inv(x / 4)
 
     x = np.sort(normal(LENGTH + 5))  # some vectors take one arm, and some both

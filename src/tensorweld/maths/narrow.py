@@ -62,7 +62,7 @@ def compute_wide(op: Elementwise) -> Value:
                 scalar(x.value, wide) if isinstance(x, Splat) else convert(x, wide)
                 for x in op.inputs
             )
-            if op.dtype is BF16 and isinstance(op, _EXACT | _ARITHMETIC):
+            if op.dtype is BF16 and isinstance(op, _EXACT | _ARITHMETIC | ops.Function):
                 return _round_result(result)
     return convert(result, op.dtype)
 
@@ -70,11 +70,14 @@ def compute_wide(op: Elementwise) -> Value:
 def _round_result(x: Value) -> Value:
     """To bf16, with no test for NaN: one from bf16 operands has no low bits for rounding to carry.
 
-    The exception is a GPU's own NaN, which has every bit but the sign.
+    The exception is a GPU's own NaN, which has every bit but the sign, and a function may
+    set that too.
     """
     if isinstance(x, _EXACT):
         return bitcast(Convert(bits(x) >> 16, U16), BF16)
     word = Min(bitcast(x, I32), scalar(0x7FFF0000, I32))
+    if not isinstance(x, _ARITHMETIC):
+        word = Min(bits(word), scalar(0xFFFF0000, U32))
     return bitcast(Convert(shift_right_rounding(bits(word), 16), U16), BF16)
 
 

@@ -6,8 +6,10 @@ predicted; in between, a skipped arm saves more than a misprediction costs.
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from typing import TypeGuard
 
 from tensorweld import maths
 from tensorweld.ir import ops
@@ -18,6 +20,16 @@ _WORTH_A_BRANCH, _LEAST_COST = 48, 14
 
 Arms = dict[int, list[Node]]
 """By the position of a select's operand, what that arm needs from outside its branch."""
+
+
+def _is_piecewise(node: Node) -> TypeGuard[ops.Select]:
+    """Beside a constant or a special case, an arm is nearly always taken and its branch wasted."""
+
+    def is_a_piece(arm: Node) -> bool:
+        numbers = (x.value for x in arm.operands if isinstance(x, ops.Splat))
+        return isinstance(arm, ops.Elementwise) and all(map(math.isfinite, numbers))
+
+    return isinstance(node, ops.Select) and all(map(is_a_piece, node.operands[1:]))
 
 
 def costly_arms(
@@ -35,8 +47,9 @@ def costly_arms(
             owner = None
         if owner:
             members[owner].append(node)
+        select = node if not owner and _is_piecewise(node) else None
         for position, x in enumerate(node.operands):
-            use = owner or ((node, position) if isinstance(node, ops.Select) and position else None)
+            use = (select, position) if select and position else owner
             owners[x] = use if owners.get(x, use) == use else None
     found: dict[Node, Arms] = defaultdict(dict)
     for (select, position), own in members.items():

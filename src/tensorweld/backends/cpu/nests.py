@@ -26,7 +26,7 @@ from tensorweld.backends.cpu.builder import (
 )
 from tensorweld.backends.cpu.costly_arms import Arms, costly_arms
 from tensorweld.backends.cpu.interleaved import find_interleave_groups, load_group, store_group
-from tensorweld.backends.cpu.masks import widened_mask, widens_masks
+from tensorweld.backends.cpu.masks import folded_mask, mask_of
 from tensorweld.backends.cpu.primitives import emit_primitive
 from tensorweld.backends.cpu.slow_paths import emit_slow_path
 from tensorweld.backends.cpu.word_dots import emit_word_dot, has_instruction
@@ -83,6 +83,10 @@ def _index_type(index: Index, width: int) -> str:
     """Vectors of indices are half the size where their range allows."""
     low, high = I32.limits
     return "i32" if width > 1 and low <= index.lo and index.hi <= high else "i64"
+
+
+def _is_horner_step(node: Node) -> bool:
+    return isinstance(node, ops.Fma) and isinstance(node.operands[2], ops.Splat)
 
 
 def _as_one_load(node: Node) -> Load | None:
@@ -372,14 +376,14 @@ class NestEmitter:
         ]
         if isinstance(node, ops.SlowPath):
             return emit_slow_path(out, node, xs)
-        if isinstance(node, ops.Select) and widens_masks(out.module.machine, node, width):
-            xs[0] = widened_mask(out, node, lambda x: self._operand(x, width))
+        if isinstance(node, ops.Select):
+            xs[0] = mask_of(out, node.condition, node.dtype, lambda x: self._operand(x, width))
         if not isinstance(node, ops.Convert):
             xs = [
                 out.int_cast(x, "i64") if isinstance(n, Index) else x
                 for n, x in zip(node.inputs, xs)
             ]
-        if isinstance(node, ops.Fma) and isinstance(node.operands[2], ops.Splat):
+        if _is_horner_step(node) and _is_horner_step(node.inputs[0]):
             self._keep_in_lockstep(width * node.dtype.itemsize)
         return emit_primitive(out, node, xs)
 
@@ -408,7 +412,7 @@ class NestEmitter:
             self._arms |= costly_arms(roots, nodes, may_move, registers)
 
     def _arm(self, select: ops.Elementwise, position: int, width: int) -> Register:
-        """An operand of a select, or zeros if no lane takes it."""
+        """An operand of a select, or anything if no lane takes it."""
         out, arm = self._out, select.inputs[position]
         if out.lines is not self._levels[-1].lines:  # the select is being hoisted
             return self._operand(arm, width)
@@ -418,11 +422,9 @@ class NestEmitter:
                 self._choose_branches([arm], topological([arm], self._values))
                 return self._operand(arm, width)
 
-        mask = self._value(select.inputs[0])
-        unused = Register(element_type(arm.dtype), width, "zeroinitializer")
-        return out.if_any_lane(
-            mask if position == 1 else out.binary("xor", mask, -1), unused, compute
-        )
+        takes = select.inputs[0] if position == 1 else ops.Not(select.inputs[0])
+        mask = folded_mask(out, takes, arm.dtype, lambda x: self._operand(x, width))
+        return out.if_any_lane(mask, Register(element_type(arm.dtype), width, "undef"), compute)
 
     def _choose_calls(self, nodes: Sequence[Node]) -> None:
         """So many expansions would overflow the processor's cache of decoded instructions."""
