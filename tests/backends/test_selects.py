@@ -79,7 +79,7 @@ def test_a_long_polynomial_interleaves_its_registers():
     code = assembly(llvm_of(jax.lax.erf, normal(LENGTH)), HASWELL)
     results = re.findall(r"vfmadd\w+ps.*(%ymm\d+)$", code, re.MULTILINE)
     assert len(results) >= 4 * 15
-    assert not any(len(set(results[at : at + 4])) == 1 for at in range(len(results) - 3))
+    assert not any(len(set(results[at : at + 7])) == 1 for at in range(len(results) - 6))
 
 
 def test_a_scalar_half_is_loaded_without_waiting_for_a_vector():
@@ -91,3 +91,12 @@ def test_a_scalar_half_is_loaded_without_waiting_for_a_vector():
     check(smooth, x, rtol=0)
     arm = Machine("neoverse-n1", frozenset({"neon"}), "aarch64-unknown-linux-gnu")
     assert "fadd" in assembly(lower(graph_of(smooth, x), Options(), arm).llvm, arm)
+
+
+def test_a_binary_search_has_many_lanes_in_flight():
+    def search(table, x):
+        return jnp.searchsorted(table, x, method="scan_unrolled")
+
+    table, x = np.sort(normal(300, dtype=float)), normal(256, dtype=float)
+    assert "fcmp ole <32 x double>" in llvm_of(search, table, x)
+    check(search, table, x)

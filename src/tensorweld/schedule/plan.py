@@ -27,7 +27,7 @@ from tensorweld.schedule.prefetch import panel_prefetches, stream_prefetches
 _SHORT_AXIS = 4
 _UNROLLED_COST = 320
 _MOST_TRANSPOSED = 16
-_POINTER_CHASE = 8
+_POINTER_CHASE, _CHASING_LANES = 8, 32
 _LONG_ROW = 32
 LONG_CHAIN, _LONG_LOOP = 32, 1 << 12
 _MOST_CARRIED_BOOLEANS = 32
@@ -100,10 +100,10 @@ def _interleave_count(stage: Stage, axis: Axis, machine: Machine) -> int:
     # Twice the code must repay its compile, and still fit the cache of decoded instructions.
     is_hot = extent >= _LONG_ROW * lanes and stage.points >= _LONG_LOOP // 4
     is_latency_bound = is_hot and LONG_CHAIN // 2 <= cost <= _UNROLLED_COST
-    if not _is_dense(stage, axis):
-        if stage.ordered or _dependent_loads(stage) < _POINTER_CHASE:
-            return 1
-        wanted = 4  # each gather waits for the one before
+    if not stage.ordered and _dependent_loads(stage) >= _POINTER_CHASE:
+        wanted = max(_CHASING_LANES // lanes, 2)  # each gather waits for the one before
+    elif not _is_dense(stage, axis):
+        return 1
     elif stage.ordered:
         wanted = 4  # each pass over the indices is costly
     elif not stage.reductions:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -64,7 +63,7 @@ _FEW_TRIPS, _MANY_TRIPS = 8, 1024
 _WORTH_A_CALL, _EXPANDED, _EXPANDED_IF_COLD = 12, 1000, 100
 """In instructions: of one elementary function, and of all those in a loop's body."""
 _LARGEST_OWN_SLOT = 4096
-_LABEL, _STEPS_BETWEEN_LABELS = "@llvm.codeview.annotation", 3
+_LABEL, _LONGEST_CHAIN = "@llvm.codeview.annotation", 16
 
 
 @dataclass
@@ -85,10 +84,6 @@ def _index_type(index: Index, width: int) -> str:
     return "i32" if width > 1 and low <= index.lo and index.hi <= high else "i64"
 
 
-def _is_horner_step(node: Node) -> bool:
-    return isinstance(node, ops.Fma) and isinstance(node.operands[2], ops.Splat)
-
-
 def _as_one_load(node: Node) -> Load | None:
     """For words whose parts are adjacent in memory, and that lie whole words apart."""
     if not isinstance(node, ops.Word) or not (load := first_load(node)):
@@ -107,7 +102,8 @@ class NestEmitter:
         self._called: set[Node] = set()
         """Elementary functions that are not expanded in line."""
         self._arms: dict[Node, Arms] = {}
-        self._polynomial_steps = itertools.count(1)
+        self._chains: dict[Node, int] = {}
+        """The most dependent ops that lead to each node, since the last label."""
         self._is_slot_taken = False
         self._levels, self._bounded_depth = [_Level(out.lines, 0)], 0
         self._values: dict[Any, tuple[Register, int]] = {}
@@ -349,6 +345,10 @@ class NestEmitter:
         out, width = self._out, _width(node)
         if isinstance(node, ops.Splat):
             return from_bits(node.bits, node.dtype)
+        machine = out.module.machine
+        is_interleaved = width * max(node.dtype.itemsize, 4) > machine.vector_bytes
+        if is_interleaved and machine.vector_registers <= 16 and not isinstance(node, ops.WordDot):
+            self._keep_in_lockstep(node, needs)
         if isinstance(node, Index):
             return self._index(node, needs, width)
         if isinstance(node, Load):
@@ -383,22 +383,20 @@ class NestEmitter:
                 out.int_cast(x, "i64") if isinstance(n, Index) else x
                 for n, x in zip(node.inputs, xs)
             ]
-        if _is_horner_step(node) and _is_horner_step(node.inputs[0]):
-            self._keep_in_lockstep(width * node.dtype.itemsize)
         return emit_primitive(out, node, xs)
 
-    def _keep_in_lockstep(self, nbytes: int) -> None:
-        """Called at each step of a polynomial. A label bounds what LLVM's scheduler may reorder.
+    def _keep_in_lockstep(self, node: Value, needs: Sequence[Any]) -> None:
+        """Put labels in a chain of dependent ops. They bound what LLVM's scheduler may reorder.
 
-        It counts the coefficients as live, and to save registers would evaluate the registers of a
-        vector one after another, which leaves the processor waiting on one chain.
+        It counts constants as live, and to save registers would take the registers of a vector
+        through the chain one after another, which leaves the processor waiting on each op.
         """
-        out, machine = self._out, self._out.module.machine
-        is_interleaved = machine.vector_registers <= 16 and nbytes > 2 * machine.vector_bytes
-        if is_interleaved and next(self._polynomial_steps) % _STEPS_BETWEEN_LABELS == 0:
-            out.add(
-                f"call void {out.use(_LABEL, f'declare void {_LABEL}(metadata)')}(metadata !{{}})"
-            )
+        out, chains = self._out, self._chains
+        chains[node] = 1 + max((chains.get(x, 0) for x in needs), default=0)
+        if chains[node] > _LONGEST_CHAIN:
+            label = out.use(_LABEL, f"declare void {_LABEL}(metadata)")
+            out.add(f"call void {label}(metadata !{{}})")
+            chains.clear()
 
     def _choose_branches(self, roots: Sequence[Value], nodes: Sequence[Node]) -> None:
         def may_move(node: Node, select: Node) -> bool:
