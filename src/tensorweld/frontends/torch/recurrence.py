@@ -18,44 +18,46 @@ aten = torch.ops.aten
 _LIBRARY = torch.library.Library("tensorweld", "DEF")
 _SHARED = "Tensor[] states, Tensor matrix, Tensor? projection, str cell, bool backwards"
 _LIBRARY.define(f"recurrence(Tensor inputs, Tensor bias, {_SHARED}) -> Tensor[]")
-_LIBRARY.define(
-    f"recurrence_backward(Tensor[] grads, Tensor inputs, Tensor recurrent, {_SHARED}) -> Tensor[]"
-)
+_LIBRARY.define(f"recurrence_backward(Tensor[] grads, Tensor gates, {_SHARED}) -> Tensor[]")
 
 
-def _stacks(inputs: Any, bias: Any, states: Sequence[Any], *_: Any) -> list[Any]:
-    """Each state after each step. `inputs` has what the steps add to their gates."""
-    return [x.new_empty((inputs.shape[0], *x.shape)) for x in states]
-
-
-def _gradients(
-    grads: Any, inputs: Any, recurrent: Any, states: Sequence[Any], *_: Any
+def _stacks(
+    inputs: Any, bias: Any, states: Sequence[Any], matrix: Any, projection: Any, cell: str, _: bool
 ) -> list[Any]:
-    """Of both terms of the gates, of each step's output, and of the first states."""
-    shapes = inputs.shape, recurrent.shape, states[0].shape, *(x.shape[1:] for x in states)
+    """Each state after each step, and then the gates. `inputs` has what the steps add to those."""
+    *leading, width = inputs.shape
+    dtype = torch.promote_types(states[0].dtype, torch.float32)
+    gates = inputs.new_empty((*leading, width // 3 * 4 if cell == "gru" else width), dtype=dtype)
+    return [*(x.new_empty((inputs.shape[0], *x.shape)) for x in states), gates]
+
+
+def _gradients(grads: Any, gates: Any, states: Sequence[Any], *_: Any) -> list[Any]:
+    """Of the gates, of each step's output, and of the first states."""
+    shapes = gates.shape, states[0].shape, *(x.shape[1:] for x in states)
     return [*map(states[0].new_empty, shapes)]
 
 
 def _save(ctx: Any, inputs: Sequence[Any], output: Sequence[Any]) -> None:
-    gates, bias, states, matrix, projection, ctx.cell, ctx.backwards = inputs
-    ctx.save_for_backward(gates, bias, matrix, projection, *states, *output)
+    _, _, states, matrix, projection, ctx.cell, ctx.backwards = inputs
+    ctx.save_for_backward(matrix, projection, *states, *output)
 
 
 def _backward(ctx: Any, grads: Sequence[Any]) -> tuple[Any, ...]:
-    """The states give all gates again at once, so that the forward pass saves nothing else."""
-    inputs, bias, matrix, projection, *rest = ctx.saved_tensors
-    stacks = rest[len(grads) :]
+    matrix, projection, *rest, gates = ctx.saved_tensors
+    stacks = rest[len(rest) // 2 :]
     before = [
         torch.cat([stack[1:], first[None]] if ctx.backwards else [first[None], stack[:-1]])
         for first, stack in zip(rest, stacks)
     ]
-    recurrent = linear(before[0], matrix, bias)
-    of_inputs, of_recurrent, of_outputs, *of_states = torch.ops.tensorweld.recurrence_backward(
-        grads, inputs, recurrent, before, matrix, projection, ctx.cell, ctx.backwards
+    of_gates, of_outputs, *of_states = torch.ops.tensorweld.recurrence_backward(
+        grads[:-1], gates, before, matrix, projection, ctx.cell, ctx.backwards
     )
-    of_projection = None
+    of_inputs, of_recurrent, of_projection = of_gates, of_gates, None
+    if ctx.cell == "gru":
+        both, _, new = of_gates.split([n * matrix.shape[1] for n in (2, 1, 1)], -1)
+        of_inputs, of_recurrent = torch.cat([both, new], -1), of_gates[..., : len(matrix)]
     if projection is not None:
-        shown = (inputs + recurrent).chunk(4, -1)[3].sigmoid() * stacks[1].tanh()
+        shown = gates.chunk(4, -1)[3].sigmoid().to(stacks[1].dtype) * stacks[1].tanh()
         of_projection = of_outputs.flatten(0, 1).T @ shown.flatten(0, 1)
     of_matrix = of_recurrent.flatten(0, 1).T @ before[0].flatten(0, 1)
     return of_inputs, of_recurrent.sum((0, 1)), of_states, of_matrix, of_projection, None, None
@@ -79,7 +81,7 @@ def _direction(
     stacks: Sequence[Any] = torch.ops.tensorweld.recurrence(
         inputs, biases[1], states, weights[1], projection, cell, backwards
     )
-    return stacks
+    return stacks[:-1]
 
 
 def _layers(
