@@ -7,8 +7,7 @@ import math
 from ml_dtypes import finfo
 
 from tensorweld.frontends.layers.broadcasting import broadcast_to
-from tensorweld.frontends.layers.norms import normalize, scale_and_shift
-from tensorweld.frontends.layers.packing import per_element
+from tensorweld.frontends.layers.norms import group_norm, normalize, scale_and_shift
 from tensorweld.frontends.onnx.op import Op
 from tensorweld.frontends.onnx.table import imports
 from tensorweld.ir import ops
@@ -101,27 +100,6 @@ def batch_normalization(op: Op) -> list[Value]:
     return [_like_input(op, y), *updated]
 
 
-def _in_groups(op: Op, x: Value, groups: int, gain: Value, bias: Value) -> Value:
-    """Each channel is summed first, so that the image's own axes are never split."""
-    batch, channels = x.shape[:2]
-    op.require(groups > 0 and channels % groups == 0, f"{channels} channels in {groups} groups")
-    space, each = range(2, x.rank), channels // groups
-
-    def group_means(terms: Value) -> Value:
-        sums = ops.reshape(ops.reduce(ops.Add, terms, space), (batch, groups, each))
-        means = ops.reduce(ops.Add, sums, [2]) / (each * math.prod(x.shape[2:]))
-        return per_element(means, 1, each, channels)
-
-    def for_channels(values: Value) -> Value:
-        op.require(values.shape in ((groups,), (channels,)), f"{values.type} does not fit {x.type}")
-        return per_element(ops.convert(values, x.dtype), 0, channels // values.size, channels)
-
-    centred = x - ops.broadcast_over(group_means(x), space, x)
-    scale: Value = ops.Rsqrt(group_means(centred * centred) + op["epsilon"])
-    scale *= ops.broadcast(for_channels(gain), scale.shape)
-    return centred * ops.broadcast_over(scale, space, x) + _per_channel(op, for_channels(bias), x)
-
-
 @imports("InstanceNormalization", "GroupNormalization")
 def group_normalization(op: Op) -> Value:
     x = op.input(0)
@@ -130,7 +108,11 @@ def group_normalization(op: Op) -> Value:
     if isinstance(x, ops.Reshape) and op.type == "InstanceNormalization" and x.size:
         is_grouped = x.x.rank > 2 and x.x.shape[0] == x.shape[0] and x.x.shape[1] % groups == 0
         x = x.x if is_grouped and op.input(1).size == op.input(2).size == groups else x
-    return _like_input(op, _in_groups(op, ops.widened(x), groups, op.input(1), op.input(2)))
+    channels, gain, bias = x.shape[1], op.input(1), op.input(2)
+    op.require(groups > 0 and channels % groups == 0, f"{channels} channels in {groups} groups")
+    for given in gain, bias:
+        op.require(given.shape in ((groups,), (channels,)), f"{given.type} does not fit {x.type}")
+    return _like_input(op, group_norm(x, groups, op["epsilon"], gain, bias).value)
 
 
 @imports("LRN")

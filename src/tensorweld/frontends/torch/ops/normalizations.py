@@ -9,8 +9,8 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from tensorweld.frontends.layers.norms import normalize, scale_and_shift
-from tensorweld.frontends.layers.packing import per_element
+from tensorweld.frontends.layers import norms
+from tensorweld.frontends.layers.norms import for_channels, group_means, normalize, scale_and_shift
 from tensorweld.frontends.torch.op import Op, axes_of, widened
 from tensorweld.frontends.torch.table import imports
 from tensorweld.ir import ops
@@ -75,29 +75,9 @@ def _or(x: Value | None, default: float, like: Value) -> Value:
     return ops.splat(default, like.type) if x is None else ops.convert(x, like.dtype)
 
 
-def _group_means(sums: Value, groups: int, count: int) -> Value:
-    """From each channel's sum over its `count` places, so that the image's axes are never split."""
-    batch, channels = sums.shape
-    (sums,) = ops.Barrier((sums,)).results  # As one sum, it would split a convolution's vectors.
-    total = ops.reduce(ops.Add, ops.reshape(sums, (batch, groups, channels // groups)), [2])
-    return total / (channels // groups * count)
-
-
-def _for_channels(values: Value, x: Value) -> Value:
-    """From `[batch, groups]` to `[batch, channels]`."""
-    each = x.shape[1] // values.shape[1]
-    return per_element(ops.convert(values, x.dtype), 1, each, x.shape[1])
-
-
 @imports("native_group_norm")
 def group_norm(op: Op, x: Value, gain: Value | None, bias: Value | None, *rest: Any) -> list[Value]:
-    x, space, (*_, count, groups, epsilon) = widened(x), range(2, x.rank), rest
-    mean = _group_means(ops.reduce(ops.Add, x, space), groups, count)
-    centred = x - ops.broadcast_leading(_for_channels(mean, x), x.shape)
-    variance = _group_means(ops.reduce(ops.Add, centred * centred, space), groups, count)
-    scale = _for_channels(inverse := ops.Rsqrt(variance + epsilon), x)
-    y = centred * ops.broadcast_leading(scale_and_shift(scale, gain) if gain else scale, x.shape)
-    return [y + _by_channel(bias, x) if bias else y, mean, inverse]
+    return [*norms.group_norm(x, rest[-2], rest[-1], gain, bias)]
 
 
 @imports("native_group_norm_backward")
@@ -109,11 +89,11 @@ def group_norm_backward(
     def spread(values: Value) -> Value:
         return ops.broadcast_leading(values, x.shape)
 
-    inverse = _for_channels(inverse, x)
-    normal = (x - spread(_for_channels(mean, x))) * spread(inverse)
+    inverse = for_channels(inverse, x)
+    normal = (x - spread(for_channels(mean, x))) * spread(inverse)
     sums = [ops.reduce(ops.Add, terms, space) for terms in (grad * normal, grad)]
     gains = ops.broadcast(ops.convert(gain or ops.scalar(1, x.dtype), x.dtype), inverse.shape)
-    stretch, drift = (_for_channels(_group_means(y * gains, groups, count), x) for y in sums)
+    stretch, drift = (for_channels(group_means(y * gains, groups, count), x) for y in sums)
     of_input = (grad * spread(gains) - spread(drift) - normal * spread(stretch)) * spread(inverse)
     return [of_input, *(ops.reduce(ops.Add, y, [0]) for y in sums)]
 
