@@ -137,3 +137,18 @@ def test_a_ragged_mask_gives_each_row_its_own_bound(shape):
     np.testing.assert_allclose(found, graph.main.evaluate(data, counts)[0], rtol=1e-5)
     stages = (x for step in place(graph, Options()).main.steps for x in step.stages)
     assert {bool(x.ragged_axes) for x in stages if x.points >= data.size} == {True}
+
+
+def test_a_kernels_gradient_stops_at_a_dynamic_batch_in_spite_of_its_padding():
+    def gradient(x, grad, count):
+        x, grad = (ops.Prefix(y, 0, count, ops.scalar(0, F32)) for y in (x, grad))
+        dims, window = ops.ConvDims(*[(1, 0, 2)] * 3), (ops.WindowAxis(8, 1, 1, 1),)
+        return ops.Convolution(x, grad, dims, window, F32, 1, 1)
+
+    x, grad, count = native.normal(32, 4, 8), native.normal(32, 16, 8), np.array(5, np.int32)
+    x[5:], grad[5:] = np.nan, np.nan
+    graph = graph_on(gradient, x, grad, count)
+    (found,) = LoadedProgram(lower(graph, Options()))(x, grad, count)
+    np.testing.assert_allclose(found, graph.main.evaluate(x, grad, count)[0], atol=1e-5)
+    stages = [x for step in place(graph, Options()).main.steps for x in step.stages if x.operands]
+    assert stages and all(x.reduce_axes[0] in x.dynamic_axes for x in stages)

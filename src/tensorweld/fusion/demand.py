@@ -91,6 +91,10 @@ def _position(stage: Stage, write: Write, axis: Axis, offset: Index) -> Index | 
         start = write.offset % period // stride - axis
         if size % period == 0 and not start.symbols:
             return offset % period // stride - start
+    # A halo may shift a split axis by part of its stride.
+    rest = write.offset % period - axis * stride
+    if size % period == 0 and axis not in rest.symbols and rest.hi - rest.lo < stride:
+        return (offset % period - rest.lo) // stride
     return None
 
 
@@ -116,7 +120,8 @@ def lasts_needed(stage: Stage, reads: Mapping[object, Sequence[Read]]) -> dict[A
         lasts = _pruned(itertools.chain.from_iterable(each))
         if len(lasts) > 1:  # A bound has one ragged end at most.
             lasts = _pruned(const(last.hi) if last.symbols else last for last in lasts)
-        if lasts and all(last.lo < axis.hi for last in lasts):
+        # A fixed bound that spares only a row or two costs more in masks than it saves.
+        if lasts and all(x.lo < axis.hi - x.is_constant * (axis.extent // 8) for x in lasts):
             found[axis] = lasts
     return found
 

@@ -20,6 +20,17 @@ class HaloPad(ops.Pad):
         return ops.slice_box(self, self.low, map(sum, zip(self.low, self.x.shape)))
 
 
+def channel_mask(op: ops.Convolution) -> ops.Prefix | None:
+    """The length mask on the summed channels, which in a kernel's gradient are a dynamic batch."""
+    if not isinstance(mask := op.lhs, ops.Prefix) or mask.count.rank:
+        return None
+    return mask if mask.axis == op.dims.lhs[1] and mask.fill is ops.scalar(0, mask.dtype) else None
+
+
+def _unmasked(op: ops.Convolution) -> ops.Convolution:
+    return op.replace(lhs=mask.x) if (mask := channel_mask(op)) else op
+
+
 def padding_of(op: ops.Convolution) -> ops.Pad | None:
     """Its window's, or else its operand's: quantized images are padded with their zero point."""
     if all((w.low, w.high, w.base_dilation) == (0, 0, 1) for w in op.window) or not op.size:
@@ -31,7 +42,10 @@ def padding_of(op: ops.Convolution) -> ops.Pad | None:
     return ops.Pad(op.lhs, ops.scalar(0, op.lhs.dtype), tuple(low), tuple(high), tuple(interior))
 
 
-def pad_first(op: ops.Convolution) -> Value:
+def pad_first(op: ops.Convolution) -> ops.Convolution:
+    if mask := channel_mask(op):  # It bounds the sum only if it stays outside the padding.
+        op = pad_first(_unmasked(op))
+        return cast(ops.Convolution, op.replace(lhs=mask.replace(x=op.lhs)))
     if (padded := padding_of(op)) is None:
         return op
     # The operand may already be the interior of just this padding.
@@ -39,15 +53,15 @@ def pad_first(op: ops.Convolution) -> Value:
         is_same = whole.interior_slice is padded.x and whole.fields[1:] == padded.fields[1:]
         padded = whole if is_same else padded
     plain = tuple(w._replace(low=0, high=0, base_dilation=1) for w in op.window)
-    result: Value = op.replace(lhs=padded, window=plain)
-    return result
+    return cast(ops.Convolution, op.replace(lhs=padded, window=plain))
 
 
 def worth_a_halo(nodes: Iterable[Node], images: Container[Node]) -> dict[Node, ops.Pad]:
     """The images that convolutions pad in one way alone. All their consumers can use that copy."""
     found: dict[Node, set[ops.Pad]] = defaultdict(set)
     for node in nodes:
-        if isinstance(node, ops.Convolution) and (pad := padding_of(node)) and pad.x in images:
+        pad = padding_of(_unmasked(node)) if isinstance(node, ops.Convolution) else None
+        if pad and pad.x in images:
             found[pad.x].add(pad)
     return {x: pad for x, (pad, *others) in found.items() if not others and is_thin(pad)}
 

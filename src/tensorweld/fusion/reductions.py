@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from tensorweld.fusion import combiners
 from tensorweld.fusion.elements import Element, LoopLevel, Need, each, padded
+from tensorweld.fusion.halos import channel_mask
 from tensorweld.fusion.words import OfWords, in_a_word, word_summand
 from tensorweld.ir import accumulation, index, ops
 from tensorweld.ir.index import Axis, Coordinates, Index
@@ -56,10 +57,10 @@ def reduction_shape(op: ReducingOp) -> Shape:
 
 
 def _reduced_axes(op: ops.Convolution) -> Shape:
-    """The filter's reduction axes. Very few features would make a poor inner loop."""
+    """The filter's reduction axes. Few features, or a dynamic count, make a poor inner loop."""
     _, feature, *space = op.dims.rhs
-    is_short = space and op.rhs.shape[feature] < op.rhs.shape[space[-1]] and in_a_word(op) == 1
-    return (feature, *space) if is_short else (*space, feature)
+    is_short = space and (op.rhs.shape[feature] < op.rhs.shape[space[-1]] or channel_mask(op))
+    return (feature, *space) if is_short and in_a_word(op) == 1 else (*space, feature)
 
 
 def needs_a_loop(op: Node) -> bool:

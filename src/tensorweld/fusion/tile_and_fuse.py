@@ -297,8 +297,10 @@ def _hinders_streaming(kernel: Kernel, machine: Machine) -> str | None:
             continue
         axes = kernel.axes_of(position)
         for x in stage.operand_loads:
-            is_large = x.tensor.is_constant and x.tensor.nbytes >= machine.max_tile_bytes
-            has_few_rows = stage.typical(stage.all_axes) < _ROWS_TO_SHARE * stage.typical(x.symbols)
+            is_weight = x.tensor.is_constant  # In training they are arguments, like any other.
+            is_large = x.tensor.nbytes >= (least if is_weight else 2 * machine.cache_bytes(2))
+            enough = _ROWS_TO_SHARE if is_weight else _MANY_ROWS
+            has_few_rows = stage.typical(stage.all_axes) < enough * stage.typical(x.symbols)
             if is_large and has_few_rows and x.symbols.isdisjoint(axes):
                 return "each tile would read all the weights, for too few rows"
         large = [x for x in stage.operand_loads if x.tensor.nbytes > machine.cache_bytes(2)]

@@ -31,6 +31,8 @@ _BYTES = "q = QuantizeLinear(x, step, origin)"
 
 FAMILIES = [
     'y = Resize<mode="nearest">(x, , twice)',
+    "c = Conv<pads=[1,1,2,2]>(x, kernel)  "
+    'e = Resize<mode="nearest">(c, , twice)  y = Conv<pads=[1,1,2,2]>(e, kernel)',
     'y = Resize<mode="linear">(x, , mixed)',
     'y = Resize<mode="cubic", coordinate_transformation_mode="align_corners">(x, , twice)',
     _LIKE_X.format('mode="nearest", coordinate_transformation_mode="asymmetric"'),

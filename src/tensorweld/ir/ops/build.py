@@ -44,6 +44,8 @@ def broadcast_leading(x: Value, shape: Shape) -> Value:
 
 def reshape(x: Value, shape: Iterable[int]) -> Value:
     shape = tuple(shape)
+    if isinstance(x, Reshape) and x.dynamic_dims and not same(shape, x.shape):
+        x = x.x  # Padding comes before any rule, and would make each of the two a gather.
     return x if same(shape, x.shape) else Reshape(x, shape)
 
 

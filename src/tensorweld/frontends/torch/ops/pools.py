@@ -16,6 +16,7 @@ from tensorweld.frontends.torch.op import Op, widened
 from tensorweld.frontends.torch.ops.convolutions import Sizes, window_of
 from tensorweld.frontends.torch.table import imports
 from tensorweld.ir import ops
+from tensorweld.ir.dims import is_dynamic
 from tensorweld.ir.node import Value
 from tensorweld.ir.ops.shape import dilated
 from tensorweld.ir.types import I32, I64, Shape
@@ -26,6 +27,10 @@ _UNROLLED_TAPS = 9
 
 def _rank(op: Op) -> int:
     return int(re.findall(r"(\d)d", op.name)[0])
+
+
+def _has_dynamic_space(op: Op, x: Value) -> bool:
+    return any(map(is_dynamic, x.shape[-_rank(op) :]))
 
 
 def _windows(
@@ -54,7 +59,7 @@ def _places(x: Value, rank: int) -> Value:
 def max_pool(op: Op, x: Value, *geometry: Any) -> list[Value]:
     window = _on_all_axes(_windows(op, x.shape, *geometry)[1], x)
     peaks, places = ops.reduce_window(ops.Max, x, window), _places(x, _rank(op))
-    if math.prod(w.size for w in window) > _UNROLLED_TAPS or x.dynamic_dims:
+    if math.prod(w.size for w in window) > _UNROLLED_TAPS or _has_dynamic_space(op, x):
         return [peaks, ops.ReduceWindow(*ops.arg_reducer(ops.Max, x, places), window).results[1]]
     # Tap by tap, the places are elementwise code, which vectorizes in any layout.
     ends = [w.low for w in window], [w.high for w in window]
@@ -85,7 +90,7 @@ def scatter_to_maxima(op: Op, grad: Value, x: Value, places: Value) -> Value:
 def max_pool_backward(op: Op, grad: Value, x: Value, *arguments: Any) -> Value:
     *geometry, chosen = arguments
     window = _on_all_axes(_windows(op, x.shape, *geometry)[1], x)
-    if not is_gathered(window) or x.dynamic_dims:
+    if not is_gathered(window) or _has_dynamic_space(op, x):
         return scatter_to_maxima(op, grad, x, chosen)
     places, zeros = _places(x, _rank(op)), op.operand(0)
     adding = ops.combiner(ops.Add, zeros.dtype)
