@@ -14,6 +14,7 @@ from tensorweld.compiler.options import Options
 from tensorweld.compiler.pipeline import lower, place, simplify
 from tensorweld.compiler.specialize import specialize
 from tensorweld.fusion import inlining, tile_and_fuse
+from tensorweld.fusion.outlining import outline
 from tensorweld.fusion.repeats import Item, find_repeats
 from tensorweld.ir import ops
 from tensorweld.ir.costs import Thresholds
@@ -196,6 +197,14 @@ def test_layers_that_must_choose_a_layout_together_stay_flat():
 
     assert not calls_in(graph_of(convolutions, normal(1, 16, 8, 8), *weights(8, (16, 16, 3, 3))))
     assert not calls_in(graph_of(mlp, normal(64, 3), *weights(12, (3, 3))))
+
+
+def test_a_deep_lattice_of_scalars_is_searched_in_linear_time():
+    x = y = ops.scalar(0.5, F32)
+    for _ in range(200):
+        x, y = ops.Sin(x + y), x * y
+    main = Region((), (x,))
+    assert outline(main, EAGER).evaluate() == main.evaluate()
 
 
 def masked_layers(count):

@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 
 import numpy as np
 
@@ -65,22 +65,22 @@ def _beneath_views(node: Node) -> Node:
     return node
 
 
-def _may_be_stored(node: Node) -> bool:
-    return (
-        isinstance(node, Value)
-        and not isinstance(node, _View)
-        and (node.rank > 0 or not is_size(node))
-    )
+def _sizes(nodes: Iterable[Node]) -> set[Node]:
+    """They are never stored, so that the bounds that are made of them keep their ranges."""
+    found: set[Node] = set()
+    for node in nodes:
+        if isinstance(node, Value) and not node.shape and is_size(node, found):
+            found.add(node)
+    return found
 
 
-def _sources_of_counts(nodes: Iterable[Node]) -> Iterator[Node]:
+def _sources_of_counts(nodes: Sequence[Node], sizes: Container[Node]) -> set[Node]:
     """Dynamic loop bounds can be compared only if every layer loads them from the same tensors."""
-    pending = list({node.count for node in nodes if isinstance(node, ops.Prefix)})
-    while pending:
-        if not is_size(count := pending.pop()):
-            yield _beneath_views(count)
-        else:
-            pending += count.inputs
+    needed: set[Node] = {node.count for node in nodes if isinstance(node, ops.Prefix)}
+    for node in reversed(nodes if needed else ()):
+        if node in needed and node in sizes:
+            needed.update(node.operands)
+    return {_beneath_views(node) for node in needed if node not in sizes}
 
 
 class Anchors:
@@ -134,7 +134,9 @@ class Anchors:
         prepacked = factors - varying
         stored = self._epilogue_ends() - prepacked
         stored.update(x for x in factors & varying if not isinstance(x, ops.Convert))
-        stored.update(region.results, self._staying, _sources_of_counts(self._computed))
+        sizes = _sizes(region.nodes)
+        stored.update(region.results, self._staying, _sources_of_counts(self._computed, sizes))
+        inlined = prepacked | sizes
         recomputing = recomputation_costs(region.nodes, users, stored)
         owners: dict[Node, frozenset[Node]] = {}
         found: dict[Node, frozenset[Node]] = {}
@@ -143,7 +145,8 @@ class Anchors:
             first, *others = [owners[user] for user in users[node]] or [frozenset[Node]()]
             readers = first.union(*others) if others else first
             is_costly = len(readers) > 1 and recomputing[node] > costs.CHEAP
-            if node in stored or (is_costly and _may_be_stored(node) and node not in prepacked):
+            may_store = is_costly and isinstance(node, Value) and not isinstance(node, _View)
+            if node in stored or (may_store and node not in inlined):
                 found[node], owners[node], self._owner_of[node] = readers, frozenset([node]), node
             else:
                 owners[node], self._owner_of[node] = readers, self._owner_of[users[node][0]]

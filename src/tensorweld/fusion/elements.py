@@ -7,7 +7,7 @@ what to store and building the stages both drive these, so the two cannot disagr
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Callable, Container, Generator, Iterable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from tensorweld.fusion.splices import Splice
@@ -176,12 +176,17 @@ def indexed_place(
     return tuple(place), all_of(inside)
 
 
-def is_size(x: Value) -> bool:
-    """Whether it is arithmetic on clamped integers, which is how dynamic dimensions arrive."""
+def is_size(x: Node, sizes: Container[Node] | None = None) -> bool:
+    """Whether it is arithmetic on clamped integers, which is how dynamic dimensions arrive.
+
+    A caller that asks for every node gives the `sizes` among those before it.
+    """
     if isinstance(x, ops.Clamp) and all(isinstance(end, ops.Splat) for end in x.inputs[::2]):
         return x.dtype is I64
-    is_arithmetic = isinstance(x, ops.Elementwise) and all(map(is_size, x.inputs))
-    return is_arithmetic or isinstance(x, ops.Splat)
+    known = is_size if sizes is None else sizes.__contains__
+    return isinstance(x, ops.Splat) or (
+        isinstance(x, ops.Elementwise) and all(map(known, x.inputs))
+    )
 
 
 def _size(x: Value, level: LoopLevel) -> Element:
