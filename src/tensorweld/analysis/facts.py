@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from tensorweld.analysis import boxes
@@ -13,6 +12,7 @@ from tensorweld.analysis.boxes import AffineExpr, Box, Digits
 from tensorweld.analysis.intervals import EITHER, FALSE, Interval, hull
 from tensorweld.analysis.windows import whole, with_axis
 from tensorweld.cached import cached_property
+from tensorweld.dataclass import dataclass
 from tensorweld.ir.types import Shape, row_major_strides
 
 _MOST_PIECES = 32

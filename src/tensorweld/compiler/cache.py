@@ -9,10 +9,11 @@ import functools
 import json
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from tensorweld.compiler.options import Options
+from tensorweld.dataclass import dataclass
 from tensorweld.ir.gc import gc_paused
 from tensorweld.ir.progress import compiling
 from tensorweld.runtime import serialization

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import os
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, cast
 
@@ -24,6 +24,7 @@ from tensorweld.compiler.guards import GuardedCache, Trace, subgraph_guard, term
 from tensorweld.compiler.module import Module
 from tensorweld.compiler.options import Options
 from tensorweld.compiler.targets import Runner, Target, build, rebuild, target_named
+from tensorweld.dataclass import dataclass
 from tensorweld.errors import ArgumentError, ShapeError, UnsupportedError
 from tensorweld.frontends.protocol import (
     Convention,

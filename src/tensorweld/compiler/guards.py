@@ -5,11 +5,12 @@ from __future__ import annotations
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import numpy as np
 
+from tensorweld.dataclass import dataclass
 from tensorweld.runtime.forks import no_fork
 
 if TYPE_CHECKING:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 import re
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from functools import partial
 from typing import NamedTuple
 
@@ -15,6 +15,7 @@ from numpy.typing import ArrayLike
 from tensorweld.compiler import inlining
 from tensorweld.compiler.module import Module, as_stablehlo
 from tensorweld.compiler.options import Options, numerics_named
+from tensorweld.dataclass import dataclass
 from tensorweld.errors import ArgumentError, UnsupportedError
 from tensorweld.frontends import stablehlo
 from tensorweld.frontends.arguments import as_constant, checked_position

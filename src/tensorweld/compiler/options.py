@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import TYPE_CHECKING
 
+from tensorweld.dataclass import dataclass
 from tensorweld.errors import ArgumentError
 from tensorweld.ir.numerics import Numerics
 

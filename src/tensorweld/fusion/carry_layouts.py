@@ -7,9 +7,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 
 from tensorweld.analysis.loops import loop_info
+from tensorweld.dataclass import dataclass
 from tensorweld.fusion.layout import LONG, SHORT
 from tensorweld.ir import ops
 from tensorweld.ir.node import Node, Value

@@ -5,8 +5,8 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Container, Sequence
-from dataclasses import dataclass
 
+from tensorweld.dataclass import dataclass
 from tensorweld.fusion import combiners
 from tensorweld.fusion.elements import Element, LoopLevel, Need, each, padded
 from tensorweld.fusion.halos import channel_mask

@@ -5,10 +5,11 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Container, Hashable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from functools import partial
 from typing import cast
 
+from tensorweld.dataclass import dataclass
 from tensorweld.fusion import combiners, reductions
 from tensorweld.fusion.elements import (
     Element,

@@ -8,9 +8,10 @@ loop computes the strips again.
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any, NamedTuple, cast
 
+from tensorweld.dataclass import dataclass
 from tensorweld.fusion.strips import (
     Axes,
     Cut,

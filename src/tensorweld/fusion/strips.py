@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
+from tensorweld.dataclass import dataclass
 from tensorweld.ir import ops
 from tensorweld.ir.node import Node, Result, Value
 from tensorweld.ir.types import Shape

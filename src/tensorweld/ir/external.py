@@ -5,11 +5,11 @@ from __future__ import annotations
 import ctypes
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from tensorweld.dataclass import dataclass
 from tensorweld.errors import HostCallError, UnsupportedError
 from tensorweld.ir.types import ORDER, Array, TensorType
 

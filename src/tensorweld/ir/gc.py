@@ -3,17 +3,24 @@
 from __future__ import annotations
 
 import gc
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+_MANY_MODULES = 20
 
 
 @contextmanager
 def gc_paused() -> Iterator[None]:
     """Graphs have no cycles, so scanning their nodes again and again finds nothing to free."""
-    was_running = gc.isenabled()
+    was_running, modules = gc.isenabled(), len(sys.modules)
     gc.disable()
     try:
         yield
     finally:
         if was_running:
+            if len(sys.modules) > modules + _MANY_MODULES and not gc.get_freeze_count():
+                # New modules never die. This makes them old at once, and not by two collections.
+                gc.freeze()
+                gc.unfreeze()
             gc.enable()

@@ -5,11 +5,11 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any, NamedTuple
 
 from tensorweld.cached import cached_property
+from tensorweld.dataclass import dataclass
 from tensorweld.ir import ops
 from tensorweld.ir.costs import DYNAMIC_SLACK
 from tensorweld.ir.index import (

@@ -6,9 +6,9 @@ but never out of the nearest `Scope`, which keeps a load after the store that it
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
+from tensorweld.dataclass import dataclass
 from tensorweld.ir.index import ZERO, Axis, Index
 from tensorweld.ir.node import Node, Value
 from tensorweld.ir.scalars import Tensor, Variable

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from enum import Enum, auto
 
+from tensorweld.dataclass import dataclass
 from tensorweld.ir.costs import Thresholds
 from tensorweld.ir.types import BF16, I8, I16, U8, DType
 
@@ -40,7 +40,7 @@ class Machine:
     l3_bytes: int = 32 << 20
     l1_ways: int = 8
     line_bytes: int = 64
-    thresholds: Thresholds = Thresholds()  # noqa: RUF009 (it is immutable)
+    thresholds: Thresholds = Thresholds()
 
     @property
     def feature_flags(self) -> str:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from tensorweld.cached import cached_property
+from tensorweld.dataclass import dataclass
 from tensorweld.ir.node import MultiOp, Node, Parameter, Value
 from tensorweld.ir.types import Array, DType, TensorType, scalar_type
 from tensorweld.ir.walk import substitute, topological, transform

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import field
 
+from tensorweld.dataclass import dataclass
 from tensorweld.ir.scalars import Tensor
 from tensorweld.ir.steps import Step
 

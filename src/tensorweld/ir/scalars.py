@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from tensorweld.cached import cached_property
+from tensorweld.dataclass import dataclass
 from tensorweld.ir import index, ops
 from tensorweld.ir.index import Affine, Clip, FloorDiv, Index, IndexCast, Mod, Within
 from tensorweld.ir.location import UNKNOWN, Location

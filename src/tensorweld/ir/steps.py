@@ -5,10 +5,11 @@ from __future__ import annotations
 import functools
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from typing import TypeVarTuple
 
 from tensorweld.cached import cached_property
+from tensorweld.dataclass import dataclass
 from tensorweld.ir import ops
 from tensorweld.ir.index import Axis, Index, clip, const, maximum
 from tensorweld.ir.kernel import Stage

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
+from tensorweld.dataclass import dataclass
 from tensorweld.jax.primitive import all_equations, weld_p
 from tensorweld.jax.settings import Settings
 from tensorweld.jax.transformations import ClosedJaxpr

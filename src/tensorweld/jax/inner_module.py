@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from tensorweld.dataclass import dataclass
 from tensorweld.errors import UnsupportedError
 from tensorweld.ir.types import Array
 from tensorweld.jax.primitive import Role, is_small_constant, marked, weld_p

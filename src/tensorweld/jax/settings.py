@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import ctypes
 import threading
-from dataclasses import dataclass, field
+from dataclasses import field
 
 from tensorweld.compiler.options import Options
+from tensorweld.dataclass import dataclass
 from tensorweld.runtime.abi import Stats
 
 

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 
+from tensorweld.dataclass import dataclass
 from tensorweld.ir.types import Array
 from tensorweld.jax.arguments import ArgumentSelection, Call
 from tensorweld.jax.settings import Settings

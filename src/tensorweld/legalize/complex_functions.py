@@ -9,10 +9,10 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import numpy as np
 
+from tensorweld.dataclass import dataclass
 from tensorweld.ir import ops
 from tensorweld.ir.node import Node, Value
 from tensorweld.ir.ops import Abs, where

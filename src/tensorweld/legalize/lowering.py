@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from tensorweld.dataclass import dataclass
 from tensorweld.errors import UnsupportedError
 from tensorweld.ir.location import UNKNOWN
 from tensorweld.ir.node import Node, Value

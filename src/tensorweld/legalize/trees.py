@@ -10,8 +10,8 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 
+from tensorweld.dataclass import dataclass
 from tensorweld.ir import accumulation, ops
 from tensorweld.ir.accumulation import Reducing
 from tensorweld.ir.node import Value

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Container, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 
+from tensorweld.dataclass import dataclass
 from tensorweld.fusion.ordering import readers_first
 from tensorweld.ir.opt_bisect import OptKind, should_run
 from tensorweld.ir.scalars import Tensor

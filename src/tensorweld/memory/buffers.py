@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Container, Sequence
-from dataclasses import dataclass
 from enum import Enum, auto
 
+from tensorweld.dataclass import dataclass
 from tensorweld.ir.location import Location
 from tensorweld.ir.opt_bisect import OptKind, should_run
 from tensorweld.ir.scalars import Tensor

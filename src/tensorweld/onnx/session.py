@@ -5,10 +5,10 @@ from __future__ import annotations
 import copy
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from tensorweld.cached import cached_property
+from tensorweld.dataclass import dataclass
 from tensorweld.errors import ArgumentError
 from tensorweld.frontends import onnx
 from tensorweld.frontends.onnx.contents import Contents

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import NamedTuple
 
+from tensorweld.dataclass import dataclass
 from tensorweld.ir.location import UNKNOWN, Location
 from tensorweld.ir.node import Forward, Node, Result
 

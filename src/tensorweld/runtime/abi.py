@@ -12,10 +12,10 @@ thread. `context` starts with the pointers in `ContextSlot`, and the runtime own
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from enum import IntEnum
 from typing import NamedTuple
 
+from tensorweld.dataclass import dataclass
 from tensorweld.ir.external import ForeignFunction, HostFunction
 from tensorweld.ir.types import Array, TensorType
 

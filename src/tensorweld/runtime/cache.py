@@ -12,12 +12,12 @@ import mmap
 import struct
 import zlib
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
 
+from tensorweld.dataclass import dataclass
 from tensorweld.ir.opt_bisect import is_bisecting
 from tensorweld.ir.types import Array
 from tensorweld.runtime.abi import ALIGNMENT

@@ -8,9 +8,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import field
 from functools import partial
 
+from tensorweld.dataclass import dataclass
 from tensorweld.ir import costs, ops
 from tensorweld.ir.index import Axis, volume
 from tensorweld.ir.kernel import ContractionPlan, Packing, Stage

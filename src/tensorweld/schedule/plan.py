@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 
+from tensorweld.dataclass import dataclass
 from tensorweld.ir import costs
 from tensorweld.ir.fingerprints import by_fingerprint
 from tensorweld.ir.index import Axis, Clip, Within, volume

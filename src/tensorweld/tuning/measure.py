@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
+from tensorweld.dataclass import dataclass
 from tensorweld.ir.gc import gc_paused
 from tensorweld.ir.machine import Machine
 from tensorweld.ir.steps import Program

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from numbers import Real
 
+from tensorweld.dataclass import dataclass
 from tensorweld.errors import ArgumentError
 from tensorweld.ir.types import Array
 from tensorweld.schedule.choices import Schedule

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 
+from tensorweld.dataclass import dataclass
 from tensorweld.ir.index import Axis
 from tensorweld.ir.kernel import Stage
 from tensorweld.ir.scalars import Tensor

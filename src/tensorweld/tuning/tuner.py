@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
+from tensorweld.dataclass import dataclass
 from tensorweld.ir.steps import Program
 from tensorweld.memory.donation import Donations
 from tensorweld.schedule.choices import Choice, Schedule
@@ -46,7 +46,7 @@ class TuningContext:
     database: TuningDatabase
     is_strict: bool
     show: Show = lambda passed, doing: None
-    clock: Clock = Clock()  # noqa: RUF009
+    clock: Clock = Clock()
 
 
 def tune(program: Program, donations: Donations, context: TuningContext) -> Report:

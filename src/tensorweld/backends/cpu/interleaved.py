@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from tensorweld.backends.cpu.access import MemRef, split_offset
 from tensorweld.backends.cpu.builder import FunctionBuilder, Register, pad_lanes
+from tensorweld.dataclass import dataclass
 from tensorweld.ir.index import Index
 from tensorweld.ir.loops import Element, lanes, padded, width_of
 from tensorweld.ir.scalars import Load, Tensor

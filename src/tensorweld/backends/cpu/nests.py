@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any, TypeGuard
 
 from tensorweld import maths
@@ -29,6 +29,7 @@ from tensorweld.backends.cpu.masks import folded_mask, mask_of
 from tensorweld.backends.cpu.primitives import emit_primitive
 from tensorweld.backends.cpu.slow_paths import emit_slow_path
 from tensorweld.backends.cpu.word_dots import emit_word_dot, has_instruction
+from tensorweld.dataclass import dataclass
 from tensorweld.ir import ops
 from tensorweld.ir.index import Affine, Axis, Clip, FloorDiv, Index, IndexCast, Mod, Within
 from tensorweld.ir.loops import (

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from tensorweld.analysis.dependence import accesses, may_depend
 from tensorweld.analysis.loops import loop_info
@@ -18,6 +17,7 @@ from tensorweld.backends.cpu.builder import FunctionBuilder, Register, memory_ty
 from tensorweld.backends.cpu.polling import TaskPoller, points_of
 from tensorweld.backends.cpu.steps import SharedCode, StepEmitter
 from tensorweld.backends.cpu.touches import touched_by
+from tensorweld.dataclass import dataclass
 from tensorweld.ir import ops
 from tensorweld.ir.steps import Call, Kernel, Loop
 from tensorweld.memory.arena import place_private

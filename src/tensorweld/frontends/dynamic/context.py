@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from typing import Any
 
 import numpy as np
 
+from tensorweld.dataclass import dataclass
 from tensorweld.errors import ArgumentError
 from tensorweld.frontends.declared import DYNAMIC
 from tensorweld.frontends.dynamic import evaluation

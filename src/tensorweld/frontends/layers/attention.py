@@ -8,9 +8,9 @@ from __future__ import annotations
 
 import itertools
 import math
-from dataclasses import dataclass
 from typing import NamedTuple
 
+from tensorweld.dataclass import dataclass
 from tensorweld.frontends.layers.rotary import positions_from
 from tensorweld.ir import ops
 from tensorweld.ir.dims import is_dynamic

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+from tensorweld.dataclass import dataclass
 from tensorweld.ir import ops
 from tensorweld.ir.dims import resolved, same
 from tensorweld.ir.node import Value

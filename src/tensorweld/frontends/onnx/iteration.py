@@ -9,9 +9,10 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import NamedTuple, cast
 
+from tensorweld.dataclass import dataclass
 from tensorweld.errors import ShapeError
 from tensorweld.frontends.dynamic.context import Scope
 from tensorweld.frontends.onnx.carries import Carries, Growth, Place

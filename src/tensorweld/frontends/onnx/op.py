@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any, Protocol
 
 import numpy as np
 from onnx import AttributeProto, TensorProto, helper
 
+from tensorweld.dataclass import dataclass
 from tensorweld.errors import ParseError, ShapeError, UnsupportedError
 from tensorweld.frontends.dynamic.context import ImportContext
 from tensorweld.frontends.onnx.items import Item, Map, Maps, Stack, Strings

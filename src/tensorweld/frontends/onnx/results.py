@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
+from tensorweld.dataclass import dataclass
 from tensorweld.frontends.onnx.items import Maps, Stack, Strings, leaves, with_leaves
 from tensorweld.frontends.onnx.strings import Vocabulary
 from tensorweld.frontends.protocol import Binding, Convention

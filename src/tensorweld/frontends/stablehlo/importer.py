@@ -7,9 +7,10 @@ or a `Dim` if it differs from call to call.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from tensorweld.dataclass import dataclass
 from tensorweld.errors import ShapeError
 from tensorweld.frontends.declared import admits, describe
 from tensorweld.frontends.stablehlo.items import Item, map_leaves

@@ -9,9 +9,9 @@ from __future__ import annotations
 import contextlib
 import re
 from collections.abc import Container, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
+from tensorweld.dataclass import dataclass
 from tensorweld.errors import Error, UnsupportedError
 from tensorweld.frontends.declared import DYNAMIC, is_static
 from tensorweld.frontends.dynamic.context import ImportContext

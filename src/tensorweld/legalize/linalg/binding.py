@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from tensorweld.dataclass import dataclass
 from tensorweld.errors import LimitError
 from tensorweld.ir import ops
 from tensorweld.ir.external import lapack_routine

@@ -5,8 +5,8 @@ from __future__ import annotations
 import functools
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
+from tensorweld.dataclass import dataclass
 from tensorweld.ir import ops
 from tensorweld.ir.node import Value
 from tensorweld.ir.types import I32, Shape

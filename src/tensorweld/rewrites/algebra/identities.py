@@ -9,9 +9,9 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from tensorweld.dataclass import dataclass
 from tensorweld.ir import ops
 from tensorweld.ir.node import Node, Parameter, Value
 from tensorweld.ir.numerics import Numerics

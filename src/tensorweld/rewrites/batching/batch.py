@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import TypeAlias
 
 from tensorweld.analysis.scalar_evolution import AddRec
+from tensorweld.dataclass import dataclass
 from tensorweld.ir import ops
 from tensorweld.ir.node import Value
 from tensorweld.ir.types import I64, DType, Shape, TensorType

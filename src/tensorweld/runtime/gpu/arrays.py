@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from tensorweld.dataclass import dataclass
 from tensorweld.ir.types import Array, Shape
 from tensorweld.runtime.gpu.dialect import Dialect
 

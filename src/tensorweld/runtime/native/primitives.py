@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import ctypes
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from tensorweld.dataclass import dataclass
 from tensorweld.ir.machine import Machine
 
 libc = ctypes.CDLL(None)

@@ -7,13 +7,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
 from tensorweld.backends.cpu.routines.code import Code, Variable
 from tensorweld.backends.cpu.routines.values import Int, Number
 from tensorweld.backends.cpu.routines.views import View, shuffled, transposed
+from tensorweld.dataclass import dataclass
 from tensorweld.ir.loops import padded
 from tensorweld.ir.types import I32, DType
 

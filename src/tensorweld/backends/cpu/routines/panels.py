@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import NamedTuple
 
 from tensorweld.backends.cpu.builder import constant_vector
 from tensorweld.backends.cpu.routines.code import Code, Variable
 from tensorweld.backends.cpu.routines.values import Int, Number
 from tensorweld.backends.cpu.routines.views import View, copy
+from tensorweld.dataclass import dataclass
 
 _DEPTH_BYTES = 9 << 10
 """Of each operand's panel, the part that stays in L1 while the tiles of a block of rows use it."""

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeAlias
 
 from tensorweld.backends.cpu.builder import Register, from_bits, literal
+from tensorweld.dataclass import dataclass
 from tensorweld.ir.types import F32, F64
 
 if TYPE_CHECKING:

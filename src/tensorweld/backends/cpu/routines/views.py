@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from tensorweld.backends.cpu.access import MemRef
 from tensorweld.backends.cpu.builder import Register, from_bits, memory_type
 from tensorweld.backends.cpu.routines.code import SCRATCH, Code
 from tensorweld.backends.cpu.routines.values import Int, Number, Operand
+from tensorweld.dataclass import dataclass
 from tensorweld.ir.types import DType, Shape, row_major_strides
 
 _SQUARE = 4
