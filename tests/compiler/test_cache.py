@@ -177,6 +177,7 @@ def test_a_new_process_loads_no_stage_until_the_source_changes(tmp_path):
     base = {
         "cached",
         "compiler",
+        "dataclass",
         "errors",
         "files",
         "ir",
