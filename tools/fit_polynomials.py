@@ -115,6 +115,7 @@ FITS = [
     Fit("EXPM1", "exp(r) = 1 + r + r^2 P(r)", -HALF_LN2, HALF_LN2, {32: 5, 64: 10}, expm1),
     Fit("TANH", "tanh(r) = r + r^3 P(r^2)", 0, HALF_LN2**2 / 4, {32: 2, 64: 6}, odd(mp.tanh)),
     Fit("LOG1P", "log(1 + f) = f + f^2 P(f)", -0.293, 0.4143, {32: 8}, log1p),
+    Fit("LOG1P_FRACTION", "log(1 + f) = f + f^2 P(f)", 0, 1, {32: 8}, log1p),
     Fit("LOG_RATIO", "2 atanh(s) = 2 s + s^3 P(s^2)", 0, RATIO**2, {64: 7}, log_ratio),
     Fit(
         "LOG_RATIO_TAIL",

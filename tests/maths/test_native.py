@@ -20,9 +20,12 @@ from support.accuracy import (
     ulp_errors,
 )
 from support.native import narrower_machine
+from tensorweld.fusion.prepare import prepare
 from tensorweld.ir import ops
+from tensorweld.ir.costs import Thresholds
 from tensorweld.ir.numerics import Numerics
-from tensorweld.ir.types import BF16, DTYPES, F16, F32, F64, I4, I8, I32, I64, U8, U64
+from tensorweld.ir.region import Region, parameters
+from tensorweld.ir.types import BF16, DTYPES, F16, F32, F64, I4, I8, I32, I64, U8, U64, TensorType
 from tensorweld.runtime.host import host_machine
 
 each_function = pytest.mark.parametrize("op", PRECISE, ids=lambda op: op.__name__)
@@ -131,3 +134,21 @@ def test_subnormal_halves_survive_flushing(hidden):
     assert_identical(
         native(build, x, numerics=Numerics.DEFAULT, machine=cpu), interpreted(build, x)
     )
+
+
+def test_log1p_of_a_fraction_is_one_polynomial():
+    def of_fraction(x):
+        return ops.Log1p(ops.Min(ops.Abs(x), ops.splat(1, x.type)))
+
+    x = np.concatenate([np.linspace(0, 1, 50_001), np.geomspace(1e-37, 1, 5000), [np.nan]])
+    x = x.astype(np.float32)
+    assert ulp_errors(ops.Log1p, native(of_fraction, x, numerics=Numerics.DEFAULT), x).max() <= 1.5
+
+    def is_kept(build):
+        region = Region.of(parameters([TensorType((8,), F32)]), build)
+        return ops.Log1p in map(type, prepare(region, Numerics.DEFAULT, Thresholds()).nodes)
+
+    assert not is_kept(of_fraction)
+    assert not is_kept(lambda x: ops.Log1p(ops.Exp(-ops.Abs(x))))
+    assert is_kept(lambda x: ops.Log1p(ops.Exp(x)))
+    assert is_kept(lambda x: ops.Log1p(ops.Tanh(x)))

@@ -301,6 +301,8 @@ def _real(op: ops.Elementwise, x: Interval, y: Interval = FALSE) -> Interval | N
             return Interval(low, high, nan or x.low < 0, signed)
         case ops.Rsqrt() if not signed:
             return Interval(0.0, x.low**-0.5 if x.low else math.inf, nan)
+        case ops.Exp() | ops.Exp2() if x.high <= 0:
+            return Interval(0.0, 1.0, nan)
         case ops.Exp() | ops.Exp2():
             return Interval(0.0, math.exp(max(x.high, 0)) * 2 if x.high < 700 else math.inf, nan)
         case ops.Log() | ops.Log2() if x.low >= 0:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 
 from tensorweld.analysis.literals import fit_affine
+from tensorweld.analysis.value_ranges import range_of
 from tensorweld.fusion.halos import HaloPad, pad_first, worth_a_halo
 from tensorweld.fusion.histograms import reorder_updates
 from tensorweld.fusion.layout import channel_axes
@@ -17,8 +18,9 @@ from tensorweld.ir.numerics import Numerics
 from tensorweld.ir.ops.reductions import overwriting
 from tensorweld.ir.opt_bisect import OptKind, should_run
 from tensorweld.ir.region import Region
-from tensorweld.ir.types import I32, I64, row_major_strides
+from tensorweld.ir.types import F32, I32, I64, row_major_strides
 from tensorweld.ir.walk import rebuild
+from tensorweld.maths.logarithms import log1p_of_fraction
 
 _LARGEST_INSPECTED = 1 << 20
 _FEWEST_SCATTERED = 32
@@ -43,6 +45,10 @@ def prepare(region: Region, numerics: Numerics, thresholds: Thresholds) -> Regio
             node = plain = rebuild(old, [new[operand] for operand in old.operands])
             if isinstance(node, ops.Add | ops.Sub) and numerics.reorders:
                 node = _contract(node, [uses[operand] == 1 for operand in old.operands])
+            elif (
+                isinstance(node, ops.Log1p) and numerics.reorders and _is_fraction(old.operands[0])
+            ):
+                node = log1p_of_fraction(node.x)
             elif isinstance(node, ops.Fma):
                 node = _by_pieces(node)
             elif isinstance(node, ops.Convolution):
@@ -74,6 +80,12 @@ def _contract(node: ops.Add | ops.Sub, used_once: list[bool]) -> Value:
     if isinstance(y, ops.Mul) and used_once[1]:
         return _by_pieces(ops.Fma(-y.x if subtracts else y.x, y.y, x, is_exact=False))
     return node
+
+
+def _is_fraction(x: Node) -> bool:
+    """Intervals allow for rounding, so one may end a little past 1."""
+    found = range_of(x) if isinstance(x, Value) and x.dtype is F32 else None
+    return bool(found and found.low >= 0 and found.high <= 1.00001)
 
 
 def _by_pieces(step: ops.Fma) -> Value:

@@ -8,10 +8,19 @@ from fractions import Fraction
 from tensorweld.ir.node import Value
 from tensorweld.ir.ops import Convert, bitcast, where
 from tensorweld.ir.types import F32, I32
-from tensorweld.maths.coefficients import LOG1P, LOG_RATIO, LOG_RATIO_TAIL
+from tensorweld.maths.coefficients import LOG1P, LOG1P_FRACTION, LOG_RATIO, LOG_RATIO_TAIL
 from tensorweld.maths.doubleword import DoubleWord, fast_two_sum
 from tensorweld.maths.exponentials import LN2
-from tensorweld.maths.floats import bits, fma, format_of, like, pattern, polynomial, split
+from tensorweld.maths.floats import (
+    bits,
+    fma,
+    format_of,
+    like,
+    multiply_add,
+    pattern,
+    polynomial,
+    split,
+)
 
 
 def _shift_toward_one(x: Value) -> tuple[Value, Value]:
@@ -68,6 +77,11 @@ def log1p(x: Value) -> Value:
     four_scales = bitcast(addend + pattern(4, x.dtype), x.dtype)  # 2^k itself may be subnormal
     f = bitcast(bits(x) + addend, x.dtype) - fma(four_scales, -0.25, 1)
     return with_special_cases(rounded, fma(k, -float(LN2), log_near_one(f)))
+
+
+def log1p_of_fraction(x: Value) -> Value:
+    """For a single from 0 to 1, or NaN, as in softplus: it needs no scaling and no special case."""
+    return multiply_add(x * x, polynomial(x, LOG1P_FRACTION), x)
 
 
 def log_precisely(x: Value) -> DoubleWord:

@@ -29,7 +29,7 @@ _SHORT_AXIS = 4
 _UNROLLED_COST = 320
 _MOST_TRANSPOSED = 16
 _POINTER_CHASE, _CHASING_LANES = 8, 32
-_LONG_ROW = 32
+_LONG_ROW, _HOT_WORK = 32, 1 << 14
 LONG_CHAIN, _LONG_LOOP = 32, 1 << 12
 _MOST_CARRIED_BOOLEANS = 32
 """LLVM keeps a longer vector of them in a scalar register each, from trip to trip."""
@@ -99,7 +99,8 @@ def _interleave_count(stage: Stage, axis: Axis, machine: Machine) -> int:
         return stage.knobs.registers
     extent = stage.typical([axis])
     # Twice the code must repay its compile, and still fit the cache of decoded instructions.
-    is_hot = extent >= _LONG_ROW * lanes and stage.points >= _LONG_LOOP // 4
+    is_long_row = extent >= _LONG_ROW * lanes or extent % (4 * lanes) == 0
+    is_hot = is_long_row and stage.points * cost >= _HOT_WORK
     is_latency_bound = is_hot and LONG_CHAIN // 2 <= cost <= _UNROLLED_COST
     if not stage.ordered and _dependent_loads(stage) >= _POINTER_CHASE:
         wanted = max(_CHASING_LANES // lanes, 2)  # each gather waits for the one before
@@ -121,7 +122,8 @@ def _interleave_count(stage: Stage, axis: Axis, machine: Machine) -> int:
         )
         if any(x.dtype.is_bool for reduction in stage.reductions for x in reduction.summands):
             wanted = min(wanted, max(_MOST_CARRIED_BOOLEANS // lanes, 1))
-    while wanted > 1 and extent < wanted * lanes * (2 if axis in stage.reduce_axes else 1):
+    trips = 2 if axis in stage.reduce_axes and not is_latency_bound else 1
+    while wanted > 1 and extent < wanted * lanes * trips:
         wanted //= 2
     return wanted
 

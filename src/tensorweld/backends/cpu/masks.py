@@ -30,7 +30,7 @@ def _has_wide_masks(machine: Machine, dtype: DType, width: int) -> bool:
 def mask_of(
     out: FunctionBuilder, condition: Value, dtype: DType, booleans: Callable[[Value], Register]
 ) -> Register:
-    """The condition of a select between values of this type."""
+    """The condition of a select between values of this type, or what is converted to it."""
     given = booleans(condition)
     if not _is_logic(condition) or not _has_wide_masks(out.module.machine, dtype, given.width):
         return given

@@ -377,8 +377,8 @@ class NestEmitter:
         ]
         if isinstance(node, ops.SlowPath):
             return emit_slow_path(out, node, xs)
-        if isinstance(node, ops.Select):
-            xs[0] = mask_of(out, node.condition, node.dtype, lambda x: self._operand(x, width))
+        if isinstance(node, ops.Select | ops.Convert) and node.inputs[0].dtype.is_bool:
+            xs[0] = mask_of(out, node.inputs[0], node.dtype, lambda x: self._operand(x, width))
         if not isinstance(node, ops.Convert):
             xs = [
                 out.int_cast(x, "i64") if isinstance(n, Index) else x
