@@ -1,5 +1,6 @@
 """Fusion around updates in place and loops with dynamic bounds."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -107,3 +108,13 @@ def test_halos_and_patches_of_a_few_channels_store_nothing():
         return jnp.concatenate([image[:, :, -2:], image, image[:, :, :1]], 2) * 2, patches
 
     assert check(moved, normal(5, 32, 33, 3)).temp_bytes == 0
+
+
+def test_one_index_for_each_short_row_is_a_select():
+    def chosen(x, at):
+        read = jax.vmap(lambda row, i: row.at[i].get(mode="clip"), (1, 0))(x, at)
+        return jax.vmap(lambda row, i, y: row.at[i].add(y), (1, 0, 0), 1)(x, at, read)
+
+    at = np.random.default_rng(0).integers(-5, 6, 300, np.int32)
+    stats = check(chosen, normal(3, 300), at)
+    assert (stats.kernels, stats.copies) == (1, 0)

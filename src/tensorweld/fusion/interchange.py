@@ -20,6 +20,7 @@ from tensorweld.ir.region import Region, parameters
 from tensorweld.ir.types import I32, scalar_type
 from tensorweld.ir.walk import transform
 from tensorweld.rewrites.costs import work
+from tensorweld.rewrites.indexing.updates import one_hot_axis
 
 _FEWEST_TRIPS = 17  # a shorter loop is unrolled
 _FEWEST_ROWS = 16
@@ -86,7 +87,7 @@ def _rows(loop: While, lanes: Lanes, whole: int) -> int | None:
     matrix_bytes = _shared_matrix_bytes(lanes)
     if matrix_bytes > _LARGEST_SHARED_MATRIX or whole < _WORK_TO_COPY * sum(x.size for x in cut):
         return None
-    if any(map(_masks_whole_rows, loop.body.results, lanes.axes_of(loop) or ())):
+    if any(map(_is_sparse_update, loop.body.results, lanes.axes_of(loop) or ())):
         return None
     most = min(extent // 2, _LARGEST_STRIP * extent // max(sum(x.type.nbytes for x in cut), 1))
     rows = _fewest_rows(loop, lanes, matrix_bytes > 0)
@@ -98,13 +99,13 @@ def _rows(loop: While, lanes: Lanes, whole: int) -> int | None:
     return None
 
 
-def _masks_whole_rows(x: Value, axis: int | None) -> bool:
-    """Whether a carry keeps some rows of lanes as they are. They are skipped, so work is small."""
-    if (
-        not axis
-        or not isinstance(x, ops.Select)
-        or not isinstance(mask := x.condition, ops.Broadcast)
-    ):
+def _is_sparse_update(x: Value, axis: int | None) -> bool:
+    """Whether a mask picks one lane, or some rows of lanes. The rest will cost nothing."""
+    if axis is None or not isinstance(x, ops.Select):
+        return False
+    if (picked := one_hot_axis(x)) and picked[0] == axis:
+        return True
+    if not isinstance(mask := x.condition, ops.Broadcast):
         return False
     varying = [to for to, extent in zip(mask.dims, mask.x.shape) if extent > 1]
     return max(varying, default=axis) < axis and x.shape[axis] >= LONG_ROW

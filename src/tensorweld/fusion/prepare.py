@@ -9,6 +9,7 @@ from tensorweld.analysis.value_ranges import range_of
 from tensorweld.fusion.halos import HaloPad, pad_first, worth_a_halo
 from tensorweld.fusion.histograms import reorder_updates
 from tensorweld.fusion.layout import channel_axes
+from tensorweld.fusion.short_axes import as_selects
 from tensorweld.fusion.splices import as_splice
 from tensorweld.ir import ops
 from tensorweld.ir.costs import Thresholds
@@ -21,6 +22,7 @@ from tensorweld.ir.region import Region
 from tensorweld.ir.types import F32, I32, I64, row_major_strides
 from tensorweld.ir.walk import rebuild
 from tensorweld.maths.logarithms import log1p_of_fraction
+from tensorweld.rewrites.indexing.access import Indexing
 
 _LARGEST_INSPECTED = 1 << 20
 _FEWEST_SCATTERED = 32
@@ -55,6 +57,8 @@ def prepare(region: Region, numerics: Numerics, thresholds: Thresholds) -> Regio
                 node = plain = pad_first(node)  # not optional: stages take only plain windows
             elif isinstance(node, ops.Concat):
                 node = as_splice(node)
+            elif isinstance(node, Indexing) and (dense := as_selects(node)) is not node:
+                node = dense
             elif isinstance(node, ops.Scatter):
                 node = reorder_updates(node, numerics, thresholds, is_bounded)
             elif isinstance(node, ops.Pad) and old not in halos:

@@ -103,6 +103,9 @@ PROGRAMS = {
     "guarded under vmap": lambda s, at: jax.vmap(looped(guarded))(
         s.reshape(2, -1), jnp.stack([at] * 2)
     ),
+    "masked under vmap": lambda s, at: jax.vmap(
+        looped(lambda s, i: jnp.where(jnp.arange(s.size) == i, -s, s))
+    )(s.reshape(2, -1), jnp.stack([at, -at])),
     "gradient of guarded": pulled_back(looped(guarded)),
     "gradient of a swap": pulled_back(looped(swapped)),
     "added to zeros": looped(lambda s, i: s + jnp.zeros_like(s).at[i].set(-s[i // 2])),

@@ -39,8 +39,8 @@ def _as_update(x: Value) -> Update | None:
     if isinstance(x, ops.Pad) and is_zero(x.fill) and min(x.low + x.high) >= 0 == max(x.interior):
         starts = tuple(ops.scalar(low, I64) for low in x.low)
         x = ops.DynamicUpdateSlice(ops.splat(0, x.type), x.x, starts)
-    elif (masked := one_hot_update(x)) and is_zero(masked.inputs[0]):
-        x = masked
+    elif (masked := one_hot_update(x)) and (update := Update.of(masked)) and is_zero(update.base):
+        return update
     return Update.of(x)
 
 

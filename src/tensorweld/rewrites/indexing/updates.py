@@ -82,26 +82,55 @@ def beneath_reshapes(x: Value) -> Value:
     return x
 
 
-def one_hot_update(x: Value) -> Value | None:
-    """A select by `iota == i`, as an update of the one slice where that may hold."""
-    if isinstance(x, ops.Convert) and x.x.dtype.is_bool:
-        x = ops.Select(x.x, ops.splat(1, x.type), ops.splat(0, x.type))
+def one_hot_axis(x: Value) -> tuple[int, Value] | None:
+    """For a select by `iota == i`: the iota's axis, and i with x's rank."""
     if not isinstance(x, ops.Select):
         return None
-    mask = x.condition
-    test, axes = (mask.x, mask.dims) if isinstance(mask, ops.Broadcast) else (mask, range(x.rank))
-    if not isinstance(test, ops.Compare) or test.direction != "EQ":
+    test = _spread(x.condition)
+    if not isinstance(test.x, ops.Compare) or test.x.direction != "EQ":
         return None
-    for iota, at in (test.inputs, test.inputs[::-1]):
-        if isinstance(iota, ops.Iota) and isinstance(at, ops.Broadcast) and at.x.size == 1:
-            axis, extent = axes[iota.axis], iota.shape[iota.axis]
-            if iota.dtype.is_integer and SPARSITY <= extent <= iota.dtype.limits[1]:
-                index, zero = reshape_of(at.x, ()), ops.scalar(0, iota.dtype)
-                starts = tuple(index if n == axis else zero for n in range(x.rank))
-                shape = (*x.shape[:axis], 1, *x.shape[axis + 1 :])
-                block = ops.Select(*(ops.DynamicSlice(y, starts, shape) for y in x.inputs))
-                return ops.DynamicUpdateSlice(x.if_false, block, starts)
+    for counting, at in map(_spread, test.x.inputs), map(_spread, test.x.inputs[::-1]):
+        if not isinstance(iota := counting.x, ops.Iota) or not iota.dtype.is_integer:
+            continue
+        axis, extent = test.dims[counting.dims[iota.axis]], iota.shape[iota.axis]
+        varying = {test.dims[to]: n for to, n in zip(at.dims, at.x.shape) if n > 1}
+        is_ordered = axis not in varying and [*varying] == sorted(varying)
+        if is_ordered and SPARSITY <= extent <= iota.dtype.limits[1]:
+            return axis, reshape_of(at.x, (varying.get(n, 1) for n in range(x.rank)))
     return None
+
+
+def _spread(x: Value) -> ops.Broadcast:
+    """As one broadcast, of something that is none."""
+    shape, dims = x.shape, tuple(range(x.rank))
+    while isinstance(x, ops.Broadcast):
+        x, dims = x.x, tuple(dims[axis] for axis in x.dims)
+    return ops.Broadcast(x, shape, dims)
+
+
+def one_hot_update(x: Value) -> Value | None:
+    """A select by `iota == i`, as an update of the one slice where that may hold, for each i."""
+    if isinstance(x, ops.Convert) and x.x.dtype.is_bool:
+        x = ops.Select(x.x, ops.splat(1, x.type), ops.splat(0, x.type))
+    if not isinstance(x, ops.Select) or not (found := one_hot_axis(x)):
+        return None
+    axis, at = found
+    if at.size == 1:
+        index, zero = reshape_of(at, ()), ops.scalar(0, at.dtype)
+        starts = tuple(index if n == axis else zero for n in range(x.rank))
+        shape = (*x.shape[:axis], 1, *x.shape[axis + 1 :])
+        block = ops.Select(*(ops.DynamicSlice(y, starts, shape) for y in x.inputs))
+        return ops.DynamicUpdateSlice(x.if_false, block, starts)
+    batch = tuple(n for n, extent in enumerate(at.shape) if extent > 1)
+    whole = ops.other_axes(x.rank, (axis,), batch)
+    window, count = tuple(n - (n > axis) for n in whole), len(batch)
+    dims = ops.IndexingDims(window, (axis,), (axis,), count, batch, tuple(range(count)))
+    indices = reshape_of(at, (at.shape[n] for n in batch))
+    sizes = tuple(extent if n in whole else 1 for n, extent in enumerate(x.shape))
+    chosen = ops.Gather(x.if_true, indices, dims, sizes)
+    return ops.Scatter(overwriting(x.dtype), (x.if_false,), indices, (chosen,), dims, True).results[
+        0
+    ]
 
 
 def history(x: Value) -> Iterator[tuple[Value, list[Update]]]:
