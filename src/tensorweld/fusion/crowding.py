@@ -15,8 +15,8 @@ import numpy as np
 from tensorweld.ir import ops
 from tensorweld.ir.node import Value
 from tensorweld.ir.region import Region, parameters
-from tensorweld.ir.types import I32, U32
-from tensorweld.rewrites.indexing.access import components
+from tensorweld.ir.types import BOOL, I32, U32
+from tensorweld.rewrites.indexing.access import components, last_starts
 
 _RUN, _CROWD = 1024, 16
 _GOLDEN_RATIO = 0x9E3779B1
@@ -36,12 +36,14 @@ def _is_crowded(op: ops.Scatter) -> Value:
     count = op.indices.size // len(op.dims.indexed) // _RUN
     places = np.arange(count) * _RUN + np.random.default_rng(0).integers(0, _RUN, count)
     hashes: Value = ops.full((count,), 0, U32)
-    for component in components(op):
+    is_inside: Value = ops.full((count,), True, BOOL)
+    for component, last in zip(components(op), last_starts(op)):
         sample = ops.take(ops.reshape(component, (component.size,)), ops.constant(places))
         hashes = (hashes + ops.convert(sample, U32)) * _GOLDEN_RATIO
+        is_inside &= (sample >= 0) & (sample <= last)
     bits = count.bit_length()
     buckets = ops.ShiftRightLogical(hashes, ops.splat(32 - bits, hashes.type))
-    blank, ones = ops.full((1 << bits,), 0, I32), ops.full((count,), 1, I32)
+    blank, ones = ops.full((1 << bits,), 0, I32), ops.convert(is_inside, I32)
     return ops.reduce(ops.Max, ops.add_to_rows(blank, buckets, ones), (0,)) >= _CROWD
 
 

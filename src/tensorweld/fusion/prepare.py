@@ -11,23 +11,20 @@ from tensorweld.fusion.histograms import reorder_updates
 from tensorweld.fusion.layout import channel_axes
 from tensorweld.fusion.short_axes import as_selects
 from tensorweld.fusion.splices import as_splice
+from tensorweld.fusion.strided_pads import StridedPads
 from tensorweld.ir import ops
 from tensorweld.ir.costs import Thresholds
 from tensorweld.ir.location import located
 from tensorweld.ir.node import Node, Value
 from tensorweld.ir.numerics import Numerics
-from tensorweld.ir.ops.reductions import overwriting
 from tensorweld.ir.opt_bisect import OptKind, should_run
 from tensorweld.ir.region import Region
-from tensorweld.ir.types import F32, I32, I64, row_major_strides
+from tensorweld.ir.types import F32, I32, I64
 from tensorweld.ir.walk import rebuild
 from tensorweld.maths.logarithms import log1p_of_fraction
 from tensorweld.rewrites.indexing.access import Indexing
 
 _LARGEST_INSPECTED = 1 << 20
-_FEWEST_SCATTERED = 32
-_LANES = 8
-"""Padding whose period divides this is one fixed shuffle for each vector."""
 
 
 def use_counts(region: Region) -> Counter[Node]:
@@ -41,11 +38,14 @@ def prepare(region: Region, numerics: Numerics, thresholds: Thresholds) -> Regio
     uses = use_counts(region)
     halos = worth_a_halo(region.nodes, channel_axes(region.nodes))
     new: dict[Node, Node] = {}
+    strided = StridedPads()
     is_bounded = any(isinstance(node, ops.Prefix) for node in region.nodes)
     for old in region.nodes:
         with located(old.location):
             node = plain = rebuild(old, [new[operand] for operand in old.operands])
-            if isinstance(node, ops.Add | ops.Sub) and numerics.reorders:
+            if isinstance(node, ops.Add) and (summed := strided.sum(node)) is not node:
+                node = summed
+            elif isinstance(node, ops.Add | ops.Sub) and numerics.reorders:
                 node = _contract(node, [uses[operand] == 1 for operand in old.operands])
             elif (
                 isinstance(node, ops.Log1p) and numerics.reorders and _is_fraction(old.operands[0])
@@ -62,7 +62,7 @@ def prepare(region: Region, numerics: Numerics, thresholds: Thresholds) -> Regio
             elif isinstance(node, ops.Scatter):
                 node = reorder_updates(node, numerics, thresholds, is_bounded)
             elif isinstance(node, ops.Pad) and old not in halos:
-                node = _as_scatter(node)
+                node = strided.pad(node)
             elif isinstance(node, ops.Constant) and node.dtype in (I32, I64):
                 node = _as_iotas(node)
             if (pad := halos.get(old)) and isinstance(node, Value):
@@ -107,21 +107,6 @@ def _by_pieces(step: ops.Fma) -> Value:
         return step
     pieces = ([x.operands[arm] if x in alike else x for x in step.operands] for arm in (1, 2))
     return ops.Select(last.condition, *(_by_pieces(step.with_operands(xs)) for xs in pieces))
-
-
-def _as_scatter(pad: ops.Pad) -> Value:
-    """Interior padding that is mostly fill, as a strided slice's gradient is, needs no division."""
-    period = pad.interior[-1] + 1 if pad.rank else 1
-    is_regular = _LANES % period == 0 or (period < _LANES and pad.shape[-1] % period == 0)
-    if is_regular or pad.x.size < _FEWEST_SCATTERED or min(pad.low + pad.high) < 0:
-        return pad
-    places: Value = ops.full(pad.x.shape, 0, I64)
-    for axis, stride in enumerate(row_major_strides(pad.shape)):
-        place = ops.iota(pad.x.shape, axis, I64) * (pad.interior[axis] + 1) + pad.low[axis]
-        places = places + place * stride
-    filled, dims = ops.broadcast(pad.fill, (pad.size,)), ops.IndexingDims((), (0,), (0,), pad.rank)
-    scatter = ops.Scatter(overwriting(pad.dtype), (filled,), places, (pad.x,), dims, unique=True)
-    return ops.reshape(scatter.results[0], pad.shape)
 
 
 def _as_iotas(constant: ops.Constant) -> Value:

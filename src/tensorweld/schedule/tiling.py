@@ -65,7 +65,7 @@ def _granularity(
     if stage.quantized_loads:  # all rows should pass over a panel while it is in cache
         return step, step * (1 if axis in stage.weight_axes else 8)
     strides = {abs(offset.stride(axis) or 0) for _, offset in stage.accesses} - {0}
-    if not stage.operands and min(strides, default=0) > plan.lanes:
+    if not stage.operands and not stage.ordered and min(strides, default=0) > plan.lanes:
         return 1, 1  # a tile's own plan will find a better axis
     if axis is plan.vector:
         return (step, step) if stage.operands else (min(plan.lanes, step), step)

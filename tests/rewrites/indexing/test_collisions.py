@@ -5,8 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from support.native import check, graph_of, normal
-from support.rewriting import arg, assert_rewrites, assert_unchanged
+from support.native import check, graph_of, load, normal
+from support.rewriting import arg, assert_rewrites, assert_same_array, assert_unchanged
 from tensorweld.compiler.options import Options
 from tensorweld.compiler.pipeline import simplify
 from tensorweld.ir import ops
@@ -121,3 +121,18 @@ def test_counts_need_no_wider_accumulator(updates, is_wide):
 
     nodes = nodes_of(summed, np.zeros(20_000, np.int32))
     assert {x.xs[0].dtype for x in nodes if isinstance(x, ops.Scatter)} == {F64 if is_wide else F32}
+
+
+def test_the_gradients_of_many_diagonals_share_one_tensor():
+    def gradient(x, cotangent):
+        def diagonals(x):
+            return [x.ravel()[k : k + 41 * 33 : 41] for k in (0, 0, 1, 2, 43)], x
+
+        return jax.vjp(diagonals, x)[1](([*cotangent], x))[0]
+
+    x, cotangent = normal(40, 40), normal(5, 33)
+    x[:2], cotangent[:, :2] = -0.0, -0.0
+    graph = graph_of(gradient, x, cotangent)
+    program = load(graph, rewrites=True, numerics="strict")
+    assert_same_array(program(x, cotangent)[0], graph.main.evaluate(x, cotangent)[0])
+    assert program.stats.temp_bytes <= x.nbytes

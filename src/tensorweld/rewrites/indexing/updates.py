@@ -104,7 +104,8 @@ def _spread(x: Value) -> ops.Broadcast:
     """As one broadcast, of something that is none."""
     shape, dims = x.shape, tuple(range(x.rank))
     while isinstance(x, ops.Broadcast):
-        x, dims = x.x, tuple(dims[axis] for axis in x.dims)
+        dims = tuple(dims[axis] for axis in x.dims)
+        x = x.x
     return ops.Broadcast(x, shape, dims)
 
 
