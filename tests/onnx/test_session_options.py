@@ -120,6 +120,19 @@ def test_their_options_are_left_as_they_were_and_write_no_file(tmp_path, monkeyp
         tw.onnx.InferenceSession(tmp_path, options)
 
 
+def test_an_active_adapter_is_refused(tmp_path):
+    written, adapter, options = ort.AdapterFormat(), ort.LoraAdapter(), ort.RunOptions()
+    written.set_parameters({"b": ort.OrtValue.ortvalue_from_numpy(B)})
+    written.export_adapter(path := str(tmp_path / "b.onnx_adapter"))
+    adapter.Load(path)
+    session = tw.onnx.InferenceSession(model(SUM, b=B * 0), target="reference")
+    options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
+    assert_same(session.run(["s"], {"x": X}, options), [X])
+    options.add_active_adapter(adapter)
+    with pytest.raises(tw.UnsupportedError, match="active LoRA adapter"):
+        session.run(None, {"x": X}, options)
+
+
 def test_ort_values_go_in_and_out():
     session = tw.onnx.InferenceSession(model(SUM), target="reference")
     feed = {"x": ort.OrtValue.ortvalue_from_numpy(X), "b": tw.onnx.OrtValue.ortvalue_from_numpy(B)}

@@ -1,6 +1,6 @@
-"""The initializers that were added to ONNX Runtime's own `SessionOptions`.
+"""The weights that were added to ONNX Runtime's own `SessionOptions` and `RunOptions`.
 
-That class keeps them in C++ and gives none back. So it is put to a session of ONNX Runtime's on a
+Those keep them in C++ and give none back. So they are put to a session of ONNX Runtime's on a
 probe: a graph with no node, whose outputs are placeholders under the names of the initializers.
 """
 
@@ -9,19 +9,21 @@ from __future__ import annotations
 import contextlib
 import tempfile
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import onnxruntime
 from google.protobuf.message import DecodeError
 from onnx import GraphProto, ModelProto, TensorProto, helper
+from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument
 
 from tensorweld.errors import UnsupportedError
 from tensorweld.frontends.onnx.contents import Contents
 from tensorweld.ir.types import Array
 from tensorweld.onnx.binding import view_of
 from tensorweld.onnx.foreign_binding import foreign_session, serialized
+from tensorweld.runtime.once import once
 
 _PLACEHOLDER = [0, 3, 0, 7]
 """An empty shape that no model has."""
@@ -63,6 +65,36 @@ def added_initializers(options: Any, contents: Contents) -> dict[str, Array]:
     )
 
 
+def check_no_adapter(run_options: Any) -> None:
+    """An active adapter's parameters are fed as inputs, and this probe has none."""
+    try:
+        _empty_session().run(None, {}, run_options)
+    except InvalidArgument as error:
+        if "input name" in str(error).lower():
+            raise UnsupportedError(
+                "the RunOptions have an active LoRA adapter, which cannot be read back: "
+                "pass its parameters to `run` among the inputs"
+            ) from None
+    except Fail:
+        pass  # `terminate` is set.
+
+
+@once
+def _empty_session() -> Any:
+    options = onnxruntime.SessionOptions()
+    with _inert(options):
+        return foreign_session(_model([_placeholder("nothing")]), options)
+
+
+def _placeholder(name: str) -> TensorProto:
+    return TensorProto(name=name, data_type=TensorProto.FLOAT, dims=_PLACEHOLDER)
+
+
+def _model(tensors: Sequence[TensorProto]) -> bytes:
+    outputs = [helper.make_tensor_value_info(x.name, x.data_type, None) for x in tensors]
+    return serialized(helper.make_graph([], "probe", [], outputs, tensors))
+
+
 def _initializers(graph: GraphProto) -> Iterator[TensorProto]:
     yield from graph.initializer
     yield from (sparse.values for sparse in graph.sparse_initializer)
@@ -95,14 +127,10 @@ def _inert(options: Any) -> Iterator[None]:
 def _probe(
     options: Any, names: Iterable[str], external: Iterable[TensorProto], path: Path
 ) -> dict[str, Array]:
-    tensors = {
-        name: TensorProto(name=name, data_type=TensorProto.FLOAT, dims=_PLACEHOLDER)
-        for name in names
-    }
+    tensors = {name: _placeholder(name) for name in names}
     asked = list(tensors)
     tensors |= {tensor.name: tensor for tensor in external}
-    outputs = [helper.make_tensor_value_info(x.name, x.data_type, None) for x in tensors.values()]
-    path.write_bytes(serialized(helper.make_graph([], "probe", [], outputs, [*tensors.values()])))
+    path.write_bytes(_model([*tensors.values()]))
     try:
         values = foreign_session(str(path), options).run_with_ort_values(asked, {})
     except Exception as error:  # ONNX Runtime's exceptions have no base class of their own.

@@ -128,6 +128,10 @@ class InferenceSession:
     ) -> list[Any]:
         """The named outputs, or all of them. A sequence is a list, and an empty optional None."""
         if run_options is not None:
+            if hasattr(run_options, "add_active_adapter"):
+                from tensorweld.onnx.foreign_options import check_no_adapter
+
+                check_no_adapter(run_options)
             with cancelled_when(lambda: run_options.terminate):
                 return self.run(output_names, input_feed)
         positions = None if output_names is None else self._output_positions(output_names)
