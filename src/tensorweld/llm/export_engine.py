@@ -51,9 +51,8 @@ class ExportEngine(Engine[Export]):
         phase, alone = Phase.PREFILL, count % CHUNK
         if span.scored > 1:
             phase, alone = Phase.SCORE, count * last_only
-        elif (
-            alone > _FEW_TOKENS
-        ):  # A model that scores only a chunk's last row would score padding.
+        elif alone > _FEW_TOKENS:
+            # A model that scores only a chunk's last row would score padding.
             alone = int(last_only)
         chunked, rows = span.ids[: count - alone], []
         for first in range(0, len(chunked), CHUNK):

@@ -37,9 +37,8 @@ class Paging(NamedTuple):
         return Cache(self._written(cache.keys, keys, 3), self._written(cache.values, values, 2))
 
     def _written(self, cache: Value, new: Value, slot_axis: int) -> Value:
-        if (
-            cache.dtype is F16
-        ):  # A weight of 0 would not hide an infinity that a page was left with.
+        if cache.dtype is F16:
+            # A weight of 0 would not hide an infinity that a page was left with.
             largest = ops.splat(_LARGEST_HALF, new.type)
             new = ops.Clamp(-largest, new, largest)
         body = Region.of(scalar_parameters([cache.dtype] * 2), lambda _, update: update)

@@ -71,12 +71,11 @@ class StatefulConvention(Convention):
     def results(self, arrays: tuple[Array, ...], binding: Binding) -> tuple[Any, ...]:
         arrays = super().results(arrays, binding)
         count = len(arrays) - len(self.state) - len(self.overwritten)
-        for at, new in zip(self.overwritten, arrays[count + len(self.state) :]):
-            if (
-                not isinstance(given := binding.matrices[at], np.ndarray)
-                or not given.flags.writeable
-            ):
+        targets = [binding.matrices[at] for at in self.overwritten]
+        for at, given in zip(self.overwritten, targets):  # A refused call changes nothing.
+            if not isinstance(given, np.ndarray) or not given.flags.writeable:
                 raise ArgumentError(f"argument {at} is overwritten, so it must be a writable array")
+        for given, new in zip(targets, arrays[count + len(self.state) :]):
             given[...] = new
         self.state.update(zip(list(self.state), arrays[count:]))
         return arrays[:count]
