@@ -163,6 +163,22 @@ def test_a_compiled_optimizer_follows_its_schedule():
     assert_close(trained(lambda f: torch.compile(f, backend=backend)), trained(lambda f: f))
 
 
+def test_layers_whose_gradients_pytorch_does_not_decompose():
+    def function(x, grid, gain):
+        steps, zeros = torch.tensor([0.1, 0.3]), torch.tensor([0, 2], dtype=torch.int32)
+        return (
+            F.grid_sample(x, grid, padding_mode="border", align_corners=False),
+            F.interpolate(x, (3, 9), mode="bicubic", antialias=True),
+            F.interpolate(x, scale_factor=0.6, mode="bilinear", antialias=True),
+            *(torch.cdist(x[0], x[0].flip(1), p) for p in (1, 2, torch.inf)),
+            torch._weight_norm(x[0], gain),
+            torch.fake_quantize_per_channel_affine(x, steps, zeros, 1, -8, 7),
+        )
+
+    inputs = [torch.randn(x, requires_grad=True) for x in ((1, 2, 7, 5), (1, 3, 2, 2), (2, 1, 1))]
+    assert_close(*(with_gradients(f, inputs) for f in (compiled(function), function)))
+
+
 def test_mutations_and_aliases():
     def function(cache, strided, x):
         cache[1] += x

@@ -12,6 +12,7 @@ from torch._functorch.partitioners import min_cut_rematerialization_partition
 
 from tensorweld.compiler.options import Options
 from tensorweld.errors import ArgumentError
+from tensorweld.frontends.torch import composites
 from tensorweld.frontends.torch.decompositions import decompositions
 from tensorweld.frontends.torch.importer import check_supported
 from tensorweld.ir.gc import gc_paused
@@ -43,28 +44,46 @@ def backend(
         )
         return flattened
 
-    def compile_graph(graph: Any, _: Any, is_inference: bool = False) -> Any:
-        metadata = (
-            torch._guards.TracingContext.get().fw_metadata if is_inference and freezes else None
-        )
-        compiled = CompiledGraph(graph, settings, metadata.static_input_indices if metadata else ())
-        # A backward pass runs outside of any frame that Dynamo has been told to skip.
-        call = torch._dynamo.disable(compiled.call)
-        call._boxed_call = True
-        return call
+    _decompose_before_autograd(module)
 
-    compiled = gc_paused()(aot_module_simplified)(
+    def compile_graph(graph: Any, _: Any, is_inference: bool = False) -> Any:
+        is_frozen = is_inference and freezes
+        stable = (
+            torch._guards.TracingContext.get().fw_metadata.static_input_indices if is_frozen else ()
+        )
+        return _boxed(functools.partial(CompiledGraph(graph, settings, stable).call))
+
+    def compile_backward(graph: Any, inputs: Any) -> Any:
+        """It is compiled and run outside of any frame that Dynamo has been told to skip."""
+        return _boxed(torch._dynamo.disable(compile_graph(graph, inputs)))
+
+    compiled: Callable[..., Any] = gc_paused()(aot_module_simplified)(
         module,
         example_inputs,
         fw_compiler=compile_graph,
-        bw_compiler=torch._dynamo.disable(compile_graph),
+        bw_compiler=torch._dynamo.disable(compile_backward),
         inference_compiler=functools.partial(compile_graph, is_inference=True),
         partition_fn=_partition,
         decompositions=decompositions() | floats.DECOMPOSITIONS,
         keep_inference_input_mutations=True,
     )
-    result: Callable[..., Any] = torch._dynamo.disable(compiled)
-    return result
+    return compiled
+
+
+def _decompose_before_autograd(module: Any) -> None:
+    """`grid_sample` has a decomposition, but its gradient has none."""
+    for inner in (x for x in module.modules() if isinstance(x, torch.fx.GraphModule)):
+        nodes = inner.graph.find_nodes(op="call_function", target=torch.nn.functional.grid_sample)
+        for node in nodes:
+            node.target = composites.grid_sample
+        if nodes:
+            inner.recompile()
+
+
+def _boxed(function: Any) -> Any:
+    """Has AOTAutograd pass the arguments as one list."""
+    function._boxed_call = True
+    return function
 
 
 def _partition(joint: Any, inputs: Any, **options: Any) -> Any:

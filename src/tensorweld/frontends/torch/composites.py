@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch._prims_common import suggest_memory_format
 from torch.nn import functional
 
 aten = torch.ops.aten
@@ -111,6 +112,90 @@ def _replication_backward(grad: Any, x: Any, amounts: Any) -> Any:
     return grad
 
 
+def _weight_norm_backward(grad: Any, v: Any, gain: Any, norms: Any, dim: int) -> tuple[Any, Any]:
+    others = [axis for axis in range(v.ndim) if axis != dim]
+    along = (grad * v).sum(others, keepdim=True) if others else grad * v
+    of_v = gain / norms * (grad - v * along / norms**2)
+    return of_v.to(v.dtype), (along / norms).to(gain.dtype)
+
+
+def _distances_backward(grad: Any, a: Any, b: Any, p: float, distances: Any) -> Any:
+    gaps, distances = a[..., None, :] - b[..., None, :, :], distances[..., None]
+    if p == math.inf:
+        slopes = gaps.sign() * (gaps.abs() == distances)
+    else:
+        slopes = gaps.sign() * (gaps.abs() / distances) ** (p - 1) * (p > 0)
+    return (grad[..., None] * torch.where(gaps == 0, 0, slopes)).sum(-2)
+
+
+def _fake_quantized(x: Any, scale: Any, zero: Any, low: int, high: int) -> tuple[Any, Any]:
+    """With where the gradient passes."""
+    codes = (x.float() * (1 / scale)).round() + zero
+    return ((codes.clamp(low, high) - zero) * scale).to(x.dtype), (codes >= low) & (codes <= high)
+
+
+def _fake_quantized_by_channel(x: Any, scale: Any, zero: Any, axis: int, *ends: int) -> Any:
+    if zero.is_floating_point():  # It is then added before the rounding.
+        return NotImplemented
+    shape = [-1 if at == axis % x.ndim else 1 for at in range(x.ndim)]
+    return _fake_quantized(x, scale.view(shape), zero.view(shape), *ends)
+
+
+def _taps(like: Any, old: int, new: int, scale: Any, aligns: bool, is_cubic: bool) -> Any:
+    """For an antialiased resize: the places that each new element reads, and their weights."""
+    step = (old - 1) / max(new - 1, 1) * (new > 1) if aligns else 1 / scale if scale else old / new
+    reach = (1 + is_cubic) * (width := max(step, 1))
+    dtype = torch.promote_types(like.dtype, torch.float32)
+    centres = (torch.arange(new, dtype=dtype, device=like.device)[:, None] + 0.5) * step
+    first = (centres - reach + 0.5).long().clamp(min=0)
+    places = first + torch.arange(2 * math.ceil(reach) + 1, device=like.device)
+    d = ((places - centres + 0.5) / width).abs()
+    cubic = torch.where(d < 1, (1.5 * d - 2.5) * d * d + 1, ((2.5 - d / 2) * d - 4) * d + 2)
+    weights = torch.where((places < old) & (d < 1 + is_cubic), cubic if is_cubic else 1 - d, 0)
+    return torch.where(weights == 0, first, places), weights / weights.sum(1, keepdim=True)
+
+
+def _antialiased(is_cubic: bool, x: Any, size: Any, aligns: bool, *scales: Any) -> Any:
+    if not x.is_floating_point():  # Bytes are resized in fixed point.
+        return NotImplemented
+    y = x
+    for axis in 1, 0:
+        scale, old = (*scales, None, None)[axis], x.shape[2 + axis]
+        places, weights = _taps(x, old, size[axis], scale, aligns, is_cubic)
+        y = (y[..., places] * weights).sum(-1).mT
+    return y.to(x.dtype).contiguous(memory_format=suggest_memory_format(x))
+
+
+def _antialiased_backward(
+    is_cubic: bool, grad: Any, size: Any, shape: Any, aligns: bool, *scales: Any
+) -> Any:
+    y = grad
+    for axis in 1, 0:
+        scale, old = (*scales, None, None)[axis], shape[2 + axis]
+        places, weights = _taps(grad, old, size[axis], scale, aligns, is_cubic)
+        terms = (y[..., None] * weights).flatten(-2)
+        y = terms.new_zeros((*y.shape[:-1], old)).index_add(-1, places.flatten(), terms).mT
+    return y.to(grad.dtype).contiguous(memory_format=suggest_memory_format(grad))
+
+
+def grid_sample(
+    input: Any,
+    grid: Any,
+    mode: str = "bilinear",
+    padding_mode: str = "zeros",
+    align_corners: bool | None = None,
+) -> Any:
+    """As `functional.grid_sample`, in operators that autograd can differentiate."""
+    if input.ndim != 4:
+        return functional.grid_sample(input, grid, mode, padding_mode, align_corners)
+    if torch.is_autocast_enabled(input.device.type):
+        input, grid = (x.to(torch.promote_types(x.dtype, torch.float32)) for x in (input, grid))
+    modes = functional.GRID_SAMPLE_INTERPOLATION_MODES, functional.GRID_SAMPLE_PADDING_MODES
+    sample = torch._decomp.decomposition_table[aten.grid_sampler_2d.default]
+    sampled = sample(input, grid, modes[0][mode], modes[1][padding_mode], bool(align_corners))
+    return sampled + 0 * grid.sum(-1)[:, None].nan_to_num(0, 0, 0) if mode == "nearest" else sampled
+
+
 def _for_each(name: str, *arguments: Any, **named: Any) -> list[Any]:
     """What optimizers use on lists of tensors."""
     lists = [x for x in arguments if isinstance(x, list | tuple)]
@@ -146,6 +231,14 @@ DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     aten.replication_pad2d_backward.default: _replication_backward,
     aten.replication_pad3d_backward.default: _replication_backward,
     aten.linalg_pinv.atol_rtol_tensor: _pseudoinverse,
+    aten._weight_norm_interface_backward.default: _weight_norm_backward,
+    aten._cdist_backward.default: _distances_backward,
+    aten.fake_quantize_per_tensor_affine_cachemask.default: _fake_quantized,
+    aten.fake_quantize_per_channel_affine_cachemask.default: _fake_quantized_by_channel,
+    aten._upsample_bilinear2d_aa.default: functools.partial(_antialiased, False),
+    aten._upsample_bicubic2d_aa.default: functools.partial(_antialiased, True),
+    aten._upsample_bilinear2d_aa_backward.default: functools.partial(_antialiased_backward, False),
+    aten._upsample_bicubic2d_aa_backward.default: functools.partial(_antialiased_backward, True),
     **{
         getattr(packet, overload): functools.partial(_for_each, name)
         for name in _FOR_EACH.split()

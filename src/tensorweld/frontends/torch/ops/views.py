@@ -21,11 +21,6 @@ from tensorweld.ir.types import I64, Shape, row_major_strides
 _ENDLESS = 2**62
 
 
-def reshape(x: Value, shape: Sequence[int]) -> Value:
-    """Of two in a row, the first goes, since padding may make either a gather."""
-    return ops.reshape(x.x if isinstance(x, ops.Reshape) else x, shape)
-
-
 @imports(
     "alias alias_copy detach detach_copy clone lift_fresh lift_fresh_copy lift _lazy_clone "
     "prims.view_of prims.clone prims.copy_strided"
@@ -40,7 +35,7 @@ def identity(op: Op, x: Value, *_: Any) -> Value:
     "prims.split_dim"
 )
 def view(op: Op, x: Value, *_: Any) -> Value:
-    return reshape(x, op.shape)
+    return ops.reshape(x, op.shape)
 
 
 @imports("view.dtype view_copy.dtype prims.view_of_dtype")
