@@ -11,6 +11,7 @@ from support import native
 from tensorweld.compiler import pipeline
 from tensorweld.compiler.options import Options
 from tensorweld.compiler.specialize import specialize
+from tensorweld.rewrites import matcher
 from tensorweld.runtime import llvm
 from tensorweld.runtime.abi import QUICKLY
 from tensorweld.runtime.program import LoadedProgram
@@ -117,3 +118,22 @@ def test_only_a_short_initializer_is_compiled_quickly(width, is_quick):
     largest = max(program.initializers, key=lambda x: x.result_types[0].size)
     assert largest.partitions[0].startswith(QUICKLY) == is_quick
     np.testing.assert_allclose(LoadedProgram(program)(x, w)[0], x @ w, atol=1e-4)
+
+
+def test_an_edit_of_a_loop_does_not_retry_the_rules_on_its_body(monkeypatch):
+    def program(x, has_dead_carry):
+        def body(carries):
+            y = carries[0]
+            for _ in range(30):
+                y = jnp.sin(y) * y
+            return (y, carries[1] + y) if has_dead_carry else (y,)
+
+        return jax.lax.while_loop(lambda ys: ys[0][0] > 0, body, (x, x)[: 1 + has_dead_carry])[0]
+
+    attempts, counts = counted(monkeypatch, matcher, "_apply"), []
+    for has_dead_carry in False, True:
+        graph = native.graph_of(lambda x: program(x, has_dead_carry), native.normal(8))  # noqa: B023
+        pipeline.rewrite_and_legalize(graph, Options())
+        counts.append(len(attempts))
+        attempts.clear()
+    assert counts[1] < 1.6 * counts[0]

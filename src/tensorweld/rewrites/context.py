@@ -4,14 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
 from tensorweld.ir.node import MultiOp, Node, Result, Value
 from tensorweld.ir.numerics import Numerics
+from tensorweld.ir.region import Region
 from tensorweld.rewrites.uses import RETURNED, Uses
 
 _MOST_USERS = 256
 """A value's users are listed only up to this many, or each of n users would look at all n."""
 _PENDING = object()
+
+RENAMED_FROM: WeakKeyDictionary[Region, Sequence[Value]] = WeakKeyDictionary()
+"""For a region that is another graph with its parameters renamed, that graph's results."""
 
 T = TypeVar("T")
 UseQueries = dict[tuple[Callable[["UseInfo", Node], Any], Node], Any]

@@ -59,7 +59,7 @@ class _Driver:
     def to_fixpoint(self, given: Region) -> Region:
         if given in self._fixpoints:
             return self._fixpoints[given]
-        region = given
+        self._matcher.inherit(region := given)
         seen: set[Region] = set()
         while True:
             region = self._forward(region)

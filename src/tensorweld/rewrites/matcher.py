@@ -13,7 +13,13 @@ from tensorweld.ir.numerics import Numerics
 from tensorweld.ir.opt_bisect import OptKind, should_run
 from tensorweld.ir.region import Region
 from tensorweld.ir.walk import topological
-from tensorweld.rewrites.context import Context, UseQueries, UsersPendingError, is_waiting
+from tensorweld.rewrites.context import (
+    RENAMED_FROM,
+    Context,
+    UseQueries,
+    UsersPendingError,
+    is_waiting,
+)
 from tensorweld.rewrites.costs import raises_order
 from tensorweld.rewrites.report import Report, RewriteWarning, sketch
 from tensorweld.rewrites.rule import DefaultRules, Rule
@@ -65,6 +71,17 @@ class Matcher:
         if (attempts := self._first_attempts.get(key := (type(node), kinds))) is None:
             attempts = self._first_attempts[key] = [(rule, None) for rule in self._rules_for(*key)]
         return attempts
+
+    def inherit(self, region: Region) -> None:
+        """A region with new parameters needs no rule that its original has ruled out.
+
+        Each edit of a loop makes one, and would otherwise have all rules tried on its whole body.
+        """
+        originals = topological(RENAMED_FROM.pop(region, ()))
+        if len(originals) == len(region.nodes):  # No parameters were merged.
+            for node, original in zip(region.nodes, originals):
+                if (attempts := self._untried.get(original)) is not None:
+                    self._untried.setdefault(node, [(rule, None) for rule, _ in attempts])
 
     def _rules_for(self, op: type[Node], operands: frozenset[type[Node]]) -> list[Rule]:
         if op is Forward:

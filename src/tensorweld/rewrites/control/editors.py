@@ -10,6 +10,7 @@ from tensorweld.ir.node import Node, Parameter, Value
 from tensorweld.ir.ops import Case, Select, While, broadcast
 from tensorweld.ir.region import Region, parameters
 from tensorweld.ir.walk import substitute, topological
+from tensorweld.rewrites.context import RENAMED_FROM
 
 
 class _Editor:
@@ -39,7 +40,9 @@ class _Editor:
         param_of = dict(zip(captures, params[len(carries) :]))
         renamed: dict[Node, Value] = {old: param_of[value] for old, value in captured.items()}
         renamed |= zip(carries, params)
-        return captures, [Region(params, substitute(body, renamed)) for body in bodies]
+        regions = [Region(params, substitute(body, renamed)) for body in bodies]
+        RENAMED_FROM.update(zip(regions, bodies))
+        return captures, regions
 
 
 class LoopEditor(_Editor):
