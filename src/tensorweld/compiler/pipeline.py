@@ -18,13 +18,14 @@ from tensorweld.fusion.functions import in_each_function, inline_functions
 from tensorweld.fusion.gram import with_partial_grams
 from tensorweld.fusion.ordering import readers_first
 from tensorweld.fusion.prepacking import ConstantTensors, hoist_constants
+from tensorweld.fusion.reductions import ReducingOp
 from tensorweld.fusion.siblings import fuse_siblings
 from tensorweld.fusion.strip_mining import LARGE, strip_mine
 from tensorweld.fusion.tile_and_fuse import tile_and_fuse
 from tensorweld.ir.kernel import Knobs
 from tensorweld.ir.machine import Machine
 from tensorweld.ir.module import Graph
-from tensorweld.ir.ops import Invoke, Scatter, SegmentIds, While
+from tensorweld.ir.ops import Invoke, QuantizedDot, Scatter, SegmentIds, While
 from tensorweld.ir.opt_bisect import is_bisecting, snapshot_ir
 from tensorweld.ir.progress import compiling, enter_phase
 from tensorweld.ir.region import Region
@@ -212,13 +213,19 @@ def _restructured(graph: Graph, options: Options, cpu: Machine) -> Region:
         from tensorweld.fusion.interchange import interchange
 
         main = interchange(main, donations_of(graph, options.donate))
-    if len(main.nodes) > 3 * cpu.thresholds.outlined_ops:
+    if len(main.nodes) > 3 * cpu.thresholds.outlined_ops and _repeats_reductions(main):
         from tensorweld.fusion.outlining import outline
 
         # Reports and checks name each layer's own ops, and the tuner counts each layer's kernels.
         is_observed = active_remarks.get() or options.checks_memory or options.tuning
         main = outline(main, cpu, shares_bodies=not is_observed)
     return main
+
+
+def _repeats_reductions(main: Region) -> bool:
+    """If not, it is elementwise code, which any boundary would keep from fusing."""
+    found = [x.signature for x in main.nodes if isinstance(x, ReducingOp | QuantizedDot)]
+    return len(set(found)) < len(found)
 
 
 def schedule(program: Program, machine: Machine) -> Program:

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 _MANY_MODULES = 20
+_MANY_OBJECTS = 50_000
 
 
 @contextmanager
@@ -24,3 +25,16 @@ def gc_paused() -> Iterator[None]:
                 gc.freeze()
                 gc.unfreeze()
             gc.enable()
+
+
+@contextmanager
+def gc_deferred() -> Iterator[None]:
+    """For tracing, whose objects mostly live on. It runs a user's code, so garbage is bounded."""
+    usual, *older = gc.get_threshold()
+    if is_raised := 0 < usual < _MANY_OBJECTS:
+        gc.set_threshold(_MANY_OBJECTS, *older)
+    try:
+        yield
+    finally:
+        if is_raised:
+            gc.set_threshold(usual, *older)

@@ -12,7 +12,7 @@ import itertools
 import math
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, TypeAlias, dataclass_transform
+from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, Self, TypeAlias, dataclass_transform
 
 from tensorweld.cached import cached_property
 from tensorweld.errors import ShapeError
@@ -41,36 +41,6 @@ def _forget(entry: _Entry, nodes: dict[tuple[Any, ...], _Entry] = _NODES) -> Non
         nodes[entry.key] = found
 
 
-@dataclass_transform(eq_default=False)
-class _Interned(type):
-    field_names: tuple[str, ...]
-
-    def __init__(cls, name: str, bases: tuple[type, ...], namespace: dict[str, Any]) -> None:
-        super().__init__(name, bases, namespace)
-        own = (f for f, kind in inspect.get_annotations(cls).items() if "ClassVar" not in str(kind))
-        inherited = (f for base in bases for f in getattr(base, "field_names", ()))
-        cls.field_names = tuple(dict.fromkeys((*inherited, *own)))
-        type.__setattr__(cls, "__match_args__", cls.field_names)
-
-    def __call__(cls, *fields: Any, **named: Any) -> Any:
-        names = cls.field_names
-        if named or len(fields) != len(names):
-            rest = names[len(fields) :]
-            fields += tuple(named.pop(f) if f in named else getattr(cls, f) for f in rest)
-            if named or len(fields) != len(names):
-                raise TypeError(f"{cls.__name__} has the fields {names}")
-        key = (cls, *fields)
-        if (entry := _NODES.get(key)) is not None and (node := entry()) is not None:
-            return node
-        node = object.__new__(cls)  # type: ignore[arg-type]
-        node._set_up(fields)
-        entry = _Entry(node, _forget)
-        entry.key = key
-        if (first := _NODES.setdefault(key, entry)()) is None:
-            _NODES[key] = entry
-        return node if first is None else first
-
-
 class _Derived:
     """What a node works out from its fields. None of it is part of the node's identity."""
 
@@ -86,25 +56,63 @@ class _Derived:
     types: tuple[TensorType, ...]
 
 
-class Node(_Derived, metaclass=_Interned):
+if TYPE_CHECKING:
+
+    @dataclass_transform(eq_default=False)
+    class _HasFields(type): ...
+
+else:
+    _HasFields = type  # Any other metaclass makes every `isinstance` on a node slower.
+
+
+class _Interned:
+    field_names: ClassVar[tuple[str, ...]] = ()
+
+    def __init_subclass__(cls) -> None:
+        own = (f for f, kind in inspect.get_annotations(cls).items() if "ClassVar" not in str(kind))
+        inherited = (f for base in cls.__bases__ for f in getattr(base, "field_names", ()))
+        cls.field_names = tuple(dict.fromkeys((*inherited, *own)))
+        type.__setattr__(cls, "__match_args__", cls.field_names)
+
+    def __new__(cls, /, *fields: Any, **named: Any) -> Self:
+        names = cls.field_names
+        if named or len(fields) != len(names):
+            rest = names[len(fields) :]
+            fields += tuple([named.pop(f) if f in named else getattr(cls, f) for f in rest])
+            if named or len(fields) != len(names):
+                raise TypeError(f"{cls.__name__} has the fields {names}")
+        key = (cls, *fields)
+        node: Any
+        if (entry := _NODES.get(key)) is None or (node := entry()) is None:
+            node = object.__new__(cls)
+            node._set_up(fields)
+            entry = _Entry(node, _forget)
+            entry.key = key
+            if (first := _NODES.setdefault(key, entry)()) is None:
+                _NODES[key] = entry
+            else:  # it may be another thread's
+                node = first
+        return node  # type: ignore[no-any-return]
+
+
+class Node(_Derived, _Interned, metaclass=_HasFields):
     """An operation. It is either a `Value` or a `MultiOp`."""
 
     def _set_up(self, fields: tuple[Any, ...]) -> None:
-        operands: list[Node] = []
+        operands: tuple[Node, ...] = ()
         for field in fields:
             if isinstance(field, Node):
-                operands.append(field)
+                operands += (field,)
             elif type(field) is tuple and field and isinstance(field[0], Node):
                 operands += field
         symbols = _NO_SYMBOLS
         for operand in operands:
-            if not operand.symbols <= symbols:
-                symbols = symbols | operand.symbols if symbols else operand.symbols
-        in_order = tuple(operands)
+            if (more := operand.symbols) is not symbols and not more <= symbols:
+                symbols = symbols | more if symbols else more
         own = self.__dict__
-        own.update(zip(type(self).field_names, fields))
-        own["fields"], own["operands"], own["symbols"] = fields, in_order, symbols
-        own["inputs"] = () if type(self) is Result else in_order
+        own.update(zip(self.field_names, fields))
+        own["fields"], own["operands"], own["symbols"] = fields, operands, symbols
+        own["inputs"] = () if type(self) is Result else operands
         own["location"], own["serial"] = current_location.get(), next(_SERIALS)
         self._set_types()
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 
+from tensorweld.ir.gc import gc_deferred
 from tensorweld.jax.arguments import ArgumentSelection, Call, replace_arguments
 from tensorweld.jax.primitive import Role, mark_p, weld
 from tensorweld.jax.settings import Settings
@@ -55,7 +56,8 @@ class Stager:
 
             positions = sorted(key for key in static if isinstance(key, int))
             trace = jax.make_jaxpr(marked, static_argnums=positions, return_shape=True)
-            traced = trace(*args, **{name: kwargs[name] for name in kwargs if name not in static})
+            with gc_deferred():
+                traced = trace(*args, **{key: kwargs[key] for key in kwargs if key not in static})
             return weld(traced, jax.tree.leaves(self.dynamic((args, kwargs))), self.settings)
 
         return jax.jit(welded, **self._jit_options)

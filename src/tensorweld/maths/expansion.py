@@ -44,9 +44,9 @@ def is_primitive(node: Node, converts_halves: bool = False) -> bool:
 
     `converts_halves` says that the processor converts between f16 and f32 itself.
     """
-    if not isinstance(node, ops.Elementwise) or isinstance(node, ops.Select | ops.Bitcast):
+    if not isinstance(node, ops.Elementwise) or (kind := type(node)) in (ops.Select, ops.Bitcast):
         return True
-    if isinstance(node, ops.Word | ops.WordDot):
+    if kind is ops.Word or kind is ops.WordDot:
         return False
     dtype = node.inputs[0].dtype
     if dtype.is_narrow or node.dtype.is_narrow:
@@ -58,7 +58,7 @@ def is_primitive(node: Node, converts_halves: bool = False) -> bool:
             return dtype.is_integer
         case ops.Compare():
             return not node.total_order
-    return type(node) not in _DEFINITIONS and not isinstance(node, ops.ReducePrecision)
+    return kind not in _DEFINITIONS and kind is not ops.ReducePrecision
 
 
 def expand(node: Value, converts_halves: bool = False) -> Value:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from tensorweld.backends.cpu.builder import (
@@ -13,7 +13,7 @@ from tensorweld.backends.cpu.builder import (
     memory_type,
     vector_type,
 )
-from tensorweld.ir.index import Axis, Index, IndexCast, const, linear
+from tensorweld.ir.index import ZERO, Affine, Axis, Index, IndexCast, const, linear
 from tensorweld.ir.loops import Lane, padded, width_of
 from tensorweld.ir.node import Node
 from tensorweld.ir.scalars import Substitution
@@ -33,10 +33,18 @@ def _lane_values(index: Index, lane: Axis) -> list[int]:
 def split_offset(offset: Index) -> tuple[Index, Index]:
     """Its uniform part, which all lanes share, and its varying part."""
     terms, constant = offset.parts
+    if type(offset) is Affine and len(terms) > 1:  # Its terms are in order, and simplified.
+        return _part(terms, False, 0), _part(terms, True, constant)
     if width_of(offset) == 1:
-        return linear(terms.items()), linear((), constant)
-    shared = linear((t, c) for t, c in terms.items() if width_of(t) == 1)
-    return shared, linear(((t, c) for t, c in terms.items() if width_of(t) > 1), constant)
+        return linear(terms.items()), const(constant)
+    return ZERO, offset
+
+
+def _part(terms: Mapping[Index, int], varies: bool, constant: int) -> Index:
+    own = {term: factor for term, factor in terms.items() if (width_of(term) > 1) is varies}
+    if len(own) < 2:
+        return linear(own.items(), constant)
+    return Affine(tuple(own), tuple(own.values()), constant)
 
 
 def constant_lanes(index: Index) -> list[int] | None:

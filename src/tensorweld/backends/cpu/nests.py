@@ -286,30 +286,37 @@ class NestEmitter:
         self._values[key] = register, depth
         self._levels[depth].known.append(key)
 
-    @contextmanager
-    def _emitting_at(self, needs: Sequence[Any]) -> Iterator[int]:
-        """Hoist what is emitted to the level of its innermost operand."""
-        depth = max([self._levels[-1].floor, *(self._values[need][1] for need in needs)])
-        lines, self._out.lines = self._out.lines, self._levels[depth].lines
-        yield depth
-        self._out.lines = lines
+    def _innermost(self, needs: Sequence[Any]) -> int:
+        """The level of the innermost operand, to which what needs them is hoisted."""
+        depth, values = self._levels[-1].floor, self._values
+        for need in needs:
+            if (own := values[need][1]) > depth:
+                depth = own
+        return depth
 
-    def _hoisted(self, key: Any, needs: Sequence[Any], make: Callable[[], Register]) -> Register:
-        if key not in self._values:
-            with self._emitting_at(needs) as depth:
-                self._define(key, make(), depth)
+    def _hoisted(
+        self, key: Any, needs: Sequence[Any], make: Callable[..., Register], *arguments: Any
+    ) -> Register:
+        if (known := self._values.get(key)) is not None:
+            return known[0]
+        out, depth = self._out, self._innermost(needs)
+        lines, out.lines = out.lines, self._levels[depth].lines
+        self._define(key, make(*arguments), depth)
+        out.lines = lines
         return self._values[key][0]
 
     def _value(self, root: Value) -> Register:
+        if (known := self._values.get(root)) is not None:
+            return known[0]
         for node, needs in on_demand(root, self._values, self._needs):
-            self._hoisted(node, needs, lambda: self._emit(node, needs))  # noqa: B023
+            self._hoisted(node, needs, self._emit, node, needs)
         return self._values[root][0]
 
     def _operand(self, node: Value, width: int) -> Register:
         x = self._value(node)
         if x.width == width:
             return x
-        return self._hoisted((node, width), [node], lambda: self._out.splat(x, width))
+        return self._hoisted((node, width), [node], self._out.splat, x, width)
 
     def _needs(self, node: Node) -> Sequence[Any]:
         if load := _as_one_load(node):
@@ -513,15 +520,17 @@ class NestEmitter:
         for group in find_interleave_groups(loads):
             tensor, out = group.members[0].tensor, self._out
             memory = self._memory(tensor, group.shared)
-            with self._emitting_at([group.shared]) as depth:
-                for load, x in zip(group.members, load_group(memory, group)):
-                    self._define(load, access.from_memory(out, x, tensor.dtype), depth)
+            depth = self._innermost([group.shared])
+            lines, out.lines = out.lines, self._levels[depth].lines
+            for load, x in zip(group.members, load_group(memory, group)):
+                self._define(load, access.from_memory(out, x, tensor.dtype), depth)
+            out.lines = lines
 
     def _memory(self, tensor: Tensor, offset: Index) -> access.MemRef:
         out, needs = self._out, (tensor, offset)
-        base = self._hoisted(tensor, [], lambda: self._outer_pointer(tensor))
+        base = self._hoisted(tensor, [], self._outer_pointer, tensor)
         position, element = self._value(offset), memory_type(tensor.dtype)
-        first = self._hoisted(needs, needs, lambda: out.address(base, element, position))
+        first = self._hoisted(needs, needs, out.address, base, element, position)
         return access.MemRef(
             out, first, tensor.dtype, out.module.machine.has_masks and tensor.nbytes > SMALL
         )

@@ -167,10 +167,14 @@ class MlirModule:
         with _failing_as(UnsupportedError, copy.context, self.file, problem):
             return bytes(stablehlo.serialize_portable_artifact(copy, version, True))
 
+    def run_passes(self, pipeline: str) -> None:
+        """Only for a module that nothing has read yet."""
+        with _failing_as(UnsupportedError, self.raw.context, self.file):
+            _run_passes(pipeline, self.raw)
+
     def after_passes(self, pipeline: str) -> MlirModule:
         copy = MlirModule(self.bytecode(), self.file)
-        with _failing_as(UnsupportedError, copy.raw.context, self.file):
-            _run_passes(pipeline, copy.raw)
+        copy.run_passes(pipeline)
         return copy
 
     @cached_property

@@ -11,8 +11,6 @@ from tensorweld.ir.node import Node, Value
 from tensorweld.ir.numerics import Numerics
 from tensorweld.ir.ops.reductions import MONOIDS
 from tensorweld.rewrites.batching.monoids import numerics_to_reorder, reduce_batch
-from tensorweld.rewrites.batching.slp_tree import replaced_by_batch
-from tensorweld.rewrites.batching.vmap import folded_into
 from tensorweld.rewrites.context import Context
 from tensorweld.rewrites.contractions.monoids import Monoid
 from tensorweld.rewrites.rule import Rule, rule
@@ -54,6 +52,9 @@ def concat_to_batch(op: ops.Concat, context: Context) -> Value | None:
         run = list(alike)
         joined = None
         if len(run) > 1 and not isinstance(run[0], ops.Slice):
+            from tensorweld.rewrites.batching.slp_tree import replaced_by_batch
+            from tensorweld.rewrites.batching.vmap import folded_into
+
             finish = functools.partial(folded_into, axis=op.axis)
             joined = replaced_by_batch(run, {op}, int(len(run) == len(op.parts)), finish, context)
         parts += [joined] if joined else run
@@ -103,6 +104,8 @@ def _fuse_terms(op: ops.Binary, context: Context) -> Value | None:
     totals: dict[Value, Value | None] = {}
     for run in runs:
         if len(run) >= fewest:
+            from tensorweld.rewrites.batching.slp_tree import replaced_by_batch
+
             finish = functools.partial(reduce_batch, monoid)
             if total := replaced_by_batch(run, tree, len(run) - 1, finish, context):
                 totals |= dict.fromkeys(run) | {run[0]: total}

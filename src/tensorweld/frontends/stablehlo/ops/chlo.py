@@ -52,7 +52,8 @@ def _expansion(
         : ({", ".join(types)}) -> {mlir_type(result)}
       return %y : {mlir_type(result)}
     }}"""
-    module = MlirModule(text.encode(), name).after_passes("func.func(chlo-legalize-to-stablehlo)")
+    module = MlirModule(text.encode(), name)
+    module.run_passes("func.func(chlo-legalize-to-stablehlo)")
     body = module.functions["main"].body
     assert body is not None
     for op, _ in body.walk():
