@@ -100,3 +100,14 @@ def test_a_binary_search_has_many_lanes_in_flight():
     table, x = np.sort(normal(300, dtype=float)), normal(256, dtype=float)
     assert "fcmp ole <32 x double>" in llvm_of(search, table, x)
     check(search, table, x)
+
+
+@pytest.mark.parametrize(("dtype", "bits"), [(np.int32, 32), (np.int64, 64)])
+def test_a_mask_is_no_wider_than_its_bound(dtype, bits):
+    def masked(x, n):
+        return jnp.where(jnp.arange(LENGTH) >= n, x, 0)
+
+    assert set(
+        re.findall(r"icmp sge <\d+ x i(\d+)>", llvm_of(masked, normal(LENGTH), dtype(3)))
+    ) == {str(bits)}
+    check(masked, normal(LENGTH), dtype(37))

@@ -11,6 +11,7 @@ from tensorweld.backends.cpu.parallel_loops import as_parallel
 from tensorweld.compiler.options import Options
 from tensorweld.compiler.pipeline import place
 from tensorweld.fusion import interchange
+from tensorweld.ir import ops
 from tensorweld.ir.steps import Loop
 
 TABLE = np.arange(35, dtype=np.int32).reshape(7, 5) ** 2 % 11
@@ -122,3 +123,22 @@ def test_records_change_layout_at_calls_reshapes_and_constants():
         return lax.fori_loop(0, 19, step, (x, start))[1].reshape(-1)
 
     assert_as_xla(function, graph_of(function, x := lanes(20)), x)
+
+
+def test_lanes_with_a_scalar_inner_loop_share_vectors():
+    def sweeps(row):
+        def sweep(_, row):
+            return lax.scan(lambda c, x: ((c * 3 + x) % 99,) * 2, row[0], row)[1]
+
+        return lax.fori_loop(0, 30, sweep, row)
+
+    def strip_rows(function):
+        main = interchange.interchange(graph_of(vmap(function), np.ones((32, 200), np.int32)).main)
+        return {
+            x.shape[0]
+            for x in main.all_nodes()
+            if isinstance(x, ops.DynamicSlice) and x.x.shape == (32, 200)
+        }
+
+    assert strip_rows(sweeps) == {16}
+    assert strip_rows(lambda row: lax.fori_loop(0, 300, lambda _, x: x * 3 % 99, row)) == {1}

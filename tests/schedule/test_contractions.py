@@ -112,3 +112,15 @@ def test_few_results_are_summed_in_several_chains():
     assert [plan_stage(stage, ZEN3).chains for stage in stages] == [8, 8]
     for result, expected in zip(native.run(graph, [v, x]), sums(v, x), strict=True):
         np.testing.assert_array_equal(result, expected)
+
+
+@pytest.mark.parametrize(("rows", "passes"), [(1001, 1), (100, 2)])
+def test_a_tall_matrix_and_its_transpose_are_read_in_one_pass(rows, passes):
+    def normal_product(a, x):
+        return a.T @ jnp.tanh(a @ x)
+
+    arrays = normal(rows, 150_000 // rows) / 16, normal(150_000 // rows)
+    graph = graph_of(normal_product, *arrays)
+    readers = [x for x in kernels_of(graph) if any(t.size == arrays[0].size for t in x.uses)]
+    assert len(readers) == passes
+    native.check(normal_product, *arrays, machine=native.small_machine())

@@ -124,7 +124,9 @@ def _fewest_rows(loop: While, lanes: Lanes, shares_matrix: bool) -> int:
     """Enough to fill vectors, to reuse a shared matrix, and to keep the strips few."""
     extent, carries = lanes.extent, zip(loop.body.params, lanes.axes_of(loop) or ())
     widths = (_size_read(loop, x) // extent for x, axis in carries if axis is not None)
-    is_wide = min(widths) >= _WIDE_LANE
+    inner = (x for x in loop.body.all_nodes() if isinstance(x, While))
+    chains = (y.size // extent for x in inner for y in x.inits if extent in y.shape)
+    is_wide = min([*widths, *chains]) >= _WIDE_LANE
     rows = 1 if is_wide and not shares_matrix else _FEWEST_ROWS
     while not is_wide and rows < _WIDE_LANE and extent >= _STRIPS_TO_SPARE * rows:
         rows *= 2

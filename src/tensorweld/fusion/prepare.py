@@ -51,6 +51,9 @@ def prepare(region: Region, numerics: Numerics, thresholds: Thresholds) -> Regio
                 isinstance(node, ops.Log1p) and numerics.reorders and _is_fraction(old.operands[0])
             ):
                 node = log1p_of_fraction(node.x)
+            elif isinstance(node, ops.Compare) and node.x.dtype is I64 and node.size > 1:
+                x, y = map(_in_32_bits, node.inputs)
+                node = node.with_operands([x, y]) if x and y else node
             elif isinstance(node, ops.Fma):
                 node = _by_pieces(node)
             elif isinstance(node, ops.Convolution):
@@ -84,6 +87,18 @@ def _contract(node: ops.Add | ops.Sub, used_once: list[bool]) -> Value:
     if isinstance(y, ops.Mul) and used_once[1]:
         return _by_pieces(ops.Fma(-y.x if subtracts else y.x, y.y, x, is_exact=False))
     return node
+
+
+def _in_32_bits(x: Value) -> Value | None:
+    """Under x64, a mask compares an iota of i64, which takes twice the registers and a packing."""
+    if isinstance(x, ops.Broadcast) and (inner := _in_32_bits(x.x)):
+        return ops.broadcast(inner, x.shape, x.dims)
+    if isinstance(x, ops.Convert) and x.x.dtype is I32:
+        return x.x
+    if not isinstance(x, ops.Iota | ops.Splat) or not range_of(x).within(*I32.limits):
+        return None
+    narrow = x.type.with_dtype(I32)
+    return ops.Iota(narrow, x.axis) if isinstance(x, ops.Iota) else ops.splat(x.value, narrow)
 
 
 def _is_fraction(x: Node) -> bool:

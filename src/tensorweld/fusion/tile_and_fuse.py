@@ -48,6 +48,8 @@ def _fusible_axes(stage: Stage, machine: Machine) -> Sequence[Axis]:
     least = math.prod(stage.count(axis).lo for axis in stage.reduce_axes) if axes else length
     if least < 2 * machine.thresholds.partial_length or not stage.reorders:
         return axes
+    if stage.plan and stage.plan.follows_rows:
+        return stage.reduce_axes
     if stage.operands:
         if stage.typical(stage.axes) * costs.FEW_OUTPUTS <= length:
             return *axes, *stage.reduce_axes

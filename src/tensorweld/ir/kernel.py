@@ -154,6 +154,8 @@ class ContractionPlan(NamedTuple):
     """The prefetch distance within a panel, in bytes."""
     part: int = 0
     """For split-K: the reduction steps of one task, which leaves partial results. 0 for all."""
+    follows_rows: bool = False
+    """Its sum is split by tiles of rows, which the product before it has left in cache."""
 
     def following(self, successors: Mapping[Axis, Sequence[Index]]) -> ContractionPlan | None:
         """On the axes that take the place of its own, unless its register tile no longer fits."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import replace
 from functools import partial
 
@@ -11,16 +11,17 @@ from tensorweld.ir.index import Axis, axes_in, is_static, volume
 from tensorweld.ir.kernel import ContractionPlan, Packing, Stage
 from tensorweld.ir.machine import Machine
 from tensorweld.ir.opt_bisect import OptKind, is_bisecting, should_run
-from tensorweld.ir.scalars import Tensor, loads_in
+from tensorweld.ir.scalars import Load, Tensor, loads_in
 from tensorweld.ir.stage_rewrites import Rewrite, StageRewrites
 from tensorweld.ir.steps import Block, Kernel, Loop, Step
 from tensorweld.schedule.choices import must_see_every_choice
 from tensorweld.schedule.collapse import collapse
-from tensorweld.schedule.contractions import IsInvariant, plan_contraction
+from tensorweld.schedule.contractions import IsInvariant, plan_along, plan_contraction
 from tensorweld.schedule.estimate import best_vector_axis, estimate, may_vectorize
 from tensorweld.schedule.panels import Copies, pack_loads, pack_rows, pack_value
 
 _MUCH_REUSE = 32
+_MANY_ROWS, _LONG_ROW = 256, 64
 
 
 def pack_operands(block: Block, machine: Machine, varying: set[Tensor] | None = None) -> Block:
@@ -29,9 +30,10 @@ def pack_operands(block: Block, machine: Machine, varying: set[Tensor] | None = 
     def is_invariant(tensor: Tensor) -> bool:
         return tensor.is_constant or (varying is not None and tensor not in varying)
 
-    planned: Rewrite = partial(_planned, machine=machine, is_invariant=is_invariant)
+    shared = _read_both_ways(block, machine)
+    planned: Rewrite = partial(_planned, machine=machine, is_invariant=is_invariant, shared=shared)
     if not (is_bisecting() or must_see_every_choice()):
-        planned = StageRewrites(planned, lambda x: (x.is_constant, is_invariant(x)))
+        planned = StageRewrites(planned, lambda x: (x.is_constant, is_invariant(x), x in shared))
     steps: list[Step] = []
     for step in block.steps:
         if isinstance(step, Kernel):
@@ -50,6 +52,29 @@ def pack_operands(block: Block, machine: Machine, varying: set[Tensor] | None = 
             step = step.with_blocks([pack_operands(arm, machine) for arm in step.blocks])
         steps.append(step)
     return Block(tuple(steps), block.results)
+
+
+def _streamed_matrix(stage: Stage) -> Load | None:
+    """Of a product of a matrix and a vector."""
+    if len(stage.axes) != 1 or len(stage.reduce_axes) != 1 or stage.all_bounds:
+        return None
+    operands = (x for pair in stage.operands for x in pair)
+    return next((x for x in operands if isinstance(x, Load) and len(x.symbols) == 2), None)
+
+
+def _read_both_ways(block: Block, machine: Machine) -> set[Tensor]:
+    """The large matrices in `A.T @ f(A @ x)`. Unpacked, one pass over their rows can serve both."""
+    by_rows: set[Tensor] = set()
+    found: set[Tensor] = set()
+    for stage in (step.stages[0] for step in block.steps if isinstance(step, Kernel)):
+        if (x := _streamed_matrix(stage)) and x.tensor.nbytes > machine.cache_bytes(2):
+            (kept,), (summed,) = stage.axes, stage.reduce_axes
+            is_tall = summed.extent >= _MANY_ROWS and kept.extent >= _LONG_ROW
+            if x.offset.stride(summed) == 1:
+                by_rows.add(x.tensor)
+            elif x.offset.stride(kept) == 1 and is_tall and x.tensor in by_rows:
+                found.add(x.tensor)
+    return found
 
 
 def _with_dense_operands(stage: Stage, lanes: int) -> Iterator[Stage]:
@@ -77,12 +102,18 @@ def _is_depthwise(stage: Stage, lanes: int) -> bool:
     return axis is not None and axis.extent >= lanes and is_shared
 
 
-def _planned(stage: Stage, machine: Machine, is_invariant: IsInvariant) -> list[Stage]:
+def _planned(
+    stage: Stage, machine: Machine, is_invariant: IsInvariant, shared: Container[Tensor]
+) -> list[Stage]:
     """The stages that pack its operands, and the parts of the stage that read those."""
     lanes, stages = stage.lanes(machine), [stage]
     if not stage.is_contraction or (stage.operands and _is_depthwise(stage, lanes)):
         stages = [*_with_dense_operands(stage, lanes)]
-    if stage.is_contraction:
+    if (matrix := _streamed_matrix(stage)) and matrix.tensor in shared:
+        if matrix.offset.stride(stage.axes[0]) == 1:
+            plan = plan_along(stage, stage.axes[0], machine)._replace(part=0, follows_rows=True)
+            return [replace(stage, plan=plan)]
+    elif stage.is_contraction:
         last = collapse(stages.pop())
         last = replace(last, plan=plan_contraction(Kernel((last,)), machine, is_invariant))
         stages += _packed(last, last.plan) if last.plan else [last]
