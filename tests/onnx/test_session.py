@@ -1,16 +1,20 @@
+import gc
 import subprocess
 import sys
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import numpy as np
 import onnx
+import onnx.parser
 import pytest
 from onnx import helper
 
 import tensorweld as tw
 from support.contrib import normal, oracle
 from support.onnx_text import assert_agrees, assert_same, count_compiles, model
+from tensorweld.frontends.dynamic.environment import ShapeEnvironment
 
 SUM = "(float[batch,3] x, float[3] b) => (s, d) { s = Add(x, b) d = Sub(x, b) }"
 X, B = normal(2, 3), normal(3)
@@ -250,3 +254,22 @@ def test_a_second_process_loads_neither_jax_nor_the_compiler(tmp_path):
     first, second = (subprocess.check_output(command, text=True).split() for _ in range(2))
     assert first == ["12.0", "tensorweld.compiler.pipeline", "tensorweld.rewrites"]
     assert second == ["12.0"]
+
+
+def test_a_dynamic_model_keeps_neither_its_arguments_nor_its_import():
+    def imports_alive_after(alpha):
+        model = onnx.parser.parse_model(
+            '<ir_version: 8, opset_import: ["" : 17]> g (float[n, m] x) => (int64[2, k] z) '
+            f"{{ y = LeakyRelu<alpha={alpha}>(x) z = NonZero(y) }}"
+        )
+        session, x = tw.onnx.InferenceSession(model), np.ones((5, 21), np.float32)
+        session.run(None, {"x": x})
+        argument = weakref.ref(x)
+        del x
+        gc.collect()
+        assert argument() is None
+        del session
+        gc.collect()
+        return sum(isinstance(x, ShapeEnvironment) for x in gc.get_objects())
+
+    assert imports_alive_after(0.125) >= imports_alive_after(0.375)

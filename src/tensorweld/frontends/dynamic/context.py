@@ -63,9 +63,12 @@ def import_dynamic(guards: Guards | None, build: Callable[[ImportContext], Impor
             raise
         note = f"all sizes are specialized: {error or type(error).__name__}"
         guards.restart(error)
-    imported = build(context := ImportContext(guards, is_exact=True))
-    operands = imported.convention.operands  # The first try may have added to the call's arrays.
-    operands = range(len(context._subgraphs.params)) if operands is None else operands
+    finally:
+        context.close()
+    with contextlib.closing(ImportContext(guards, is_exact=True)) as context:
+        imported = build(context)
+        operands = imported.convention.operands  # The first try may have added to the arrays.
+        operands = range(len(context._subgraphs.params)) if operands is None else operands
     return imported._replace(
         convention=replace(imported.convention, operands=operands, notes=(note,))
     )
@@ -84,6 +87,12 @@ class ImportContext:
         self._foldable: dict[Node, bool] = {}
         self._arrays: dict[Node, Any] = {}
         self._counted: dict[tuple[Value, Scope | None], int] = {}
+
+    def close(self) -> None:
+        """Drops the nodes and the call's arrays. A node's symbols lead back here, and the collector
+        cannot see a cycle that runs through the table of interned nodes."""
+        self.environment.close()
+        vars(self).clear()
 
     def _test(self, test: Term) -> Any:
         assert self._guards, "only a call has dynamic dimensions"

@@ -46,6 +46,10 @@ class ShapeEnvironment:
         self.notes: list[str] = []
         """Why sizes were specialized."""
 
+    def close(self) -> None:
+        """No graph break can follow, so the nodes that they would compute are dropped."""
+        self._breaks.clear()
+
     # Symbols
 
     @property

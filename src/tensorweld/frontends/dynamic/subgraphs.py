@@ -38,6 +38,7 @@ class Subgraphs:
         self._pending: dict[Value, Term] = {}
         """Padded arguments and sizes, which the host has yet to add to those arrays."""
         self._size_parameters: dict[Symbol, Value] = {}
+        self._scope = object()  # An interned node would keep `self` alive.
 
     def take(self, params: tuple[Parameter, ...]) -> None:
         self.params, self.positions = params, {param: at for at, param in enumerate(params)}
@@ -116,7 +117,7 @@ class Subgraphs:
         if param not in self.positions or not param.dynamic_dims:
             return param
         assert self._guards
-        static = Parameter(self, param.index, self.padder.static_type(param.type))
+        static = Parameter(self._scope, param.index, self.padder.static_type(param.type))
         at, shape, poisons = param.index, static.shape, self._guards.poisons_padding
         if not any(map(is_dynamic, param.shape)):
             self.positions[static] = at
