@@ -24,6 +24,7 @@ QUICKLY = "; compile quickly\n"
 """Starts a module that is so seldom run that LLVM should not optimize it."""
 ALIGNMENT = 64
 POLL_STATE_WORDS = 4
+THROTTLE_WORDS = 10
 
 
 class ContextSlot(IntEnum):
@@ -43,6 +44,9 @@ class ContextSlot(IntEnum):
     """`i32 (ptr context, ptr poll_state, ptr task, ptr arguments, i64 count, i64 is_threaded)` is
     `PARALLEL` with the status of a `POLL`. The task takes a last argument, `ptr token`, whose
     first word is `i32 (ptr token)`. It calls that often, and returns unless that gives 0."""
+    START_TRIP = 5
+    """`void (ptr context, ptr throttle)` comes before each trip of a loop of threaded kernels, and
+    with null after it. `throttle` is the loop's `THROTTLE_WORDS` words, which start as zeros."""
 
 
 @dataclass(frozen=True)
@@ -55,7 +59,7 @@ class Stats:
     temp_bytes: int = 0
     host_calls: int = 0
     library_calls: int = 0
-    """Products that a GPU vendor's library computes."""
+    """Products and factorizations that a GPU vendor's libraries compute."""
 
 
 class Literal(NamedTuple):

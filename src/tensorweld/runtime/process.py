@@ -78,7 +78,14 @@ def _link(functions: Sequence[Callable[..., object]], variables: Sequence[Variab
     return library
 
 
-_SERVICES = entry.run, entry.parallel, entry.host_call, entry.poll, entry.run_cancellable
+_SERVICES = (
+    entry.run,
+    entry.parallel,
+    entry.host_call,
+    entry.poll,
+    entry.run_cancellable,
+    entry.start_trip,
+)
 _library = link(
     *_SERVICES, entry.run_on_arrays, unmap_idle_arenas, count_interrupt, variables=[signals]
 )

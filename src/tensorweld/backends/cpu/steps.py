@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -21,7 +22,7 @@ from tensorweld.ir.fingerprints import fingerprint
 from tensorweld.ir.machine import Machine
 from tensorweld.ir.opt_bisect import is_bisecting
 from tensorweld.ir.scalars import Tensor
-from tensorweld.ir.steps import Block, Branch, Call, Kernel, Loop
+from tensorweld.ir.steps import Block, Branch, Call, Kernel, Loop, Step
 from tensorweld.memory.arena import place_scratch
 from tensorweld.memory.bufferize import Bufferized
 from tensorweld.memory.buffers import Buffer, Copy, MemorySpace, Swap
@@ -46,12 +47,24 @@ def _is_large(kernel: Kernel) -> bool:
     return bool(kernel.tile_counts) or any(x.points > _INLINED_POINTS for x in kernel.stages)
 
 
+def _is_threaded(step: Step) -> bool:
+    return isinstance(step, Kernel) and step.is_threaded
+
+
+def _launches_alike(loop: Loop) -> bool:
+    """Whether every trip has the same threaded kernels, so that the times of trips compare."""
+    steps = loop.test.steps + loop.body.steps
+    nested = (x for step in steps for block in step.blocks for x in block.all_steps())
+    return any(map(_is_threaded, steps)) and not any(map(_is_threaded, nested))
+
+
 class SharedCode:
     """What the functions of one program have in common, so that equal code is emitted once."""
 
     def __init__(self, program: Bufferized, machine: Machine) -> None:
         self.program, self.machine, self.module = program, machine, ModuleBuilder(machine)
         self.functions: dict[tuple[str, tasks.Nests], tasks.TaskFunction] = {}
+        self.throttles = itertools.count()
         kernels = (step for step in program.main.all_steps() if isinstance(step, Kernel))
         emitted = {fingerprint(x).key if _is_large(x) else x: x for x in kernels}
         self.stages = None if is_bisecting() else SharedStages(emitted.values())
@@ -261,14 +274,25 @@ class StepEmitter(ABC):
         self._inlines_until, self._is_in_loop = outer
 
     def _loop(self, loop: Loop) -> None:
-        out = self._out
+        out, is_throttled = self._out, self._context and _launches_alike(loop)
         test, body, done = (out.fresh("b") for _ in range(3))
         with self._inlining():
             out.begin_block(test)
+            if is_throttled:
+                name = f"@throttle.{next(self._code.throttles)}"
+                state = f"internal global [{abi.THROTTLE_WORDS} x i64] zeroinitializer"
+                self._start_trip(out.use(name, f"{name} = {state}"))
             self._block(loop.test)
             out.branch(self._scalar(loop.test.results[0]), body, done, then=body)
             self._trip(loop)
         out.lines += [f"br label %{test}, !llvm.loop {out.use('!0', _ALIGNED_LOOP)}", f"{done}:"]
+        if is_throttled:
+            self._start_trip("null")
+
+    def _start_trip(self, throttle: str) -> None:
+        assert self._context
+        start = self._out.load_pointer(self._context, abi.ContextSlot.START_TRIP).name
+        self._out.add(f"call void {start}({self._context}, ptr {throttle})")
 
     def _branch(self, branch: Branch) -> None:
         out = self._out

@@ -14,7 +14,7 @@ from tensorweld.runtime.native.arenas import (
     prefer_huge_pages,
     release_arena,
 )
-from tensorweld.runtime.native.pool import Job, Pool, run_job
+from tensorweld.runtime.native.pool import Job, Pool, nanoseconds, run_job
 from tensorweld.runtime.native.primitives import (
     Words,
     enter_float_mode,
@@ -32,6 +32,7 @@ from tensorweld.runtime.native.signals import (
     is_due,
     signals,
 )
+from tensorweld.runtime.native.throttling import Throttle, note_trip
 
 # The statuses that stand for no recorded exception.
 OUT_OF_MEMORY = -1
@@ -51,7 +52,7 @@ class ProcessState(Structure):
 
 
 class ExecutionContext(Structure):
-    """A program's context. Runs only read it, so they all use the same one."""
+    """A program's context. All runs use the same one: they change only `throttle`, a mere hint."""
 
     _fields_ = (
         *((slot.name.lower(), c_void_p) for slot in sorted(ContextSlot)),
@@ -65,6 +66,7 @@ class ExecutionContext(Structure):
         ("fresh_bytes", POINTER(c_int64)),  # of each buffer that is a new result, else 0
         ("call_host_function", c_void_p),
         ("host_functions", c_void_p),
+        ("throttle", c_void_p),  # of the loop that is running
     )
 
 
@@ -80,6 +82,8 @@ def run(program: ExecutionContext, buffers: Words) -> int:
     callers_mode = enter_float_mode(program.float_mode)
     status: int = int32(program.main(program, buffers, arena))
     enter_float_mode(callers_mode)
+    if status:
+        program.throttle = 0
     if arena:
         release_arena(program.shared.arenas, arena)
     return status
@@ -97,12 +101,37 @@ def run_on_arrays(program: ExecutionContext, array_tuple: int) -> int:
 def parallel(program: ExecutionContext, task: Any, arguments: int, count: int) -> None:
     job = stack(Job)
     job.pool = program.shared.pool
-    job.threads = program.threads
+    job.threads = throttled_threads(program)
     job.task = task
     job.arguments = arguments
     job.count = count
     job.while_waiting = 0
     run_job(job)
+
+
+def throttled_threads(program: ExecutionContext) -> int:
+    threads: int = program.threads
+    address = program.throttle
+    if not address:
+        return threads
+    throttle = view(Throttle, address)
+    throttle.jobs += 1
+    fewer: int = threads >> throttle.shift
+    # An OpenMP team that changes size is rebuilt.
+    return threads if fewer > 1 and program.shared.pool.team_owner else fewer
+
+
+def start_trip(program: ExecutionContext, address: int) -> None:
+    if program.threads < 2:
+        return
+    if address:
+        throttle = view(Throttle, address)
+        now = nanoseconds()
+        if program.throttle == address:
+            note_trip(throttle, now - throttle.began, program.threads)
+        throttle.began = now
+        throttle.jobs = 0
+    program.throttle = address
 
 
 def poll(program: ExecutionContext, poll_state: PollState) -> int:

@@ -40,6 +40,8 @@ SPIN_NS = 50_000
 YIELD_NS = 1_000_000
 NAP_US = 50
 MOVE_NS = 10_000_000
+# Before it steals, which moves the work away from its data, a thread gives the owner this long.
+PATIENCE_NS = 4_000
 
 # A queue's state packs the job's number of threads, and the first and the end of the chunks left.
 FIELD_BITS = 16
@@ -113,7 +115,11 @@ def run_job(job: Job) -> None:
     threads = min(threads, pool.started + 1)
     distribute(job, threads)
     wake_children(pool, 0, threads)
+    drain(pool, 0, 0)
+    finished = nanoseconds()
     for owner in range(threads):
+        while pool.queues[owner].unfinished and nanoseconds() - finished < PATIENCE_NS:
+            relax()
         drain(pool, owner, 0)
     for owner in range(threads):
         await_queue(job, pool.queues[owner])
@@ -218,6 +224,7 @@ def work(worker: Worker) -> None:
     threads = 0
     victim = thread
     moved = 0
+    finished = 0
     while True:
         if not waiting.spins % SPINS_PER_CHECK:
             moved = avoid_core(queue.caller_core, moved)
@@ -228,6 +235,9 @@ def work(worker: Worker) -> None:
             drain(pool, thread, thread)
             victim = (thread + 1) % threads
             waiting.spins = 0
+            finished = nanoseconds()
+        elif victim != thread and nanoseconds() - finished < PATIENCE_NS:
+            relax()
         elif victim != thread:  # one at a time, as a new queue comes before stealing
             drain(pool, victim, thread)
             victim = (victim + 1) % threads

@@ -292,6 +292,7 @@ def tw_run(model: Model, inputs: Tensor, outputs: Tensor, status: Status) -> int
     call.context.parallel = entry.parallel
     call.context.poll = poll_caller
     call.context.run_cancellable = entry.run_cancellable
+    call.context.start_trip = entry.start_trip
     call.context.shared = shared_state()
     call.context.threads = model.threads
     call.model = model
