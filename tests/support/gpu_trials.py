@@ -25,11 +25,11 @@ def forcing(kind, schedule):
     return choosing(lambda choice: forced.get(choice.kind))
 
 
-def assert_close(results, expected, rtol=3e-5):
+def assert_close(results, expected, rtol=3e-5, is_relative=False):
     for actual, wanted in zip(results, expected, strict=True):
         actual = actual.reshape(-1).view(wanted.dtype).reshape(wanted.shape)
         if wanted.dtype.kind in "fc":
-            scale = np.abs(wanted[np.isfinite(wanted)]).max(initial=0)
+            scale = np.abs(wanted[np.isfinite(wanted)]).max(initial=0) * (not is_relative)
             np.testing.assert_allclose(actual, wanted, rtol=rtol, atol=rtol * scale)
         else:
             np.testing.assert_array_equal(actual, wanted)
@@ -51,6 +51,8 @@ class Trial:
     """The algorithm that is launched, where `runs` turns into another."""
     is_large: bool = False
     """It takes the paths of a large program."""
+    is_relative: bool = False
+    """The tolerance is of each element, and not of the largest."""
 
     @cached_property
     def graph(self):
@@ -71,7 +73,7 @@ class Trial:
         return program
 
     def check(self, results):
-        assert_close(results, self.expected, self.rtol)
+        assert_close(results, self.expected, self.rtol, self.is_relative)
 
 
 def integers(high, *shape, low=0, dtype=np.int32):
@@ -198,6 +200,8 @@ def _control_flow():
         return jnp.einsum("ghqk,kge->qghe", jax.nn.softmax(jnp.where(is_seen, scores, -jnp.inf)), v)
 
     inputs = normal(19, 2, 2, 5), normal(45, 2, 5), normal(45, 2, 18), normal(19, 45)
+    heads = tuple(normal(1, 18, 2, 6) * n for n in (1, 2, 3))
+    yield "attention-of-jax", Trial(jax.nn.dot_product_attention, heads, "attention", is_large=True)
     yield "attention-online", Trial(attend, inputs, "attention", is_large=True)
 
 
@@ -226,6 +230,29 @@ def _scatters():
     yield "scatter-out-of-order", replace(in_order, inputs=floats[:3])
     yield "scatter-in-a-loop", Trial(assemble, floats[:2], "sorted", "scatter")
     yield "scatter-atomic", Trial(scatters, whole, "atomic", "scatter")
+    few = floats[0], at[:70], floats[2][:70], floats[3], floats[4][:70]
+    yield "scatter-matched", Trial(scatters, few, "matched", "scatter", numerics="strict", rtol=0)
+    inputs = whole[0], at[:70], integers(99, 70, 3)
+    yield "scatter-matched-any-body", Trial(overwrite, inputs, "matched", "scatter")
+
+    def replaced(x, at, u, rows, v):
+        return x.at[at].set(u), rows.at[at % 9].set(v), *overwrite(x, at, v)[:1]
+
+    yield "scatter-priority", Trial(replaced, floats, "atomic", "scatter", rtol=0)
+
+    def extremes(x, at, u):
+        return x.at[at].add(u), x.at[at].max(u), x.at[at].min(u), x.at[at].set(u)
+
+    for dtype in np.float32, np.float64:
+        info, u, targets = np.finfo(dtype), normal(301, dtype=dtype), np.arange(301) % 19
+        scales = np.array([info.tiny * 2**20, info.max / 64, 1e-9, 1e9, *[1] * 15], dtype)
+        u *= scales[targets]
+        u[[4, 5, 6, 25, 7]], u[targets == 8] = [np.inf, -np.inf, np.inf, -np.inf, np.nan], -0.0
+        inputs = np.zeros(23, dtype), targets, u
+        trial = Trial(extremes, inputs, "atomic", "scatter", rtol=300 * info.eps, is_relative=True)
+        yield f"scatter-atomic-{info.dtype}", trial
+    wide = tuple(x.astype(np.int64) << 31 if x is not at else x for x in whole)
+    yield "scatter-atomic-int64", Trial(extremes, wide[:3], "atomic", "scatter")
     yield "scatter-masked", Trial(scatters, floats, "masked", "scatter", launches="block")
 
 

@@ -32,11 +32,12 @@ from tensorweld.runtime.gpu.program import LoadedDeviceProgram
 
 _DEFINED_NAME = re.compile(r"\b[a-z_]+_\d+\b")
 _SIZES_FOR_SMALL_PROGRAMS = [
-    (launch_fusion, {"_SMALL_POINTS": 4, "_SMALL_SCATTER": 1, "_SMALL_LOOP_POINTS": 4}),
+    (launch_fusion, {"_SMALL_POINTS": 4, "_SMALL_SCATTER": 1}),
+    (launch_fusion, {"_SMALL_LOOP_SCATTER": 1, "_SMALL_LOOP_POINTS": 4}),
     (attention_matching, {"_LEAST_SCORES": 1, "_LEAST_ROWS": 2}),
-    (scatters, {"_FEW_UPDATES": 2}),
+    (scatters, {"_FEW_UPDATES": 2, "_MOST_MATCHED": 4, "_LONG_RUN": 2}),
     (schedules, {"_FEW_SUMMANDS": 1, "_LEAST_IN_A_PART": 1, "_LEAST_PRODUCT": 4}),
-    (schedules, {"_THREADS_FOR_A_UNIT": 16, "_BROADCAST_TILE": 3}),
+    (schedules, {"_THREADS_FOR_A_UNIT": 16, "_BROADCAST_TILE": 3, "_LEAST_DEPTH_OF_A_PART": 16}),
     (sorting, {"_LARGEST_TILE": 4}),
     (accumulators, {"_SUMMANDS_IN_A_BLOCK": 2}),
 ]

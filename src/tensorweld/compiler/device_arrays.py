@@ -38,10 +38,10 @@ def _resident(device: Device, value: Any, name: str) -> DeviceArray:
         raise ArgumentError(f"{name} cannot be used where it is: {error}") from None
 
 
-def bind_on_device(program: SourceProgram, device: Device, arguments: Sequence[Any]) -> Binding:
+def bind_on_device(program: SourceProgram, dialect: Dialect, arguments: Sequence[Any]) -> Binding:
     """The front end checks an untouched host array of the same type in place of each."""
     program.check_count(len(arguments))
-    given, resident = list(arguments), dict[int, Any]()
+    device, given, resident = open_device(dialect), list(arguments), dict[int, Any]()
     for at, value in enumerate(arguments):
         if is_on_a_gpu(value):
             array = _resident(device, value, program.describe_param(at))

@@ -14,12 +14,20 @@ from tensorweld.compiler.guards import Guard
 from tensorweld.frontends.protocol import Binding, Convention
 from tensorweld.frontends.terms import Term
 from tensorweld.ir.types import Array
+from tensorweld.runtime.gpu.arrays import DeviceArray
 
 MOST_DIRECT_CALLS = 256
 
 
 def kinds_of(arguments: Sequence[Any]) -> Hashable:
-    return tuple([type(x) is np.ndarray and (x.shape, x.dtype, x.flags.num) for x in arguments])
+    return tuple(
+        [
+            (x.shape, x.dtype, x.flags.num)
+            if type(x) is np.ndarray
+            else type(x) is DeviceArray and (x.shape, x.dtype)
+            for x in arguments
+        ]
+    )
 
 
 def makers_among(guards: Sequence[Guard]) -> list[Term] | None:

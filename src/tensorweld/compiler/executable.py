@@ -41,7 +41,6 @@ from tensorweld.ir.types import Array
 from tensorweld.runtime.abi import Stats
 from tensorweld.runtime.forks import no_fork
 from tensorweld.runtime.gpu.arrays import is_on_a_gpu
-from tensorweld.runtime.gpu.dialect import Dialect
 from tensorweld.runtime.host import address_space_bytes, memory_bytes, thread_count
 from tensorweld.tuning.requests import requested
 
@@ -211,8 +210,11 @@ class Executable:
             self._latest, call = known
             return call(*arguments)
         if self._dialect and any(map(is_on_a_gpu, arguments)):
-            return self._call_on_device(self._dialect, arguments)
-        binding = self._program.bind(arguments)
+            from tensorweld.compiler.device_arrays import bind_on_device
+
+            binding = bind_on_device(self._program, self._dialect, arguments)
+        else:
+            binding = self._program.bind(arguments)
         is_as_given = is_bound_as_given(arguments, binding)
         self._latest = code = self._cache.lookup(binding.signature, binding.arrays, self._compile)
         convention, run = code.convention, code.runner.run
@@ -221,21 +223,6 @@ class Executable:
             call = direct_call(run, convention, code.makers, binding)
             self._direct[kinds_of(arguments)] = code, call
         return convention.results(run(*convention.arguments(binding)), binding)
-
-    def _call_on_device(self, dialect: Dialect, arguments: Sequence[Any]) -> tuple[Any, ...]:
-        """Padding is the host's work, so dynamic dimensions get code for their exact sizes."""
-        from tensorweld.compiler.device_arrays import bind_on_device
-        from tensorweld.runtime.gpu.devices import open_device
-
-        own = self if self._program.is_static else self._exact
-        binding = bind_on_device(own._program, open_device(dialect), arguments)
-        self._latest = code = own._cache.lookup(binding.signature, binding.arrays, own._compile)
-        results = code.runner.run(*code.convention.arguments(binding))
-        return code.convention.results(results, binding)
-
-    @cached_property
-    def _exact(self) -> Executable:
-        return Executable(self._program, replace(self._settings, spare_bytes=0))
 
     @property
     def stats(self) -> Stats:

@@ -12,6 +12,8 @@ from tensorweld.backends.gpu.library import with_library_products
 from tensorweld.backends.gpu.module import ModuleState
 from tensorweld.backends.gpu.planning import Planner
 from tensorweld.backends.gpu.program import CommandEmitter
+from tensorweld.backends.gpu.rotation import with_rotated_loops
+from tensorweld.backends.gpu.scatters import hoist_indices
 from tensorweld.compiler.options import Options
 from tensorweld.compiler.pipeline import check_memory, rewrite_and_legalize, simplify
 from tensorweld.errors import UnsupportedError
@@ -56,31 +58,33 @@ def place(graph: Graph, options: Options, device: abi.DeviceProperties) -> Buffe
             f"which {device.name} does not have"
         )
     donations, planner = donations_of(graph, options.donate), Planner(device, options.numerics)
-    main = simplify(replace(graph, legalized=_legalized(graph, options)), options, device.has_f64)
+    legalized = _legalized(graph, options, bool(device.solver) and options.numerics.reorders)
+    main = simplify(replace(graph, legalized=legalized), options, device.has_f64)
     if options.numerics.reorders:
-        main = with_fused_attention(main)
-        main = with_library_products(main) if device.blas else main
-    program = to_steps(main, options.numerics, MACHINE, donations)
+        main = with_fused_attention(main, bool(device.blas))
+        main = with_library_products(main, device) if device.blas else main
+    program = to_steps(with_rotated_loops(main), options.numerics, MACHINE, donations)
     snapshot_ir("inlined", program)
     with TuningDatabase(repr(device)).applied():
         program = schedule(program, planner)
-    snapshot_ir("placed", placed := bufferize(program, donations))
+    snapshot_ir("placed", placed := bufferize(program, donations, has_registers=False))
     return placed
 
 
-def _legalized(graph: Graph, options: Options) -> Region:
+def _legalized(graph: Graph, options: Options, has_solver: bool) -> Region:
     main = graph.legalized or rewrite_and_legalize(graph, options, has_routines=False)
     if not any(isinstance(node, Factorization) for node in main.all_nodes()):
         return main
     from tensorweld.legalize.linalg.portable import without_factorizations
 
-    loops = replace(graph, main=without_factorizations(main), legalized=None)
+    loops = replace(graph, main=without_factorizations(main, has_solver), legalized=None)
     return rewrite_and_legalize(loops, options, has_routines=False)
 
 
 def schedule(program: Program, planner: Planner) -> Program:
     """From kernels of one stage each to launches."""
-    block = program.main.transform(expand_transforms).transform(readers_first)
+    block = program.main.transform(expand_transforms).transform(hoist_indices)
+    block = block.transform(readers_first)
     block = _fused(hoist_constants(block).transform(bound_loops), planner)
     snapshot_ir("fused", Program(program.params, block))
     snapshot_ir("planned", program := Program(program.params, planner.plan(block)))
@@ -111,7 +115,10 @@ def generate(
         module, Planner(device, options.numerics), device.alignment
     )
     every = abi.all_commands([*commands, *(x for each in initializers for x in each.commands)])
-    counts = {"kernels": emitted[abi.Launch], "library_calls": emitted[abi.Matmul]}
+    counts = {
+        "kernels": emitted[abi.Launch],
+        "library_calls": emitted[abi.Matmul] + emitted[abi.Solve],
+    }
     return abi.DeviceProgram(
         module.source.text({x.kernel for x in every if isinstance(x, abi.Launch)}),
         params,

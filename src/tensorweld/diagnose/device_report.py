@@ -13,7 +13,7 @@ from tensorweld.diagnose.records import LaunchRecord, StepRecord
 from tensorweld.diagnose.report import BackendOutput, CompileReport
 from tensorweld.diagnose.sources import sources_of
 from tensorweld.ir.index import Axis
-from tensorweld.ir.ops.gpu import LibraryProduct
+from tensorweld.ir.ops.gpu import LibraryProduct, SolverCall
 from tensorweld.ir.remarks import collecting_remarks
 from tensorweld.ir.steps import Call, Kernel, Step
 from tensorweld.runtime.gpu.abi import Dialect, Launch
@@ -47,6 +47,9 @@ class DeviceReport(CompileReport):
             record.title = (
                 f"{self.device.properties.blas}: {batch} of {m}x{k} by {k}x{n} in {precision}"
             )
+        if isinstance(step, Call) and isinstance(call := step.op, SolverCall):
+            (batch, m, n, _), name = call.sizes, call.prefix + call.routine
+            record.title = f"{self.device.properties.solver}: {name} on {batch} of {m}x{n}"
         launches = self._launches(step)
         record.launches = [
             LaunchRecord(x.kernel, math.prod(x.groups), math.prod(x.workgroup)) for x in launches

@@ -17,6 +17,8 @@ def padded(x: Array, shape: Shape, poisons: bool) -> Array:
     """With `poisons`, the padding is NaN, -1 or true."""
     if x.shape == shape:
         return x
+    if not isinstance(x, np.ndarray):  # It is on a GPU.
+        return x.resized(shape)
     is_quickly_copied = x.nbytes <= _COPIED_BYTES and x.flags.c_contiguous
     may_be_cut = x.base is not None and not is_quickly_copied and not poisons
     if may_be_cut and (whole := _uncut(x, shape)) is not None:

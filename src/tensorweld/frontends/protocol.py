@@ -105,7 +105,7 @@ class Convention:
             return arrays
         results = list(arrays)
         for cut in self.cuts:
-            results[cut.result] = cut.apply(np.asarray(arrays[cut.result]), binding.arrays)
+            results[cut.result] = cut.apply(arrays[cut.result], binding.arrays)
         return tuple(results)
 
 

@@ -129,6 +129,9 @@ class Cut(NamedTuple):
         return tuple([slice(count and count(arrays)) for count in self.counts])
 
     def take(self, x: Array, window: tuple[slice, ...]) -> Array:
+        if not isinstance(x, np.ndarray):  # It is on a GPU.
+            counts = (len(range(n)[part]) for n, part in zip(x.shape, window))
+            return x.resized((*counts, *x.shape[len(window) :]))
         part = x[window]
         is_dense = part.flags.c_contiguous and part.nbytes >= _VIEWED_FROM_BYTES
         return part if is_dense or self.extends_an_argument else part.copy()

@@ -17,7 +17,7 @@ from tensorweld.jax.handler import ERROR_ARGUMENT_BYTES
 from tensorweld.jax.native_source import NativeSource
 from tensorweld.jax.settings import Settings
 from tensorweld.runtime.gpu.abi import Dialect
-from tensorweld.runtime.gpu.device import DEVICE_VARIABLE, Memory
+from tensorweld.runtime.gpu.device import DEVICE_VARIABLE
 from tensorweld.runtime.gpu.devices import open_device
 from tensorweld.runtime.gpu.program import LoadedDeviceProgram
 from tensorweld.runtime.gpu.streams import StreamDevice
@@ -41,6 +41,7 @@ class DeviceSite:
         program = compile_for_device(source.graph({}), options, device.properties)
         self._device, self._program = device, LoadedDeviceProgram(device, program)
         self.aliases, self._stats_number = program.aliases, settings.log.add(program.stats)
+        self._stream: int | None = None
         source.release_graph()
         _register()
         _SITES[key] = self
@@ -49,27 +50,22 @@ class DeviceSite:
         """Only a callable can be tied to an executable's lifetime. No op refers to this one."""
 
     def run(self, frame: ffi.CallFrame) -> None:
-        """Events order the two streams, so the host waits for neither."""
-        device, source, api = self._device, self.source, frame.api.contents
-        stream = _ask(api.get_stream, frame)
-        if (ordinal := _ask(api.get_device_ordinal, frame)) != device.number:
-            raise UnsupportedError(
-                f"{self._settings.name} was compiled for device {device.number}, and its arrays "
-                f"are on device {ordinal}: set {DEVICE_VARIABLE}={ordinal}"
-            )
-        addresses = dict(enumerate(_addresses(frame.operands)))
-        addresses.update(enumerate(_addresses(frame.results), len(source.param_types)))
-        types = enumerate(source.buffer_types)  # XLA has no buffer for the order token.
-        buffers = [Memory(device, addresses.get(at), type_.nbytes) for at, type_ in types]
+        api, number = frame.api.contents, self._device.number
+        if (stream := _ask(api.get_stream, frame)) != self._stream:
+            if (ordinal := _ask(api.get_device_ordinal, frame)) != number:
+                raise UnsupportedError(
+                    f"{self._settings.name} was compiled for device {number}, and its arrays "
+                    f"are on device {ordinal}: set {DEVICE_VARIABLE}={ordinal}"
+                )
+            self._stream = stream
+        operands = _addresses(frame.operands)
+        token = [None] * (len(self.source.param_types) - len(operands))  # It has no buffer.
         self._settings.log.latest_number.value = self._stats_number
-        with device.active():
-            device.order(stream, device.stream)
-            self._program.enqueue(buffers)
-            device.order(device.stream, stream)
+        self._program.enqueue(stream, (*operands, *token, *_addresses(frame.results), *token))
 
 
 def _addresses(buffers: ffi.Buffers) -> list[int | None]:
-    return [buffers.items[at].contents.data for at in range(buffers.size)]
+    return [item[0].data for item in buffers.items[: buffers.size]]
 
 
 def _ask(function: int, frame: ffi.CallFrame) -> int:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from jax.extend.backend import get_backend
 
 from tensorweld.dataclass import dataclass
 from tensorweld.errors import UnsupportedError
@@ -85,7 +86,7 @@ def _inner_context(outer: Any, native: bool) -> Any:
     return mlir.ModuleContext(
         context=outer.context,
         platforms=["cpu"] if native else outer.platforms,
-        backend=outer.backend,
+        backend=get_backend("cpu") if native else outer.backend,
         axis_context=outer.axis_context,
         keepalives=outer.keepalives,
         channel_iterator=outer.channel_iterator,

@@ -28,12 +28,15 @@ class Bufferized:
     param_count: int
 
 
-def bufferize(program: Program, donations: Donations) -> Bufferized:
-    """`donations` has the parameters that may be overwritten."""
+def bufferize(program: Program, donations: Donations, has_registers: bool = True) -> Bufferized:
+    """`donations` has the parameters that may be overwritten.
+
+    A small carry is cheap to copy if it stays in a register, as it cannot between a GPU's launches.
+    """
     donated, evicted = donations, set[Tensor]()
     while True:
         known = len(evicted)
-        done = _Bufferizer(evicted).program(program, donations)
+        done = _Bufferizer(evicted, SMALL * has_registers).program(program, donations)
         # A donated argument may be clobbered only if a result aliases it.
         returned = {param for _, param in done.aliases}
         clobbered = {n for n in donations if done.buffers[n].is_written} - returned
@@ -80,8 +83,8 @@ def _hints(
 
 
 class _Bufferizer:
-    def __init__(self, evicted: set[Tensor]) -> None:
-        self._evicted = evicted
+    def __init__(self, evicted: set[Tensor], small: int) -> None:
+        self._small, self._evicted = small, evicted
         """Loop outputs that may not live in an argument's buffer. Adding one forces another run."""
         self._buffer_of: dict[Tensor, Buffer] = {}
         self._buffers: list[Buffer] = []
@@ -181,7 +184,7 @@ class _Bufferizer:
         replaced = {
             tensor: occupant[buffer]
             for tensor, buffer in hints.items()
-            if buffer in occupant and (buffer.nbytes > SMALL or buffer.is_argument)
+            if buffer in occupant and (buffer.nbytes > self._small or buffer.is_argument)
         }
         block = readers_first(block, replaced) if replaced else block
         last_use = {

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch._functorch.aot_autograd import aot_module_simplified
 from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from tensorweld.compiler.options import Options
 from tensorweld.errors import ArgumentError
@@ -57,16 +59,17 @@ def backend(
         """It is compiled and run outside of any frame that Dynamo has been told to skip."""
         return _boxed(torch._dynamo.disable(compile_graph(graph, inputs)))
 
-    compiled: Callable[..., Any] = gc_paused()(aot_module_simplified)(
-        module,
-        example_inputs,
-        fw_compiler=compile_graph,
-        bw_compiler=torch._dynamo.disable(compile_backward),
-        inference_compiler=functools.partial(compile_graph, is_inference=True),
-        partition_fn=_partition,
-        decompositions=decompositions() | floats.DECOMPOSITIONS,
-        keep_inference_input_mutations=True,
-    )
+    with gc_paused(), _without_vendor_kernels(example_inputs):
+        compiled: Callable[..., Any] = aot_module_simplified(
+            module,
+            example_inputs,
+            fw_compiler=compile_graph,
+            bw_compiler=torch._dynamo.disable(compile_backward),
+            inference_compiler=functools.partial(compile_graph, is_inference=True),
+            partition_fn=_partition,
+            decompositions=decompositions() | floats.DECOMPOSITIONS,
+            keep_inference_input_mutations=True,
+        )
     return compiled
 
 
@@ -84,6 +87,17 @@ def _boxed(function: Any) -> Any:
     """Has AOTAutograd pass the arguments as one list."""
     function._boxed_call = True
     return function
+
+
+@contextlib.contextmanager
+def _without_vendor_kernels(inputs: Sequence[Any]) -> Iterator[None]:
+    """On a GPU, PyTorch would trace attention and batch norms to cuDNN's ops and the like."""
+    with contextlib.ExitStack() as stack:
+        if any(isinstance(x, torch.Tensor) and x.is_cuda for x in inputs):
+            stack.enter_context(sdpa_kernel(SDPBackend.MATH))
+            stack.callback(torch._C._set_cudnn_enabled, torch._C._get_cudnn_enabled())
+            torch._C._set_cudnn_enabled(False)
+        yield
 
 
 def _partition(joint: Any, inputs: Any, **options: Any) -> Any:

@@ -21,6 +21,7 @@ from tensorweld.frontends.torch.sizes import SYMBOLIC
 from tensorweld.frontends.torch.tensors import memory_order
 from tensorweld.ir.module import Destination
 from tensorweld.ir.node import Value
+from tensorweld.torch.devices import Gpu
 from tensorweld.torch.freezing import Frozen
 from tensorweld.torch.marshalling import address_of, is_on_gpu, reader, writer
 from tensorweld.torch.splitting import Split
@@ -131,7 +132,8 @@ class _Code:
         written = [positions[node.args[0]] for node in split.mutations]
         outputs = [Port(node, inputs[at].order) for node, at in zip(split.mutations, written)]
         ends = [port.node for port in ports] + list(split.results)
-        has_gpu = any(map(is_on_gpu, ends))
+        places = [node.meta["val"].device for node in ends if is_on_gpu(node)]
+        has_gpu, self._call = bool(places), Gpu(places[0]).call if places else on_openmp_team
         self._mutations = [
             (at, ports.index(inputs[at]), writer(inputs[at], has_gpu)) for at in written
         ]
@@ -159,7 +161,7 @@ class _Code:
         arrays = [read(inputs[at], kept) for at, read in self._readers]
         if self._takes_seed:
             arrays.append(np.array(torch.empty((), dtype=torch.int64).random_().item(), np.uint64))
-        results = on_openmp_team(self.executable, arrays)
+        results = self._call(self.executable, arrays)
         for (at, _, write), result in zip(self._mutations, results):
             if address_of(result) != inputs[at].const_data_ptr():
                 inputs[at].detach().copy_(write(result))

@@ -13,8 +13,9 @@ from tensorweld.frontends.torch.program import Port
 from tensorweld.frontends.torch.tensors import borrowed, dense
 from tensorweld.ir.types import Array
 from tensorweld.runtime.gpu.arrays import DeviceArray
+from tensorweld.torch.devices import Gpu
 
-Reader = Callable[[Any, list[Any]], Array]
+Reader = Callable[[Any, list[Any]], Array | DeviceArray]
 """Gives an input's array. If it has to copy the tensor, the list keeps the copy alive."""
 
 
@@ -39,9 +40,10 @@ def reader(port: Port) -> Reader:
         return lambda number, _: np.array(number, dtype)
     if port.type.shape == (0,):  # An effect's token is traced as one, and then given as None.
         return lambda *_: np.empty(0, dtype)
-    if is_on_gpu(port.node):  # The executable takes it by DLPack, behind PyTorch's stream.
-        return lambda tensor, _: dense(tensor.detach().permute(order))
     is_permuted = not is_in_order(port)
+    if is_on_gpu(port.node):
+        on_device = Gpu(example.device).array
+        return lambda tensor, _: on_device(tensor.permute(order) if is_permuted else tensor, dtype)
 
     def read(tensor: Any, kept: list[Any]) -> Array:
         tensor = tensor.permute(order) if is_permuted else tensor
@@ -77,12 +79,14 @@ def writer(port: Port, has_gpu: bool) -> Callable[[Array], Any]:
         torch.from_numpy if hasattr(np, dtype.numpy_name) else reinterpreted
     )
     inverse, device = port.inverse, port.node.meta["val"].device
+    is_permuted = not is_in_order(port)
 
     def write(array: Array | DeviceArray) -> Any:
         if isinstance(array, DeviceArray) and device.type != "cpu":
-            return torch.from_dlpack(array).permute(inverse)
+            tensor: Any = array.memory.owner
+            return tensor.permute(inverse) if is_permuted else tensor
         return wrap(np.asarray(array, order="C").transpose(inverse)).to(device)
 
     if has_gpu or not is_static(port.type):  # One that extends an argument has gaps.
         return write
-    return wrap if is_in_order(port) else lambda array: wrap(array.transpose(inverse))
+    return (lambda array: wrap(array.transpose(inverse))) if is_permuted else wrap

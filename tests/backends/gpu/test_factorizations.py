@@ -8,7 +8,9 @@ from jax import lax
 from numpy.testing import assert_allclose
 
 import tensorweld as tw
+from support.factorizations import check_factorizations
 from support.native import normal
+from support.stand_in.libraries import stand_in
 from support.toolchains import need_opencl
 from tensorweld.ir import ops
 from tensorweld.ir.region import Region, parameters
@@ -24,7 +26,7 @@ def matrices(rows, columns, dtype):
     return a.astype(dtype)
 
 
-def both(make, *arrays):
+def both(make, *arrays, has_solver=False):
     """The results of the loops, and those of the routine's own definition, on whole numbers."""
     parts = [[x.real, x.imag] if x.dtype.kind == "c" else [x] for x in arrays]
     given = [np.ascontiguousarray(x) for each in parts for x in each]
@@ -32,11 +34,11 @@ def both(make, *arrays):
     rest = iter(params)
     main = Region(params, make(*(tuple(next(rest) for _ in each) for each in parts)).results[:-1])
     with np.errstate(all="ignore"):
-        return without_factorizations(main).evaluate(*given), main.evaluate(*given)
+        return without_factorizations(main, has_solver).evaluate(*given), main.evaluate(*given)
 
 
-def assert_agree(make, *arrays):
-    for actual, wanted in zip(*both(make, *arrays), strict=True):
+def assert_agree(make, *arrays, **options):
+    for actual, wanted in zip(*both(make, *arrays, **options), strict=True):
         assert_allclose(actual, wanted, rtol=1e-4, atol=1e-4)
 
 
@@ -93,3 +95,28 @@ def test_a_device_solves_and_factors():
     run = tw.compile(tw.parse(jax.jit(program).lower(*inputs).as_text()), "opencl")
     for actual, wanted in zip(run(*inputs), program(*inputs), strict=True):
         assert_allclose(actual, wanted, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize(("dtype", "batch"), [(np.float64, ()), (np.complex64, (2,))])
+def test_large_matrices_go_to_the_vendors_solver(dtype, batch, tmp_path, monkeypatch):
+    monkeypatch.setenv("TENSORWELD_CACHE_DIR", str(tmp_path))
+    with stand_in("cuda") as api:
+        assert check_factorizations("cuda", dtype, batch, 25).stats.library_calls >= 18
+        assert bool(api.machine.calls["trsm_batched"]) == bool(batch)
+
+
+def test_the_solvers_calls_mean_what_the_routines_do():
+    tall, square = (matrices(30, n, np.complex128)[:1] for n in (26, 30))
+    definite = square @ square.conj().mT
+    for make, *arrays in [
+        (ops.Lu, tall),
+        (ops.Reflectors, tall),
+        (ops.ReflectorProduct, tall / 9, tall[:, 0, :3] / 9),
+        (lambda a: ops.CholeskyFactor(a, False), definite),
+        (lambda a: ops.CholeskyFactor(a, True), square),
+        (lambda a, b: ops.Substitution(a, b, True, False, False, "ADJOINT"), definite, tall),
+        (lambda a, b: ops.CholeskyPullback(a, b[0]), definite.real, square.real),
+        (lambda a: ops.Eigh(a, False, True), square),
+        (lambda a: ops.Svd(a, 26), matrices(30, 26, np.complex128)[::3]),
+    ]:
+        assert_agree(make, *arrays, has_solver=True)

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax import lax
 
 import tensorweld as tw
 from support import gpus, native, quantized, toolchains
@@ -293,3 +294,74 @@ def test_no_launch_is_fused_along_an_axis_that_it_reduces():
         for launch in gpus.launches(lowered(function, *arrays, device=device).commands):
             for axes in getattr(launch.origin, "fused_axes", ()):
                 assert all(axis in x.axes for axis, x in zip(axes, launch.origin.stages))
+
+
+BRANCHING = replace(GPU, can_branch=True)
+
+
+def loop_of(function, *arrays):
+    program = lowered(function, *arrays, device=BRANCHING)
+    (loop,) = (x for x in program.commands if isinstance(x, abi.While | abi.For))
+    return loop
+
+
+def test_no_workgroup_is_left_alone_with_much_to_do():
+    def deviation(x):
+        centred = x - x.mean()
+        return centred, jnp.sqrt((centred * centred).sum())
+
+    launches = gpus.launches(lowered(deviation, shaped(100_000)).commands)
+    large = [x for x in launches if max(stage.points for stage in x.origin.stages) > 4096]
+    assert large and all(x.groups[0] > 1 for x in large)
+
+
+def test_a_counter_is_incremented_in_place():
+    def walk(x, steps):
+        return lax.scan(lambda x, step: (jnp.sin(x) * step, None), x, steps)[0]
+
+    loop = loop_of(walk, shaped(1 << 20), shaped(50, 1 << 20))
+    assert [type(x) for x in loop.body] == [abi.Launch] * 2
+
+
+def test_a_loops_test_takes_no_launch_of_its_own():
+    def halve(x):
+        return lax.while_loop(lambda x: x.max() > 1, lambda x: jnp.sin(x) * x, x)
+
+    loop = loop_of(halve, shaped(1 << 20))
+    assert not loop.test and len(gpus.launches(loop.body)) <= 3
+
+
+def test_indices_that_a_loop_computes_from_invariants_are_sorted_before_it():
+    def assemble(x, at):
+        def step(_, x):
+            mixed = at * at % 49_999
+            return jnp.zeros_like(x).at[mixed].add(jnp.sin(x[mixed]))
+
+        return lax.fori_loop(0, 50, step, x)
+
+    loop = loop_of(assemble, shaped(50_000), shaped(200_000, dtype=np.int32))
+    names = {x.kernel.rpartition("_")[0] for x in gpus.launches(loop.body)}
+    assert "sorted" in names and not names & {"sort_tiles", "atomic"}
+
+
+@pytest.mark.parametrize(
+    ("update", "count", "expected"),
+    [("add", 99, "matched")]
+    + [(name, 200_000, "atomic") for name in ("add", "max", "set")]
+    + [("multiply", 200_000, "sorted")],
+)
+def test_a_scatter_takes_the_algorithm_that_suits_it(update, count, expected):
+    arrays = shaped(30_000), shaped(count, dtype=np.int32), shaped(count)
+    found = gpus.algorithms(lowered(lambda x, at, y: getattr(x.at[at], update)(y), *arrays))
+    assert {*found} & {"serial", "matched", "atomic", "sorted"} == {expected}
+
+
+@pytest.mark.parametrize(
+    ("dtype", "tokens", "is_fused"),
+    [(jnp.bfloat16, 1024, False), (jnp.bfloat16, 8192, True), (np.float32, 1024, True)],
+)
+def test_narrow_attention_uses_the_matrix_units_while_its_scores_are_few(dtype, tokens, is_fused):
+    arrays, device = [shaped(1, tokens, 8, 64, dtype=dtype)] * 3, replace(GPU, blas="cuBLASLt")
+    program = lowered(jax.nn.dot_product_attention, *arrays, device=device)
+    assert ("attention" in gpus.algorithms(program)) == is_fused
+    assert program.stats.library_calls == 2 * (not is_fused)

@@ -1,9 +1,11 @@
 """What the host does in a call, counted on the stand-in: replays, waits and transfers."""
 
 import contextlib
+import contextvars
 import gc
 import re
 from pathlib import Path
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -20,8 +22,12 @@ from support import gpus
 from support.native import normal
 from support.stand_in.libraries import stand_in
 from support.stand_in.neighbours import Neighbour
+from support.toolchains import need_opencl
 from tensorweld.backends.gpu import library
+from tensorweld.compiler import gpu_pipeline
 from tensorweld.jax import ffi
+from tensorweld.runtime.gpu.arrays import allocator
+from tensorweld.runtime.gpu.device import Memory
 from tensorweld.runtime.gpu.devices import open_device
 
 X = normal(6, 4)
@@ -96,18 +102,60 @@ def test_dlpack_arrays_come_and_go_in_stream_order(target, api):
     assert_array_equal(compiled(step, "cpu", X)(y)[0], step(np.asarray(y)))
 
 
-@pytest.mark.parametrize("target", ["cuda"])
-def test_a_session_with_a_dynamic_batch_keeps_its_arrays_on_the_device(target, api):
-    model = onnx.parser.parse_model(
-        '<ir_version: 8, opset_import: ["" : 17]> g (float[n, 4] x) => (float[n, 4] y) '
-        "{ y = Relu(x) }"
-    )
-    session = tw.onnx.InferenceSession(model, target=target)
-    given = [tw.device_put(X[:rows], target) for rows in (3, 5)]
-    found, _ = calls_in(api, lambda: [session.run(None, {"x": x})[0] for x in given])
-    assert not api.machine.bytes_moved
-    for y, x in zip(found, given):
-        assert_array_equal(y, np.maximum(x, 0))
+_DYNAMIC = onnx.parser.parse_model(
+    '<ir_version: 8, opset_import: ["" : 17]> g (float[n, m] x) => (float[n, m] y) '
+    "{ y = Softmax(x) }"
+)
+
+
+def _softmaxes(target):
+    session = tw.onnx.InferenceSession(_DYNAMIC, target=target)
+    arrays = [normal(rows, columns) for rows, columns in ((5, 21), (6, 22), (6, 23), (5, 22))]
+    given = [tw.device_put(x, target) for x in arrays]
+    return arrays, lambda: [session.run(None, {"x": x})[0] for x in given]
+
+
+def test_device_arrays_of_like_sizes_share_code_and_stay_on_the_device(target, api):
+    arrays, run = _softmaxes(target)
+    with mock.patch.object(gpu_pipeline, "lower", wraps=gpu_pipeline.lower) as lower:
+        found, _ = calls_in(api, run)
+    assert lower.call_count == 1
+    assert api.machine.bytes_moved.keys() == {"HtoD"} and api.machine.bytes_moved["HtoD"] <= 4 * 16
+    for y, x in zip(found, arrays):
+        assert_allclose(y, jax.nn.softmax(x), rtol=1e-5)
+    del found, y
+    assert "allocate" not in calls_in(api, run)[1]
+
+
+def test_opencl_pads_its_arrays_too():
+    need_opencl()
+    arrays, run = _softmaxes("opencl")
+    for y, x in zip(run(), arrays):
+        assert isinstance(y, tw.DeviceArray)
+        assert_allclose(y, jax.nn.softmax(x), rtol=1e-5)
+
+
+def test_a_framework_lends_its_memory_and_its_stream_so_that_nothing_waits(target, api):
+    run, device = compiled(step, target, X), open_device(target)
+    with Neighbour(api, device) as other:
+
+        def lent(view):
+            return tw.DeviceArray(
+                Memory(device, view.ctypes.data, X.nbytes, view), X.shape, X.dtype
+            )
+
+        def call(x):
+            with device.behind(other.stream):
+                return run(x)[0]
+
+        x, results = lent(other.array(X)), [lent(other.array(0 * X)) for _ in range(2)]
+        context = contextvars.copy_context()
+        context.run(allocator.set, lambda *_: results.pop())
+        y, calls = calls_in(api, context.run, lambda: call(call(x)))
+        assert not calls.keys() & {"synchronize", "synchronize_all", "allocate"}
+        seen = other.read(y.memory.owner)
+        other.wait()
+        assert_array_equal(seen, step(step(X)))
 
 
 def test_jit_runs_on_xlas_buffers_behind_its_stream(target, api):
@@ -119,12 +167,12 @@ def test_jit_runs_on_xlas_buffers_behind_its_stream(target, api):
         buffers = [xla.array(X)], [xla.array(0 * X)]
         for _ in range(2):
             error, calls = calls_in(api, xla.call_as_xla, key, *buffers)
-        assert not error and calls["launch_graph"] == 1
-        assert not calls.keys() & {"synchronize", "launch", "upload", "download", "copy"}
+        assert not error and calls == {"launch_graph": 1}
         seen = xla.read(buffers[1][0])
         xla.wait()
         assert_allclose(seen, step(X) + abs(X[0, 0]), rtol=1e-6)
-        assert "TENSORWELD_DEVICE=1" in xla.call_as_xla(key, *buffers, ordinal=1)
+        with Neighbour(api, open_device(target)) as other:
+            assert "TENSORWELD_DEVICE=1" in other.call_as_xla(key, *buffers, ordinal=1)
         assert "lower the function again" in xla.call_as_xla(key + 1, *buffers)
     del function, lowered
     tw.jax.failures.recent.clear()
@@ -209,3 +257,11 @@ def test_only_an_algorithm_that_names_tf32_gets_it(target, api, name, used):
     traced = jax.jit(lambda a: lax.dot(a, a, precision=algorithm)).trace(a)
     tw.compile(tw.parse(traced.lower(lowering_platforms=("cuda",)).as_text()), target)(a)
     assert api.machine.calls[f"a product in {used}"] == 1
+
+
+def test_only_cublas_gets_products_in_f64(target, api):
+    with jax.enable_x64():
+        run = compiled(jnp.matmul, target, a := normal(256, 256, dtype=np.float64), a)
+    assert run.stats.library_calls == (target == "cuda")
+    if target == "cuda":
+        assert_allclose(run(a, a)[0], a @ a, atol=1e-12)

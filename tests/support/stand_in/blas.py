@@ -15,8 +15,8 @@ import numpy as np
 
 from support.stand_in.machine import Work
 
-_F32 = 0
-_TYPES = {_F32: np.float32, 2: np.float16, 14: ml_dtypes.bfloat16}
+_F32, _F64 = 0, 1
+_TYPES = {_F32: np.float32, _F64: np.float64, 2: np.float16, 14: ml_dtypes.bfloat16}
 _ALGORITHM = 0xA190
 _WORKSPACE_ALIGNMENT = 256
 
@@ -54,8 +54,8 @@ class _BlasLt:
         self._make(out, gpu=self.machine.gpus and self.current_gpu())
 
     def new_product(self, out: word, compute: integer, scale: integer):
-        if scale != _F32:
-            self.machine.violate("sums in f32 take scales in f32")
+        if scale != (_F64 if self.COMPUTE[compute] == "f64" else _F32):
+            self.machine.violate("the scales do not have the type of the sums")
         self._make(out, compute=self.COMPUTE[compute], turn_a=self.PLAIN, turn_b=self.PLAIN)
 
     def set_product(self, handle: word, attribute: integer, address: word, nbytes: size):
@@ -128,13 +128,14 @@ class _BlasLt:
         product = machine.handles[product]
         turns = {self.PLAIN: (0, 1, 2), self.PLAIN + 1: (0, 2, 1)}
         a, b = a.transpose(turns[product.turn_a]), b.transpose(turns[product.turn_b])
-        alpha, beta = (ctypes.c_float.from_address(x).value for x in (alpha, beta))
+        sums = ctypes.c_double if product.compute == "f64" else ctypes.c_float
+        alpha, beta = (sums.from_address(x).value for x in (alpha, beta))
         machine.calls[f"a product in {product.compute}"] += 1
 
         def run():
             ctypes.memset(workspace, 0xFB, workspace_bytes)
-            total = alpha * (a.astype(np.float32) @ b.astype(np.float32))
-            d[...] = total + beta * c.astype(np.float32) if beta else total
+            total = alpha * (a.astype(sums) @ b.astype(sums))
+            d[...] = total + beta * c.astype(sums) if beta else total
 
         machine.submit(gpu, stream, Work(run, [*ranges, (workspace, workspace_bytes)]))
 
@@ -150,7 +151,7 @@ def _matrices(address, layout):
 
 class CublasLt(_BlasLt):
     PLAIN, RESULT_BYTES = 0, 96
-    COMPUTE = {68: "f32", 77: "tf32"}  # noqa: RUF012
+    COMPUTE = {68: "f32", 70: "f64", 77: "tf32"}  # noqa: RUF012
     PRODUCT = {3: ("turn_a", 4), 4: ("turn_b", 4)}  # noqa: RUF012
     LAYOUT = {5: ("batch", 4), 6: ("stride", 8)}  # noqa: RUF012
     PREFERENCE = {1: ("workspace", 8), 3: ("schemes", 4)} | dict.fromkeys((5, 6, 7, 8), ("_", 4))

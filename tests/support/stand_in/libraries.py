@@ -19,9 +19,10 @@ from support.stand_in.apis import Cuda, Hip
 from support.stand_in.graphs import Graph, Instance
 from support.stand_in.kernels import compile_kernels, shared_library
 from support.stand_in.machine import Event, Machine, Memory, Module, Refusal, Status
+from support.stand_in.solver import solver_bindings
 from support.toolchains import need_module, nvrtc
 from tensorweld.ir.gc import gc_paused
-from tensorweld.runtime.gpu import devices
+from tensorweld.runtime.gpu import devices, solver
 
 _APIS = {"cuda": Cuda, "hip": Hip}
 _OWNED = Memory | Module | Event | Graph | Instance
@@ -112,6 +113,7 @@ def stand_in(dialect):
         patch.setattr(runtime, "_device", functools.cache(runtime._device.__wrapped__))
         if dialect == "cuda":
             patch.setattr(runtime, "compile_source", _registering(api))
+            patch.setattr(solver, "bindings", functools.partial(solver_bindings, api))
         yield api
         if api.machine.living(_OWNED):
             gc.collect()

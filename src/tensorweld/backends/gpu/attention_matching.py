@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from tensorweld.backends.gpu.library import is_large, narrow_operands
 from tensorweld.ir import ops
 from tensorweld.ir.index import ZERO, Coordinates, Index, counter, flatten, fresh_name, unflatten
 from tensorweld.ir.location import located
@@ -23,6 +24,7 @@ from tensorweld.ir.types import BF16, F16, F32, Array, Shape, TensorType
 from tensorweld.ir.walk import rebuild, topological
 
 _LEAST_SCORES = 1 << 18
+_MOST_STORED_SCORES = 1 << 27
 _LEAST_ROWS = 16
 _WIDEST_HEAD = 256
 _FLOATS = F16, BF16, F32
@@ -72,13 +74,13 @@ class _Softmax(NamedTuple):
     axes: Shape
 
 
-def with_fused_attention(main: Region) -> Region:
+def with_fused_attention(main: Region, has_blas: bool) -> Region:
     if any(node.regions and not isinstance(node, ops.WithBody) for node in main.nodes):
-        main = _replaced(main, lambda x: _in_regions(x))
+        main = _replaced(main, lambda x: _in_regions(x, has_blas))
     declined: set[Node] = set()
     while any(isinstance(node, ops.Exp) for node in main.nodes):
         dots = (x for x in main.nodes if isinstance(x, ops.Dot) and x not in declined)
-        for dot in dots:
+        for dot in (x for x in dots if not (has_blas and _suits_matrix_units(x))):
             with located(dot.location):
                 fused = _fused(main, dot, True) or _fused(main, dot, False)
             if fused and should_run(OptKind.CANONICALIZE, dot, dot):
@@ -90,10 +92,16 @@ def with_fused_attention(main: Region) -> Region:
     return main
 
 
-def _in_regions(node: Node) -> Node | None:
+def _suits_matrix_units(dot: ops.Dot) -> bool:
+    """In 16 bits the library's products repay storing the scores, for as long as those are few."""
+    largest, narrow = max(dot.lhs.size, dot.rhs.size), narrow_operands(dot)[0].dtype in (F16, BF16)
+    return narrow and largest <= _MOST_STORED_SCORES and is_large(dot)
+
+
+def _in_regions(node: Node, has_blas: bool) -> Node | None:
     if not isinstance(node, ops.While | ops.Case):
         return None
-    regions = [*map(with_fused_attention, node.regions)]
+    regions = [with_fused_attention(x, has_blas) for x in node.regions]
     return None if regions == [*node.regions] else node.with_regions(regions)
 
 
@@ -207,19 +215,22 @@ class _Matcher:
         return {self._dot: mixed, **{x: ops.convert(total, x.dtype) for x in totals}}
 
     def _softmax(self, x: Value, at: Coordinates) -> tuple[_Softmax, Coordinates]:
-        """`exp(logits - max(logits))` along the keys, and where the row is among the maxima."""
+        """`exp(logits - max(logits))` along the keys, and where the row is among the totals."""
         if not isinstance(x, ops.Exp) or not isinstance(x.x, ops.Sub) or x.dtype not in _FLOATS:
             raise _Mismatch
         logits, (peak, row) = x.x.x, _source(x.x.y, at)
         if not (op := _reduction(peak, ops.Max, -math.inf)):
             raise _Mismatch
-        _require(op.xs[0] is logits and logits.size == self._weights[0].size)
-        _require([at[axis] for axis in op.axes] == [self._key])
-        _require(row == tuple(at[axis] for axis in ops.other_axes(x.rank, op.axes)))
+        axes = tuple(axis for axis, each in enumerate(at) if each is self._key)
+        _require(len(axes) == len(op.axes) == 1 and logits.size == self._weights[0].size)
+        reduced, (axis,) = op.xs[0], op.axes  # It may see the logits through another view.
+        _require(reduced.shape[axis] == self._key.hi + 1)
+        _require(_source(reduced, (*row[:axis], self._key, *row[axis:])) == _source(logits, at))
+        row = tuple(at[axis] for axis in ops.other_axes(x.rank, axes))
         _require(not any(self._key in each.symbols for each in row))
         moving = set().union(*(each.symbols for each in row))
         _require(all(axis is ZERO or axis in moving for axis in (*self._batch, *self._rows)))
-        return _Softmax(x, logits, at, op.axes), row
+        return _Softmax(x, logits, at, axes), row
 
     def _element(self, x: Value, at: Coordinates) -> Value:
         x, at = _source(x, at)

@@ -221,7 +221,11 @@ class KernelBuilder(Expressions):
 
     def update_atomically(self, monoid: type[Node], element: Element) -> None:
         name = self.syntax.atomic.format(lower=monoid.__name__.lower(), title=monoid.__name__)
-        kind, place = c_type(element.tensor.dtype), self._element(element.tensor, element.offset)
+        dtype = element.tensor.dtype  # Only an extremum is signed, and none of those has 64 bits.
+        kind, place = (
+            c_type(dtype.unsigned if dtype.bits == 64 else dtype),
+            self._element(element.tensor, element.offset),
+        )
         pointer = f"({self.syntax.in_global}{kind} *)&{place}"
         self.line(f"{name}({pointer}, ({kind}){self.value(element.value)});")
 

@@ -78,6 +78,8 @@ class Syntax:
     shuffle: str | None = None
     """An xor shuffle. Every lane of the wave must execute it."""
     has_byte_dot: bool = False
+    has_wide_atomics: bool = False
+    """On unsigned integers of 64 bits."""
 
 
 OPENCL = Syntax(
@@ -121,6 +123,7 @@ CUDA = Syntax(
     popcount={32: "__popc({})", 64: "__popcll({})"},
     leading_zeros={32: "__clz((i32){})", 64: "__clzll((i64){})"},
     shuffle="__shfl_xor_sync(0xffffffffu, {x}, {bits})",
+    has_wide_atomics=True,
 )
 
 HIP = replace(

@@ -26,6 +26,7 @@ class Algorithm(StrEnum):
     TILED = auto()
     SERIAL = auto()
     ATOMIC = auto()
+    MATCHED = auto()
     MASKED = auto()
     SORTED = auto()
     FUSED = auto()

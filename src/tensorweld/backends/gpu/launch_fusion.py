@@ -14,7 +14,7 @@ from dataclasses import replace
 from tensorweld.backends.gpu import schedules
 from tensorweld.backends.gpu.access import main_access, step_along
 from tensorweld.backends.gpu.accumulators import cross_lane_bytes
-from tensorweld.backends.gpu.grid import Algorithm, Grid, Plan, power_above, power_below
+from tensorweld.backends.gpu.grid import Algorithm, Grid, Plan, ceil_div, power_above, power_below
 from tensorweld.backends.gpu.workgroups import row_count, row_pitch
 from tensorweld.fusion.tile_and_fuse import tile_and_fuse
 from tensorweld.ir.costs import Thresholds
@@ -31,13 +31,17 @@ MACHINE = Machine(features=frozenset({"dp4a"}), thresholds=Thresholds(fused_epil
 """For the passes shared with the CPU, so that a device's code does not depend on its host."""
 _MOST_PIECES = 8
 _SMALL_POINTS = 2048
-_SMALL_SCATTER = 64
+_SMALL_SCATTER, _SMALL_LOOP_SCATTER = 8, 64
 _SMALL_LOOP_POINTS = 1 << 14
 """One workgroup does so much in about the time of a launch."""
 _POINTS_FOR_ONE_THREAD = 16
 _MOST_LOOP_NODES = 8000
-_POINTS_FOR_ONE_WORKGROUP = 1 << 17
-"""Past this, a stage is quicker spread over an idle device, though that takes another launch."""
+_TRIPS_FOR_A_LAUNCH = 8
+"""A thread takes so many points in turn in the time that another launch would cost."""
+_NODES_IN_A_TRIP = 48
+_BOUNDED_SHARE = 8
+"""A guess at how far a stage with dynamic bounds, as on a cache, stays from its extents."""
+_MOST_THREADS = 512
 _POINTS_FOR_A_THREAD = 4
 _MOST_STAGES = 24
 _MOST_NODES = 2000
@@ -48,6 +52,12 @@ _ROWS_IN_A_LINE = 32
 def _with_scratch(kernel: Kernel, scratch: Sequence[Tensor], rows: int) -> Kernel:
     sizes = {tensor: rows * row_pitch(kernel, tensor) for tensor in scratch}
     return Kernel(kernel.stages, kernel.fused_axes, (1,) * len(kernel.fused_axes), sizes)
+
+
+def _work(stage: Stage) -> float:
+    """Its points, which count for more once arithmetic outweighs the latency of memory."""
+    points = stage.points / (_BOUNDED_SHARE if stage.dynamic_axes else 1)
+    return points * max(len(stage.summand_nodes or stage.nodes) / _NODES_IN_A_TRIP, 1)
 
 
 class Fuser:
@@ -106,16 +116,15 @@ class Fuser:
         return bool(stage.ordered or is_product)
 
     def _suits(self, kernel: Kernel) -> bool:
-        rows = row_count(kernel)
-        for stage in kernel.stages:
-            if self._stands_alone(stage):
-                return False
-            if (
-                rows < self._device.compute_units
-                and stage.points > rows * _POINTS_FOR_ONE_WORKGROUP
-            ):
-                return False
-        return self._has_room(kernel) and self._fits(kernel, self._least_rows(kernel), 1)
+        if any(map(self._stands_alone, kernel.stages)) or not self._has_room(kernel):
+            return False
+        if not self._fits(kernel, self._least_rows(kernel), 1):
+            return False
+        plan = self._default(kernel)
+        groups = ceil_div(row_count(kernel), plan.rows)
+        most = groups * plan.threads * _TRIPS_FOR_A_LAUNCH
+        is_full = 2 * groups >= self._device.compute_units
+        return is_full or all(_work(stage) <= most for stage in kernel.stages)
 
     def _has_room(self, kernel: Kernel) -> bool:
         return len({*kernel.uses, *kernel.writes}) <= min(self._device.max_pointers, _MOST_POINTERS)
@@ -189,15 +198,19 @@ class Fuser:
         kernels = [step for step in steps if isinstance(step, Kernel)]
         stages = [stage for kernel in kernels for stage in kernel.stages]
         widest = max((stage.points for stage in stages), default=0)
+        yielded = {x for step in steps for block in step.blocks for x in block.results}
+        temporaries = {x for k in kernels for x in k.writes if not x.base} - yielded
         if (
             not 0 < widest <= _SMALL_LOOP_POINTS
-            or any(volume(stage.ordered) > _SMALL_SCATTER for stage in stages)
+            or sum(map(_work, stages)) > _SMALL_LOOP_POINTS // 2 * len(stages)
+            or any(x.nbytes > schedules.local_budget(self._device) for x in temporaries)
+            or any(volume(stage.ordered) > _SMALL_LOOP_SCATTER for stage in stages)
             or sum(len(stage.nodes) for stage in stages) > _MOST_LOOP_NODES
             or not all(self._has_room(x) and self._fits(Kernel(x.stages), 1, 1) for x in kernels)
         ):
             return 0
         is_serial = self._device.is_cpu or widest <= _POINTS_FOR_ONE_THREAD
-        return 1 if is_serial else schedules.threads_for(widest, self._device)
+        return 1 if is_serial else self._threads([Kernel(x.stages) for x in kernels], widest, 1, 1)
 
     def in_one_workgroup(self, kernel: Kernel, threads: int) -> Grid:
         whole = Kernel(kernel.stages) if kernel.fused_axes else kernel
@@ -224,16 +237,28 @@ class Fuser:
         widest //= count
         wanted = schedules.default_threads(device) * _POINTS_FOR_A_THREAD / widest
         rows = power_below(min(wanted, count / (2 * device.compute_units)))
-        if self._least_rows(kernel) > 1:
-            rows = min(max(rows, _ROWS_IN_A_LINE), power_above(count))
+        if (least := self._least_rows(kernel)) > 1:
+            in_a_line = min(_ROWS_IN_A_LINE, power_below(count / device.compute_units))
+            rows = min(max(rows, in_a_line, power_above(least)), power_above(count))
         while rows > 1 and not self._fits(kernel, rows, 1):
             rows //= 2
-        threads = (
-            1
-            if device.is_cpu and not kernel.fused_axes
-            else schedules.threads_for(widest * rows, device)
-        )
+        if device.is_cpu and not kernel.fused_axes:
+            return Plan(Algorithm.FUSED, 1, rows=rows)
+        threads = self._threads([kernel], widest * rows, rows, ceil_div(count, rows))
         return Plan(Algorithm.FUSED, threads, rows=rows)
+
+    def _threads(self, kernels: Sequence[Kernel], points: int, rows: int, groups: int) -> int:
+        """Workgroups that are too few to fill the device are made larger."""
+        device = self._device
+        threads = schedules.threads_for(points, device)
+        most = min(
+            points / _POINTS_FOR_A_THREAD, schedules.threads_to_fill(device) / groups, _MOST_THREADS
+        )
+        while 2 * threads <= schedules.default_threads(device, most):
+            if not all(self._fits(kernel, rows, 2 * threads) for kernel in kernels):
+                break
+            threads *= 2
+        return threads
 
 
 def _part(kernel: Kernel, start: int, end: int) -> Kernel:
@@ -241,9 +266,9 @@ def _part(kernel: Kernel, start: int, end: int) -> Kernel:
     stages, others = kernel.stages[start:end], kernel.stages[:start] + kernel.stages[end:]
     fused = [axes[start:end] for axes in kernel.fused_axes]
     fused = [axes for axes in fused if all(x in s.axes for x, s in zip(axes, stages))]
-    offset = main_access(stages[0], kernel.scratch)[1]
-    fused.sort(key=lambda axes: -step_along(offset, axes[0]))
     outside = {tensor for stage in others for tensor, _ in stage.accesses}
     inside = {w.tensor for stage in stages for w in stage.writes}
     scratch = {x: n for x, n in kernel.scratch.items() if x in inside and x not in outside}
+    offset = main_access(stages[0], scratch)[1]
+    fused.sort(key=lambda axes: -step_along(offset, axes[0]))
     return replace(kernel, stages=stages, fused_axes=tuple(fused), scratch=scratch)

@@ -9,7 +9,8 @@ from tensorweld.ir.node import Node, Value
 from tensorweld.ir.ops.gpu import LibraryProduct
 from tensorweld.ir.opt_bisect import OptKind, should_run
 from tensorweld.ir.region import Region
-from tensorweld.ir.types import BF16, F16, F32, Shape
+from tensorweld.ir.types import BF16, F16, F32, F64, Shape
+from tensorweld.runtime.gpu.abi import DeviceProperties, Dialect
 
 _LEAST_SIDE = 64
 _LEAST_MULTIPLIES = 1 << 24
@@ -18,33 +19,37 @@ _LARGEST_SIDE = 2**31 - 1
 _MOST_IN_A_BATCH = 65535
 
 
-def with_library_products(main: Region) -> Region:
+def with_library_products(main: Region, device: DeviceProperties) -> Region:
+    dtypes = (F16, BF16, F32, F64) if device.dialect is Dialect.CUDA else (F16, BF16, F32)
     has_counts = any(isinstance(node, ops.Prefix) for node in main.all_nodes())
 
     def visit(node: Node) -> Node | None:
         # A batched product may be attention over a cache, of which ours reads only the filled part.
         if not isinstance(node, ops.Dot) or (has_counts and node.dims.lhs_batch):
             return None
-        product = _product(node)
+        product = _product(node) if node.lhs.dtype in dtypes else None
         return product if product and should_run(OptKind.CANONICALIZE, node, product) else None
 
     return main.transform(visit)
 
 
-def _product(dot: ops.Dot) -> Value | None:
-    dims, lhs, rhs = dot.dims, dot.lhs, dot.rhs
-    narrow = [x.x if isinstance(x, ops.Convert) and x.dtype is F32 else x for x in (lhs, rhs)]
-    if narrow[0].dtype is narrow[1].dtype and narrow[0].dtype in (F16, BF16):
-        lhs, rhs = narrow
-    if lhs.dtype is not rhs.dtype or lhs.dtype not in (F16, BF16, F32):
-        return None
-    batch, m, k = (
-        _extent(lhs, axes) for axes in (dims.lhs_batch, dot.lhs_free, dims.lhs_contracting)
-    )
-    n = _extent(rhs, dot.rhs_free)
-    is_large = min(m, n, k) >= _LEAST_SIDE and batch * m * n * k >= _LEAST_MULTIPLIES
+def narrow_operands(dot: ops.Dot) -> tuple[Value, Value]:
+    """Before they were widened from 16 bits, if both were."""
+    lhs, rhs = (x.x if isinstance(x, ops.Convert) and x.dtype is F32 else x for x in dot.inputs)
+    return (lhs, rhs) if lhs.dtype is rhs.dtype and lhs.dtype in (F16, BF16) else (dot.lhs, dot.rhs)
+
+
+def is_large(dot: ops.Dot) -> bool:
+    groups = dot.dims.lhs_batch, dot.lhs_free, dot.dims.lhs_contracting
+    (batch, m, k), n = (_extent(dot.lhs, x) for x in groups), _extent(dot.rhs, dot.rhs_free)
     fits = max(m, n, k) <= _LARGEST_SIDE and batch <= _MOST_IN_A_BATCH
-    if not is_large or not fits or dot.dtype not in (F32, lhs.dtype):
+    return fits and min(m, n, k) >= _LEAST_SIDE and batch * m * n * k >= _LEAST_MULTIPLIES
+
+
+def _product(dot: ops.Dot) -> Value | None:
+    dims, (lhs, rhs) = dot.dims, narrow_operands(dot)
+    sums = F64 if lhs.dtype is F64 else F32
+    if lhs.dtype is not rhs.dtype or dot.dtype not in (lhs.dtype, sums) or not is_large(dot):
         return None
     left, turns_left = _matrices(lhs, dims.lhs_batch, dot.lhs_free, dims.lhs_contracting)
     right, turns_right = _matrices(rhs, dims.rhs_batch, dims.rhs_contracting, dot.rhs_free)

@@ -9,7 +9,7 @@ from tensorweld.backends.gpu.code import EmittedKernel, KernelBuilder
 from tensorweld.backends.gpu.expressions import Source
 from tensorweld.backends.gpu.grid import Algorithm, Grid
 from tensorweld.backends.gpu.matmul import emit_matmul
-from tensorweld.backends.gpu.scatters import emit_sorted_scatter
+from tensorweld.backends.gpu.scatters import emit_matched_scatter, emit_sorted_scatter
 from tensorweld.backends.gpu.sorting import Sorter
 from tensorweld.backends.gpu.transposes import emit_transpose
 from tensorweld.backends.gpu.workgroups import emit_fused, emit_single_stage
@@ -27,6 +27,7 @@ _EMITTERS: dict[str, Callable[[KernelBuilder, Grid], None]] = {
     Algorithm.FUSED: emit_fused,
     Algorithm.TILED: emit_matmul,
     Algorithm.TRANSPOSE: emit_transpose,
+    Algorithm.MATCHED: emit_matched_scatter,
     Algorithm.SORTED: emit_sorted_scatter,
 }
 

@@ -18,7 +18,7 @@ from tensorweld.ir.index import Axis, axes_in, clip, within
 from tensorweld.ir.kernel import Stage, Write
 from tensorweld.ir.node import Value
 from tensorweld.ir.numerics import Numerics
-from tensorweld.ir.ops.gpu import Attention, LibraryProduct
+from tensorweld.ir.ops.gpu import Attention, LibraryProduct, SolverCall
 from tensorweld.ir.scalars import Load, Substitution, Tensor
 from tensorweld.ir.steps import Block, Call, Kernel, Loop, Step
 from tensorweld.runtime.gpu.abi import DeviceProperties
@@ -83,7 +83,9 @@ class Planner:
                 f"{step.op.location}: this needs LAPACK's {step.op.function.name}, "
                 f"which the {self._device.dialect} target does not have; use target='cpu'"
             )
-        elif isinstance(step, Call) and isinstance(step.op, Attention | LibraryProduct):
+        elif isinstance(step, Call) and isinstance(
+            step.op, Attention | LibraryProduct | SolverCall
+        ):
             yield step
         elif isinstance(step, Call) and isinstance(step.op, ops.Routine):
             raise UnsupportedError(
@@ -131,6 +133,11 @@ class Planner:
         plan = choose_plan("scatter", Kernel((stage,)), plan, space.candidates, space.default_for)
         if plan.algorithm == Algorithm.MASKED and space.masked:
             yield from self._stage(space.masked, is_tunable=False)
+        elif plan.algorithm == Algorithm.ATOMIC and space.atomic:
+            for part in space.atomic:
+                yield from (
+                    [Grid((part,), plans=(plan,))] if part.ordered else self._stage(part, False)
+                )
         elif plan.algorithm == Algorithm.SORTED and space.key_stage:
             (write,), count = space.key_stage.writes, space.key_stage.points
             if (same := (write.offset, write.value)) not in scope.sorted_keys:

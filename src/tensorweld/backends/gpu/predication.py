@@ -21,6 +21,8 @@ from tensorweld.runtime.gpu import abi
 
 _MOST_IDLE_COMMANDS = 256
 """Past this, launching kernels that do nothing costs more than a wait."""
+_COMMANDS_FOR_A_SWITCH = 8
+"""A conditional node takes as long as launching so many."""
 _WORDS = {1: U8, 2: U16, 4: U32, 8: U64}
 _NO_ARM = -1
 
@@ -59,15 +61,19 @@ class Predicator:
         return *test, self._set(state, condition, 1, 0), loop, *after
 
     def without_switches(self, commands: abi.Commands) -> abi.Commands:
-        """For a device that cannot branch. Each that remains makes the host wait."""
-        return commands if self._device.can_branch else self._under(None, commands)
+        """Each that remains is a conditional node, or else makes the host wait."""
+        return self._under(None, commands)
+
+    def _is_predicated(self, switch: abi.Switch) -> bool:
+        is_short = abi.unrolled_size([switch]) <= _COMMANDS_FOR_A_SWITCH
+        return (is_short or not self._device.can_branch) and can_predicate((switch,))
 
     def _under(self, predicate: _Predicate | None, commands: abi.Commands) -> abi.Commands:
         return tuple(x for command in commands for x in self._command(predicate, command))
 
     def _command(self, predicate: _Predicate | None, x: abi.Command) -> Iterator[abi.Command]:
         match x:
-            case abi.Switch(index, arms) if not self._device.can_branch and can_predicate((x,)):
+            case abi.Switch(index, arms) if self._is_predicated(x):
                 state = self._module.new_temporary(I32.itemsize)
                 if predicate:
                     yield self._set(state, index, _NO_ARM, _NO_ARM)

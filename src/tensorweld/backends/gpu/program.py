@@ -18,7 +18,7 @@ from tensorweld.backends.gpu.sorting import Sort
 from tensorweld.ir import ops
 from tensorweld.ir.fingerprints import fingerprint
 from tensorweld.ir.location import located
-from tensorweld.ir.ops.gpu import Attention, LibraryProduct
+from tensorweld.ir.ops.gpu import Attention, LibraryProduct, SolverCall
 from tensorweld.ir.scalars import Tensor
 from tensorweld.ir.steps import Block, Branch, Call, Loop, Step
 from tensorweld.memory.bufferize import Bufferized
@@ -110,6 +110,9 @@ class CommandEmitter:
                 given = lhs, rhs, result, self._module.workspace
                 names = str(op.lhs.dtype), str(op.result_dtype)
                 yield abi.Matmul(given, op.sizes, op.transposed, names, op.allows_tf32)
+            case Call(SolverCall() as call):
+                views = self._views_of(*step.arguments[: len(call.xs)], *step.outputs[1:])
+                yield abi.Solve(call.routine, call.prefix, views, call.sizes, call.flags)
             case Call(Attention(formula=Formula() as formula)):
                 with located(location := step.op.location):
                     emitted = emit_attention(self._module.source, formula)

@@ -38,12 +38,14 @@ _LINE_BYTES = 128
 _LIGHT_NODES = 48
 _FEW_SUMMANDS = 8
 _SUMMANDS_FOR_A_LANE = 64
-_LEAST_IN_A_PART = 16
+_LEAST_IN_A_PART = 4
+_LEAST_DEPTH_OF_A_PART = 256
 _MOST_PARTS = 512
 _BROADCAST_TILE = 8
 _SCANNED_BY_A_LANE = 4
 _LEAST_PRODUCT = 16
-_DEPTH = 16
+_DEPTH, _SMALL_TILES_DEPTH = 16, 64
+"""Few threads cannot hide the latency of each step of K, so they take longer steps."""
 _TILES = (8, 8, 256), (8, 4, 256), (4, 4, 256), (4, 4, 64), (2, 2, 256), (2, 2, 64), (1, 1, 64)
 """The rows and the columns that a thread takes, and the threads; from large to small."""
 
@@ -308,7 +310,8 @@ class Reductions:
         # In a batch of small products, large tiles would leave most lanes of each wave idle.
         least = 1 if self._device.is_cpu else wave_or_default(self._device)
         for rows, tile, threads in _TILES:
-            plan = self._tiled(rows, tile, default_threads(self._device, threads))
+            depth = _DEPTH if rows * tile > 4 or self._device.is_cpu else _SMALL_TILES_DEPTH
+            plan = self._tiled(rows, tile, default_threads(self._device, threads), depth)
             fits = plan.depth and rows * tile * accs <= (64 if is_light else 32)
             if fits and plan.threads >= least and self._tiles(plan) >= self._device.compute_units:
                 break
@@ -319,7 +322,7 @@ class Reductions:
         dims = zip(map(volume, self._dims), (1, *tile_shape(plan)))
         return math.prod(itertools.starmap(ceil_div, dims))
 
-    def _tiled(self, rows: int, tile: int, threads: int, depth: int = _DEPTH) -> Plan:
+    def _tiled(self, rows: int, tile: int, threads: int, depth: int) -> Plan:
         """Its depth is 0 if not even one step of K fits in local memory."""
         assert self._dims
         height, width = (power_above(volume(side)) for side in self._dims[1:])
@@ -331,12 +334,14 @@ class Reductions:
         room = local_budget(self._device) // max(nbytes, 1)
         depth = room and min(depth, power_below(room), power_above(self._length))
         idle = self._device.compute_units / self._tiles(plan)
-        parts = min(idle, self._length / (_DEPTH * _LEAST_IN_A_PART))
+        parts = min(idle, self._length / _LEAST_DEPTH_OF_A_PART)
         return plan._replace(depth=depth, parts=power_below(parts) if self._stage.reorders else 1)
 
     def _tiled_candidates(self) -> Iterator[Plan]:
         shapes = *_TILES, (8, 8, 64), (4, 8, 128), (8, 4, 128), (2, 4, 128)
-        for depth, (rows, tile, threads) in itertools.product((_DEPTH, 8, 32), shapes):
+        for depth, (rows, tile, threads) in itertools.product(
+            (_DEPTH, 8, 32, _SMALL_TILES_DEPTH), shapes
+        ):
             plan = self._tiled(rows, tile, default_threads(self._device, threads), depth)
             if plan.depth:
                 yield plan

@@ -3,24 +3,22 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from tensorweld.backends.gpu.accumulators import Team
 from tensorweld.backends.gpu.code import EmittedKernel, KernelBuilder
 from tensorweld.backends.gpu.expressions import Source
 from tensorweld.backends.gpu.grid import ceil_div, power_above, power_below
 from tensorweld.backends.gpu.schedules import default_threads, local_budget
-from tensorweld.backends.gpu.workgroups import each_row
 from tensorweld.ir import index, ops
-from tensorweld.ir.index import Index, axes_in, within
+from tensorweld.ir.index import Index, within
 from tensorweld.ir.location import Location
 from tensorweld.ir.loops import Element
 from tensorweld.ir.node import Value
-from tensorweld.ir.scalars import Load, Substitution, Tensor, from_index
+from tensorweld.ir.scalars import Load, Tensor, from_index
 from tensorweld.ir.steps import Step, Tensors
 from tensorweld.ir.types import I32, I64, DType
 from tensorweld.runtime.gpu.abi import DeviceProperties
@@ -159,52 +157,94 @@ def _emit_tile_sort(source: Source, rows: Rows, moves: bool) -> EmittedKernel:
     return code.finish("sort_tiles")
 
 
-def _emit_merge(source: Source, rows: Rows) -> EmittedKernel:
-    """A thread finds by bisection where its few outputs start in both runs, and merges from there.
+class _Runs(NamedTuple):
+    """Two sorted runs: where each starts, and its length."""
 
-    Only the first `keep` entries of a run are read or written.
-    """
-    code, length = KernelBuilder(source, default_threads(source.device)), rows.length
+    entry: Callable[[Value], list[Value]]
+    left: Value
+    lefts: Value
+    right: Value
+    rights: Value
+
+    def split(self, code: KernelBuilder, rank: Value) -> Value:
+        """Merge path: how many of the first `rank` outputs come from the left run, by bisection."""
+        low, high = code.private(rank.dtype), code.private(rank.dtype)
+        code.write(low, ops.Max(rank - self.rights, ops.scalar(0, rank.dtype)))
+        code.write(high, ops.Min(rank, self.lefts))
+        with code.forever():
+            lo, hi = code.read(low), code.read(high)
+            code.leave_unless(lo < hi)
+            middle = lo + hi >> 1
+            theirs = self.entry(self.right + rank - 1 - middle)
+            is_past = _is_less(theirs, self.entry(self.left + middle))
+            code.write(low, ops.Select(is_past, lo, middle + 1))
+            code.write(high, ops.Select(is_past, middle, hi))
+        return code.read(low)
+
+
+def _emit_merge(source: Source, rows: Rows) -> EmittedKernel:
+    """A workgroup makes one tile of the output. It fetches that tile's part of both runs, and
+    merges them in local memory. Only the first `keep` entries of a run are read or written."""
+    length, size = rows.length, rows.tile
+    code = KernelBuilder(source, default_threads(source.device, size / _MERGED_BY_A_THREAD))
     given, results = _pointers(code, rows, False), _pointers(code, rows, True)
-    word, items = I32 if length < 1 << 29 else I64, min(_MERGED_BY_A_THREAD, rows.tile)
+    word, per_row = I32 if length < 1 << 29 else I64, ceil_div(length, size)
     level = from_index(code.integer(rows.merges), word)
-    extents = rows.height, ceil_div(length, items)
-    row, piece = (index.counter(index.fresh_name(), extent) for extent in extents)
+    row, piece = index.unflatten(code.workgroup(rows.height * per_row), (rows.height, per_row))
+    local, splits = tuple(code.local(dtype, size) for dtype in rows.dtypes), code.local(word, 2)
 
     def least(x: Value, y: Value | int) -> Value:
         return ops.Min(x, ops.scalar(y, word) if isinstance(y, int) else y)
 
-    with each_row(code, axes_in([row, piece]), Team.of(code, 1, 0)) as (point, guards):
-        at, zero = Substitution(point), ops.scalar(0, word)
+    def offset(column: Value) -> Index:
+        return row * length + code.below(least(column, length - 1), length)
 
-        def offset(column: Value) -> Index:
-            start: Index = at(row) * length
-            return start + code.below(least(column, length - 1), length)
-
-        def entry(column: Value) -> list[Value]:
-            return [Load(tensor, offset(column)) for tensor in given]
-
-        run, first = ops.scalar(rows.tile, word) << level, from_index(at(piece) * items, word)
-        left = first & run * -2
-        right, done, most = left + run, first - left, least(run, rows.keep)
-        lefts, rights = least(most, length - left), ops.Max(least(most, length - right), zero)
-        total = least(lefts + rights, rows.keep)
-        with code.when(*guards, done < total):
-            low, high = code.private(word), code.private(word)
-            code.write(low, ops.Max(done - rights, zero))
-            code.write(high, least(done, lefts))
-            with code.forever():
-                lo, hi = code.read(low), code.read(high)
-                code.leave_unless(lo < hi)
-                middle = lo + hi >> 1
-                is_past = _is_less(entry(right + done - 1 - middle), entry(left + middle))
-                code.write(low, ops.Select(is_past, lo, middle + 1))
-                code.write(high, ops.Select(is_past, middle, hi))
-            with code.loop(items) as n, code.when((rank := done + from_index(n, word)) < total):
-                taken = code.read(low)
-                xs, ys = entry(left + taken), entry(right + rank - taken)
-                from_right = (taken >= lefts) | (rank - taken < rights) & _is_less(ys, xs)
-                chosen = [ops.Select(from_right, y, x) for x, y in zip(xs, ys)]
-                _put(code, results, offset(left + rank), chosen)
-                code.write(low, ops.Select(from_right, taken, taken + 1))
+    run, first = ops.scalar(size, word) << level, from_index(piece * size, word)
+    left, most = first & run * -2, least(run, rows.keep)
+    rights = ops.Max(least(most, length - left - run), ops.scalar(0, word))
+    lefts = least(most, length - left)
+    runs = _Runs(lambda at: [Load(x, offset(at)) for x in given], left, lefts, left + run, rights)
+    total = least(lefts + rights, rows.keep)
+    done = least(first - left, total)
+    count = least(total - done, size)
+    with code.loop(2, code.thread, code.threads) as end:
+        code.write(splits, runs.split(code, done + count * from_index(end, word)), end)
+    code.barrier()
+    start = code.read(splits)
+    taken = code.read(splits, index.const(1)) - start
+    with code.loop(size, code.thread, code.threads, unroll=_MERGED_BY_A_THREAD) as n:
+        place = from_index(n, word)
+        with code.when(place < count):
+            column = ops.Select(place < taken, left + start, runs.right + done - start - taken)
+            _put(code, local, n, runs.entry(column + place))
+    code.barrier()
+    _merge_in_place(code, local, taken, count)
+    with code.loop(size, code.thread, code.threads) as n, code.when(from_index(n, word) < count):
+        _put(code, results, offset(first + from_index(n, word)), [code.read(x, n) for x in local])
     return code.finish("sort_merge")
+
+
+def _merge_in_place(code: KernelBuilder, local: Tensors, lefts: Value, count: Value) -> None:
+    """The first `count` entries are two runs. Each thread merges a few into its registers."""
+    word, size = count.dtype, local[0].size
+    items = size // code.threads
+
+    def entry(at: Value) -> list[Value]:
+        place = code.below(ops.Min(at, ops.scalar(size - 1, word)), size)
+        return [code.read(tensor, place) for tensor in local]
+
+    rank = ops.Min(from_index(code.thread * items, word), count)
+    runs = _Runs(entry, ops.scalar(0, word), lefts, lefts, count - lefts)
+    code.write(cursor := code.private(word), runs.split(code, rank))
+    merged = [code.private(tensor.dtype, items) for tensor in local]
+    with code.unrolled(items) as n:
+        ours = code.read(cursor)
+        theirs = lefts + rank + from_index(n, word) - ours
+        xs, ys = entry(ours), entry(theirs)
+        from_right = (ours >= lefts) | (theirs < count) & _is_less(ys, xs)
+        _put(code, merged, n, [ops.Select(from_right, y, x) for x, y in zip(xs, ys)])
+        code.write(cursor, ops.Select(from_right, ours, ours + 1))
+    code.barrier()
+    with code.unrolled(items) as n:
+        _put(code, local, code.thread * items + n, [code.read(x, n) for x in merged])
+    code.barrier()

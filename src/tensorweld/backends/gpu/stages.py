@@ -46,11 +46,12 @@ def map_point(code: KernelBuilder, stage: Stage, plan: Plan, point: Point, guard
         if plan.algorithm != Algorithm.ATOMIC:
             write_point(code, stage, point)
             return
-        (write,), at = stage.writes, Substitution(point)
-        update = next(x for x in write.value.inputs if x is not write.old)
-        with code.when(at(write.guard)):
-            element = Element(write.tensor, at(write.offset), at(update))
-            code.update_atomically(type(write.value), element)
+        at = Substitution(point)
+        with code.when(at(stage.writes[0].guard)):
+            for write in stage.writes:
+                update = next(x for x in write.value.inputs if x is not write.old)
+                element = Element(write.tensor, at(write.offset), at(update))
+                code.update_atomically(type(write.value), element)
 
 
 def reduce_point(

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import importlib
 from collections.abc import Iterable, Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
 from tensorweld.ir.node import Value
 from tensorweld.ir.ops.calls import Routine
-from tensorweld.ir.types import Array, DType, TensorType
+from tensorweld.ir.types import F64, I32, Array, DType, TensorType
 
 
 class LibraryProduct(Routine):
@@ -38,6 +39,82 @@ class LibraryProduct(Routine):
         pairs = zip(arrays, self.transposed)
         left, right = ((x.mT if turned else x).astype(np.float64) for x, turned in pairs)
         return [(left @ right).astype(self.result_dtype.numpy)]
+
+
+class SolverCall(Routine):
+    """A LAPACK routine on a batch of column-major matrices, by the vendor's library.
+
+    A complex number is a last axis of two. The first result takes the first operand's place.
+    """
+
+    xs: tuple[Value, ...]
+    routine: str
+    count: int
+    """The reflectors of `orgqr`, or the columns of U for `gesvdj`. With 0, U and V are scratch."""
+    flags: tuple[bool, ...]
+    """As in `abi.Solve`."""
+
+    @property
+    def updated(self) -> int:
+        return 1
+
+    @property
+    def sizes(self) -> tuple[int, int, int, int]:
+        batch, columns, rows = self.xs[0].shape[:3]
+        return batch, rows, columns, self.count
+
+    @property
+    def prefix(self) -> str:
+        return ("sd", "cz")[self.xs[0].rank - 3][self.xs[0].dtype is F64]
+
+    def infer(self) -> Iterable[TensorType]:
+        a, (batch, m, n, count) = self.xs[0], self.sizes
+
+        def matrices(rows: int, columns: int) -> TensorType:
+            return a.type.with_shape((batch, columns, rows, *a.shape[3:]))
+
+        info, values = TensorType((batch,), I32), a.type.with_shape((batch, n))
+        return a.type, *{
+            "potrf": [info],
+            "getrf": [TensorType((batch, min(m, n)), I32), info],
+            "geqrf": [a.type.with_shape((batch, min(m, n), *a.shape[3:])), info],
+            "orgqr": [info],
+            "trsm": [],
+            "syev": [values, info],
+            "gesvdj": [values, matrices(m, count or n), matrices(n, n), info],
+        }[self.routine]
+
+    def evaluate(self, *arrays: Array) -> Sequence[Array]:
+        if self.prefix in "cz":
+            whole = np.result_type(arrays[0], np.complex64)
+            arrays = tuple(np.ascontiguousarray(x).view(whole)[..., 0] for x in arrays)
+        each = (self._solve(*(x.T for x in xs)) for xs in zip(*arrays))
+        stacked = (np.ascontiguousarray([np.transpose(x) for x in xs]) for xs in zip(*each))
+        return [
+            (x.view(x.real.dtype) if x.dtype.kind == "c" else x)
+            .astype(t.dtype.numpy)
+            .reshape(t.shape)
+            for x, t in zip(stacked, self.types)
+        ]
+
+    def _solve(self, a: Array, *others: Array) -> Sequence[Any]:
+        linalg = importlib.import_module("scipy.linalg")
+        if self.routine == "trsm":
+            is_left, lower, turns, is_unit = self.flags
+            trsm = linalg.get_blas_funcs("trsm", [a])
+            return [trsm(1, *others, a, not is_left, lower, turns, is_unit)]
+        if self.routine == "syev":
+            return *np.linalg.eigh(a)[::-1], 0
+        if self.routine == "gesvdj":
+            u, values, adjoint = np.linalg.svd(a, full_matrices=self.count > a.shape[1])
+            return a, values, u, adjoint.conj().T, 0
+        function = linalg.get_lapack_funcs(self.routine, [a])
+        if self.routine == "potrf":
+            return function(a, lower=True, clean=False)  # type: ignore[no-any-return]
+        first, second, *_, info = function(a, *others)
+        if self.routine == "orgqr":
+            return first, info
+        return first, second + 1 if self.routine == "getrf" else second, info
 
 
 class Formula(Protocol):

@@ -6,13 +6,17 @@ Each trip updates every matrix whole, under a mask, so it is a few parallel kern
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from tensorweld.ir import ops
 from tensorweld.ir.node import Value
 from tensorweld.ir.types import I32
 
 Values = Sequence[Value]
+
+
+def whole(parts: Values) -> Value:
+    return ops.Complex(*parts) if len(parts) == 2 else parts[0]
 
 
 def spread(x: Value, like: Value) -> Value:
@@ -112,10 +116,15 @@ def cholesky(a: Value, lower: bool) -> Values:
 
     starts = a if lower else ops.matrix_transpose(a), ops.full(a.shape[:1], 0, I32)
     factor, info = ops.fori_loop(a.shape[1], starts, (), step)
-    nan = complex(math.nan, math.nan) if a.dtype.is_complex else math.nan
-    is_spoiled = spread(info > 0, a) & (ops.iota(a.shape, 1) >= ops.iota(a.shape, 2))
-    factor = ops.where(is_spoiled, ops.splat(nan, a.type), factor)
+    factor = spoiled_if_failed(factor, info)
     return factor if lower else ops.matrix_transpose(factor), info
+
+
+def spoiled_if_failed(factor: Value, info: Value) -> Value:
+    """NaN in the lower triangle."""
+    nan = complex(math.nan, math.nan) if factor.dtype.is_complex else math.nan
+    is_spoiled = spread(info > 0, factor) & (ops.iota(factor.shape, 1) >= ops.iota(factor.shape, 2))
+    return ops.where(is_spoiled, ops.splat(nan, factor.type), factor)
 
 
 def substitute(a: Value, b: Value, lower: bool, unit_diagonal: bool) -> Value:
@@ -132,14 +141,16 @@ def substitute(a: Value, b: Value, lower: bool, unit_diagonal: bool) -> Value:
     return ops.fori_loop(n, [b], [a], step)[0]
 
 
-def cholesky_pullback(a: Value, b: Value) -> Value:
+def cholesky_pullback(
+    a: Value, b: Value, solve: Callable[[Value, Value, bool, bool], Value]
+) -> Value:
     """`a.T @ x @ a` is symmetric, and has the lower triangle of `a.T @ b`."""
     is_lower = ops.iota(a.shape, 1) >= ops.iota(a.shape, 2)
     upper = ops.matrix_transpose(ops.where(is_lower, a, 0))
     half = product(upper, ops.where(is_lower, b, 0))
     x = ops.where(is_lower, half, ops.matrix_transpose(half))
     for _ in range(2):
-        x = ops.matrix_transpose(substitute(upper, x, False, False))
+        x = ops.matrix_transpose(solve(upper, x, False, False))
     return x
 
 

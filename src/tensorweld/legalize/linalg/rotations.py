@@ -78,7 +78,7 @@ def _sweeps(a: Value, rotate: Callable[[Value, Value], tuple[Value, _Rotation]])
     return ops.While.of(starts, (), lambda *xs: xs[3] & (xs[0] < _MOST_SWEEPS), sweep).results[1:3]
 
 
-def _normalized(a: Value) -> tuple[Value, Value, Callable[[Value], Value]]:
+def normalized(a: Value) -> tuple[Value, Value, Callable[[Value], Value]]:
     """With elements up to 1, its scale, and what spoils a result if it was not finite."""
     scale = along(ops.Max, along(ops.Max, magnitude(a), 1), 2)
     is_finite = ops.IsFinite(scale)
@@ -105,7 +105,7 @@ def _phases(x: Value) -> Value:
     return ops.where(x.eq(0), 1, divided(x, ops.Abs(x)))
 
 
-def _first_made_real(vectors: Value) -> Value:
+def first_made_real(vectors: Value) -> Value:
     return ops.conjugate(_phases(ops.slice_axis(vectors, 1, 0, 1)))
 
 
@@ -116,7 +116,7 @@ def _in_columns(a: Value, rows: Value) -> Value:
     )
 
 
-def _diagonal(a: Value) -> Value:
+def diagonal(a: Value) -> Value:
     return _in_columns(a, ops.iota(a.shape[2:], 0, I32))
 
 
@@ -124,21 +124,26 @@ def _epsilon(a: Value) -> float:
     return float(np.finfo(a.dtype.real.numpy).eps)
 
 
+def hermitian(a: Value, lower: bool) -> Value:
+    """From one triangle."""
+    a, down, across = a if lower else adjoint(a), ops.iota(a.shape, 1), ops.iota(a.shape, 2)
+    rest = ops.where(down < across, adjoint(a), ops.convert(real_part(a), a.dtype))
+    return ops.where(down > across, a, rest)
+
+
 def eigh(a: Value, lower: bool) -> Values:
     def rotate(a: Value, partners: Value) -> tuple[Value, _Rotation]:
         coupling = ops.conjugate(_in_columns(a, partners))
-        rotation = _rotation(partners, real_part(_diagonal(a)), coupling, _epsilon(a))
+        rotation = _rotation(partners, real_part(diagonal(a)), coupling, _epsilon(a))
         turned = rotation.of_columns(adjoint(rotation.of_columns(a)))
         is_paired = ops.iota(a.shape, 1, I32).eq(ops.broadcast(partners, a.shape))
         return ops.where(is_paired & spread(rotation.moves, a), 0, turned), rotation
 
-    a, down, across = a if lower else adjoint(a), ops.iota(a.shape, 1), ops.iota(a.shape, 2)
-    rest = ops.where(down < across, adjoint(a), ops.convert(real_part(a), a.dtype))
-    a, scale, spoiled = _normalized(ops.where(down > across, a, rest))
+    a, scale, spoiled = normalized(hermitian(a, lower))
     a, vectors = _sweeps(a, rotate)
-    order = _ascending(values := real_part(_diagonal(a)), a)
+    order = _ascending(values := real_part(diagonal(a)), a)
     values, vectors = product(values, real_part(order)), product(vectors, order)
-    vectors *= spread(_first_made_real(vectors), vectors)
+    vectors *= spread(first_made_real(vectors), vectors)
     return spoiled(values * spread(scale, values)), spoiled(vectors)
 
 
@@ -151,15 +156,15 @@ def svd(a: Value, left_vectors: int) -> Values:
         rotation = _rotation(partners, along(ops.Add, squared(a), 1), coupling, tolerance)
         return rotation.of_columns(a), rotation
 
-    a, scale, spoiled = _normalized(a)
+    a, scale, spoiled = normalized(a)
     a, v = _sweeps(a, rotate)
     order = _ascending(-(norms := ops.Sqrt(along(ops.Add, squared(a), 1))), a)
     values = spoiled(product(norms, real_part(order)) * spread(scale, norms))
     if not left_vectors:
         return values, ops.slice_axis(a, 2, 0, 0), ops.slice_axis(v, 2, 0, 0)
     a, v = product(a, order), product(v, order)
-    phases = _first_made_real(v)
+    phases = first_made_real(v)
     packed, taus = columnwise.reflectors(a * spread(phases, a))
-    u, signs = columnwise.reflector_product(packed, taus, left_vectors), _phases(_diagonal(packed))
+    u, signs = columnwise.reflector_product(packed, taus, left_vectors), _phases(diagonal(packed))
     signs = ops.concat([signs, ops.full((a.shape[0], 1, left_vectors - a.shape[2]), 1, a.dtype)], 2)
     return values, spoiled(u * spread(signs, u)), spoiled(v * spread(phases, v))

@@ -59,6 +59,8 @@ class DeviceProperties:
     """Its driver runs `While` and `Switch` with no help from the host."""
     blas: str = ""
     """The vendor's library that runs a `Matmul`, if it is installed."""
+    solver: str = ""
+    """Likewise for a `Solve`."""
 
 
 class Storage(StrEnum):
@@ -116,7 +118,7 @@ class Memcpy(_Command):
 
 @dataclass(frozen=True)
 class Matmul(_Command):
-    """A batch of products of row-major matrices, by the vendor's library. Sums are in f32."""
+    """A batch of products of row-major matrices, by the vendor's library. Sums have f32 or f64."""
 
     views: tuple[int, int, int, int]
     """The left and the right operand, the result, and a workspace."""
@@ -125,8 +127,23 @@ class Matmul(_Command):
     transposed: tuple[bool, bool]
     """Whether the left operand is stored as K by M, and the right one as N by K."""
     dtypes: tuple[str, str]
-    """Of the operands and of the result: "f16", "bf16" or "f32"."""
+    """Of the operands and of the result: "f16", "bf16", "f32" or "f64"."""
     allows_tf32: bool = False
+
+
+@dataclass(frozen=True)
+class Solve(_Command):
+    """A LAPACK routine on a batch of column-major matrices, by the vendor's library."""
+
+    routine: str
+    prefix: str
+    """LAPACK's letter for the type."""
+    views: tuple[int, ...]
+    """The matrices that it overwrites, any other operand, and then its other results."""
+    sizes: tuple[int, int, int, int]
+    """The batch, the rows and columns of the first view, and the reflectors or columns of U."""
+    flags: tuple[bool, ...] = ()
+    """For `trsm`: left, lower, transposed and unit diagonal. For `syev`: it gives vectors."""
 
 
 @dataclass(frozen=True)
@@ -164,7 +181,7 @@ class HostCallback(_Command):
     views: tuple[int, ...]
 
 
-Command = Launch | Memcpy | Matmul | While | For | Switch | HostCallback
+Command = Launch | Memcpy | Matmul | Solve | While | For | Switch | HostCallback
 Commands = tuple[Command, ...]
 
 
@@ -232,7 +249,7 @@ def views_of(commands: Iterable[Command]) -> list[int]:
     """The views that the commands touch, in order of first use."""
     found: list[int] = []
     for command in all_commands(commands):
-        if isinstance(command, Launch | Matmul | HostCallback):
+        if isinstance(command, Launch | Matmul | Solve | HostCallback):
             found += command.views
         elif isinstance(command, Memcpy):
             found += command.source, command.destination

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -16,6 +18,10 @@ if TYPE_CHECKING:  # Every call asks if it has such an array, even a saved one w
 
 DEVICE_TYPES = {Dialect.CUDA: 2, Dialect.HIP: 10}
 """As DLPack numbers them."""
+allocator: ContextVar[Callable[[Shape, np.dtype[Any]], DeviceArray] | None] = ContextVar(
+    "allocator", default=None
+)
+"""A framework that calls us may make the results, from memory of its own."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,10 +45,36 @@ class DeviceArray:
 
     @property
     def nbytes(self) -> int:
-        return self.size * self.dtype.itemsize
+        return self.memory.nbytes
 
     def item(self, *index: int) -> Any:
         return np.asarray(self).item(*index)
+
+    def resized(self, shape: Shape) -> DeviceArray:
+        """Padded or cut at the end of each axis. What padding holds is undefined."""
+        array = self
+        for axis, extent in enumerate(shape):
+            array = array if extent == self.shape[axis] else array._with_extent(axis, extent)
+        return array
+
+    def _with_extent(self, axis: int, extent: int) -> DeviceArray:
+        from tensorweld.runtime.gpu.device import Pool
+
+        device, shape = self.memory.device, (*self.shape[:axis], extent, *self.shape[axis + 1 :])
+        pool, empty, itemsize = Pool.of(device), allocator.get(), self.dtype.itemsize
+        old, new = (math.prod(x[axis:]) * itemsize for x in (self.shape, shape))
+        count = math.prod(shape[:axis])
+        with device.active():
+            if empty:
+                result = empty(shape, self.dtype)
+            else:
+                result = DeviceArray(pool.lease(count * new), shape, self.dtype)
+            if count and min(old, new):
+                ends = (result.memory.pointer, new), (self.memory.pointer, old)
+                pool.held.add(device.copy_rows(*ends, min(old, new), count))
+                if self.memory.is_shared:  # Its owner may change it as soon as we return.
+                    device.synchronize()
+        return result
 
     def __dlpack_device__(self) -> tuple[int, int]:
         from tensorweld.runtime.gpu import dlpack

@@ -9,7 +9,7 @@ import ctypes
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from tensorweld.errors import DeviceError
 from tensorweld.runtime.gpu.abi import ARGUMENT_ALIGNMENT, Matmul
@@ -19,10 +19,11 @@ from tensorweld.runtime.gpu.streams import checked
 Multiply = Callable[[Sequence[int], int], None]
 """Takes the addresses of a `Matmul`'s views, and a stream."""
 
-_TYPE_NAMES = {"f32": "R_32F", "f16": "R_16F", "bf16": "R_16BF"}
+_TYPE_NAMES = {"f64": "R_64F", "f32": "R_32F", "f16": "R_16F", "bf16": "R_16BF"}
 _HEURISTIC_WORDS = 16
 """Room for either library's heuristic result, which starts with the algorithm."""
-_ONE, _ZERO = ctypes.c_float(1), ctypes.c_float(0)
+_ONES, _ZERO = (ctypes.c_float(1), ctypes.c_double(1)), ctypes.c_double(0)
+_Library = TypeVar("_Library")
 _address = ctypes.addressof
 
 
@@ -46,7 +47,8 @@ class Blas(ABC):
     def _plan(self, matmul: Matmul, workspace_bytes: int) -> Multiply:
         (batch, m, n, k), (operands, result) = matmul.sizes, matmul.dtypes
         left_turned, right_turned = matmul.transposed
-        product = self._product(matmul.allows_tf32, right_turned, left_turned)
+        product = self._product(matmul, right_turned, left_turned)
+        one = _address(_ONES[result == "f64"])
         right = self._layout(operands, batch, *((k, n) if right_turned else (n, k)))
         left = self._layout(operands, batch, *((m, k) if left_turned else (k, m)))
         out, algorithm = self._layout(result, batch, n, m), (ctypes.c_uint64 * _HEURISTIC_WORDS)()
@@ -55,13 +57,13 @@ class Blas(ABC):
 
         def multiply(addresses: Sequence[int], stream: int) -> None:
             lhs, rhs, to, workspace = addresses
-            terms = _address(_ONE), rhs, right, lhs, left, _address(_ZERO), to, out, to, out
+            terms = one, rhs, right, lhs, left, _address(_ZERO), to, out, to, out
             self._multiply(product, *terms, _address(algorithm), workspace, workspace_bytes, stream)
 
         return multiply
 
     @abstractmethod
-    def _product(self, allows_tf32: bool, turns_a: bool, turns_b: bool) -> Handle: ...
+    def _product(self, matmul: Matmul, turns_a: bool, turns_b: bool) -> Handle: ...
 
     @abstractmethod
     def _layout(self, dtype: str, batch: int, rows: int, columns: int) -> Handle: ...
@@ -74,8 +76,8 @@ class Blas(ABC):
     def _multiply(self, *arguments: Any) -> None: ...
 
 
-def opened(library: Callable[[], Blas]) -> Blas | None:
-    """None if the package or the library is not installed: then products are our own kernels."""
+def opened(library: Callable[[], _Library]) -> _Library | None:
+    """None if the package or the library is not installed: then our own kernels do its work."""
     try:
         return library()
     except (ImportError, RuntimeError, OSError, DeviceError):
@@ -103,9 +105,12 @@ class CublasLt(Blas):
     def _set(self, kind: str, owner: Handle, attribute: int, value: Any) -> None:
         self._call(f"{kind}_set_attribute", owner, attribute, _address(value), ctypes.sizeof(value))
 
-    def _product(self, allows_tf32: bool, turns_a: bool, turns_b: bool) -> Handle:
-        compute = getattr(self._cublas.ComputeType, "COMPUTE_32F" + "_FAST_TF32" * allows_tf32)
-        product = self._call("matmul_desc_create", compute, self._types.CUDA_R_32F)
+    def _product(self, matmul: Matmul, turns_a: bool, turns_b: bool) -> Handle:
+        sums = "64F" if matmul.dtypes[1] == "f64" else "32F"
+        compute = getattr(
+            self._cublas.ComputeType, f"COMPUTE_{sums}{'_FAST_TF32' * matmul.allows_tf32}"
+        )
+        product = self._call("matmul_desc_create", compute, getattr(self._types, f"CUDA_R_{sums}"))
         for name, turns in ("TRANSA", turns_a), ("TRANSB", turns_b):
             operation = ctypes.c_int32(getattr(self._cublas.Operation, "T" if turns else "N"))
             self._set(
@@ -163,7 +168,7 @@ class HipblasLt(Blas):
     def _set(self, kind: str, owner: Handle, attribute: object, value: Any) -> None:
         self._call(f"{kind}SetAttribute", owner, attribute, _address(value), ctypes.sizeof(value))
 
-    def _product(self, allows_tf32: bool, turns_a: bool, turns_b: bool) -> Handle:
+    def _product(self, matmul: Matmul, turns_a: bool, turns_b: bool) -> Handle:
         """Only some of AMD's GPUs have TF32, and f32 is always allowed in its place."""
         compute = self._hipblas.hipblasComputeType_t.HIPBLAS_COMPUTE_32F
         product = self._call("MatmulDescCreate", compute, self._types.HIP_R_32F)

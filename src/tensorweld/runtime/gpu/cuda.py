@@ -23,6 +23,7 @@ from tensorweld.runtime.gpu.device import (
     choose_device,
 )
 from tensorweld.runtime.gpu.graphs import Body, BranchingRecorder, Recorder
+from tensorweld.runtime.gpu.solver import Cusolver
 from tensorweld.runtime.gpu.streams import MAX_POINTERS, Driver, StreamDevice, checked, needing
 
 _NAME_BYTES = 256
@@ -184,7 +185,10 @@ class CudaDevice(StreamDevice):
         )
         has_bf16 = int(properties.architecture.removeprefix("sm_")) >= _FIRST_WITH_BF16
         blas = opened(CublasLt) if has_bf16 else None
-        properties = replace(properties, blas=blas.name if blas else "")
+        self.solver = solver = opened(Cusolver)
+        properties = replace(
+            properties, blas=blas.name if blas else "", solver=solver.name if solver else ""
+        )
         super().__init__(properties, calls, number, streams, blas)
         self.context = context
 

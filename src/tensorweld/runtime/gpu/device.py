@@ -8,7 +8,7 @@ import os
 import threading
 import weakref
 from abc import ABC, abstractmethod
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
@@ -16,7 +16,7 @@ from tensorweld.errors import ArgumentError, DeviceError, LimitError
 from tensorweld.ir.types import Array
 from tensorweld.runtime.cache import ObjectCache
 from tensorweld.runtime.cache_keys import cache_key, cache_put
-from tensorweld.runtime.gpu.abi import DeviceProperties, Launch, Matmul
+from tensorweld.runtime.gpu.abi import DeviceProperties, Launch, Matmul, Solve
 
 DEVICE_VARIABLE = "TENSORWELD_DEVICE"
 _MOST_FREE = 4
@@ -24,6 +24,8 @@ _MOST_FREE = 4
 Pointer = Any
 """Device memory as the driver names it; None for none."""
 Handle = Any
+Rows = tuple[Pointer, int]
+"""Memory, and the bytes from one row's start to the next."""
 Enqueue = Callable[[Handle], object]
 """Puts some work in a recorder's stream or, given None, in the device's queue."""
 
@@ -39,6 +41,10 @@ class Launcher(ABC):
 
     def bind_matmul(self, matmul: Matmul, workspace_bytes: int) -> Enqueue:
         raise DeviceError("the device has no library for matrix products")
+
+    def bind_solve(self, solve: Solve, nbytes: Sequence[int]) -> tuple[Enqueue, bool]:
+        """Given the size of each view. It says too whether the call can be recorded."""
+        raise DeviceError("the device has no library for factorizations")
 
 
 class Device(ABC):
@@ -149,6 +155,10 @@ class Device(ABC):
     ) -> None: ...
 
     @abstractmethod
+    def copy_rows(self, destination: Rows, source: Rows, nbytes: int, count: int) -> object:
+        """So many bytes of each row. It gives whatever is worth keeping for the next time."""
+
+    @abstractmethod
     def synchronize(self) -> None:
         """Wait until the queue is empty."""
 
@@ -180,11 +190,6 @@ class Memory:
         self.device, self.pointer, self.nbytes, self.owner = device, pointer, nbytes, owner
         self.is_shared = False
         """Another library has it too, and may use it in a stream of its own."""
-
-    def overlaps(self, other: Memory) -> bool:
-        if not isinstance(self.pointer, int) or not isinstance(other.pointer, int):
-            return self.pointer is other.pointer
-        return -self.nbytes < self.pointer - other.pointer < other.nbytes
 
 
 class Allocation(Memory):
@@ -228,12 +233,17 @@ class Lease(Memory):
     """
 
     def __init__(
-        self, device: Device, free_list: deque[Allocation], nbytes: int, purpose: str
+        self,
+        device: Device,
+        free_list: deque[Allocation],
+        nbytes: int,
+        purpose: str,
+        spare: int = 0,
     ) -> None:
         try:
             allocation = free_list.pop()
         except IndexError:
-            allocation = Allocation(device, nbytes, purpose)
+            allocation = Allocation(device, nbytes + spare, purpose)
         if allocation.is_shared:
             with device.undisturbed():
                 device.synchronize_all()
@@ -245,6 +255,24 @@ class Lease(Memory):
         if free_list is not None and len(free_list) < _MOST_FREE:
             self._allocation.is_shared = self.is_shared
             free_list.append(self._allocation)
+
+
+class Pool:
+    """Memory for arrays whose sizes vary, in powers of two. Programs keep their device's alive."""
+
+    def __init__(self, device: Device) -> None:
+        self._device, self.held = device, set[object]()
+        self._free: dict[int, deque[Allocation]] = defaultdict(device.new_free_list)
+
+    @staticmethod
+    def of(device: Device) -> Pool:
+        with device.loading:
+            pool: Pool = device.shared.get(Pool) or device.shared.setdefault(Pool, Pool(device))
+        return pool
+
+    def lease(self, nbytes: int) -> Memory:
+        size = 1 << max(nbytes - 1, 0).bit_length()
+        return Lease(self._device, self._free[size], nbytes, "an array", size - nbytes)
 
 
 class LoadedModule:

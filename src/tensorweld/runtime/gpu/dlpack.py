@@ -14,7 +14,7 @@ from tensorweld.ir.types import row_major_strides
 from tensorweld.runtime.gpu.abi import ARGUMENT_ALIGNMENT, Dialect
 from tensorweld.runtime.gpu.arrays import DEVICE_TYPES, DeviceArray, uploaded
 from tensorweld.runtime.gpu.device import Allocation, Device, Memory
-from tensorweld.runtime.gpu.streams import StreamDevice
+from tensorweld.runtime.gpu.streams import SUPPORT_THREADS, StreamDevice
 
 CPU = 1
 _DEFAULT_STREAMS = {Dialect.CUDA: 1, Dialect.HIP: 0}
@@ -32,7 +32,6 @@ _DTYPES = {
     for name, code in _CODES.items()
 }
 
-_THREADS = 256
 _GATHER = """
 extern "C" __global__ void gather(
     const char *from, char *to, const long long *axes, long long rank, long long size,
@@ -128,7 +127,13 @@ def borrow(device: Device, value: Any) -> DeviceArray:
                 size,
                 dtype.itemsize,
             )
-            device.launch(code, "gather", (-(-size // _THREADS), _THREADS), device.stream, *words)
+            device.launch(
+                code,
+                "gather",
+                (-(-size // SUPPORT_THREADS), SUPPORT_THREADS),
+                device.stream,
+                *words,
+            )
             device.synchronize()
         memory = copy
     return DeviceArray(memory, shape, dtype)

@@ -22,14 +22,14 @@ from tensorweld.runtime.host_calls import call_on_arrays
 Action = Callable[[], object]
 Stopwatch = Callable[[abi.Command, float], None]
 """Is told how many seconds each command took, from an empty queue to an empty queue."""
-Work = abi.Launch | abi.Memcpy | abi.Matmul
+Work = abi.Launch | abi.Memcpy | abi.Matmul | abi.Solve
 
 _QUEUED_COMMANDS = 1 << 14
 """A counted loop waits after this many, which bounds the queue and lets an interrupt through."""
 _UNROLLED_COMMANDS = 256
 _PREDICATED_RUNS = 16
 """The host reads a predicated loop's condition after so many runs, and then after twice as many."""
-_KEPT_GRAPHS = 16
+KEPT_GRAPHS = 16
 
 
 class Executor:
@@ -41,7 +41,8 @@ class Executor:
         self._device, self._program, self._code = device, program, code
         self._launcher = device.launcher(code.module if code else None, len(program.views))
         self._pointers: list[Pointer] = [None] * len(program.views)
-        self._bound: dict[abi.Launch | abi.Matmul, Enqueue] = {}
+        self._bound: dict[Work, Enqueue] = {}
+        self._unrecordable: set[Work] = set()
         self._arena = arena = Allocation(device, program.arena_bytes, "the program's temporaries")
         parts: dict[abi.BufferView, Pointer] = {}
         for at, view in enumerate(program.views):
@@ -97,6 +98,10 @@ class Executor:
         elif work not in self._bound and isinstance(work, abi.Matmul):
             workspace = self._program.views[work.views[-1]]
             self._bound[work] = self._launcher.bind_matmul(work, workspace.nbytes)
+        elif work not in self._bound and isinstance(work, abi.Solve):
+            nbytes = [self._program.views[view].nbytes for view in work.views]
+            self._bound[work], can_record = self._launcher.bind_solve(work, nbytes)
+            self._unrecordable |= set() if can_record else {work}
         return self._bound[work]
 
     def _timed(self, action: Action, command: abi.Command, stopwatch: Stopwatch) -> None:
@@ -117,8 +122,13 @@ class Executor:
 
     def _is_recordable(self, command: abi.Command) -> bool:
         commands = list(abi.all_commands([command]))
-        if any(isinstance(x, abi.HostCallback) for x in commands):
-            return False
+        for each in commands:
+            if isinstance(each, abi.Solve):
+                self._enqueuer(each)
+                if each in self._unrecordable:
+                    return False
+            elif isinstance(each, abi.HostCallback):
+                return False
         return self._device.properties.can_branch or not any(map(_branches, commands))
 
     def _replayer(self, commands: abi.Commands) -> Action:
@@ -129,7 +139,7 @@ class Executor:
         direct = self.prepare(commands)
         graphs: OrderedDict[tuple[Pointer, ...], Graph | None] = OrderedDict()
 
-        def replay() -> None:
+        def replay() -> Graph | None:
             addresses = tuple([self._pointers[view] for view in varying])
             # Addresses that never come back would not repay their recording.
             is_worth_it = branches or not graphs or addresses in graphs
@@ -137,9 +147,10 @@ class Executor:
             if not graph and is_worth_it:
                 graph = self._recorded(commands, branches)
             graphs[addresses] = graph
-            if len(graphs) > _KEPT_GRAPHS:
+            if len(graphs) > KEPT_GRAPHS:
                 graphs.popitem(last=False)
             graph.replay() if graph else perform(direct)
+            return graph
 
         return replay
 

@@ -5,7 +5,9 @@ from __future__ import annotations
 import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
+from tensorweld.errors import DeviceError
 from tensorweld.runtime.gpu.device import Handle, Pointer
 from tensorweld.runtime.gpu.streams import Function, StreamDevice, checked, failure
 
@@ -81,5 +83,22 @@ class Graph:
 
         self._device.release_with(self, release)
 
-    def replay(self) -> None:
-        checked(self._device.driver.launch_graph, self._instance, self._device.stream)
+    def replay(self, stream: Handle = None) -> None:
+        device = self._device
+        checked(
+            device.driver.launch_graph, self._instance, device.stream if stream is None else stream
+        )
+
+
+def can_record(device: StreamDevice, enqueue: Callable[[Handle], object]) -> bool:
+    """Whether a library's call may stand anywhere in a graph. It is recorded, and never run."""
+    recorder = device.recorder()
+    body: Body = partial(enqueue, recorder.stream)
+    if isinstance(recorder, BranchingRecorder) and device.properties.can_branch:
+        recorder.prepare_to_branch()
+        body = partial(recorder.repeat, 1, body)
+    try:
+        Graph(recorder, body)
+    except DeviceError:
+        return False
+    return True

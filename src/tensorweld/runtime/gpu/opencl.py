@@ -20,6 +20,7 @@ from tensorweld.runtime.gpu.device import (
     Handle,
     Launcher,
     Pointer,
+    Rows,
     build_failure,
     choose_device,
 )
@@ -116,6 +117,12 @@ class OpenCLDevice(Device):
         self, destination: Pointer, source: Pointer, nbytes: int, stream: Handle = None
     ) -> None:
         cl.enqueue_copy(self._queue, destination, source, byte_count=nbytes)
+
+    def copy_rows(self, destination: Rows, source: Rows, nbytes: int, count: int) -> None:
+        cl.enqueue_copy(
+            self._queue, destination[0], source[0], src_origin=(0, 0), dst_origin=(0, 0),
+            region=(nbytes, count), src_pitches=(source[1],), dst_pitches=(destination[1],),
+        )  # fmt: skip
 
     def synchronize(self) -> None:
         self._queue.finish()

@@ -5,19 +5,29 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+import math
 from abc import abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from tensorweld.errors import DeviceError, LimitError, UnsupportedError
 from tensorweld.ir.types import Array
-from tensorweld.runtime.gpu.abi import DeviceProperties, Launch, Matmul
-from tensorweld.runtime.gpu.device import Device, Enqueue, Handle, Launcher, LoadedModule, Pointer
+from tensorweld.runtime.gpu.abi import DeviceProperties, Launch, Matmul, Solve
+from tensorweld.runtime.gpu.device import (
+    Device,
+    Enqueue,
+    Handle,
+    Launcher,
+    LoadedModule,
+    Pointer,
+    Rows,
+)
 
 if TYPE_CHECKING:
     from tensorweld.runtime.gpu.blas import Blas
     from tensorweld.runtime.gpu.graphs import Recorder
+    from tensorweld.runtime.gpu.solver import Cusolver
 
 Function = Callable[..., tuple[Any, ...]]
 """A function of the vendor's bindings. It returns a status, and then what it made."""
@@ -26,6 +36,22 @@ MAX_POINTERS = 4096 // 8
 """A kernel's parameters may take 4 KiB."""
 _OUT_OF_MEMORY = 2
 _EVENT_WITHOUT_TIMING = 2
+SUPPORT_THREADS, _MOST_GROUPS, _WIDEST_MOVE = 256, 1 << 16, 8
+_COPY_ROWS = """
+extern "C" __global__ void copy_rows(
+    char *to, long long to_pitch, const char *from, long long from_pitch, long long nbytes,
+    long long count, long long unit) {
+  const long long step = unit * gridDim.x * blockDim.x;
+  long long at = unit * (blockIdx.x * blockDim.x + threadIdx.x);
+  for (; at < nbytes * count; at += step) {
+    char *y = to + at / nbytes * to_pitch + at % nbytes;
+    const char *x = from + at / nbytes * from_pitch + at % nbytes;
+    if (unit == 8) *(long long *)y = *(const long long *)x;
+    else if (unit == 4) *(int *)y = *(const int *)x;
+    else for (int n = 0; n < unit; n++) y[n] = x[n];
+  }
+}
+"""
 
 
 def checked(function: Function, *arguments: Any) -> Any:
@@ -81,6 +107,8 @@ class Driver:
 class StreamDevice(Device):
     """Its queue is a stream of its own, and a pointer is an address."""
 
+    solver: Cusolver | None = None
+
     def __init__(
         self,
         properties: DeviceProperties,
@@ -104,6 +132,25 @@ class StreamDevice(Device):
             checked(self.driver.wait_for_event, then, event, 0)
         finally:
             self.driver.destroy_event(event)  # The driver keeps it until it has happened.
+
+    @contextlib.contextmanager
+    def behind(self, stream: Handle) -> Iterator[None]:
+        """What is enqueued meanwhile is ordered as if it were in another library's stream."""
+        with self.active():
+            self.order(stream, self.stream)
+            try:
+                yield
+            finally:
+                self.order(self.stream, stream)
+
+    def copy_rows(self, destination: Rows, source: Rows, nbytes: int, count: int) -> object:
+        unit = math.gcd(_WIDEST_MOVE, nbytes, *destination, *source)
+        code, size = self.support_code(_COPY_ROWS), nbytes // unit * count
+        sizes = min(-(-size // SUPPORT_THREADS), _MOST_GROUPS), SUPPORT_THREADS
+        self.launch(
+            code, "copy_rows", sizes, self.stream, *destination, *source, nbytes, count, unit
+        )
+        return code
 
     def support_code(self, source: str) -> LoadedModule:
         """Kernels of the runtime's own, which are loaded for as long as something holds them."""
@@ -206,3 +253,14 @@ class _Launcher(Launcher):
         return lambda stream: multiply(
             [table[view] for view in matmul.views], int(queue if stream is None else stream)
         )
+
+    def bind_solve(self, solve: Solve, nbytes: Sequence[int]) -> tuple[Enqueue, bool]:
+        if not self._device.solver:
+            return super().bind_solve(solve, nbytes)
+        plan, table = self._device.solver.plan(self._device, solve, nbytes), self._table
+        queue = self._device.stream
+
+        def enqueue(stream: Handle) -> None:
+            plan.enqueue([table[view] for view in solve.views], queue if stream is None else stream)
+
+        return enqueue, plan.can_record
