@@ -1,106 +1,152 @@
 #!/usr/bin/env python3
-"""Time the JAX workloads on a GPU target beside XLA, and check each against XLA's result.
+"""Time JAX programs on a GPU target beside XLA, and check each against XLA's result on the CPU.
 
-    gpu_bench.py [--target cuda|hip|opencl] [--only NAME,...] [--seconds S] [--json OUT]
+    gpu_bench.py [--target cuda|hip|opencl] [--programs] [--only NAME,...] [--jobs N] [--json OUT]
 
 For cuda and hip XLA runs on the GPU too, which needs JAX's plugin for it; beside opencl it runs on
-the CPU. Arguments and results stay on the device for both, and each call is awaited. The exit
-status is 1 if a result is wrong. A workload that the target refuses is listed with the reason.
+the CPU. Arguments and results stay on the device, each call is awaited, and products have full
+precision. tensorweld is timed through `compile` and through `jit`. Processes compile side by side,
+and then take turns to measure. The exit status is 1 if a result is wrong or missing.
 """
 
 import argparse
-import json
+import multiprocessing
 import os
 import statistics
 import sys
-import time
-from pathlib import Path
+import timeit
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # The two share the GPU's memory.
 
 import jax
 import numpy as np
 
+import programs
+import recording
 import tensorweld as tw
-from tensorweld.compiler.gpu_cache import compile_for_device
-from tensorweld.diagnose.device_timing import time_on_device
-from tensorweld.diagnose.jobs import module_job
-from tensorweld.diagnose.xla import run_on_xla, time_on_xla
+import workloads
+from tensorweld.diagnose.timing import time_calls
 from tensorweld.runtime.gpu.abi import Dialect
 from tensorweld.runtime.gpu.devices import open_device
-from tensorweld.runtime.gpu.program import LoadedDeviceProgram
-from workloads import WORKLOADS
 
-TOLERANCES = {"float32": 1e-3, "float64": 1e-8}
+PROGRAMS = workloads.WORKLOADS | programs.WORKLOADS
+TOLERANCES = {"float32": 1e-3, "complex64": 1e-3, "float64": 1e-8, "complex128": 1e-8}
 """Of an output's largest magnitude. Other types must match exactly."""
 ROUNDS = 3
+_PLATFORMS = {"cuda": "cuda", "hip": "rocm", "opencl": "cpu"}
+Row = dict[str, object]
 
 
-def agrees(actual: np.ndarray, expected: np.ndarray) -> bool:
+def agrees(actual: object, expected: object) -> bool:
+    actual, expected = np.asarray(actual), np.asarray(expected)
     if (tolerance := TOLERANCES.get(expected.dtype.name)) is None:
         return np.array_equal(actual, expected)
     return bool(np.abs(actual - expected).max() <= tolerance * np.abs(expected).max())
 
 
-def measure(name: str, target: Dialect, seconds: float) -> dict[str, object]:
-    function, arrays = WORKLOADS[name]()
-    # Products are taken in full precision, where XLA on a GPU would round their operands.
-    with jax.default_matmul_precision("highest"), jax.default_device(jax.devices("cpu")[0]):
-        module = tw.parse(jax.jit(function, keep_unused=True).lower(*arrays).as_text())
-    job, device, start = module_job(module, *arrays), open_device(target), time.perf_counter()
-    try:
-        program = LoadedDeviceProgram(
-            device, compile_for_device(job.graph, job.options, device.properties)
-        )
-    except (tw.UnsupportedError, tw.LimitError) as error:
-        return {"status": "refused", "reason": str(error)}
-    results, compile_seconds = program(*arrays), time.perf_counter() - start
-    is_right = all(map(agrees, results, run_on_xla(module, arrays)))
+def _seconds(calls: dict[str, Callable[[], object]], budget: float) -> dict[str, float]:
+    """Medians over alternating rounds. A call that outlasts the budget is timed only once."""
+    once = {engine: timeit.timeit(call, number=1) for engine, call in calls.items()}
+    quick = [engine for engine in calls if once[engine] < budget]
     rounds = [
-        (
-            time_on_device(program, arrays, seconds / ROUNDS),
-            time_on_xla(module, arrays, seconds / ROUNDS, target),
-        )
-        for _ in range(ROUNDS)
+        {x: time_calls(calls[x], budget / ROUNDS).median for x in quick} for _ in range(ROUNDS)
     ]
-    return {
-        "status": "ok" if is_right else "wrong",
-        "kernels": program.stats.kernels,
-        "compile_seconds": compile_seconds,
-        "seconds": statistics.median(ours.median for ours, _ in rounds),
-        "xla_seconds": statistics.median(theirs.time.median for _, theirs in rounds),
-        "xla_platform": rounds[0][1].platform,
-    }
+    return once | {engine: statistics.median(x[engine] for x in rounds) for engine in quick}
 
 
-def line(name: str, row: dict) -> str:
-    if row["status"] == "refused":
-        return f"{name:20} refused: {row['reason']}"
-    ours, theirs = row["seconds"], row["xla_seconds"]
-    return (
-        f"{name:20} {row['status']:5} {row['kernels']:4} kernels {ours * 1e3:10.3f} ms   "
-        f"XLA on {row['xla_platform']} {theirs * 1e3:10.3f} ms   {theirs / ours:6.2f}x"
+@jax.enable_x64()
+@jax.default_matmul_precision("highest")
+def prepare(name: str, target: str) -> Callable[[float], Row]:
+    """Compiles and checks it. What it gives measures it, for so many seconds."""
+    function, arrays = PROGRAMS[name]()
+    with jax.default_device(jax.devices("cpu")[0]):
+        lowered = jax.jit(function, keep_unused=True).lower(*arrays)
+        expected = jax.tree.leaves(lowered.compile()(*arrays))
+    placed, device = (
+        jax.device_put(arrays, jax.devices(_PLATFORMS[target])[0]),
+        open_device(Dialect(target)),
     )
+
+    def awaited(jitted: Callable[..., object]) -> Callable[[], object]:
+        return lambda: jax.tree.leaves(jax.block_until_ready(jitted(*placed)))
+
+    calls = {"xla": awaited(jax.jit(function)), "jit": awaited(tw.jit(function, target=target))}
+    if "callback" not in (text := lowered.as_text()):  # Text does not carry a Python function.
+        run, kept = tw.compile(tw.parse(text), target), [tw.device_put(x, target) for x in arrays]
+
+        def call() -> object:
+            results = run(*kept)
+            with device.active():
+                device.synchronize()
+            return results
+
+        calls["compile"] = call
+
+    def is_right() -> bool:
+        ours = (calls[engine]() for engine in calls if engine != "xla")
+        return all(agrees(x, y) for results in ours for x, y in zip(results, expected, strict=True))
+
+    was_right, _ = is_right(), calls["xla"]()
+
+    @jax.enable_x64()
+    @jax.default_matmul_precision("highest")
+    def measure(seconds: float) -> Row:
+        row: Row = {"status": "ok" if was_right and is_right() else "wrong"}
+        return row | {f"{x}_ms": 1e3 * taken for x, taken in _seconds(calls, seconds).items()}
+
+    return measure
+
+
+def _work(options: argparse.Namespace, names: list[str], compiled: object, turn: object) -> dict:
+    ready, failed = {}, {}
+    while name := names.pop(0):
+        try:
+            ready[name] = prepare(name, options.target)
+        except Exception as error:
+            failed[name] = {"status": "failed", "reason": repr(error)}
+    compiled.wait()
+    with turn:
+        rows = {name: measure(options.seconds) for name, measure in ready.items()}
+    compiled.wait()  # A process that ends would disturb the next one's turn.
+    return rows | failed
+
+
+def _figures(row: Row) -> str:
+    ours = [x for x in ("jit", "compile") if f"{x}_ms" in row]
+    ratios = (f"{x} {row['xla_ms'] / row[f'{x}_ms']:7.2f}x" for x in ours)
+    return "  ".join([f"XLA {row['xla_ms']:9.3f} ms", *ratios])
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--target", type=Dialect, choices=list(Dialect), default=Dialect.CUDA)
-    parser.add_argument("--only", default=",".join(WORKLOADS))
-    parser.add_argument("--seconds", type=float, default=1.0)
-    parser.add_argument("--json", type=Path)
+    parser.add_argument("--target", choices=list(_PLATFORMS), default="cuda")
+    parser.add_argument("--programs", action="store_true", help="in place of the workloads")
+    parser.add_argument("--only", metavar="NAME,...")
+    parser.add_argument("--seconds", type=float, default=0.1, help="for each engine and program")
+    parser.add_argument("--jobs", type=int, default=1)
+    recording.add_option(parser)
     options = parser.parse_args()
-    if unknown := set(names := options.only.split(",")) - set(WORKLOADS):
-        parser.error(f"no workload is named {', '.join(sorted(unknown))}")
-    jax.config.update("jax_enable_x64", True)
-    device, rows = open_device(options.target).properties, {}
+    names = [*(programs if options.programs else workloads).WORKLOADS]
+    names = options.only.split(",") if options.only else names
+    if unknown := set(names) - set(PROGRAMS):
+        parser.error(f"no program is named {', '.join(sorted(unknown))}")
+    device, jobs = open_device(Dialect(options.target)).properties, options.jobs
+    spawn = multiprocessing.get_context("spawn")
+    with spawn.Manager() as shared, ProcessPoolExecutor(jobs, spawn) as pool:
+        queue, barrier = shared.list([*names, *[""] * jobs]), shared.Barrier(jobs)
+        work = partial(_work, options, queue, barrier, shared.Lock())
+        found = [x.result() for x in [pool.submit(work) for _ in range(jobs)]]
+    rows = {name: part[name] for name in names for part in found if name in part}
     print(f"{device.name} ({device.driver}), jax {jax.__version__}")
-    for name in names:
-        rows[name] = measure(name, options.target, options.seconds)
-        print(line(name, rows[name]), flush=True)
-    if options.json:
-        options.json.write_text(json.dumps({"device": device.name, "workloads": rows}, indent=1))
-    return any(row["status"] == "wrong" for row in rows.values())
+    for name, row in rows.items():
+        print(f"{name:26} {row['status']:6} {row.get('reason') or _figures(row)}")
+    recording.save(
+        options.json, recording.installed(*recording.GPU_PACKAGES), rows, device=device.name
+    )
+    return any(row["status"] != "ok" for row in rows.values())
 
 
 if __name__ == "__main__":

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""All that should be run first on a real GPU, in under ten minutes, with one JSON report.
+"""Checks and times a real GPU, in under ten minutes, with one JSON report.
 
     gpu_check.py [--target cuda|hip|opencl] [--only SECTION,...] [--match REGEX] [--json OUT]
 
@@ -9,23 +9,35 @@ then. The exit status is 1 if anything is wrong, fails or is cut short.
 """
 
 import argparse
-import dataclasses
 import json
+import os
 import re
 import subprocess
 import sys
 import tempfile
 import time
+import timeit
 import traceback
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
+import recording
+
 ROOT = Path(__file__).parents[1]
 sys.path += [str(ROOT), str(ROOT / "tests")]
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # We share the GPU's memory.
 
 CASES = ROOT.parent / "shared" / "conformance" / "stablehlo.jsonl.xz"
 SAMPLED_CASES = 150
+FACTORIZATIONS = [
+    ("float64", (), 600),
+    ("float32", (3,), 50),
+    ("complex64", (), 130),
+    ("complex128", (2,), 33),
+    ("float64", (70,), 26),
+]
 POISSON_MESHES = {"2d": (2, 143), "3d": (3, 31)}
 POISSON_ERROR = 1e-5
 DECODER_LAYERS, PROMPT, TOKENS = 4, 16, 64
@@ -53,6 +65,7 @@ def conformance(options):
 
 
 def algorithms(options):
+    os.environ["JAX_PLATFORMS"] = "cpu"  # For a GPU, JAX would lower the trials to other ops.
     from support import gpus
     from support.gpu_trials import TRIALS
 
@@ -65,16 +78,45 @@ def algorithms(options):
     return ((name, partial(check, trial)) for name, trial in TRIALS.items())
 
 
+def interop(options):
+    import pytest
+
+    import gpu_interop
+
+    def check(function):
+        try:
+            function(options.target)
+        except pytest.skip.Exception as reason:
+            return {"status": "skipped", "reason": reason.msg}
+        return verdict(True)
+
+    return ((name, partial(check, x)) for name, x in gpu_interop.CHECKS.items())
+
+
+def factorizations(options):
+    from support.factorizations import check_bad_matrices, check_factorizations
+
+    def check(function, *arguments):
+        return verdict(True, library_calls=function(options.target, *arguments).stats.library_calls)
+
+    for dtype, batch, n in FACTORIZATIONS:
+        yield f"{dtype}{[*batch, n, n]}", partial(check, check_factorizations, dtype, batch, n)
+    for batch, n in ((), 200), ((3,), 40):
+        yield f"bad{[*batch, n, n]}", partial(check, check_bad_matrices, batch, n)
+
+
 def workloads(options):
     import gpu_bench
 
-    gpu_bench.jax.config.update("jax_enable_x64", True)
-    for name in gpu_bench.WORKLOADS:
-        yield name, partial(gpu_bench.measure, name, options.target, 0.5)
+    def check(name):
+        return gpu_bench.prepare(name, options.target)(0.3)
+
+    return ((name, partial(check, name)) for name in gpu_bench.workloads.WORKLOADS)
 
 
 def poisson(options):
     import jax
+    import numpy as np
     from examples import poisson
 
     import tensorweld as tw
@@ -84,10 +126,9 @@ def poisson(options):
         with jax.enable_x64(), jax.default_device(jax.devices("cpu")[0]):
             text = jax.jit(function, keep_unused=True).lower(*arrays).as_text()
         solve = tw.compile(tw.parse(text), options.target)
-        solve(*arrays)
-        start = time.perf_counter()
+        given = [tw.device_put(x, options.target) for x in arrays]
+        seconds = min(timeit.repeat(lambda: np.asarray(solve(*given)[0]), number=1, repeat=3))
         (solution,) = solve(*arrays)
-        seconds = time.perf_counter() - start
         error = float(abs(solution - poisson.exact(poisson.mesh(dimensions, elements)[0])).max())
         return verdict(error < POISSON_ERROR, unknowns=solution.size, seconds=seconds, error=error)
 
@@ -116,13 +157,17 @@ def decode(options):
 
 
 SECTIONS = {
-    "conformance": (conformance, 120),
-    "algorithms": (algorithms, 110),
-    "workloads": (workloads, 180),
+    "conformance": (conformance, 180),
+    "algorithms": (algorithms, 180),
+    "interop": (interop, 180),
+    "factorizations": (factorizations, 180),
+    "workloads": (workloads, 240),
     "poisson": (poisson, 80),
     "decode": (decode, 90),
 }
 """Each gives named checks, and has so many seconds."""
+TIMED = "workloads", "poisson", "decode"
+"""These run one at a time, after the others have run side by side."""
 
 
 def opened(target):
@@ -143,7 +188,7 @@ def run_section(options):
                 row = check()
             except Exception as error:
                 status = "wrong" if isinstance(error, AssertionError) else "failed"
-                row = {"status": status, "reason": traceback.format_exc(-3)}
+                row = {"status": status, "reason": traceback.format_exc(-6)}
             print(json.dumps({name: row}), file=lines)
 
 
@@ -160,7 +205,10 @@ def section_report(name, options):
         for line in lines:
             rows |= json.loads(line)
     rows |= {"process": ending} if ending else {}
-    return {"seconds": time.perf_counter() - start, "checks": rows}
+    counts = Counter(row["status"] for row in rows.values())
+    summary = ", ".join(f"{count} {status}" for status, count in counts.items())
+    print(f"{name:14} {time.perf_counter() - start:4.0f} s  {summary}", flush=True)
+    return {f"{name}/{check}": row for check, row in rows.items()}
 
 
 def main():
@@ -179,18 +227,16 @@ def main():
     if unknown := set(names := options.only.split(",")) - set(SECTIONS):
         parser.error(f"no section is named {', '.join(sorted(unknown))}")
     try:
-        device = dataclasses.asdict(opened(options.target).properties)
+        device, rows = opened(options.target).properties, {}
     except tw.Error as error:
         return f"error: {error}"
-    report, statuses = {"tensorweld": tw.__version__, "device": device, "sections": {}}, set()
-    for name in names:
-        report["sections"][name] = section = section_report(name, options)
-        options.json.write_text(json.dumps(report, indent=1))
-        counts = Counter(row["status"] for row in section["checks"].values())
-        statuses |= set(counts)
-        summary = ", ".join(f"{count} {status}" for status, count in counts.items())
-        print(f"{name:12} {section['seconds']:4.0f} s  {summary}", flush=True)
-    return not statuses.issubset(PASSED)
+    versions = recording.installed(*recording.GPU_PACKAGES)
+    for group in [x for x in names if x not in TIMED], *([x] for x in names if x in TIMED):
+        with ThreadPoolExecutor() as pool:
+            for found in pool.map(partial(section_report, options=options), group):
+                rows |= found
+        recording.save(options.json, versions, rows, device=device.name, driver=device.driver)
+    return any(row["status"] not in PASSED for row in rows.values())
 
 
 if __name__ == "__main__":

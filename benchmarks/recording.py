@@ -10,6 +10,8 @@ import shlex
 import sys
 from pathlib import Path
 
+GPU_PACKAGES = "jax", "nvidia-cuda-nvrtc", "nvidia-cublas", "nvidia-cusolver"
+
 
 def _writable(text):
     """Refused at once, and not after minutes of measuring."""

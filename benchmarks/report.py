@@ -23,6 +23,7 @@ MODELS |= {"vit": "ViT-B/16", "whisper": "Whisper tiny's encoder"}
 CONDITIONS = {
     "jax-programs": "{} other programs",
     "jax-one-core": "{} workloads on one core",
+    "jax-many-cores": "{} workloads on 16 cores",
     "jax-contention": "{} workloads, two copies at once",
 }
 OPTIMIZED = {
@@ -199,6 +200,48 @@ def conditions(results):
         rows.append([what.format(summary["count"]), times(mean, 2), f"{least:.2f}x"])
     heads = ["Speed-up over XLA on", "Geometric mean", "Least"]
     return table(heads, rows), sources(*(results[name] for name in CONDITIONS))
+
+
+def gpu_rows(record, prefix=""):
+    rows = record["rows"].items()
+    return {name.removeprefix(prefix): x for name, x in rows if name.startswith(prefix)}
+
+
+def gpu_speedups(rows, engine):
+    return [x["xla_ms"] / x[f"{engine}_ms"] for x in rows.values() if f"{engine}_ms" in x]
+
+
+def spread(speedups):
+    summary = {
+        "geomean": statistics.geometric_mean(speedups),
+        "median": statistics.median(speedups),
+    }
+    return f"{averages(summary)}; at least {times(min(speedups), 2)}"
+
+
+@section
+def gpu(results):
+    check, programs = results["gpu-check"], results["gpu-programs"]
+    workloads, engines = gpu_rows(check, "workloads/"), ("jit", "compile")
+    rows = sorted(workloads.items(), key=lambda item: item[1]["jit_ms"] / item[1]["xla_ms"])
+    lines = [[f"`{name}`", *(figure(x[f"{y}_ms"]) for y in ("xla", *engines))] for name, x in rows]
+    groups = {"workloads": workloads, "other programs": gpu_rows(programs)}
+    summary = [
+        [f"{len(speedups := gpu_speedups(found, engine))} {name}", f"`{engine}`", spread(speedups)]
+        for name, found in groups.items()
+        for engine in engines
+    ]
+    solves = " and ".join(
+        f"{figure(1e3 * x['seconds'], 2)} ms for {x['unknowns']:,} unknowns"
+        for x in gpu_rows(check, "poisson/").values()
+    )
+    return (
+        f"On an {check['summary']['device']}:",
+        table(["Workload", "`jax.jit`, ms", "`tw.jit`, ms", "`tw.compile`, ms"], lines),
+        table(["Programs", "Through", "Speed-up over `jax.jit`"], summary, 3),
+        prose(f"[The Poisson example](examples.md) takes {solves}."),
+        sources(check, programs),
+    )
 
 
 @section
