@@ -32,7 +32,7 @@ from tensorweld.ir.ops import (
     scalar,
     where,
 )
-from tensorweld.ir.types import BF16, DTYPES, F16, F32, F64, I8, I32, U8, U16, U32, DType
+from tensorweld.ir.types import BF16, DTYPES, F16, F32, F64, I8, I16, I32, U8, U16, U32, DType
 from tensorweld.maths.exact import shift_right_rounding
 from tensorweld.maths.floats import bits, format_of, is_negative, like, pattern, sign_of
 
@@ -49,6 +49,8 @@ def compute_wide(op: Elementwise) -> Value:
     match op:
         case Neg() | Abs() if x.dtype in (BF16, F16):
             return bitcast(bits(x) ^ 0x8000 if isinstance(op, Neg) else bits(x) & 0x7FFF, x.dtype)
+        case Max() | Min() if x.dtype is F16 and not any(isinstance(y, Splat) for y in op.inputs):
+            return _half_extremum(op)
         case Popcount() | ShiftLeft() | ShiftRightLogical():
             result = op.with_operands(convert(bits(operand), U8) for operand in op.inputs)
         case CountLeadingZeros():
@@ -65,6 +67,14 @@ def compute_wide(op: Elementwise) -> Value:
             if op.dtype is BF16 and isinstance(op, _EXACT | _ARITHMETIC | ops.Function):
                 return _round_result(result)
     return convert(result, op.dtype)
+
+
+def _half_extremum(op: Max | Min) -> Value:
+    """On the bits, which order as integers do unless both are negative. A NaN's are the largest."""
+    x, y = (bitcast(each, I16) for each in op.inputs)
+    opposite = Min(x, y) if isinstance(op, Max) else Max(x, y)
+    picked, size = where((x & y) < 0, opposite, type(op)(x, y)), Max(x & 0x7FFF, y & 0x7FFF)
+    return bitcast(where(size > 0x7C00, size, picked), F16)
 
 
 def _round_result(x: Value) -> Value:
