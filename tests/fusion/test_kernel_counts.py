@@ -99,3 +99,8 @@ def test_a_kernel_whose_only_reader_folds_away_is_dropped():
         return lax.select(never, unused + unused[::-1], x) + 1
 
     assert check(never_chosen, X, rewrites=False).kernels == 1
+
+
+def test_the_gradient_of_a_difference_of_rows_stores_nothing():
+    gradient = jax.grad(lambda x: ((rows := jnp.diff(x, axis=0)) * (rows + 1)).sum())
+    assert check(gradient, normal(400, 700)).temp_bytes == 0

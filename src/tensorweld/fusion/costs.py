@@ -40,6 +40,16 @@ def _own_cost(node: Node) -> int:
     return 1
 
 
+def _counted_twice(node: Node, as_operand: Mapping[Node, int]) -> int:
+    """In `x + f(x)`, x is computed once."""
+    if not isinstance(node, ops.Elementwise):
+        return 0
+    operands = dict.fromkeys(node.operands)
+    inlined = (x for x in operands if isinstance(x, ops.Elementwise) and as_operand[x] > 1)
+    shared = {y: as_operand[x] for x in inlined for y in x.operands if y in operands}
+    return sum(min(as_operand[y], most - 1) for y, most in shared.items())
+
+
 def recomputation_costs(
     nodes: Sequence[Node], users: Mapping[Node, Sequence[Node]], stored: Container[Node]
 ) -> dict[Node, int]:
@@ -62,7 +72,7 @@ def recomputation_costs(
                 for x in operands
                 if x.types
             )
-            cost = _own_cost(node) + inherited
+            cost = _own_cost(node) + inherited - _counted_twice(node, as_operand)
             if isinstance(node, reductions.ReducingOp):
                 cost *= math.prod(reductions.reduction_shape(node))
         costs[node] = cost = min(cost, _CAP)

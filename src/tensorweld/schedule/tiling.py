@@ -29,6 +29,7 @@ _LIVE_TENSORS = 4
 _ASPECT = 4
 _LONGEST_RUN = 4096
 """The bytes that a task reads from each row of a matrix that is not prepacked."""
+_SHORTEST_RUN, _MANY_STREAMS = 1024, 128
 _ROW_TILES = 5
 """Register tiles that pass over a panel, to amortize fetching it."""
 
@@ -53,6 +54,17 @@ def _least_reduced(stage: Stage, axis: Axis, machine: Machine) -> int:
         return -(-stage.plan.part * axis.extent // stage.reduction_size)
     others = math.sqrt(stage.reduction_size / axis.extent)
     return math.ceil(machine.thresholds.partial_length / others) if axis in stage.reduce_axes else 1
+
+
+def _least_run(kernel: Kernel, stage: Stage, plan: Plan, axis: Axis, machine: Machine) -> int:
+    """From more rows than the prefetchers follow, each task must read long runs."""
+    if axis is not plan.vector or stage.is_contraction:
+        return 1
+    along = (x for x, offset in stage.accesses if offset.stride(axis) == 1)
+    far = (x for x in along if x.nbytes > machine.cache_bytes(2) and x not in kernel.scratch)
+    tall = (x for x in far if x.size >= _MANY_STREAMS * axis.extent)
+    run = max((_SHORTEST_RUN // x.dtype.itemsize for x in tall), default=1)
+    return run if axis.extent >= _FEWEST_TASKS * run else 1
 
 
 def _granularity(
@@ -216,7 +228,8 @@ def _choose_tile(kernel: Kernel, machine: Machine) -> Tiling:
         )
         multiples, leasts = zip(*granules)
         reduced = (_least_reduced(*pair, machine) for pair in zip(kernel.stages, axes))
-        least = max(*leasts, *reduced)
+        runs = (_least_run(kernel, stages[n], plans[n], axes[n], machine) for n in main)
+        least = max(*leasts, *reduced, *runs)
         wanted = max(block.get(axes[heaviest], extent / count), least)
         if made == 1 and tasks > 1 and is_last:
             wanted = min(wanted, max(extent / 2, *multiples))

@@ -11,6 +11,7 @@ from tensorweld.backends.cpu.builder import (
     constant_vector,
     literal,
     memory_type,
+    pad_lanes,
     vector_type,
 )
 from tensorweld.ir.index import ZERO, Affine, Axis, Index, IndexCast, const, linear
@@ -21,6 +22,7 @@ from tensorweld.ir.types import F16, DType
 
 _DENSE_ENOUGH = 4
 _LONGEST_ODD_LOAD = 3
+_LONGEST_SPLIT_LOAD = 8
 
 
 def _lane_values(index: Index, lane: Axis) -> list[int]:
@@ -87,6 +89,8 @@ class MemRef(NamedTuple):
         by_lanes = may_abort and not self.may_mask and self.first.name in out.promotable
         if span <= _DENSE_ENOUGH * len(offsets) and not by_lanes:
             positions = [offset - low for offset in offsets]
+            if len(set(offsets)) < span < padded(span) and span > _LONGEST_SPLIT_LOAD:
+                return self._load_halves(low, span, positions)
             run = self._load_run(low, span, positions, self.may_mask or may_abort)
             return run if positions == list(range(span)) else out.extract_lanes(run, positions)
         result = self._zeros(padded(len(offsets)))
@@ -94,6 +98,22 @@ class MemRef(NamedTuple):
             insert = f"insertelement {result}, {self._load_run(offset, 1, [0], False)}, i32 {lane}"
             result = out.compute(result.element, result.width, insert)
         return result
+
+    def _load_halves(self, low: int, span: int, positions: Sequence[int]) -> Register:
+        """Two whole vectors that overlap. LLVM would piece an odd length together from scalars."""
+        half = padded(span) // 2
+        second = span - half
+        first_used, second_used = (
+            [n for n in positions if n < half],
+            [n - second for n in positions if n >= half],
+        )
+        first, last = (
+            self._load_run(low, half, first_used, False),
+            self._load_run(low + second, half, second_used, False),
+        )
+        return self.out.shuffle(
+            first, pad_lanes([n if n < half else half + n - second for n in positions]), last
+        )
 
     def store(self, offsets: Sequence[int], x: Register) -> None:
         out = self.out
