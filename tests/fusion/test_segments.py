@@ -143,3 +143,18 @@ def test_few_updates_of_many_rows_stay_a_scatter():
 
     graph = graph_of(update, index_patterns()[0], normal(ENTRIES), normal(9 * ENTRIES))
     assert ops_of(graph, small_machine())[1][ops.SegmentSum] == 0
+
+
+@pytest.mark.parametrize("starts_blank", [False, True])
+def test_long_rows_of_16_bits_are_summed_in_one_row_of_f32(starts_blank):
+    def summed(x, ids, rows):
+        return (jnp.zeros_like(x) if starts_blank else x).at[ids].add(rows)
+
+    x, rows = np.ones((500, 2, 150), np.float16), np.full((3000, 2, 150), 0.5, np.float16)
+    ids = np.random.default_rng(0).integers(0, 510, 3000, np.int32)
+    ids[::5], rows[0] = 7, 2048
+    program = load(graph_of(summed, x, ids, rows), rewrites=True)
+    expected = np.full((510, 2, 150), 1.0 - starts_blank)
+    np.add.at(expected, ids, rows)
+    np.testing.assert_array_equal(program(x, ids, rows)[0], expected[:500].astype(np.float16))
+    assert program.stats.temp_bytes < x.nbytes

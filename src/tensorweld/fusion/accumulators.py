@@ -33,6 +33,7 @@ _WORTH_COMPACTING = 8
 """Elements for each update. Fewer are widened in less time than slots for them are found."""
 _WORTH_SAMPLING = 1 << 15
 """Elements. Fewer stay in cache however wide they are."""
+_VECTOR = 8
 _EXACT_IN_F32 = 1 << 24
 
 
@@ -80,8 +81,8 @@ def _stalls_natively(op: ops.Combining) -> bool:
     """Back ends take the reductions of known monoids in blocks themselves."""
     if isinstance(op, ops.Scatter):
         # A narrow extremum loses nothing, but would be converted to and fro for each update.
-        is_crowded = op.monoid in (ops.Max, ops.Min) and op.xs[0].size <= op.updates[0].size
-        return rounds(op.body) or is_crowded
+        is_scalar = math.prod(op.sizes) < _VECTOR and op.xs[0].size <= op.updates[0].size
+        return rounds(op.body) or (is_scalar and op.monoid in (ops.Max, ops.Min))
     return not ops.monoids_of(op.body) and not as_arg_extreme(op.body)
 
 

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from tensorweld.analysis.loops import loop_info
 from tensorweld.ir import ops
+from tensorweld.ir.accumulation import SHORT_CHAIN
 from tensorweld.ir.costs import Thresholds
 from tensorweld.ir.location import located
 from tensorweld.ir.node import Forward, Node, Parameter, Result, Value
@@ -20,7 +21,7 @@ from tensorweld.ir.numerics import Numerics
 from tensorweld.ir.ops.reductions import overwriting
 from tensorweld.ir.opt_bisect import OptKind, should_run
 from tensorweld.ir.region import Region, parameters
-from tensorweld.ir.types import F32, F64, I32, I64, Shape
+from tensorweld.ir.types import BF16, F16, F32, F64, I32, I64, Shape
 from tensorweld.ir.walk import rebuild, topological
 from tensorweld.rewrites.control.editors import editor_of
 from tensorweld.rewrites.costs import is_speculable
@@ -30,6 +31,7 @@ _REPAYS_A_PLAN = 6
 _UNPLANNED = 16
 """How many times as many entries it takes to repay a test for order, and the code for both ways."""
 _WIDE_ROW = 8
+_LONG_ROW, _BEYOND_L2 = 256, 1 << 17
 _SHORT_SEGMENT = 32
 """With fewer elements, finding a segment's ends costs more than scattering its terms."""
 _ROWS_IN_AN_ENTRY = 2
@@ -228,7 +230,7 @@ class _Rewriter:
 
     def _scatter(self, op: ops.Scatter, repeats_of: Callable[[Node], float]) -> Value | None:
         updates = op.updates[0]
-        if op.monoid is not ops.Add or op.unique or updates.dtype not in (F32, F64):
+        if op.monoid is not ops.Add or op.unique or updates.dtype not in (F16, BF16, F32, F64):
             return None
         if not updates.size or not (x := _rows_first(op.xs[0], op.dims, op.sizes)):
             return None
@@ -236,7 +238,10 @@ class _Rewriter:
         is_moved = rows is not updates or x is not op.xs[0]
         if is_moved and not _sparse_product(rows, op.indices.size):
             return None
-        found = self._segmented(x, op.indices, rows, repeats_of)
+        if updates.dtype.is_narrow:
+            found = _row_by_row(x, op.indices, rows)
+        else:
+            found = self._segmented(x, op.indices, rows, repeats_of)
         return found and ops.transpose(
             found, map(_indexed_first(op.dims, x.rank).index, range(x.rank))
         )
@@ -272,6 +277,39 @@ class _Rewriter:
         columns = tuple(ops.take(each, order) for each in terms.columns) or (order,)
         self._once.update((starts, targets, order, *weights, *columns))
         return _sum(x, starts, (targets,), terms._replace(weights=weights, columns=columns))
+
+
+def _row_by_row(x: Value, indices: Value, updates: Value) -> Value | None:
+    """For 16-bit floats: a loop whose f32 accumulator is one long row, and not all of x."""
+    count, entries, ids = x.shape[0], indices.size, _index_list(indices)
+    is_dense = _is_zero(x) or count <= _ROWS_IN_AN_ENTRY * entries
+    if not ids or not is_dense or not SHORT_CHAIN < entries <= _WIDE_ROW * count:
+        return None
+    if x.size < max(_LONG_ROW * count, _BEYOND_L2) or max(count, entries) >= I32.limits[1]:
+        return None
+    order, starts, targets, *_ = ops.SegmentPlan(ids, count).results
+    segments = ops.add_to_rows(ops.full((count,), 0, I32), targets, ops.iota((count,), 0))
+
+    def add(entry: Value, total: Value, end: Value, order: Value, rows: Value) -> Sequence[Value]:
+        return entry + 1, total + ops.widened(
+            ops.dynamic_index(rows, ops.dynamic_index(order, entry))
+        )
+
+    def sum_row(at: Value, sums: Sequence[Value], read: Sequence[Value]) -> Sequence[Value]:
+        segments, starts, order, rows, *initial = read
+        segment = ops.dynamic_index(segments, at)
+        first, end = (ops.dynamic_index(starts, segment + n) for n in (0, 1))
+        total = (
+            ops.widened(ops.dynamic_index(initial[0], at))
+            if initial
+            else ops.full(x.shape[1:], 0, F32)
+        )
+        loop = ops.While.of((first, total), (end, order, rows), lambda n, _, end, *__: n < end, add)
+        return [ops.dynamic_update_index(sums[0], at, ops.convert(loop.results[1], x.dtype))]
+
+    rows = ops.reshape(updates, (entries, *x.shape[1:]))
+    read = segments, starts, order, rows, *([] if _is_zero(x) else [x])
+    return ops.fori_loop(count, [ops.Undefined(x.type)], read, sum_row)[0]
 
 
 def _first_entries(ids: Value, count: int) -> Value:
