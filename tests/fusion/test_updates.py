@@ -118,3 +118,19 @@ def test_one_index_for_each_short_row_is_a_select():
     at = np.random.default_rng(0).integers(-5, 6, 300, np.int32)
     stats = check(chosen, normal(3, 300), at)
     assert (stats.kernels, stats.copies) == (1, 0)
+
+
+def test_a_long_vector_is_rolled_with_no_doubled_copy():
+    x = normal(17_000)
+    graph = native.graph_of(lambda x, by: jnp.roll(x, by) * 2, x, AT)
+    program = native.load(graph, rewrites=True)
+    assert program.stats.temp_bytes < 2 * x.nbytes
+    for by in 0, 1, -1, 103, 104, 105, 512, -512, 513, 9000, 16_999, 17_000:
+        np.testing.assert_array_equal(program(x, np.array(by, np.int32))[0], np.roll(x, by) * 2)
+
+
+def test_a_roll_or_a_strided_pad_is_not_stored_for_a_few_reads():
+    def picked(x, by, at):
+        return jnp.roll(x, by)[at] + lax.pad(x, np.float32(0), [(0, 0, 10)])[at]
+
+    assert check(picked, normal(17_000), AT, np.int32([0, 4, 11, 16_999])).temp_bytes < 1000

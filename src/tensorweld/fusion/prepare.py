@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Callable
+from functools import cache
 
 from tensorweld.analysis.literals import fit_affine
 from tensorweld.analysis.value_ranges import range_of
@@ -10,8 +12,9 @@ from tensorweld.fusion.halos import HaloPad, pad_first, worth_a_halo
 from tensorweld.fusion.histograms import reorder_updates
 from tensorweld.fusion.layout import channel_axes
 from tensorweld.fusion.short_axes import as_selects
-from tensorweld.fusion.splices import as_splice
+from tensorweld.fusion.splices import as_splice, roll_by_blocks
 from tensorweld.fusion.strided_pads import StridedPads
+from tensorweld.fusion.updates import Users
 from tensorweld.ir import ops
 from tensorweld.ir.costs import Thresholds
 from tensorweld.ir.location import located
@@ -20,11 +23,12 @@ from tensorweld.ir.numerics import Numerics
 from tensorweld.ir.opt_bisect import OptKind, should_run
 from tensorweld.ir.region import Region
 from tensorweld.ir.types import F32, I32, I64
-from tensorweld.ir.walk import rebuild
+from tensorweld.ir.walk import rebuild, users_of
 from tensorweld.maths.logarithms import log1p_of_fraction
 from tensorweld.rewrites.indexing.access import Indexing
 
 _LARGEST_INSPECTED = 1 << 20
+_SMALL_PART = 16
 
 
 def use_counts(region: Region) -> Counter[Node]:
@@ -38,7 +42,7 @@ def prepare(region: Region, numerics: Numerics, thresholds: Thresholds) -> Regio
     uses = use_counts(region)
     halos = worth_a_halo(region.nodes, channel_axes(region.nodes))
     new: dict[Node, Node] = {}
-    strided = StridedPads()
+    strided, users = StridedPads(), cache(lambda: users_of(region.nodes))
     is_bounded = any(isinstance(node, ops.Prefix) for node in region.nodes)
     for old in region.nodes:
         with located(old.location):
@@ -58,6 +62,8 @@ def prepare(region: Region, numerics: Numerics, thresholds: Thresholds) -> Regio
                 node = _by_pieces(node)
             elif isinstance(node, ops.Convolution):
                 node = plain = pad_first(node)  # not optional: stages take only plain windows
+            elif isinstance(node, ops.DynamicSlice):
+                node = _unless_read_in_part(old, node, roll_by_blocks(node), users)
             elif isinstance(node, ops.Concat):
                 node = as_splice(node)
             elif isinstance(node, Indexing) and (dense := as_selects(node)) is not node:
@@ -65,7 +71,7 @@ def prepare(region: Region, numerics: Numerics, thresholds: Thresholds) -> Regio
             elif isinstance(node, ops.Scatter):
                 node = reorder_updates(node, numerics, thresholds, is_bounded)
             elif isinstance(node, ops.Pad) and old not in halos:
-                node = strided.pad(node)
+                node = _unless_read_in_part(old, node, strided.pad(node), users)
             elif isinstance(node, ops.Constant) and node.dtype in (I32, I64):
                 node = _as_iotas(node)
             if (pad := halos.get(old)) and isinstance(node, Value):
@@ -73,6 +79,25 @@ def prepare(region: Region, numerics: Numerics, thresholds: Thresholds) -> Regio
         new[old] = node if node is plain or should_run(OptKind.CANONICALIZE, plain, node) else plain
     results = (new[result] for result in region.results)
     return Region(region.params, tuple(value for value in results if isinstance(value, Value)))
+
+
+def _unless_read_in_part(
+    old: Node, inlined: Value, stored: Value, users: Callable[[], Users]
+) -> Value:
+    """What is stored costs its whole size, however little of it is read."""
+    pending, seen = [old] if stored is not inlined else [], set[Node]()
+    while pending:
+        if not (readers := users()[node := pending.pop()]):
+            return stored
+        for x in (x for x in readers if x not in seen):
+            seen.add(x)
+            is_pick = isinstance(x, ops.Slice | ops.DynamicSlice | ops.Gather) and x.x is node
+            if is_pick and _SMALL_PART * x.types[0].size < inlined.size:
+                continue
+            if not isinstance(x, ops.Elementwise | ops.View | ops.Pad | ops.Concat):
+                return stored
+            pending.append(x)
+    return inlined
 
 
 def _contract(node: ops.Add | ops.Sub, used_once: list[bool]) -> Value:

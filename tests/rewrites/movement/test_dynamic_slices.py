@@ -106,3 +106,15 @@ def test_a_start_that_its_type_cannot_hold_is_not_made():
     narrow = arg("i8"), same(100, "i8")
     before = ops.DynamicSlice(cut(arg("f32[4,300]"), at[:, 100:]), narrow, (2, 5))
     assert_unchanged("dynamic_slice_slice", before)
+
+
+def test_the_halves_of_a_block_in_zeros_are_a_roll():
+    block, start = arg("f32[2,5]"), arg("i32")
+
+    def folded(fill, second):
+        placed = ops.DynamicUpdateSlice(ops.full((2, 10), fill, block.dtype), block, (start, start))
+        return ops.slice_axis(placed, 1, 0, 5) + ops.slice_axis(placed, 1, second, second + 5)
+
+    assert_rewrites("folded_update_to_roll", folded(0, 5), native=True)
+    assert_unchanged("folded_update_to_roll", folded(0, 4), native=True)
+    assert_unchanged("folded_update_to_roll", folded(1, 5), native=True)

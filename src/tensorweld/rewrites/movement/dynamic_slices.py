@@ -277,3 +277,37 @@ def dus_dus_adjacent(op: DynamicUpdateSlice, context: Context) -> Value | None:
 def _parts_along(x: Value, axis: int) -> tuple[Value, ...]:
     short = isinstance(x, ops.Concat) and x.axis == axis and len(x.parts) < _LONGEST_HISTORY
     return x.inputs if short else (x,)
+
+
+@rule(ops.Add)
+@fed_by(Slice)
+def folded_update_to_roll(op: ops.Add, context: Context) -> Value | None:
+    """The halves of a block in twice as many zeros add up to a roll. It is a roll's gradient."""
+    halves = [x for x in op.inputs if isinstance(x, Slice) and isinstance(x.x, DynamicUpdateSlice)]
+    if not context.native or len(halves) < 2 or halves[0].x is not halves[1].x:
+        return None
+    placed = halves[0].x
+    assert isinstance(placed, DynamicUpdateSlice)
+    zeros, block = placed.x, placed.update
+    axes = [axis for axis, n in enumerate(op.shape) if n != placed.shape[axis]]
+    if (
+        not isinstance(zeros, ops.Splat)
+        or zeros.value != 0
+        or block.shape != op.shape
+        or len(axes) != 1
+    ):
+        return None
+    (axis,), n, start = axes, op.shape[axes[0]], placed.starts[axes[0]]
+    spans = {window_of(half)[axis] for half in halves}
+    if (
+        spans != {range(n), range(n, 2 * n)}
+        or placed.shape[axis] != 2 * n
+        or n > start.dtype.limits[1]
+    ):
+        return None
+    first, last = (ops.scalar(end, start.dtype) for end in (0, n))
+    starts = (
+        last - ops.Clamp(first, start, last) if at == axis else first for at in range(op.rank)
+    )
+    summed = block + ops.broadcast(zeros, op.shape)
+    return DynamicSlice(ops.concat([summed, summed], axis), tuple(starts), op.shape)
