@@ -179,6 +179,17 @@ def test_layers_whose_gradients_pytorch_does_not_decompose():
     assert_close(*(with_gradients(f, inputs) for f in (compiled(function), function)))
 
 
+def test_a_worker_that_still_spins_leaves_the_openmp_teams_tasks_alone():
+    """It would share a team thread's scratch."""
+    model, x = nn.Sequential(nn.Softmax(-1), nn.LayerNorm(2048)), torch.randn(256, 2048)
+    on_pool = tw.compile(tw.parse(torch.export.export(model, (x,))), threads=2)
+    on_team = compiled(model, threads=2)
+    with torch.no_grad():
+        wanted = model(x)
+        results = [(on_pool(x.numpy()), on_team(x).clone())[1] for _ in range(40)]
+    assert_close(results, [wanted] * 40)
+
+
 def test_mutations_and_aliases():
     def function(cache, strided, x):
         cache[1] += x

@@ -46,6 +46,9 @@ PATIENCE_NS = 4_000
 # A queue's state packs the job's number of threads, and the first and the end of the chunks left.
 FIELD_BITS = 16
 FIELD = (1 << FIELD_BITS) - 1
+# It also says if the job is an OpenMP team's. A worker that is still spinning must leave that alone,
+# since it has the number, and so the scratch, of one of the team's threads.
+FOR_TEAM = 1 << 3 * FIELD_BITS
 
 
 class WorkQueue(Structure):
@@ -106,21 +109,21 @@ def run_job(job: Job) -> None:
             job.task(job.arguments, 0, job.count, 0)
         return
     if pool.team_owner and pool.team_owner == libc.pthread_self():
-        distribute(job, threads)
+        distribute(job, threads, FOR_TEAM)
         pool.gomp_parallel(help_with, job, job.threads, 0)  # A team that changes size is rebuilt.
         pool.busy = 0
         return
     while pool.started + 1 < threads and start_worker(pool, pool.started + 1):
         pool.started += 1
     threads = min(threads, pool.started + 1)
-    distribute(job, threads)
+    distribute(job, threads, 0)
     wake_children(pool, 0, threads)
     drain(pool, 0, 0)
     finished = nanoseconds()
     for owner in range(threads):
         while pool.queues[owner].unfinished and nanoseconds() - finished < PATIENCE_NS:
             relax()
-        drain(pool, owner, 0)
+        drain(pool, owner, 0, 0)
     for owner in range(threads):
         await_queue(job, pool.queues[owner])
     pool.busy = 0
@@ -133,14 +136,14 @@ def help_with(job: Job) -> None:
     threads = min(job.threads, job.count)
     mode = float_mode()
     for step in range(threads):
-        drain(pool, (thread + step) % threads, thread)
+        drain(pool, (thread + step) % threads, thread, FOR_TEAM)
     enter_float_mode(mode)
     if job.while_waiting and not thread:
         for owner in range(threads):
             await_queue(job, pool.queues[owner])
 
 
-def distribute(job: Job, threads: int) -> None:
+def distribute(job: Job, threads: int, team: int) -> None:
     chunks = min(job.count, threads * CHUNKS_PER_QUEUE)
     mode = float_mode()
     core = current_core()
@@ -158,25 +161,28 @@ def distribute(job: Job, threads: int) -> None:
         queue.chunks = chunks
         queue.float_mode = mode
         queue.caller_core = core
-        queue.state = (threads << FIELD_BITS | first) << FIELD_BITS | end
+        queue.state = team | (threads << FIELD_BITS | first) << FIELD_BITS | end
         end = first
 
 
-def chunks_left(state: int) -> int:
+def chunks_left(state: int, team: int) -> int:
+    """For a thread of the team, if that is `FOR_TEAM`, or else for one of the pool."""
+    if state & FOR_TEAM != team:
+        return 0
     return (state & FIELD) - (state >> FIELD_BITS & FIELD)
 
 
 def thread_count(state: int) -> int:
-    return state >> 2 * FIELD_BITS
+    return state >> 2 * FIELD_BITS & FIELD
 
 
-def drain(pool: Pool, owner: int, thread: int) -> None:
+def drain(pool: Pool, owner: int, thread: int, team: int) -> None:
     """Run what is left of a queue, half of it at a time so that others can take the rest."""
     queue = pool.queues[owner]
     finished = 0
     state = queue.state
-    while chunks_left(state) and thread < thread_count(state):
-        taken = (chunks_left(state) + 1) >> 1
+    while chunks_left(state, team) and thread < thread_count(state):
+        taken = (chunks_left(state, team) + 1) >> 1
         first = state >> FIELD_BITS & FIELD if thread == owner else (state & FIELD) - taken
         rest = state + (taken << FIELD_BITS) if thread == owner else state - taken
         if compare_exchange(ref(queue.state), state, rest):
@@ -229,17 +235,17 @@ def work(worker: Worker) -> None:
         if not waiting.spins % SPINS_PER_CHECK:
             moved = avoid_core(queue.caller_core, moved)
         state = queue.state
-        if chunks_left(state):
+        if chunks_left(state, 0):
             threads = thread_count(state)
             wake_children(pool, thread, threads)
-            drain(pool, thread, thread)
+            drain(pool, thread, thread, 0)
             victim = (thread + 1) % threads
             waiting.spins = 0
             finished = nanoseconds()
         elif victim != thread and nanoseconds() - finished < PATIENCE_NS:
             relax()
         elif victim != thread:  # one at a time, as a new queue comes before stealing
-            drain(pool, victim, thread)
+            drain(pool, victim, thread, 0)
             victim = (victim + 1) % threads
         elif not keep_waiting(waiting):
             sleep_until_woken(worker, queue)
@@ -265,7 +271,7 @@ def sleep_until_woken(worker: Worker, queue: WorkQueue) -> None:
     libc.pthread_mutex_lock(worker.mutex)
     worker.asleep = True
     fence()
-    while worker.asleep and not chunks_left(queue.state):
+    while worker.asleep and not chunks_left(queue.state, 0):
         libc.pthread_cond_wait(worker.woken, worker.mutex)
     worker.asleep = False
     libc.pthread_mutex_unlock(worker.mutex)
