@@ -36,6 +36,7 @@ _View = ops.View | ops.Prefix
 _Epilogue = ops.Elementwise | ops.Concat | ops.Pad | ops.Slice | ops.Prefix | Result
 _NEAR = 12
 """Anchors. A reader that is further from a value seldom shares a kernel with it."""
+_MOST_READERS = 512  # keeps the search linear
 _FEWEST_ELEMENTS, _DENSE = 16, 0.9
 
 
@@ -145,8 +146,8 @@ class Anchors:
             first, *others = [owners[user] for user in users[node]] or [frozenset[Node]()]
             readers = first.union(*others) if others else first
             is_costly = len(readers) > 1 and recomputing[node] > costs.CHEAP
-            may_store = is_costly and isinstance(node, Value) and not isinstance(node, _View)
-            if node in stored or (may_store and node not in inlined):
+            may_store = (is_costly and not isinstance(node, _View)) or len(readers) > _MOST_READERS
+            if node in stored or (may_store and isinstance(node, Value) and node not in inlined):
                 found[node], owners[node], self._owner_of[node] = readers, frozenset([node]), node
             else:
                 owners[node], self._owner_of[node] = readers, self._owner_of[users[node][0]]

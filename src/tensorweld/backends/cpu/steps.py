@@ -30,7 +30,7 @@ from tensorweld.memory.in_place import skipping_unchanged
 from tensorweld.runtime import abi
 from tensorweld.schedule.tasks import SharedStages, task_count, to_tasks
 
-_INLINED_POINTS = 512
+_INLINED_POINTS, _IN_REGISTERS, _INLINED_WORK = 512, 64, 8192
 _INLINED_LINES = 10_000
 """In one loop's body. Further kernels are called, since LLVM is quadratic in a function's size."""
 _INLINED_OUTSIDE_LOOPS = 2000
@@ -44,7 +44,10 @@ _ALIGNED_LOOP = '!0 = distinct !{!0, !{!"llvm.loop.align", i32 64}}'
 
 
 def _is_large(kernel: Kernel) -> bool:
-    return bool(kernel.tile_counts) or any(x.points > _INLINED_POINTS for x in kernel.stages)
+    """A function is shared by equal kernels, and compiled while the rest is emitted."""
+    points = max(stage.points for stage in kernel.stages)
+    hides_a_call = points > _IN_REGISTERS and sum(x.work for x in kernel.stages) > _INLINED_WORK
+    return bool(kernel.tile_counts) or points > _INLINED_POINTS or hides_a_call
 
 
 def _is_threaded(step: Step) -> bool:
