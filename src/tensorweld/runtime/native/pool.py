@@ -46,7 +46,7 @@ PATIENCE_NS = 4_000
 # A queue's state packs the job's number of threads, and the first and the end of the chunks left.
 FIELD_BITS = 16
 FIELD = (1 << FIELD_BITS) - 1
-# It also says if the job is an OpenMP team's. A worker that is still spinning must leave that alone,
+# It also says if the job is an OpenMP team's. A worker that still spins must leave that alone,
 # since it has the number, and so the scratch, of one of the team's threads.
 FOR_TEAM = 1 << 3 * FIELD_BITS
 
