@@ -18,7 +18,7 @@ _PATHS = {
     path.rpartition(".")[2]: path
     for package, names in {
         "jax._src": "checkify compiler core dispatch effects shard_map sharding_impls "
-        "source_info_util",
+        "source_info_util xla_bridge",
         "jax._src.array": "ArrayImpl",
         "jax._src.export": "serialization_generated",
         "jax._src.interpreters": "ad batching mlir partial_eval pxla",

@@ -1,5 +1,6 @@
 """Compile time follows what is distinct in a program. These count work, and never time it."""
 
+import subprocess
 import sys
 
 import jax
@@ -137,3 +138,19 @@ def test_an_edit_of_a_loop_does_not_retry_the_rules_on_its_body(monkeypatch):
         counts.append(len(attempts))
         attempts.clear()
     assert counts[1] < 1.6 * counts[0]
+
+
+def test_a_small_compile_loads_nothing_that_it_does_not_use(tmp_path, monkeypatch):
+    script = """
+import sys, jax, numpy as np
+jax.jit(lambda x: x + 1)(np.ones(4, "f"))
+before = set(sys.modules)
+import tensorweld
+tensorweld.jit(lambda x: (x * x + 1).sum())(np.ones(4, "f"))
+print(*set(sys.modules) - before)
+"""
+    monkeypatch.setenv("TENSORWELD_CACHE_DIR", str(tmp_path))
+    loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    unused = "jax.extend", "outlining", "batching.vmap", "blocked_nests", "backends.gpu"
+    assert "tensorweld.compiler.pipeline" in loaded
+    assert [name for name in loaded if any(part in name for part in unused)] == []

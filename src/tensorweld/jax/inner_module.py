@@ -7,14 +7,13 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from jax.extend.backend import get_backend
 
 from tensorweld.dataclass import dataclass
 from tensorweld.errors import UnsupportedError
 from tensorweld.ir.types import Array
 from tensorweld.jax.primitive import Role, is_small_constant, marked, weld_p
 from tensorweld.jax.settings import Settings
-from tensorweld.jax_compat import core, effects, mlir
+from tensorweld.jax_compat import core, effects, mlir, xla_bridge
 
 
 @dataclass(frozen=True)
@@ -86,7 +85,7 @@ def _inner_context(outer: Any, native: bool) -> Any:
     return mlir.ModuleContext(
         context=outer.context,
         platforms=["cpu"] if native else outer.platforms,
-        backend=get_backend("cpu") if native else outer.backend,
+        backend=xla_bridge.get_backend("cpu") if native else outer.backend,
         axis_context=outer.axis_context,
         keepalives=outer.keepalives,
         channel_iterator=outer.channel_iterator,

@@ -19,7 +19,6 @@ from tensorweld.ir.opt_bisect import OptKind, should_run
 from tensorweld.ir.records import replace
 from tensorweld.ir.scalars import Load, Substitution, Tensor, multiply
 from tensorweld.ir.steps import Kernel
-from tensorweld.schedule.blocked_nests import BlockedNestBuilder
 from tensorweld.schedule.collapse import coalesce_rows, collapse
 from tensorweld.schedule.nests import NestBuilder, peel_points
 from tensorweld.schedule.plan import Plan, plan_stage
@@ -153,6 +152,8 @@ def _loop_nest(part: Stage, whole: Stage, machine: Machine) -> Statement:
     if plan.steps and not should_run(OptKind.VECTORIZE, whole):
         plan = Plan(part.axes, None, plan.lanes, {}, False, plan.cycles)
     elif plan.contraction:
+        from tensorweld.schedule.blocked_nests import BlockedNestBuilder
+
         return BlockedNestBuilder(part, plan, machine).build()
     elif (dense := coalesce_rows(part)) is not part:
         part, plan = dense, plan_stage(dense, machine)
