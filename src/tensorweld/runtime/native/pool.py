@@ -118,7 +118,7 @@ def run_job(job: Job) -> None:
     threads = min(threads, pool.started + 1)
     distribute(job, threads, 0)
     wake_children(pool, 0, threads)
-    drain(pool, 0, 0)
+    drain(pool, 0, 0, 0)
     finished = nanoseconds()
     for owner in range(threads):
         while pool.queues[owner].unfinished and nanoseconds() - finished < PATIENCE_NS:
