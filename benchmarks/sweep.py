@@ -32,7 +32,7 @@ TYPES = {"f32": jnp.float32, "f64": jnp.float64, "bf16": jnp.bfloat16, "f16": jn
 TOLERANCES = {"f32": 1e-4, "f64": 1e-9, "bf16": 3e-2, "f16": 4e-3}
 SIZES = 30_000, 300_000
 BATCH = 6
-UNSTABLY_SORTED = "median", "quantile", "percentile"
+UNSTABLY_SORTED = "median", "quantile", "percentile", "approx_max_k"
 """Which of two equal elements gets their gradient is unspecified, and 16-bit inputs have many."""
 NOTICEABLE_MS = 0.2
 """Below this, the cost of a call and the noise of the clock decide a ratio."""

@@ -32,7 +32,7 @@ def roots_of_unity(powers: Array, n: int) -> Array:
 
 def convolution_length(n: int) -> int:
     """The convenient length at which Bluestein's method convolves with a chirp."""
-    return min(odd << ((2 * n - 2) // odd).bit_length() for odd in (1, 3, 5, 7))
+    return min(odd << ((2 * n - 2) // odd).bit_length() for odd in (1, 3, 5, 7, 9, 15))
 
 
 def bluestein_tables(n: int) -> tuple[Array, Array]:
