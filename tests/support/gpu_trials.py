@@ -191,6 +191,12 @@ def _control_flow():
         ends = (lax.while_loop(lambda s, n=n: s[1].max() > n, step, (0, x, x)) for n in (0.9, 0.45))
         return [*ends], lax.fori_loop(0, 35, lambda i, y: jnp.roll(y, i) - y[0], x)
 
+    def clamping(x, y):
+        """Some releases of ptxas give the comparison a wrong result on sm_90."""
+        clamped = jnp.maximum(jnp.minimum(x, 2), 0)
+        return jnp.where(clamped != 2, y, -x) + clamped
+
+    yield "clamps", Trial(clamping, (np.arange(-3, 6, dtype=np.int32), integers(99, 9)), "map")
     yield "loop-swaps", Trial(stepping, (normal(301),), "loop")
     yield "predicated", Trial(relaxing, (normal(301),), "set_state", is_large=True)
 

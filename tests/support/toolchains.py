@@ -69,7 +69,10 @@ def _with_nvrtc(source, architecture, flushes_subnormals):
         api.nvrtcGetProgramLog(program, logs[0])
         return status
 
-    with mock.patch.object(api, "nvrtcCompileProgram", verbosely):
+    with (
+        mock.patch.object(api, "nvrtcCompileProgram", verbosely),
+        mock.patch.object(runtime, "_FIRST_WITH_SOUND_CLAMPS", []),  # PTX would have no such log.
+    ):
         return _real_nvrtc()(source, architecture, flushes_subnormals), logs[0].decode()
 
 

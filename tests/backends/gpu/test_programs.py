@@ -6,11 +6,12 @@ import ml_dtypes
 import numpy as np
 import pytest
 from examples import poisson
+from jax import lax
 
 import tensorweld as tw
 from conformance import gpu_sweep, run
 from conformance.test_sample import cases  # noqa: F401
-from support import gpus, program_trials, quantized, toolchains
+from support import gpus, native, program_trials, quantized, toolchains
 from support.decoders import VOCABULARY, decoded_logits, divergence, oracle_logits, write_export
 from tensorweld.ir import ops
 from tensorweld.ir.types import DTYPES
@@ -92,3 +93,16 @@ def test_a_decoder_generates_within_tolerance(tmp_path):
         ids = [*range(3, VOCABULARY, VOCABULARY // 9)]
         logits = decoded_logits(model, ids, 5)
     assert divergence(np.array(logits), oracle_logits(ids)[4:]) < 0.005
+
+
+def test_a_branch_in_a_small_loop_leaves_alone_an_operand_that_it_may_yield():
+    def step(at, x):
+        signed = lax.cond(x[0] > 0, lambda n: -n, lambda n: n, own := 3 * at + 1)
+        return x.at[1].add(own * signed)
+
+    inputs = (np.int32([1, 0]),)
+    graph = native.graph_of(lambda x: lax.fori_loop(0, 20, step, x), *inputs)
+    program = gpus.lower(graph, rewrites=False)
+    assert "loop" in gpus.algorithms(program)
+    (found,) = gpus.run(toolchains.need_opencl(), program, inputs)
+    assert found.tolist() == [1, -sum((3 * at + 1) ** 2 for at in range(20))]

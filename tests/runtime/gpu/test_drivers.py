@@ -12,6 +12,7 @@ from support import device_programs as by_hand
 from support.device_programs import X, argument, axpy, constant, temporary
 from support.stand_in.libraries import stand_in
 from support.stand_in.machine import Memory, Module, Status
+from support.toolchains import need_module
 from tensorweld.runtime.gpu import abi
 from tensorweld.runtime.gpu.arrays import to_device
 from tensorweld.runtime.gpu.devices import open_device
@@ -259,3 +260,16 @@ def test_an_old_gpu_or_driver_is_refused(dialect, api, machine):
     api.driver_version = 11_080
     with pytest.raises(tw.UnsupportedError, match="driver is for CUDA 11"):
         open_device(dialect)
+
+
+@pytest.mark.parametrize("dialect", ["cuda"])
+def test_clamps_are_kept_from_a_ptxas_that_miscompiles_them(dialect, monkeypatch):
+    runtime = need_module("tensorweld.runtime.gpu.cuda", dialect)
+    monkeypatch.setattr(runtime, "_FIRST_WITH_SOUND_CLAMPS", [99])
+    source = """extern "C" __global__ void k(int *p) {
+      int clamped = p[0] < 0 ? 0 : p[0] > 2 ? 2 : p[0];
+      p[1] = clamped, p[2] = clamped != 2 ? p[3] : p[4];
+    }"""
+    ptx = runtime.compile_source(source, "sm_90", True)
+    assert b"min.s32" in ptx and b"max.s32" not in ptx and b"shr.s32 sign" in ptx
+    assert runtime.compile_source(source, "sm_80", True).startswith(b"\x7fELF")

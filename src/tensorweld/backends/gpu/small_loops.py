@@ -49,6 +49,8 @@ class SmallLoop:
         self._grids = [step for step in self._steps if isinstance(step, Grid)]
         self._carried = {buffer_of[tensor] for tensor in loop.carried}
         self._tensors: dict[Buffer, list[Tensor]] = defaultdict(list)
+        self._whole: dict[Buffer, Tensor] = {}
+        """One for each buffer. Their own may be shared by a copy and its source."""
         self._written: dict[Buffer, None] = {}
         self._local: list[Buffer] = []
         self.arguments: list[Buffer] = []
@@ -79,8 +81,8 @@ class SmallLoop:
     def _find_buffers(self) -> None:
         for step in self._steps:
             for source, to in _moves(step):
-                self._add(source, source.tensor, False)
-                self._add(to, to.tensor, True)
+                self._add(source, None, False)
+                self._add(to, None, True)
             if isinstance(step, Grid):
                 for tensor in step.uses + step.writes:
                     self._add(self._buffer_of[tensor], tensor, tensor in step.writes)
@@ -88,9 +90,10 @@ class SmallLoop:
                 tensor = step.index if isinstance(step, Branch) else step.test.results[0]
                 self._add(self._buffer_of[tensor], tensor, False)
 
-    def _add(self, buffer: Buffer, tensor: Tensor, is_written: bool) -> None:
+    def _add(self, buffer: Buffer, tensor: Tensor | None, is_written: bool) -> None:
         if buffer.nbytes:
-            self._tensors[buffer] += buffer.tensor, tensor
+            whole = self._whole.setdefault(buffer, Tensor(buffer.tensor.shape, buffer.tensor.dtype))
+            self._tensors[buffer] += whole, tensor or whole
             if is_written:
                 self._written[buffer] = None
 
@@ -101,7 +104,7 @@ class SmallLoop:
             tensors = self._tensors[buffer]
             if buffer in self._local:
                 tensors = [Tensor(buffer.tensor.shape, buffer.tensor.dtype)]
-                homes.append((tensors[0], buffer.tensor))
+                homes.append((tensors[0], self._whole[buffer]))
             code.pointer(tensors, is_written=buffer in self._written)
         for buffer in self._local:
             code.share(code.local(buffer.tensor.dtype, buffer.tensor.size), self._tensors[buffer])
@@ -141,7 +144,7 @@ class SmallLoop:
                 code.local_used = floor
                 code.barrier()
             case Copy() | Swap():
-                self._move([(x.tensor, y.tensor) for x, y in _moves(step) if y.nbytes])
+                self._move([(self._whole[x], self._whole[y]) for x, y in _moves(step) if y.nbytes])
             case Loop() if (trips := known_trips(step)) is not None:
                 if trips:
                     with code.scope(), code.loop(trips):

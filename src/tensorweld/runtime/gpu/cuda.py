@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import re
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -28,6 +29,7 @@ from tensorweld.runtime.gpu.streams import MAX_POINTERS, Driver, StreamDevice, c
 
 _NAME_BYTES = 256
 _FIRST_WITH_CACHE = [12, 9]
+_WITH_FUSED_CLAMPS, _FIRST_WITH_SOUND_CLAMPS = 90, [13, 4]
 _FIRST_WITH_BF16 = 80
 _FIRST_WITH_SWITCH_NODES = 12_080
 _CONDITIONS = """
@@ -125,16 +127,19 @@ def _current(context: Handle) -> Iterator[None]:
 
 
 def compile_source(source: str, architecture: str, flushes_subnormals: bool) -> bytes:
-    """A cubin; or, for a GPU that is newer than NVRTC, PTX for the driver to finish."""
+    """A cubin; or PTX for the driver to finish, if the GPU is newer than NVRTC or PTX is mended."""
     wanted = int(architecture.removeprefix("sm_"))
     known = max(x for x in checked(nvrtc.nvrtcGetSupportedArchs) if x <= wanted)
+    version = checked(nvrtc.nvrtcVersion)
+    mends = wanted == _WITH_FUSED_CLAMPS and version < _FIRST_WITH_SOUND_CLAMPS
+    is_final = known == wanted and not mends
     options = [
-        f"--gpu-architecture={'sm' if known == wanted else 'compute'}_{known}",
+        f"--gpu-architecture={'sm' if is_final else 'compute'}_{known}",
         "--fmad=false",
         f"--ftz={str(flushes_subnormals).lower()}",
         "--disable-warnings",
     ]
-    if checked(nvrtc.nvrtcVersion) >= _FIRST_WITH_CACHE:
+    if version >= _FIRST_WITH_CACHE:
         options.append("--no-cache")  # The binary goes in ours.
     program = checked(nvrtc.nvrtcCreateProgram, source.encode(), b"kernels.cu", 0, [], [])
 
@@ -148,9 +153,19 @@ def compile_source(source: str, architecture: str, flushes_subnormals: bool) -> 
         if int(status):
             log = fetch("ProgramLog").rstrip(b"\0").decode(errors="replace")
             raise build_failure(architecture, log or status.name)
-        return fetch("CUBIN" if known == wanted else "PTX")
+        binary = fetch("CUBIN" if is_final else "PTX")
+        return _without_clamps(binary) if mends else binary
     finally:
         nvrtc.nvrtcDestroyProgram(program)
+
+
+def _without_clamps(ptx: bytes) -> bytes:
+    """Spells `max(x, 0)` as a mask. Some releases of ptxas fuse it with a `min` and a comparison
+    of the result into one instruction, whose predicate is wrong."""
+    mask = rb"{ .reg .b\1 sign; shr.s\1 sign, \3, 31; not.b\1 sign, sign; and.b\1 \2, \3, sign; }"
+    ptx = re.sub(rb"\bmax\.s(16|32)\s+(%\w+), (%\w+), 0;", mask, ptx)
+    # Any driver of this major release must take it.
+    return re.sub(rb"\.version (\d+)\.\d+", rb".version \1.0", ptx, count=1)
 
 
 class CudaDevice(StreamDevice):
