@@ -273,3 +273,16 @@ def test_a_dynamic_model_keeps_neither_its_arguments_nor_its_import():
         return sum(isinstance(x, ShapeEnvironment) for x in gc.get_objects())
 
     assert imports_alive_after(0.125) >= imports_alive_after(0.375)
+
+
+@pytest.mark.parametrize("rows", ["2", "n"])
+def test_a_size_that_depends_on_data_may_have_to_be_one(rows):
+    model = onnx.parser.parse_model(
+        f'<ir_version: 8, opset_import: ["" : 17]> g (float[{rows}, 3] x, bool[3] kept, '
+        "float[1] w) => (float[m] y) { c = Compress<axis=1>(x, kept) y = MatMul(c, w) }"
+    )
+    session, x = tw.onnx.InferenceSession(model), np.arange(6, dtype=np.float32).reshape(2, 3)
+    given = {"x": x, "kept": np.array([False, True, False]), "w": np.float32([2])}
+    assert session.run(None, given)[0].tolist() == [2, 8]
+    with pytest.raises(tw.ArgumentError, match="cannot be multiplied"):
+        session.run(None, given | {"kept": np.array([True, True, False])})

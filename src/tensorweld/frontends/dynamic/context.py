@@ -59,13 +59,16 @@ def import_dynamic(guards: Guards | None, build: Callable[[ImportContext], Impor
     except ArgumentError:
         raise
     except Exception as error:
-        if not guards or context.environment.is_exact or not context.environment.has_symbols:
+        first = context.environment
+        if not first.has_guessed and (first.is_exact or not first.has_symbols):
             raise
         note = f"all sizes are specialized: {error or type(error).__name__}"
-        guards.restart(error)
+        if guards:
+            guards.restart(error)
     finally:
         context.close()
     with contextlib.closing(ImportContext(guards, is_exact=True)) as context:
+        context.environment.may_guess = not first.has_guessed
         imported = build(context)
         operands = imported.convention.operands  # The first try may have added to the arrays.
         operands = range(len(context._subgraphs.params)) if operands is None else operands

@@ -33,6 +33,8 @@ class ShapeEnvironment:
         """`test` installs a guard and gives its outcome. If it `is_exact`, no size is a symbol."""
         self._test = test
         self.is_exact = is_exact
+        self.may_guess, self.has_guessed = True, False
+        """That an unbacked size is neither 0 nor 1."""
         self.readers: dict[Symbol, Term] = {}
         self.bounds: dict[Symbol, int] = {}
         self._breaks: dict[Symbol, Callable[[], Term]] = {}
@@ -210,7 +212,8 @@ class ShapeEnvironment:
         low, high = range_of(size)
         if low > 0 or high < 0 or low == high:
             return low == high == 0
-        if not dims.is_backed(size) and _is_shortcut(size):
+        if self.may_guess and not dims.is_backed(size) and _is_shortcut(size):
+            self.has_guessed = True
             return False
         try:
             size = self._back(size)
