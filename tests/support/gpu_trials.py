@@ -192,11 +192,16 @@ def _control_flow():
         return [*ends], lax.fori_loop(0, 35, lambda i, y: jnp.roll(y, i) - y[0], x)
 
     def clamping(x, y):
-        """Some releases of ptxas give the comparison a wrong result on sm_90."""
-        clamped = jnp.maximum(jnp.minimum(x, 2), 0)
-        return jnp.where(clamped != 2, y, -x) + clamped
+        """On sm_90, some releases of ptxas miscompile a comparison of a clamped integer."""
 
-    yield "clamps", Trial(clamping, (np.arange(-3, 6, dtype=np.int32), integers(99, 9)), "map")
+        def step(at, y):
+            pair = lax.dynamic_slice(y, [2 * at], [2], allow_negative_indices=False) + x[0] - at
+            return lax.dynamic_update_slice(y, pair, [2 * at], allow_negative_indices=False)
+
+        clamped = jnp.where(x < 0, 0, jnp.where(x > 2, 2, x))
+        return jnp.where(clamped != 2, y, -x) + clamped, lax.fori_loop(0, x[8], step, y[:4])
+
+    yield "clamps", Trial(clamping, (np.arange(-3, 6, dtype=np.int32), integers(99, 9)), "loop")
     yield "loop-swaps", Trial(stepping, (normal(301),), "loop")
     yield "predicated", Trial(relaxing, (normal(301),), "set_state", is_large=True)
 
