@@ -67,8 +67,7 @@ def as_kernel(stage: Stage, machine: Machine) -> Kernel:
 
 
 def reads_of(kernel: Kernel, tensor: Tensor) -> list[tuple[int, Index]]:
-    stages = enumerate(kernel.stages)
-    return [(n, x.offset) for n, stage in stages for x in stage.loads if x.tensor is tensor]
+    return kernel.offsets_read.get(tensor, [])
 
 
 def _spans(kernel: Kernel, access: tuple[int, Index]) -> Iterator[tuple[int, int, int]]:
@@ -234,11 +233,14 @@ class _Pair(NamedTuple):
         """
         if self.producer.reduces or any(stage.all_bounds for stage in self.producer.stages):
             return False
-        for stage in self.consumer.stages:
-            for x in (load for load in stage.loads if load.tensor in self.producer.writes):
-                read = min(volume(x.symbols) * x.dtype.itemsize, x.tensor.nbytes)
-                written = bytes_written(self.producer, x.tensor)
-                if x.symbols & {*stage.dynamic_axes} or _MUCH_MORE * written <= read:
+        for tensor in filter(self.consumer.offsets_read.__contains__, self.producer.writes):
+            written = bytes_written(self.producer, tensor)
+            for position, offset in reads_of(self.consumer, tensor):
+                read = min(volume(offset.symbols) * tensor.dtype.itemsize, tensor.nbytes)
+                is_bounded = not offset.symbols.isdisjoint(
+                    self.consumer.stages[position].dynamic_axes
+                )
+                if is_bounded or _MUCH_MORE * written <= read:
                     return True
         return False
 
@@ -263,12 +265,16 @@ def _tiles(kernel: Kernel) -> int:
     """The most tiles that leave the vectors of its largest tensor, and its panels, whole."""
     writes = [(n, write) for n, stage in enumerate(kernel.stages) for write in stage.writes]
     stage, write = max(writes, key=lambda found: found[1].tensor.size)
-    tiles = 1
+    tiles, operands = (
+        1,
+        [(n, x) for n, each in enumerate(kernel.stages) for x in each.operand_loads],
+    )
     for axes, extent in zip(kernel.fused_axes, kernel.typical_extents):
         step = abs(write.offset.stride(axes[stage]) or _SHORTEST_RUN)
         count = extent * min(step, _SHORTEST_RUN) // _SHORTEST_RUN
-        parallel = ((x, axis) for x, axis in zip(kernel.stages, axes) if axis in x.axes)
-        if any(load.offset.stride(axis) == 1 for x, axis in parallel for load in x.operand_loads):
+        if any(
+            x.offset.stride(axes[n]) == 1 and axes[n] in kernel.stages[n].axes for n, x in operands
+        ):
             count = min(count, extent // _NARROWEST_PANEL)
         tiles *= max(count, 1)
     return tiles

@@ -166,9 +166,13 @@ class Node(_Derived, _Interned, metaclass=_HasFields):
             fields.append(field)
         return type(self)(*fields)
 
-    def require(self, condition: object, problem: str) -> None:
-        """Reject this node, naming it, its operands and its place."""
+    def require(self, condition: object, problem: str, *details: object) -> None:
+        """Reject this node, naming it, its operands and its place.
+
+        `details` fill the problem's `{}`, and are formatted only then.
+        """
         if not condition:
+            problem = problem.format(*details) if details else problem
             given = ", ".join(str(value.type) for value in self.inputs)
             place = "" if self.location == UNKNOWN else f"{self.location}: "
             raise ShapeError(f"{place}{type(self).__name__}({given}): {problem}")

@@ -147,6 +147,15 @@ class Kernel(Step):
                 found.setdefault(write.tensor, []).append((position, write.offset))
         return found
 
+    @cached_property
+    def offsets_read(self) -> dict[Tensor, list[tuple[int, Index]]]:
+        """Likewise, its loads."""
+        found: dict[Tensor, list[tuple[int, Index]]] = {}
+        for position, stage in enumerate(self.stages):
+            for load in stage.loads:
+                found.setdefault(load.tensor, []).append((position, load.offset))
+        return found
+
     def tiled_axes_of(self, position: int) -> tuple[int, ...]:
         """The tiled axes that a stage depends on: all, unless `schedule.compute_at` put it here."""
         axes = self.stages[position].all_axes

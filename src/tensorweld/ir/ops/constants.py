@@ -101,7 +101,7 @@ class Iota(Value):
     axis: int
 
     def infer(self) -> TensorType:
-        self.require(0 <= self.axis < self.type.rank, f"{self.type} has no axis {self.axis}")
+        self.require(0 <= self.axis < self.type.rank, "{} has no axis {}", self.type, self.axis)
         return self.type
 
     def evaluate(self) -> Array:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tensorweld.cached import cached_property
 from tensorweld.ir.node import Value
 from tensorweld.ir.ops.elementwise import Convert, widen
 from tensorweld.ir.ops.reductions import WindowAxis, pad_for_windows
@@ -48,15 +49,15 @@ class Dot(Value):
         left, right = dims.lhs_batch + dims.lhs_contracting, dims.rhs_batch + dims.rhs_contracting
         fits = are_axes(left, len(lhs)) and are_axes(right, len(rhs))
         fits = fits and len(dims.lhs_batch) == len(dims.rhs_batch)
-        self.require(fits and [lhs[a] for a in left] == [rhs[a] for a in right], f"{dims} differ")
+        self.require(fits and [lhs[a] for a in left] == [rhs[a] for a in right], "{} differ", dims)
         shape = [lhs[a] for a in dims.lhs_batch + self.lhs_free] + [rhs[a] for a in self.rhs_free]
         return TensorType(tuple(shape), self.dtype)
 
-    @property
+    @cached_property
     def lhs_free(self) -> Shape:
         return other_axes(self.lhs.rank, self.dims.lhs_batch, self.dims.lhs_contracting)
 
-    @property
+    @cached_property
     def rhs_free(self) -> Shape:
         return other_axes(self.rhs.rank, self.dims.rhs_batch, self.dims.rhs_contracting)
 
@@ -98,7 +99,7 @@ class Convolution(Value):
         rank = len(self.window) + 2
         fits = self.lhs.rank == self.rhs.rank == rank
         fits = fits and all(sorted(roles) == list(range(rank)) for roles in self.dims)
-        self.require(fits, f"{self.dims} does not fit")
+        self.require(fits, "{} does not fit", self.dims)
         batch, features, *space = (self.lhs.shape[axis] for axis in self.dims.lhs)
         outputs, inputs, *sizes = (self.rhs.shape[axis] for axis in self.dims.rhs)
         self.require(sizes == [w.size for w in self.window], "the window is not the kernel's size")

@@ -320,7 +320,7 @@ class Select(Elementwise):
     def infer(self) -> TensorType:
         self.require(self.if_true.type == self.if_false.type, "the choices differ in type")
         wanted = self.if_true.type.with_dtype(BOOL)
-        self.require(self.condition.type == wanted, f"the condition must be {wanted}")
+        self.require(self.condition.type == wanted, "the condition must be {}", wanted)
         return self.if_true.type
 
     def evaluate(self, *arrays: Array) -> Array:
@@ -379,7 +379,7 @@ class Bitcast(Unary):
     dtype: DType
 
     def result_dtype(self, dtype: DType) -> DType:
-        self.require(dtype.bits == self.dtype.bits, f"{self.dtype} has another width")
+        self.require(dtype.bits == self.dtype.bits, "{} has another width", self.dtype)
         return self.dtype
 
     def evaluate(self, *arrays: Array) -> Array:

@@ -26,7 +26,7 @@ def _as_positions(indices: Array) -> Array:
 def _check_block(op: Node, x: Value, starts: Sequence[Value], sizes: Shape) -> None:
     op.require(len(starts) == len(sizes) == x.rank, "it needs one start and size for each axis")
     op.require(all(s.rank == 0 and s.dtype.is_integer for s in starts), "starts must be integers")
-    op.require(all(0 <= size <= n for size, n in zip(sizes, x.shape)), f"{sizes} does not fit")
+    op.require(all(0 <= size <= n for size, n in zip(sizes, x.shape)), "{} does not fit", sizes)
 
 
 def _clamped_block(shape: Shape, starts: Sequence[Array], sizes: Shape) -> tuple[slice, ...]:
@@ -111,7 +111,7 @@ class IndexingDims(NamedTuple):
             and [operand[a] for a in self.operand_batch]
             == [indices.shape[a] for a in self.indices_batch]
         )
-        op.require(fits, f"{self} does not fit")
+        op.require(fits, "{} does not fit", self)
 
     def positions(self, rank: int, indices: Array, shape: Shape) -> tuple[list[Array], list[Array]]:
         """Per operand axis: each element's start, and its offset from there."""
@@ -143,7 +143,7 @@ class Gather(Value):
         fits = len(self.sizes) == self.x.rank
         for size, n in zip(self.sizes, self.x.shape):  # An axis that data empties has a capacity.
             fits = fits and ((not is_backed(n) and size == 1) or 0 <= size <= n)
-        self.require(fits, f"slices of {self.sizes} do not fit")
+        self.require(fits, "slices of {} do not fit", self.sizes)
         window = (self.sizes[axis] for axis in self.dims.windowed(self.x.rank))
         return self.x.type.with_shape(self.dims.shape(self.indices.shape, window))
 
@@ -170,9 +170,9 @@ class Scatter(Combining):
         self.dims.check(self, self.xs[0].shape, self.indices)
         shape = self.updates[0].shape
         rank = len(self.dims.window) + len(self.dims.lane_axes(self.indices.rank))
-        self.require(len(shape) == rank, f"the updates must have rank {rank}")
+        self.require(len(shape) == rank, "the updates must have rank {}", rank)
         wanted = self.dims.shape(self.indices.shape, (shape[axis] for axis in self.dims.window))
-        self.require(all(u.shape == wanted for u in self.updates), f"updates must be {wanted}")
+        self.require(all(u.shape == wanted for u in self.updates), "updates must be {}", wanted)
         fits = all(
             self.sizes[a] <= self.xs[0].shape[a] for a in self.dims.windowed(len(self.sizes))
         )

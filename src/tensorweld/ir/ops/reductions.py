@@ -140,7 +140,7 @@ class Combining(WithBody):
         self.require([x.dtype for x in xs] == [o.dtype for o in others], "element types differ")
         scalars = tuple(scalar_type(x.dtype) for x in xs)
         fits = (self.body.param_types, self.body.result_types) == (scalars * 2, scalars)
-        self.require(fits, f"{self.body} does not combine these elements")
+        self.require(fits, "{} does not combine these elements", self.body)
 
     @property
     def monoid(self) -> type[Binary] | None:
@@ -157,7 +157,7 @@ class Reduce(Combining):
         self.check_combiner(self.xs, self.inits)
         self.require(all(init.rank == 0 for init in self.inits), "the inits must be scalars")
         fits = are_axes(self.axes, self.xs[0].rank) and list(self.axes) == sorted(self.axes)
-        self.require(fits, f"{self.axes} are not its axes in order")
+        self.require(fits, "{} are not its axes in order", self.axes)
         return (x.type.with_shape(x.shape[axis] for axis in self.kept) for x in self.xs)
 
     @property
@@ -228,7 +228,7 @@ def slide(
 def _check_window(op: Node, x: Value, window: Sequence[WindowAxis]) -> Shape:
     sizes = [n for w in window for n in (w.size, w.stride, w.base_dilation, w.dilation)]
     positive = 0 not in sizes and all(n >= 0 for n in sizes)  # A scan of a count needs no guard.
-    op.require(len(window) == x.rank and positive, f"{window} is not a window on it")
+    op.require(len(window) == x.rank and positive, "{} is not a window on it", window)
     return tuple(w.steps(n) for w, n in zip(window, x.shape))
 
 
@@ -274,7 +274,7 @@ class SelectAndScatter(Value):
 
     def infer(self) -> TensorType:
         shape = _check_window(self, self.x, self.window)
-        self.require(self.source.shape == shape, f"the source must have shape {shape}")
+        self.require(self.source.shape == shape, "the source must have shape {}", shape)
         self.require(self.init.type == scalar_type(self.source.dtype), "the init does not fit")
         return self.x.type.with_dtype(self.source.dtype)
 
@@ -310,10 +310,10 @@ class Sort(WithBody):
 
     def infer(self) -> Iterable[TensorType]:
         self.require(all(x.shape == self.xs[0].shape for x in self.xs), "the shapes differ")
-        self.require(0 <= self.axis < self.xs[0].rank, f"no axis {self.axis}")
+        self.require(0 <= self.axis < self.xs[0].rank, "no axis {}", self.axis)
         pairs = tuple(scalar_type(x.dtype) for x in self.xs for _ in "lr")
         fits = (self.body.param_types, self.body.result_types) == (pairs, (scalar_type(BOOL),))
-        self.require(fits, f"{self.body} does not compare these elements")
+        self.require(fits, "{} does not compare these elements", self.body)
         return (x.type for x in self.xs)
 
     def evaluate(self, *xs: Array) -> Sequence[Array]:
@@ -352,7 +352,7 @@ class TopK(MultiOp):
     k: int
 
     def infer(self) -> Iterable[TensorType]:
-        self.require(self.x.rank and 0 <= self.k <= self.x.shape[-1], f"k = {self.k} is too large")
+        self.require(self.x.rank and 0 <= self.k <= self.x.shape[-1], "k = {} is too large", self.k)
         values = self.x.type.with_shape((*self.x.shape[:-1], self.k))
         return values, values.with_dtype(I32)
 

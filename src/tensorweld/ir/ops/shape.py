@@ -38,7 +38,7 @@ class Broadcast(View):
         fits = fits and all(
             same([n], [1]) or n in (self.shape[d], 1) for n, d in zip(self.x.shape, self.dims)
         )
-        self.require(fits, f"dims {self.dims} do not map it into shape {self.shape}")
+        self.require(fits, "dims {} do not map it into shape {}", self.dims, self.shape)
         return self.x.type.with_shape(self.shape)
 
     def evaluate(self, x: Array) -> Array:
@@ -52,7 +52,7 @@ class Reshape(View):
     shape: Shape
 
     def infer(self) -> TensorType:
-        self.require(math.prod(self.shape) == self.x.size, f"{self.shape} has another size")
+        self.require(math.prod(self.shape) == self.x.size, "{} has another size", self.shape)
         return self.x.type.with_shape(self.shape)
 
     def evaluate(self, x: Array) -> Array:
@@ -66,7 +66,7 @@ class Transpose(View):
 
     def infer(self) -> TensorType:
         fits = sorted(self.perm) == list(range(self.x.rank))
-        self.require(fits, f"{self.perm} does not permute its axes")
+        self.require(fits, "{} does not permute its axes", self.perm)
         return self.x.type.with_shape(self.x.shape[axis] for axis in self.perm)
 
     @property
@@ -81,7 +81,7 @@ class Reverse(View):
     axes: Shape
 
     def infer(self) -> TensorType:
-        self.require(are_axes(self.axes, self.x.rank), f"{self.axes} are not its axes")
+        self.require(are_axes(self.axes, self.x.rank), "{} are not its axes", self.axes)
         return self.x.type
 
     def evaluate(self, x: Array) -> Array:
@@ -99,7 +99,7 @@ class Slice(View):
             0 <= start <= limit <= n and step > 0
             for (start, limit, step), n in zip(spans, self.x.shape)
         )
-        self.require(fits, f"{spans} is not a slice of it")
+        self.require(fits, "{} is not a slice of it", spans)
         return self.x.type.with_shape(
             (limit - start + step - 1) // step for start, limit, step in spans
         )
@@ -113,12 +113,12 @@ class Concat(Value):
     axis: int
 
     def infer(self) -> TensorType:
-        self.require(self.parts and 0 <= self.axis < self.parts[0].rank, f"no axis {self.axis}")
+        self.require(self.parts and 0 <= self.axis < self.parts[0].rank, "no axis {}", self.axis)
         before, after = self.parts[0].shape[: self.axis], self.parts[0].shape[self.axis + 1 :]
         for part in self.parts:
             rest = part.shape[: self.axis], part.shape[self.axis + 1 :], part.rank, part.dtype
             fits = rest == (before, after, self.parts[0].rank, self.parts[0].dtype)
-            self.require(fits, f"the parts differ off axis {self.axis}")
+            self.require(fits, "the parts differ off axis {}", self.axis)
         total = sum(part.shape[self.axis] for part in self.parts)
         return self.parts[0].type.with_shape((*before, total, *after))
 
@@ -173,7 +173,7 @@ class Repack(Value):
         self.require(old != new, "a cast to the same width is a Bitcast")
         if new < old:
             return TensorType((*self.x.shape, old // new), self.dtype)
-        self.require(self.x.shape[-1:] == (new // old,), f"the last axis must be {new // old}")
+        self.require(self.x.shape[-1:] == (new // old,), "the last axis must be {}", new // old)
         return TensorType(self.x.shape[:-1], self.dtype)
 
     def evaluate(self, x: Array) -> Array:
@@ -194,7 +194,7 @@ class SetDimensionSize(Value):
     axis: int
 
     def infer(self) -> TensorType:
-        self.require(0 <= self.axis < self.x.rank, f"no axis {self.axis}")
+        self.require(0 <= self.axis < self.x.rank, "no axis {}", self.axis)
         self.require(self.count.type == scalar_type(I32), "the size must be an i32 scalar")
         return self.x.type._replace(bounded=tuple(sorted({*self.x.type.bounded, self.axis})))
 
