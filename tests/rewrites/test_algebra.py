@@ -172,6 +172,12 @@ EXACT = [
         i + j,
         via(via(i, I64) / 3, I32),
     ),
+    (
+        "convert_reduce_convert",
+        via(ops.reduce(ops.Add, via(i, I64), [0]), I32),
+        ops.reduce(ops.Add, i, [0]),
+        via(ops.reduce(ops.Max, via(i, I64), [0]), I8),
+    ),
     ("noop_reduce_precision", ops.ReducePrecision(x, 8, 23), x, ops.ReducePrecision(x, 8, 7)),
     ("real_op_canon", Real(conj(u)), Real(u), Real(Convert(u, C128))),
     ("real_op_canon", Real(whole_conj(u)), Real(u), Imag(whole_conj(u))),

@@ -7,14 +7,14 @@ import ml_dtypes
 from tensorweld.analysis.intervals import holds_integers, is_discrete
 from tensorweld.analysis.value_ranges import range_of
 from tensorweld.ir import ops
-from tensorweld.ir.node import Value
+from tensorweld.ir.node import Result, Value
 from tensorweld.ir.numerics import Numerics
 from tensorweld.ir.ops import Bitcast, Convert, ReducePrecision, Repack
 from tensorweld.ir.types import BF16, F16, F32, F64, DType
 from tensorweld.rewrites.context import Context
 from tensorweld.rewrites.costs import improves
 from tensorweld.rewrites.folding import try_fold
-from tensorweld.rewrites.rule import rule
+from tensorweld.rewrites.rule import fed_by, rule
 
 
 def keeps_values(x: Value, target: DType) -> bool:
@@ -112,6 +112,20 @@ def convert_binop_convert(op: Convert, context: Context) -> Value | None:
         return None
     new: Value = op.x.with_operands(operands)
     return new if improves(op, new, context) else None
+
+
+@rule(Convert)
+@fed_by(ops.Reduce)
+def convert_reduce_convert(op: Convert, context: Context) -> Value | None:
+    """A sum of widened integers that is narrowed again wraps as one in the narrow type does."""
+    if not isinstance(op.x, Result) or not isinstance(total := op.x.op, ops.Reduce):
+        return None
+    if total.monoid is not ops.Add or not (op.dtype.is_integer and op.x.dtype.is_integer):
+        return None
+    x, init = (_narrowed(y, op.dtype) for y in (total.xs[0], total.inits[0]))
+    if not x or not init or op.dtype.bits > op.x.dtype.bits or not context.used_once(op.x):
+        return None
+    return ops.reduce(ops.Add, x, total.axes, init)
 
 
 @rule(ReducePrecision, benefit=8)
