@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import field
 
+from tensorweld import maths
 from tensorweld.dataclass import dataclass
 from tensorweld.ir import costs
 from tensorweld.ir.fingerprints import by_fingerprint
@@ -77,12 +78,11 @@ def _is_dense(stage: Stage, axis: Axis) -> bool:
     return all(peeled_stride(offset, axis) in (None, -1, 0, 1) for offset in offsets)
 
 
-def _dependent_loads(stage: Stage) -> int:
-    """The longest chain of loads of which each gives the next its address."""
+def _critical_path(stage: Stage, length_of: Callable[[Node], int]) -> int:
+    """The longest chain of nodes of which each waits for the one before."""
     depths: dict[Node, int] = {}
     for node in stage.nodes:
-        below = max((depths.get(x, 0) for x in node.operands), default=0)
-        depths[node] = below + isinstance(node, Load)
+        depths[node] = max((depths.get(x, 0) for x in node.operands), default=0) + length_of(node)
     return max(depths.values(), default=0)
 
 
@@ -101,8 +101,10 @@ def _interleave_count(stage: Stage, axis: Axis, machine: Machine) -> int:
     # Twice the code must repay its compile, and still fit the cache of decoded instructions.
     is_long_row = extent >= _LONG_ROW * lanes or extent % (4 * lanes) == 0
     is_hot = is_long_row and stage.points * cost >= _HOT_WORK
-    is_latency_bound = is_hot and LONG_CHAIN // 2 <= cost <= _UNROLLED_COST
-    if not stage.ordered and _dependent_loads(stage) >= _POINTER_CHASE:
+    is_latency_bound = (
+        is_hot and cost <= _UNROLLED_COST and _critical_path(stage, maths.cost) >= LONG_CHAIN // 2
+    )
+    if not stage.ordered and _critical_path(stage, lambda x: isinstance(x, Load)) >= _POINTER_CHASE:
         wanted = max(_CHASING_LANES // lanes, 2)  # each gather waits for the one before
     elif not _is_dense(stage, axis):
         return 1

@@ -64,7 +64,7 @@ _FEW_TRIPS, _MANY_TRIPS = 8, 1024
 _WORTH_A_CALL, _EXPANDED, _EXPANDED_IF_COLD = 12, 1000, 100
 """In instructions: of one elementary function, and of all those in a loop's body."""
 _LARGEST_OWN_SLOT = 4096
-_LABEL, _LONGEST_CHAIN = "@llvm.codeview.annotation", 16
+_LABEL, _LONGEST_CHAIN = "@llvm.codeview.annotation", 7
 
 
 @dataclass
@@ -355,7 +355,11 @@ class NestEmitter:
             return from_bits(node.bits, node.dtype)
         machine = out.module.machine
         is_interleaved = width * max(node.dtype.itemsize, 4) > machine.vector_bytes
-        if is_interleaved and machine.vector_registers <= 16 and not isinstance(node, ops.WordDot):
+        if (
+            is_interleaved
+            and machine.vector_registers <= 16
+            and not isinstance(node, ops.WordDot | Load)
+        ):
             self._keep_in_lockstep(node, needs)
         if isinstance(node, Index):
             return self._index(node, needs, width)

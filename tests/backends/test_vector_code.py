@@ -1,4 +1,4 @@
-"""Selects in vector code: branches around costly arms, and logic on masks."""
+"""Vector code: branches around costly arms, logic on masks, and registers in flight."""
 
 import re
 
@@ -111,3 +111,14 @@ def test_a_mask_is_no_wider_than_its_bound(dtype, bits):
         re.findall(r"icmp sge <\d+ x i(\d+)>", llvm_of(masked, normal(LENGTH), dtype(3)))
     ) == {str(bits)}
     check(masked, normal(LENGTH), dtype(37))
+
+
+def test_only_a_long_chain_takes_four_registers():
+    def stencil(x):
+        terms = [x[k : k + LENGTH] * (k + 1.5) for k in range(32)]
+        while len(terms) > 1:
+            terms = [a * b for a, b in zip(terms[::2], terms[1::2])]
+        return terms[0]
+
+    assert "<32 x float>" in llvm_of(jnp.log, normal(LENGTH))
+    assert "<32 x float>" not in llvm_of(stencil, normal(LENGTH + 32))
