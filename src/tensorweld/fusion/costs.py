@@ -13,6 +13,8 @@ from tensorweld.ir.machine import Machine
 from tensorweld.ir.node import MultiOp, Node, Result
 
 _CAP = 10_000
+_THIN = 32
+"""A part of a concatenation that is this many times smaller is a border."""
 
 
 def _is_affine(node: Node, affine_nodes: Container[Node]) -> bool:
@@ -67,7 +69,7 @@ def recomputation_costs(
             # A much smaller operand is computed outside the inner loop, or else is stored.
             inherited = sum(
                 min(as_operand[x], int(x.types[0].size > 1))
-                if x.types[0].size * 4 <= size and not isinstance(node, ops.Concat)
+                if x.types[0].size * (_THIN if isinstance(node, ops.Concat) else 4) <= size
                 else as_operand[x]
                 for x in operands
                 if x.types

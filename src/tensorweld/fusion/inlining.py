@@ -110,12 +110,6 @@ def _is_tangled(at: Coordinates) -> bool:
     )
 
 
-def _beneath_views(x: Value) -> Node:
-    while isinstance(x, ops.View):
-        x = x.x
-    return x.op if isinstance(x, Result) else x
-
-
 def _beneath_windows(x: Value) -> Value:
     """A halo's interior, or a hint, has the axes and the layout of what it is a part of."""
     while (isinstance(x, ops.Slice) and isinstance(x.x, HaloPad)) or ops.is_hint(x):
@@ -181,7 +175,7 @@ class Inliner:
                 self.bases[node] = bases
                 self._wanted.update(updates.stored_before_update(node, bases, self._users))
             if isinstance(node, ops.BlockProduct):
-                self._in_blocks.update(map(_beneath_views, node.inputs))
+                self._in_blocks.update(map(updates.beneath_views, node.inputs))
             if isinstance(node, OfWords):
                 self._in_words[_beneath_windows(node.lhs)] = word_axes(node)[0]
         self._of_weights = _of_weights(region.nodes)
@@ -280,7 +274,7 @@ class Inliner:
 
     def _reads_pages(self, node: Node) -> bool:
         """Whether it gathers whole blocks of a buffer that is updated in place, such as a cache."""
-        if not isinstance(node, ops.Gather) or _beneath_views(node.x) not in self.bases:
+        if not isinstance(node, ops.Gather) or updates.beneath_views(node.x) not in self.bases:
             return False
         return math.prod(node.sizes[max(node.dims.indexed, default=0) + 1 :]) >= _LEAST_PAGE
 

@@ -23,6 +23,7 @@ from tensorweld.fusion.elements import (
     view_coordinates,
 )
 from tensorweld.fusion.halos import HaloPad
+from tensorweld.fusion.updates import beneath_views
 from tensorweld.fusion.winograd import Tiles
 from tensorweld.ir import accumulation, costs, index, ops
 from tensorweld.ir.index import Coordinates, Index, axes_in
@@ -33,6 +34,7 @@ from tensorweld.ir.scalars import Tensor, new_variable
 from tensorweld.ir.types import F32, F64, DType, Shape, row_major_strides
 
 _PIECES_AT_ONCE = 16
+_SHORT_ROW, _MANY_POINTS = 7, 1 << 12
 _LONG_SCAN = 1 << 13
 """From this many summands on, costly ones repay a vector pass of their own."""
 _LONG_NARROW_SCAN = 1 << 13
@@ -62,6 +64,13 @@ def _space(owner: object, shape: Shape, strides: Shape = ()) -> tuple[Coordinate
     at = tuple(index.counter(("axis", position), n) for position, n in enumerate(shape))
     order = sorted(range(len(shape)), key=lambda axis: -strides[axis] if strides else axis)
     return at, LoopLevel(owner, axes_in(at[axis] for axis in order))
+
+
+def _joins_short_rows(op: ops.Concat) -> bool:
+    """Whether it only moves data, and its parts would each be a pass over every cache line."""
+    is_short = op.axis == op.rank - 1 and op.shape[-1] <= _SHORT_ROW and op.size >= _MANY_POINTS
+    are_loaded = not any(beneath_views(part).operands for part in op.parts)
+    return is_short and are_loaded and any(part.shape[-1] > 1 for part in op.parts)
 
 
 @dataclass(frozen=True)
@@ -94,7 +103,7 @@ class ElementalEmitter:
             return self._update(node, storage)
         if isinstance(node, HaloPad):
             return self._with_halo(node, storage)
-        if isinstance(node, ops.Concat):
+        if isinstance(node, ops.Concat) and not _joins_short_rows(node):
             return self._pieces(node, storage)
         if isinstance(node, ops.ReduceWindow) and (along := reductions.cumulative_axis(node)):
             return self._cumulative(node, storage, *along)

@@ -8,7 +8,7 @@ from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import TypeGuard
 
 from tensorweld.ir import ops
-from tensorweld.ir.node import Node, Value
+from tensorweld.ir.node import Node, Result, Value
 
 _IN_REGISTERS = 8
 _SEARCH_LIMIT = 256
@@ -26,6 +26,12 @@ def beneath_aliases(value: Value) -> Value:
     while is_alias(value):
         value = value.x
     return value
+
+
+def beneath_views(x: Value) -> Node:
+    while isinstance(x, ops.View):
+        x = x.x
+    return x.op if isinstance(x, Result) else x
 
 
 def changes_nothing(update: Node) -> bool:

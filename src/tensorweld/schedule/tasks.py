@@ -22,6 +22,7 @@ from tensorweld.ir.steps import Kernel
 from tensorweld.schedule.collapse import coalesce_rows, collapse
 from tensorweld.schedule.nests import NestBuilder, peel_points
 from tensorweld.schedule.plan import Plan, plan_stage
+from tensorweld.schedule.short_rows import across_rows, has_short_rows
 
 _WORTH_A_CALL, _LONGEST_CALL = 1 << 11, 1 << 28
 """In scalar operations."""
@@ -155,6 +156,8 @@ def _loop_nest(part: Stage, whole: Stage, machine: Machine) -> Statement:
         from tensorweld.schedule.blocked_nests import BlockedNestBuilder
 
         return BlockedNestBuilder(part, plan, machine).build()
+    elif has_short_rows(part, plan):
+        return Scope([NestBuilder(*x, machine.thresholds).build() for x in across_rows(part, plan)])
     elif (dense := coalesce_rows(part)) is not part:
         part, plan = dense, plan_stage(dense, machine)
     return NestBuilder(part, plan, machine.thresholds).build()
