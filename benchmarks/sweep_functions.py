@@ -334,6 +334,23 @@ for name, call in {
     FUNCTIONS[f"sparse.{name}"] = call
 
 
+def _windows(count: int, size: int, hop: int) -> Any:
+    return hop * jnp.arange(count)[:, None] + jnp.arange(size)
+
+
+for name, call in {
+    "frames": lambda v: v[_windows(v.size // 16 - 4, 64, 16)],
+    "overlap_add": lambda m: jnp.zeros(m.size, m.dtype).at[_windows(*m.shape, 16)].add(m),
+    "periodic": lambda v: v[(jnp.arange(v.size) + 1) % v.size] - v,
+    "diagonals": lambda m: jnp.stack([m.diagonal(k) for k in range(12)]),
+    "add_columns": lambda m, lines: m.at[:, lines].add(m[:, : len(m)]),
+    "add_complex": lambda v, w, i: jnp.zeros_like(v[::4] * 1j).at[i // 4].add(v + 1j * w),
+    "components": lambda points: points.at[:, 1].multiply(-1).at[:, 2].add(points[:, 0]),
+    "homogeneous": lambda points: jnp.hstack([points, jnp.ones_like(points[:, :1])]),
+}.items():
+    FUNCTIONS[f"indexing.{name}"] = call
+
+
 def in_loop(step: Callable[..., Any]) -> None:
     """A scan of `step(state, i, x)`, with a trip for every 1,000 elements of the state."""
 
