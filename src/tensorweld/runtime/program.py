@@ -148,8 +148,8 @@ def _are_disjoint(arrays: Sequence[Array]) -> bool:
 
 
 def _allocator(type_: TensorType, is_padded: bool) -> Callable[[], Array]:
-    if is_padded and type_.nbytes >= RECYCLED_FROM_BYTES:
-        return partial(recycled_empty, type_.shape, type_.dtype.numpy)
+    if type_.nbytes >= RECYCLED_FROM_BYTES:
+        return partial(recycled_empty, type_.shape, type_.dtype.numpy, is_padded)
     allocate = np.empty if type_.nbytes < ALIGNED_FROM_BYTES else aligned_empty
     return partial(allocate, type_.shape, type_.dtype.numpy)
 

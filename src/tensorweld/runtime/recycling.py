@@ -1,11 +1,12 @@
 """Memory for results, and for padded tensors, which a call touches only in part.
 
-For those, fresh memory would have the kernel zero a page, or a huge page, for each row that is
-touched, in every call. Theirs has small pages, and is reused once the last view of it is dropped.
+Fresh memory would have the kernel zero each page that is touched, in every call. So large arrays
+are reused once the last view of them is dropped. A padded one has small pages.
 """
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import math
 import mmap
@@ -21,6 +22,7 @@ ALIGNED_FROM_BYTES = 1 << 15
 """Aligning a smaller result takes longer than its split cache lines would."""
 RECYCLED_FROM_BYTES = 1 << 17
 """The C library recycles what is smaller."""
+_HUGE_FROM_BYTES = 1 << 22
 _MOST_IDLE_BYTES = 1 << 29
 
 _IDLE: dict[int, deque[mmap.mmap]] = {}
@@ -32,7 +34,7 @@ def aligned_empty(shape: Shape, dtype: np.dtype[np.generic]) -> Array:
     return np.ndarray(shape, dtype, memory, -address % ALIGNMENT)
 
 
-def recycled_empty(shape: Shape, dtype: np.dtype[np.generic]) -> Array:
+def recycled_empty(shape: Shape, dtype: np.dtype[np.generic], is_padded: bool = True) -> Array:
     size = math.prod(shape) * dtype.itemsize
     if size < RECYCLED_FROM_BYTES:
         return np.empty(shape, dtype)
@@ -42,6 +44,9 @@ def recycled_empty(shape: Shape, dtype: np.dtype[np.generic]) -> Array:
         memory = idle.pop()
     except IndexError:
         memory = _mapped(size)
+        if size >= _HUGE_FROM_BYTES and not is_padded:
+            with contextlib.suppress(AttributeError, OSError):  # Only Linux has huge pages.
+                memory.madvise(mmap.MADV_HUGEPAGE)
     owner = np.frombuffer(memory, np.uint8)  # It is the base of every view.
     weakref.finalize(owner, idle.append, memory).atexit = False
     return np.ndarray(shape, dtype, owner)
