@@ -87,8 +87,10 @@ def _split(kernel: Kernel, position: int, inner_extent: int) -> Kernel:
 
 
 def _cuts_register_tile(kernel: Kernel, position: int, inner_extent: int) -> bool:
-    plans = ((x.plan, axis) for x, axis in zip(kernel.stages, kernel.fused_axes[position]))
-    return any(x and x.depth and x.vector is axis and inner_extent < x.width for x, axis in plans)
+    """That of a long sum: one in a microkernel, or one with a dynamic bound."""
+    pairs = zip(kernel.stages, kernel.fused_axes[position])
+    plans = ((x.plan, axis) for x, axis in pairs if x.plan and (x.plan.depth or x.summand_bounds))
+    return any(x.vector is axis and inner_extent < x.width for x, axis in plans)
 
 
 def _align(producer: Kernel, consumer: Kernel, tensor: Tensor) -> tuple[Kernel, Kernel]:

@@ -11,12 +11,14 @@ import torch
 from torch._functorch.aot_autograd import aot_module_simplified
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.checkpoint import CheckpointPolicy
 
 from tensorweld.compiler.options import Options
 from tensorweld.errors import ArgumentError
 from tensorweld.frontends.torch import composites
 from tensorweld.frontends.torch.decompositions import decompositions
 from tensorweld.frontends.torch.importer import check_supported
+from tensorweld.frontends.torch.ops.random import is_random
 from tensorweld.ir.gc import gc_paused
 from tensorweld.torch import capturing, floats
 from tensorweld.torch.compiled import CompiledGraph
@@ -104,6 +106,7 @@ def _partition(joint: Any, inputs: Any, **options: Any) -> Any:
     """The backward pass is compiled when it first runs, but what it lacks is refused now."""
     joint.graph.eliminate_dead_code()
     check_supported(joint, joint.graph.nodes)
+    _recompute_index_patterns(joint.graph)
     with torch._functorch.config.patch(cse=False):  # It would merge two draws of `randn_like`.
         forward, backward = min_cut_rematerialization_partition(joint, inputs, **options)
     for node in backward.graph.nodes:
@@ -112,6 +115,20 @@ def _partition(joint: Any, inputs: Any, **options: Any) -> Any:
             with torch._guards.TracingContext.get().fake_mode:
                 node.meta["val"] = node.args[1](*examples[0], **examples[1])
     return forward, backward
+
+
+def _recompute_index_patterns(graph: Any) -> None:
+    """Saved, the indices of an upsampling would be data, and its gradient a scatter."""
+    fixed = set[Any]()
+    for node in graph.nodes:
+        is_plain = node.op == "call_function" and not is_random(node.target)
+        if is_plain and fixed.issuperset(node.all_input_nodes):
+            fixed.add(node)
+    indexing = graph.find_nodes(op="call_function", target=torch.ops.aten._unsafe_index.Tensor)
+    pending = {x for node in indexing for x in node.args[1] if x in fixed}
+    while pending:
+        (node := pending.pop()).meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE
+        pending.update(node.all_input_nodes)
 
 
 capturing.install(backend)

@@ -32,6 +32,7 @@ from tensorweld.frontends.torch.op import (
 )
 from tensorweld.frontends.torch.table import imports
 from tensorweld.ir import ops
+from tensorweld.ir.dims import dims_in
 from tensorweld.ir.node import Value
 from tensorweld.ir.types import BOOL, I64, U8, Shape
 
@@ -208,7 +209,9 @@ def _repeats(op: Op, x: Value, indices: Sequence[Value | None]) -> Shape | None:
     """If the indices only repeat elements, as in nearest upsampling: each extent and its count."""
     given = [index for index in indices if index is not None]
     first, paired = len(indices) - len(given), [(n, 1) for n in x.shape]
-    if not all(indices[first:]) or x.dynamic_dims or any(y.dynamic_dims for y in given):
+    if not all(indices[first:]) or dims_in(
+        (x.shape[first : len(indices)], *(y.shape for y in given))
+    ):
         return None
     for axis, index in enumerate(given, first):
         is_along = index.shape == (index.size, *[1] * (len(indices) - 1 - axis))

@@ -20,10 +20,10 @@ from tensorweld.ir.types import F32, F64, I64, U8, U32, U64, DType, Shape
 def draws(module: Any) -> bool:
     """Whether an FX graph, or one within it, has a random operator."""
     graphs = (inner.graph for inner in module.modules() if hasattr(inner, "graph"))
-    return any(_is_random(node.target) for graph in graphs for node in graph.nodes)
+    return any(is_random(node.target) for graph in graphs for node in graph.nodes)
 
 
-def _is_random(target: Any) -> bool:
+def is_random(target: Any) -> bool:
     if torch.Tag.nondeterministic_seeded in getattr(target, "tags", ()):
         return "attention" not in str(target)  # Its CPU kernel takes no dropout.
     return str(target) in (
