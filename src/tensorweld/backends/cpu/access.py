@@ -67,6 +67,12 @@ def from_memory(out: FunctionBuilder, x: Register, dtype: DType) -> Register:
     return out.binary("and", x, (1 << dtype.bits) - 1) if dtype.bits < 8 else x
 
 
+def in_a_new_register(out: FunctionBuilder, half: Register) -> Register:
+    """On x86, LLVM would insert an f16 into whichever vector is at hand, and wait for that one."""
+    word = out.cast("bitcast", out.int_cast(half, "i32", is_signed=False), "float")
+    return out.int_cast(out.cast("bitcast", out.intrinsic("arithmetic.fence", word), "i32"), "i16")
+
+
 def _first_lanes(count: int) -> Register:
     return constant_vector("i1", [int(lane < count) for lane in range(padded(count))])
 

@@ -56,7 +56,7 @@ from tensorweld.ir.loops import (
 from tensorweld.ir.machine import LARGEST_LOCAL
 from tensorweld.ir.node import Node, Value
 from tensorweld.ir.scalars import Load, Tensor, Variable, first_load
-from tensorweld.ir.types import I8, I16, I32, I64, U8, U16, U32, U64
+from tensorweld.ir.types import F16, I8, I16, I32, I64, U8, U16, U32, U64
 from tensorweld.ir.walk import on_demand, topological
 from tensorweld.memory.buffers import SMALL
 
@@ -556,4 +556,6 @@ class NestEmitter:
         memory = self._memory(tensor, shared)
         offsets = constant_lanes(rest)
         x = memory.load(offsets) if offsets else memory.gather(self._value(rest))
+        if tensor.dtype is F16 and x.width == 1 and tensor.nbytes > SMALL:
+            return access.in_a_new_register(self._out, x)
         return access.from_memory(self._out, x, tensor.dtype)

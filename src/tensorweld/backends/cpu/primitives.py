@@ -16,9 +16,7 @@ from tensorweld.backends.cpu.builder import (
 )
 from tensorweld.backends.cpu.fma import emit_fma
 from tensorweld.ir import ops
-from tensorweld.ir.scalars import Load
 from tensorweld.ir.types import F16, DType
-from tensorweld.memory.buffers import SMALL
 
 _ON_FLOATS = {ops.Add: "fadd", ops.Sub: "fsub", ops.Mul: "fmul", ops.Div: "fdiv"}
 _ON_BITS = {ops.And: "and", ops.Or: "or", ops.Xor: "xor"}
@@ -57,11 +55,6 @@ def emit_primitive(out: FunctionBuilder, node: ops.Elementwise, xs: Sequence[Reg
             return out.binary(
                 f"icmp {sign * (direction not in ('EQ', 'NE'))}{direction.lower()}", *xs
             )
-        case ops.Convert(Load(tensor)) if dtype is F16 and x.width == 1 and tensor.nbytes > SMALL:
-            # On x86, LLVM would insert it into whichever vector is at hand, and wait for that one.
-            word = out.cast("bitcast", out.int_cast(x, "i32", is_signed=False), "float")
-            word = out.cast("bitcast", out.intrinsic("arithmetic.fence", word), "i32")
-            return _convert(out, out.int_cast(word, "i16"), dtype, node.dtype)
         case ops.Convert():
             return _convert(out, x, dtype, node.dtype)
         case ops.Bitcast():
