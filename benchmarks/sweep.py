@@ -33,7 +33,6 @@ TOLERANCES = {"f32": 1e-4, "f64": 1e-9, "bf16": 3e-2, "f16": 4e-3}
 SIZES = 30_000, 300_000
 BATCH = 6
 UNSTABLY_SORTED = "median", "quantile", "percentile", "approx_max_k"
-"""Which of two equal elements gets their gradient is unspecified, and 16-bit inputs have many."""
 NOTICEABLE_MS = 0.2
 """Below this, the cost of a call and the noise of the clock decide a ratio."""
 GROWTH_SLACK = 2
@@ -110,15 +109,28 @@ def error(got: Any, wanted: Any) -> float:
     return worst
 
 
+def over_ties(gradient: Callable[..., Any]) -> Callable[..., Any]:
+    """Adds up the gradients of equal elements, since which of them gets one is unspecified."""
+
+    def call(x: Any) -> Any:
+        (each,), values = gradient(x), x.ravel()
+        ranks = jnp.searchsorted(jnp.sort(values), values)
+        return jnp.zeros(x.size).at[ranks].add(each.ravel().astype(float))
+
+    return call
+
+
 def is_right(case: str, function: Any, args: list[Any], got: Any, peer: Any) -> bool:
     """Where the two differ, ours must be about as near to the result in f64 as XLA's.
 
     XLA is then told to round 16-bit floats after each op, as the specification does.
     """
-    name, _, element = case.split("/")
+    name, transformation, element = case.split("/")
     tolerance = max(TOLERANCES[element], TOLERANCES["f32"] * (name in SINGLE_PRECISION))
     if error(got, peer) <= tolerance:
         return True
+    if transformation == "grad" and any(word in name for word in UNSTABLY_SORTED):
+        function, got = over_ties(function), over_ties(lambda *_, got=got: got)(*args)
     peer = jax.jit(function, compiler_options={"xla_allow_excess_precision": False})(*args)
     with jax.enable_x64():
         exact = jax.jit(function)(*[np.asarray(x, float) if is_float(x) else x for x in args])
@@ -174,8 +186,6 @@ def choices(patterns: list[str], seed: int) -> Iterator[list[str]]:
     """Lists of cases, of which the first that JAX has is measured."""
     for name in FUNCTIONS:
         cases = ["/".join(x) for x in itertools.product([name], TRANSFORMATIONS, TYPES)]
-        if any(word in name for word in UNSTABLY_SORTED):
-            cases = [x for x in cases if not x.endswith(("/grad/f16", "/grad/bf16"))]
         if patterns:
             yield from ([x] for x in cases if any(fnmatch.fnmatch(x, p) for p in patterns))
         else:
