@@ -122,6 +122,9 @@ class Node(_Derived, _Interned, metaclass=_HasFields):
     def __setattr__(self, name: str, value: object) -> NoReturn:
         raise AttributeError("nodes are immutable")
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), self.fields
+
     def __repr__(self) -> str:
         return f"{type(self).__name__}#{self.serial}{list(self.types)}"
 
