@@ -104,3 +104,8 @@ def test_a_kernel_whose_only_reader_folds_away_is_dropped():
 def test_the_gradient_of_a_difference_of_rows_stores_nothing():
     gradient = jax.grad(lambda x: ((rows := jnp.diff(x, axis=0)) * (rows + 1)).sum())
     assert check(gradient, normal(400, 700)).temp_bytes == 0
+
+
+def test_a_pad_that_is_read_in_rows_of_another_length_is_stored():
+    stats = check(lambda x: jnp.pad(x, [(0, 0), (1, 0)]).reshape(-1, 50)[1:], normal(50, 101))
+    assert stats.temp_bytes >= 50 * 102 * 4

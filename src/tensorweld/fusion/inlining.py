@@ -29,6 +29,7 @@ from tensorweld.ir.index import (
     Index,
     IndexCast,
     Mod,
+    is_static,
     volume,
 )
 from tensorweld.ir.machine import Machine
@@ -82,16 +83,14 @@ def _is_piecewise_in_rows(node: Node) -> bool:
     return isinstance(node, ops.Concat | Splice) and node.axis == node.rank - 1
 
 
-def _needs_rows(node: Node) -> bool:
-    """Whether an element's row must be known to find it, and not just its flat position."""
-    if isinstance(node, ops.Slice):
-        return node.rank > 1 and node.shape[-1] != node.x.shape[-1]
-    return isinstance(node, ops.Pad | ops.Concat) and node.rank > 1
+def _changes_row_length(node: Node) -> bool:
+    is_cut = isinstance(node, ops.Pad | ops.Slice | ops.Concat) and node.rank > 1
+    return is_cut and node.types[0].shape[-1] != node.inputs[0].shape[-1]
 
 
 def _is_remainder(i: Index) -> bool:
     """Whether it wraps at places that no split of an axis will reveal."""
-    return isinstance(i, Mod) and not _is_regular(i)
+    return isinstance(i, Mod) and is_static(i) and not _is_regular(i)
 
 
 def _slides(i: Index) -> bool:
@@ -237,7 +236,7 @@ class Inliner:
             sliding = (level for at, level in demands if _slides(at[-1]))
             if 4 * sum(volume(level.axes) for level in sliding) > size:
                 return "the boundaries of its pieces are known only at run time"
-        if _needs_rows(node) and size > tiny:
+        if _changes_row_length(node) and size > tiny:
             recut = (level for at, level in demands if _is_remainder(at[-1]))
             if 4 * sum(volume(level.axes) for level in recut) > size:
                 return "it is read in rows of another length, at a division for each element"
