@@ -5,7 +5,7 @@
 Inductor has freezing on. A training step is a forward and a backward pass, and its gradients are
 what is compared. The engines take turns, and a time is the median over the rounds of each round's
 median. With `--compiles`, first calls are timed instead, in CPU seconds with those of child
-processes, after each back end has compiled one small function. Empty both caches for that.
+processes, after each back end has compiled one small module. Empty both caches for that.
 """
 
 import argparse
@@ -16,6 +16,8 @@ import sys
 import time
 
 os.environ |= {"TORCHINDUCTOR_FREEZING": "1", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
+# A thread that spins in the first call would count as compiling.
+os.environ |= {"OMP_WAIT_POLICY": "passive"} if "--compiles" in sys.argv else {}
 
 import torch
 from torch.utils._pytree import tree_leaves
