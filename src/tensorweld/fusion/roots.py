@@ -205,9 +205,5 @@ class ElementalEmitter:
             described = replace(described, body=accumulation.swapped(op.body))
         inlined = reductions.with_summands(described, summands, (start[axis],))
         totals = zip(inlined.reduction.accumulators, op.xs)
-        # A narrow result is rounded by way of f32, since straight from f64 takes many instructions.
-        nearer = [ops.convert(total, combiners.accumulator_dtype(x.dtype)) for total, x in totals]
-        writes = storage.writes(
-            at, [ops.convert(total, x.dtype) for total, x in zip(nearer, op.xs)]
-        )
+        writes = storage.writes(at, [ops.convert(total, x.dtype) for total, x in totals])
         return [Stage(tuple(a for a in level.axes if a not in inlined.axes), writes, is_scan=True)]
