@@ -99,6 +99,9 @@ def convert_narrow(x: Value, dtype: DType) -> Value:
         return convert(_widen_float(x) if x.dtype.is_float else _widen_integer(x), dtype)
     if dtype.is_integer:
         return _narrow_integer(x, dtype)
+    if x.dtype is F64 and dtype is F16:  # Many processors convert singles themselves.
+        odd = _rounded_to_odd(bits(x), format_of(F64).mantissa - format_of(F32).mantissa)
+        return Convert(Convert(bitcast(odd, F64), F32), F16)
     if x.dtype.is_float:
         return _narrow_float(x, dtype)
     return Convert(_to_float_for_rounding(x, dtype), dtype)
@@ -127,10 +130,14 @@ def _to_float_for_rounding(x: Value, dtype: DType) -> Value:
     precision = format_of(wide).mantissa + 1
     if x.dtype.bits <= precision or float(ml_dtypes.finfo(dtype.numpy).max) < 2**precision:
         return Convert(x, wide)
-    # Fold the bits that the float would lose into the last that it keeps.
-    lost = (1 << x.dtype.bits - precision) - 1
-    sticky = (x | (x & lost) + lost) & ~lost
-    return Convert(where(bits(Abs(x)) < 1 << precision, x, sticky), wide)
+    odd = _rounded_to_odd(x, x.dtype.bits - precision)
+    return Convert(where(bits(Abs(x)) < 1 << precision, x, odd), wide)
+
+
+def _rounded_to_odd(word: Value, count: int) -> Value:
+    """The last `count` bits become a sticky bit, which makes a second rounding harmless."""
+    lost = (1 << count) - 1
+    return (word | (word & lost) + lost) & ~lost
 
 
 def _has_signed_zero(dtype: DType) -> bool:
