@@ -42,6 +42,12 @@ class DType:
     def __repr__(self) -> str:
         return self.name
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Types are compared by identity, so a pickle or a copy of one is the type itself."""
+        if DTYPES.get(self.name) is self:
+            return _named, (self.name,)
+        return DType, (self.name, self.kind, self.bits, self.numpy_name)
+
     @cached_property
     def numpy(self) -> np.dtype[Any]:
         if hasattr(np, self.numpy_name):
@@ -108,6 +114,10 @@ class DType:
 DTYPES: dict[str, DType] = {}
 BY_NUMPY_NAME: dict[str, DType] = {}
 _BY_NUMPY: dict[np.dtype[Any], DType] = {}
+
+
+def _named(name: str) -> DType:
+    return DTYPES[name]
 
 
 def _define(name: str, kind: Kind, bits: int, numpy_name: str) -> DType:
