@@ -107,8 +107,7 @@ def _is_sparse_update(x: Value, axis: int | None) -> bool:
         return True
     if not isinstance(mask := x.condition, ops.Broadcast):
         return False
-    varying = [to for to, extent in zip(mask.dims, mask.x.shape) if extent > 1]
-    return max(varying, default=axis) < axis and x.shape[axis] >= LONG_ROW
+    return max(mask.varying_axes, default=axis) < axis and x.shape[axis] >= LONG_ROW
 
 
 def _shared_matrix_bytes(lanes: Lanes) -> int:

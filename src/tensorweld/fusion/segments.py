@@ -119,7 +119,7 @@ def _index_list(indices: Value) -> Value | None:
 
 def _gathered(x: Value, entries: int) -> _Terms | None:
     """`table[columns]`, perhaps under a mask."""
-    if isinstance(x := _bare(x), ops.Select) and _is_zero(x.if_false):
+    if isinstance(x := _bare(x), ops.Select) and ops.is_plus_zero(x.if_false):
         mask, inner = _per_entry(x.condition, entries), _gathered(x.if_true, entries)
         if not mask or not inner or inner.fills or inner.table.shape[0] > I32.limits[1]:
             return None
@@ -165,12 +165,8 @@ def _may_hoist(node: Node) -> bool:
     return isinstance(node, ops.SegmentPlan) or is_speculable(node)
 
 
-def _is_zero(x: Value) -> bool:
-    return isinstance(x, ops.Splat) and not any(x.bits)
-
-
 def _sum(x: Value, starts: Value, targets: tuple[Value, ...], terms: _Terms) -> Value:
-    initial = () if _is_zero(x) else (ops.reshape(x, (x.shape[0], terms.table.shape[1])),)
+    initial = () if ops.is_plus_zero(x) else (ops.reshape(x, (x.shape[0], terms.table.shape[1])),)
     return ops.reshape(ops.SegmentSum(initial, starts, targets, *terms).results[0], x.shape)
 
 
@@ -282,7 +278,7 @@ class _Rewriter:
 def _row_by_row(x: Value, indices: Value, updates: Value) -> Value | None:
     """For 16-bit floats: a loop whose f32 accumulator is one long row, and not all of x."""
     count, entries, ids = x.shape[0], indices.size, _index_list(indices)
-    is_dense = _is_zero(x) or count <= _ROWS_IN_AN_ENTRY * entries
+    is_dense = ops.is_plus_zero(x) or count <= _ROWS_IN_AN_ENTRY * entries
     if not ids or not is_dense or not SHORT_CHAIN < entries <= _WIDE_ROW * count:
         return None
     if x.size < max(_LONG_ROW * count, _BEYOND_L2) or max(count, entries) >= I32.limits[1]:
@@ -308,7 +304,7 @@ def _row_by_row(x: Value, indices: Value, updates: Value) -> Value | None:
         return [ops.dynamic_update_index(sums[0], at, ops.convert(loop.results[1], x.dtype))]
 
     rows = ops.reshape(updates, (entries, *x.shape[1:]))
-    read = segments, starts, order, rows, *([] if _is_zero(x) else [x])
+    read = segments, starts, order, rows, *([] if ops.is_plus_zero(x) else [x])
     return ops.fori_loop(count, [ops.Undefined(x.type)], read, sum_row)[0]
 
 
@@ -333,7 +329,7 @@ def _first_entries(ids: Value, count: int) -> Value:
 def _if_sorted(x: Value, ids: Value, terms: _Terms) -> Value:
     entries = ids.size
     pairs = ops.slice_axis(ids, 0, 0, entries - 1) <= ops.slice_axis(ids, 0, 1, entries)
-    read = ids, *terms.weights, *terms.columns, terms.table, *([] if _is_zero(x) else [x])
+    read = ids, *terms.weights, *terms.columns, terms.table, *([] if ops.is_plus_zero(x) else [x])
     captures = tuple(dict.fromkeys(read))
     params = parameters(each.type for each in captures)
     own = dict[Value, Value](zip(captures, params))

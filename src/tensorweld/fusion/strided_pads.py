@@ -33,7 +33,7 @@ class StridedPads:
         if is_regular or op.x.size < _FEWEST_SCATTERED or min(op.low + op.high) < 0:
             return op
         scattered = _scatter(overwriting(op.dtype), ops.broadcast(op.fill, op.shape), op)
-        if isinstance(op.fill, ops.Splat) and not any(op.fill.bits):
+        if ops.is_plus_zero(op.fill):
             self._last_term[scattered] = None, op
         return scattered
 

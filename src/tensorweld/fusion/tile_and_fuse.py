@@ -267,10 +267,8 @@ def _tiles(kernel: Kernel) -> int:
     """The most tiles that leave the vectors of its largest tensor, and its panels, whole."""
     writes = [(n, write) for n, stage in enumerate(kernel.stages) for write in stage.writes]
     stage, write = max(writes, key=lambda found: found[1].tensor.size)
-    tiles, operands = (
-        1,
-        [(n, x) for n, each in enumerate(kernel.stages) for x in each.operand_loads],
-    )
+    operands = [(n, x) for n, each in enumerate(kernel.stages) for x in each.operand_loads]
+    tiles = 1
     for axes, extent in zip(kernel.fused_axes, kernel.typical_extents):
         step = abs(write.offset.stride(axes[stage]) or _SHORTEST_RUN)
         count = extent * min(step, _SHORTEST_RUN) // _SHORTEST_RUN

@@ -12,8 +12,8 @@ from tensorweld.cached import cached_property
 from tensorweld.dataclass import dataclass
 from tensorweld.ir import ops
 from tensorweld.ir.index import Axis, Index, clip, const, maximum
-from tensorweld.ir.kernel import Stage
-from tensorweld.ir.scalars import Tensor, loads_in
+from tensorweld.ir.kernel import Stage, Write
+from tensorweld.ir.scalars import Load, Tensor, loads_in
 from tensorweld.ir.types import TensorType
 
 Tensors = tuple[Tensor, ...]
@@ -80,6 +80,14 @@ class Block:
         return change(Block(tuple(steps), self.results), *extra)
 
 
+def _by_tensor(stages: Iterable[Iterable[Load | Write]]) -> dict[Tensor, list[tuple[int, Index]]]:
+    found: dict[Tensor, list[tuple[int, Index]]] = {}
+    for position, accesses in enumerate(stages):
+        for access in accesses:
+            found.setdefault(access.tensor, []).append((position, access.offset))
+    return found
+
+
 @dataclass(frozen=True, eq=False)
 class Kernel(Step):
     """Stages that are fused along outer axes, and run tile by tile with no barrier between."""
@@ -141,20 +149,12 @@ class Kernel(Step):
     @cached_property
     def offsets_written(self) -> dict[Tensor, list[tuple[int, Index]]]:
         """For each tensor, its writes, each with its stage's position."""
-        found: dict[Tensor, list[tuple[int, Index]]] = {}
-        for position, stage in enumerate(self.stages):
-            for write in stage.writes:
-                found.setdefault(write.tensor, []).append((position, write.offset))
-        return found
+        return _by_tensor(stage.writes for stage in self.stages)
 
     @cached_property
     def offsets_read(self) -> dict[Tensor, list[tuple[int, Index]]]:
         """Likewise, its loads."""
-        found: dict[Tensor, list[tuple[int, Index]]] = {}
-        for position, stage in enumerate(self.stages):
-            for load in stage.loads:
-                found.setdefault(load.tensor, []).append((position, load.offset))
-        return found
+        return _by_tensor(stage.loads for stage in self.stages)
 
     def tiled_axes_of(self, position: int) -> tuple[int, ...]:
         """The tiled axes that a stage depends on: all, unless `schedule.compute_at` put it here."""

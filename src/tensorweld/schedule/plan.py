@@ -115,13 +115,8 @@ def _interleave_count(stage: Stage, axis: Axis, machine: Machine) -> int:
         wanted = 4 if is_latency_bound else 2 if cost >= LONG_CHAIN or is_narrow else 1
     else:
         sums = sum(len(reduction.summands) for reduction in stage.reductions)
-        wanted = (
-            4
-            if cost * sums < LONG_CHAIN or (is_latency_bound and sums == 1)
-            else 2
-            if sums <= 4
-            else 1
-        )
+        waits = cost * sums < LONG_CHAIN or (is_latency_bound and sums == 1)
+        wanted = 4 if waits else 2 if sums <= 4 else 1
         if any(x.dtype.is_bool for reduction in stage.reductions for x in reduction.summands):
             wanted = min(wanted, max(_MOST_CARRIED_BOOLEANS // lanes, 1))
     trips = 2 if axis in stage.reduce_axes and not is_latency_bound else 1

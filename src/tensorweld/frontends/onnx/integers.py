@@ -26,7 +26,7 @@ _EXACT_IN_F32 = 2**24 // 255**2
 
 def nonzero(zero: Value | None) -> Value | None:
     """A zero point, unless it is known to change nothing."""
-    return None if isinstance(zero, ops.Splat) and not any(zero.bits) else zero
+    return None if ops.is_plus_zero(zero) else zero
 
 
 def centred(x: Value, zero: Value | None, dtype: DType = I32) -> Value:

@@ -94,6 +94,11 @@ class Outlined(Weight):
     """
 
 
+def is_plus_zero(x: Value | None) -> bool:
+    """Whether it is a splat with no bit set, which -0 is not."""
+    return isinstance(x, Splat) and not any(x.bits)
+
+
 class Iota(Value):
     """Each element is its own index along `axis`."""
 

@@ -41,6 +41,11 @@ class Broadcast(View):
         self.require(fits, "dims {} do not map it into shape {}", self.dims, self.shape)
         return self.x.type.with_shape(self.shape)
 
+    @property
+    def varying_axes(self) -> set[int]:
+        """The result's axes along which it does not just repeat."""
+        return {to for to, extent in zip(self.dims, self.x.shape) if extent > 1}
+
     def evaluate(self, x: Array) -> Array:
         ordered = x.transpose(tuple(np.argsort(self.dims)))
         return np.broadcast_to(

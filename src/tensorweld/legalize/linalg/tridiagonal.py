@@ -15,6 +15,7 @@ from tensorweld.ir import ops
 from tensorweld.ir.node import Value
 from tensorweld.ir.ops import Abs, where
 from tensorweld.ir.types import I32
+from tensorweld.legalize.linalg.columnwise import magnitude
 
 _BANDS = 3  # A row of the upper factor is these many entries, followed by its right-hand sides.
 
@@ -45,17 +46,13 @@ def solve(bands: Sequence[Value], b: Value) -> Sequence[Value]:
     return *map(by_systems, (far, *factor[:2], solution)), where(singular > n, 0, singular)
 
 
-def _magnitude(x: Value) -> Value:
-    return Abs(ops.Real(x)) + Abs(ops.Imag(x)) if x.dtype.is_complex else Abs(x)
-
-
 def _pivot_and_eliminate(
     at: Value, state: Sequence[Value], rows: Sequence[Value]
 ) -> Sequence[Value]:
     *factor, pivot, near, side = state
     current = pivot, near, ops.splat(0, pivot.type), side
     below = [ops.dynamic_index(x, at + 1) for x in rows]
-    own, other = map(_magnitude, (pivot, below[0]))
+    own, other = map(magnitude, (pivot, below[0]))
     keeps = [ops.broadcast_leading(own >= other, x.shape) for x in current]
     top, rest = ([*map(where, keeps, *pair)] for pair in ((current, below), (below, current)))
     ratio = rest[0] / top[0]

@@ -156,7 +156,7 @@ class _Follower:
     def _has_minus_zero(self, x: Value) -> Value:
         if not x.dtype.is_inexact or self._numerics is Numerics.FAST:
             return _NO
-        if (isinstance(x, ops.Splat) and not any(x.bits)) or lacks_minus_zero(x):
+        if ops.is_plus_zero(x) or lacks_minus_zero(x):
             return _NO
         bits = DTYPES[f"i{x.dtype.real.bits}"]
         found = (ops.bitcast(part, bits).eq(bits.limits[0]) for part in ops.complex_parts(x))

@@ -61,7 +61,7 @@ def _repeated_lanes(op: ops.Scatter) -> list[int]:
     """The axes of the indices along which they stay the same."""
     indices, axes = op.indices, op.dims.lane_axes(op.indices.rank)
     if isinstance(indices, ops.Broadcast):
-        varying = {to for to, extent in zip(indices.dims, indices.x.shape) if extent > 1}
+        varying = indices.varying_axes
     else:
         forms = (start.affine for start in access_of(op).starts)
         steps = (zip(axes, form.steps if form else [1] * len(axes)) for form in forms)
@@ -87,10 +87,6 @@ def scatter_repeated_indices(op: ops.Scatter, context: Context) -> Sequence[Valu
     total = reshape_of(total, (1 if at in axes else n for at, n in enumerate(update.shape)))
     new: ops.Scatter = op.replace(indices=slice_of(indices, first), updates=(total,))
     return new.results
-
-
-def _is_zero(x: Value) -> bool:
-    return isinstance(x, ops.Splat) and not any(x.bits)
 
 
 def _marks_of(mask: Value) -> tuple[Value, bool] | None:
@@ -163,11 +159,11 @@ def _winners(mask: Value, op: ops.Scatter) -> ops.Scatter | None:
 def _before_clearing(base: Value, written: ops.Scatter) -> Value | None:
     """If the base is +0 at these places, a tensor that equals it at all others."""
     if (cleared := single_scatter(base)) and overwrites(cleared) and same_places(cleared, written):
-        return cleared.xs[0] if _is_zero(cleared.updates[0]) else None
-    if isinstance(base, ops.Select) and _is_zero(base.if_false):
+        return cleared.xs[0] if ops.is_plus_zero(cleared.updates[0]) else None
+    if isinstance(base, ops.Select) and ops.is_plus_zero(base.if_false):
         is_cleared = _marks_of(base.condition) == (written.results[0], False)
         return base.if_true if is_cleared else None
-    return base if _is_zero(base) else None
+    return base if ops.is_plus_zero(base) else None
 
 
 @rule(ops.Scatter, benefit=7)
@@ -176,7 +172,7 @@ def scatter_add_of_winners(op: ops.Scatter, context: Context) -> Sequence[Value]
     update = op.updates[0]
     if not context.native or op.monoid is not ops.Add or not isinstance(update, ops.Select):
         return None
-    if is_empty(op) or not _is_zero(update.if_false):
+    if is_empty(op) or not ops.is_plus_zero(update.if_false):
         return None
     written = _winners(update.condition, op)
     if not written or not (base := _before_clearing(op.xs[0], written)):

@@ -126,7 +126,7 @@ def gather_broadcast_indices(op: ops.Gather, context: Context) -> Value | None:
     dims, indices = op.dims, op.indices
     if not isinstance(indices, ops.Broadcast) or is_empty(op) or not indices.size:
         return None
-    varying = {to for to, extent in zip(indices.dims, indices.x.shape) if extent > 1}
+    varying = indices.varying_axes
     lanes = dims.lane_axes(indices.rank)
     repeated = {a for a in lanes if indices.shape[a] > 1} - varying - set(dims.indices_batch)
     if not repeated or not context.used_once(indices):

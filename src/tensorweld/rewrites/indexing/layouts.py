@@ -49,7 +49,7 @@ def gather_of_broadcast_indexed_dims(op: ops.Gather, context: Context) -> Value 
     copies, dims = op.x, op.dims
     if not isinstance(copies, ops.Broadcast) or is_empty(op):
         return None
-    varying = {to for to, extent in zip(copies.dims, copies.x.shape) if extent > 1}
+    varying = copies.varying_axes
     repeated = {axis for axis, extent in enumerate(copies.shape) if extent > 1} - varying
     if not repeated:
         return None
