@@ -199,12 +199,13 @@ def raises_order(op: Node, new: Node, fresh: Sequence[Node], context: Context) -
     """Whether a replacement, which has these new nodes, takes many times the work that it frees.
 
     A pass over each operand and result is allowed besides, since a view has no work to compare.
+    An update counts its own size, or every loop that stacks its results would seem quadratic.
     """
     passes = sum(type_.size for x in (op, *op.operands) for type_ in x.types) + HEAVY
-    if (added := work(*fresh)) <= _MOST_GROWTH * passes:
+    if (added := work(*fresh, in_place=True)) <= _MOST_GROWTH * passes:
         return False
     freed = _exchanged(op, new, context)[1]
-    is_more = added > _MOST_GROWTH * (passes + work(*freed))
+    is_more = added > _MOST_GROWTH * (passes + work(*freed, in_place=True))
     return is_more and all(map(_has_known_trips, (*fresh, *freed)))
 
 

@@ -1,9 +1,12 @@
 import pytest
 
 from support.loops import fori, nodes_of, read, total, until, write
-from support.rewriting import arg, assert_rewrites, assert_unchanged
+from support.rewriting import arg, assert_rewrites, assert_unchanged, region_of
 from tensorweld.ir import ops
+from tensorweld.ir.module import Graph
+from tensorweld.ir.numerics import Numerics
 from tensorweld.ir.types import F32, I8, I32
+from tensorweld.rewrites import optimize_graph
 
 FISSION = "greedy_while_loop_batch_fission"
 X, OUT, ROW, AT = arg("f32[12,3]"), arg("f32[12,3]"), arg("f32[1,3]"), arg("i32[12]")
@@ -235,3 +238,13 @@ def test_a_value_handed_to_the_next_trip_is_a_shifted_batch():
         return [-read(x, 11 - i), write(out, read(x, 11 - i) * previous, 11 - i)]
 
     assert loop_free(assert_rewrites(FISSION, fori(12, body, [ROW, OUT], [X]).results[1:]))
+
+
+def test_a_long_recurrence_is_distributed_too():
+    def body(i, state, level):
+        return state * (1 - state) * 3.5, level + ops.Cos(state)
+
+    loop = fori(100_000, body, [arg("f32[]"), arg("f32[]")])
+    graph = optimize_graph(Graph(region_of(loop.results)), Numerics.DEFAULT, native=True)
+    (left,) = nodes_of(graph.main.results, ops.While)
+    assert not nodes_of(left.body.results, ops.Cos)
