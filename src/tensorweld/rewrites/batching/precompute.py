@@ -77,6 +77,11 @@ def while_distribute(loop: While, context: Context) -> Replacement:
     return second.results({index: finals[first.carries[index]] for index in split.carries})
 
 
+def has_work_to_batch(loop: While) -> bool:
+    """Whether either rule would gain, given a trip count within the budget."""
+    return bool(_worth_storing(loop)) or any(split.gain >= 0 for split in _splits(loop))
+
+
 def _row_start(editor: LoopEditor, counted: CountedLoop, value: Value) -> tuple[Value, ...]:
     iteration = editor.carries[counted.induction]
     if counted.start or counted.step != 1:

@@ -9,7 +9,7 @@ import math
 from tensorweld.analysis.intervals import MIRRORED
 from tensorweld.analysis.value_ranges import facts_of, range_of
 from tensorweld.ir import ops
-from tensorweld.ir.node import Value
+from tensorweld.ir.node import Parameter, Value
 from tensorweld.ir.numerics import Numerics
 from tensorweld.ir.ops import Compare, Splat
 from tensorweld.ir.types import DType
@@ -320,9 +320,11 @@ def _before_canonical(key: Value) -> Value | None:
 def compare_sort_keys(op: Compare) -> Value | None:
     """The order of `searchsorted`, in which NaN is greatest, needs no total-order comparison."""
     x, y = map(_before_canonical, op.inputs)
-    if not (op.total_order and op.rank and x and y) or op.direction in ("EQ", "NE"):
+    if not (op.total_order and x and y) or op.direction in ("EQ", "NE"):
         return None
+    if not op.rank and isinstance(x, Parameter) and isinstance(y, Parameter):
+        return None  # a sort's comparator, which legalization must recognize
     low, high = (x, y) if op.direction in ("LT", "LE") else (y, x)
     if op.direction in ("LE", "GE"):
         return (low <= high) | high.ne(high)
-    return (low < high) | (high.ne(high) & low.eq(low))
+    return ~(low >= high) & low.eq(low)
