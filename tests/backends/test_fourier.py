@@ -19,6 +19,7 @@ SHAPES = {
     "two tables of turns": ((1 << 16,), 1),
     "primes in loops": ((17 * 23, 9), 2),
     "a large prime": ((3, 2 * 211), 1),
+    "a large prime in a long row": ((30 * 211,), 1),
     "a convolution in a panel": ((211, 7), 2),
     "convolutions of rows": ((7, 223), 1),
     "odd real rows": ((7, 75), 1),

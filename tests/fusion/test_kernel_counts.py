@@ -109,3 +109,8 @@ def test_the_gradient_of_a_difference_of_rows_stores_nothing():
 def test_a_pad_that_is_read_in_rows_of_another_length_is_stored():
     stats = check(lambda x: jnp.pad(x, [(0, 0), (1, 0)]).reshape(-1, 50)[1:], normal(50, 101))
     assert stats.temp_bytes >= 50 * 102 * 4
+
+
+def test_a_value_for_each_column_does_not_cost_a_gather_its_rows():
+    picks = np.random.default_rng(0).integers(-700, 700, 500, np.int32)
+    assert check(lambda x, at: x[:, at], normal(900, 700), picks).kernels == 2

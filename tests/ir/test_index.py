@@ -52,3 +52,8 @@ def test_simplifying_keeps_values_and_ranges_hold(seed):
         for expression, value in cases:
             assert fixed(expression) is const(value(at))
             assert expression.lo <= value(at) <= expression.hi
+
+
+def test_a_reversal_reverses_both_digits():
+    x = index.new_axis(60)
+    assert (59 - x) // 12 is 4 - x // 12 and (59 - x) % 12 is 11 - x % 12

@@ -48,6 +48,7 @@ _DEEPEST = 400
 """LLVM's time grows faster than a function does, so a longer chain of ops is split."""
 _MOST_INDEX_STEPS = 24
 _WORTH_A_LOOP, _LEAST_PAGE = 16, 64
+_WORTH_A_TRANSPOSE = 1024
 _WHOLE = "a result, loop, branch, call or update takes it whole"
 
 
@@ -91,6 +92,12 @@ def _changes_row_length(node: Node) -> bool:
 def _is_remainder(i: Index) -> bool:
     """Whether it wraps at places that no split of an axis will reveal."""
     return isinstance(i, Mod) and is_static(i) and not _is_regular(i)
+
+
+def _is_unravelled(i: Index) -> bool:
+    """Likewise, or beneath a pad or a concatenation."""
+    is_indexed = any(isinstance(node, IndexCast) for node in topological([i]))
+    return isinstance(i, Mod) and not is_indexed and not _is_regular(i)
 
 
 def _slides(i: Index) -> bool:
@@ -240,6 +247,10 @@ class Inliner:
             recut = (level for at, level in demands if _is_remainder(at[-1]))
             if 4 * sum(volume(level.axes) for level in recut) > size:
                 return "it is read in rows of another length, at a division for each element"
+        if isinstance(node, ops.Transpose) and node.perm[-1] != node.rank - 1 and size > tiny:
+            flat = (level for at, level in demands if _is_unravelled(at[-1]))
+            if 4 * sum(volume(level.axes) for level in flat) > size >= _WORTH_A_TRANSPOSE:
+                return "it is read flattened, at a division and a gather for each element"
         if isinstance(node, ops.View | ops.DynamicSlice | ops.Prefix) or self._reads_pages(node):
             return None
         if reductions.needs_a_loop(node):

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Sequence
 from tensorweld.fusion.elements import LoopLevel
 from tensorweld.fusion.winograd import Tiles
 from tensorweld.ir import ops
-from tensorweld.ir.index import Coordinates, FloorDiv, IndexCast, Mod
+from tensorweld.ir.index import Axis, Clip, Coordinates, FloorDiv, Index, IndexCast, Mod
 from tensorweld.ir.node import Node, Result
 from tensorweld.ir.opt_bisect import OptKind, should_run
 from tensorweld.ir.types import Shape, row_major_strides
@@ -69,8 +69,9 @@ def choose_strides(
     """With no consumers given, the layout is fixed: row-major."""
     shape = node.types[0].shape
     order = [axis for axis, extent in enumerate(shape) if extent > 1]
-    if len(order) > 1 and consumers and isinstance(node, ops.Dot):
-        # A contraction can be computed in any order of its axes at the same cost.
+    # A contraction costs the same in any order of its axes, and one transpose less than several.
+    is_shared = isinstance(node, ops.Elementwise) and len(consumers) > 1
+    if len(order) > 1 and consumers and (isinstance(node, ops.Dot) or is_shared):
         wanted = {_reading_order(order, at, level) for at, level in consumers}
         order = list(wanted.pop() or order) if len(wanted) == 1 else order
     if consumers and channels is not None and shape[channels] >= LONG:
@@ -89,6 +90,16 @@ def choose_strides(
 
 
 def _reading_order(axes: Sequence[int], at: Coordinates, level: LoopLevel) -> Shape | None:
-    if not level.takes_reductions or not all(at[axis] in level.axes for axis in axes):
+    loops = {
+        axis: [n for n, x in enumerate(level.axes) if _steps_with(at[axis], x)] for axis in axes
+    }
+    if not level.takes_reductions or any(len(found) != 1 for found in loops.values()):
         return None
-    return tuple(sorted(axes, key=lambda axis: level.axes.index(at[axis])))
+    return tuple(sorted(axes, key=loops.__getitem__))
+
+
+def _steps_with(place: Index, loop: Axis) -> bool:
+    """Whether it is the loop's own axis, perhaps shifted by a slice or a pad."""
+    while isinstance(place, Clip):
+        place = place.x
+    return place.symbols == {loop} and place.stride(loop) == 1

@@ -29,6 +29,7 @@ _ENOUGH_TILES = 8
 _SHORTEST_RUN, _NARROWEST_PANEL = 16, 32
 _MUCH_MORE = 16
 _SHORT_ROW, _MANY_ROWS = 4, 128  # cache lines, and rows of that length
+_LONG_RUN = 1024  # bytes, for the prefetchers to follow a row
 _ROWS_TO_SHARE, _LONG_SUM = 1024, 288
 _MOST_OUTPUTS_IN_A_TILE = 64
 _TOO_MANY_STAGES = "the kernel would have too many stages"
@@ -195,6 +196,8 @@ class _Pair(NamedTuple):
             return reason
         if len(common) == 1 and any(self._shares_lines(fused, x) for x in between):
             return "threads would share the cache lines of every row"
+        if len(common) == 1 and self._leaves_columns(fused):
+            return "each tile would be a few columns of a much larger result"
         is_long = any(x.operands for x in producer.stages) and _has_only_long_sums(producer)
         if (is_long or producer.stages[-1].is_packing) and _starves_many_threads(fused):
             return _TOO_FEW_TILES
@@ -213,6 +216,17 @@ class _Pair(NamedTuple):
         is_free = not self.consumer.reduces and len(self.consumer.fused_axes) > 1
         is_windowed = len(reads_of(self.consumer, tensor)) > 1
         return is_short and is_free and is_windowed and offset.stride(axes[stage]) == 1
+
+    def _leaves_columns(self, fused: Kernel) -> bool:
+        """Whether a small producer, such as one value for each column, would cost its rows."""
+        (axes,), last = fused.fused_axes, fused.stages[-1]
+        write, small = last.writes[0], max(x.points for x in self.producer.stages)
+        if self.consumer.reduces or len(self.consumer.fused_axes) < 2 or last.all_bounds:
+            return False
+        is_short = axes[-1].extent * write.tensor.dtype.itemsize < _ENOUGH_TILES * _LONG_RUN
+        is_large = write.tensor.nbytes > self.machine.max_tile_bytes
+        is_inner = write.offset.stride(axes[-1]) == 1
+        return is_short and is_large and is_inner and _MUCH_MORE * small <= last.points
 
     def _untiled(self) -> Kernel:
         """A single tile needs no common axis."""

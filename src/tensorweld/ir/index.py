@@ -242,6 +242,10 @@ def _divide(x: Index, divisor: int) -> tuple[Index, Index]:
     whole, rest = _separate(x, divisor)
     if rest.hi < divisor:
         return whole, rest
+    terms, last = rest.parts
+    if (last + 1) % divisor == 0 and all(n < 0 <= term.lo for term, n in terms.items()):
+        quotient, remainder = _divide(last - rest, divisor)  # a reversal reverses both digits
+        return whole + last // divisor - quotient, divisor - 1 - remainder
     units = {math.gcd(factor, divisor) for factor in rest.parts[0].values()} - {1}
     for unit in sorted(units, reverse=True):
         coarse, fine = _separate(rest, unit)

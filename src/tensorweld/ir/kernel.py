@@ -16,6 +16,7 @@ from tensorweld.ir.index import (
     ZERO,
     Axis,
     Index,
+    Within,
     axes_in,
     clip,
     const,
@@ -42,10 +43,12 @@ from tensorweld.ir.scalars import (
     loads_in,
     simplify,
 )
-from tensorweld.ir.types import BOOL, I64
+from tensorweld.ir.types import BOOL
 from tensorweld.ir.walk import topological
 
 ALWAYS = ops.scalar(True, BOOL)
+_MOVES = Load | ops.Splat | ops.Select | Within | ops.And
+"""Narrow floats pass through these as they are. Arithmetic widens them."""
 
 
 @dataclass(frozen=True)
@@ -251,10 +254,10 @@ class Stage:
     @cached_property
     def _widest(self) -> int:
         values = [n for n in self.nodes if isinstance(n, Value) and not isinstance(n, Index)]
-        if self.all_bounds:  # Sizes are no elements.
-            values = [n for n in values if n.dtype is not I64 or n.symbols]
-        dtypes = {n.dtype for n in values} or {I64}
-        floats = [max(dtype.itemsize, 4) for dtype in dtypes if dtype.is_float]
+        # A scalar such as a size or a loop's counter fills no vector.
+        dtypes = {n.dtype for n in values if n.symbols} or {x.tensor.dtype for x in self.writes}
+        only_moves = not self.reductions and all(isinstance(n, _MOVES) for n in values)
+        floats = [max(x.itemsize, 1 if only_moves else 4) for x in dtypes if x.is_float]
         return max(floats or [dtype.itemsize for dtype in dtypes])
 
     def accumulator_lanes(self, machine: Machine) -> int:

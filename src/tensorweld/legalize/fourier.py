@@ -76,14 +76,20 @@ def _fits_panels(batch: int, n: int, columns: int, context: Context) -> bool:
     return fills_lanes and n <= (_LONGEST_OF_MANY if are_many else _LONGEST_COLUMN)
 
 
+def _convolves_in_panels(batch: int, n: int, columns: int, context: Context) -> bool:
+    """Whether the routine can do Bluestein's method itself, in cache."""
+    return context.has_routines and _fits_panels(batch, convolution_length(n), columns, context)
+
+
 def _along_columns(z: Value, context: Context) -> Value:
     batch, n, columns = z.shape
     if n == 1:
         return z
     if not small_factors(n):
-        if not context.has_routines or not _fits_panels(
-            batch, convolution_length(n), columns, context
-        ):
+        if not _convolves_in_panels(batch, n, columns, context):
+            rows = _middle_divisor(n)
+            if rows > 1 and _convolves_in_panels(batch, n // rows, rows * columns, context):
+                return _cooley_tukey(z, rows, context)
             return _bluestein(z, context)
     elif not _fits_panels(batch, n, columns, context):
         rows = _middle_divisor(n)

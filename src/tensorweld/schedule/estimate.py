@@ -44,10 +44,10 @@ def peeled_stride(offset: Index, axis: Axis) -> int | None:
 
 def transposing_axis(stage: Stage, offset: Index, axis: Axis) -> Axis | None:
     """For a strided access, the axis along which it is contiguous."""
-    if (offset.stride(axis) or 0) <= 1 or stage.ordered or stage.writes[0].guard is not ALWAYS:
+    if abs(offset.stride(axis) or 0) <= 1 or stage.ordered or stage.writes[0].guard is not ALWAYS:
         return None
     others = stage.axes if stage.operands else stage.all_axes
-    return next((other for other in others if offset.stride(other) == 1), None)
+    return next((other for other in others if offset.stride(other) in (1, -1)), None)
 
 
 def _access_cost(stage: Stage, offset: Index, axis: Axis, width: int, is_store: bool) -> float:

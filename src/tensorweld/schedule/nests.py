@@ -74,6 +74,9 @@ class NestBuilder:
         self._is_prefetched_once = stage.operands and not set(rows).isdisjoint(stage.dynamic_axes)
         """A tile's rows share a panel. Under a bound, their prefetches do not simplify to one."""
         self._is_horizontal = plan.vector in stage.reduce_axes
+        is_free = not stage.all_bounds and not any(x.in_order for x in stage.reductions)
+        self._jams = self._is_horizontal and plan.transposes and is_free
+        """Unroll-and-jam puts the loads that are transposed together in one loop body."""
         self._reduced = sorted(stage.reduce_axes, key=lambda axis: axis is plan.vector)
 
     def build(self) -> Statement:
@@ -247,11 +250,15 @@ class NestBuilder:
         width: int,
         accs: Accumulators,
         chain: int = 0,
+        jammed: Sequence[Point] = ({},),
     ) -> Reduced:
+        """`jammed` has the unrolled copies of an outer reduction loop, which share this one."""
         if not axes:
             accs, ahead = dict(accs), list[Statement]()
-            for p, point in enumerate(points, chain * len(points)):
-                at = Substitution(point)
+            for copy, (p, point) in itertools.product(
+                jammed, enumerate(points, chain * len(points))
+            ):
+                at = Substitution(point | copy)
                 if self._plan.prefetches and not (p and self._is_prefetched_once):
                     ahead += [loops.Prefetch(x.tensor, at(x.offset)) for x in self._plan.prefetches]
                 for r, reduction in enumerate(self._stage.reductions):
@@ -262,16 +269,19 @@ class NestBuilder:
             return list(dict.fromkeys(ahead)), accs
         axis, statements = axes[0], list[Statement]()
         lanes_of = {x: n for x, n in self._plan.steps.items() if x is self._plan.vector}
-        inner_length = math.prod(x.extent // lanes_of.get(x, 1) for x in axes[1:])
+        inner_length = len(jammed) * math.prod(x.extent // lanes_of.get(x, 1) for x in axes[1:])
         for start, trips, step, bound in self._ranges(axis, points[0]):
 
             def iteration(n: Index, accs: Accumulators, at: int = start, by: int = step) -> Reduced:
-                body: list[Statement] = []
-                for copy, place in enumerate(self._places(axis, n * by + at, by)):
+                body, places = list[Statement](), self._places(axis, n * by + at, by)
+                if self._jams and axis is not self._plan.vector and by > 1:
+                    copies = [outer | {axis: place} for outer in jammed for place in places]
+                    return self._accumulate(axes[1:], points, width, accs, chain, copies)
+                for copy, place in enumerate(places):
                     placed = [{**point, axis: place} for point in points]
                     inner_width = by if axis is self._plan.vector else width
                     more, accs = self._accumulate(
-                        axes[1:], placed, inner_width, accs, copy % self._plan.chains
+                        axes[1:], placed, inner_width, accs, copy % self._plan.chains, jammed
                     )
                     body += more
                 return self._grouped(body), accs

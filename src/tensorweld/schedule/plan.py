@@ -8,7 +8,7 @@ from dataclasses import field
 
 from tensorweld import maths
 from tensorweld.dataclass import dataclass
-from tensorweld.ir import costs
+from tensorweld.ir import costs, ops
 from tensorweld.ir.fingerprints import by_fingerprint
 from tensorweld.ir.index import Axis, Clip, Within, volume
 from tensorweld.ir.kernel import ContractionPlan, Stage
@@ -32,6 +32,9 @@ _MOST_TRANSPOSED = 16
 _POINTER_CHASE, _CHASING_LANES = 8, 32
 _LONG_ROW, _HOT_WORK = 32, 1 << 14
 LONG_CHAIN, _LONG_LOOP = 32, 1 << 12
+_ONE_CYCLE = (
+    ops.Compare | ops.Select | ops.Abs | ops.Neg | ops.Min | ops.Max | ops.And | ops.Or | ops.Xor
+)
 _MOST_CARRIED_BOOLEANS = 32
 """LLVM keeps a longer vector of them in a scalar register each, from trip to trip."""
 
@@ -78,18 +81,40 @@ def _is_dense(stage: Stage, axis: Axis) -> bool:
     return all(peeled_stride(offset, axis) in (None, -1, 0, 1) for offset in offsets)
 
 
-def _critical_path(stage: Stage, length_of: Callable[[Node], int]) -> int:
+def _critical_path(stage: Stage, length_of: Callable[[Node], float]) -> float:
     """The longest chain of nodes of which each waits for the one before."""
-    depths: dict[Node, int] = {}
+    depths: dict[Node, float] = {}
     for node in stage.nodes:
         depths[node] = max((depths.get(x, 0) for x in node.operands), default=0) + length_of(node)
     return max(depths.values(), default=0)
 
 
+def _latency(node: Node) -> float:
+    """In float additions. Tests, selects and operations on bits take a single cycle."""
+    is_quick = isinstance(node, _ONE_CYCLE) or (
+        isinstance(node, ops.Add | ops.Sub) and node.dtype.is_integer
+    )
+    return maths.cost(node) / (costs.LATENCY if is_quick else 1)
+
+
 def _scalarized(stage: Stage, vector: Axis, across: Axis) -> int:
     """The instructions for each lane, of the accesses that transposing does not make vectors."""
     strides = ((peeled_stride(x, vector), x.stride(across)) for _, x in stage.accesses)
-    return sum(4 if x is None else abs(x) > _SHORT_AXIS and y != 1 for x, y in strides)
+    return sum(4 if x is None else abs(x) > _SHORT_AXIS and y not in (1, -1) for x, y in strides)
+
+
+def _transposed_rows(stage: Stage, vector: Axis, across: Axis, machine: Machine) -> int:
+    """A whole cache line's worth, if the line would be evicted before the loops return to it."""
+    lanes = stage.lanes(machine)
+    for tensor, offset in stage.accesses:
+        size, stride = tensor.dtype.itemsize, abs(offset.stride(vector) or 0)
+        conflicts = stride * size % machine.critical_stride == 0
+        kept = (
+            machine.conflict_free_rows if conflicts else machine.tile_bytes(1) // machine.line_bytes
+        )
+        if vector.extent > kept and stride > lanes and offset.stride(across) in (1, -1):
+            return max(lanes, machine.line_bytes // size)
+    return lanes
 
 
 def _interleave_count(stage: Stage, axis: Axis, machine: Machine) -> int:
@@ -102,7 +127,7 @@ def _interleave_count(stage: Stage, axis: Axis, machine: Machine) -> int:
     is_long_row = extent >= _LONG_ROW * lanes or extent % (4 * lanes) == 0
     is_hot = is_long_row and stage.points * cost >= _HOT_WORK
     is_latency_bound = (
-        is_hot and cost <= _UNROLLED_COST and _critical_path(stage, maths.cost) >= LONG_CHAIN // 2
+        is_hot and cost <= _UNROLLED_COST and _critical_path(stage, _latency) >= LONG_CHAIN // 2
     )
     if not stage.ordered and _critical_path(stage, lambda x: isinstance(x, Load)) >= _POINTER_CHASE:
         wanted = max(_CHASING_LANES // lanes, 2)  # each gather waits for the one before
@@ -157,7 +182,8 @@ def plan_stage(stage: Stage, machine: Machine) -> Plan:
         steps[vector] = min(vector.extent, lanes)
         size = total_cost(stage.nodes) + steps[vector] * _scalarized(stage, vector, across) + 1
         room = max(2 * _UNROLLED_COST // size, 4)
-        steps[across] = min(across.extent, lanes, padded(room + 1) // 2, _MOST_TRANSPOSED)
+        most = _transposed_rows(stage, vector, across, machine)
+        steps[across] = min(across.extent, most, padded(room + 1) // 2, _MOST_TRANSPOSED)
     elif vector:
         steps[vector] = min(vector.extent, lanes * _interleave_count(stage, vector, machine))
     _unroll_as_asked(stage, vector, steps)

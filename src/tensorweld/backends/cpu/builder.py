@@ -198,6 +198,13 @@ class FunctionBuilder:
     def select(self, condition: Register, x: Register, y: Register) -> Register:
         return self.compute(x.element, x.width, f"select {condition}, {x}, {y}")
 
+    def unless_rarely(self, condition: Register, rare: Register, usual: Register) -> Register:
+        """A scalar select that becomes a branch, so that nothing waits for its condition."""
+        select = (
+            f'select {condition}, {rare}, {usual}, !prof !{{!"branch_weights", i32 1, i32 2000}}'
+        )
+        return self.compute(usual.element, 1, select)
+
     def intrinsic(self, name: str, x: Register, *others: Register) -> Register:
         """A call to one that returns the type of its first operand."""
         return self.call(x.element, x.width, f"llvm.{name}.{x.suffix}", [x, *others])

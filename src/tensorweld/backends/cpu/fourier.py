@@ -21,6 +21,7 @@ from tensorweld.backends.cpu.builder import (
     literal,
 )
 from tensorweld.backends.cpu.fourier_panels import Complex, Panel, PanelEmitter
+from tensorweld.backends.cpu.interleaved import interleave
 from tensorweld.ir.loops import padded
 from tensorweld.ir.ops.fourier import (
     FftColumns,
@@ -319,18 +320,6 @@ class _Emitter(PanelEmitter):
                 rows = [self._look_up(np.pad(order, (0, -n % lanes)), row) for row in rows]
             inside = [(self._from_row(panel, row), 0) for row in rows]
             sources, targets = (outside, inside) if inward else (inside, outside)
-            turned = map(self._transposed, zip(*(self._load(*source) for source in sources)))
+            loaded = zip(*(self._load(*source) for source in sources))
+            turned = (interleave(out, part, self._dtype.itemsize) for part in loaded)
             self._store_rows(targets, list(map(Complex, *turned)))
-
-    def _transposed(self, rows: Sequence[Register]) -> Sequence[Register]:
-        """Each round exchanges one bit of the row's number with that bit of the lane's."""
-        rows, lanes = list(rows), self._lanes
-        for bit in (1 << at for at in range(lanes.bit_length() - 1)):
-            lower = [lanes + lane - bit if lane & bit else lane for lane in range(lanes)]
-            upper = [lane + bit for lane in lower]
-            for at in (row for row in range(lanes) if not row & bit):
-                x, y = rows[at], rows[at + bit]
-                rows[at], rows[at + bit] = (
-                    self._out.shuffle(x, half, y) for half in (lower, upper)
-                )
-        return rows

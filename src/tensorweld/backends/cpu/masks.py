@@ -15,10 +15,12 @@ from tensorweld.ir.node import Node, Value
 from tensorweld.ir.types import DType
 from tensorweld.ir.walk import on_demand
 
-_OPCODES = {ops.And: "and", ops.Or: "or", ops.Xor: "xor"}
+_OPCODES: dict[type, str] = {ops.And: "and", ops.Or: "or", ops.Xor: "xor", ops.Compare: "xor"}
 
 
 def _is_logic(x: Node) -> bool:
+    if isinstance(x, ops.Compare) and not (x.direction == "NE" and x.x.dtype.is_bool):
+        return False
     return (type(x) in _OPCODES or isinstance(x, ops.Not)) and width_of(x) > 1
 
 

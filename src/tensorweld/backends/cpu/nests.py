@@ -26,7 +26,7 @@ from tensorweld.backends.cpu.builder import (
 from tensorweld.backends.cpu.costly_arms import Arms, costly_arms
 from tensorweld.backends.cpu.interleaved import find_interleave_groups, load_group, store_group
 from tensorweld.backends.cpu.masks import folded_mask, mask_of
-from tensorweld.backends.cpu.primitives import emit_primitive
+from tensorweld.backends.cpu.primitives import emit_primitive, reciprocal_for
 from tensorweld.backends.cpu.slow_paths import emit_slow_path
 from tensorweld.backends.cpu.word_dots import emit_word_dot, has_instruction
 from tensorweld.dataclass import dataclass
@@ -325,6 +325,8 @@ class NestEmitter:
             return node.operands
         if arms := self._arms.get(node):
             return [x for at, operand in enumerate(node.operands) for x in arms.get(at, [operand])]
+        if reciprocal := reciprocal_for(node):
+            return [*node.operands, reciprocal]
         if isinstance(node, ops.Elementwise) and not self._is_word_dot(node):
             expansion = maths.expand(node, self._out.module.machine.converts_halves)
             return node.operands if expansion is node else [expansion]
@@ -395,6 +397,8 @@ class NestEmitter:
                 out.int_cast(x, "i64") if isinstance(n, Index) else x
                 for n, x in zip(node.inputs, xs)
             ]
+        if reciprocal := reciprocal_for(node):
+            xs.append(self._operand(reciprocal, width))
         return emit_primitive(out, node, xs)
 
     def _keep_in_lockstep(self, node: Value, needs: Sequence[Any]) -> None:
@@ -493,9 +497,11 @@ class NestEmitter:
                 x = out.intrinsic("umin", x, literal("i64", I64.limits[1], width))
             return out.int_cast(x, element, node.x.dtype.is_signed)
         if isinstance(node, Clip):
-            x = out.int_cast(x, max(x.element, element))
+            given = x = out.int_cast(x, max(x.element, element))
             for name, bound in (("smax", node.low), ("smin", node.high)):
                 x = out.intrinsic(name, x, literal(x.element, bound, width))
+            if width == 1 and isinstance(node.x, IndexCast) and node.low == 0:
+                x = out.unless_rarely(out.binary("icmp ugt", given, node.high), x, given)
         else:
             assert isinstance(node, FloorDiv | Mod)
             x = out.binary("udiv" if isinstance(node, FloorDiv) else "urem", x, node.divisor)

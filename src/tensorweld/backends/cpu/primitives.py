@@ -16,7 +16,9 @@ from tensorweld.backends.cpu.builder import (
 )
 from tensorweld.backends.cpu.fma import emit_fma
 from tensorweld.ir import ops
-from tensorweld.ir.types import F16, DType
+from tensorweld.ir.loops import width_of
+from tensorweld.ir.node import Node, Value
+from tensorweld.ir.types import F16, F32, F64, DType
 
 _ON_FLOATS = {ops.Add: "fadd", ops.Sub: "fsub", ops.Mul: "fmul", ops.Div: "fdiv"}
 _ON_BITS = {ops.And: "and", ops.Or: "or", ops.Xor: "xor"}
@@ -33,7 +35,7 @@ _NO = literal("i1", "false")
 
 
 def emit_primitive(out: FunctionBuilder, node: ops.Elementwise, xs: Sequence[Register]) -> Register:
-    """The operands all have the same width."""
+    """The operands all have the same width. A division may have `reciprocal_for` it as a third."""
     x, dtype, kind = xs[0], node.inputs[0].dtype, type(node)
     opcodes = _ON_FLOATS if dtype.is_float else _ON_BOOLEANS if dtype.is_bool else _ON_INTEGERS
     if kind in opcodes:
@@ -44,6 +46,8 @@ def emit_primitive(out: FunctionBuilder, node: ops.Elementwise, xs: Sequence[Reg
     match node:
         case ops.Fma():
             return emit_fma(out, node, *xs)
+        case ops.Select() if x.width == 1 and _wraps_an_index(node):
+            return out.unless_rarely(*xs)
         case ops.Select() if x.width == 1 and node.dtype.is_integer:  # or LLVM makes a branch of it
             select = f"select {joined(xs)}, !unpredictable !{{}}"
             return out.compute(xs[1].element, 1, select)
@@ -92,6 +96,14 @@ def emit_primitive(out: FunctionBuilder, node: ops.Elementwise, xs: Sequence[Reg
     return from_memory(out, table.gather(position), node.dtype)
 
 
+def _wraps_an_index(select: ops.Select) -> bool:
+    """As NumPy's indexing does for a negative one. A remainder's sign is harder to predict."""
+    match select:
+        case ops.Select(ops.Compare(x, ops.Splat(value=0), "LT"), ops.Add(y, ops.Splat()), z):
+            return x is y is z and x.dtype.is_integer and not isinstance(x, ops.Rem)
+    return False
+
+
 def _float_extremum(out: FunctionBuilder, node: ops.Binary, xs: Sequence[Register]) -> Register:
     is_max = isinstance(node, ops.Max)
     for bound, limit, x in ((node.y, xs[1], xs[0]), (node.x, xs[0], xs[1])):
@@ -108,7 +120,7 @@ def _float_extremum(out: FunctionBuilder, node: ops.Binary, xs: Sequence[Registe
     first, second = (out.cast("bitcast", pick, bits) for pick in picks)
     if is_max and xs[0].width == 1:  # A mask for the sign would move scalars to integer registers.
         ordered = out.cast("bitcast", out.binary("and", first, second), xs[0].element)
-        return out.select(out.binary("fcmp uno", *xs), out.binary("fadd", *xs), ordered)
+        return out.unless_rarely(out.binary("fcmp uno", *xs), out.binary("fadd", *xs), ordered)
     result = out.binary("or", first, second)
     if is_max:
         signs_differ = out.binary("and", out.binary("xor", first, second), 1 << node.dtype.bits - 1)
@@ -116,13 +128,30 @@ def _float_extremum(out: FunctionBuilder, node: ops.Binary, xs: Sequence[Registe
     return out.cast("bitcast", result, xs[0].element)
 
 
-def _divide(out: FunctionBuilder, node: ops.Binary, x: Register, y: Register) -> Register:
+def reciprocal_for(node: Node) -> Value | None:
+    """What a vector of integers is multiplied by in place of a division, which no processor has.
+
+    It is too large by so little that only a whole quotient's rounding error is made up for.
+    """
+    if not isinstance(node, ops.Div | ops.Rem) or not node.dtype.is_integer or width_of(node) == 1:
+        return None
+    if node.dtype.bits > 32 or node.dtype.is_narrow or isinstance(node.y, ops.Splat):
+        return None
+    real, excess = (F64, 2.0**-45) if node.dtype.bits == 32 else (F32, 2.0**-20)
+    return (1 + excess) / ops.Convert(node.y, real)
+
+
+def _divide(
+    out: FunctionBuilder,
+    node: ops.Binary,
+    x: Register,
+    y: Register,
+    reciprocal: Register | None = None,
+) -> Register:
     is_zero = is_unsafe = out.binary("icmp eq", y, 0)
     sign, all_ones = "s" if node.dtype.is_signed else "u", literal(x.element, -1, x.width)
-    if x.width > 1 and node.dtype.bits <= 32 and not isinstance(node.y, ops.Splat):
-        # No processor divides vectors of integers, but a wide enough float holds them exactly.
-        real = "double" if node.dtype.bits == 32 else "float"
-        ratio = out.binary("fdiv", *(out.cast(f"{sign}itofp", z, real) for z in (x, y)))
+    if reciprocal:
+        ratio = out.binary("fmul", out.cast(f"{sign}itofp", x, reciprocal.element), reciprocal)
         quotient = out.select(is_zero, all_ones, out.cast(f"fpto{sign}i", ratio, x.element))
         if node.dtype.is_signed:
             negated = out.binary("sub", literal(x.element, 0, x.width), x)
