@@ -122,3 +122,34 @@ def test_only_a_long_chain_takes_four_registers():
 
     assert "<32 x float>" in llvm_of(jnp.log, normal(LENGTH))
     assert "<32 x float>" not in llvm_of(stencil, normal(LENGTH + 32))
+
+
+@pytest.mark.parametrize("dtype", [np.bool_, np.uint8])
+def test_a_scalar_does_not_narrow_vectors_of_bytes(dtype):
+    def flip(x, number):
+        return jnp.where(number == 3, x, ~x)
+
+    assert re.search(r"load <(32|64) x i8>", llvm_of(flip, np.zeros(LENGTH, dtype), np.int64(3)))
+
+
+def test_a_divisor_that_does_not_vary_is_inverted_once():
+    text = llvm_of(jnp.remainder, np.zeros(LENGTH, np.int32), np.int32(7))
+    assert "fdiv double" in text and not re.search(r"fdiv <|srem", text)
+
+
+@pytest.mark.parametrize(
+    ("step", "fused"),
+    [
+        (lambda h, x: 0.9 * h + 0.1 * x, 1),
+        (lambda h, x: h * 0.9 - x * 0.9, 0),
+        (lambda h, x: jnp.abs(h) + 0.1 * x, 0),
+        (lambda h, x: x + 0.1 * jnp.abs(h), 1),
+    ],
+    ids=["its own product", "a pair that may cancel", "an input's product", "one product"],
+)
+def test_multiply_adds_shorten_a_recurrence(step, fused):
+    def scanned(xs):
+        return jax.lax.scan(lambda h, x: (step(h, x),) * 2, xs[0], xs)[1]
+
+    assert len(re.findall(r"call .*llvm\.fm", llvm_of(scanned, normal(100)))) == fused
+    check(scanned, normal(100) / 2)

@@ -7,10 +7,11 @@ import pytest
 from jax import lax
 
 from support import native
-from support.native import check, normal
+from support.native import check, graph_of, normal
 from support.quantized import graph_on
 from tensorweld.compiler.options import Options
-from tensorweld.compiler.pipeline import place
+from tensorweld.compiler.pipeline import place, simplify
+from tensorweld.fusion.carry_layouts import Layouts
 from tensorweld.ir import ops
 from tensorweld.ir.kernel import ALWAYS
 from tensorweld.ir.steps import Kernel, Loop
@@ -134,3 +135,43 @@ def test_a_roll_or_a_strided_pad_is_not_stored_for_a_few_reads():
         return jnp.roll(x, by)[at] + lax.pad(x, np.float32(0), [(0, 0, 10)])[at]
 
     assert check(picked, normal(17_000), AT, np.int32([0, 4, 11, 16_999])).temp_bytes < 1000
+
+
+def by_columns(history, table):
+    def trip(t, history):
+        return history.at[:, t + 1].set(jnp.roll(history[:, t], 1) / 2 + table[:, t])
+
+    return lax.fori_loop(0, history.shape[1] - 1, trip, history)
+
+
+def by_both(history, table):
+    def trip(t, history):
+        return history.at[:, t].set(history[t] / 2 + table[t])
+
+    return lax.fori_loop(0, len(history), trip, history)
+
+
+@pytest.mark.parametrize(
+    ("function", "shape", "is_transposed"),
+    [
+        (by_columns, (150, 90), True),
+        (by_columns, (150, 90, 2), True),
+        (by_columns, (150, 20, 30), False),
+        (by_columns, (30, 20), False),
+        (by_both, (120, 120), False),
+        (
+            lambda x, y: lax.fori_loop(
+                0, 20, lambda t, x: x.at[:, t + 1].set(x[:, t] * y[:, t]), x
+            ),
+            (50, 900),
+            False,
+        ),
+    ],
+)
+def test_a_matrix_that_trips_take_columns_of_is_column_major(function, shape, is_transposed):
+    x, y = normal(*shape), -normal(*shape)[::-1]
+    main = simplify(graph_of(function, x, y), Options())
+    (loop,) = (node for node in main.nodes if isinstance(node, ops.While))
+    assert Layouts().inside(loop).transposes(shape) is is_transposed
+    check(function, x, y)
+    check(function, x, y, donate=[0])

@@ -152,3 +152,31 @@ def test_log1p_of_a_fraction_is_one_polynomial():
     assert not is_kept(lambda x: ops.Log1p(ops.Exp(-ops.Abs(x))))
     assert is_kept(lambda x: ops.Log1p(ops.Exp(x)))
     assert is_kept(lambda x: ops.Log1p(ops.Tanh(x)))
+
+
+@each_float
+@pytest.mark.parametrize("numerics", [Numerics.STRICT, Numerics.DEFAULT])
+def test_remainders_by_a_constant_are_exact(dtype, numerics):
+    rng, divisors = np.random.default_rng(0), np.array([1, -3, 0.1, 2 * np.pi, 1e9], dtype.numpy)
+    counts = np.rint(2.0 ** rng.uniform(0, np.finfo(dtype.numpy).nmant + 3, (1000, 1)))
+    multiples = (counts * divisors).astype(dtype.numpy).ravel()
+    near = [np.nextafter(multiples, dtype.numpy.type(side)) for side in (0, np.inf)]
+    x = np.concatenate([multiples, *near, random_bits(rng, dtype, 500), edge_values(dtype)])
+    x = x[~is_subnormal(x)]
+    function = compiled(
+        lambda x: [ops.Rem(x, ops.splat(y, x.type)) for y in divisors], x, numerics=numerics
+    )
+    for actual, y in zip(function(x), divisors):
+        assert_identical(actual, interpreted(ops.Rem, x, np.full_like(x, y)))
+
+
+@pytest.mark.parametrize("name", ["i8", "ui8", "i16", "ui16", "i32", "ui32"])
+@pytest.mark.parametrize("op", [ops.Div, ops.Rem])
+def test_vectors_of_integers_divide_exactly(op, name):
+    dtype, rng = DTYPES[name], np.random.default_rng(0)
+    x, y = random_bits(rng, dtype, 60_000).reshape(2, -1)
+    y = y >> rng.integers(0, dtype.bits, len(y)).astype(y.dtype)
+    whole = x - interpreted(ops.Rem, x, y)
+    cases = (x, y), (whole, y), (whole - 1, y), pairs(edge_values(dtype))
+    xs = [np.concatenate(parts) for parts in zip(*cases)]
+    assert_identical(native(op, *xs), interpreted(op, *xs))

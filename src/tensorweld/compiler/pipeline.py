@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import starmap
 
+from tensorweld.analysis.loops import loop_info
 from tensorweld.backends.cpu.program import ProgramEmitter
 from tensorweld.compiler.options import Options
 from tensorweld.errors import LimitError
@@ -20,11 +21,14 @@ from tensorweld.fusion.ordering import readers_first
 from tensorweld.fusion.prepacking import ConstantTensors, hoist_constants
 from tensorweld.fusion.reductions import ReducingOp
 from tensorweld.fusion.siblings import fuse_siblings
+from tensorweld.fusion.strength_reduction import reduce_strength
 from tensorweld.fusion.strip_mining import LARGE, strip_mine
 from tensorweld.fusion.tile_and_fuse import tile_and_fuse
+from tensorweld.ir.costs import SPECULATED_TRIPS
 from tensorweld.ir.kernel import Knobs
 from tensorweld.ir.machine import Machine
 from tensorweld.ir.module import Graph
+from tensorweld.ir.node import Node
 from tensorweld.ir.ops import Invoke, QuantizedDot, Scatter, SegmentIds, While
 from tensorweld.ir.opt_bisect import is_bisecting, snapshot_ir
 from tensorweld.ir.progress import compiling, enter_phase
@@ -145,7 +149,9 @@ def _initializer(program: Program, is_brief: bool, machine: Machine) -> Program:
 def place(graph: Graph, options: Options, machine: Machine | None = None) -> Bufferized:
     """The program as tiled kernels on buffers."""
     donations, machine = donations_of(graph, options.donate), machine or host_machine()
-    program = to_steps(simplify(graph, options, cpu=machine), options.numerics, machine, donations)
+    main = simplify(graph, options, cpu=machine)
+    main = reduce_strength(main, options.flushes_subnormals and machine.has_fma)
+    program = to_steps(main, options.numerics, machine, donations)
     _snapshot("inlined", program)
     with TuningDatabase(CPU).applied():
         program = schedule(program, machine)
@@ -204,7 +210,17 @@ def rewrite_and_legalize(
     if legal.main != optimized.main:
         snapshot_ir("legalized", legal)
         snapshot_ir("rewritten again", optimized := optimize(legal))
+    if cpu and options.patterns is None and any(map(_is_long_loop, optimized.main.all_nodes())):
+        from tensorweld.fusion.speculation import speculate
+
+        if (main := speculate(optimized.main, cpu)) != optimized.main:
+            legal = legalize(optimize(replace(graph, main=main)), options.numerics, has_routines)
+            snapshot_ir("speculated", optimized := legal)
     return optimized.main
+
+
+def _is_long_loop(node: Node) -> bool:
+    return isinstance(node, While) and (loop_info(node).trip_count or 0) >= SPECULATED_TRIPS
 
 
 def _restructured(graph: Graph, options: Options, cpu: Machine) -> Region:

@@ -89,11 +89,15 @@ class _BlockBuilder:
         self._functions: dict[object, Program] = {}
 
     def build(
-        self, region: Region, arguments: Sequence[Tensor], writable: Collection[int]
+        self,
+        region: Region,
+        arguments: Sequence[Tensor],
+        writable: Collection[int],
+        carries: int = 0,
     ) -> Block:
         region = by_winograd(region, self._numerics, self._machine)
         region = in_words(region, self._numerics, self._machine)
-        region = prepare(region, self._numerics, self._machine.thresholds)
+        region = prepare(region, self._numerics, self._machine.thresholds, carries)
         used_once = {node for node, count in use_counts(region).items() if count == 1}
         self._emitter = ElementalEmitter(self._numerics, used_once)
         inliner = Inliner(
@@ -221,7 +225,7 @@ class _BlockBuilder:
         builder = _BlockBuilder(
             self._numerics, self._machine, self._constants, self._layouts_in[op]
         )
-        return builder.build(region, arguments, range(carries))
+        return builder.build(region, arguments, range(carries), carries)
 
     def _invoke(self, call: ops.Invoke) -> Tensors:
         arguments = tuple(self._whole(x, row_major_strides(x.shape)) for x in call.xs)

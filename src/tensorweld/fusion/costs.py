@@ -1,9 +1,9 @@
-"""Estimates, in vector instructions an element, of what recomputing a value would cost."""
+"""Estimates, in vector instructions an element, of recomputing a value and of waiting for one."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 
 from tensorweld import maths
 from tensorweld.fusion import reductions
@@ -11,8 +11,10 @@ from tensorweld.ir import ops
 from tensorweld.ir.costs import CHEAP, ELEMENT_GATHER, STORE_IN_L2, STORE_IN_L3, STORE_IN_MEMORY
 from tensorweld.ir.machine import Machine
 from tensorweld.ir.node import MultiOp, Node, Result
+from tensorweld.ir.region import Region
 
 _CAP = 10_000
+_LOAD_OR_SHORT_SUM = 3
 _THIN = 32
 """A part of a concatenation that is this many times smaller is a border."""
 
@@ -89,3 +91,13 @@ def store_cost(nbytes: int, machine: Machine) -> int:
     if nbytes < machine.cache_bytes(2):
         return STORE_IN_L2
     return STORE_IN_L3 if nbytes < 2 * machine.cache_bytes(3) else STORE_IN_MEMORY
+
+
+def delays_from(region: Region, sources: Iterable[Node]) -> dict[Node, int]:
+    """For what depends on these, the cost of the longest chain of ops that leads to it."""
+    delays: dict[Node, int] = dict.fromkeys(sources, 0)
+    for node in region.nodes if delays else ():
+        if before := [delays[x] for x in node.operands if x in delays]:
+            is_step = isinstance(node, ops.Dot | ops.Reduce | ops.Gather | ops.DynamicSlice)
+            delays[node] = max(before) + (_LOAD_OR_SHORT_SUM if is_step else maths.cost(node))
+    return delays

@@ -11,6 +11,7 @@ from tensorweld.analysis.value_ranges import range_of
 from tensorweld.fusion.halos import HaloPad, pad_first, worth_a_halo
 from tensorweld.fusion.histograms import reorder_updates
 from tensorweld.fusion.layout import channel_axes
+from tensorweld.fusion.multiply_adds import Addend, by_pieces, contract, recurrence_delays
 from tensorweld.fusion.short_axes import as_selects
 from tensorweld.fusion.splices import as_splice, roll_by_blocks
 from tensorweld.fusion.strided_pads import StridedPads
@@ -37,9 +38,9 @@ def use_counts(region: Region) -> Counter[Node]:
     return uses
 
 
-def prepare(region: Region, numerics: Numerics, thresholds: Thresholds) -> Region:
+def prepare(region: Region, numerics: Numerics, thresholds: Thresholds, carries: int = 0) -> Region:
     """Place fused multiply-adds, and put ops in the forms that fuse best, in this region alone."""
-    uses = use_counts(region)
+    uses, delays = use_counts(region), recurrence_delays(region, carries)
     halos = worth_a_halo(region.nodes, channel_axes(region.nodes))
     new: dict[Node, Node] = {}
     strided, users = StridedPads(), cache(lambda: users_of(region.nodes))
@@ -50,7 +51,7 @@ def prepare(region: Region, numerics: Numerics, thresholds: Thresholds) -> Regio
             if isinstance(node, ops.Add) and (summed := strided.sum(node)) is not node:
                 node = summed
             elif isinstance(node, ops.Add | ops.Sub) and numerics.reorders:
-                node = _contract(node, [uses[operand] == 1 for operand in old.operands])
+                node = contract(node, [Addend(uses[x] == 1, delays.get(x)) for x in old.operands])
             elif (
                 isinstance(node, ops.Log1p) and numerics.reorders and _is_fraction(old.operands[0])
             ):
@@ -59,7 +60,7 @@ def prepare(region: Region, numerics: Numerics, thresholds: Thresholds) -> Regio
                 x, y = map(_in_32_bits, node.inputs)
                 node = node.with_operands([x, y]) if x and y else node
             elif isinstance(node, ops.Fma):
-                node = _by_pieces(node)
+                node = by_pieces(node)
             elif isinstance(node, ops.Convolution):
                 node = plain = pad_first(node)  # not optional: stages take only plain windows
             elif isinstance(node, ops.DynamicSlice):
@@ -100,20 +101,6 @@ def _unless_read_in_part(
     return inlined
 
 
-def _contract(node: ops.Add | ops.Sub, used_once: list[bool]) -> Value:
-    x, y = node.x, node.y
-    if not node.dtype.is_float or node.dtype.is_narrow:
-        return node
-    if isinstance(x, ops.Mul) and isinstance(y, ops.Mul):
-        return node  # rounding one product and not the other would break a*b - b*a = 0
-    subtracts = isinstance(node, ops.Sub)
-    if isinstance(x, ops.Mul) and used_once[0]:
-        return _by_pieces(ops.Fma(x.x, x.y, -y if subtracts else y, is_exact=False))
-    if isinstance(y, ops.Mul) and used_once[1]:
-        return _by_pieces(ops.Fma(-y.x if subtracts else y.x, y.y, x, is_exact=False))
-    return node
-
-
 def _in_32_bits(x: Value) -> Value | None:
     """Under x64, a mask compares an iota of i64, which takes twice the registers and a packing."""
     if isinstance(x, ops.Broadcast) and (inner := _in_32_bits(x.x)):
@@ -130,23 +117,6 @@ def _is_fraction(x: Node) -> bool:
     """Intervals allow for rounding, so one may end a little past 1."""
     found = range_of(x) if isinstance(x, Value) and x.dtype is F32 else None
     return bool(found and found.low >= 0 and found.high <= 1.00001)
-
-
-def _by_pieces(step: ops.Fma) -> Value:
-    """A polynomial whose coefficients are each selected becomes a select of polynomials.
-
-    That is no more instructions, and a piece that no lane takes can then be skipped.
-    """
-    last = step.operands[-1]
-    if not isinstance(last, ops.Select) or ops.Splat not in map(type, last.operands):
-        return step
-    alike = {
-        x for x in step.operands if isinstance(x, ops.Select) and x.condition is last.condition
-    }
-    if len(alike) < 2:
-        return step
-    pieces = ([x.operands[arm] if x in alike else x for x in step.operands] for arm in (1, 2))
-    return ops.Select(last.condition, *(_by_pieces(step.with_operands(xs)) for xs in pieces))
 
 
 def _as_iotas(constant: ops.Constant) -> Value:

@@ -48,6 +48,8 @@ def bases_of(node: Node, users: Users, writable: Container[Node]) -> tuple[Value
     is_fixed = all(isinstance(start, ops.Splat) for start in node.starts)
     if node.size <= _IN_REGISTERS and not is_fixed:
         return ()
+    if isinstance(node.x, ops.Undefined) and node.size > _IN_REGISTERS:
+        return (node.x,)
     # Padding is a pass over it all anyway, which can take whole rows from the update as it goes.
     has_whole_rows = node.update.shape[-1] == node.shape[-1] > _IN_REGISTERS
     is_padded = isinstance(node.x, ops.Pad | ops.Prefix) and not is_alias(node.x)

@@ -43,6 +43,10 @@ WINOGRAD_TRANSFORM = 14  # for each element of a transformed tile
 WINOGRAD_WEIGHT = 8  # for each weight that comes from memory
 WINOGRAD_GAIN = 0.85  # the ratio to beat, as there is more code to compile
 
+# Recurrences.
+SPECULATED_TRIPS = 1 << 14  # with fewer, a lane's chunk is too short for two runs to merge in it
+TRANSPOSED_BYTE, TRANSPOSED_FAR_BYTE = 0.18, 1  # cycles, into lanes or back: in L3, and beyond it
+
 # Tiles and threads.
 BARRIER_CYCLES = 3_000  # to start the threads on a kernel and wait for the last
 MANY_TASKS = 256  # for a large kernel: several for each of 64 threads

@@ -26,6 +26,7 @@ class OptKind(StrEnum):
 
     REWRITE = "rewrite"  # the rule's name, the node, and what it becomes
     OUTLINE = "outline"  # the last result of the function's first call
+    SPECULATE = "speculate"  # the loop
     CANONICALIZE = "respell"  # the node, and what it becomes
     WINOGRAD = "winograd"  # the convolution
     INLINE = "inline"  # the node

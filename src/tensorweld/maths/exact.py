@@ -2,9 +2,15 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 import math
+from collections.abc import Iterator
+from fractions import Fraction
+from typing import cast
 
 import ml_dtypes
+import numpy as np
 
 from tensorweld.ir.node import Value
 from tensorweld.ir.ops import (
@@ -13,14 +19,28 @@ from tensorweld.ir.ops import (
     Floor,
     ReducePrecision,
     SlowPath,
+    Splat,
     While,
     bitcast,
     convert,
     where,
 )
 from tensorweld.ir.region import Region, scalar_parameters
-from tensorweld.ir.types import F32
-from tensorweld.maths.floats import bits, flip_sign, fma, format_of, is_negative, sign_of
+from tensorweld.ir.types import F32, F64
+from tensorweld.maths.floats import (
+    bits,
+    flip_sign,
+    fma,
+    format_of,
+    is_negative,
+    like,
+    sign_of,
+    split,
+)
+
+_MODERATE = 2.0**60
+_NEAR = 16
+"""More than the furthest miss that the error of a two-part reciprocal can bridge."""
 
 
 def sign(x: Value) -> Value:
@@ -69,12 +89,16 @@ def _exact_quotients(x: Value) -> float:
     return 2.0 ** format_of(x.dtype).mantissa
 
 
+def _corrected_remainder(x: Value, y: Value, guess: Value) -> Value:
+    """The guess is the whole quotient, or one more."""
+    # The sign, unlike the value, survives a flush to zero.
+    rest = fma(-guess, y, x)
+    return where(is_negative(rest), fma(1 - guess, y, x), rest)
+
+
 def _short_remainder(x: Value, y: Value) -> Value:
     """For x and y that are not negative, and whose quotient is under `_exact_quotients`."""
-    guess = Floor(x / y)
-    # The sign, unlike the value, survives a flush to zero.
-    quotient = where(is_negative(fma(-guess, y, x)), guess - 1, guess)
-    return where(x < y, x, fma(-quotient, y, x))
+    return where(x < y, x, _corrected_remainder(x, y, Floor(x / y)))
 
 
 def _long_remainder(x: Value, y: Value) -> Value:
@@ -91,12 +115,52 @@ def _long_remainder(x: Value, y: Value) -> Value:
     ).results[0]
 
 
+def is_moderate(divisor: Value) -> bool:
+    """Whether it is a constant whose reciprocal is far from both ends of the range of floats."""
+    is_constant = isinstance(divisor, Splat) and divisor.dtype.is_float
+    return is_constant and 1 / _MODERATE < abs(cast(Splat, divisor).value) < _MODERATE
+
+
 def remainder(x: Value, y: Value) -> Value:
-    size, divisor = Abs(x), Abs(y)
-    long = (size / divisor >= _exact_quotients(x)) & (divisor > 0) & (size < math.inf)
+    size = Abs(x)
+    if isinstance(y, Splat) and is_moderate(y):
+        divisor, most = like(abs(y.value), x), _exact_quotients(x) / 4
+        (below,) = split(1 / Fraction(abs(y.value)), x.dtype, 1)
+        above = float(np.nextafter(below, math.inf, dtype=x.dtype.numpy))
+        short = _corrected_remainder(size, divisor, Floor(size * above))
+        long = size >= abs(y.value) * most
+    else:
+        divisor = Abs(y)
+        short = _short_remainder(size, divisor)
+        long = (size / divisor >= _exact_quotients(x)) & (divisor > 0)
     slow = Region.of(scalar_parameters([x.dtype] * 2), _long_remainder)
-    rest = SlowPath(long, _short_remainder(size, divisor), (size, divisor), slow)
-    return flip_sign(rest, sign_of(x))
+    return flip_sign(SlowPath(long & (size < math.inf), short, (size, divisor), slow), sign_of(x))
+
+
+@functools.lru_cache(1024)
+def exact_reciprocal(divisor: float) -> tuple[float, float] | None:
+    """Doubles for which fma(x, high, x * low) is x / divisor correctly rounded, if there are any.
+
+    They have one sign, which keeps infinities and zeros. The formula errs by so little that only a
+    quotient next to the midpoint of two doubles can be misrounded, and each of those is tried.
+    """
+    if not 1 / _MODERATE < abs(divisor) < _MODERATE:
+        return None
+    high, low = (math.copysign(x, divisor) for x in split(1 / Fraction(abs(divisor)), F64))
+    for x in _near_midpoints(int(math.frexp(abs(divisor))[0] * 2**53)):
+        if float(x * Fraction(high) + Fraction(x * low)) != x / divisor:
+            return None
+    return high, low
+
+
+def _near_midpoints(y: int) -> Iterator[int]:
+    """Significands x of 53 bits for which x * 2^53 or x * 2^54 is nearly a multiple of y."""
+    twos = y & -y
+    odd = y // twos
+    for scale, miss in itertools.product((2**53, 2**54), range(twos, _NEAR + 1, twos)):
+        for residue in miss, -miss:
+            first = residue // twos * pow(scale // twos, -1, odd) % odd
+            yield from (x for x in range(first, 2**53, odd) if x >= 2**52)
 
 
 def is_finite(x: Value) -> Value:

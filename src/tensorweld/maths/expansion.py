@@ -58,6 +58,8 @@ def is_primitive(node: Node, converts_halves: bool = False) -> bool:
             return dtype.is_integer
         case ops.Compare():
             return not node.total_order
+        case powers.WholePower():
+            return False
     return kind not in _DEFINITIONS and kind is not ops.ReducePrecision
 
 
@@ -76,6 +78,8 @@ def expansion_of(node: Value, converts_halves: bool = False) -> Region:
             operands[1] = ops.broadcast(exponent, ())
         case ops.Atan2(_, ops.Splat(value=1) as one):
             operands[1] = ops.broadcast(one, ())
+        case ops.Rem(_, ops.Splat() as divisor) if exact.is_moderate(divisor):
+            operands[1] = ops.broadcast(divisor, ())
     return _expansion(node.with_operands(operands), converts_halves)
 
 
@@ -109,6 +113,8 @@ def _define(op: ops.Elementwise) -> Value:
             return narrow.compute_wide(op)
         case ops.Atan2(y, ops.Splat(value=1)):
             return trigonometry.atan(y)
+        case powers.WholePower():
+            return powers.whole_power(op)
         case ops.Rem(x, y):
             return exact.remainder(x, y)
     return _DEFINITIONS[type(op)](*op.inputs)

@@ -7,8 +7,10 @@ import math
 import operator
 
 from tensorweld.ir.node import Value
-from tensorweld.ir.ops import Abs, Floor, SlowPath, Splat, Sqrt, While, bitcast, where
+from tensorweld.ir.ops import Abs, Floor, Pow, SlowPath, Splat, Sqrt, While, bitcast, convert, where
 from tensorweld.ir.region import Region, scalar_parameters
+from tensorweld.ir.types import F64, I32
+from tensorweld.maths.doubleword import DoubleWord
 from tensorweld.maths.exponentials import LN2, exp_precisely, scaled_exp
 from tensorweld.maths.floats import (
     bits,
@@ -24,7 +26,15 @@ from tensorweld.maths.logarithms import log_near_one, log_precisely, normalize, 
 
 _SHORT_EXPONENTS = {-3, -2, -1.5, -1, -0.5, 0.5, 1, 1.5, 2, 2.5, 3, 4}  # three roundings at most
 _MODERATE = 1.68  # below it, the power of any float is in the range of `scaled_exp`
+_SAFE_POWER = 2.0**900  # up to it, and down to its reciprocal, a low word does not underflow
 _UNROLLED_BITS = 6  # any larger power of 2 or more overflows, so programs seldom ask for one
+
+
+class WholePower(Pow):
+    """A float to a power that is known to be a whole number, of so many binary digits."""
+
+    digits: int
+    may_be_negative: bool
 
 
 def rsqrt(x: Value) -> Value:
@@ -95,6 +105,24 @@ def _float_power(x: Value, y: Value) -> Value:
     odd = Floor(y * 0.5).ne(y * 0.5) & ~fractional
     result = where(odd, flip_sign(result, sign_of(x)), result)
     return where(fractional & (x < 0) & (x > -math.inf), math.nan, result)
+
+
+def whole_power(op: WholePower) -> Value:
+    """Squares and products in about twice the precision, from the exponent's first digit on."""
+    x, count = convert(op.x, F64), convert(Abs(op.y), I32)
+    first, *factors = (where((count & 1 << n).ne(0), x, 1) for n in reversed(range(op.digits)))
+    if op.dtype is not F64:
+        result = functools.reduce(lambda total, factor: total * total * factor, factors, first)
+        return convert(
+            where(op.y < 0, 1 / result, result) if op.may_be_negative else result, op.dtype
+        )
+    total = DoubleWord(first, like(0, x))
+    for factor in factors:
+        total = total.times(total).times(factor)
+    size, result = Abs(total.high), where(x.eq(0), total.high, total.rounded)
+    result = where(op.y < 0, 1 / result, result) if op.may_be_negative else result
+    is_extreme = ((size < 1 / _SAFE_POWER) | (size > _SAFE_POWER)) & x.ne(0)
+    return SlowPath(is_extreme, result, op.inputs, Region.of(scalar_parameters([F64] * 2), Pow))
 
 
 def _square_and_multiply(result: Value, base: Value, count: Value) -> tuple[Value, Value, Value]:

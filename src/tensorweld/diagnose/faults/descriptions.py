@@ -13,6 +13,7 @@ from tensorweld.rewrites.report import sketch
 _WORDS = {
     OptKind.REWRITE: ("rewrite", "the rule {0} turned {1} into {2}"),
     OptKind.OUTLINE: ("fusion", "the repeated ops that end in {0} became a function"),
+    OptKind.SPECULATE: ("fusion", "{0} was run in speculative chunks"),
     OptKind.CANONICALIZE: ("fusion", "{0} was canonicalized to {1}"),
     OptKind.WINOGRAD: ("fusion", "{0} was computed by Winograd's algorithm"),
     OptKind.INLINE: ("fusion", "{0} was inlined into its consumers"),
