@@ -129,11 +129,11 @@ FITS = [
     Fit("ERF_NEAR", "erf(x) = x + x P(x^2)", 0, 1, {32: 6, 64: 12}, erf_near),
     Fit("ERF_FAR", "erf(1 + t) = 1 - 2^P(t)", 0, 5, {64: 17}, erf_far),
     Fit("ERF_ROOT", "erf(1 + t) = 1 - P(t)^2", 0, 3, {32: 10}, erf_root),
-    Fit("LGAMMA_NEAR", "lgamma(2 + t) = t (t + 1) P(t)", -1, 1, {64: 28}, lgamma_near),
+    Fit("LGAMMA_NEAR", "lgamma(2 + t) = t (t + 1) P(t)", -1, 1, {32: 12, 64: 28}, lgamma_near),
     Fit(
         "LGAMMA_FAR",
         "lgamma(x) = (x - 1/2) log(x) - x + log(2 pi) / 2 + P(1 / x^2) / x",
-        *(0, 1 / 9, {64: 11}, lgamma_far),
+        *(0, 1 / 9, {32: 3, 64: 11}, lgamma_far),
     ),
     Fit(
         "DIGAMMA_NEAR",

@@ -175,3 +175,29 @@ def test_a_matrix_that_trips_take_columns_of_is_column_major(function, shape, is
     assert Layouts().inside(loop).transposes(shape) is is_transposed
     check(function, x, y)
     check(function, x, y, donate=[0])
+
+
+@pytest.mark.parametrize("dtype", [np.int32, np.int64])
+def test_indices_of_several_components_are_tested_before_they_are_merged(dtype):
+    def deposit(grid, at, weights):
+        def trip(_, grid):
+            return grid.at[at[:, 0], at[:, 1], at[:, 2]].add(weights * grid[1, 2, 3], mode="drop")
+
+        return lax.fori_loop(0, 20, trip, grid), grid.at[at[:, 0], at[:, 2]].max(
+            weights[:, :1, None]
+        )
+
+    at = np.random.default_rng(0).integers(-12, 12, (3000, 3)).astype(dtype)
+    at[::7] += np.iinfo(dtype).max // 2 + 1
+    check(deposit, normal(7, 9, 8, 2), at, normal(3000, 2) / 100)
+
+
+def test_a_merged_index_updates_a_carry_in_place():
+    def deposit(grid, at):
+        def trip(_, grid):
+            return grid.at[at[:, 0], at[:, 1]].add(grid[at[:, 1], at[:, 0]] / 8)
+
+        return lax.fori_loop(0, 20, trip, grid)
+
+    at = np.random.default_rng(0).integers(0, 600, (2000, 2), np.int32)
+    assert check(deposit, normal(600, 600), at, donate=[0]).temp_bytes < 100_000

@@ -20,9 +20,12 @@ from support.accuracy import (
     ulp_errors,
 )
 from support.native import narrower_machine
+from tensorweld.compiler.options import Options
+from tensorweld.compiler.pipeline import lower
 from tensorweld.fusion.prepare import prepare
 from tensorweld.ir import ops
 from tensorweld.ir.costs import Thresholds
+from tensorweld.ir.module import Graph
 from tensorweld.ir.numerics import Numerics
 from tensorweld.ir.region import Region, parameters
 from tensorweld.ir.types import BF16, DTYPES, F16, F32, F64, I4, I8, I32, I64, U8, U64, TensorType
@@ -180,3 +183,11 @@ def test_vectors_of_integers_divide_exactly(op, name):
     cases = (x, y), (whole, y), (whole - 1, y), pairs(edge_values(dtype))
     xs = [np.concatenate(parts) for parts in zip(*cases)]
     assert_identical(native(op, *xs), interpreted(op, *xs))
+
+
+@pytest.mark.parametrize("op", [ops.Lgamma, ops.Digamma])
+def test_negative_arguments_are_reflected_in_vectors(op):
+    x = np.linspace(-9, 9, 1001, dtype=np.float32)
+    graph = Graph(Region.of(parameters([TensorType(x.shape, F32)]), op))
+    assert "%skip" not in lower(graph, Options()).llvm
+    assert_identical(native(op, x), expanded(op, x))

@@ -13,7 +13,8 @@ from support.native import normal
 from support.rewriting import arg, assert_rewrites, assert_unchanged
 from tensorweld.ir import ops
 from tensorweld.ir.ops import ConvDims, Convolution, WindowAxis
-from tensorweld.ir.types import F32
+from tensorweld.ir.ops.reductions import neutral_element
+from tensorweld.ir.types import F32, I32
 from tensorweld.ir.walk import topological
 from tensorweld.rewrites import optimize_graph
 from tensorweld.rewrites.contractions import convolutions
@@ -107,3 +108,18 @@ def test_gradients_of_strided_and_transposed_convolutions_are_right():
 
     arrays = normal(2, 4, 9, 10), normal(16, 2, 3, 2), normal(3, 16, 4, 3)
     native.check(jax.grad(loss, (0, 1, 2)), *arrays, checked=True)
+
+
+@pytest.mark.parametrize("monoid", [ops.Add, ops.Max])
+def test_a_large_window_is_reduced_one_axis_at_a_time(monoid):
+    def pooled(size, init=None):
+        window = ops.WindowAxis(size, low=2, high=1), ops.WindowAxis(1), ops.WindowAxis(size, 2, 1)
+        start = neutral_element(monoid, I32) if init is None else ops.scalar(init, I32)
+        return ops.ReduceWindow(
+            ops.combiner(monoid, I32), (arg("i32[20,2,23]"),), (start,), window
+        ).results
+
+    assert_rewrites("separate_window", pooled(9), native=True)
+    assert_unchanged("separate_window", pooled(9))
+    assert_unchanged("separate_window", pooled(9, init=1), native=True)
+    assert_unchanged("separate_window", pooled(3), native=True)

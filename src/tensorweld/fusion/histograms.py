@@ -7,7 +7,7 @@ import math
 from tensorweld.fusion import combiners
 from tensorweld.ir import ops
 from tensorweld.ir.costs import Thresholds
-from tensorweld.ir.node import Forward, Node, Value
+from tensorweld.ir.node import Forward, MultiOp, Value
 from tensorweld.ir.numerics import Numerics
 from tensorweld.ir.ops.reductions import neutral_element
 from tensorweld.ir.types import Shape
@@ -25,7 +25,7 @@ def _shifted(axes: Shape) -> Shape:
 
 def reorder_updates(
     op: ops.Scatter, numerics: Numerics, thresholds: Thresholds, is_bounded: bool
-) -> Node:
+) -> MultiOp:
     """With `is_bounded`, lanes may have a dynamic bound, which only their own order can stop at."""
     monoid, x = op.monoid, op.xs[0]
     if not monoid or x.dtype.is_narrow or not combiners.may_reorder(monoid, x.dtype, numerics):

@@ -11,6 +11,7 @@ from tensorweld.analysis.value_ranges import range_of
 from tensorweld.fusion.halos import HaloPad, pad_first, worth_a_halo
 from tensorweld.fusion.histograms import reorder_updates
 from tensorweld.fusion.layout import channel_axes
+from tensorweld.fusion.linearize import linearized
 from tensorweld.fusion.multiply_adds import Addend, by_pieces, contract, recurrence_delays
 from tensorweld.fusion.short_axes import as_selects
 from tensorweld.fusion.splices import as_splice, roll_by_blocks
@@ -19,11 +20,11 @@ from tensorweld.fusion.updates import Users
 from tensorweld.ir import ops
 from tensorweld.ir.costs import Thresholds
 from tensorweld.ir.location import located
-from tensorweld.ir.node import Node, Value
+from tensorweld.ir.node import Forward, MultiOp, Node, Value
 from tensorweld.ir.numerics import Numerics
 from tensorweld.ir.opt_bisect import OptKind, should_run
 from tensorweld.ir.region import Region
-from tensorweld.ir.types import F32, I32, I64
+from tensorweld.ir.types import F32, I32, I64, Shape
 from tensorweld.ir.walk import rebuild, users_of
 from tensorweld.maths.logarithms import log1p_of_fraction
 from tensorweld.rewrites.indexing.access import Indexing
@@ -70,7 +71,9 @@ def prepare(region: Region, numerics: Numerics, thresholds: Thresholds, carries:
             elif isinstance(node, Indexing) and (dense := as_selects(node)) is not node:
                 node = dense
             elif isinstance(node, ops.Scatter):
-                node = reorder_updates(node, numerics, thresholds, is_bounded)
+                flat = node if is_bounded else linearized(node)
+                ordered = reorder_updates(flat, numerics, thresholds, is_bounded)
+                node = ordered if flat is node else _with_shape(ordered, node.xs[0].shape)
             elif isinstance(node, ops.Pad) and old not in halos:
                 node = _unless_read_in_part(old, node, strided.pad(node), users)
             elif isinstance(node, ops.Constant) and node.dtype in (I32, I64):
@@ -99,6 +102,10 @@ def _unless_read_in_part(
                 return stored
             pending.append(x)
     return inlined
+
+
+def _with_shape(op: MultiOp, shape: Shape) -> Node:
+    return Forward(tuple(ops.reshape(x, shape) for x in op.results))
 
 
 def _in_32_bits(x: Value) -> Value | None:

@@ -16,11 +16,11 @@ from tensorweld.dataclass import dataclass
 from tensorweld.ir import ops
 from tensorweld.ir.node import Node, Value
 from tensorweld.ir.ops import Abs, where
-from tensorweld.ir.types import F64, DType
+from tensorweld.ir.types import F32, F64, DType
 
 _INF = math.inf
-_SAFE = 2.0**400  # between this and its reciprocal, doubles can be squared and added
-_RESCALE = 2.0**700  # takes every other double into that range
+_SAFE = {F32: 2.0**50, F64: 2.0**400}  # between this and its reciprocal, squares can be added
+_RESCALE = {F32: 2.0**90, F64: 2.0**700}  # takes every other float into that range
 
 
 @dataclass(frozen=True)
@@ -82,14 +82,17 @@ def _largest(x: Value) -> float:
     return float(np.finfo(x.dtype.numpy).max)
 
 
-def _by_range(size: Value, tiny: float, usual: float, huge: float) -> Value:
-    """One of three numbers, by where a double lies against the safe range."""
-    return where(size > _SAFE, huge, where(size < 1 / _SAFE, tiny, ops.splat(usual, size.type)))
+def _by_range(size: Value, function: Callable[[float], float]) -> Value:
+    """A function of the power of two that makes a number of this size safe to square."""
+    safe, rescale = _SAFE[size.dtype], _RESCALE[size.dtype]
+    usual = ops.splat(function(1), size.type)
+    return where(
+        size > safe, function(1 / rescale), where(size < 1 / safe, function(rescale), usual)
+    )
 
 
 def _balanced(z: Pair, size: Value) -> Pair:
-    """z times a power of two that makes `size` safe to square."""
-    scale = _by_range(size, _RESCALE, 1, 1 / _RESCALE)
+    scale = _by_range(size, float)
     return z.map(lambda part: part * scale)
 
 
@@ -102,7 +105,7 @@ def modulus(z: Pair) -> Value:
     if z.re.dtype is not F64:
         return ops.convert(ops.Sqrt(_norm(z.convert(F64))), z.re.dtype)
     size = z.larger_part
-    return ops.Sqrt(_norm(_balanced(z, size))) * _by_range(size, 1 / _RESCALE, 1, _RESCALE)
+    return ops.Sqrt(_norm(_balanced(z, size))) * _by_range(size, lambda scale: 1 / scale)
 
 
 def _angle(z: Pair) -> Value:
@@ -152,7 +155,7 @@ def _sqrt(z: Pair) -> Pair:
     size = z.larger_part
     scaled = _balanced(z, size)
     larger: Value = ops.Sqrt((Abs(scaled.re) + ops.Sqrt(_norm(scaled))) * 0.5)
-    larger *= _by_range(size, _RESCALE**-0.5, 1, _RESCALE**0.5)
+    larger *= _by_range(size, lambda scale: scale**-0.5)
     smaller = where(z.equals(0), 0, Abs(z.im) / (larger * 2))
     root = choose(z.re < 0, Pair(smaller, larger), Pair(larger, smaller))
     root = root.map(lambda part: where(Abs(z.im).eq(_INF), _INF, part))
@@ -170,7 +173,7 @@ def _polar(radius: Value, angle: Value) -> Pair:
 
 
 def _cbrt(z: Pair) -> Pair:
-    eighth = where(z.larger_part > _SAFE, 0.125, ops.splat(1, z.re.type))
+    eighth = where(z.larger_part > _SAFE[F64], 0.125, ops.splat(1, z.re.type))
     radius = ops.Cbrt(modulus(z.map(lambda part: part * eighth)))
     return _polar(where(eighth < 1, radius * 2, radius), _angle(z) / 3)
 
@@ -207,8 +210,8 @@ def _logistic(z: Pair) -> Pair:
 
 def _log_given_excess(z: Pair, excess: Value) -> Pair:
     """`excess` is |z|^2 - 1, computed with enough care for the unit circle's neighbourhood."""
-    size, shift = z.larger_part, math.log(_RESCALE)
-    far = ops.Log(_norm(_balanced(z, size))) * 0.5 + _by_range(size, -shift, 0, shift)
+    size = z.larger_part
+    far = ops.Log(_norm(_balanced(z, size))) * 0.5 - _by_range(size, math.log)
     return Pair(where(Abs(excess) < 0.5, ops.Log1p(excess) * 0.5, far), _angle(z))
 
 
@@ -307,7 +310,7 @@ FUNCTIONS: dict[type[Node], Callable[..., Pair]] = {
     ops.Sin: _sin,
     ops.Cos: _cos,
     ops.Sign: _in_double(_sign),
-    ops.Sqrt: _in_double(_sqrt),
+    ops.Sqrt: _sqrt,
     ops.Rsqrt: _in_double(_rsqrt),
     ops.Cbrt: _in_double(_cbrt),
     ops.Exp2: _in_double(_exp2),

@@ -1,7 +1,6 @@
 """erf, lgamma and digamma.
 
-The last two work in double precision, where single precision has room for the cancellation near
-their zeros. Negative arguments are rare, and are reflected out of line.
+Negative arguments of the last two are rare, and are reflected out of line.
 """
 
 from __future__ import annotations
@@ -60,15 +59,18 @@ def lgamma(x: Value) -> Value:
 
 
 def digamma(x: Value) -> Value:
-    return _on_both_sides(x, _positive_digamma, _negative_digamma)
+    """Always in double precision: in single, its roundings would add up to over 4 ULP."""
+    return convert(_on_both_sides(convert(x, F64), _positive_digamma, _negative_digamma), x.dtype)
 
 
 def _on_both_sides(
     x: Value, positive: Callable[[Value], Value], negative: Callable[[Value], Value]
 ) -> Value:
-    wide = convert(x, F64)
-    slow = Region.of(scalar_parameters([F64]), negative)
-    return convert(SlowPath(wide < 0, positive(wide), (wide,), slow), x.dtype)
+    """A reflection cancels near its zeros, so it is always in double precision."""
+    slow = Region.of(
+        scalar_parameters([x.dtype]), lambda x: convert(negative(convert(x, F64)), x.dtype)
+    )
+    return SlowPath(x < 0, positive(x), (x,), slow)
 
 
 def _positive_lgamma(x: Value) -> Value:

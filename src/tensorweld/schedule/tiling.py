@@ -25,6 +25,8 @@ from tensorweld.schedule.split_reduction import split_reduction
 
 _USUAL_TASKS = 64
 _FEWEST_TASKS, _FEWEST_ROWS = 8, 16
+_UNBALANCED = 3, 5
+"""Counts of tiles that leave two or four threads idle for much of the time."""
 _LIVE_TENSORS = 4
 _ASPECT = 4
 _LONGEST_RUN = 4096
@@ -117,7 +119,7 @@ def _tile_extent(extent: int, wanted: float, multiple: int) -> int:
         return extent
     near = range(math.ceil(wanted / 1.5), min(int(wanted * 1.5), 1 << 14) + 1)
     even = [n for n in near if extent % n == 0 and (n % multiple == 0 or n > 5 * multiple)]
-    if even:
+    if even := [n for n in even if extent // n not in _UNBALANCED]:
         return min(even, key=lambda n: (n % multiple > 0, abs(n - wanted)))
     return min(math.ceil(extent / round(extent / wanted) / multiple) * multiple, extent)
 

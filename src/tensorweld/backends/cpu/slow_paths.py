@@ -1,4 +1,4 @@
-"""The slow paths of the maths library: out of line, and run one lane at a time."""
+"""The slow paths of the maths library: out of line, and one lane at a time if they loop."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tensorweld.backends.cpu.builder import (
+    WIDE_VECTORS,
     FunctionBuilder,
     ModuleBuilder,
     Register,
@@ -18,28 +19,36 @@ from tensorweld.ir import ops
 from tensorweld.ir.node import Node, Result
 from tensorweld.ir.region import Region
 
+_BY_LANES = ops.While | ops.Lookup
+"""A region with neither runs on all lanes, whatever they hold."""
+
 
 def emit_slow_path(out: FunctionBuilder, node: ops.SlowPath, xs: Sequence[Register]) -> Register:
     condition, usual = xs[:2]
-    module, is_scalar = out.module, usual.width == 1
+    module, width = out.module, usual.width
+    is_whole = width == 1 or not any(isinstance(x, _BY_LANES) for x in node.slow.nodes)
     if not (callee := module.maths.get(key := (node.slow, *(x.type for x in xs)))):
-        if is_scalar:
-            callee = module.maths[key] = _scalar_function(module, node.slow)
+        if is_whole:
+            callee = module.maths[key] = _function(module, node.slow, width)
         else:
             callee = module.maths[key] = _lane_by_lane(module, node.slow, xs)
-    arguments = xs[2:] if is_scalar else xs
-    call = f"call {usual.type} {out.use(callee)}({joined(arguments)})"
-    return out.if_any_lane(condition, usual, lambda: out.compute(usual.element, usual.width, call))
+
+    def slow() -> Register:
+        call = f"call {usual.type} {out.use(callee)}({joined(xs[2:] if is_whole else xs)})"
+        result = out.compute(usual.element, width, call)
+        return out.select(condition, result, usual) if is_whole and width > 1 else result
+
+    return out.if_any_lane(condition, usual, slow)
 
 
 def _define(out: FunctionBuilder, params: Sequence[Register], result: Register) -> str:
     out.add(f"ret {result}")
-    return out.define(result.type, params, "cold noinline nounwind")
+    return out.define(result.type, params, f"cold noinline nounwind {WIDE_VECTORS}")
 
 
-def _scalar_function(module: ModuleBuilder, region: Region) -> str:
+def _function(module: ModuleBuilder, region: Region, width: int = 1) -> str:
     out = FunctionBuilder(module)
-    params = [Register(element_type(param.dtype), 1, out.fresh()) for param in region.params]
+    params = [Register(element_type(param.dtype), width, out.fresh()) for param in region.params]
     return _define(out, params, _emit_region(out, region, params)[0])
 
 
@@ -56,7 +65,7 @@ def _lane_by_lane(module: ModuleBuilder, region: Region, xs: Sequence[Register])
         out.compute(x.element, 1, f"extractelement {x}, {lane}") for x in (condition, *arguments)
     )
     out.branch(chosen, "fix", "skip", then="fix")
-    call = f"call {usual.element} {out.use(_scalar_function(module, region))}({joined(scalars)})"
+    call = f"call {usual.element} {out.use(_function(module, region))}({joined(scalars)})"
     out.add(
         f"store {out.compute(usual.element, 1, call)}, {out.address(cell, usual.element, lane)}"
     )
@@ -74,7 +83,7 @@ def _emit_region(
     for node in (node for node in region.nodes if node not in values):
         xs = [values[operand] for operand in node.operands]
         if isinstance(node, ops.Splat):
-            values[node] = from_bits(node.bits, node.dtype)
+            values[node] = out.splat(from_bits(node.bits, node.dtype), arguments[0].width)
         elif isinstance(node, Result):
             values[node] = xs[0][node.index]
         elif isinstance(node, ops.While):

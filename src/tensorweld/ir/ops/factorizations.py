@@ -17,8 +17,8 @@ from tensorweld.ir.ops.linalg import substitute_in_double
 from tensorweld.ir.types import F32, F64, I32, Array, TensorType
 
 _WIDEST_PANEL = 48
-_ONE_TASK, _ONE_TASK_IN_A_BATCH, _LARGE_BATCH = 1 << 17, 1 << 27, 16
-"""The work up to which a matrix stays on one thread: always, and in so large a batch."""
+_ONE_TASK = {1: 1 << 17, 2: 1 << 21, 16: 1 << 27}
+"""The work up to which a matrix stays on one thread, in a batch of at least so many."""
 
 
 def _lapack(name: str, like: Array) -> Any:
@@ -63,7 +63,7 @@ class Factorization(Routine):
 
     @property
     def workspace(self) -> TensorType:
-        limit = _ONE_TASK_IN_A_BATCH if self.batch >= _LARGE_BATCH else _ONE_TASK
+        limit = max(work for batch, work in _ONE_TASK.items() if self.batch >= batch)
         size = (self.rows + _WIDEST_PANEL) * (self.columns + _WIDEST_PANEL) * len(self.a)
         return self._real(size * self.packed_matrices if self.work > limit * self.batch else 0)
 

@@ -15,7 +15,7 @@ from tensorweld.ir.types import Array, TensorType, dtype_of
 class SlowPath(Elementwise):
     """`slow(*xs)` where the condition holds, and `usual` elsewhere.
 
-    `slow` is compiled once, out of line, and called for single lanes. It may hold scalar loops.
+    `slow` is compiled once, out of line, and called only if a lane needs it. It may hold loops.
     """
 
     condition: Value

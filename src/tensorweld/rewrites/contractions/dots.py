@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Hashable
 
-from tensorweld.analysis.value_ranges import facts_of, range_of
+from tensorweld.analysis.value_ranges import range_of
 from tensorweld.ir import ops
 from tensorweld.ir.node import Value
 from tensorweld.ir.numerics import Numerics
@@ -161,24 +161,6 @@ def pad_dot_general(op: Dot, context: Context) -> Value | None:
             if new := if_profitable(op, padded, context):
                 return new
     return None
-
-
-@rule(ops.Gather)
-def dot_general_only_diagonal_access(op: ops.Gather, context: Context) -> Value | None:
-    """The diagonal of a matrix product pairs each row with one column."""
-    dot, count = op.x, op.size
-    if not isinstance(dot, Dot) or dot.shape != (count, count) or op.indices.shape != (count, 2):
-        return None
-    if (
-        op.dims.index_vector != 1
-        or op.sizes != (1, 1)
-        or not len(dot.lhs_free) == len(dot.rhs_free) == 1
-    ):
-        return None
-    if facts_of(op.indices).affine != (0, (1, 0)):
-        return None
-    rows = dot.replace(dims=dot.dims._replace(lhs_batch=dot.lhs_free, rhs_batch=dot.rhs_free))
-    return if_profitable(op, ops.reshape(rows, op.shape), context)
 
 
 def _as_contractions(op: ops.Reduce, product: Value, context: Context) -> list[Value]:

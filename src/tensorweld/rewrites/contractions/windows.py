@@ -12,7 +12,10 @@ from tensorweld.rewrites.builders import reshape_of
 from tensorweld.rewrites.context import Context
 from tensorweld.rewrites.contractions.labels import Labelled, if_profitable, peel_view
 from tensorweld.rewrites.contractions.monoids import adds_nothing, free_monoid, is_neutral, reduced
+from tensorweld.rewrites.costs import work
 from tensorweld.rewrites.rule import rule
+
+_WORTH_TWO_PASSES = 2
 
 
 def _permutation(x: Value) -> Shape | None:
@@ -92,3 +95,19 @@ def trivial_reduce_window_to_reduce_op(op: ReduceWindow, context: Context) -> Va
         return None
     total = reduced(monoid, x, op.inits[0], (a for a, spans in enumerate(whole) if spans))
     return reshape_of(total, op.types[0].shape)
+
+
+@rule(ReduceWindow)
+def separate_window(op: ReduceWindow, context: Context) -> Value | None:
+    """For native code: a large window over several axes is reduced one axis at a time."""
+    axes = [axis for axis, own in enumerate(op.window) if own.size > 1]
+    monoid = free_monoid(op, context.numerics) if context.native and len(axes) > 1 else None
+    if not monoid or not is_neutral(monoid, op.inits[0]) or op.xs[0].dtype.is_narrow:
+        return None
+    parts = (
+        tuple(w if (at == axes[0]) is is_first else WindowAxis(1) for at, w in enumerate(op.window))
+        for is_first in (True, False)
+    )
+    first = ReduceWindow(op.body, op.xs, op.inits, next(parts))
+    second = ReduceWindow(op.body, first.results, op.inits, next(parts))
+    return second.results[0] if _WORTH_TWO_PASSES * work(first, second) <= work(op) else None
