@@ -100,3 +100,13 @@ def test_boolean_matrices_are_multiplied_by_counting():
     a, b = normal(40, 300) > 1.6, normal(300, 50) > 1.6
     assert ops.Convert in kinds_after(jnp.matmul, a, b)
     check(lambda a, b: (a @ b, a @ ~b, ~a @ ~b, a @ b[:, 0]), a, b)
+
+
+@pytest.mark.parametrize("dtype", [F32, F64], ids=str)
+def test_a_repeated_base_has_one_logarithm_and_the_same_bits(dtype):
+    x = np.concatenate([edge_values(dtype), normal(30, dtype=dtype.numpy)])
+    y = np.tile(x, (len(x), 1))
+    assert ops.Pow not in kinds_after(lambda x, y: x[:, None] ** y, x, y)
+    (shared,) = compiled(lambda x, y: ops.Pow(ops.broadcast(x, y.shape, [0]), y), x, y)(x, y)
+    bases = y.T.copy()
+    assert_identical(shared, compiled(ops.Pow, bases, y)(bases, y)[0])

@@ -7,14 +7,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax import lax
 
 from support import native
-from support.native import graph_of, normal
+from support.native import check, graph_of, normal
 from tensorweld.compiler.options import Options
 from tensorweld.compiler.pipeline import lower, place
 from tensorweld.compiler.specialize import specialize
 from tensorweld.ir.machine import Machine
-from tensorweld.ir.steps import Kernel
+from tensorweld.ir.opt_bisect import OptBisect, bisecting
+from tensorweld.ir.steps import Kernel, Loop
 from tensorweld.runtime.llvm import assembly
 from tensorweld.schedule.plan import plan_stage
 
@@ -124,3 +126,15 @@ def test_a_tall_matrix_and_its_transpose_are_read_in_one_pass(rows, passes):
     readers = [x for x in kernels_of(graph) if any(t.size == arrays[0].size for t in x.uses)]
     assert len(readers) == passes
     native.check(normal_product, *arrays, machine=native.small_machine())
+
+
+def test_a_slice_that_each_trip_moves_is_not_packed_for_one_row():
+    def layers(weights, h):
+        return lax.scan(lambda h, w: (jnp.tanh(h @ w), None), h, weights)[0]
+
+    with bisecting(OptBisect()) as seen:
+        check(layers, normal(20, 200, 200) / 20, normal(200))
+    (packed,) = (program for name, program in seen.snapshots if name == "packed")
+    (loop,) = (step for step in packed.main.steps if isinstance(step, Loop))
+    stages = [x for step in loop.body.steps if isinstance(step, Kernel) for x in step.stages]
+    assert any(x.plan for x in stages) and not any(x.is_packing for x in stages)

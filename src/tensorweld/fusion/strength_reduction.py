@@ -13,12 +13,14 @@ from tensorweld.ir.node import Node, Value
 from tensorweld.ir.opt_bisect import OptKind, should_run
 from tensorweld.ir.region import Region
 from tensorweld.ir.types import F64, I8, I32, U8
+from tensorweld.maths.doubleword import DoubleWord
 from tensorweld.maths.exact import exact_reciprocal
 from tensorweld.maths.floats import fma
-from tensorweld.maths.powers import WholePower, is_special_exponent
+from tensorweld.maths.powers import WholePower, float_power, is_special_exponent, log_of_size
 
 _LARGEST_EXPONENT = 63
 _WORTH_PACKING = 8
+_WORTH_SHARING = 256
 _LARGEST_TABLE = 1 << 20
 
 
@@ -27,7 +29,7 @@ def reduce_strength(main: Region, may_divide_by_fma: bool) -> Region:
 
     def cheaper(op: Node) -> Value | None:
         if type(op) is ops.Pow and op.dtype.is_float:
-            return _whole_power(op)
+            return _whole_power(op) or _sharing_logarithms(op)
         if isinstance(op, ops.Dot) and op.dtype.is_bool:
             return _by_counting(op)
         is_double_division = isinstance(op, ops.Div) and op.dtype is F64
@@ -77,3 +79,14 @@ def _whole_power(op: ops.Pow) -> Value | None:
     if not known.is_finite or (most := max(-known.low, known.high)) > _LARGEST_EXPONENT:
         return None
     return WholePower(op.x, op.y, max(int(most).bit_length(), 1), known.low < 0)
+
+
+def _sharing_logarithms(op: ops.Pow) -> Value | None:
+    """Over half of a power's work is the logarithm, which a repeated base needs only once."""
+    base = op.x
+    if not isinstance(base, ops.Broadcast) or op.dtype.is_narrow or op.size < _WORTH_SHARING:
+        return None
+    if not 1 < base.x.size <= op.size // 2:  # A scalar's is hoisted as it is.
+        return None
+    parts = (ops.broadcast(part, op.shape, base.dims) for part in log_of_size(base.x))
+    return float_power(base, op.y, DoubleWord(*parts))

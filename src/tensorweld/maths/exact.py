@@ -26,7 +26,7 @@ from tensorweld.ir.ops import (
     where,
 )
 from tensorweld.ir.region import Region, scalar_parameters
-from tensorweld.ir.types import F32, F64
+from tensorweld.ir.types import BF16, F16, F32, F64
 from tensorweld.maths.floats import (
     bits,
     flip_sign,
@@ -34,6 +34,7 @@ from tensorweld.maths.floats import (
     format_of,
     is_negative,
     like,
+    pattern,
     sign_of,
     split,
 )
@@ -81,6 +82,8 @@ def reduce_precision(op: ReducePrecision) -> Value:
         size, top = Abs(wide), 2 ** (op.exponent_bits - 1)
         kept = where(size >= 2.0**top, math.inf, where(size < 2.0 ** (2 - top), 0, size))
         result = convert(flip_sign(kept, sign_of(wide)), op.dtype)
+    if op.dtype in (F16, BF16):  # A test on the bits spares widening them.
+        return where(bits(op.x) & 0x7FFF > pattern(math.inf, op.dtype), op.x, result)
     return where(op.x.ne(op.x), op.x, result)
 
 

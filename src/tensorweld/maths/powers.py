@@ -63,7 +63,7 @@ def cbrt(x: Value) -> Value:
 def power(x: Value, y: Value) -> Value:
     if isinstance(y, Splat) and is_special_exponent(y):
         return (_short_power if y.value in _SHORT_EXPONENTS else _moderate_power)(x, y.value)
-    return _integer_power(x, y) if x.dtype.is_integer else _float_power(x, y)
+    return _integer_power(x, y) if x.dtype.is_integer else float_power(x, y, log_of_size(x))
 
 
 def is_special_exponent(y: Splat) -> bool:
@@ -95,11 +95,13 @@ def _short_power(x: Value, exponent: float) -> Value:
     return functools.reduce(operator.mul, factors)
 
 
-def _float_power(x: Value, y: Value) -> Value:
-    size = Abs(x)
-    logarithm = log_precisely(size)
-    logarithm = logarithm._replace(high=with_special_cases(size, logarithm.high))
-    result = exp_precisely(logarithm.times(y))
+def log_of_size(x: Value) -> DoubleWord:
+    logarithm = log_precisely(Abs(x))
+    return logarithm._replace(high=with_special_cases(Abs(x), logarithm.high))
+
+
+def float_power(x: Value, y: Value, logarithm: DoubleWord) -> Value:
+    size, result = Abs(x), exp_precisely(logarithm.times(y))
     result = where(size.eq(1) | y.eq(0), 1, result)
     fractional = Floor(y).ne(y)
     odd = Floor(y * 0.5).ne(y * 0.5) & ~fractional

@@ -7,7 +7,7 @@ asks for, `tiling` gives each task one of its cache blocks, and `blocked_nests` 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import field
 from functools import partial
 
@@ -162,7 +162,7 @@ class _Planner:
         has_few_tasks = outputs < _FEW_TILES * tile
         least = (2 if has_few_tasks else 4) * self.machine.thresholds.sum_block
         part = max(least, _PARTIALS * outputs * length // largest)
-        is_hoisted = all(self.is_invariant(load.tensor) for load in loads_in(wide))
+        is_hoisted = self._is_hoisted(wide)
         pays = has_few_tasks or length * step_bytes > self.machine.max_tile_bytes
         return self._knob("part", part if pays and length >= 4 * part and not is_hoisted else 0)
 
@@ -252,7 +252,7 @@ class _Planner:
             if self._grows_much(operand):
                 return math.inf
             _, cycles = best_vector_axis(packing_stage(stage, operand, (axis,)), lanes)
-            is_hoisted = all(self.is_invariant(load.tensor) for load in loads_in([operand]))
+            is_hoisted = self._is_hoisted([operand])
             total += cycles / costs.PACKED_USES if is_hoisted else cycles + costs.PACKING_SETUP
         return total
 
@@ -274,7 +274,11 @@ class _Planner:
                 most /= costs.SHORT_BLOCK_REUSE
             else:
                 most /= costs.BLOCK_REUSE / (1 if pitch % machine.critical_stride else 2)
-        return any(self.is_invariant(x.tensor) or volume(x.symbols) <= most for x in (*apart, *far))
+        return any(self._is_hoisted([x]) or volume(x.symbols) <= most for x in (*apart, *far))
+
+    def _is_hoisted(self, operands: Sequence[Value]) -> bool:
+        """Whether their panels are made once. A slice that each trip moves is packed in each."""
+        return all(self.is_invariant(load.tensor) for load in loads_in(operands))
 
     def _packing(self, axis: Axis) -> Packing:
         """Narrow weights stay narrow, but for bytes that many rows would each have to widen."""

@@ -26,7 +26,7 @@ from tensorweld.schedule.estimate import (
 )
 from tensorweld.schedule.prefetch import panel_prefetches, stream_prefetches
 
-_SHORT_AXIS = 4
+_SHORT_AXIS, _SHORT_SUM = 4, 16
 _UNROLLED_COST = 320
 _MOST_TRANSPOSED = 16
 _POINTER_CHASE, _CHASING_LANES = 8, 32
@@ -246,7 +246,10 @@ def _unroll_short_axes(
         inside = stage.axes[stage.axes.index(axis) + 1 :] if axis in stage.axes else ()
         is_inner = all(a is vector or steps.get(a) == a.extent for a in inside)
         pays = (is_inner or axis in tested) and fits and not is_register_tiled
-        if axis.extent <= _SHORT_AXIS and axis not in steps and pays:
+        # A loop would cost as much as the one or two multiply-adds in it.
+        is_sparse = stage.operands and axis in stage.reduce_axes and copies <= 2
+        longest = _SHORT_SUM if is_sparse and not stage.all_bounds else _SHORT_AXIS
+        if axis.extent <= longest and axis not in steps and pays:
             steps[axis] = axis.extent
             copies *= axis.extent
         if axis in stage.ordered and axis not in steps:

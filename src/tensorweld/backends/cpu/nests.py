@@ -497,11 +497,9 @@ class NestEmitter:
                 x = out.intrinsic("umin", x, literal("i64", I64.limits[1], width))
             return out.int_cast(x, element, node.x.dtype.is_signed)
         if isinstance(node, Clip):
-            given = x = out.int_cast(x, max(x.element, element))
+            x = out.int_cast(x, max(x.element, element))
             for name, bound in (("smax", node.low), ("smin", node.high)):
                 x = out.intrinsic(name, x, literal(x.element, bound, width))
-            if width == 1 and isinstance(node.x, IndexCast) and node.low == 0:
-                x = out.unless_rarely(out.binary("icmp ugt", given, node.high), x, given)
         else:
             assert isinstance(node, FloorDiv | Mod)
             x = out.binary("udiv" if isinstance(node, FloorDiv) else "urem", x, node.divisor)

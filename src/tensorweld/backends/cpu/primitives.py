@@ -46,8 +46,6 @@ def emit_primitive(out: FunctionBuilder, node: ops.Elementwise, xs: Sequence[Reg
     match node:
         case ops.Fma():
             return emit_fma(out, node, *xs)
-        case ops.Select() if x.width == 1 and _wraps_an_index(node):
-            return out.unless_rarely(*xs)
         case ops.Select() if x.width == 1 and node.dtype.is_integer:  # or LLVM makes a branch of it
             select = f"select {joined(xs)}, !unpredictable !{{}}"
             return out.compute(xs[1].element, 1, select)
@@ -94,14 +92,6 @@ def emit_primitive(out: FunctionBuilder, node: ops.Elementwise, xs: Sequence[Reg
         position = out.intrinsic(name, position, literal(position.element, bound, x.width))
     table = MemRef(out, out.table(node.table.array), node.dtype)
     return from_memory(out, table.gather(position), node.dtype)
-
-
-def _wraps_an_index(select: ops.Select) -> bool:
-    """As NumPy's indexing does for a negative one. A remainder's sign is harder to predict."""
-    match select:
-        case ops.Select(ops.Compare(x, ops.Splat(value=0), "LT"), ops.Add(y, ops.Splat()), z):
-            return x is y is z and x.dtype.is_integer and not isinstance(x, ops.Rem)
-    return False
 
 
 def _float_extremum(out: FunctionBuilder, node: ops.Binary, xs: Sequence[Register]) -> Register:

@@ -49,7 +49,9 @@ def define(out: FunctionBuilder, count: int) -> TaskFunction:
     function, params = TaskFunction("", count, out.work), [ARGUMENTS, _BEGIN, _END, _THREAD]
     if function.is_cancellable:
         params.append(safepoints.make_cancellable(out))
-    return function._replace(name=out.define("void", params, f"noinline nounwind {WIDE_VECTORS}"))
+    # LLVM would leave the stack aligned to 16 bytes, where spilled vectors straddle cache lines.
+    attributes = f"noinline nounwind alignstack({out.module.machine.vector_bytes}) {WIDE_VECTORS}"
+    return function._replace(name=out.define("void", params, attributes))
 
 
 def buffers_of(out: FunctionBuilder, count: int) -> list[Register]:
