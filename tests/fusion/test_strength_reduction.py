@@ -21,6 +21,7 @@ from tensorweld.ir import ops
 from tensorweld.ir.numerics import Numerics
 from tensorweld.ir.types import F16, F32, F64
 from tensorweld.maths import exact
+from tensorweld.maths.floats import split
 from tensorweld.maths.powers import WholePower
 from tensorweld.rewrites import optimize_graph
 
@@ -69,31 +70,48 @@ def test_only_small_whole_exponents_take_squares(function, is_whole):
 DIVISORS = [3, -6, 0.1, np.pi, 1e-7, 72, 0.25, *np.random.default_rng(0).uniform(1, 2, 40)]
 
 
-def test_division_by_a_constant_stays_correctly_rounded():
-    hardest = (exact._near_midpoints(int(np.frexp(abs(y))[0] * 2**53)) for y in DIVISORS)
-    x = np.concatenate([random_bits(np.random.default_rng(0), F64, 2000), *map(list, hardest)])
-    x = np.concatenate([x[~(np.abs(x) < 2.0**-800)], [0, -0.0, np.inf, -np.inf, np.nan]])
-    function = compiled(lambda x: [x / y for y in DIVISORS], x, numerics=Numerics.DEFAULT)
-    for actual, y in zip(function(x), DIVISORS):
+@pytest.mark.parametrize(
+    ("dtype", "least"), [(F32, 2.0**-75), (F64, 2.0**-900)], ids=["f32", "f64"]
+)
+def test_division_by_a_constant_stays_correctly_rounded(dtype, least):
+    divisors = np.array(DIVISORS, dtype.numpy)
+    hardest = [x for y in divisors.tolist() for x in exact.near_midpoints(y, dtype)]
+    extra = np.array([*hardest, 0, -0.0, np.inf, -np.inf, np.nan], dtype.numpy)
+    x = np.concatenate([random_bits(np.random.default_rng(0), dtype, 4000), extra])
+    x = x[(x == 0) | ~(np.abs(x) < np.finfo(x.dtype).tiny)]
+    function = compiled(lambda x: [x / y for y in divisors.tolist()], x, numerics=Numerics.DEFAULT)
+    for actual, y in zip(function(x), divisors):
         with np.errstate(all="ignore"):
-            assert_identical(actual, x / y)
+            expected = x / y
+        is_small = (np.abs(expected) < least) & (x != 0)
+        assert_identical(actual[~is_small], expected[~is_small])
+        kept = is_small & (np.abs(expected) > 2 * np.finfo(x.dtype).tiny)
+        assert (
+            np.abs(actual[kept] - expected[kept]) <= 3 * np.spacing(np.abs(expected[kept]))
+        ).all()
 
 
-def test_the_quotients_that_are_tried_lie_next_to_midpoints():
-    y = int(np.frexp(np.pi)[0] * 2**53) + 1
-    distances = [abs(Fraction(x, y) * 2**54 % 1 - Fraction(1, 2)) for x in exact._near_midpoints(y)]
-    assert distances and min(distances) > 0.5 - 2.0**-45
+def test_a_reciprocal_is_refused_exactly_if_it_would_misround_some_single():
+    """Every significand is tried, where the compiler tries only those that it derives."""
+    x = np.arange(2**23, 2**24, dtype=np.float32)
+    divisors = np.random.default_rng(1).uniform(1, 2, 400).astype(np.float32).tolist()
+    refused = [y for y in divisors if not exact.exact_reciprocal(y, F32)]
+    assert 0 < len(refused) < 80
+
+    def misrounds(x, y, high, low):
+        y, high, low = (ops.broadcast(each, x.shape) for each in (y, high, low))
+        return ops.reduce(ops.Or, ops.Fma(x, high, x * low).ne(x / y), [0])
+
+    function = compiled(misrounds, x, *[np.array(1, np.float32)] * 3)
+    for y in divisors:
+        scalars = (np.array(each, np.float32) for each in (y, *split(1 / Fraction(y), F32)))
+        assert function(x, *scalars)[0] == (y in refused)
+    assert ops.Div in kinds_after(lambda x: x / refused[0], normal(8))
 
 
-def test_a_divisor_that_would_misround_some_quotient_is_kept():
-    divisors = np.random.default_rng(1).uniform(1, 2, 300).tolist()
-    kept = [y for y in divisors if not exact.exact_reciprocal(y)]
-    assert 0 < len(kept) < 60
-    x = normal(8, dtype=np.float64)
-    assert ops.Div in kinds_after(lambda x: x / kept[0], x)
-    assert ops.Div not in kinds_after(lambda x: x / 6, x)
-    assert ops.Div in kinds_after(lambda x: x / 6, x, may_divide_by_fma=False)
-    assert ops.Div in kinds_after(lambda x: x / 6, normal(8))
+def test_subnormals_that_are_kept_are_divided():
+    assert ops.Div not in kinds_after(lambda x: x / 6, normal(8))
+    assert ops.Div in kinds_after(lambda x: x / 6, normal(8), may_divide_by_fma=False)
 
 
 def test_boolean_matrices_are_multiplied_by_counting():

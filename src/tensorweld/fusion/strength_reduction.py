@@ -12,7 +12,7 @@ from tensorweld.ir import ops
 from tensorweld.ir.node import Node, Value
 from tensorweld.ir.opt_bisect import OptKind, should_run
 from tensorweld.ir.region import Region
-from tensorweld.ir.types import F64, I8, I32, U8
+from tensorweld.ir.types import F32, F64, I8, I32, U8
 from tensorweld.maths.doubleword import DoubleWord
 from tensorweld.maths.exact import exact_reciprocal
 from tensorweld.maths.floats import fma
@@ -32,8 +32,8 @@ def reduce_strength(main: Region, may_divide_by_fma: bool) -> Region:
             return _whole_power(op) or _sharing_logarithms(op)
         if isinstance(op, ops.Dot) and op.dtype.is_bool:
             return _by_counting(op)
-        is_double_division = isinstance(op, ops.Div) and op.dtype is F64
-        return _by_reciprocal(*op.inputs) if is_double_division and may_divide_by_fma else None
+        is_division = isinstance(op, ops.Div) and op.dtype in (F32, F64)
+        return _by_reciprocal(*op.inputs) if is_division and may_divide_by_fma else None
 
     def visit(op: Node) -> Value | None:
         return new if (new := cheaper(op)) and should_run(OptKind.CANONICALIZE, op, new) else None
@@ -42,7 +42,7 @@ def reduce_strength(main: Region, may_divide_by_fma: bool) -> Region:
 
 
 def _by_reciprocal(x: Value, divisor: Value) -> Value | None:
-    if not isinstance(divisor, ops.Splat) or not (parts := exact_reciprocal(divisor.value)):
+    if not (parts := isinstance(divisor, ops.Splat) and exact_reciprocal(divisor.value, x.dtype)):
         return None
     return fma(x, parts[0], x * parts[1]) if parts[1] else x * parts[0]
 

@@ -25,8 +25,9 @@ from tensorweld.ir.ops import (
     convert,
     where,
 )
+from tensorweld.ir.ops.reductions import evaluate_each
 from tensorweld.ir.region import Region, scalar_parameters
-from tensorweld.ir.types import BF16, F16, F32, F64
+from tensorweld.ir.types import BF16, F16, F32, DType
 from tensorweld.maths.floats import (
     bits,
     flip_sign,
@@ -141,29 +142,30 @@ def remainder(x: Value, y: Value) -> Value:
 
 
 @functools.lru_cache(1024)
-def exact_reciprocal(divisor: float) -> tuple[float, float] | None:
-    """Doubles for which fma(x, high, x * low) is x / divisor correctly rounded, if there are any.
+def exact_reciprocal(divisor: float, dtype: DType) -> tuple[float, float] | None:
+    """Floats for which fma(x, high, x * low) is x / divisor correctly rounded, if there are any.
 
     They have one sign, which keeps infinities and zeros. The formula errs by so little that only a
-    quotient next to the midpoint of two doubles can be misrounded, and each of those is tried.
+    quotient next to the midpoint of two floats can be misrounded, and each of those is tried.
     """
     if not 1 / _MODERATE < abs(divisor) < _MODERATE:
         return None
-    high, low = (math.copysign(x, divisor) for x in split(1 / Fraction(abs(divisor)), F64))
-    for x in _near_midpoints(int(math.frexp(abs(divisor))[0] * 2**53)):
-        if float(x * Fraction(high) + Fraction(x * low)) != x / divisor:
-            return None
-    return high, low
+    high, low = (math.copysign(x, divisor) for x in split(1 / Fraction(abs(divisor)), dtype))
+    check = Region.of(scalar_parameters([dtype]), lambda x: fma(x, high, x * low).eq(x / divisor))
+    hardest = np.array([*near_midpoints(divisor, dtype)], dtype.numpy)
+    return (high, low) if evaluate_each(check, hardest)[0].all() else None
 
 
-def _near_midpoints(y: int) -> Iterator[int]:
-    """Significands x of 53 bits for which x * 2^53 or x * 2^54 is nearly a multiple of y."""
+def near_midpoints(divisor: float, dtype: DType) -> Iterator[int]:
+    """Significands of p bits that, times 2^p or twice that, are nearly a multiple of its own."""
+    top = 2 << format_of(dtype).mantissa
+    y = int(math.frexp(abs(divisor))[0] * top)
     twos = y & -y
     odd = y // twos
-    for scale, miss in itertools.product((2**53, 2**54), range(twos, _NEAR + 1, twos)):
+    for scale, miss in itertools.product((top, 2 * top), range(twos, _NEAR + 1, twos)):
         for residue in miss, -miss:
             first = residue // twos * pow(scale // twos, -1, odd) % odd
-            yield from (x for x in range(first, 2**53, odd) if x >= 2**52)
+            yield from (x for x in range(first, top, odd) if 2 * x >= top)
 
 
 def is_finite(x: Value) -> Value:

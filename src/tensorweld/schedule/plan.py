@@ -246,6 +246,8 @@ def _unroll_short_axes(
         inside = stage.axes[stage.axes.index(axis) + 1 :] if axis in stage.axes else ()
         is_inner = all(a is vector or steps.get(a) == a.extent for a in inside)
         pays = (is_inner or axis in tested) and fits and not is_register_tiled
+        # Each copy would test its own guard inside the vector loop, and not once before it.
+        pays = pays and (is_one_vector or axis not in stage.writes[0].guard.symbols)
         # A loop would cost as much as the one or two multiply-adds in it.
         is_sparse = stage.operands and axis in stage.reduce_axes and copies <= 2
         longest = _SHORT_SUM if is_sparse and not stage.all_bounds else _SHORT_AXIS

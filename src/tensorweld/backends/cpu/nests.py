@@ -14,16 +14,15 @@ from tensorweld.backends.cpu.builder import (
     WIDE_VECTORS,
     FunctionBuilder,
     Register,
-    constant_vector,
     element_type,
     from_bits,
     joined,
     literal,
     memory_type,
-    pad_lanes,
     vector_type,
 )
 from tensorweld.backends.cpu.costly_arms import Arms, costly_arms
+from tensorweld.backends.cpu.indices import emit_index
 from tensorweld.backends.cpu.interleaved import find_interleave_groups, load_group, store_group
 from tensorweld.backends.cpu.masks import folded_mask, mask_of
 from tensorweld.backends.cpu.primitives import emit_primitive, reciprocal_for
@@ -31,7 +30,7 @@ from tensorweld.backends.cpu.slow_paths import emit_slow_path
 from tensorweld.backends.cpu.word_dots import emit_word_dot, has_instruction
 from tensorweld.dataclass import dataclass
 from tensorweld.ir import ops
-from tensorweld.ir.index import Affine, Axis, Clip, FloorDiv, Index, IndexCast, Mod, Within
+from tensorweld.ir.index import Affine, Axis, Clip, Index, Within
 from tensorweld.ir.loops import (
     Call,
     Element,
@@ -40,7 +39,6 @@ from tensorweld.ir.loops import (
     If,
     Microkernel,
     Prefetch,
-    Product,
     Quotient,
     Read,
     Remainder,
@@ -56,7 +54,7 @@ from tensorweld.ir.loops import (
 from tensorweld.ir.machine import LARGEST_LOCAL
 from tensorweld.ir.node import Node, Value
 from tensorweld.ir.scalars import Load, Tensor, Variable, first_load
-from tensorweld.ir.types import F16, I8, I16, I32, I64, U8, U16, U32, U64
+from tensorweld.ir.types import F16, I8, I16, U8, U16, U32
 from tensorweld.ir.walk import on_demand, topological
 from tensorweld.memory.buffers import SMALL
 
@@ -77,12 +75,6 @@ class _Level:
 
 def _width(node: Node) -> int:
     return padded(width_of(node))
-
-
-def _index_type(index: Index, width: int) -> str:
-    """Vectors of indices are half the size where their range allows."""
-    low, high = I32.limits
-    return "i32" if width > 1 and low <= index.lo and index.hi <= high else "i64"
 
 
 def _as_one_load(node: Node) -> Load | None:
@@ -364,7 +356,7 @@ class NestEmitter:
         ):
             self._keep_in_lockstep(node, needs)
         if isinstance(node, Index):
-            return self._index(node, needs, width)
+            return emit_index(out, node, needs, [self._operand(x, width) for x in needs])
         if isinstance(node, Load):
             return self._load(node.tensor, node.offset)
         if isinstance(node, Subvector):
@@ -466,44 +458,6 @@ class NestEmitter:
         element = element_type(node.dtype)
         call = f"call {vector_type(element, width)} {out.use(module.maths[routine])}({joined(xs)})"
         return out.compute(element, width, call)
-
-    def _index(self, node: Index, needs: Sequence[Any], width: int) -> Register:
-        out, element = self._out, _index_type(node, width)
-        if not needs:
-            numbers = constant_lanes(node)
-            assert numbers, f"{node} is not defined here"
-            if width == 1:
-                return literal(element, numbers[0])
-            return constant_vector(element, pad_lanes(numbers))
-        if isinstance(node, Affine):
-            *rest, last = (out.int_cast(self._operand(x, width), element) for x in needs)
-            factor, addend = node.parts[0][needs[-1]], rest[0] if rest else node.offset
-            scaled = last if factor == 1 else out.binary("mul", last, factor)
-            return out.binary("add", scaled, addend) if addend else scaled
-        if isinstance(node, Product):
-            return out.binary(
-                "mul", *(out.int_cast(self._operand(x, width), element) for x in needs)
-            )
-        if isinstance(node, Quotient):
-            x, divisor, *known = (out.int_cast(self._operand(x, width), element) for x in needs)
-            if known:
-                return out.binary("sub", x, out.binary("mul", known[0], divisor))
-            # In f64 it is exact, and LLVM would move an integer division into the loops below.
-            ratio = out.binary("fdiv", *(out.cast("sitofp", y, "double") for y in (x, divisor)))
-            return out.cast("fptosi", ratio, element)
-        x = self._value(needs[0])
-        if isinstance(node, IndexCast):
-            if node.x.dtype is U64:
-                x = out.intrinsic("umin", x, literal("i64", I64.limits[1], width))
-            return out.int_cast(x, element, node.x.dtype.is_signed)
-        if isinstance(node, Clip):
-            x = out.int_cast(x, max(x.element, element))
-            for name, bound in (("smax", node.low), ("smin", node.high)):
-                x = out.intrinsic(name, x, literal(x.element, bound, width))
-        else:
-            assert isinstance(node, FloorDiv | Mod)
-            x = out.binary("udiv" if isinstance(node, FloorDiv) else "urem", x, node.divisor)
-        return out.int_cast(x, element)
 
     def _store(self, elements: Sequence[Element]) -> None:
         self._load_groups([element.value for element in elements])
