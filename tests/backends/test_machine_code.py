@@ -47,7 +47,7 @@ def test_an_odd_width_is_not_taken_apart_lane_by_lane():
 
 def test_a_scalar_carry_stays_in_a_register_past_polls_and_calls():
     def smooth(x):
-        return jax.lax.scan(lambda c, y: (c * 0.75 + y, c), x.var(), x)
+        return jax.lax.scan(lambda c, y: (c * 0.75 + y, c), (x * x).max(), x)
 
     code = code_for(PROCESSORS[r"vfmadd\w+ps.*%ymm"], smooth, normal(5000))
     (trip,) = (x for x in re.split(r"\n\.LBB", code) if re.search(r"vfmadd\w+ss", x))

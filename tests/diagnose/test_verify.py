@@ -88,8 +88,10 @@ def test_a_bad_fusion_and_an_unsafe_overwrite_are_named_and_reduced(
     plant, stage, decision, command
 ):
     assert tw.verify(faults.mixed_rows, X, W)
+    # The bad fusion reads unset memory, where an earlier run may have left the right values.
+    checked = stage == "fusion"
     with plant():
-        found = tw.verify(faults.mixed_rows, X, W, bisect=True, reduce="small")
+        found = tw.verify(faults.mixed_rows, X, W, checked=checked, bisect=True, reduce="small")
         assert (found.ok, found.culprit.stage, found.culprit.decision) == (False, stage, decision)
         assert "faults.py:" in found.culprit.place
         assert ("kernels are wrong on the interpreter" in str(found)) == (stage == "fusion")
