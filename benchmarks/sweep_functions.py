@@ -175,6 +175,7 @@ add("numpy add.reduceat", lambda f, m, lines: f(m, jnp.sort(lines[:8])))
 add("numpy convolve correlate polymul", lambda f, v, few: f(v, few), True)
 add("numpy cov corrcoef linalg.qr linalg.svdvals linalg.pinv", lambda f, m: f(m[::3]), True)
 add("numpy matvec", lambda f, m, row: f(m, row), True)
+add("numpy matmul:bool", lambda f, m, k: f(m > 1, k.T > 1), True)
 add("numpy inner", lambda f, m, k: f(m, k), True)
 add("numpy.linalg inv cholesky slogdet eigvalsh", lambda f, spd: f(spd), True)
 add("numpy polyfit", lambda f, v, w: f(v, w, 3), True)
@@ -198,6 +199,10 @@ add(
     lambda f, p, v: f(lambda a, b: (a[0] * b[0], a[1] * b[0] + b[1]), (p, v)),
 )
 add("lax scan", lambda f, v: f(lambda c, x: (c / 2 + x,) * 2, v[0], v))
+add(
+    "lax fori_loop:dynamic",
+    lambda f, v, t: f(0, v.size - t, lambda n, x: x / 2 + jnp.sin(v[n]), v[0]),
+)
 add("lax map", lambda f, m: f(nn.softmax, m))
 add("lax fori_loop", lambda f, v, i: f(0, v.size // 8, lambda n, x: x.at[i[n]].add(x[n] / 2), v))
 add("lax switch", lambda f, t, v: f(t % 3, [jnp.sin, jnp.exp, jnp.cumsum], v))
@@ -346,6 +351,12 @@ for name, call in {
     "add_columns": lambda m, lines: m.at[:, lines].add(m[:, : len(m)]),
     "add_complex": lambda v, w, i: jnp.zeros_like(v[::4] * 1j).at[i // 4].add(v + 1j * w),
     "components": lambda points: points.at[:, 1].multiply(-1).at[:, 2].add(points[:, 0]),
+    "columns": lambda m, lines: m[:, lines],
+    "asymmetry": lambda spd: (spd - spd.T / 2).sum(),
+    "deposit": lambda v, bins: jnp.zeros((100, 100), v.dtype).at[bins, bins[::-1]].add(v),
+    "by_columns": lambda m: lax.fori_loop(
+        1, m.shape[1], lambda t, m: m.at[:, t].add(jnp.roll(m[:, t - 1], 1) / 2), m
+    ),
     "homogeneous": lambda points: jnp.hstack([points, jnp.ones_like(points[:, :1])]),
 }.items():
     FUNCTIONS[f"indexing.{name}"] = call

@@ -30,6 +30,7 @@ from tensorweld.ir.numerics import Numerics
 from tensorweld.ir.region import Region, parameters
 from tensorweld.ir.types import BF16, DTYPES, F16, F32, F64, I4, I8, I32, I64, U8, U64, TensorType
 from tensorweld.runtime.host import host_machine
+from tensorweld.runtime.program import LoadedProgram
 
 each_function = pytest.mark.parametrize("op", PRECISE, ids=lambda op: op.__name__)
 each_float = pytest.mark.parametrize("dtype", [F32, F64], ids=str)
@@ -191,3 +192,20 @@ def test_negative_arguments_are_reflected_in_vectors(op):
     graph = Graph(Region.of(parameters([TensorType(x.shape, F32)]), op))
     assert "%skip" not in lower(graph, Options()).llvm
     assert_identical(native(op, x), expanded(op, x))
+
+
+@pytest.mark.parametrize("op", [ops.Exp, ops.Log])
+@each_float
+def test_a_scalar_loop_gives_the_bits_of_vector_code(op, dtype):
+    ends = np.log(np.finfo(dtype.numpy).max) * np.linspace(-1.1, 1.1, 4001)
+    halfway = (np.arange(-130, 130) + 0.5) * np.log(2)
+    parts = *arguments(op, dtype, 5000), edge_values(dtype), ends, halfway
+    x = np.concatenate(parts, dtype=dtype.numpy)
+
+    def one_by_one(x):
+        return ops.map_loop(lambda each: [op(each)], x.shape, x)
+
+    options = Options(Numerics.STRICT, patterns=())
+    program = lower(Graph(Region.of(parameters([TensorType(x.shape, dtype)]), one_by_one)), options)
+    assert "cold noinline" in program.llvm
+    assert_identical(LoadedProgram(program, 1)(x)[0], native(op, x))

@@ -2,6 +2,6 @@
 
 from tensorweld.maths.costs import cost
 from tensorweld.maths.exact import ordered_bits
-from tensorweld.maths.expansion import expand, is_primitive
+from tensorweld.maths.expansion import expand, expand_scalar, is_primitive
 
-__all__ = ["cost", "expand", "is_primitive", "ordered_bits"]
+__all__ = ["cost", "expand", "expand_scalar", "is_primitive", "ordered_bits"]

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from tensorweld.ir import ops
 from tensorweld.ir.node import Node, Value
 from tensorweld.ir.region import Region, scalar_parameters
-from tensorweld.ir.types import F16, F32, U2, U4, U8
+from tensorweld.ir.types import F16, F32, U2, U4, U8, DType
 from tensorweld.maths import exact, exponentials, logarithms, narrow, powers, special, trigonometry
 
 _DEFINITIONS: dict[type[Node], Callable[..., Value]] = {
@@ -36,6 +36,10 @@ _DEFINITIONS: dict[type[Node], Callable[..., Value]] = {
     ops.Sin: trigonometry.sin,
     ops.Tan: trigonometry.tan,
     ops.Tanh: exponentials.tanh,
+}
+_USUAL: dict[type[Node], Callable[[Value], tuple[Value, Value]]] = {
+    ops.Exp: exponentials.usual_exp,
+    ops.Log: logarithms.usual_log,
 }
 
 
@@ -68,6 +72,20 @@ def expand(node: Value, converts_halves: bool = False) -> Value:
     if is_primitive(node, converts_halves):
         return node
     return expansion_of(node, converts_halves).inline(*node.inputs)[0]
+
+
+def expand_scalar(node: Value, converts_halves: bool = False) -> Value:
+    """The same bits, with a branch to the special cases, which a chain then does not wait for."""
+    if type(node) not in _USUAL or node.dtype.is_narrow:
+        return expand(node, converts_halves)
+    return _with_a_branch(type(node), node.dtype).inline(*node.inputs)[0]
+
+
+@functools.cache
+def _with_a_branch(op: type[ops.Unary], dtype: DType) -> Region:
+    (x,) = scalar_parameters([dtype])
+    is_usual, result = _USUAL[op](x)
+    return Region((x,), (ops.SlowPath(~is_usual, result, (x,), expansion_of(op(x))),))
 
 
 def expansion_of(node: Value, converts_halves: bool = False) -> Region:

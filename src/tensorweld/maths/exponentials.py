@@ -59,6 +59,14 @@ def exp(x: Value) -> Value:
     return _scale(multiply_add(polynomial(r, EXP), r, 1), n)
 
 
+def usual_exp(x: Value) -> tuple[Value, Value]:
+    """Whether the result is a normal number, and if so `exp`'s bits by a shorter chain."""
+    bias = format_of(x.dtype).bias
+    r, n = reduce_argument(x, LN2, 2, bias - 1)  # An even offset breaks ties as `exp` does.
+    result = multiply_add(polynomial(r, EXP), r, 1) * power_of_two(n + 1, x.dtype)
+    return Abs(x) < (bias - 3) * float(LN2), result
+
+
 def scaled_exp(x: Value, n: Value) -> Value:
     """exp(x) 2^n, for a small x and a word that ends in n, which is within twice the bias."""
     r, more = reduce_argument(x, LN2, 2, 2 * format_of(x.dtype).bias)

@@ -65,6 +65,13 @@ def log(x: Value) -> Value:
     return with_special_cases(x, fma(k, -float(LN2), log_near_one(f)))
 
 
+def usual_log(x: Value) -> tuple[Value, Value]:
+    """Whether x is a positive normal number, and if so `log`'s bits by a shorter chain."""
+    addend, k = _shift_toward_one(x)
+    f = bitcast(bits(x) + addend, x.dtype) - 1
+    return (x >= format_of(x.dtype).tiny) & (x < math.inf), fma(k, -float(LN2), log_near_one(f))
+
+
 def log2(x: Value) -> Value:
     f, k = normalize(x)
     return with_special_cases(x, fma(log_near_one(f), float(1 / LN2), -k))

@@ -320,7 +320,8 @@ class NestEmitter:
         if reciprocal := reciprocal_for(node):
             return [*node.operands, reciprocal]
         if isinstance(node, ops.Elementwise) and not self._is_word_dot(node):
-            expansion = maths.expand(node, self._out.module.machine.converts_halves)
+            expand = maths.expand if self.is_cold or width_of(node) > 1 else maths.expand_scalar
+            expansion = expand(node, self._out.module.machine.converts_halves)
             return node.operands if expansion is node else [expansion]
         if isinstance(node, Load):
             shared, rest = split_offset(node.offset)
