@@ -115,6 +115,15 @@ def timed(carry, x):
     return (carry[0] + 0.125, jnp.tanh(carry[1] * carry[0] + x)), carry[1]
 
 
+def forced(xs):
+    def step(ys, t):
+        for _ in range(4):
+            ys = [y + 0.01 * (jnp.cos(t) * z - y * y) for y, z in zip(ys, [*ys[1:], ys[0]])]
+        return ys, None
+
+    return lax.scan(step, list(xs[:6]), lax.iota(np.float32, 20_000))[0]
+
+
 @pytest.mark.parametrize(
     "function",
     [
@@ -122,11 +131,19 @@ def timed(carry, x):
         lambda xs: lax.scan(lambda x, _: (jnp.cos(x),) * 2, xs[0], length=TRIPS),
         scanned(lambda total, x: (total + x, total)),
         scanned(timed, (np.float32(0),) * 2),
+        forced,
         lambda xs: scanned(lambda h, x: (0.9 * h + x,) * 2, np.zeros(8, np.float32))(
             jnp.tile(xs[:, None], 8) * np.arange(8, dtype=np.float32) + xs[::-1, None]
         ),
     ],
-    ids=["short", "no inputs", "a running sum", "it reads a sum", "more to move than to wait for"],
+    ids=[
+        "short",
+        "no inputs",
+        "a running sum",
+        "it reads a sum",
+        "forced",
+        "more to move than to wait for",
+    ],
 )
 def test_a_loop_that_cannot_gain_gets_no_more_code(function):
     assert speculated_trips(function, NOISE) is None

@@ -66,11 +66,8 @@ def _read_by_columns(loop: ops.While, nodes: Sequence[Node]) -> dict[Shape, int]
                 if math.prod(sizes) >= LONG:
                     axes[x.shape].add(_column_axis(x, sizes))
             case _:
-                for x in (
-                    node.inputs
-                    if isinstance(node, ops.Gather | ops.Scatter)
-                    else _read_by_records(node)
-                ):
+                is_indexed = isinstance(node, ops.Gather | ops.Scatter)
+                for x in node.inputs if is_indexed else _read_by_records(node):
                     axes[x.shape].add(None)
     agreed = ((shape, axes[shape].pop()) for shape in shapes if len(axes[shape]) == 1)
     return {x: axis for x, axis in agreed if axis and _WORTH_TRANSPOSING * trips >= x[axis]}

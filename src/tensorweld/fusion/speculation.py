@@ -32,6 +32,8 @@ _FEW_LANES, _MANY_LANES, _LONG_CHUNK = 16, 32, 2048
 _LARGEST_STATE, _MOST_NODES = 16, 300
 _LEAST_SAVING = 1 << 17
 """Cycles in each run of the loop, to repay compiling its body three more times."""
+_SAVING_PER_FORCED_NODE = 1 << 14
+"""What reads no data is mostly an integrator under a forcing term, whose probe seldom merges."""
 _WARM_UP, _LEAST_WARM_UP = 3, 64
 """A lane warms up for this many times the trips that the probe took to merge, and some more."""
 
@@ -108,7 +110,12 @@ def _pays(loop: While, recurrence: _Recurrence, machine: Machine) -> bool:
     nbytes, trips = sum(x.type.nbytes for x in moved), info.trip_count or 0
     is_cached = 2 * trips * nbytes <= machine.cache_bytes(3)
     moving = nbytes * (costs.TRANSPOSED_BYTE if is_cached else costs.TRANSPOSED_FAR_BYTE)
-    return trips * (chain - moving) >= _LEAST_SAVING and chain >= 2 * moving
+    sources = topological(loop.captures)
+    is_forced = not any(
+        isinstance(x, Parameter | ops.Constant) and x.size >= trips for x in sources
+    )
+    least = max(_LEAST_SAVING, is_forced * _SAVING_PER_FORCED_NODE * len(recurrence.step.nodes))
+    return trips * (chain - moving) >= least and chain >= 2 * moving
 
 
 def _suits_lanes(node: Node) -> bool:
