@@ -105,7 +105,12 @@ def static_window(block: DynamicWindow) -> tuple[range, ...] | None:
 def start_values(block: Sequence[Span], dtype: DType) -> tuple[Value, ...] | None:
     """The starts as operands, unless no one type holds them all. `dtype` is for constant ones."""
     dtypes = {span.start.dtype for span in block if isinstance(span.start, Value)} or {dtype}
-    dtype = dtypes.pop()
-    if dtypes or any(isinstance(at, int) and at > dtype.limits[1] for at, _, _ in block):
+    dtype = max(dtypes, key=lambda x: x.limits[1])
+    if any(x.limits[0] < dtype.limits[0] for x in dtypes):
         return None
-    return tuple(ops.scalar(at, dtype) if isinstance(at, int) else at for at, _, _ in block)
+    if any(isinstance(at, int) and at > dtype.limits[1] for at, _, _ in block):
+        return None
+    starts = (at for at, _, _ in block)
+    return tuple(
+        ops.scalar(x, dtype) if isinstance(x, int) else ops.convert(x, dtype) for x in starts
+    )

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from tensorweld.ir.location import current_location
 from tensorweld.ir.node import Forward, Node, Result, Value
 from tensorweld.ir.numerics import Numerics
+from tensorweld.ir.ops import Broadcast, Compare, DynamicSlice, Iota
 from tensorweld.ir.opt_bisect import OptKind, should_run
 from tensorweld.ir.region import Region
 from tensorweld.ir.walk import topological
@@ -53,7 +54,7 @@ class Matcher:
         self._first_attempts: dict[object, Sequence[_Attempt]] = {}
         self._untried: dict[Node, Sequence[_Attempt]] = {}
         self._largest: dict[Region, int] = {}
-        self._budget = max(SMALL_BYTES, GROWTH * self._largest_in(program))
+        self._budget = max(SMALL_BYTES, GROWTH * self._largest_in(program, native=False))
         self._fuel = _FUEL + _FUEL_PER_OP * sum(len(region.nodes) for region in self._largest)
         self._recent: deque[str] = deque(maxlen=_RECENT)
 
@@ -109,7 +110,7 @@ class Matcher:
                 context.queries = queries = {}
                 if (replacement := _apply(rule, node, context)) is not None:
                     fresh = topological([replacement], known)
-                    is_large = self._largest_of(fresh) > self._budget
+                    is_large = self._largest_of(fresh, context.native) > self._budget
                     if is_large or raises_order(node, replacement, fresh, context):
                         self._report.over_budget[rule.name] += 1
                     elif should_run(OptKind.REWRITE, rule.name, node, replacement):
@@ -135,19 +136,26 @@ class Matcher:
         if not self._report.unfinished:
             self.note_divergence(self._recent)
 
-    def _largest_of(self, nodes: Sequence[Node]) -> int:
+    def _largest_of(self, nodes: Sequence[Node], native: bool) -> int:
         largest = 0
         for node in nodes:
-            if isinstance(node, Value):
-                largest = max(largest, node.type.nbytes)
+            if isinstance(node, Value) and (size := node.type.nbytes) > largest:
+                is_free = native and size > SMALL_BYTES and _is_never_stored(node, nodes)
+                largest = largest if is_free else size
             for region in node.regions:
-                largest = max(largest, self._largest_in(region))
+                largest = max(largest, self._largest_in(region, native))
         return largest
 
-    def _largest_in(self, region: Region) -> int:
+    def _largest_in(self, region: Region, native: bool) -> int:
         if region not in self._largest:
-            self._largest[region] = self._largest_of(region.nodes)
+            self._largest[region] = self._largest_of(region.nodes, native)
         return self._largest[region]
+
+
+def _is_never_stored(x: Value, nodes: Sequence[Node]) -> bool:
+    """Native code fuses an iota or a broadcast into its comparisons and its slices."""
+    readers = {isinstance(y, Compare | DynamicSlice) for y in nodes if x in y.operands}
+    return isinstance(x, Iota | Broadcast) and readers == {True}
 
 
 def _apply(rule: Rule, node: Node, context: Context) -> Node | None:

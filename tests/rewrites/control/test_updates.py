@@ -94,6 +94,15 @@ def swapped(s, i):
     return jnp.where(i % 3 == 0, s.at[i].set(s[i // 2]).at[i // 2].set(s[i]), s)
 
 
+def scaled_or_stored(s, i):
+    return jnp.where(i % 3 == 0, s.at[i].set(s[0]), s.at[i // 2].multiply(s[i] / 4))
+
+
+def scaled_row(s, i):
+    rows = s.reshape(-1, 8)
+    return jnp.where(i % 3 == 0, rows.at[i // 4].multiply(s[i] / 4), rows).reshape(-1)
+
+
 def inner_lookups(s, i):
     return lax.scan(lambda h, n: (h / 2 + s[i // n], None), s[i], jnp.arange(1, 19))[0]
 
@@ -108,6 +117,9 @@ PROGRAMS = {
     )(s.reshape(2, -1), jnp.stack([at, -at])),
     "gradient of guarded": pulled_back(looped(guarded)),
     "gradient of a swap": pulled_back(looped(swapped)),
+    "gradient of a product or a store": pulled_back(looped(scaled_or_stored)),
+    "gradient of a row's product": pulled_back(looped(scaled_row)),
+    "gradient of masked": pulled_back(looped(lambda s, i: jnp.where(jnp.arange(N) == i, s[7], s))),
     "added to zeros": looped(lambda s, i: s + jnp.zeros_like(s).at[i].set(-s[i // 2])),
     "counted": looped(lambda s, i: s + (jnp.arange(N) == i)),
     "weighted count": looped(lambda s, i: s + 1 / (i % 4) * jax.nn.one_hot(i, N)),
@@ -144,3 +156,78 @@ def test_no_trip_passes_over_the_carry(name):
     for state in plain, np.where(rng.random(N) < 0.5, -0.0, plain):
         (got,), (wanted,) = compiled(state, at), graph.main.evaluate(state, at)
         assert_same_array(got, wanted, exact="lookup" not in name)
+
+
+@pytest.mark.parametrize("x64", [False, True])
+@pytest.mark.parametrize("name", [name for name in PROGRAMS if name.startswith("gradient of")])
+def test_a_gradient_stacks_no_carry_and_no_mask(name, x64):
+    at = np.random.default_rng(0).integers(-3, 2 * N, 200).astype(np.int32) // np.int32(
+        [1, 90] * 100
+    )
+    state = np.random.default_rng(1).integers(1, 9, N).astype(np.float32)
+    with jax.enable_x64(x64):
+        module = tw.parse(jax.jit(PROGRAMS[name]).lower(state, at).as_text())
+    compiled = tw.compile(module)
+    assert compiled.stats.temp_bytes < at.size * N // 4
+    assert_same_array(
+        compiled(state, at)[0], module.graph().main.evaluate(state, at)[0], exact=False
+    )
+
+
+def stack_and_read(column, *others):
+    """Stacks a changing tensor and an index, and then sums an element of each row."""
+
+    def forward(i, x, rows, places):
+        stacked = ops.dynamic_update_index(rows, i, x), ops.dynamic_update_index(places, i, i * 7)
+        return x * x + 1, *stacked
+
+    def backward(i, total, rows, places):
+        return total + ops.reshape(ops.DynamicSlice(rows, (2 - i, column(places, i)), (1, 1)), (1,))
+
+    _, _, *stacks = fori(
+        3, forward, [X, ops.full((3, N), 0, X.dtype), ops.full((3,), 0, I32)]
+    ).results
+    return *fori(3, backward, [ROW], stacks).results, *(other(stacks[0]) for other in others)
+
+
+def test_a_residual_is_narrowed_only_to_a_place_that_its_own_trip_knew():
+    def own(places, i):
+        return ops.dynamic_index(places, 2 - i)
+
+    name = "while_narrow_residual"
+    assert_rewrites(name, stack_and_read(own), native=True)
+    assert_unchanged(name, stack_and_read(own, ops.Neg), native=True)
+    assert_unchanged(name, stack_and_read(ops.dynamic_index), native=True)
+    assert_unchanged(name, stack_and_read(lambda places, i: i), native=True)
+
+
+def test_a_stacked_mask_is_made_again_where_it_is_read():
+    masks = ops.full((3, N), False, FLAG.dtype)
+
+    def stacking(i, x, masks):
+        mask = ops.iota((N,), 0, I32).eq(ops.broadcast(ops.convert(read(x, i), I32), (N,), (0,)))
+        return x + 1, ops.dynamic_update_index(masks, i, mask)
+
+    def reading(i, x, masks):
+        return ops.Select(ops.dynamic_index(masks, i), -x, x)
+
+    assert_rewrites("while_rematerialize_residual", fori(3, stacking, [X, masks]), native=True)
+    below = ops.iota((3, N), 1, I32) < ops.broadcast(arg("i32[3]"), (3, N), (0,))
+    assert_rewrites("sink_sliced_masks", fori(3, reading, [X], [below]), native=True)
+
+
+def test_a_sum_under_a_one_hot_mask_reads_one_element():
+    def total(other):
+        mask = ops.iota((N,), 0, I32).eq(ops.broadcast(AT, X.shape))
+        return ops.reduce(ops.Add, ops.Select(mask, X, other), [0])
+
+    assert_rewrites("reduce_of_one_hot", total(ZEROS), native=True)
+    assert_unchanged("reduce_of_one_hot", total(ops.splat(1, X.type)), native=True)
+
+
+def test_a_mask_is_rematerialized_though_its_iota_would_be_over_the_memory_budget():
+    shapes = jax.ShapeDtypeStruct((1 << 20,), np.float32), jax.ShapeDtypeStruct((64,), np.int32)
+    stores = looped(lambda s, i: jnp.where(jnp.arange(s.size) == i, s[7], s))
+    with jax.enable_x64():
+        module = tw.parse(jax.jit(pulled_back(stores)).lower(*shapes).as_text())
+    assert tw.compile(module).stats.temp_bytes < 16 << 20

@@ -20,6 +20,7 @@ from tensorweld.ir.walk import rebuild, substitute
 from tensorweld.rewrites.context import Context
 from tensorweld.rewrites.control.branches import SPECULATED_WORK, speculated
 from tensorweld.rewrites.control.editors import LoopEditor
+from tensorweld.rewrites.control.sparse_sums import may_be_sparse
 from tensorweld.rewrites.costs import HEAVY, ConstantLike
 from tensorweld.rewrites.indexing.updates import one_hot_update, selected_updates
 from tensorweld.rewrites.rule import Replacement, rule
@@ -197,6 +198,9 @@ def while_guarded_update(loop: While) -> Replacement:
     """A conditional update becomes an unconditional one, of a select of the new and old block."""
     guarded: dict[Node, Value] = {}
     for index, result in enumerate(loop.body.results):
+        if isinstance(result, ops.Add) and any(map(may_be_sparse, result.inputs)):
+            terms = ((x, _unconditional_update(x, loop.body.params[index])) for x in result.inputs)
+            guarded |= {x: written for x, written in terms if written}
         choice = result
         if isinstance(result, Result) and isinstance(case := result.op, ops.Case):
             in_place = result.size if len(case.types) == 1 else -math.inf

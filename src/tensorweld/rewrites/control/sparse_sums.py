@@ -85,6 +85,8 @@ class SparseSum:
         is_first = is_zero(update.base)
         is_distinct = not update.scatter or access_of(update.scatter).distinct
         term = update.values if is_first and is_distinct and update.overwrites else update.summand
+        if is_first and is_distinct and update.scatter and update.scatter.monoid is ops.Mul:
+            term = update.read(update.base) * update.values
         if term is None:
             return None
         self.regroups |= not (is_first and is_distinct)

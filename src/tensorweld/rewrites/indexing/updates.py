@@ -12,7 +12,7 @@ from tensorweld.rewrites.builders import reshape_of
 from tensorweld.rewrites.context import Context
 from tensorweld.rewrites.costs import HEAVY
 from tensorweld.rewrites.indexing.access import is_empty, overwrites
-from tensorweld.rewrites.rule import rule
+from tensorweld.rewrites.rule import fed_by, rule
 
 SPARSITY = 4
 """Updates are sparse if the tensor has this many times as many elements."""
@@ -199,3 +199,20 @@ def select_of_updates(op: ops.Select, context: Context) -> Value | None:
     """A select between updated versions of a tensor selects only what was updated."""
     is_large = op.size >= (_FEWEST_NATIVE if context.native else HEAVY)
     return selected_updates(op, context) if is_large else None
+
+
+@rule(ops.Reduce, benefit=6)
+@fed_by(ops.Select)
+def reduce_of_one_hot(op: ops.Reduce, context: Context) -> Sequence[Value] | None:
+    """A sum of `where(iota == i, x, 0)` along the iota reads one slice of x."""
+    x = op.xs[0]
+    if not context.native or op.monoid is not ops.Add or x.size < HEAVY:
+        return None
+    if not (found := one_hot_axis(x)) or found[0] not in op.axes or found[1].size > 1:
+        return None
+    written = one_hot_update(x)
+    assert isinstance(written, ops.DynamicUpdateSlice)
+    if not ops.is_plus_zero(written.x) or not ops.is_plus_zero(op.inits[0]):
+        return None
+    sliced: ops.Reduce = op.replace(xs=(written.update,))
+    return sliced.results

@@ -99,7 +99,10 @@ def _merged_read(op: Slice | DynamicSlice, kind: type[Value], context: Context) 
         return None
     new = _read(inner.inputs[0], _each(Span.part, first, outer), _index_type(op, inner))
     new = new and reshape_of(new, op.shape)
-    return new if new and is_no_worse(op, new, context) else None
+    if new is None or is_no_worse(op, new, context):
+        return new
+    # Starts of two types need a conversion, which native code has for nothing.
+    return new if context.native and all(map(context.used_once, (inner, op.x))) else None
 
 
 @rule(Slice, benefit=15, aliases=["slice_reshape_dynamic_slice"])
