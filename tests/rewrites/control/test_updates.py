@@ -201,19 +201,28 @@ def test_a_residual_is_narrowed_only_to_a_place_that_its_own_trip_knew():
     assert_unchanged(name, stack_and_read(lambda places, i: i), native=True)
 
 
-def test_a_stacked_mask_is_made_again_where_it_is_read():
-    masks = ops.full((3, N), False, FLAG.dtype)
+def test_a_stacked_mask_is_made_again_unless_it_compares_data():
+    def stacking(compared):
+        def body(i, x, masks):
+            mask = compared(x) < ops.broadcast(read(x, i), (N,), (0,))
+            return x + 1, ops.dynamic_update_index(masks, i, mask)
 
-    def stacking(i, x, masks):
-        mask = ops.iota((N,), 0, I32).eq(ops.broadcast(ops.convert(read(x, i), I32), (N,), (0,)))
-        return x + 1, ops.dynamic_update_index(masks, i, mask)
+        return fori(3, body, [X, ops.full((3, N), False, FLAG.dtype)])
 
-    def reading(i, x, masks):
-        return ops.Select(ops.dynamic_index(masks, i), -x, x)
+    name = "while_rematerialize_residual"
+    assert_rewrites(name, stacking(lambda x: ops.iota(x.shape, 0, x.dtype)), native=True)
+    assert_unchanged(name, stacking(lambda x: x), native=True)
 
-    assert_rewrites("while_rematerialize_residual", fori(3, stacking, [X, masks]), native=True)
-    below = ops.iota((3, N), 1, I32) < ops.broadcast(arg("i32[3]"), (3, N), (0,))
-    assert_rewrites("sink_sliced_masks", fori(3, reading, [X], [below]), native=True)
+
+def test_a_sliced_mask_is_made_where_it_is_read_unless_it_compares_data():
+    def reading(compared):
+        def body(i, x, masks):
+            return ops.Select(ops.dynamic_index(masks, i), -x, x)
+
+        return fori(3, body, [X], [compared < ops.broadcast(arg("i32[3]"), (3, N), (0,))])
+
+    assert_rewrites("sink_sliced_masks", reading(ops.iota((3, N), 1, I32)), native=True)
+    assert_unchanged("sink_sliced_masks", reading(arg(f"i32[3,{N}]")), native=True)
 
 
 def test_a_sum_under_a_one_hot_mask_reads_one_element():
