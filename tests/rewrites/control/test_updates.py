@@ -240,3 +240,34 @@ def test_a_mask_is_rematerialized_though_its_iota_would_be_over_the_memory_budge
     with jax.enable_x64():
         module = tw.parse(jax.jit(pulled_back(stores)).lower(*shapes).as_text())
     assert tw.compile(module).stats.temp_bytes < 16 << 20
+
+
+@pytest.mark.parametrize("summed", [0, 1])
+@pytest.mark.parametrize("special", [[], [np.inf], [np.inf, -np.inf], [np.nan]])
+def test_a_sum_over_a_one_hot_product_keeps_its_nans(summed, special):
+    shape, at = (24, N), arg("i32[24]")
+    vector = arg(f"f32[{shape[summed]}]")
+
+    def total(direction):
+        mask = ops.Compare(ops.iota(shape, 1, I32), ops.broadcast(at, shape, (0,)), direction)
+        product = ops.convert(mask, X.dtype) * ops.broadcast(vector, shape, (summed,))
+        return ops.reduce(ops.Add, product, [summed], 0.0)
+
+    values = np.arange(-9, vector.size - 9, dtype=np.float32)
+    values[3 : 3 + len(special)] = special
+    inputs = {at: np.int32([-1, N, 3, 3, 4, 7] * 4), vector: values}
+    assert_rewrites("reduce_one_hot_product", total("EQ"), inputs=inputs)
+    assert_unchanged("reduce_one_hot_product", total("LT"))
+
+
+def test_the_gradient_of_a_weighted_count_of_halves_stacks_no_one_hot_rows():
+    def loss(weights, at):
+        def step(s, xs):
+            return s + xs[0] * jax.nn.one_hot(xs[1], N, dtype=s.dtype), None
+
+        return (lax.scan(step, jnp.ones(N, jnp.float16), (weights, at))[0] ** 2).sum()
+
+    weights, at = np.float16([1, 2, -1, 3] * 50), np.arange(200, dtype=np.int32) // 2 * 50 - 1
+    compiled = tw.compile(tw.parse(jax.jit(grad(loss)).lower(weights, at).as_text()))
+    assert compiled.stats.temp_bytes < at.size * N // 4
+    np.testing.assert_array_equal(compiled(weights, at)[0], jax.jit(grad(loss))(weights, at))

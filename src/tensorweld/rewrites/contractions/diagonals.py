@@ -20,6 +20,7 @@ from tensorweld.rewrites.contractions.contraction import Contraction
 from tensorweld.rewrites.contractions.dots import vanishes_by_zero
 from tensorweld.rewrites.contractions.labels import Labelled, arranged, if_profitable, peel_view
 from tensorweld.rewrites.contractions.monoids import is_neutral
+from tensorweld.rewrites.costs import HEAVY
 from tensorweld.rewrites.rule import fed_by, rule
 
 _DEPTH = 5
@@ -174,6 +175,43 @@ def diagonal_tensor_dot_general_rewrite(op: Dot, context: Context) -> Value | No
                 picked = _picked(rows, axis, other.value, other.labels.index(summed), context)
                 return if_profitable(op, arranged(Labelled(picked, labels), product.out), context)
     return None
+
+
+@rule(ops.Reduce, needs=Numerics.DEFAULT)
+@fed_by(ops.Mul)
+def reduce_one_hot_product(op: ops.Reduce, context: Context) -> Value | None:
+    """A sum of a vector times a one-hot matrix gathers from the vector, or scatters it."""
+    x, (init, *_) = op.xs[0], op.inits
+    if op.monoid is not ops.Add or not isinstance(x, ops.Mul) or not x.dtype.is_float:
+        return None
+    if x.rank != 2 or len(op.axes) != 1 or x.size < HEAVY or min(x.shape) < 2:
+        return None
+    (summed,) = op.axes
+    for hot, factor in x.inputs, x.inputs[::-1]:
+        vector = _vector_in(factor)
+        if not isinstance(hot, ops.Convert) or not vector or vector.labels != (summed,):
+            continue
+        if ops.is_plus_zero(init) and (columns := _hot_columns(hot.x, summed)):
+            rows = _Rows(ops.splat(1, op.types[0]), columns)
+            return if_profitable(op.results[0], _picked(rows, 0, vector.value, 0, context), context)
+        if columns := _hot_columns(hot.x, 1 - summed):
+            totals = _scattered(vector.value, columns, init, x.shape[1 - summed])
+            return if_profitable(op.results[0], totals, context)
+    return None
+
+
+def _scattered(terms: Value, columns: Value, init: Value, extent: int) -> Value:
+    """Each term reaches the other columns too, as a zero of its sign or as NaN."""
+
+    def added(start: Value, updates: Value) -> Value:
+        body, base = ops.combiner(ops.Add, updates.dtype), ops.broadcast(start, (extent,))
+        dims = ops.IndexingDims((), (0,), (0,), 1)
+        return ops.Scatter(body, (base,), columns, (updates,), dims, False).results[0]
+
+    zeros = ops.reduce(ops.Add, ops.where(ops.IsFinite(terms), terms, 0) * 0, [0], init)
+    spoiling = _is_not_finite(terms)
+    missed = added(ops.reduce(ops.Add, spoiling, [0]), -spoiling)
+    return ops.where(missed > 0, math.nan, added(zeros, terms))
 
 
 def _picked(rows: _Rows, summed: int, other: Value, axis: int, context: Context) -> Value:

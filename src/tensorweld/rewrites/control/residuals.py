@@ -56,6 +56,10 @@ def _stacks(loop: While) -> dict[int, _Stack]:
     return stacks
 
 
+def _unconverted(x: Value) -> Value:
+    return x.x if isinstance(x, ops.Convert) else x
+
+
 def _is_generated(mask: Value) -> bool:
     """Whether it is large, and compares iotas and broadcasts of little, as a one-hot mask does."""
     return (
@@ -70,7 +74,7 @@ def _is_generated(mask: Value) -> bool:
 def while_rematerialize_residual(loop: While, context: Context) -> Replacement:
     """A stacked mask is made after the loop, from stacks of the few values that it depends on."""
     for index, stack in _stacks(loop).items() if context.native else ():
-        mask = beneath_reshapes(stack.write.update)
+        mask = _unconverted(beneath_reshapes(stack.write.update))
         if not _is_generated(mask):
             continue
         editor, shape = LoopEditor(loop), (stack.write.shape[0], *mask.shape)
@@ -78,7 +82,9 @@ def while_rematerialize_residual(loop: While, context: Context) -> Replacement:
         del editor.nexts[editor.carries[index]]
         finals = editor.close()
         sides = (_batched(x, shape, [finals[carries[y]] for y in x.inputs]) for x in mask.inputs)
-        whole = ops.reshape(mask.with_operands(sides), stack.write.shape)
+        whole = ops.reshape(
+            ops.convert(mask.with_operands(sides), stack.write.dtype), stack.write.shape
+        )
         return [whole if at == index else finals[x] for at, x in enumerate(editor.carries)]
     return None
 
@@ -93,12 +99,12 @@ def _batched(x: Value, shape: Shape, sources: Sequence[Value]) -> Value:
 @rule(While, benefit=2)
 def sink_sliced_masks(loop: While, context: Context) -> Replacement:
     """A captured mask of iotas and broadcasts, of which each trip reads a slice, is made there."""
-    for param, mask in zip(loop.body.params[len(loop.inits) :], loop.captures):
+    for param, mask in zip(loop.body.params[len(loop.inits) :], map(_unconverted, loop.captures)):
         if context.native and _is_generated(mask) and (read := _only_read(loop, param)):
             editor = LoopEditor(loop)
             sides = (x.with_operands(map(editor.capture, x.inputs)) for x in mask.inputs)
             slices = [read.replace(x=x) for x in sides]
-            editor.replace({read: mask.with_operands(slices)})
+            editor.replace({read: ops.convert(mask.with_operands(slices), read.dtype)})
             return editor.results()
     return None
 
